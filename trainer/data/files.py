@@ -1,15 +1,18 @@
 """Which files a path, glob or folder stands for, and the format that each name implies."""
 
+import contextlib
 import glob
 import os
+import zipfile
 from collections.abc import Iterable
 
 from estrata import storage
 from trainer.data.delimited import Delimited
-from trainer.data.formats import Format
+from trainer.data.formats import Format, zip_member
 from trainer.data.gridded import Gridded, NumpyArchive
 from trainer.data.records import JsonLines, Parquet, TFRecord
 from trainer.errors import DataError
+from trainer.job import ReadOptions
 
 _FORMATS: dict[str, type[Format]] = {
     **dict.fromkeys(("csv", "tsv", "tab"), Delimited),
@@ -26,6 +29,16 @@ def format_of(name: str) -> type[Format] | None:
     # Sharded names such as data.csv-00000-of-00004 keep their format.
     suffixes = [part.partition("-")[0] for part in os.path.basename(name).lower().split(".")[1:]]
     return next((_FORMATS[suffix] for suffix in reversed(suffixes) if suffix in _FORMATS), None)
+
+
+def open_file(path: str, options: ReadOptions) -> Format:
+    name = path
+    if path.lower().endswith((".xlsx", ".xls", ".ods")):
+        raise DataError(f"{path} is a spreadsheet; save it as CSV.")
+    if path.lower().endswith(".zip"):
+        with contextlib.suppress(zipfile.BadZipFile), storage.open_read(path) as stream:
+            name = zip_member(zipfile.ZipFile(stream), path)
+    return (format_of(name) or Delimited)(path, options)
 
 
 def find_files(patterns: Iterable[str]) -> list[str]:

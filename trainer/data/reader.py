@@ -3,19 +3,17 @@
 import contextlib
 import dataclasses
 import functools
-import zipfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from estrata import storage
 from serving.columns import decoded
 from trainer.data import arrays, cells
 from trainer.data.delimited import Delimited
-from trainer.data.files import format_of
-from trainer.data.formats import Format, RawBatch, Split, zip_member
+from trainer.data.files import open_file
+from trainer.data.formats import Format, RawBatch, Split
 from trainer.data.limits import MAX_CELL_BYTES
 from trainer.data.schema import Column, Schema
 from trainer.errors import DataError, suggest
@@ -23,16 +21,6 @@ from trainer.job import ReadOptions
 
 _SAMPLE_ROWS = 50_000
 _SAMPLE_BYTES = 32 << 20
-
-
-def open_file(path: str, options: ReadOptions) -> Format:
-    name = path
-    if path.lower().endswith((".xlsx", ".xls", ".ods")):
-        raise DataError(f"{path} is a spreadsheet; save it as CSV.")
-    if path.lower().endswith(".zip"):
-        with contextlib.suppress(zipfile.BadZipFile), storage.open_read(path) as stream:
-            name = zip_member(zipfile.ZipFile(stream), path)
-    return (format_of(name) or Delimited)(path, options)
 
 
 def open_for(schema: Schema, path: str, overrides: Mapping[str, Any]) -> Format:
