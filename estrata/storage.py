@@ -10,10 +10,13 @@ import glob as local_glob
 import io
 import json
 import os
+import re
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import IO, Any, NamedTuple, cast
+
+_DRAFT = re.compile(r"\.(.+)\.[0-9a-f]{8}\.tmp", re.DOTALL)
 
 
 class Stat(NamedTuple):
@@ -101,30 +104,42 @@ def open_read(path: str) -> IO[bytes]:
 
 
 @contextlib.contextmanager
-def open_write(path: str) -> Iterator[IO[bytes]]:
-    """Opens a file that appears whole on closing, as an object in a store does."""
+def _drafting(path: str) -> Iterator[str]:
+    """Yields a hidden name to write to, which replaces `path` only if nothing goes wrong.
+
+    A store needs this too: TensorFlow uploads whatever was written, even to an abandoned file.
+    """
     folder, name = os.path.split(path)
     make_folder(folder or ".")
-    if is_remote(path):
-        with _RemoteFile(path, "wb") as remote:
-            yield cast(IO[bytes], remote)
-        return
     draft = os.path.join(folder, f".{name}.{uuid.uuid4().hex[:8]}.tmp")
     try:
-        with open(draft, "wb") as file:
-            yield file
-        os.replace(draft, path)
-    except OSError as error:
-        if error.filename in (None, draft):
+        yield draft
+        if is_remote(path):
+            with _gfile(path) as gfile:
+                gfile.rename(draft, path, overwrite=True)
+        else:
+            os.replace(draft, path)
+    except BaseException as error:
+        if isinstance(error, OSError) and error.filename in (None, draft):
             error.filename = path
+        discard(draft)
         raise
-    finally:
-        remove(draft)
+
+
+@contextlib.contextmanager
+def open_write(path: str) -> Iterator[IO[bytes]]:
+    """Opens a file that appears whole on closing. After an error, the old one is still there."""
+    with (
+        _drafting(path) as draft,
+        _RemoteFile(draft, "wb") if is_remote(path) else open(draft, "wb") as file,
+    ):
+        yield cast(IO[bytes], file)
 
 
 def read_bytes(path: str) -> bytes:
     with open_read(path) as file:
-        return file.read(stat(path).size if is_remote(path) else -1)
+        # To the end, not to a size taken earlier: the file may have been replaced since.
+        return b"".join(iter(lambda: file.read(1 << 20), b""))
 
 
 def write_bytes(path: str, data: bytes) -> None:
@@ -133,11 +148,15 @@ def write_bytes(path: str, data: bytes) -> None:
 
 
 def read_json(path: str) -> Any:
-    """Returns None for a file that is absent or, on a store without atomic writes, half written."""
+    """Returns None for a file that is absent, or is not JSON."""
     try:
         return json.loads(read_bytes(path))
     except (FileNotFoundError, NotADirectoryError, ValueError):
         return None
+    except OSError:
+        if is_folder(path):
+            return None
+        raise
 
 
 def write_json(path: str, value: Any) -> None:
@@ -167,17 +186,23 @@ def stat(path: str) -> Stat:
     return Stat(remote.length, remote.mtime_nsec)
 
 
-def list_folder(path: str) -> list[str]:
-    """Returns the sorted names in a folder, without hidden ones. A missing folder is empty."""
+def _all_names(path: str) -> list[str]:
     try:
-        if is_remote(path):
-            with _gfile(path) as gfile:
-                names = [name.rstrip("/") for name in gfile.listdir(path)]
-        else:
-            names = os.listdir(path)
+        if not is_remote(path):
+            return os.listdir(path)
+        with _gfile(path) as gfile:
+            return [name.rstrip("/") for name in gfile.listdir(path) if name.rstrip("/")]
     except (FileNotFoundError, NotADirectoryError):
         return []
-    return sorted(name for name in names if name and not name.startswith("."))
+    except OSError:
+        if exists(path) and not is_folder(path):
+            return []
+        raise
+
+
+def list_folder(path: str) -> list[str]:
+    """Returns the sorted names in a folder, without hidden ones. A missing folder is empty."""
+    return sorted(name for name in _all_names(path) if not name.startswith("."))
 
 
 def glob(pattern: str) -> list[str]:
@@ -200,9 +225,8 @@ def copy(source: str, target: str) -> None:
         with open_read(source) as reading, open_write(target) as writing:
             shutil.copyfileobj(reading, writing)
         return
-    make_folder(os.path.dirname(target))
-    with _gfile(source) as gfile:
-        gfile.copy(source, target, overwrite=True)
+    with _drafting(target) as draft, _gfile(source) as gfile:
+        gfile.copy(source, draft)
 
 
 def remove(path: str) -> None:
@@ -215,6 +239,36 @@ def remove(path: str) -> None:
             shutil.rmtree(path)
         else:
             os.remove(path)
+
+
+def remove_file(path: str) -> None:
+    """Leaves a folder of that name alone."""
+    if not is_folder(path):
+        remove(path)
+
+
+def remove_if_empty(folder: str) -> None:
+    if not is_remote(folder):
+        with contextlib.suppress(OSError):
+            os.rmdir(folder)
+    elif is_folder(folder) and not _all_names(folder):
+        remove(folder)
+
+
+def remove_files(folder: str, names: Iterable[str]) -> None:
+    """Removes these files below a folder, drafts of them, and the folders that this empties."""
+    files = {name for name in names if not os.path.isabs(name) and ".." not in name.split("/")}
+    parents = {""}
+    for name in files:
+        while name := os.path.dirname(name):
+            parents.add(name)
+    for parent in sorted(parents, reverse=True):
+        path = os.path.join(folder, parent).rstrip("/")
+        for name in _all_names(path):
+            draft = _DRAFT.fullmatch(name)
+            if os.path.join(parent, draft[1] if draft else name) in files:
+                remove_file(os.path.join(path, name))
+        remove_if_empty(path)
 
 
 def discard(path: str) -> None:
