@@ -31,9 +31,13 @@ def train_and_evaluate(
         The final metrics and each exporter's result, on the chief and the evaluator.
         Workers and parameter servers return `(None, [])` as soon as training is over.
     """
-    from estrata import roles  # Imports TensorFlow, which `import estrata` must not.
+    from estrata import reports, roles  # Imports TensorFlow, which `import estrata` must not.
 
-    return roles.play(estimator, train_spec, eval_spec)
+    try:
+        return roles.play(estimator, train_spec, eval_spec)
+    except Exception as error:
+        reports.report_failure(error)
+        raise
 
 
 # Scripts build their RunConfig, which rejects many real clusters, before they call estrata.

@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from estrata import server
+from estrata import reports, server
 from estrata.cluster import PS, Role
 from estrata.errors import EXIT_RESTART, EstrataError
 from estrata.inputs import ResumePoint
@@ -121,6 +121,7 @@ class Attempt(abc.ABC):
             try:
                 self.peers.raise_failures()
             except EstrataError as error:
+                reports.report_failure(error)
                 exit_now(str(error), 1)
             lost = self.lost_roles()
             if lost and self.sigterm.received:

@@ -13,6 +13,10 @@ class MissingRoleError(EstrataError):
     """A role that the job needs never came, went away or failed."""
 
 
+class PeerFailedError(MissingRoleError):
+    """Another role has reported an error, which is the one to show."""
+
+
 class FolderInUseError(EstrataError):
     """Another live run owns the folder."""
 

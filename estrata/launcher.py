@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import json
 import os
-import re
 import signal
 import socket
 import subprocess
@@ -19,6 +18,11 @@ from estrata.errors import EXIT_INTERRUPTED, EXIT_RESTART, EstrataError
 MAX_RESTARTS = 3
 _SAVE_SECS = 60
 _LEAVE_SECS = 20
+# A shell that wraps a role exits with 128 plus the signal that killed it.
+_KILLED_IN_A_SHELL = {
+    128 + signal.Signals[f"SIG{name}"]
+    for name in ("HUP", "INT", "ABRT", "BUS", "KILL", "SEGV", "TERM")
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,14 +55,30 @@ class Layout:
 
 
 class RoleFailedError(EstrataError):
-    """A role exited with an error, or was killed too often. `output` is the end of its log."""
+    """A role exited with an error, or was killed too often. `output` is the end of its log.
 
-    def __init__(self, role: str, what: str, log: str, output: str) -> None:
+    `explanation` and `is_echo` are from the role's own report, if it made one.
+    """
+
+    def __init__(
+        self,
+        role: str,
+        what: str,
+        log: str,
+        output: str,
+        explanation: str | None = None,
+        is_echo: bool = False,
+    ) -> None:
         super().__init__(f"{role} {what}. The end of {log}:\n\n{output}")
         self.role, self.what, self.log, self.output = role, what, log, output
+        self.explanation, self.is_echo = explanation, is_echo
 
-    def __reduce__(self) -> tuple[type, tuple[str, ...]]:
-        return type(self), (self.role, self.what, self.log, self.output)
+    @property
+    def fields(self) -> tuple[str, str, str, str, str | None, bool]:
+        return self.role, self.what, self.log, self.output, self.explanation, self.is_echo
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return type(self), self.fields
 
 
 class InterruptedJobError(EstrataError):
@@ -185,9 +205,16 @@ def _stop(children: list[processes.Child], impatient: Callable[[], bool]) -> Non
         time.sleep(0.05)
 
 
-def echoes_a_failure(output: str) -> bool:
-    """True of a role that ended only because another had failed."""
-    return bool(re.search(r"\b(chief|worker-\d+|ps-\d+) failed with ", output))
+def _is_error(code: int | None) -> bool:
+    """True if the role chose to fail, so that it would fail again."""
+    return code is not None and code > 0 and code not in (EXIT_RESTART, *_KILLED_IN_A_SHELL)
+
+
+def _failure(role: Role, child: processes.Child, what: str) -> RoleFailedError:
+    report = child.report()
+    return RoleFailedError(
+        str(role), what, child.log, child.tail(), report.explanation, report.is_echo
+    )
 
 
 class Supervisor:
@@ -209,21 +236,21 @@ class Supervisor:
         # Roles that merely report another's failure exit too, perhaps sooner: give it a moment.
         deadline = time.monotonic() + 5
         while True:
-            failed = {r: c for r, c in self._running.items() if 0 < (c.poll() or 0) < 128}
-            causes = {r: c for r, c in failed.items() if not echoes_a_failure(c.tail())}
+            failed = {r: c for r, c in self._running.items() if _is_error(c.poll())}
+            causes = {r: c for r, c in failed.items() if not c.report().is_echo}
             if causes or time.monotonic() > deadline:
                 role, child = next(iter((causes or failed).items()))
-                raise RoleFailedError(
-                    str(role), f"exited with {child.poll()}", child.log, child.tail()
-                )
+                raise _failure(role, child, f"exited with {child.poll()}")
             time.sleep(0.05)
 
     def has_finished(self, awaited: Role) -> bool:
         for role, child in list(self._running.items()):
             code = child.poll()
+            for notice in child.new_notices():
+                self._on_event(notice)
             if code == 0 and role == awaited:
                 return True
-            if code is not None and 0 < code < 128:
+            if _is_error(code):
                 self._raise_first_failure()
             elif code:
                 self._restart(role, child, code)
@@ -245,13 +272,11 @@ class Supervisor:
             self._on_event(f"{role} {what} again; the chief takes over its work.")
             del self._running[role]
         else:
-            raise RoleFailedError(
-                str(role), f"{what}, with no restart left", child.log, child.tail()
-            )
+            raise _failure(role, child, f"{what}, with no restart left")
 
     def let_others_leave(self) -> None:
         deadline = time.monotonic() + _LEAVE_SECS
         while any(c.poll() is None for c in self._running.values()) and time.monotonic() < deadline:
             time.sleep(0.02)
-        if any(0 < (child.poll() or 0) < 128 for child in self._running.values()):
+        if any(_is_error(child.poll()) for child in self._running.values()):
             self._raise_first_failure()

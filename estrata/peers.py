@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NoReturn
 
 from estrata.cluster import CHIEF, EVALUATOR, Cluster, Role
-from estrata.errors import EXIT_INTERRUPTED, FolderInUseError, MissingRoleError
+from estrata.errors import EXIT_INTERRUPTED, FolderInUseError, MissingRoleError, PeerFailedError
 from estrata.presence import Member, Presence
 
 
@@ -48,7 +48,7 @@ class Peers:
         for member in self.presence.members():
             ours = member.state["cluster"] == self.cluster.fingerprint
             if ours and member.current and "failed" in member.state and member.name != EVALUATOR:
-                raise MissingRoleError(f"{member.name} failed with {member.state['failed']}")
+                raise PeerFailedError(f"{member.name} failed with {member.state['failed']}")
         if not self.cluster.role.is_chief and self.live(Role(CHIEF)) is None:
             for member in self.presence.members(CHIEF):
                 if member.status == "alive" and "term" in member.state:

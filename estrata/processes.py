@@ -1,6 +1,7 @@
 """A child process, with everything it starts, that cannot outlive its parent."""
 
 import contextlib
+import itertools
 import os
 import shutil
 import signal
@@ -8,6 +9,7 @@ import subprocess
 import threading
 from collections.abc import Callable, Mapping, Sequence
 
+from estrata import reports
 from estrata.errors import EstrataError
 
 # The watcher blocks on a pipe that only the parent holds. However the parent ends, the pipe
@@ -17,8 +19,25 @@ exec 3<&0 </dev/null
 (trap '' TERM INT HUP; read _ <&3; kill -s KILL 0) >/dev/null 2>&1 &
 exec "$@" 3<&-
 """
+LOG_OPENING = b"estrata: the output of "
 _TAIL_BYTES = 16_000
 _TAIL_LINES = 60
+
+
+def _own_log(wanted: str) -> str:
+    """`chief.log`, unless its first line shows that it is not ours: then `chief.2.log`."""
+    os.makedirs(os.path.dirname(wanted), exist_ok=True)
+    stem, suffix = os.path.splitext(wanted)
+    path, numbers = wanted, itertools.count(2)
+    while True:
+        with contextlib.suppress(FileExistsError), open(path, "xb") as log:
+            log.write(LOG_OPENING + os.fsencode(os.path.basename(stem)) + b"\n")
+            return path
+        if os.path.isfile(path):
+            with open(path, "rb") as found:
+                if found.read(len(LOG_OPENING)) == LOG_OPENING:
+                    return path
+        path = f"{stem}.{next(numbers)}{suffix}"
 
 
 class Child:
@@ -39,18 +58,20 @@ class Child:
         ):
             raise EstrataError(f"No such command: {command[0] if command else '(none given)'}")
         self._command = list(command)
-        self.log = log
+        self.log = _own_log(log)
         self._on_output = on_output
         self._folder = folder
         self._environment = {**environment, "PYTHONUNBUFFERED": "1"}
 
     def __enter__(self) -> "Child":
-        os.makedirs(os.path.dirname(self.log), exist_ok=True)
+        self._resources = contextlib.ExitStack()
+        self._report_file = self._resources.enter_context(reports.reserved_file())
+        self._notices_seen = 0
         with open(self.log, "ab") as log:
             self._log_start = log.tell()
             self._process = subprocess.Popen(
                 ["/bin/sh", "-c", _GUARD, "estrata", *self._command],
-                env=self._environment,
+                env=self._environment | {reports.VARIABLE: self._report_file},
                 cwd=self._folder,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE if self._on_output else log,
@@ -76,6 +97,7 @@ class Child:
         self._process.stdin.close()
         self._process.wait()
         self._relay.join(5)
+        self._resources.close()
 
     def restart(self) -> None:
         self.__exit__()
@@ -84,12 +106,21 @@ class Child:
     def poll(self) -> int | None:
         return self._process.poll()
 
+    def report(self) -> reports.Report:
+        return reports.read(self._report_file)
+
+    def new_notices(self) -> Sequence[str]:
+        notices = self.report().notices[self._notices_seen :]
+        self._notices_seen += len(notices)
+        return notices
+
     def terminate(self) -> None:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGTERM)
 
     def tail(self) -> str:
         """The end of this start's output, from its last traceback if it has one."""
+        self._relay.join(1)  # The last lines may still be on their way to the log.
         with open(self.log, "rb") as log:
             log.seek(max(self._log_start, os.path.getsize(self.log) - _TAIL_BYTES))
             text = log.read().decode(errors="replace")

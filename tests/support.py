@@ -80,6 +80,11 @@ def processes_using(folder):
     ]
 
 
+def logged(log):
+    """What a role printed, without the line that opens its log."""
+    return log.read_text().partition("\n")[2]
+
+
 def trips(rows, seed=0):
     """Every kind of column, with gaps, and labels that depend on each."""
     random = np.random.default_rng(seed)

@@ -21,6 +21,7 @@ from tests.support import (
     ROOT,
     estrata,
     export_of,
+    logged,
     processes_using,
     result_of,
     run,
@@ -84,19 +85,21 @@ def attempt(function, **layout):
 attempt(lambda: str(estrata.current_role()))
 attempt(print, workers=1)
 attempt(lambda: 1 / estrata.is_chief())
+attempt(lambda: sys.exit(-1), evaluator=False)
 """
 
 
 @slow
 def test_spark_returns_the_chiefs_result_and_explains_failures(tmp_path):
     pytest.importorskip("pyspark")
-    result, too_few, bug = run(
+    result, too_few, bug, exited = run(
         sys.executable, "-c", SPARK_CALLS, tmp_path, cwd=tmp_path
     ).stdout.splitlines()
     assert result == "chief"
     assert "needs 3 Spark slots" in too_few
     assert bug.startswith("evaluator exited with 1")
     assert "ZeroDivisionError" in bug
+    assert exited.startswith("chief exited with 255")
 
 
 @slow
@@ -228,7 +231,7 @@ def test_launch_starts_a_local_engine(tmp_path, engine, package):
         cwd=tmp_path,
     )
     assert "chief 2" in done.stdout
-    assert {log.read_text() for log in tmp_path.glob("*.log")} == {
+    assert {logged(log) for log in tmp_path.glob("*.log")} == {
         "chief 2\n",
         "ps-0 2\n",
         "evaluator 2\n",

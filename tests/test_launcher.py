@@ -6,9 +6,10 @@ import sys
 
 import pytest
 
+from estrata.launcher import Layout, RoleFailedError, launch
 from tests import chaos
 from tests.clusters import Roles
-from tests.support import ESTRATA, estrata, processes_using, wait_for
+from tests.support import ESTRATA, estrata, logged, processes_using, wait_for
 
 PREAMBLE = "import estrata, os, subprocess, sys, time; role = str(estrata.current_role())\n"
 
@@ -33,7 +34,7 @@ def test_each_role_gets_loopback_addresses_a_log_and_its_arguments_as_written(tm
         *launch_arguments(tmp_path, script, "--workers", 2, "--ps", 1, "--no-evaluator"),
         "$(id); 'x'",
     )
-    logs = {path.stem: path.read_text() for path in tmp_path.iterdir()}
+    logs = {path.stem: logged(path) for path in tmp_path.iterdir()}
     assert logs == {
         role: f"{role} 4 $(id); 'x'\n" for role in ("chief", "worker-0", "worker-1", "ps-0")
     }
@@ -51,6 +52,42 @@ def test_an_error_in_user_code_stops_the_job_and_shows_that_roles_traceback(tmp_
     assert not processes_using(tmp_path)
 
 
+def failure_of(folder, script, layout=Layout(evaluator=False)):
+    with pytest.raises(RoleFailedError) as caught:
+        launch([sys.executable, "-c", script], layout, str(folder))
+    return caught.value
+
+
+@pytest.mark.parametrize("code", [-1, 128, 200])
+def test_a_high_exit_code_is_an_error_and_is_not_restarted(tmp_path, code):
+    failure = failure_of(tmp_path, f"import sys; print('up'); sys.exit({code})")
+    assert (failure.what, failure.output) == (f"exited with {code % 256}", "up")
+    assert logged(tmp_path / "chief.log") == "up\n"
+
+
+def test_the_cause_is_known_by_its_report_whatever_the_logs_say(tmp_path):
+    script = """
+from estrata import errors, reports
+if role == "chief":
+    reports.report_failure(errors.PeerFailedError())
+else:
+    time.sleep(0.5)
+    print("ps-0 failed with this")
+    reports.report_failure(ValueError(), "The cause.")
+sys.exit(1)
+"""
+    failure = failure_of(tmp_path, PREAMBLE + script, Layout(1, evaluator=False))
+    assert (failure.role, failure.explanation) == ("worker-0", "The cause.")
+
+
+def test_a_file_with_a_logs_name_is_left_alone(tmp_path):
+    (tmp_path / "chief.log").write_text("mine")
+    for _ in range(2):
+        assert failure_of(tmp_path, "exit('why')").output == "why"
+    assert logged(tmp_path / "chief.2.log") == "why\n" * 2
+    assert (tmp_path / "chief.log").read_text() == "mine"
+
+
 def test_restarts_are_bounded(tmp_path):
     done = estrata(
         *launch_arguments(
@@ -59,7 +96,7 @@ def test_restarts_are_bounded(tmp_path):
         check=False,
     )
     assert "chief was ended by signal 9, with no restart left" in done.stderr
-    assert (tmp_path / "chief.log").read_text() == "up\n" * 3
+    assert logged(tmp_path / "chief.log") == "up\n" * 3
 
 
 @pytest.mark.parametrize(("ending", "is_lost"), [("sys.exit(143)", False), ("os.abort()", True)])
@@ -85,7 +122,7 @@ def test_no_child_or_grandchild_survives_a_killed_launcher(tmp_path):
         [*ESTRATA, *launch_arguments(tmp_path, script, "--workers", "1")]
     ) as launcher:
         wait_for(
-            lambda: sum(bool(log.read_text()) for log in tmp_path.iterdir()) == 3,
+            lambda: sum(bool(logged(log)) for log in tmp_path.iterdir()) == 3,
             "three grandchildren",
         )
         launcher.kill()

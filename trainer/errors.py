@@ -7,8 +7,6 @@ from collections.abc import Iterable
 
 from estrata.errors import EstrataError
 
-# Marks a role's own explanation among TensorFlow's output in its log.
-ERROR_PREFIX = "estrata error: "
 _LISTED = 30
 
 

@@ -1,7 +1,6 @@
 """`estrata run`: prepares a job, runs its roles, and shows how it is going."""
 
 import contextlib
-import errno
 import os
 import shutil
 import sys
@@ -14,7 +13,7 @@ from estrata.engines import Engine
 from estrata.errors import EstrataError
 from estrata.launcher import Layout, RoleFailedError
 from trainer import terminal
-from trainer.errors import ERROR_PREFIX, disk_full
+from trainer.errors import disk_full
 from trainer.folder import JobFolder, require_result
 from trainer.job import Job
 from trainer.tracking import Tracker
@@ -84,14 +83,14 @@ def run_job(
                     command, layout, logs, on_start=prepare, on_tick=tick, on_event=terminal.say
                 )
         except RoleFailedError as failure:
-            # On a full disk, a role may not even have been able to log why it failed.
+            # On a full disk, TensorFlow can fail in ways that do not name the cause.
             is_full = (
                 not storage.is_remote(folder.path) and shutil.disk_usage(folder.path).free < 1 << 16
             )
-            if is_full or os.strerror(errno.ENOSPC) in failure.output:
+            if is_full:
                 raise disk_full(folder.path) from None
-            if ERROR_PREFIX in failure.output:
-                raise EstrataError(failure.output.rpartition(ERROR_PREFIX)[2]) from None
+            if failure.explanation:
+                raise EstrataError(failure.explanation) from None
             raise
     result = require_result(folder.path)
     if tracker:

@@ -12,10 +12,11 @@ from collections.abc import Sequence
 
 import estrata
 from estrata.errors import EstrataError
+from estrata.reports import report_failure
 from estrata.startup import collect_garbage_less
 from trainer import replica
 from trainer.data.manifest import Prepared
-from trainer.errors import ERROR_PREFIX, JobError, disk_full, explain
+from trainer.errors import JobError, disk_full, explain
 from trainer.folder import JobFolder, await_preparation, read_result, require_result
 from trainer.job import Job, load_job, setting_named
 from trainer.tracking import Tracker
@@ -102,7 +103,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         _run(*parser.parse_known_args(argv))
     except (EstrataError, OSError) as error:
-        print(ERROR_PREFIX + explain(error), file=sys.stderr)
+        report_failure(error, explain(error))
+        print(f"estrata error: {explain(error)}", file=sys.stderr)
         return 1
     return 0
 

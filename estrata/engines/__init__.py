@@ -39,13 +39,20 @@ class Engine:
             raise EstrataError("An address needs the engine spark or ray.")
 
     def _run(
-        self, work: Work, on_start: Callable[[], None], on_tick: Callable[[], None]
+        self,
+        work: Work,
+        on_start: Callable[[], None],
+        on_tick: Callable[[], None],
+        on_event: Callable[[str], None] = print,
     ) -> dict[str, Any]:
         self.check()
         backend = importlib.import_module(f"estrata.engines.{self.name}_engine")
         with backend.connected(self.address, len(work.layout.roles)) as connection:
             on_start()
             reports: list[dict[str, Any]] = backend.run(connection, work, on_tick)
+        for report in reports:
+            for event in report["events"]:
+                on_event(event)
         raise_failure(reports)
         return reports[0]
 
@@ -67,7 +74,7 @@ class Engine:
             )
             return
         work = Work(command, layout, log_dir, max_restarts, os.getcwd(), sys.executable)
-        chief = self._run(work, on_start, on_tick)
+        chief = self._run(work, on_start, on_tick, on_event)
         if on_chief_output:
             for line in chief["output"]:
                 on_chief_output(line)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import functools
 import itertools
 import logging
 import os
@@ -24,6 +25,7 @@ from estrata.errors import EstrataError
 from estrata.ledger import Ledger
 
 _GATHER_SECS = 900
+_ledger = functools.cache(Ledger)  # It remembers which records it has read.
 _LOCAL = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
 
@@ -94,7 +96,7 @@ def connected(address: str | None, roles: int) -> Iterator[dict[str, str]]:
 
 def _report(model_dir: str | None, reported: set[int], is_chief: bool) -> None:
     """Tells Ray of each new evaluation, with its checkpoint. Every worker must make each call."""
-    steps = Ledger(model_dir).evaluated_steps() if model_dir and is_chief else []
+    steps = _ledger(model_dir).evaluated_steps() if model_dir and is_chief else []
     for step in broadcast_from_rank_zero([step for step in steps if step not in reported]):
         reported.add(step)
         if not is_chief or not model_dir:

@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 from estrata import storage
 from estrata.engines import functions
 from estrata.errors import EstrataError
-from estrata.launcher import Layout, RoleFailedError, Supervisor, echoes_a_failure, reserved_port
+from estrata.launcher import Layout, RoleFailedError, Supervisor, reserved_port
 from estrata.ledger import MODEL_DIR_NOTE
 from estrata.processes import Child
 
@@ -43,7 +43,7 @@ def _status(supervisor: Supervisor, role: Any) -> Report:
     try:
         return {"done": supervisor.has_finished(role)}
     except RoleFailedError as error:
-        return {"done": True, "failure": [error.role, error.what, error.log, error.output]}
+        return {"done": True, "failure": error.fields}
 
 
 def play_slot(
@@ -56,6 +56,7 @@ def play_slot(
     """A failure is returned, not raised, so that the engine does not retry a bug in user code."""
     role = work.layout.roles[index]
     output = collections.deque[str](maxlen=1000)
+    events: list[str] = []
     with reserved_port(host) as port, tempfile.TemporaryDirectory(prefix="estrata-") as scratch:
         addresses = dict(zip(work.layout.roles, all_gather(f"{host}:{port}"), strict=True))
         note = os.path.join(scratch, "model_dir.json")
@@ -71,7 +72,7 @@ def play_slot(
         log = os.path.join(work.log_dir, f"{role}.log")
         folder = work.folder if os.path.isdir(work.folder) else None
         with Child(command, environment, log, output.append, folder) as child:
-            supervisor = Supervisor({role: child}, work.max_restarts, print, len(addresses))
+            supervisor = Supervisor({role: child}, work.max_restarts, events.append, len(addresses))
             rounds_left = _ROUNDS_TO_LEAVE
             while rounds_left:
                 time.sleep(_ROUND_SECS)
@@ -83,12 +84,12 @@ def play_slot(
                 rounds_left -= statuses[0]["done"]
         if role.is_chief and work.function and own["done"] and "failure" not in own:
             own["result"] = functions.read_result(scratch)
-    return own | {"output": list(output)}
+    return own | {"output": list(output), "events": events}
 
 
 def raise_failure(reports: Sequence[Report]) -> None:
     failures = [RoleFailedError(*report["failure"]) for report in reports if "failure" in report]
-    for failure in sorted(failures, key=lambda failure: echoes_a_failure(failure.output)):
+    for failure in sorted(failures, key=lambda failure: failure.is_echo):
         raise failure
 
 
