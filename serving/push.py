@@ -1,15 +1,17 @@
 """Adds versions under a base path that a server may be watching."""
 
+import contextlib
 import hashlib
 import os
-import uuid
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import tensorflow as tf
 
 from serving.errors import ServingError
-from serving.saved_model import SavedModel, is_saved_model, versions_under
+from serving.saved_model import SavedModel, reads_as_pattern
+from serving.servable import Servable
+from serving.versions import add_version, whole_versions
 
 _RESTORES = "assets.extra/restores_version"
 gfile = tf.io.gfile
@@ -22,8 +24,8 @@ class Pushed(NamedTuple):
 
 def _files(model: str) -> list[str]:
     """Relative names, with the graph last: a server cannot load a version that lacks it."""
-    paths = (os.path.join(folder, name) for folder, _, names in gfile.walk(model) for name in names)
-    names = sorted(path[len(model) :].lstrip("/") for path in paths)
+    found = (os.path.join(folder, name) for folder, _, names in gfile.walk(model) for name in names)
+    names = sorted(path[len(model) :].lstrip("/") for path in found)
     return sorted(
         (name for name in names if name != _RESTORES),
         key=lambda name: name.startswith("saved_model.pb"),
@@ -38,12 +40,6 @@ def _digest(model: str) -> str:
             while block := file.read(1 << 22):
                 digest.update(block)
     return digest.hexdigest()
-
-
-def whole_versions(base_path: str) -> dict[int, str]:
-    return {
-        version: path for version, path in versions_under(base_path).items() if is_saved_model(path)
-    }
 
 
 def signature_breaks(live: str, candidate: str) -> Iterator[str]:
@@ -64,32 +60,20 @@ def signature_breaks(live: str, candidate: str) -> Iterator[str]:
                     yield f"{name} has another type or shape for {alias!r}"
 
 
-def _add_version(model: str, base_path: str, version: int, restores: int | None = None) -> None:
-    target = os.path.join(base_path, str(version))
-    # A store cannot rename a folder. There a server fails to load the version, and keeps the old
-    # one, until the last file has arrived.
-    is_local = "://" not in base_path and not base_path.startswith("/gcs/")
-    folder = os.path.join(base_path, f".push-{uuid.uuid4().hex}") if is_local else target
-    if gfile.exists(target):
-        raise ServingError(
-            f"Another push has just made {target}. Push again, to be checked against it."
-        )
+def _sources(model: str) -> dict[str, str | bytes]:
+    return {name: os.path.join(model, name) for name in _files(model)}
+
+
+def _check_loads(version: int, path: str) -> None:
     try:
-        if restores is not None:
-            gfile.makedirs(os.path.dirname(os.path.join(folder, _RESTORES)))
-            with gfile.GFile(os.path.join(folder, _RESTORES), "w") as file:
-                file.write(str(restores))
-        for name in _files(model):
-            gfile.makedirs(os.path.dirname(os.path.join(folder, name)))
-            gfile.copy(os.path.join(model, name), os.path.join(folder, name))
-        if is_local:
-            os.rename(folder, target)
-    except BaseException as error:
-        if gfile.exists(folder):
-            gfile.rmtree(folder)
-        if isinstance(error, tf.errors.OpError):
-            raise ServingError(f"Cannot write to {base_path}: {error.message}") from None
-        raise
+        servable = Servable("candidate", version, path)
+        with contextlib.closing(servable.model):
+            servable.warm_up()
+    except ServingError as error:
+        raise ServingError(
+            f"Version {version} cannot be served, so nothing has changed; choose another with "
+            f"--version. {error}"
+        ) from None
 
 
 def push(
@@ -99,12 +83,12 @@ def push(
 
     `approve` is given the live version's path, if there is one, and raises to stop the push.
     """
+    reads_as_pattern(base_path)  # Raises for a place that no server could load from.
     live = max(whole_versions(base_path).items(), default=None)
     if live and _digest(live[1]) == _digest(model):
         return Pushed(live[0], is_new=False)
-    version = max(versions_under(base_path), default=0) + 1
     approve(live[1] if live else None)
-    _add_version(model, base_path, version)
+    version = add_version(base_path, _sources(model), live[0] if live else None)
     return Pushed(version, is_new=True)
 
 
@@ -119,8 +103,9 @@ def roll_back(base_path: str, to_version: int | None = None) -> tuple[int, int]:
         marker = os.path.join(versions.get(version, ""), _RESTORES)
         if version not in versions or not gfile.exists(marker):
             return version
-        with gfile.GFile(marker) as file:
-            return int(file.read())
+        with gfile.GFile(marker, "rb") as file:
+            text = file.read().strip()
+        return int(text) if text.isdigit() else version
 
     if to_version is None:
         live = original(max(versions, default=0))
@@ -129,6 +114,6 @@ def roll_back(base_path: str, to_version: int | None = None) -> tuple[int, int]:
         raise ServingError(
             f"{base_path} has no such earlier version; it has {list(versions) or 'none'}."
         )
-    version = max(versions_under(base_path)) + 1
-    _add_version(versions[to_version], base_path, version, restores=original(to_version))
-    return to_version, version
+    _check_loads(to_version, versions[to_version])
+    files = {_RESTORES: str(original(to_version)).encode(), **_sources(versions[to_version])}
+    return to_version, add_version(base_path, files, max(versions))

@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -46,22 +48,40 @@ def read_record(path: str) -> dict[str, Any] | None:
     return record
 
 
+def reads_as_pattern(path: str) -> bool:
+    """TensorFlow takes the path of a model's variables for a pattern, and cannot escape one."""
+    if not re.search(r"[\[*?\\]", path):
+        return False
+    if "://" in path and not path.startswith("file://"):
+        raise ServingError(
+            f"TensorFlow cannot load a model from {path}, because it reads [, *, ? and \\ as a "
+            "pattern. Choose a name without them."
+        )
+    return True
+
+
 class SavedModel:
     def __init__(self, path: str) -> None:
         if not is_saved_model(path):
             raise ServingError(f"{path} is not a SavedModel: it has no saved_model.pb.")
         self.path = path
+        self._calls: dict[tuple[str, tuple[str, ...]], _Call] = {}
+        self._links: tempfile.TemporaryDirectory[str] | None = None
+        source = path
+        if reads_as_pattern(path):  # The link stays, since a model may read its assets later.
+            self._links = tempfile.TemporaryDirectory(prefix="estrata-")
+            source = os.path.join(self._links.name, "model")
+            os.symlink(os.path.abspath(path.removeprefix("file://")), source)
         self._session = tf.compat.v1.Session(graph=tf.Graph())
         try:
             with self._session.graph.as_default():
-                meta_graph = tf.compat.v1.saved_model.load(self._session, ["serve"], path)
+                meta_graph = tf.compat.v1.saved_model.load(self._session, ["serve"], source)
         except (tf.errors.OpError, OSError, RuntimeError, ValueError, KeyError) as error:
-            self._session.close()
+            self.close()
             cause = str(getattr(error, "message", error)).strip().splitlines()
             raise ServingError(f"{path} does not load: {' '.join(cause[:3])}") from None
         self.all_signatures = dict(meta_graph.signature_def)
         self.signatures = {n: s for n, s in self.all_signatures.items() if not n.startswith("__")}
-        self._calls: dict[tuple[str, tuple[str, ...]], _Call] = {}
 
     def _compile(self, definition: Any, outputs: Sequence[str]) -> _Call:
         names = list(outputs or sorted(definition.outputs))
@@ -100,3 +120,5 @@ class SavedModel:
     def close(self) -> None:
         self._calls.clear()
         self._session.close()
+        if self._links:
+            self._links.cleanup()
