@@ -1,12 +1,13 @@
 """The chief: starts each attempt, saves, declares the ending, and sees the export through."""
 
 import os
+import re
 import threading
 import time
 import uuid
 from collections.abc import Callable
 
-from estrata import checkpoints, storage
+from estrata import checkpoints, recovery, storage
 from estrata.attempts import GATHERING, STARTING, STOPPING, TRAINING, Attempt
 from estrata.cluster import EVALUATOR, PS, WORKER, Role
 from estrata.errors import EstrataError
@@ -25,18 +26,17 @@ def lead(trainer: Trainer, evaluations: Evaluations, peers: Peers, sigterm: Sigt
     ledger = Ledger(peers.model_dir)
     delegation = _Delegation(evaluations, peers, ledger)
     try:
+        recovery.fall_back_to_whole_checkpoint(peers.model_dir)
         ending = checkpoints.standing_ending(ledger, trainer.spec.max_steps)
         ending = ending or _train(trainer, peers, sigterm, ledger, delegation)
         outcome = delegation.conclude(ending)
     finally:
         delegation.stop()
     peers.presence.forget_the_dead()
-    storage.remove(ledger.path("scratch"))
-    for name in storage.list_folder(peers.model_dir):  # What a killed saver leaves behind.
-        if name.startswith(("checkpoint.tmp", "graph.pbtxt.tmp")) or (
-            name.startswith("model.ckpt-") and (name.endswith("_temp") or ".tmp" in name)
-        ):
-            storage.remove(os.path.join(peers.model_dir, name))
+    for name in storage.list_folder(ledger.path("scratch")):
+        if re.fullmatch("[0-9a-f]{32}", name):  # One process's own, under a random name.
+            storage.remove(ledger.path("scratch", name))
+    storage.remove_if_empty(ledger.path("scratch"))
     return outcome
 
 
@@ -48,6 +48,7 @@ def _train(
     while fruitless < _FRUITLESS_ATTEMPTS:
         attempt = _ChiefAttempt(trainer, peers, sigterm, delegation)
         attempt.gather()
+        recovery.clear_cut_short_saves(ledger)
         start = checkpoints.latest(peers.model_dir)
         fruitless = fruitless + 1 if start == last_start else 0
         last_start = start
@@ -56,7 +57,13 @@ def _train(
             final = checkpoints.latest(peers.model_dir)
             assert final is not None and reason is not None
             name = os.path.basename(final.path)
-            ending = Ending(final.global_step, name, reason, trainer.spec.max_steps)
+            ending = Ending(
+                final.global_step,
+                name,
+                reason,
+                trainer.spec.max_steps,
+                checkpoint_bytes=checkpoints.size(final),
+            )
             ledger.record_ending(ending)
             peers.presence.announce(ended=True)
             sigterm.honour()
@@ -114,9 +121,13 @@ class _ChiefAttempt(Attempt):
         )
         earlier = ledger.ending()
         # More steps are asked for. If the input had been read to its end, it is read again.
-        if earlier and (
-            earlier.reason == EXHAUSTED
-            or self.trainer.input.ends_at(shard, ResumePoint(step, positions[0]))
+        if (
+            earlier
+            and earlier.global_step <= step
+            and (
+                earlier.reason == EXHAUSTED
+                or self.trainer.input.ends_at(shard, ResumePoint(step, positions[0]))
+            )
         ):
             return [0] * count, True
         return positions, exact

@@ -5,6 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from estrata import paths
 from estrata.cluster import CHIEF, EVALUATOR, Cluster
 from estrata.environment import variables
 
@@ -69,6 +70,7 @@ def role_config(config: tf.estimator.RunConfig, cluster: Cluster) -> tf.estimato
 def training_config(config: tf.estimator.RunConfig, cluster: Cluster) -> tf.estimator.RunConfig:
     """What the training loop runs under. It saves no checkpoints, since estrata's hook does."""
     changes: dict[str, Any] = {
+        "model_dir": paths.literal(config.model_dir),
         "session_config": session_config(config, cluster),
         "save_checkpoints_steps": None,
         "save_checkpoints_secs": None,
@@ -89,4 +91,9 @@ def training_config(config: tf.estimator.RunConfig, cluster: Cluster) -> tf.esti
 def evaluation_config(config: tf.estimator.RunConfig, cluster: Cluster) -> tf.estimator.RunConfig:
     """Evaluation and export run in this process, with no strategy and no cluster."""
     tf_config = cluster.tf_config() if cluster.role.type == EVALUATOR else {}
-    return _rebuild(config, tf_config, session_config=session_config(config, Cluster()))
+    return _rebuild(
+        config,
+        tf_config,
+        model_dir=paths.literal(config.model_dir),
+        session_config=session_config(config, Cluster()),
+    )

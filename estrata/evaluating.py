@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from estrata import checkpoints
+from estrata import checkpoints, paths
 from estrata.checkpoints import Checkpoint
 from estrata.exact_metrics import EvaluationCancelledError, ExactMetrics
 from estrata.exporting import Exporters
@@ -27,7 +27,7 @@ class Evaluations:
         scratch: str,
     ) -> None:
         self._estimator, self._spec, self._config = estimator, spec, config
-        self._ledger = Ledger(estimator.model_dir)
+        self._ledger = Ledger(estimator.config.model_dir)
         self._scratch = scratch
         self._exporters = Exporters(
             self._derived(estimator.model_fn), spec.exporters, self._ledger, scratch
@@ -69,7 +69,7 @@ class Evaluations:
         self._not_before = began + self._spec.throttle_secs
 
     def conclude(self, ending: Ending) -> None:
-        path = tf.io.gfile.join(self._ledger.model_dir, ending.checkpoint)
+        path = tf.io.gfile.join(paths.literal(self._ledger.model_dir), ending.checkpoint)
         checkpoint = Checkpoint(path, ending.global_step)
         self._exporters.conclude(checkpoint, self._evaluate(checkpoint, lambda: False), ending)
 

@@ -22,8 +22,8 @@ def is_whole(export_dir: str) -> bool:
 
 def publish(staged: str, target: str, by_copy: bool = False) -> None:
     """Moves a SavedModel into place. Where that takes many copies, the graph file goes last."""
-    storage.remove(target)
-    if not by_copy and storage.renames_atomically(staged) and storage.renames_atomically(target):
+    can_rename = storage.renames_atomically(staged) and storage.renames_atomically(target)
+    if can_rename and not by_copy and not storage.exists(target):
         storage.make_folder(os.path.dirname(target))
         os.rename(staged, target)
         return
@@ -117,9 +117,27 @@ class Exporters:
         for step in self._ledger.exported_steps(exporter.name)[-1:]:
             broken = [path for path in self._paths(exporter, step) if not is_whole(path)]
             for path in broken:
-                storage.remove(path)
+                self._remove_own_files(exporter, path)
             if broken and len(broken) == len(self._paths(exporter, step)):
                 self._ledger.forget_exports(exporter.name, step)
+
+    def _remove_own_files(self, exporter: tf.estimator.Exporter, export_dir: str) -> None:
+        def is_unchanged(name: str, size: int) -> bool:
+            path = os.path.join(export_dir, name)
+            return not storage.exists(path) or storage.stat(path).size == size
+
+        sizes = self._ledger.export_contents(exporter.name).get(self._relative(export_dir), {})
+        storage.remove_files(export_dir, [n for n, size in sizes.items() if is_unchanged(n, size)])
+
+    def _record_contents(self, exporter: tf.estimator.Exporter, staged: str, target: str) -> None:
+        base = os.path.dirname(self._relative(target))
+        earlier = self._ledger.export_contents(exporter.name)
+        contents = {path: earlier[path] for path in earlier if os.path.dirname(path) != base}
+        contents[self._relative(target)] = {
+            name: storage.stat(os.path.join(staged, name)).size
+            for name in storage.files_under(staged)
+        }
+        self._ledger.record_export_contents(exporter.name, contents)
 
     def _remind_of_best(self, exporter: tf.estimator.BestExporter) -> None:
         """Shows it the best result so far, which may be from another process, exporting nothing."""
@@ -128,7 +146,7 @@ class Exporters:
             if best and all(map(is_whole, self._paths(exporter, step))):
                 idle = copy.copy(self._estimator)
                 idle.export_saved_model = lambda *args, **kwargs: None
-                base = os.path.join(idle.model_dir, "export", exporter.name)
+                base = os.path.join(self._ledger.model_dir, "export", exporter.name)
                 # Not a subclass's own method, which may do more than export.
                 tf.estimator.BestExporter.export(exporter, idle, base, "", best, False)
                 return
@@ -153,12 +171,13 @@ class Exporters:
             if self._relative(base) not in versions:
                 # Named from the ending, so two processes that both conclude agree on the name.
                 stamp = ending.time if ending else int(time.time())
-                taken = [int(name) for name in storage.list_folder(base) if name.isdigit()]
+                taken = [int(name) for name in storage.list_folder(base) if name.isdecimal()]
                 versions[self._relative(base)] = str(max([stamp, *(v + 1 for v in taken)]))
             target = os.path.join(base, versions[self._relative(base)])
             if not is_whole(target):
                 with self._stage() as stage:
                     staged = os.fsdecode(stock_export(stage, *args, **kwargs))
+                    self._record_contents(exporter, staged, target)
                     self._ledger.record_exports(exporter.name, global_step, versions)
                     if not is_whole(target):
                         publish(staged, target)

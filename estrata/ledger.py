@@ -3,10 +3,11 @@
 import base64
 import dataclasses
 import os
+import re
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
-from urllib.parse import quote, unquote
+from urllib.parse import quote
 
 import numpy as np
 
@@ -26,6 +27,7 @@ class Ending:
     reason: str
     max_steps: int | None
     time: int = dataclasses.field(default_factory=lambda: int(time.time()))
+    checkpoint_bytes: int | None = None
 
 
 def _encode(value: Any) -> dict[str, Any]:
@@ -45,15 +47,40 @@ def _decode(stored: dict[str, Any]) -> Any:
     return np.array(stored["value"], dtype=stored["dtype"])[()]
 
 
+def _holds(value: Any, kind: Any) -> bool:
+    return isinstance(value, dict) and all(isinstance(item, kind) for item in value.values())
+
+
+# What tells a record from a stray file with a record's name.
+_IS_RECORD: dict[str, Callable[[Any], bool]] = {
+    "positions": lambda value: isinstance(value, list) and set(map(type, value)) == {int},
+    "evaluations": lambda value: _holds(value, dict) and "global_step" in value,
+    "exports": lambda value: _holds(value, str) and "".join(value.values()).isdigit(),
+    "concluded": lambda value: _holds(value, str | None) and bool(value),
+}
+
+
 class Ledger:
     def __init__(self, model_dir: str) -> None:
         self.model_dir = model_dir
+        self._known_records: set[str] = set()
 
     def path(self, *parts: str) -> str:
         return os.path.join(self.model_dir, FOLDER, *parts)
 
+    def _read(self, step: int, *folder: str) -> Any:
+        stored = storage.read_json(self.path(*folder, f"{step}.json"))
+        return stored if _IS_RECORD[folder[0]](stored) else None
+
     def _steps(self, *folder: str) -> list[int]:
-        return sorted(int(name.split(".")[0]) for name in storage.list_folder(self.path(*folder)))
+        steps = []
+        for name in storage.list_folder(self.path(*folder)):
+            if found := re.fullmatch(r"(0|[1-9][0-9]*)\.json", name):
+                path = self.path(*folder, name)
+                if path in self._known_records or self._read(int(found[1]), *folder):
+                    self._known_records.add(path)
+                    steps.append(int(found[1]))
+        return sorted(steps)
 
     def ending(self) -> Ending | None:
         stored = storage.read_json(self.path("ending.json"))
@@ -71,8 +98,8 @@ class Ledger:
         for exporter in storage.list_folder(self.path("exports")):
             for step in self._steps("exports", exporter):
                 if step > global_step:
-                    self.forget_exports(unquote(exporter), step)
-        storage.remove(self.path("ending.json"))
+                    storage.remove(self.path("exports", exporter, f"{step}.json"))
+        storage.remove_file(self.path("ending.json"))
 
     def progress(self) -> dict[str, Any] | None:
         """What the trainer last said about its progress, for whoever is watching."""
@@ -81,24 +108,28 @@ class Ledger:
     def record_progress(self, progress: Mapping[str, Any]) -> None:
         storage.write_json(self.path("progress.json"), progress)
 
+    def noted_steps(self) -> list[int]:
+        """The steps that have positions, which are noted before each attempt and each save."""
+        return self._steps("positions")
+
     def positions(self, global_step: int) -> tuple[int, list[int]]:
         """The last step, up to this one, at which each trainer's count of batches was noted."""
         step = max((s for s in self._steps("positions") if s <= global_step), default=0)
-        return step, storage.read_json(self.path("positions", f"{step}.json")) or []
+        return step, self._read(step, "positions") or []
 
     def record_positions(self, global_step: int, positions: list[int]) -> None:
         storage.write_json(self.path("positions", f"{global_step}.json"), positions)
 
-    def drop_positions_before(self, global_step: int) -> None:
+    def drop_positions_before(self, global_step: int, kept: Collection[int]) -> None:
         for step in self._steps("positions"):
-            if step < global_step:
+            if step < global_step and step not in kept:
                 storage.remove(self.path("positions", f"{step}.json"))
 
     def evaluated_steps(self) -> list[int]:
         return self._steps("evaluations")
 
     def evaluation(self, global_step: int) -> dict[str, Any] | None:
-        stored = storage.read_json(self.path("evaluations", f"{global_step}.json"))
+        stored = self._read(global_step, "evaluations")
         return stored and {name: _decode(value) for name, value in stored.items()}
 
     def record_evaluation(self, global_step: int, metrics: Mapping[str, Any]) -> None:
@@ -113,7 +144,7 @@ class Ledger:
 
     def exports(self, exporter: str, global_step: int) -> dict[str, str]:
         """The version that an exporter gave, or is giving, to a checkpoint, by base folder."""
-        return storage.read_json(self._exports_path(exporter, global_step)) or {}
+        return self._read(global_step, "exports", quote(exporter, safe="")) or {}
 
     def record_exports(self, exporter: str, global_step: int, versions: dict[str, str]) -> None:
         storage.write_json(self._exports_path(exporter, global_step), versions)
@@ -121,9 +152,20 @@ class Ledger:
     def forget_exports(self, exporter: str, global_step: int) -> None:
         storage.remove(self._exports_path(exporter, global_step))
 
+    def _contents_path(self, exporter: str) -> str:
+        return self.path("exports", quote(exporter, safe=""), "contents.json")
+
+    def export_contents(self, exporter: str) -> dict[str, dict[str, int]]:
+        """The size of each file in an exporter's newest exports, by folder."""
+        stored = storage.read_json(self._contents_path(exporter))
+        return stored if _holds(stored, dict) else {}
+
+    def record_export_contents(self, exporter: str, contents: dict[str, dict[str, int]]) -> None:
+        storage.write_json(self._contents_path(exporter), contents)
+
     def conclusion(self, global_step: int) -> dict[str, Any]:
         """The result of each exporter that has seen the final checkpoint."""
-        return storage.read_json(self.path("concluded", f"{global_step}.json")) or {}
+        return self._read(global_step, "concluded") or {}
 
     def record_conclusion(self, global_step: int, results: dict[str, Any]) -> None:
         storage.write_json(self.path("concluded", f"{global_step}.json"), results)

@@ -9,6 +9,7 @@ import contextlib
 import dataclasses
 import logging
 import os
+import re
 import socket
 import threading
 import time
@@ -22,6 +23,8 @@ from estrata import storage
 from estrata.errors import EstrataError, FolderInUseError
 
 _log = logging.getLogger(__name__)
+_FILE = re.compile(r"[^.]+\.[0-9a-f]{24}\.json")
+_FIELDS = {"host", "space", "pid", "started", "beat", "state"}
 
 
 def _seconds(variable: str, default: float) -> float:
@@ -140,9 +143,10 @@ class Presence:
         with self._lock:
             members = {}
             for file in storage.list_folder(self._folder):
-                if file != self._file and file.startswith(self._watched) and file.count(".") == 2:
+                if file != self._file and file.startswith(self._watched) and _FILE.fullmatch(file):
                     record = storage.read_json(os.path.join(self._folder, file))
-                    if record := record or self._records.get(file):
+                    record = record or self._records.get(file)
+                    if isinstance(record, dict) and record.keys() >= _FIELDS:
                         members[file] = self._judge(file, record)
                         self._records[file] = record
             self._members, self._first_look = members, False

@@ -6,7 +6,7 @@ import uuid
 
 import tensorflow as tf
 
-from estrata import checkpoints, chief, configs, followers, server, storage
+from estrata import checkpoints, chief, configs, followers, paths, server, storage
 from estrata.cluster import CHIEF, EVALUATOR, PS, WORKER, Cluster, read_cluster
 from estrata.errors import ClusterError
 from estrata.evaluating import Evaluations, Outcome
@@ -53,10 +53,12 @@ def play(
 ) -> Outcome:
     _check_arguments(estimator, train_spec, eval_spec)
     cluster, config = read_cluster(), estimator.config
-    role, ledger = cluster.role, Ledger(estimator.model_dir)
+    role, ledger = cluster.role, Ledger(config.model_dir)
     _check_strategy(config, cluster)
+    # Stock early-stopping hooks, and a later `predict`, search this folder by pattern too.
+    estimator._model_dir = paths.literal(config.model_dir)
     if role.is_chief and (note := os.environ.get(MODEL_DIR_NOTE)):
-        storage.write_json(note, storage.absolute(estimator.model_dir))
+        storage.write_json(note, storage.absolute(config.model_dir))
     find_ending = functools.partial(checkpoints.standing_ending, ledger, train_spec.max_steps)
     start_server = functools.partial(_start_server, config, cluster)
     scratch = ledger.path("scratch", uuid.uuid4().hex)
@@ -81,7 +83,7 @@ def play(
     if role.type == PS:
         start_server()
     with Sigterm().installed() as sigterm, presence:
-        peers = Peers(presence, cluster, estimator.model_dir)
+        peers = Peers(presence, cluster, config.model_dir)
         if role.type == PS:
             followers.serve_variables(peers, sigterm, find_ending)
             return None, []
@@ -98,6 +100,6 @@ def play(
         if role.type == WORKER:
             followers.work(trainer, peers, sigterm, find_ending, start_server)
             return None, []
-        presence.claim(estimator.model_dir)
+        presence.claim(config.model_dir)
         start_server()
         return chief.lead(trainer, evaluations, peers, sigterm)

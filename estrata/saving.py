@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 import tensorflow as tf
 
+from estrata import checkpoints, paths
 from estrata.ledger import Ledger
 
 Session: TypeAlias = tf.compat.v1.Session
@@ -62,12 +63,14 @@ class Checkpointer:
         )
         path = saver.save(
             session,
-            os.path.join(self._config.model_dir, "model.ckpt"),
+            os.path.join(paths.literal(self._config.model_dir), "model.ckpt"),
             global_step=step,
             write_meta_graph=self._config.checkpoint_save_graph_def,
         )
         self._saved_step = step
-        self._ledger.drop_positions_before(self._last_step)
+        # Any checkpoint that is still there may be the one to resume from.
+        kept = checkpoints.saved_steps(self._config.model_dir)
+        self._ledger.drop_positions_before(self._last_step, kept)
         self._last_step, self._last_time = step, time.monotonic()
         tf.get_logger().info("Saved %s", path)
         stops = [listener.after_save(session, step) for listener in self._listeners]

@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeAlias
 
 import tensorflow as tf
 
-from estrata import graphs
+from estrata import graphs, paths
 from estrata.allreduce import Lockstep, Ring
 from estrata.errors import ModelError
 from estrata.inputs import Discards, ResumePoint, TrainingInput
@@ -57,6 +57,8 @@ class Trainer:
         loop = _Loop(self, team, shard, resume, checkpointer)
         # Estimator has no public way to read its warm-start settings back.
         warm_start = self.estimator._warm_start_settings
+        if warm_start and isinstance(source := warm_start.ckpt_to_initialize_from, str):
+            warm_start = warm_start._replace(ckpt_to_initialize_from=paths.literal(source))
         stock = tf.estimator.Estimator(
             loop.model_fn, config=self.config, warm_start_from=warm_start
         )
