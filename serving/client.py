@@ -5,7 +5,7 @@ import json
 import os
 import random
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, Protocol, TypeVar
 from urllib.parse import quote, urlsplit
 
@@ -25,10 +25,11 @@ from tensorflow_serving.apis import (
     prediction_service_pb2_grpc,
 )
 
-from serving import tensors
-from serving.columns import as_inputs, from_frame
+from serving import spelling, tensors
+from serving.columns import as_inputs, from_frame, matched
 from serving.errors import RequestError, ServingError
 from serving.saved_model import DEFAULT_SIGNATURE
+from serving.spelling import Spelling
 
 Arrays = dict[str, np.ndarray]
 T = TypeVar("T")
@@ -149,26 +150,22 @@ class _Grpc:
         }
 
 
-def _read(path: str, inputs: Mapping[str, Any]) -> Iterator[pa.RecordBatch]:
-    types = {
-        n: pa.string()
-        if i.dtype == tf.string
-        else pa.from_numpy_dtype(tf.as_dtype(i.dtype).as_numpy_dtype)
-        for n, i in inputs.items()
-    }
-    try:
-        if path.lower().endswith(".parquet"):
-            yield from pyarrow.parquet.ParquetFile(path).iter_batches()
-        else:
-            yield from pyarrow.csv.open_csv(
-                path,
-                parse_options=pyarrow.csv.ParseOptions(newlines_in_values=True),
-                convert_options=pyarrow.csv.ConvertOptions(
-                    column_types=types, include_columns=list(types)
-                ),
-            )
-    except (pa.ArrowInvalid, pa.ArrowKeyError) as error:
-        raise ServingError(f"{path}: {error}") from None
+def _read(path: str, inputs: Mapping[str, Any], as_text: Collection[str]) -> pa.Table:
+    if path.lower().endswith(".parquet"):
+        file = pyarrow.parquet.ParquetFile(path)
+        return file.read(list(matched(inputs, file.schema_arrow.names).values()))
+    parsing = pyarrow.csv.ParseOptions(
+        delimiter="\t" if path.lower().endswith(".tsv") else ",", newlines_in_values=True
+    )
+    with pyarrow.csv.open_csv(path, parse_options=parsing) as header:
+        names = matched(inputs, header.schema.names)
+    types = {}
+    for name, found in names.items():
+        dtype = tf.string if name in as_text else tf.as_dtype(inputs[name].dtype)
+        is_text = dtype == tf.string
+        types[found] = pa.string() if is_text else pa.from_numpy_dtype(dtype.as_numpy_dtype)
+    converting = pyarrow.csv.ConvertOptions(column_types=types, include_columns=list(types))
+    return pyarrow.csv.read_csv(path, parse_options=parsing, convert_options=converting)
 
 
 class Client:
@@ -218,6 +215,30 @@ class Client:
     def signatures(self) -> dict[str, Any]:
         return dict(self._retrying(self._transport.signatures).signature_def)
 
+    def _spellings(self, signatures: Mapping[str, Any]) -> dict[str, Spelling]:
+        """How the model's training data wrote its numbers and times, if the model says."""
+        if (definition := signatures.get(spelling.SIGNATURE)) is None:
+            return {}
+        asked = dict.fromkeys(definition.inputs, np.array([""], object))
+        reply = self._retrying(self._transport.predict, spelling.SIGNATURE, definition, asked)
+        return {
+            name: Spelling(is_time, learnt, tuple(missing))
+            for name, (is_time, learnt, missing) in json.loads(reply["spellings"][0]).items()
+        }
+
+    def _rows(
+        self, data: Any, inputs: Mapping[str, Any], signatures: Mapping[str, Any]
+    ) -> pa.Table:
+        spellings = self._spellings(signatures)
+        if isinstance(data, pd.DataFrame):
+            rows = from_frame(data[list(matched(inputs, map(str, data.columns)).values())])
+        else:
+            try:
+                rows = _read(os.fspath(data), inputs, spellings)
+            except pa.ArrowInvalid as error:
+                raise ServingError(f"{os.fspath(data)}: {error}") from None
+        return spelling.respelled(rows, spellings)
+
     def predict(
         self,
         data: pd.DataFrame | str | os.PathLike[str],
@@ -230,20 +251,15 @@ class Client:
                 f"The model has no signature {signature!r}, only {sorted(signatures)}."
             )
         definition = signatures[signature]
-        if isinstance(data, pd.DataFrame):
-            needed = [name for name in data.columns if name in definition.inputs]
-            batches = from_frame(data[needed]).to_batches()
-        else:
-            batches = _read(os.fspath(data), definition.inputs)
+        rows = self._rows(data, definition.inputs, signatures)
         replies = [
             self._retrying(
                 self._transport.predict,
                 signature,
                 definition,
-                as_inputs(rows[i : i + batch_size], definition.inputs),
+                as_inputs(rows[start : start + batch_size], definition.inputs),
             )
-            for rows in batches
-            for i in range(0, rows.num_rows, batch_size)
+            for start in range(0, rows.num_rows, batch_size)
         ]
         columns = {
             name: np.concatenate([reply[name] for reply in replies] or [np.zeros(0)])

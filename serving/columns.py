@@ -1,7 +1,8 @@
 """Arrow columns as a signature's inputs. A missing value becomes NaN or the empty string."""
 
+import collections
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -12,6 +13,25 @@ from serving.errors import ServingError
 
 Rows: TypeAlias = pa.RecordBatch | pa.Table
 _TICKS_A_SECOND = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
+
+
+def matched(wanted: Iterable[str], present: Iterable[str]) -> dict[str, str]:
+    """For each wanted name, the one that is present: itself, or its only twin in another case."""
+    wanted, present = dict.fromkeys(wanted), dict.fromkeys(present)
+    twins: dict[str, tuple[list[str], list[str]]] = collections.defaultdict(lambda: ([], []))
+    for side, (names, others) in enumerate([(wanted, present), (present, wanted)]):
+        for name in names:
+            if name not in others:
+                twins[name.casefold()][side].append(name)
+    found = {name: name for name in wanted if name in present}
+    return found | {
+        ours[0]: theirs[0] for ours, theirs in twins.values() if len(ours) == len(theirs) == 1
+    }
+
+
+def is_text(kind: pa.DataType) -> bool:
+    kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+    return bool(pa.types.is_string(kind) or pa.types.is_large_string(kind))
 
 
 def decoded(column: pa.Array) -> pa.Array:
@@ -89,14 +109,15 @@ def as_inputs(rows: Rows, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
     """Builds a signature's inputs, given as `TensorInfo`, from the columns of the same names."""
     import tensorflow as tf
 
-    if absent := sorted(set(inputs) - set(rows.schema.names)):
+    names = matched(inputs, rows.schema.names)
+    if absent := sorted(set(inputs) - set(names)):
         raise ServingError(
             f"The model needs the columns {absent}; the data has {rows.schema.names}."
         )
     return {
         name: as_input(
             name,
-            rows.column(name),
+            rows.column(names[name]),
             np.dtype(tf.as_dtype(info.dtype).as_numpy_dtype),
             tuple(dim.size for dim in info.tensor_shape.dim[1:]),
         )

@@ -267,7 +267,7 @@ FAULTS = {
     ),
     "ambiguous-point.csv": (
         "x;y\n" + "".join(f"1.{100 + i};{i}\n" for i in range(30)),
-        r"data row 1: '1.100' .* decimal mark in doubt",
+        r"line 2: '1.100' .* decimal mark in doubt",
     ),
     "two-open-quotes.csv": (
         "x,note,y\n"
@@ -342,8 +342,8 @@ def test_no_row_is_taken_for_a_title_or_a_blank_and_no_mark_is_borrowed_from_a_l
     assert read(path, ",a\n0,7\n1,8\n", number) == {"a": [7, 8]}
     assert read(path, "a\n1\n\n3\n", number) == {"a": [1, None, 3]}
     assert read(path, 'a,b\n1.100,"1,0"\n', number | {"b": "number"})["a"] == [1.1]
-    with pytest.raises(DataError, match="Did you mean 'A'"):
-        read(tmp_path / "rows.jsonl", '{"A": 1}\n', number)
+    with pytest.raises(DataError, match="Did you mean 'aa'"):
+        read(tmp_path / "rows.jsonl", '{"aa": 1}\n', {"aaa": "number"})
 
 
 def test_kinds_are_inferred_across_small_files(tmp_path):

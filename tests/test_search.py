@@ -113,7 +113,7 @@ def test_a_grid_stages_the_same_rows_as_its_table(tmp_path, store):
         staged.append(
             (
                 index.keys,
-                index.table,
+                [(column.name, column.kind) for column in index.table.columns],
                 pd.read_parquet(f"{folder_of(str(tmp_path / f'{name}-run'), ('2',))}/rows"),
             )
         )

@@ -135,6 +135,7 @@ def test_an_export_holds_standard_ops_a_record_and_no_training_row(finished):
     assert set(model.signatures) == {
         "serving_default",
         "with_key",
+        "spellings",
         "regress_fare",
         "regress_minutes",
     }

@@ -13,6 +13,7 @@ import pyarrow.csv
 import pyarrow.parquet
 
 from estrata import storage
+from serving.columns import matched
 from serving.saved_model import (
     SavedModel,
     is_saved_model,
@@ -21,7 +22,7 @@ from serving.saved_model import (
 )
 from trainer.data import reader
 from trainer.data.files import find_files
-from trainer.data.schema import Column, Schema
+from trainer.data.schema import Schema
 from trainer.errors import DataError, JobError
 from trainer.folder import SEARCH_INDEX, read_result
 
@@ -52,8 +53,9 @@ def export_schema(export_dir: str) -> Schema:
 
 def open_for_prediction(schema: Schema, path: str, options: Mapping[str, Any]) -> reader.Table:
     file = reader.open_for(schema, path, options)
-    key: list[Column] = [schema.key] if schema.key and schema.key.name in file.names else []
-    return reader.Table(file, [*key, *schema.features])
+    if schema.key and matched([schema.key.name], file.names):
+        return reader.Table(file, [schema.key, *schema.features])
+    return reader.Table(file, schema.features)
 
 
 def read_rows(

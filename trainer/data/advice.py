@@ -1,6 +1,5 @@
 """Spots columns that a model should not see: ids, and columns that give the label away."""
 
-import re
 from collections.abc import Mapping
 
 import numpy as np
@@ -8,10 +7,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from trainer.data.schema import Column, Schema
-from trainer.data.statistics import as_floats
+from trainer.data.schema import ID_NAME, Column, Schema
+from trainer.data.statistics import as_floats, magnitude
 
-_ID_NAME = re.compile(r"(?i:(^|[\W_])(id|key|uuid|guid|index|no|nr)$)|[a-z]I[dD]$")
 _FEWEST_ROWS = 20
 _LEAK_ALONE = 0.93
 _LEAK_TOGETHER = 0.985
@@ -29,10 +27,8 @@ def looks_like_id(column: Column, values: pa.Array) -> bool:
     if column.kind != "number":
         return column.kind == "category"
     numbers = as_floats(known)
-    counts_up = np.ptp(numbers) < 1.5 * len(numbers)
-    return bool(
-        (numbers == np.round(numbers)).all() and (counts_up or _ID_NAME.search(column.name))
-    )
+    counts_up = numbers.max() < numbers.min() + 1.5 * len(numbers)
+    return bool((numbers == np.round(numbers)).all() and (counts_up or ID_NAME.search(column.name)))
 
 
 def _codes(column: Column, values: pa.Array) -> NDArray[np.int64]:
@@ -107,6 +103,7 @@ def leaks(schema: Schema, rows: pa.Table) -> dict[str, str]:
         for column, values in columns.items():
             explained = _explained_by_lookup(_codes(column, values), label)
             if column.kind == "number" and np.isfinite(floats := as_floats(values)).any():
+                floats = floats / magnitude(floats)
                 filled = np.where(
                     np.isfinite(floats), floats, np.median(floats[np.isfinite(floats)])
                 )

@@ -10,7 +10,7 @@ import itertools
 import unicodedata
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import IO, NamedTuple
 from urllib.parse import unquote
 
@@ -48,6 +48,10 @@ class Format(abc.ABC):
     own_names: list[str] = dataclasses.field(init=False)
     # Columns that are likely to hold nothing but plain numbers. A format may parse them itself.
     plain_numbers: Sequence[str] = dataclasses.field(init=False, default=())
+    # Text columns that the file itself holds as numbers, so that their decimal mark is a point.
+    typed_numbers: Collection[str] = dataclasses.field(init=False, default=())
+    # Whether the writer put space around every cell, so that it is no part of any.
+    pads_cells: bool = dataclasses.field(init=False, default=False)
 
     @functools.cached_property
     def folder_cells(self) -> dict[str, str | None]:

@@ -5,7 +5,9 @@ from collections.abc import Collection, Sequence
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from trainer.data import cells, reader
+from serving import cells
+from serving.columns import matched
+from trainer.data import reader
 from trainer.data.formats import Format, folder_values
 from trainer.data.schema import Column, Schema, describe, infer_kind
 from trainer.errors import DataError, JobError
@@ -74,20 +76,14 @@ def infer_schema(job: Job, paths: Sequence[str]) -> Schema:
     key = [data.key] if data.key else []
     if not first.names:
         raise DataError(f"{first.path} has no rows.")
-    reader.require_columns(
-        first,
-        [
-            *data.label,
-            *key,
-            *data.features,
-            *data.ignore,
-            *data.kinds,
-            *data.shapes,
-            *job.eval.slices,
-        ],
-    )
+    named = [*data.label, *key, *data.features, *job.eval.slices]
+    named += [*data.ignore, *data.kinds, *data.shapes]
+    reader.require_columns(first, named)
+    # A column goes by the job's spelling of its name.
+    renamed = {found: name for name, found in matched(named, first.names).items()}
+    present = [renamed.get(name, name) for name in first.names]
     taken = {"", *data.label, *key, *data.ignore, *_shared_folders(first, paths)}
-    features = data.features or [name for name in first.names if name not in taken]
+    features = data.features or [name for name in present if name not in taken]
     if not features:
         raise DataError(f"{first.path} has no column left to learn from.")
     extras = [name for name in job.eval.slices if name not in (*features, *data.label, *key)]
@@ -99,7 +95,7 @@ def infer_schema(job: Job, paths: Sequence[str]) -> Schema:
 
     def column(name: str) -> Column:
         if name in data.shapes:
-            return Column(name=name, kind="array", shape=data.shapes[name])
+            return Column(name=name, kind="array", shape=data.shapes[name], missing=data.missing)
         kind = data.kinds.get(name) or infer_kind(samples[name], options)
         return describe(name, kind, samples[name], options.missing)
 
@@ -112,12 +108,14 @@ def infer_schema(job: Job, paths: Sequence[str]) -> Schema:
         labels = [describe(c.name, "number", samples[c.name], options.missing) for c in labels]
     elif labels[0].kind != "category":  # Read as text, so that each class keeps its spelling.
         labels = [labels[0].model_copy(update={"kind": "category"})]
+    described = [*map(column, features), *labels, *map(column, extras)]
+    learnt = {c.name: c for c in reader.with_spellings(described, samples, first, paths)}
     return Schema(
         task=task,
-        features=tuple(map(column, features)),
-        labels=tuple(labels),
+        features=tuple(learnt[name] for name in features),
+        labels=tuple(learnt[name] for name in data.label),
         key=Column(name=data.key, kind="category") if data.key else None,
-        extras=tuple(map(column, extras)),
+        extras=tuple(learnt[name] for name in extras),
         read_options=options,
         label_map=data.label_map,
     )

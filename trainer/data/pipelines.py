@@ -200,10 +200,11 @@ class ReadTable(beam.PTransform):
         samples = reader.sample_columns(
             (reader.open_file(path, options) for path in self._paths), names
         )
-        self._columns = [
+        described = [
             describe(name, infer_kind(sample, options), sample, options.missing)
             for name, sample in samples.items()
         ]
+        self._columns = reader.with_spellings(described, samples, first, self._paths)
 
     def expand(self, begin: Any) -> beam.PCollection:
         options, columns = self._options, self._columns

@@ -8,7 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from estrata import storage
-from trainer.data import cells, provenance
+from serving import cells
+from trainer.data import provenance
 from trainer.data.arrange import Arrangement
 from trainer.data.inference import classes_are_a_guess, infer_schema, numbers_name_classes
 from trainer.data.ingest import Ingested, ingest

@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from serving import cells
 from trainer.data.schema import Schema
 from trainer.data.statistics import as_floats
 
@@ -16,10 +17,11 @@ _BINS = 10
 def _bin(values: pa.ChunkedArray, cuts: list[Any], is_text: bool) -> NDArray[np.int64]:
     """Bin 0 is for missing values."""
     if is_text:
-        found = pc.index_in(values.cast(pa.string()), pa.array(cuts, pa.string())).fill_null(
-            len(cuts)
-        )
-        bins = np.asarray(found)
+        text = values.cast(pa.string()).fill_null("")
+        distinct, known = pc.unique(text), pa.array(cuts, pa.string())
+        alike = pc.index_in(*(pa.array(cells.folded(x), pa.string()) for x in (distinct, known)))
+        places = pc.coalesce(pc.index_in(distinct, known), alike).fill_null(len(cuts))
+        bins = np.asarray(places.take(pc.index_in(text, distinct)))
     else:
         bins = np.searchsorted(cuts, as_floats(values))
     return np.where(np.asarray(values.is_null()), 0, bins + 1)
@@ -38,7 +40,7 @@ def profile(schema: Schema, rows: pa.Table) -> dict[str, Any]:
         else:
             known = as_floats(values)[np.isfinite(as_floats(values))]
             cuts = (
-                np.unique(np.quantile(known, np.arange(1, _BINS) / _BINS)).tolist()
+                np.unique(np.quantile(known / 2, np.arange(1, _BINS) / _BINS) * 2).tolist()
                 if len(known)
                 else []
             )

@@ -3,14 +3,16 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from serving.columns import decoded
-from trainer.data import arrays, cells
+from serving import cells, spelling
+from serving.columns import decoded, is_text, matched, spelled
+from trainer.data import arrays
 from trainer.data.delimited import Delimited
 from trainer.data.files import open_file
 from trainer.data.formats import Format, RawBatch, Split
@@ -25,11 +27,15 @@ _SAMPLE_BYTES = 32 << 20
 
 def open_for(schema: Schema, path: str, overrides: Mapping[str, Any]) -> Format:
     """Opens a file that may, unlike the training files, have a header or leave the label out."""
-    options = ReadOptions(**schema.read_options.model_dump() | dict(overrides))
+    stored = schema.read_options.model_dump()
+    if any(column.written_as for column in schema.columns):
+        stored["decimal"] = None  # Each column knows it, and gives way to a file's own proof.
+    options = ReadOptions(**stored | dict(overrides))
     if options.columns and "columns" not in overrides:
         with contextlib.suppress(DataError):
             with_header = open_file(path, options.model_copy(update={"columns": ()}))
-            if all(column.name in with_header.names for column in schema.features):
+            names = [column.name for column in schema.features]
+            if len(matched(names, with_header.names)) == len(names):
                 return with_header
         with contextlib.suppress(DataError):
             labels = [label.name for label in schema.labels]
@@ -70,8 +76,10 @@ def sample_columns(files: Iterable[Format], names: Sequence[str]) -> dict[str, p
     batches = ((file.path, raw.cells) for file in files if names for raw in file.read(Split()))
     for path, batch in batches:
         is_full = rows >= _SAMPLE_ROWS or size >= _SAMPLE_BYTES
-        for name in (n for n in names if n in batch.schema.names and not (is_full and n in pieces)):
-            column = _plain(batch.column(name))
+        for name, found in matched(names, batch.schema.names).items():
+            if is_full and name in pieces:
+                continue
+            column = _plain(batch.column(found))
             if name in pieces:
                 pieces[name] += [column] * (column.type == pieces[name][0].type)
             elif _has_values(path, name, column[:_SAMPLE_ROWS]):
@@ -88,8 +96,10 @@ def sample_columns(files: Iterable[Format], names: Sequence[str]) -> dict[str, p
 
 
 def require_columns(file: Format, names: Iterable[str]) -> None:
+    names = list(names)
+    present = matched(names, file.names)
     for name in names:
-        if name not in file.names:
+        if name not in present:
             found = [other for other in file.names if other]
             numeric = cells.parse_numbers(pa.array(found, pa.string()), ".")
             headerless = isinstance(file, Delimited) and numeric.null_count < len(numeric)
@@ -99,8 +109,77 @@ def require_columns(file: Format, names: Iterable[str]) -> None:
             )
 
 
-def _is_text(column: pa.Array) -> bool:
-    return bool(pa.types.is_string(column.type) or pa.types.is_large_string(column.type))
+def _all_cells(column: Column, files: Iterable[Format]) -> Iterator[spelling.Cells]:
+    for file in files:
+        for batch, place in file.read(Split()):
+            for found in matched([column.name], batch.schema.names).values():
+                text = cells.as_text(decoded(batch.column(found)), column.missing)
+                yield spelling.Cells(text, functools.partial(_in_file, file.path, place))
+
+
+def _in_file(path: str, place: Callable[[int], str], row: int) -> str:
+    return f"{path}, {place(row)}"
+
+
+def _date_formats(
+    column: Column, text: pa.Array, first: Format, files: Iterable[Format]
+) -> list[str]:
+    given = first.options.date_format
+    if given and cells.parse_times(text.drop_null()[:100], given).drop_null():
+        return [given]
+    sample = spelling.Cells(text, lambda row: f"{first.path}, data row {row + 1}")
+    pieces = itertools.chain([sample], _all_cells(column, files))
+    try:
+        return spelling.date_formats(column.name, pieces, column.written_as)
+    except spelling.AmbiguousDateError as error:
+        raise DataError(str(error)) from None
+
+
+def _spellings(
+    columns: Sequence[Column],
+    samples: Mapping[str, pa.Array],
+    first: Format,
+    files: Callable[[], Iterable[Format]],
+) -> dict[str, list[str]]:
+    """By column, the decimal marks or date formats that may be meant. `first` opens `files`."""
+    found, numbers, by_name = {}, {}, {column.name: column for column in columns}
+    for name in by_name.keys() & samples.keys():
+        column, stored_as = by_name[name], samples[name].type
+        is_dated = pa.types.is_timestamp(stored_as) or pa.types.is_date(stored_as)
+        if column.kind == "timestamp" and not is_dated and not arrays.is_nested(stored_as):
+            text = cells.as_text(samples[name], column.missing)
+            found[name] = _date_formats(column, text, first, files())
+        elif column.kind == "number" and is_text(stored_as) and name not in first.typed_numbers:
+            numbers[name] = cells.as_text(samples[name], column.missing)
+    if first.options.decimal:
+        return found | {name: [first.options.decimal] for name in numbers}
+    marks = spelling.decimal_marks(
+        numbers,
+        {name: by_name[name].written_as for name in numbers},
+        getattr(first, "delimiter", None),
+        lambda name: _all_cells(by_name[name], files()),
+    )
+    return found | {name: [mark] for name, mark in marks.items() if mark}
+
+
+def with_spellings(
+    columns: Sequence[Column], samples: Mapping[str, pa.Array], first: Format, paths: Sequence[str]
+) -> list[Column]:
+    """Notes in each column how the training files write it, for files that do not show theirs."""
+
+    def files() -> Iterator[Format]:
+        return itertools.chain([first], (open_file(path, first.options) for path in paths[1:]))
+
+    found = _spellings(columns, samples, first, files)
+    learnt = []
+    for column in columns:
+        if len(candidates := found.get(column.name, ())) == 1:
+            text = pc.unique(cells.as_text(samples[column.name], column.missing)).drop_null()
+            # Training files that disagree with each other say nothing about the next file.
+            if not column.spelling.parse(text, candidates[0]).null_count:
+                column = column.model_copy(update={"written_as": candidates[0]})
+        learnt.append(column)
+    return learnt
 
 
 @dataclasses.dataclass
@@ -112,75 +191,32 @@ class Table:
     value_maps: Mapping[str, Mapping[str, str]] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        names = [column.name for column in self.columns]
         if self.file.names:  # Otherwise it is an empty file of records.
-            require_columns(self.file, [column.name for column in self.columns])
+            require_columns(self.file, names)
+        self._names = matched(names, self.file.names)
         spelled = [c for c in self.columns if c.kind in ("number", "timestamp")]
-        samples = sample_columns(
-            [self.file], [c.name for c in spelled if c.name in self.file.names]
-        )
-        texts = {
-            column: cells.as_text(samples[column.name], column.missing)
-            for column in spelled
-            if column.name in samples and _is_text(samples[column.name])
-        }
-        marks = {
-            c: cells.decimal_marks(text[:5000]) for c, text in texts.items() if c.kind == "number"
-        }
-        in_file = set().union(*marks.values())
-        self._spelling: dict[str, str | None] = {}
-        for column, text in texts.items():
-            if column.kind == "timestamp":
-                self._spelling[column.name] = self._date_format(column, text)
-            else:
-                self._spelling[column.name] = self.file.options.decimal or self._decimal_mark(
-                    column, text, marks[column], in_file
-                )
+        samples = sample_columns([self.file], [c.name for c in spelled if c.name in self._names])
+        found = _spellings(spelled, samples, self.file, lambda: [self.file])
+        self._spelling = {name: each[0] for name, each in found.items() if each}
         self.file.plain_numbers = [
-            c.name for c in texts if self._cast(c, samples[c.name]) is not None
+            self._names[c.name]
+            for c in spelled
+            if c.name in samples and self._cast(c, samples[c.name]) is not None
         ]
+
+    def _doubts_a_point(self, column: Column) -> bool:
+        """Semicolons are the sign of a locale in which 1.250 is over a thousand."""
+        is_unsettled = column.name not in self._spelling
+        return is_unsettled and getattr(self.file, "delimiter", None) == ";"
 
     def _cast(self, column: Column, values: pa.Array) -> pa.Array | None:
         """The quick way to a number column, where no cell needs a closer look."""
-        if (
-            column.kind == "number"
-            and self._spelling.get(column.name) != ","
-            and not self.file.options.missing
-        ):
+        needs_a_look = self._spelling.get(column.name) == "," or self._doubts_a_point(column)
+        if column.kind == "number" and not (needs_a_look and is_text(values.type)):
             with contextlib.suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):
                 return values.cast(pa.float64(), safe=False)
         return None
-
-    def _decimal_mark(
-        self, column: Column, text: pa.Array, own: set[str], in_file: set[str]
-    ) -> str | None:
-        delimiter = getattr(self.file, "delimiter", ",")
-        # Between commas, "1,5" in another column is as likely a list as a number.
-        proven = own or in_file - ({","} if delimiter == "," else set())
-        if len(proven) == 1:
-            return next(iter(proven))
-        # Semicolons are the sign of a locale in which 1.250 is over a thousand.
-        row = pc.index(pc.match_substring_regex(text, r"^[+-]?[1-9]\d{0,2}\.\d{3}$"), True).as_py()
-        if delimiter == ";" and row >= 0:
-            raise DataError(
-                f"{self.file.path}, data row {row + 1}: "
-                f"{self._complaint(column, text[row].as_py())}"
-            )
-        return None
-
-    def _date_format(self, column: Column, text: pa.Array) -> str:
-        given = self.file.options.date_format
-        if given and cells.parse_times(text.drop_null()[:100], given).drop_null():
-            return given
-        formats = cells.date_formats(text)
-        if len(formats) > 1:
-            first, second = (cells.parse_times(text, f) for f in formats[:2])
-            row = max(pc.index(pc.not_equal(first, second), True).as_py(), 0)
-            raise DataError(
-                f"{self.file.path}, data row {row + 1}: the date {text[row].as_py()!r} in column "
-                f"{column.name!r} is ambiguous. Set data.date_format to {formats[0]!r} or "
-                f"{formats[1]!r}."
-            )
-        return formats[0] if formats else cells.ISO
 
     def read(self, split: Split = Split(), keep_blank_rows: bool = False) -> Iterator[RawBatch]:
         for raw in self.file.read(split):
@@ -199,44 +235,51 @@ class Table:
             yield keep_rows(RawBatch(typed, raw.place), filled)
 
     def _convert(self, column: Column, raw: RawBatch) -> pa.Array:
-        if column.name not in raw.cells.schema.names:
+        if self._names.get(column.name) not in raw.cells.schema.names:
             return pa.nulls(raw.cells.num_rows, column.arrow_type)
-        values = _plain(raw.cells.column(column.name))
+        values = _plain(raw.cells.column(self._names[column.name]))
         if column.kind == "array":
-            return arrays.flatten(
+            flat = arrays.flatten(
                 column.name, values, column.shape, lambda row: f"{self.file.path}, {raw.place(row)}"
             )
-        if (numbers := self._cast(column, values)) is not None:
-            return _plain(numbers)
-        if column.kind == "timestamp" and pa.types.is_temporal(values.type):
-            return values.cast(cells.TIMESTAMP, safe=False)
+            known = spelling.without_sentinels(flat.values, column.spelling)
+            return pa.FixedSizeListArray.from_arrays(known.fill_null(float("nan")), column.size)
+        if column.kind == "timestamp" and (
+            pa.types.is_timestamp(values.type) or pa.types.is_date(values.type)
+        ):
+            parsed = values.cast(cells.TIMESTAMP, safe=False)
+        elif (parsed := self._cast(column, values)) is None:
+            parsed = self._read_text(column, values, raw)
+        if column.kind in ("number", "timestamp"):
+            parsed = spelling.without_sentinels(parsed, column.spelling)
+        return _plain(parsed)
+
+    def _read_text(self, column: Column, values: pa.Array, raw: RawBatch) -> pa.Array:
         try:
-            text = cells.as_text(values, column.missing)
+            keeps_padding = column.is_key and not self.file.pads_cells
+            text = spelled(values) if keeps_padding else cells.as_text(values, column.missing)
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
             raise DataError(
                 f"{self.file.path}: column {column.name!r} holds {values.type}, not a "
                 f"{column.kind}."
             ) from None
-        for spelling, meaning in self.value_maps.get(column.name, {}).items():
-            text = pc.if_else(pc.equal(text, spelling), meaning, text)
+        for written, meaning in self.value_maps.get(column.name, {}).items():
+            text = pc.if_else(pc.equal(text, written), meaning, text)
         parsed = self._parse(column, text)
         if parsed.null_count > text.null_count:
             row = pc.index(pc.and_(parsed.is_null(), text.is_valid()), True).as_py()
             raise DataError(
                 f"{self.file.path}, {raw.place(row)}: {self._complaint(column, text[row].as_py())}"
             )
-        if column.kind == "number" and self.file.options.missing:  # -999 also means -999.0.
-            sentinels = cells.parse_numbers(pa.array(self.file.options.missing), None)
-            parsed = pc.if_else(pc.is_in(parsed, sentinels), pa.scalar(None, parsed.type), parsed)
-        return _plain(parsed)
+        return parsed
 
     def _parse(self, column: Column, text: pa.Array) -> pa.Array:
-        if column.kind == "number":
-            return cells.parse_numbers(text, self._spelling.get(column.name))
+        if column.kind == "number" and self._doubts_a_point(column):
+            text = pc.if_else(cells.leaves_mark_in_doubt(text), pa.scalar(None, text.type), text)
+        if column.kind in ("number", "timestamp"):
+            return column.spelling.parse(text, self._spelling.get(column.name))
         if column.kind == "boolean":
             return cells.parse_booleans(text)
-        if column.kind == "timestamp":
-            return cells.parse_times(text, self._spelling.get(column.name) or cells.ISO)
         too_long = pc.greater(pc.binary_length(text), MAX_CELL_BYTES)
         return (
             pc.if_else(too_long, pa.scalar(None, pa.string()), text)

@@ -1,17 +1,24 @@
 """What each column is, and what the job does with it."""
 
 import math
+import re
 from collections.abc import Sequence
 
 import pyarrow as pa
 import pyarrow.compute as pc
+import pydantic
 
-from trainer.data import arrays, cells
+from serving import cells
+from serving.spelling import Spelling
+from trainer.data import arrays
 from trainer.job import Kind, ReadOptions, Section, Task
 
 # Above this share of readable cells, the others are mistakes to report, not categories.
 _MOSTLY = 0.9
 _NOT_A_QUANTITY = r"^(0\d+|[+-]?\d{16,})$"  # Leading zeros, or more digits than a double holds.
+ID_NAME = re.compile(r"(?i:(^|[\W_])(id|key|uuid|guid|index|no|nr)$)|[a-z]I[dD]$")
+_TOKEN = re.compile(r"(?=.*[a-z])(?=.*[A-Z])(?=.*\d)[\w+/=-]{6,}")  # Such as base 62 or 64.
+_WHOLE_CODE = re.compile(r"(-?\d+)(\.0)?")
 
 
 class Column(Section):
@@ -19,6 +26,13 @@ class Column(Section):
     kind: Kind
     missing: tuple[str, ...] = ()
     shape: tuple[int, ...] = ()  # Of one row's array.
+    written_as: str | None = None  # The training data's decimal mark or date format.
+    is_id: bool = False  # Ids that differ in letter case are different ids.
+    is_key: bool = False  # Copied as it is, padding included.
+
+    @property
+    def spelling(self) -> Spelling:
+        return Spelling(self.kind == "timestamp", self.written_as, self.missing)
 
     @property
     def size(self) -> int:
@@ -44,6 +58,15 @@ class Schema(Section):
     classes: tuple[str, ...] = ()
     read_options: ReadOptions = ReadOptions()
     label_map: dict[str, str] = {}
+
+    @pydantic.field_validator("key")
+    @classmethod
+    def _marked_as_key(cls, key: Column | None) -> Column | None:
+        return key and key.model_copy(update={"is_key": True})
+
+    @property
+    def spellings(self) -> dict[str, Spelling]:
+        return {column.name: column.spelling for column in self.of_kind("number", "timestamp")}
 
     @property
     def columns(self) -> tuple[Column, ...]:
@@ -83,7 +106,7 @@ def infer_kind(sample: pa.Array, options: ReadOptions) -> Kind:
         return "array"
     if pa.types.is_boolean(kind):
         return "boolean"
-    if pa.types.is_timestamp(kind) or pa.types.is_date(kind):
+    if pa.types.is_timestamp(kind) or pa.types.is_date(kind) or pa.types.is_time(kind):
         return "timestamp"
     if pa.types.is_floating(kind) or pa.types.is_decimal(kind):
         return "number"
@@ -103,10 +126,24 @@ def infer_kind(sample: pa.Array, options: ReadOptions) -> Kind:
     return "category"
 
 
+def other_spelling(code: str) -> str | None:
+    """pandas writes the whole code 17 as 17.0 if another cell is empty."""
+    if not (whole := _WHOLE_CODE.fullmatch(code)):
+        return None
+    return whole[1] if whole[2] else f"{whole[1]}.0"
+
+
+def _holds_ids(name: str, values: Sequence[str]) -> bool:
+    tokens = sum(bool(_TOKEN.fullmatch(value)) for value in values)
+    return bool(ID_NAME.search(name)) or 2 * tokens > max(len(values), 20)
+
+
 def describe(name: str, kind: Kind, sample: pa.Array, extra_missing: Sequence[str]) -> Column:
     """Settles which spellings mean "missing" in a column."""
+    extra_missing = (*extra_missing, *filter(None, map(other_spelling, extra_missing)))
     if kind == "array":
-        return Column(name=name, kind=kind, shape=arrays.first_shape(name, sample))
+        shape = arrays.first_shape(name, sample)
+        return Column(name=name, kind=kind, shape=shape, missing=extra_missing)
     if kind != "category":
         return Column(name=name, kind=kind, missing=(*cells.MISSING_VALUE, *extra_missing))
     missing = (*cells.MISSING_TEXT, *extra_missing)
@@ -117,4 +154,4 @@ def describe(name: str, kind: Kind, sample: pa.Array, extra_missing: Sequence[st
     has_both = text.null_count and pc.any(pc.equal(text, "NA")).as_py()
     if codes * 2 <= len(others) and not has_both:
         missing = (*missing, "NA")
-    return Column(name=name, kind=kind, missing=missing)
+    return Column(name=name, kind=kind, missing=missing, is_id=_holds_ids(name, others))

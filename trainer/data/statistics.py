@@ -1,16 +1,19 @@
 """What is learnt about each column from training rows, and the rows' stored form."""
 
+import collections
+import functools
 import itertools
-import re
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+import unicodedata
+from collections.abc import Collection
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from trainer.data.schema import Column, Schema
+from serving import cells
+from trainer.data.schema import Column, Schema, other_spelling
 from trainer.job import Section
 
 # Ids 0 and 1 of every category column; its vocabulary follows.
@@ -20,7 +23,7 @@ _MAX_ALL_VOCABULARIES = 50_000
 _MAX_KNOTS = 64
 _KNOT_PER_VALUE_UP_TO = 128
 _DAY = 86_400.0
-_WHOLE_CODE = re.compile(r"(-?\d+)(\.0)?")
+_ROWS_TO_STAND_APART = 50
 
 
 class Quantity(Section):
@@ -98,6 +101,18 @@ def label_matrix(schema: Schema, rows: pa.RecordBatch | pa.Table) -> NDArray[np.
     return as_floats(positions)[:, None]
 
 
+def magnitude(values: NDArray[np.float64]) -> float:
+    """A power of two to divide by, which loses no digit, so that sums and squares stay finite."""
+    largest = np.abs(values[np.isfinite(values)]).max(initial=0)
+    return float(np.ldexp(1.0, np.frexp(largest)[1] - 1))
+
+
+def _spread(values: NDArray[np.float64]) -> float:
+    unit = magnitude(values)
+    spread = float((values / unit).std() * unit)
+    return spread if spread > 1e-300 else 0.0  # Its inverse must be finite.
+
+
 def _fit_quantity(values: NDArray[np.float64], rows_per_knot: int = 16) -> Quantity:
     known = values[np.isfinite(values)]
     if not len(known):
@@ -109,19 +124,31 @@ def _fit_quantity(values: NDArray[np.float64], rows_per_knot: int = 16) -> Quant
         knots = np.unique(np.quantile(known, levels, method="nearest"))
     # One wild value must not squash the rest of the column to nothing.
     tame = np.clip(known, *np.quantile(known, [0.001, 0.999], method="nearest"))
-    scale = tame.std() or known.std() or 1.0
-    return Quantity(knots=tuple(knots), median=np.median(known), mean=tame.mean(), scale=scale)
+    unit = magnitude(tame)
+    return Quantity(
+        knots=tuple(knots),
+        median=np.median(known / 2) * 2,
+        mean=(tame / unit).mean() * unit,
+        scale=_spread(tame) or _spread(known) or 1.0,
+    )
 
 
 def _fit_vocabulary(column: Column, values: pa.ChunkedArray, most: int) -> tuple[str, ...]:
     if column.kind == "boolean":
         return ("false", "true")
-    counted = pa.Table.from_struct_array(pc.value_counts(values.drop_null()))
-    # Values seen once stand in for the unseen, so the model learns what to make of those.
-    frequent = counted.filter(pc.field("counts") > 1).sort_by(
+    counted = pa.Table.from_struct_array(pc.value_counts(values.drop_null())).sort_by(
         [("counts", "descending"), ("values", "ascending")]
     )
-    return tuple(frequent["values"][:most].to_pylist())
+    folds = cells.folded(counted["values"], not column.is_id)
+    commonest: dict[str, tuple[str, int]] = {}
+    counts = collections.Counter[str]()
+    for fold, value, count in zip(folds, *counted.to_pydict().values(), strict=True):
+        usual, usual_count = commonest.setdefault(fold, (value, count))
+        # With rows enough to learn it from, "Mb" may mean something else than "MB".
+        stands_apart = count >= _ROWS_TO_STAND_APART or (count > 1 and 5 * count >= usual_count)
+        counts[value if stands_apart else usual] += count
+    # Values seen once stand in for the unseen, so the model learns what to make of those.
+    return tuple(value for value, count in counts.most_common(most) if count > 1)
 
 
 def array_values(column: Column, rows: pa.RecordBatch | pa.Table) -> NDArray[np.float32]:
@@ -143,9 +170,9 @@ def _fit_channels(column: Column, rows: pa.Table) -> Channels:
 def _suits_float32(values: NDArray[np.float64]) -> bool:
     known = values[np.isfinite(values)]
     largest = np.abs(known).max(initial=0)
-    return bool(
-        1e-20 < largest < min(2**24, 1e4 * known.std()) and (known != np.round(known)).any()
-    )
+    if not 1e-20 < largest < 2**24:
+        return False
+    return bool(largest < 1e4 * known.std() and (known != np.round(known)).any())
 
 
 def feature_numbers(
@@ -198,30 +225,55 @@ def record_type(schema: Schema) -> np.dtype[Any]:
     )
 
 
-def category_ids(vocabulary: Sequence[str]) -> dict[str, int]:
-    """A whole code also goes by its other spelling: pandas writes 17 as 17.0 if a cell is empty."""
-    ids = {value: FIRST_VALUE + place for place, value in enumerate(vocabulary)}
-    codes = filter(None, map(_WHOLE_CODE.fullmatch, vocabulary))
-    return {code[1] + ("" if code[2] else ".0"): ids[code[0]] for code in codes} | ids
+class CategoryIds(NamedTuple):
+    """Text that `exact` lacks is looked up again in `folded`, after `cells.folded`."""
+
+    exact: dict[str, int]
+    folded: dict[str, int]
+
+
+@functools.lru_cache(1024)
+def category_ids(column: Column, vocabulary: tuple[str, ...]) -> CategoryIds:
+    exact = {value: FIRST_VALUE + place for place, value in enumerate(vocabulary)}
+    if column.kind == "boolean":
+        exact = dict.fromkeys(cells.FALSE_WORDS, exact["false"]) | dict.fromkeys(
+            cells.TRUE_WORDS, exact["true"]
+        )
+    for value, code in list(exact.items()):
+        if other := other_spelling(value):
+            exact.setdefault(other, code)
+    exact |= dict.fromkeys(("", *column.missing), MISSING)
+    folded: dict[str, int] = {}
+    for form in ("NFC", "NFD"):  # macOS writes é as two characters.
+        normal = pa.array([unicodedata.normalize(form, value) for value in exact])
+        for fold, code in zip(cells.folded(normal, not column.is_id), exact.values(), strict=True):
+            folded.setdefault(fold, code)
+    return CategoryIds(exact, folded)
+
+
+def _codes(column: Column, vocabulary: tuple[str, ...], values: pa.Array) -> NDArray[np.uint16]:
+    ids = category_ids(column, vocabulary)
+    text = values.cast(pa.string()).fill_null("")
+    distinct = pc.unique(text)
+    codes = np.array([ids.exact.get(value, UNSEEN) for value in distinct.to_pylist()], np.uint16)
+    folds = cells.folded(distinct.filter(codes == UNSEEN), not column.is_id)
+    codes[codes == UNSEEN] = [ids.folded.get(fold, UNSEEN) for fold in folds]
+    return codes[np.asarray(pc.index_in(text, distinct))]
 
 
 def code_matrix(
-    vocabularies: Mapping[str, tuple[str, ...]], rows: pa.RecordBatch | pa.Table
+    schema: Schema, statistics: Statistics, rows: pa.RecordBatch | pa.Table
 ) -> NDArray[np.uint16]:
-    codes = np.empty((rows.num_rows, len(vocabularies)), np.uint16)
-    for i, (name, vocabulary) in enumerate(vocabularies.items()):
-        text = rows.column(name).cast(pa.string())
-        ids = category_ids(vocabulary)
-        places = pc.index_in(text, pa.array(ids, pa.string()))
-        found = pa.array(ids.values(), pa.int64()).take(places)
-        codes[:, i] = pc.if_else(text.is_null(), MISSING, found.fill_null(UNSEEN)).to_numpy()
+    codes = np.empty((rows.num_rows, len(statistics.vocabularies)), np.uint16)
+    for i, column in enumerate(coded_columns(schema)):
+        codes[:, i] = _codes(column, statistics.vocabularies[column.name], rows.column(column.name))
     return codes
 
 
 def encode(schema: Schema, statistics: Statistics, rows: pa.RecordBatch | pa.Table) -> NDArray[Any]:
     records = np.empty(rows.num_rows, record_type(schema))
     records["numbers"] = feature_numbers(schema, statistics.float32_columns, rows)
-    records["codes"] = code_matrix(statistics.vocabularies, rows)
+    records["codes"] = code_matrix(schema, statistics, rows)
     if schema.of_kind("array"):
         records["arrays"] = np.hstack(
             [array_values(column, rows) for column in schema.of_kind("array")]

@@ -83,7 +83,7 @@ class Pilot:
             stats.array_values(c, rows).reshape(rows.num_rows, -1, c.shape[-1])[..., :32].mean(1)
             for c in self._schema.of_kind("array")
         ]
-        codes = stats.code_matrix(self._statistics.vocabularies, rows)
+        codes = stats.code_matrix(self._schema, self._statistics, rows)
         return np.clip(
             np.column_stack([*derived, *means, np.where(codes < 255, codes, stats.UNSEEN)]),
             -1e300,

@@ -9,17 +9,15 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from trainer.data import cells
+from serving import cells, spelling
 from trainer.data import statistics as stats
 from trainer.data.schema import Column, Schema
+from trainer.model import times
 
 # Standardised values grow only logarithmically past this, so one wild value cannot swamp a row.
 _LINEAR_RANGE = 8.0
-_FAR = 1e300
-_TIME = (
-    r"^(\d{4})-(\d\d)-(\d\d)(?:[T ](\d\d):(\d\d)(?::(\d\d(?:\.\d+)?))?)?"
-    r" ?(?:Z|UTC|([+-])(\d\d)(?::?(\d\d))?)?$"
-)
+# Knots and values are shrunk by a power of two, so that no gap between two doubles overflows.
+_SHRINK, _FAR = 1 / 16, 5e307
 
 
 class Columns(NamedTuple):
@@ -53,48 +51,67 @@ def _one_of(text: tf.Tensor, words: tuple[str, ...]) -> tf.Tensor:
     return tf.reduce_any(tf.equal(text[:, None], tf.constant(words, tf.string)), 1)
 
 
-def _checked(valid: tf.Tensor, text: tf.Tensor, message: str) -> tf.Tensor:
+def _checked(values: tf.Tensor, valid: tf.Tensor, text: tf.Tensor, message: str) -> tf.Tensor:
     check = tf.Assert(tf.reduce_all(valid), [message, tf.boolean_mask(text, ~valid)], summarize=1)
     with tf.control_dependencies([check]):
-        return tf.identity(text)
+        return tf.identity(values)
+
+
+def _spaced(text: tf.Tensor) -> tf.Tensor:
+    return tf.strings.strip(tf.strings.regex_replace(text, cells.SPACES, " "))
+
+
+def _without_sentinels(values: tf.Tensor, column: Column) -> tf.Tensor:
+    if not len(absent := spelling.sentinels(column.spelling)):
+        return values
+    listed = tf.cast(stats.as_floats(absent), values.dtype)
+    is_absent = tf.reduce_any(tf.equal(values[..., None], listed), -1)
+    return tf.where(is_absent, tf.constant(np.nan, values.dtype), values)
+
+
+def number_from_text(text: tf.Tensor, column: Column) -> tf.Tensor:
+    """A mark that may part thousands is read as the training data meant it."""
+    text = tf.strings.strip(text)
+    text = tf.where(_one_of(text, ("", *column.missing)), "nan", text)
+    if mark := column.written_as:
+        thousands = "." if mark == "," else ","
+        grouped = tf.strings.regex_full_match(text, cells.grouped_pattern(mark))
+        text = tf.where(grouped, tf.strings.regex_replace(text, f"[{thousands}]", ""), text)
+    if mark == ",":
+        text = tf.strings.regex_replace(text, ",", ".")
+    return tf.strings.to_number(text, tf.float64)
 
 
 def _seconds(text: tf.Tensor, column: Column) -> tf.Tensor:
-    """Parses ISO 8601 with standard ops, which is all that TF Serving has."""
-    missing = _one_of(text, column.missing)
-    text = tf.where(missing, "1970-01-01", text)
+    text = tf.strings.strip(text)
+    seconds = times.seconds(text, column.written_as)
+    missing = _one_of(text, ("", *column.missing))
     message = f"{column.name} takes ISO 8601 times, such as 2024-03-01T14:30:00, not"
-    text = _checked(tf.strings.regex_full_match(text, _TIME), text, message)
-    fields = tf.strings.regex_replace(text, _TIME, r"\1,\2,\3,0\4,0\5,0\6,\70\8,\70\9")
-    year, month, day, hour, minute, second, zone_hours, zone_minutes = tf.io.decode_csv(
-        fields, [tf.constant([0], tf.float64)] * 8
-    )
-    in_range = (month >= 1) & (month <= 12) & (day >= 1) & (day <= 31) & (hour < 24) & (minute < 60)
-    # Days since 1970, after Howard Hinnant's days_from_civil: years begin in March.
-    year -= tf.cast(month <= 2, tf.float64)
-    day_of_year = (153 * ((month + 9) % 12) + 2) // 5 + day - 1
-    days = year * 365 + year // 4 - year // 100 + year // 400 + day_of_year - 719_468
-    seconds = days * 86_400 + (hour - zone_hours) * 3600 + (minute - zone_minutes) * 60 + second
-    with tf.control_dependencies([_checked(in_range, text, message)]):
-        return tf.where(missing, tf.constant(np.nan, tf.float64), seconds)
+    seconds = _checked(seconds, missing | ~tf.math.is_nan(seconds), text, message)
+    return tf.where(missing, tf.constant(np.nan, tf.float64), seconds)
 
 
-def _codes(text: tf.Tensor, column: Column, vocabulary: tuple[str, ...]) -> tf.Tensor:
-    ids = stats.category_ids(vocabulary)
-    missing = ("", *column.missing)
-    if column.kind == "boolean":
-        text = tf.strings.lower(text)
-        missing = tuple(word.lower() for word in missing)
-        ids = dict.fromkeys(cells.FALSE_WORDS, ids["false"]) | dict.fromkeys(
-            cells.TRUE_WORDS, ids["true"]
-        )
-        message = f"{column.name} takes true or false, not"
-        text = _checked(_one_of(text, (*ids, *missing)), text, message)
-    ids |= dict.fromkeys(missing, stats.MISSING)
+def _table(ids: dict[str, int]) -> tf.lookup.StaticHashTable:
     entries = tf.lookup.KeyValueTensorInitializer(
         list(ids), list(ids.values()), tf.string, tf.int32
     )
-    return tf.lookup.StaticHashTable(entries, stats.UNSEEN).lookup(text)
+    return tf.lookup.StaticHashTable(entries, stats.UNSEEN)
+
+
+def _codes(text: tf.Tensor, column: Column, vocabulary: tuple[str, ...]) -> tf.Tensor:
+    ids = stats.category_ids(column, vocabulary)
+    exact = _table(ids.exact)
+    codes = exact.lookup(text)
+    # Only the cells that are not known as they stand pay for a closer look.
+    unseen = tf.where(tf.equal(codes, stats.UNSEEN))
+    others = _spaced(tf.gather_nd(text, unseen))
+    found = exact.lookup(others)
+    folds = others if column.is_id else tf.strings.upper(others, "utf-8")
+    found = tf.where(tf.equal(found, stats.UNSEEN), _table(ids.folded).lookup(folds), found)
+    if column.kind == "boolean":
+        message = f"{column.name} takes true or false, not"
+        found = _checked(found, tf.not_equal(found, stats.UNSEEN), others, message)
+    return tf.tensor_scatter_nd_update(codes, unseen, found)
 
 
 def _flat(array: tf.Tensor, column: Column) -> tf.Tensor:
@@ -111,21 +128,23 @@ def _flat(array: tf.Tensor, column: Column) -> tf.Tensor:
 
 def from_raw(schema: Schema, statistics: stats.Statistics, raw: Mapping[str, tf.Tensor]) -> Columns:
     rows = tf.shape(raw[schema.features[0].name])[0]
-    raw = {**raw} | {
-        name: tf.cast(tf.cast(raw[name], tf.float32), tf.float64)
-        for name in statistics.float32_columns
-    }
-    numbers = [
-        raw[column.name]
-        if column.kind == "number"
-        else _seconds(tf.strings.strip(raw[column.name]), column)
-        for column in stats.numeric_columns(schema)
-    ]
+    numbers = []
+    for column in stats.numeric_columns(schema):
+        values = raw[column.name]
+        if column.kind == "timestamp":
+            values = _seconds(values, column)
+        values = _without_sentinels(values, column)
+        if column.name in statistics.float32_columns:
+            values = tf.cast(tf.cast(values, tf.float32), tf.float64)
+        numbers.append(values)
     codes = [
-        _codes(tf.strings.strip(raw[column.name]), column, statistics.vocabularies[column.name])
+        _codes(raw[column.name], column, statistics.vocabularies[column.name])
         for column in stats.coded_columns(schema)
     ]
-    arrays = [_flat(raw[column.name], column) for column in schema.of_kind("array")]
+    arrays = [
+        _without_sentinels(_flat(raw[column.name], column), column)
+        for column in schema.of_kind("array")
+    ]
     return Columns(
         tf.stack(numbers) if numbers else tf.zeros([0, rows], tf.float64),
         tf.stack(codes) if codes else tf.zeros([0, rows], tf.int32),
@@ -187,13 +206,14 @@ class Encoder:
             return Encoded(ids[:0], tf.cast(ids[:0], tf.float32), tf.cast(ids[:0], tf.float32), ids)
         values, missing = self.quantities(columns.numbers)
         # One more knot, far below the rest, catches whatever is below the first real one.
-        knots = np.array(
-            [[-_FAR, *q.knots, *[_FAR] * (padded - len(q.knots))] for q in self._quantities]
-        )
-        with np.errstate(divide="ignore"):
+        knots = np.full((count, padded + 1), _FAR)
+        knots[:, 0] = -_FAR
+        for own_knots, quantity in zip(knots, self._quantities, strict=True):
+            own_knots[1 : 1 + len(quantity.knots)] = np.multiply(quantity.knots, _SHRINK)
+        with np.errstate(divide="ignore", over="ignore"):
             gaps = np.diff(knots, append=_FAR)
-            slopes = np.where((gaps > 0) & (gaps < _FAR / 2), 1 / gaps, 0)
-        inside = tf.clip_by_value(values, -_FAR / 4, _FAR / 4)
+            slopes = np.where((gaps > 1e-300) & (gaps < _FAR / 2), 1 / gaps, 0)
+        inside = tf.clip_by_value(values * _SHRINK, -_FAR / 4, _FAR / 4)
         above = tf.searchsorted(knots, inside, side="right") - 1
         own = np.arange(count, dtype=np.int32)[:, None]
         places = above + own * (padded + 1)

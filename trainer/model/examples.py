@@ -9,6 +9,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from trainer.data.schema import Schema
+from trainer.model.encoding import number_from_text
 
 
 def _field(
@@ -64,9 +65,7 @@ def parse_examples(schema: Schema, serialized: tf.Tensor) -> dict[str, tf.Tensor
         text, real, whole = (_Values(kind.count[place], kind.first[place]) for kind in kinds)
         valid = text.count + real.count + whole.count <= 1
         if column.kind == "number":
-            spelled = tf.strings.to_number(
-                tf.where(tf.equal(text.first, ""), "nan", text.first), tf.float64
-            )
+            spelled = number_from_text(text.first, column)
             value = tf.where(real.count > 0, tf.cast(real.first, tf.float64), spelled)
             value = tf.where(whole.count > 0, tf.cast(whole.first, tf.float64), value)
         else:

@@ -1,5 +1,6 @@
 """What an export holds: its signatures, warm-up requests, and a record of what it was made from."""
 
+import json
 import os
 import tempfile
 from typing import Any
@@ -10,6 +11,7 @@ from tensorflow_serving.apis import prediction_log_pb2
 
 import estrata
 from estrata import storage
+from serving import spelling
 from serving.saved_model import DEFAULT_SIGNATURE, RECORD
 from serving.servable import CLASSIFY, REGRESS, WARM_UP
 from serving.tensors import to_proto
@@ -64,6 +66,12 @@ def signatures(
     if schema.key:
         outputs = predictions | {schema.key.name: tf.identity(raw[schema.key.name])}
         found["with_key"] = _Signature(raw, outputs, tf.saved_model.PREDICT_METHOD_NAME)
+    # A server runs no signature without an input, and may batch it; so each row is told.
+    anything = tf.compat.v1.placeholder_with_default([""], [None])
+    told = {"spellings": tf.fill(tf.shape(anything), json.dumps(schema.spellings))}
+    found[spelling.SIGNATURE] = _Signature(
+        {"anything": anything}, told, tf.saved_model.PREDICT_METHOD_NAME
+    )
     for examples in tf.compat.v1.get_collection(_EXAMPLES):
         if schema.classes:
             scores = predictions["probabilities"]

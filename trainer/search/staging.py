@@ -13,7 +13,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from estrata import storage
-from trainer.data import cells, provenance, reader
+from serving import cells
+from trainer.data import provenance, reader
 from trainer.data.inference import (
     classes_are_a_guess,
     infer_schema,
@@ -115,6 +116,8 @@ def _schema(job: Job, paths: Sequence[str]) -> tuple[Schema, list[Column], list[
     for name in ignored:
         kind = data.kinds.get(name) or infer_kind(samples[name], data)
         known[name] = describe(name, kind, samples[name], data.missing)
+    learnt = reader.with_spellings([known[name] for name in ignored], samples, first, paths)
+    known |= {column.name: column for column in learnt}
     if search.time and known[search.time].kind != "timestamp":
         raise JobError(
             f"search.time must name a column of dates, and {search.time!r} holds a "

@@ -4,9 +4,8 @@ Each parser returns null for a cell that it cannot read; the caller decides what
 """
 
 import contextlib
-import itertools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -35,6 +34,9 @@ TRUE_WORDS = ("true", "yes", "t", "y", "1")
 FALSE_WORDS = ("false", "no", "f", "n", "0")
 TIMESTAMP = pa.timestamp("us")
 ISO = "ISO8601"
+CLOCK = "%H:%M:%S"  # Stands for any of CLOCKS. As in strptime, the day is 1 January 1900.
+CLOCKS = ("%H:%M:%S", "%H:%M", "%I:%M:%S %p", "%I:%M %p", "%H:%M:%S.%f")
+SPACES = r"[\s\pZ\v\x{1c}-\x{1f}\x{85}\x{200b}\x{feff}]+"
 
 _NO_TEXT = pa.scalar(None, pa.string())
 _DECORATION = r"^[$€£¥₹]\s*|\s*[$€£¥₹%]$"
@@ -78,6 +80,17 @@ def decimal_marks(text: pa.Array) -> set[str]:
     return proven
 
 
+def leaves_mark_in_doubt(text: pa.Array, marks: str = ".,") -> pa.Array:
+    """Which cells are a thousand times larger under one decimal mark than under the other."""
+    return pc.match_substring_regex(_bare(text), rf"^[+-]?[1-9]\d{{0,2}}[{marks}]\d{{3}}$")
+
+
+def grouped_pattern(decimal: str) -> str:
+    """Matches a number whose thousands are parted by the other mark."""
+    thousands = "." if decimal == "," else ","
+    return rf"^[+-]?[1-9]\d{{0,2}}(\{thousands}\d{{2,3}})*\{thousands}\d{{3}}(\{decimal}\d*)?$"
+
+
 def parse_numbers(text: pa.Array, decimal: str | None) -> pa.Array:
     """With no known decimal mark, a point is one, and a comma makes the cell unreadable."""
     if decimal != ",":
@@ -86,10 +99,7 @@ def parse_numbers(text: pa.Array, decimal: str | None) -> pa.Array:
     bare = _bare(text)
     if decimal:
         thousands = "." if decimal == "," else ","
-        grouped = (
-            rf"^[+-]?[1-9]\d{{0,2}}(\{thousands}\d{{2,3}})*\{thousands}\d{{3}}(\{decimal}\d*)?$"
-        )
-        is_grouped = pc.match_substring_regex(bare, grouped)
+        is_grouped = pc.match_substring_regex(bare, grouped_pattern(decimal))
         bare = _where(pc.or_(is_grouped, pc.invert(pc.match_substring(bare, thousands))), bare)
         bare = pc.replace_substring(pc.replace_substring(bare, thousands, ""), decimal, ".")
     numbers = _where(pc.match_substring_regex(bare, _PLAIN), bare).cast(pa.float64())
@@ -103,6 +113,15 @@ def parse_booleans(text: pa.Array) -> pa.Array:
     return pc.if_else(pc.or_(true, false), true, pa.scalar(None, pa.bool_()))
 
 
+def _with_clocks(date_format: str) -> list[str]:
+    """Spreadsheets leave out the time at midnight, and idle seconds."""
+    if date_format == CLOCK:
+        return list(CLOCKS)
+    if date_format == ISO or "%H" in date_format or "%I" in date_format:
+        return [date_format]
+    return [date_format, *(f"{date_format} {clock}" for clock in CLOCKS)]
+
+
 def parse_times(text: pa.Array, date_format: str) -> pa.Array:
     """Times with a zone are converted to UTC. Times without one are taken as they are written."""
     if date_format == ISO:
@@ -112,20 +131,20 @@ def parse_times(text: pa.Array, date_format: str) -> pa.Array:
         text = pc.replace_substring_regex(text, " UTC$", "Z")
     import pandas as pd
 
+    formats = _with_clocks(date_format)
+    if "%b" in date_format:  # A file may open in May, which does not show how it names a month.
+        formats += _with_clocks(date_format.replace("%b", "%B"))
     distinct = text.dictionary_encode()
     spellings = distinct.dictionary.to_pandas()
-    times = pd.to_datetime(spellings, format=date_format, errors="coerce", utc=True)
-    if date_format != ISO and "%H" not in date_format and "%I" not in date_format:
-        for clock in _CLOCKS:  # Spreadsheets leave out the time at midnight, and idle seconds.
-            if times.isna().any():
-                timed = pd.to_datetime(
-                    spellings, format=date_format + clock, errors="coerce", utc=True
-                )
-                times = times.dt.as_unit("us").fillna(timed.dt.as_unit("us"))
-    return pa.array(times.dt.tz_localize(None)).cast(TIMESTAMP, safe=False).take(distinct.indices)
+    times = pa.nulls(len(spellings), TIMESTAMP)
+    for each in formats:
+        if times.null_count:
+            found = pd.to_datetime(spellings, format=each, errors="coerce", utc=True)
+            naive = pa.array(found.dt.tz_localize(None))
+            times = pc.coalesce(times, naive.cast(TIMESTAMP, safe=False))
+    return times.take(distinct.indices)
 
 
-_CLOCKS = (" %H:%M:%S", " %H:%M", " %I:%M:%S %p", " %I:%M %p", " %H:%M:%S.%f")
 _DATE_SHAPES = {
     r"\d{4}-\d\d?-\d\d?": [ISO, "%Y-%m-%d"],
     r"\d{4}/\d\d?/\d\d?": ["%Y/%m/%d"],
@@ -137,26 +156,50 @@ _DATE_SHAPES = {
     r"\d\d?-\d\d?-\d{4}": ["%m-%d-%Y", "%d-%m-%Y"],
     r"\d\d?-[A-Za-z]{3}-\d{4}": ["%d-%b-%Y"],
     r"\d\d?-[A-Za-z]{3}-\d\d": ["%d-%b-%y"],
-    r"\d\d? [A-Za-z]{3,9} \d{4}": ["%d %b %Y", "%d %B %Y"],
-    r"[A-Za-z]{3,9} \d\d?, \d{4}": ["%b %d, %Y", "%B %d, %Y"],
+    r"\d\d? [A-Za-z]{3,9} \d{4}": ["%d %b %Y"],
+    r"[A-Za-z]{3,9} \d\d?, \d{4}": ["%b %d, %Y"],
+}
+# Seasons such as 2012-13 and lap times such as 24:10 look the same, so one misfit rules these out.
+_MONTH_AND_CLOCK_SHAPES = {
+    r"\d{4}-\d\d": "%Y-%m",
+    r"\d{4}/\d\d": "%Y/%m",
+    r"\d\d?/\d{4}": "%m/%Y",
+    r"[A-Za-z]{3,9} \d{4}": "%b %Y",
+    r"\d\d?:\d\d(:\d\d(\.\d+)?)?( [AaPp][Mm])?": CLOCK,
 }
 
 
+def _shaped_formats(distinct: pa.Array) -> Iterator[str]:
+    for shape, formats in _DATE_SHAPES.items():
+        if pc.match_substring_regex(distinct[:100], f"^{shape}($|[ T])").true_count:
+            yield from formats
+    for shape, date_format in _MONTH_AND_CLOCK_SHAPES.items():
+        if pc.match_substring_regex(distinct[:100], f"^{shape}$").true_count:
+            alike = distinct.filter(pc.match_substring_regex(distinct, f"^{shape}$"))
+            if not parse_times(alike, date_format).null_count:
+                yield date_format
+
+
 def date_formats(text: pa.Array) -> list[str]:
-    """The formats that read the most of these cells. More than one means they are ambiguous."""
+    """The format that reads the most of these cells; or two, if day and month may be swapped."""
     distinct = pc.unique(text).drop_null()
-    shaped = [
-        formats
-        for shape, formats in _DATE_SHAPES.items()
-        if pc.any(pc.match_substring_regex(distinct[:100], f"^{shape}($|[ T])")).as_py()
-    ]
-    readings = {f: parse_times(distinct, f) for f in itertools.chain(*shaped)}
-    fewest = min((times.null_count for times in readings.values()), default=0)
-    best: dict[str, pa.Array] = {}
-    for date_format, times in readings.items():
-        if times.null_count == fewest < len(distinct) and not any(map(times.equals, best.values())):
-            best[date_format] = times
-    return list(best)
+    unread = {}
+    for date_format in _shaped_formats(distinct):
+        unread[date_format] = parse_times(distinct, date_format).null_count
+        if date_format == ISO and not unread[ISO]:
+            break
+    best = min(unread, key=unread.__getitem__, default=None)
+    if best is None or unread[best] == len(distinct):
+        return []
+    swapped = best.translate(str.maketrans("dm", "md"))
+    return [best, swapped] if swapped != best and unread.get(swapped) == unread[best] else [best]
+
+
+def folded(text: pa.Array, ignore_case: bool = True) -> list[str]:
+    """One spelling for text that differs only in its kinds of space, or in letter case."""
+    spaced = pc.utf8_trim(pc.replace_substring_regex(text, SPACES, " "), " ").to_pylist()
+    # Not Arrow's upper case: Python's, like TensorFlow's, makes SS of ß.
+    return [cell.upper() for cell in spaced] if ignore_case else list(spaced)
 
 
 def in_natural_order(spellings: Sequence[str]) -> tuple[str, ...]:

@@ -1,0 +1,150 @@
+"""How a column's numbers or times are written: as in training, unless its cells prove otherwise.
+
+An export tells how its training data was spelled, so a file, a DataFrame and a client all read
+the same cell alike.
+"""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from serving import cells
+from serving.columns import is_text, matched
+from serving.errors import ServingError
+
+SIGNATURE = "spellings"
+
+
+class Spelling(NamedTuple):
+    """`learnt` is a decimal mark or a date format, where the training data showed one."""
+
+    is_time: bool
+    learnt: str | None
+    missing: tuple[str, ...]
+
+    def parse(self, text: pa.Array, found: str | None) -> pa.Array:
+        if self.is_time:
+            return cells.parse_times(text, found or cells.ISO)
+        return cells.parse_numbers(text, found)
+
+
+class Cells(NamedTuple):
+    """Some of a column's text, and a way to say where each row is."""
+
+    text: pa.Array
+    place: Callable[[int], str]
+
+
+class AmbiguousDateError(ServingError):
+    """Nothing shows whether the day or the month comes first."""
+
+
+@functools.cache
+def sentinels(spelling: Spelling) -> pa.Array:
+    """The values that stand for a missing one, since -999 may also arrive as -999.0."""
+    words = pa.array(sorted(set(spelling.missing) - set(cells.MISSING_VALUE)), pa.string())
+    if not len(words):
+        return pa.array([], cells.TIMESTAMP if spelling.is_time else pa.float64())
+    values = pc.coalesce(spelling.parse(words, spelling.learnt), spelling.parse(words, None))
+    if spelling.is_time:
+        return values.drop_null()
+    numbers = values.drop_null().to_numpy()
+    with np.errstate(over="ignore"):
+        narrow = numbers[numbers % 1 != 0].astype(np.float32)  # As a tf.Example holds -999.9.
+    return pa.array(np.union1d(numbers, narrow))
+
+
+def without_sentinels(values: pa.Array, spelling: Spelling) -> pa.Array:
+    if not len(absent := sentinels(spelling)):
+        return values
+    is_absent = pc.is_in(values, absent.cast(values.type, safe=False))
+    return pc.if_else(is_absent, pa.scalar(None, values.type), values)
+
+
+def date_formats(name: str, pieces: Iterable[Cells], learnt: str | None) -> list[str]:
+    """Reads on until a cell settles the format. Two are left only if they agree on every cell."""
+    rivals: list[str] = []
+    doubt = None
+    for text, place in pieces:
+        if text.null_count == len(text):
+            continue
+        found = cells.date_formats(text)
+        is_other = learnt and learnt not in found
+        if learnt and is_other and cells.parse_times(text, learnt).null_count == text.null_count:
+            return [learnt]
+        if len(found) < 2:
+            if not rivals or set(found) & set(rivals):
+                return found or [learnt or cells.ISO]
+            continue
+        rivals = found
+        differs = pc.not_equal(*(cells.parse_times(text, each) for each in rivals))
+        if doubt is None and (row := pc.index(differs, True).as_py()) >= 0:
+            doubt = f"{place(row)}: the date {text[row].as_py()!r} in column {name!r}"
+    if learnt and (learnt in rivals or not rivals):
+        return [learnt]
+    if doubt:
+        raise AmbiguousDateError(
+            f"{doubt} is ambiguous. Set data.date_format to {rivals[0]!r} or {rivals[1]!r}."
+        )
+    return rivals
+
+
+def decimal_marks(
+    texts: Mapping[str, pa.Array],
+    learnt: Mapping[str, str | None],
+    delimiter: str | None = None,
+    read_on: Callable[[str], Iterable[Cells]] = lambda name: (),
+) -> dict[str, str | None]:
+    """A column's own cells decide, then the other columns', and then the training data."""
+    own = {name: cells.decimal_marks(text[:5000]) for name, text in texts.items()}
+    in_file = set().union(*own.values())
+    departures = set().union(*(marks - {learnt[name]} for name, marks in own.items()))
+
+    def mark_of(name: str) -> str | None:
+        others = departures if learnt[name] else in_file
+        if delimiter == ",":  # There "1,5" in another column is as likely a list as a number.
+            others = others - {","}
+        proven = own[name] or others
+        if not proven and cells.leaves_mark_in_doubt(pc.unique(texts[name])).true_count:
+            later = (cells.decimal_marks(text) for text, _ in read_on(name))
+            proven = next(filter(None, later), set())
+        if len(proven) == 1:
+            return next(iter(proven))
+        # Semicolons and commas are the sign of another locale than that of the training data.
+        is_foreign = delimiter == ";" and pc.match_substring(texts[name], ",").true_count
+        return None if is_foreign and learnt[name] == "." else learnt[name]
+
+    return {name: mark_of(name) for name in texts}
+
+
+def respelled(rows: pa.Table, spellings: Mapping[str, Spelling]) -> pa.Table:
+    """Turns the text in columns of numbers or times into values."""
+    names = matched(spellings, rows.schema.names)
+    texts = {
+        name: cells.as_text(rows[found].combine_chunks(), spellings[name].missing)
+        for name, found in names.items()
+        if is_text(rows[found].type) or pa.types.is_time(rows[found].type)
+    }
+    marks = decimal_marks(
+        {name: text for name, text in texts.items() if not spellings[name].is_time},
+        {name: spelling.learnt for name, spelling in spellings.items()},
+        read_on=lambda name: [Cells(texts[name], str)],
+    )
+    for name, text in texts.items():
+        spelling, found = spellings[name], marks.get(name)
+        if spelling.is_time:
+            whole = Cells(text, lambda row: f"Row {row + 1}")
+            found = next(iter(date_formats(name, [whole], spelling.learnt)), None)
+        values = spelling.parse(text, found)
+        if (row := pc.index(pc.and_(values.is_null(), text.is_valid()), True).as_py()) >= 0:
+            raise ServingError(
+                f"Row {row + 1}: {text[row].as_py()[:80]!r} in column {name!r} cannot be read as "
+                f"a {'time' if spelling.is_time else 'number'} without guessing."
+            )
+        values = without_sentinels(values, spelling)
+        rows = rows.set_column(rows.schema.get_field_index(names[name]), names[name], values)
+    return rows
