@@ -14,6 +14,7 @@ from tests.support import eval_rows, prepare, write_job
 from tests.test_model import train
 from trainer.data import arrays
 from trainer.errors import DataError
+from trainer.folder import owning
 from trainer.frames import _stage
 from trainer.model.sequences import ArrayEncoder
 
@@ -79,9 +80,10 @@ def test_an_lstm_learns_order_and_its_export_checks_shapes(tmp_path):
 
 def test_the_same_rows_in_another_order_are_staged_once(tmp_path):
     frame = pd.DataFrame({"x": list(VALUES[:50]), "y": LABELS[:50]})
-    first = _stage(frame, str(tmp_path))
-    assert _stage(frame[::-1], str(tmp_path)) == first
-    assert _stage(frame.assign(y=LABELS[50:100]), str(tmp_path)) != first
+    with owning(str(tmp_path), "run") as written:
+        first = _stage(frame, written, "train")
+        assert _stage(frame[::-1], written, "train") == first
+        assert _stage(frame.assign(y=LABELS[50:100]), written, "train") != first
 
 
 def test_the_lstms_gradient_is_its_slope():

@@ -14,6 +14,7 @@ from trainer.data.manifest import ROW_ID, STRATUM, WEIGHT, Prepared, read_parque
 from trainer.data.randomness import shuffled_positions
 from trainer.data.statistics import record_type
 from trainer.errors import DataError, JobError
+from trainer.folder import owning
 
 
 def numbered(rows):
@@ -127,7 +128,8 @@ def test_unchanged_input_is_not_prepared_again_even_if_touched(tmp_path):
 def test_a_trained_folder_refuses_other_data_or_settings(tmp_path, change, message):
     job = write_job(tmp_path, numbered(100), "y")
     prepare(job)
-    (tmp_path / "run/checkpoint").write_text("")
+    with owning(str(tmp_path / "run"), "run") as written:
+        written.write("checkpoint", b"")
     if not change:  # The same size, so that only the content tells.
         (tmp_path / "train.csv").write_text(
             (tmp_path / "train.csv").read_text().replace("c7", "d7")
@@ -143,10 +145,11 @@ def test_an_untrained_folder_is_prepared_again_for_new_data(tmp_path):
 
 
 def test_a_folder_of_the_users_own_files_is_left_alone(tmp_path):
-    (tmp_path / "run/eval").mkdir(parents=True)
-    with pytest.raises(JobError, match="'eval', which is not estrata's"):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run/prepared").write_text("mine")
+    with pytest.raises(JobError, match="'prepared', which is not estrata's"):
         prepare(write_job(tmp_path, numbered(100), "y"))
-    assert (tmp_path / "run/eval").exists()
+    assert (tmp_path / "run/prepared").read_text() == "mine"
 
 
 @pytest.mark.parametrize(

@@ -77,9 +77,8 @@ def test_a_run_has_one_export_a_log_per_role_and_quiet_output(finished):
     assert {path.name for path in files if path.suffix == ".log"} == {"chief.log", "evaluator.log"}
     assert "Starting evaluation" in (folder / "run/logs/evaluator.log").read_text()
     assert "Starting evaluation" not in (folder / "run/logs/chief.log").read_text()
-    assert (
-        max((path for path in files if path.suffix != ".log"), key=files.get).name == "result.json"
-    )
+    outputs = [path for path in files if path.suffix != ".log" and path.name != "written.json"]
+    assert max(outputs, key=files.get).name == "result.json"
     output = (folder / "output.txt").read_text()
     for expected in ("baseline (mean)", "rows/s", "estrata predict"):
         assert expected in output

@@ -12,6 +12,7 @@ from trainer import predict
 from trainer.data import pipelines
 from trainer.data.files import find_files
 from trainer.errors import JobError
+from trainer.recognition import named
 
 DONE = "_SUCCESS"
 
@@ -34,6 +35,8 @@ def batch_predict(
     if storage.list_folder(folder):
         raise JobError(f"{folder} is not empty. Name a new folder for the predictions.")
 
+    parts = rf"part-\d{{6}}-\d{{6}}\.{file_format}"
+
     def write(piece: pipelines.Piece) -> None:
         model = load_once(export_dir)
         batches = (
@@ -53,9 +56,8 @@ def batch_predict(
             )
             _ = pipeline | pieces | "Predict" >> beam.Map(lambda piece: write(piece))
     except BaseException:
-        for name in storage.list_folder(folder):
-            if name.startswith("part-"):
-                storage.discard(os.path.join(folder, name))
+        for name in named(folder, "", parts):
+            storage.discard(os.path.join(folder, name))
         raise
     storage.write_bytes(os.path.join(folder, DONE), b"")
-    return len(storage.list_folder(folder)) - 1
+    return len(named(folder, "", parts))

@@ -120,11 +120,13 @@ def spec(
     """Write a job's specification, or convert an AI Platform config."""
     from estrata import storage
     from trainer.cloud import render_spec
+    from trainer.outputs import is_specification, require_replaceable
 
     text, notes = render_spec(job_file, kind, name, overrides or [])
     if output == "-":
         print(text, end="")
     else:
+        require_replaceable(output, "a job's specification", is_specification)
         storage.write_bytes(output, text.encode())
     for note in notes:
         print(f"Note: {note}", file=sys.stderr)

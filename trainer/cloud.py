@@ -18,6 +18,7 @@ from estrata.extras import require
 from trainer import terminal
 from trainer.data.files import find_files
 from trainer.data.formats import partition_folders
+from trainer.honoured import idle_in_training, refuse_idle
 from trainer.job import Job, dump_job, load_job, setting_named, validate_cloud_overrides
 
 _METRICS = ("rmse", "mae", "r2", "accuracy", "log_loss", "auc")
@@ -41,6 +42,8 @@ def _default_name(job_file: str) -> str:
 
 def _load(job_file: str, overrides: Sequence[str]) -> Job:
     job = load_job(job_file, overrides)
+    tuned = job.cloud.tuning.parameters if job.cloud.tuning else {}
+    refuse_idle(job, idle_in_training(job), map(setting_named, tuned))
     if job.tracking and urlsplit(job.tracking.mlflow).password:
         raise CloudError(
             "tracking.mlflow holds a password, which would be stored with the job. Give "
@@ -100,8 +103,6 @@ def _vertex_spec(job: Job, name: str, kind: str | None) -> tuple[dict[str, Any],
         raise CloudError(
             f"cloud.tuning.metric must be one of {', '.join(_METRICS)}, not {tuning.metric!r}."
         )
-    for parameter in tuning.parameters:
-        setting_named(parameter)
     return specs.tuning_job(cloud, name, program, output), staging
 
 
@@ -129,6 +130,8 @@ def render_spec(
         return _as_yaml([spec]), notes
     job = _load(job_file, overrides)
     if kind == "tfjob":
+        of_vertex = [f"cloud.{n}" for n in ("tuning", "spot", "timeout_hours", "service_account")]
+        refuse_idle(job, dict.fromkeys(of_vertex, "in a TFJob, since it is Vertex AI's"))
         files, model = {}, job.model
         source, _, function = (model.model_fn or "").rpartition(":")
         if source.endswith(".py"):

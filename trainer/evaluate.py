@@ -10,8 +10,9 @@ from trainer.errors import JobError
 from trainer.evaluation import scoring
 from trainer.evaluation.estimates import Estimate
 from trainer.evaluation.result import summarise
-from trainer.folder import FULL_RESULT, SETTINGS, require_result
+from trainer.folder import require_result
 from trainer.job import load_job
+from trainer.recognition import FULL_RESULT, SETTINGS
 
 
 def show_comparison(changes: Mapping[str, Estimate]) -> None:

@@ -1,6 +1,8 @@
 """Trains on a Spark DataFrame, a Ray Dataset or a pandas DataFrame, from a notebook."""
 
+import contextlib
 import os
+import re
 import uuid
 import zlib
 from collections.abc import Mapping, Sequence
@@ -12,15 +14,21 @@ import pyarrow as pa
 
 from estrata import storage
 from estrata.engines import Engine
+from estrata.errors import FolderInUseError
 from estrata.launcher import Layout
 from serving.columns import from_frame
 from trainer.data import arrays, reader
 from trainer.data.files import find_files
 from trainer.data.formats import Split
 from trainer.data.manifest import write_parquet
-from trainer.errors import DataError
+from trainer.data.provenance import MANIFEST
+from trainer.errors import DataError, JobError
+from trainer.folder import owning
+from trainer.honoured import idle_in_training, refuse_idle
 from trainer.job import ReadOptions, validate
+from trainer.recognition import SETTINGS, stored_json
 from trainer.run import run_job
+from trainer.written import Written, is_plain_file
 
 
 def _engine_of(data: Any) -> str:
@@ -58,10 +66,10 @@ def _write(data: Any, folder: str) -> None:
         )
 
 
-def _digest(folder: str) -> str:
+def _digest(paths: Sequence[str]) -> str:
     """The same for the same rows, in any order and any files."""
     total = 0
-    for path in find_files([folder]):
+    for path in paths:
         for batch, _ in reader.open_file(path, ReadOptions()).read(Split()):
             cells = {
                 name: [zlib.crc32(repr(cell).encode()) for cell in column.to_pylist()]
@@ -77,20 +85,37 @@ def _digest(folder: str) -> str:
     return f"{total % 2**64:016x}"
 
 
-def _stage(data: Any, inputs: str) -> str:
+def _stage(data: Any, written: Written, role: str) -> list[str]:
     """Engines promise no order of rows, so a second call keeps the files of the first."""
-    fresh = os.path.join(inputs, uuid.uuid4().hex)
-    try:
-        _write(data, fresh)
-        note = os.path.join(inputs, f"{_digest(fresh)}.json")
-    except BaseException:
-        storage.discard(fresh)
-        raise
-    if (earlier := storage.read_json(note)) and storage.exists(os.path.join(inputs, earlier)):
-        storage.remove(fresh)
-        return os.path.join(inputs, earlier)
-    storage.write_json(note, os.path.basename(fresh))
-    return fresh
+
+    def files_of(name: object) -> list[str]:
+        pattern = rf"input/{role}/{re.escape(str(name))}/.*\.parquet"
+        return list(map(written.path, written.names(pattern)))
+
+    fresh = uuid.uuid4().hex
+    with written.drafts() as drafts:
+        _write(data, folder := os.path.join(drafts, "input", role, fresh))
+        digest = _digest(find_files([folder]))
+        note = f"input/{role}/{digest}.json"
+        earlier = files_of(stored_json(written.folder, note))
+        if earlier and _digest(earlier) == digest:
+            return earlier
+        storage.write_json(os.path.join(drafts, note), fresh)
+        written.publish(drafts)
+    return files_of(fresh)
+
+
+def _drop_unused_rows(written: Written) -> None:
+    """Keeps the rows that the folder's run names, by their folder's name, which survives a move."""
+    records = [path for path in map(written.path, (SETTINGS, MANIFEST)) if is_plain_file(path)]
+    in_use = b"".join(map(storage.read_bytes, records)).decode(errors="replace")
+    unused = []
+    for name in written.names("input/.*"):
+        is_note = name.count("/") == 2
+        rows = stored_json(written.folder, name) if is_note else name.split("/")[2]
+        if rows not in in_use:
+            unused.append(name)
+    written.remove_named(unused)
 
 
 def fit(
@@ -111,14 +136,23 @@ def fit(
     job_dir = storage.absolute(os.fspath(job_dir))
     settings = dict(settings or {})
 
-    def job_on(paths: Mapping[str, str]) -> Any:
+    def job_on(paths: Mapping[str, Any]) -> Any:
         return validate(
             settings | {"data": {**settings.get("data", {}), "label": label, **paths}}, "settings"
         )
 
-    job_on({"train": job_dir})  # Finds a mistake before the rows are written.
     frames = {"train": data} | ({} if evaluation is None else {"eval": evaluation})
-    paths = {
-        role: _stage(rows, os.path.join(job_dir, "input", role)) for role, rows in frames.items()
-    }
-    return run_job(job_on(paths), job_dir, Layout(workers, ps), restart, Engine(_engine_of(data)))
+    job = job_on(dict.fromkeys(frames, job_dir))  # Finds a mistake before the rows are written.
+    refuse_idle(job, idle_in_training(job))
+    try:
+        with owning(job_dir, "run") as written:
+            paths = {role: _stage(rows, written, role) for role, rows in frames.items()}
+        engine = Engine(_engine_of(data))
+        return run_job(job_on(paths), job_dir, Layout(workers, ps), restart, engine)
+    finally:
+        # Whatever kept this call out of the folder has been raised already.
+        with (
+            contextlib.suppress(FolderInUseError, JobError, OSError),
+            owning(job_dir, "run") as written,
+        ):
+            _drop_unused_rows(written)

@@ -305,5 +305,8 @@ def validate_cloud_overrides(overrides: Sequence[str]) -> dict[str, Any]:
     """The `cloud` settings among overrides, for a command that has no job file."""
     settings: dict[str, Any] = {"data": {"train": "-", "label": "-"}}
     for assignment in overrides:
+        if not assignment.startswith("cloud."):
+            name = assignment.partition("=")[0]
+            raise JobError(f"--set {name} does nothing without a job file; only cloud.* applies.")
         _override(settings, assignment)
     return validate(settings, "--set").cloud.model_dump(exclude_unset=True)

@@ -24,7 +24,9 @@ from trainer.data import reader
 from trainer.data.files import find_files
 from trainer.data.schema import Schema
 from trainer.errors import DataError, JobError
-from trainer.folder import SEARCH_INDEX, read_result
+from trainer.folder import read_result, require_result
+from trainer.outputs import require_room_for_predictions
+from trainer.recognition import RESULT, SEARCH_INDEX
 
 # What a spreadsheet would run: these openings, unless the cell is a number or a lone sign.
 _FORMULA = r"^\s*[=+\-@\t\r]"
@@ -39,6 +41,8 @@ def find_export(path: str) -> str:
         return os.path.join(path, result["export_dir"])
     if whole := [version for version in versions_under(path).values() if is_saved_model(version)]:
         return whole[-1]
+    if storage.exists(os.path.join(path, RESULT)):
+        require_result(path)  # Says what is wrong with it.
     raise JobError(f"{path} is not a SavedModel, a folder of versions or a finished job folder.")
 
 
@@ -145,14 +149,17 @@ def read_all(
 
 def predict(model_path: str, data: Sequence[str], output: str, options: Mapping[str, Any]) -> int:
     paths = find_files(data)
-    if os.path.realpath(output) in map(os.path.realpath, paths):
-        raise JobError(f"The output {output} would overwrite the data.")
-    if storage.is_folder(model_path) and storage.exists(os.path.join(model_path, SEARCH_INDEX)):
-        from trainer.search.routing import routed_predictions
+    is_search = storage.is_folder(model_path) and not read_result(model_path)
+    if is_search and storage.exists(os.path.join(model_path, SEARCH_INDEX)):
+        from trainer.search.routing import read_index, routed_predictions
 
+        index = read_index(model_path)
+        learnt_from = [source.path for source in index.sources["train"]] if index else []
+        require_room_for_predictions(output, [*paths, *learnt_from], {})
         return write_output(output, routed_predictions(model_path, paths, options))
     export_dir = find_export(model_path)
     schema = export_schema(export_dir)
+    require_room_for_predictions(output, paths, read_record(export_dir) or {})
     model = SavedModel(export_dir)
     batches = read_all(schema, paths, options)
     return write_output(

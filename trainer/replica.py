@@ -59,6 +59,17 @@ def mirroring_events(folder: str) -> Iterator[None]:
     _copy_events(folder, copied)
 
 
+def require_room_for_model() -> None:
+    folder = os.environ.get("AIP_MODEL_DIR")
+    if not folder or not storage.exists(os.path.join(folder, "saved_model.pb")):
+        return
+    if not storage.exists(os.path.join(folder, "assets.extra", "estrata.json")):
+        raise JobError(
+            f"AIP_MODEL_DIR, {folder}, holds a saved_model.pb that is not estrata's. Move it "
+            "away, or choose another output folder."
+        )
+
+
 def hand_over(job: Job, folder: str, result: Mapping[str, Any]) -> None:
     """The chief does this before it exits, since Vertex AI then ends the job."""
     if model_dir := os.environ.get("AIP_MODEL_DIR"):

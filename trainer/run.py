@@ -34,7 +34,7 @@ def prepare_job(
         terminal.say("Already prepared.")
     else:
         with folder.owned():
-            folder.reconcile(restart, terminal.say)
+            folder.reconcile(restart, terminal.say, beam_arguments)
             folder.prepare(beam_arguments, terminal.say)
     terminal.show_data(folder.prepared.require_manifest())
 
@@ -62,7 +62,11 @@ def run_job(
         else os.path.join(folder.path, "logs")
     )
     with folder.owned(), terminal.TrainingProgress(folder.ledger) as progress:
+        folder.require_room_to_train(layout.roles)
         folder.reconcile(restart, terminal.say)
+        if folder.result():  # What changed needs no role, so the run is complete again.
+            return run_job(job, job_dir, layout, engine=engine)
+        folder.open_logs(layout.roles)
 
         def prepare() -> None:
             terminal.show_data(folder.prepare(on_stage=terminal.say))

@@ -16,6 +16,7 @@ from trainer.data.inference import infer_schema
 from trainer.data.schema import Schema
 from trainer.errors import DataError, JobError
 from trainer.job import Job, validate
+from trainer.outputs import is_job_file, require_replaceable
 
 _LOOKED_AT_ROWS = 50_000
 _YAML_WORDS = ("null", "true", "false", "yes", "no", "on", "off")
@@ -107,12 +108,13 @@ def _render(
 
 
 def write_job_file(settings: dict[str, Any], output: str, force: bool) -> None:
+    job = validate(settings, "init")
+    paths = find_files(job.data.train)
+    require_replaceable(output, "a job file", is_job_file, paths)
     if storage.exists(output) and not force:
         raise JobError(
             f"{output} already exists. Add --force to replace it, or name another file with -o."
         )
-    job = validate(settings, "init")
-    paths = find_files(job.data.train)
     schema = infer_schema(job, paths)
     rows = _first_rows(schema, paths)
     ids = [

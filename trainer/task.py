@@ -73,10 +73,12 @@ def _run(arguments: argparse.Namespace, tuning_flags: Sequence[str]) -> None:
         train(job, folder.path)
         return
     tracker = Tracker(job, folder.path) if job.tracking else None
+    replica.require_room_for_model()
     with replica.mirroring_events(folder.path):
         if not folder.result():
             with folder.owned():
-                folder.reconcile(notify=print)
+                folder.require_room_to_train()
+                folder.reconcile(False, print, job.cloud.beam_options)
                 folder.prepare(job.cloud.beam_options, print)
                 with tracker.running() if tracker else contextlib.nullcontext():
                     train(job, folder.path)

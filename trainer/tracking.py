@@ -13,8 +13,9 @@ from estrata import storage
 from estrata.errors import EstrataError
 from estrata.extras import require
 from estrata.ledger import Ledger
-from trainer.folder import MLFLOW_RUN, REPORT, RESULT
+from trainer.folder import MLFLOW_RUN
 from trainer.job import Job
+from trainer.recognition import REPORT, RESULT
 
 _log = logging.getLogger(__name__)
 _FOLLOW_SECS = 5

@@ -57,6 +57,7 @@ class Arrangement:
     held_out: int
     validation: int
     uses_pilot: bool
+    learnt: stats.Statistics | None = None  # Given these, only the evaluation rows are made.
 
     @property
     def total(self) -> int:
@@ -94,10 +95,11 @@ class Arrangement:
 
     def _fit(self, batches: Iterable[pa.RecordBatch]) -> range:
         rows = pa.Table.from_batches(list(batches)).sort_by(_POSITION)
-        statistics = stats.fit_statistics(self.schema, rows)
+        statistics = self.learnt or stats.fit_statistics(self.schema, rows)
         pilot = Pilot(self.schema, statistics, rows, self.seed) if self.uses_pilot else None
         storage.write_bytes(self._scratch("fitted.pickle"), pickle.dumps((statistics, pilot)))
-        storage.write_json(self.prepared.profile_path, profile(self.schema, rows))
+        if not self.learnt:
+            storage.write_json(self.prepared.profile_path, profile(self.schema, rows))
         return range(len(self.train) + len(self.given_eval))
 
     def _scatter(self, index: int) -> Iterator[tuple[int, list[int]]]:
@@ -111,6 +113,11 @@ class Arrangement:
             return
         part = self.train[index]
         rows, positions = part.read(), self._positions(part)
+        if self.held_out:
+            self._write_eval(index, part, rows, positions < self.held_out, fitted)
+        if self.learnt:
+            yield index, []
+            return
         order = np.argsort(positions)
         offsets = np.searchsorted(positions[order], self._shard_starts())
         order = order[offsets[0] :]
@@ -120,8 +127,6 @@ class Arrangement:
             spill.dtype["record"]
         )[order]
         storage.write_bytes(self._scratch(f"spill/{index:06d}.bin"), spill.tobytes())
-        if self.held_out:
-            self._write_eval(index, part, rows, positions < self.held_out, fitted)
         yield index, (offsets - offsets[0]).tolist()
 
     def _write_eval(
@@ -146,7 +151,7 @@ class Arrangement:
     ) -> Iterator[tuple[int, list[_Piece] | None]]:
         """Yields each shard with its pieces, and each evaluation file with None."""
         spills = sorted(offsets)
-        for place in range(len(self._shard_starts()) - 1):
+        for place in range(0 if self.learnt else len(self._shard_starts()) - 1):
             pieces = [_Piece(spill, *bounds[place : place + 2]) for spill, bounds in spills]
             yield place, [piece for piece in pieces if piece.last > piece.first]
         yield from ((index, None) for index in range(len(self.given_eval or self.train)))

@@ -1,10 +1,11 @@
 """The prepared data of a job folder, and what it was made from."""
 
 import os
-from typing import Any
+from typing import Any, TypeVar
 
 import pyarrow as pa
 import pyarrow.parquet
+import pydantic
 
 from estrata import storage
 from trainer.data.schema import Schema
@@ -54,6 +55,30 @@ class Manifest(Section):
         return self.rows.train - self.rows.validation
 
 
+Stored = TypeVar("Stored", bound=Section)
+
+
+def refuse_newer(stored: Any, where: str) -> None:
+    number = stored.get("format") if isinstance(stored, dict) else None
+    if isinstance(number, int) and number > FORMAT:
+        raise JobError(f"{where} was written by a newer estrata; upgrade to read it.")
+
+
+def read_stored(kind: type[Stored], path: str, remedy: str) -> Stored | None:
+    """None for a file that is absent, or may be half written."""
+    if storage.is_folder(path) or (stored := storage.read_json(path)) is None:
+        return None
+    refuse_newer(stored, os.path.dirname(path))
+    try:
+        return kind.model_validate(stored)
+    except pydantic.ValidationError as error:
+        problem = error.errors()[0]
+        field = ".".join(map(str, problem["loc"])) or "the whole"
+        raise JobError(
+            f"{path} is damaged, or is not estrata's ({field}: {problem['msg'].lower()}). {remedy}"
+        ) from None
+
+
 class Prepared:
     """The paths under `DIR/prepared`."""
 
@@ -75,20 +100,21 @@ class Prepared:
     def sample_path(self, final: bool = False) -> str:
         """The final sample is a draw of its own only if the first one steers training."""
         second = os.path.join(self.folder, "sample-final.parquet")
-        return (
-            second
-            if final and storage.exists(second)
-            else os.path.join(self.folder, "sample.parquet")
-        )
+        if final and self.require_manifest().settings.get("eval.stop_after is set"):
+            return second
+        return os.path.join(self.folder, "sample.parquet")
 
     def manifest(self) -> Manifest | None:
-        stored = storage.read_json(self.manifest_path)
-        if stored and stored["format"] > FORMAT:
-            raise JobError(f"{self.folder} was written by a newer estrata; upgrade to read it.")
-        return stored and Manifest.model_validate(stored)
+        remedy = "Move it away, and run the job again with --restart."
+        return read_stored(Manifest, self.manifest_path, remedy)
 
     def require_manifest(self) -> Manifest:
         if (manifest := self.manifest()) is None:
+            if storage.exists(self.manifest_path):
+                raise JobError(
+                    f"{self.manifest_path} is damaged. Move it away, and run the job again with "
+                    "--restart."
+                )
             raise JobError(
                 f"{os.path.dirname(self.folder)} holds no prepared job. Run `estrata run` with "
                 "this --job-dir first."

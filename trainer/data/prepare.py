@@ -1,5 +1,6 @@
 """Turns a job's files into training shards, evaluation rows and a weighted sample."""
 
+import json
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -16,8 +17,10 @@ from trainer.data.ingest import Ingested, ingest
 from trainer.data.manifest import STRATUM, Manifest, Prepared, RowCounts, Stratum, read_parquet
 from trainer.data.schema import Schema
 from trainer.data.strata import Design
-from trainer.errors import DataError
+from trainer.errors import DataError, JobError
 from trainer.job import Job
+from trainer.recognition import FULL_RESULT, REPORT, RESULT
+from trainer.written import Written
 
 _FEWEST_ROWS = 5
 _MOST_VALIDATION_ROWS = 5_000
@@ -97,25 +100,55 @@ def _name(paths: Sequence[str]) -> str:
     return paths[0] + (f" (and {len(paths) - 1} more)" if len(paths) > 1 else "")
 
 
+def _publish(written: Written, drafts: str, manifest: Manifest) -> None:
+    """The manifest comes last, so a folder that has one is whole."""
+    prepared = Prepared(drafts)
+    storage.remove(prepared.scratch)
+    names = list(storage.files_under(drafts))
+    storage.write_json(prepared.manifest_path, manifest.model_dump())
+    written.publish(drafts, names)
+    written.publish(drafts, [provenance.MANIFEST])
+
+
 def prepare(
     job: Job,
-    job_dir: str,
+    written: Written,
     files: Mapping[str, Sequence[str]],
     beam_arguments: Sequence[str] = (),
     on_stage: Callable[[str], None] = lambda stage: None,
 ) -> Manifest:
-    """Replaces `DIR/prepared`. The manifest comes last, so a folder that has one is whole."""
-    prepared = Prepared(job_dir)
-    storage.remove(prepared.manifest_path)
-    storage.remove(prepared.folder)
-    try:
-        manifest = _prepare(job, prepared, files, beam_arguments, on_stage)
-    except BaseException:
-        storage.discard(prepared.folder)
-        raise
-    storage.remove(prepared.scratch)
-    storage.write_json(prepared.manifest_path, manifest.model_dump())
+    """Replaces our files in `DIR/prepared`."""
+    written.remove("prepared/.*")
+    with written.drafts() as drafts:
+        manifest = _prepare(job, Prepared(drafts), files, beam_arguments, on_stage)
+        _publish(written, drafts, manifest)
     return manifest
+
+
+def draw_again(
+    job: Job,
+    written: Written,
+    files: Mapping[str, Sequence[str]],
+    beam_arguments: Sequence[str],
+    on_stage: Callable[[str], None],
+) -> None:
+    """Replaces the evaluation rows and the sample. All that the model learns from stays."""
+    earlier = Prepared(written.folder).require_manifest()
+    with written.drafts() as drafts:
+        manifest = _prepare(job, Prepared(drafts), files, beam_arguments, on_stage, earlier)
+        unfinished = earlier.settings | {provenance.REDRAWING: True}
+        written.remove_named([RESULT, REPORT, FULL_RESULT])
+        marked = earlier.model_copy(update={"settings": unfinished})
+        written.write(provenance.MANIFEST, json.dumps(marked.model_dump()).encode())
+        written.remove("prepared/eval/.*")
+        _publish(written, drafts, manifest)
+
+
+def _ingest_again(
+    job: Job, earlier: Manifest, paths: Sequence[str], folder: str, beam_arguments: Sequence[str]
+) -> tuple[Schema, Ingested]:
+    schema = earlier.table.model_copy(update={"extras": infer_schema(job, paths).extras})
+    return schema, ingest(schema, paths, job.eval.slices, folder, beam_arguments)
 
 
 def _prepare(
@@ -124,12 +157,15 @@ def _prepare(
     files: Mapping[str, Sequence[str]],
     beam_arguments: Sequence[str],
     on_stage: Callable[[str], None],
+    earlier: Manifest | None = None,
 ) -> Manifest:
     sources = {role: tuple(map(provenance.describe_file, paths)) for role, paths in files.items()}
     on_stage(f"Reading {_name(files['train'])}")
-    schema, train = _ingest_training(
-        job, files["train"], os.path.join(prepared.scratch, "train"), beam_arguments
-    )
+    folder = os.path.join(prepared.scratch, "train")
+    if earlier:
+        schema, train = _ingest_again(job, earlier, files["train"], folder, beam_arguments)
+    else:
+        schema, train = _ingest_training(job, files["train"], folder, beam_arguments)
     given = Ingested()
     if files["eval"]:
         on_stage(f"Reading {_name(files['eval'])}")
@@ -142,6 +178,12 @@ def _prepare(
         else min(math.ceil(round(train.rows * job.data.eval_fraction, 6)), train.rows - 2)
     )
     eval_rows, size = given.rows or held_out, job.eval.sample_size
+    validation = 0 if job.model.model_fn else _validation_rows(schema, train.rows - held_out)
+    if earlier and (train.rows - held_out, eval_rows) != (earlier.rows.train, earlier.rows.eval):
+        raise JobError(
+            f"{_name(files['train'])} now gives other rows than the model was trained on, so the "
+            "sample cannot be drawn again. Add --restart to discard that run."
+        )
     pool = given if files["eval"] else train
     shares = {
         name: {v: n / pool.rows for v, n in counts.items()} for name, counts in pool.counts.items()
@@ -154,8 +196,9 @@ def _prepare(
         train=train.parts,
         given_eval=given.parts,
         held_out=held_out,
-        validation=0 if job.model.model_fn else _validation_rows(schema, train.rows - held_out),
+        validation=earlier.rows.validation if earlier else validation,
         uses_pilot=job.eval.strata == "loss" and eval_rows > size,
+        learnt=earlier.statistics if earlier else None,
     )
     on_stage("Shuffling, and drawing the evaluation sample")
     arrangement.run(1 + bool(job.eval.stop_after), beam_arguments)
@@ -173,7 +216,7 @@ def _prepare(
             unlabelled=train.unlabelled + given.unlabelled,
             validation=arrangement.validation,
         ),
-        shard_rows=arrangement.shard_rows,
+        shard_rows=earlier.shard_rows if earlier else arrangement.shard_rows,
         eval_files=len(pool.parts),
         design={name: value for name, value in vars(design).items() if name != "schema"},
         strata=tuple(

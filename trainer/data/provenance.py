@@ -2,13 +2,17 @@
 
 import os
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from estrata import storage
 from trainer.data.formats import folder_values
 from trainer.data.manifest import Manifest, Source
 from trainer.job import Job
+
+MANIFEST = "prepared/manifest.json"
+# Among a manifest's settings while its sample is being replaced.
+REDRAWING = "an unfinished draw"
 
 
 def _parts(path: str) -> list[str]:
@@ -73,6 +77,12 @@ def changed_settings(old: Any, new: Any, where: str = "") -> Iterator[str]:
     elif old != new:
         before, now = ("the default" if value is None else repr(value) for value in (old, new))
         yield f"{where} was {before} and is now {now}"
+
+
+def apart_from(changes: Iterable[str], settings: Collection[str]) -> list[str]:
+    """The changes that are not to any of these settings."""
+    openings = tuple(name + after for name in settings for after in (" was ", "."))
+    return [change for change in changes if not change.startswith(openings)]
 
 
 def changes(manifest: Manifest, job: Job, files: Mapping[str, Sequence[str]]) -> list[str]:

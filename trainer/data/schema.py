@@ -81,7 +81,8 @@ class Schema(Section):
 
     @property
     def cells_per_row(self) -> int:
-        return sum(column.size for column in self.columns)
+        """Without slice columns, which must have no say in how the model is trained."""
+        return sum(column.size for column in self.columns) - len(self.extras)
 
     def of_kind(self, *kinds: Kind) -> list[Column]:
         return [column for column in self.features if column.kind in kinds]

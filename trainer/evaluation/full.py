@@ -1,7 +1,6 @@
 """`estrata evaluate --full`: a Beam pass of the export over every evaluation row."""
 
 import os
-import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -11,7 +10,6 @@ import pyarrow as pa
 
 from estrata import storage
 from estrata.errors import EstrataError
-from estrata.ledger import Ledger
 from serving.batch import Predict
 from trainer.data import pipelines
 from trainer.data.manifest import FORMAT, Manifest, Prepared, read_parquet
@@ -19,7 +17,8 @@ from trainer.data.strata import slice_values
 from trainer.evaluation.estimates import FEWEST_ROWS_TO_JUDGE
 from trainer.evaluation.scoring import as_outcomes
 from trainer.evaluation.totals import totals_of
-from trainer.folder import FULL_RESULT
+from trainer.folder import owning
+from trainer.recognition import FULL_RESULT
 
 # Totals by (column, value); the whole set's and the baseline's have keys of their own.
 Totals = dict[tuple[str, ...], Any]
@@ -101,38 +100,48 @@ def evaluate_fully(
     job_dir: str, export_dir: str, slices: Sequence[str], beam_arguments: Sequence[str] = ()
 ) -> dict[str, Any]:
     """`export_dir` is relative to the job folder. Returns what it writes to `result-full.json`."""
+    with owning(job_dir, "run") as written, written.drafts() as drafts:
+        written.require_free([FULL_RESULT])
+        summary = _run_pass(job_dir, export_dir, slices, beam_arguments, drafts)
+        result = {"format": FORMAT, "export_dir": export_dir, **summary}
+        storage.write_json(os.path.join(drafts, FULL_RESULT), result)
+        written.publish(drafts, [FULL_RESULT])
+    return result
+
+
+def _run_pass(
+    job_dir: str,
+    export_dir: str,
+    slices: Sequence[str],
+    beam_arguments: Sequence[str],
+    scratch: str,
+) -> dict[str, Any]:
     prepared = Prepared(job_dir)
     manifest = prepared.require_manifest()
     files = [prepared.eval_file(index) for index in range(manifest.eval_files)]
-    scratch = Ledger(job_dir).path("scratch", uuid.uuid4().hex)
     summary_path = os.path.join(scratch, "summary.json")
-    try:
-        with pipelines.running(beam_arguments, scratch, len(files)) as pipeline:
-            _ = (
-                pipelines.spread_out(pipeline, "Files", files)
-                | "Read" >> pipelines.each(lambda path: read_parquet(path).to_batches())
-                | "Score"
-                >> Predict(
-                    os.path.join(job_dir, export_dir),
-                    finish=lambda rows, outputs: _totals(manifest, slices, rows, outputs),
-                )
-                | "Merge" >> beam.CombineGlobally(lambda parts: _merge(parts)).without_defaults()
-                | "Write"
-                >> beam.Map(
-                    lambda totals: storage.write_json(
-                        summary_path, _summarise(manifest, slices, totals)
-                    )
+    with pipelines.running(beam_arguments, scratch, len(files)) as pipeline:
+        _ = (
+            pipelines.spread_out(pipeline, "Files", files)
+            | "Read" >> pipelines.each(lambda path: read_parquet(path).to_batches())
+            | "Score"
+            >> Predict(
+                os.path.join(job_dir, export_dir),
+                finish=lambda rows, outputs: _totals(manifest, slices, rows, outputs),
+            )
+            | "Merge" >> beam.CombineGlobally(lambda parts: _merge(parts)).without_defaults()
+            | "Write"
+            >> beam.Map(
+                lambda totals: storage.write_json(
+                    summary_path, _summarise(manifest, slices, totals)
                 )
             )
-        summary = storage.read_json(summary_path)
-    finally:
-        storage.discard(scratch)
+        )
+    summary = storage.read_json(summary_path)
     counted = summary["rows"]["eval"] if summary else 0
     if counted != manifest.rows.eval:
         raise EstrataError(
             f"The pass counted {counted:,} of {manifest.rows.eval:,} evaluation rows. "
             f"Can every Beam worker read and write {job_dir}?"
         )
-    result = {"format": FORMAT, "export_dir": export_dir, **summary}
-    storage.write_json(os.path.join(job_dir, FULL_RESULT), result)
-    return result
+    return dict(summary)

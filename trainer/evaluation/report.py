@@ -14,8 +14,9 @@ from trainer.data.manifest import Manifest
 from trainer.evaluation import plots
 from trainer.evaluation.estimates import Sample
 from trainer.evaluation.metrics import Outcomes
-from trainer.folder import REPORT
+from trainer.recognition import REPORT
 from trainer.terminal import number
+from trainer.written import is_plain_file
 
 _PLOTTED_OUTPUTS = 6
 
@@ -33,7 +34,7 @@ def training_losses(job_dir: str) -> dict[int, float]:
 
     losses: dict[int, float] = {}
     for name in storage.list_folder(job_dir):
-        if name.startswith("events.out.tfevents."):
+        if name.startswith("events.out.tfevents.") and is_plain_file(os.path.join(job_dir, name)):
             with contextlib.suppress(tf.errors.DataLossError):  # A killed chief's last record.
                 for event in tf.compat.v1.train.summary_iterator(os.path.join(job_dir, name)):
                     losses.update(

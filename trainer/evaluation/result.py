@@ -10,12 +10,13 @@ from estrata import storage
 from trainer.data.manifest import FORMAT, Manifest, Prepared, read_parquet
 from trainer.data.profile import drift
 from trainer.data.strata import slice_values
+from trainer.errors import JobError
 from trainer.evaluation.estimates import as_json
 from trainer.evaluation.metrics import Outcomes
 from trainer.evaluation.report import write_report
 from trainer.evaluation.scoring import design_of, outcomes_of
-from trainer.folder import RESULT
 from trainer.job import Job
+from trainer.recognition import REPORT, RESULT, is_report
 
 
 def summarise(job: Job, manifest: Manifest, sample: pa.Table, outcomes: Outcomes) -> dict[str, Any]:
@@ -57,6 +58,10 @@ def write_result(job: Job, job_dir: str, export_dir: str, global_step: int) -> d
         **summarise(job, manifest, sample, outcomes),
         "drift": drift(storage.read_json(prepared.profile_path), sample, design_of(sample).weights),
     }
+    # Training may take hours, in which anyone may have put a file here.
+    for name in [RESULT] if is_report(job_dir) else [RESULT, REPORT]:
+        if storage.exists(path := os.path.join(job_dir, name)):
+            raise JobError(f"{path} is not estrata's. Move it away and run the command again.")
     write_report(job_dir, manifest, result, design_of(sample), outcomes)
     storage.write_json(os.path.join(job_dir, RESULT), result)
     return result

@@ -124,7 +124,8 @@ class Batches:
     def blocks(self, first_step: int = 0) -> Iterator[Block]:
         """This trainer's steps from `first_step` on, `steps_per_run` at a time."""
         dtype = record_type(self.manifest.table)
-        length = self.plan.steps_per_run
+        # A run may have stopped under another steps_per_run; the first block gets back in step.
+        length = self.plan.steps_per_run - first_step % self.plan.steps_per_run
         step = 0
         pending: Block | None = None
         for window in self._windows():
@@ -139,5 +140,6 @@ class Batches:
             while len(pending.tickets) >= length:
                 yield Block(pending.records[:length].copy().view(dtype), pending.tickets[:length])
                 pending = Block(pending.records[length:], pending.tickets[length:])
+                length = self.plan.steps_per_run
         if pending and len(pending.tickets):
             yield Block(pending.records.copy().view(dtype), pending.tickets)

@@ -12,7 +12,7 @@ from estrata.errors import EstrataError
 from estrata.ledger import Ledger
 from trainer.model.plan import Plan
 
-CHOOSE_WEIGHTS = "choose_weights"
+CHOOSE_WEIGHTS, REMEMBER_BEST = "choose_weights", "remember_best"
 
 # Losses start near 1. One wild row can raise a single step's this high, but not many in a row.
 _DIVERGED_LOSS = 1e3
@@ -107,23 +107,30 @@ class Reporter(tf.estimator.SessionRunHook):
 
 
 class WeightChooser(tf.estimator.SessionRunHook, tf.estimator.CheckpointSaverListener):
-    """Runs the model's choice of weights to serve, at intervals and before every checkpoint."""
+    """Remembers the best weights at fixed steps, and chooses those to serve at each checkpoint.
+
+    Choosing leaves no trace, so how often a run is saved or stopped cannot change its model.
+    """
 
     def __init__(self, plan: Plan) -> None:
-        self._interval, self._chosen_at = plan.validation_steps, 0
+        self._interval = plan.validation_steps
 
     def begin(self) -> None:
         self._choose = tf.compat.v1.get_collection(CHOOSE_WEIGHTS)
+        self._remember = tf.compat.v1.get_collection(REMEMBER_BEST)
         self._step = tf.identity(tf.compat.v1.train.get_global_step())
 
+    def after_create_session(self, session: tf.compat.v1.Session, coord: Any) -> None:
+        self._looked_at = int(session.run(self._step))
+
     def after_run(self, run_context: Any, run_values: Any) -> None:
-        if self._choose:
+        if self._remember:
             step = int(run_context.session.run(self._step))
-            if step // self._interval > self._chosen_at // self._interval:
-                self.before_save(run_context.session, step)
+            if step // self._interval > self._looked_at // self._interval:
+                self._looked_at = step
+                run_context.session.run(self._remember)
 
     def before_save(self, session: tf.compat.v1.Session, global_step_value: int) -> None:
-        self._chosen_at = global_step_value
         session.run(self._choose)
 
     def end(self, session: tf.compat.v1.Session, *global_step_value: int) -> None:

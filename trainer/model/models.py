@@ -141,10 +141,10 @@ class BuiltInModel:
             tf.where(mean_excess < 0, newest, best),
             tf.where(mean_excess < 0, losses, best_losses),
         )
-        with tf.control_dependencies([chosen, *new_best]):
-            return tf.group(
-                served.assign(chosen), best.assign(new_best[0]), best_losses.assign(new_best[1])
-            )
+        with tf.control_dependencies(new_best):
+            remember = tf.group(best.assign(new_best[0]), best_losses.assign(new_best[1]))
+        tf.compat.v1.add_to_collection(hooks.REMEMBER_BEST, remember)
+        return served.assign(chosen, read_value=False)
 
 
 def load_model_fn(reference: str) -> Callable[..., Any]:

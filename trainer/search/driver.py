@@ -1,6 +1,7 @@
 """`estrata search`: stages the partitions, and has Dask work through those that are missing."""
 
 import contextlib
+import json
 import logging
 import os
 import time
@@ -16,10 +17,13 @@ from trainer.data import provenance
 from trainer.data.files import find_files
 from trainer.data.schema import Schema
 from trainer.errors import JobError
-from trainer.folder import REPORT, RESULT, SEARCH_INDEX, owning
+from trainer.folder import owning
+from trainer.honoured import idle_in_search, refuse_idle
 from trainer.job import Job
+from trainer.recognition import MODEL_FILES, REPORT, RESULT, SEARCH_INDEX
 from trainer.search import results, staging
 from trainer.search.routing import outcome_of, read_index
+from trainer.written import Written
 
 _WORKER_SECS = 300
 _LINE_SECS = 5
@@ -116,36 +120,53 @@ def _search(job: Job, schema: Schema, folders: list[str], scheduler: str | None)
                 terminal.say(f"{count:,} of {len(folders):,} partitions")
 
 
-def _staged(job: Job, job_dir: str, paths: list[str]) -> staging.Index:
+def _staged(job: Job, written: Written, paths: list[str]) -> staging.Index:
+    job_dir = written.folder
     if index := read_index(job_dir):
         changes = [
             *provenance.changed_settings(index.settings, staging.settings_of(job)),
             *provenance.changed_files(index.sources, {"train": paths}),
         ]
-        if changes:
+        if changes := provenance.apart_from(changes, idle_in_search(job)):
             raise JobError(
                 f"{job_dir} holds a search with other data or settings: "
                 f"{'; '.join(changes[:5])}. Choose another --job-dir."
             )
         return index
     terminal.say(f"Reading {paths[0]}")
-    storage.remove(os.path.join(job_dir, "partitions"))
-    index = staging.stage(job, job_dir, paths)
-    storage.write_json(os.path.join(job_dir, SEARCH_INDEX), index.model_dump(mode="json"))
+    with written.drafts() as drafts:
+        index = staging.stage(job, drafts, paths)
+        written.remove("partitions/.*")
+        written.publish(drafts)
+    written.write(SEARCH_INDEX, json.dumps(index.model_dump(mode="json"), indent=1).encode())
     return index
 
 
+def _make_room(written: Written, folders: list[str]) -> None:
+    names = [
+        os.path.join("partitions", os.path.basename(folder), name)
+        for folder in folders
+        for name in (RESULT, "model/fingerprint.pb", *(f"model/{file}" for file in MODEL_FILES))
+    ]
+    written.require_free(names)
+    written.remove_named(names)
+
+
 def run_search(job: Job, job_dir: str, scheduler: str | None = None) -> None:
+    refuse_idle(job, idle_in_search(job))
     job_dir = storage.absolute(job_dir)
     paths = find_files(job.data.train)
-    with owning(job_dir, "search", ["partitions", "results.*", REPORT, SEARCH_INDEX]):
-        index = _staged(job, job_dir, paths)
+    with owning(job_dir, "search") as written:
+        written.require_free(["results.csv", "results.nc", REPORT], ["partitions"])
+        index = _staged(job, written, paths)
         folders = [staging.folder_of(job_dir, key) for key in index.keys]
         missing = [folder for folder in folders if not _is_settled(folder)]
+        _make_room(written, missing)
         terminal.say(
             f"{len(folders):,} partitions, {len(missing):,} to search, with {job.search.trials} "
             "trials each"
         )
         if missing:
             _search(job, index.table, missing, scheduler)
-        results.write_results(job_dir, index, list(map(outcome_of, folders)))
+        with written.drafts() as drafts:
+            results.write_results(written, drafts, index, list(map(outcome_of, folders)))

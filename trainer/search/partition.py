@@ -15,7 +15,6 @@ import scipy.stats
 import tensorflow as tf
 
 from estrata import storage
-from estrata.exporting import publish
 from trainer.data import statistics as stats
 from trainer.data.manifest import FORMAT, read_parquet
 from trainer.data.schema import Schema
@@ -27,6 +26,7 @@ from trainer.job import Job
 from trainer.model import export
 from trainer.model.encoding import from_raw
 from trainer.model.heads import Head
+from trainer.recognition import named
 from trainer.search import ensemble
 from trainer.search.ensemble import Settings
 
@@ -215,7 +215,9 @@ class _Problem:
             )
             builder.save()
             export.write_assets(self.schema, record, os.path.join(staged, "assets.extra"))
-            publish(staged, target, by_copy=True)
+            # File by file, since the folder may also hold the user's. The graph goes last.
+            for name in sorted(storage.files_under(staged), key=lambda n: n == "saved_model.pb"):
+                storage.copy(os.path.join(staged, name), os.path.join(target, name))
 
 
 def _suggest(trial: optuna.Trial, job: Job) -> Settings:
@@ -252,10 +254,7 @@ def _best_trial(
 
 
 def search_partition(job: Job, schema: Schema, folder: str) -> dict[str, Any]:
-    files = [
-        os.path.join(folder, "rows", name)
-        for name in storage.list_folder(os.path.join(folder, "rows"))
-    ]
+    files = [os.path.join(folder, name) for name in named(folder, "rows", r"\d{5}\.parquet")]
     rows = pa.concat_tables(map(read_parquet, files))
     needed = [*(label.name for label in schema.labels), *filter(None, [job.search.time])]
     rows = rows.filter(functools.reduce(pc.and_, (rows[name].is_valid() for name in needed)))

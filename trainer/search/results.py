@@ -14,8 +14,9 @@ from estrata.errors import EstrataError
 from trainer import terminal
 from trainer.evaluation import plots
 from trainer.evaluation.report import render
-from trainer.folder import REPORT
+from trainer.recognition import REPORT
 from trainer.search.staging import Index, folder_of
+from trainer.written import Written
 
 _SETTINGS = ["layers", "width", "learning_rate", "activation", "batch_size"]
 _LISTED_ROWS = 300
@@ -119,18 +120,20 @@ def _maps(index: Index, keys: pd.DataFrame, measures: pd.DataFrame, metric: str)
     return figures
 
 
-def write_results(job_dir: str, index: Index, outcomes: Sequence[dict[str, Any]]) -> None:
+def write_results(
+    written: Written, drafts: str, index: Index, outcomes: Sequence[dict[str, Any]]
+) -> None:
     from trainer.predict import write_output
 
-    keys = _keys(index)
+    job_dir, keys = written.folder, _keys(index)
     measures = _measures(index, job_dir, outcomes)
     table = keys.join(measures.reset_index("output"), lsuffix="_")
     write_output(
-        os.path.join(job_dir, "results.csv"),
+        os.path.join(drafts, "results.csv"),
         pa.Table.from_pandas(table.convert_dtypes(), preserve_index=False).to_batches(),
     )
     _write_dataset(
-        os.path.join(job_dir, "results.nc"),
+        os.path.join(drafts, "results.nc"),
         keys,
         measures,
         [column.name for column in index.partition_columns],
@@ -160,7 +163,8 @@ def write_results(job_dir: str, index: Index, outcomes: Sequence[dict[str, Any]]
         table=listed.astype(object).where(listed.notna(), ""),
         total=len(table),
     )
-    storage.write_bytes(os.path.join(job_dir, REPORT), page)
+    storage.write_bytes(os.path.join(drafts, REPORT), page)
+    written.publish(drafts)
 
     terminal.say(", ".join(f"{count:,} {status}" for status, count in counts.items()))
     causes = [outcome["error"] for outcome in outcomes if "error" in outcome]

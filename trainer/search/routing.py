@@ -10,25 +10,37 @@ import numpy as np
 import pyarrow as pa
 
 from estrata import storage
-from trainer.data.manifest import FORMAT
+from trainer.data.manifest import read_stored
 from trainer.errors import JobError
-from trainer.folder import RESULT, SEARCH_INDEX
+from trainer.recognition import RESULT, SEARCH_INDEX, stored_json
 from trainer.search.staging import Index, Key, folder_of, grouped
 
 _MODELS_IN_MEMORY = 256
+_FIELDS: dict[str, dict[str, type]] = {
+    "done": dict.fromkeys(("settings", "rows", "validation", "test"), dict),
+    "failed": {"error": str},
+    "empty": {},
+}
 
 
 def read_index(job_dir: str) -> Index | None:
-    stored = storage.read_json(os.path.join(job_dir, SEARCH_INDEX))
-    if stored and stored["format"] > FORMAT:
-        raise JobError(f"{job_dir} was written by a newer estrata; upgrade to read it.")
-    return stored and Index.model_validate(stored)
+    path = os.path.join(job_dir, SEARCH_INDEX)
+    remedy = "Move it away, and `estrata search` starts anew."
+    if (index := read_stored(Index, path, remedy)) is None and storage.exists(path):
+        raise JobError(f"{path} is damaged, or is not estrata's. {remedy}")
+    return index
+
+
+def read_outcome(folder: str) -> dict[str, Any] | None:
+    """A partition's result, if it is there and whole."""
+    stored = stored_json(folder, RESULT)
+    if not isinstance(stored, dict) or (fields := _FIELDS.get(str(stored.get("status")))) is None:
+        return None
+    return stored if all(isinstance(stored.get(n), kind) for n, kind in fields.items()) else None
 
 
 def outcome_of(folder: str) -> dict[str, Any]:
-    outcome: dict[str, Any] = storage.read_json(os.path.join(folder, RESULT)) or {
-        "status": "missing"
-    }
+    outcome = read_outcome(folder) or {"status": "missing"}
     has_model = outcome["status"] != "done" or storage.exists(
         os.path.join(folder, "model", "saved_model.pb")
     )

@@ -90,11 +90,6 @@ def settings_of(job: Job) -> dict[str, Any]:
 
 def _schema(job: Job, paths: Sequence[str]) -> tuple[Schema, list[Column], list[str]]:
     search, data = job.search, job.data
-    if data.eval or job.model.model_fn:
-        raise JobError(
-            "A search uses neither data.eval nor model.model_fn; search.split_date sets the "
-            "test rows apart."
-        )
     first = reader.open_file(paths[0], read_options(job))
     located = [
         [y, x] for y, x in (("lat", "lon"), ("latitude", "longitude")) if {y, x} <= set(first.names)

@@ -1,0 +1,49 @@
+"""Which settings would do nothing for a command, so that it can refuse them by name."""
+
+from collections.abc import Iterable, Mapping
+
+from trainer.errors import JobError
+from trainer.job import Eval, Job, Model, Train
+
+
+def idle_in_training(job: Job) -> dict[str, str]:
+    """Each setting that `run`, `prepare` and a replica would not use, with the reason."""
+    idle: dict[str, str] = {}
+    if job.model.model_fn:
+        built_in = [f"model.{n}" for n in Model.model_fields if n not in ("model_fn", "params")]
+        why = "with model.model_fn, whose own settings go in model.params"
+        idle |= dict.fromkeys(built_in, why)
+        idle["train.steps_per_run"] = "with model.model_fn, which takes one step a run"
+    else:
+        idle["model.params"] = "without model.model_fn"
+    if job.data.eval:
+        idle["data.eval_fraction"] = "with data.eval, since no rows are held out"
+    return idle
+
+
+def idle_in_search(job: Job) -> dict[str, str]:
+    model = [f"model.{name}" for name in Model.model_fields]
+    model += [f"train.{name}" for name in Train.model_fields if name != "epochs"]
+    idle = dict.fromkeys(model, "in a search, whose models follow search.space and train.epochs")
+    idle |= {
+        f"eval.{name}": "in a search, which tests each partition on all its test rows"
+        for name in Eval.model_fields
+    }
+    idle["data.eval"] = "in a search, where search.split_date sets the test rows apart"
+    idle["tracking"] = "in a search, which logs nothing to MLflow"
+    if job.search.split_date:
+        idle["data.eval_fraction"] = "with search.split_date"
+    return idle
+
+
+def refuse_idle(job: Job, idle: Mapping[str, str], tuned: Iterable[str] = ()) -> None:
+    """A setting that is spelled out at its default, as `init` does, asks for nothing."""
+    given = set()
+    for section, values in job.model_dump(exclude_defaults=True).items():
+        given.add(section)
+        if isinstance(values, dict):
+            given.update(f"{section}.{name}" for name in values)
+    given.update(".".join(name.split(".")[:2]) for name in tuned)
+    if found := [name for name in idle if name in given]:
+        faults = "; ".join(f"{name} does nothing {idle[name]}" for name in found)
+        raise JobError(f"{faults}. Remove {'them' if found[1:] else 'it'}.")
