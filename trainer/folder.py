@@ -214,7 +214,7 @@ class JobFolder:
         return was_ours and is_plain_file(self.settings_path) and self._stored_job() is None
 
     def _is_trained(self) -> bool:
-        has_saved = self.ledger.positions(2**62)[0] > 0
+        has_saved = any(self.ledger.noted_steps())
         return bool(self.written.names(_MODEL)) or (
             has_saved and storage.exists(self.written.path("checkpoint"))
         )
@@ -222,14 +222,10 @@ class JobFolder:
     def _discard_training(self, keeps_tracking: bool) -> None:
         self.written.remove_named([RESULT, REPORT, FULL_RESULT])
         self.written.remove(f"{_MODEL}|{_CURVES}")
-        ledger = self.ledger.path()
-        facts = ["ending.json", "progress.json"]
-        for inside in ("evaluations", "positions", "concluded", "exports/final"):
-            facts += named(ledger, inside, r"\d+\.json")
+        self.ledger.reopen(-1)  # Drops the facts about every step.
+        storage.remove_file(self.ledger.path("progress.json"))
         if not keeps_tracking:
-            facts.append(MLFLOW_RUN)
-        for name in facts:
-            storage.remove(os.path.join(ledger, name))
+            storage.remove_file(self.ledger.path(MLFLOW_RUN))
 
     def _convert_positions(self, manifest: Manifest) -> None:
         """The ledger counts each trainer's runs of steps, whose length the settings decide."""
@@ -237,8 +233,8 @@ class JobFolder:
             make_plan(job, manifest).steps_per_run
             for job in (self._stored_job() or self.job, self.job)
         )
-        for name in named(self.ledger.path(), "positions", r"\d+\.json") if before != now else []:
-            step, runs = self.ledger.positions(int(os.path.basename(name).removesuffix(".json")))
+        for step in self.ledger.noted_steps() if before != now else []:
+            _, runs = self.ledger.positions(step)
             self.ledger.record_positions(step, [count * before // now for count in runs])
 
     def reconcile(

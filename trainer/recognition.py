@@ -149,8 +149,8 @@ def _prepared(folder: str) -> Iterator[str]:
 
 def _checkpoints(folder: str) -> Iterator[str]:
     # A step's positions are noted before its checkpoint is saved, and the state after.
-    noted = named(Ledger(folder).path(), "positions", r"\d+\.json")
-    steps = {os.path.basename(name).removesuffix(".json") for name in noted}
+    noted = Ledger(folder).noted_steps()
+    steps = set(map(str, noted))
     state = _head(folder, "checkpoint")
     if noted and state.startswith(b"model_checkpoint_path:"):
         yield "checkpoint"

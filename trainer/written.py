@@ -62,7 +62,8 @@ def _stamp(path: str) -> Stamp:
 def _matches(stamp: Stamp, path: str) -> bool:
     """A file that was only moved, copied or touched is the same file."""
     size, modified_ns = storage.stat(path)
-    if size < stamp.size and os.path.basename(path).startswith("model.ckpt-"):  # Cut short.
+    is_checkpoint = os.path.basename(path).startswith(("checkpoint", "model.ckpt-"))
+    if is_checkpoint and size < stamp.size:  # One that was cut short is still ours.
         return stamp.head.startswith(head_of(path, _HEAD_BYTES).hex())
     if size != stamp.size:
         return False
