@@ -59,9 +59,10 @@ setup(
         "numpy>=1.26,<2",
         "pyarrow>=18,<24",  # Later releases refuse NumPy 1.26.
         "aiohttp>=3.10,<4",
+        "clevercsv>=0.8.2,<0.9",
         "cloudml-hypertune>=0.1.0.dev6,<0.2",
         "cloudpickle>=2.2,<4",
-        "duckdb>=1.2,<3",
+        "fastavro[snappy]>=1.9,<2",
         "jinja2>=3.1,<4",
         "matplotlib>=3.8,<4",
         "pandas>=2.1,<4",

@@ -28,6 +28,7 @@ from tensorflow_serving.apis import (
 from serving import spelling, tensors
 from serving.columns import as_inputs, from_frame, matched
 from serving.errors import RequestError, ServingError
+from serving.nested import with_fields
 from serving.saved_model import DEFAULT_SIGNATURE
 from serving.spelling import Spelling
 
@@ -153,7 +154,9 @@ class _Grpc:
 def _read(path: str, inputs: Mapping[str, Any], as_text: Collection[str]) -> pa.Table:
     if path.lower().endswith(".parquet"):
         file = pyarrow.parquet.ParquetFile(path)
-        return file.read(list(matched(inputs, file.schema_arrow.names).values()))
+        parents = [name.partition(".")[0] for name in inputs]
+        stored = matched([*inputs, *parents], file.schema_arrow.names).values()
+        return with_fields(file.read(list(stored)))
     parsing = pyarrow.csv.ParseOptions(
         delimiter="\t" if path.lower().endswith(".tsv") else ",", newlines_in_values=True
     )
@@ -231,7 +234,7 @@ class Client:
     ) -> pa.Table:
         spellings = self._spellings(signatures)
         if isinstance(data, pd.DataFrame):
-            rows = from_frame(data[list(matched(inputs, map(str, data.columns)).values())])
+            rows = from_frame(data, inputs)
         else:
             try:
                 rows = _read(os.fspath(data), inputs, spellings)

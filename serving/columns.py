@@ -2,7 +2,7 @@
 
 import collections
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from serving.errors import ServingError
+from serving.nested import field_paths, field_values, objects_as_text
 
 Rows: TypeAlias = pa.RecordBatch | pa.Table
 _TICKS_A_SECOND = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
@@ -125,12 +126,36 @@ def as_inputs(rows: Rows, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
     }
 
 
-def from_frame(frame: Any) -> pa.Table:
-    """A DataFrame as Arrow, which by itself refuses cells that hold arrays of two or more axes."""
-    cells = {name: frame[name] for name in frame}
-    for name, values in cells.items():
-        if values.dtype == object and any(getattr(cell, "ndim", 0) > 1 for cell in values[:100]):
-            cells[name] = [cell if cell is None else np.asarray(cell).tolist() for cell in values]
-    return pa.table(
-        {str(name): pa.array(values, from_pandas=True) for name, values in cells.items()}
-    )
+def _frame_cells(values: Any) -> Any:
+    if values.dtype != object and not str(values.dtype).startswith("struct"):
+        return values
+    cells = values.to_numpy(object, na_value=None).tolist()
+    if any(isinstance(cell, dict) for cell in cells):
+        return objects_as_text(cells)
+    # By itself, Arrow refuses cells that hold arrays of two or more axes.
+    if any(getattr(cell, "ndim", 0) > 1 for cell in cells[:100]):
+        return [cell if cell is None else np.asarray(cell).tolist() for cell in cells]
+    return values
+
+
+def from_frame(frame: Any, names: Collection[str] | None = None) -> pa.Table:
+    """A DataFrame as Arrow, with the fields of its dicts as columns such as `user.age`.
+
+    With `names`, only those columns are kept, and a column of dicts that is named is JSON text.
+    """
+    own = {str(key): frame[key] for key in frame}
+    sources: dict[str, tuple[Any, tuple[str, ...]]] = {}
+    for name, values in own.items():
+        paths = field_paths(values) if values.dtype.kind in "OV" and values.dtype != "str" else []
+        is_all_fields = paths and all(isinstance(cell, dict) for cell in values.dropna())
+        if names is not None or not is_all_fields:
+            sources[name] = (values, ())
+        for path in paths:
+            if (field := ".".join(map(str, (name, *path)))) not in own:
+                sources[field] = (values, path)
+    columns = {}
+    for name in sources if names is None else matched(names, sources).values():
+        values, path = sources[name]
+        cells = objects_as_text(field_values(values, path)) if path else _frame_cells(values)
+        columns[name] = pa.array(cells, from_pandas=True)
+    return pa.table(columns)

@@ -10,7 +10,7 @@ from mlflow.types.schema import AnyType
 
 import estrata
 from estrata import storage
-from serving.columns import from_frame, matched
+from serving.columns import from_frame
 from serving.saved_model import SavedModel
 from serving.spelling import respelled
 from trainer.predict import export_schema, output_columns, output_names
@@ -22,8 +22,8 @@ class _Model:
         self._schema = export_schema(path)
 
     def predict(self, frame: pd.DataFrame, params: Any = None) -> pd.DataFrame:
-        names = matched((column.name for column in self._schema.features), map(str, frame.columns))
-        rows = respelled(from_frame(frame[list(names.values())]), self._schema.spellings)
+        names = [column.name for column in self._schema.features]
+        rows = respelled(from_frame(frame, names), self._schema.spellings)
         return (
             output_columns(self._schema, rows, self._model.run_rows(rows))
             .to_pandas()

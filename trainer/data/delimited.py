@@ -6,9 +6,7 @@ import dataclasses
 import functools
 import io
 import itertools
-import os
 import re
-import tempfile
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -16,8 +14,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
+from trainer.data.dialect import sniff
 from trainer.data.formats import RawBatch, Split, TextFormat, checked_names, count_byte, tidy_name
 from trainer.data.limits import MAX_CELL_BYTES
+from trainer.data.margins import judge_first_row, row_of_totals
 from trainer.errors import DataError
 
 _HEAD_BYTES = 1 << 20
@@ -27,29 +27,13 @@ _EXCEL_HINT = re.compile(r'"?sep=(.)"?\r?\n')
 csv.field_size_limit(max(csv.field_size_limit(), 16 * MAX_CELL_BYTES))
 
 
-@functools.lru_cache(4)  # A file is opened more than once.
-def _sniff(text: str) -> tuple[str, bool]:
-    """The separator, and whether quotes are escaped with a backslash."""
-    import duckdb
+def _is_padded(cell: str) -> bool:
+    return cell != cell.strip()
 
-    lines = [line for line in text.splitlines() if line.strip()][:_SNIFFED_ROWS]
-    with tempfile.TemporaryDirectory() as folder, duckdb.connect(config={"threads": 1}) as database:
-        sample = os.path.join(folder, "sample.csv")
-        with open(sample, "w", encoding="utf-8") as file:
-            file.write("\n".join(lines) + "\n")
-        # A strict look finds the table under a title; a lenient one copes with a broken row.
-        for lenient in (False, True):
-            query = (
-                "SELECT Delimiter, Escape, len(Columns) "
-                "FROM sniff_csv(?, quote='\"', all_varchar=true, ignore_errors=?)"
-            )
-            try:
-                found = database.execute(query, [sample, lenient]).fetchall()[0]
-            except duckdb.Error:
-                continue
-            if found[2] > 1:
-                return found[0], found[1] == "\\"
-    return max(",;\t|", key=text.count), False
+
+def _single_spaced(data: bytes) -> bytes:
+    """Drops the spaces that only line the columns up."""
+    return re.sub(rb'(?m)("[^"]*")|^ +| +(?=\r?$)|( ) +', rb"\1\2", data)
 
 
 def _blank_repeated_headers(rows: pa.RecordBatch) -> pa.RecordBatch:
@@ -74,23 +58,36 @@ class Delimited(TextFormat):
                 head = head[: super().row_end(head)]
         text = self.decode(head, 1)
         if "\0" in text:
+            line = 1 + text.count("\n", 0, text.index("\0"))
             raise DataError(
-                f"{self.path} is not UTF-8 text. If it is UTF-16, set data.encoding: utf-16."
+                f"{self.path}, line {line} holds a NUL byte. If the file is UTF-16, set "
+                "data.encoding: utf-16; otherwise remove the byte."
             )
         if not text.strip():
             raise DataError(f"{self.path} has no rows, or its first line is over 1 MB long.")
         hint = _EXCEL_HINT.match(text)
-        self.delimiter, self.backslash = (hint[1], False) if hint else _sniff(text)
+        self.delimiter, self.backslash = (hint[1], False) if hint else sniff(text)
         self.delimiter = self.options.delimiter or self.delimiter
         # Arrow takes a quote after padding for part of the text.
         outside_quotes = re.sub(r'"[^"]*"', '"', text) if '"' in text else ""
-        self.pads_quotes = bool(
+        self.is_aligned = self.delimiter == " " and self._lines_up(text)
+        self.pads_quotes = self.delimiter != " " and bool(
             re.search(f'(^|{re.escape(self.delimiter)}) +"', outside_quotes, re.M)
         )
         self._find_header(text)
 
+    @staticmethod
+    def _lines_up(text: str) -> bool:
+        """Whether a run of spaces is one separator, and not an empty cell."""
+        lines = re.sub(r'"[^"]*"', '"', text).splitlines()[:_SNIFFED_ROWS]
+        counts = [(line.count(" ") + 1, len(line.split())) for line in lines if line.strip()]
+        single, by_runs = (len(set(widths)) for widths in zip(*counts, strict=True))
+        return by_runs <= single
+
     def _rows(self, text: str, strict: bool = False) -> Iterator[tuple[int, int, list[str]]]:
         """Yields each row's first and last line, counted from 1, and its cells."""
+        if self.is_aligned:
+            text = _single_spaced(text.encode()).decode()
         reader = csv.reader(
             io.StringIO(text, newline=""),
             delimiter=self.delimiter,
@@ -135,15 +132,38 @@ class Delimited(TextFormat):
         ]
         self.own_names = checked_names(self.path, given or cells)
         above = last_line if is_header else first_line - 1
+        below = [row for row in rows if row[0] > above and any(map(str.strip, row[2]))]
+        if is_header and len(below) > 1 and self._holds_units(below):
+            above = below[0][1]
+        after_first = [cell for row in below[:20] for cell in row[2][1:] if cell]
+        self.pads_cells = (
+            self.pads_quotes
+            or (is_header and any(map(_is_padded, cells)))
+            or (bool(after_first) and all(map(_is_padded, after_first)))
+        )
         self.preamble = "".join(itertools.islice(io.StringIO(text, newline=""), above))
         self.preamble_lines = above
 
+    def _holds_units(self, rows: Sequence[tuple[int, int, list[str]]]) -> bool:
+        verdict = judge_first_row([cells for _, _, cells in rows], self.options.missing)
+        if verdict == "doubtful":
+            line, _, cells = rows[0]
+            raise DataError(
+                f"{self.path}, line {line}: {self.delimiter.join(cells)[:80]!r} may be a row of "
+                "units, not of data. Delete it; or if it is data, list its words for a missing "
+                "value in data.missing."
+            )
+        return verdict == "units"
+
     def _odd_quotes(self, block: bytes, start: int, end: int) -> bool:
-        escaped = block.count(b'\\"', start, end) if self.backslash else 0
+        escaped = block[start:end].replace(b"\\\\", b"").count(b'\\"') if self.backslash else 0
         return bool((count_byte(block, b'"', start, end) - escaped) % 2)
 
     def row_end(self, block: bytes) -> int:
-        last = end = super().row_end(block)
+        end = super().row_end(block)
+        while self.backslash and block.endswith(b"\\\n", 0, end):  # Perhaps inside a cell.
+            end = block.rfind(b"\n", 0, end - 1) + 1
+        last = end
         in_quotes = self._odd_quotes(block, 0, end)
         while in_quotes and end and last - end <= MAX_CELL_BYTES:
             earlier = block.rfind(b"\n", 0, end - 1) + 1
@@ -160,11 +180,21 @@ class Delimited(TextFormat):
                 line += self.preamble_lines
             data = data.removesuffix(b"\x1a")
             if data and not data.isspace():
-                yield RawBatch(self._parse(data, line), functools.partial(self._place, data, line))
+                cells, place = self._parse(data, line), functools.partial(self._place, data, line)
+                if (row := row_of_totals(cells)) is not None:
+                    raise DataError(
+                        f"{self.path}, {place(row)}: this looks like a row of totals, not of data. "
+                        "Delete it; or if it is data, move it up."
+                    )
+                yield RawBatch(cells, place)
 
     def _parse(self, data: bytes, line: int) -> pa.RecordBatch:
+        separator = re.escape(self.delimiter.encode())
+        if self.is_aligned:
+            data = _single_spaced(data)
+        if self.backslash:  # Arrow drops every backslash, which would turn MySQL's \N into N.
+            data = re.sub(rb'(\\[\\"\'\r\n%b])|(\\)' % separator, rb"\1\2\2", data)
         if self.pads_quotes:
-            separator = re.escape(self.delimiter.encode())
             padded_cell = rb'(^|%b) *("(?:[^"]|"")*") *' % separator
             data = re.sub(padded_cell, rb"\1\2", data, flags=re.M)
         try:

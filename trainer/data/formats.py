@@ -4,12 +4,9 @@ import abc
 import contextlib
 import dataclasses
 import functools
-import gzip
 import io
 import itertools
 import unicodedata
-import zipfile
-import zlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import IO, NamedTuple
 from urllib.parse import unquote
@@ -17,7 +14,8 @@ from urllib.parse import unquote
 import numpy as np
 import pyarrow as pa
 
-from estrata import storage
+from serving.columns import matched
+from trainer.data.content import open_unpacked
 from trainer.data.limits import MAX_CELL_BYTES, MAX_COLUMNS
 from trainer.errors import DataError
 from trainer.job import ReadOptions
@@ -45,7 +43,10 @@ class RawBatch(NamedTuple):
 class Format(abc.ABC):
     path: str
     options: ReadOptions
+    compression: str | None = None
     own_names: list[str] = dataclasses.field(init=False)
+    # Columns of nested objects. Their fields are columns too, and are used in their stead.
+    objects: Sequence[str] = dataclasses.field(init=False, default=())
     # Columns that are likely to hold nothing but plain numbers. A format may parse them itself.
     plain_numbers: Sequence[str] = dataclasses.field(init=False, default=())
     # Text columns that the file itself holds as numbers, so that their decimal mark is a point.
@@ -61,6 +62,13 @@ class Format(abc.ABC):
     @functools.cached_property
     def names(self) -> list[str]:
         return [*self.own_names, *self.folder_cells] if self.own_names else []
+
+    def fields_of(self, name: str) -> list[str]:
+        """The columns that `user` stands for, such as `user.age`. A plain column has none."""
+        plain = [each for each in self.names if each not in self.objects]
+        if matched([name], plain):
+            return []
+        return [each for each in plain if each.casefold().startswith(f"{name.casefold()}.")]
 
     def splits(self, chunk_bytes: int) -> list[Split]:
         return [Split()]
@@ -121,17 +129,6 @@ def checked_names(path: str, names: Sequence[str]) -> list[str]:
     return [tidy_name(name) for name in names]
 
 
-def zip_member(archive: zipfile.ZipFile, path: str) -> str:
-    members = [
-        name
-        for name in archive.namelist()
-        if not name.endswith("/") and not name.rpartition("/")[2].startswith(".")
-    ]
-    if len(members) != 1:
-        raise DataError(f"{path} holds {len(members)} files; unpack it, or zip one table alone.")
-    return members[0]
-
-
 class _Transcoded(io.RawIOBase):
     def __init__(self, stream: IO[bytes], encoding: str) -> None:
         self._text = io.TextIOWrapper(stream, encoding, newline="")
@@ -146,24 +143,16 @@ class TextFormat(Format):
 
     @property
     def is_seekable(self) -> bool:
-        return self.options.encoding == "utf-8" and not self.path.lower().endswith((".gz", ".zip"))
+        return self.options.encoding == "utf-8" and not self.compression
 
     @contextlib.contextmanager
     def open(self) -> Iterator[IO[bytes]]:
         """Opens the file as UTF-8."""
         try:
-            with contextlib.ExitStack() as stack:
-                stream = stack.enter_context(storage.open_read(self.path))
-                if self.path.lower().endswith(".gz"):
-                    stream = stack.enter_context(gzip.open(stream))  # type: ignore[arg-type]
-                elif self.path.lower().endswith(".zip"):
-                    archive = stack.enter_context(zipfile.ZipFile(stream))
-                    stream = stack.enter_context(archive.open(zip_member(archive, self.path)))
+            with open_unpacked(self.path, self.compression) as stream:
                 if self.options.encoding != "utf-8":
                     stream = _Transcoded(stream, self.options.encoding)  # type: ignore[assignment]
                 yield stream
-        except (EOFError, zlib.error, gzip.BadGzipFile, zipfile.BadZipFile) as error:
-            raise DataError(f"{self.path} is truncated or damaged: {error}.") from None
         except UnicodeError as error:
             raise DataError(f"{self.path} is not {self.options.encoding} text: {error}.") from None
 

@@ -69,6 +69,16 @@ def _shared_folders(first: Format, paths: Sequence[str]) -> list[str]:
     ]
 
 
+def _with_fields(
+    first: Format, names: Sequence[str], kept_whole: Collection[str] = ()
+) -> list[str]:
+    """Puts `user.age` and the other fields in the place of `user`."""
+    found = []
+    for name in names:
+        found += [name] if name in kept_whole else first.fields_of(name) or [name]
+    return list(dict.fromkeys(found))
+
+
 def infer_schema(job: Job, paths: Sequence[str]) -> Schema:
     """The schema, without its classes: those need every row."""
     data, options = job.data, read_options(job)
@@ -76,14 +86,19 @@ def infer_schema(job: Job, paths: Sequence[str]) -> Schema:
     key = [data.key] if data.key else []
     if not first.names:
         raise DataError(f"{first.path} has no rows.")
-    named = [*data.label, *key, *data.features, *job.eval.slices]
-    named += [*data.ignore, *data.kinds, *data.shapes]
+    chosen = _with_fields(first, data.features, kept_whole=data.kinds)
+    ignored = _with_fields(first, data.ignore)
+    named = [*data.label, *key, *chosen, *job.eval.slices, *ignored, *data.kinds, *data.shapes]
     reader.require_columns(first, named)
     # A column goes by the job's spelling of its name.
     renamed = {found: name for name, found in matched(named, first.names).items()}
     present = [renamed.get(name, name) for name in first.names]
-    taken = {"", *data.label, *key, *data.ignore, *_shared_folders(first, paths)}
-    features = data.features or [name for name in present if name not in taken]
+    taken = {"", *data.label, *key, *ignored, *_shared_folders(first, paths)}
+    # An object is used whole only where the job says so, and then its fields are not.
+    taken.update(name for name in first.objects if renamed.get(name) not in data.kinds)
+    taken.update(_with_fields(first, [*data.label, *key]), data.ignore)
+    taken.update(set(_with_fields(first, list(data.kinds))) - set(data.kinds))
+    features = [name for name in chosen or present if name in data.features or name not in taken]
     if not features:
         raise DataError(f"{first.path} has no column left to learn from.")
     extras = [name for name in job.eval.slices if name not in (*features, *data.label, *key)]

@@ -195,7 +195,7 @@ class ReadTable(beam.PTransform):
         self._paths = find_files([paths] if isinstance(paths, str) else paths)
         self._options = options
         first = reader.open_file(self._paths[0], options)
-        names = list(columns or filter(None, first.names))
+        names = list(columns or (n for n in first.names if n and n not in first.objects))
         reader.require_columns(first, names)
         samples = reader.sample_columns(
             (reader.open_file(path, options) for path in self._paths), names

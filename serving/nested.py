@@ -1,0 +1,63 @@
+"""The fields of nested objects and structs, as columns such as `user.age`."""
+
+import itertools
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import pyarrow as pa
+
+
+def field_paths(values: Iterable[Any]) -> list[tuple[str, ...]]:
+    """The keys that lead to each innermost field of the objects among these values."""
+    objects = [value for value in values if isinstance(value, dict) and value]
+    keys = dict.fromkeys(itertools.chain(*objects))
+    # Many keys, of which each object has few, are data and not the names of fields.
+    if len(keys) > 100 and len(keys) * len(objects) > 10 * sum(map(len, objects)):
+        return []
+    paths: list[tuple[str, ...]] = []
+    for key in keys:
+        inner = [each.get(key) for each in objects]
+        below = field_paths(inner)
+        if not below or any(not isinstance(v, dict | None) for v in inner):
+            paths.append((key,))
+        paths += [(key, *path) for path in below]
+    return paths
+
+
+def field_values(values: Sequence[Any], path: Sequence[str]) -> Sequence[Any]:
+    for key in path:
+        values = [value.get(key) if isinstance(value, dict) else None for value in values]
+    return values
+
+
+def _struct_fields(name: str, column: pa.Array) -> Iterator[tuple[str, pa.Array]]:
+    if pa.types.is_struct(column.type):
+        for field, values in zip(column.type, column.flatten(), strict=True):
+            yield f"{name}.{field.name}", values
+            yield from _struct_fields(f"{name}.{field.name}", values)
+
+
+def with_fields(rows: pa.RecordBatch | pa.Table) -> pa.RecordBatch | pa.Table:
+    """Follows each struct with its fields, as columns such as `user.age`."""
+    if not any(map(pa.types.is_struct, rows.schema.types)):
+        return rows
+    stored, columns = rows.schema.names, []
+    for name, column in zip(stored, rows.columns, strict=True):
+        columns.append((name, column))
+        columns += [pair for pair in _struct_fields(name, column) if pair[0] not in stored]
+    names, arrays = zip(*columns, strict=True)
+    return type(rows).from_arrays(list(arrays), list(names))
+
+
+def objects_as_text(values: Sequence[Any]) -> Sequence[Any]:
+    """As a JSON file's reader spells them, if they are objects, or text mixed with other values."""
+    kinds = {type(value) for value in values if not isinstance(value, float) or value == value}
+    if dict not in kinds and (str not in kinds or kinds <= {str, type(None)}):
+        return values
+    return [
+        json.dumps(value, default=str)
+        if isinstance(value, dict | list | int | float) and value == value
+        else value
+        for value in values
+    ]

@@ -1,0 +1,127 @@
+"""What a file's first bytes say about it: its compression, and which binary format it holds."""
+
+import bz2
+import contextlib
+import gzip
+import lzma
+import re
+import zipfile
+import zlib
+from collections.abc import Iterator
+from typing import IO, Any, NamedTuple
+
+import pyarrow as pa
+
+from estrata import storage
+from trainer.errors import DataError
+
+_HEAD_BYTES = 4096
+_COMPRESSIONS = {
+    "gzip": rb"\x1f\x8b",
+    "bzip2": rb"BZh[1-9](1AY&SY|\x17rE8P\x90)",
+    "xz": rb"\xfd7zXZ\x00",
+    "zstd": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",
+    "zip": rb"PK(\x03\x04|\x05\x06)",
+}
+_SIGNATURES = {
+    "Parquet": rb"PAR1",
+    "Avro": rb"Obj\x01",
+    "ORC": rb"ORC",
+    "Feather": rb"ARROW1|\xff\xff\xff\xff",
+    "a spreadsheet": rb"\xd0\xcf\x11\xe0",
+    "a SQLite database": rb"SQLite format 3",
+    "HDF5 or NetCDF": rb"\x89HDF|CDF[\x01\x02\x05]",
+    "a single NumPy array": rb"\x93NUMPY",
+    "a pickle": rb"\x80[\x02-\x05]",
+    "a tar archive": rb"(?s).{257}ustar",
+}
+_CONTROL = re.compile(rb"[\x00\x02-\x08\x0e-\x19]")
+_WIDE_TEXT = re.compile(rb"\xff\xfe|\xfe\xff|\x00\x00\xfe\xff|([ -~]\x00){4}|(\x00[ -~]){4}")
+
+
+class Content(NamedTuple):
+    compression: str | None
+    head: bytes  # Unpacked.
+    members: list[str]  # Of a zip archive.
+
+    @property
+    def binary_kind(self) -> str | None:
+        """None for text, which may well begin with the letters of a signature, as `ORCID` does."""
+        if _is_tfrecord(self.head):
+            return "TFRecord"
+        if not _CONTROL.search(self.head) or _WIDE_TEXT.match(self.head):
+            return None
+        if kind := _matching(_SIGNATURES, self.head):
+            return kind
+        is_stray = 100 * len(_CONTROL.findall(self.head)) <= len(self.head)
+        return None if is_stray else "a binary file of an unknown kind"
+
+
+def _matching(signatures: dict[str, bytes], head: bytes) -> str | None:
+    return next((name for name, pattern in signatures.items() if re.match(pattern, head)), None)
+
+
+def _is_tfrecord(head: bytes) -> bool:
+    """It has no signature, but begins with a length and that length's masked CRC-32C."""
+    crc = 0xFFFFFFFF
+    for byte in head[:8]:
+        crc ^= byte
+        for _ in range(8):
+            crc = (crc >> 1) ^ 0x82F63B78 if crc & 1 else crc >> 1
+    crc ^= 0xFFFFFFFF
+    masked = ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+    return head[8:12] == masked.to_bytes(4, "little")
+
+
+def _members(archive: zipfile.ZipFile) -> list[str]:
+    return [
+        name
+        for name in archive.namelist()
+        if not name.endswith("/") and not name.rpartition("/")[2].startswith(".")
+    ]
+
+
+@contextlib.contextmanager
+def _reporting_damage(path: str) -> Iterator[None]:
+    try:
+        yield
+    except (EOFError, OSError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
+        if getattr(error, "errno", None):  # The disk or the store failed, not the file.
+            raise
+        raise DataError(f"{path} is truncated or damaged: {error}.") from None
+
+
+def _unpacking(stream: IO[bytes], compression: str | None) -> Any:
+    if compression == "zip":
+        archive = zipfile.ZipFile(stream)
+        return archive.open(_members(archive)[0])
+    if compression == "zstd":
+        return pa.CompressedInputStream(stream, "zstd")
+    if compression:
+        modules: dict[str, Any] = {"gzip": gzip, "bzip2": bz2, "xz": lzma}
+        return modules[compression].open(stream)
+    return stream
+
+
+@contextlib.contextmanager
+def open_unpacked(path: str, compression: str | None) -> Iterator[IO[bytes]]:
+    with (
+        _reporting_damage(path),
+        storage.open_read(path) as stream,
+        _unpacking(stream, compression) as unpacked,
+    ):
+        yield unpacked
+
+
+def look_into(path: str) -> Content:
+    with _reporting_damage(path), storage.open_read(path) as stream:
+        head = stream.read(_HEAD_BYTES)
+        compression = _matching(_COMPRESSIONS, head)
+        if not compression:
+            return Content(None, head, [])
+        members = _members(zipfile.ZipFile(stream)) if compression == "zip" else []
+        if compression == "zip" and len(members) != 1:
+            return Content(compression, b"", members)
+        stream.seek(0)
+        with _unpacking(stream, compression) as unpacked:
+            return Content(compression, unpacked.read(_HEAD_BYTES), members)

@@ -1,0 +1,61 @@
+"""Which character separates the cells of a text table, and whether backslashes escape."""
+
+import functools
+import itertools
+import re
+
+_SAMPLE_LINES = 200
+_SAMPLE_CHARACTERS = 32_000
+_SEPARATORS = ",;\t|\x01"
+_SPACED_NUMBER = re.compile(r"(^| )[+-]?[\d.,]*\d\.?(e[+-]?\d+)?( |$)", re.I)
+
+
+def _candidates(sample: str) -> list[str]:
+    """The separators that most lines hold, less those that the header shows to be inside cells."""
+    if _escapes(sample) == ["\\"]:
+        sample = re.sub(r"\\.", "", sample)
+    lines = re.sub(r'"[^"]*"', '"', sample).split("\n")
+    common = [s for s in _SEPARATORS if 2 * sum(s in line for line in lines) >= len(lines)]
+    # Words with spaces between them are more likely one column of text.
+    with_numbers = sum(" " in line and bool(_SPACED_NUMBER.search(line)) for line in lines)
+    first_is_spaced = " " in lines[0] and not any(s in lines[0] for s in common)
+    if first_is_spaced and 2 * with_numbers >= len(lines):
+        common.append(" ")
+    above = list(itertools.takewhile(lambda line: not all(s in line for s in common), lines))
+    in_header = [s for s in common if above and s in above[-1]]
+    return in_header or common or list(_SEPARATORS)
+
+
+def _escapes(sample: str) -> list[str]:
+    """Rows can be as regular either way, so the sure signs of each rule count first."""
+    edge = f"{_SEPARATORS}\n"
+    if "\\" not in sample or re.search(rf'[^{edge} \\]""', sample):  # Quotes are doubled.
+        return [""]
+    quote_inside = re.search(rf'[{edge}]"[^"\n]*(?<!\\)\\"[^"{edge}]', sample)
+    has_null = re.search(rf"[{edge}]\\N([{edge}]|$)", sample)
+    if quote_inside or (has_null and "\\\n" in sample):
+        return ["\\"]
+    return ["", "\\"] if re.search(rf'\\["{_SEPARATORS}]', sample) else [""]
+
+
+@functools.lru_cache(4)  # A file is opened more than once.
+def _best_dialect(sample: str) -> tuple[str, bool]:
+    pairs = list(itertools.product(_candidates(sample), _escapes(sample)))
+    if len(pairs) == 1:  # As in most files. The import alone takes a tenth of a second.
+        return pairs[0][0], bool(pairs[0][1])
+    from clevercsv.consistency import ConsistencyDetector
+    from clevercsv.dialect import SimpleDialect
+
+    dialects = [SimpleDialect(separator, '"', escape) for separator, escape in pairs]
+    scores = ConsistencyDetector().compute_consistency_scores(sample, dialects)
+    best = max(dialects, key=lambda dialect: scores[dialect].Q or 0)
+    return str(best.delimiter), bool(best.escapechar)
+
+
+def sniff(text: str) -> tuple[str, bool]:
+    """The separator and backslash rule that give the most regular rows, by CleverCSV's measure."""
+    whole_lines = text[:_SAMPLE_CHARACTERS]
+    if len(text) > _SAMPLE_CHARACTERS:
+        whole_lines = whole_lines.rpartition("\n")[0] or whole_lines
+    lines = (re.sub(" +", " ", line).strip(" ") for line in re.split("[\r\n]+", whole_lines))
+    return _best_dialect("\n".join(itertools.islice(filter(None, lines), _SAMPLE_LINES)))
