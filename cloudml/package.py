@@ -19,17 +19,28 @@ setup(
 """
 
 
-def build_sdist() -> tuple[str, bytes]:
-    """Returns the archive's name and content. A wheel leaves no setup.py, so this writes one."""
-    installed = importlib.metadata.distribution("estrata")
-    requirements = [line for line in installed.requires or [] if "extra ==" not in line]
-    files = {
-        "setup.py": _SETUP.format(version=installed.version, requirements=requirements).encode()
-    }
+def source_folders() -> list[Path]:
+    """Where each of the installed packages is."""
+    folders = []
     for package in _PACKAGES:
         spec = importlib.util.find_spec(package)
         assert spec and spec.origin
-        folder = Path(spec.origin).parent
+        folders.append(Path(spec.origin).parent)
+    return folders
+
+
+def requirements() -> list[str]:
+    """What the packages need, without the extras."""
+    return [line for line in importlib.metadata.requires("estrata") or [] if "extra ==" not in line]
+
+
+def build_sdist() -> tuple[str, bytes]:
+    """Returns the archive's name and content. A wheel leaves no setup.py, so this writes one."""
+    installed = importlib.metadata.distribution("estrata")
+    files = {
+        "setup.py": _SETUP.format(version=installed.version, requirements=requirements()).encode()
+    }
+    for folder in source_folders():
         for path in sorted(folder.rglob("*")):
             if path.suffix in (".py", ".html"):
                 files[path.relative_to(folder.parent).as_posix()] = path.read_bytes()

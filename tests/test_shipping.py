@@ -1,4 +1,4 @@
-"""Writes and pushes that fail, race or are killed."""
+"""Writes and pushes that fail, race or are killed; and the MLflow model away from estrata."""
 
 import concurrent.futures
 import os
@@ -13,7 +13,7 @@ import tensorflow as tf
 from estrata import storage
 from serving import push
 from serving.errors import ServingError
-from tests.support import wait_for
+from tests.support import export_of, run, trips, wait_for
 from tests.test_serving import adder
 
 FILES = ["assets/a", "saved_model.pb", "variables/variables.index"]
@@ -133,3 +133,29 @@ def test_rollback_refuses_a_version_that_does_not_load(tmp_path):
     with pytest.raises(ServingError, match="Version 2 cannot be served"):
         push.roll_back(str(base))
     assert push.roll_back(str(base), 1) == (1, 4)
+
+
+WITHOUT_ESTRATA = """
+import importlib.util, sys
+sys.path += sys.argv[2:]  # Unlike `site`, this does not follow an editable install.
+assert not any(map(importlib.util.find_spec, ["estrata", "trainer", "serving", "cloudml"]))
+import mlflow, pandas
+print(mlflow.pyfunc.load_model(sys.argv[1]).predict(pandas.read_pickle("rows"))["prediction"].sum())
+"""
+
+
+@pytest.mark.slow
+def test_the_mlflow_model_loads_without_estrata(finished, tmp_path):
+    mlflow = pytest.importorskip("mlflow")
+    from trainer import pyfunc
+
+    export = str(export_of(finished("regression") / "run"))
+    path = pyfunc.save(export, str(tmp_path), "run", "model")
+    requirements = (tmp_path / "model/requirements.txt").read_text()
+    assert "tensorflow==" in requirements
+    assert "estrata" not in requirements
+    trips(50).to_pickle(tmp_path / "rows")
+    libraries = os.path.dirname(os.path.dirname(mlflow.__file__))
+    done = run(sys.executable, "-I", "-S", "-c", WITHOUT_ESTRATA, path, libraries, cwd=tmp_path)
+    expected = pyfunc._load_pyfunc(export).predict(trips(50))["prediction"].sum()
+    assert float(done.stdout) == pytest.approx(expected)

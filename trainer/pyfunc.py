@@ -8,7 +8,7 @@ import pandas as pd
 from mlflow.types import ColSpec
 from mlflow.types.schema import AnyType
 
-import estrata
+from cloudml import package
 from estrata import storage
 from serving.columns import from_frame
 from serving.saved_model import SavedModel
@@ -57,6 +57,8 @@ def save(export_dir: str, folder: str, run_id: str, model_id: str) -> str:
             mlflow.types.Schema(inputs), mlflow.types.Schema(outputs)
         ),
         mlflow_model=mlflow.models.Model(run_id=run_id, model_id=model_id),
-        pip_requirements=[f"estrata=={estrata.__version__}"],
+        # No index has estrata, so the model carries all of its source.
+        code_paths=list(map(str, package.source_folders())),
+        pip_requirements=[f"mlflow-skinny=={mlflow.__version__}", *package.requirements()],
     )
     return path
