@@ -360,3 +360,12 @@ def test_fit_keeps_only_the_rows_of_the_run_that_the_folder_holds(tmp_path):
     assert fit(first, **options) == result
     fit(second, restart=True, **options)
     assert stored_fares() == [list(second["fare"])]
+
+
+def test_a_folder_behind_a_uri_keeps_the_same_record(done):
+    job, run = done
+    mine = put(run / "prepared/train/notes.txt")
+    command("prepare", job, "--job-dir", f"file://{run}", "--restart", "--set=seed=1")
+    command("prepare", job, "--job-dir", f"file://{run}", "--set=seed=2")
+    assert json.loads((run / "prepared/manifest.json").read_text())["settings"]["seed"] == 2
+    assert (mine.read_bytes(), list(run.glob("model.ckpt-*"))) == (MINE, [])
