@@ -29,6 +29,7 @@ MISSING_VALUE = (
     ".",
     "\u2013",
     "\u2014",
+    *("#DIV/0!", "#VALUE!", "#REF!", "#NUM!", "#NAME?", "#NULL!"),  # A formula that failed.
 )
 TRUE_WORDS = ("true", "yes", "t", "y", "1")
 FALSE_WORDS = ("false", "no", "f", "n", "0")
@@ -63,6 +64,19 @@ def _bare(text: pa.Array) -> pa.Array:
     text = pc.replace_substring_regex(text, _DECORATION, "")
     spaced = pc.match_substring_regex(text, _SPACED_THOUSANDS)
     return pc.if_else(spaced, pc.replace_substring_regex(text, r"[^\d.,+-]", ""), text)
+
+
+def common_unit(text: pa.Array) -> str | None:
+    """Such as the kg of "1.25 kg", if it ends every cell and they are too varied for categories."""
+    distinct = pc.unique(text).drop_null()
+    units = pc.extract_regex(distinct, r"^[+-]?[\d.,]+\pZ(?P<unit>[\pL°][\pL²³/]{0,7})$")
+    if len(distinct) <= 10 or units.null_count or len(pc.unique(units.field(0))) > 1:
+        return None
+    return str(units.field(0)[0])
+
+
+def without_unit(text: pa.Array, unit: str | None) -> pa.Array:
+    return pc.replace_substring_regex(text, rf"\pZ*{unit}$", "") if unit else text
 
 
 def decimal_marks(text: pa.Array) -> set[str]:

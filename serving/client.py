@@ -225,8 +225,8 @@ class Client:
         asked = dict.fromkeys(definition.inputs, np.array([""], object))
         reply = self._retrying(self._transport.predict, spelling.SIGNATURE, definition, asked)
         return {
-            name: Spelling(is_time, learnt, tuple(missing))
-            for name, (is_time, learnt, missing) in json.loads(reply["spellings"][0]).items()
+            name: Spelling(is_time, learnt, tuple(missing), unit)
+            for name, (is_time, learnt, missing, unit) in json.loads(reply["spellings"][0]).items()
         }
 
     def _rows(

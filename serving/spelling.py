@@ -25,6 +25,10 @@ class Spelling(NamedTuple):
     is_time: bool
     learnt: str | None
     missing: tuple[str, ...]
+    unit: str | None = None
+
+    def text(self, values: pa.Array) -> pa.Array:
+        return cells.without_unit(cells.as_text(values, self.missing), self.unit)
 
     def parse(self, text: pa.Array, found: str | None) -> pa.Array:
         if self.is_time:
@@ -125,7 +129,7 @@ def respelled(rows: pa.Table, spellings: Mapping[str, Spelling]) -> pa.Table:
     """Turns the text in columns of numbers or times into values."""
     names = matched(spellings, rows.schema.names)
     texts = {
-        name: cells.as_text(rows[found].combine_chunks(), spellings[name].missing)
+        name: spellings[name].text(rows[found].combine_chunks())
         for name, found in names.items()
         if is_text(rows[found].type) or pa.types.is_time(rows[found].type)
     }

@@ -203,6 +203,16 @@ def test_a_later_training_file_settles_an_earlier_one(tmp_path):
     assert set(eval_rows(tmp_path / "run")["day"].dt.month) == {1}
 
 
+def test_one_unit_after_varied_numbers_is_dropped_and_another_is_refused(tmp_path):
+    frame = pd.DataFrame({"x": [f"{i / 4} kg" for i in range(40)], "y": np.arange(40) / 4})
+    frame.loc[7, "x"] = "#DIV/0!"
+    prepare(write_job(tmp_path, frame, "y", frame))
+    rows = eval_rows(tmp_path / "run")
+    assert list(rows["x"].fillna(7 / 4)) == list(rows["y"])
+    with pytest.raises(DataError, match="'500 g' in column 'x' is not a number"):
+        prepare(write_job(tmp_path, frame, "y", frame.assign(x="500 g")))
+
+
 def test_a_late_point_between_semicolons_is_in_doubt(tmp_path):
     (tmp_path / "train.csv").write_text("x;y\n" + "7;3\n8;40\n9;500\n" * 20_000 + "1.250;3\n")
     with pytest.raises(DataError, match=r"line 60002: '1.250' .* decimal mark in doubt"):

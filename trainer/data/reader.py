@@ -91,8 +91,8 @@ def sample_columns(files: Iterable[Format], names: Sequence[str]) -> dict[str, p
         rows, size = rows + batch.num_rows, size + batch.nbytes
         if len(pieces) == len(set(names)) and (rows >= _SAMPLE_ROWS or size >= _SAMPLE_BYTES):
             break
-    found = empty | {name: pa.concat_arrays(parts) for name, parts in pieces.items()}
-    return {name: found[name][:_SAMPLE_ROWS] for name in names if name in found}
+    samples = empty | {name: pa.concat_arrays(parts) for name, parts in pieces.items()}
+    return {name: samples[name][:_SAMPLE_ROWS] for name in names if name in samples}
 
 
 def require_columns(file: Format, names: Iterable[str]) -> None:
@@ -113,7 +113,7 @@ def _all_cells(column: Column, files: Iterable[Format]) -> Iterator[spelling.Cel
     for file in files:
         for batch, place in file.read(Split()):
             for found in matched([column.name], batch.schema.names).values():
-                text = cells.as_text(decoded(batch.column(found)), column.missing)
+                text = column.spelling.text(decoded(batch.column(found)))
                 yield spelling.Cells(text, functools.partial(_in_file, file.path, place))
 
 
@@ -147,10 +147,10 @@ def _spellings(
         column, stored_as = by_name[name], samples[name].type
         is_dated = pa.types.is_timestamp(stored_as) or pa.types.is_date(stored_as)
         if column.kind == "timestamp" and not is_dated and not arrays.is_nested(stored_as):
-            text = cells.as_text(samples[name], column.missing)
+            text = column.spelling.text(samples[name])
             found[name] = _date_formats(column, text, first, files())
         elif column.kind == "number" and is_text(stored_as) and name not in first.typed_numbers:
-            numbers[name] = cells.as_text(samples[name], column.missing)
+            numbers[name] = column.spelling.text(samples[name])
     if first.options.decimal:
         return found | {name: [first.options.decimal] for name in numbers}
     marks = spelling.decimal_marks(
@@ -173,8 +173,8 @@ def with_spellings(
     found = _spellings(columns, samples, first, files)
     learnt = []
     for column in columns:
-        if len(candidates := found.get(column.name, ())) == 1:
-            text = pc.unique(cells.as_text(samples[column.name], column.missing)).drop_null()
+        if len(candidates := found.get(column.name, [])) == 1:
+            text = pc.unique(column.spelling.text(samples[column.name])).drop_null()
             # Training files that disagree with each other say nothing about the next file.
             if not column.spelling.parse(text, candidates[0]).null_count:
                 column = column.model_copy(update={"written_as": candidates[0]})
@@ -257,7 +257,7 @@ class Table:
     def _read_text(self, column: Column, values: pa.Array, raw: RawBatch) -> pa.Array:
         try:
             keeps_padding = column.is_key and not self.file.pads_cells
-            text = spelled(values) if keeps_padding else cells.as_text(values, column.missing)
+            text = spelled(values) if keeps_padding else column.spelling.text(values)
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
             raise DataError(
                 f"{self.file.path}: column {column.name!r} holds {values.type}, not a "

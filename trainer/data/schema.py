@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 import pydantic
 
 from serving import cells
+from serving.columns import is_text
 from serving.spelling import Spelling
 from trainer.data import arrays
 from trainer.job import Kind, ReadOptions, Section, Task
@@ -27,12 +28,13 @@ class Column(Section):
     missing: tuple[str, ...] = ()
     shape: tuple[int, ...] = ()  # Of one row's array.
     written_as: str | None = None  # The training data's decimal mark or date format.
+    unit: str | None = None  # What followed each of its numbers.
     is_id: bool = False  # Ids that differ in letter case are different ids.
     is_key: bool = False  # Copied as it is, padding included.
 
     @property
     def spelling(self) -> Spelling:
-        return Spelling(self.kind == "timestamp", self.written_as, self.missing)
+        return Spelling(self.kind == "timestamp", self.written_as, self.missing, self.unit)
 
     @property
     def size(self) -> int:
@@ -115,6 +117,8 @@ def infer_kind(sample: pa.Array, options: ReadOptions) -> Kind:
     distinct = pc.unique(text)
     if not len(text) or pc.any(pc.match_substring_regex(distinct, _NOT_A_QUANTITY)).as_py():
         return "category"
+    if cells.common_unit(text[:5000]):
+        return "number"
     if any(_mostly(cells.parse_numbers(text[:5000], mark), text[:5000]) for mark in ".,"):
         return "number"
     truths = cells.parse_booleans(distinct)
@@ -146,7 +150,10 @@ def describe(name: str, kind: Kind, sample: pa.Array, extra_missing: Sequence[st
         shape = arrays.first_shape(name, sample)
         return Column(name=name, kind=kind, shape=shape, missing=extra_missing)
     if kind != "category":
-        return Column(name=name, kind=kind, missing=(*cells.MISSING_VALUE, *extra_missing))
+        missing = (*cells.MISSING_VALUE, *extra_missing)
+        has_text = kind == "number" and is_text(sample.type)
+        unit = cells.common_unit(cells.as_text(sample[:5000], missing)) if has_text else None
+        return Column(name=name, kind=kind, missing=missing, unit=unit)
     missing = (*cells.MISSING_TEXT, *extra_missing)
     text = cells.as_text(sample, missing)
     others = [value for value in pc.unique(text).drop_null()[:1000].to_pylist() if value != "NA"]

@@ -73,6 +73,8 @@ def number_from_text(text: tf.Tensor, column: Column) -> tf.Tensor:
     """A mark that may part thousands is read as the training data meant it."""
     text = tf.strings.strip(text)
     text = tf.where(_one_of(text, ("", *column.missing)), "nan", text)
+    if column.unit:
+        text = tf.strings.regex_replace(text, rf"\pZ*{column.unit}$", "")
     if mark := column.written_as:
         thousands = "." if mark == "," else ","
         grouped = tf.strings.regex_full_match(text, cells.grouped_pattern(mark))

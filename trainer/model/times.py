@@ -1,6 +1,5 @@
 """Parses times with standard ops, which is all that TF Serving has."""
 
-import calendar
 import re
 from collections.abc import Sequence
 
@@ -29,7 +28,7 @@ def _civil_seconds(fields: Sequence[tf.Tensor]) -> tf.Tensor:
     """Seconds since 1970, or NaN for a day or an hour that does not exist."""
     year, month, day, hour, minute, second = fields
     is_leap = tf.equal(year % 4, 0) & (tf.not_equal(year % 100, 0) | tf.equal(year % 400, 0))
-    lengths = tf.constant([*calendar.mdays, 0], tf.float64)
+    lengths = tf.constant([0, 31, 28, 31, 30, 31, 30, 31, 31, 30, 31, 30, 31, 0], tf.float64)
     last_day = tf.gather(lengths, tf.cast(tf.minimum(month, 13), tf.int32))
     last_day += tf.cast(is_leap & tf.equal(month, 2), tf.float64)
     exists = (day >= 1) & (day <= last_day) & (hour < 24) & (minute < 60) & (second < 62)
