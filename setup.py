@@ -78,5 +78,5 @@ setup(
         "wrapt>=1.11,<2",
     ],
     extras_require=EXTRAS | {"all": sorted({item for extra in EXTRAS.values() for item in extra})},
-    entry_points={"console_scripts": ["estrata = trainer.cli:main"]},
+    entry_points={"console_scripts": ["estrata = trainer.commands.__main__:main"]},
 )

@@ -13,7 +13,7 @@ import psutil
 from benchmarks.common import interleaved, print_table
 from benchmarks.estimators import fresh_model_dir
 from benchmarks.training import set_up
-from estrata.launcher import Layout, launch
+from estrata.engines.local import Layout, launch
 from tests.draws import population
 from tests.support import estrata
 from trainer.evaluation.metrics import headline

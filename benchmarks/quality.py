@@ -8,8 +8,8 @@ import numpy as np
 from benchmarks.common import HERE, measure, peer_python, print_table, seconds
 from tests.draws import population
 from tests.support import estrata, public_job
-from tests.test_prepare import shard_records
-from trainer.data.statistics import derive_quantities, encode
+from tests.trainer.data.test_prepare import shard_records
+from trainer.data.stored import derive_quantities, encode
 from trainer.evaluation.metrics import headline
 
 

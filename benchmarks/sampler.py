@@ -14,7 +14,7 @@ from tests.support import prepare
 from trainer.data.manifest import Prepared, read_parquet
 from trainer.data.pipelines import ReadTable, pipeline_options
 from trainer.data.sampler import StratifiedSample
-from trainer.data.strata import Pilot
+from trainer.data.sampling.strata import Pilot
 from trainer.job import load_job
 
 COPIES = 24

@@ -15,7 +15,7 @@ from benchmarks.estimators import fresh_model_dir
 from examples.flights import write_demo
 from tests.support import estrata
 from trainer.data.manifest import Prepared
-from trainer.data.statistics import record_type
+from trainer.data.stored import record_type
 from trainer.job import load_job
 from trainer.model.encoding import Columns, Encoder
 from trainer.model.heads import Head

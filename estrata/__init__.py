@@ -31,10 +31,11 @@ def train_and_evaluate(
         The final metrics and each exporter's result, on the chief and the evaluator.
         Workers and parameter servers return `(None, [])` as soon as training is over.
     """
-    from estrata import reports, roles  # Imports TensorFlow, which `import estrata` must not.
+    from estrata import reports
+    from estrata.roles import play  # Imports TensorFlow, which `import estrata` must not.
 
     try:
-        return roles.play(estimator, train_spec, eval_spec)
+        return play.play(estimator, train_spec, eval_spec)
     except Exception as error:
         reports.report_failure(error)
         raise

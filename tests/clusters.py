@@ -9,10 +9,10 @@ from pathlib import Path
 
 import tensorflow as tf
 
-from estrata.launcher import reserved_port
+from estrata.engines.local import reserved_port
 from tests.support import wait_for
 
-SCENARIO = Path(__file__).with_name("scenario.py")
+SCENARIO = Path(__file__).parent / "scripts/scenario.py"
 PS_ROLES = ("chief", "worker-0", "ps-0")
 RING_ROLES = ("chief", "worker-0")
 EAGER_EVALUATION = {"start_delay_secs": 0, "throttle_secs": 0}

@@ -6,10 +6,10 @@ import numpy as np
 import pyarrow as pa
 
 from tests.support import export_of
-from trainer.data.allocation import allocate
 from trainer.data.manifest import ROW_ID, STRATUM, Prepared, read_parquet
-from trainer.data.randomness import priorities
-from trainer.data.strata import Design
+from trainer.data.sampling.allocation import allocate
+from trainer.data.sampling.randomness import priorities
+from trainer.data.sampling.strata import Design
 from trainer.evaluation import metrics
 from trainer.evaluation.estimates import Sample
 from trainer.evaluation.scoring import outcomes_of

@@ -14,11 +14,11 @@ import pytest
 import yaml
 
 from trainer.data.manifest import Prepared, read_parquet
-from trainer.folder import JobFolder
 from trainer.job import load_job
+from trainer.runs.folder import JobFolder
 
 ROOT = Path(__file__).parent.parent
-ESTRATA = [sys.executable, "-m", "trainer.cli"]
+ESTRATA = [sys.executable, "-m", "trainer.commands"]
 ADULT_COLUMNS = [
     "age",
     "workclass",

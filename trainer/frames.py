@@ -14,21 +14,22 @@ import pyarrow as pa
 
 from estrata import storage
 from estrata.engines import Engine
+from estrata.engines.local import Layout
 from estrata.errors import FolderInUseError
-from estrata.launcher import Layout
 from serving.columns import from_frame
-from trainer.data import arrays, reader
-from trainer.data.files import find_files
-from trainer.data.formats import Split
+from trainer.data.files import reader
+from trainer.data.files.finding import find_files
+from trainer.data.files.formats import Split
 from trainer.data.manifest import write_parquet
-from trainer.data.provenance import MANIFEST
+from trainer.data.preparation.provenance import MANIFEST
 from trainer.errors import DataError, JobError
-from trainer.folder import owning
-from trainer.honoured import idle_in_training, refuse_idle
 from trainer.job import ReadOptions, validate
-from trainer.recognition import SETTINGS, stored_json
-from trainer.run import run_job
-from trainer.written import Written, is_plain_file
+from trainer.kinds import array
+from trainer.runs.folder import owning
+from trainer.runs.honoured import idle_in_training, refuse_idle
+from trainer.runs.recognition import SETTINGS, stored_json
+from trainer.runs.run import run_job
+from trainer.runs.written import Written, is_plain_file
 
 
 def _engine_of(data: Any) -> str:
@@ -43,7 +44,7 @@ def _write_ray_batch(batch: Mapping[str, np.ndarray], folder: str) -> dict[str, 
         columns[name] = (
             from_frame(pd.DataFrame({name: values}))[name]
             if is_uneven
-            else arrays.from_numpy(values)
+            else array.from_numpy(values)
         )
     path = os.path.join(folder, f"{uuid.uuid4().hex}.parquet")
     write_parquet(path, pa.table(columns))
@@ -73,7 +74,7 @@ def _digest(paths: Sequence[str]) -> str:
         for batch, _ in reader.open_file(path, ReadOptions()).read(Split()):
             cells = {
                 name: [zlib.crc32(repr(cell).encode()) for cell in column.to_pylist()]
-                if arrays.is_nested(column.type)
+                if array.is_nested(column.type)
                 else column.cast(pa.string()).to_pandas()
                 for name, column in sorted(
                     zip(batch.schema.names, batch.columns, strict=True), key=lambda pair: pair[0]

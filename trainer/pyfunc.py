@@ -13,7 +13,7 @@ from estrata import storage
 from serving.columns import from_frame
 from serving.saved_model import SavedModel
 from serving.spelling import respelled
-from trainer.predict import export_schema, output_columns, output_names
+from trainer.prediction.predict import export_schema, output_columns, output_names
 
 
 class _Model:

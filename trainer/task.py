@@ -14,12 +14,12 @@ import estrata
 from estrata.errors import EstrataError
 from estrata.reports import report_failure
 from estrata.startup import collect_garbage_less
-from trainer import replica
 from trainer.data.manifest import Prepared
 from trainer.errors import JobError, disk_full, explain
-from trainer.folder import JobFolder, await_preparation, read_result, require_result
 from trainer.job import Job, load_job, setting_named
-from trainer.tracking import Tracker
+from trainer.runs import replica
+from trainer.runs.folder import JobFolder, await_preparation, read_result, require_result
+from trainer.runs.tracking import Tracker
 
 
 def train(job: Job, job_dir: str) -> None:

@@ -9,12 +9,11 @@ import tempfile
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from estrata import launcher
-from estrata.engines import functions
+from estrata.engines import functions, local
+from estrata.engines.local import MAX_RESTARTS, Layout
 from estrata.engines.slots import Work, raise_failure
 from estrata.errors import EstrataError
 from estrata.extras import require
-from estrata.launcher import MAX_RESTARTS, Layout
 
 _PACKAGES = {"spark": "pyspark", "ray": "ray"}
 
@@ -67,9 +66,9 @@ class Engine:
         on_event: Callable[[str], None] = lambda message: None,
         on_chief_output: Callable[[str], None] | None = None,
     ) -> None:
-        """Runs a command once per role, as `launcher.launch` does."""
+        """Runs a command once per role, as `local.launch` does."""
         if self.name == "local":
-            launcher.launch(
+            local.launch(
                 command, layout, log_dir, max_restarts, on_start, on_tick, on_event, on_chief_output
             )
             return

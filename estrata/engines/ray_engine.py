@@ -19,10 +19,10 @@ from ray.train.collective import broadcast_from_rank_zero
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from estrata import storage
+from estrata.coordination.ledger import Ledger
 from estrata.engines.slots import Report, Work, play_slot, ticking, too_few_slots
 from estrata.environment import variables
 from estrata.errors import EstrataError
-from estrata.ledger import Ledger
 
 _GATHER_SECS = 900
 _ledger = functools.cache(Ledger)  # It remembers which records it has read.

@@ -15,11 +15,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from estrata import storage
+from estrata.coordination.ledger import MODEL_DIR_NOTE
 from estrata.engines import functions
+from estrata.engines.local import Layout, RoleFailedError, Supervisor, reserved_port
+from estrata.engines.processes import Child
 from estrata.errors import EstrataError
-from estrata.launcher import Layout, RoleFailedError, Supervisor, reserved_port
-from estrata.ledger import MODEL_DIR_NOTE
-from estrata.processes import Child
 
 T = TypeVar("T")
 Report = dict[str, Any]

@@ -9,7 +9,7 @@ import pydantic
 
 from estrata import storage
 from trainer.data.schema import Schema
-from trainer.data.statistics import Statistics
+from trainer.data.stored import Statistics
 from trainer.errors import JobError
 from trainer.job import Section
 

@@ -15,9 +15,9 @@ from apache_beam.options.pipeline_options import DirectOptions, PipelineOptions,
 
 from estrata import storage
 from estrata.errors import EstrataError
-from trainer.data import formats, reader
-from trainer.data.files import find_files
-from trainer.data.formats import Split
+from trainer.data.files import formats, reader
+from trainer.data.files.finding import find_files
+from trainer.data.files.formats import Split
 from trainer.data.manifest import ROW_ID
 from trainer.data.schema import describe, infer_kind
 from trainer.errors import DataError, JobError, disk_full

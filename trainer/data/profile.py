@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from serving import cells
 from trainer.data.schema import Schema
-from trainer.data.statistics import as_floats
+from trainer.data.stored import as_floats
 
 _BINS = 10
 

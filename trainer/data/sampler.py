@@ -15,9 +15,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from trainer.data.allocation import Floats, allocate, ideal_sizes
 from trainer.data.manifest import ROW_ID, STRATUM, WEIGHT
-from trainer.data.randomness import priorities
+from trainer.data.sampling.allocation import Floats, allocate, ideal_sizes
+from trainer.data.sampling.randomness import priorities
 
 _PRIORITY = "__priority__"
 

@@ -11,8 +11,8 @@ import pydantic
 from serving import cells
 from serving.columns import is_text
 from serving.spelling import Spelling
-from trainer.data import arrays
 from trainer.job import Kind, ReadOptions, Section, Task
+from trainer.kinds import array
 
 # Above this share of readable cells, the others are mistakes to report, not categories.
 _MOSTLY = 0.9
@@ -105,7 +105,7 @@ def _mostly(parsed: pa.Array, text: pa.Array) -> bool:
 
 def infer_kind(sample: pa.Array, options: ReadOptions) -> Kind:
     kind = sample.type
-    if arrays.holds_arrays(sample):
+    if array.holds_arrays(sample):
         return "array"
     if pa.types.is_boolean(kind):
         return "boolean"
@@ -147,7 +147,7 @@ def describe(name: str, kind: Kind, sample: pa.Array, extra_missing: Sequence[st
     """Settles which spellings mean "missing" in a column."""
     extra_missing = (*extra_missing, *filter(None, map(other_spelling, extra_missing)))
     if kind == "array":
-        shape = arrays.first_shape(name, sample)
+        shape = array.first_shape(name, sample)
         return Column(name=name, kind=kind, shape=shape, missing=extra_missing)
     if kind != "category":
         missing = (*cells.MISSING_VALUE, *extra_missing)

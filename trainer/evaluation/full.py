@@ -13,12 +13,12 @@ from estrata.errors import EstrataError
 from serving.batch import Predict
 from trainer.data import pipelines
 from trainer.data.manifest import FORMAT, Manifest, Prepared, read_parquet
-from trainer.data.strata import slice_values
+from trainer.data.sampling.strata import slice_values
 from trainer.evaluation.estimates import FEWEST_ROWS_TO_JUDGE
 from trainer.evaluation.scoring import as_outcomes
 from trainer.evaluation.totals import totals_of
-from trainer.folder import owning
-from trainer.recognition import FULL_RESULT
+from trainer.runs.folder import owning
+from trainer.runs.recognition import FULL_RESULT
 
 # Totals by (column, value); the whole set's and the baseline's have keys of their own.
 Totals = dict[tuple[str, ...], Any]

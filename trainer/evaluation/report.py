@@ -9,14 +9,14 @@ import jinja2
 import numpy as np
 
 from estrata import storage
-from estrata.ledger import Ledger
+from estrata.coordination.ledger import Ledger
+from trainer.commands.terminal import number
 from trainer.data.manifest import Manifest
 from trainer.evaluation import plots
 from trainer.evaluation.estimates import Sample
 from trainer.evaluation.metrics import Outcomes
-from trainer.recognition import REPORT
-from trainer.terminal import number
-from trainer.written import is_plain_file
+from trainer.runs.recognition import REPORT
+from trainer.runs.written import is_plain_file
 
 _PLOTTED_OUTPUTS = 6
 

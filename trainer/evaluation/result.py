@@ -9,14 +9,14 @@ import pyarrow as pa
 from estrata import storage
 from trainer.data.manifest import FORMAT, Manifest, Prepared, read_parquet
 from trainer.data.profile import drift
-from trainer.data.strata import slice_values
+from trainer.data.sampling.strata import slice_values
 from trainer.errors import JobError
 from trainer.evaluation.estimates import as_json
 from trainer.evaluation.metrics import Outcomes
 from trainer.evaluation.report import write_report
 from trainer.evaluation.scoring import design_of, outcomes_of
 from trainer.job import Job
-from trainer.recognition import REPORT, RESULT, is_report
+from trainer.runs.recognition import REPORT, RESULT, is_report
 
 
 def summarise(job: Job, manifest: Manifest, sample: pa.Table, outcomes: Outcomes) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from trainer.data.manifest import STRATUM, WEIGHT, Prepared, read_parquet
 from trainer.data.schema import Schema
-from trainer.data.statistics import label_matrix
+from trainer.data.stored import label_matrix
 from trainer.errors import JobError
 from trainer.evaluation.estimates import Estimate, Sample
 from trainer.evaluation.metrics import LOWER_IS_BETTER, Outcomes

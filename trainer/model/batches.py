@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from estrata import storage
 from trainer.data.manifest import Manifest, Prepared
-from trainer.data.statistics import record_type
+from trainer.data.stored import record_type
 from trainer.model.plan import Plan
 
 _WINDOW_BYTES = 32 << 20

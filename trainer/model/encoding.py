@@ -10,9 +10,9 @@ import numpy as np
 import tensorflow as tf
 
 from serving import cells, spelling
-from trainer.data import statistics as stats
+from trainer.data import stored as stats
 from trainer.data.schema import Column, Schema
-from trainer.model import times
+from trainer.kinds import time_graph
 
 # Standardised values grow only logarithmically past this, so one wild value cannot swamp a row.
 _LINEAR_RANGE = 8.0
@@ -86,7 +86,7 @@ def number_from_text(text: tf.Tensor, column: Column) -> tf.Tensor:
 
 def _seconds(text: tf.Tensor, column: Column) -> tf.Tensor:
     text = tf.strings.strip(text)
-    seconds = times.seconds(text, column.written_as)
+    seconds = time_graph.seconds(text, column.written_as)
     missing = _one_of(text, ("", *column.missing))
     message = f"{column.name} takes ISO 8601 times, such as 2024-03-01T14:30:00, not"
     seconds = _checked(seconds, missing | ~tf.math.is_nan(seconds), text, message)

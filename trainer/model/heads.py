@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from trainer.data.schema import Schema
-from trainer.data.statistics import Statistics
+from trainer.data.stored import Statistics
 from trainer.evaluation.metrics import SMALLEST_PROBABILITY
 
 _AUC_BINS = 16_384

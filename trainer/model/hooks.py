@@ -8,8 +8,8 @@ import numpy as np
 import tensorflow as tf
 
 from estrata import storage
+from estrata.coordination.ledger import Ledger
 from estrata.errors import EstrataError
-from estrata.ledger import Ledger
 from trainer.model.plan import Plan
 
 CHOOSE_WEIGHTS, REMEMBER_BEST = "choose_weights", "remember_best"

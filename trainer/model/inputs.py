@@ -8,9 +8,9 @@ import pyarrow as pa
 import tensorflow as tf
 
 from estrata import storage
-from estrata.inputs import ResumePoint
+from estrata.training.inputs import ResumePoint
 from serving.columns import as_input
-from trainer.data import statistics as stats
+from trainer.data import stored as stats
 from trainer.data.manifest import WEIGHT, Manifest, Prepared, read_parquet
 from trainer.data.schema import Schema
 from trainer.model.batches import Batches, Share

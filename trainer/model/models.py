@@ -11,8 +11,8 @@ import numpy as np
 import tensorflow as tf
 
 from estrata import storage
-from estrata.inputs import call_with_accepted
-from trainer.data import statistics as stats
+from estrata.training.inputs import call_with_accepted
+from trainer.data import stored as stats
 from trainer.data.manifest import Manifest, Prepared
 from trainer.errors import JobError
 from trainer.job import Job

@@ -12,18 +12,18 @@ import distributed
 
 from estrata import storage
 from estrata.errors import EstrataError
-from trainer import terminal
-from trainer.data import provenance
-from trainer.data.files import find_files
+from trainer.commands import terminal
+from trainer.data.files.finding import find_files
+from trainer.data.preparation import provenance
 from trainer.data.schema import Schema
 from trainer.errors import JobError
-from trainer.folder import owning
-from trainer.honoured import idle_in_search, refuse_idle
 from trainer.job import Job
-from trainer.recognition import MODEL_FILES, REPORT, RESULT, SEARCH_INDEX
+from trainer.prediction.routing import outcome_of, read_index
+from trainer.runs.folder import owning
+from trainer.runs.honoured import idle_in_search, refuse_idle
+from trainer.runs.recognition import MODEL_FILES, REPORT, RESULT, SEARCH_INDEX
+from trainer.runs.written import Written
 from trainer.search import results, staging
-from trainer.search.routing import outcome_of, read_index
-from trainer.written import Written
 
 _WORKER_SECS = 300
 _LINE_SECS = 5

@@ -15,7 +15,7 @@ import scipy.stats
 import tensorflow as tf
 
 from estrata import storage
-from trainer.data import statistics as stats
+from trainer.data import stored as stats
 from trainer.data.manifest import FORMAT, read_parquet
 from trainer.data.schema import Schema
 from trainer.errors import DataError
@@ -26,7 +26,7 @@ from trainer.job import Job
 from trainer.model import export
 from trainer.model.encoding import from_raw
 from trainer.model.heads import Head
-from trainer.recognition import named
+from trainer.runs.recognition import named
 from trainer.search import ensemble
 from trainer.search.ensemble import Settings
 

@@ -11,12 +11,12 @@ import pyarrow as pa
 
 from estrata import storage
 from estrata.errors import EstrataError
-from trainer import terminal
+from trainer.commands import terminal
 from trainer.evaluation import plots
 from trainer.evaluation.report import render
-from trainer.recognition import REPORT
+from trainer.runs.recognition import REPORT
+from trainer.runs.written import Written
 from trainer.search.staging import Index, folder_of
-from trainer.written import Written
 
 _SETTINGS = ["layers", "width", "learning_rate", "activation", "batch_size"]
 _LISTED_ROWS = 300
@@ -123,7 +123,7 @@ def _maps(index: Index, keys: pd.DataFrame, measures: pd.DataFrame, metric: str)
 def write_results(
     written: Written, drafts: str, index: Index, outcomes: Sequence[dict[str, Any]]
 ) -> None:
-    from trainer.predict import write_output
+    from trainer.prediction.predict import write_output
 
     job_dir, keys = written.folder, _keys(index)
     measures = _measures(index, job_dir, outcomes)

@@ -14,18 +14,19 @@ import pyarrow.compute as pc
 
 from estrata import storage
 from serving import cells
-from trainer.data import provenance, reader
-from trainer.data.inference import (
+from trainer.data.files import reader
+from trainer.data.manifest import FORMAT, Source, write_parquet
+from trainer.data.preparation import provenance
+from trainer.data.preparation.inference import (
     classes_are_a_guess,
     infer_schema,
     numbers_name_classes,
     read_options,
 )
-from trainer.data.limits import MAX_CLASSES
-from trainer.data.manifest import FORMAT, Source, write_parquet
 from trainer.data.schema import Column, Schema, describe, infer_kind
 from trainer.errors import DataError, JobError
 from trainer.job import Job, Section
+from trainer.limits import MAX_CLASSES
 
 Key = tuple[str | None, ...]
 _BUFFER_BYTES = 256 << 20

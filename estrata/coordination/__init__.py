@@ -1,0 +1,1 @@
+"""What roles tell each other, through small files in the model folder."""

@@ -1,0 +1,99 @@
+"""Finding checkpoints, and keeping one alive while it is read."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from estrata import paths, storage
+from estrata.coordination.ledger import Ending, Ledger
+
+
+class Checkpoint(NamedTuple):
+    path: str
+    global_step: int
+
+
+def read_state(model_dir: str) -> Any:
+    """The `checkpoint` file, or None if it is absent or damaged."""
+    try:
+        return tf.train.get_checkpoint_state(paths.literal(model_dir))
+    except ValueError:
+        return None
+
+
+def located(path: str, folder: str) -> str:
+    """Prefers the folder's own copy of a checkpoint, since the folder may have been moved."""
+    own = os.path.join(folder, os.path.basename(path))
+    return own if own == path or storage.exists(f"{own}.index") else path
+
+
+def saved_steps(model_dir: str) -> list[int]:
+    names = storage.list_folder(model_dir)
+    found = [re.fullmatch(r"model\.ckpt-([0-9]+)\.index", name) for name in names]
+    return sorted(int(match[1]) for match in found if match)
+
+
+def _file_names(checkpoint: Checkpoint) -> list[str]:
+    folder, prefix = os.path.split(checkpoint.path)
+    shard = re.compile(re.escape(prefix) + r"\.data-\d{5}-of-\d{5}")
+    return [*filter(shard.fullmatch, storage.list_folder(folder)), f"{prefix}.index"]
+
+
+def size(checkpoint: Checkpoint) -> int:
+    folder = os.path.dirname(checkpoint.path)
+    return sum(storage.stat(os.path.join(folder, name)).size for name in _file_names(checkpoint))
+
+
+def latest(model_dir: str) -> Checkpoint | None:
+    """The newest checkpoint, with the step in its name: workers move the variable on mid-save."""
+    # A chief that keeps one checkpoint may replace it between the two reads.
+    for _ in range(3):
+        state = read_state(model_dir)
+        if state is None:
+            return None
+        path = located(state.model_checkpoint_path, paths.literal(model_dir))
+        if storage.exists(f"{path}.index"):
+            suffix = path.rpartition("-")[2]
+            step = suffix if suffix.isdigit() else tf.train.load_variable(path, "global_step")
+            return Checkpoint(path, int(step))
+    return None
+
+
+def standing_ending(ledger: Ledger, max_steps: int | None) -> Ending | None:
+    """The recorded ending, unless the checkpoints have changed or more steps are now asked for."""
+    ending = ledger.ending()
+    if ending is None:
+        return None
+    if max_steps != ending.max_steps and (max_steps is None or max_steps > ending.global_step):
+        return None
+    checkpoint = latest(ledger.model_dir)
+    if checkpoint is None or checkpoint.global_step != ending.global_step:
+        return None
+    if ending.checkpoint_bytes in (None, size(checkpoint)):
+        return ending
+    # The checkpoint is damaged, which matters only if an export has yet to be made from it.
+    exports = [path for path in ledger.conclusion(ending.global_step).values() if path]
+    exported = [storage.exists(os.path.join(ledger.model_dir, path)) for path in exports]
+    return ending if exported and all(exported) else None
+
+
+@contextlib.contextmanager
+def pinned(checkpoint: Checkpoint, scratch: str) -> Iterator[Checkpoint | None]:
+    """Yields a private copy that the chief will not delete, or None if it already has."""
+    folder, prefix = os.path.split(checkpoint.path)
+    copies = os.path.join(scratch, "pinned")
+    try:
+        try:
+            # The saver deletes the index first, so once that is copied the rest was whole.
+            for name in _file_names(checkpoint):
+                storage.copy(os.path.join(folder, name), os.path.join(copies, name))
+        except FileNotFoundError:
+            yield None
+        else:
+            yield checkpoint._replace(path=os.path.join(paths.literal(copies), prefix))
+    finally:
+        storage.remove(copies)

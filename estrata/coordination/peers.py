@@ -1,0 +1,121 @@
+"""The other roles of this run, bounded waits for them, and SIGTERM."""
+
+import contextlib
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import NoReturn
+
+from estrata.cluster import CHIEF, EVALUATOR, Cluster, Role
+from estrata.coordination.presence import Member, Presence
+from estrata.errors import EXIT_INTERRUPTED, FolderInUseError, MissingRoleError, PeerFailedError
+
+
+class Peers:
+    def __init__(self, presence: Presence, cluster: Cluster, model_dir: str) -> None:
+        self.presence, self.cluster, self.model_dir = presence, cluster, model_dir
+        self.timing = presence.timing
+
+    def _of_this_run(self, role: Role) -> list[Member]:
+        members = self.presence.members(str(role))
+        # Vertex AI may tell a lone primary nothing about the cluster that its evaluator sees.
+        lone = self.cluster.role.type == EVALUATOR and len(self.cluster.addresses) == 1
+        if lone or not self.cluster.addresses:
+            return [
+                m
+                for m in members
+                if m.state["cluster"] == self.cluster.fingerprint or m.state["lone"]
+            ]
+        return [m for m in members if m.state["cluster"] == self.cluster.fingerprint]
+
+    def live(self, role: Role) -> Member | None:
+        alive = [member for member in self._of_this_run(role) if member.status == "alive"]
+        if role.is_chief:
+            alive = [member for member in alive if "term" in member.state]
+        return max(alive, key=lambda member: (member.state.get("term", 0), member.id), default=None)
+
+    def may_be_alive(self, role: Role) -> bool:
+        return any(member.status != "dead" for member in self._of_this_run(role))
+
+    def has_come(self, role: Role) -> bool:
+        return any(member.current for member in self._of_this_run(role))
+
+    def raise_failures(self) -> None:
+        """Ends this role if one that the job needs has reported an error."""
+        for member in self.presence.members():
+            ours = member.state["cluster"] == self.cluster.fingerprint
+            if ours and member.current and "failed" in member.state and member.name != EVALUATOR:
+                raise PeerFailedError(f"{member.name} failed with {member.state['failed']}")
+        if not self.cluster.role.is_chief and self.live(Role(CHIEF)) is None:
+            for member in self.presence.members(CHIEF):
+                if member.status == "alive" and "term" in member.state:
+                    raise FolderInUseError(f"A run on other addresses is using {self.model_dir}.")
+
+    def missing_error(self, roles: Sequence[Role], purpose: str) -> MissingRoleError:
+        return MissingRoleError(
+            f"{self.cluster.role} waited {self.timing.wait:g} s for {', '.join(map(str, roles))} "
+            f"{purpose}. Check that it is running with the same model_dir ({self.model_dir}); "
+            "ESTRATA_WAIT_SECS sets the limit."
+        )
+
+    def wait(
+        self,
+        missing: Callable[[], Sequence[Role]],
+        purpose: str,
+        progress: Callable[[], object] = lambda: None,
+    ) -> None:
+        """Waits until no role is missing. The limit starts again whenever `progress` changes."""
+        since, seen = time.monotonic(), progress()
+        while roles := missing():
+            self.raise_failures()
+            if (now := progress()) != seen:
+                since, seen = time.monotonic(), now
+            if time.monotonic() - since > self.timing.wait:
+                raise self.missing_error(roles, purpose)
+            time.sleep(self.timing.poll)
+
+    def follow_chief(self, done: Callable[[Member | None], bool]) -> None:
+        """Waits for `done`, for as long as there is a chief, whose own waits are bounded."""
+        chief = Role(CHIEF)
+        self.wait(
+            lambda: [] if done(self.live(chief)) else [chief],
+            "to start or come back",
+            lambda: self.live(chief) and time.monotonic(),
+        )
+
+
+def exit_now(message: str, code: int) -> NoReturn:
+    """Ends a process whose main thread is blocked inside TensorFlow, where no exception reaches."""
+    print(message, file=sys.stderr, flush=True)
+    os._exit(code)
+
+
+class Sigterm:
+    """Exits on SIGTERM, except while `deferred`: then it only notes it, so that a role can save."""
+
+    def __init__(self) -> None:
+        self.received = self.deferred = False
+
+    def _handle(self, *_: object) -> None:
+        self.received = True
+        if not self.deferred:
+            raise SystemExit(EXIT_INTERRUPTED)
+
+    def honour(self) -> None:
+        self.deferred = False
+        if self.received:
+            raise SystemExit(EXIT_INTERRUPTED)
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator["Sigterm"]:
+        if threading.current_thread() is not threading.main_thread():
+            yield self
+            return
+        previous = signal.signal(signal.SIGTERM, self._handle)
+        try:
+            yield self
+        finally:
+            signal.signal(signal.SIGTERM, previous or signal.SIG_DFL)

@@ -1,0 +1,186 @@
+"""Runs any `Exporter` so that each export happens once and appears whole, across restarts."""
+
+import copy
+import os
+import tempfile
+import time
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from estrata import storage
+from estrata.coordination.checkpoints import Checkpoint
+from estrata.coordination.ledger import Ending, Ledger
+
+_GRAPH_FILES = ("saved_model.pb", "saved_model.pbtxt")
+
+
+def is_whole(export_dir: str) -> bool:
+    return any(storage.exists(os.path.join(export_dir, name)) for name in _GRAPH_FILES)
+
+
+def publish(staged: str, target: str, by_copy: bool = False) -> None:
+    """Moves a SavedModel into place. Where that takes many copies, the graph file goes last."""
+    can_rename = storage.renames_atomically(staged) and storage.renames_atomically(target)
+    if can_rename and not by_copy and not storage.exists(target):
+        storage.make_folder(os.path.dirname(target))
+        os.rename(staged, target)
+        return
+    for name in sorted(storage.files_under(staged), key=lambda name: name in _GRAPH_FILES):
+        storage.copy(os.path.join(staged, name), os.path.join(target, name))
+    storage.remove(staged)
+
+
+class Exporters:
+    def __init__(
+        self,
+        estimator: tf.estimator.Estimator,
+        exporters: tuple[tf.estimator.Exporter, ...],
+        ledger: Ledger,
+        scratch: str,
+    ) -> None:
+        self._estimator, self._exporters = estimator, exporters
+        self._ledger, self._scratch = ledger, scratch
+
+    def _paths(self, exporter: tf.estimator.Exporter, global_step: int) -> list[str]:
+        versions = self._ledger.exports(exporter.name, global_step)
+        return [self._resolve(os.path.join(base, version)) for base, version in versions.items()]
+
+    def _resolve(self, path: str) -> str:
+        return path if storage.is_remote(path) else os.path.join(self._ledger.model_dir, path)
+
+    def _relative(self, path: str) -> str:
+        """Paths are stored relative to the model folder, so that it can be moved."""
+        inside = os.path.join(self._ledger.model_dir, "")
+        return path.removeprefix(inside) if path.startswith(inside) else storage.absolute(path)
+
+    def unconcluded(self, ending: Ending) -> list[tf.estimator.Exporter]:
+        """The exporters that have not seen the final checkpoint, or whose last export is gone."""
+        concluded = self._ledger.conclusion(ending.global_step)
+
+        def is_concluded(exporter: tf.estimator.Exporter) -> bool:
+            if exporter.name not in concluded:
+                return False
+            if (result := concluded[exporter.name]) and not storage.exists(self._resolve(result)):
+                return False
+            last_step = self._ledger.exported_steps(exporter.name)[-1:]
+            return all(is_whole(path) for step in last_step for path in self._paths(exporter, step))
+
+        return [exporter for exporter in self._exporters if not is_concluded(exporter)]
+
+    def results(self, ending: Ending) -> list[bytes | None]:
+        concluded = self._ledger.conclusion(ending.global_step)
+        paths = [concluded[exporter.name] for exporter in self._exporters]
+        return [path and self._resolve(path).encode() for path in paths]
+
+    def run(self, checkpoint: Checkpoint, metrics: dict[str, Any]) -> None:
+        for exporter in self._exporters:
+            self._run(exporter, checkpoint, metrics, ending=None)
+
+    def conclude(self, checkpoint: Checkpoint, metrics: dict[str, Any], ending: Ending) -> None:
+        results = self._ledger.conclusion(ending.global_step)
+        for exporter in self.unconcluded(ending):
+            result = self._run(exporter, checkpoint, metrics, ending)
+            # BestExporter returns None for a checkpoint that it had exported before the end.
+            result = result or next(iter(self._paths(exporter, ending.global_step)), None)
+            path = os.fsdecode(result) if isinstance(result, bytes | str | os.PathLike) else ""
+            results[exporter.name] = self._relative(path) if path and storage.exists(path) else None
+            self._ledger.record_conclusion(ending.global_step, results)
+
+    def _run(
+        self,
+        exporter: tf.estimator.Exporter,
+        checkpoint: Checkpoint,
+        metrics: dict[str, Any],
+        ending: Ending | None,
+    ) -> Any:
+        self._drop_unfinished(exporter)
+        if isinstance(exporter, tf.estimator.BestExporter):
+            self._remind_of_best(exporter)
+        estimator = copy.copy(self._estimator)
+        for method in ("export_saved_model", "experimental_export_all_saved_models"):
+            stock = getattr(self._estimator, method)
+            setattr(estimator, method, self._once(stock, exporter, checkpoint.global_step, ending))
+        result = exporter.export(
+            estimator=estimator,
+            export_path=os.path.join(self._ledger.model_dir, "export", exporter.name),
+            checkpoint_path=checkpoint.path,
+            eval_result=metrics,
+            is_the_final_export=ending is not None,
+        )
+        self._drop_unfinished(exporter)  # It may have moved its export elsewhere.
+        return result
+
+    def _drop_unfinished(self, exporter: tf.estimator.Exporter) -> None:
+        """Removes what a killed process had copied of its export, and the record of it."""
+        for step in self._ledger.exported_steps(exporter.name)[-1:]:
+            broken = [path for path in self._paths(exporter, step) if not is_whole(path)]
+            for path in broken:
+                self._remove_own_files(exporter, path)
+            if broken and len(broken) == len(self._paths(exporter, step)):
+                self._ledger.forget_exports(exporter.name, step)
+
+    def _remove_own_files(self, exporter: tf.estimator.Exporter, export_dir: str) -> None:
+        def is_unchanged(name: str, size: int) -> bool:
+            path = os.path.join(export_dir, name)
+            return not storage.exists(path) or storage.stat(path).size == size
+
+        sizes = self._ledger.export_contents(exporter.name).get(self._relative(export_dir), {})
+        storage.remove_files(export_dir, [n for n, size in sizes.items() if is_unchanged(n, size)])
+
+    def _record_contents(self, exporter: tf.estimator.Exporter, staged: str, target: str) -> None:
+        base = os.path.dirname(self._relative(target))
+        earlier = self._ledger.export_contents(exporter.name)
+        contents = {path: earlier[path] for path in earlier if os.path.dirname(path) != base}
+        contents[self._relative(target)] = {
+            name: storage.stat(os.path.join(staged, name)).size
+            for name in storage.files_under(staged)
+        }
+        self._ledger.record_export_contents(exporter.name, contents)
+
+    def _remind_of_best(self, exporter: tf.estimator.BestExporter) -> None:
+        """Shows it the best result so far, which may be from another process, exporting nothing."""
+        for step in reversed(self._ledger.exported_steps(exporter.name)):
+            best = self._ledger.evaluation(step)
+            if best and all(map(is_whole, self._paths(exporter, step))):
+                idle = copy.copy(self._estimator)
+                idle.export_saved_model = lambda *args, **kwargs: None
+                base = os.path.join(self._ledger.model_dir, "export", exporter.name)
+                # Not a subclass's own method, which may do more than export.
+                tf.estimator.BestExporter.export(exporter, idle, base, "", best, False)
+                return
+
+    def _stage(self) -> tempfile.TemporaryDirectory[str]:
+        """Estimator renames the folder that it exports, so that must be on a real disk."""
+        if not storage.renames_atomically(self._scratch):
+            return tempfile.TemporaryDirectory()
+        storage.make_folder(self._scratch)
+        return tempfile.TemporaryDirectory(dir=self._scratch, ignore_cleanup_errors=True)
+
+    def _once(
+        self,
+        stock_export: Callable[..., bytes],
+        exporter: tf.estimator.Exporter,
+        global_step: int,
+        ending: Ending | None,
+    ) -> Callable[..., bytes]:
+        def export(export_dir_base: str | bytes, *args: Any, **kwargs: Any) -> bytes:
+            base = os.fsdecode(export_dir_base)
+            versions = self._ledger.exports(exporter.name, global_step)
+            if self._relative(base) not in versions:
+                # Named from the ending, so two processes that both conclude agree on the name.
+                stamp = ending.time if ending else int(time.time())
+                taken = [int(name) for name in storage.list_folder(base) if name.isdecimal()]
+                versions[self._relative(base)] = str(max([stamp, *(v + 1 for v in taken)]))
+            target = os.path.join(base, versions[self._relative(base)])
+            if not is_whole(target):
+                with self._stage() as stage:
+                    staged = os.fsdecode(stock_export(stage, *args, **kwargs))
+                    self._record_contents(exporter, staged, target)
+                    self._ledger.record_exports(exporter.name, global_step, versions)
+                    if not is_whole(target):
+                        publish(staged, target)
+            return target.encode()
+
+        return export

@@ -1,0 +1,1 @@
+"""What the chief, workers, parameter servers and evaluator each do."""

@@ -1,0 +1,286 @@
+"""The chief: starts each attempt, saves, declares the ending, and sees the export through."""
+
+import os
+import re
+import threading
+import time
+import uuid
+from collections.abc import Callable
+
+from estrata import storage
+from estrata.cluster import EVALUATOR, PS, WORKER, Role
+from estrata.coordination import checkpoints, recovery
+from estrata.coordination.ledger import Ending, Ledger
+from estrata.coordination.peers import Peers, Sigterm
+from estrata.coordination.presence import Member
+from estrata.errors import EstrataError
+from estrata.evaluation.evaluator import Evaluations, Outcome
+from estrata.roles.attempts import GATHERING, STARTING, STOPPING, TRAINING, Attempt
+from estrata.training.inputs import ResumePoint, needs_sharding
+from estrata.training.loop import EXHAUSTED, INTERRUPTED, MAX_STEPS, STOPPED, Trainer
+from estrata.training.saving import Checkpointer
+
+_FRUITLESS_ATTEMPTS = 20
+
+
+def lead(trainer: Trainer, evaluations: Evaluations, peers: Peers, sigterm: Sigterm) -> Outcome:
+    ledger = Ledger(peers.model_dir)
+    delegation = _Delegation(evaluations, peers, ledger)
+    try:
+        recovery.fall_back_to_whole_checkpoint(peers.model_dir)
+        ending = checkpoints.standing_ending(ledger, trainer.spec.max_steps)
+        ending = ending or _train(trainer, peers, sigterm, ledger, delegation)
+        outcome = delegation.conclude(ending)
+    finally:
+        delegation.stop()
+    peers.presence.forget_the_dead()
+    for name in storage.list_folder(ledger.path("scratch")):
+        if re.fullmatch("[0-9a-f]{32}", name):  # One process's own, under a random name.
+            storage.remove(ledger.path("scratch", name))
+    storage.remove_if_empty(ledger.path("scratch"))
+    return outcome
+
+
+def _train(
+    trainer: Trainer, peers: Peers, sigterm: Sigterm, ledger: Ledger, delegation: "_Delegation"
+) -> Ending:
+    fingerprint = trainer.input.fingerprint
+    fruitless, last_start = 0, None
+    while fruitless < _FRUITLESS_ATTEMPTS:
+        attempt = _ChiefAttempt(trainer, peers, sigterm, delegation)
+        attempt.gather()
+        recovery.clear_cut_short_saves(ledger)
+        start = checkpoints.latest(peers.model_dir)
+        fruitless = fruitless + 1 if start == last_start else 0
+        last_start = start
+        reason = attempt.train_from(start, ledger, fingerprint)
+        if reason not in (None, INTERRUPTED):
+            final = checkpoints.latest(peers.model_dir)
+            assert final is not None and reason is not None
+            name = os.path.basename(final.path)
+            ending = Ending(
+                final.global_step,
+                name,
+                reason,
+                trainer.spec.max_steps,
+                checkpoint_bytes=checkpoints.size(final),
+            )
+            ledger.record_ending(ending)
+            peers.presence.announce(ended=True)
+            sigterm.honour()
+            return ending
+        sigterm.honour()
+        if delegation.error:
+            raise delegation.error
+        if peers.cluster.uses_all_reduce:
+            attempt.restart([])
+    raise EstrataError(
+        f"Training lost its connection to a ps {fruitless} times without reaching a checkpoint."
+    )
+
+
+class _ChiefAttempt(Attempt):
+    def __init__(
+        self, trainer: Trainer, peers: Peers, sigterm: Sigterm, delegation: "_Delegation"
+    ) -> None:
+        super().__init__(trainer, peers, sigterm, uuid.uuid4().hex)
+        self._delegation = delegation
+        self._workers = self.cluster.roles(WORKER)
+        self._essential: dict[Role, str] = {}
+        self._positions: list[int] = []
+
+    def _joined(self, role: Role) -> Member | None:
+        member = self.peers.live(role)
+        return member if member and member.state.get("attempt") == self.name else None
+
+    def gather(self) -> None:
+        """Waits until every trainer and ps has left earlier attempts and joined this one."""
+        self.peers.presence.announce(attempt=self.name, phase=GATHERING)
+        roles = [*self._workers, *self.cluster.roles(PS)]
+        self._members: dict[Role, Member] = {}
+
+        def missing() -> list[Role]:
+            joined = {role: self._joined(role) for role in roles}
+            self._members = {role: member for role, member in joined.items() if member}
+            return [role for role in roles if role not in self._members]
+
+        self.peers.wait(missing, "to join")
+        essential = self.cluster.roles(PS) or self._workers
+        self._essential = {role: self._members[role].id for role in essential}
+
+    def _starting_positions(self, step: int, shard: bool, ledger: Ledger) -> tuple[list[int], bool]:
+        count = len(self.cluster.trainers)
+        noted_at, stored = ledger.positions(step)
+        if not self.cluster.uses_ps:  # A saver of the user's own makes checkpoints with no note.
+            stored = [position + step - noted_at for position in stored]
+        exact = len(stored) == count or not step
+        # With other trainers than before, go back to where the slowest was, to lose no row.
+        positions = (
+            stored
+            if len(stored) == count
+            else [min(stored, default=0) * len(stored) // count] * count
+        )
+        earlier = ledger.ending()
+        # More steps are asked for. If the input had been read to its end, it is read again.
+        if (
+            earlier
+            and earlier.global_step <= step
+            and (
+                earlier.reason == EXHAUSTED
+                or self.trainer.input.ends_at(shard, ResumePoint(step, positions[0]))
+            )
+        ):
+            return [0] * count, True
+        return positions, exact
+
+    def train_from(
+        self, start: checkpoints.Checkpoint | None, ledger: Ledger, fingerprint: str | None
+    ) -> str | None:
+        step = start.global_step if start else 0
+        shard = needs_sharding(
+            [fingerprint, *(self._members[role].state["input"] for role in self._workers)]
+        )
+        self._positions, exact = self._starting_positions(step, shard, ledger)
+        self.batches = self._positions[0]
+        ledger.reopen(step)
+        ledger.record_positions(step, self._positions)
+        self.peers.presence.announce(
+            phase=STARTING,
+            plan={"shard": shard, "global_step": step, "exact": exact},
+            members=[member.id for member in self._members.values()],
+            positions=self._positions,
+        )
+        saver = Checkpointer(
+            self.trainer.input.config,
+            self.trainer.spec.saving_listeners,
+            self._positions_to_save,
+            step if start else None,
+        )
+        return self.run(shard, ResumePoint(step, self.batches, exact), saver)
+
+    def _read_positions(self) -> list[int]:
+        positions = [self.batches]
+        for role, known in zip(self._workers, self._positions[1:], strict=True):
+            member = self._joined(role)
+            reported = member.state.get("batches", 0) if member else 0
+            positions.append(max(known, reported))
+        self._positions = positions
+        self.peers.presence.note(positions=positions)  # Where a restarted worker picks up.
+        return positions
+
+    def _positions_to_save(self) -> list[int]:
+        self.peers.presence.check_claim(self.peers.model_dir)
+        self.check()
+        if self.cluster.uses_all_reduce:
+            return [self.batches] * len(self._positions)  # In lockstep, and exact.
+        return self._read_positions()
+
+    def lost_roles(self) -> list[Role]:
+        members = {role: self.peers.live(role) for role in self._essential}
+        return [r for r, m in members.items() if m is None or m.id != self._essential[r]]
+
+    def session_ready(self) -> None:
+        super().session_ready()
+        self.peers.presence.announce(phase=TRAINING)
+        # Only now, so that two threads never run the user's model_fn at once.
+        self._delegation.start()
+
+    def _endings(self) -> dict[Role, str | None]:
+        members = {role: self._joined(role) for role in self._workers}
+        return {role: m.state.get("done") if m else None for role, m in members.items()}
+
+    def reason_to_stop(self) -> str | None:
+        self._read_positions()
+        leaving = any(
+            (m := self._joined(ps)) and m.state.get("leaving") for ps in self.cluster.roles(PS)
+        )
+        if self.sigterm.received or leaving or self._delegation.error:
+            return INTERRUPTED
+        return STOPPED if STOPPED in self._endings().values() else None
+
+    def await_others(self, reason: str, keep_saving: Callable[[], bool]) -> str:
+        if not self.cluster.uses_ps:
+            return super().await_others(reason, keep_saving)
+
+        def still_training() -> list[Role]:
+            nonlocal reason
+            self.check()
+            endings = self._endings()
+            if reason == EXHAUSTED:
+                # This trainer's share has run out; the others go on with theirs.
+                reason = MAX_STEPS if MAX_STEPS in endings.values() else reason
+                reason = self.reason_to_stop() or (STOPPED if keep_saving() else reason)
+            if reason == EXHAUSTED:
+                return [role for role, ending in endings.items() if ending != EXHAUSTED]
+            if self.peers.presence.state["phase"] != STOPPING:
+                self.peers.presence.announce(phase=STOPPING)
+            # A dead worker has no update on its way.
+            return [r for r, ending in endings.items() if not ending and self.peers.may_be_alive(r)]
+
+        self.peers.wait(still_training, "to finish training", lambda: sum(self._read_positions()))
+        return reason
+
+
+class _Delegation:
+    """Names the one process that may evaluate: a live evaluator, or else a thread of the chief."""
+
+    def __init__(self, evaluations: Evaluations, peers: Peers, ledger: Ledger) -> None:
+        self._evaluations, self._peers, self._ledger = evaluations, peers, ledger
+        self._began = time.monotonic()
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._follow, name="estrata-evaluate", daemon=True)
+        self.error: BaseException | None = None
+
+    def _falls_to_chief(self) -> bool:
+        role = Role(EVALUATOR)
+        evaluator = self._peers.live(role)
+        if self._peers.presence.state.get("evaluator") != (evaluator and evaluator.id):
+            self._peers.presence.announce(evaluator=evaluator and evaluator.id)
+        still_starting = (
+            self._peers.cluster.expects_evaluator
+            and not self._peers.has_come(role)
+            and time.monotonic() - self._began < self._peers.timing.silence
+        )
+        return not self._peers.may_be_alive(role) and not still_starting
+
+    def start(self) -> None:
+        if self._thread.ident is None:
+            self._thread.start()
+
+    def _cancelled(self, global_step: int) -> bool:
+        if not self._stopping.is_set():
+            return False
+        ending = self._ledger.ending()
+        return ending is None or ending.global_step != global_step
+
+    def _follow(self) -> None:
+        try:
+            while not self._stopping.wait(4 * self._peers.timing.poll):
+                if self._falls_to_chief():
+                    self._evaluations.follow(self._cancelled)
+        except Exception as error:  # Raised again on the main thread, after a checkpoint.
+            self.error = error
+
+    def stop(self) -> None:
+        self._stopping.set()
+        if self._thread.ident is not None:
+            self._thread.join(self._peers.timing.wait)
+
+    def conclude(self, ending: Ending) -> Outcome:
+        self.stop()
+        if self.error:
+            raise self.error
+        heard, progress = time.monotonic(), None
+        while (outcome := self._evaluations.outcome(ending)) is None:
+            evaluator = self._peers.live(Role(EVALUATOR))
+            if (now := evaluator and (evaluator.id, evaluator.state.get("progress"))) != progress:
+                heard, progress = time.monotonic(), now
+            stuck = time.monotonic() - heard > self._peers.timing.wait
+            if stuck or self._falls_to_chief():
+                self._peers.presence.announce(evaluator=None)
+                self._evaluations.conclude(ending)
+                if (outcome := self._evaluations.outcome(ending)) is None:
+                    raise EstrataError("An exporter removed the export that it had just written.")
+                break
+            time.sleep(self._peers.timing.poll)
+        return outcome

@@ -1,0 +1,153 @@
+"""Workers, parameter servers and the evaluator, which all take their cue from the chief."""
+
+import itertools
+import time
+from collections.abc import Callable
+
+from estrata.cluster import CHIEF, Role
+from estrata.coordination.ledger import Ending
+from estrata.coordination.peers import Peers, Sigterm
+from estrata.coordination.presence import Member
+from estrata.evaluation.evaluator import Evaluations, Outcome
+from estrata.roles.attempts import GATHERING, STARTING, STOPPING, Attempt
+from estrata.training.inputs import ResumePoint
+from estrata.training.loop import INTERRUPTED, Trainer
+
+FindEnding = Callable[[], Ending | None]
+_CHIEF = Role(CHIEF)
+_TOLD_TO_STOP = "told"
+
+
+def _has_ended(chief: Member | None, find_ending: FindEnding) -> bool:
+    # While the chief is mid-attempt there is no ending, and no need to read the store for one.
+    mid_attempt = chief and "attempt" in chief.state and not chief.state.get("ended")
+    return not mid_attempt and find_ending() is not None
+
+
+def serve_variables(peers: Peers, sigterm: Sigterm, find_ending: FindEnding) -> None:
+    sigterm.deferred = True
+    presence = peers.presence
+    leave_by = float("inf")
+
+    def done(chief: Member | None) -> bool:
+        nonlocal leave_by
+        attempt = chief and chief.state.get("attempt")
+        if sigterm.received:
+            # Stay until the chief has saved what this process holds.
+            if not presence.state.get("leaving"):
+                presence.announce(leaving=True)
+                leave_by = time.monotonic() + peers.timing.silence
+            held = chief and attempt == presence.state.get("attempt")
+            if (
+                not (chief and held)
+                or chief.state["phase"] == GATHERING
+                or time.monotonic() > leave_by
+            ):
+                sigterm.honour()
+        elif attempt and attempt != presence.state.get("attempt"):
+            presence.announce(attempt=attempt)
+        return _has_ended(chief, find_ending)
+
+    peers.follow_chief(done)
+
+
+class _WorkerAttempt(Attempt):
+    def _chief(self) -> Member | None:
+        chief = self.peers.live(_CHIEF)
+        return chief if chief and chief.state.get("attempt") == self.name else None
+
+    def lost_roles(self) -> list[Role]:
+        return [] if self._chief() else [_CHIEF]
+
+    def _phase(self) -> str | None:
+        chief = self._chief()
+        return chief.state["phase"] if chief else None
+
+    def before_session(self) -> None:
+        if self.cluster.uses_ps:  # The chief creates the variables.
+            self.peers.follow_chief(lambda _: self._phase() != STARTING)
+            self.check()
+
+    def reason_to_stop(self) -> str | None:
+        if self.sigterm.received:
+            return INTERRUPTED
+        return _TOLD_TO_STOP if self._phase() == STOPPING else None
+
+
+def work(
+    trainer: Trainer,
+    peers: Peers,
+    sigterm: Sigterm,
+    find_ending: FindEnding,
+    start_server: Callable[[], None],
+) -> None:
+    presence, cluster = peers.presence, peers.cluster
+    presence.note(input=trainer.input.fingerprint)
+
+    def done(chief: Member | None) -> bool:
+        if chief is None or "attempt" not in chief.state or chief.state.get("ended"):
+            return find_ending() is not None
+        state = chief.state
+        if state["attempt"] != presence.state.get("attempt"):
+            presence.announce(attempt=state["attempt"], done=None, batches=0)
+        if state["phase"] == GATHERING or presence.state["done"]:
+            return False
+        if cluster.uses_all_reduce and presence.id not in state["members"]:
+            return False  # The others are about to restart, and will then gather again.
+        if state["phase"] == STOPPING:
+            presence.announce(done=_TOLD_TO_STOP)
+            return False
+        start_server()
+        plan = state["plan"]
+        position = max(state["positions"][cluster.trainer_index], presence.state["batches"])
+        resume = ResumePoint(plan["global_step"], position, plan["exact"])
+        attempt = _WorkerAttempt(trainer, peers, sigterm, state["attempt"])
+        reason = attempt.run(plan["shard"], resume)
+        presence.announce(done=None if reason == INTERRUPTED else reason)
+        if cluster.uses_all_reduce:
+            _outlast_chief(attempt, find_ending)
+            return True
+        sigterm.honour()
+        return False
+
+    peers.follow_chief(done)
+
+
+def _outlast_chief(attempt: _WorkerAttempt, find_ending: FindEnding) -> None:
+    """The chief may still be collecting the last vote from this process's server."""
+    attempt.peers.follow_chief(
+        lambda chief: bool(attempt.lost_roles() or (chief and chief.state.get("ended")))
+    )
+    if find_ending() is None:
+        attempt.sigterm.honour()
+        attempt.restart([_CHIEF])
+
+
+def evaluate(evaluations: Evaluations, peers: Peers, find_ending: FindEnding) -> Outcome:
+    presence = peers.presence
+    progress = itertools.count()
+    evaluations.on_batch = lambda: presence.note(progress=next(progress))
+    evaluations.delay_start()
+    outcomes: list[Outcome] = []
+
+    def is_delegate() -> bool:
+        chief = peers.live(_CHIEF)
+        return chief is not None and chief.state.get("evaluator") == presence.id
+
+    def cancelled(global_step: int) -> bool:
+        ending = find_ending() if _has_ended(peers.live(_CHIEF), find_ending) else None
+        return ending is not None and ending.global_step != global_step
+
+    def done(chief: Member | None) -> bool:
+        if not _has_ended(chief, find_ending) or (ending := find_ending()) is None:
+            if is_delegate():
+                evaluations.follow(cancelled)
+            return False
+        if evaluations.outcome(ending) is None and is_delegate():
+            evaluations.conclude(ending)
+        if outcome := evaluations.outcome(ending):
+            outcomes.append(outcome)
+        return bool(outcomes)
+
+    peers.follow_chief(done)
+    return outcomes[0]

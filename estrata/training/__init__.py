@@ -1,0 +1,1 @@
+"""One trainer's work: the loop, its input, saving, all-reduce and the server."""

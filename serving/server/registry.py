@@ -1,0 +1,199 @@
+"""Which versions of which models are loaded, kept in step with their folders."""
+
+import dataclasses
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+from tensorflow_serving.apis import get_model_status_pb2, status_pb2
+
+from serving.errors import RequestError, ServingError
+from serving.saved_model import versions_under
+from serving.server.config import check_model_config
+from serving.server.servable import Servable
+
+_log = logging.getLogger(__name__)
+_Status = get_model_status_pb2.ModelVersionStatus
+
+
+@dataclasses.dataclass(frozen=True)
+class LoadPolicy:
+    load: Callable[[str, int, str], Servable]
+    retries: int
+    retry_secs: float
+    labels_may_precede_versions: bool
+
+
+@dataclasses.dataclass
+class _Failure:
+    message: str
+    attempts: int
+    at: float
+    files: list[Any]
+
+
+def _files(path: str) -> list[Any]:
+    names = (
+        os.path.join(folder, name) for folder, _, files in tf.io.gfile.walk(path) for name in files
+    )
+    return sorted(
+        (name, stat.length, stat.mtime_nsec) for name in names for stat in [tf.io.gfile.stat(name)]
+    )
+
+
+class _Model:
+    """Requests read `loaded` without a lock: it is replaced, never changed."""
+
+    def __init__(self, config: Any, policy: LoadPolicy) -> None:
+        self.config, self._policy = config, policy
+        self.loaded: dict[int, Servable] = {}
+        self.states: dict[int, int] = {}
+        self.failures: dict[int, _Failure] = {}
+
+    def _load(self, version: int, path: str) -> bool:
+        failure, files = self.failures.get(version), _files(path)
+        if failure and failure.files != files:  # It may have been only half copied.
+            failure = None
+        if failure and (
+            failure.attempts > self._policy.retries
+            or time.monotonic() < failure.at + self._policy.retry_secs
+        ):
+            return False
+        self.states = self.states | {version: _Status.LOADING}
+        try:
+            servable = self._policy.load(self.config.name, version, path)
+        except Exception as error:  # Whatever is wrong with it, the other versions go on.
+            self.failures[version] = _Failure(
+                str(error), failure.attempts + 1 if failure else 1, time.monotonic(), files
+            )
+            self.states = self.states | {version: _Status.END}
+            _log.error("Version %d of %s failed to load: %s", version, self.config.name, error)
+            return False
+        self.failures.pop(version, None)
+        self.loaded = self.loaded | {version: servable}
+        self.states = self.states | {version: _Status.AVAILABLE}
+        _log.info("Serving version %d of %s", version, self.config.name)
+        return True
+
+    def refresh(self) -> None:
+        found = versions_under(self.config.base_path)
+        policy = self.config.model_version_policy
+        kind = policy.WhichOneof("policy_choice")
+        candidates = [
+            v for v in reversed(found) if kind != "specific" or v in policy.specific.versions
+        ]
+        most = (
+            len(candidates) if kind in ("all", "specific") else max(policy.latest.num_versions, 1)
+        )
+        keep: list[int] = []
+        for version in candidates:
+            if len(keep) < most and (version in self.loaded or self._load(version, found[version])):
+                keep.append(version)
+        # With nothing to replace them, as when the folder is briefly unreachable, they stay.
+        if keep or kind == "specific":
+            self.states = self.states | dict.fromkeys(set(self.loaded) - set(keep), _Status.END)
+            # A request in flight holds its version, whose session closes once it is let go.
+            self.loaded = {version: self.loaded[version] for version in keep}
+
+
+class Registry:
+    def __init__(self, policy: LoadPolicy) -> None:
+        self._policy, self._lock = policy, threading.RLock()
+        self._models: dict[str, _Model] = {}
+
+    def configure(self, config: Any) -> None:
+        """Applies a whole configuration, or raises and leaves the last one in force."""
+        check_model_config(config)
+        with self._lock:
+            models = {}
+            for entry in config.model_config_list.config:
+                old = self._models.get(entry.name)
+                model = _Model(entry, self._policy)
+                if old and old.config.base_path == entry.base_path:
+                    model.loaded = old.loaded
+                    model.states = old.states
+                    model.failures = old.failures
+                already = set(model.loaded)
+                model.refresh()
+                for label, version in entry.version_labels.items():
+                    is_new = not old or old.config.version_labels.get(label) != version
+                    if (
+                        is_new
+                        and version not in already
+                        and not self._policy.labels_may_precede_versions
+                    ):
+                        raise RequestError(
+                            f"Cannot assign label {label} to version {version} of model "
+                            f"{entry.name}, which is not available yet. "
+                            "Load it first, or set --allow_version_labels_for_unavailable_models.",
+                            "FAILED_PRECONDITION",
+                        )
+                models[entry.name] = model
+            self._models = models
+
+    def refresh(self) -> None:
+        with self._lock:
+            for model in self._models.values():
+                try:
+                    model.refresh()
+                except tf.errors.OpError as error:
+                    _log.error("Cannot read %s: %s", model.config.base_path, error.message)
+
+    def require_a_version_of_each(self) -> None:
+        for model in self._models.values():
+            if not model.loaded:
+                causes = [failure.message for failure in model.failures.values()]
+                raise ServingError(
+                    causes[0]
+                    if causes
+                    else f"No version to serve under {model.config.base_path}. "
+                    "Versions are numbered folders that hold a SavedModel, as `estrata push` makes."
+                )
+
+    def servable(self, spec: Any) -> Servable:
+        if not spec.name:
+            raise RequestError("Missing ModelSpec")
+        model = self._models.get(spec.name)
+        loaded = model.loaded if model else {}
+        version = spec.version.value if spec.HasField("version") else None
+        if spec.HasField("version_label"):
+            if model is None or spec.version_label not in model.config.version_labels:
+                raise RequestError(f"Unrecognized servable version label: {spec.version_label}")
+            version = model.config.version_labels[spec.version_label]
+        servable = loaded.get(max(loaded, default=0) if version is None else version)
+        if servable is None:
+            wanted = (
+                f"Latest({spec.name})" if version is None else f"Specific({spec.name}, {version})"
+            )
+            raise RequestError(f"Servable not found for request: {wanted}", "NOT_FOUND")
+        return servable
+
+    def status(self, spec: Any) -> Any:
+        if not spec.name:
+            raise RequestError("Missing ModelSpec")
+        model = self._models.get(spec.name)
+        states = model.states if model else {}
+        versions = [
+            v
+            for v in sorted(states, reverse=True)
+            if not spec.HasField("version") or v == spec.version.value
+        ]
+        if model is None or not versions:
+            which = f"version {spec.version.value}" if spec.HasField("version") else "any versions"
+            raise RequestError(f"Could not find {which} of model {spec.name}", "NOT_FOUND")
+        response = get_model_status_pb2.GetModelStatusResponse()
+        for version in versions:
+            failure = model.failures.get(version)
+            status = (
+                status_pb2.StatusProto(error_code="UNKNOWN", error_message=failure.message)
+                if failure
+                else status_pb2.StatusProto()
+            )
+            response.model_version_status.add(
+                version=version, state=states[version]
+            ).status.CopyFrom(status)
+        return response

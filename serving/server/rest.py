@@ -1,0 +1,150 @@
+"""The REST API."""
+
+import asyncio
+import concurrent.futures
+import json
+import logging
+import re
+from typing import Any
+from urllib.parse import unquote
+
+import numpy as np
+from aiohttp import web
+from google.protobuf import json_format
+from tensorflow_serving.apis import get_model_metadata_pb2, model_pb2, regression_pb2
+
+from serving.errors import RequestError
+from serving.server import rest_json
+from serving.server.monitoring import Monitor
+from serving.server.registry import Registry
+from serving.server.servable import Servable
+
+_log = logging.getLogger(__name__)
+_MODEL = (
+    r"/v1/models/(?P<name>[^/:]+)(?:/versions/(?P<version>\d{1,18})|/labels/(?P<label>[^/:]+))?"
+)
+_ROUTES = {
+    "GET": re.compile(_MODEL + r"(?:/(?P<verb>metadata))?", re.I | re.A),
+    "POST": re.compile(_MODEL + r":(?P<verb>predict|classify|regress)", re.I | re.A),
+}
+_HTTP_STATUS = {
+    **dict.fromkeys(("INVALID_ARGUMENT", "FAILED_PRECONDITION", "OUT_OF_RANGE"), 400),
+    "UNAUTHENTICATED": 401,
+    "PERMISSION_DENIED": 403,
+    "NOT_FOUND": 404,
+    **dict.fromkeys(("ALREADY_EXISTS", "ABORTED"), 409),
+    "RESOURCE_EXHAUSTED": 429,
+    "CANCELLED": 499,
+    "UNIMPLEMENTED": 501,
+    "UNAVAILABLE": 503,
+    "DEADLINE_EXCEEDED": 504,
+}
+
+
+def _as_dict(message: Any) -> Any:
+    return json_format.MessageToDict(
+        message, including_default_value_fields=True, preserving_proto_field_name=True
+    )
+
+
+def _metadata(servable: Servable) -> Any:
+    response = servable.metadata()
+    signatures = get_model_metadata_pb2.SignatureDefMap()
+    response.metadata["signature_def"].Unpack(signatures)
+    return {
+        "model_spec": _as_dict(response.model_spec),
+        "metadata": {"signature_def": _as_dict(signatures)},
+    }
+
+
+def _infer(servable: Servable, verb: str, request: dict[str, Any]) -> Any:
+    name = request.get("signature_name", "")
+    if verb == "predict":
+        name, signature = servable.signature(name)
+        outputs = servable.run(name, rest_json.predict_inputs(request, signature.inputs))
+        return rest_json.predict_reply(outputs, by_row="instances" in request)
+    message = regression_pb2.RegressionRequest(model_spec={"signature_name": name})
+    rest_json.fill_examples(request, message.input)
+    if verb == "regress":
+        values = [each.value for each in servable.regress(message).result.regressions]
+        return {"results": rest_json.shortest(np.array(values, np.float32)).tolist()}
+    rows = [row.classes for row in servable.classify(message).result.classifications]
+    scores = rest_json.shortest(
+        np.array([[each.score for each in row] for row in rows], np.float32)
+    ).tolist()
+    return {
+        "results": [
+            [[each.label, scores[i][j]] for j, each in enumerate(row)] for i, row in enumerate(rows)
+        ]
+    }
+
+
+class RestApi:
+    def __init__(
+        self,
+        registry: Registry,
+        monitor: Monitor,
+        threads: concurrent.futures.Executor,
+        timeout: float,
+        max_bytes: int,
+    ) -> None:
+        self._registry, self._monitor, self._threads = registry, monitor, threads
+        self._timeout, self._max_bytes = timeout, max_bytes
+
+    def application(self) -> web.Application:
+        app = web.Application(client_max_size=self._max_bytes)
+        app.router.add_route("*", "/v1/{rest:.*}", self._handle)
+        if self._monitor.path:
+            app.router.add_get(self._monitor.path, self._metrics)
+        return app
+
+    async def _metrics(self, _: web.Request) -> web.Response:
+        return web.Response(body=self._monitor.page(), content_type="text/plain")
+
+    def _answer(self, method: str, path: str, body: bytes) -> bytes:
+        route = _ROUTES[method].fullmatch(path) if method in _ROUTES else None
+        if route is None:
+            raise RequestError(f"Malformed request: {method} {path}")
+        spec = model_pb2.ModelSpec(name=unquote(route["name"]))
+        verb = (route["verb"] or "").lower()
+        if route["version"]:
+            spec.version.value = int(route["version"])
+        if route["label"]:
+            spec.version_label = unquote(route["label"])
+        if not verb:
+            return json.dumps(_as_dict(self._registry.status(spec))).encode()
+        servable = self._registry.servable(spec)
+        if verb == "metadata":
+            return json.dumps(_metadata(servable)).encode()
+        with self._monitor.counting(servable.name, verb.capitalize(), "REST"):
+            return json.dumps(_infer(servable, verb, rest_json.parse(body))).encode()
+
+    async def _serve(self, request: web.Request) -> bytes:
+        try:
+            body = await request.read()
+        except web.HTTPRequestEntityTooLarge:
+            raise RequestError(
+                f"The request is over the limit of {self._max_bytes:,} bytes.", "RESOURCE_EXHAUSTED"
+            ) from None
+        path = request.rel_url.raw_path
+        return await asyncio.get_running_loop().run_in_executor(
+            self._threads, self._answer, request.method, path, body
+        )
+
+    async def _handle(self, request: web.Request) -> web.Response:
+        try:
+            return web.Response(
+                body=await asyncio.wait_for(self._serve(request), self._timeout),
+                content_type="application/json",
+            )
+        except RequestError as error:
+            message, code = str(error), error.code
+        except asyncio.TimeoutError:
+            message, code = "The request timed out.", "DEADLINE_EXCEEDED"
+        except (UnicodeError, web.RequestPayloadError) as error:
+            message = f"The request cannot be decoded: {error}"
+            code = "INVALID_ARGUMENT"
+        except Exception as error:
+            _log.exception("A request failed")
+            message, code = str(error), "INTERNAL"
+        return web.json_response({"error": message}, status=_HTTP_STATUS.get(code, 500))

@@ -1,0 +1,200 @@
+"""One loaded version of a model, answering TF Serving's inference messages."""
+
+import itertools
+import math
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from google.protobuf.message import DecodeError
+from tensorflow_serving.apis import (
+    classification_pb2,
+    get_model_metadata_pb2,
+    inference_pb2,
+    predict_pb2,
+    prediction_log_pb2,
+    regression_pb2,
+)
+
+from serving import tensors
+from serving.errors import RequestError, ServingError
+from serving.saved_model import DEFAULT_SIGNATURE, SavedModel
+from serving.server.batching import Batcher, BatchingParameters
+
+WARM_UP = "assets.extra/tf_serving_warmup_requests"
+CLASSIFY, REGRESS = tf.saved_model.CLASSIFY_METHOD_NAME, tf.saved_model.REGRESS_METHOD_NAME
+_MOST_WARM_UPS = 1000
+_STATUS_NAMES = {getattr(tf.errors, name): name for name in dir(tf.errors) if name.isupper()}
+
+
+class Servable:
+    def __init__(
+        self,
+        name: str,
+        version: int,
+        path: str,
+        batching: BatchingParameters | None = None,
+        most_values: float = math.inf,
+    ) -> None:
+        self.name = name
+        self.version = version
+        self.model = SavedModel(path)
+        self._run = Batcher(self.model.run, batching).run if batching else self.model.run
+        self._most_values = most_values
+
+    def run(
+        self, signature: str, inputs: Mapping[str, np.ndarray], outputs: Sequence[str] = ()
+    ) -> dict[str, np.ndarray]:
+        try:
+            return self._run(signature, inputs, outputs)
+        except tf.errors.OpError as error:
+            raise RequestError(
+                error.message, _STATUS_NAMES.get(error.error_code, "UNKNOWN")
+            ) from None
+
+    def signature(self, name: str, code: str = "FAILED_PRECONDITION") -> tuple[str, Any]:
+        name = name or DEFAULT_SIGNATURE
+        if name not in self.model.signatures:
+            raise RequestError(f'Serving signature key "{name}" not found.', code)
+        return name, self.model.signatures[name]
+
+    def describe(self, spec: Any, signature: str = "") -> None:
+        spec.name, spec.version.value, spec.signature_name = self.name, self.version, signature
+
+    def metadata(self) -> Any:
+        response = get_model_metadata_pb2.GetModelMetadataResponse()
+        self.describe(response.model_spec)
+        signatures = get_model_metadata_pb2.SignatureDefMap(signature_def=self.model.all_signatures)
+        response.metadata["signature_def"].Pack(signatures)
+        return response
+
+    def predict(self, request: Any) -> Any:
+        name, signature = self.signature(request.model_spec.signature_name)
+        sent, needed = set(request.inputs), set(signature.inputs)
+        if sent != needed:
+            extra, missing = (",".join(sorted(names)) for names in (sent - needed, needed - sent))
+            raise RequestError(
+                f"Inputs do not match the signature. Sent extra: {{{extra}}}. Missing but "
+                f"required: {{{missing}}}."
+            )
+        wanted = list(request.output_filter)
+        for output in wanted:
+            if output not in signature.outputs:
+                raise RequestError(f"output tensor alias not found in signature: {output}")
+            if wanted.count(output) > 1:
+                raise RequestError(f"duplicate output tensor alias: {output}")
+        inputs = {}
+        for alias, tensor in request.inputs.items():
+            if tensor.dtype != (dtype := signature.inputs[alias].dtype):
+                raise RequestError(
+                    f"Input {alias} expects {tensors.type_name(dtype)}, but got "
+                    f"{tensors.type_name(tensor.dtype)}."
+                )
+            inputs[alias] = tensors.to_array(alias, tensor, self._most_values)
+        response = predict_pb2.PredictResponse()
+        self.describe(response.model_spec, name)
+        for alias, array in self.run(name, inputs, wanted).items():
+            tensors.fill(response.outputs[alias], array)
+        return response
+
+    def _run_examples(
+        self, spec: Any, given: Any, method: str
+    ) -> tuple[str, int, dict[str, np.ndarray]]:
+        name, signature = self.signature(spec.signature_name, "INVALID_ARGUMENT")
+        if signature.method_name != method:
+            raise RequestError(
+                f"Expected signature method_name to be {method}. Was: {signature.method_name}"
+            )
+        outputs = set(signature.outputs)
+        allowed = {"classes", "scores"} if method == CLASSIFY else {"outputs"}
+        if list(signature.inputs) != ["inputs"] or not outputs or not outputs <= allowed:
+            raise RequestError(
+                f"Signature {name} must have the one input 'inputs', and outputs among "
+                f"{sorted(allowed)}."
+            )
+        if signature.inputs["inputs"].dtype != tf.string.as_datatype_enum:
+            raise RequestError(f"Signature {name} does not take serialized tf.Example strings.")
+        with_context = given.example_list_with_context
+        # Joining two serialized messages merges them, and the example's features win.
+        context = with_context.context.SerializeToString()
+        examples = [
+            context + e.SerializeToString()
+            for e in given.example_list.examples or with_context.examples
+        ]
+        if not examples:
+            raise RequestError("Input is empty.")
+        results = self.run(name, {"inputs": np.array(examples, object)})
+        for alias, array in results.items():
+            fits = array.ndim == 2 if method == CLASSIFY else array.shape[1:] in ((), (1,))
+            if not fits or array.shape[:1] != (len(examples),):
+                raise RequestError(
+                    f"Output {alias} has shape {list(array.shape)} for {len(examples)} examples."
+                )
+        return name, len(examples), results
+
+    def classify(self, request: Any) -> Any:
+        name, count, results = self._run_examples(request.model_spec, request.input, CLASSIFY)
+        response = classification_pb2.ClassificationResponse()
+        self.describe(response.model_spec, name)
+        fields = {
+            field: results[alias].tolist()
+            for field, alias in (("label", "classes"), ("score", "scores"))
+            if alias in results
+        }
+        for row in range(count):
+            classes = response.result.classifications.add().classes
+            for values in zip(*(column[row] for column in fields.values()), strict=False):
+                classes.add(**dict(zip(fields, values, strict=True)))
+        return response
+
+    def regress(self, request: Any) -> Any:
+        name, _, results = self._run_examples(request.model_spec, request.input, REGRESS)
+        values = [{"value": value} for value in results["outputs"].ravel().tolist()]
+        response = regression_pb2.RegressionResponse(result={"regressions": values})
+        self.describe(response.model_spec, name)
+        return response
+
+    def multi_inference(self, request: Any) -> Any:
+        names = [task.model_spec.signature_name or DEFAULT_SIGNATURE for task in request.tasks]
+        if len(set(names)) < len(names):
+            raise RequestError("Duplicate evaluation of a signature.")
+        response = inference_pb2.MultiInferenceResponse()
+        for task in request.tasks:
+            if task.method_name not in (CLASSIFY, REGRESS):
+                raise RequestError(
+                    f"Unsupported signature method_name: {task.method_name}", "UNIMPLEMENTED"
+                )
+            single = regression_pb2.RegressionRequest(
+                model_spec=task.model_spec, input=request.input
+            )
+            classifies = task.method_name == CLASSIFY
+            answer = self.classify(single) if classifies else self.regress(single)
+            field = "classification_result" if classifies else "regression_result"
+            response.results.add(model_spec=answer.model_spec, **{field: answer.result})
+        return response
+
+    def warm_up(self) -> None:
+        """Replays the version's recorded requests. One that fails fails the load."""
+        path = os.path.join(self.model.path, WARM_UP)
+        if not tf.io.gfile.exists(path):
+            return
+        try:
+            records = list(
+                itertools.islice(tf.compat.v1.io.tf_record_iterator(path), _MOST_WARM_UPS + 1)
+            )
+            if len(records) > _MOST_WARM_UPS:
+                raise RequestError(f"there are more than {_MOST_WARM_UPS} records")
+            for log in map(prediction_log_pb2.PredictionLog.FromString, records):
+                kind = log.WhichOneof("log_type") or "nothing"
+                if kind not in (
+                    "predict_log",
+                    "classify_log",
+                    "regress_log",
+                    "multi_inference_log",
+                ):
+                    raise RequestError(f"a record holds {kind}")
+                getattr(self, kind.removesuffix("_log"))(getattr(log, kind).request)
+        except (tf.errors.OpError, DecodeError, RequestError) as error:
+            raise ServingError(f"The warm-up requests in {path} failed: {error}") from None

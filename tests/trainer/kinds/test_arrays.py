@@ -1,0 +1,102 @@
+"""Array columns, from each format through to serving."""
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet
+import pytest
+import tensorflow as tf
+
+from serving.columns import from_frame
+from serving.errors import RequestError, ServingError
+from serving.server.servable import Servable
+from tests.support import eval_rows, prepare, write_job
+from tests.trainer.model.test_model import train
+from trainer.errors import DataError
+from trainer.frames import _stage
+from trainer.kinds import array
+from trainer.model.sequences import ArrayEncoder
+from trainer.runs.folder import owning
+
+VALUES = np.random.default_rng(0).normal(size=(900, 6, 3)).astype(np.float32)
+LABELS = (VALUES[:, -1, 0] - VALUES[:, -3, 1]).astype(float)
+
+
+def save(folder, form, values=VALUES):
+    path = folder / f"rows.{form.partition('-')[0]}"
+    frame = pd.DataFrame({"x": list(values), "y": LABELS})
+    folder.mkdir(exist_ok=True)
+    if form == "npz":
+        np.savez(path, x=values, y=LABELS)
+    elif form == "jsonl":
+        frame.to_json(path, orient="records", lines=True, double_precision=15)
+    else:
+        table = (
+            pa.table({"x": array.from_numpy(values), "y": LABELS})
+            if form == "parquet-tensor"
+            else from_frame(frame)
+        )
+        pyarrow.parquet.write_table(table, path)
+    return write_job(folder, label="y", data={"train": path.name})
+
+
+@pytest.mark.parametrize("form", ["npz", "jsonl", "parquet-tensor", "parquet-lists"])
+def test_each_format_gives_the_same_arrays(tmp_path, form):
+    (column,) = prepare(save(tmp_path, form)).table.features
+    rows = eval_rows(tmp_path / "run")
+    assert (column.kind, column.shape) == ("array", (6, 3))
+    np.testing.assert_allclose(
+        np.stack(rows["x"]), VALUES[rows["__row__"]].reshape(-1, 18), atol=1e-7
+    )
+
+
+@pytest.mark.parametrize(("form", "place"), [("parquet-lists", "row 701"), ("jsonl", "line 701")])
+def test_a_wrong_shape_is_reported_with_its_place(tmp_path, form, place):
+    values = [*VALUES[:700], VALUES[700].T, *VALUES[701:]]
+    with pytest.raises(
+        DataError, match=rf"{place}: column 'x': expected shape \(6, 3\), found \(3, 6\)"
+    ):
+        prepare(save(tmp_path, form, values))
+
+
+def test_an_lstm_learns_order_and_its_export_checks_shapes(tmp_path):
+    metrics, (export,) = train(save(tmp_path, "npz"), tmp_path / "run", "train.epochs=40")
+    assert metrics["r2"] > 0.85
+    servable = Servable("m", 1, export.decode())
+    servable.warm_up()
+    direct = servable.run("serving_default", {"x": VALUES[:1]})["prediction"]
+    example = tf.train.Example()
+    example.features.feature["x"].float_list.value.extend(VALUES[0].ravel())
+    assert servable.run("regress", {"inputs": [example.SerializeToString()]})[
+        "outputs"
+    ] == pytest.approx(direct, abs=1e-5)
+    turned = VALUES[:2].transpose(0, 2, 1)
+    message = r"x'?: expected shape \(6, 3\), found \(3, 6\)"
+    with pytest.raises(RequestError, match=message):
+        servable.run("serving_default", {"x": turned})
+    with pytest.raises(ServingError, match=message):
+        servable.model.run_rows(from_frame(pd.DataFrame({"x": list(turned)})))
+
+
+def test_the_same_rows_in_another_order_are_staged_once(tmp_path):
+    frame = pd.DataFrame({"x": list(VALUES[:50]), "y": LABELS[:50]})
+    with owning(str(tmp_path), "run") as written:
+        first = _stage(frame, written, "train")
+        assert _stage(frame[::-1], written, "train") == first
+        assert _stage(frame.assign(y=LABELS[50:100]), written, "train") != first
+
+
+def test_the_lstms_gradient_is_its_slope():
+    encoder = ArrayEncoder((6, 3), 4)
+    random = np.random.default_rng(0)
+    weights, direction = (
+        tf.constant(random.normal(0, 0.5, encoder.size), tf.float32) for _ in range(2)
+    )
+    with tf.GradientTape() as tape:
+        tape.watch(weights)
+        total = tf.reduce_sum(encoder(weights, VALUES[:5]))
+    up, down = (
+        tf.reduce_sum(encoder(weights + step * direction, VALUES[:5])) for step in (1e-2, -1e-2)
+    )
+    slope = tf.tensordot(tape.gradient(total, weights), direction, 1)
+    assert float(slope) == pytest.approx(float(up - down) / 2e-2, rel=1e-2)

@@ -1,0 +1,256 @@
+"""`estrata search` on a real Dask cluster."""
+
+import gc
+import signal
+import subprocess
+
+import numpy as np
+import pandas as pd
+import psutil
+import pytest
+from scipy import stats
+from sklearn.linear_model import LinearRegression
+
+from tests.support import ESTRATA, ROOT, estrata, shared, snapshot, wait_for, write_job
+from trainer.job import load_job
+from trainer.search import ensemble
+from trainer.search.staging import folder_of, stage
+
+pytestmark = pytest.mark.slow
+distributed = pytest.importorskip("distributed")
+xarray = pytest.importorskip("xarray")
+QUICK = {
+    "trials": 2,
+    "space": {
+        "layers": [1, 1],
+        "width": [8, 8],
+        "activation": ["tanh"],
+        "learning_rate": [0.01, 0.02],
+    },
+}
+BY_YEARS = {"time": "time", "split_date": "2003-01-01"}
+
+
+def stations(names, days=120):
+    random = np.random.default_rng(0)
+    times = pd.date_range("2000-01-01", "2003-12-31", days).floor("D")
+    frame = pd.DataFrame(
+        [(name, time) for name in names for time in times], columns=["station", "time"]
+    )
+    frame["x"] = random.uniform(-2, 2, len(frame)).round(3)
+    offset = frame["station"].factorize()[0]
+    frame["y"], frame["z"] = (
+        (np.sin(frame["x"]) + 10 * offset).round(3),
+        (100 * frame["x"]).round(3),
+    )
+    return frame
+
+
+def search(job, job_dir, *options):
+    estrata("search", job, "--job-dir", job_dir, *options, timeout=290)
+    return pd.read_csv(job_dir / "results.csv")
+
+
+def test_hostile_empty_and_failed_partitions_then_routing(tmp_path):
+    frame = stations(["../../out", "=SUM(A1)", "a/b", "a_b", "empty", "tiny"])
+    frame.loc[frame["station"] == "empty", "y"] = np.nan
+    frame = frame.drop(frame.index[frame["station"] == "tiny"][5:])
+    job = write_job(
+        tmp_path / "job",
+        frame,
+        ["y", "z"],
+        search={"partition": "station", "scaling": "minmax", **BY_YEARS, **QUICK},
+    )
+    job_dir = tmp_path / "job/run"
+    table = search(job, job_dir)
+    assert dict(zip(table["station"], table["status"], strict=True)) == {
+        "../../out": "done",
+        "'=SUM(A1)": "done",
+        "a/b": "done",
+        "a_b": "done",
+        "empty": "empty",
+        "tiny": "failed",
+    }
+    assert len(list((job_dir / "partitions").iterdir())) == 6
+    assert [path.name for path in tmp_path.iterdir()] == ["job"]
+    assert xarray.load_dataset(job_dir / "results.nc")["test_rmse"].sizes == {
+        "station": 6,
+        "output": 2,
+    }
+
+    later = frame[frame["time"] >= "2003"].sample(frac=1, random_state=0).reset_index(drop=True)
+    later.to_csv(tmp_path / "later.csv", index=False)
+    done = estrata("predict", job_dir, tmp_path / "later.csv", "-o", tmp_path / "out.csv")
+    predicted = pd.read_csv(tmp_path / "out.csv")
+    own = later["station"] == "a/b"
+    assert list(predicted["prediction_y"].isna()) == list(later["station"] == "empty")
+    assert "no partition with a model" in done.stderr
+    assert (predicted["prediction_y"] - later["y"]).abs().max() < 0.5
+    truth, guess = later["z"][own], predicted["prediction_z"][own]
+    reported = table.set_index(["station", "output"]).loc["a/b", "z"]
+    expected = [
+        np.sqrt(((truth - guess) ** 2).mean()),
+        (truth - guess).abs().mean(),
+        stats.pearsonr(truth, guess)[0],
+        stats.spearmanr(truth, guess)[0],
+    ]
+    assert list(
+        reported[["test_rmse", "test_mae", "test_pearson", "test_spearman"]]
+    ) == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize("store", ["grid.zarr", "grid.nc"])
+def test_a_grid_stages_the_same_rows_as_its_table(tmp_path, store):
+    frame = stations([1, 2, 3])
+    grid = frame.set_index(["time", "station"]).to_xarray()
+    (grid.to_zarr if store.endswith("zarr") else grid.to_netcdf)(tmp_path / store)
+    job = load_job(
+        str(write_job(tmp_path, frame, "y", search={"partition": "station", **BY_YEARS}))
+    )
+    staged = []
+    for name in ("train.csv", store):
+        index = stage(job, str(tmp_path / f"{name}-run"), [str(tmp_path / name)])
+        staged.append(
+            (
+                index.keys,
+                [(column.name, column.kind) for column in index.table.columns],
+                pd.read_parquet(f"{folder_of(str(tmp_path / f'{name}-run'), ('2',))}/rows"),
+            )
+        )
+    assert staged[0][:2] == staged[1][:2]
+    pd.testing.assert_frame_equal(staged[0][2], staged[1][2])
+
+
+def test_with_no_partition_one_classifier_is_tuned(tmp_path):
+    frame = stations(["only"], 400).assign(
+        y=lambda rows: np.where(rows["x"].abs() > 1, "far", "near")
+    )[["x", "y"]]
+    (row,) = search(write_job(tmp_path, frame, "y", search=QUICK), tmp_path / "run").to_dict(
+        "records"
+    )
+    assert row["test_accuracy"] > 0.9
+
+
+@pytest.mark.timeout(600)
+def test_soil_beats_a_linear_model_and_zarr_equals_parquet(tmp_path):
+    source = shared("data/soil-backscatter.parquet")
+    job = ROOT / "examples/soil.yaml"
+    data, rows = load_job(str(job)).data, pd.read_parquet(source)
+    table = search(job, tmp_path / "parquet", "--set", f"data.train={source}").set_index(
+        ["site", "output"]
+    )
+    ratios = []
+    for site, own in rows.dropna(subset=data.label).groupby("site"):
+        features = own[list(data.features)].fillna(own[list(data.features)].mean())
+        before = own["time"] < "2017"
+        errors = (
+            LinearRegression()
+            .fit(features[before], own[list(data.label)][before])
+            .predict(features[~before])
+            - own[list(data.label)][~before]
+        )
+        ratios.append(table.loc[site, "test_rmse"] / np.sqrt((errors**2).mean()))
+    ratio = pd.concat(ratios, axis=1).mean(axis=1)
+    print(ratio.round(3).to_dict())
+    assert max(ratio["sig"], ratio["slop"]) <= 0.97
+    assert ratio["curv"] <= 1.0
+
+    # Dates repeat, so the grid's second dimension counts a site's rows. Two sites are enough.
+    two = rows[rows["site"].isin(rows["site"].unique()[:2])]
+    two.assign(row=two.groupby("site").cumcount()).set_index(["site", "row"]).to_xarray().to_zarr(
+        tmp_path / "soil.zarr"
+    )
+    from_zarr = search(
+        job, tmp_path / "zarr", "--set", f"data.train={tmp_path}/soil.zarr"
+    ).set_index(["site", "output"])
+    pd.testing.assert_frame_equal(from_zarr, table.loc[from_zarr.index])
+
+
+@pytest.mark.timeout(600)
+def test_200_partitions_survive_a_killed_worker_and_an_interrupted_driver(tmp_path):
+    job = write_job(
+        tmp_path,
+        stations(range(200), 40),
+        "y",
+        search={"partition": "station", **QUICK, "trials": 1},
+    )
+    job_dir = tmp_path / "run"
+
+    def finished():
+        return {
+            path: stamp
+            for path, stamp in snapshot(job_dir / "partitions").items()
+            if path.name == "result.json"
+        }
+
+    def count():
+        return len(list(job_dir.glob("partitions/*/result.json")))
+
+    with distributed.LocalCluster(
+        n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address="127.0.0.1:0"
+    ) as cluster:
+        command = [
+            *ESTRATA,
+            "search",
+            job,
+            "--job-dir",
+            job_dir,
+            "--scheduler",
+            cluster.scheduler_address,
+        ]
+        with subprocess.Popen(
+            command, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+        ) as driver:
+            try:
+                wait_for(lambda: count() >= 20, "twenty partitions", 200)
+                early = {
+                    path: path.stat().st_mtime_ns
+                    for path in job_dir.glob("partitions/*/result.json")
+                }
+                psutil.Process(next(iter(cluster.workers.values())).pid).kill()
+                wait_for(lambda: count() >= 60, "sixty partitions", 200)
+                driver.send_signal(signal.SIGINT)
+                assert driver.wait(60) == 130
+            finally:
+                driver.kill()
+    before = finished()
+    table = search(job, job_dir)
+    assert 60 <= len(before) < 200
+    assert list(table["status"]) == ["done"] * 200
+    assert before.items() <= finished().items()
+    assert early == {path: path.stat().st_mtime_ns for path in early}
+
+
+def test_trials_leave_nothing_behind_in_the_process():
+    random, counts = np.random.default_rng(0), []
+    inputs = random.normal(size=(2, 50, 3)).astype(np.float32)
+    for trial in range(40):
+        ensemble.fit(
+            ensemble.Settings(1, 4 + trial, 0.01, "relu", 8 + trial),
+            inputs,
+            inputs,
+            [np.arange(50)] * 2,
+            1,
+            False,
+            [trial],
+        )
+        if trial in (9, 39):
+            gc.collect()
+            counts.append(len(gc.get_objects()))
+    assert ensemble._training_function(1, "relu", False).experimental_get_tracing_count() == 1
+    assert counts[1] - counts[0] < 100
+
+
+def test_a_label_that_opens_with_zeros_is_still_a_quantity_and_float32_keys_match(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr("trainer.data.files.reader._SAMPLE_ROWS", 50)
+    frame = (
+        stations([52.1])
+        .astype({"station": "float32"})
+        .assign(y=[0.0] * 90 + list(np.arange(30) / 7))
+    )
+    frame.to_parquet(tmp_path / "rows.parquet")
+    job = load_job(str(write_job(tmp_path, label="y", search={"partition": "station"})))
+    index = stage(job, str(tmp_path / "run"), [str(tmp_path / "rows.parquet")])
+    assert (index.table.task, index.keys) == ("regression", (("52.1",),))

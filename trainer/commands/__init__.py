@@ -1,0 +1,1 @@
+"""The `estrata` command. Each file parses, calls and prints."""

@@ -1,0 +1,146 @@
+"""`estrata init`: a commented job file, from a look at the data."""
+
+import json
+import os
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from estrata import storage
+from trainer.commands import terminal
+from trainer.data.files import reader
+from trainer.data.files.finding import find_files
+from trainer.data.preparation.inference import infer_schema
+from trainer.data.schema import Schema
+from trainer.errors import DataError, JobError
+from trainer.job import Job, validate
+from trainer.runs.outputs import is_job_file, require_replaceable
+from trainer.tasks import leaks
+
+_LOOKED_AT_ROWS = 50_000
+_YAML_WORDS = ("null", "true", "false", "yes", "no", "on", "off")
+_OPTIONS = """
+eval:
+  sample_size: 10000  # rows in the stratified evaluation sample
+  # slices: [COLUMN]  # also report metrics for each value of these columns
+
+# Left unset, these follow the size of the data.
+# train:
+#   batch_size: 256
+#   epochs: 10        # or max_steps
+
+seed: 0
+"""
+
+
+def _yaml(value: str | Sequence[str]) -> str:
+    if not isinstance(value, str):
+        return _yaml(value[0]) if len(value) == 1 else _yaml_list(value)
+    is_plain = re.fullmatch(r"[A-Za-z_./][\w./*-]*", value) and value.lower() not in _YAML_WORDS
+    return value if is_plain else json.dumps(value, ensure_ascii=not value.isprintable())
+
+
+def _yaml_list(values: Sequence[str]) -> str:
+    return f"[{', '.join(map(_yaml, values))}]"
+
+
+def _first_rows(schema: Schema, paths: Sequence[str]) -> pa.Table:
+    batches: list[pa.RecordBatch] = []
+    for path in paths:
+        for batch, _ in reader.Table(
+            reader.open_file(path, schema.read_options), schema.columns
+        ).read():
+            batches.append(batch)
+            if sum(map(len, batches)) >= _LOOKED_AT_ROWS:
+                return pa.Table.from_batches(batches)
+    if not sum(map(len, batches)):
+        raise DataError(f"{paths[0]} has no rows.")
+    return pa.Table.from_batches(batches)
+
+
+def _render(
+    job: Job, schema: Schema, key: str | None, warnings: Mapping[str, str], folder: str
+) -> str:
+    def relative(path: str) -> str:
+        return (
+            path
+            if storage.is_remote(path) or os.path.isabs(path)
+            else os.path.relpath(path, folder)
+        )
+
+    data = job.data
+    lines = [
+        "# An estrata job. Paths are relative to this file.",
+        f"task: {schema.task}"
+        if job.task
+        else f"# task: {schema.task}  # inferred; set it to insist",
+        "",
+        "data:",
+        f"  train: {_yaml([relative(path) for path in data.train])}",
+        "  # eval: FILE  # without it, a seeded 20% of the training rows is held out",
+        f"  label: {_yaml(data.label)}",
+        f"  key: {_yaml(key)}  # an id: not a feature, but copied to predictions"
+        if key
+        else "  # key: COLUMN  # an id to copy to predictions",
+    ]
+    for name in ("columns", "missing", "delimiter", "decimal", "date_format", "encoding", "ignore"):
+        if name in data.model_fields_set:
+            lines.append(f"  {name}: {_yaml(getattr(data, name))}")
+    if warnings:
+        lines.append(
+            "  # Check these columns, and ignore any that will not be known when you predict:"
+        )
+        lines += [
+            f"  #   {_yaml(name)}: {' '.join(terminal.printable(why).split())}"
+            for name, why in warnings.items()
+        ]
+    lines.append(f"  # ignore: {_yaml_list([*data.ignore, *warnings])}")
+    lines.append(
+        "  kinds:  # as inferred; change any to number, category, boolean, timestamp or array"
+    )
+    lines += [
+        f"    {_yaml(column.name)}: {column.kind}"
+        for column in schema.features
+        if column.name != key
+    ]
+    return "\n".join(lines) + "\n" + _OPTIONS
+
+
+def write_job_file(settings: dict[str, Any], output: str, force: bool) -> None:
+    job = validate(settings, "init")
+    paths = find_files(job.data.train)
+    require_replaceable(output, "a job file", is_job_file, paths)
+    if storage.exists(output) and not force:
+        raise JobError(
+            f"{output} already exists. Add --force to replace it, or name another file with -o."
+        )
+    schema = infer_schema(job, paths)
+    rows = _first_rows(schema, paths)
+    ids = [c.name for c in schema.features if leaks.looks_like_id(c, rows[c.name].combine_chunks())]
+    key = job.data.key or (ids[0] if ids and len(schema.features) > 1 else None)
+    warnings = {
+        name: f"may give the label away: {why}" for name, why in leaks.leaks(schema, rows).items()
+    }
+    warnings |= dict.fromkeys(ids, "looks like an id: every row has its own value")
+    notes = warnings | {label.name: f"label ({schema.task})" for label in schema.labels}
+    if key:
+        notes[key] = "key" + ": looks like an id" * (key in ids)
+        warnings.pop(key, None)
+    storage.write_bytes(
+        output, _render(job, schema, key, warnings, os.path.dirname(output) or ".").encode()
+    )
+    terminal.show_table(
+        ["column", "kind", "missing", "note"],
+        (
+            [
+                c.name,
+                c.kind,
+                f"{rows[c.name].null_count / rows.num_rows:.0%}",
+                notes.get(c.name, ""),
+            ]
+            for c in schema.columns
+        ),
+        numbers_from=4,
+    )

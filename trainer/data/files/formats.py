@@ -1,0 +1,195 @@
+"""What every file format provides, and the byte streams under the text formats."""
+
+import abc
+import contextlib
+import dataclasses
+import functools
+import io
+import itertools
+import unicodedata
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import IO, NamedTuple
+from urllib.parse import unquote
+
+import numpy as np
+import pyarrow as pa
+
+from serving.columns import matched
+from trainer.data.files.content import open_unpacked
+from trainer.errors import DataError
+from trainer.job import ReadOptions
+from trainer.limits import MAX_CELL_BYTES, MAX_COLUMNS
+
+CHUNK_BYTES = 8 << 20
+_HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
+
+
+class Split(NamedTuple):
+    """A part of a file that can be read on its own. A length of None means to the end."""
+
+    start: int = 0
+    length: int | None = None
+    first_line: int = 1
+
+
+class RawBatch(NamedTuple):
+    """Cells as the file holds them, and a way to say where a row is, such as "line 12"."""
+
+    cells: pa.RecordBatch
+    place: Callable[[int], str]
+
+
+@dataclasses.dataclass
+class Format(abc.ABC):
+    path: str
+    options: ReadOptions
+    compression: str | None = None
+    own_names: list[str] = dataclasses.field(init=False)
+    # Columns of nested objects. Their fields are columns too, and are used in their stead.
+    objects: Sequence[str] = dataclasses.field(init=False, default=())
+    # Columns that are likely to hold nothing but plain numbers. A format may parse them itself.
+    plain_numbers: Sequence[str] = dataclasses.field(init=False, default=())
+    # Text columns that the file itself holds as numbers, so that their decimal mark is a point.
+    typed_numbers: Collection[str] = dataclasses.field(init=False, default=())
+    # Whether the writer put space around every cell, so that it is no part of any.
+    pads_cells: bool = dataclasses.field(init=False, default=False)
+
+    @functools.cached_property
+    def folder_cells(self) -> dict[str, str | None]:
+        """The columns that only the file's folders hold."""
+        return {n: v for n, v in folder_values(self.path).items() if n not in self.own_names}
+
+    @functools.cached_property
+    def names(self) -> list[str]:
+        return [*self.own_names, *self.folder_cells] if self.own_names else []
+
+    def fields_of(self, name: str) -> list[str]:
+        """The columns that `user` stands for, such as `user.age`. A plain column has none."""
+        plain = [each for each in self.names if each not in self.objects]
+        if matched([name], plain):
+            return []
+        return [each for each in plain if each.casefold().startswith(f"{name.casefold()}.")]
+
+    def splits(self, chunk_bytes: int) -> list[Split]:
+        return [Split()]
+
+    @abc.abstractmethod
+    def read_own(self, split: Split) -> Iterator[RawBatch]:
+        """The cells inside the file."""
+
+    def read(self, split: Split) -> Iterator[RawBatch]:
+        """`Split()` reads the whole file."""
+        for cells, place in self.read_own(split):
+            for name, value in self.folder_cells.items():
+                cells = cells.append_column(
+                    name, pa.repeat(pa.scalar(value, pa.string()), len(cells))
+                )
+            yield RawBatch(cells, place)
+
+
+def partition_folders(path: str) -> list[str]:
+    """The folders around a file that are named as in `year=2024/month=3/rows.parquet`."""
+    inner_first = reversed(path.split("/")[:-1])
+    return list(itertools.takewhile(lambda name: "=" in name[1:], inner_first))[::-1]
+
+
+def folder_values(path: str) -> dict[str, str | None]:
+    """Spark, Hive and Arrow leave a partition column out of the files, and name folders by it."""
+    pairs = (map(unquote, folder.split("=", 1)) for folder in partition_folders(path))
+    return {tidy_name(name): None if value == _HIVE_NULL else value for name, value in pairs}
+
+
+def counted_from(word: str, first: int, row: int) -> str:
+    return f"{word} {first + row}"
+
+
+def count_byte(data: bytes, byte: bytes, start: int = 0, end: int | None = None) -> int:
+    """Several times faster than `bytes.count`, and without the interpreter lock."""
+    return (
+        int(np.count_nonzero(np.frombuffer(data, np.uint8)[start:end] == ord(byte)))
+        if byte in data
+        else 0
+    )
+
+
+def tidy_name(name: str) -> str:
+    return unicodedata.normalize("NFC", name).strip()
+
+
+def checked_names(path: str, names: Sequence[str]) -> list[str]:
+    if len(names) > MAX_COLUMNS:
+        raise DataError(f"{path} has {len(names):,} columns; the limit is {MAX_COLUMNS:,}.")
+    first: dict[str, int] = {}
+    for place, name in enumerate(map(tidy_name, names), 1):
+        if name and first.setdefault(name, place) != place:
+            raise DataError(
+                f"{path}: columns {first[name]} and {place} are both called {name!r}. Rename one. "
+                "If that row is data, not a header, list the names in data.columns."
+            )
+    return [tidy_name(name) for name in names]
+
+
+class _Transcoded(io.RawIOBase):
+    def __init__(self, stream: IO[bytes], encoding: str) -> None:
+        self._text = io.TextIOWrapper(stream, encoding, newline="")
+
+    def read(self, size: int = -1) -> bytes:
+        return self._text.read(size).encode()
+
+
+@dataclasses.dataclass
+class TextFormat(Format):
+    """Lines of text, which can be split between workers unless they are compressed."""
+
+    @property
+    def is_seekable(self) -> bool:
+        return self.options.encoding == "utf-8" and not self.compression
+
+    @contextlib.contextmanager
+    def open(self) -> Iterator[IO[bytes]]:
+        """Opens the file as UTF-8."""
+        try:
+            with open_unpacked(self.path, self.compression) as stream:
+                if self.options.encoding != "utf-8":
+                    stream = _Transcoded(stream, self.options.encoding)  # type: ignore[assignment]
+                yield stream
+        except UnicodeError as error:
+            raise DataError(f"{self.path} is not {self.options.encoding} text: {error}.") from None
+
+    def decode(self, data: bytes, first_line: int) -> str:
+        try:
+            return data.decode("utf-8-sig")
+        except UnicodeDecodeError as error:
+            line = first_line + data.count(b"\n", 0, error.start)
+            raise DataError(
+                f"{self.path}, line {line}: this is not UTF-8 text. Save the file as UTF-8, or "
+                "name its encoding in data.encoding (for example cp1252 or utf-16)."
+            ) from None
+
+    def row_end(self, block: bytes) -> int:
+        """Where the last whole row of a block ends; the block begins with a row."""
+        return (block.rfind(b"\n") + 1) or (block.rfind(b"\r") + 1)
+
+    def chunks(self, split: Split, chunk_bytes: int = CHUNK_BYTES) -> Iterator[tuple[Split, bytes]]:
+        """Yields runs of whole rows."""
+        with self.open() as stream:
+            if split.length is not None:
+                stream.seek(split.start)
+                yield split, stream.read(split.length)
+                return
+            start, line, block = 0, 1, stream.read(chunk_bytes)
+            while block:
+                following = stream.read(chunk_bytes)
+                end = self.row_end(block) if following else len(block)
+                if not end and len(block) > 8 * MAX_CELL_BYTES:
+                    raise DataError(f"{self.path}, line {line}: the row is over 8 MB long.")
+                rows, block = block[:end], block[end:] + following
+                if rows:
+                    yield Split(start, end, line), rows
+                start = start + end
+                line = line + (count_byte(rows, b"\n") or count_byte(rows, b"\r"))
+
+    def splits(self, chunk_bytes: int) -> list[Split]:
+        if not self.is_seekable:
+            return [Split()]
+        return [split for split, _ in self.chunks(Split(), chunk_bytes)]

@@ -1,0 +1,262 @@
+"""Formats whose rows name their fields: JSON, Avro and TFRecord."""
+
+import abc
+import dataclasses
+import datetime
+import decimal
+import functools
+import io
+import itertools
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+
+from serving.columns import matched
+from serving.nested import field_paths, field_values
+from trainer.data.files.content import open_unpacked
+from trainer.data.files.formats import (
+    CHUNK_BYTES,
+    Format,
+    RawBatch,
+    Split,
+    TextFormat,
+    checked_names,
+    counted_from,
+    tidy_name,
+)
+from trainer.errors import DataError
+
+Record: TypeAlias = dict[str, Any]
+Run: TypeAlias = tuple[Sequence[Record], Callable[[int], str]]
+
+_RECORDS_PER_BATCH = 20_000
+_BYTES_PER_BATCH = 8 * CHUNK_BYTES
+_NOT_TEXT = b"\xff"  # Stands for bytes, such as an image's, that no kind of column can use.
+_BETWEEN_RECORDS = re.compile(r"[\s,]*")
+
+
+def _as_cell(value: Any) -> str | bytes | None:
+    if value is None or isinstance(value, str):
+        return value or None
+    if type(value) in (int, float):
+        return repr(value)
+    if isinstance(value, bool | list | dict):
+        return json.dumps(value, default=str)
+    if isinstance(value, bytes):
+        try:
+            return value.decode() or None
+        except UnicodeDecodeError:
+            return _NOT_TEXT
+    return value.isoformat() if isinstance(value, datetime.date) else str(value)
+
+
+def _column(values: Iterable[Any]) -> pa.Array:
+    """Text, like a CSV's, so that one odd value can be reported by its place."""
+    cells = pa.array([_as_cell(value) for value in values])
+    return cells if pa.types.is_binary(cells.type) else cells.cast(pa.string())
+
+
+def _are_numbers(values: Sequence[Any]) -> bool:
+    kinds = set(map(type, values))
+    return bool(kinds & {int, float, decimal.Decimal}) and str not in kinds
+
+
+@dataclasses.dataclass
+class Records(Format):
+    """The first run of records settles the columns."""
+
+    @abc.abstractmethod
+    def _runs(self, split: Split) -> Iterator[Run]: ...
+
+    def __post_init__(self) -> None:
+        records = next((records for records, _ in self._runs(Split())), [])
+        self._fields: dict[str, tuple[str, tuple[str, ...]]] = {}
+        names, objects = [], []
+        for key in dict.fromkeys(itertools.chain(*records)):
+            values = [record.get(key) for record in records]
+            paths = field_paths(values)
+            fields = {tidy_name(".".join((key, *path))): (key, path) for path in paths}
+            self._fields |= fields
+            names += [tidy_name(key), *fields]
+            if paths and all(isinstance(v, dict) or v in (None, "", []) for v in values):
+                objects.append(tidy_name(key))
+        self.own_names = checked_names(self.path, list(dict.fromkeys(names)))
+        self.objects = objects
+        self.typed_numbers = [
+            name for name, values in self._values(records).items() if _are_numbers(values)
+        ]
+
+    def fields_of(self, name: str) -> list[str]:
+        """A column that mixes objects with other values stands for itself too."""
+        for key in matched([name], set(self.own_names) - set(self.objects)).values():
+            fields = [field for field, (top, _) in self._fields.items() if tidy_name(top) == key]
+            if fields:
+                return [name, *fields]
+        return super().fields_of(name)
+
+    def _values(self, records: Sequence[Record]) -> dict[str, list[Any]]:
+        keys = dict.fromkeys(itertools.chain(self.own_names, *records))
+        columns = {tidy_name(key): [record.get(key) for record in records] for key in keys}
+        for name, (key, path) in self._fields.items():
+            # A record may also spell the field flat, as "user.age".
+            pairs = zip(columns[name], field_values(columns[tidy_name(key)], path), strict=True)
+            columns[name] = [inner if flat is None else flat for flat, inner in pairs]
+        return columns
+
+    def read_own(self, split: Split) -> Iterator[RawBatch]:
+        for records, place in self._runs(split):
+            columns = {name: _column(values) for name, values in self._values(records).items()}
+            yield RawBatch(pa.record_batch(columns), place)
+
+
+def _unique(path: str, line: int, pairs: list[tuple[str, Any]]) -> Record:
+    record = dict(pairs)
+    if len(record) < len(pairs):
+        checked_names(f"{path}, line {line}", [name for name, _ in pairs])
+    return record
+
+
+@dataclasses.dataclass
+class JsonLines(Records, TextFormat):
+    def _record(self, text: str, line: int) -> Record:
+        try:
+            record = json.loads(text, object_pairs_hook=functools.partial(_unique, self.path, line))
+        except json.JSONDecodeError as error:
+            record = error
+        if not isinstance(record, dict):
+            cause = f" ({record.msg})" if isinstance(record, json.JSONDecodeError) else ""
+            raise DataError(
+                f"{self.path}, line {line}: expected one whole JSON object on the line{cause}. "
+                "The file may be cut short, or may not be JSON Lines."
+            )
+        return record
+
+    def _runs(self, split: Split) -> Iterator[Run]:
+        for chunk, data in self.chunks(split):
+            ending = "\n" if b"\n" in data else "\r"
+            lines = enumerate(self.decode(data, chunk.first_line).split(ending), chunk.first_line)
+            records = {line: self._record(text, line) for line, text in lines if text.strip()}
+            if records:
+                yield list(records.values()), [f"line {line}" for line in records].__getitem__
+
+
+def _in_runs(sized_records: Iterable[tuple[Record, int]]) -> Iterator[Run]:
+    records, first, total = [], 1, 0
+    for record, size in sized_records:
+        records.append(record)
+        total += size
+        if len(records) == _RECORDS_PER_BATCH or total >= _BYTES_PER_BATCH:
+            yield records, functools.partial(counted_from, "record", first)
+            records, first, total = [], first + len(records), 0
+    if records:
+        yield records, functools.partial(counted_from, "record", first)
+
+
+@dataclasses.dataclass
+class JsonArray(Records):
+    """An array of objects, or indented objects one after another. It is read as a stream."""
+
+    def _runs(self, split: Split) -> Iterator[Run]:
+        encoding = "utf-8-sig" if self.options.encoding == "utf-8" else self.options.encoding
+        with open_unpacked(self.path, self.compression) as stream:
+            try:
+                yield from _in_runs(self._objects(io.TextIOWrapper(stream, encoding)))
+            except UnicodeError:
+                raise DataError(
+                    f"{self.path} is not {self.options.encoding} text. Name its encoding in "
+                    "data.encoding."
+                ) from None
+
+    def _objects(self, stream: io.TextIOWrapper) -> Iterator[tuple[Record, int]]:
+        text, end, line, in_array = "", 0, 1, False
+        decoder = json.JSONDecoder(object_pairs_hook=lambda pairs: _unique(self.path, line, pairs))
+        while True:
+            if len(text) - end < CHUNK_BYTES and (more := stream.read(2 * CHUNK_BYTES)):
+                text, end = text[end:] + more, 0
+            start = _BETWEEN_RECORDS.match(text, end).end()  # type: ignore[union-attr]
+            line += text.count("\n", end, start)
+            if start == len(text) and not in_array:
+                return
+            if text.startswith("]" if in_array else "[", start):
+                end, in_array = start + 1, not in_array
+                continue
+            try:
+                record, end = decoder.raw_decode(text, start)
+            except json.JSONDecodeError as error:
+                line += text.count("\n", start, error.pos)
+                raise DataError(
+                    f"{self.path}, line {line}: this is not valid JSON ({error.msg}). The file "
+                    "may be cut short, or a record may be over 8 MB long."
+                ) from None
+            if not isinstance(record, dict):
+                raise DataError(
+                    f"{self.path}, line {line}: expected a JSON object for each row, but found "
+                    f"{text[start:end][:40]}."
+                )
+            yield record, end - start
+            line += text.count("\n", start, end)
+
+
+@dataclasses.dataclass
+class Avro(Records):
+    def _runs(self, split: Split) -> Iterator[Run]:
+        return _in_runs(self._records())
+
+    def _records(self) -> Iterator[tuple[Record, int]]:
+        import fastavro
+
+        with open_unpacked(self.path, self.compression) as stream:
+            try:
+                for block in fastavro.block_reader(stream):
+                    for record in block:
+                        if not isinstance(record, dict):
+                            raise ValueError(f"it holds {type(record).__name__} values")
+                        yield record, block.size // block.num_records
+            except OSError:
+                raise
+            except Exception as error:  # Each of Avro's codecs has errors of its own.
+                raise DataError(
+                    f"{self.path} is truncated, or is not an Avro file of records: {error}."
+                ) from None
+
+
+@dataclasses.dataclass
+class TFRecord(Records):
+    """`tf.Example` records, in which an absent feature is a missing value."""
+
+    @staticmethod
+    def _value(feature: Any) -> Any:
+        kind = feature.WhichOneof("kind")
+        values = list(getattr(feature, kind).value) if kind else []
+        if kind == "bytes_list":
+            try:
+                values = [value.decode() for value in values]
+            except UnicodeDecodeError:
+                return _NOT_TEXT
+        elif kind == "float_list":  # By way of its shortest spelling, so that 39.1 stays 39.1.
+            values = [float(str(np.float32(value))) for value in values]
+        return values[0] if len(values) == 1 else values or None
+
+    def _runs(self, split: Split) -> Iterator[Run]:
+        return _in_runs(self._records())
+
+    def _records(self) -> Iterator[tuple[Record, int]]:
+        import tensorflow as tf
+        from google.protobuf.message import DecodeError
+
+        compression = "GZIP" if self.compression else ""
+        number = 1
+        try:
+            for data in tf.compat.v1.io.tf_record_iterator(self.path, compression):
+                features = tf.train.Example.FromString(data).features.feature
+                yield {name: self._value(features[name]) for name in sorted(features)}, len(data)
+                number += 1
+        except (tf.errors.DataLossError, DecodeError, UnicodeDecodeError) as error:
+            raise DataError(
+                f"{self.path}, record {number}: truncated, or not a tf.Example "
+                f"({getattr(error, 'message', error)})."
+            ) from None

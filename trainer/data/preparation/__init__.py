@@ -1,0 +1,1 @@
+"""From a job's files to shards, evaluation rows and the sample."""

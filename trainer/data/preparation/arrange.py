@@ -1,0 +1,208 @@
+"""The second pass: hold out, learn statistics, shuffle into shards, and draw the sample.
+
+One seeded shuffle of the labelled rows decides everything. Its first positions are the held-out
+evaluation rows, the next are the validation rows, and the rest, in order, are the shards.
+Rows change hands through files, because local runners keep a GroupByKey in memory.
+"""
+
+import dataclasses
+import os
+import pickle
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import apache_beam as beam
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from estrata import storage
+from trainer.data import pipelines
+from trainer.data import stored as stats
+from trainer.data.manifest import ROW_ID, STRATUM, Prepared, read_parquet, write_parquet
+from trainer.data.preparation.ingest import Part
+from trainer.data.profile import profile
+from trainer.data.sampler import StratifiedSample
+from trainer.data.sampling.randomness import shuffled_positions
+from trainer.data.sampling.strata import Design, Pilot
+from trainer.data.schema import Schema
+
+_FIT_ROWS = 250_000
+_FIT_CELLS = 10_000_000
+_SHARD_BYTES = 32 << 20
+_POSITION = "__position__"
+
+
+class Fitted(NamedTuple):
+    statistics: stats.Statistics
+    pilot: Pilot | None
+
+
+class _Piece(NamedTuple):
+    """The rows of one spill file that belong to one shard."""
+
+    spill: int
+    first: int
+    last: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Arrangement:
+    schema: Schema
+    prepared: Prepared
+    design: Design
+    seed: int
+    train: Sequence[Part]
+    given_eval: Sequence[Part]
+    held_out: int
+    validation: int
+    uses_pilot: bool
+    learnt: stats.Statistics | None = None  # Given these, only the evaluation rows are made.
+
+    @property
+    def total(self) -> int:
+        return self.train[-1].first_row + self.train[-1].rows
+
+    @property
+    def shard_rows(self) -> int:
+        return max(1, _SHARD_BYTES // stats.record_type(self.schema).itemsize)
+
+    def fitted(self) -> Fitted:
+        return Fitted(*pickle.loads(storage.read_bytes(self._scratch("fitted.pickle"))))
+
+    def _scratch(self, name: str) -> str:
+        return os.path.join(self.prepared.scratch, name)
+
+    def _shard_starts(self) -> NDArray[np.int64]:
+        """The position at which the validation rows, and then each shard, begin; and the end."""
+        shards = np.arange(self.held_out + self.validation, self.total, self.shard_rows)
+        return np.array([self.held_out, *shards, self.total])
+
+    def _positions(self, part: Part) -> NDArray[np.int64]:
+        rows = np.arange(part.first_row, part.first_row + part.rows)
+        return shuffled_positions(rows, self.total, self.seed)
+
+    def _spill_type(self) -> np.dtype[Any]:
+        return np.dtype(
+            [("position", "<i8"), ("record", f"V{stats.record_type(self.schema).itemsize}")]
+        )
+
+    def _rows_to_fit(self, part: Part) -> list[pa.RecordBatch]:
+        wanted = min(_FIT_ROWS, max(_FIT_CELLS // self.schema.cells_per_row, 100))
+        positions = self._positions(part)
+        chosen = (positions >= self.held_out) & (positions < self.held_out + wanted)
+        return [part.read().append_column(_POSITION, pa.array(positions)).filter(chosen)]
+
+    def _fit(self, batches: Iterable[pa.RecordBatch]) -> range:
+        rows = pa.Table.from_batches(list(batches)).sort_by(_POSITION)
+        statistics = self.learnt or stats.fit_statistics(self.schema, rows)
+        pilot = Pilot(self.schema, statistics, rows, self.seed) if self.uses_pilot else None
+        storage.write_bytes(self._scratch("fitted.pickle"), pickle.dumps((statistics, pilot)))
+        if not self.learnt:
+            storage.write_json(self.prepared.profile_path, profile(self.schema, rows))
+        return range(len(self.train) + len(self.given_eval))
+
+    def _scatter(self, index: int) -> Iterator[tuple[int, list[int]]]:
+        """Writes a part's training rows in shard order, and yields where each shard's begin."""
+        fitted = self.fitted()
+        if index >= len(self.train):
+            part = self.given_eval[index - len(self.train)]
+            self._write_eval(
+                index - len(self.train), part, part.read(), np.ones(part.rows, bool), fitted
+            )
+            return
+        part = self.train[index]
+        rows, positions = part.read(), self._positions(part)
+        if self.held_out:
+            self._write_eval(index, part, rows, positions < self.held_out, fitted)
+        if self.learnt:
+            yield index, []
+            return
+        order = np.argsort(positions)
+        offsets = np.searchsorted(positions[order], self._shard_starts())
+        order = order[offsets[0] :]
+        spill = np.empty(len(order), self._spill_type())
+        spill["position"] = positions[order]
+        spill["record"] = stats.encode(self.schema, fitted.statistics, rows).view(
+            spill.dtype["record"]
+        )[order]
+        storage.write_bytes(self._scratch(f"spill/{index:06d}.bin"), spill.tobytes())
+        yield index, (offsets - offsets[0]).tolist()
+
+    def _write_eval(
+        self,
+        index: int,
+        part: Part,
+        rows: pa.RecordBatch,
+        chosen: NDArray[np.bool_],
+        fitted: Fitted,
+    ) -> None:
+        rows = rows.filter(chosen).append_column(
+            ROW_ID, pa.array(part.first_row + np.flatnonzero(chosen))
+        )
+        strata = self.design.assign(rows, *fitted) if rows.num_rows else np.zeros(0)
+        write_parquet(
+            self.prepared.eval_file(index),
+            rows.append_column(STRATUM, pa.array(strata, pa.int32())),
+        )
+
+    def _plan_gathering(
+        self, offsets: Iterable[tuple[int, list[int]]]
+    ) -> Iterator[tuple[int, list[_Piece] | None]]:
+        """Yields each shard with its pieces, and each evaluation file with None."""
+        spills = sorted(offsets)
+        for place in range(0 if self.learnt else len(self._shard_starts()) - 1):
+            pieces = [_Piece(spill, *bounds[place : place + 2]) for spill, bounds in spills]
+            yield place, [piece for piece in pieces if piece.last > piece.first]
+        yield from ((index, None) for index in range(len(self.given_eval or self.train)))
+
+    def _gather(self, task: tuple[int, list[_Piece] | None]) -> list[pa.RecordBatch]:
+        place, pieces = task
+        if pieces is None:
+            return read_parquet(self.prepared.eval_file(place)).to_batches()
+        start, end = self._shard_starts()[place : place + 2]
+        spill_type = self._spill_type()
+        records = np.empty(end - start, spill_type["record"])
+        for spill, first, last in pieces:
+            with storage.open_read(self._scratch(f"spill/{spill:06d}.bin")) as file:
+                file.seek(first * spill_type.itemsize)
+                piece = np.frombuffer(file.read((last - first) * spill_type.itemsize), spill_type)
+            records[piece["position"] - start] = piece["record"]
+        storage.write_bytes(self.prepared.shard(place - 1), records.tobytes())
+        return []
+
+    def sampler(self, seed: int) -> StratifiedSample:
+        design = self.design
+        if self.uses_pilot:
+            return StratifiedSample(
+                design.size, STRATUM, "neyman", design.spread, design.floor, seed=seed
+            )
+        return StratifiedSample(design.size, STRATUM, floor=design.floor, seed=seed)
+
+    def run(self, draws: int, beam_arguments: Sequence[str]) -> None:
+        """One chain with no side inputs or tagged outputs, which not every runner has."""
+        with pipelines.running(beam_arguments, self.prepared.scratch, len(self.train)) as pipeline:
+            rows = (
+                pipelines.spread_out(pipeline, "Parts", self.train)
+                | "RowsToFit" >> pipelines.each(self._rows_to_fit)
+                | "Fit" >> pipelines.OnceAllAreIn(self._fit)
+                | "Scatter" >> pipelines.each(self._scatter)
+                | "Plan" >> pipelines.OnceAllAreIn(self._plan_gathering)
+                | "Gather" >> pipelines.each(self._gather)
+            )
+            samples = [
+                rows
+                | name >> self.sampler(self.seed + (draw << 32))
+                | f"Name {name}" >> beam.Map(lambda sample, name=name: (name, sample))
+                for draw, name in enumerate(["sample", "sample-final"][:draws], 1)
+            ]
+            folder = self.prepared.folder
+            _ = (
+                samples
+                | beam.Flatten()
+                | beam.MapTuple(
+                    lambda name, sample: write_parquet(
+                        os.path.join(folder, f"{name}.parquet"), sample
+                    )
+                )
+            )

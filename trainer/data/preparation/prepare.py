@@ -1,0 +1,234 @@
+"""Turns a job's files into training shards, evaluation rows and a weighted sample."""
+
+import json
+import math
+import os
+from collections.abc import Callable, Mapping, Sequence
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from estrata import storage
+from serving import cells
+from trainer.data.manifest import STRATUM, Manifest, Prepared, RowCounts, Stratum, read_parquet
+from trainer.data.preparation import provenance
+from trainer.data.preparation.arrange import Arrangement
+from trainer.data.preparation.inference import (
+    classes_are_a_guess,
+    infer_schema,
+    numbers_name_classes,
+)
+from trainer.data.preparation.ingest import Ingested, ingest
+from trainer.data.sampling.strata import Design
+from trainer.data.schema import Schema
+from trainer.errors import DataError, JobError
+from trainer.job import Job
+from trainer.runs.recognition import FULL_RESULT, REPORT, RESULT
+from trainer.runs.written import Written
+
+_FEWEST_ROWS = 5
+_MOST_VALIDATION_ROWS = 5_000
+_MOST_VALIDATION_CELLS = 2_000_000
+
+
+def _validation_rows(schema: Schema, training_rows: int) -> int:
+    most = min(_MOST_VALIDATION_ROWS, max(_MOST_VALIDATION_CELLS // schema.cells_per_row, 20))
+    return min(most, training_rows // 10) if training_rows >= 50 else 0
+
+
+def _check_labels(schema: Schema, found: Ingested, where: str) -> None:
+    names = ", ".join(repr(label.name) for label in schema.labels)
+    if not found.rows and found.unlabelled:
+        raise DataError(f"{where}: the label {names} is missing in all {found.unlabelled:,} rows.")
+    if not found.rows:
+        raise DataError(f"{where} has no rows.")
+
+
+def _check_learnable(schema: Schema, found: Ingested, where: str) -> None:
+    if found.rows < _FEWEST_ROWS:
+        raise DataError(
+            f"{where} has {found.rows} labelled rows; training needs at least {_FEWEST_ROWS}."
+        )
+    if len(schema.classes) == 1:
+        raise DataError(
+            f"{where}: the label {schema.labels[0].name!r} has only one class, "
+            f"{schema.classes[0]!r}, so there is nothing to learn."
+        )
+    for label, (low, high) in zip(schema.labels, found.label_ranges, strict=False):
+        if low == high:
+            raise DataError(
+                f"{where}: the label {label.name!r} is always {low:g}, so there is nothing to "
+                "learn."
+            )
+    spellings = pa.array(schema.classes, pa.string())
+    truths = cells.parse_booleans(spellings)
+    # 01 and 1 may be two codes, but 1 and 1.0 are one number, and Yes and yes one answer.
+    has_point = any("." in spelling for spelling in schema.classes)
+    is_boolean = not truths.null_count and len(pc.unique(truths)) == 2
+    meanings = (
+        truths if is_boolean else cells.parse_numbers(spellings, None) if has_point else spellings
+    )
+    first: dict[object, str] = {}
+    for spelling, meaning in zip(schema.classes, meanings.to_pylist(), strict=True):
+        if meaning is not None and first.setdefault(meaning, spelling) != spelling:
+            raise DataError(
+                f"{where}: the labels {first[meaning]!r} and {spelling!r} look like one class. Map "
+                "one to the other in data.label_map."
+            )
+
+
+def _ingest_training(
+    job: Job, paths: Sequence[str], folder: str, beam_arguments: Sequence[str]
+) -> tuple[Schema, Ingested]:
+    schema = infer_schema(job, paths)
+    label = schema.labels[0]
+    guessed = classes_are_a_guess(job, schema)
+    as_regression = job.model_copy(update={"task": "regression"})
+    try:
+        found = ingest(schema, paths, job.eval.slices, folder, beam_arguments)
+    except DataError as error:
+        if guessed and "classes, the limit" in str(error):
+            return _ingest_training(as_regression, paths, folder, beam_arguments)
+        raise
+    _check_labels(schema, found, _name(paths))
+    if schema.task == "classification":
+        spellings = list(found.counts[label.name])
+        if guessed and not numbers_name_classes(spellings):
+            return _ingest_training(as_regression, paths, folder, beam_arguments)
+        schema = schema.model_copy(update={"classes": cells.in_natural_order(spellings)})
+    _check_learnable(schema, found, _name(paths))
+    return schema, found
+
+
+def _name(paths: Sequence[str]) -> str:
+    return paths[0] + (f" (and {len(paths) - 1} more)" if len(paths) > 1 else "")
+
+
+def _publish(written: Written, drafts: str, manifest: Manifest) -> None:
+    """The manifest comes last, so a folder that has one is whole."""
+    prepared = Prepared(drafts)
+    storage.remove(prepared.scratch)
+    names = list(storage.files_under(drafts))
+    storage.write_json(prepared.manifest_path, manifest.model_dump())
+    written.publish(drafts, names)
+    written.publish(drafts, [provenance.MANIFEST])
+
+
+def prepare(
+    job: Job,
+    written: Written,
+    files: Mapping[str, Sequence[str]],
+    beam_arguments: Sequence[str] = (),
+    on_stage: Callable[[str], None] = lambda stage: None,
+) -> Manifest:
+    """Replaces our files in `DIR/prepared`."""
+    written.remove("prepared/.*")
+    with written.drafts() as drafts:
+        manifest = _prepare(job, Prepared(drafts), files, beam_arguments, on_stage)
+        _publish(written, drafts, manifest)
+    return manifest
+
+
+def draw_again(
+    job: Job,
+    written: Written,
+    files: Mapping[str, Sequence[str]],
+    beam_arguments: Sequence[str],
+    on_stage: Callable[[str], None],
+) -> None:
+    """Replaces the evaluation rows and the sample. All that the model learns from stays."""
+    earlier = Prepared(written.folder).require_manifest()
+    with written.drafts() as drafts:
+        manifest = _prepare(job, Prepared(drafts), files, beam_arguments, on_stage, earlier)
+        unfinished = earlier.settings | {provenance.REDRAWING: True}
+        written.remove_named([RESULT, REPORT, FULL_RESULT])
+        marked = earlier.model_copy(update={"settings": unfinished})
+        written.write(provenance.MANIFEST, json.dumps(marked.model_dump()).encode())
+        written.remove("prepared/eval/.*")
+        _publish(written, drafts, manifest)
+
+
+def _ingest_again(
+    job: Job, earlier: Manifest, paths: Sequence[str], folder: str, beam_arguments: Sequence[str]
+) -> tuple[Schema, Ingested]:
+    schema = earlier.table.model_copy(update={"extras": infer_schema(job, paths).extras})
+    return schema, ingest(schema, paths, job.eval.slices, folder, beam_arguments)
+
+
+def _prepare(
+    job: Job,
+    prepared: Prepared,
+    files: Mapping[str, Sequence[str]],
+    beam_arguments: Sequence[str],
+    on_stage: Callable[[str], None],
+    earlier: Manifest | None = None,
+) -> Manifest:
+    sources = {role: tuple(map(provenance.describe_file, paths)) for role, paths in files.items()}
+    on_stage(f"Reading {_name(files['train'])}")
+    folder = os.path.join(prepared.scratch, "train")
+    if earlier:
+        schema, train = _ingest_again(job, earlier, files["train"], folder, beam_arguments)
+    else:
+        schema, train = _ingest_training(job, files["train"], folder, beam_arguments)
+    given = Ingested()
+    if files["eval"]:
+        on_stage(f"Reading {_name(files['eval'])}")
+        folder = os.path.join(prepared.scratch, "eval")
+        given = ingest(schema, files["eval"], job.eval.slices, folder, beam_arguments)
+        _check_labels(schema, given, _name(files["eval"]))
+    held_out = (
+        0
+        if files["eval"]
+        else min(math.ceil(round(train.rows * job.data.eval_fraction, 6)), train.rows - 2)
+    )
+    eval_rows, size = given.rows or held_out, job.eval.sample_size
+    validation = 0 if job.model.model_fn else _validation_rows(schema, train.rows - held_out)
+    if earlier and (train.rows - held_out, eval_rows) != (earlier.rows.train, earlier.rows.eval):
+        raise JobError(
+            f"{_name(files['train'])} now gives other rows than the model was trained on, so the "
+            "sample cannot be drawn again. Add --restart to discard that run."
+        )
+    pool = given if files["eval"] else train
+    shares = {
+        name: {v: n / pool.rows for v, n in counts.items()} for name, counts in pool.counts.items()
+    }
+    arrangement = Arrangement(
+        schema,
+        prepared,
+        Design.plan(schema, size, shares),
+        job.seed,
+        train=train.parts,
+        given_eval=given.parts,
+        held_out=held_out,
+        validation=earlier.rows.validation if earlier else validation,
+        uses_pilot=job.eval.strata == "loss" and eval_rows > size,
+        learnt=earlier.statistics if earlier else None,
+    )
+    on_stage("Shuffling, and drawing the evaluation sample")
+    arrangement.run(1 + bool(job.eval.stop_after), beam_arguments)
+    design = arrangement.design
+    numbers = sorted(pc.unique(read_parquet(prepared.sample_path())[STRATUM]).to_pylist())
+    return Manifest(
+        settings=provenance.preparation_settings(job),
+        sources=sources,
+        table=schema,
+        statistics=arrangement.fitted().statistics,
+        rows=RowCounts(
+            train=train.rows - held_out,
+            eval=eval_rows,
+            sample=min(size, eval_rows),
+            unlabelled=train.unlabelled + given.unlabelled,
+            validation=arrangement.validation,
+        ),
+        shard_rows=earlier.shard_rows if earlier else arrangement.shard_rows,
+        eval_files=len(pool.parts),
+        design={name: value for name, value in vars(design).items() if name != "schema"},
+        strata=tuple(
+            Stratum(
+                number=n,
+                group=design.describe(n),
+                relative_loss=design.relative_loss(n) if arrangement.uses_pilot else None,
+            )
+            for n in numbers
+        ),
+    )

@@ -1,0 +1,108 @@
+"""Whether a job folder's prepared data still matches the job's files and settings."""
+
+import os
+import zlib
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from estrata import storage
+from trainer.data.files.formats import folder_values
+from trainer.data.manifest import Manifest, Source
+from trainer.job import Job
+
+MANIFEST = "prepared/manifest.json"
+# Among a manifest's settings while its sample is being replaced.
+REDRAWING = "an unfinished draw"
+
+
+def _parts(path: str) -> list[str]:
+    """A Zarr store is one table in many files."""
+    if not storage.is_folder(path):
+        return [path]
+    return [os.path.join(path, name) for name in storage.files_under(path)]
+
+
+def _stat(path: str) -> storage.Stat:
+    stats = list(map(storage.stat, _parts(path)))
+    return storage.Stat(sum(s.size for s in stats), max((s.modified_ns for s in stats), default=0))
+
+
+def _digest(path: str) -> str | None:
+    if storage.is_remote(path):  # Not worth a download: a store's time stamps are dependable.
+        return None
+    checksum = 0
+    for part in _parts(path):
+        with storage.open_read(part) as file:
+            while block := file.read(1 << 22):
+                checksum = zlib.crc32(block, checksum)
+    return f"crc32:{checksum:08x}"
+
+
+def describe_file(path: str) -> Source:
+    return Source(path=path, **_stat(path)._asdict(), digest=_digest(path))
+
+
+def _is_same(source: Source, path: str) -> bool:
+    """A file that was only moved, copied or touched is the same file."""
+    size, modified_ns = _stat(path)
+    if size != source.size or folder_values(path) != folder_values(source.path):
+        return False
+    if (path, modified_ns) == (source.path, source.modified_ns):
+        return True
+    return source.digest is not None and source.digest == _digest(path)
+
+
+def preparation_settings(job: Job) -> dict[str, Any]:
+    """The settings that shape prepared data, without defaults, so that new keys change nothing."""
+    shaping: Any = {
+        "task": True,
+        "seed": True,
+        "eval": {"sample_size", "slices", "strata"},
+        "data": True,
+    }
+    settings = job.model_dump(
+        mode="json", include=shaping, exclude={"data": {"train", "eval"}}, exclude_defaults=True
+    )
+    return settings | {
+        "eval.stop_after is set": bool(job.eval.stop_after),
+        "model.model_fn is set": bool(job.model.model_fn),
+    }
+
+
+def changed_settings(old: Any, new: Any, where: str = "") -> Iterator[str]:
+    if isinstance(old, dict) or isinstance(new, dict):
+        old, new = old or {}, new or {}
+        for key in dict.fromkeys([*old, *new]):
+            yield from changed_settings(old.get(key), new.get(key), f"{where}.{key}".lstrip("."))
+    elif old != new:
+        before, now = ("the default" if value is None else repr(value) for value in (old, new))
+        yield f"{where} was {before} and is now {now}"
+
+
+def apart_from(changes: Iterable[str], settings: Collection[str]) -> list[str]:
+    """The changes that are not to any of these settings."""
+    openings = tuple(name + after for name in settings for after in (" was ", "."))
+    return [change for change in changes if not change.startswith(openings)]
+
+
+def changes(manifest: Manifest, job: Job, files: Mapping[str, Sequence[str]]) -> list[str]:
+    settings = changed_settings(manifest.settings, preparation_settings(job))
+    return [*settings, *changed_files(manifest.sources, files)]
+
+
+def changed_files(
+    recorded: Mapping[str, Sequence[Source]], files: Mapping[str, Sequence[str]]
+) -> list[str]:
+    found = []
+    for role, paths in files.items():
+        sources = recorded[role]
+        if len(sources) != len(paths):
+            found.append(f"data.{role} was {len(sources)} files and is now {len(paths)}")
+            continue
+        for source, path in zip(sources, paths, strict=True):
+            if not _is_same(source, path):
+                renamed = os.path.basename(source.path) != os.path.basename(path)
+                found.append(
+                    f"{path} has replaced {source.path}" if renamed else f"{path} has changed"
+                )
+    return found

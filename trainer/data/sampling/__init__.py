@@ -1,0 +1,1 @@
+"""Strata, and how many rows each gives."""

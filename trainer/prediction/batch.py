@@ -1,0 +1,63 @@
+"""`estrata batch-predict`: `predict` as a Beam pipeline, for inputs beyond one machine."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import apache_beam as beam
+
+from estrata import storage
+from serving.batch import load_once
+from trainer.data import pipelines
+from trainer.data.files.finding import find_files
+from trainer.errors import JobError
+from trainer.prediction import predict
+from trainer.runs.recognition import named
+
+DONE = "_SUCCESS"
+
+
+def batch_predict(
+    model_path: str,
+    data: Sequence[str],
+    folder: str,
+    file_format: str,
+    options: Mapping[str, Any],
+    beam_arguments: Sequence[str],
+) -> int:
+    """Writes files whose names sort in the input's order, then a marker. Returns their count."""
+    if file_format not in ("csv", "parquet"):
+        raise JobError(f"--format is csv or parquet, not {file_format!r}.")
+    export_dir = storage.absolute(predict.find_export(model_path))
+    folder = storage.absolute(folder)
+    schema = predict.export_schema(export_dir)
+    paths = [storage.absolute(p) for p in find_files(data)]
+    if storage.list_folder(folder):
+        raise JobError(f"{folder} is not empty. Name a new folder for the predictions.")
+
+    parts = rf"part-\d{{6}}-\d{{6}}\.{file_format}"
+
+    def write(piece: pipelines.Piece) -> None:
+        model = load_once(export_dir)
+        batches = (
+            predict.output_columns(schema, rows, model.run_rows(rows))
+            for rows in predict.read_rows(piece.table, piece.split)
+        )
+        path = os.path.join(folder, f"part-{piece.name}.{file_format}")
+        with pipelines.reporting(folder, piece.name), storage.open_write(path) as stream:
+            rows = predict.write_batches(stream, batches, file_format == "parquet")
+        if not rows:
+            storage.remove(path)
+
+    try:
+        with pipelines.running(beam_arguments, folder, pipelines.likely_pieces(paths)) as pipeline:
+            pieces = pipelines.Pieces(
+                paths, lambda path: predict.open_for_prediction(schema, path, options), folder
+            )
+            _ = pipeline | pieces | "Predict" >> beam.Map(lambda piece: write(piece))
+    except BaseException:
+        for name in named(folder, "", parts):
+            storage.discard(os.path.join(folder, name))
+        raise
+    storage.write_bytes(os.path.join(folder, DONE), b"")
+    return len(named(folder, "", parts))

@@ -1,0 +1,98 @@
+"""What `-o` may replace: an earlier output of the same kind, and never an input."""
+
+import csv
+import io
+import os
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet
+import yaml
+
+from estrata import storage
+from trainer.errors import JobError
+from trainer.runs.written import head_of
+
+_LOOKED_AT_BYTES = 1 << 20
+
+
+def _real(path: str) -> str:
+    path = path.removeprefix("file://")
+    return path.rstrip("/") if storage.is_remote(path) else os.path.realpath(path)
+
+
+def require_replaceable(
+    output: str, kind: str, is_of_kind: Callable[[str], bool], data: Iterable[str] = ()
+) -> None:
+    target = _real(output)
+    # A Zarr store is a folder.
+    if any(os.path.join(target, "").startswith(os.path.join(_real(path), "")) for path in data):
+        raise JobError(f"The output {output} would overwrite the data.")
+    if storage.is_folder(output):
+        raise JobError(f"The output {output} is a folder. Name a file with -o.")
+    is_file = storage.exists(output) if storage.is_remote(output) else os.path.isfile(output)
+    if is_file and storage.stat(output).size and not is_of_kind(output):
+        raise JobError(
+            f"{output} exists and is not {kind}, so it is left alone. Name another file with -o."
+        )
+
+
+def _documents(path: str) -> list[dict[str, Any]]:
+    try:
+        documents = list(yaml.load_all(head_of(path, _LOOKED_AT_BYTES), yaml.BaseLoader))
+    except yaml.YAMLError:
+        return []
+    return [document for document in documents if isinstance(document, dict)]
+
+
+def is_job_file(path: str) -> bool:
+    """A job folder's `settings.yaml` is the record of its run, so it does not count."""
+    folder, name = os.path.split(path)
+    if name == "settings.yaml" and storage.exists(os.path.join(folder, ".estrata")):
+        return False
+    if head_of(path, 64).startswith(b"# An estrata job."):
+        return True
+    sections = [document.get("data") for document in _documents(path)]
+    return any(isinstance(data, dict) and {"train", "label"} & set(data) for data in sections)
+
+
+def is_specification(path: str) -> bool:
+    return any(
+        document.get("kind") == "TFJob" or {"jobSpec", "trialJobSpec"} & set(document)
+        for document in _documents(path)
+    )
+
+
+def _is_predictions(path: str) -> bool:
+    head = head_of(path, _LOOKED_AT_BYTES)
+    try:
+        if head.startswith(b"PAR1"):
+            with storage.open_read(path) as file:
+                names = pyarrow.parquet.read_schema(file).names
+        else:
+            names = next(csv.reader(io.StringIO(head.decode(errors="replace"), newline="")))
+    except (pa.ArrowException, csv.Error):
+        return False
+    # Any key and partition columns come first.
+    predicted = [name for name in names if name.partition("_")[0] == "prediction"]
+    return bool(predicted) and all(
+        name in predicted or name.startswith("probability_")
+        for name in names[names.index(predicted[0]) :]
+    )
+
+
+def require_room_for_predictions(
+    output: str, data: Iterable[str], record: Mapping[str, Any]
+) -> None:
+    """`record` is the export's. It names the job's data, whose label may be called `prediction`."""
+
+    def is_earlier_output(path: str) -> bool:
+        found = (os.path.basename(path), storage.stat(path).size)
+        for sources in record.get("data", {}).values():
+            if found in [(source["file"], source["size"]) for source in sources]:
+                return False
+        return _is_predictions(path)
+
+    if output != "-":
+        require_replaceable(output, "a file of predictions", is_earlier_output, data)

@@ -1,0 +1,236 @@
+"""Which files in a folder its own manifest, checkpoint state, ledger and results vouch for.
+
+This is how files that a role, a killed command or release 0.1.0 wrote come into the record.
+"""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import pydantic
+import yaml
+
+from estrata import storage
+from estrata.coordination.ledger import Ledger
+from trainer.data.manifest import Prepared
+from trainer.data.stored import record_type
+from trainer.errors import JobError
+from trainer.runs.written import head_of, is_plain_file
+
+SETTINGS = "settings.yaml"
+RESULT = "result.json"
+REPORT = "report.html"
+FULL_RESULT = "result-full.json"
+SEARCH_INDEX = "search.json"
+LOG_OPENING = b"estrata: the output of "
+CHECKPOINT_FILE = r"model\.ckpt-(\d+)\.(index|meta|data-\d{5}-of-\d{5})"
+MODEL_FILES = (
+    "saved_model.pb",
+    "variables/variables.index",
+    "variables/variables.data-00000-of-00001",
+    "assets.extra/estrata.json",
+    "assets.extra/tf_serving_warmup_requests",
+)
+_PAGE_POLICY = b"default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+_ROLE_OUTPUT = rb"tensorflow[:/]|/trainer/task\.py|^estrata error: "
+_LOOKED_AT_BYTES = 1 << 16
+
+
+class _Estimate(pydantic.BaseModel):
+    value: float
+    low: float
+    high: float
+
+
+class _Scores(pydantic.BaseModel):
+    metrics: dict[str, _Estimate] = pydantic.Field(min_length=1)
+
+
+class _Baseline(pydantic.BaseModel):
+    predicts: str
+    metrics: dict[str, _Estimate]
+
+
+class _FullResult(_Scores):
+    format: int
+    export_dir: str
+    rows: dict[str, int]
+    baseline: _Baseline
+    slices: dict[str, Any]
+
+
+class _Rows(pydantic.BaseModel):
+    train: int
+    eval: int
+    sample: int
+
+
+class _Result(_FullResult):
+    task: str
+    labels: list[str]
+    global_step: int
+    drift: Any
+
+
+def _fits(model: type[pydantic.BaseModel], stored: Any) -> bool:
+    try:
+        model.model_validate(stored)
+    except pydantic.ValidationError:
+        return False
+    return True
+
+
+def is_result(stored: Any) -> bool:
+    return _fits(_Result, stored) and _fits(_Rows, stored["rows"])
+
+
+def _head(folder: str, name: str) -> bytes:
+    path = os.path.join(folder, name)
+    return head_of(path, _LOOKED_AT_BYTES) if is_plain_file(path) else b""
+
+
+def stored_json(folder: str, name: str) -> Any:
+    path = os.path.join(folder, name)
+    return storage.read_json(path) if is_plain_file(path) else None
+
+
+def named(folder: str, inside: str, pattern: str) -> list[str]:
+    """The entries of a subfolder whose names match, relative to the folder."""
+    names = storage.list_folder(os.path.join(folder, inside))
+    return [os.path.join(inside, name) for name in names if re.fullmatch(pattern, name)]
+
+
+def is_report(folder: str) -> bool:
+    head = _head(folder, REPORT)
+    title = re.search(rb"<title>(Regression of|Classification of|Search for) ", head)
+    return head.startswith(b"<!doctype html>") and bool(title) and _PAGE_POLICY in head
+
+
+def _is_parquet(folder: str, name: str) -> bool:
+    return _head(folder, name).startswith(b"PAR1")
+
+
+def _has_our_settings(folder: str) -> bool:
+    """No person spells YAML just as the library does."""
+    if not _head(folder, SETTINGS).startswith((b"task:", b"data:")):
+        return False
+    text = storage.read_bytes(os.path.join(folder, SETTINGS))
+    with contextlib.suppress(yaml.YAMLError):
+        again = yaml.safe_dump(yaml.safe_load(text), sort_keys=False, allow_unicode=True)
+        return again.encode() == text
+    return False
+
+
+def _prepared(folder: str) -> Iterator[str]:
+    prepared = Prepared(folder)
+    try:
+        manifest = prepared.manifest()
+    except JobError:
+        return
+    if manifest is None:
+        return
+    yield "prepared/manifest.json"
+    if isinstance(stored_json(folder, "prepared/profile.json"), dict | list):
+        yield "prepared/profile.json"
+    tables = [f"prepared/eval/part-{index:05d}.parquet" for index in range(manifest.eval_files)]
+    tables.append("prepared/sample.parquet")
+    if manifest.settings.get("eval.stop_after is set"):
+        tables.append("prepared/sample-final.parquet")
+    yield from (name for name in tables if _is_parquet(folder, name))
+    rows, width = manifest.gradient_rows, record_type(manifest.table).itemsize
+    sizes = [min(manifest.shard_rows, rows - at) for at in range(0, rows, manifest.shard_rows)]
+    for index, size in enumerate([manifest.rows.validation, *sizes], -1):
+        path = prepared.shard(index)
+        if is_plain_file(path) and storage.stat(path).size == size * width:
+            yield f"prepared/train/{os.path.basename(path)}"
+
+
+def _checkpoints(folder: str) -> Iterator[str]:
+    # A step's positions are noted before its checkpoint is saved, and the state after.
+    noted = Ledger(folder).noted_steps()
+    steps = set(map(str, noted))
+    state = _head(folder, "checkpoint")
+    if noted and state.startswith(b"model_checkpoint_path:"):
+        yield "checkpoint"
+        steps.update(re.findall(r'model\.ckpt-(\d+)"', state.decode(errors="replace")))
+    for name in named(folder, "", CHECKPOINT_FILE):
+        if re.split(r"[-.]", name)[2] in steps:
+            yield name
+    for inside in ("", "eval"):
+        for name in named(folder, inside, r"events\.out\.tfevents\.\d+\..+") if noted else []:
+            if b"brain.Event" in _head(folder, name)[:64]:
+                yield name
+
+
+def _exports(folder: str) -> Iterator[str]:
+    ledger, exports = Ledger(folder), set()
+    for name in named(ledger.path(), "exports/final", r"\d+\.json"):
+        versions = stored_json(ledger.path(), name)
+        if isinstance(versions, dict) and "export/final" in versions:
+            exports.add(f"export/final/{versions['export/final']}")
+    for export in exports:
+        yield from (f"{export}/{name}" for name in MODEL_FILES)
+        yield from named(folder, f"{export}/variables", r"variables\.data-\d{5}-of-\d{5}")
+        yield f"{export}/fingerprint.pb"
+
+
+def _inputs(folder: str) -> Iterator[str]:
+    parts = r"_SUCCESS|(rows|[0-9a-f]{32}|part-\d+-[0-9a-f-]{36}-c\d+(\.\w+)?)\.parquet"
+    for role in ("input/train", "input/eval"):
+        for note in named(folder, role, r"[0-9a-f]{16}\.json"):
+            if re.fullmatch(r"[0-9a-f]{32}", rows := str(stored_json(folder, note))):
+                yield note
+                yield from named(folder, f"{role}/{rows}", parts)
+
+
+def _of_run(folder: str) -> Iterator[str]:
+    for part in (_prepared, _checkpoints, _exports, _inputs):
+        yield from part(folder)
+    if _has_our_settings(folder):
+        yield SETTINGS
+    # Only a run that has ended writes results.
+    if storage.exists(Ledger(folder).path("ending.json")):
+        if is_result(stored_json(folder, RESULT)):
+            yield RESULT
+        if _fits(_FullResult, stored_json(folder, FULL_RESULT)):
+            yield FULL_RESULT
+        if is_report(folder):
+            yield REPORT
+    for name in named(folder, "logs", r"(chief|evaluator|(worker|ps)-\d+)\.log"):
+        head = _head(folder, name)
+        is_empty = is_plain_file(path := os.path.join(folder, name)) and not storage.stat(path).size
+        if is_empty or head.startswith(LOG_OPENING) or re.search(_ROLE_OUTPUT, head):
+            yield name
+
+
+def _of_search(folder: str) -> Iterator[str]:
+    from trainer.prediction.routing import read_index, read_outcome
+    from trainer.search.staging import folder_of
+
+    try:
+        index = read_index(folder)
+    except JobError:
+        return
+    if index is None:
+        return
+    yield SEARCH_INDEX
+    for key in index.keys:
+        partition = folder_of("", key)
+        rows = named(folder, f"{partition}/rows", r"\d{5}\.parquet")
+        yield from (name for name in rows if _is_parquet(folder, name))
+        yield from (f"{partition}/model/{name}" for name in (*MODEL_FILES, "fingerprint.pb"))
+        if read_outcome(os.path.join(folder, partition)):
+            yield f"{partition}/{RESULT}"
+    if b'"output","status"' in _head(folder, "results.csv").partition(b"\n")[0]:
+        yield "results.csv"
+        if _head(folder, "results.nc").startswith((b"\x89HDF", b"CDF")):
+            yield "results.nc"
+    if is_report(folder):
+        yield REPORT
+
+
+def recognised(folder: str, command: str) -> set[str]:
+    names = _of_search(folder) if command == "search" else _of_run(folder)
+    return {name for name in names if is_plain_file(os.path.join(folder, name))}

@@ -1,0 +1,181 @@
+"""One MLflow run for one job folder, written by a single process whatever the engine."""
+
+import contextlib
+import functools
+import logging
+import os
+import tempfile
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from estrata import storage
+from estrata.coordination.ledger import Ledger
+from estrata.errors import EstrataError
+from estrata.extras import require
+from trainer.job import Job
+from trainer.runs.folder import MLFLOW_RUN
+from trainer.runs.recognition import REPORT, RESULT
+
+_log = logging.getLogger(__name__)
+_FOLLOW_SECS = 5
+
+
+def _flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for name, value in settings.items():
+        if isinstance(value, dict) and name in ("data", "eval", "train", "model") and not prefix:
+            yield from _flattened(value, f"{name}.")
+        else:
+            yield prefix + name, str(value)[:6000]
+
+
+class Tracker:
+    def __init__(self, job: Job, job_dir: str) -> None:
+        require("mlflow", "mlflow")
+        os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+        import mlflow
+
+        assert job.tracking is not None
+        logging.getLogger("mlflow").setLevel(logging.ERROR)
+        self._mlflow, self._job, self._settings = mlflow, job, job.tracking
+        self._job_dir, self._ledger = job_dir, Ledger(job_dir)
+        self._next_look = 0.0
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except self._mlflow.MlflowException as error:
+            raise EstrataError(
+                f"MLflow: {error.message} What has been trained is safe, and the same command "
+                "tries again."
+            ) from None
+
+    @functools.cached_property
+    def _client(self) -> Any:
+        return self._mlflow.MlflowClient(self._settings.mlflow)
+
+    @functools.cached_property
+    def _run(self) -> Any:
+        # The address may hold a password, so only the run's id is kept.
+        if run_id := storage.read_json(self._ledger.path(MLFLOW_RUN)):
+            try:
+                return self._client.get_run(run_id)
+            except self._mlflow.MlflowException as error:
+                if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                    raise
+        name = self._settings.experiment or "estrata"
+        found = self._client.get_experiment_by_name(name)
+        experiment = found.experiment_id if found else self._client.create_experiment(name)
+        run = self._client.create_run(experiment, run_name=os.path.basename(self._job_dir))
+        storage.write_json(self._ledger.path(MLFLOW_RUN), run.info.run_id)
+        return run
+
+    @functools.cached_property
+    def _logged(self) -> set[tuple[str, int]]:
+        history = functools.partial(self._client.get_metric_history, self._run.info.run_id)
+        return {(key, metric.step) for key in self._run.data.metrics for metric in history(key)}
+
+    def _log_metrics(self, points: Mapping[tuple[str, int], float]) -> None:
+        now = int(time.time() * 1000)
+        fresh = points.keys() - self._logged
+        metrics = [
+            self._mlflow.entities.Metric(key, float(points[key, step]), now, step)
+            for key, step in sorted(fresh)
+        ]
+        if metrics:
+            self._client.log_batch(self._run.info.run_id, metrics)
+        self._logged.update(fresh)
+
+    def _log_evaluations(self) -> None:
+        for step in self._ledger.evaluated_steps():
+            if ("eval_loss", step) not in self._logged:
+                metrics = self._ledger.evaluation(step) or {}
+                self._log_metrics(
+                    {
+                        (f"eval_{name}", step): v
+                        for name, v in metrics.items()
+                        if name != "global_step"
+                    }
+                )
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        with self._explained():
+            run_id = self._run.info.run_id
+            self._client.update_run(run_id, "RUNNING")
+        try:
+            yield
+        except BaseException as error:
+            was_stopped = not isinstance(error, Exception) or hasattr(error, "exit_code")
+            with contextlib.suppress(self._mlflow.MlflowException):
+                self._client.set_terminated(run_id, "KILLED" if was_stopped else "FAILED")
+            raise
+
+    def follow(self) -> None:
+        if time.monotonic() >= self._next_look:
+            try:
+                self._log_evaluations()
+            except self._mlflow.MlflowException as error:  # finish() makes up for it.
+                _log.warning("MLflow: %s", error)
+            self._next_look = time.monotonic() + _FOLLOW_SECS
+
+    def finish(self, result: Mapping[str, Any]) -> None:
+        """Logs whatever the run still lacks."""
+        with self._explained():
+            run_id = self._run.info.run_id
+            if self._client.get_run(run_id).info.status == "FINISHED":
+                return
+            os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+            from trainer.evaluation.report import training_losses
+
+            settings = self._job.model_dump(
+                mode="json", exclude={"tracking", "cloud", "search"}, exclude_none=True
+            )
+            fresh = [(k, v) for k, v in _flattened(settings) if k not in self._run.data.params]
+            self._client.log_batch(
+                run_id, params=[self._mlflow.entities.Param(*pair) for pair in fresh]
+            )
+            self._log_evaluations()
+            self._log_metrics(
+                {
+                    ("train_loss", step): loss
+                    for step, loss in training_losses(self._job_dir).items()
+                }
+            )
+            for name, estimate in result["metrics"].items():
+                self._log_metrics(
+                    {
+                        (f"{name}_{part}".removesuffix("_value"), result["global_step"]): v
+                        for part, v in estimate.items()
+                    }
+                )
+            with tempfile.TemporaryDirectory() as folder:
+                for name in (REPORT, RESULT):
+                    storage.copy(os.path.join(self._job_dir, name), os.path.join(folder, name))
+                self._client.log_artifacts(run_id, folder)
+            self._log_model(os.path.join(self._job_dir, result["export_dir"]))
+            self._client.set_terminated(run_id)
+
+    def _log_model(self, export_dir: str) -> None:
+        from trainer import pyfunc
+
+        info = self._run.info
+        # An earlier try may have been cut short after it had made the model's entry.
+        earlier = self._client.search_logged_models(
+            [info.experiment_id], f"source_run_id = '{info.run_id}'"
+        )
+        model = (
+            earlier[0]
+            if earlier
+            else self._client.create_logged_model(info.experiment_id, "model", info.run_id)
+        )
+        with tempfile.TemporaryDirectory() as folder:
+            self._client.log_model_artifacts(
+                model.model_id, pyfunc.save(export_dir, folder, info.run_id, model.model_id)
+            )
+        self._client.finalize_logged_model(model.model_id, "READY")
+        if not earlier:
+            self._client.log_outputs(
+                info.run_id, [self._mlflow.entities.LoggedModelOutput(model.model_id, 0)]
+            )

@@ -1,0 +1,200 @@
+"""The record of what estrata wrote in a folder. Nothing else there is removed or replaced.
+
+A file is noted before it is moved into place. What other processes write, such as checkpoints, is
+noted when the command ends, or by the next command if this one was killed: `recognition`
+says which files those are.
+"""
+
+import contextlib
+import os
+import re
+import uuid
+import zlib
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+import pydantic
+
+from estrata import storage
+from estrata.coordination.ledger import Ledger
+from trainer.errors import JobError
+
+_RECORD = "written.json"
+_DRAFTS = r"drafts-[0-9a-f]{32}"
+_HEAD_BYTES = 16
+_LARGEST_DOWNLOAD = 1 << 20
+# Training appends to these, or writes them anew, in place.
+_REWRITTEN = r"checkpoint|model\.ckpt-.*|logs/.*|(eval/)?events\..*"
+
+
+class Stamp(pydantic.BaseModel):
+    size: int
+    modified_ns: int
+    head: str
+    checksum: int | None  # None for a large file in an object store.
+
+
+class _Record(pydantic.BaseModel):
+    files: dict[str, list[Stamp]] = {}  # Two stamps while a file is being replaced.
+    theirs: set[str] = set()  # Files that look like ours, but were there before the command.
+    is_settled: bool = False
+
+
+def head_of(path: str, size: int) -> bytes:
+    with storage.open_read(path) as file:
+        return file.read(size)
+
+
+def is_plain_file(path: str) -> bool:
+    return storage.exists(path) and not storage.is_folder(path) and not os.path.islink(path)
+
+
+def _stamp(path: str) -> Stamp:
+    stat, checksum = storage.stat(path), None
+    if not storage.is_remote(path) or stat.size <= _LARGEST_DOWNLOAD:
+        checksum = 0
+        with storage.open_read(path) as file:
+            while block := file.read(1 << 22):
+                checksum = zlib.crc32(block, checksum)
+    return Stamp(**stat._asdict(), head=head_of(path, _HEAD_BYTES).hex(), checksum=checksum)
+
+
+def _matches(stamp: Stamp, path: str) -> bool:
+    """A file that was only moved, copied or touched is the same file."""
+    size, modified_ns = storage.stat(path)
+    is_checkpoint = os.path.basename(path).startswith(("checkpoint", "model.ckpt-"))
+    if is_checkpoint and size < stamp.size:  # One that was cut short is still ours.
+        return stamp.head.startswith(head_of(path, _HEAD_BYTES).hex())
+    if size != stamp.size:
+        return False
+    if modified_ns == stamp.modified_ns:
+        return True
+    now = _stamp(path)
+    if now.checksum is None or stamp.checksum is None:
+        return now.head == stamp.head
+    return now.checksum == stamp.checksum
+
+
+def _move(source: str, target: str) -> None:
+    if storage.is_remote(target):
+        storage.copy(source, target)
+    else:
+        storage.make_folder(os.path.dirname(target))
+        os.replace(source, target)
+
+
+class Written:
+    """Names are relative to the folder. Only the folder's owner may use this."""
+
+    def __init__(self, folder: str) -> None:
+        self.folder, self._ledger = folder, Ledger(folder)
+        try:
+            self._record = _Record.model_validate(storage.read_json(self._ledger.path(_RECORD)))
+        except pydantic.ValidationError:  # Release 0.1.0 kept none.
+            self._record = _Record()
+
+    def path(self, name: str) -> str:
+        return os.path.join(self.folder, name)
+
+    def _save(self) -> None:
+        storage.write_bytes(self._ledger.path(_RECORD), self._record.model_dump_json().encode())
+
+    def _adopt(self, recognised: Iterable[str]) -> None:
+        files = self._record.files
+        for name in set(recognised) - self._record.theirs:
+            if name not in files or (re.fullmatch(_REWRITTEN, name) and not self.owns(name)):
+                with contextlib.suppress(FileNotFoundError):
+                    files[name] = [_stamp(self.path(name))]
+
+    def begin(self, recognised: set[str], is_new: bool) -> None:
+        """`is_new` says that no command has used the folder, so nothing in it is ours."""
+        record = self._record
+        record.files = {n: s for n, s in record.files.items() if storage.exists(self.path(n))}
+        if not record.is_settled and not is_new:
+            self._adopt(recognised)
+        record.theirs = {name for name in recognised if not self.owns(name)}
+        record.is_settled = False
+        for name in storage.list_folder(self._ledger.path()):
+            if re.fullmatch(_DRAFTS, name):
+                storage.discard(self._ledger.path(name))
+        self._save()
+
+    def end(self, recognised: set[str], is_settled: bool) -> None:
+        self._adopt(recognised)
+        self._record.is_settled = is_settled
+        self._save()
+
+    def owns(self, name: str) -> bool:
+        stamps, path = self._record.files.get(name, []), self.path(name)
+        return bool(stamps) and is_plain_file(path) and any(_matches(s, path) for s in stamps)
+
+    def once_owned(self, name: str) -> bool:
+        return name in self._record.files
+
+    def names(self, pattern: str) -> list[str]:
+        return sorted(n for n in self._record.files if re.fullmatch(pattern, n) and self.owns(n))
+
+    def require_free(self, names: Iterable[str], folders: Iterable[str] = ()) -> None:
+        """Refuses unless each name is unused or ours, and no file stands where a folder must."""
+        names, needed = set(names), set()
+        for folder in {*folders, *map(os.path.dirname, names)}:
+            while folder:
+                needed.add(folder)
+                folder = os.path.dirname(folder)
+        candidates = [name for name in names if not self.owns(name)]
+        candidates += [name for name in needed if not storage.is_folder(self.path(name))]
+        taken = sorted(
+            name
+            for name in candidates
+            if storage.exists(self.path(name)) or os.path.islink(self.path(name))
+        )
+        if taken:
+            more = f" (and {len(taken) - 1} more, such as {taken[1]!r})" if taken[1:] else ""
+            what = "is damaged or was changed" if self.once_owned(taken[0]) else "is not estrata's"
+            raise JobError(
+                f"{self.folder} holds {taken[0]!r}, which {what}{more}, and this command must "
+                "write there. Move it away and run the command again, or choose another --job-dir."
+            )
+
+    def remove(self, pattern: str) -> None:
+        """Removes our files of these names, and the folders that this leaves empty."""
+        self.remove_named(self.names(pattern))
+
+    def remove_named(self, names: Iterable[str]) -> None:
+        for name in [name for name in names if self.owns(name)]:
+            storage.remove(self.path(name))
+            del self._record.files[name]
+            with contextlib.suppress(OSError):  # Not empty, or a store, which has no folders.
+                while name := os.path.dirname(name):
+                    os.rmdir(self.path(name))
+        self._save()
+
+    @contextlib.contextmanager
+    def drafts(self) -> Iterator[str]:
+        """A new folder in which to make files, laid out as they are to be published."""
+        folder = self._ledger.path(f"drafts-{uuid.uuid4().hex}")
+        try:
+            yield folder
+        finally:
+            storage.discard(folder)
+
+    def publish(self, drafts: str, names: Iterable[str] | None = None) -> None:
+        """Moves drafts into place: the named ones, or all that are there."""
+        names = list(storage.files_under(drafts) if names is None else names)
+        self.require_free(names)
+        sources, files = [os.path.join(drafts, name) for name in names], self._record.files
+        with ThreadPoolExecutor(16) as pool:
+            stamps = dict(zip(names, pool.map(_stamp, sources), strict=True))
+            for name, stamp in stamps.items():
+                files[name] = [stamp, *files.get(name, [])]
+            self._save()
+            list(pool.map(_move, sources, map(self.path, names)))
+        for name, stamp in stamps.items():
+            files[name] = [stamp]
+
+    def write(self, name: str, content: bytes) -> None:
+        if self.owns(name) and storage.read_bytes(self.path(name)) == content:
+            return
+        with self.drafts() as drafts:
+            storage.write_bytes(os.path.join(drafts, name), content)
+            self.publish(drafts)
