@@ -17,6 +17,7 @@ from collections.abc import Iterable, Iterator
 from typing import IO, Any, NamedTuple, cast
 
 _DRAFT = re.compile(r"\.(.+)\.[0-9a-f]{8}\.tmp", re.DOTALL)
+_GRAPH_FILES = ("saved_model.pb", "saved_model.pbtxt")
 
 
 class Stat(NamedTuple):
@@ -285,3 +286,13 @@ def files_under(folder: str) -> Iterator[str]:
             yield from (os.path.join(name, below) for below in files_under(child))
         else:
             yield name
+
+
+def holds_model(folder: str) -> bool:
+    return any(exists(os.path.join(folder, name)) for name in _GRAPH_FILES)
+
+
+def copy_model(source: str, target: str) -> None:
+    """Copies a SavedModel's graph last, so that a folder which has the graph is whole."""
+    for name in sorted(files_under(source), key=lambda name: name in _GRAPH_FILES):
+        copy(os.path.join(source, name), os.path.join(target, name))

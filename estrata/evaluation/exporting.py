@@ -13,22 +13,15 @@ from estrata import storage
 from estrata.coordination.checkpoints import Checkpoint
 from estrata.coordination.ledger import Ending, Ledger
 
-_GRAPH_FILES = ("saved_model.pb", "saved_model.pbtxt")
 
-
-def is_whole(export_dir: str) -> bool:
-    return any(storage.exists(os.path.join(export_dir, name)) for name in _GRAPH_FILES)
-
-
-def publish(staged: str, target: str, by_copy: bool = False) -> None:
+def publish(staged: str, target: str) -> None:
     """Moves a SavedModel into place. Where that takes many copies, the graph file goes last."""
     can_rename = storage.renames_atomically(staged) and storage.renames_atomically(target)
-    if can_rename and not by_copy and not storage.exists(target):
+    if can_rename and not storage.exists(target):
         storage.make_folder(os.path.dirname(target))
         os.rename(staged, target)
         return
-    for name in sorted(storage.files_under(staged), key=lambda name: name in _GRAPH_FILES):
-        storage.copy(os.path.join(staged, name), os.path.join(target, name))
+    storage.copy_model(staged, target)
     storage.remove(staged)
 
 
@@ -65,7 +58,11 @@ class Exporters:
             if (result := concluded[exporter.name]) and not storage.exists(self._resolve(result)):
                 return False
             last_step = self._ledger.exported_steps(exporter.name)[-1:]
-            return all(is_whole(path) for step in last_step for path in self._paths(exporter, step))
+            return all(
+                storage.holds_model(path)
+                for step in last_step
+                for path in self._paths(exporter, step)
+            )
 
         return [exporter for exporter in self._exporters if not is_concluded(exporter)]
 
@@ -115,7 +112,7 @@ class Exporters:
     def _drop_unfinished(self, exporter: tf.estimator.Exporter) -> None:
         """Removes what a killed process had copied of its export, and the record of it."""
         for step in self._ledger.exported_steps(exporter.name)[-1:]:
-            broken = [path for path in self._paths(exporter, step) if not is_whole(path)]
+            broken = [path for path in self._paths(exporter, step) if not storage.holds_model(path)]
             for path in broken:
                 self._remove_own_files(exporter, path)
             if broken and len(broken) == len(self._paths(exporter, step)):
@@ -143,7 +140,7 @@ class Exporters:
         """Shows it the best result so far, which may be from another process, exporting nothing."""
         for step in reversed(self._ledger.exported_steps(exporter.name)):
             best = self._ledger.evaluation(step)
-            if best and all(map(is_whole, self._paths(exporter, step))):
+            if best and all(map(storage.holds_model, self._paths(exporter, step))):
                 idle = copy.copy(self._estimator)
                 idle.export_saved_model = lambda *args, **kwargs: None
                 base = os.path.join(self._ledger.model_dir, "export", exporter.name)
@@ -174,12 +171,12 @@ class Exporters:
                 taken = [int(name) for name in storage.list_folder(base) if name.isdecimal()]
                 versions[self._relative(base)] = str(max([stamp, *(v + 1 for v in taken)]))
             target = os.path.join(base, versions[self._relative(base)])
-            if not is_whole(target):
+            if not storage.holds_model(target):
                 with self._stage() as stage:
                     staged = os.fsdecode(stock_export(stage, *args, **kwargs))
                     self._record_contents(exporter, staged, target)
                     self._ledger.record_exports(exporter.name, global_step, versions)
-                    if not is_whole(target):
+                    if not storage.holds_model(target):
                         publish(staged, target)
             return target.encode()
 
