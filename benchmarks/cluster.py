@@ -13,7 +13,8 @@ import psutil
 from benchmarks.common import interleaved, print_table
 from benchmarks.estimators import fresh_model_dir
 from benchmarks.training import set_up
-from estrata.engines.local import Layout, launch
+from estrata.engines import Engine
+from estrata.engines.layout import Layout
 from tests.draws import population
 from tests.support import estrata
 from trainer.evaluation.metrics import headline
@@ -43,7 +44,7 @@ def speed(folder: Path, kind: str, layout: Layout, steps: int) -> float:
         str(steps),
     ]
     with contextlib.suppress(_Measured):
-        launch(
+        Engine().launch(
             command,
             layout,
             str(folder / "logs"),

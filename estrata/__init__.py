@@ -31,7 +31,7 @@ def train_and_evaluate(
         The final metrics and each exporter's result, on the chief and the evaluator.
         Workers and parameter servers return `(None, [])` as soon as training is over.
     """
-    from estrata import reports
+    from estrata.coordination import reports
     from estrata.roles import play  # Imports TensorFlow, which `import estrata` must not.
 
     try:

@@ -47,7 +47,7 @@ def predict_in_clean_process(path: str, rows: pa.Table) -> dict[str, np.ndarray]
 
 
 def _main(path: str, given: str, outputs: str) -> None:
-    from serving.server.servable import Servable
+    from serving.servable import Servable
 
     servable = Servable("candidate", 0, path)
     servable.warm_up()

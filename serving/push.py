@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from serving.errors import ServingError
 from serving.saved_model import SavedModel, reads_as_pattern
-from serving.server.servable import Servable
+from serving.servable import Servable
 from serving.versions import add_version, whole_versions
 
 _RESTORES = "assets.extra/restores_version"

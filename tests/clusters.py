@@ -9,7 +9,7 @@ from pathlib import Path
 
 import tensorflow as tf
 
-from estrata.engines.local import reserved_port
+from estrata.engines.layout import reserved_port
 from tests.support import wait_for
 
 SCENARIO = Path(__file__).parent / "scripts/scenario.py"

@@ -4,7 +4,7 @@ import pytest
 from filelock import FileLock
 from hypothesis import HealthCheck, settings
 
-from estrata.startup import collect_garbage_less
+from estrata.process.startup import collect_garbage_less
 from tests.support import ROOT, estrata, public_job, trips, write_job
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")

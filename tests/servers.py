@@ -8,7 +8,7 @@ import tempfile
 import grpc
 from tensorflow_serving.apis import model_service_pb2_grpc, prediction_service_pb2_grpc
 
-from estrata.engines.local import reserved_port
+from estrata.engines.layout import reserved_port
 from tests.support import ESTRATA, run, wait_for
 
 

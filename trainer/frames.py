@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from estrata import storage
 from estrata.engines import Engine
-from estrata.engines.local import Layout
+from estrata.engines.layout import Layout
 from estrata.errors import FolderInUseError
 from serving.columns import from_frame
 from trainer.data.files import reader

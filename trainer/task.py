@@ -11,9 +11,9 @@ import sys
 from collections.abc import Sequence
 
 import estrata
+from estrata.coordination.reports import report_failure
 from estrata.errors import EstrataError
-from estrata.reports import report_failure
-from estrata.startup import collect_garbage_less
+from estrata.process.startup import collect_garbage_less
 from trainer.data.manifest import Prepared
 from trainer.errors import JobError, disk_full, explain
 from trainer.job import Job, load_job, setting_named

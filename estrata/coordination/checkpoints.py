@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from estrata import paths, storage
+from estrata import storage
+from estrata.coordination import paths
 from estrata.coordination.ledger import Ending, Ledger
 
 

@@ -5,8 +5,8 @@ import re
 
 import tensorflow as tf
 
-from estrata import paths, reports, storage
-from estrata.coordination import checkpoints
+from estrata import storage
+from estrata.coordination import checkpoints, paths, reports
 from estrata.coordination.ledger import Ledger
 from estrata.errors import EstrataError
 

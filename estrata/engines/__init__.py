@@ -10,11 +10,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from estrata.engines import functions, local
-from estrata.engines.local import MAX_RESTARTS, Layout
-from estrata.engines.slots import Work, raise_failure
+from estrata.engines.layout import Layout
+from estrata.engines.slots import raise_failure
+from estrata.engines.work import Listener, Work
 from estrata.errors import EstrataError
-from estrata.extras import require
+from estrata.process.extras import require
 
+_MAX_RESTARTS = 3
 _PACKAGES = {"spark": "pyspark", "ray": "ray"}
 
 
@@ -37,21 +39,16 @@ class Engine:
         elif self.address:
             raise EstrataError("An address needs the engine spark or ray.")
 
-    def _run(
-        self,
-        work: Work,
-        on_start: Callable[[], None],
-        on_tick: Callable[[], None],
-        on_event: Callable[[str], None] = print,
-    ) -> dict[str, Any]:
+    def _run_in_slots(self, work: Work, listener: Listener) -> dict[str, Any]:
+        """Returns the chief's report."""
         self.check()
         backend = importlib.import_module(f"estrata.engines.{self.name}_engine")
         with backend.connected(self.address, len(work.layout.roles)) as connection:
-            on_start()
-            reports: list[dict[str, Any]] = backend.run(connection, work, on_tick)
+            listener.on_start()
+            reports: list[dict[str, Any]] = backend.run(connection, work, listener.on_tick)
         for report in reports:
             for event in report["events"]:
-                on_event(event)
+                listener.on_event(event)
         raise_failure(reports)
         return reports[0]
 
@@ -60,20 +57,27 @@ class Engine:
         command: Sequence[str],
         layout: Layout,
         log_dir: str,
-        max_restarts: int = MAX_RESTARTS,
+        max_restarts: int = _MAX_RESTARTS,
         on_start: Callable[[], None] = lambda: None,
         on_tick: Callable[[], None] = lambda: None,
         on_event: Callable[[str], None] = lambda message: None,
         on_chief_output: Callable[[str], None] | None = None,
     ) -> None:
-        """Runs a command once per role, as `local.launch` does."""
+        """Runs `command` once per role, under `TF_CONFIG`, until the chief exits.
+
+        `on_chief_output` is given each line that the chief prints to standard output, which is the
+        script's own: TensorFlow logs to standard error.
+
+        Raises:
+            RoleFailedError: A role exited with an error, or was killed over `max_restarts` times.
+            InterruptedJobError: This process was told to stop; the chief has saved a checkpoint.
+        """
+        work = Work(command, layout, log_dir, max_restarts)
+        listener = Listener(on_start, on_tick, on_event, on_chief_output)
         if self.name == "local":
-            local.launch(
-                command, layout, log_dir, max_restarts, on_start, on_tick, on_event, on_chief_output
-            )
+            local.run(work, listener)
             return
-        work = Work(command, layout, log_dir, max_restarts, os.getcwd(), sys.executable)
-        chief = self._run(work, on_start, on_tick, on_event)
+        chief = self._run_in_slots(work, listener)
         if on_chief_output:
             for line in chief["output"]:
                 on_chief_output(line)
@@ -94,10 +98,8 @@ class Engine:
         log_dir = os.path.abspath(log_dir or tempfile.mkdtemp(prefix="estrata-"))
         command = [sys.executable, "-c", "from estrata.engines.functions import main; main()"]
         if self.name != "local":
-            work = Work(
-                command, layout, log_dir, MAX_RESTARTS, os.getcwd(), sys.executable, payload
-            )
-            return pickle.loads(self._run(work, lambda: None, lambda: None)["result"])
+            work = Work(command, layout, log_dir, _MAX_RESTARTS, payload)
+            return pickle.loads(self._run_in_slots(work, Listener())["result"])
         with tempfile.TemporaryDirectory() as folder:
             self.launch([*command, functions.write_request(folder, payload)], layout, log_dir)
             return pickle.loads(functions.read_result(folder))

@@ -4,8 +4,7 @@ import os
 import pickle
 import sys
 
-import estrata
-from estrata import storage
+from estrata import cluster, storage
 
 
 def write_request(folder: str, function: bytes) -> str:
@@ -24,5 +23,5 @@ def main() -> None:
     path, function = pickle.loads(storage.read_bytes(os.path.join(folder, "request")))
     sys.path += path  # The function may refer to modules that its caller could import.
     result = pickle.loads(function)()
-    if estrata.is_chief():
+    if cluster.is_chief():
         storage.write_bytes(os.path.join(folder, "result"), cloudpickle.dumps(result))

@@ -7,9 +7,9 @@ import shutil
 import signal
 import subprocess
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from estrata import reports
+from estrata.coordination import reports
 from estrata.errors import EstrataError
 
 # The watcher blocks on a pipe that only the parent holds. However the parent ends, the pipe
@@ -49,14 +49,11 @@ class Child:
         on_output: Callable[[str], None] | None = None,
         folder: str | None = None,
     ) -> None:
-        if (
-            not command
-            or shutil.which(
-                os.path.join(folder or "", command[0]) if os.sep in command[0] else command[0]
-            )
-            is None
-        ):
-            raise EstrataError(f"No such command: {command[0] if command else '(none given)'}")
+        if not command:
+            raise EstrataError("No such command: (none given)")
+        program = os.path.join(folder or "", command[0]) if os.sep in command[0] else command[0]
+        if shutil.which(program) is None:
+            raise EstrataError(f"No such command: {command[0]}")
         self._command = list(command)
         self.log = _own_log(log)
         self._on_output = on_output
@@ -126,3 +123,7 @@ class Child:
             text = log.read().decode(errors="replace")
         start = text.rfind("Traceback (most recent call last)")
         return (text[start:] if start >= 0 else "\n".join(text.splitlines()[-_TAIL_LINES:])).strip()
+
+
+def any_running(children: Iterable[Child]) -> bool:
+    return any(child.poll() is None for child in children)

@@ -20,9 +20,10 @@ from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from estrata import storage
 from estrata.coordination.ledger import Ledger
-from estrata.engines.slots import Report, Work, play_slot, ticking, too_few_slots
-from estrata.environment import variables
+from estrata.engines.slots import Report, play_slot, ticking, too_few_slots
+from estrata.engines.work import Work
 from estrata.errors import EstrataError
+from estrata.process.environment import variables
 
 _GATHER_SECS = 900
 _ledger = functools.cache(Ledger)  # It remembers which records it has read.

@@ -5,38 +5,27 @@ A role gets a process of its own, because engines reuse theirs and a TensorFlow 
 
 import collections
 import concurrent.futures
-import dataclasses
 import json
 import os
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from estrata import storage
 from estrata.coordination.ledger import MODEL_DIR_NOTE
 from estrata.engines import functions
-from estrata.engines.local import Layout, RoleFailedError, Supervisor, reserved_port
+from estrata.engines.layout import reserved_port
 from estrata.engines.processes import Child
+from estrata.engines.supervisor import RoleFailedError, Supervisor
+from estrata.engines.work import Work
 from estrata.errors import EstrataError
 
 T = TypeVar("T")
 Report = dict[str, Any]
 _ROUND_SECS = 0.5
 _ROUNDS_TO_LEAVE = 20
-
-
-@dataclasses.dataclass(frozen=True)
-class Work:
-    command: Sequence[str]
-    layout: Layout
-    log_dir: str
-    max_restarts: int
-    folder: str  # The driver's working folder, used where it exists.
-    python: str  # The driver's interpreter, for which each slot puts its own.
-    function: bytes | None = None
-    environment: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
 
 def _status(supervisor: Supervisor, role: Any) -> Report:
@@ -60,18 +49,13 @@ def play_slot(
     with reserved_port(host) as port, tempfile.TemporaryDirectory(prefix="estrata-") as scratch:
         addresses = dict(zip(work.layout.roles, all_gather(f"{host}:{port}"), strict=True))
         note = os.path.join(scratch, "model_dir.json")
-        environment = {
-            **os.environ,
-            **work.environment,
-            "TF_CONFIG": work.layout.tf_config(role, addresses),
-            MODEL_DIR_NOTE: note,
-        }
-        environment.pop("CLUSTER_SPEC", None)
+        environment = work.layout.environment(role, addresses)
+        environment |= {**work.environment, MODEL_DIR_NOTE: note}
         command = [sys.executable if word == work.python else word for word in work.command]
-        command += [functions.write_request(scratch, work.function)] if work.function else []
-        log = os.path.join(work.log_dir, f"{role}.log")
+        if work.function:
+            command.append(functions.write_request(scratch, work.function))
         folder = work.folder if os.path.isdir(work.folder) else None
-        with Child(command, environment, log, output.append, folder) as child:
+        with Child(command, environment, work.log(role), output.append, folder) as child:
             supervisor = Supervisor({role: child}, work.max_restarts, events.append, len(addresses))
             rounds_left = _ROUNDS_TO_LEAVE
             while rounds_left:
@@ -81,7 +65,8 @@ def play_slot(
                 on_round(statuses[0]["model_dir"])
                 if all(s["done"] for s in statuses) or any("failure" in s for s in statuses):
                     break
-                rounds_left -= statuses[0]["done"]
+                if statuses[0]["done"]:
+                    rounds_left -= 1
         if role.is_chief and work.function and own["done"] and "failure" not in own:
             own["result"] = functions.read_result(scratch)
     return own | {"output": list(output), "events": events}
@@ -89,8 +74,8 @@ def play_slot(
 
 def raise_failure(reports: Sequence[Report]) -> None:
     failures = [RoleFailedError(*report["failure"]) for report in reports if "failure" in report]
-    for failure in sorted(failures, key=lambda failure: failure.is_echo):
-        raise failure
+    if failures:
+        raise min(failures, key=lambda failure: failure.is_echo)
 
 
 def ticking(action: Callable[[], T], on_tick: Callable[[], None], cancel: Callable[[], None]) -> T:

@@ -13,7 +13,8 @@ from typing import Any
 from pyspark import BarrierTaskContext
 from pyspark.sql import SparkSession
 
-from estrata.engines.slots import Report, Work, play_slot, ticking, too_few_slots
+from estrata.engines.slots import Report, play_slot, ticking, too_few_slots
+from estrata.engines.work import Work
 from estrata.errors import EstrataError
 
 _EXECUTORS_SECS = 30

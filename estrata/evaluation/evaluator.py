@@ -6,8 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from estrata import paths
-from estrata.coordination import checkpoints
+from estrata.coordination import checkpoints, paths
 from estrata.coordination.checkpoints import Checkpoint
 from estrata.coordination.ledger import Ending, Ledger
 from estrata.evaluation.accumulators import EvaluationCancelledError, ExactMetrics

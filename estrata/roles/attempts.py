@@ -11,8 +11,8 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from estrata import reports
 from estrata.cluster import PS, Role
+from estrata.coordination import reports
 from estrata.coordination.peers import Peers, Sigterm, exit_now
 from estrata.errors import EXIT_RESTART, EstrataError
 from estrata.training import server

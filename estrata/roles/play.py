@@ -6,9 +6,9 @@ import uuid
 
 import tensorflow as tf
 
-from estrata import paths, storage
+from estrata import storage
 from estrata.cluster import CHIEF, EVALUATOR, PS, WORKER, Cluster, read_cluster
-from estrata.coordination import checkpoints
+from estrata.coordination import checkpoints, paths
 from estrata.coordination.ledger import MODEL_DIR_NOTE, Ledger
 from estrata.coordination.peers import Peers, Sigterm
 from estrata.coordination.presence import Presence

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import tensorflow as tf
 
-from estrata import graphs
 from estrata.errors import ModelError
+from estrata.training import graphs
 
 Session: TypeAlias = tf.compat.v1.Session
 

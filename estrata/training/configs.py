@@ -5,9 +5,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from estrata import paths
 from estrata.cluster import CHIEF, EVALUATOR, Cluster
-from estrata.environment import variables
+from estrata.coordination import paths
+from estrata.process.environment import variables
 
 _KEPT = (
     "model_dir",

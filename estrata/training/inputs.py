@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from estrata import graphs
 from estrata.cluster import Cluster
 from estrata.errors import ModelError
+from estrata.training import graphs
 
 InputFn = Callable[..., Any]
 _UNREADABLE = "unreadable"

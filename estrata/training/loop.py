@@ -8,8 +8,9 @@ from typing import Any, Protocol, TypeAlias
 
 import tensorflow as tf
 
-from estrata import graphs, paths
+from estrata.coordination import paths
 from estrata.errors import ModelError
+from estrata.training import graphs
 from estrata.training.allreduce import Lockstep, Ring
 from estrata.training.inputs import Discards, ResumePoint, TrainingInput
 from estrata.training.saving import Checkpointer

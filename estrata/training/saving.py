@@ -7,8 +7,7 @@ from typing import Any, TypeAlias
 
 import tensorflow as tf
 
-from estrata import paths
-from estrata.coordination import checkpoints
+from estrata.coordination import checkpoints, paths
 from estrata.coordination.ledger import Ledger
 
 Session: TypeAlias = tf.compat.v1.Session

@@ -12,13 +12,13 @@ import grpc
 from aiohttp import web
 
 from serving.errors import ServingError
+from serving.servable import Servable
 from serving.server import config
-from serving.server.batching import BatchingParameters
+from serving.server.batching import Batcher, BatchingParameters
 from serving.server.grpc_api import GrpcApi
 from serving.server.monitoring import Monitor
 from serving.server.registry import LoadPolicy, Registry
 from serving.server.rest import RestApi
-from serving.server.servable import Servable
 
 _log = logging.getLogger("serving")
 # Enough that requests which wait for a batch to fill leave room for the ones that would fill it.
@@ -34,7 +34,9 @@ def _registry(flags: argparse.Namespace) -> Registry:
         )
 
     def load(name: str, version: int, path: str) -> Servable:
-        servable = Servable(name, version, path, batching, flags.max_request_bytes)
+        servable = Servable(name, version, path, flags.max_request_bytes)
+        if batching:
+            servable.call = Batcher(servable.model.run, batching).run
         if flags.enable_model_warmup:
             servable.warm_up()
         return servable

@@ -13,8 +13,8 @@ from tensorflow_serving.apis import get_model_status_pb2, status_pb2
 
 from serving.errors import RequestError, ServingError
 from serving.saved_model import versions_under
+from serving.servable import Servable
 from serving.server.config import check_model_config
-from serving.server.servable import Servable
 
 _log = logging.getLogger(__name__)
 _Status = get_model_status_pb2.ModelVersionStatus

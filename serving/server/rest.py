@@ -14,10 +14,10 @@ from google.protobuf import json_format
 from tensorflow_serving.apis import get_model_metadata_pb2, model_pb2, regression_pb2
 
 from serving.errors import RequestError
+from serving.servable import Servable
 from serving.server import rest_json
 from serving.server.monitoring import Monitor
 from serving.server.registry import Registry
-from serving.server.servable import Servable
 
 _log = logging.getLogger(__name__)
 _MODEL = (

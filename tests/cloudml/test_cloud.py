@@ -12,7 +12,7 @@ import pytest
 import yaml
 
 from cloudml.errors import CloudError
-from estrata.engines.local import reserved_port
+from estrata.engines.layout import reserved_port
 from serving.saved_model import SavedModel
 from tests import vertex_stand_in
 from tests.support import ROOT, estrata, export_of, install, result_of, run, trips, write_job

@@ -5,7 +5,8 @@ import pytest
 
 from estrata import ClusterError, Role, normalise_tf_config
 from estrata.cluster import read_cluster
-from estrata.engines.local import Layout, divide_machine
+from estrata.engines.layout import Layout
+from estrata.engines.machine import divide_machine
 
 
 def config(cluster, kind, index=0, **extra):

@@ -13,7 +13,7 @@ import pytest
 
 import estrata as library
 from estrata.engines import Engine
-from estrata.extras import require
+from estrata.process.extras import require
 from serving.client import Client
 from tests.servers import Server
 from tests.support import (

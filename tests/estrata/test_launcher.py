@@ -6,7 +6,9 @@ import sys
 
 import pytest
 
-from estrata.engines.local import Layout, RoleFailedError, launch
+from estrata.engines import Engine
+from estrata.engines.layout import Layout
+from estrata.engines.supervisor import RoleFailedError
 from tests import chaos
 from tests.clusters import Roles
 from tests.support import ESTRATA, estrata, logged, processes_using, wait_for
@@ -54,7 +56,7 @@ def test_an_error_in_user_code_stops_the_job_and_shows_that_roles_traceback(tmp_
 
 def failure_of(folder, script, layout=Layout(evaluator=False)):
     with pytest.raises(RoleFailedError) as caught:
-        launch([sys.executable, "-c", script], layout, str(folder))
+        Engine().launch([sys.executable, "-c", script], layout, str(folder))
     return caught.value
 
 
@@ -67,7 +69,8 @@ def test_a_high_exit_code_is_an_error_and_is_not_restarted(tmp_path, code):
 
 def test_the_cause_is_known_by_its_report_whatever_the_logs_say(tmp_path):
     script = """
-from estrata import errors, reports
+from estrata import errors
+from estrata.coordination import reports
 if role == "chief":
     reports.report_failure(errors.PeerFailedError())
 else:

@@ -13,15 +13,15 @@ import tensorflow as tf
 import yaml
 from tensorflow_serving.apis import prediction_log_pb2, regression_pb2
 
-from estrata.engines.local import reserved_port
+from estrata.engines.layout import reserved_port
 from serving import push
 from serving.client import Client
 from serving.errors import RequestError, ServingError
 from serving.saved_model import SavedModel, read_record
+from serving.servable import WARM_UP
 from serving.server import rest_json
 from serving.server.batching import Batcher, BatchingParameters
 from serving.server.config import parse_flags
-from serving.server.servable import WARM_UP
 from tests import draws
 from tests.servers import Server
 from tests.support import ROOT, estrata, export_of, run, snapshot, trips, wait_for

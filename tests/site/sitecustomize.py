@@ -4,5 +4,5 @@ import os
 import runpy
 
 # By path, since some of those processes must not import estrata.
-_STARTUP = os.path.join(os.path.dirname(__file__), "../../estrata/startup.py")
+_STARTUP = os.path.join(os.path.dirname(__file__), "../../estrata/process/startup.py")
 runpy.run_path(_STARTUP)["collect_garbage_less"]()

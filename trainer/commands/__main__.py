@@ -10,7 +10,7 @@ import typer
 
 import estrata
 from cloudml.errors import CloudError
-from estrata.startup import collect_garbage_less
+from estrata.process.startup import collect_garbage_less
 from serving.errors import ServingError
 from trainer.commands import shipping
 from trainer.commands.options import (
@@ -123,7 +123,7 @@ def run(
 ) -> None:
     """Prepare, train, evaluate and export. Run it again to resume."""
     from estrata.engines import Engine
-    from estrata.engines.local import Layout
+    from estrata.engines.layout import Layout
     from trainer.commands import terminal
     from trainer.job import load_job
     from trainer.runs.run import run_job
@@ -153,7 +153,7 @@ def launch(
 ) -> None:
     """Run your own script once per role, under TF_CONFIG."""
     from estrata.engines import Engine
-    from estrata.engines.local import Layout
+    from estrata.engines.layout import Layout
     from trainer.runs.run import launch_script
 
     launch_script(
@@ -235,7 +235,7 @@ def search(
 ) -> None:
     """Tune one model for each partition of the data. Run it again to do what is missing."""
     quiet_tensorflow()
-    from estrata.extras import require
+    from estrata.process.extras import require
     from trainer.job import load_job
 
     for module in ("distributed", "optuna", "xarray"):

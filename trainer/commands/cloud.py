@@ -14,7 +14,7 @@ from cloudml import legacy, specs
 from cloudml.errors import CloudError
 from cloudml.package import build_sdist
 from estrata import storage
-from estrata.extras import require
+from estrata.process.extras import require
 from trainer.commands import terminal
 from trainer.data.files.finding import find_files
 from trainer.data.files.formats import partition_folders

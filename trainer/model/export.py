@@ -13,7 +13,7 @@ import estrata
 from estrata import storage
 from serving import spelling
 from serving.saved_model import DEFAULT_SIGNATURE, RECORD
-from serving.server.servable import CLASSIFY, REGRESS, WARM_UP
+from serving.servable import CLASSIFY, REGRESS, WARM_UP
 from serving.tensors import to_proto
 from trainer.data.manifest import FORMAT, Manifest
 from trainer.data.schema import Schema

@@ -10,7 +10,8 @@ from typing import Any
 
 from estrata import storage
 from estrata.engines import Engine
-from estrata.engines.local import Layout, RoleFailedError
+from estrata.engines.layout import Layout
+from estrata.engines.supervisor import RoleFailedError
 from estrata.errors import EstrataError
 from trainer.commands import terminal
 from trainer.errors import disk_full

@@ -12,7 +12,7 @@ from typing import Any
 from estrata import storage
 from estrata.coordination.ledger import Ledger
 from estrata.errors import EstrataError
-from estrata.extras import require
+from estrata.process.extras import require
 from trainer.job import Job
 from trainer.runs.folder import MLFLOW_RUN
 from trainer.runs.recognition import REPORT, RESULT

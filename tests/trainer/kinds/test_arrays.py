@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from serving.columns import from_frame
 from serving.errors import RequestError, ServingError
-from serving.server.servable import Servable
+from serving.servable import Servable
 from tests.support import eval_rows, prepare, write_job
 from tests.trainer.model.test_model import train
 from trainer.errors import DataError

@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from estrata import storage
-from estrata.extras import require
+from estrata.process.extras import require
 from trainer.data.files.formats import (
     CHUNK_BYTES,
     Format,

@@ -3,7 +3,7 @@
 import itertools
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,6 @@ from tensorflow_serving.apis import (
 from serving import tensors
 from serving.errors import RequestError, ServingError
 from serving.saved_model import DEFAULT_SIGNATURE, SavedModel
-from serving.server.batching import Batcher, BatchingParameters
 
 WARM_UP = "assets.extra/tf_serving_warmup_requests"
 CLASSIFY, REGRESS = tf.saved_model.CLASSIFY_METHOD_NAME, tf.saved_model.REGRESS_METHOD_NAME
@@ -30,25 +29,19 @@ _STATUS_NAMES = {getattr(tf.errors, name): name for name in dir(tf.errors) if na
 
 
 class Servable:
-    def __init__(
-        self,
-        name: str,
-        version: int,
-        path: str,
-        batching: BatchingParameters | None = None,
-        most_values: float = math.inf,
-    ) -> None:
+    def __init__(self, name: str, version: int, path: str, most_values: float = math.inf) -> None:
         self.name = name
         self.version = version
         self.model = SavedModel(path)
-        self._run = Batcher(self.model.run, batching).run if batching else self.model.run
+        # A server may put a batcher in between.
+        self.call: Callable[..., dict[str, np.ndarray]] = self.model.run
         self._most_values = most_values
 
     def run(
         self, signature: str, inputs: Mapping[str, np.ndarray], outputs: Sequence[str] = ()
     ) -> dict[str, np.ndarray]:
         try:
-            return self._run(signature, inputs, outputs)
+            return self.call(signature, inputs, outputs)
         except tf.errors.OpError as error:
             raise RequestError(
                 error.message, _STATUS_NAMES.get(error.error_code, "UNKNOWN")

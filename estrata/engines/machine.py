@@ -1,0 +1,44 @@
+"""Shares one machine's cores and GPUs between the roles."""
+
+import os
+import subprocess
+from collections.abc import Sequence
+
+from estrata.cluster import CHIEF, WORKER, Role
+from estrata.engines.layout import Layout
+
+
+def visible_gpus() -> list[str]:
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if listed is not None:
+        return [gpu for gpu in listed.split(",") if gpu and gpu != "-1"]
+    try:
+        query = ["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"]
+        return subprocess.run(
+            query, capture_output=True, text=True, timeout=30, check=True
+        ).stdout.split()
+    except (OSError, subprocess.SubprocessError):
+        return []
+
+
+def divide_machine(layout: Layout, cores: int, gpus: Sequence[str]) -> dict[Role, dict[str, str]]:
+    """Environment variables that keep the roles from crowding one another."""
+    trainers = [role for role in layout.roles if role.type in (CHIEF, WORKER)]
+    others = len(layout.roles) - len(trainers)
+    # The evaluator and the ps are mostly idle, so together they get at most a quarter.
+    light = max(1, cores // 4 // max(others, 1))
+    heavy = max(1, (cores - light * others) // len(trainers))
+    shares = {}
+    for role in layout.roles:
+        threads = str(heavy if role in trainers else light)
+        own: Sequence[str] = []
+        if role in trainers and gpus:
+            place = trainers.index(role)
+            own = gpus[place :: len(trainers)] or [gpus[place % len(gpus)]]
+        shares[role] = {
+            "TF_NUM_INTRAOP_THREADS": threads,
+            "OMP_NUM_THREADS": threads,
+            "CUDA_VISIBLE_DEVICES": ",".join(own),
+            "TF_FORCE_GPU_ALLOW_GROWTH": "true",
+        }
+    return shares

@@ -1,0 +1,120 @@
+"""Watches the roles' processes, restarts those that were killed, and reports those that fail."""
+
+import signal
+import time
+from collections.abc import Callable
+
+from estrata.cluster import EVALUATOR, Role
+from estrata.engines import processes
+from estrata.errors import EXIT_RESTART, EstrataError
+
+_LEAVE_SECS = 20
+# A shell that wraps a role exits with 128 plus the signal that killed it.
+_KILLED_IN_A_SHELL = {
+    128 + signal.Signals[f"SIG{name}"]
+    for name in ("HUP", "INT", "ABRT", "BUS", "KILL", "SEGV", "TERM")
+}
+
+
+class RoleFailedError(EstrataError):
+    """A role exited with an error, or was killed too often. `output` is the end of its log.
+
+    `explanation` and `is_echo` are from the role's own report, if it made one.
+    """
+
+    def __init__(
+        self,
+        role: str,
+        what: str,
+        log: str,
+        output: str,
+        explanation: str | None = None,
+        is_echo: bool = False,
+    ) -> None:
+        super().__init__(f"{role} {what}. The end of {log}:\n\n{output}")
+        self.role, self.what, self.log, self.output = role, what, log, output
+        self.explanation, self.is_echo = explanation, is_echo
+
+    @property
+    def fields(self) -> tuple[str, str, str, str, str | None, bool]:
+        return self.role, self.what, self.log, self.output, self.explanation, self.is_echo
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return type(self), self.fields
+
+
+def _is_error(code: int | None) -> bool:
+    """True if the role chose to fail, so that it would fail again."""
+    return code is not None and code > 0 and code not in (EXIT_RESTART, *_KILLED_IN_A_SHELL)
+
+
+def _failure(role: Role, child: processes.Child, what: str) -> RoleFailedError:
+    report = child.report()
+    return RoleFailedError(
+        str(role), what, child.log, child.tail(), report.explanation, report.is_echo
+    )
+
+
+class Supervisor:
+    """Restarts killed roles, a bounded number of times, and turns errors into exceptions."""
+
+    def __init__(
+        self,
+        running: dict[Role, processes.Child],
+        max_restarts: int,
+        on_event: Callable[[str], None],
+        role_count: int,
+    ) -> None:
+        self._most_rejoins = (max_restarts + 1) * role_count
+        self._running, self._max_restarts, self._on_event = running, max_restarts, on_event
+        self._kills = dict.fromkeys(running, 0)
+        self._rejoins = dict.fromkeys(running, 0)
+
+    def _raise_first_failure(self) -> None:
+        # Roles that merely report another's failure exit too, perhaps sooner: give it a moment.
+        deadline = time.monotonic() + 5
+        while True:
+            failed = {r: c for r, c in self._running.items() if _is_error(c.poll())}
+            causes = {r: c for r, c in failed.items() if not c.report().is_echo}
+            if causes or time.monotonic() > deadline:
+                role, child = next(iter((causes or failed).items()))
+                raise _failure(role, child, f"exited with {child.poll()}")
+            time.sleep(0.05)
+
+    def has_finished(self, awaited: Role) -> bool:
+        for role, child in list(self._running.items()):
+            code = child.poll()
+            for notice in child.new_notices():
+                self._on_event(notice)
+            if code == 0 and role == awaited:
+                return True
+            if _is_error(code):
+                self._raise_first_failure()
+            elif code:
+                self._restart(role, child, code)
+        return awaited not in self._running
+
+    def _restart(self, role: Role, child: processes.Child, code: int) -> None:
+        if code == EXIT_RESTART:  # Not this role's fault, so it has a limit of its own.
+            self._rejoins[role] += 1
+            spent = self._rejoins[role] > self._most_rejoins
+            what = "lost another trainer"
+        else:
+            self._kills[role] += 1
+            spent = self._kills[role] > self._max_restarts
+            what = f"was ended by signal {abs(code) % 128}"
+        if not spent:
+            self._on_event(f"{role} {what}; restarting it.")
+            child.restart()
+        elif role.type == EVALUATOR:
+            self._on_event(f"{role} {what} again; the chief takes over its work.")
+            del self._running[role]
+        else:
+            raise _failure(role, child, f"{what}, with no restart left")
+
+    def let_others_leave(self) -> None:
+        deadline = time.monotonic() + _LEAVE_SECS
+        while processes.any_running(self._running.values()) and time.monotonic() < deadline:
+            time.sleep(0.02)
+        if any(_is_error(child.poll()) for child in self._running.values()):
+            self._raise_first_failure()

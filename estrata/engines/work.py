@@ -1,0 +1,32 @@
+"""What an engine is asked to run, and whom it tells how that is going."""
+
+import dataclasses
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from estrata.cluster import Role
+from estrata.engines.layout import Layout
+
+
+@dataclasses.dataclass(frozen=True)
+class Work:
+    command: Sequence[str]
+    layout: Layout
+    log_dir: str
+    max_restarts: int
+    function: bytes | None = None
+    environment: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    folder: str = dataclasses.field(default_factory=os.getcwd)  # Used where it exists.
+    python: str = sys.executable  # The driver's interpreter, for which each slot puts its own.
+
+    def log(self, role: Role) -> str:
+        return os.path.join(self.log_dir, f"{role}.log")
+
+
+class Listener(NamedTuple):
+    on_start: Callable[[], None] = lambda: None
+    on_tick: Callable[[], None] = lambda: None
+    on_event: Callable[[str], None] = print
+    on_chief_output: Callable[[str], None] | None = None

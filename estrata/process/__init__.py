@@ -1,0 +1,1 @@
+"""This Python process: its environment, its optional packages and its start."""
