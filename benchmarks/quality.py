@@ -19,7 +19,7 @@ def one_seed(job: Path, seed: int) -> tuple[list[float], dict[str, float]]:
     manifest, rows, outcomes = population(job_dir)
     schema, statistics = manifest.table, manifest.statistics
     train = shard_records(job_dir)
-    evaluation = encode(schema, statistics, rows)
+    evaluation = encode(schema, statistics, rows).records
     x, eval_x = (
         np.column_stack([*derive_quantities(schema, r["numbers"].T).values(), r["codes"]])
         for r in (train, evaluation)
@@ -40,11 +40,7 @@ def one_seed(job: Path, seed: int) -> tuple[list[float], dict[str, float]]:
     their_loss, theirs = measure(
         peer_python(), HERE / "peers/lightgbm_defaults.py", job_dir / "peer.npz"
     )
-    losses = (
-        outcomes.log_losses
-        if schema.classes
-        else ((outcomes.truth - outcomes.predicted) / statistics.label_scale) ** 2
-    )
+    losses = schema.head.score_losses(outcomes, statistics)
     metrics = {
         name: metric.value for name, metric in headline(outcomes, np.ones(rows.num_rows)).items()
     }

@@ -12,9 +12,10 @@ from benchmarks.common import interleaved, print_table, seconds
 from examples.flights import write_demo
 from tests.support import prepare
 from trainer.data.manifest import Prepared, read_parquet
-from trainer.data.pipelines import ReadTable, pipeline_options
+from trainer.data.pipelines import ReadTable
+from trainer.data.runner import pipeline_options
 from trainer.data.sampler import StratifiedSample
-from trainer.data.sampling.strata import Pilot
+from trainer.data.sampling.pilot import Pilot
 from trainer.job import load_job
 
 COPIES = 24

@@ -18,7 +18,6 @@ from trainer.data.manifest import Prepared
 from trainer.data.stored import record_type
 from trainer.job import load_job
 from trainer.model.encoding import Columns, Encoder
-from trainer.model.heads import Head
 from trainer.model.inputs import as_arrays
 from trainer.model.network import Network
 from trainer.model.plan import Plan, make_plan
@@ -45,7 +44,7 @@ def set_up(folder: Path) -> tuple[float, Plan, list[int]]:
         rows=bags.rows.numpy().T.copy(),
         shares=bags.shares.numpy().T.copy(),
         quantities=count,
-        targets=Head(manifest.table, manifest.statistics).targets(labels),
+        targets=manifest.table.head.targets(labels, manifest.statistics),
         widths=network.widths,
         gains=network.gains,
         averaging=network.averaging,

@@ -10,7 +10,6 @@ from cloudml.settings import Cloud, Parameter
 
 # The package is "$0" and the arguments are "$@", so neither is ever read as shell text.
 _INSTALL_AND_RUN = 'pip install --quiet --no-deps --no-build-isolation "$0" && exec python -m "$@"'
-_MAXIMIZED = ("accuracy", "auc", "r2")
 _JOB_FOLDER = "/etc/estrata"
 
 
@@ -100,9 +99,8 @@ def _parameter(name: str, parameter: Parameter) -> dict[str, Any]:
 
 def tuning_job(cloud: Cloud, name: str, program: Program, output: str) -> dict[str, Any]:
     tuning = cloud.required("tuning")
-    goal = tuning.goal or ("maximize" if tuning.metric in _MAXIMIZED else "minimize")
     study: dict[str, Any] = {
-        "metrics": [{"metricId": tuning.metric, "goal": goal.upper()}],
+        "metrics": [{"metricId": tuning.metric, "goal": tuning.goal.upper()}],
         "parameters": [_parameter(*item) for item in tuning.parameters.items()],
     }
     if tuning.algorithm != "bayesian":

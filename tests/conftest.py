@@ -30,6 +30,12 @@ _LABELS = {
 }
 
 
+@pytest.fixture(autouse=True)
+def _warnings_are_logged(caplog):
+    """A command that an earlier test ran in this process has quietened the root logger."""
+    caplog.set_level("WARNING")
+
+
 @pytest.fixture(scope="session")
 def finished(tmp_path_factory, worker_id):
     """Gives the folder of a finished job by name, training each only once for all test workers.

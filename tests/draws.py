@@ -38,7 +38,7 @@ def draw(ids, strata, design, seed):
 
 def values(outcomes, weights):
     found = {name: metric.value for name, metric in metrics.headline(outcomes, weights).items()}
-    if not outcomes.is_classification:
+    if "rmse" in found:
         found["squared error"] = (
             weights @ ((outcomes.truth - outcomes.predicted) ** 2).mean(1) / weights.sum()
         )

@@ -9,22 +9,19 @@ from typing import Annotated, Any, Literal
 
 import pydantic
 import yaml
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveFloat, PositiveInt
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, PositiveFloat, PositiveInt
 
 from cloudml.settings import Cloud
 from estrata import storage
+from trainer.basics import Section, one_of
 from trainer.errors import JobError, suggest
+from trainer.kinds import KINDS
+from trainer.tasks import TASKS
 
-Task = Literal["regression", "classification"]
-Kind = Literal["number", "category", "boolean", "timestamp", "array"]
+TaskName = Annotated[str, AfterValidator(lambda name: one_of(TASKS, name))]
+Kind = Annotated[str, AfterValidator(lambda name: one_of(KINDS, name))]
 Activation = Literal["relu", "tanh", "elu", "swish"]
 Names = Annotated[tuple[str, ...], BeforeValidator(lambda v: (v,) if isinstance(v, str) else v)]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(
-        frozen=True, extra="forbid", allow_inf_nan=False, protected_namespaces=()
-    )
 
 
 class ReadOptions(Section):
@@ -151,7 +148,7 @@ class Tracking(Section):
 
 
 class Job(Section):
-    task: Task | None = None
+    task: TaskName | None = None
     data: Data
     eval: Eval = Eval()
     train: Train = Train()
@@ -163,8 +160,8 @@ class Job(Section):
 
     @pydantic.model_validator(mode="after")
     def _one_class_column(self) -> "Job":
-        if self.task == "classification" and len(self.data.label) > 1:
-            raise ValueError("classification takes one column in data.label")
+        if self.task and len(self.data.label) > TASKS[self.task].most_labels:
+            raise ValueError(f"{self.task} takes one column in data.label")
         return self
 
 

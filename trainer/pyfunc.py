@@ -13,7 +13,7 @@ from estrata import storage
 from serving.columns import from_frame
 from serving.saved_model import SavedModel
 from serving.spelling import respelled
-from trainer.prediction.predict import export_schema, output_columns, output_names
+from trainer.prediction.predict import export_schema, output_columns
 
 
 class _Model:
@@ -44,10 +44,7 @@ def save(export_dir: str, folder: str, run_id: str, model_id: str) -> str:
     # MLflow refuses an int64 column for a double input, and a bool or a time for a string. The
     # export takes all of these, so the signature holds callers to the names and not to a dtype.
     inputs = [ColSpec(AnyType(), column.name) for column in schema.features]
-    types = dict.fromkeys(output_names(schema), "float" if schema.classes else "double")
-    if schema.classes:
-        types["prediction"] = "string"
-    outputs = [ColSpec(kind, name) for name, kind in types.items()]
+    outputs = [ColSpec(str(field.type), field.name) for field in schema.head.output_schema]
     path = os.path.join(folder, "model")
     mlflow.pyfunc.save_model(
         path,

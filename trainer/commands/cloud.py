@@ -18,10 +18,9 @@ from estrata.process.extras import require
 from trainer.commands import terminal
 from trainer.data.files.finding import find_files
 from trainer.data.files.formats import partition_folders
+from trainer.evaluation.metrics import METRICS
 from trainer.job import Job, dump_job, load_job, setting_named, validate_cloud_overrides
 from trainer.runs.honoured import idle_in_training, refuse_idle
-
-_METRICS = ("rmse", "mae", "r2", "accuracy", "log_loss", "auc")
 
 
 class _Staging(NamedTuple):
@@ -99,10 +98,12 @@ def _vertex_spec(job: Job, name: str, kind: str | None) -> tuple[dict[str, Any],
     if kind == "custom-job" or (kind is None and not cloud.tuning):
         return specs.custom_job(cloud, name, program, output), staging
     tuning = cloud.required("tuning")
-    if tuning.metric not in _METRICS:
+    if tuning.metric not in METRICS:
         raise CloudError(
-            f"cloud.tuning.metric must be one of {', '.join(_METRICS)}, not {tuning.metric!r}."
+            f"cloud.tuning.metric must be one of {', '.join(METRICS)}, not {tuning.metric!r}."
         )
+    goal = tuning.goal or ("minimize" if METRICS[tuning.metric].lower_is_better else "maximize")
+    cloud = cloud.model_copy(update={"tuning": tuning.model_copy(update={"goal": goal})})
     return specs.tuning_job(cloud, name, program, output), staging
 
 

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from estrata import storage
 from trainer.commands import terminal
+from trainer.data import advice
 from trainer.data.files import reader
 from trainer.data.files.finding import find_files
 from trainer.data.preparation.inference import infer_schema
@@ -17,7 +18,6 @@ from trainer.data.schema import Schema
 from trainer.errors import DataError, JobError
 from trainer.job import Job, validate
 from trainer.runs.outputs import is_job_file, require_replaceable
-from trainer.tasks import leaks
 
 _LOOKED_AT_ROWS = 50_000
 _YAML_WORDS = ("null", "true", "false", "yes", "no", "on", "off")
@@ -118,10 +118,10 @@ def write_job_file(settings: dict[str, Any], output: str, force: bool) -> None:
         )
     schema = infer_schema(job, paths)
     rows = _first_rows(schema, paths)
-    ids = [c.name for c in schema.features if leaks.looks_like_id(c, rows[c.name].combine_chunks())]
+    ids = advice.ids(schema, rows)
     key = job.data.key or (ids[0] if ids and len(schema.features) > 1 else None)
     warnings = {
-        name: f"may give the label away: {why}" for name, why in leaks.leaks(schema, rows).items()
+        name: f"may give the label away: {why}" for name, why in advice.leaks(schema, rows).items()
     }
     warnings |= dict.fromkeys(ids, "looks like an id: every row has its own value")
     notes = warnings | {label.name: f"label ({schema.task})" for label in schema.labels}

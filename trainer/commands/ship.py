@@ -22,8 +22,8 @@ def _approve(job_dir: str, result: Mapping[str, Any], live: str | None, force: b
     schema = prepared.require_manifest().table
     sample = read_parquet(prepared.sample_path(final=True))
     design = scoring.design_of(sample)
-    loss = "log_loss" if schema.classes else "rmse"
-    outcomes = scoring.as_outcomes(schema, sample, predict_in_clean_process(export_dir, sample))
+    loss = schema.head.loss_metric
+    outcomes = schema.head.outcomes(sample, predict_in_clean_process(export_dir, sample))
     found = design.headline(outcomes)[loss].value
     recorded = result["metrics"][loss]["value"]
     if not math.isclose(found, recorded, rel_tol=1e-3, abs_tol=1e-6):

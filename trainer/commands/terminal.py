@@ -67,14 +67,10 @@ def show_table(
 
 def show_data(manifest: "Manifest") -> None:
     schema, rows = manifest.table, manifest.rows
-    classes = f" with {len(schema.classes):,} classes" if schema.classes else ""
     unlabelled = (
         f"; {rows.unlabelled:,} rows have no label and are left out" if rows.unlabelled else ""
     )
-    say(
-        f"{schema.task.capitalize()} of {', '.join(c.name for c in schema.labels)}{classes}, "
-        f"from {len(schema.features)} columns"
-    )
+    say(f"{schema.head}, from {len(schema.features)} columns")
     say(
         f"{rows.train:,} training rows, {rows.eval:,} evaluation rows ({rows.sample:,} in the "
         f"sample){unlabelled}"

@@ -8,10 +8,10 @@ import pyarrow.parquet
 import pydantic
 
 from estrata import storage
+from trainer.basics import Section
 from trainer.data.schema import Schema
-from trainer.data.stored import Statistics
 from trainer.errors import JobError
-from trainer.job import Section
+from trainer.kinds.statistics import Statistics
 
 FORMAT = 1
 ROW_ID, STRATUM, WEIGHT = "__row__", "__stratum__", "__weight__"

@@ -1,120 +1,20 @@
-"""Running Beam pipelines, and reading files in them."""
+"""Reading files in a Beam pipeline."""
 
 import contextlib
-import errno
-import logging
-import os
-import uuid
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import apache_beam as beam
 import numpy as np
 import pyarrow as pa
-from apache_beam.options.pipeline_options import DirectOptions, PipelineOptions, StandardOptions
 
 from estrata import storage
-from estrata.errors import EstrataError
 from trainer.data.files import formats, reader
 from trainer.data.files.finding import find_files
 from trainer.data.files.formats import Split
 from trainer.data.manifest import ROW_ID
-from trainer.data.schema import describe, infer_kind
-from trainer.errors import DataError, JobError, disk_full
+from trainer.data.runner import MOST_LOCAL_THREADS, each, reporting, spread_out
 from trainer.job import ReadOptions
-
-_MOST_LOCAL_THREADS = 8
-
-
-def pipeline_options(arguments: Sequence[str], pieces: int = 1) -> PipelineOptions:
-    """Beam options whose default runner is local, uses the cores, and downloads nothing."""
-    try:
-        options = PipelineOptions(list(arguments))
-        standard = options.view_as(StandardOptions)
-        direct = options.view_as(DirectOptions)
-    except SystemExit:
-        raise JobError(f"Beam did not accept the options {' '.join(arguments)}") from None
-    if standard.runner == "DaskRunner":  # Beam ships it, but does not know it by name.
-        from apache_beam.runners.dask import dask_runner
-
-        options = PipelineOptions(list(arguments))  # Now with Dask's own options.
-        options.view_as(StandardOptions).runner = f"{dask_runner.__name__}.DaskRunner"
-    elif standard.runner is None:
-        standard.runner = "FnApiRunner"  # DirectRunner would first try to download Prism.
-        if not any(argument.startswith("--direct_") for argument in arguments):
-            # Arrow and NumPy release the interpreter lock, so threads are enough.
-            direct.direct_num_workers = min(
-                len(os.sched_getaffinity(0)), _MOST_LOCAL_THREADS, max(pieces // 2, 1)
-            )
-    return options
-
-
-@contextlib.contextmanager
-def running(arguments: Sequence[str], scratch: str, pieces: int = 1) -> Iterator[beam.Pipeline]:
-    """Runs a pipeline, and raises what its workers left with `reporting`, which runners bury."""
-    logging.getLogger("apache_beam").setLevel(logging.ERROR)
-    # It logs a traceback for every error that it then raises.
-    logging.getLogger("apache_beam.runners.common").setLevel(logging.CRITICAL)
-    faults = os.path.join(scratch, "faults")
-    try:
-        try:
-            pipeline = beam.Pipeline(options=pipeline_options(arguments, pieces))
-        except (ValueError, ImportError) as error:
-            raise JobError(f"Beam cannot start: {error}") from None
-        yield pipeline
-        result = pipeline.run()
-        with getattr(result, "client", contextlib.nullcontext()):  # The Dask runner leaves it open.
-            state = result.wait_until_finish()
-        if state in ("FAILED", "CANCELLED"):
-            raise EstrataError(f"The Beam job ended as {state}; see its runner's log.")
-    except Exception as error:
-        for name in storage.list_folder(faults)[:1]:
-            raise DataError(storage.read_json(os.path.join(faults, name))) from None
-        if os.strerror(errno.ENOSPC) in str(error):  # That leaves no room for a note.
-            raise disk_full(scratch) from None
-        raise
-    finally:
-        storage.discard(faults)
-
-
-@contextlib.contextmanager
-def reporting(scratch: str, order: str) -> Iterator[None]:
-    try:
-        yield
-    except DataError as error:
-        name = f"{order}-{uuid.uuid4().hex}.json"
-        storage.write_json(os.path.join(scratch, "faults", name), str(error))
-        raise
-
-
-def spread_out(pipeline: beam.Pipeline, name: str, items: Sequence[Any]) -> beam.PCollection:
-    """Each item is a unit of work that any worker may take."""
-    return pipeline | name >> beam.Create(items, reshuffle=True)
-
-
-def each(work: Callable[[Any], Iterable[Any]]) -> beam.PTransform:
-    # Behind a lambda, so that Beam makes no coder from annotations that it half understands.
-    return beam.FlatMap(lambda item: work(item)).with_output_types(Any)
-
-
-class OnceAllAreIn(beam.PTransform):
-    """Gives every element to one function, and shares what that yields among the workers."""
-
-    def __init__(self, plan: Callable[[Iterable[Any]], Iterable[Any]]) -> None:
-        super().__init__()
-        self._plan = plan
-
-    def expand(self, elements: beam.PCollection) -> beam.PCollection:
-        plan, keyed = self._plan, tuple[int, Any]
-        return (
-            elements
-            | "OneKey" >> beam.Map(lambda element: (0, element)).with_output_types(keyed)
-            | "Wait" >> beam.GroupByKey()
-            | "Plan"
-            >> beam.FlatMap(lambda group: enumerate(plan(group[1]))).with_output_types(keyed)
-            | "Share" >> beam.GroupByKey()
-            | "Unkey" >> each(lambda group: group[1])
-        )
 
 
 class Piece(NamedTuple):
@@ -133,7 +33,7 @@ class Piece(NamedTuple):
 def likely_pieces(paths: Sequence[str]) -> int:
     return sum(
         1 + storage.stat(path).size // formats.CHUNK_BYTES
-        for path in paths[: 4 * _MOST_LOCAL_THREADS]
+        for path in paths[: 4 * MOST_LOCAL_THREADS]
     )
 
 
@@ -196,15 +96,8 @@ class ReadTable(beam.PTransform):
         self._options = options
         first = reader.open_file(self._paths[0], options)
         names = list(columns or (n for n in first.names if n and n not in first.objects))
-        reader.require_columns(first, names)
-        samples = reader.sample_columns(
-            (reader.open_file(path, options) for path in self._paths), names
-        )
-        described = [
-            describe(name, infer_kind(sample, options), sample, options.missing)
-            for name, sample in samples.items()
-        ]
-        self._columns = reader.with_spellings(described, samples, first, self._paths)
+        beginning = reader.Beginning(first, self._paths, names)
+        self._columns = beginning.with_spellings(list(map(beginning.column, beginning.samples)))
 
     def expand(self, begin: Any) -> beam.PCollection:
         options, columns = self._options, self._columns

@@ -2,17 +2,17 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.special import stdtrit
 
+from trainer.basics import Floats
 from trainer.evaluation import metrics
-from trainer.evaluation.metrics import Floats, Linearised, Outcomes
+from trainer.evaluation.metrics import Linearised
+from trainer.tasks.task import Outcomes
 
-FEWEST_ROWS_TO_JUDGE = 30
 _ALL = slice(None)
 
 
@@ -73,27 +73,24 @@ class Sample:
         hidden = 2 * largest * _unseen_per_row(self.weights[rows])
         return float(np.hypot(stdtrit(freedom, 0.975) * np.sqrt(variance), hidden))
 
-    def estimate(self, metric: Linearised, rows: NDArray[np.bool_] | None = None) -> Estimate:
+    def estimate(self, found: Linearised, rows: Any = _ALL) -> Estimate:
         """`rows` marks the subset that the metric was computed on; the others have no influence."""
-        rows = np.ones(len(self.weights), bool) if rows is None else rows
+        metric, value, weights = found.metric, found.value, self.weights[rows]
         influence = np.zeros(len(self.weights))
-        influence[rows] = metric.influence
-        # However flawless the sample, one miss would move a proportion by one row's share.
-        least = (metric.scale == "proportion") / self.weights[rows].sum()
-        value = metric.value
-        margin = self.margin(influence, rows, least)
+        influence[rows] = found.influence
         if metric.scale == "proportion":
-            return Estimate(value, *self._proportion_interval(value, margin, self.weights[rows]))
+            # However flawless the sample, one miss would move it by one row's share.
+            margin = self.margin(influence, rows, 1 / weights.sum())
+            return Estimate(value, *self._proportion_interval(value, margin, weights))
         # Losses are skewed, so the interval is symmetric in their logarithm.
         size = value if metric.scale == "positive" else 1 - value
-        factor = float(np.exp(min(margin / size, 50))) if size > 0 else 1.0
-        if metric.scale == "positive":
-            # A sample with no wrong answer has a tiny log loss, which no multiple makes safe. By
-            # the rule of three (Jovanovic and Levy, 1997), three rows' worth may be wrong.
-            weights = self.weights[rows]
-            misses = 3 * metric.miss * _unseen_per_row(weights) / weights.sum()
-            return Estimate(value, value / factor, max(value * factor, float(value + misses)))
-        return Estimate(value, value - size * (factor - 1), value + size * (1 - 1 / factor))
+        factor = float(np.exp(min(self.margin(influence, rows) / size, 50))) if size > 0 else 1.0
+        if metric.scale == "below_one":
+            return Estimate(value, value - size * (factor - 1), value + size * (1 - 1 / factor))
+        # A sample with no wrong answer has a tiny log loss, which no multiple makes safe. By the
+        # rule of three (Jovanovic and Levy, 1997), three rows' worth may be wrong.
+        misses = 3 * metric.miss * _unseen_per_row(weights) / weights.sum()
+        return Estimate(value, value / factor, max(value * factor, float(value + misses)))
 
     @staticmethod
     def _proportion_interval(value: float, margin: float, weights: Floats) -> tuple[float, float]:
@@ -101,7 +98,7 @@ class Sample:
         if margin == 0:
             return value, value
         spread = value * (1 - value)
-        unseen = float(weights @ (weights - 1) / weights.sum() ** 2)
+        unseen = _unseen_per_row(weights) / weights.sum()
         squared_z_over_n = margin**2 / spread if spread > 1e-12 else 3.84 * unseen
         centre = (value + squared_z_over_n / 2) / (1 + squared_z_over_n)
         half = np.sqrt(squared_z_over_n * max(spread, 0) + squared_z_over_n**2 / 4) / (
@@ -109,15 +106,13 @@ class Sample:
         )
         return float(np.clip(centre - half, 0, value)), float(np.clip(centre + half, value, 1))
 
-    def headline(
-        self, outcomes: Outcomes, rows: NDArray[np.bool_] | None = None
-    ) -> dict[str, Estimate]:
-        found = (
-            metrics.headline(outcomes, self.weights)
-            if rows is None
-            else metrics.headline(outcomes.take(rows), self.weights[rows])
-        )
-        return {name: self.estimate(metric, rows) for name, metric in found.items()}
+    def figure(self, metric: metrics.Metric, outcomes: Outcomes, rows: Any) -> Estimate | None:
+        found = metrics.linearised(metric, outcomes, self.weights[rows])
+        return self.estimate(found, rows) if found else None
+
+    def headline(self, outcomes: Outcomes) -> dict[str, Estimate]:
+        found = metrics.headline(outcomes, self.weights)
+        return {name: self.estimate(metric) for name, metric in found.items()}
 
     def difference(
         self, first: Outcomes, second: Outcomes, beyond_these_rows: bool = False
@@ -131,42 +126,7 @@ class Sample:
         for name in before:
             change = after[name].value - before[name].value
             influence = after[name].influence - before[name].influence
-            of_the_set = 1.96**2 * float(self.weights @ influence**2) * beyond_these_rows
+            of_the_set = 1.96**2 * float(self.weights @ influence**2) if beyond_these_rows else 0
             margin = float(np.sqrt(self.margin(influence) ** 2 + of_the_set))
             differences[name] = Estimate(change, change - margin, change + margin)
         return differences
-
-    def _subset(self, rows: NDArray[np.bool_], found: Mapping[str, Estimate]) -> dict[str, Any]:
-        return {
-            "rows": round(float(self.weights[rows].sum())),
-            "sample": int(rows.sum()),
-            "too_small": bool(rows.sum() < FEWEST_ROWS_TO_JUDGE),
-            "metrics": as_json(found),
-        }
-
-    def by_slice(self, outcomes: Outcomes, values: NDArray[Any]) -> dict[str, Any]:
-        names, codes = np.unique(values, return_inverse=True)
-        subsets = {str(name): codes == code for code, name in enumerate(names)}
-        return {
-            name: self._subset(rows, self.headline(outcomes, rows))
-            for name, rows in subsets.items()
-        }
-
-    def by_class(self, outcomes: Outcomes, classes: Sequence[str]) -> dict[str, Any]:
-        right, guessed = outcomes.is_right, outcomes.predicted.argmax(1)
-        report = {}
-        for code, name in enumerate(classes):
-            subsets = {"recall": outcomes.classes == code, "precision": guessed == code}
-            found = {
-                metric: self.estimate(
-                    metrics.mean(right[rows], self.weights[rows], "proportion"), rows
-                )
-                for metric, rows in subsets.items()
-                if rows.any()
-            }
-            report[name] = self._subset(subsets["recall"], found)
-        return report
-
-
-def as_json(estimates: Mapping[str, Estimate]) -> dict[str, dict[str, float]]:
-    return {name: estimate._asdict() for name, estimate in estimates.items()}

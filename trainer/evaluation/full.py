@@ -6,43 +6,34 @@ from typing import Any
 
 import apache_beam as beam
 import numpy as np
-import pyarrow as pa
 
 from estrata import storage
 from estrata.errors import EstrataError
 from serving.batch import Predict
-from trainer.data import pipelines
+from trainer.basics import Rows
+from trainer.data import runner
 from trainer.data.manifest import FORMAT, Manifest, Prepared, read_parquet
-from trainer.data.sampling.strata import slice_values
-from trainer.evaluation.estimates import FEWEST_ROWS_TO_JUDGE
-from trainer.evaluation.scoring import as_outcomes
-from trainer.evaluation.totals import totals_of
+from trainer.evaluation import summary
+from trainer.evaluation.estimates import Estimate
+from trainer.evaluation.metrics import METRICS, Metric
 from trainer.runs.folder import owning
 from trainer.runs.recognition import FULL_RESULT
+from trainer.tasks.task import Outcomes
 
-# Totals by (column, value); the whole set's and the baseline's have keys of their own.
-Totals = dict[tuple[str, ...], Any]
-_MODEL, _BASELINE = ("model",), ("baseline",)
+Totals = dict[summary.Key, Any]
+_ROWS = summary.Key(())
 
 
 def _totals(
-    manifest: Manifest,
-    slices: Sequence[str],
-    rows: pa.RecordBatch,
-    outputs: Mapping[str, np.ndarray],
+    manifest: Manifest, slices: Sequence[str], rows: Rows, outputs: Mapping[str, np.ndarray]
 ) -> Totals:
-    outcomes = as_outcomes(manifest.table, rows, outputs)
-    constant = np.broadcast_to(manifest.statistics.label_mean, outcomes.predicted.shape)
-    totals: Totals = {
-        _MODEL: totals_of(outcomes),
-        _BASELINE: totals_of(outcomes._replace(predicted=constant)),
-    }
-    for column in slices:
-        values = slice_values(rows, column).dictionary_encode()
-        codes = values.indices.to_numpy()
-        for code, value in enumerate(values.dictionary.to_pylist()):
-            totals[column, value] = totals_of(outcomes.take(codes == code))
-    return totals
+    outcomes, weights = manifest.table.head.outcomes(rows, outputs), np.ones(rows.num_rows)
+
+    def totals(metric: Metric, own: Outcomes, chosen: Any) -> Any:
+        return metric.totals(own, weights[chosen])
+
+    found = summary.measure(manifest, slices, rows, outcomes, weights, totals)
+    return found | {_ROWS: rows.num_rows}
 
 
 def _merge(parts: Iterable[Totals]) -> Totals:
@@ -53,47 +44,13 @@ def _merge(parts: Iterable[Totals]) -> Totals:
     return merged
 
 
-def _exact(metrics: Mapping[str, float]) -> dict[str, dict[str, float]]:
-    return {name: {"value": value, "low": value, "high": value} for name, value in metrics.items()}
-
-
-def _group(rows: int, metrics: Mapping[str, float]) -> dict[str, Any]:
-    return {
-        "rows": rows,
-        "sample": rows,
-        "too_small": rows < FEWEST_ROWS_TO_JUDGE,
-        "metrics": _exact(metrics),
-    }
-
-
-def _summarise(manifest: Manifest, slices: Sequence[str], totals: Totals) -> dict[str, Any]:
-    schema, whole = manifest.table, totals[_MODEL]
-    summary: dict[str, Any] = {
-        "rows": {"eval": whole.rows},
-        "metrics": _exact(whole.metrics()),
-        "baseline": {
-            "predicts": "majority" if schema.classes else "mean",
-            "metrics": _exact(totals[_BASELINE].metrics()),
-        },
-        "slices": {
-            column: {
-                key[1]: _group(totals[key].rows, totals[key].metrics())
-                for key in sorted(totals)
-                if len(key) == 2 and key[0] == column
-            }
-            for column in slices
-        },
-    }
-    if schema.classes:
-        summary["classes"] = {
-            name: _group(int(whole.counts[0, code]), whole.class_metrics(code))
-            for code, name in enumerate(schema.classes)
-        }
-    elif len(schema.labels) > 1:
-        summary["outputs"] = {
-            label.name: _exact(whole.metrics(i)) for i, label in enumerate(schema.labels)
-        }
-    return summary
+def _summarise(manifest: Manifest, totals: Totals) -> dict[str, Any]:
+    figures = {key: figure for key, figure in totals.items() if key != _ROWS}
+    for key in figures:
+        if key.metric:
+            value = METRICS[key.metric].value(totals[key])
+            figures[key] = None if np.isnan(value) else Estimate(value, value, value)
+    return {"rows": {"eval": totals[_ROWS]}, **summary.summarise(manifest, figures)}
 
 
 def evaluate_fully(
@@ -102,8 +59,8 @@ def evaluate_fully(
     """`export_dir` is relative to the job folder. Returns what it writes to `result-full.json`."""
     with owning(job_dir, "run") as written, written.drafts() as drafts:
         written.require_free([FULL_RESULT])
-        summary = _run_pass(job_dir, export_dir, slices, beam_arguments, drafts)
-        result = {"format": FORMAT, "export_dir": export_dir, **summary}
+        figures = _run_pass(job_dir, export_dir, slices, beam_arguments, drafts)
+        result = {"format": FORMAT, "export_dir": export_dir, **figures}
         storage.write_json(os.path.join(drafts, FULL_RESULT), result)
         written.publish(drafts, [FULL_RESULT])
     return result
@@ -120,10 +77,10 @@ def _run_pass(
     manifest = prepared.require_manifest()
     files = [prepared.eval_file(index) for index in range(manifest.eval_files)]
     summary_path = os.path.join(scratch, "summary.json")
-    with pipelines.running(beam_arguments, scratch, len(files)) as pipeline:
+    with runner.running(beam_arguments, scratch, len(files)) as pipeline:
         _ = (
-            pipelines.spread_out(pipeline, "Files", files)
-            | "Read" >> pipelines.each(lambda path: read_parquet(path).to_batches())
+            runner.spread_out(pipeline, "Files", files)
+            | "Read" >> runner.each(lambda path: read_parquet(path).to_batches())
             | "Score"
             >> Predict(
                 os.path.join(job_dir, export_dir),
@@ -132,16 +89,14 @@ def _run_pass(
             | "Merge" >> beam.CombineGlobally(lambda parts: _merge(parts)).without_defaults()
             | "Write"
             >> beam.Map(
-                lambda totals: storage.write_json(
-                    summary_path, _summarise(manifest, slices, totals)
-                )
+                lambda totals: storage.write_json(summary_path, _summarise(manifest, totals))
             )
         )
-    summary = storage.read_json(summary_path)
-    counted = summary["rows"]["eval"] if summary else 0
+    figures = storage.read_json(summary_path)
+    counted = figures["rows"]["eval"] if figures else 0
     if counted != manifest.rows.eval:
         raise EstrataError(
             f"The pass counted {counted:,} of {manifest.rows.eval:,} evaluation rows. "
             f"Can every Beam worker read and write {job_dir}?"
         )
-    return dict(summary)
+    return dict(figures)

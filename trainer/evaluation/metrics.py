@@ -1,136 +1,178 @@
-"""Metrics of weighted rows, each with its influence values.
+"""The one table of metrics, for the evaluator, the sample, the full pass, search and the cloud.
 
-A metric's influence values z say how it moves with each row's weight. To first order its sampling
-error is that of the weighted total of z, which `estimates` knows how to measure (Deville,
-"Variance estimation for complex statistics and estimators", Survey Methodology, 1999).
+A metric reduces weighted rows to totals, which merge in any order. Its influence values z say how
+it moves with each row's weight: to first order, its sampling error is that of the weighted total
+of z (Deville, "Variance estimation for complex statistics and estimators", 1999).
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Literal, NamedTuple
+import abc
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-Floats = NDArray[np.float64]
+from trainer.basics import Floats
+from trainer.tasks import classification
+from trainer.tasks.classification import Binary, Classification
+from trainer.tasks.regression import Regression
+from trainer.tasks.task import Outcomes, Task
 
-# Probabilities are float32, so scikit-learn clips them here too.
-SMALLEST_PROBABILITY = float(np.finfo(np.float32).eps)
-LOWER_IS_BETTER = {"rmse", "mae", "log_loss"}
+# When totals merge, scores whose logits are this close become tied, which bounds their memory.
+_LOGIT_STEP = 1e-4
+
+
+@dataclasses.dataclass(frozen=True)
+class Metric(abc.ABC):
+    """`scale` names the metric's range, which decides the shape of its interval."""
+
+    task: type[Task]
+    scale: Literal["positive", "proportion", "below_one"]
+    # The least that one wrongly classified row adds to a loss's total.
+    miss: float = dataclasses.field(default=0.0, kw_only=True)
+
+    @property
+    def lower_is_better(self) -> bool:
+        return self.scale == "positive"
+
+    @abc.abstractmethod
+    def totals(self, outcomes: Outcomes, weights: Floats) -> Any:
+        """Two of these add up to the totals of both sets of rows."""
+
+    @abc.abstractmethod
+    def value(self, totals: Any) -> float:
+        """NaN if the rows leave it undefined."""
+
+    @abc.abstractmethod
+    def influence(self, outcomes: Outcomes, totals: Any) -> Floats: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class Moments:
+    """The weighted mean and variance of each term: [terms] or [terms, outputs]."""
+
+    weight: float
+    mean: Any
+    variance: Any
+
+    def __add__(self, other: "Moments") -> "Moments":
+        # Chan, Golub and LeVeque's update, which stays exact far from zero.
+        share, gap = other.weight / (self.weight + other.weight), other.mean - self.mean
+        variance = (1 - share) * (self.variance + share * gap**2) + share * other.variance
+        return Moments(self.weight + other.weight, self.mean + share * gap, variance)
+
+
+@dataclasses.dataclass(frozen=True)
+class OfMoments(Metric):
+    """A `formula` of the means and variances of each row's `terms`, averaged over outputs."""
+
+    terms: Callable[[Outcomes], list[Floats]]
+    formula: Callable[[Any, Any], Any] = lambda mean, variance: mean[0]
+
+    def totals(self, outcomes: Outcomes, weights: Floats) -> Moments:
+        terms, shares = np.stack(self.terms(outcomes), 1), weights / weights.sum()
+        # Counted from the first row, a constant has a variance of exactly zero.
+        mean = terms[0] + np.tensordot(shares, terms - terms[0], 1)
+        return Moments(weights.sum(), mean, np.tensordot(shares, (terms - mean) ** 2, 1))
+
+    def value(self, totals: Moments) -> float:
+        with np.errstate(divide="ignore", invalid="ignore"):
+            value = float(np.mean(self.formula(totals.mean, totals.variance)))
+        return value if np.isfinite(value) else np.nan
+
+    def influence(self, outcomes: Outcomes, totals: Moments) -> Floats:
+        """The formula's slope towards each row, by a complex step (Squire and Trapp, 1998)."""
+        gaps, step = np.moveaxis(np.stack(self.terms(outcomes), 1) - totals.mean, 1, 0), 1e-100
+        mean = totals.mean[:, None] + 1j * step * gaps
+        variance = totals.variance[:, None] + 1j * step * (gaps**2 - totals.variance[:, None])
+        slopes = self.formula(mean, variance).imag / step
+        return slopes.reshape(len(outcomes.truth), -1).mean(1) / totals.weight
+
+
+@dataclasses.dataclass(frozen=True)
+class Ranks:
+    """Distinct scores in ascending order, with the weight of negatives and positives at each."""
+
+    scores: Floats
+    downs: Floats
+    ups: Floats
+
+    @classmethod
+    def of(cls, scores: Floats, downs: Floats, ups: Floats) -> "Ranks":
+        distinct, places = np.unique(scores, return_inverse=True)
+        return cls(distinct, np.bincount(places, downs), np.bincount(places, ups))
+
+    def __add__(self, other: "Ranks") -> "Ranks":
+        scores, downs, ups = np.hstack([dataclasses.astuple(self), dataclasses.astuple(other)])
+        scores = np.clip(scores, 1e-30, 1 - 1e-9)
+        logits = np.round(np.log(scores / (1 - scores)) / _LOGIT_STEP) * _LOGIT_STEP
+        return Ranks.of(1 / (1 + np.exp(-logits)), downs, ups)
+
+
+class AreaUnderRoc(Metric):
+    """The chance that a positive outscores a negative, with DeLong's placements as influence."""
+
+    def totals(self, outcomes: Outcomes, weights: Floats) -> Ranks:
+        positive = outcomes.truth[:, 0]
+        return Ranks.of(outcomes.predicted[:, 1], weights * (1 - positive), weights * positive)
+
+    @staticmethod
+    def _share_below(weights: Floats) -> Floats:
+        return (np.cumsum(weights) - weights / 2) / weights.sum()
+
+    def value(self, totals: Ranks) -> float:
+        if not totals.ups.sum() or not totals.downs.sum():
+            return np.nan
+        return float(totals.ups @ self._share_below(totals.downs) / totals.ups.sum())
+
+    def influence(self, outcomes: Outcomes, totals: Ranks) -> Floats:
+        places, value = np.searchsorted(totals.scores, outcomes.predicted[:, 1]), self.value(totals)
+        of_positive = (self._share_below(totals.downs) - value) / totals.ups.sum()
+        of_negative = (1 - self._share_below(totals.ups) - value) / totals.downs.sum()
+        return np.where(outcomes.truth[:, 0] == 1, of_positive[places], of_negative[places])
+
+
+def _errors(outcomes: Outcomes) -> Floats:
+    return outcomes.predicted - outcomes.truth
+
+
+METRICS: dict[str, Metric] = {
+    "rmse": OfMoments(
+        Regression, "positive", lambda o: [_errors(o) ** 2], lambda mean, _: np.sqrt(mean[0])
+    ),
+    "mae": OfMoments(Regression, "positive", lambda o: [np.abs(_errors(o))]),
+    "r2": OfMoments(
+        Regression,
+        "below_one",
+        lambda o: [_errors(o) ** 2, o.truth],
+        lambda mean, variance: 1 - mean[0] / variance[1],
+    ),
+    "accuracy": OfMoments(Classification, "proportion", lambda o: [classification.is_right(o)]),
+    "log_loss": OfMoments(
+        Classification, "positive", lambda o: [classification.log_losses(o)], miss=float(np.log(2))
+    ),
+    "auc": AreaUnderRoc(Binary, "proportion"),
+}
 
 
 class Linearised(NamedTuple):
-    """`scale` names the range of the metric, which decides the shape of its interval.
-
-    `miss` is the least that one wrongly classified row adds to a loss's total.
-    """
-
+    metric: Metric
     value: float
     influence: Floats
-    scale: Literal["positive", "proportion", "below_one"]
-    miss: float = 0.0
 
 
-class Outcomes(NamedTuple):
-    """[rows, labels] truths and predictions; or [rows, 1] classes and [rows, classes] chances."""
-
-    truth: Floats
-    predicted: Floats
-    is_classification: bool
-
-    def take(self, rows: NDArray[np.bool_]) -> "Outcomes":
-        return self._replace(truth=self.truth[rows], predicted=self.predicted[rows])
-
-    def output(self, index: int) -> "Outcomes":
-        return self._replace(truth=self.truth[:, [index]], predicted=self.predicted[:, [index]])
-
-    @property
-    def classes(self) -> NDArray[np.int64]:
-        return self.truth[:, 0].astype(np.int64)
-
-    @property
-    def is_right(self) -> Floats:
-        return (self.predicted.argmax(1) == self.classes).astype(np.float64)
-
-    @property
-    def log_losses(self) -> Floats:
-        chance = self.predicted[np.arange(len(self.truth)), self.classes]
-        return -np.log(np.clip(chance, SMALLEST_PROBABILITY, 1 - SMALLEST_PROBABILITY))
+def metrics_of(task: Task) -> dict[str, Metric]:
+    return {name: metric for name, metric in METRICS.items() if isinstance(task, metric.task)}
 
 
-def mean(
-    values: Floats, weights: Floats, scale: Literal["positive", "proportion"] = "positive"
-) -> Linearised:
-    value = float(weights @ values / weights.sum())
-    return Linearised(value, (values - value) / weights.sum(), scale)
-
-
-def rmse(truth: Floats, predicted: Floats, weights: Floats) -> Linearised:
-    squared = mean((truth - predicted) ** 2, weights)
-    root = float(np.sqrt(squared.value))
-    return Linearised(root, squared.influence / (2 * root or 1.0), "positive")
-
-
-def mae(truth: Floats, predicted: Floats, weights: Floats) -> Linearised:
-    return mean(np.abs(truth - predicted), weights)
-
-
-def r2(truth: Floats, predicted: Floats, weights: Floats) -> Linearised | None:
-    if np.ptp(truth) == 0:
+def linearised(metric: Metric, outcomes: Outcomes, weights: Floats) -> Linearised | None:
+    totals = metric.totals(outcomes, weights)
+    if np.isnan(value := metric.value(totals)):
         return None
-    error = mean((truth - predicted) ** 2, weights)
-    variance = mean((truth - mean(truth, weights).value) ** 2, weights)
-    ratio = error.value / variance.value
-    return Linearised(
-        1 - ratio, (ratio * variance.influence - error.influence) / variance.value, "below_one"
-    )
-
-
-def auc(positive: NDArray[np.bool_], scores: Floats, weights: Floats) -> Linearised | None:
-    """The chance that a positive outscores a negative, with DeLong's placements as influence."""
-    _, level = np.unique(scores, return_inverse=True)
-    ups = np.bincount(level, weights * positive)
-    downs = np.bincount(level, weights * ~positive)
-    if not ups.sum() or not downs.sum():
-        return None
-    beats = (np.cumsum(downs) - downs / 2) / downs.sum()
-    beaten_by = 1 - (np.cumsum(ups) - ups / 2) / ups.sum()
-    value = float(ups @ beats / ups.sum())
-    influence = np.where(
-        positive, (beats[level] - value) / ups.sum(), (beaten_by[level] - value) / downs.sum()
-    )
-    return Linearised(value, influence, "proportion")
-
-
-def _over_outputs(
-    metric: Callable[[Floats, Floats, Floats], Linearised | None],
-    outcomes: Outcomes,
-    weights: Floats,
-) -> Linearised | None:
-    """The plain average over outputs, as scikit-learn reports by default."""
-    each = [
-        metric(t, p, weights) for t, p in zip(outcomes.truth.T, outcomes.predicted.T, strict=True)
-    ]
-    known: Sequence[Linearised] = [found for found in each if found]
-    if len(known) < len(each):
-        return None
-    return Linearised(
-        float(np.mean([m.value for m in known])),
-        np.mean([m.influence for m in known], 0),
-        known[0].scale,
-    )
-
-
-def _headline(outcomes: Outcomes, weights: Floats) -> Iterator[tuple[str, Linearised | None]]:
-    if not outcomes.is_classification:
-        for metric in (rmse, mae, r2):
-            yield metric.__name__, _over_outputs(metric, outcomes, weights)
-        return
-    yield "accuracy", mean(outcomes.is_right, weights, "proportion")
-    yield "log_loss", mean(outcomes.log_losses, weights)._replace(miss=float(np.log(2)))
-    if outcomes.predicted.shape[1] == 2:
-        yield "auc", auc(outcomes.classes == 1, outcomes.predicted[:, 1], weights)
+    return Linearised(metric, value, metric.influence(outcomes, totals))
 
 
 def headline(outcomes: Outcomes, weights: Floats) -> dict[str, Linearised]:
     """The task's metrics, without any that these rows leave undefined."""
-    return {name: found for name, found in _headline(outcomes, weights) if found}
+    found = {n: linearised(m, outcomes, weights) for n, m in metrics_of(outcomes.task).items()}
+    return {name: each for name, each in found.items() if each}

@@ -4,7 +4,7 @@ import base64
 import contextlib
 import io
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import matplotlib
@@ -12,10 +12,13 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from trainer.evaluation.metrics import Floats, Outcomes
+from trainer.basics import Floats
+from trainer.tasks.classification import is_right, true_classes
+from trainer.tasks.task import Outcomes
 
 BLUE, ORANGE, GREY = "#2563eb", "#ea580c", "#94a3b8"
 _MOST_CLASSES = 15
+_MOST_OUTPUTS = 6
 _STYLE: Any = {
     "svg.fonttype": "none",
     "text.parse_math": False,  # A category such as "$5-$10" is text.
@@ -74,7 +77,7 @@ def _weighted_quantiles(values: Floats, weights: Floats, levels: Any) -> Floats:
     return np.interp(levels, np.cumsum(weights[order]) / weights.sum(), values[order])
 
 
-def calibration(
+def _calibration(
     plots: Plots, title: str, predicted: Floats, observed: Floats, weights: Floats, unit: str
 ) -> None:
     bins = np.searchsorted(
@@ -90,44 +93,58 @@ def calibration(
         axes.plot(x, y, "o-", color=BLUE)
 
 
-def residuals(plots: Plots, label: str, truth: Floats, predicted: Floats, weights: Floats) -> None:
-    errors = truth - predicted
-    low, high = _weighted_quantiles(errors, weights, [0.002, 0.998])
-    counts, edges = np.histogram(errors, 50, (low, high), weights=weights)
-    with plots.add(f"Residuals of {label}", "observed minus predicted", "evaluation rows") as axes:
-        axes.stairs(counts, edges, fill=True, color=BLUE)
-        axes.axvline(0, color=GREY, linestyle="--")
-    calibration(plots, f"Calibration of {label}", predicted, truth, weights, "mean")
+def _residuals(plots: Plots, outcomes: Outcomes, weights: Floats) -> None:
+    for place, label in enumerate(outcomes.task.score_names[:_MOST_OUTPUTS]):
+        truth, predicted = outcomes.truth[:, place], outcomes.predicted[:, place]
+        low, high = _weighted_quantiles(truth - predicted, weights, [0.002, 0.998])
+        counts, edges = np.histogram(truth - predicted, 50, (low, high), weights=weights)
+        with plots.add(
+            f"Residuals of {label}", "observed minus predicted", "evaluation rows"
+        ) as axes:
+            axes.stairs(counts, edges, fill=True, color=BLUE)
+            axes.axvline(0, color=GREY, linestyle="--")
+        _calibration(plots, f"Calibration of {label}", predicted, truth, weights, "mean")
 
 
-def roc(plots: Plots, positive_class: str, outcomes: Outcomes, weights: Floats) -> None:
+def _chance(plots: Plots, outcomes: Outcomes, weights: Floats) -> None:
+    chance, truth = outcomes.predicted[:, 1], outcomes.truth[:, 0]
+    _calibration(plots, "Calibration", chance, truth, weights, "share")
+
+
+def _confidence(plots: Plots, outcomes: Outcomes, weights: Floats) -> None:
+    confidence = outcomes.predicted.max(1)
+    _calibration(plots, "Calibration", confidence, is_right(outcomes), weights, "accuracy")
+
+
+def _roc(plots: Plots, outcomes: Outcomes, weights: Floats) -> None:
     _, level = np.unique(-outcomes.predicted[:, 1], return_inverse=True)
     downs, ups = (
-        np.cumsum([0, *np.bincount(level, weights * (outcomes.classes == c))]) for c in (0, 1)
+        np.cumsum([0, *np.bincount(level, weights * (true_classes(outcomes) == c))]) for c in (0, 1)
     )
     if downs[-1] and ups[-1]:
         with plots.add(
-            f"ROC curve for {positive_class}", "false positive rate", "true positive rate"
+            f"ROC curve for {outcomes.task.classes[1]}", "false positive rate", "true positive rate"
         ) as axes:
             axes.plot([0, 1], [0, 1], "--", color=GREY)
             axes.plot(downs / downs[-1], ups / ups[-1], color=BLUE)
 
 
-def confusion(plots: Plots, classes: Sequence[str], outcomes: Outcomes, weights: Floats) -> None:
-    sizes = np.bincount(outcomes.classes, weights, len(classes))
+def _confusion(plots: Plots, outcomes: Outcomes, weights: Floats) -> None:
+    classes = outcomes.task.classes
+    sizes = np.bincount(true_classes(outcomes), weights, len(classes))
     shown = np.sort(np.argsort(-sizes, kind="stable")[:_MOST_CLASSES])
     guessed = outcomes.predicted.argmax(1)
     counts = np.array(
         [
-            np.bincount(guessed, weights * (outcomes.classes == c), len(classes))[shown]
+            np.bincount(guessed, weights * (true_classes(outcomes) == c), len(classes))[shown]
             for c in shown
         ]
     )
     shares = counts / np.maximum(sizes[shown, None], 1)
     names = [short(classes[c], 14) for c in shown]
-    title = "Confusion matrix" + f" of the {len(shown)} largest classes" * (
-        len(shown) < len(classes)
-    )
+    title = "Confusion matrix"
+    if len(shown) < len(classes):
+        title += f" of the {len(shown)} largest classes"
     with plots.add(title, "predicted", "true", left=0.25) as axes:
         axes.pcolormesh(shares, cmap="Blues", vmin=0, vmax=1)
         axes.invert_yaxis()
@@ -140,6 +157,16 @@ def confusion(plots: Plots, classes: Sequence[str], outcomes: Outcomes, weights:
             axes.text(
                 column + 0.5, row + 0.5, f"{count:,.0f}", ha="center", va="center", color=colour
             )
+
+
+# A task names those that its report shows.
+OF_OUTCOMES = {
+    "residuals": _residuals,
+    "calibration": _chance,
+    "confidence": _confidence,
+    "roc": _roc,
+    "confusion": _confusion,
+}
 
 
 def slice_intervals(

@@ -14,11 +14,9 @@ from trainer.commands.terminal import number
 from trainer.data.manifest import Manifest
 from trainer.evaluation import plots
 from trainer.evaluation.estimates import Sample
-from trainer.evaluation.metrics import Outcomes
 from trainer.runs.recognition import REPORT
 from trainer.runs.written import is_plain_file
-
-_PLOTTED_OUTPUTS = 6
+from trainer.tasks.task import Outcomes
 
 
 def render(template: str, **values: Any) -> bytes:
@@ -57,7 +55,6 @@ def _make_up(manifest: Manifest, sample: Sample) -> list[tuple[str, int, int, in
 def _figures(
     job_dir: str, manifest: Manifest, result: Mapping[str, Any], sample: Sample, outcomes: Outcomes
 ) -> plots.Plots:
-    schema = manifest.table
     weights = sample.weights
     figures = plots.Plots()
     ledger = Ledger(job_dir)
@@ -66,28 +63,10 @@ def _figures(
         figures,
         training_losses(job_dir),
         {step: metrics["loss"] for step, metrics in evaluations.items() if metrics},
-        "log loss" if schema.classes else "squared error over label variance",
+        manifest.table.head.loss_title,
     )
-    if len(schema.classes) == 2:
-        plots.roc(figures, schema.classes[1], outcomes, weights)
-        plots.calibration(
-            figures, "Calibration", outcomes.predicted[:, 1], outcomes.truth[:, 0], weights, "share"
-        )
-    elif schema.classes:
-        plots.calibration(
-            figures,
-            "Calibration",
-            outcomes.predicted.max(1),
-            outcomes.is_right,
-            weights,
-            "accuracy",
-        )
-    if schema.classes:
-        plots.confusion(figures, schema.classes, outcomes, weights)
-    for i, label in enumerate(() if schema.classes else schema.labels[:_PLOTTED_OUTPUTS]):
-        plots.residuals(
-            figures, label.name, outcomes.truth[:, i], outcomes.predicted[:, i], weights
-        )
+    for name in manifest.table.head.plots:
+        plots.OF_OUTCOMES[name](figures, outcomes, weights)
     metric, overall = next(iter(result["metrics"].items()))
     for column, groups in result["slices"].items():
         plots.slice_intervals(figures, column, metric, groups, overall["value"])

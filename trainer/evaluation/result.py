@@ -3,44 +3,26 @@
 import os
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
 from estrata import storage
 from trainer.data.manifest import FORMAT, Manifest, Prepared, read_parquet
 from trainer.data.profile import drift
-from trainer.data.sampling.strata import slice_values
 from trainer.errors import JobError
-from trainer.evaluation.estimates import as_json
-from trainer.evaluation.metrics import Outcomes
+from trainer.evaluation import summary
 from trainer.evaluation.report import write_report
 from trainer.evaluation.scoring import design_of, outcomes_of
 from trainer.job import Job
 from trainer.runs.recognition import REPORT, RESULT, is_report
+from trainer.tasks.task import Outcomes
 
 
 def summarise(job: Job, manifest: Manifest, sample: pa.Table, outcomes: Outcomes) -> dict[str, Any]:
-    schema, design = manifest.table, design_of(sample)
-    constant = np.broadcast_to(manifest.statistics.label_mean, outcomes.predicted.shape)
-    summary: dict[str, Any] = {
-        "metrics": as_json(design.headline(outcomes)),
-        "baseline": {
-            "predicts": "majority" if schema.classes else "mean",
-            "metrics": as_json(design.headline(outcomes._replace(predicted=constant))),
-        },
-        "slices": {
-            name: design.by_slice(outcomes, np.asarray(slice_values(sample, name)))
-            for name in job.eval.slices
-        },
-    }
-    if schema.classes:
-        summary["classes"] = design.by_class(outcomes, schema.classes)
-    elif len(schema.labels) > 1:
-        summary["outputs"] = {
-            label.name: as_json(design.headline(outcomes.output(i)))
-            for i, label in enumerate(schema.labels)
-        }
-    return summary
+    design = design_of(sample)
+    figures = summary.measure(
+        manifest, job.eval.slices, sample, outcomes, design.weights, design.figure
+    )
+    return summary.summarise(manifest, figures)
 
 
 def write_result(job: Job, job_dir: str, export_dir: str, global_step: int) -> dict[str, Any]:
@@ -56,7 +38,12 @@ def write_result(job: Job, job_dir: str, export_dir: str, global_step: int) -> d
         "export_dir": export_dir.removeprefix(job_dir).lstrip("/"),
         "rows": manifest.rows.model_dump(),
         **summarise(job, manifest, sample, outcomes),
-        "drift": drift(storage.read_json(prepared.profile_path), sample, design_of(sample).weights),
+        "drift": drift(
+            manifest.table,
+            storage.read_json(prepared.profile_path),
+            sample,
+            design_of(sample).weights,
+        ),
     }
     # Training may take hours, in which anyone may have put a file here.
     for name in [RESULT] if is_report(job_dir) else [RESULT, REPORT]:

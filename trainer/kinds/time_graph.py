@@ -4,9 +4,9 @@ import re
 from collections.abc import Sequence
 
 import numpy as np
-import tensorflow as tf
 
 from serving import cells
+from trainer.basics import Tensor, tf
 
 _ISO = (
     r"^(\d{4})-(\d\d?)-(\d\d?)(?:[T ](\d\d):(\d\d)(?::(\d\d(?:\.\d+)?))?)?"
@@ -24,7 +24,7 @@ _ANY_CLOCK = r"(\d\d?):(\d\d)(?::(\d\d)(?:\.(\d+))?)?(?: ([ap])m)?"
 _MONTHS = ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"]
 
 
-def _civil_seconds(fields: Sequence[tf.Tensor]) -> tf.Tensor:
+def _civil_seconds(fields: Sequence[Tensor]) -> Tensor:
     """Seconds since 1970, or NaN for a day or an hour that does not exist."""
     year, month, day, hour, minute, second = fields
     is_leap = tf.equal(year % 4, 0) & (tf.not_equal(year % 100, 0) | tf.equal(year % 400, 0))
@@ -39,11 +39,11 @@ def _civil_seconds(fields: Sequence[tf.Tensor]) -> tf.Tensor:
     return _or_nan(exists, days * 86_400 + hour * 3600 + minute * 60 + second)
 
 
-def _or_nan(condition: tf.Tensor, seconds: tf.Tensor) -> tf.Tensor:
+def _or_nan(condition: Tensor, seconds: Tensor) -> Tensor:
     return tf.where(condition, seconds, tf.constant(np.nan, tf.float64))
 
 
-def _from_iso(text: tf.Tensor) -> tf.Tensor:
+def _from_iso(text: Tensor) -> Tensor:
     fits = tf.strings.regex_full_match(text, _ISO)
     listed = tf.strings.regex_replace(
         tf.where(fits, text, "0000-00-00"), _ISO, r"\1,\2,\3,0\4,0\5,0\6,\70\8,\70\9"
@@ -68,7 +68,7 @@ def _pattern(date_format: str) -> tuple[str, str] | None:
     return f"{pattern}(?: {_ANY_CLOCK})?", directives + "HMSfp"
 
 
-def _from_pattern(text: tf.Tensor, pattern: str, directives: str) -> tf.Tensor:
+def _from_pattern(text: Tensor, pattern: str, directives: str) -> Tensor:
     text = tf.strings.lower(text)
     fits = tf.strings.regex_full_match(text, pattern)
     groups = ",".join(f"\\{place + 1}" for place in range(len(directives)))
@@ -76,7 +76,7 @@ def _from_pattern(text: tf.Tensor, pattern: str, directives: str) -> tf.Tensor:
     listed = tf.where(fits, listed, "," * (len(directives) - 1))
     parts = dict(zip(directives, tf.io.decode_csv(listed, [[""]] * len(directives)), strict=True))
 
-    def number(directive: str, default: float = 0, prefix: str = "0") -> tf.Tensor:
+    def number(directive: str, default: float = 0, prefix: str = "0") -> Tensor:
         if directive not in parts:
             return tf.fill(tf.shape(text), tf.constant(default, tf.float64))
         return tf.strings.to_number(prefix + parts[directive], tf.float64)
@@ -94,7 +94,7 @@ def _from_pattern(text: tf.Tensor, pattern: str, directives: str) -> tf.Tensor:
     return _or_nan(fits, _civil_seconds([year, month, number("d", 1), hour, number("M"), second]))
 
 
-def seconds(text: tf.Tensor, learnt: str | None) -> tf.Tensor:
+def seconds(text: Tensor, learnt: str | None) -> Tensor:
     """Reads ISO 8601, or else the training data's format. Any other text gives NaN."""
     found = _from_iso(text)
     if learnt in (None, cells.ISO) or not (pattern := _pattern(str(learnt))):

@@ -10,14 +10,13 @@ start at any step without reading earlier ones.
 import dataclasses
 import itertools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from estrata import storage
 from trainer.data.manifest import Manifest, Prepared
-from trainer.data.stored import record_type
+from trainer.data.stored import Stored, record_type
 from trainer.model.plan import Plan
 
 _WINDOW_BYTES = 32 << 20
@@ -30,10 +29,17 @@ class Share(NamedTuple):
 
 
 class Block(NamedTuple):
-    """[steps, lanes] each. A ticket is a random number, or 0 for the padding that ends an epoch."""
+    """The rows of some steps, in order, and a [steps, lanes] ticket for each.
 
-    records: NDArray[Any]
+    A ticket is a random number, or 0 for the padding that ends an epoch.
+    """
+
+    rows: Stored
     tickets: NDArray[np.uint32]
+
+    def steps(self, start: int, stop: int) -> "Block":
+        lanes = self.tickets.shape[1]
+        return Block(self.rows.take(slice(start * lanes, stop * lanes)), self.tickets[start:stop])
 
 
 class _Window(NamedTuple):
@@ -85,7 +91,7 @@ class Batches:
             first, last = steps * turn // count, steps * (turn + 1) // count
             yield _Window(epoch, (start + first) * plan.batch_size, last - first, last - first)
 
-    def _read(self, epoch: int, start: int, stop: int) -> NDArray[Any]:
+    def _read(self, epoch: int, start: int, stop: int) -> list[Stored]:
         """Rows of an epoch's order. It begins at a random row, so lanes differ between epochs."""
         rows, shard_rows = self.manifest.gradient_rows, self.manifest.shard_rows
         dtype = record_type(self.manifest.table)
@@ -98,17 +104,14 @@ class Batches:
             row = (start + offset) % rows
             place = int(np.searchsorted(ends, row, side="right"))
             count = int(min(stop - start, rows - start, ends[place] - row))
-            with storage.open_read(self.prepared.shard(int(shards[place]))) as file:
-                file.seek(int(row - ends[place] + sizes[place]) * dtype.itemsize)
-                pieces.append(file.read(count * dtype.itemsize))
-            if len(pieces[-1]) < count * dtype.itemsize:
-                raise OSError(f"{self.prepared.shard(int(shards[place]))} is cut short.")
+            first = int(row - ends[place] + sizes[place])
+            pieces.append(Stored.read(self.prepared.shard(int(shards[place])), dtype, first, count))
             start += count
-        return np.frombuffer(b"".join(pieces), f"V{dtype.itemsize}")
+        return pieces
 
     def _lay_out(self, window: _Window) -> Block:
         size, (low, high) = self.plan.batch_size, self._lane_range
-        rows = self._read(
+        pieces = self._read(
             window.epoch, *(window.first_row + lane * window.steps for lane in (low, high))
         )
         # Drawn for every lane, so that a lane's numbers do not depend on who reads it.
@@ -118,12 +121,13 @@ class Batches:
         tickets = random.integers(1, 2**32, shape, np.uint32)[low:high].T[: window.used_steps]
         lane_starts = np.arange(high - low)[:, None] * window.steps
         places = (order[low:high] + lane_starts).T[: window.used_steps]
-        padded = np.concatenate([rows, np.zeros(1, rows.dtype)])
-        return Block(padded[np.minimum(places, len(rows))], tickets * (places < len(rows)))
+        padded = Stored.joined([*pieces, Stored(np.zeros(1, record_type(self.manifest.table)))])
+        real = len(padded.records) - 1
+        rows = padded.take(np.minimum(places, real).ravel())
+        return Block(rows, np.where(places < real, tickets, 0))
 
     def blocks(self, first_step: int = 0) -> Iterator[Block]:
         """This trainer's steps from `first_step` on, `steps_per_run` at a time."""
-        dtype = record_type(self.manifest.table)
         # A run may have stopped under another steps_per_run; the first block gets back in step.
         length = self.plan.steps_per_run - first_step % self.plan.steps_per_run
         step = 0
@@ -133,13 +137,12 @@ class Batches:
             step = step + window.used_steps
             if skipped >= window.used_steps:
                 continue
-            fresh = Block(*(part[skipped:] for part in self._lay_out(window)))
-            pending = (
-                Block(*map(np.concatenate, zip(pending, fresh, strict=True))) if pending else fresh
-            )
-            while len(pending.tickets) >= length:
-                yield Block(pending.records[:length].copy().view(dtype), pending.tickets[:length])
-                pending = Block(pending.records[length:], pending.tickets[length:])
-                length = self.plan.steps_per_run
+            block = self._lay_out(window).steps(skipped, window.used_steps)
+            if pending:
+                tickets = np.concatenate([pending.tickets, block.tickets])
+                block = Block(Stored.joined([pending.rows, block.rows]), tickets)
+            whole = len(block.tickets) // length * length
+            yield from (block.steps(start, start + length) for start in range(0, whole, length))
+            pending = block.steps(whole, len(block.tickets))
         if pending and len(pending.tickets):
-            yield Block(pending.records.copy().view(dtype), pending.tickets)
+            yield pending

@@ -10,7 +10,7 @@ from trainer.errors import JobError
 from trainer.job import Job
 from trainer.model import export, hooks, inputs
 from trainer.model.encoding import from_raw
-from trainer.model.heads import Head
+from trainer.model.measuring import evaluation_spec
 from trainer.model.models import BuiltInModel, Model, UserModel
 from trainer.model.plan import Plan, make_plan
 
@@ -27,8 +27,6 @@ class Experiment(NamedTuple):
 
 
 def _model_fn(model: Model, manifest: Manifest, plan: Plan) -> Any:
-    head = Head(manifest.table, manifest.statistics)
-
     def model_fn(
         features: Any, labels: Any, mode: str, config: tf.estimator.RunConfig
     ) -> tf.estimator.EstimatorSpec:
@@ -43,16 +41,10 @@ def _model_fn(model: Model, manifest: Manifest, plan: Plan) -> Any:
             return spec._replace(training_chief_hooks=(*spec.training_chief_hooks, reporter))
         scores = model.scores(from_raw(manifest.table, manifest.statistics, features), config)
         if mode == tf.estimator.ModeKeys.PREDICT:
-            predictions = head.predictions(scores)
-            outputs = export.signatures(manifest.table, features, predictions)
+            outputs = export.signatures(manifest.table, features, scores)
+            predictions = manifest.table.head.predictions(scores)
             return tf.estimator.EstimatorSpec(mode, predictions, export_outputs=outputs)
-        weights = features[WEIGHT]
-        losses, metrics = head.evaluation(scores, tf.cast(labels, tf.float64), weights)
-        # Scaled so that the mean over all the sample's rows is the weighted mean.
-        loss = tf.reduce_mean(losses * weights) * manifest.rows.sample / manifest.rows.eval
-        return tf.estimator.EstimatorSpec(
-            mode, loss=tf.cast(loss, tf.float32), eval_metric_ops=metrics
-        )
+        return evaluation_spec(manifest, scores, labels, features[WEIGHT])
 
     return model_fn
 

@@ -13,11 +13,10 @@ import estrata
 from estrata import storage
 from serving import spelling
 from serving.saved_model import DEFAULT_SIGNATURE, RECORD
-from serving.servable import CLASSIFY, REGRESS, WARM_UP
+from serving.servable import WARM_UP
 from serving.tensors import to_proto
 from trainer.data.manifest import FORMAT, Manifest
 from trainer.data.schema import Schema
-from trainer.model.encoding import raw_dtype
 from trainer.model.examples import parse_examples
 
 _EXAMPLES = "serialized_examples"
@@ -56,9 +55,8 @@ class _Signature(tf.estimator.export.ExportOutput):
         return self._definition
 
 
-def signatures(
-    schema: Schema, raw: dict[str, tf.Tensor], predictions: dict[str, tf.Tensor]
-) -> dict[str, Any]:
+def signatures(schema: Schema, raw: dict[str, tf.Tensor], scores: tf.Tensor) -> dict[str, Any]:
+    predictions = schema.head.predictions(scores)
     features = {column.name: raw[column.name] for column in schema.features}
     found = {
         DEFAULT_SIGNATURE: _Signature(features, predictions, tf.saved_model.PREDICT_METHOD_NAME)
@@ -73,19 +71,9 @@ def signatures(
         {"anything": anything}, told, tf.saved_model.PREDICT_METHOD_NAME
     )
     for examples in tf.compat.v1.get_collection(_EXAMPLES):
-        if schema.classes:
-            scores = predictions["probabilities"]
-            classes = tf.tile([schema.classes], [tf.shape(scores)[0], 1])
-            found["classify"] = _Signature(
-                {"inputs": examples}, {"classes": classes, "scores": scores}, CLASSIFY
-            )
-            continue
-        values = tf.cast(
-            tf.reshape(predictions["prediction"], [-1, len(schema.labels)]), tf.float32
-        )
-        for place, label in enumerate(schema.labels):
-            name = "regress" if len(schema.labels) == 1 else f"regress_{label.name}"
-            found[name] = _Signature({"inputs": examples}, {"outputs": values[:, place]}, REGRESS)
+        for name, outputs in schema.head.example_outputs(scores).items():
+            method = f"tensorflow/serving/{schema.head.verb}"
+            found[name] = _Signature({"inputs": examples}, outputs, method)
     return found
 
 
@@ -93,19 +81,13 @@ def _write_warm_up(schema: Schema, path: str) -> None:
     """The rows hold only missing values, so that no training row ships with the model."""
     logs = []
     for rows in (1, 32):
-        inputs = {
-            column.name: to_proto(
-                np.full(
-                    (rows, *column.shape),
-                    "" if raw_dtype(column) is tf.string else np.nan,
-                    raw_dtype(column).as_numpy_dtype,
-                )
-            )
-            for column in schema.features
-        }
+        inputs = {}
+        for column in schema.features:
+            blank = "" if column.served_as.hasobject else np.nan
+            inputs[column.name] = to_proto(np.full((rows, *column.shape), blank, column.served_as))
         logs.append(prediction_log_pb2.PredictionLog(predict_log={"request": {"inputs": inputs}}))
     if len(schema.labels) == 1:
-        verb = "classify" if schema.classes else "regress"
+        verb = schema.head.verb
         request = {
             "model_spec": {"signature_name": verb},
             "input": {"example_list": {"examples": [{}]}},
@@ -135,7 +117,7 @@ def _record(manifest: Manifest, metrics: dict[str, Any]) -> dict[str, Any]:
         "metrics": {
             name: float(value)
             for name, value in metrics.items()
-            if name not in ("global_step", "loss")
+            if name not in ("global_step", "loss") and np.isfinite(value)
         },
         "rows": manifest.rows.model_dump(),
         # Names without folders: an export travels further than the machine's layout should.

@@ -10,11 +10,11 @@ import tensorflow as tf
 from estrata import storage
 from estrata.training.inputs import ResumePoint
 from serving.columns import as_input
-from trainer.data import stored as stats
+from trainer.data import stored
 from trainer.data.manifest import WEIGHT, Manifest, Prepared, read_parquet
 from trainer.data.schema import Schema
 from trainer.model.batches import Batches, Share
-from trainer.model.encoding import Columns, raw_dtype
+from trainer.model.encoding import Columns
 from trainer.model.plan import Plan
 
 Prepare = Callable[[Columns, tf.Tensor, tf.Tensor], Any]
@@ -22,21 +22,20 @@ Prepare = Callable[[Columns, tf.Tensor, tf.Tensor], Any]
 
 def as_arrays(records: np.ndarray) -> tuple[np.ndarray, ...]:
     """The fields of `Columns`, and then the labels."""
-    flat = records.ravel()
-    codes = flat["codes"].T.astype(np.int32, order="C")
-    return flat["numbers"].T.copy(), codes, flat["arrays"].copy(), flat["labels"].copy()
+    codes = records["codes"].T.astype(np.int32, order="C")
+    return records["numbers"].T.copy(), codes, records["arrays"].copy(), records["labels"].copy()
 
 
 def validation_arrays(prepared: Prepared, manifest: Manifest) -> tuple[np.ndarray, ...]:
-    stored = storage.read_bytes(prepared.shard(-1))
-    return as_arrays(np.frombuffer(stored, stats.record_type(manifest.table)))
+    dtype = stored.record_type(manifest.table)
+    return as_arrays(np.frombuffer(storage.read_bytes(prepared.shard(-1)), dtype))
 
 
 def training_input_fn(
     prepared: Prepared, manifest: Manifest, plan: Plan, finish: Prepare
 ) -> Callable[..., tf.data.Dataset]:
     """`finish` is given a block's rows, its labels, and its [steps, lanes] tickets."""
-    dtype = stats.record_type(manifest.table)
+    dtype = stored.record_type(manifest.table)
     signature = (
         tf.TensorSpec([*dtype["numbers"].shape, None], tf.float64),
         tf.TensorSpec([*dtype["codes"].shape, None], tf.int32),
@@ -64,7 +63,7 @@ def training_input_fn(
 
         def blocks() -> Iterator[tuple[np.ndarray, ...]]:
             for block in batches.blocks(first_step):
-                yield (*as_arrays(block.records), block.tickets)
+                yield (*as_arrays(block.rows.records), block.tickets)
 
         tickets = tf.TensorSpec([None, batches.lanes], tf.uint32)
         options = tf.data.Options()
@@ -83,12 +82,7 @@ def training_input_fn(
 def raw_columns(schema: Schema, rows: pa.Table) -> dict[str, np.ndarray]:
     """The features as a client would send them."""
     return {
-        column.name: as_input(
-            column.name,
-            rows.column(column.name),
-            np.dtype(raw_dtype(column).as_numpy_dtype),
-            column.shape,
-        )
+        column.name: as_input(column.name, rows.column(column.name), column.served_as, column.shape)
         for column in schema.features
     }
 
@@ -109,9 +103,7 @@ def sample_input_fn(
         schema = prepared.require_manifest().table
         sample = read_parquet(prepared.sample_path())
         features = raw_columns(schema, sample) | {weight_column: sample[WEIGHT].to_numpy()}
-        labels = stats.label_matrix(schema, sample).astype(
-            np.int64 if schema.classes else np.float64
-        )
+        labels = schema.head.truth(sample).astype(schema.head.label_dtypes[1])
         starts = range(0, sample.num_rows, batch_size)
         return tf.data.Dataset.from_generator(
             lambda: (

@@ -16,9 +16,9 @@ from trainer.data import stored as stats
 from trainer.data.manifest import Manifest, Prepared
 from trainer.errors import JobError
 from trainer.job import Job
+from trainer.kinds.column import NUMBERS
 from trainer.model import hooks, inputs, optimizer
 from trainer.model.encoding import Columns, Encoder
-from trainer.model.heads import Head
 from trainer.model.network import Bags, Network
 from trainer.model.plan import Plan
 
@@ -46,8 +46,8 @@ class BuiltInModel:
     def __init__(self, prepared: Prepared, manifest: Manifest, plan: Plan) -> None:
         self._prepared, self._manifest, self._plan = prepared, manifest, plan
         self._encoder = Encoder(manifest.table, manifest.statistics)
-        self._head = Head(manifest.table, manifest.statistics)
-        self.network = Network(self._encoder, plan, manifest.table.outputs)
+        self._head, self._statistics = manifest.table.head, manifest.statistics
+        self.network = Network(self._encoder, plan, self._head.outputs)
 
     def training_batch(self, columns: Columns, labels: tf.Tensor, tickets: tf.Tensor) -> Any:
         encoded, kept = self._encoder.encode(columns), None
@@ -57,7 +57,9 @@ class BuiltInModel:
         rows, shares = (
             tf.reshape(x, [x.shape[0], steps, lanes]) for x in self.network.bags(encoded, kept)
         )
-        targets = tf.reshape(self._head.targets(labels), [steps, lanes, labels.shape[1]])
+        targets = tf.reshape(
+            self._head.targets(labels, self._statistics), [steps, lanes, labels.shape[1]]
+        )
         real = tf.cast(tickets[..., None] > 0, tf.float32)
         arrays = tuple(
             tf.reshape(x, [steps, lanes, *x.shape[1:]])
@@ -84,7 +86,7 @@ class BuiltInModel:
         return self.network(weights, bags, self._encoder.standardised_arrays(columns.arrays))
 
     def scores(self, columns: Columns, config: tf.estimator.RunConfig) -> tf.Tensor:
-        return self._head.scores(self._outputs(self._served(), columns))
+        return self._head.scores(self._outputs(self._served(), columns), self._statistics)
 
     def train(self, features: Any, labels: Any, config: tf.estimator.RunConfig) -> Training:
         plan = self._plan
@@ -97,7 +99,9 @@ class BuiltInModel:
         def loss_of_step(current: tf.Tensor, index: tf.Tensor) -> tf.Tensor:
             bags = Bags(*(tf.gather(features[name], index, axis=1) for name in Bags._fields))
             outputs = self.network(current, bags, [tf.gather(x, index) for x in features["arrays"]])
-            losses = self._head.losses(outputs, tf.gather(features["targets"], index))
+            losses = self._head.losses(
+                outputs, tf.gather(features["targets"], index), self._statistics
+            )
             return tf.reduce_sum(losses * tf.gather(row_weights, index))
 
         trainers = config.num_worker_replicas if is_asynchronous else 1
@@ -125,7 +129,9 @@ class BuiltInModel:
             tf.constant, inputs.validation_arrays(self._prepared, self._manifest)
         )
         losses = self._head.losses(
-            self._outputs(newest, Columns(*columns)), self._head.targets(labels)
+            self._outputs(newest, Columns(*columns)),
+            self._head.targets(labels, self._statistics),
+            self._statistics,
         )
         best = tf.Variable(lambda: tf.zeros(weights.shape), trainable=False, name="best_weights")
         best_losses = tf.Variable(
@@ -173,9 +179,7 @@ class UserModel:
         self._encoder = Encoder(manifest.table, manifest.statistics)
         self._coded = list(manifest.statistics.vocabularies)
         self._quantities = list(
-            stats.derive_quantities(
-                self._schema, np.zeros((len(stats.numeric_columns(self._schema)), 0))
-            )
+            stats.derive_quantities(self._schema, np.zeros((len(self._schema.in_form(NUMBERS)), 0)))
         )
         self._params = {
             "numbers": self._quantities,
@@ -206,7 +210,7 @@ class UserModel:
         numbers, codes = (tf.gather(part, real, axis=1) for part in columns[:2])
         arrays = tf.gather(columns.arrays, real)
         labels = tf.gather(labels, real)
-        labels = tf.cast(labels, tf.int32 if self._schema.classes else tf.float32)
+        labels = tf.cast(labels, self._schema.head.label_dtypes[0])
         features = self._features(Columns(numbers, codes, arrays))
         return features, (labels[:, 0] if len(self._schema.labels) == 1 else labels)
 
@@ -239,11 +243,7 @@ class UserModel:
         predictions = self._call(
             self._features(columns), None, tf.estimator.ModeKeys.PREDICT, config
         ).predictions
-        key, width = (
-            ("probabilities", len(self._schema.classes))
-            if self._schema.classes
-            else ("prediction", len(self._schema.labels))
-        )
+        key, width = self._schema.head.scores_output, len(self._schema.head.score_names)
         found = (
             predictions.get(key, predictions.get("predictions"))
             if isinstance(predictions, dict)
@@ -256,6 +256,4 @@ class UserModel:
                 f"model.model_fn must predict {key!r} with shape [rows, {width}], not "
                 f"{predictions}."
             )
-        return tf.cast(
-            tf.reshape(found, [-1, width]), tf.float32 if self._schema.classes else tf.float64
-        )
+        return tf.cast(tf.reshape(found, [-1, width]), self._schema.head.scores_dtype)

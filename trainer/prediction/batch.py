@@ -8,7 +8,7 @@ import apache_beam as beam
 
 from estrata import storage
 from serving.batch import load_once
-from trainer.data import pipelines
+from trainer.data import pipelines, runner
 from trainer.data.files.finding import find_files
 from trainer.errors import JobError
 from trainer.prediction import predict
@@ -44,13 +44,13 @@ def batch_predict(
             for rows in predict.read_rows(piece.table, piece.split)
         )
         path = os.path.join(folder, f"part-{piece.name}.{file_format}")
-        with pipelines.reporting(folder, piece.name), storage.open_write(path) as stream:
+        with runner.reporting(folder, piece.name), storage.open_write(path) as stream:
             rows = predict.write_batches(stream, batches, file_format == "parquet")
         if not rows:
             storage.remove(path)
 
     try:
-        with pipelines.running(beam_arguments, folder, pipelines.likely_pieces(paths)) as pipeline:
+        with runner.running(beam_arguments, folder, pipelines.likely_pieces(paths)) as pipeline:
             pieces = pipelines.Pieces(
                 paths, lambda path: predict.open_for_prediction(schema, path, options), folder
             )

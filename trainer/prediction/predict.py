@@ -72,23 +72,10 @@ def read_rows(
             yield batch
 
 
-def output_names(schema: Schema) -> list[str]:
-    if len(schema.labels) > 1:
-        return [f"prediction_{label.name}" for label in schema.labels]
-    return ["prediction", *(f"probability_{name}" for name in schema.classes)]
-
-
 def output_columns(
     schema: Schema, rows: pa.RecordBatch, outputs: Mapping[str, np.ndarray]
 ) -> pa.RecordBatch:
-    if schema.classes:
-        columns = [
-            pa.array(outputs["prediction"], pa.binary()).cast(pa.string()),
-            *outputs["probabilities"].T,
-        ]
-    else:
-        columns = list(outputs["prediction"].reshape(-1, len(schema.labels)).T)
-    batch = pa.record_batch(columns, output_names(schema))
+    batch = schema.head.output_columns(outputs)
     if schema.key and schema.key.name in rows.schema.names:
         return batch.add_column(0, schema.key.name, rows.column(schema.key.name))
     return batch

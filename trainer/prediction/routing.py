@@ -57,13 +57,9 @@ def routed_predictions(
     index = read_index(job_dir)
     assert index is not None
     schema, keys = index.table, index.partition_columns
-    to_read = schema.model_copy(
-        update={
-            "features": tuple(
-                dict.fromkeys([*schema.features, *(c for c in keys if c != schema.key)])
-            )
-        }
-    )
+    known = {column.name for column in (*schema.features, *filter(None, [schema.key]))}
+    placing = [column for column in keys if column.name not in known]
+    to_read = schema.model_copy(update={"features": (*schema.features, *placing)})
 
     @functools.lru_cache(_MODELS_IN_MEMORY)
     def model_of(key: Key) -> SavedModel | None:
@@ -74,23 +70,17 @@ def routed_predictions(
             else None
         )
 
+    stored_keys = {key: index.keys[own[0]] for key, own in grouped(index.key_rows, keys)}
     unserved = 0
     for rows in predict.read_all(to_read, paths, options):
-        served = np.zeros(rows.num_rows, bool)
-        outputs = {"prediction": np.zeros((rows.num_rows, len(schema.labels)))}
-        if schema.classes:
-            outputs = {
-                "prediction": np.full(rows.num_rows, b"", object),
-                "probabilities": np.zeros((rows.num_rows, len(schema.classes)), np.float32),
-            }
-        for key, places in grouped(rows, keys):
-            if model := model_of(key):
-                served[places] = True
-                for name, values in model.run_rows(rows.take(places)).items():
-                    outputs[name][places] = values.reshape(outputs[name][places].shape)
-        unserved += int((~served).sum())
-        predicted = predict.output_columns(schema, rows, outputs)
-        own = pa.array(np.arange(rows.num_rows), mask=~served)
+        places, pieces = np.full(rows.num_rows, -1), []
+        for key, own in grouped(rows, keys):
+            if model := model_of(stored_keys.get(key, key)):
+                places[own] = places.max() + 1 + np.arange(len(own))
+                pieces.append(schema.head.output_columns(model.run_rows(rows.take(own))))
+        unserved += int((places < 0).sum())
+        predicted = pa.Table.from_batches(pieces, schema.head.output_schema)
+        predicted = predicted.take(pa.array(places, mask=places < 0))
         named = [
             c.name
             for c in dict.fromkeys([*([schema.key] if schema.key else []), *keys])
@@ -98,7 +88,7 @@ def routed_predictions(
         ]
         yield pa.record_batch(
             {n: rows.column(n) for n in named}
-            | {n: predicted.column(n).take(own) for n in predict.output_names(schema)}
+            | {n: predicted[n].combine_chunks() for n in predicted.schema.names}
         )
     if unserved:
         print(

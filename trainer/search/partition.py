@@ -20,15 +20,15 @@ from trainer.data.manifest import FORMAT, read_parquet
 from trainer.data.schema import Schema
 from trainer.errors import DataError
 from trainer.evaluation import metrics
-from trainer.evaluation.metrics import Outcomes
 from trainer.evaluation.scoring import outcomes_of
 from trainer.job import Job
+from trainer.kinds.category import FIRST_VALUE
 from trainer.model import export
 from trainer.model.encoding import from_raw
-from trainer.model.heads import Head
 from trainer.runs.recognition import named
 from trainer.search import ensemble
 from trainer.search.ensemble import Settings
+from trainer.tasks.task import Outcomes
 
 _FEWEST_ROWS = 20
 _RANDOM_FOLDS = 5
@@ -68,13 +68,13 @@ def errors(schema: Schema, outcomes: Outcomes) -> dict[str, dict[str, float | No
     """By output, in the label's own units."""
     weights, found = np.ones(len(outcomes.truth)), {}
     for place, label in enumerate(schema.labels):
-        own = outcomes if schema.classes else outcomes.output(place)
+        own = outcomes.output(place) if len(schema.labels) > 1 else outcomes
         values: dict[str, float | None] = {
             name: metric.value
             for name, metric in metrics.headline(own, weights).items()
             if name != "r2"
         }
-        if not schema.classes:
+        if "rmse" in values:
             pair = np.hstack([own.truth, own.predicted]).T
             varies = np.ptp(pair, axis=1).all()
             for name, series in (
@@ -117,8 +117,8 @@ class _Problem:
             name: values[:_MOST_CATEGORIES] for name, values in fitted.vocabularies.items()
         }
         self.statistics = fitted.model_copy(update={"vocabularies": vocabularies})
-        self._widths = [stats.FIRST_VALUE + len(values) for values in vocabularies.values()]
-        records = stats.encode(schema, self.statistics, rows)
+        self._widths = [FIRST_VALUE + len(values) for values in vocabularies.values()]
+        records = stats.encode(schema, self.statistics, rows).records
         one_hot = [
             np.eye(width)[codes]
             for width, codes in zip(self._widths, records["codes"].T, strict=True)
@@ -164,12 +164,9 @@ class _Problem:
         outcomes = Outcomes(
             self._truth,
             scores[self._folds, np.arange(len(self._folds))].astype(np.float64),
-            bool(self.schema.classes),
+            self.schema.head,
         )
-        if self.schema.classes:
-            return float(outcomes.log_losses.mean()), outcomes
-        scaled_errors = (outcomes.truth - outcomes.predicted) / self.statistics.label_scale
-        return float((scaled_errors**2).mean()), outcomes
+        return float(self.schema.head.score_losses(outcomes, self.statistics).mean()), outcomes
 
     def export(
         self, settings: Settings, weights: list[np.ndarray], record: dict[str, Any], target: str
@@ -198,12 +195,10 @@ class _Problem:
             inputs = tf.cast(
                 tf.clip_by_value(scaled, -_FURTHEST_INPUT, _FURTHEST_INPUT), tf.float32
             )
-            predictions = Head(self.schema, self.statistics).predictions(
-                tf.reduce_mean(self._scores(weights, inputs, settings.activation), 0)
-            )
+            scores = tf.reduce_mean(self._scores(weights, inputs, settings.activation), 0)
             signatures = {
                 name: s.as_signature_def(None)
-                for name, s in export.signatures(self.schema, raw, predictions).items()
+                for name, s in export.signatures(self.schema, raw, scores).items()
             }
             builder = tf.compat.v1.saved_model.Builder(staged := os.path.join(folder, "model"))
             builder.add_meta_graph_and_variables(
@@ -260,7 +255,7 @@ def search_partition(job: Job, schema: Schema, folder: str) -> dict[str, Any]:
     rows = rows.filter(functools.reduce(pc.and_, (rows[name].is_valid() for name in needed)))
     if not rows.num_rows:
         return {"status": "empty"}
-    if not np.isfinite(stats.label_matrix(schema, rows)).all():
+    if not np.isfinite(schema.head.truth(rows)).all():
         raise DataError("A label is infinite.")
     # A fixed order, whatever order the source gave.
     rows = rows.sort_by(

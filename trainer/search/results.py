@@ -25,14 +25,9 @@ _LISTED_ROWS = 300
 def _keys(index: Index) -> pd.DataFrame:
     """A row for each partition: its values and its coordinates."""
     columns = {}
-    for place, column in enumerate(index.partition_columns):
-        values = (
-            pa.array([key[place] for key in index.keys], pa.string())
-            .cast(column.arrow_type)
-            .to_pandas()
-        )
-        is_whole = column.kind == "number" and (values % 1 == 0).all()
-        columns[column.name] = values.astype(int) if is_whole else values
+    for name, values in index.key_rows.to_pandas().items():
+        is_whole = values.dtype.kind == "f" and (values % 1 == 0).all()
+        columns[name] = values.astype(int) if is_whole else values
     for place, name in enumerate(index.coordinate_names):
         columns.setdefault(name, np.array([point[place] for point in index.coordinates], float))
     return pd.DataFrame(columns, pd.RangeIndex(len(index.keys)))
@@ -139,7 +134,7 @@ def write_results(
         [column.name for column in index.partition_columns],
     )
 
-    metric = "log_loss" if index.table.classes else "rmse"
+    metric = index.table.head.loss_metric
     counts = pd.Series([outcome["status"] for outcome in outcomes]).value_counts().to_dict()
     shown = [
         name

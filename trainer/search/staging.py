@@ -2,6 +2,7 @@
 
 import collections
 import hashlib
+import itertools
 import json
 import os
 import re
@@ -13,20 +14,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from estrata import storage
-from serving import cells
+from serving.columns import spelled
+from trainer.basics import Section
 from trainer.data.files import reader
 from trainer.data.manifest import FORMAT, Source, write_parquet
 from trainer.data.preparation import provenance
-from trainer.data.preparation.inference import (
-    classes_are_a_guess,
-    infer_schema,
-    numbers_name_classes,
-    read_options,
-)
-from trainer.data.schema import Column, Schema, describe, infer_kind
+from trainer.data.preparation.inference import infer_schema, read_labelled, read_options
+from trainer.data.schema import Schema
 from trainer.errors import DataError, JobError
-from trainer.job import Job, Section
-from trainer.limits import MAX_CLASSES
+from trainer.job import Job
+from trainer.kinds import AnyColumn, Column
+from trainer.tasks.task import Seen
 
 Key = tuple[str | None, ...]
 _BUFFER_BYTES = 256 << 20
@@ -39,10 +37,21 @@ class Index(Section):
     settings: dict[str, Any]
     sources: dict[str, tuple[Source, ...]]
     table: Schema
-    partition_columns: tuple[Column, ...]
+    partition_columns: tuple[AnyColumn, ...]
     keys: tuple[Key, ...]
     coordinate_names: tuple[str, ...]
     coordinates: tuple[tuple[float | None, ...], ...]
+
+    @property
+    def key_rows(self) -> pa.RecordBatch:
+        return _key_rows(self.keys, self.partition_columns)
+
+
+def _key_rows(keys: Sequence[Key], columns: Sequence[Column]) -> pa.RecordBatch:
+    texts = [pa.array(values, pa.string()) for values in zip(*keys, strict=True)]
+    return pa.record_batch(
+        {c.name: text.cast(c.arrow_type) for c, text in zip(columns, texts, strict=True)}
+    )
 
 
 def folder_of(job_dir: str, key: Key) -> str:
@@ -55,12 +64,9 @@ def folder_of(job_dir: str, key: Key) -> str:
 def _spelled(values: pa.Array) -> pa.Array:
     """A grid's float32 latitude is spelled 52.1, as a table would have it, not 52.099998..."""
     if not pa.types.is_floating(values.type):
-        return values.cast(pa.string())
+        return spelled(values)
     narrow = values.cast(pa.float32(), safe=False)
-    was_narrow = pc.and_(
-        pc.equal(narrow.cast(pa.float64()), values), pc.not_equal(pc.floor(values), values)
-    )
-    return pc.if_else(was_narrow, narrow.cast(pa.string()), values.cast(pa.string()))
+    return pc.if_else(pc.equal(narrow.cast(values.type), values), spelled(narrow), spelled(values))
 
 
 def grouped(rows: pa.RecordBatch, columns: Sequence[Column]) -> Iterator[tuple[Key, np.ndarray]]:
@@ -89,111 +95,93 @@ def settings_of(job: Job) -> dict[str, Any]:
     )
 
 
-def _schema(job: Job, paths: Sequence[str]) -> tuple[Schema, list[Column], list[str]]:
-    search, data = job.search, job.data
-    first = reader.open_file(paths[0], read_options(job))
-    located = [
-        [y, x] for y, x in (("lat", "lon"), ("latitude", "longitude")) if {y, x} <= set(first.names)
+def _coordinates(job: Job, names: Sequence[str]) -> tuple[str, ...]:
+    if job.search.coordinates or not job.search.partition:
+        return job.search.coordinates or ()
+    usual = [("lat", "lon"), ("latitude", "longitude")]
+    return next((pair for pair in usual if set(pair) <= set(names)), ())
+
+
+def _schema(job: Job, beginning: reader.Beginning) -> Schema:
+    """`beginning` has the columns that place a row. They are features only if the job says so."""
+    data, time = job.data, job.search.time
+    aside = [
+        name for name in beginning.samples if name not in (*data.features, *data.label, data.key)
     ]
-    coordinates = list(search.coordinates or (located[0] if located and search.partition else ()))
-    aside = list(dict.fromkeys([*search.partition, *coordinates, *filter(None, [search.time])]))
-    reader.require_columns(first, aside)
-    ignored = tuple(name for name in aside if name not in (*data.features, *data.label, data.key))
-    schema = infer_schema(
-        job.model_copy(
-            update={"data": data.model_copy(update={"ignore": (*data.ignore, *ignored)})}
-        ),
-        paths,
-    )
-    if schema.of_kind("array"):
-        raise JobError(f"A search cannot use the array column {schema.of_kind('array')[0].name!r}.")
-    known = {column.name: column for column in schema.columns}
-    samples = reader.sample_columns([first], aside)
-    for name in ignored:
-        kind = data.kinds.get(name) or infer_kind(samples[name], data)
-        known[name] = describe(name, kind, samples[name], data.missing)
-    learnt = reader.with_spellings([known[name] for name in ignored], samples, first, paths)
-    known |= {column.name: column for column in learnt}
-    if search.time and known[search.time].kind != "timestamp":
-        raise JobError(
-            f"search.time must name a column of dates, and {search.time!r} holds a "
-            f"{known[search.time].kind}."
-        )
+    data = data.model_copy(update={"ignore": (*data.ignore, *aside)})
+    schema = infer_schema(job.model_copy(update={"data": data}), beginning.paths)
+    for column in schema.features:
+        if not column.is_scalar:
+            raise JobError(f"A search cannot use the {column.kind} column {column.name!r}.")
+    extras = beginning.with_spellings([beginning.column(n, data.kinds.get(n)) for n in aside])
     # By name, so that a table and a grid of the same data give the same model.
     features = tuple(sorted(schema.features, key=lambda column: column.name))
-    schema = schema.model_copy(
-        update={"features": features, "extras": tuple(known[name] for name in ignored)}
-    )
-    return schema, [known[name] for name in search.partition], coordinates
+    schema = schema.model_copy(update={"features": features, "extras": tuple(extras)})
+    for column in schema.columns:
+        if column.name == time and not pa.types.is_timestamp(column.arrow_type):
+            raise JobError(
+                f"search.time must name a column of dates, and {time!r} holds a {column.kind}."
+            )
+    return schema
 
 
-def stage(job: Job, job_dir: str, paths: Sequence[str]) -> Index:
-    sources = {"train": tuple(map(provenance.describe_file, paths))}
-    schema, partition_columns, coordinates = _schema(job, paths)
+def _write_partitions(
+    schema: Schema, job: Job, job_dir: str, paths: Sequence[str], coordinates: Sequence[str]
+) -> tuple[dict[Key, tuple[float | None, ...]], Seen]:
+    """Returns where each partition lies, and the classes that occur."""
+    storage.remove(os.path.join(job_dir, "partitions"))
     buffers: dict[Key, list[pa.RecordBatch]] = collections.defaultdict(list)
     places: dict[Key, tuple[float | None, ...]] = {}
-    classes: set[str] = set()
-    buffered = flushes = 0
+    seen: set[str] = set()
+    buffered, flushes = 0, itertools.count()
 
     def flush() -> None:
-        nonlocal buffered, flushes
+        name = f"{next(flushes):05d}.parquet"
         for key, batches in buffers.items():
-            write_parquet(
-                os.path.join(folder_of(job_dir, key), "rows", f"{flushes:05d}.parquet"),
-                pa.Table.from_batches(batches),
-            )
+            path = os.path.join(folder_of(job_dir, key), "rows", name)
+            write_parquet(path, pa.Table.from_batches(batches))
         buffers.clear()
-        buffered, flushes = 0, flushes + 1
 
     for path in paths:
-        maps = {label.name: schema.label_map for label in schema.labels}
-        for rows, _ in reader.Table(
-            reader.open_file(path, schema.read_options), schema.columns, maps
-        ).read():
-            if schema.task == "classification":
-                classes.update(
-                    pc.unique(rows.column(schema.labels[0].name)).drop_null().to_pylist()
-                )
-                if len(classes) > MAX_CLASSES and classes_are_a_guess(job, schema):
-                    return _as_regression(job, job_dir, paths)
-                if len(classes) > MAX_CLASSES:
-                    raise DataError(
-                        f"{path}: the label has more than {MAX_CLASSES:,} classes, the limit. "
-                        "If it is a quantity, set task: regression."
-                    )
-            for key, members in grouped(rows, partition_columns):
+        for rows, _ in reader.Table.with_labels(schema, path).read():
+            for name in schema.head.counted:
+                seen.update(pc.unique(rows.column(name)).drop_null().to_pylist())
+                schema.head.settled([seen], path, is_a_guess=False)  # Refuses too many at once.
+            for key, members in grouped(rows, schema.named(job.search.partition)):
                 buffers[key].append(own := rows.take(members))
                 if None in places.get(key, (None,)):
                     places[key] = tuple(pc.mean(own.column(name)).as_py() for name in coordinates)
             if (buffered := buffered + rows.nbytes) > _BUFFER_BYTES:
                 flush()
-    if classes_are_a_guess(job, schema) and not numbers_name_classes(classes):
-        return _as_regression(job, job_dir, paths)
+                buffered = 0
     flush()
     if not places:
         raise DataError(f"{paths[0]} has no rows.")
-    keys = sorted(
-        places,
-        key=lambda key: [
-            _order(column, value) for column, value in zip(partition_columns, key, strict=True)
-        ],
+    return places, [seen]
+
+
+def stage(job: Job, job_dir: str, paths: Sequence[str]) -> Index:
+    sources = {"train": tuple(map(provenance.describe_file, paths))}
+    first = reader.open_file(paths[0], read_options(job))
+    coordinates = _coordinates(job, first.names)
+    placing = dict.fromkeys([*job.search.partition, *coordinates, *filter(None, [job.search.time])])
+    beginning = reader.Beginning(first, paths, list(placing))
+    schema, places = read_labelled(
+        job,
+        paths[0],
+        lambda job: _schema(job, beginning),
+        lambda schema: _write_partitions(schema, job, job_dir, paths, coordinates),
     )
+    columns, keys = schema.named(job.search.partition), list(places)
+    if columns:
+        order = pc.sort_indices(_key_rows(keys, columns), [(c.name, "ascending") for c in columns])
+        keys = [keys[place] for place in order.to_pylist()]
     return Index(
         settings=settings_of(job),
         sources=sources,
-        table=schema.model_copy(update={"classes": cells.in_natural_order(list(classes))}),
-        partition_columns=tuple(partition_columns),
+        table=schema,
+        partition_columns=tuple(columns),
         keys=tuple(keys),
-        coordinate_names=tuple(coordinates),
+        coordinate_names=coordinates,
         coordinates=tuple(places[key] for key in keys),
     )
-
-
-def _as_regression(job: Job, job_dir: str, paths: Sequence[str]) -> Index:
-    storage.remove(os.path.join(job_dir, "partitions"))
-    index = stage(job.model_copy(update={"task": "regression"}), job_dir, paths)
-    return index.model_copy(update={"settings": settings_of(job)})
-
-
-def _order(column: Column, value: str | None) -> tuple[bool, float, str]:
-    return value is None, float(value) if value and column.kind == "number" else 0.0, value or ""

@@ -1,0 +1,29 @@
+"""One class for each task, and the table of them."""
+
+from collections.abc import Sequence
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from trainer.errors import JobError
+from trainer.kinds import Column, Number, Timestamp
+from trainer.tasks.classification import Classification, numbers_name_classes
+from trainer.tasks.regression import Regression
+from trainer.tasks.task import Task
+
+TASKS: dict[str, type[Task]] = {task.name: task for task in (Regression, Classification)}
+
+
+def infer_task(labels: Sequence[Column], sample: pa.Array, kind_is_given: bool) -> type[Task]:
+    """`sample` has the first label's first values."""
+    label, *others = labels
+    if others or (isinstance(label, Number) and kind_is_given):
+        return Regression
+    if isinstance(label, Timestamp):
+        raise JobError(
+            f"The label {label.name!r} is a time. Use a number, or set task: classification."
+        )
+    if not isinstance(label, Number):
+        return Classification
+    spellings = pc.unique(label.text(sample)).drop_null().to_pylist()
+    return Classification if numbers_name_classes(spellings) else Regression

@@ -1,45 +1,21 @@
-"""Spots columns that a model should not see: ids, and columns that give the label away."""
+"""Spots columns that give the label away."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from trainer.data.schema import ID_NAME, Column, Schema
-from trainer.data.stored import as_floats, magnitude
+from trainer.basics import Floats
+from trainer.kinds import Column
+from trainer.kinds.statistics import as_floats, magnitude
 
-_FEWEST_ROWS = 20
 _LEAK_ALONE = 0.93
 _LEAK_TOGETHER = 0.985
 _LEAK_OF_CLASS = 0.97
 
 
-def looks_like_id(column: Column, values: pa.Array) -> bool:
-    known = values.drop_null()
-    if (
-        column.kind == "array"
-        or len(known) < _FEWEST_ROWS
-        or len(pc.unique(known)) < 0.98 * len(known)
-    ):
-        return False
-    if column.kind != "number":
-        return column.kind == "category"
-    numbers = as_floats(known)
-    counts_up = numbers.max() < numbers.min() + 1.5 * len(numbers)
-    return bool((numbers == np.round(numbers)).all() and (counts_up or ID_NAME.search(column.name)))
-
-
-def _codes(column: Column, values: pa.Array) -> NDArray[np.int64]:
-    if column.kind in ("number", "timestamp") and len(pc.unique(values)) > 64:
-        numbers = as_floats(values)
-        levels = np.linspace(0, 1, min(64, len(values) // 10 + 2))
-        return np.searchsorted(np.nanquantile(numbers, levels, method="nearest"), numbers)
-    return values.dictionary_encode(null_encoding="encode").indices.to_numpy().astype(np.int64)
-
-
-def _explained_by_lookup(codes: NDArray[np.int64], label: NDArray[np.float64]) -> float:
+def _explained_by_lookup(codes: NDArray[np.int64], label: Floats) -> float:
     """The share of the label's variance that the other rows with the same code explain."""
     counts = np.bincount(codes)[codes]
     sums = np.bincount(codes, label)[codes]
@@ -47,15 +23,13 @@ def _explained_by_lookup(codes: NDArray[np.int64], label: NDArray[np.float64]) -
     return float(1 - ((label - guesses) ** 2).mean() / label.var())
 
 
-def _explained_linearly(columns: list[NDArray[np.float64]], label: NDArray[np.float64]) -> float:
+def _explained_linearly(columns: list[Floats], label: Floats) -> float:
     design = np.column_stack([np.ones(len(label)), *columns])
     residuals = label - design @ np.linalg.lstsq(design, label, rcond=None)[0]
     return float(1 - residuals.var() / label.var() * len(label) / (len(label) - design.shape[1]))
 
 
-def _smallest_formula(
-    numbers: Mapping[str, NDArray[np.float64]], label: NDArray[np.float64]
-) -> list[str]:
+def _smallest_formula(numbers: Mapping[str, Floats], label: Floats) -> list[str]:
     """A few columns whose weighted sum is the label, as total, tip and tolls give a fare."""
     chosen: list[str] = []
     for _ in range(min(4, len(numbers))):
@@ -75,45 +49,31 @@ def _smallest_formula(
     return []
 
 
-def leaks(schema: Schema, rows: pa.Table) -> dict[str, str]:
-    """For each suspect column, the reason."""
-    found: dict[str, str] = {}
-    for target in schema.labels:
-        known = rows.filter(rows[target.name].is_valid())[:20_000]
-        columns = {
-            column: known[column.name].combine_chunks()
-            for column in schema.features
-            if column.kind != "array"
-        }
-        truth = known[target.name].combine_chunks()
-        if len(truth) < _FEWEST_ROWS or len(pc.unique(truth)) < 2:
-            continue
-        if schema.task == "classification":
-            classes = _codes(target, truth)
-            members = [(classes == code) * 1.0 for code in np.argsort(-np.bincount(classes))[:10]]
-            for column, values in columns.items():
-                if (
-                    min(_explained_by_lookup(_codes(column, values), member) for member in members)
-                    >= _LEAK_OF_CLASS
-                ):
-                    found[column.name] = f"it alone gives {target.name} almost exactly"
-            continue
-        label = as_floats(truth)
-        numbers = {}
-        for column, values in columns.items():
-            explained = _explained_by_lookup(_codes(column, values), label)
-            if column.kind == "number" and np.isfinite(floats := as_floats(values)).any():
-                floats = floats / magnitude(floats)
-                filled = np.where(
-                    np.isfinite(floats), floats, np.median(floats[np.isfinite(floats)])
-                )
-                numbers[column.name] = (filled - filled.mean()) / (filled.std() or 1)
-                explained = max(explained, _explained_linearly([numbers[column.name]], label))
-            if explained >= _LEAK_ALONE:
-                found[column.name] = f"it alone explains {explained:.0%} of {target.name}"
-        formula = _smallest_formula(dict(list(numbers.items())[:200]), label)
-        for name in formula:
-            found.setdefault(
-                name, f"{', '.join(formula)} together give {target.name} almost exactly"
-            )
+def of_classes(rows: pa.Table, label: Column, features: Sequence[Column]) -> dict[str, str]:
+    classes = label.levels(rows[label.name].combine_chunks())
+    members = [(classes == code) * 1.0 for code in np.argsort(-np.bincount(classes))[:10]]
+    found = {}
+    for column in features:
+        codes = column.levels(rows[column.name].combine_chunks())
+        if min(_explained_by_lookup(codes, member) for member in members) >= _LEAK_OF_CLASS:
+            found[column.name] = f"it alone gives {label.name} almost exactly"
     return found
+
+
+def of_quantity(rows: pa.Table, label: Column, features: Sequence[Column]) -> dict[str, str]:
+    truth, found, numbers = as_floats(rows[label.name]), {}, {}
+    for column in features:
+        values = rows[column.name].combine_chunks()
+        explained = _explained_by_lookup(column.levels(values), truth)
+        if (amounts := column.amounts(values)) is not None and (
+            known := np.isfinite(amounts)
+        ).any():
+            amounts = amounts / magnitude(amounts)
+            filled = np.where(known, amounts, np.median(amounts[known]))
+            numbers[column.name] = (filled - filled.mean()) / (filled.std() or 1)
+            explained = max(explained, _explained_linearly([numbers[column.name]], truth))
+        if explained >= _LEAK_ALONE:
+            found[column.name] = f"it alone explains {explained:.0%} of {label.name}"
+    formula = _smallest_formula(dict(list(numbers.items())[:200]), truth)
+    together = f"{', '.join(formula)} together give {label.name} almost exactly"
+    return dict.fromkeys(formula, together) | found

@@ -21,11 +21,10 @@ from tests.trainer.data.test_prepare import shard_records
 from trainer.data.files import formats, reader
 from trainer.data.files.finding import find_files
 from trainer.data.preparation.inference import infer_schema
-from trainer.data.schema import Column
-from trainer.data.stored import MAX_VOCABULARY
 from trainer.errors import DataError
 from trainer.job import ReadOptions, validate
-from trainer.limits import MAX_CELL_BYTES, MAX_CLASSES, MAX_COLUMNS
+from trainer.kinds import KINDS
+from trainer.limits import MAX_CELL_BYTES, MAX_CLASSES, MAX_COLUMNS, MAX_VOCABULARY
 
 NAMES = ["price €/kg", "país", "zip", "member", "day", "note", "y"]
 ROWS = [
@@ -328,7 +327,7 @@ def read(path, content, kinds, **options):
     path.write_text(content)
     table = reader.Table(
         reader.open_file(str(path), ReadOptions(**options)),
-        [Column(name=n, kind=k) for n, k in kinds.items()],
+        [KINDS[k](name=n) for n, k in kinds.items()],
     )
     return pa.Table.from_batches(
         [batch for batch, _ in table.read(keep_blank_rows=True)]
@@ -456,7 +455,7 @@ def test_whatever_the_csv_module_writes_is_read_back_from_any_splits(
             [("a", "b", "c"), *rows]
         )
     columns = [
-        Column(name=name, kind=kind)
+        KINDS[kind](name=name)
         for name, kind in zip("abc", ("category", "number", "category"), strict=True)
     ]
     table = reader.Table(reader.open_file(str(tmp_path / "rows.csv"), ReadOptions()), columns)

@@ -21,9 +21,10 @@ from trainer.data.files import reader, records
 from trainer.data.files.finding import find_files, open_file
 from trainer.data.files.formats import Split
 from trainer.data.preparation.inference import infer_schema
-from trainer.data.schema import Column, Schema
+from trainer.data.schema import Schema
 from trainer.errors import DataError
 from trainer.job import ReadOptions, validate
+from trainer.kinds import KINDS
 from trainer.prediction.predict import read_all
 
 ROWS = [{"city": ["New York", "Oslo"][i % 2], "x": i + 0.5, "y": i / 4} for i in range(30)]
@@ -234,8 +235,8 @@ def test_backslash_n_is_missing_in_a_mysql_dump(tmp_path):
 
 def predicted_rows(path, second_line, **options):
     content = CSV.replace(b"\n", f"\n{second_line}\n".encode(), 1)
-    features = (Column(name="city", kind="category"), Column(name="x", kind="number"))
-    schema = Schema(task="regression", features=features, labels=(Column(name="y", kind="number"),))
+    features = (KINDS["category"](name="city"), KINDS["number"](name="x"))
+    schema = Schema(task="regression", features=features, labels=(KINDS["number"](name="y"),))
     return sum(map(len, read_all(schema, [str(saved(path, content))], options)))
 
 
@@ -302,9 +303,7 @@ def test_an_object_that_was_learnt_as_a_category_is_still_its_json_text(tmp_path
     assert rows_of(path, kinds={"user": "category"}) == [
         row | {"user": text} for row, text in zip(NESTED, texts, strict=True)
     ]
-    table = reader.Table(
-        open_file(str(path), ReadOptions()), [Column(name="user", kind="category")]
-    )
+    table = reader.Table(open_file(str(path), ReadOptions()), [KINDS["category"](name="user")])
     assert next(table.read()).cells["user"].to_pylist() == texts
     assert from_frame(pd.DataFrame(NESTED), ["user"]).to_pydict() == {"user": texts}
 

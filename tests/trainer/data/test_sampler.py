@@ -8,7 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from trainer.data.pipelines import ReadTable, pipeline_options
+from trainer.data.pipelines import ReadTable
+from trainer.data.runner import pipeline_options
 from trainer.data.sampler import ROW_ID, STRATUM, WEIGHT, StratifiedSample, _Draw
 from trainer.data.sampling.allocation import allocate
 from trainer.data.sampling.randomness import priorities

@@ -9,27 +9,29 @@ from sklearn import metrics as sk
 
 from tests.draws import behaviour
 from trainer.data.sampling.strata import Design
-from trainer.data.schema import Column, Schema
+from trainer.data.schema import Schema
 from trainer.evaluation import metrics
 from trainer.evaluation.estimates import Sample
-from trainer.evaluation.metrics import Outcomes
-from trainer.evaluation.totals import totals_of
+from trainer.kinds import Number
+from trainer.tasks import Classification, Regression
+from trainer.tasks.task import Outcomes
 
 
 def outcomes(seed, rows, classes=0, outputs=1):
     random = np.random.default_rng(seed)
     if not classes:
         truth = random.normal(1e6, 3, (rows, outputs))
-        return Outcomes(truth, truth + random.standard_t(5, truth.shape), False)
+        return Outcomes(truth, truth + random.standard_t(5, truth.shape), Regression(()))
     truth = np.resize(np.arange(classes), rows)
     tied_logits = (random.normal(size=(rows, classes)) + np.eye(classes)[truth]).round(1)
     odds = np.exp(tied_logits)
-    return Outcomes(truth[:, None] * 1.0, (odds / odds.sum(1, keepdims=True)).round(12), True)
+    chances = (odds / odds.sum(1, keepdims=True)).round(12)
+    return Outcomes(truth[:, None] * 1.0, chances, Classification.of((), tuple("abcd"[:classes])))
 
 
 def expected(found, weights=None):
     y, p = found.truth, found.predicted
-    if not found.is_classification:
+    if not found.task.classes:
         functions = {
             "rmse": sk.root_mean_squared_error,
             "mae": sk.mean_absolute_error,
@@ -67,10 +69,12 @@ def test_weighted_metrics_equal_scikit_learns_and_influence_is_their_slope(seed,
 @given(st.integers(0, 999), st.integers(10, 300), TASKS, st.integers(1, 9))
 def test_totals_merged_from_any_parts_equal_scikit_learn(seed, rows, task, parts):
     found = outcomes(seed, rows, *task)
-    pieces = [totals_of(found.take(np.arange(rows) % parts == part)) for part in range(parts)]
-    assert functools.reduce(operator.add, pieces).metrics() == pytest.approx(
-        expected(found), abs=1e-7
-    )
+    pieces = [found.take(np.arange(rows) % parts == part) for part in range(parts)]
+    merged = {}
+    for name, metric in metrics.metrics_of(found.task).items():
+        totals = [metric.totals(piece, np.ones(len(piece.truth))) for piece in pieces]
+        merged[name] = metric.value(functools.reduce(operator.add, totals))
+    assert merged == pytest.approx(expected(found), abs=1e-7)
 
 
 def test_the_variance_is_the_textbooks():
@@ -78,14 +82,17 @@ def test_the_variance_is_the_textbooks():
     strata = np.array([0, 0, 0, 1, 1])
     sample = Sample(strata, np.array([10.0, 10, 10, 2, 2]))
     by_hand = (30 / 34) ** 2 * (1 - 3 / 30) * 7 / 3 + (4 / 34) ** 2 * (1 - 2 / 4) * 200 / 2
-    assert sample.variance(metrics.mean(values, sample.weights).influence)[0] == pytest.approx(
-        by_hand
-    )
+    errors = Outcomes(values[:, None], np.zeros((5, 1)), Regression(()))
+    assert sample.variance(metrics.headline(errors, sample.weights)["mae"].influence)[
+        0
+    ] == pytest.approx(by_hand)
 
 
 def test_all_rows_give_no_interval_but_a_flawless_sample_does():
     found = Outcomes(
-        np.resize([0.0, 1.0], (100, 1)), np.resize([[0.9, 0.1], [0.1, 0.9]], (100, 2)), True
+        np.resize([0.0, 1.0], (100, 1)),
+        np.resize([[0.9, 0.1], [0.1, 0.9]], (100, 2)),
+        Classification.of((), ("a", "b")),
     )
     assert Sample(np.zeros(100), np.ones(100)).headline(found)["accuracy"] == (1, 1, 1)
     assert 0.95 < Sample(np.zeros(100), np.full(100, 50.0)).headline(found)["accuracy"].low < 0.98
@@ -104,18 +111,17 @@ def test_slice_and_paired_intervals_cover():
     for seed in range(400):
         rows = np.random.default_rng(seed).choice(20_000, 1000, replace=False)
         paired = sample.difference(first.take(rows), second.take(rows))["mae"]
-        groups = sample.by_slice(first.take(rows), slices[rows])
-        some = groups["some"]["metrics"]["mae"]
-        hits.append([paired.low <= change <= paired.high, some["low"] <= of_slice <= some["high"]])
+        own = slices[rows] == "some"
+        some = sample.figure(metrics.METRICS["mae"], first.take(rows).take(own), own)
+        hits.append([paired.low <= change <= paired.high, some.low <= of_slice <= some.high])
     assert np.mean(hits, 0) == pytest.approx(0.95, abs=0.03)
-    assert (groups["few"]["too_small"], groups["some"]["too_small"]) == (True, False)
     alone = sample.headline(first.take(rows))["mae"]
     assert paired.high - paired.low < (alone.high - alone.low) / 3
 
 
 def test_a_useless_pilot_costs_little_and_biases_nothing():
     found = outcomes(0, 20_000)
-    column = Column(name="x", kind="number")
+    column = Number(name="x")
     design = Design.plan(Schema(task="regression", features=(column,), labels=(column,)), 2000, {})
     strata = design.levels(np.random.default_rng(5).normal(size=20_000) ** 2)
     for name, seen in behaviour(found, np.arange(20_000), strata, design, 500).items():
@@ -126,23 +132,23 @@ def test_a_useless_pilot_costs_little_and_biases_nothing():
 
 def test_intervals_cover_when_a_few_large_errors_hide_among_easy_rows():
     random = np.random.default_rng(0)
-    column = Column(name="x", kind="number")
+    column = Number(name="x")
     pilot_errors = random.standard_t(2.5, 2000)
     errors = pilot_errors + 6 * (np.arange(2000) % 250 == 0)
     design = Design.plan(Schema(task="regression", features=(column,), labels=(column,)), 300, {})
     strata = design.levels(pilot_errors**2 / np.mean(pilot_errors**2))
-    found = Outcomes(random.normal(0, 9, (2000, 1)), np.zeros((2000, 1)), False)
+    found = Outcomes(random.normal(0, 9, (2000, 1)), np.zeros((2000, 1)), Regression(()))
     found = found._replace(predicted=found.truth + errors[:, None])
     assert behaviour(found, np.arange(2000), strata, design, 400)["rmse"].coverage >= 0.92
 
 
 @pytest.mark.parametrize("rows, size", [(70, 14), (5000, 200)])
 def test_log_loss_is_covered_when_the_sample_holds_none_of_a_few_wrong_answers(rows, size):
-    column = Column(name="x", kind="number")
+    column = Number(name="x")
     schema = Schema(task="classification", features=(column,), labels=(column,), classes=("a", "b"))
     truth = np.arange(rows) % 2
     chance = np.where(np.arange(rows) < 2, 0.05, 0.9999)
     predicted = np.where(np.eye(2, dtype=bool)[truth], chance[:, None], 1 - chance[:, None])
-    found = Outcomes(truth[:, None] * 1.0, predicted, True)
+    found = Outcomes(truth[:, None] * 1.0, predicted, schema.head)
     strata, design = np.zeros(rows, int), Design.plan(schema, size, {})
     assert behaviour(found, np.arange(rows), strata, design, 300)["log_loss"].coverage >= 0.92

@@ -19,6 +19,7 @@ from trainer.data.manifest import ROW_ID, STRATUM, WEIGHT, Prepared, read_parque
 from trainer.data.sampling.strata import GROUP_FLOOR, Design
 from trainer.evaluation.full import evaluate_fully
 from trainer.prediction.predict import predict
+from trainer.tasks.classification import log_losses
 
 slow = pytest.mark.slow
 HOSTILE = "<img src=x onerror=document.title='run'>$a_$"
@@ -131,11 +132,13 @@ def test_after_early_stopping_the_final_figure_is_from_another_draw(steered):
     assert result["global_step"] < 10**6
     assert set(watched[ROW_ID]) != set(final[ROW_ID])
     _, rows, outcomes = draws.population(steered)
-    losses = pd.Series(outcomes.log_losses, rows[ROW_ID].to_numpy())
+    losses = pd.Series(log_losses(outcomes), rows[ROW_ID].to_numpy())
     assert result["metrics"]["log_loss"]["value"] == pytest.approx(
         np.average(losses[final[ROW_ID]], weights=final[WEIGHT]), abs=1e-6
     )
     assert list(result["drift"]) == ["start"]
+    groups = result["slices"]["zone/área"]
+    assert (groups["tiny"]["too_small"], groups["north"]["too_small"]) == (True, False)
 
 
 def test_the_report_shows_in_a_browser_with_users_text_as_text(steered, tmp_path):

@@ -18,9 +18,10 @@ from tests.support import estrata, eval_rows, prepare, write_job
 from tests.trainer.model.test_model import train
 from trainer.data.files import reader
 from trainer.data.files.finding import open_file
-from trainer.data.stored import MISSING, UNSEEN, code_matrix
+from trainer.data.stored import encode
 from trainer.errors import DataError
 from trainer.kinds import time_graph
+from trainer.kinds.category import MISSING, UNSEEN
 from trainer.prediction.predict import predict
 
 ZONES = ["north end", "Straße", "café", "South"]
@@ -263,9 +264,11 @@ def test_rare_spellings_join_the_usual_one_and_common_ones_stand_apart(tmp_path)
         "unit_id": ("MB", "Mb", "kB", "KB"),
     }
     asked = ["Mb", "KB", "kb", None]
-    codes = code_matrix(
-        manifest.table, manifest.statistics, pa.table({"unit": asked, "unit_id": asked})
-    )
+    codes = encode(
+        manifest.table,
+        manifest.statistics,
+        pa.table({"unit": asked, "unit_id": asked, "y": [0.0] * 4}),
+    ).records["codes"]
     assert codes.T.tolist() == [[4, 2, 2, MISSING], [3, 5, UNSEEN, MISSING]]
 
 

@@ -16,9 +16,9 @@ from serving.columns import from_frame
 from tests.support import prepare, trips, write_job
 from trainer.data.files import reader
 from trainer.data.manifest import Prepared
-from trainer.data.schema import Column
 from trainer.data.stored import encode
 from trainer.job import load_job
+from trainer.kinds import Timestamp
 from trainer.model import batches, encoding
 from trainer.model.batches import Batches, Share
 from trainer.model.estimator import build_experiment
@@ -123,7 +123,10 @@ def numbered_rows(tmp_path_factory):
 def rows_read(source, share, first_step=0):
     blocks = list(Batches(*source, share).blocks(first_step))
     return np.concatenate(
-        [np.where(b.tickets > 0, b.records["numbers"][..., 0], -1) for b in blocks]
+        [
+            np.where(b.tickets > 0, b.rows.records["numbers"].reshape(b.tickets.shape), -1)
+            for b in blocks
+        ]
     )
 
 
@@ -163,9 +166,7 @@ def test_the_graph_reads_times_as_pandas_does(moment, zone, separator):
         moment.isoformat(separator, "minutes"),
         moment.date().isoformat(),
     ]
-    seconds = encoding._seconds(
-        tf.constant([*texts, ""]), Column(name="t", kind="timestamp", missing=("",))
-    ).numpy()
+    seconds = Timestamp(name="t").served(tf.constant([*texts, ""]), None).numpy()
     np.testing.assert_allclose(
         seconds, [*(pd.Timestamp(text).timestamp() for text in texts), np.nan], atol=1e-5, rtol=0
     )
@@ -174,7 +175,7 @@ def test_the_graph_reads_times_as_pandas_does(moment, zone, separator):
 @pytest.mark.parametrize("text", ["03/04/2024", "2024-13-01", "soon"])
 def test_the_graph_refuses_a_time_that_it_cannot_read(text):
     with pytest.raises(tf.errors.InvalidArgumentError, match="takes ISO 8601"):
-        encoding._seconds(tf.constant([text]), Column(name="t", kind="timestamp", missing=("",)))
+        Timestamp(name="t").served(tf.constant([text]), None)
 
 
 @pytest.fixture(scope="module")
@@ -202,7 +203,7 @@ def test_serving_turns_any_row_into_what_training_would_store(trained_on, values
         for c, cells in zip(schema.features, zip(*values, strict=True), strict=True)
     }
     rows = pa.table(columns | {"fare": [0.0] * len(values)})
-    *stored, _ = as_arrays(encode(schema, statistics, rows))
+    *stored, _ = as_arrays(encode(schema, statistics, rows).records)
     served = encoding.from_raw(
         schema, statistics, tf.nest.map_structure(tf.constant, raw_columns(schema, rows))
     )
@@ -227,7 +228,9 @@ def test_whole_codes_are_known_however_pandas_holds_them(tmp_path, trained_as):
         for name in ("asked.csv", "asked.parquet"):
             file = reader.open_file(str(tmp_path / name), schema.read_options)
             sources += [batch.cells for batch in reader.Table(file, schema.columns).read()]
-            assert encode(schema, statistics, sources[-1])["codes"].T.tolist() == [[2, 3, 3, 1]]
+            assert encode(schema, statistics, sources[-1]).records["codes"].T.tolist() == [
+                [2, 3, 3, 1]
+            ]
         for rows in sources:
             raw = tf.nest.map_structure(tf.constant, raw_columns(schema, rows))
             served = encoding.from_raw(schema, statistics, raw)

@@ -9,7 +9,7 @@ import dataclasses
 import os
 import pickle
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import apache_beam as beam
 import numpy as np
@@ -17,24 +17,27 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from estrata import storage
-from trainer.data import pipelines
-from trainer.data import stored as stats
+from trainer.data import runner
 from trainer.data.manifest import ROW_ID, STRATUM, Prepared, read_parquet, write_parquet
 from trainer.data.preparation.ingest import Part
 from trainer.data.profile import profile
 from trainer.data.sampler import StratifiedSample
+from trainer.data.sampling.pilot import Pilot
 from trainer.data.sampling.randomness import shuffled_positions
-from trainer.data.sampling.strata import Design, Pilot
+from trainer.data.sampling.strata import Design
 from trainer.data.schema import Schema
+from trainer.data.stored import Stored, encode, fit_statistics, record_type
+from trainer.kinds.statistics import Statistics
 
 _FIT_ROWS = 250_000
 _FIT_CELLS = 10_000_000
 _SHARD_BYTES = 32 << 20
 _POSITION = "__position__"
+_POSITION_FIELD = [(_POSITION, "<i8")]
 
 
 class Fitted(NamedTuple):
-    statistics: stats.Statistics
+    statistics: Statistics
     pilot: Pilot | None
 
 
@@ -57,7 +60,7 @@ class Arrangement:
     held_out: int
     validation: int
     uses_pilot: bool
-    learnt: stats.Statistics | None = None  # Given these, only the evaluation rows are made.
+    learnt: Statistics | None = None  # Given these, only the evaluation rows are made.
 
     @property
     def total(self) -> int:
@@ -65,7 +68,7 @@ class Arrangement:
 
     @property
     def shard_rows(self) -> int:
-        return max(1, _SHARD_BYTES // stats.record_type(self.schema).itemsize)
+        return max(1, _SHARD_BYTES // record_type(self.schema).itemsize)
 
     def fitted(self) -> Fitted:
         return Fitted(*pickle.loads(storage.read_bytes(self._scratch("fitted.pickle"))))
@@ -82,11 +85,6 @@ class Arrangement:
         rows = np.arange(part.first_row, part.first_row + part.rows)
         return shuffled_positions(rows, self.total, self.seed)
 
-    def _spill_type(self) -> np.dtype[Any]:
-        return np.dtype(
-            [("position", "<i8"), ("record", f"V{stats.record_type(self.schema).itemsize}")]
-        )
-
     def _rows_to_fit(self, part: Part) -> list[pa.RecordBatch]:
         wanted = min(_FIT_ROWS, max(_FIT_CELLS // self.schema.cells_per_row, 100))
         positions = self._positions(part)
@@ -95,7 +93,7 @@ class Arrangement:
 
     def _fit(self, batches: Iterable[pa.RecordBatch]) -> range:
         rows = pa.Table.from_batches(list(batches)).sort_by(_POSITION)
-        statistics = self.learnt or stats.fit_statistics(self.schema, rows)
+        statistics = self.learnt or fit_statistics(self.schema, rows)
         pilot = Pilot(self.schema, statistics, rows, self.seed) if self.uses_pilot else None
         storage.write_bytes(self._scratch("fitted.pickle"), pickle.dumps((statistics, pilot)))
         if not self.learnt:
@@ -120,13 +118,9 @@ class Arrangement:
             return
         order = np.argsort(positions)
         offsets = np.searchsorted(positions[order], self._shard_starts())
-        order = order[offsets[0] :]
-        spill = np.empty(len(order), self._spill_type())
-        spill["position"] = positions[order]
-        spill["record"] = stats.encode(self.schema, fitted.statistics, rows).view(
-            spill.dtype["record"]
-        )[order]
-        storage.write_bytes(self._scratch(f"spill/{index:06d}.bin"), spill.tobytes())
+        spill = encode(self.schema, fitted.statistics, rows, _POSITION_FIELD)
+        spill.records[_POSITION] = positions
+        spill.take(order[offsets[0] :]).write(self._scratch(f"spill/{index:06d}.bin"))
         yield index, (offsets - offsets[0]).tolist()
 
     def _write_eval(
@@ -160,15 +154,15 @@ class Arrangement:
         place, pieces = task
         if pieces is None:
             return read_parquet(self.prepared.eval_file(place)).to_batches()
-        start, end = self._shard_starts()[place : place + 2]
-        spill_type = self._spill_type()
-        records = np.empty(end - start, spill_type["record"])
-        for spill, first, last in pieces:
-            with storage.open_read(self._scratch(f"spill/{spill:06d}.bin")) as file:
-                file.seek(first * spill_type.itemsize)
-                piece = np.frombuffer(file.read((last - first) * spill_type.itemsize), spill_type)
-            records[piece["position"] - start] = piece["record"]
-        storage.write_bytes(self.prepared.shard(place - 1), records.tobytes())
+        dtype = record_type(self.schema, _POSITION_FIELD)
+        read = [
+            Stored.read(self._scratch(f"spill/{spill:06d}.bin"), dtype, first, last - first)
+            for spill, first, last in pieces
+        ]
+        rows = Stored.joined(read or [Stored(np.zeros(0, dtype))])
+        order = np.empty(len(rows.records), np.int64)
+        order[rows.records[_POSITION] - self._shard_starts()[place]] = np.arange(len(order))
+        rows.take(order).narrowed(record_type(self.schema)).write(self.prepared.shard(place - 1))
         return []
 
     def sampler(self, seed: int) -> StratifiedSample:
@@ -181,14 +175,14 @@ class Arrangement:
 
     def run(self, draws: int, beam_arguments: Sequence[str]) -> None:
         """One chain with no side inputs or tagged outputs, which not every runner has."""
-        with pipelines.running(beam_arguments, self.prepared.scratch, len(self.train)) as pipeline:
+        with runner.running(beam_arguments, self.prepared.scratch, len(self.train)) as pipeline:
             rows = (
-                pipelines.spread_out(pipeline, "Parts", self.train)
-                | "RowsToFit" >> pipelines.each(self._rows_to_fit)
-                | "Fit" >> pipelines.OnceAllAreIn(self._fit)
-                | "Scatter" >> pipelines.each(self._scatter)
-                | "Plan" >> pipelines.OnceAllAreIn(self._plan_gathering)
-                | "Gather" >> pipelines.each(self._gather)
+                runner.spread_out(pipeline, "Parts", self.train)
+                | "RowsToFit" >> runner.each(self._rows_to_fit)
+                | "Fit" >> runner.OnceAllAreIn(self._fit)
+                | "Scatter" >> runner.each(self._scatter)
+                | "Plan" >> runner.OnceAllAreIn(self._plan_gathering)
+                | "Gather" >> runner.each(self._gather)
             )
             samples = [
                 rows

@@ -1,63 +1,24 @@
 """Works out a job's schema from its settings and the start of its training data."""
 
-from collections.abc import Collection, Sequence
-
-import pyarrow as pa
-import pyarrow.compute as pc
+from collections.abc import Callable, Collection, Sequence
+from typing import TypeVar
 
 from serving import cells
 from serving.columns import matched
 from trainer.data.files import reader
 from trainer.data.files.formats import Format, folder_values
-from trainer.data.schema import Column, Schema, describe, infer_kind
+from trainer.data.schema import Schema
 from trainer.errors import DataError, JobError
-from trainer.job import Job, ReadOptions, Task
+from trainer.job import Job, ReadOptions
+from trainer.kinds import Array, Category, Column
+from trainer.tasks import TASKS, infer_task
+from trainer.tasks.task import OtherTaskError, Seen
 
-_MOST_NUMBERED_CLASSES = 10
+Read = TypeVar("Read")
 
 
 def read_options(job: Job) -> ReadOptions:
     return ReadOptions(**job.data.model_dump(include=set(ReadOptions.model_fields)))
-
-
-def numbers_name_classes(spellings: Collection[str]) -> bool:
-    """True for two values, or for a few whole numbers that count up from 0 or 1."""
-    if len(spellings) <= 2 or not cells.parse_booleans(pa.array(list(spellings))).null_count:
-        return True
-    numbers = set(cells.parse_numbers(pa.array(list(spellings)[:100]), ".").to_pylist())
-    counted = (set(range(first, first + len(numbers))) for first in (0, 1))
-    return len(spellings) <= _MOST_NUMBERED_CLASSES and numbers in counted
-
-
-def classes_are_a_guess(job: Job, schema: Schema) -> bool:
-    """A sorted quantity can open with a few small numbers, and so pass for classes."""
-    label = schema.labels[0]
-    was_not_text = label.missing[: len(cells.MISSING_VALUE)] == cells.MISSING_VALUE
-    return (
-        schema.task == "classification"
-        and not job.task
-        and label.name not in job.data.kinds
-        and was_not_text
-    )
-
-
-def _task(job: Job, labels: Sequence[Column], samples: dict[str, pa.Array]) -> Task:
-    if job.task or len(labels) > 1:
-        return job.task or "regression"
-    (label,) = labels
-    if label.kind == "timestamp":
-        raise JobError(
-            f"The label {label.name!r} is a time. Use a number, or set task: classification."
-        )
-    if label.kind != "number":
-        return "classification"
-    spellings = pc.unique(cells.as_text(samples[label.name], label.missing)).drop_null()
-    is_declared = label.name in job.data.kinds
-    return (
-        "classification"
-        if not is_declared and numbers_name_classes(spellings.to_pylist())
-        else "regression"
-    )
 
 
 def _shared_folders(first: Format, paths: Sequence[str]) -> list[str]:
@@ -102,35 +63,53 @@ def infer_schema(job: Job, paths: Sequence[str]) -> Schema:
     if not features:
         raise DataError(f"{first.path} has no column left to learn from.")
     extras = [name for name in job.eval.slices if name not in (*features, *data.label, *key)]
-    names = [*features, *data.label, *extras]
-    later_files = (reader.open_file(path, options) for path in paths[1:])
-    samples = reader.sample_columns((f for files in ([first], later_files) for f in files), names)
-    if not samples:
+    beginning = reader.Beginning(first, paths, [*features, *data.label, *extras])
+    if not beginning.samples:
         raise DataError(f"{first.path} has no rows.")
 
     def column(name: str) -> Column:
         if name in data.shapes:
-            return Column(name=name, kind="array", shape=data.shapes[name], missing=data.missing)
-        kind = data.kinds.get(name) or infer_kind(samples[name], options)
-        return describe(name, kind, samples[name], options.missing)
+            return Array(name=name, shape=data.shapes[name], missing=data.missing)
+        return beginning.column(name, data.kinds.get(name))
 
     labels = [column(name) for name in data.label]
     for found in (*labels, *map(column, set(job.eval.slices) - set(key))):
-        if found.kind == "array":
-            raise JobError(f"{found.name!r} holds arrays, so it can only be a feature.")
-    task = _task(job, labels, samples)
-    if task == "regression":
-        labels = [describe(c.name, "number", samples[c.name], options.missing) for c in labels]
-    elif labels[0].kind != "category":  # Read as text, so that each class keeps its spelling.
-        labels = [labels[0].model_copy(update={"kind": "category"})]
+        if not found.is_scalar:
+            raise JobError(f"{found.name!r} holds {found.kind}s, so it can only be a feature.")
+    name = labels[0].name
+    task = TASKS.get(job.task or "") or infer_task(
+        labels, beginning.samples[name], name in data.kinds
+    )
+    labels = [task.label_column(label, beginning.column) for label in labels]
     described = [*map(column, features), *labels, *map(column, extras)]
-    learnt = {c.name: c for c in reader.with_spellings(described, samples, first, paths)}
+    learnt = {c.name: c for c in beginning.with_spellings(described)}
     return Schema(
-        task=task,
+        task=task.name,
         features=tuple(learnt[name] for name in features),
         labels=tuple(learnt[name] for name in data.label),
-        key=Column(name=data.key, kind="category") if data.key else None,
+        key=Category(name=data.key) if data.key else None,
         extras=tuple(learnt[name] for name in extras),
         read_options=options,
         label_map=data.label_map,
     )
+
+
+def read_labelled(
+    job: Job,
+    where: str,
+    infer: Callable[[Job], Schema],
+    read: Callable[[Schema], tuple[Read, Seen]],
+) -> tuple[Schema, Read]:
+    """Reads every row, and reads again if they show that the task was inferred wrongly."""
+    schema = infer(job)
+    label = schema.labels[0]
+    was_not_text = label.missing[: len(cells.MISSING_VALUE)] == cells.MISSING_VALUE
+    is_a_guess = was_not_text and not job.task and label.name not in job.data.kinds
+    try:
+        found, seen = read(schema)
+        classes = schema.head.settled(seen, where, is_a_guess).classes
+    except OtherTaskError as error:
+        if not is_a_guess:
+            raise
+        return read_labelled(job.model_copy(update={"task": error.task}), where, infer, read)
+    return schema.model_copy(update={"classes": classes}), found

@@ -5,19 +5,13 @@ import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 
-import pyarrow as pa
 import pyarrow.compute as pc
 
 from estrata import storage
-from serving import cells
 from trainer.data.manifest import STRATUM, Manifest, Prepared, RowCounts, Stratum, read_parquet
 from trainer.data.preparation import provenance
 from trainer.data.preparation.arrange import Arrangement
-from trainer.data.preparation.inference import (
-    classes_are_a_guess,
-    infer_schema,
-    numbers_name_classes,
-)
+from trainer.data.preparation.inference import infer_schema, read_labelled
 from trainer.data.preparation.ingest import Ingested, ingest
 from trainer.data.sampling.strata import Design
 from trainer.data.schema import Schema
@@ -25,6 +19,7 @@ from trainer.errors import DataError, JobError
 from trainer.job import Job
 from trainer.runs.recognition import FULL_RESULT, REPORT, RESULT
 from trainer.runs.written import Written
+from trainer.tasks.task import Seen
 
 _FEWEST_ROWS = 5
 _MOST_VALIDATION_ROWS = 5_000
@@ -44,59 +39,22 @@ def _check_labels(schema: Schema, found: Ingested, where: str) -> None:
         raise DataError(f"{where} has no rows.")
 
 
-def _check_learnable(schema: Schema, found: Ingested, where: str) -> None:
+def _ingest_training(
+    job: Job, paths: Sequence[str], folder: str, beam_arguments: Sequence[str]
+) -> tuple[Schema, Ingested]:
+    where = _name(paths)
+
+    def read(schema: Schema) -> tuple[Ingested, Seen]:
+        found = ingest(schema, paths, job.eval.slices, folder, beam_arguments)
+        _check_labels(schema, found, where)
+        return found, found.seen
+
+    schema, found = read_labelled(job, where, lambda job: infer_schema(job, paths), read)
     if found.rows < _FEWEST_ROWS:
         raise DataError(
             f"{where} has {found.rows} labelled rows; training needs at least {_FEWEST_ROWS}."
         )
-    if len(schema.classes) == 1:
-        raise DataError(
-            f"{where}: the label {schema.labels[0].name!r} has only one class, "
-            f"{schema.classes[0]!r}, so there is nothing to learn."
-        )
-    for label, (low, high) in zip(schema.labels, found.label_ranges, strict=False):
-        if low == high:
-            raise DataError(
-                f"{where}: the label {label.name!r} is always {low:g}, so there is nothing to "
-                "learn."
-            )
-    spellings = pa.array(schema.classes, pa.string())
-    truths = cells.parse_booleans(spellings)
-    # 01 and 1 may be two codes, but 1 and 1.0 are one number, and Yes and yes one answer.
-    has_point = any("." in spelling for spelling in schema.classes)
-    is_boolean = not truths.null_count and len(pc.unique(truths)) == 2
-    meanings = (
-        truths if is_boolean else cells.parse_numbers(spellings, None) if has_point else spellings
-    )
-    first: dict[object, str] = {}
-    for spelling, meaning in zip(schema.classes, meanings.to_pylist(), strict=True):
-        if meaning is not None and first.setdefault(meaning, spelling) != spelling:
-            raise DataError(
-                f"{where}: the labels {first[meaning]!r} and {spelling!r} look like one class. Map "
-                "one to the other in data.label_map."
-            )
-
-
-def _ingest_training(
-    job: Job, paths: Sequence[str], folder: str, beam_arguments: Sequence[str]
-) -> tuple[Schema, Ingested]:
-    schema = infer_schema(job, paths)
-    label = schema.labels[0]
-    guessed = classes_are_a_guess(job, schema)
-    as_regression = job.model_copy(update={"task": "regression"})
-    try:
-        found = ingest(schema, paths, job.eval.slices, folder, beam_arguments)
-    except DataError as error:
-        if guessed and "classes, the limit" in str(error):
-            return _ingest_training(as_regression, paths, folder, beam_arguments)
-        raise
-    _check_labels(schema, found, _name(paths))
-    if schema.task == "classification":
-        spellings = list(found.counts[label.name])
-        if guessed and not numbers_name_classes(spellings):
-            return _ingest_training(as_regression, paths, folder, beam_arguments)
-        schema = schema.model_copy(update={"classes": cells.in_natural_order(spellings)})
-    _check_learnable(schema, found, _name(paths))
+    schema.head.check_learnable(found.seen, where)
     return schema, found
 
 
@@ -205,7 +163,7 @@ def _prepare(
         learnt=earlier.statistics if earlier else None,
     )
     on_stage("Shuffling, and drawing the evaluation sample")
-    arrangement.run(1 + bool(job.eval.stop_after), beam_arguments)
+    arrangement.run(2 if job.eval.stop_after else 1, beam_arguments)
     design = arrangement.design
     numbers = sorted(pc.unique(read_parquet(prepared.sample_path())[STRATUM]).to_pylist())
     return Manifest(

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-Floats = NDArray[np.float64]
+from trainer.basics import Floats
 
 
 def ideal_sizes(counts: Floats, demand: Floats, floors: Floats, size: int) -> Floats:

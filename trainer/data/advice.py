@@ -1,0 +1,29 @@
+"""Spots columns that a model should not see: ids, and columns that give the label away."""
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from trainer.data.schema import Schema
+
+_FEWEST_ROWS = 20
+
+
+def ids(schema: Schema, rows: pa.Table) -> list[str]:
+    found = []
+    for column in schema.features:
+        known = rows[column.name].combine_chunks().drop_null()
+        is_judged = column.is_scalar and len(known) >= _FEWEST_ROWS
+        if is_judged and len(pc.unique(known)) >= 0.98 * len(known) and column.looks_like_id(known):
+            found.append(column.name)
+    return found
+
+
+def leaks(schema: Schema, rows: pa.Table) -> dict[str, str]:
+    """For each suspect column, the reason."""
+    found: dict[str, str] = {}
+    features = [column for column in schema.features if column.is_scalar]
+    for label in schema.labels:
+        known = rows.filter(rows[label.name].is_valid())[:20_000]
+        if len(known) >= _FEWEST_ROWS and len(pc.unique(known[label.name])) > 1:
+            found |= schema.head.leaks(known, label, features)
+    return found

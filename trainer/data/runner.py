@@ -1,0 +1,110 @@
+"""Running Beam pipelines on any runner."""
+
+import contextlib
+import errno
+import logging
+import os
+import pickle
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import apache_beam as beam
+from apache_beam.options.pipeline_options import DirectOptions, PipelineOptions, StandardOptions
+
+from estrata import storage
+from estrata.errors import EstrataError
+from trainer.errors import DataError, JobError, disk_full
+
+MOST_LOCAL_THREADS = 8
+
+
+def pipeline_options(arguments: Sequence[str], pieces: int = 1) -> PipelineOptions:
+    """Beam options whose default runner is local, uses the cores, and downloads nothing."""
+    try:
+        options = PipelineOptions(list(arguments))
+        standard = options.view_as(StandardOptions)
+        direct = options.view_as(DirectOptions)
+    except SystemExit:
+        raise JobError(f"Beam did not accept the options {' '.join(arguments)}") from None
+    if standard.runner == "DaskRunner":  # Beam ships it, but does not know it by name.
+        from apache_beam.runners.dask import dask_runner
+
+        options = PipelineOptions(list(arguments))  # Now with Dask's own options.
+        options.view_as(StandardOptions).runner = f"{dask_runner.__name__}.DaskRunner"
+    elif standard.runner is None:
+        standard.runner = "FnApiRunner"  # DirectRunner would first try to download Prism.
+        if not any(argument.startswith("--direct_") for argument in arguments):
+            # Arrow and NumPy release the interpreter lock, so threads are enough.
+            direct.direct_num_workers = min(
+                len(os.sched_getaffinity(0)), MOST_LOCAL_THREADS, max(pieces // 2, 1)
+            )
+    return options
+
+
+@contextlib.contextmanager
+def running(arguments: Sequence[str], scratch: str, pieces: int = 1) -> Iterator[beam.Pipeline]:
+    """Runs a pipeline, and raises what its workers left with `reporting`, which runners bury."""
+    logging.getLogger("apache_beam").setLevel(logging.ERROR)
+    # It logs a traceback for every error that it then raises.
+    logging.getLogger("apache_beam.runners.common").setLevel(logging.CRITICAL)
+    faults = os.path.join(scratch, "faults")
+    try:
+        try:
+            pipeline = beam.Pipeline(options=pipeline_options(arguments, pieces))
+        except (ValueError, ImportError) as error:
+            raise JobError(f"Beam cannot start: {error}") from None
+        yield pipeline
+        result = pipeline.run()
+        with getattr(result, "client", contextlib.nullcontext()):  # The Dask runner leaves it open.
+            state = result.wait_until_finish()
+        if state in ("FAILED", "CANCELLED"):
+            raise EstrataError(f"The Beam job ended as {state}; see its runner's log.")
+    except Exception as error:
+        for name in storage.list_folder(faults)[:1]:
+            raise pickle.loads(storage.read_bytes(os.path.join(faults, name))) from None
+        if os.strerror(errno.ENOSPC) in str(error):  # That leaves no room for a note.
+            raise disk_full(scratch) from None
+        raise
+    finally:
+        storage.discard(faults)
+
+
+@contextlib.contextmanager
+def reporting(scratch: str, order: str) -> Iterator[None]:
+    try:
+        yield
+    except DataError as error:
+        name = f"{order}-{uuid.uuid4().hex}"
+        storage.write_bytes(os.path.join(scratch, "faults", name), pickle.dumps(error))
+        raise
+
+
+def spread_out(pipeline: beam.Pipeline, name: str, items: Sequence[Any]) -> beam.PCollection:
+    """Each item is a unit of work that any worker may take."""
+    return pipeline | name >> beam.Create(items, reshuffle=True)
+
+
+def each(work: Callable[[Any], Iterable[Any]]) -> beam.PTransform:
+    # Behind a lambda, so that Beam makes no coder from annotations that it half understands.
+    return beam.FlatMap(lambda item: work(item)).with_output_types(Any)
+
+
+class OnceAllAreIn(beam.PTransform):
+    """Gives every element to one function, and shares what that yields among the workers."""
+
+    def __init__(self, plan: Callable[[Iterable[Any]], Iterable[Any]]) -> None:
+        super().__init__()
+        self._plan = plan
+
+    def expand(self, elements: beam.PCollection) -> beam.PCollection:
+        plan, keyed = self._plan, tuple[int, Any]
+        return (
+            elements
+            | "OneKey" >> beam.Map(lambda element: (0, element)).with_output_types(keyed)
+            | "Wait" >> beam.GroupByKey()
+            | "Plan"
+            >> beam.FlatMap(lambda group: enumerate(plan(group[1]))).with_output_types(keyed)
+            | "Share" >> beam.GroupByKey()
+            | "Unkey" >> each(lambda group: group[1])
+        )

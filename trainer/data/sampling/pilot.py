@@ -1,0 +1,60 @@
+"""A cheap model that says how hard each evaluation row is."""
+
+import numpy as np
+import pyarrow as pa
+
+from trainer.basics import Floats, Rows
+from trainer.data import stored
+from trainer.data.schema import Schema
+from trainer.kinds.category import UNSEEN
+from trainer.kinds.column import ARRAYS, CODES
+from trainer.kinds.statistics import Statistics
+
+_ROWS = 100_000
+_CELLS = 2_000_000
+
+
+class Pilot:
+    """Boosted trees, fitted on training rows only."""
+
+    def __init__(self, schema: Schema, statistics: Statistics, rows: pa.Table, seed: int) -> None:
+        self._schema, self._statistics = schema, statistics
+        rows = rows[: min(_ROWS, _CELLS // len(schema.features) // len(schema.labels))]
+        features, truth = self._features(rows)
+        self._informative = np.fmax.reduce(features) > np.fmin.reduce(features)
+        is_coded = np.arange(features.shape[1]) >= features.shape[1] - len(schema.in_form(CODES))
+        self._models = []
+        if self._informative.any():
+            self._models = schema.head.fit_pilot(
+                features[:, self._informative],
+                truth,
+                categorical_features=is_coded[self._informative],
+                learning_rate=0.2,
+                max_iter=int(np.clip(len(truth) // 600, 25, 150)),
+                early_stopping=False,
+                l2_regularization=1.0,
+                random_state=seed,
+            )
+        mean_losses = self._losses(rows[:20_000]).mean(0)
+        self._mean_losses = np.maximum(mean_losses, schema.head.least_pilot_loss)
+
+    def _features(self, rows: Rows) -> tuple[Floats, Floats]:
+        records = stored.encode(self._schema, self._statistics, rows).records
+        columns, start = list(stored.quantities_of(self._schema, records).values()), 0
+        # Of an array, the pilot sees only the mean of each of its first channels.
+        for array in self._schema.in_form(ARRAYS):
+            values = records[ARRAYS][:, start : start + array.size]
+            columns.append(values.reshape(rows.num_rows, -1, array.shape[-1])[..., :32].mean(1))
+            start += array.size
+        columns.append(np.where(records[CODES] < 255, records[CODES], UNSEEN))
+        return np.clip(np.column_stack(columns), -1e300, 1e300), records["labels"]
+
+    def _losses(self, rows: Rows) -> Floats:
+        features, truth = self._features(rows)
+        return self._schema.head.pilot_losses(
+            self._models, features[:, self._informative], truth, self._statistics
+        )
+
+    def relative_loss(self, rows: Rows) -> Floats:
+        """Each row's loss as a multiple of the mean, averaged over outputs."""
+        return (self._losses(rows) / self._mean_losses).mean(1)

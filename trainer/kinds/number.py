@@ -1,0 +1,178 @@
+"""Quantities, and what they share with times."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from serving import cells, spelling
+from serving.columns import is_text
+from trainer.basics import Floats, Tensor, tf
+from trainer.kinds import column
+from trainer.kinds.category import ID_NAME
+from trainer.kinds.statistics import Statistics, as_floats
+
+_BINS = 10
+
+
+def without_sentinels(values: Tensor, written: spelling.Spelling) -> Tensor:
+    """`spelling.without_sentinels`, in the graph."""
+    if not len(absent := spelling.sentinels(written)):
+        return values
+    listed = tf.cast(as_floats(absent), values.dtype)
+    is_absent = tf.reduce_any(tf.equal(values[..., None], listed), -1)
+    return tf.where(is_absent, tf.constant(np.nan, values.dtype), values)
+
+
+class Numeric(column.Column):
+    """A column that is stored as one double a row."""
+
+    form = column.NUMBERS
+
+    @property
+    def spelling(self) -> spelling.Spelling:
+        is_time = pa.types.is_timestamp(self.arrow_type)
+        return spelling.Spelling(is_time, self.written_as, self.missing, self.unit)
+
+    def text(self, values: pa.Array) -> pa.Array:
+        return self.spelling.text(values)
+
+    def stored(self, values: pa.Array, statistics: Statistics) -> Floats:
+        return as_floats(values)
+
+    def cuts(self, values: pa.ChunkedArray) -> list[float]:
+        known = as_floats(values)[np.isfinite(as_floats(values))]
+        if not len(known):
+            return []
+        return np.unique(np.quantile(known / 2, np.arange(1, _BINS) / _BINS) * 2).tolist()
+
+    def bins(self, values: pa.ChunkedArray, cuts: list[Any]) -> NDArray[np.int64]:
+        return np.searchsorted(cuts, as_floats(values))
+
+    def levels(self, values: pa.Array) -> NDArray[np.int64]:
+        if len(pc.unique(values)) <= 64:
+            return super().levels(values)
+        numbers, shares = as_floats(values), np.linspace(0, 1, min(64, len(values) // 10 + 2))
+        return np.searchsorted(np.nanquantile(numbers, shares, method="nearest"), numbers)
+
+
+class Number(Numeric):
+    kind: str = "number"
+    served_as = np.dtype(np.float64)
+
+    @property
+    def arrow_type(self) -> pa.DataType:
+        return pa.float64()
+
+    @classmethod
+    def holds(cls, sample: pa.Array, missing: Sequence[str], date_format: str | None) -> bool:
+        if pa.types.is_floating(sample.type) or pa.types.is_decimal(sample.type):
+            return True
+        text = column.filled_text(sample, missing)[:5000]
+        text = cells.without_unit(text, cells.common_unit(text))
+        readings = (cells.parse_numbers(text, mark) for mark in ".,")
+        return bool(text) and any(column.is_mostly_read(parsed, text) for parsed in readings)
+
+    def described(self, sample: pa.Array) -> column.Column:
+        plain = super().described(sample)
+        unit = cells.common_unit(plain.text(sample[:5000])) if is_text(sample.type) else None
+        return plain.model_copy(update={"unit": unit})
+
+    def looks_like_id(self, distinct: pa.Array) -> bool:
+        numbers = as_floats(distinct)
+        counts_up = numbers.max() < numbers.min() + 1.5 * len(numbers)
+        is_whole = (numbers == np.round(numbers)).all()
+        return bool(is_whole and (counts_up or ID_NAME.search(self.name)))
+
+    @classmethod
+    def settle(
+        cls, columns: Sequence[column.Column], evidence: column.Evidence
+    ) -> dict[str, list[str]]:
+        written = {
+            each.name: each
+            for each in columns
+            if is_text(evidence.samples[each.name].type) and each.name not in evidence.typed_numbers
+        }
+        if evidence.decimal:
+            return {name: [evidence.decimal] for name in written}
+        marks = spelling.decimal_marks(
+            {name: each.text(evidence.samples[name]) for name, each in written.items()},
+            {name: each.written_as for name, each in written.items()},
+            evidence.delimiter,
+            lambda name: evidence.read_on(written[name]),
+        )
+        # Semicolons are the sign of a locale in which 1.250 is over a thousand.
+        unproven = [".", ","] if evidence.delimiter == ";" else []
+        return {name: [mark] if mark else unproven for name, mark in marks.items()}
+
+    def _cast(self, values: pa.Array, spellings: Sequence[str]) -> pa.Array | None:
+        """The quick way, where no cell needs a closer look."""
+        if "," not in spellings or not is_text(values.type):
+            with contextlib.suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):
+                return values.cast(pa.float64(), safe=False)
+        return None
+
+    def is_plain_number(self, sample: pa.Array, spellings: Sequence[str]) -> bool:
+        return self._cast(sample, spellings) is not None
+
+    def parse(self, text: pa.Array, spellings: Sequence[str]) -> pa.Array:
+        if len(spellings) > 1:
+            text = pc.if_else(cells.leaves_mark_in_doubt(text), pa.scalar(None, text.type), text)
+        return cells.parse_numbers(text, spellings[0] if len(spellings) == 1 else None)
+
+    def complaint(self, cell: str) -> str:
+        if all(cells.parse_numbers(pa.array([cell]), mark).null_count for mark in ".,"):
+            return super().complaint(cell)
+        return (
+            f"{cell[:80]!r} in column {self.name!r} leaves the decimal mark in doubt. Set "
+            "data.decimal to '.' or ','."
+        )
+
+    def read(self, values: pa.Array, spellings: Sequence[str], place: column.Place) -> pa.Array:
+        if (numbers := self._cast(values, spellings)) is None:
+            numbers = super().read(values, spellings, place)
+        return spelling.without_sentinels(numbers, self.spelling)
+
+    def fit(self, values: pa.ChunkedArray, statistics: Statistics, of_its_kind: int) -> None:
+        """A column that seven digits suit is always rounded to float32, as a tf.Example is."""
+        known = as_floats(values)[np.isfinite(as_floats(values))]
+        largest = np.abs(known).max(initial=0)
+        if 1e-20 < largest < 2**24 and largest < 1e4 * known.std() and (known % 1).any():
+            statistics.float32_columns += (self.name,)
+
+    def stored(self, values: pa.Array, statistics: Statistics) -> Floats:
+        if self.name in statistics.float32_columns:
+            values = values.cast(pa.float32(), safe=False)
+        return as_floats(values)
+
+    def served(self, raw: Tensor, statistics: Statistics) -> Tensor:
+        numbers = without_sentinels(raw, self.spelling)
+        if self.name in statistics.float32_columns:
+            return tf.cast(tf.cast(numbers, tf.float32), tf.float64)
+        return numbers
+
+    def from_example(self, feature: column.Feature) -> Tensor:
+        """In text, a mark that may part thousands is read as the training data meant it."""
+        text = tf.strings.strip(feature.first["bytes"])
+        text = tf.where(column.is_one_of(text, ("", *self.missing)), "nan", text)
+        if self.unit:
+            text = tf.strings.regex_replace(text, rf"\pZ*{self.unit}$", "")
+        if mark := self.written_as:
+            ungrouped = tf.strings.regex_replace(text, "[.]" if mark == "," else ",", "")
+            is_grouped = tf.strings.regex_full_match(text, cells.grouped_pattern(mark))
+            text = tf.where(is_grouped, ungrouped, text)
+        if mark == ",":
+            text = tf.strings.regex_replace(text, ",", ".")
+        numbers = tf.strings.to_number(text, tf.float64)
+        for held in ("float", "int64"):
+            given = tf.cast(feature.first[held], tf.float64)
+            numbers = tf.where(feature.counts[held] > 0, given, numbers)
+        is_valid = sum(feature.counts.values()) <= 1
+        return column.checked(numbers, is_valid, f"The feature {self.name} takes one number.")
+
+    def amounts(self, values: pa.Array) -> Floats:
+        return as_floats(values)

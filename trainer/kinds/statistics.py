@@ -1,0 +1,79 @@
+"""What is learnt from the training rows."""
+
+import numpy as np
+import pyarrow as pa
+from pydantic import ConfigDict
+
+from trainer.basics import Floats, Section
+
+_MAX_KNOTS = 64
+_KNOT_PER_VALUE_UP_TO = 128
+_ROWS_PER_KNOT = 16
+
+
+def as_floats(values: pa.Array | pa.ChunkedArray) -> Floats:
+    """Numbers, or seconds since 1970, with NaN for the missing."""
+    if pa.types.is_timestamp(values.type):
+        return as_floats(values.cast(pa.int64())) / 1e6
+    return values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+
+
+def magnitude(values: Floats) -> float:
+    """A power of two to divide by, which loses no digit, so that sums and squares stay finite."""
+    largest = np.abs(values[np.isfinite(values)]).max(initial=0)
+    return float(np.ldexp(1.0, np.frexp(largest)[1] - 1))
+
+
+def _spread(values: Floats) -> float:
+    unit = magnitude(values)
+    spread = float((values / unit).std() * unit)
+    return spread if spread > 1e-300 else 0.0  # Its inverse must be finite.
+
+
+class Quantity(Section):
+    """A numeric input: where its piecewise-linear encoding bends, and its centre and scale."""
+
+    knots: tuple[float, ...]
+    median: float
+    mean: float
+    scale: float
+
+    @classmethod
+    def fit(cls, values: Floats) -> "Quantity":
+        known = values[np.isfinite(values)]
+        if not len(known):
+            return cls(knots=(0.0,), median=0.0, mean=0.0, scale=1.0)
+        knots = np.unique(known)
+        most = int(np.clip(len(known) // _ROWS_PER_KNOT, 2, _KNOT_PER_VALUE_UP_TO))
+        if len(knots) > most:
+            levels = np.linspace(0, 1, min(most, _MAX_KNOTS))
+            knots = np.unique(np.quantile(known, levels, method="nearest"))
+        # One wild value must not squash the rest of the column to nothing.
+        tame = np.clip(known, *np.quantile(known, [0.001, 0.999], method="nearest"))
+        unit = magnitude(tame)
+        return cls(
+            knots=tuple(knots),
+            median=np.median(known / 2) * 2,
+            mean=(tame / unit).mean() * unit,
+            scale=_spread(tame) or _spread(known) or 1.0,
+        )
+
+
+class Channels(Section):
+    """An array's centre and scale along its last axis."""
+
+    mean: tuple[float, ...]
+    scale: tuple[float, ...]
+
+
+class Statistics(Section):
+    """The task and each column fill in their own parts."""
+
+    model_config = ConfigDict(frozen=False)
+
+    label_mean: tuple[float, ...]  # For classes, each one's share of the rows.
+    label_scale: tuple[float, ...]
+    quantities: tuple[Quantity, ...] = ()
+    vocabularies: dict[str, tuple[str, ...]] = {}
+    float32_columns: tuple[str, ...] = ()
+    arrays: dict[str, Channels] = {}

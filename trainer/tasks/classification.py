@@ -1,0 +1,243 @@
+"""Predicting one of several classes, by log loss."""
+
+import difflib
+import json
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from serving import cells
+from trainer.basics import Floats, Rows, Tensor, tf
+from trainer.errors import DataError
+from trainer.kinds import Category, Column
+from trainer.kinds.statistics import Statistics, as_floats
+from trainer.limits import MAX_CLASSES
+from trainer.tasks import leaks
+from trainer.tasks.regression import Regression
+from trainer.tasks.task import OtherTaskError, Outcomes, Part, Seen, Task
+
+# Probabilities are float32, so scikit-learn clips them here too.
+_SMALLEST_PROBABILITY = float(np.finfo(np.float32).eps)
+_MOST_NUMBERED_CLASSES = 10
+_PILOT_CLASSES = 8
+
+
+def numbers_name_classes(spellings: Collection[str]) -> bool:
+    """True for two values, or for a few whole numbers that count up from 0 or 1."""
+    if len(spellings) <= 2 or not cells.parse_booleans(pa.array(list(spellings))).null_count:
+        return True
+    numbers = set(cells.parse_numbers(pa.array(list(spellings)[:100]), ".").to_pylist())
+    counted = (set(range(first, first + len(numbers))) for first in (0, 1))
+    return len(spellings) <= _MOST_NUMBERED_CLASSES and numbers in counted
+
+
+def true_classes(outcomes: Outcomes) -> NDArray[np.int64]:
+    return outcomes.truth[:, 0].astype(np.int64)
+
+
+def is_right(outcomes: Outcomes) -> Floats:
+    return (outcomes.predicted.argmax(1) == true_classes(outcomes)).astype(np.float64)
+
+
+def log_losses(outcomes: Outcomes) -> Floats:
+    chance = outcomes.predicted[np.arange(len(outcomes.truth)), true_classes(outcomes)]
+    return -np.log(np.clip(chance, _SMALLEST_PROBABILITY, 1 - _SMALLEST_PROBABILITY))
+
+
+class Classification(Task):
+    name = "classification"
+    most_labels = 1
+    baseline = "majority"
+    loss_metric, loss_title = "log_loss", "log loss"
+    plots: Any = ("confidence", "confusion")
+    scores_output, scores_dtype = "probabilities", "float32"
+    label_dtypes = ("int32", "int64")
+    verb = "classify"
+    easy_row_variance, least_pilot_loss = 0.02, 0.25
+
+    @classmethod
+    def of(cls, labels: tuple[Column, ...], classes: tuple[str, ...] = ()) -> Task:
+        return Binary(labels, classes) if len(classes) == 2 else Classification(labels, classes)
+
+    @classmethod
+    def label_column(cls, inferred: Column, describe: Callable[[str, str], Column]) -> Column:
+        """As text, so that each class keeps its spelling."""
+        return Category(name=inferred.name, missing=inferred.missing, is_id=inferred.is_id)
+
+    @property
+    def counted(self) -> tuple[str, ...]:
+        return (self.labels[0].name,)
+
+    def _check_count(self, classes: int, where: str) -> None:
+        if classes > MAX_CLASSES:
+            raise OtherTaskError(
+                f"{where}: the label {self.labels[0].name!r} has more than {MAX_CLASSES:,} "
+                "classes, the limit. If it is a quantity, set task: regression.",
+                Regression.name,
+            )
+
+    def seen_in(self, rows: Rows, place: Callable[[int], str]) -> Seen:
+        """Once the classes are known, any other label is an error."""
+        labels = rows.column(self.labels[0].name)
+        distinct = pc.unique(labels).drop_null()
+        self._check_count(len(distinct), place(0))
+        others = distinct.filter(pc.invert(pc.is_in(distinct, pa.array(self.classes, pa.string()))))
+        if self.classes and (unknown := others[:10].to_pylist()):
+            nearest = {v: difflib.get_close_matches(v, self.classes, 1, 0)[0] for v in unknown}
+            known = ", ".join(map(repr, self.classes[:10]))
+            more = ", ..." if len(self.classes) > 10 else ""
+            raise DataError(
+                f"{place(pc.index(labels, unknown[0]).as_py())}: the label {unknown[0]!r} never "
+                f"occurs in the training data, which has {known}{more}. If it is another "
+                f"spelling, set data.label_map: {json.dumps(nearest, ensure_ascii=False)}"
+            )
+        return [distinct.to_pylist()]
+
+    def settled(self, seen: Seen, where: str, is_a_guess: bool) -> Task:
+        """A sorted quantity can open with a few small numbers, and so pass for classes."""
+        self._check_count(len(seen[0]), where)
+        if is_a_guess and not numbers_name_classes(seen[0]):
+            raise OtherTaskError(f"{where}: the label is a quantity.", Regression.name)
+        return self.of(self.labels, cells.in_natural_order(list(seen[0])))
+
+    def check_learnable(self, seen: Seen, where: str) -> None:
+        if len(self.classes) == 1:
+            raise DataError(
+                f"{where}: the label {self.labels[0].name!r} has only one class, "
+                f"{self.classes[0]!r}, so there is nothing to learn."
+            )
+        # 01 and 1 may be two codes, but 1 and 1.0 are one number, and Yes and yes one answer.
+        meanings = pa.array(self.classes, pa.string())
+        truths = cells.parse_booleans(meanings)
+        if not truths.null_count and len(pc.unique(truths)) == 2:
+            meanings = truths
+        elif any("." in spelling for spelling in self.classes):
+            meanings = cells.parse_numbers(meanings, None)
+        first: dict[object, str] = {}
+        for spelling, meaning in zip(self.classes, meanings.to_pylist(), strict=True):
+            if meaning is not None and first.setdefault(meaning, spelling) != spelling:
+                raise DataError(
+                    f"{where}: the labels {first[meaning]!r} and {spelling!r} look like one class. "
+                    "Map one to the other in data.label_map."
+                )
+
+    def leaks(self, rows: pa.Table, label: Column, features: Sequence[Column]) -> dict[str, str]:
+        return leaks.of_classes(rows, label, features)
+
+    def truth(self, rows: Rows) -> Floats:
+        places = pc.index_in(rows.column(self.labels[0].name), pa.array(self.classes))
+        return as_floats(places)[:, None]
+
+    def fit(self, truth: Floats) -> Statistics:
+        counts = np.bincount(truth[:, 0].astype(int), minlength=len(self.classes)) + 0.5
+        return Statistics(label_mean=tuple(counts / counts.sum()), label_scale=(1.0,))
+
+    def label_levels(self, truth: Floats, statistics: Statistics, most: int) -> NDArray[np.int32]:
+        return truth[:, 0].astype(np.int32) % most
+
+    def fit_pilot(self, features: Floats, truth: Floats, **settings: Any) -> list[Any]:
+        from sklearn.ensemble import HistGradientBoostingClassifier
+
+        targets = truth[:, 0].astype(int)
+        if len(self.classes) > _PILOT_CLASSES:
+            # One model, of whether a label is the row's own or another's, whatever the classes.
+            decoys = np.random.default_rng(settings["random_state"]).permutation(truth)
+            offered = np.minimum(np.vstack([truth, decoys]), 254)
+            features = np.hstack([np.vstack([features, features]), offered])
+            targets = np.arange(len(features)) < len(truth)
+            settings["categorical_features"] = [*settings["categorical_features"], True]
+        if len(np.unique(targets)) == 1:
+            return []
+        return [HistGradientBoostingClassifier(**settings).fit(features, targets)]
+
+    def pilot_losses(
+        self, models: list[Any], features: Floats, truth: Floats, statistics: Statistics
+    ) -> Floats:
+        classes = truth[:, 0].astype(int)
+        chance = np.array(statistics.label_mean)[classes]
+        if models and len(self.classes) > _PILOT_CLASSES:
+            log_odds = models[0].decision_function(np.hstack([features, np.minimum(truth, 254)]))
+            chance = np.minimum(chance * np.exp(log_odds), 0.99)
+        elif models:
+            chances = np.zeros((len(classes), len(self.classes)))
+            chances[:, models[0].classes_] = models[0].predict_proba(features)
+            chance = chances[np.arange(len(classes)), classes]
+        return -np.log(np.maximum(chance, 1e-6))[:, None]
+
+    @property
+    def outputs(self) -> int:
+        return len(self.classes)
+
+    def targets(self, truth: Tensor, statistics: Statistics) -> Tensor:
+        return tf.cast(truth, tf.float32)
+
+    def _logits(self, outputs: Tensor, statistics: Statistics) -> Tensor:
+        return outputs + np.log(statistics.label_mean).astype(np.float32)
+
+    def losses(self, outputs: Tensor, targets: Tensor, statistics: Statistics) -> Tensor:
+        classes, logits = tf.cast(targets[..., 0], tf.int32), self._logits(outputs, statistics)
+        return tf.nn.sparse_softmax_cross_entropy_with_logits(classes, logits)[..., None]
+
+    def scores(self, outputs: Tensor, statistics: Statistics) -> Tensor:
+        return tf.nn.softmax(self._logits(outputs, statistics))
+
+    def score_losses(self, outcomes: Outcomes, statistics: Statistics) -> Floats:
+        return log_losses(outcomes)
+
+    def predictions(self, scores: Tensor) -> dict[str, Tensor]:
+        likeliest = tf.gather(self.classes, tf.argmax(scores, 1))
+        return {"prediction": likeliest, "probabilities": scores}
+
+    def example_outputs(self, scores: Tensor) -> dict[str, dict[str, Tensor]]:
+        classes = tf.tile([self.classes], [tf.shape(scores)[0], 1])
+        return {self.verb: {"classes": classes, "scores": scores}}
+
+    @property
+    def score_names(self) -> tuple[str, ...]:
+        return self.classes
+
+    @property
+    def output_schema(self) -> pa.Schema:
+        chances = {f"probability_{name}": pa.float32() for name in self.classes}
+        return pa.schema({"prediction": pa.string(), **chances})
+
+    def output_columns(self, outputs: Mapping[str, np.ndarray]) -> pa.RecordBatch:
+        likeliest = pa.array(outputs["prediction"], pa.binary()).cast(pa.string())
+        return pa.record_batch([likeliest, *outputs["probabilities"].T], self.output_schema)
+
+    def parts(self, outcomes: Outcomes) -> Iterator[Part]:
+        """Recall is the accuracy on a class's rows, and precision on the rows given that class."""
+        classes, guessed = true_classes(outcomes), outcomes.predicted.argmax(1)
+        for code, name in enumerate(self.classes):
+            path = ("classes", name, "metrics")
+            yield Part(path, outcomes, classes == code, {"recall": "accuracy"}, is_group=True)
+            yield Part(path, outcomes, guessed == code, {"precision": "accuracy"})
+
+    def __str__(self) -> str:
+        return f"{super().__str__()} with {len(self.classes):,} classes"
+
+
+class Binary(Classification):
+    """Two classes need one logit."""
+
+    plots = ("roc", "calibration", "confusion")
+    sides = 2
+
+    @property
+    def outputs(self) -> int:
+        return 1
+
+    def _logits(self, outputs: Tensor, statistics: Statistics) -> Tensor:
+        first, second = np.log(statistics.label_mean).astype(np.float32)
+        return outputs + (second - first)
+
+    def losses(self, outputs: Tensor, targets: Tensor, statistics: Statistics) -> Tensor:
+        return tf.nn.softplus(self._logits(outputs, statistics) * (1 - 2 * targets))
+
+    def scores(self, outputs: Tensor, statistics: Statistics) -> Tensor:
+        logits = self._logits(outputs, statistics)
+        return tf.sigmoid(tf.concat([-logits, logits], -1))

@@ -1,0 +1,181 @@
+"""What a task provides, from a file's labels to a model's losses and outputs."""
+
+import abc
+import dataclasses
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from trainer.basics import Floats, Rows, Tensor
+from trainer.errors import DataError
+from trainer.kinds import Column
+from trainer.kinds.statistics import Statistics
+
+Seen = Sequence[Collection[Any]]
+
+
+class OtherTaskError(DataError):
+    """The labels do not suit the task that their first rows suggested, but would suit another."""
+
+    def __init__(self, message: str, task: str) -> None:
+        super().__init__(message, task)
+        self.task = task
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+class Outcomes(NamedTuple):
+    """[rows, labels] truths and predictions; or [rows, 1] classes and [rows, classes] chances."""
+
+    truth: Floats
+    predicted: Floats
+    task: "Task"
+
+    def take(self, rows: Any) -> "Outcomes":
+        return self._replace(truth=self.truth[rows], predicted=self.predicted[rows])
+
+    def output(self, index: int) -> "Outcomes":
+        return self._replace(truth=self.truth[:, [index]], predicted=self.predicted[:, [index]])
+
+
+class Part(NamedTuple):
+    """Some rows to measure, and where in a result their metrics go.
+
+    `metrics` gives the table's name for each one that is wanted; without it, all are. The size of
+    a group is reported too.
+    """
+
+    path: tuple[str, ...]
+    outcomes: Outcomes
+    rows: NDArray[np.bool_] | None = None
+    metrics: Mapping[str, str] | None = None
+    is_group: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Task(abc.ABC):
+    """A network's outputs are [rows, `outputs`]; zeros predict what `baseline` says.
+
+    Scores are what is measured: a column for each of `score_names`.
+    """
+
+    labels: tuple[Column, ...]
+    classes: tuple[str, ...] = ()
+
+    name: ClassVar[str]
+    most_labels: ClassVar[float]
+    baseline: ClassVar[str]
+    loss_metric: ClassVar[str]
+    loss_title: ClassVar[str]
+    plots: ClassVar[tuple[str, ...]]
+    scores_output: ClassVar[str]
+    scores_dtype: ClassVar[str]
+    label_dtypes: ClassVar[tuple[str, str]]  # For a user's model_fn, and for the sample's input_fn.
+    verb: ClassVar[str]  # TF Serving's, for tf.Example requests.
+    sides: ClassVar[int] = 1  # Labels from 0 to below this may each have strata of their own.
+    easy_row_variance: ClassVar[float]  # Keeps easy rows in the sample.
+    least_pilot_loss: ClassVar[float]  # A sure pilot's small mean loss would exaggerate the rest.
+
+    @classmethod
+    def of(cls, labels: tuple[Column, ...], classes: tuple[str, ...] = ()) -> "Task":
+        return cls(labels, classes)
+
+    @classmethod
+    @abc.abstractmethod
+    def label_column(cls, inferred: Column, describe: Callable[[str, str], Column]) -> Column:
+        """How to read a label, which `describe` gives again by its name and a kind."""
+
+    @property
+    def counted(self) -> tuple[str, ...]:
+        """The labels whose rare values are sure of a place in the sample."""
+        return ()
+
+    @abc.abstractmethod
+    def seen_in(self, rows: Rows, place: Callable[[int], str]) -> Seen:
+        """Checks some labelled rows, and gives the few values of each label that matter below."""
+
+    def settled(self, seen: Seen, where: str, is_a_guess: bool) -> "Task":
+        """The task, with what only all the rows can show."""
+        return self
+
+    @abc.abstractmethod
+    def check_learnable(self, seen: Seen, where: str) -> None: ...
+
+    @abc.abstractmethod
+    def leaks(self, rows: pa.Table, label: Column, features: Sequence[Column]) -> dict[str, str]:
+        """For each feature that gives a label away, the reason."""
+
+    @abc.abstractmethod
+    def truth(self, rows: Rows) -> Floats:
+        """[rows, labels], as they are stored."""
+
+    @abc.abstractmethod
+    def fit(self, truth: Floats) -> Statistics: ...
+
+    @abc.abstractmethod
+    def label_levels(self, truth: Floats, statistics: Statistics, most: int) -> NDArray[np.int32]:
+        """Strata by the label alone."""
+
+    @abc.abstractmethod
+    def fit_pilot(self, features: Floats, truth: Floats, **settings: Any) -> list[Any]:
+        """Boosted trees, with these of scikit-learn's settings."""
+
+    @abc.abstractmethod
+    def pilot_losses(
+        self, models: list[Any], features: Floats, truth: Floats, statistics: Statistics
+    ) -> Floats:
+        """[rows, labels]. With no models, those of the baseline."""
+
+    @property
+    @abc.abstractmethod
+    def outputs(self) -> int: ...
+
+    @abc.abstractmethod
+    def targets(self, truth: Tensor, statistics: Statistics) -> Tensor:
+        """[rows, labels] float32, on the scale that the loss uses."""
+
+    @abc.abstractmethod
+    def losses(self, outputs: Tensor, targets: Tensor, statistics: Statistics) -> Tensor:
+        """[rows, 1], for training."""
+
+    @abc.abstractmethod
+    def scores(self, outputs: Tensor, statistics: Statistics) -> Tensor: ...
+
+    @abc.abstractmethod
+    def score_losses(self, outcomes: Outcomes, statistics: Statistics) -> Floats:
+        """[rows]: the same losses, from any model's scores."""
+
+    @abc.abstractmethod
+    def predictions(self, scores: Tensor) -> dict[str, Tensor]:
+        """The outputs of the default signature."""
+
+    @abc.abstractmethod
+    def example_outputs(self, scores: Tensor) -> dict[str, dict[str, Tensor]]:
+        """Those of each signature that takes tf.Example records."""
+
+    @property
+    @abc.abstractmethod
+    def score_names(self) -> tuple[str, ...]: ...
+
+    @abc.abstractmethod
+    def output_columns(self, outputs: Mapping[str, np.ndarray]) -> pa.RecordBatch:
+        """The default signature's outputs as the columns of `output_schema`."""
+
+    @property
+    @abc.abstractmethod
+    def output_schema(self) -> pa.Schema: ...
+
+    @abc.abstractmethod
+    def parts(self, outcomes: Outcomes) -> Iterator[Part]:
+        """What a result reports beside the whole and its slices."""
+
+    def outcomes(self, rows: Rows, outputs: Mapping[str, np.ndarray]) -> Outcomes:
+        predicted = outputs[self.scores_output].astype(np.float64).reshape(rows.num_rows, -1)
+        return Outcomes(self.truth(rows), predicted, self)
+
+    def __str__(self) -> str:
+        return f"{self.name.capitalize()} of {', '.join(label.name for label in self.labels)}"
