@@ -10,7 +10,7 @@ from trainer.data.schema import Schema
 from trainer.kinds import Column
 
 
-def _counts(column: Column, rows: pa.Table, cuts: list[Any], weights: Floats | None) -> Floats:
+def _counts(column: Column, rows: pa.Table, cuts: list[Any], weights: Floats | None) -> Any:
     """The first bin is for missing values."""
     values = rows.column(column.name)
     bins = np.where(np.asarray(values.is_null()), 0, column.bins(values, cuts) + 1)

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from trainer.basics import Floats
 from trainer.tasks import classification
@@ -94,8 +95,8 @@ class Ranks:
     """Distinct scores in ascending order, with the weight of negatives and positives at each."""
 
     scores: Floats
-    downs: Floats
-    ups: Floats
+    downs: NDArray[Any]
+    ups: NDArray[Any]
 
     @classmethod
     def of(cls, scores: Floats, downs: Floats, ups: Floats) -> "Ranks":

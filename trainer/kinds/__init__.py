@@ -41,4 +41,6 @@ def describe(
 ) -> Column:
     """The column that has these first values, and `missing` as more words for none."""
     kind = kind or next(k for k in reversed(KINDS) if KINDS[k].holds(sample, missing, date_format))
-    return KINDS[kind](name=name, missing=with_other_spellings(missing)).described(sample)
+    return KINDS[kind](name=name, kind=kind, missing=with_other_spellings(missing)).described(
+        sample
+    )

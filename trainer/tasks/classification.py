@@ -3,7 +3,7 @@
 import difflib
 import json
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -53,7 +53,7 @@ class Classification(Task):
     most_labels = 1
     baseline = "majority"
     loss_metric, loss_title = "log_loss", "log loss"
-    plots: Any = ("confidence", "confusion")
+    plots: ClassVar[tuple[str, ...]] = ("confidence", "confusion")
     scores_output, scores_dtype = "probabilities", "float32"
     label_dtypes = ("int32", "int64")
     verb = "classify"

@@ -140,7 +140,7 @@ def _spellings(
         first.options.date_format,
     )
     found: dict[str, list[str]] = {}
-    for kind in dict.fromkeys(map(type, columns)):
+    for kind in dict.fromkeys(type(column) for column in columns):
         found |= kind.settle(
             [c for c in columns if type(c) is kind and c.name in samples], evidence
         )
