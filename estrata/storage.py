@@ -13,7 +13,7 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import IO, Any, NamedTuple, cast
 
 _DRAFT = re.compile(r"\.(.+)\.[0-9a-f]{8}\.tmp", re.DOTALL)
@@ -178,6 +178,10 @@ def is_folder(path: str) -> bool:
         return bool(gfile.isdir(path))
 
 
+def is_plain_file(path: str) -> bool:
+    return exists(path) and not is_folder(path) and not os.path.islink(path)
+
+
 def stat(path: str) -> Stat:
     if not is_remote(path):
         local = os.stat(path)
@@ -292,7 +296,7 @@ def holds_model(folder: str) -> bool:
     return any(exists(os.path.join(folder, name)) for name in _GRAPH_FILES)
 
 
-def copy_model(source: str, target: str) -> None:
+def copy_model(source: str, target: str, copy: Callable[[str, str], None] = copy) -> None:
     """Copies a SavedModel's graph last, so that a folder which has the graph is whole."""
     for name in sorted(files_under(source), key=lambda name: name in _GRAPH_FILES):
         copy(os.path.join(source, name), os.path.join(target, name))

@@ -165,10 +165,11 @@ def public_job(name, folder):
 
 
 def prepare(job_file, job_dir=None, overrides=(), beam=()):
-    folder = JobFolder(load_job(str(job_file), overrides), str(job_dir or job_file.parent / "run"))
+    job = load_job(str(job_file), overrides)
+    folder = JobFolder(job, str(job_dir or job_file.parent / "run"), beam_arguments=beam)
     with folder.owned():
         folder.reconcile()
-        return folder.prepare(beam)
+        return folder.prepare()
 
 
 def eval_rows(job_dir):

@@ -5,8 +5,12 @@ import errno
 import os
 from collections.abc import Iterable
 
+from cloudml.errors import CloudError
 from estrata.errors import EstrataError
+from serving.errors import ServingError
 
+# Shown without a traceback. Each package has its own root, since none imports another's.
+USER_ERRORS = (EstrataError, ServingError, CloudError, OSError)
 _LISTED = 30
 
 
@@ -35,7 +39,6 @@ def explain(error: Exception) -> str:
     if not isinstance(error, OSError) or not error.strerror:
         return str(error)
     where = f": {error.filename}" if error.filename else ""
-    is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-    return (
-        f"{error.strerror}{where}." + " Free some space and run the same command again." * is_full
-    )
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return f"{error.strerror}{where}. Free some space and run the same command again."
+    return f"{error.strerror}{where}."

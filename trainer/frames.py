@@ -17,6 +17,7 @@ from estrata.engines import Engine
 from estrata.engines.layout import Layout
 from estrata.errors import FolderInUseError
 from serving.columns import from_frame
+from trainer.commands import terminal
 from trainer.data.files import reader
 from trainer.data.files.finding import find_files
 from trainer.data.files.formats import Split
@@ -25,11 +26,12 @@ from trainer.data.preparation.provenance import MANIFEST
 from trainer.errors import DataError, JobError
 from trainer.job import ReadOptions, validate
 from trainer.kinds import array
-from trainer.runs.folder import owning
+from trainer.runs.folder import JobFolder
 from trainer.runs.honoured import idle_in_training, refuse_idle
-from trainer.runs.recognition import SETTINGS, stored_json
+from trainer.runs.ownership import owning
+from trainer.runs.results import SETTINGS, stored_json
 from trainer.runs.run import run_job
-from trainer.runs.written import Written, is_plain_file
+from trainer.runs.written import Written
 
 
 def _engine_of(data: Any) -> str:
@@ -40,12 +42,10 @@ def _write_ray_batch(batch: Mapping[str, np.ndarray], folder: str) -> dict[str, 
     """Writes Arrow's own tensor type, which needs no Ray to read. Uneven arrays become lists."""
     columns = {}
     for name, values in batch.items():
-        is_uneven = values.dtype == object and any(isinstance(cell, np.ndarray) for cell in values)
-        columns[name] = (
-            from_frame(pd.DataFrame({name: values}))[name]
-            if is_uneven
-            else array.from_numpy(values)
-        )
+        if values.dtype == object and any(isinstance(cell, np.ndarray) for cell in values):
+            columns[name] = from_frame(pd.DataFrame({name: values}))[name]
+        else:
+            columns[name] = array.from_numpy(values)
     path = os.path.join(folder, f"{uuid.uuid4().hex}.parquet")
     write_parquet(path, pa.table(columns))
     return {"path": [path]}
@@ -67,22 +67,21 @@ def _write(data: Any, folder: str) -> None:
         )
 
 
+def _hashable(column: pa.Array) -> Any:
+    if array.is_nested(column.type):
+        return [zlib.crc32(repr(cell).encode()) for cell in column.to_pylist()]
+    return column.cast(pa.string()).to_pandas()
+
+
 def _digest(paths: Sequence[str]) -> str:
     """The same for the same rows, in any order and any files."""
     total = 0
     for path in paths:
         for batch, _ in reader.open_file(path, ReadOptions()).read(Split()):
-            cells = {
-                name: [zlib.crc32(repr(cell).encode()) for cell in column.to_pylist()]
-                if array.is_nested(column.type)
-                else column.cast(pa.string()).to_pandas()
-                for name, column in sorted(
-                    zip(batch.schema.names, batch.columns, strict=True), key=lambda pair: pair[0]
-                )
-            }
-            total += int(
-                pd.util.hash_pandas_object(pd.DataFrame(cells), index=False).to_numpy().sum()
-            )
+            columns = dict(zip(batch.schema.names, batch.columns, strict=True))
+            cells = {name: _hashable(columns[name]) for name in sorted(columns)}
+            hashes = pd.util.hash_pandas_object(pd.DataFrame(cells), index=False)
+            total += int(hashes.to_numpy().sum())
     return f"{total % 2**64:016x}"
 
 
@@ -108,7 +107,9 @@ def _stage(data: Any, written: Written, role: str) -> list[str]:
 
 def _drop_unused_rows(written: Written) -> None:
     """Keeps the rows that the folder's run names, by their folder's name, which survives a move."""
-    records = [path for path in map(written.path, (SETTINGS, MANIFEST)) if is_plain_file(path)]
+    records = [
+        path for path in map(written.path, (SETTINGS, MANIFEST)) if storage.is_plain_file(path)
+    ]
     in_use = b"".join(map(storage.read_bytes, records)).decode(errors="replace")
     unused = []
     for name in written.names("input/.*"):
@@ -148,8 +149,9 @@ def fit(
     try:
         with owning(job_dir, "run") as written:
             paths = {role: _stage(rows, written, role) for role, rows in frames.items()}
+        folder = JobFolder(job_on(paths), job_dir, terminal.say)
         engine = Engine(_engine_of(data))
-        return run_job(job_on(paths), job_dir, Layout(workers, ps), restart, engine)
+        return run_job(folder, Layout(workers, ps), engine, restart, terminal.TrainingProgress)
     finally:
         # Whatever kept this call out of the folder has been raised already.
         with (

@@ -107,6 +107,12 @@ class Model(Section):
     model_fn: str | None = Field(default=None, pattern=r"^.+:\w+$")
     params: dict[str, Any] = {}
 
+    @property
+    def file(self) -> str | None:
+        """The file of `model_fn`, unless that names a module."""
+        source = (self.model_fn or "").rpartition(":")[0]
+        return source if source.endswith(".py") else None
+
 
 class Space(Section):
     """Ranges are [lowest, highest]; lists are choices."""
@@ -277,7 +283,7 @@ def load_job(path: str, overrides: Sequence[str] = ()) -> Job:
 
     paths = {name: tuple(map(resolve, getattr(job.data, name))) for name in ("train", "eval")}
     model = job.model
-    if model.model_fn and model.model_fn.rpartition(":")[0].endswith(".py"):
+    if model.model_fn and model.file:
         model = model.model_copy(update={"model_fn": resolve(model.model_fn)})
     return job.model_copy(update={"data": job.data.model_copy(update=paths), "model": model})
 

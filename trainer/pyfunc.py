@@ -5,30 +5,32 @@ from typing import Any
 
 import mlflow
 import pandas as pd
+from mlflow.models import ModelSignature
 from mlflow.types import ColSpec
 from mlflow.types.schema import AnyType
 
 from cloudml import package
 from estrata import storage
 from serving.columns import from_frame
-from serving.saved_model import SavedModel
+from serving.saved_model import SavedModel, read_record
 from serving.spelling import respelled
-from trainer.prediction.predict import export_schema, output_columns
+from trainer.data.schema import Schema
+
+
+def _schema_of(export_dir: str) -> Schema:
+    return Schema(**(read_record(export_dir) or {})["schema"])
 
 
 class _Model:
     def __init__(self, path: str) -> None:
         self._model = SavedModel(path)
-        self._schema = export_schema(path)
+        self._schema = _schema_of(path)
 
     def predict(self, frame: pd.DataFrame, params: Any = None) -> pd.DataFrame:
         names = [column.name for column in self._schema.features]
         rows = respelled(from_frame(frame, names), self._schema.spellings)
-        return (
-            output_columns(self._schema, rows, self._model.run_rows(rows))
-            .to_pandas()
-            .set_axis(frame.index)
-        )
+        predicted = self._schema.head.output_columns(self._model.run_rows(rows))
+        return predicted.to_pandas().set_axis(frame.index)
 
 
 def _load_pyfunc(path: str) -> _Model:
@@ -38,21 +40,19 @@ def _load_pyfunc(path: str) -> _Model:
 
 def save(export_dir: str, folder: str, run_id: str, model_id: str) -> str:
     """Writes the model into a folder, and returns where."""
-    for name in storage.files_under(export_dir):
-        storage.copy(os.path.join(export_dir, name), os.path.join(folder, "saved_model", name))
-    schema = export_schema(export_dir)
+    storage.copy_model(export_dir, os.path.join(folder, "saved_model"))
+    schema = _schema_of(export_dir)
     # MLflow refuses an int64 column for a double input, and a bool or a time for a string. The
     # export takes all of these, so the signature holds callers to the names and not to a dtype.
     inputs = [ColSpec(AnyType(), column.name) for column in schema.features]
     outputs = [ColSpec(str(field.type), field.name) for field in schema.head.output_schema]
+    signature = ModelSignature(mlflow.types.Schema(inputs), mlflow.types.Schema(outputs))
     path = os.path.join(folder, "model")
     mlflow.pyfunc.save_model(
         path,
         loader_module=__name__,
         data_path=os.path.join(folder, "saved_model"),
-        signature=mlflow.models.ModelSignature(
-            mlflow.types.Schema(inputs), mlflow.types.Schema(outputs)
-        ),
+        signature=signature,
         mlflow_model=mlflow.models.Model(run_id=run_id, model_id=model_id),
         # No index has estrata, so the model carries all of its source.
         code_paths=list(map(str, package.source_folders())),

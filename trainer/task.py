@@ -4,7 +4,6 @@ python -m trainer.task --job job.yaml --job-dir DIR
 """
 
 import argparse
-import contextlib
 import errno
 import os
 import sys
@@ -12,21 +11,22 @@ from collections.abc import Sequence
 
 import estrata
 from estrata.coordination.reports import report_failure
-from estrata.errors import EstrataError
 from estrata.process.startup import collect_garbage_less
 from trainer.data.manifest import Prepared
-from trainer.errors import JobError, disk_full, explain
+from trainer.errors import USER_ERRORS, JobError, disk_full, explain
 from trainer.job import Job, load_job, setting_named
 from trainer.runs import replica
-from trainer.runs.folder import JobFolder, await_preparation, read_result, require_result
-from trainer.runs.tracking import Tracker
+from trainer.runs.folder import JobFolder
+from trainer.runs.ownership import await_preparation
+from trainer.runs.results import read_result
+from trainer.runs.run import complete, write_result
 
 
 def train(job: Job, job_dir: str) -> None:
     """Plays this process's role on prepared data. The chief ends by writing the result."""
     import tensorflow as tf
 
-    from trainer.evaluation.result import write_result
+    from trainer.evaluation.result import result_and_report
     from trainer.model.estimator import build_experiment
     from trainer.model.hooks import DivergedError
     from trainer.model.plan import make_plan
@@ -37,15 +37,15 @@ def train(job: Job, job_dir: str) -> None:
     try:
         metrics, exports = estrata.train_and_evaluate(*build_experiment(job, job_dir))
     except tf.estimator.NanLossDuringTrainingError:
-        raise DivergedError(
-            "is not a number", make_plan(job, Prepared(job_dir).require_manifest()).learning_rate
-        ) from None
+        plan = make_plan(job, Prepared(job_dir).require_manifest())
+        raise DivergedError("is not a number", plan.learning_rate) from None
     except tf.errors.OpError as error:
         if os.strerror(errno.ENOSPC) not in error.message:
             raise
         raise disk_full(job_dir) from None
     if estrata.is_chief() and metrics and read_result(job_dir) is None:
-        write_result(job, job_dir, os.fsdecode(exports[0]), int(metrics["global_step"]))
+        export_dir, step = os.fsdecode(exports[0]), int(metrics["global_step"])
+        write_result(job_dir, *result_and_report(job, job_dir, export_dir, step))
 
 
 def _tuned_settings(flags: Sequence[str]) -> list[str]:
@@ -67,24 +67,19 @@ def _run(arguments: argparse.Namespace, tuning_flags: Sequence[str]) -> None:
     if arguments.launched:
         train(job, arguments.job_dir)
         return
-    folder = JobFolder(job, replica.job_dir(arguments.job_dir))
+    folder = JobFolder(job, replica.job_dir(arguments.job_dir), print, job.cloud.beam_options)
     if not estrata.is_chief():
         await_preparation(folder.path, folder.is_ready)
         train(job, folder.path)
         return
-    tracker = Tracker(job, folder.path) if job.tracking else None
+
+    def prepare_and_train(_: object) -> None:
+        folder.prepare()
+        train(job, folder.path)
+
     replica.require_room_for_model()
     with replica.mirroring_events(folder.path):
-        if not folder.result():
-            with folder.owned():
-                folder.require_room_to_train()
-                folder.reconcile(False, print, job.cloud.beam_options)
-                folder.prepare(job.cloud.beam_options, print)
-                with tracker.running() if tracker else contextlib.nullcontext():
-                    train(job, folder.path)
-    result = require_result(folder.path)
-    if tracker:
-        tracker.finish(result)
+        result = complete(folder, prepare_and_train)
     replica.hand_over(job, folder.path, result)
 
 
@@ -104,7 +99,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--launched", action="store_true", help=argparse.SUPPRESS)
     try:
         _run(*parser.parse_known_args(argv))
-    except (EstrataError, OSError) as error:
+    except USER_ERRORS as error:
         report_failure(error, explain(error))
         print(f"estrata error: {explain(error)}", file=sys.stderr)
         return 1

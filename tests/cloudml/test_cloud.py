@@ -19,6 +19,7 @@ from tests.support import ROOT, estrata, export_of, install, result_of, run, tri
 from trainer.commands import cloud
 from trainer.errors import JobError
 from trainer.job import load_job
+from trainer.runs.cloud import render_spec
 
 slow = pytest.mark.slow
 CLOUD = {"project": "p", "region": "r1", "output": "gs://bucket/runs", "image": "registry/estrata"}
@@ -47,7 +48,7 @@ def parsed(job_file, *overrides):
     pytest.importorskip("google.cloud.aiplatform_v1")
     from cloudml.vertex import as_message
 
-    return as_message(yaml.safe_load(cloud.render_spec(job_file, None, "n", overrides)[0]))
+    return as_message(yaml.safe_load(render_spec(job_file, None, "n", overrides)[0]))
 
 
 @slow
@@ -127,7 +128,7 @@ def test_an_ai_platform_config_converts(tmp_path):
         9,
         5,
     )
-    notes = " ".join(cloud.render_spec(str(path), None, "n", ["cloud.image=i"])[1])
+    notes = " ".join(render_spec(str(path), None, "n", ["cloud.image=i"])[1])
     assert "runtimeVersion is not carried over" in notes
     assert "K80" in notes
 
@@ -166,12 +167,12 @@ def test_submit_status_and_cancel(stand_in, tmp_path):
     ]
     assert stand_in.objects[data] == (tmp_path / "train.csv").read_bytes()
     assert stand_in.calls["customJobs"]["displayName"] == "n"
-    cloud.show_status(name, stand_in.url)
+    cloud.status(name, stand_in.url)
     cloud.cancel(name, stand_in.url)
     assert "cancel" in stand_in.calls
     stand_in.job |= {"state": "JOB_STATE_FAILED", "error": {"message": "replica 0 exited with 1"}}
     with pytest.raises(CloudError, match="has failed: replica 0"):
-        cloud.show_status(name, stand_in.url)
+        cloud.status(name, stand_in.url)
 
 
 @slow
@@ -191,11 +192,11 @@ def test_deploy_makes_an_endpoint_once_and_explains_a_failure(stand_in, finished
     job_dir = finished("regression") / "run"
     arguments = (
         str(job_dir),
-        "gs://bucket/models",
         "p",
         "r1",
         "fares",
         "registry/serve",
+        "gs://bucket/models",
         None,
         "n1-standard-2",
         1,
@@ -318,8 +319,8 @@ def test_a_played_vertex_ai_trial_leaves_one_model(stand_in, tmp_path):
 IN_MEMORY = """
 import sys, tensorflow as tf
 from trainer import task
-from trainer.evaluation.full import evaluate_fully
-from trainer.runs.folder import require_result
+from trainer.runs.finished import FinishedRun
+from trainer.runs.results import require_result
 from trainer.prediction.predict import predict
 from serving.push import push
 for name in ("job.yaml", "train.csv"):
@@ -327,7 +328,7 @@ for name in ("job.yaml", "train.csv"):
     tf.io.gfile.copy(name, "ram://bucket/" + name)
 assert task.main(["--job", "ram://bucket/job.yaml", "--job-dir", "ram://bucket/run"]) == 0
 export = require_result("ram://bucket/run")["export_dir"]
-assert evaluate_fully("ram://bucket/run", export, [])["rows"]["eval"] == 200
+assert FinishedRun("ram://bucket/run").evaluate_fully([])["rows"]["eval"] == 200
 assert push("ram://bucket/run/" + export, "ram://bucket/base").version == 1
 print(predict("ram://bucket/base", ["ram://bucket/*.csv"], "ram://bucket/out/rows.csv", {}))
 """

@@ -25,7 +25,7 @@ from serving.server.config import parse_flags
 from tests import draws
 from tests.servers import Server
 from tests.support import ROOT, estrata, export_of, run, snapshot, trips, wait_for
-from trainer.commands.ship import push_job
+from trainer.commands.push import push as push_job
 from trainer.data.files import formats
 from trainer.job import load_job
 from trainer.model.inputs import raw_columns

@@ -1,1 +1,1 @@
-"""The `estrata` command. Each file parses, calls and prints."""
+"""The `estrata` command: one file a command, which parses, calls and prints."""

@@ -16,8 +16,6 @@ from trainer.data.manifest import FORMAT, Manifest, Prepared, read_parquet
 from trainer.evaluation import summary
 from trainer.evaluation.estimates import Estimate
 from trainer.evaluation.metrics import METRICS, Metric
-from trainer.runs.folder import owning
-from trainer.runs.recognition import FULL_RESULT
 from trainer.tasks.task import Outcomes
 
 Totals = dict[summary.Key, Any]
@@ -54,25 +52,13 @@ def _summarise(manifest: Manifest, totals: Totals) -> dict[str, Any]:
 
 
 def evaluate_fully(
-    job_dir: str, export_dir: str, slices: Sequence[str], beam_arguments: Sequence[str] = ()
-) -> dict[str, Any]:
-    """`export_dir` is relative to the job folder. Returns what it writes to `result-full.json`."""
-    with owning(job_dir, "run") as written, written.drafts() as drafts:
-        written.require_free([FULL_RESULT])
-        figures = _run_pass(job_dir, export_dir, slices, beam_arguments, drafts)
-        result = {"format": FORMAT, "export_dir": export_dir, **figures}
-        storage.write_json(os.path.join(drafts, FULL_RESULT), result)
-        written.publish(drafts, [FULL_RESULT])
-    return result
-
-
-def _run_pass(
     job_dir: str,
     export_dir: str,
     slices: Sequence[str],
     beam_arguments: Sequence[str],
     scratch: str,
 ) -> dict[str, Any]:
+    """`export_dir` is relative to the job folder. Returns what `result-full.json` is to hold."""
     prepared = Prepared(job_dir)
     manifest = prepared.require_manifest()
     files = [prepared.eval_file(index) for index in range(manifest.eval_files)]
@@ -99,4 +85,4 @@ def _run_pass(
             f"The pass counted {counted:,} of {manifest.rows.eval:,} evaluation rows. "
             f"Can every Beam worker read and write {job_dir}?"
         )
-    return dict(figures)
+    return {"format": FORMAT, "export_dir": export_dir, **figures}

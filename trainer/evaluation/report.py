@@ -10,13 +10,11 @@ import numpy as np
 
 from estrata import storage
 from estrata.coordination.ledger import Ledger
-from trainer.commands.terminal import number
 from trainer.data.manifest import Manifest
 from trainer.evaluation import plots
 from trainer.evaluation.estimates import Sample
-from trainer.runs.recognition import REPORT
-from trainer.runs.written import is_plain_file
 from trainer.tasks.task import Outcomes
+from trainer.wording import number
 
 
 def render(template: str, **values: Any) -> bytes:
@@ -32,7 +30,9 @@ def training_losses(job_dir: str) -> dict[int, float]:
 
     losses: dict[int, float] = {}
     for name in storage.list_folder(job_dir):
-        if name.startswith("events.out.tfevents.") and is_plain_file(os.path.join(job_dir, name)):
+        if name.startswith("events.out.tfevents.") and storage.is_plain_file(
+            os.path.join(job_dir, name)
+        ):
             with contextlib.suppress(tf.errors.DataLossError):  # A killed chief's last record.
                 for event in tf.compat.v1.train.summary_iterator(os.path.join(job_dir, name)):
                     losses.update(
@@ -76,9 +76,8 @@ def _figures(
     return figures
 
 
-def write_report(
+def render_report(
     job_dir: str, manifest: Manifest, result: Mapping[str, Any], sample: Sample, outcomes: Outcomes
-) -> None:
+) -> bytes:
     figures = _figures(job_dir, manifest, result, sample, outcomes)
-    page = render("report.html", result=result, plots=figures, make_up=_make_up(manifest, sample))
-    storage.write_bytes(os.path.join(job_dir, REPORT), page)
+    return render("report.html", result=result, plots=figures, make_up=_make_up(manifest, sample))

@@ -1,6 +1,5 @@
 """A finished run's `result.json`, from its export and its sample."""
 
-import os
 from typing import Any
 
 import pyarrow as pa
@@ -8,12 +7,10 @@ import pyarrow as pa
 from estrata import storage
 from trainer.data.manifest import FORMAT, Manifest, Prepared, read_parquet
 from trainer.data.profile import drift
-from trainer.errors import JobError
 from trainer.evaluation import summary
-from trainer.evaluation.report import write_report
+from trainer.evaluation.report import render_report
 from trainer.evaluation.scoring import design_of, outcomes_of
 from trainer.job import Job
-from trainer.runs.recognition import REPORT, RESULT, is_report
 from trainer.tasks.task import Outcomes
 
 
@@ -25,7 +22,9 @@ def summarise(job: Job, manifest: Manifest, sample: pa.Table, outcomes: Outcomes
     return summary.summarise(manifest, figures)
 
 
-def write_result(job: Job, job_dir: str, export_dir: str, global_step: int) -> dict[str, Any]:
+def result_and_report(
+    job: Job, job_dir: str, export_dir: str, global_step: int
+) -> tuple[dict[str, Any], bytes]:
     prepared = Prepared(job_dir)
     manifest = prepared.require_manifest()
     sample = read_parquet(prepared.sample_path(final=True))
@@ -45,10 +44,4 @@ def write_result(job: Job, job_dir: str, export_dir: str, global_step: int) -> d
             design_of(sample).weights,
         ),
     }
-    # Training may take hours, in which anyone may have put a file here.
-    for name in [RESULT] if is_report(job_dir) else [RESULT, REPORT]:
-        if storage.exists(path := os.path.join(job_dir, name)):
-            raise JobError(f"{path} is not estrata's. Move it away and run the command again.")
-    write_report(job_dir, manifest, result, design_of(sample), outcomes)
-    storage.write_json(os.path.join(job_dir, RESULT), result)
-    return result
+    return result, render_report(job_dir, manifest, result, design_of(sample), outcomes)

@@ -2,7 +2,7 @@
 
 import pyarrow as pa
 
-from trainer.data.manifest import STRATUM, WEIGHT, Prepared, read_parquet
+from trainer.data.manifest import STRATUM, WEIGHT
 from trainer.data.schema import Schema
 from trainer.errors import JobError
 from trainer.evaluation.estimates import Estimate, Sample
@@ -33,15 +33,6 @@ def outcomes_of(export_dir: str, schema: Schema, rows: pa.Table) -> Outcomes:
     finally:
         model.close()
     return outcomes._replace(predicted=outcomes.predicted[:, [theirs.index(name) for name in ours]])
-
-
-def compare(job_dir: str, reference: str, candidate: str) -> dict[str, Estimate]:
-    """The candidate's metrics minus the reference's, on the job's sample, with paired intervals."""
-    prepared = Prepared(job_dir)
-    schema = prepared.require_manifest().table
-    sample = read_parquet(prepared.sample_path(final=True))
-    first, second = (outcomes_of(export, schema, sample) for export in (reference, candidate))
-    return design_of(sample).difference(first, second)
 
 
 def verdict(metric: str, change: Estimate) -> str:

@@ -11,7 +11,7 @@ from serving.batch import load_once
 from trainer.data import pipelines, runner
 from trainer.data.files.finding import find_files
 from trainer.errors import JobError
-from trainer.prediction import predict
+from trainer.prediction import predict, tables
 from trainer.runs.recognition import named
 
 DONE = "_SUCCESS"
@@ -40,19 +40,19 @@ def batch_predict(
     def write(piece: pipelines.Piece) -> None:
         model = load_once(export_dir)
         batches = (
-            predict.output_columns(schema, rows, model.run_rows(rows))
-            for rows in predict.read_rows(piece.table, piece.split)
+            tables.output_columns(schema, rows, model.run_rows(rows))
+            for rows in tables.read_rows(piece.table, piece.split)
         )
         path = os.path.join(folder, f"part-{piece.name}.{file_format}")
         with runner.reporting(folder, piece.name), storage.open_write(path) as stream:
-            rows = predict.write_batches(stream, batches, file_format == "parquet")
+            rows = tables.write_batches(stream, batches, file_format == "parquet")
         if not rows:
             storage.remove(path)
 
     try:
         with runner.running(beam_arguments, folder, pipelines.likely_pieces(paths)) as pipeline:
             pieces = pipelines.Pieces(
-                paths, lambda path: predict.open_for_prediction(schema, path, options), folder
+                paths, lambda path: tables.open_for_prediction(schema, path, options), folder
             )
             _ = pipeline | pieces | "Predict" >> beam.Map(lambda piece: write(piece))
     except BaseException:

@@ -1,128 +1,39 @@
-"""A job folder: who may use it, and whether what it holds belongs to this job."""
+"""A job folder: whether what it holds belongs to this job, and making it so."""
 
 import contextlib
 import dataclasses
-import hashlib
+import json
 import os
-import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from estrata import storage
 from estrata.coordination.ledger import Ledger
-from estrata.coordination.presence import Presence
-from estrata.errors import MissingRoleError
 from trainer.data.files.finding import find_files
-from trainer.data.manifest import Manifest, Prepared, refuse_newer
+from trainer.data.manifest import Manifest, Prepared
 from trainer.data.preparation import provenance
 from trainer.errors import JobError
 from trainer.job import Job, dump_job, load_job
 from trainer.model.plan import make_plan
+from trainer.runs.changes import harmless_settings, model_digest, training_changes
 from trainer.runs.honoured import idle_in_training, refuse_idle
-from trainer.runs.recognition import (
-    CHECKPOINT_FILE,
-    FULL_RESULT,
-    LOG_OPENING,
-    REPORT,
-    RESULT,
-    SETTINGS,
-    is_result,
-    named,
-    recognised,
-    stored_json,
-)
-from trainer.runs.written import Written, is_plain_file
+from trainer.runs.ownership import owning
+from trainer.runs.recognition import CHECKPOINT_FILE, named
+from trainer.runs.results import FULL_RESULT, REPORT, RESULT, SETTINGS, read_result
+from trainer.runs.tracking import MLFLOW_RUN
 
-MLFLOW_RUN = "mlflow.json"
-_OWNER, _COMMAND = "owner", "command.json"
+_DIGEST = "model_fn.json"
 _MODEL = r"checkpoint|model\.ckpt-.*|export/.*"
 _CURVES = r"(eval/)?events\..*"
-_SAMPLE_SETTINGS = ("eval.sample_size", "eval.slices", "eval.strata", provenance.REDRAWING)
-
-
-def read_result(job_dir: str) -> dict[str, Any] | None:
-    """The result of a complete run: one that is whole, and whose export is still there."""
-    result: dict[str, Any] = stored_json(job_dir, RESULT)
-    refuse_newer(result, job_dir)
-    if not is_result(result):
-        return None
-    if storage.exists(os.path.join(job_dir, result["export_dir"], "saved_model.pb")):
-        return result
-    return None
-
-
-def require_result(job_dir: str) -> dict[str, Any]:
-    if result := read_result(job_dir):
-        return result
-    path = os.path.join(job_dir, RESULT)
-    if storage.exists(path) and not is_result(stored_json(job_dir, RESULT)):
-        raise JobError(
-            f"{path} is damaged, or is not the result of a run. Move it away, and `estrata run` "
-            "with this --job-dir makes it again."
-        )
-    raise JobError(f"{job_dir} holds no finished run. Run `estrata run` with this --job-dir first.")
-
-
-def _training_settings(job: Job) -> dict[str, Any]:
-    settings = job.model_dump(
-        mode="json",
-        include={"train": True, "model": True, "eval": {"stop_after"}},
-        exclude_defaults=True,
-    )
-    if job.model.model_fn:  # The folder that holds the user's file may move.
-        settings["model"]["model_fn"] = os.path.basename(job.model.model_fn)
-    return settings
-
-
-def _harmless_settings(job: Job) -> list[str]:
-    """Those that cannot change the model."""
-    if job.eval.stop_after:  # The sample, at each checkpoint, decides when training stops.
-        return ["train.steps_per_run"]
-    return ["train.steps_per_run", "train.checkpoint_steps", *_SAMPLE_SETTINGS]
-
-
-def _model_digest(job: Job) -> str | None:
-    source = (job.model.model_fn or "").rpartition(":")[0]
-    if not source.endswith(".py"):
-        return None
-    if not storage.exists(source):
-        raise JobError(f"model.model_fn: no such file: {source}")
-    return hashlib.sha256(storage.read_bytes(source)).hexdigest()
-
-
-@contextlib.contextmanager
-def owning(folder: str, command: str) -> Iterator[Written]:
-    """Keeps other runs out of a folder, and keeps the record of what is written there."""
-    ledger = Ledger(folder)
-    owner = storage.read_json(ledger.path(_COMMAND))
-    if owner not in (None, command):
-        raise JobError(f"{folder} belongs to `estrata {owner}`. Choose another --job-dir.")
-    try:
-        presence = Presence(ledger.path(_OWNER), "run").__enter__()
-    except OSError as error:
-        raise JobError(f"Cannot write to the job folder {folder}: {error.strerror}.") from None
-    try:
-        presence.claim(folder)
-        presence.forget_the_dead()
-        written = Written(folder)
-        written.begin(recognised(folder, command), is_new=owner is None)
-        storage.write_json(ledger.path(_COMMAND), command)
-        is_settled = command != "search"  # Dask's workers may outlive a stopped search.
-        try:
-            yield written
-            is_settled = True
-        finally:
-            with contextlib.suppress(OSError):  # The next command makes up for it.
-                written.end(recognised(folder, command), is_settled)
-    finally:
-        presence.__exit__(None, None, None)
 
 
 @dataclasses.dataclass
 class JobFolder:
     job: Job
     path: str
+    say: Callable[[str], None] = lambda message: None
+    beam_arguments: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         refuse_idle(self.job, idle_in_training(self.job))
@@ -161,15 +72,8 @@ class JobFolder:
     def _training_changes(self) -> list[str]:
         if (stored := self._stored_job()) is None:
             return [f"its {SETTINGS} is damaged or gone"]
-        found = provenance.apart_from(
-            provenance.changed_settings(_training_settings(stored), _training_settings(self.job)),
-            idle_in_training(self.job),
-        )
-        recorded_digest = storage.read_json(self.ledger.path("model_fn.json"))
-        is_same_file = recorded_digest == _model_digest(self.job)
-        if not is_same_file and not provenance.apart_from(found, _harmless_settings(self.job)):
-            found.append("the file of model.model_fn has changed")
-        return found
+        digest = storage.read_json(self.ledger.path(_DIGEST))
+        return training_changes(stored, digest, self.job)
 
     def is_ready(self) -> bool:
         """True if the folder holds prepared data and settings, and both are this job's."""
@@ -185,19 +89,13 @@ class JobFolder:
         with owning(self.path, "run") as self.written:
             yield
 
-    def require_room_to_train(self, roles: Iterable[object] = ()) -> None:
+    def require_room_to_train(self, roles: Iterable[object]) -> None:
         """Refuses if a file that is not ours stands where training, or a role's log, goes."""
         logs = [] if storage.is_remote(self.path) else [f"logs/{role}.log" for role in roles]
         self.written.require_free(
             [RESULT, REPORT, "checkpoint", *named(self.path, "", CHECKPOINT_FILE), *logs],
             ["eval", "export/final"],
         )
-
-    def open_logs(self, roles: Iterable[object]) -> None:
-        """The first line shows whose file it is, should the command be killed."""
-        for role in [] if storage.is_remote(self.path) else roles:
-            if not storage.exists(self.written.path(name := f"logs/{role}.log")):
-                self.written.write(name, LOG_OPENING + f"{role}\n".encode())
 
     def _require_room_to_prepare(self) -> None:
         self.written.require_free(
@@ -211,7 +109,7 @@ class JobFolder:
 
     def _has_damaged_settings(self) -> bool:
         was_ours = self.written.once_owned(SETTINGS) or self.written.once_owned(provenance.MANIFEST)
-        return was_ours and is_plain_file(self.settings_path) and self._stored_job() is None
+        return was_ours and storage.is_plain_file(self.settings_path) and self._stored_job() is None
 
     def _is_trained(self) -> bool:
         has_saved = any(self.ledger.noted_steps())
@@ -237,19 +135,14 @@ class JobFolder:
             _, runs = self.ledger.positions(step)
             self.ledger.record_positions(step, [count * before // now for count in runs])
 
-    def reconcile(
-        self,
-        restart: bool = False,
-        notify: Callable[[str], None] = lambda message: None,
-        beam_arguments: Sequence[str] = (),
-    ) -> None:
+    def reconcile(self, restart: bool = False) -> None:
         """Clears whatever does not belong to this job, but never a trained model unless told to."""
         manifest, data_changes = self.prepared.manifest(), self._data_changes()
         changes = data_changes + self._training_changes()
         is_trained = self._is_trained()
         if is_trained and manifest is None:
             changes.append("its prepared data is damaged or gone")
-        fatal = provenance.apart_from(changes, _harmless_settings(self.job))
+        fatal = provenance.apart_from(changes, harmless_settings(self.job))
         if fatal and is_trained and not restart:
             raise JobError(
                 f"{self.path} holds a run with other data or settings: {'; '.join(fatal[:5])}. "
@@ -261,53 +154,52 @@ class JobFolder:
             aside = f"{self.settings_path}.damaged-{uuid.uuid4().hex[:8]}"
             storage.copy(self.settings_path, aside)
             storage.remove(self.settings_path)
-            notify(f"{SETTINGS} was damaged; what it held is in {aside}.")
+            self.say(f"{SETTINGS} was damaged; what it held is in {aside}.")
         self.written.require_free([SETTINGS])
         if restart or not is_trained:
             self._discard_training(keeps_tracking=not restart and not changes)
             if data_changes:
-                notify(f"Preparing again: {'; '.join(data_changes[:5])}.")
+                self.say(f"Preparing again: {'; '.join(data_changes[:5])}.")
                 self.written.remove_named([provenance.MANIFEST])
         elif manifest:
             if data_changes:
-                from trainer.data.preparation.prepare import draw_again
-
-                notify(f"Keeping the model, and drawing again: {'; '.join(data_changes)}.")
-                draw_again(self.job, self.written, self.files, beam_arguments, notify)
+                self.say(f"Keeping the model, and drawing again: {'; '.join(data_changes)}.")
+                self._prepare(earlier=manifest)
             self._convert_positions(manifest)
         if read_result(self.path) is None:
             self.written.remove_named([RESULT, REPORT])
             if not self.written.names(r"export/.*/saved_model\.pb"):
                 self.written.remove("export/.*")
-        storage.write_json(self.ledger.path("model_fn.json"), _model_digest(self.job))
+        storage.write_json(self.ledger.path(_DIGEST), model_digest(self.job))
         # Without `tracking`, whose address may hold a password.
         settings = dump_job(self.job.model_copy(update={"tracking": None}))
         self.written.write(SETTINGS, settings.encode())
 
-    def prepare(
-        self,
-        beam_arguments: Sequence[str] = (),
-        on_stage: Callable[[str], None] = lambda stage: None,
-    ) -> Manifest:
+    def prepare(self) -> Manifest:
         if manifest := self.prepared.manifest():
             return manifest
+        self.written.remove("prepared/.*")
+        return self._prepare()
+
+    def _prepare(self, earlier: Manifest | None = None) -> Manifest:
+        """After `earlier`, all that the model learns from stays."""
         from trainer.data.preparation.prepare import prepare  # Beam takes a second to import.
 
-        return prepare(self.job, self.written, self.files, beam_arguments, on_stage)
+        with self.written.drafts() as drafts:
+            draft = Prepared(drafts)
+            manifest = prepare(self.job, draft, self.files, self.beam_arguments, self.say, earlier)
+            storage.remove(draft.scratch)
+            if earlier:
+                self._withdraw_evaluation(earlier)
+            self.written.publish(drafts)
+            # The manifest comes last, so a folder that has one is whole.
+            storage.write_json(draft.manifest_path, manifest.model_dump())
+            self.written.publish(drafts, [provenance.MANIFEST])
+        return manifest
 
-
-def await_preparation(job_dir: str, is_ready: Callable[[], bool]) -> None:
-    """Waits for as long as someone owns the folder, and a bounded time when no one does."""
-    if is_ready():
-        return
-    with Presence(Ledger(job_dir).path(_OWNER), "waiting", watched="run") as presence:
-        heard = time.monotonic()
-        while not is_ready():
-            if any(owner.status == "alive" for owner in presence.members("run")):
-                heard = time.monotonic()
-            if time.monotonic() - heard > presence.timing.wait:
-                raise MissingRoleError(
-                    f"Waited {presence.timing.wait:g} s for the chief to prepare the data in "
-                    f"{job_dir}."
-                )
-            time.sleep(2 * presence.timing.poll)
+    def _withdraw_evaluation(self, manifest: Manifest) -> None:
+        self.written.remove_named([RESULT, REPORT, FULL_RESULT])
+        unfinished = manifest.settings | {provenance.REDRAWING: True}
+        marked = manifest.model_copy(update={"settings": unfinished})
+        self.written.write(provenance.MANIFEST, json.dumps(marked.model_dump()).encode())
+        self.written.remove("prepared/eval/.*")

@@ -7,27 +7,31 @@ import contextlib
 import os
 import re
 from collections.abc import Iterator
-from typing import Any
 
-import pydantic
 import yaml
 
 from estrata import storage
 from estrata.coordination.ledger import Ledger
+from estrata.engines.processes import LOG_OPENING
 from trainer.data.manifest import Prepared
 from trainer.data.stored import record_type
 from trainer.errors import JobError
-from trainer.runs.written import head_of, is_plain_file
+from trainer.runs.partitions import SEARCH_INDEX, folder_of, read_index, read_outcome
+from trainer.runs.results import (
+    FULL_RESULT,
+    REPORT,
+    RESULT,
+    SETTINGS,
+    is_full_result,
+    is_result,
+    stored_json,
+)
+from trainer.runs.written import head_of
 
-SETTINGS = "settings.yaml"
-RESULT = "result.json"
-REPORT = "report.html"
-FULL_RESULT = "result-full.json"
-SEARCH_INDEX = "search.json"
-LOG_OPENING = b"estrata: the output of "
 CHECKPOINT_FILE = r"model\.ckpt-(\d+)\.(index|meta|data-\d{5}-of-\d{5})"
 MODEL_FILES = (
     "saved_model.pb",
+    "fingerprint.pb",
     "variables/variables.index",
     "variables/variables.data-00000-of-00001",
     "assets.extra/estrata.json",
@@ -38,62 +42,9 @@ _ROLE_OUTPUT = rb"tensorflow[:/]|/trainer/task\.py|^estrata error: "
 _LOOKED_AT_BYTES = 1 << 16
 
 
-class _Estimate(pydantic.BaseModel):
-    value: float
-    low: float
-    high: float
-
-
-class _Scores(pydantic.BaseModel):
-    metrics: dict[str, _Estimate] = pydantic.Field(min_length=1)
-
-
-class _Baseline(pydantic.BaseModel):
-    predicts: str
-    metrics: dict[str, _Estimate]
-
-
-class _FullResult(_Scores):
-    format: int
-    export_dir: str
-    rows: dict[str, int]
-    baseline: _Baseline
-    slices: dict[str, Any]
-
-
-class _Rows(pydantic.BaseModel):
-    train: int
-    eval: int
-    sample: int
-
-
-class _Result(_FullResult):
-    task: str
-    labels: list[str]
-    global_step: int
-    drift: Any
-
-
-def _fits(model: type[pydantic.BaseModel], stored: Any) -> bool:
-    try:
-        model.model_validate(stored)
-    except pydantic.ValidationError:
-        return False
-    return True
-
-
-def is_result(stored: Any) -> bool:
-    return _fits(_Result, stored) and _fits(_Rows, stored["rows"])
-
-
 def _head(folder: str, name: str) -> bytes:
     path = os.path.join(folder, name)
-    return head_of(path, _LOOKED_AT_BYTES) if is_plain_file(path) else b""
-
-
-def stored_json(folder: str, name: str) -> Any:
-    path = os.path.join(folder, name)
-    return storage.read_json(path) if is_plain_file(path) else None
+    return head_of(path, _LOOKED_AT_BYTES) if storage.is_plain_file(path) else b""
 
 
 def named(folder: str, inside: str, pattern: str) -> list[str]:
@@ -143,7 +94,7 @@ def _prepared(folder: str) -> Iterator[str]:
     sizes = [min(manifest.shard_rows, rows - at) for at in range(0, rows, manifest.shard_rows)]
     for index, size in enumerate([manifest.rows.validation, *sizes], -1):
         path = prepared.shard(index)
-        if is_plain_file(path) and storage.stat(path).size == size * width:
+        if storage.is_plain_file(path) and storage.stat(path).size == size * width:
             yield f"prepared/train/{os.path.basename(path)}"
 
 
@@ -165,15 +116,13 @@ def _checkpoints(folder: str) -> Iterator[str]:
 
 
 def _exports(folder: str) -> Iterator[str]:
-    ledger, exports = Ledger(folder), set()
+    ledger = Ledger(folder)
     for name in named(ledger.path(), "exports/final", r"\d+\.json"):
         versions = stored_json(ledger.path(), name)
         if isinstance(versions, dict) and "export/final" in versions:
-            exports.add(f"export/final/{versions['export/final']}")
-    for export in exports:
-        yield from (f"{export}/{name}" for name in MODEL_FILES)
-        yield from named(folder, f"{export}/variables", r"variables\.data-\d{5}-of-\d{5}")
-        yield f"{export}/fingerprint.pb"
+            export = f"export/final/{versions['export/final']}"
+            yield from (f"{export}/{file}" for file in MODEL_FILES)
+            yield from named(folder, f"{export}/variables", r"variables\.data-\d{5}-of-\d{5}")
 
 
 def _inputs(folder: str) -> Iterator[str]:
@@ -194,21 +143,21 @@ def _of_run(folder: str) -> Iterator[str]:
     if storage.exists(Ledger(folder).path("ending.json")):
         if is_result(stored_json(folder, RESULT)):
             yield RESULT
-        if _fits(_FullResult, stored_json(folder, FULL_RESULT)):
+        if is_full_result(stored_json(folder, FULL_RESULT)):
             yield FULL_RESULT
         if is_report(folder):
             yield REPORT
     for name in named(folder, "logs", r"(chief|evaluator|(worker|ps)-\d+)\.log"):
         head = _head(folder, name)
-        is_empty = is_plain_file(path := os.path.join(folder, name)) and not storage.stat(path).size
+        is_empty = (
+            storage.is_plain_file(path := os.path.join(folder, name))
+            and not storage.stat(path).size
+        )
         if is_empty or head.startswith(LOG_OPENING) or re.search(_ROLE_OUTPUT, head):
             yield name
 
 
 def _of_search(folder: str) -> Iterator[str]:
-    from trainer.prediction.routing import read_index, read_outcome
-    from trainer.search.staging import folder_of
-
     try:
         index = read_index(folder)
     except JobError:
@@ -220,7 +169,7 @@ def _of_search(folder: str) -> Iterator[str]:
         partition = folder_of("", key)
         rows = named(folder, f"{partition}/rows", r"\d{5}\.parquet")
         yield from (name for name in rows if _is_parquet(folder, name))
-        yield from (f"{partition}/model/{name}" for name in (*MODEL_FILES, "fingerprint.pb"))
+        yield from (f"{partition}/model/{name}" for name in MODEL_FILES)
         if read_outcome(os.path.join(folder, partition)):
             yield f"{partition}/{RESULT}"
     if b'"output","status"' in _head(folder, "results.csv").partition(b"\n")[0]:
@@ -233,4 +182,4 @@ def _of_search(folder: str) -> Iterator[str]:
 
 def recognised(folder: str, command: str) -> set[str]:
     names = _of_search(folder) if command == "search" else _of_run(folder)
-    return {name for name in names if is_plain_file(os.path.join(folder, name))}
+    return {name for name in names if storage.is_plain_file(os.path.join(folder, name))}

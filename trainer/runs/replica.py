@@ -9,6 +9,7 @@ from typing import Any
 from estrata import storage
 from trainer.errors import JobError
 from trainer.job import Job
+from trainer.runs.recognition import named
 
 _MIRROR_SECS = 30
 
@@ -30,11 +31,9 @@ def _copy_events(folder: str, copied: dict[str, int]) -> None:
     if not (target := os.environ.get("AIP_TENSORBOARD_LOG_DIR")):
         return
     for source, run in ((folder, "train"), (os.path.join(folder, "eval"), "eval")):
-        for name in storage.list_folder(source):
+        for name in named(source, "", r"events\.out\..*"):
             path = os.path.join(source, name)
-            if name.startswith("events.out.") and copied.get(path) != (
-                size := storage.stat(path).size
-            ):
+            if (size := storage.stat(path).size) != copied.get(path):
                 storage.copy(path, os.path.join(target, run, name))
                 copied[path] = size
 
@@ -73,10 +72,8 @@ def require_room_for_model() -> None:
 def hand_over(job: Job, folder: str, result: Mapping[str, Any]) -> None:
     """The chief does this before it exits, since Vertex AI then ends the job."""
     if model_dir := os.environ.get("AIP_MODEL_DIR"):
-        export = os.path.join(folder, result["export_dir"])
         storage.remove(os.path.join(model_dir, "saved_model.pb"))
-        for name in sorted(storage.files_under(export), key=lambda name: name == "saved_model.pb"):
-            storage.copy(os.path.join(export, name), os.path.join(model_dir, name))
+        storage.copy_model(os.path.join(folder, result["export_dir"]), model_dir)
     if trial():
         import hypertune
 

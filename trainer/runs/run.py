@@ -1,23 +1,26 @@
-"""`estrata run`: prepares a job, runs its roles, and shows how it is going."""
+"""A run's steps, whether one command launches its roles or each is a replica."""
 
 import contextlib
 import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from estrata import storage
+from estrata.coordination.ledger import Ledger
 from estrata.engines import Engine
 from estrata.engines.layout import Layout
 from estrata.engines.supervisor import RoleFailedError
 from estrata.errors import EstrataError
-from trainer.commands import terminal
-from trainer.errors import disk_full
-from trainer.job import Job
-from trainer.runs.folder import JobFolder, require_result
+from trainer.data.manifest import Manifest
+from trainer.errors import JobError, disk_full
+from trainer.runs.folder import JobFolder
+from trainer.runs.recognition import is_report
+from trainer.runs.results import REPORT, RESULT, require_result
 from trainer.runs.tracking import Tracker
+from trainer.wording import short_path
 
 # Unlike `-m`, this keeps a package called `trainer` in the working folder from hiding ours.
 _TASK = [
@@ -25,93 +28,101 @@ _TASK = [
     "-c",
     "import sys; sys.path.append(sys.path.pop(0)); from trainer.task import main; sys.exit(main())",
 ]
+Tick = Callable[[], None]
 
 
-def prepare_job(
-    job: Job, job_dir: str, beam_arguments: Sequence[str] = (), restart: bool = False
-) -> None:
-    folder = JobFolder(job, job_dir)
+def _describe(manifest: Manifest) -> str:
+    schema, rows = manifest.table, manifest.rows
+    text = f"{schema.head}, from {len(schema.features)} columns\n{rows.train:,} training rows, "
+    text += f"{rows.eval:,} evaluation rows ({rows.sample:,} in the sample)"
+    if rows.unlabelled:
+        text += f"; {rows.unlabelled:,} rows have no label and are left out"
+    return text
+
+
+def prepare_job(folder: JobFolder, restart: bool) -> None:
     if folder.is_ready() and not restart:
-        terminal.say("Already prepared.")
+        folder.say("Already prepared.")
     else:
         with folder.owned():
-            folder.reconcile(restart, terminal.say, beam_arguments)
-            folder.prepare(beam_arguments, terminal.say)
-    terminal.show_data(folder.prepared.require_manifest())
+            folder.reconcile(restart)
+            folder.prepare()
+    folder.say(_describe(folder.prepared.require_manifest()))
 
 
-def run_job(
-    job: Job,
-    job_dir: str,
-    layout: Layout = Layout(),
+def write_result(job_dir: str, result: dict[str, Any], report: bytes) -> None:
+    # Training may take hours, in which anyone may have put a file here.
+    for name in [RESULT] if is_report(job_dir) else [RESULT, REPORT]:
+        if storage.exists(path := os.path.join(job_dir, name)):
+            raise JobError(f"{path} is not estrata's. Move it away and run the command again.")
+    storage.write_bytes(os.path.join(job_dir, REPORT), report)
+    storage.write_json(os.path.join(job_dir, RESULT), result)
+
+
+def complete(
+    folder: JobFolder,
+    train: Callable[[Tick], None],
     restart: bool = False,
-    engine: Engine = Engine(),
+    logged_roles: Iterable[object] = (),
+    if_complete: Callable[[], None] = lambda: None,
 ) -> dict[str, Any]:
-    """Runs a job to its end, or resumes it, and returns what `result.json` holds."""
-    folder = JobFolder(job, job_dir)
-    engine.check()
-    tracker = Tracker(job, folder.path) if job.tracking else None
-    if not restart and (result := folder.result()):
-        terminal.say("This run is already complete.")
-        if tracker:
-            tracker.finish(result)
-        return result
-    command = [*_TASK, "--job", folder.settings_path, "--job-dir", folder.path, "--launched"]
-    logs = (
-        tempfile.mkdtemp(prefix="estrata-")
-        if storage.is_remote(folder.path)
-        else os.path.join(folder.path, "logs")
-    )
-    with folder.owned(), terminal.TrainingProgress(folder.ledger) as progress:
-        folder.require_room_to_train(layout.roles)
-        folder.reconcile(restart, terminal.say)
-        if folder.result():  # What changed needs no role, so the run is complete again.
-            return run_job(job, job_dir, layout, engine=engine)
-        folder.open_logs(layout.roles)
+    """Does whatever a run still lacks, and returns what `result.json` holds.
 
-        def prepare() -> None:
-            terminal.show_data(folder.prepare(on_stage=terminal.say))
-            terminal.say(
-                f"Training with {', '.join(map(str, layout.roles))}; logs are in "
-                f"{terminal.short_path(logs)}"
-            )
-
-        def tick() -> None:
-            progress.refresh()
-            if tracker:
-                tracker.follow()
-
-        try:
-            # Local roles import TensorFlow while the data is prepared.
-            with tracker.running() if tracker else contextlib.nullcontext():
-                engine.launch(
-                    command, layout, logs, on_start=prepare, on_tick=tick, on_event=terminal.say
-                )
-        except RoleFailedError as failure:
-            # On a full disk, TensorFlow can fail in ways that do not name the cause.
-            is_full = (
-                not storage.is_remote(folder.path) and shutil.disk_usage(folder.path).free < 1 << 16
-            )
-            if is_full:
-                raise disk_full(folder.path) from None
-            if failure.explanation:
-                raise EstrataError(failure.explanation) from None
-            raise
-    result = require_result(folder.path)
+    `train` prepares the data and trains. It may call its argument to keep MLflow up to date.
+    """
+    tracker = Tracker(folder.job, folder.path) if folder.job.tracking else None
+    result = None if restart else folder.result()
+    if not result:
+        with folder.owned():
+            folder.require_room_to_train(logged_roles)
+            folder.reconcile(restart)
+            if not (result := folder.result()):  # What changed may need no training.
+                with tracker.running() if tracker else contextlib.nullcontext():
+                    train(tracker.follow if tracker else lambda: None)
+    if result:
+        if_complete()
+    else:
+        result = require_result(folder.path)
     if tracker:
         tracker.finish(result)
     return result
 
 
-def launch_script(
-    command: Sequence[str], layout: Layout, log_dir: str | None, max_restarts: int, engine: Engine
-) -> None:
+def run_job(
+    folder: JobFolder,
+    layout: Layout,
+    engine: Engine,
+    restart: bool,
+    watching: Callable[[Ledger], contextlib.AbstractContextManager[Tick]],
+) -> dict[str, Any]:
+    """Launches a job's roles. `watching` gives what to call, often, while they run."""
     engine.check()
-    logs = storage.absolute(log_dir or tempfile.mkdtemp(prefix="estrata-"))
-    terminal.say(
-        f"Starting {', '.join(map(str, layout.roles))}; logs are in {terminal.short_path(logs)}"
+    say, is_remote = folder.say, storage.is_remote(folder.path)
+    command = [*_TASK, "--job", folder.settings_path, "--job-dir", folder.path, "--launched"]
+
+    def launch(follow: Tick) -> None:
+        logs = tempfile.mkdtemp(prefix="estrata-") if is_remote else f"{folder.path}/logs"
+
+        def prepare() -> None:  # Local roles import TensorFlow meanwhile.
+            say(_describe(folder.prepare()))
+            roles = ", ".join(map(str, layout.roles))
+            say(f"Training with {roles}; logs are in {short_path(logs)}")
+
+        def tick() -> None:
+            refresh()
+            follow()
+
+        try:
+            with watching(folder.ledger) as refresh:
+                engine.launch(command, layout, logs, on_start=prepare, on_tick=tick, on_event=say)
+        except RoleFailedError as failure:
+            # On a full disk, TensorFlow can fail in ways that do not name the cause.
+            if not is_remote and shutil.disk_usage(folder.path).free < 1 << 16:
+                raise disk_full(folder.path) from None
+            if failure.explanation:
+                raise EstrataError(failure.explanation) from None
+            raise
+
+    return complete(
+        folder, launch, restart, layout.roles, lambda: say("This run is already complete.")
     )
-    engine.launch(
-        command, layout, logs, max_restarts, on_event=terminal.say, on_chief_output=terminal.say
-    )
-    terminal.say("Every role has finished.")

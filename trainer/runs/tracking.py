@@ -6,7 +6,7 @@ import logging
 import os
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from estrata import storage
@@ -14,9 +14,9 @@ from estrata.coordination.ledger import Ledger
 from estrata.errors import EstrataError
 from estrata.process.extras import require
 from trainer.job import Job
-from trainer.runs.folder import MLFLOW_RUN
-from trainer.runs.recognition import REPORT, RESULT
+from trainer.runs.results import REPORT, RESULT
 
+MLFLOW_RUN = "mlflow.json"
 _log = logging.getLogger(__name__)
 _FOLLOW_SECS = 5
 
@@ -76,28 +76,24 @@ class Tracker:
         history = functools.partial(self._client.get_metric_history, self._run.info.run_id)
         return {(key, metric.step) for key in self._run.data.metrics for metric in history(key)}
 
-    def _log_metrics(self, points: Mapping[tuple[str, int], float]) -> None:
-        now = int(time.time() * 1000)
-        fresh = points.keys() - self._logged
-        metrics = [
-            self._mlflow.entities.Metric(key, float(points[key, step]), now, step)
-            for key, step in sorted(fresh)
+    def _log_metrics(self, points: Iterable[tuple[str, int, float]]) -> None:
+        """Each point is a name, a step and a value."""
+        now, metric = int(time.time() * 1000), self._mlflow.entities.Metric
+        fresh = [
+            metric(name, float(value), now, step)
+            for name, step, value in sorted(points)
+            if (name, step) not in self._logged
         ]
-        if metrics:
-            self._client.log_batch(self._run.info.run_id, metrics)
-        self._logged.update(fresh)
+        if fresh:
+            self._client.log_batch(self._run.info.run_id, fresh)
+        self._logged.update((point.key, point.step) for point in fresh)
 
     def _log_evaluations(self) -> None:
         for step in self._ledger.evaluated_steps():
             if ("eval_loss", step) not in self._logged:
                 metrics = self._ledger.evaluation(step) or {}
-                self._log_metrics(
-                    {
-                        (f"eval_{name}", step): v
-                        for name, v in metrics.items()
-                        if name != "global_step"
-                    }
-                )
+                names = metrics.keys() - {"global_step"}
+                self._log_metrics((f"eval_{name}", step, metrics[name]) for name in names)
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -132,23 +128,16 @@ class Tracker:
             settings = self._job.model_dump(
                 mode="json", exclude={"tracking", "cloud", "search"}, exclude_none=True
             )
-            fresh = [(k, v) for k, v in _flattened(settings) if k not in self._run.data.params]
-            self._client.log_batch(
-                run_id, params=[self._mlflow.entities.Param(*pair) for pair in fresh]
-            )
+            param = self._mlflow.entities.Param
+            fresh = [param(k, v) for k, v in _flattened(settings) if k not in self._run.data.params]
+            self._client.log_batch(run_id, params=fresh)
             self._log_evaluations()
-            self._log_metrics(
-                {
-                    ("train_loss", step): loss
-                    for step, loss in training_losses(self._job_dir).items()
-                }
-            )
+            losses = training_losses(self._job_dir)
+            self._log_metrics(("train_loss", step, loss) for step, loss in losses.items())
             for name, estimate in result["metrics"].items():
                 self._log_metrics(
-                    {
-                        (f"{name}_{part}".removesuffix("_value"), result["global_step"]): v
-                        for part, v in estimate.items()
-                    }
+                    (f"{name}_{part}".removesuffix("_value"), result["global_step"], value)
+                    for part, value in estimate.items()
                 )
             with tempfile.TemporaryDirectory() as folder:
                 for name in (REPORT, RESULT):
@@ -165,17 +154,14 @@ class Tracker:
         earlier = self._client.search_logged_models(
             [info.experiment_id], f"source_run_id = '{info.run_id}'"
         )
-        model = (
-            earlier[0]
-            if earlier
-            else self._client.create_logged_model(info.experiment_id, "model", info.run_id)
-        )
+        if earlier:
+            model = earlier[0]
+        else:
+            model = self._client.create_logged_model(info.experiment_id, "model", info.run_id)
         with tempfile.TemporaryDirectory() as folder:
-            self._client.log_model_artifacts(
-                model.model_id, pyfunc.save(export_dir, folder, info.run_id, model.model_id)
-            )
+            saved = pyfunc.save(export_dir, folder, info.run_id, model.model_id)
+            self._client.log_model_artifacts(model.model_id, saved)
         self._client.finalize_logged_model(model.model_id, "READY")
         if not earlier:
-            self._client.log_outputs(
-                info.run_id, [self._mlflow.entities.LoggedModelOutput(model.model_id, 0)]
-            )
+            output = self._mlflow.entities.LoggedModelOutput(model.model_id, 0)
+            self._client.log_outputs(info.run_id, [output])

@@ -45,10 +45,6 @@ def head_of(path: str, size: int) -> bytes:
         return file.read(size)
 
 
-def is_plain_file(path: str) -> bool:
-    return storage.exists(path) and not storage.is_folder(path) and not os.path.islink(path)
-
-
 def _stamp(path: str) -> Stamp:
     stat, checksum = storage.stat(path), None
     if not storage.is_remote(path) or stat.size <= _LARGEST_DOWNLOAD:
@@ -126,7 +122,9 @@ class Written:
 
     def owns(self, name: str) -> bool:
         stamps, path = self._record.files.get(name, []), self.path(name)
-        return bool(stamps) and is_plain_file(path) and any(_matches(s, path) for s in stamps)
+        return (
+            bool(stamps) and storage.is_plain_file(path) and any(_matches(s, path) for s in stamps)
+        )
 
     def once_owned(self, name: str) -> bool:
         return name in self._record.files

@@ -1,30 +1,33 @@
 """`estrata search`: stages the partitions, and has Dask work through those that are missing."""
 
+import collections
 import contextlib
 import json
 import logging
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import distributed
+import pandas as pd
 
 from estrata import storage
 from estrata.errors import EstrataError
-from trainer.commands import terminal
 from trainer.data.files.finding import find_files
 from trainer.data.preparation import provenance
 from trainer.data.schema import Schema
 from trainer.errors import JobError
 from trainer.job import Job
-from trainer.prediction.routing import outcome_of, read_index
-from trainer.runs.folder import owning
 from trainer.runs.honoured import idle_in_search, refuse_idle
-from trainer.runs.recognition import MODEL_FILES, REPORT, RESULT, SEARCH_INDEX
+from trainer.runs.ownership import owning
+from trainer.runs.partitions import SEARCH_INDEX, Index, folder_of, outcome_of, read_index
+from trainer.runs.recognition import MODEL_FILES
+from trainer.runs.results import REPORT, RESULT
 from trainer.runs.written import Written
 from trainer.search import results, staging
 
+Say = Callable[[str], None]
 _WORKER_SECS = 300
 _LINE_SECS = 5
 _WORKER_ENVIRONMENT = {
@@ -103,7 +106,7 @@ def _completions(client: Any, futures: list[Any]) -> Iterator[Any]:
             yield from done
 
 
-def _search(job: Job, schema: Schema, folders: list[str], scheduler: str | None) -> None:
+def _search(job: Job, schema: Schema, folders: list[str], scheduler: str | None, say: Say) -> None:
     with _client(scheduler, len(folders)) as client:
         futures = {
             client.submit(_work, job, schema, folder, pure=False): folder for folder in folders
@@ -117,10 +120,10 @@ def _search(job: Job, schema: Schema, folders: list[str], scheduler: str | None)
                     _record_failure(futures[future], error)
             if time.monotonic() >= next_line or count == len(folders):
                 next_line = time.monotonic() + _LINE_SECS
-                terminal.say(f"{count:,} of {len(folders):,} partitions")
+                say(f"{count:,} of {len(folders):,} partitions")
 
 
-def _staged(job: Job, written: Written, paths: list[str]) -> staging.Index:
+def _staged(job: Job, written: Written, paths: list[str], say: Say) -> Index:
     job_dir = written.folder
     if index := read_index(job_dir):
         changes = [
@@ -133,7 +136,7 @@ def _staged(job: Job, written: Written, paths: list[str]) -> staging.Index:
                 f"{'; '.join(changes[:5])}. Choose another --job-dir."
             )
         return index
-    terminal.say(f"Reading {paths[0]}")
+    say(f"Reading {paths[0]}")
     with written.drafts() as drafts:
         index = staging.stage(job, drafts, paths)
         written.remove("partitions/.*")
@@ -146,27 +149,38 @@ def _make_room(written: Written, folders: list[str]) -> None:
     names = [
         os.path.join("partitions", os.path.basename(folder), name)
         for folder in folders
-        for name in (RESULT, "model/fingerprint.pb", *(f"model/{file}" for file in MODEL_FILES))
+        for name in (RESULT, *(f"model/{file}" for file in MODEL_FILES))
     ]
     written.require_free(names)
     written.remove_named(names)
 
 
-def run_search(job: Job, job_dir: str, scheduler: str | None = None) -> None:
+def run_search(job: Job, job_dir: str, scheduler: str | None, say: Say) -> pd.DataFrame:
+    """Returns each metric's median over the partitions, with a row for each label."""
     refuse_idle(job, idle_in_search(job))
-    job_dir = storage.absolute(job_dir)
     paths = find_files(job.data.train)
     with owning(job_dir, "search") as written:
         written.require_free(["results.csv", "results.nc", REPORT], ["partitions"])
-        index = _staged(job, written, paths)
-        folders = [staging.folder_of(job_dir, key) for key in index.keys]
+        index = _staged(job, written, paths, say)
+        folders = [folder_of(job_dir, key) for key in index.keys]
         missing = [folder for folder in folders if not _is_settled(folder)]
         _make_room(written, missing)
-        terminal.say(
+        say(
             f"{len(folders):,} partitions, {len(missing):,} to search, with {job.search.trials} "
             "trials each"
         )
         if missing:
-            _search(job, index.table, missing, scheduler)
+            _search(job, index.table, missing, scheduler, say)
+        outcomes = list(map(outcome_of, folders))
+        counts = dict(collections.Counter(outcome["status"] for outcome in outcomes).most_common())
         with written.drafts() as drafts:
-            results.write_results(written, drafts, index, list(map(outcome_of, folders)))
+            medians = results.write_results(drafts, index, outcomes, counts)
+            written.publish(drafts)
+    say(", ".join(f"{count:,} {status}" for status, count in counts.items()))
+    causes = [outcome["error"] for outcome in outcomes if "error" in outcome]
+    if "done" not in counts:
+        cause = causes[0] if causes else "None has a labelled row."
+        raise EstrataError(f"No partition has a model. {cause}")
+    if causes:
+        say(f"The first failure: {causes[0]}")
+    return medians

@@ -1,91 +1,26 @@
 """Reads the data once and writes each partition apart, so that a worker reads only its own."""
 
 import collections
-import hashlib
 import itertools
-import json
 import os
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from estrata import storage
-from serving.columns import spelled
-from trainer.basics import Section
 from trainer.data.files import reader
-from trainer.data.manifest import FORMAT, Source, write_parquet
+from trainer.data.manifest import write_parquet
 from trainer.data.preparation import provenance
 from trainer.data.preparation.inference import infer_schema, read_labelled, read_options
 from trainer.data.schema import Schema
 from trainer.errors import DataError, JobError
 from trainer.job import Job
-from trainer.kinds import AnyColumn, Column
+from trainer.runs.partitions import Index, Key, folder_of, grouped, key_rows
 from trainer.tasks.task import Seen
 
-Key = tuple[str | None, ...]
 _BUFFER_BYTES = 256 << 20
-
-
-class Index(Section):
-    """What `search.json` holds."""
-
-    format: int = FORMAT
-    settings: dict[str, Any]
-    sources: dict[str, tuple[Source, ...]]
-    table: Schema
-    partition_columns: tuple[AnyColumn, ...]
-    keys: tuple[Key, ...]
-    coordinate_names: tuple[str, ...]
-    coordinates: tuple[tuple[float | None, ...], ...]
-
-    @property
-    def key_rows(self) -> pa.RecordBatch:
-        return _key_rows(self.keys, self.partition_columns)
-
-
-def _key_rows(keys: Sequence[Key], columns: Sequence[Column]) -> pa.RecordBatch:
-    texts = [pa.array(values, pa.string()) for values in zip(*keys, strict=True)]
-    return pa.record_batch(
-        {c.name: text.cast(c.arrow_type) for c, text in zip(columns, texts, strict=True)}
-    )
-
-
-def folder_of(job_dir: str, key: Key) -> str:
-    """Only letters and digits of a value reach the path; the digest keeps values apart."""
-    readable = re.sub(r"[^A-Za-z0-9]+", "_", "_".join(value or "" for value in key))[:40]
-    digest = hashlib.sha256(json.dumps(key).encode()).hexdigest()[:12]
-    return os.path.join(job_dir, "partitions", f"{readable.strip('_') or 'all'}-{digest}")
-
-
-def _spelled(values: pa.Array) -> pa.Array:
-    """A grid's float32 latitude is spelled 52.1, as a table would have it, not 52.099998..."""
-    if not pa.types.is_floating(values.type):
-        return spelled(values)
-    narrow = values.cast(pa.float32(), safe=False)
-    return pc.if_else(pc.equal(narrow.cast(values.type), values), spelled(narrow), spelled(values))
-
-
-def grouped(rows: pa.RecordBatch, columns: Sequence[Column]) -> Iterator[tuple[Key, np.ndarray]]:
-    """Yields each partition's key, and the places of its rows."""
-    if not columns:
-        yield (), np.arange(rows.num_rows)
-        return
-    keys = {f"k{i}": _spelled(rows.column(column.name)) for i, column in enumerate(columns)}
-    groups = (
-        pa.table(keys | {"place": np.arange(rows.num_rows)})
-        .group_by(list(keys), use_threads=False)
-        .aggregate([("place", "list")])
-    )
-    for key, places in zip(
-        zip(*(groups[name].to_pylist() for name in keys), strict=True),
-        groups["place_list"],
-        strict=True,
-    ):
-        yield key, places.values.to_numpy()
 
 
 def settings_of(job: Job) -> dict[str, Any]:
@@ -174,7 +109,7 @@ def stage(job: Job, job_dir: str, paths: Sequence[str]) -> Index:
     )
     columns, keys = schema.named(job.search.partition), list(places)
     if columns:
-        order = pc.sort_indices(_key_rows(keys, columns), [(c.name, "ascending") for c in columns])
+        order = pc.sort_indices(key_rows(keys, columns), [(c.name, "ascending") for c in columns])
         keys = [keys[place] for place in order.to_pylist()]
     return Index(
         settings=settings_of(job),

@@ -25,7 +25,7 @@ from trainer.data.schema import Schema
 from trainer.errors import DataError
 from trainer.job import ReadOptions, validate
 from trainer.kinds import KINDS
-from trainer.prediction.predict import read_all
+from trainer.prediction.tables import read_all
 
 ROWS = [{"city": ["New York", "Oslo"][i % 2], "x": i + 0.5, "y": i / 4} for i in range(30)]
 FRAME = pd.DataFrame(ROWS)

@@ -15,7 +15,7 @@ from trainer.data.preparation import arrange
 from trainer.data.sampling.randomness import shuffled_positions
 from trainer.data.stored import record_type
 from trainer.errors import DataError, JobError
-from trainer.runs.folder import owning
+from trainer.runs.ownership import owning
 
 
 def numbered(rows):

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import tempfile
 from html.parser import HTMLParser
 
 import numpy as np
@@ -30,7 +31,8 @@ def sample_of(job_dir, final=False):
 
 
 def full_pass(job_dir, slices=(), beam=()):
-    return evaluate_fully(str(job_dir), result_of(job_dir)["export_dir"], slices, beam)
+    with tempfile.TemporaryDirectory() as scratch:
+        return evaluate_fully(str(job_dir), result_of(job_dir)["export_dir"], slices, beam, scratch)
 
 
 def values(metrics):

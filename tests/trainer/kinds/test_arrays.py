@@ -16,7 +16,7 @@ from trainer.errors import DataError
 from trainer.frames import _stage
 from trainer.kinds import array
 from trainer.model.sequences import ArrayEncoder
-from trainer.runs.folder import owning
+from trainer.runs.ownership import owning
 
 VALUES = np.random.default_rng(0).normal(size=(900, 6, 3)).astype(np.float32)
 LABELS = (VALUES[:, -1, 0] - VALUES[:, -3, 1]).astype(float)

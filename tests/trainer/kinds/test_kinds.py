@@ -1,7 +1,6 @@
 """What holds for every kind of column, and what it takes to add a kind or a metric."""
 
 import datetime
-import json
 import re
 
 import numpy as np
@@ -20,7 +19,7 @@ from trainer.data import stored
 from trainer.data.manifest import Prepared
 from trainer.data.schema import Schema
 from trainer.evaluation.metrics import METRICS, OfMoments
-from trainer.evaluation.result import write_result
+from trainer.evaluation.result import result_and_report
 from trainer.job import load_job
 from trainer.kinds import KINDS, Category, Number, describe
 from trainer.kinds.column import LISTS
@@ -111,8 +110,7 @@ def test_a_new_kind_and_a_new_metric_each_take_one_place(tmp_path, monkeypatch):
     frame = pd.DataFrame({"rating": ["*" * count for count in counts], "y": counts**2 / 2})
     job = write_job(tmp_path, frame, "y", train={"max_steps": 200})
     metrics, (export,) = train(job, tmp_path / "run")
-    write_result(load_job(str(job)), str(tmp_path / "run"), export.decode(), 200)
-    result = json.loads((tmp_path / "run/result.json").read_text())
+    result, _ = result_and_report(load_job(str(job)), str(tmp_path / "run"), export.decode(), 200)
     manifest = Prepared(str(tmp_path / "run")).require_manifest()
     assert (manifest.table.features[0].kind, len(manifest.statistics.quantities)) == ("stars", 2)
     assert result["metrics"]["r2"]["value"] > 0.99

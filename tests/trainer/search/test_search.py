@@ -13,8 +13,9 @@ from sklearn.linear_model import LinearRegression
 
 from tests.support import ESTRATA, ROOT, estrata, shared, snapshot, wait_for, write_job
 from trainer.job import load_job
+from trainer.runs.partitions import folder_of
 from trainer.search import ensemble
-from trainer.search.staging import folder_of, stage
+from trainer.search.staging import stage
 
 pytestmark = pytest.mark.slow
 distributed = pytest.importorskip("distributed")

@@ -1,13 +1,11 @@
 """Turns a job's files into training shards, evaluation rows and a weighted sample."""
 
-import json
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 
 import pyarrow.compute as pc
 
-from estrata import storage
 from trainer.data.manifest import STRATUM, Manifest, Prepared, RowCounts, Stratum, read_parquet
 from trainer.data.preparation import provenance
 from trainer.data.preparation.arrange import Arrangement
@@ -17,8 +15,6 @@ from trainer.data.sampling.strata import Design
 from trainer.data.schema import Schema
 from trainer.errors import DataError, JobError
 from trainer.job import Job
-from trainer.runs.recognition import FULL_RESULT, REPORT, RESULT
-from trainer.runs.written import Written
 from trainer.tasks.task import Seen
 
 _FEWEST_ROWS = 5
@@ -62,50 +58,6 @@ def _name(paths: Sequence[str]) -> str:
     return paths[0] + (f" (and {len(paths) - 1} more)" if len(paths) > 1 else "")
 
 
-def _publish(written: Written, drafts: str, manifest: Manifest) -> None:
-    """The manifest comes last, so a folder that has one is whole."""
-    prepared = Prepared(drafts)
-    storage.remove(prepared.scratch)
-    names = list(storage.files_under(drafts))
-    storage.write_json(prepared.manifest_path, manifest.model_dump())
-    written.publish(drafts, names)
-    written.publish(drafts, [provenance.MANIFEST])
-
-
-def prepare(
-    job: Job,
-    written: Written,
-    files: Mapping[str, Sequence[str]],
-    beam_arguments: Sequence[str] = (),
-    on_stage: Callable[[str], None] = lambda stage: None,
-) -> Manifest:
-    """Replaces our files in `DIR/prepared`."""
-    written.remove("prepared/.*")
-    with written.drafts() as drafts:
-        manifest = _prepare(job, Prepared(drafts), files, beam_arguments, on_stage)
-        _publish(written, drafts, manifest)
-    return manifest
-
-
-def draw_again(
-    job: Job,
-    written: Written,
-    files: Mapping[str, Sequence[str]],
-    beam_arguments: Sequence[str],
-    on_stage: Callable[[str], None],
-) -> None:
-    """Replaces the evaluation rows and the sample. All that the model learns from stays."""
-    earlier = Prepared(written.folder).require_manifest()
-    with written.drafts() as drafts:
-        manifest = _prepare(job, Prepared(drafts), files, beam_arguments, on_stage, earlier)
-        unfinished = earlier.settings | {provenance.REDRAWING: True}
-        written.remove_named([RESULT, REPORT, FULL_RESULT])
-        marked = earlier.model_copy(update={"settings": unfinished})
-        written.write(provenance.MANIFEST, json.dumps(marked.model_dump()).encode())
-        written.remove("prepared/eval/.*")
-        _publish(written, drafts, manifest)
-
-
 def _ingest_again(
     job: Job, earlier: Manifest, paths: Sequence[str], folder: str, beam_arguments: Sequence[str]
 ) -> tuple[Schema, Ingested]:
@@ -113,7 +65,7 @@ def _ingest_again(
     return schema, ingest(schema, paths, job.eval.slices, folder, beam_arguments)
 
 
-def _prepare(
+def prepare(
     job: Job,
     prepared: Prepared,
     files: Mapping[str, Sequence[str]],
@@ -121,6 +73,7 @@ def _prepare(
     on_stage: Callable[[str], None],
     earlier: Manifest | None = None,
 ) -> Manifest:
+    """Writes all but the manifest. After `earlier`, only the evaluation rows and the sample."""
     sources = {role: tuple(map(provenance.describe_file, paths)) for role, paths in files.items()}
     on_stage(f"Reading {_name(files['train'])}")
     folder = os.path.join(prepared.scratch, "train")

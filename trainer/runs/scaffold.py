@@ -9,7 +9,6 @@ from typing import Any
 import pyarrow as pa
 
 from estrata import storage
-from trainer.commands import terminal
 from trainer.data import advice
 from trainer.data.files import reader
 from trainer.data.files.finding import find_files
@@ -18,6 +17,7 @@ from trainer.data.schema import Schema
 from trainer.errors import DataError, JobError
 from trainer.job import Job, validate
 from trainer.runs.outputs import is_job_file, require_replaceable
+from trainer.wording import printable
 
 _LOOKED_AT_ROWS = 50_000
 _YAML_WORDS = ("null", "true", "false", "yes", "no", "on", "off")
@@ -49,9 +49,8 @@ def _yaml_list(values: Sequence[str]) -> str:
 def _first_rows(schema: Schema, paths: Sequence[str]) -> pa.Table:
     batches: list[pa.RecordBatch] = []
     for path in paths:
-        for batch, _ in reader.Table(
-            reader.open_file(path, schema.read_options), schema.columns
-        ).read():
+        file = reader.open_file(path, schema.read_options)
+        for batch, _ in reader.Table(file, schema.columns).read():
             batches.append(batch)
             if sum(map(len, batches)) >= _LOOKED_AT_ROWS:
                 return pa.Table.from_batches(batches)
@@ -64,11 +63,8 @@ def _render(
     job: Job, schema: Schema, key: str | None, warnings: Mapping[str, str], folder: str
 ) -> str:
     def relative(path: str) -> str:
-        return (
-            path
-            if storage.is_remote(path) or os.path.isabs(path)
-            else os.path.relpath(path, folder)
-        )
+        is_fixed = storage.is_remote(path) or os.path.isabs(path)
+        return path if is_fixed else os.path.relpath(path, folder)
 
     data = job.data
     lines = [
@@ -93,7 +89,7 @@ def _render(
             "  # Check these columns, and ignore any that will not be known when you predict:"
         )
         lines += [
-            f"  #   {_yaml(name)}: {' '.join(terminal.printable(why).split())}"
+            f"  #   {_yaml(name)}: {' '.join(printable(why).split())}"
             for name, why in warnings.items()
         ]
     lines.append(f"  # ignore: {_yaml_list([*data.ignore, *warnings])}")
@@ -108,7 +104,8 @@ def _render(
     return "\n".join(lines) + "\n" + _OPTIONS
 
 
-def write_job_file(settings: dict[str, Any], output: str, force: bool) -> None:
+def write_job_file(settings: dict[str, Any], output: str, force: bool) -> list[list[str]]:
+    """Returns each column's name, kind, share of missing values and note."""
     job = validate(settings, "init")
     paths = find_files(job.data.train)
     require_replaceable(output, "a job file", is_job_file, paths)
@@ -126,21 +123,11 @@ def write_job_file(settings: dict[str, Any], output: str, force: bool) -> None:
     warnings |= dict.fromkeys(ids, "looks like an id: every row has its own value")
     notes = warnings | {label.name: f"label ({schema.task})" for label in schema.labels}
     if key:
-        notes[key] = "key" + ": looks like an id" * (key in ids)
+        notes[key] = "key: looks like an id" if key in ids else "key"
         warnings.pop(key, None)
-    storage.write_bytes(
-        output, _render(job, schema, key, warnings, os.path.dirname(output) or ".").encode()
-    )
-    terminal.show_table(
-        ["column", "kind", "missing", "note"],
-        (
-            [
-                c.name,
-                c.kind,
-                f"{rows[c.name].null_count / rows.num_rows:.0%}",
-                notes.get(c.name, ""),
-            ]
-            for c in schema.columns
-        ),
-        numbers_from=4,
-    )
+    text = _render(job, schema, key, warnings, os.path.dirname(output) or ".")
+    storage.write_bytes(output, text.encode())
+    return [
+        [c.name, c.kind, f"{rows[c.name].null_count / rows.num_rows:.0%}", notes.get(c.name, "")]
+        for c in schema.columns
+    ]

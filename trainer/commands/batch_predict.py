@@ -1,0 +1,27 @@
+from typing import Annotated
+
+from typer import Argument, Option
+
+from trainer.commands import options, terminal
+
+
+def batch_predict(
+    model: options.Model,
+    data: Annotated[str, Argument(metavar="DATA", help="A file, glob or folder.")],
+    output: Annotated[
+        str, Option("--output", "-o", metavar="DIR", help="A new folder for the predictions.")
+    ],
+    beam_options: options.BeamOptions = None,
+    file_format: Annotated[str, Option("--format", help="csv or parquet.")] = "csv",
+    columns: options.Columns = None,
+    date_format: options.DateFormat = None,
+    decimal: options.Decimal = None,
+    encoding: options.Encoding = None,
+) -> None:
+    """Predict as a Beam pipeline, for data beyond one machine."""
+    options.quiet_tensorflow()
+    from trainer.prediction.batch import batch_predict
+
+    reading = options.reading(columns, date_format, decimal, encoding)
+    files = batch_predict(model, [data], output, file_format, reading, beam_options or [])
+    terminal.say(f"Wrote {files:,} files to {output}")

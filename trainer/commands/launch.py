@@ -1,0 +1,36 @@
+import tempfile
+from typing import Annotated
+
+from typer import Argument, Option
+
+from estrata import storage
+from trainer.commands import options
+from trainer.commands.terminal import say
+from trainer.wording import short_path
+
+
+def launch(
+    command: Annotated[
+        list[str], Argument(metavar="-- COMMAND", help="Such as: python my_script.py")
+    ],
+    workers: options.Workers = 0,
+    ps: options.Ps = 0,
+    engine: options.EngineName = "local",
+    address: options.Address = None,
+    evaluator: Annotated[bool, Option(help="Without one, the chief evaluates.")] = True,
+    log_dir: Annotated[
+        str | None,
+        Option(metavar="DIR", help="For each role's log; a new temporary folder if absent."),
+    ] = None,
+    max_restarts: Annotated[int, Option(min=0, help="How often a killed role is restarted.")] = 3,
+) -> None:
+    """Run your own script once per role, under TF_CONFIG."""
+    from estrata.engines import Engine
+    from estrata.engines.layout import Layout
+
+    layout, launcher = Layout(workers, ps, evaluator), Engine(engine, address)
+    launcher.check()
+    logs = storage.absolute(log_dir or tempfile.mkdtemp(prefix="estrata-"))
+    say(f"Starting {', '.join(map(str, layout.roles))}; logs are in {short_path(logs)}")
+    launcher.launch(command, layout, logs, max_restarts, on_event=say, on_chief_output=say)
+    say("Every role has finished.")

@@ -1,0 +1,20 @@
+from typing import Annotated
+
+from typer import Argument, Option
+
+from trainer.commands import options, terminal
+
+
+def rollback(
+    base_path: Annotated[
+        str, Argument(metavar="BASE_PATH", help="The folder of numbered versions.")
+    ],
+    version: Annotated[
+        int | None, Option(help="The version to restore; the one before the live one if absent.")
+    ] = None,
+) -> None:
+    """Serve an earlier version again."""
+    options.quiet_tensorflow()
+    from serving.push import roll_back
+
+    terminal.say("Restored version {} as version {}".format(*roll_back(base_path, version)))

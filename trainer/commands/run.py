@@ -1,0 +1,34 @@
+import os
+
+from trainer.commands import options, terminal
+from trainer.wording import short_path
+
+
+def run(
+    job_file: options.JobFile,
+    job_dir: options.JobDir,
+    workers: options.Workers = 0,
+    ps: options.Ps = 0,
+    engine: options.EngineName = "local",
+    address: options.Address = None,
+    overrides: options.Overrides = None,
+    restart: options.Restart = False,
+) -> None:
+    """Prepare, train, evaluate and export. Run it again to resume."""
+    from estrata.engines import Engine
+    from estrata.engines.layout import Layout
+    from trainer.job import load_job
+    from trainer.runs.folder import JobFolder
+    from trainer.runs.run import run_job
+
+    job = load_job(job_file, overrides or [])
+    folder, layout = JobFolder(job, job_dir, terminal.say), Layout(workers, ps)
+    result = run_job(folder, layout, Engine(engine, address), restart, terminal.TrainingProgress)
+    terminal.show_metrics(result)
+    if drifted := ", ".join(result["drift"]):
+        terminal.say(f"These columns differ between training and evaluation rows: {drifted}")
+    export = short_path(os.path.join(job_dir, result["export_dir"]))
+    data = short_path((job.data.eval or job.data.train)[0])
+    terminal.say(f"Model:  {export}")
+    terminal.say(f"Report: {short_path(os.path.join(job_dir, 'report.html'))}")
+    terminal.say(f"Next:   {terminal.command('predict', export, data, '-o', 'predictions.csv')}")

@@ -1,0 +1,100 @@
+"""The rows that go into an export, and the table of predictions that comes out."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import IO, Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+import pyarrow.parquet
+
+from estrata import storage
+from serving.columns import matched
+from trainer.data.files import reader
+from trainer.data.schema import Schema
+from trainer.errors import DataError
+
+# What a spreadsheet would run: these openings, unless the cell is a number or a lone sign.
+_FORMULA = r"^\s*[=+\-@\t\r]"
+_HARMLESS = r"^([+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?|[+-])$"
+
+
+def open_for_prediction(schema: Schema, path: str, options: Mapping[str, Any]) -> reader.Table:
+    file = reader.open_for(schema, path, options)
+    if schema.key and matched([schema.key.name], file.names):
+        return reader.Table(file, [schema.key, *schema.features])
+    return reader.Table(file, schema.features)
+
+
+def read_rows(
+    table: reader.Table, split: reader.Split = reader.Split()
+) -> Iterator[pa.RecordBatch]:
+    # Where a file holds nothing but features, a row of empty cells is a row to predict.
+    only_features = len([name for name in table.file.names if name]) == len(table.columns)
+    for batch, _ in table.read(split, keep_blank_rows=only_features):
+        if batch.num_rows:
+            yield batch
+
+
+def output_columns(
+    schema: Schema, rows: pa.RecordBatch, outputs: Mapping[str, np.ndarray]
+) -> pa.RecordBatch:
+    batch = schema.head.output_columns(outputs)
+    if schema.key and schema.key.name in rows.schema.names:
+        return batch.add_column(0, schema.key.name, rows.column(schema.key.name))
+    return batch
+
+
+def _as_plain_text(text: pa.Array) -> pa.Array:
+    if text.type not in (pa.string(), pa.large_string()):
+        return text
+    text = text.cast(pa.string())
+    risky = pc.and_not(
+        pc.match_substring_regex(text, _FORMULA), pc.match_substring_regex(text, _HARMLESS)
+    )
+    return pc.if_else(risky, pc.binary_join_element_wise("'", text, ""), text)
+
+
+def write_batches(stream: IO[bytes], batches: Iterable[pa.RecordBatch], as_parquet: bool) -> int:
+    count, writer = 0, None
+    with contextlib.ExitStack() as stack:
+        for batch in batches:
+            if not as_parquet:
+                names = _as_plain_text(pa.array(batch.schema.names)).to_pylist()
+                batch = pa.record_batch(list(map(_as_plain_text, batch.columns)), names)
+            if writer is None:
+                kind = pyarrow.parquet.ParquetWriter if as_parquet else pyarrow.csv.CSVWriter
+                writer = stack.enter_context(kind(stream, batch.schema))
+            writer.write_batch(batch)
+            count += batch.num_rows
+    return count
+
+
+def write_output(output: str, batches: Iterable[pa.RecordBatch]) -> int:
+    """Returns the number of rows. A file appears only if every row could be made."""
+    as_parquet = output.lower().endswith(".parquet")
+    if output == "-":
+        return write_batches(sys.stdout.buffer, batches, as_parquet)
+    # Renaming a finished file over a device or a pipe would replace it.
+    is_stream = os.path.exists(output) and not os.path.isfile(output)
+    with open(output, "wb") if is_stream else storage.open_write(output) as stream:
+        return write_batches(stream, batches, as_parquet)
+
+
+def read_all(
+    schema: Schema, paths: Sequence[str], options: Mapping[str, Any]
+) -> Iterator[pa.RecordBatch]:
+    tables = [open_for_prediction(schema, path, options) for path in paths]
+    if len({len(table.columns) for table in tables}) > 1:
+        raise DataError("Some of the files have the key column and some do not.")
+    is_empty = True
+    for table in tables:
+        for rows in read_rows(table):
+            is_empty = False
+            yield rows
+    if is_empty:
+        raise DataError(f"{paths[0]} has no rows.")

@@ -1,0 +1,60 @@
+"""Who may use a job folder: one command at a time, while any other replicas wait."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+
+from estrata import storage
+from estrata.coordination.ledger import Ledger
+from estrata.coordination.presence import Presence
+from estrata.errors import MissingRoleError
+from trainer.errors import JobError
+from trainer.runs.recognition import recognised
+from trainer.runs.written import Written
+
+_OWNER, _COMMAND = "owner", "command.json"
+
+
+@contextlib.contextmanager
+def owning(folder: str, command: str) -> Iterator[Written]:
+    """Keeps other runs out of a folder, and keeps the record of what is written there."""
+    ledger = Ledger(folder)
+    owner = storage.read_json(ledger.path(_COMMAND))
+    if owner not in (None, command):
+        raise JobError(f"{folder} belongs to `estrata {owner}`. Choose another --job-dir.")
+    try:
+        presence = Presence(ledger.path(_OWNER), "run").__enter__()
+    except OSError as error:
+        raise JobError(f"Cannot write to the job folder {folder}: {error.strerror}.") from None
+    try:
+        presence.claim(folder)
+        presence.forget_the_dead()
+        written = Written(folder)
+        written.begin(recognised(folder, command), is_new=owner is None)
+        storage.write_json(ledger.path(_COMMAND), command)
+        is_settled = command != "search"  # Dask's workers may outlive a stopped search.
+        try:
+            yield written
+            is_settled = True
+        finally:
+            with contextlib.suppress(OSError):  # The next command makes up for it.
+                written.end(recognised(folder, command), is_settled)
+    finally:
+        presence.__exit__(None, None, None)
+
+
+def await_preparation(job_dir: str, is_ready: Callable[[], bool]) -> None:
+    """Waits for as long as someone owns the folder, and a bounded time when no one does."""
+    if is_ready():
+        return
+    with Presence(Ledger(job_dir).path(_OWNER), "waiting", watched="run") as presence:
+        heard = time.monotonic()
+        while not is_ready():
+            if any(owner.status == "alive" for owner in presence.members("run")):
+                heard = time.monotonic()
+            if time.monotonic() - heard > presence.timing.wait:
+                raise MissingRoleError(
+                    f"Waited {presence.timing.wait:g} s for the chief to prepare the data in "
+                    f"{job_dir}."
+                )
+            time.sleep(2 * presence.timing.poll)

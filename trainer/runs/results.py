@@ -1,0 +1,95 @@
+"""The results that a job folder holds, and whether they are whole."""
+
+import os
+from typing import Any
+
+import pydantic
+
+from estrata import storage
+from trainer.data.manifest import refuse_newer
+from trainer.errors import JobError
+
+SETTINGS = "settings.yaml"
+RESULT = "result.json"
+REPORT = "report.html"
+FULL_RESULT = "result-full.json"
+
+
+class _Estimate(pydantic.BaseModel):
+    value: float
+    low: float
+    high: float
+
+
+class _Scores(pydantic.BaseModel):
+    metrics: dict[str, _Estimate] = pydantic.Field(min_length=1)
+
+
+class _Baseline(pydantic.BaseModel):
+    predicts: str
+    metrics: dict[str, _Estimate]
+
+
+class _FullResult(_Scores):
+    format: int
+    export_dir: str
+    rows: dict[str, int]
+    baseline: _Baseline
+    slices: dict[str, Any]
+
+
+class _Rows(pydantic.BaseModel):
+    train: int
+    eval: int
+    sample: int
+
+
+class _Result(_FullResult):
+    task: str
+    labels: list[str]
+    global_step: int
+    drift: Any
+
+
+def _fits(model: type[pydantic.BaseModel], stored: Any) -> bool:
+    try:
+        model.model_validate(stored)
+    except pydantic.ValidationError:
+        return False
+    return True
+
+
+def is_full_result(stored: Any) -> bool:
+    return _fits(_FullResult, stored)
+
+
+def is_result(stored: Any) -> bool:
+    return _fits(_Result, stored) and _fits(_Rows, stored["rows"])
+
+
+def stored_json(folder: str, name: str) -> Any:
+    path = os.path.join(folder, name)
+    return storage.read_json(path) if storage.is_plain_file(path) else None
+
+
+def read_result(job_dir: str) -> dict[str, Any] | None:
+    """The result of a complete run: one that is whole, and whose export is still there."""
+    result: dict[str, Any] = stored_json(job_dir, RESULT)
+    refuse_newer(result, job_dir)
+    if not is_result(result):
+        return None
+    if storage.exists(os.path.join(job_dir, result["export_dir"], "saved_model.pb")):
+        return result
+    return None
+
+
+def require_result(job_dir: str) -> dict[str, Any]:
+    if result := read_result(job_dir):
+        return result
+    path = os.path.join(job_dir, RESULT)
+    if storage.exists(path) and not is_result(stored_json(job_dir, RESULT)):
+        raise JobError(
+            f"{path} is damaged, or is not the result of a run. Move it away, and `estrata run` "
+            "with this --job-dir makes it again."
+        )
+    raise JobError(f"{job_dir} holds no finished run. Run `estrata run` with this --job-dir first.")
