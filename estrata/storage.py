@@ -287,7 +287,8 @@ def files_under(folder: str) -> Iterator[str]:
     for name in list_folder(folder):
         child = os.path.join(folder, name)
         if is_folder(child):
-            yield from (os.path.join(name, below) for below in files_under(child))
+            for below in files_under(child):
+                yield os.path.join(name, below)
         else:
             yield name
 

@@ -23,14 +23,8 @@ def predict_in_clean_process(path: str, rows: pa.Table) -> dict[str, np.ndarray]
         outputs = os.path.join(folder, "outputs.npz")
         with pa.ipc.new_file(given, rows.schema) as writer:
             writer.write_table(rows)
-        command = [
-            sys.executable,
-            "-m",
-            "serving.check",
-            path if "://" in path else os.path.abspath(path),
-            given,
-            outputs,
-        ]
+        model = path if "://" in path else os.path.abspath(path)
+        command = [sys.executable, "-m", "serving.check", model, given, outputs]
         try:
             done = subprocess.run(
                 command, capture_output=True, text=True, timeout=_TIMEOUT_SECS, cwd=folder

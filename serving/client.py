@@ -6,7 +6,7 @@ import os
 import random
 import time
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 from urllib.parse import quote, urlsplit
 
 import grpc
@@ -45,10 +45,8 @@ _CODES = {
 }
 
 
-class _Transport(Protocol):
-    def signatures(self) -> Any: ...
-
-    def predict(self, name: str, signature: Any, inputs: Arrays) -> Arrays: ...
+def _from_b64(value: Any) -> Any:
+    return base64.b64decode(value["b64"]) if isinstance(value, dict) else value
 
 
 class _Rest:
@@ -62,9 +60,7 @@ class _Rest:
 
     def _call(self, method: str, suffix: str, body: Any = None) -> Any:
         # Not requests' own JSON, which refuses the NaN that stands for a missing number.
-        data = body and json.dumps(
-            body, default=lambda raw: {"b64": base64.b64encode(raw).decode()}
-        )
+        data = body and json.dumps(body, default=tensors.to_b64)
         try:
             reply = self._session.request(
                 method, self._url + suffix, data=data, timeout=self._timeout
@@ -86,36 +82,28 @@ class _Rest:
         )
 
     def predict(self, name: str, signature: Any, inputs: Arrays) -> Arrays:
-        body = {
-            "signature_name": name,
-            "inputs": {alias: array.tolist() for alias, array in inputs.items()},
-        }
+        listed = {alias: array.tolist() for alias, array in inputs.items()}
+        body = {"signature_name": name, "inputs": listed}
         outputs = self._call("POST", ":predict", body)["outputs"]
         if len(signature.outputs) == 1:
             outputs = dict.fromkeys(signature.outputs, outputs)
-        arrays = {
-            alias: np.array(outputs[alias], tf.as_dtype(info.dtype).as_numpy_dtype)
-            for alias, info in signature.outputs.items()
-        }
-        unwrap = np.frompyfunc(
-            lambda value: base64.b64decode(value["b64"]) if isinstance(value, dict) else value, 1, 1
-        )
-        return {
-            alias: unwrap(array) if array.dtype == object else array
-            for alias, array in arrays.items()
-        }
+        arrays = {}
+        for alias, info in signature.outputs.items():
+            array = np.array(outputs[alias], tf.as_dtype(info.dtype).as_numpy_dtype)
+            arrays[alias] = (
+                np.frompyfunc(_from_b64, 1, 1)(array) if array.dtype == object else array
+            )
+        return arrays
 
 
 class _Grpc:
     def __init__(self, address: str, spec: Any, timeout: float) -> None:
         target = urlsplit(address).netloc
         options = [("grpc.max_receive_message_length", -1)]
-        secure = address.startswith("grpcs:")
-        channel = (
-            grpc.secure_channel(target, grpc.ssl_channel_credentials(), options)
-            if secure
-            else grpc.insecure_channel(target, options)
-        )
+        if address.startswith("grpcs:"):
+            channel = grpc.secure_channel(target, grpc.ssl_channel_credentials(), options)
+        else:
+            channel = grpc.insecure_channel(target, options)
         self._stub = prediction_service_pb2_grpc.PredictionServiceStub(channel)
         self._address, self._spec, self._timeout = address, spec, timeout
 
@@ -130,9 +118,8 @@ class _Grpc:
             model_spec=self._spec, metadata_field=["signature_def"]
         )
         signatures = get_model_metadata_pb2.SignatureDefMap()
-        self._call(self._stub.GetModelMetadata, request).metadata["signature_def"].Unpack(
-            signatures
-        )
+        reply = self._call(self._stub.GetModelMetadata, request)
+        reply.metadata["signature_def"].Unpack(signatures)
         return signatures
 
     def predict(self, name: str, signature: Any, inputs: Arrays) -> Arrays:
@@ -140,15 +127,12 @@ class _Grpc:
         request.model_spec.signature_name = name
         for alias, array in inputs.items():
             tensors.fill(request.inputs[alias], array, packed=True)
-        outputs = {
-            alias: tensors.to_array(alias, t)
-            for alias, t in self._call(self._stub.Predict, request).outputs.items()
-        }
-        decode = np.frompyfunc(lambda raw: raw.decode(errors="replace"), 1, 1)
-        return {
-            alias: decode(a) if a.dtype == object and not alias.endswith("_bytes") else a
-            for alias, a in outputs.items()
-        }
+        arrays = {}
+        for alias, tensor in self._call(self._stub.Predict, request).outputs.items():
+            array = tensors.to_array(alias, tensor)
+            is_text = array.dtype == object and not alias.endswith("_bytes")
+            arrays[alias] = tensors.as_text(array) if is_text else array
+        return arrays
 
 
 def _read(path: str, inputs: Mapping[str, Any], as_text: Collection[str]) -> pa.Table:
@@ -200,9 +184,8 @@ class Client:
         spec = model_pb2.ModelSpec(
             name=model, version=None if version is None else {"value": version}, version_label=label
         )
-        self._transport: _Transport = (_Rest if scheme.startswith("http") else _Grpc)(
-            address, spec, timeout
-        )
+        transport = _Rest if scheme.startswith("http") else _Grpc
+        self._transport = transport(address, spec, timeout)
         self._retries = retries
 
     def _retrying(self, call: Callable[..., T], *arguments: Any) -> T:
@@ -255,23 +238,12 @@ class Client:
             )
         definition = signatures[signature]
         rows = self._rows(data, definition.inputs, signatures)
-        replies = [
-            self._retrying(
-                self._transport.predict,
-                signature,
-                definition,
-                as_inputs(rows[start : start + batch_size], definition.inputs),
-            )
-            for start in range(0, rows.num_rows, batch_size)
-        ]
-        columns = {
-            name: np.concatenate([reply[name] for reply in replies] or [np.zeros(0)])
-            for name in sorted(definition.outputs)
-        }
-        return pd.DataFrame(
-            {
-                name: values if values.ndim == 1 else list(values)
-                for name, values in columns.items()
-            },
-            index=data.index if isinstance(data, pd.DataFrame) else None,
-        )
+        replies = []
+        for start in range(0, rows.num_rows, batch_size):
+            inputs = as_inputs(rows[start : start + batch_size], definition.inputs)
+            replies.append(self._retrying(self._transport.predict, signature, definition, inputs))
+        columns = {}
+        for name in sorted(definition.outputs):
+            values = np.concatenate([reply[name] for reply in replies] or [np.zeros(0)])
+            columns[name] = values if values.ndim == 1 else list(values)
+        return pd.DataFrame(columns, index=data.index if isinstance(data, pd.DataFrame) else None)

@@ -79,11 +79,8 @@ def as_input(
         column = column.flatten()
     # A flat list of the right length is the same array; nested lists must nest as it does.
     sizes = tuple(each[0] if len(each) == 1 else each for each in found)
-    flat = (
-        len(sizes) < 2
-        and all(isinstance(size, int) for size in sizes)
-        and math.prod(sizes) == math.prod(shape)
-    )
+    is_one_list = len(sizes) < 2 and all(isinstance(size, int) for size in sizes)
+    flat = is_one_list and math.prod(sizes) == math.prod(shape)
     if rows and shape and -1 not in shape and not flat and sizes != shape:
         raise ServingError(f"Column {name!r}: expected shape {shape}, found {sizes}.")
     try:
@@ -98,10 +95,10 @@ def as_input(
             values = typed.to_numpy(zero_copy_only=False)
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
         raise ServingError(f"Column {name!r} cannot be sent as {dtype}: {error}") from None
+    if not rows:
+        shape = tuple(max(size, 0) for size in shape)
     try:
-        return (
-            values.reshape(rows, *shape) if rows else values.reshape(0, *(max(n, 0) for n in shape))
-        )
+        return values.reshape(rows, *shape)
     except ValueError:
         raise ServingError(f"Column {name!r}: expected shape {shape}, found {sizes}.") from None
 
@@ -115,15 +112,12 @@ def as_inputs(rows: Rows, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
         raise ServingError(
             f"The model needs the columns {absent}; the data has {rows.schema.names}."
         )
-    return {
-        name: as_input(
-            name,
-            rows.column(names[name]),
-            np.dtype(tf.as_dtype(info.dtype).as_numpy_dtype),
-            tuple(dim.size for dim in info.tensor_shape.dim[1:]),
-        )
-        for name, info in inputs.items()
-    }
+    arrays = {}
+    for name, info in inputs.items():
+        dtype = np.dtype(tf.as_dtype(info.dtype).as_numpy_dtype)
+        shape = tuple(dim.size for dim in info.tensor_shape.dim[1:])
+        arrays[name] = as_input(name, rows.column(names[name]), dtype, shape)
+    return arrays
 
 
 def _frame_cells(values: Any) -> Any:

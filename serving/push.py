@@ -9,7 +9,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from serving.errors import ServingError
-from serving.saved_model import SavedModel, reads_as_pattern
+from serving.saved_model import SavedModel, files_in, reads_as_pattern
 from serving.servable import Servable
 from serving.versions import add_version, whole_versions
 
@@ -24,12 +24,9 @@ class Pushed(NamedTuple):
 
 def _files(model: str) -> list[str]:
     """Relative names, with the graph last: a server cannot load a version that lacks it."""
-    found = (os.path.join(folder, name) for folder, _, names in gfile.walk(model) for name in names)
-    names = sorted(path[len(model) :].lstrip("/") for path in found)
-    return sorted(
-        (name for name in names if name != _RESTORES),
-        key=lambda name: name.startswith("saved_model.pb"),
-    )
+    names = [path[len(model) :].lstrip("/") for path in files_in(model)]
+    names.sort(key=lambda name: name.startswith("saved_model.pb"))
+    return [name for name in names if name != _RESTORES]
 
 
 def _digest(model: str) -> str:

@@ -30,13 +30,17 @@ def versions_under(base_path: str) -> dict[int, str]:
     """The children whose names are integers, which is all that makes a version."""
     if not tf.io.gfile.isdir(base_path):
         return {}
-    names = (name.rstrip("/") for name in tf.io.gfile.listdir(base_path))
-    found = {
-        int(name): os.path.join(base_path, name)
-        for name in names
-        if name.isascii() and name.isdigit()
-    }
+    names = [name.rstrip("/") for name in tf.io.gfile.listdir(base_path)]
+    found = {int(n): os.path.join(base_path, n) for n in names if re.fullmatch("[0-9]+", n)}
     return dict(sorted(found.items()))
+
+
+def files_in(folder: str) -> list[str]:
+    """The sorted path of every file below a folder."""
+    paths = []
+    for parent, _, names in tf.io.gfile.walk(folder):
+        paths += [os.path.join(parent, name) for name in names]
+    return sorted(paths)
 
 
 def read_record(path: str) -> dict[str, Any] | None:

@@ -25,6 +25,7 @@ from serving.saved_model import DEFAULT_SIGNATURE, SavedModel
 WARM_UP = "assets.extra/tf_serving_warmup_requests"
 CLASSIFY, REGRESS = tf.saved_model.CLASSIFY_METHOD_NAME, tf.saved_model.REGRESS_METHOD_NAME
 _MOST_WARM_UPS = 1000
+_REPLAYED = ("predict_log", "classify_log", "regress_log", "multi_inference_log")
 _STATUS_NAMES = {getattr(tf.errors, name): name for name in dir(tf.errors) if name.isupper()}
 
 
@@ -43,9 +44,8 @@ class Servable:
         try:
             return self.call(signature, inputs, outputs)
         except tf.errors.OpError as error:
-            raise RequestError(
-                error.message, _STATUS_NAMES.get(error.error_code, "UNKNOWN")
-            ) from None
+            code = _STATUS_NAMES.get(error.error_code, "UNKNOWN")
+            raise RequestError(error.message, code) from None
 
     def signature(self, name: str, code: str = "FAILED_PRECONDITION") -> tuple[str, Any]:
         name = name or DEFAULT_SIGNATURE
@@ -112,10 +112,8 @@ class Servable:
         with_context = given.example_list_with_context
         # Joining two serialized messages merges them, and the example's features win.
         context = with_context.context.SerializeToString()
-        examples = [
-            context + e.SerializeToString()
-            for e in given.example_list.examples or with_context.examples
-        ]
+        listed = given.example_list.examples or with_context.examples
+        examples = [context + example.SerializeToString() for example in listed]
         if not examples:
             raise RequestError("Input is empty.")
         results = self.run(name, {"inputs": np.array(examples, object)})
@@ -131,11 +129,8 @@ class Servable:
         name, count, results = self._run_examples(request.model_spec, request.input, CLASSIFY)
         response = classification_pb2.ClassificationResponse()
         self.describe(response.model_spec, name)
-        fields = {
-            field: results[alias].tolist()
-            for field, alias in (("label", "classes"), ("score", "scores"))
-            if alias in results
-        }
+        aliases = {"label": "classes", "score": "scores"}
+        fields = {field: results[a].tolist() for field, a in aliases.items() if a in results}
         for row in range(count):
             classes = response.result.classifications.add().classes
             for values in zip(*(column[row] for column in fields.values()), strict=False):
@@ -162,9 +157,10 @@ class Servable:
             single = regression_pb2.RegressionRequest(
                 model_spec=task.model_spec, input=request.input
             )
-            classifies = task.method_name == CLASSIFY
-            answer = self.classify(single) if classifies else self.regress(single)
-            field = "classification_result" if classifies else "regression_result"
+            if task.method_name == CLASSIFY:
+                answer, field = self.classify(single), "classification_result"
+            else:
+                answer, field = self.regress(single), "regression_result"
             response.results.add(model_spec=answer.model_spec, **{field: answer.result})
         return response
 
@@ -174,19 +170,13 @@ class Servable:
         if not tf.io.gfile.exists(path):
             return
         try:
-            records = list(
-                itertools.islice(tf.compat.v1.io.tf_record_iterator(path), _MOST_WARM_UPS + 1)
-            )
+            stored = tf.compat.v1.io.tf_record_iterator(path)
+            records = list(itertools.islice(stored, _MOST_WARM_UPS + 1))
             if len(records) > _MOST_WARM_UPS:
                 raise RequestError(f"there are more than {_MOST_WARM_UPS} records")
             for log in map(prediction_log_pb2.PredictionLog.FromString, records):
                 kind = log.WhichOneof("log_type") or "nothing"
-                if kind not in (
-                    "predict_log",
-                    "classify_log",
-                    "regress_log",
-                    "multi_inference_log",
-                ):
+                if kind not in _REPLAYED:
                     raise RequestError(f"a record holds {kind}")
                 getattr(self, kind.removesuffix("_log"))(getattr(log, kind).request)
         except (tf.errors.OpError, DecodeError, RequestError) as error:

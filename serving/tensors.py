@@ -1,5 +1,6 @@
 """`TensorProto` messages to and from arrays, checked as TF Serving checks them."""
 
+import base64
 import math
 from typing import Any
 
@@ -24,6 +25,11 @@ _BY_ENUM = {
     for dtype, field in _FIELDS.items()
 }
 _BY_NUMPY = {numpy: (enum, field) for enum, (numpy, field) in _BY_ENUM.items()}
+as_text = np.frompyfunc(lambda raw: raw.decode(errors="replace"), 1, 1)
+
+
+def to_b64(raw: bytes) -> dict[str, str]:
+    return {"b64": base64.b64encode(raw).decode()}
 
 
 def type_name(enum: int) -> str:

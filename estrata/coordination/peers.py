@@ -19,17 +19,15 @@ class Peers:
         self.presence, self.cluster, self.model_dir = presence, cluster, model_dir
         self.timing = presence.timing
 
+    def _is_ours(self, member: Member) -> bool:
+        return bool(member.state["cluster"] == self.cluster.fingerprint)
+
     def _of_this_run(self, role: Role) -> list[Member]:
-        members = self.presence.members(str(role))
         # Vertex AI may tell a lone primary nothing about the cluster that its evaluator sees.
-        lone = self.cluster.role.type == EVALUATOR and len(self.cluster.addresses) == 1
-        if lone or not self.cluster.addresses:
-            return [
-                m
-                for m in members
-                if m.state["cluster"] == self.cluster.fingerprint or m.state["lone"]
-            ]
-        return [m for m in members if m.state["cluster"] == self.cluster.fingerprint]
+        is_lone_evaluator = self.cluster.role.type == EVALUATOR and len(self.cluster.addresses) == 1
+        lone = is_lone_evaluator or not self.cluster.addresses
+        members = self.presence.members(str(role))
+        return [m for m in members if self._is_ours(m) or (lone and m.state["lone"])]
 
     def live(self, role: Role) -> Member | None:
         alive = [member for member in self._of_this_run(role) if member.status == "alive"]
@@ -46,8 +44,8 @@ class Peers:
     def raise_failures(self) -> None:
         """Ends this role if one that the job needs has reported an error."""
         for member in self.presence.members():
-            ours = member.state["cluster"] == self.cluster.fingerprint
-            if ours and member.current and "failed" in member.state and member.name != EVALUATOR:
+            is_needed = self._is_ours(member) and member.name != EVALUATOR
+            if is_needed and member.current and "failed" in member.state:
                 raise PeerFailedError(f"{member.name} failed with {member.state['failed']}")
         if not self.cluster.role.is_chief and self.live(Role(CHIEF)) is None:
             for member in self.presence.members(CHIEF):

@@ -14,9 +14,8 @@ def visible_gpus() -> list[str]:
         return [gpu for gpu in listed.split(",") if gpu and gpu != "-1"]
     try:
         query = ["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"]
-        return subprocess.run(
-            query, capture_output=True, text=True, timeout=30, check=True
-        ).stdout.split()
+        done = subprocess.run(query, capture_output=True, text=True, timeout=30, check=True)
+        return done.stdout.split()
     except (OSError, subprocess.SubprocessError):
         return []
 

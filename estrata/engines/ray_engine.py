@@ -57,9 +57,8 @@ def local_ray(cpus: int) -> Iterator[None]:
     """Starts Ray on loopback, with no usage statistics and no request to a cloud's metadata."""
     with tempfile.TemporaryDirectory(prefix="estrata-ray-") as home:
         # Ray asks every cloud which one it is on, even with statistics off, unless this file says.
-        storage.write_bytes(
-            os.path.join(home, "ray_bootstrap_config.yaml"), b"provider: {type: local}\n"
-        )
+        bootstrap = os.path.join(home, "ray_bootstrap_config.yaml")
+        storage.write_bytes(bootstrap, b"provider: {type: local}\n")
         with variables(_LOCAL | {"HOME": home}):
             ray.init(
                 "local",
@@ -95,6 +94,17 @@ def connected(address: str | None, roles: int) -> Iterator[dict[str, str]]:
         yield environment
 
 
+def _copied_checkpoint(model_dir: str, step: int, folder: str) -> Any:
+    """None if the chief has since dropped it for a newer one."""
+    with contextlib.suppress(FileNotFoundError):
+        for name in storage.list_folder(model_dir):
+            if name.startswith(f"model.ckpt-{step}."):
+                storage.copy(os.path.join(model_dir, name), os.path.join(folder, name))
+        if f"model.ckpt-{step}.index" in os.listdir(folder):
+            return ray.train.Checkpoint.from_directory(folder)
+    return None
+
+
 def _report(model_dir: str | None, reported: set[int], is_chief: bool) -> None:
     """Tells Ray of each new evaluation, with its checkpoint. Every worker must make each call."""
     steps = _ledger(model_dir).evaluated_steps() if model_dir and is_chief else []
@@ -103,51 +113,23 @@ def _report(model_dir: str | None, reported: set[int], is_chief: bool) -> None:
         if not is_chief or not model_dir:
             ray.train.report({})
             continue
-        metrics = Ledger(model_dir).evaluation(step) or {}
+        metrics = _ledger(model_dir).evaluation(step) or {}
+        numbers = {name: x.item() for name, x in metrics.items() if isinstance(x, np.number)}
         with tempfile.TemporaryDirectory() as folder:
-            names = [
-                name
-                for name in storage.list_folder(model_dir)
-                if name.startswith(f"model.ckpt-{step}.")
-            ]
-            try:
-                for name in names:
-                    storage.copy(os.path.join(model_dir, name), os.path.join(folder, name))
-            except FileNotFoundError:  # The chief has since dropped it for a newer one.
-                names = []
-            ray.train.report(
-                {
-                    name: value.item()
-                    for name, value in metrics.items()
-                    if isinstance(value, np.number)
-                },
-                ray.train.Checkpoint.from_directory(folder)
-                if f"model.ckpt-{step}.index" in names
-                else None,
-            )
+            ray.train.report(numbers, _copied_checkpoint(model_dir, step, folder))
 
 
 def _worker(work: Work, board: Any) -> None:
     index = ray.train.get_context().get_world_rank()
     attempt = broadcast_from_rank_zero(uuid.uuid4().hex)
     rounds = itertools.count()
-    reported = set[int]()
 
     def all_gather(value: Any) -> Any:
-        return ray.get(
-            board.gather.remote(f"{attempt}-{next(rounds)}", index, value), timeout=_GATHER_SECS
-        )
+        key = f"{attempt}-{next(rounds)}"
+        return ray.get(board.gather.remote(key, index, value), timeout=_GATHER_SECS)
 
-    host = ray.util.get_node_ip_address()
-    all_gather(
-        play_slot(
-            work,
-            index,
-            host,
-            all_gather,
-            lambda model_dir: _report(model_dir, reported, index == 0),
-        )
-    )
+    on_round = functools.partial(_report, reported=set(), is_chief=index == 0)
+    all_gather(play_slot(work, index, ray.util.get_node_ip_address(), all_gather, on_round))
 
 
 def run(environment: dict[str, str], work: Work, on_tick: Callable[[], None]) -> list[Report]:

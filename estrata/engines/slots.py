@@ -14,6 +14,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from estrata import storage
+from estrata.cluster import Role
 from estrata.coordination.ledger import MODEL_DIR_NOTE
 from estrata.engines import functions
 from estrata.engines.layout import reserved_port
@@ -28,11 +29,11 @@ _ROUND_SECS = 0.5
 _ROUNDS_TO_LEAVE = 20
 
 
-def _status(supervisor: Supervisor, role: Any) -> Report:
+def _status(supervisor: Supervisor, role: Role) -> Report:
     try:
         return {"done": supervisor.has_finished(role)}
     except RoleFailedError as error:
-        return {"done": True, "failure": error.fields}
+        return {"done": True, "failure": error.args}
 
 
 def play_slot(

@@ -29,17 +29,15 @@ def _slots(context: Any) -> int:
 def _start(address: str | None, roles: int) -> Any:
     if not shutil.which("java") and not os.environ.get("JAVA_HOME"):
         raise EstrataError("Spark needs Java 17 or later, and none was found.")
-    builder = SparkSession.builder.appName("estrata").config(
-        "spark.ui.showConsoleProgress", "false"
-    )
+    builder = SparkSession.builder.appName("estrata")
+    builder = builder.config("spark.ui.showConsoleProgress", "false")
     if address is None and "PYSPARK_GATEWAY_PORT" in os.environ:  # Under spark-submit.
         return builder.getOrCreate()
     address = address or f"local[{roles}]"
     if address.startswith("local"):
         os.environ.setdefault("SPARK_LOCAL_IP", "127.0.0.1")
-        builder = builder.config("spark.driver.host", "127.0.0.1").config(
-            "spark.ui.enabled", "false"
-        )
+        builder = builder.config("spark.driver.host", "127.0.0.1")
+        builder = builder.config("spark.ui.enabled", "false")
     return builder.config("spark.log.level", "ERROR").master(address).getOrCreate()
 
 
@@ -84,18 +82,11 @@ def run(context: Any, work: Work, on_tick: Callable[[], None]) -> list[Report]:
     def collect() -> list[Report]:
         context.setJobGroup(group, "estrata", interruptOnCancel=True)
         try:
-            return list(
-                context.parallelize(range(roles), roles)
-                .barrier()
-                .mapPartitions(lambda _: _task(work))
-                .collect()
-            )
+            stage = context.parallelize(range(roles), roles).barrier()
+            return list(stage.mapPartitions(lambda _: _task(work)).collect())
         except Exception as error:  # Py4J wraps whatever went wrong in a Java stack trace.
-            lines = [
-                line
-                for line in str(error).splitlines()
-                if line.strip() and not line.startswith("\tat ")
-            ]
+            filled = filter(str.strip, str(error).splitlines())
+            lines = [line for line in filled if not line.startswith("\tat ")]
             raise EstrataError("The Spark stage failed:\n" + "\n".join(lines[:40])) from None
 
     return ticking(collect, on_tick, lambda: context.cancelJobGroup(group))

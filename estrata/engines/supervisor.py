@@ -1,5 +1,6 @@
 """Watches the roles' processes, restarts those that were killed, and reports those that fail."""
 
+import dataclasses
 import signal
 import time
 from collections.abc import Callable
@@ -16,31 +17,22 @@ _KILLED_IN_A_SHELL = {
 }
 
 
+@dataclasses.dataclass(eq=False)
 class RoleFailedError(EstrataError):
     """A role exited with an error, or was killed too often. `output` is the end of its log.
 
     `explanation` and `is_echo` are from the role's own report, if it made one.
     """
 
-    def __init__(
-        self,
-        role: str,
-        what: str,
-        log: str,
-        output: str,
-        explanation: str | None = None,
-        is_echo: bool = False,
-    ) -> None:
-        super().__init__(f"{role} {what}. The end of {log}:\n\n{output}")
-        self.role, self.what, self.log, self.output = role, what, log, output
-        self.explanation, self.is_echo = explanation, is_echo
+    role: str
+    what: str
+    log: str
+    output: str
+    explanation: str | None = None
+    is_echo: bool = False
 
-    @property
-    def fields(self) -> tuple[str, str, str, str, str | None, bool]:
-        return self.role, self.what, self.log, self.output, self.explanation, self.is_echo
-
-    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        return type(self), self.fields
+    def __str__(self) -> str:
+        return f"{self.role} {self.what}. The end of {self.log}:\n\n{self.output}"
 
 
 def _is_error(code: int | None) -> bool:

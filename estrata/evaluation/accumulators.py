@@ -1,20 +1,20 @@
 """Makes `Estimator.evaluate` count every row, once and equally, for any `model_fn`."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from estrata.errors import ModelError
 from estrata.training import graphs
-
-Session: TypeAlias = tf.compat.v1.Session
+from estrata.training.graphs import Session
 
 _STOCK_DEFAULT_STEPS = 100
 _UNKNOWABLE_INPUT_BATCHES = 10_000
 _FLOAT32_EXACT = 2**24
 _DRAIN_ROWS = 2**15
+_SUMS = ("sum", tf.compat.v1.losses.Reduction.SUM)
 _ADDS = {"AssignAddVariableOp", "AssignAdd"}
 
 
@@ -27,9 +27,8 @@ def _has_endless_source(nodes: Sequence[Any]) -> bool:
     constants = {node.name: node.attr["value"].tensor for node in nodes if node.op == "Const"}
     for node in nodes:
         if node.op == "RepeatDataset" or node.op.startswith("ShuffleAndRepeatDataset"):
-            count = constants.get(
-                node.input[1 if node.op == "RepeatDataset" else 4].partition(":")[0]
-            )
+            place = 1 if node.op == "RepeatDataset" else 4
+            count = constants.get(node.input[place].partition(":")[0])
             if count is not None and tf.make_ndarray(count) < 0:
                 return True
     return False
@@ -37,13 +36,11 @@ def _has_endless_source(nodes: Sequence[Any]) -> bool:
 
 def _pure_sums(variables: list[tf.Variable]) -> list[tf.Variable]:
     """The float32 accumulators that are only added to, and never read, by an update."""
-    updates = [op for variable in variables for op in graphs.writers(variable)]
-    feeding: set[tf.Operation] = set()
-    pending = [tensor.op for op in updates for tensor in op.inputs[1:]]
-    while pending:
-        if (op := pending.pop()) not in feeding:
-            feeding.add(op)
-            pending += [tensor.op for tensor in op.inputs]
+    added = []
+    for variable in variables:
+        for update in graphs.writers(variable):
+            added += [tensor.op for tensor in update.inputs[1:]]
+    feeding = graphs.upstream(added, through_control=False)
     return [
         variable
         for variable in variables
@@ -68,10 +65,7 @@ class ExactMetrics(tf.estimator.SessionRunHook):
     def watch(self, batch: Any, loss: tf.Tensor) -> None:
         self._fetches = (graphs.batch_rows(batch), loss)
         # tf.compat.v1.losses notes its reduction on the graph, and nowhere public.
-        self._loss_is_sum = loss.graph._last_loss_reduction in (
-            "sum",
-            tf.compat.v1.losses.Reduction.SUM,
-        )
+        self._loss_is_sum = loss.graph._last_loss_reduction in _SUMS
 
     def begin(self) -> None:
         graph = tf.compat.v1.get_default_graph()
@@ -102,16 +96,12 @@ class ExactMetrics(tf.estimator.SessionRunHook):
         kinds = {node.op for body in bodies for node in body}
         has_queue = bool(session.graph.get_collection(tf.compat.v1.GraphKeys.QUEUE_RUNNERS))
         is_endless = any(map(_has_endless_source, bodies))
-        if not (has_queue or "IteratorGetNext" in kinds) or (
-            is_endless and "TakeDataset" not in kinds
-        ):
+        has_input = has_queue or "IteratorGetNext" in kinds
+        if not has_input or (is_endless and "TakeDataset" not in kinds):
             return
         self._steps = None
-        if (
-            has_queue
-            or is_endless
-            or any("PyFunc" in kind or "RandomDataset" in kind for kind in kinds)
-        ):
+        is_opaque = any("PyFunc" in kind or "RandomDataset" in kind for kind in kinds)
+        if has_queue or is_endless or is_opaque:
             self._must_end_by = _UNKNOWABLE_INPUT_BATCHES
 
     def before_run(self, run_context: Any) -> tf.estimator.SessionRunArgs:

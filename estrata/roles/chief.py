@@ -54,17 +54,12 @@ def _train(
         fruitless = fruitless + 1 if start == last_start else 0
         last_start = start
         reason = attempt.train_from(start, ledger, fingerprint)
-        if reason not in (None, INTERRUPTED):
+        if reason is not None and reason != INTERRUPTED:
             final = checkpoints.latest(peers.model_dir)
-            assert final is not None and reason is not None
-            name = os.path.basename(final.path)
-            ending = Ending(
-                final.global_step,
-                name,
-                reason,
-                trainer.spec.max_steps,
-                checkpoint_bytes=checkpoints.size(final),
-            )
+            assert final is not None
+            name, size = os.path.basename(final.path), checkpoints.size(final)
+            max_steps = trainer.spec.max_steps
+            ending = Ending(final.global_step, name, reason, max_steps, checkpoint_bytes=size)
             ledger.record_ending(ending)
             peers.presence.announce(ended=True)
             sigterm.honour()
@@ -110,36 +105,25 @@ class _ChiefAttempt(Attempt):
 
     def _starting_positions(self, step: int, shard: bool, ledger: Ledger) -> tuple[list[int], bool]:
         count = len(self.cluster.trainers)
-        noted_at, stored = ledger.positions(step)
+        noted_at, positions = ledger.positions(step)
         if not self.cluster.uses_ps:  # A saver of the user's own makes checkpoints with no note.
-            stored = [position + step - noted_at for position in stored]
-        exact = len(stored) == count or not step
-        # With other trainers than before, go back to where the slowest was, to lose no row.
-        positions = (
-            stored
-            if len(stored) == count
-            else [min(stored, default=0) * len(stored) // count] * count
-        )
-        earlier = ledger.ending()
+            positions = [position + step - noted_at for position in positions]
+        exact = len(positions) == count or not step
+        if len(positions) != count:  # Go back to where the slowest was, to lose no row.
+            positions = [min(positions, default=0) * len(positions) // count] * count
         # More steps are asked for. If the input had been read to its end, it is read again.
-        if (
-            earlier
-            and earlier.global_step <= step
-            and (
-                earlier.reason == EXHAUSTED
-                or self.trainer.input.ends_at(shard, ResumePoint(step, positions[0]))
-            )
-        ):
-            return [0] * count, True
+        if (earlier := ledger.ending()) and earlier.global_step <= step:
+            resume = ResumePoint(step, positions[0])
+            if earlier.reason == EXHAUSTED or self.trainer.input.ends_at(shard, resume):
+                return [0] * count, True
         return positions, exact
 
     def train_from(
         self, start: checkpoints.Checkpoint | None, ledger: Ledger, fingerprint: str | None
     ) -> str | None:
         step = start.global_step if start else 0
-        shard = needs_sharding(
-            [fingerprint, *(self._members[role].state["input"] for role in self._workers)]
-        )
+        of_workers = [self._members[role].state["input"] for role in self._workers]
+        shard = needs_sharding([fingerprint, *of_workers])
         self._positions, exact = self._starting_positions(step, shard, ledger)
         self.batches = self._positions[0]
         ledger.reopen(step)
@@ -191,9 +175,8 @@ class _ChiefAttempt(Attempt):
 
     def reason_to_stop(self) -> str | None:
         self._read_positions()
-        leaving = any(
-            (m := self._joined(ps)) and m.state.get("leaving") for ps in self.cluster.roles(PS)
-        )
+        servers = filter(None, map(self._joined, self.cluster.roles(PS)))
+        leaving = any(server.state.get("leaving") for server in servers)
         if self.sigterm.received or leaving or self._delegation.error:
             return INTERRUPTED
         return STOPPED if STOPPED in self._endings().values() else None

@@ -37,12 +37,9 @@ def serve_variables(peers: Peers, sigterm: Sigterm, find_ending: FindEnding) -> 
             if not presence.state.get("leaving"):
                 presence.announce(leaving=True)
                 leave_by = time.monotonic() + peers.timing.silence
-            held = chief and attempt == presence.state.get("attempt")
-            if (
-                not (chief and held)
-                or chief.state["phase"] == GATHERING
-                or time.monotonic() > leave_by
-            ):
+            is_joined = chief and attempt == presence.state.get("attempt")
+            is_needed = chief and is_joined and chief.state["phase"] != GATHERING
+            if not is_needed or time.monotonic() > leave_by:
                 sigterm.honour()
         elif attempt and attempt != presence.state.get("attempt"):
             presence.announce(attempt=attempt)

@@ -7,15 +7,14 @@ replica, as it would alone, and its gradients count in proportion to its rows.
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from estrata.errors import ModelError
 from estrata.training import graphs
-
-Session: TypeAlias = tf.compat.v1.Session
+from estrata.training.graphs import Session
 
 
 class Vote(NamedTuple):
@@ -52,9 +51,8 @@ class Ring:
                 communication_hint="ring",
                 timeout_seconds=self._timeout,
             )
-            pieces = tf.split(
-                tf.cast(total, dtype), tf.stack([tf.size(tensors[i]) for i in places])
-            )
+            sizes = tf.stack([tf.size(tensors[i]) for i in places])
+            pieces = tf.split(tf.cast(total, dtype), sizes)
             for i, piece in zip(places, pieces, strict=True):
                 summed[i] = tf.reshape(piece, tf.shape(tensors[i]))
         return summed
@@ -171,9 +169,8 @@ class Lockstep:
                 self.feed = dict(zip(self._staged, values, strict=True))
             except tf.errors.OutOfRangeError:
                 self._exhausted = True
-        total, stops, interrupts = session.run(
-            self._tally, {self._ballot: [rows, stop, interrupted]}
-        )
+        ballot = {self._ballot: [rows, stop, interrupted]}
+        total, stops, interrupts = session.run(self._tally, ballot)
         if total and not self.feed and not (stops or interrupts):
             spare = self._spare_batch()
             if spare is None:

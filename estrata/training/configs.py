@@ -91,9 +91,6 @@ def training_config(config: tf.estimator.RunConfig, cluster: Cluster) -> tf.esti
 def evaluation_config(config: tf.estimator.RunConfig, cluster: Cluster) -> tf.estimator.RunConfig:
     """Evaluation and export run in this process, with no strategy and no cluster."""
     tf_config = cluster.tf_config() if cluster.role.type == EVALUATOR else {}
-    return _rebuild(
-        config,
-        tf_config,
-        model_dir=paths.literal(config.model_dir),
-        session_config=session_config(config, Cluster()),
-    )
+    proto = session_config(config, Cluster())
+    model_dir = paths.literal(config.model_dir)
+    return _rebuild(config, tf_config, model_dir=model_dir, session_config=proto)

@@ -1,22 +1,26 @@
 """Questions about a graph that a `model_fn` or `input_fn` has built."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeAlias
 
 import tensorflow as tf
+
+Session: TypeAlias = tf.compat.v1.Session
 
 _READS = {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape", "Identity"}
 
 
-def upstream(roots: Iterable[tf.Operation]) -> set[tf.Operation]:
-    """Every operation that runs when the roots do."""
+def upstream(roots: Iterable[tf.Operation], through_control: bool = True) -> set[tf.Operation]:
+    """Every operation that runs when the roots do; or, if not through control, that feeds them."""
     seen: set[tf.Operation] = set()
     pending = list(roots)
     while pending:
         op = pending.pop()
         if op not in seen:
             seen.add(op)
-            pending += [tensor.op for tensor in op.inputs] + op.control_inputs
+            pending += [tensor.op for tensor in op.inputs]
+            if through_control:
+                pending += op.control_inputs
     return seen
 
 
@@ -45,8 +49,8 @@ def tensors_in(structure: Any) -> list[tf.Tensor]:
 
 def batch_rows(batch: Any) -> tf.Tensor:
     """The rows in a batch: the leading dimension of its labels, or else of its features."""
-    parts = reversed(batch) if isinstance(batch, tuple) else [batch]
-    for leaf in (leaf for part in parts for leaf in tf.nest.flatten(part)):
+    labels_first = batch[::-1] if isinstance(batch, tuple) else batch
+    for leaf in tf.nest.flatten(labels_first):
         if isinstance(leaf, tf.RaggedTensor):
             return leaf.nrows(tf.int64)
         if tf.is_tensor(leaf) and leaf.shape.rank != 0:

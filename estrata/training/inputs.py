@@ -76,9 +76,8 @@ class TrainingInput:
         user_seed = graph.seed
         if user_seed is None:
             # Shares are disjoint, and a restart finds its place, only if all shuffle alike.
-            graph.seed = zlib.crc32(
-                os.path.basename(self.config.model_dir.rstrip("/")).encode(), salt
-            )
+            folder_name = os.path.basename(self.config.model_dir.rstrip("/"))
+            graph.seed = zlib.crc32(folder_name.encode(), salt)
         try:
             return call_with_accepted(
                 self.input_fn,
@@ -98,9 +97,8 @@ class TrainingInput:
         index = self.cluster.trainer_index
         # Trainers that may all be reading every row should at least differ in their order.
         salt = index if self.fingerprint == _UNREADABLE else 0
-        result = self._call(
-            context or tf.distribute.InputContext(count, index, count), resume, salt
-        )
+        context = context or tf.distribute.InputContext(count, index, count)
+        result = self._call(context, resume, salt)
         skipped = 0 if accepts(self.input_fn, "resume_point") else resume.batches
         stride, offset = (count, index) if shard else (1, 0)
         if not isinstance(result, tf.data.Dataset):

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import time
 from collections.abc import Callable
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol
 
 import tensorflow as tf
 
@@ -12,15 +12,15 @@ from estrata.coordination import paths
 from estrata.errors import ModelError
 from estrata.training import graphs
 from estrata.training.allreduce import Lockstep, Ring
+from estrata.training.graphs import Session
 from estrata.training.inputs import Discards, ResumePoint, TrainingInput
 from estrata.training.saving import Checkpointer
-
-Session: TypeAlias = tf.compat.v1.Session
 
 MAX_STEPS = "max_steps"
 EXHAUSTED = "input_exhausted"
 STOPPED = "stopped"
 INTERRUPTED = "interrupted"
+_UPDATES = ("AssignSub", "AssignAdd", "ResourceScatter", "StatefulPartitioned")
 
 
 class AttemptLostError(Exception):
@@ -71,14 +71,10 @@ def _counting_steps(train_op: Any) -> tf.Operation:
     """Checks that a train op trains, and makes it advance the global step if it does not."""
     root = graphs.as_op(train_op)
     runs = graphs.upstream([root])
-    updates = [
-        op
-        for variable in tf.compat.v1.trainable_variables()
-        for op in graphs.writers(variable)
-        if op.type.startswith(("AssignSub", "AssignAdd", "ResourceScatter", "StatefulPartitioned"))
-    ]
-    trained = any(runs.intersection(graphs.writers(v)) for v in tf.compat.v1.trainable_variables())
-    if updates and not trained:
+    writers = []
+    for variable in tf.compat.v1.trainable_variables():
+        writers += graphs.writers(variable)
+    if any(op.type.startswith(_UPDATES) for op in writers) and runs.isdisjoint(writers):
         raise ModelError(
             "The train_op updates no trainable variable, so the model would never learn. The "
             "optimizers in tf.keras.optimizers do this under Estimator: use the one of the same "
@@ -141,7 +137,7 @@ class _Loop(tf.estimator.SessionRunHook):
             spec = self._trainer.estimator.model_fn(*arguments)
         train_op = _counting_steps(spec.train_op)
         self._global_step = tf.compat.v1.train.get_global_step()
-        with tf.control_dependencies([graphs.as_op(train_op)]):
+        with tf.control_dependencies([train_op]):
             self._step_after = self._global_step.read_value()
         if self._checkpointer:
             self._checkpointer.scaffold = spec.scaffold
@@ -200,9 +196,8 @@ class _Loop(tf.estimator.SessionRunHook):
         if self._discards and reason is None:
             self._discards.before_step(session)
         if self._lockstep:
-            vote = self._lockstep.vote(
-                session, reason in (MAX_STEPS, STOPPED), reason == INTERRUPTED
-            )
+            stop = reason in (MAX_STEPS, STOPPED)
+            vote = self._lockstep.vote(session, stop, reason == INTERRUPTED)
             if vote.stop:
                 reason = MAX_STEPS if reason == MAX_STEPS else STOPPED
             elif vote.interrupted or not vote.rows:

@@ -3,14 +3,13 @@
 import os
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import tensorflow as tf
 
 from estrata.coordination import checkpoints, paths
 from estrata.coordination.ledger import Ledger
-
-Session: TypeAlias = tf.compat.v1.Session
+from estrata.training.graphs import Session
 
 
 class Checkpointer:
@@ -28,6 +27,7 @@ class Checkpointer:
         saved_step: int | None,
     ) -> None:
         self._config, self._listeners, self.positions = config, listeners, positions
+        self._model_dir = config.model_dir
         self._ledger = Ledger(config.model_dir)
         self._saved_step = saved_step
         self.scaffold: Any = None
@@ -39,10 +39,8 @@ class Checkpointer:
     def start(self, session: Session, step: int) -> None:
         self._last_step, self._last_time = step, time.monotonic()
         if self._config.checkpoint_save_graph_def:
-            tf.io.write_graph(session.graph, self._config.model_dir, "graph.pbtxt")
-            tf.compat.v1.summary.FileWriterCache.get(self._config.model_dir).add_graph(
-                session.graph
-            )
+            tf.io.write_graph(session.graph, self._model_dir, "graph.pbtxt")
+            tf.compat.v1.summary.FileWriterCache.get(self._model_dir).add_graph(session.graph)
 
     def is_due(self, step: int) -> bool:
         steps, seconds = self._config.save_checkpoints_steps, self._config.save_checkpoints_secs
@@ -63,13 +61,13 @@ class Checkpointer:
         )
         path = saver.save(
             session,
-            os.path.join(paths.literal(self._config.model_dir), "model.ckpt"),
+            os.path.join(paths.literal(self._model_dir), "model.ckpt"),
             global_step=step,
             write_meta_graph=self._config.checkpoint_save_graph_def,
         )
         self._saved_step = step
         # Any checkpoint that is still there may be the one to resume from.
-        kept = checkpoints.saved_steps(self._config.model_dir)
+        kept = checkpoints.saved_steps(self._model_dir)
         self._ledger.drop_positions_before(self._last_step, kept)
         self._last_step, self._last_time = step, time.monotonic()
         tf.get_logger().info("Saved %s", path)
@@ -80,4 +78,4 @@ class Checkpointer:
         self.save(session, step)
         for listener in self._listeners:
             listener.end(session, step)
-        tf.compat.v1.summary.FileWriterCache.get(self._config.model_dir).flush()
+        tf.compat.v1.summary.FileWriterCache.get(self._model_dir).flush()

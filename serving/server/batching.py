@@ -34,14 +34,8 @@ class BatchingParameters:
         sizes = list(parameters.allowed_batch_sizes)
         if sizes and (sizes != sorted(set(sizes)) or sizes[-1] != parameters.max_batch_size):
             raise ServingError("allowed_batch_sizes must ascend to max_batch_size.")
-        if (
-            min(
-                parameters.max_batch_size,
-                parameters.max_enqueued_batches,
-                parameters.num_batch_threads,
-            )
-            < 1
-        ):
+        counts = ("max_batch_size", "max_enqueued_batches", "num_batch_threads")
+        if any(getattr(parameters, name) < 1 for name in counts):
             raise ServingError("Batch sizes, queue lengths and thread counts must be positive.")
         return parameters
 
@@ -117,24 +111,20 @@ class Batcher:
                 if self._open.get(key) is batch:
                     del self._open[key]
             try:
-                padded = next(
-                    (n for n in self._parameters.allowed_batch_sizes if n >= batch.rows > 0),
-                    batch.rows,
-                )
-                joined = {
-                    name: np.concatenate([request[name] for request in batch.requests])
-                    for name in batch.requests[0]
-                }
-                joined = {
-                    n: np.concatenate([x, x[:1].repeat(padded - batch.rows, 0)])
-                    for n, x in joined.items()
-                }
-                results = self._run(signature, joined, outputs)
-                if any(array.shape[:1] != (padded,) for array in results.values()):
-                    raise RequestError(
-                        "A batched output must have one row for each input row",
-                        "FAILED_PRECONDITION",
-                    )
-                batch.outputs.set_result(results)
+                batch.outputs.set_result(self._run_padded(batch, signature, outputs))
             except Exception as error:  # Raised in every caller's thread.
                 batch.outputs.set_exception(error)
+
+    def _run_padded(self, batch: _Batch, signature: str, outputs: Sequence[str]) -> Arrays:
+        allowed = self._parameters.allowed_batch_sizes
+        padded = next((size for size in allowed if size >= batch.rows > 0), batch.rows)
+        joined = {}
+        for name in batch.requests[0]:
+            rows = np.concatenate([request[name] for request in batch.requests])
+            joined[name] = np.concatenate([rows, rows[:1].repeat(padded - batch.rows, 0)])
+        results = self._run(signature, joined, outputs)
+        if any(array.shape[:1] != (padded,) for array in results.values()):
+            raise RequestError(
+                "A batched output must have one row for each input row", "FAILED_PRECONDITION"
+            )
+        return results

@@ -73,11 +73,9 @@ def parse_flags(arguments: Sequence[str]) -> argparse.Namespace:
         ("host", "127.0.0.1", "the address to listen on; there is no authentication"),
         ("max_request_bytes", 64 << 20, "the largest request"),
     ):
-        kind: Any = (
-            {"type": _switch, "nargs": "?", "const": True}
-            if isinstance(default, bool)
-            else {"type": type(default)}
-        )
+        kind: Any = {"type": type(default)}
+        if isinstance(default, bool):
+            kind = {"type": _switch, "nargs": "?", "const": True}
         parser.add_argument(f"--{name}", default=default, help=meaning, metavar="VALUE", **kind)
     flags = parser.parse_args(arguments)
     if not flags.model_base_path and not flags.model_config_file:

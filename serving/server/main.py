@@ -29,9 +29,8 @@ _DRAIN_SECS = 5
 def _registry(flags: argparse.Namespace) -> Registry:
     batching = None
     if flags.enable_batching:
-        batching = BatchingParameters.from_message(
-            config.read_message(flags.batching_parameters_file, "BatchingParameters")
-        )
+        message = config.read_message(flags.batching_parameters_file, "BatchingParameters")
+        batching = BatchingParameters.from_message(message)
 
     def load(name: str, version: int, path: str) -> Servable:
         servable = Servable(name, version, path, flags.max_request_bytes)
@@ -61,6 +60,10 @@ def _repeat(action: Callable[[], None], seconds: float, stopped: threading.Event
             _log.error("Keeping the current models: %s", error)
 
 
+def _port_error(host: str, port: int) -> ServingError:
+    return ServingError(f"Cannot listen on {host}:{port}; is the port taken?")
+
+
 def _start_grpc(api: GrpcApi, flags: argparse.Namespace) -> grpc.Server:
     options = [
         ("grpc.max_receive_message_length", flags.max_request_bytes),
@@ -69,14 +72,11 @@ def _start_grpc(api: GrpcApi, flags: argparse.Namespace) -> grpc.Server:
     ]
     server = grpc.server(concurrent.futures.ThreadPoolExecutor(_THREADS), options=options)
     api.add_to(server)
+    host = f"[{flags.host}]" if ":" in flags.host else flags.host
     try:
-        server.add_insecure_port(
-            f"[{flags.host}]:{flags.port}" if ":" in flags.host else f"{flags.host}:{flags.port}"
-        )
+        server.add_insecure_port(f"{host}:{flags.port}")
     except RuntimeError:
-        raise ServingError(
-            f"Cannot listen on {flags.host}:{flags.port}; is the port taken?"
-        ) from None
+        raise _port_error(flags.host, flags.port) from None
     server.start()
     return server
 
@@ -95,9 +95,7 @@ async def _serve_rest(api: RestApi, flags: argparse.Namespace) -> None:
         _log.info("Ready: gRPC on %s:%d%s", flags.host, flags.port, rest)
         await stop.wait()
     except OSError:
-        raise ServingError(
-            f"Cannot listen on {flags.host}:{flags.rest_api_port}; is the port taken?"
-        ) from None
+        raise _port_error(flags.host, flags.rest_api_port) from None
     finally:
         await runner.cleanup()
 
@@ -108,28 +106,23 @@ def serve(arguments: Sequence[str]) -> None:
     _log.addHandler(logging.StreamHandler())
     _log.setLevel(logging.INFO)
     _log.propagate = False
-    monitor = Monitor(
-        config.read_message(flags.monitoring_config_file, "MonitoringConfig").prometheus_config
-    )
+    monitoring = config.read_message(flags.monitoring_config_file, "MonitoringConfig")
+    monitor = Monitor(monitoring.prometheus_config)
     registry, stopped = _registry(flags), threading.Event()
+
+    def reconfigure() -> None:
+        registry.configure(config.model_config(flags))
+
     for action, seconds in (
         (registry.refresh, flags.file_system_poll_wait_seconds),
-        (
-            lambda: registry.configure(config.model_config(flags)),
-            flags.model_config_file_poll_wait_seconds,
-        ),
+        (reconfigure, flags.model_config_file_poll_wait_seconds),
     ):
         threading.Thread(target=_repeat, args=(action, seconds, stopped), daemon=True).start()
     server = _start_grpc(GrpcApi(registry, monitor), flags)
     try:
         with concurrent.futures.ThreadPoolExecutor(_THREADS) as threads:
-            api = RestApi(
-                registry,
-                monitor,
-                threads,
-                flags.rest_api_timeout_in_ms / 1000,
-                flags.max_request_bytes,
-            )
+            timeout = flags.rest_api_timeout_in_ms / 1000
+            api = RestApi(registry, monitor, threads, timeout, flags.max_request_bytes)
             asyncio.run(_serve_rest(api, flags))
     finally:
         stopped.set()

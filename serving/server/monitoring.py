@@ -42,9 +42,8 @@ class Monitor:
         finally:
             if self.path:
                 self._requests.labels(model, status).inc()
-                self._latency.labels(model, api, entrypoint).observe(
-                    1e6 * (time.perf_counter() - began)
-                )
+                microseconds = 1e6 * (time.perf_counter() - began)
+                self._latency.labels(model, api, entrypoint).observe(microseconds)
 
     def page(self) -> bytes:
         return prometheus_client.generate_latest(self._registry)

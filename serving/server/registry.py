@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-import os
 import threading
 import time
 from collections.abc import Callable
@@ -12,7 +11,7 @@ import tensorflow as tf
 from tensorflow_serving.apis import get_model_status_pb2, status_pb2
 
 from serving.errors import RequestError, ServingError
-from serving.saved_model import versions_under
+from serving.saved_model import files_in, versions_under
 from serving.servable import Servable
 from serving.server.config import check_model_config
 
@@ -37,12 +36,8 @@ class _Failure:
 
 
 def _files(path: str) -> list[Any]:
-    names = (
-        os.path.join(folder, name) for folder, _, files in tf.io.gfile.walk(path) for name in files
-    )
-    return sorted(
-        (name, stat.length, stat.mtime_nsec) for name in names for stat in [tf.io.gfile.stat(name)]
-    )
+    stats = {name: tf.io.gfile.stat(name) for name in files_in(path)}
+    return [(name, stat.length, stat.mtime_nsec) for name, stat in stats.items()]
 
 
 class _Model:
@@ -56,20 +51,17 @@ class _Model:
 
     def _load(self, version: int, path: str) -> bool:
         failure, files = self.failures.get(version), _files(path)
-        if failure and failure.files != files:  # It may have been only half copied.
-            failure = None
-        if failure and (
-            failure.attempts > self._policy.retries
-            or time.monotonic() < failure.at + self._policy.retry_secs
-        ):
-            return False
+        attempts = 0
+        if failure and failure.files == files:  # Otherwise it may have been only half copied.
+            attempts = failure.attempts
+            is_too_soon = time.monotonic() < failure.at + self._policy.retry_secs
+            if attempts > self._policy.retries or is_too_soon:
+                return False
         self.states = self.states | {version: _Status.LOADING}
         try:
             servable = self._policy.load(self.config.name, version, path)
         except Exception as error:  # Whatever is wrong with it, the other versions go on.
-            self.failures[version] = _Failure(
-                str(error), failure.attempts + 1 if failure else 1, time.monotonic(), files
-            )
+            self.failures[version] = _Failure(str(error), attempts + 1, time.monotonic(), files)
             self.states = self.states | {version: _Status.END}
             _log.error("Version %d of %s failed to load: %s", version, self.config.name, error)
             return False
@@ -83,12 +75,10 @@ class _Model:
         found = versions_under(self.config.base_path)
         policy = self.config.model_version_policy
         kind = policy.WhichOneof("policy_choice")
-        candidates = [
-            v for v in reversed(found) if kind != "specific" or v in policy.specific.versions
-        ]
-        most = (
-            len(candidates) if kind in ("all", "specific") else max(policy.latest.num_versions, 1)
-        )
+        candidates = list(reversed(found))
+        if kind == "specific":
+            candidates = [version for version in candidates if version in policy.specific.versions]
+        most = len(found) if kind in ("all", "specific") else max(policy.latest.num_versions, 1)
         keep: list[int] = []
         for version in candidates:
             if len(keep) < most and (version in self.loaded or self._load(version, found[version])):
@@ -121,11 +111,8 @@ class Registry:
                 model.refresh()
                 for label, version in entry.version_labels.items():
                     is_new = not old or old.config.version_labels.get(label) != version
-                    if (
-                        is_new
-                        and version not in already
-                        and not self._policy.labels_may_precede_versions
-                    ):
+                    is_early = is_new and version not in already
+                    if is_early and not self._policy.labels_may_precede_versions:
                         raise RequestError(
                             f"Cannot assign label {label} to version {version} of model "
                             f"{entry.name}, which is not available yet. "
@@ -145,14 +132,14 @@ class Registry:
 
     def require_a_version_of_each(self) -> None:
         for model in self._models.values():
-            if not model.loaded:
-                causes = [failure.message for failure in model.failures.values()]
-                raise ServingError(
-                    causes[0]
-                    if causes
-                    else f"No version to serve under {model.config.base_path}. "
-                    "Versions are numbered folders that hold a SavedModel, as `estrata push` makes."
-                )
+            if model.loaded:
+                continue
+            if model.failures:
+                raise ServingError(next(iter(model.failures.values())).message)
+            raise ServingError(
+                f"No version to serve under {model.config.base_path}. "
+                "Versions are numbered folders that hold a SavedModel, as `estrata push` makes."
+            )
 
     def servable(self, spec: Any) -> Servable:
         if not spec.name:
@@ -177,23 +164,16 @@ class Registry:
             raise RequestError("Missing ModelSpec")
         model = self._models.get(spec.name)
         states = model.states if model else {}
-        versions = [
-            v
-            for v in sorted(states, reverse=True)
-            if not spec.HasField("version") or v == spec.version.value
-        ]
+        versions = sorted(states, reverse=True)
+        if spec.HasField("version"):
+            versions = [version for version in versions if version == spec.version.value]
         if model is None or not versions:
             which = f"version {spec.version.value}" if spec.HasField("version") else "any versions"
             raise RequestError(f"Could not find {which} of model {spec.name}", "NOT_FOUND")
         response = get_model_status_pb2.GetModelStatusResponse()
         for version in versions:
-            failure = model.failures.get(version)
-            status = (
-                status_pb2.StatusProto(error_code="UNKNOWN", error_message=failure.message)
-                if failure
-                else status_pb2.StatusProto()
-            )
-            response.model_version_status.add(
-                version=version, state=states[version]
-            ).status.CopyFrom(status)
+            status = status_pb2.StatusProto()
+            if failure := model.failures.get(version):
+                status = status_pb2.StatusProto(error_code="UNKNOWN", error_message=failure.message)
+            response.model_version_status.add(version=version, state=states[version], status=status)
         return response

@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import dataclasses
 import json
 import logging
 import re
@@ -69,37 +70,30 @@ def _infer(servable: Servable, verb: str, request: dict[str, Any]) -> Any:
         values = [each.value for each in servable.regress(message).result.regressions]
         return {"results": rest_json.shortest(np.array(values, np.float32)).tolist()}
     rows = [row.classes for row in servable.classify(message).result.classifications]
-    scores = rest_json.shortest(
-        np.array([[each.score for each in row] for row in rows], np.float32)
-    ).tolist()
-    return {
-        "results": [
-            [[each.label, scores[i][j]] for j, each in enumerate(row)] for i, row in enumerate(rows)
-        ]
-    }
+    scores = np.array([[each.score for each in row] for row in rows], np.float32)
+    results = []
+    for row, shown in zip(rows, rest_json.shortest(scores).tolist(), strict=True):
+        results.append([[each.label, score] for each, score in zip(row, shown, strict=True)])
+    return {"results": results}
 
 
+@dataclasses.dataclass
 class RestApi:
-    def __init__(
-        self,
-        registry: Registry,
-        monitor: Monitor,
-        threads: concurrent.futures.Executor,
-        timeout: float,
-        max_bytes: int,
-    ) -> None:
-        self._registry, self._monitor, self._threads = registry, monitor, threads
-        self._timeout, self._max_bytes = timeout, max_bytes
+    registry: Registry
+    monitor: Monitor
+    threads: concurrent.futures.Executor
+    timeout: float
+    max_bytes: int
 
     def application(self) -> web.Application:
-        app = web.Application(client_max_size=self._max_bytes)
+        app = web.Application(client_max_size=self.max_bytes)
         app.router.add_route("*", "/v1/{rest:.*}", self._handle)
-        if self._monitor.path:
-            app.router.add_get(self._monitor.path, self._metrics)
+        if self.monitor.path:
+            app.router.add_get(self.monitor.path, self._metrics)
         return app
 
     async def _metrics(self, _: web.Request) -> web.Response:
-        return web.Response(body=self._monitor.page(), content_type="text/plain")
+        return web.Response(body=self.monitor.page(), content_type="text/plain")
 
     def _answer(self, method: str, path: str, body: bytes) -> bytes:
         route = _ROUTES[method].fullmatch(path) if method in _ROUTES else None
@@ -112,11 +106,11 @@ class RestApi:
         if route["label"]:
             spec.version_label = unquote(route["label"])
         if not verb:
-            return json.dumps(_as_dict(self._registry.status(spec))).encode()
-        servable = self._registry.servable(spec)
+            return json.dumps(_as_dict(self.registry.status(spec))).encode()
+        servable = self.registry.servable(spec)
         if verb == "metadata":
             return json.dumps(_metadata(servable)).encode()
-        with self._monitor.counting(servable.name, verb.capitalize(), "REST"):
+        with self.monitor.counting(servable.name, verb.capitalize(), "REST"):
             return json.dumps(_infer(servable, verb, rest_json.parse(body))).encode()
 
     async def _serve(self, request: web.Request) -> bytes:
@@ -124,19 +118,17 @@ class RestApi:
             body = await request.read()
         except web.HTTPRequestEntityTooLarge:
             raise RequestError(
-                f"The request is over the limit of {self._max_bytes:,} bytes.", "RESOURCE_EXHAUSTED"
+                f"The request is over the limit of {self.max_bytes:,} bytes.", "RESOURCE_EXHAUSTED"
             ) from None
         path = request.rel_url.raw_path
         return await asyncio.get_running_loop().run_in_executor(
-            self._threads, self._answer, request.method, path, body
+            self.threads, self._answer, request.method, path, body
         )
 
     async def _handle(self, request: web.Request) -> web.Response:
         try:
-            return web.Response(
-                body=await asyncio.wait_for(self._serve(request), self._timeout),
-                content_type="application/json",
-            )
+            body = await asyncio.wait_for(self._serve(request), self.timeout)
+            return web.Response(body=body, content_type="application/json")
         except RequestError as error:
             message, code = str(error), error.code
         except asyncio.TimeoutError:

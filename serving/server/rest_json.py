@@ -3,7 +3,6 @@
 import base64
 import binascii
 import json
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,17 +10,9 @@ import numpy as np
 import tensorflow as tf
 
 from serving.errors import RequestError
-from serving.tensors import type_name
+from serving.tensors import as_text, to_b64, type_name
 
-_UNSUPPORTED = (
-    tf.float16,
-    tf.bfloat16,
-    tf.uint16,
-    tf.complex64,
-    tf.complex128,
-    tf.variant,
-    tf.resource,
-)
+_UNSUPPORTED = ("float16", "bfloat16", "uint16", "complex64", "complex128", "variant", "resource")
 _ACCEPTED: dict[str, set[type]] = {
     "f": {int, float},
     "i": {int},
@@ -59,7 +50,7 @@ def _bytes(value: Any) -> bytes:
 
 
 def _array(name: str, value: Any, info: Any) -> np.ndarray:
-    if tf.as_dtype(info.dtype) in _UNSUPPORTED:
+    if tf.as_dtype(info.dtype).name in _UNSUPPORTED:
         raise RequestError(
             f"Conversion of JSON to type {type_name(info.dtype)} is not supported.", "UNIMPLEMENTED"
         )
@@ -68,10 +59,8 @@ def _array(name: str, value: Any, info: Any) -> np.ndarray:
     level = [value]
     while level and isinstance(level[0], list):
         shape.append(len(level[0]))
-        if (
-            any(not isinstance(item, list) or len(item) != shape[-1] for item in level)
-            or len(shape) > 32
-        ):
+        is_even = all(isinstance(item, list) and len(item) == shape[-1] for item in level)
+        if not is_even or len(shape) > 32:
             raise RequestError(f"Input {name}: lists must be nested evenly, and of equal sizes.")
         level = [item for items in level for item in items]
     if not set(map(type, level)) <= _ACCEPTED[dtype.kind]:
@@ -80,17 +69,15 @@ def _array(name: str, value: Any, info: Any) -> np.ndarray:
             f"Input {name}: JSON Value: {json.dumps(wrong)[:100]} is not of expected type: "
             f"{type_name(info.dtype)}"
         )
+    if dtype.kind == "O":
+        level = list(map(_bytes, level))
     try:
-        if (
-            dtype.kind in "iu"
-            and level
-            and not np.iinfo(dtype).min <= min(level) <= max(level) <= np.iinfo(dtype).max
-        ):
-            raise OverflowError
+        if dtype.kind in "iu" and level:
+            limits = np.iinfo(dtype)
+            if min(level) < limits.min or max(level) > limits.max:
+                raise OverflowError
         with np.errstate(over="ignore"):
-            return np.array(
-                list(map(_bytes, level)) if dtype.kind == "O" else level, dtype
-            ).reshape(shape)
+            return np.array(level, dtype).reshape(shape)
     except OverflowError:
         raise RequestError(
             f"Input {name}: a value is out of range for {type_name(info.dtype)}."
@@ -166,9 +153,7 @@ def shortest(values: np.ndarray) -> np.ndarray:
     listed = values.ravel().tolist()
     short = np.array([float(f"{value:.6g}") for value in listed])
     for place in np.flatnonzero(short.astype(np.float32) != values.ravel()):
-        short[place] = (
-            float(f"{listed[place]:.9g}") if math.isfinite(listed[place]) else listed[place]
-        )
+        short[place] = float(f"{listed[place]:.9g}")
     return short.reshape(values.shape)
 
 
@@ -177,12 +162,7 @@ def _plain(name: str, array: np.ndarray) -> Any:
         raise RequestError(f"Output {name} is complex, which JSON cannot hold.", "UNIMPLEMENTED")
     if array.dtype.kind != "O":
         return (shortest(array) if array.dtype == np.float32 else array).tolist()
-    wraps = name.endswith("_bytes")
-    convert = np.frompyfunc(
-        lambda v: {"b64": base64.b64encode(v).decode()} if wraps else v.decode(errors="replace"),
-        1,
-        1,
-    )
+    convert = np.frompyfunc(to_b64, 1, 1) if name.endswith("_bytes") else as_text
     return np.asarray(convert(array), object).tolist()
 
 
@@ -196,9 +176,6 @@ def predict_reply(outputs: Mapping[str, np.ndarray], by_row: bool) -> dict[str, 
     if len(columns) == 1:
         return {"predictions" if by_row else "outputs": next(iter(columns.values()))}
     if by_row:
-        return {
-            "predictions": [
-                dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)
-            ]
-        }
+        rows = zip(*columns.values(), strict=True)
+        return {"predictions": [dict(zip(columns, row, strict=True)) for row in rows]}
     return {"outputs": columns}

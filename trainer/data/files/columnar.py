@@ -2,8 +2,6 @@
 
 import abc
 import contextlib
-import dataclasses
-import functools
 from collections.abc import Iterator
 from typing import IO, Any
 
@@ -23,7 +21,6 @@ from trainer.data.files.formats import (
 from trainer.errors import DataError
 
 
-@dataclasses.dataclass
 class Columnar(Format):
     @abc.abstractmethod
     def _reader(self, stream: IO[bytes]) -> Any: ...
@@ -53,11 +50,8 @@ class Columnar(Format):
             "" if name.startswith("__index_level_") else name  # The row numbers that pandas adds.
             for name in checked_names(self.path, columns.names)
         ]
-        self.objects = [
-            name
-            for name, kind in zip(self.own_names, columns.types, strict=True)
-            if pa.types.is_struct(kind)
-        ]
+        kinds = zip(self.own_names, columns.types, strict=True)
+        self.objects = [name for name, kind in kinds if pa.types.is_struct(kind)]
 
     def read_own(self, split: Split) -> Iterator[RawBatch]:
         with self._open() as file:
@@ -69,13 +63,10 @@ class Columnar(Format):
                     for name, column in zip(self.own_names, batch.columns, strict=True)
                     if name
                 }
-                yield RawBatch(
-                    pa.record_batch(named), functools.partial(counted_from, "row", first)
-                )
+                yield RawBatch(pa.record_batch(named), counted_from("row", first))
                 first += batch.num_rows
 
 
-@dataclasses.dataclass
 class Parquet(Columnar):
     """Splits are runs of row groups."""
 
@@ -111,7 +102,6 @@ def _in_chunks(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
     return (batch.slice(start, step) for start in range(0, batch.num_rows, step))
 
 
-@dataclasses.dataclass
 class ORC(Columnar):
     def _reader(self, stream: IO[bytes]) -> Any:
         from pyarrow import orc
@@ -123,7 +113,6 @@ class ORC(Columnar):
             yield from _in_chunks(file.read_stripe(index))
 
 
-@dataclasses.dataclass
 class Feather(Columnar):
     """Arrow's own format, as a file or as a stream."""
 

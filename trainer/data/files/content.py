@@ -74,11 +74,8 @@ def _is_tfrecord(head: bytes) -> bool:
 
 
 def _members(archive: zipfile.ZipFile) -> list[str]:
-    return [
-        name
-        for name in archive.namelist()
-        if not name.endswith("/") and not name.rpartition("/")[2].startswith(".")
-    ]
+    files = [name for name in archive.namelist() if not name.endswith("/")]
+    return [name for name in files if not name.rpartition("/")[2].startswith(".")]
 
 
 @contextlib.contextmanager

@@ -2,7 +2,6 @@
 
 import collections
 import csv
-import dataclasses
 import functools
 import io
 import itertools
@@ -38,6 +37,10 @@ def _is_padded(cell: str) -> bool:
     return cell != cell.strip()
 
 
+def _filled(cells: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
+
+
 def _single_spaced(data: bytes) -> bytes:
     """Drops the spaces that only line the columns up."""
     return re.sub(rb'(?m)("[^"]*")|^ +| +(?=\r?$)|( ) +', rb"\1\2", data)
@@ -51,12 +54,10 @@ def _blank_repeated_headers(rows: pa.RecordBatch) -> pa.RecordBatch:
             is_header = pc.and_(is_header, pc.equal(column, name).fill_null(False))
         if not pa.types.is_string(column.type) or not is_header.true_count:
             return rows
-    return rows.take(
-        pa.array(np.arange(rows.num_rows), mask=is_header.to_numpy(zero_copy_only=False))
-    )
+    blanks = is_header.to_numpy(zero_copy_only=False)
+    return rows.take(pa.array(np.arange(rows.num_rows), mask=blanks))
 
 
-@dataclasses.dataclass
 class Delimited(TextFormat):
     def __post_init__(self) -> None:
         with self.open() as stream:
@@ -119,27 +120,26 @@ class Delimited(TextFormat):
                 f"{self.path} has {width} columns, but data.columns names {len(given)}."
             )
 
-        def filled(cells: list[str]) -> int:
-            return sum(bool(cell.strip()) for cell in cells)
-
         # A title or a note fills a cell or two; the header fills most of the widest row. Its first
         # cell may be empty, above the row numbers that pandas and R write.
-        fullest = max(filled(cells) for _, _, cells in rows)
+        fullest = max(_filled(cells) for _, _, cells in rows)
         enough = max(min(2, fullest), fullest // 2 + 1)
 
         def begins_table(cells: list[str]) -> bool:
             if given or cells[0].startswith("# "):
-                return len(cells) == width and filled(cells) > 0
-            return filled(cells) + (filled(cells) and not cells[0].strip()) >= enough
+                return len(cells) == width and _filled(cells) > 0
+            count = _filled(cells)
+            if count and not cells[0].strip():
+                count += 1
+            return count >= enough
 
         first_line, last_line, cells = next((row for row in rows if begins_table(row[2])), rows[0])
         cells = [cells[0].removeprefix("# "), *cells[1:]]
-        is_header = not given or [tidy_name(cell).lower() for cell in cells] == [
-            name.lower() for name in given
-        ]
+        written = [tidy_name(cell).lower() for cell in cells]
+        is_header = not given or written == [name.lower() for name in given]
         self.own_names = checked_names(self.path, given or cells)
         above = last_line if is_header else first_line - 1
-        below = [row for row in rows if row[0] > above and any(map(str.strip, row[2]))]
+        below = [row for row in rows if row[0] > above and _filled(row[2])]
         if is_header and len(below) > 1 and self._holds_units(below):
             above = below[0][1]
         after_first = [cell for row in below[:20] for cell in row[2][1:] if cell]
@@ -217,14 +217,11 @@ class Delimited(TextFormat):
             count_byte(data, b"\n") > table.num_rows or self._odd_quotes(data, 0, len(data))
         ):
             self._check_quoted_lines(data, line)
-        named = pa.record_batch(
-            {
-                name: table[i].chunk(0) if table[i].num_chunks == 1 else table[i].combine_chunks()
-                for i, name in enumerate(self.own_names)
-                if name
-            }
-        )
-        return _blank_repeated_headers(named)
+        named = {}
+        for name, column in zip(self.own_names, table.columns, strict=True):
+            if name:
+                named[name] = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+        return _blank_repeated_headers(pa.record_batch(named))
 
     def _read_table(self, data: bytes, numbers: Sequence[str]) -> pa.Table:
         types = {

@@ -102,11 +102,10 @@ def find_files(patterns: Iterable[str]) -> list[str]:
             raise DataError(f"No such file: {pattern}")
         for match in matches:
             is_store = match.rstrip("/").endswith(".zarr")
-            files += (
-                _tables_in(match)
-                if storage.is_folder(match) and not is_store
-                else [match.rstrip("/")]
-            )
+            if storage.is_folder(match) and not is_store:
+                files += _tables_in(match)
+            else:
+                files.append(match.rstrip("/"))
     return list(dict.fromkeys(files))
 
 

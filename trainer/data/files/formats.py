@@ -54,6 +54,10 @@ class Format(abc.ABC):
     # Whether the writer put space around every cell, so that it is no part of any.
     pads_cells: bool = dataclasses.field(init=False, default=False)
 
+    @abc.abstractmethod
+    def __post_init__(self) -> None:
+        """Looks into the file, and sets `own_names`."""
+
     @functools.cached_property
     def folder_cells(self) -> dict[str, str | None]:
         """The columns that only the file's folders hold."""
@@ -81,9 +85,8 @@ class Format(abc.ABC):
         """`Split()` reads the whole file."""
         for cells, place in self.read_own(split):
             for name, value in self.folder_cells.items():
-                cells = cells.append_column(
-                    name, pa.repeat(pa.scalar(value, pa.string()), len(cells))
-                )
+                column = pa.repeat(pa.scalar(value, pa.string()), len(cells))
+                cells = cells.append_column(name, column)
             yield RawBatch(cells, place)
 
 
@@ -95,21 +98,19 @@ def partition_folders(path: str) -> list[str]:
 
 def folder_values(path: str) -> dict[str, str | None]:
     """Spark, Hive and Arrow leave a partition column out of the files, and name folders by it."""
-    pairs = (map(unquote, folder.split("=", 1)) for folder in partition_folders(path))
+    pairs = [map(unquote, folder.split("=", 1)) for folder in partition_folders(path)]
     return {tidy_name(name): None if value == _HIVE_NULL else value for name, value in pairs}
 
 
-def counted_from(word: str, first: int, row: int) -> str:
-    return f"{word} {first + row}"
+def counted_from(word: str, first: int) -> Callable[[int], str]:
+    return lambda row: f"{word} {first + row}"
 
 
 def count_byte(data: bytes, byte: bytes, start: int = 0, end: int | None = None) -> int:
     """Several times faster than `bytes.count`, and without the interpreter lock."""
-    return (
-        int(np.count_nonzero(np.frombuffer(data, np.uint8)[start:end] == ord(byte)))
-        if byte in data
-        else 0
-    )
+    if byte not in data:
+        return 0
+    return int(np.count_nonzero(np.frombuffer(data, np.uint8)[start:end] == ord(byte)))
 
 
 def tidy_name(name: str) -> str:
@@ -137,13 +138,8 @@ class _Transcoded(io.RawIOBase):
         return self._text.read(size).encode()
 
 
-@dataclasses.dataclass
 class TextFormat(Format):
     """Lines of text, which can be split between workers unless they are compressed."""
-
-    @property
-    def is_seekable(self) -> bool:
-        return self.options.encoding == "utf-8" and not self.compression
 
     @contextlib.contextmanager
     def open(self) -> Iterator[IO[bytes]]:
@@ -190,6 +186,6 @@ class TextFormat(Format):
                 line = line + (count_byte(rows, b"\n") or count_byte(rows, b"\r"))
 
     def splits(self, chunk_bytes: int) -> list[Split]:
-        if not self.is_seekable:
+        if self.compression or self.options.encoding != "utf-8":  # It cannot seek.
             return [Split()]
         return [split for split, _ in self.chunks(Split(), chunk_bytes)]

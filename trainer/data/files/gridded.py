@@ -1,8 +1,6 @@
 """Formats that hold named arrays: NumPy archives, Zarr and NetCDF."""
 
 import contextlib
-import dataclasses
-import functools
 import itertools
 import math
 import zipfile
@@ -26,7 +24,6 @@ from trainer.errors import DataError
 from trainer.kinds import array
 
 
-@dataclasses.dataclass
 class NumpyArchive(Format):
     """An .npz whose arrays are columns: their first axis is the row. It is read whole."""
 
@@ -53,10 +50,9 @@ class NumpyArchive(Format):
             cells = pa.record_batch(
                 [array.from_numpy(c[start : start + step]) for c in columns], self.own_names
             )
-            yield RawBatch(cells, functools.partial(counted_from, "row", start + 1))
+            yield RawBatch(cells, counted_from("row", start + 1))
 
 
-@dataclasses.dataclass
 class Gridded(Format):
     """An xarray dataset, with a row for every combination of its dimensions."""
 
@@ -66,30 +62,21 @@ class Gridded(Format):
         import xarray
 
         try:
-            is_zarr = self.path.endswith(".zarr")
-            dataset = (
-                xarray.open_zarr(self.path, chunks=None, consolidated=False)
-                if is_zarr
-                else xarray.open_dataset(self.path)
-            )
+            if self.path.endswith(".zarr"):
+                dataset = xarray.open_zarr(self.path, chunks=None, consolidated=False)
+            else:
+                dataset = xarray.open_dataset(self.path)
         except (OSError, ValueError, KeyError) as error:
             raise DataError(f"{self.path} cannot be opened by xarray: {error}") from None
         with dataset:
             if not dataset.data_vars:
                 raise DataError(f"{self.path} has no rows.")
             # The largest variable sets the grid. Others, such as bounds, may lie off it.
-            grid = max(
-                (v.dims for v in dataset.data_vars.values()),
-                key=lambda dims: math.prod(dataset.sizes[d] for d in dims),
-            )
+            grid = max(dataset.data_vars.values(), key=lambda variable: variable.size).dims
             stacked = [name for name, index in dataset.indexes.items() if index.nlevels > 1]
             on_grid = dataset.drop_dims(set(dataset.dims) - set(grid)).reset_index(stacked)
-            yield (
-                on_grid.assign_coords(
-                    {d: np.arange(dataset.sizes[d]) for d in grid if d not in on_grid.coords}
-                ).transpose(*grid),
-                grid,
-            )
+            numbered = {d: np.arange(dataset.sizes[d]) for d in grid if d not in on_grid.coords}
+            yield on_grid.assign_coords(numbered).transpose(*grid), grid
 
     def __post_init__(self) -> None:
         with self._open() as (dataset, _):
@@ -98,27 +85,19 @@ class Gridded(Format):
     def read_own(self, split: Split) -> Iterator[RawBatch]:
         with self._open() as (dataset, grid):
             room = max(1, CHUNK_BYTES // (2 * len(self.own_names)))
-            steps = {}
+            slices: list[list[slice]] = []
             for dim in reversed(grid):
-                steps[dim] = max(1, min(dataset.sizes[dim], room))
-                room //= steps[dim]
+                step = max(1, min(dataset.sizes[dim], room))
+                room //= step
+                slices.insert(0, [slice(i, i + step) for i in range(0, dataset.sizes[dim], step)])
             first = 1
-            for starts in itertools.product(
-                *(range(0, dataset.sizes[dim], steps[dim]) for dim in grid)
-            ):
-                block = dataset.isel(
-                    {
-                        d: slice(start, start + steps[d])
-                        for d, start in zip(grid, starts, strict=True)
-                    }
-                )
+            for part in itertools.product(*slices):
+                block = dataset.isel(dict(zip(grid, part, strict=True)))
                 sizes = {dim: block.sizes[dim] for dim in grid}
                 columns = [
                     array.from_numpy(v.to_base_variable().set_dims(sizes).values.ravel())
                     for v in block.variables.values()
                 ]
-                yield RawBatch(
-                    pa.record_batch(columns, [str(n) for n in block.variables]),
-                    functools.partial(counted_from, "grid point", first),
-                )
+                cells = pa.record_batch(columns, [str(name) for name in block.variables])
+                yield RawBatch(cells, counted_from("grid point", first))
                 first += math.prod(sizes.values())

@@ -26,10 +26,8 @@ _TOTAL = re.compile(r"(?i)(grand )?totals?:?|sum:?|summe|gesamt")
 def row_of_totals(rows: pa.RecordBatch) -> int | None:
     """The last filled row, if it has only numbers after a word like "Total" that no other has."""
     for row in reversed(range(1, rows.num_rows)):
-        cells = [(column, column[row].as_py()) for column in rows.columns]
-        filled = [
-            (column, cell) for column, cell in cells if cell is not None and str(cell).strip()
-        ]
+        cells = [(column, column[row].as_py()) for column in rows.columns if column[row].is_valid]
+        filled = [(column, cell) for column, cell in cells if str(cell).strip()]
         if filled:
             (column, word), *others = filled
             is_totals = (

@@ -1,7 +1,6 @@
 """Formats whose rows name their fields: JSON, Avro and TFRecord."""
 
 import abc
-import dataclasses
 import datetime
 import decimal
 import functools
@@ -65,7 +64,6 @@ def _are_numbers(values: Sequence[Any]) -> bool:
     return bool(kinds & {int, float, decimal.Decimal}) and str not in kinds
 
 
-@dataclasses.dataclass
 class Records(Format):
     """The first run of records settles the columns."""
 
@@ -120,7 +118,6 @@ def _unique(path: str, line: int, pairs: list[tuple[str, Any]]) -> Record:
     return record
 
 
-@dataclasses.dataclass
 class JsonLines(Records, TextFormat):
     def _record(self, text: str, line: int) -> Record:
         try:
@@ -144,27 +141,33 @@ class JsonLines(Records, TextFormat):
                 yield list(records.values()), [f"line {line}" for line in records].__getitem__
 
 
-def _in_runs(sized_records: Iterable[tuple[Record, int]]) -> Iterator[Run]:
-    records, first, total = [], 1, 0
-    for record, size in sized_records:
-        records.append(record)
-        total += size
-        if len(records) == _RECORDS_PER_BATCH or total >= _BYTES_PER_BATCH:
-            yield records, functools.partial(counted_from, "record", first)
-            records, first, total = [], first + len(records), 0
-    if records:
-        yield records, functools.partial(counted_from, "record", first)
+class _Streamed(Records):
+    """Read from start to end, a record at a time."""
 
-
-@dataclasses.dataclass
-class JsonArray(Records):
-    """An array of objects, or indented objects one after another. It is read as a stream."""
+    @abc.abstractmethod
+    def _records(self) -> Iterator[tuple[Record, int]]:
+        """Each record, and about how many bytes it takes."""
 
     def _runs(self, split: Split) -> Iterator[Run]:
+        records, first, total = [], 1, 0
+        for record, size in self._records():
+            records.append(record)
+            total += size
+            if len(records) == _RECORDS_PER_BATCH or total >= _BYTES_PER_BATCH:
+                yield records, counted_from("record", first)
+                records, first, total = [], first + len(records), 0
+        if records:
+            yield records, counted_from("record", first)
+
+
+class JsonArray(_Streamed):
+    """An array of objects, or indented objects one after another. It is read as a stream."""
+
+    def _records(self) -> Iterator[tuple[Record, int]]:
         encoding = "utf-8-sig" if self.options.encoding == "utf-8" else self.options.encoding
         with open_unpacked(self.path, self.compression) as stream:
             try:
-                yield from _in_runs(self._objects(io.TextIOWrapper(stream, encoding)))
+                yield from self._objects(io.TextIOWrapper(stream, encoding))
             except UnicodeError:
                 raise DataError(
                     f"{self.path} is not {self.options.encoding} text. Name its encoding in "
@@ -201,11 +204,7 @@ class JsonArray(Records):
             line += text.count("\n", start, end)
 
 
-@dataclasses.dataclass
-class Avro(Records):
-    def _runs(self, split: Split) -> Iterator[Run]:
-        return _in_runs(self._records())
-
+class Avro(_Streamed):
     def _records(self) -> Iterator[tuple[Record, int]]:
         import fastavro
 
@@ -224,8 +223,7 @@ class Avro(Records):
                 ) from None
 
 
-@dataclasses.dataclass
-class TFRecord(Records):
+class TFRecord(_Streamed):
     """`tf.Example` records, in which an absent feature is a missing value."""
 
     @staticmethod
@@ -240,9 +238,6 @@ class TFRecord(Records):
         elif kind == "float_list":  # By way of its shortest spelling, so that 39.1 stays 39.1.
             values = [float(str(np.float32(value))) for value in values]
         return values[0] if len(values) == 1 else values or None
-
-    def _runs(self, split: Split) -> Iterator[Run]:
-        return _in_runs(self._records())
 
     def _records(self) -> Iterator[tuple[Record, int]]:
         import tensorflow as tf
