@@ -47,25 +47,21 @@ _TIERS: dict[str, dict[str, Any]] = {
         "parameterServerCount": 11,
     },
 }
+_ALGORITHMS = {"GRID_SEARCH": "grid", "RANDOM_SEARCH": "random"}
 _ROLES = {"master": "chief", "worker": "worker", "parameterServer": "ps", "evaluator": "evaluator"}
 
 
 def _machine(name: str, config: Mapping[str, Any], notes: list[str]) -> dict[str, Any]:
-    machine = dict(
-        zip(
-            ("type", "accelerator", "accelerator_count"), _MACHINES.get(name, (name,)), strict=False
-        )
-    )
+    fields = ("type", "accelerator", "accelerator_count")
+    machine = dict(zip(fields, _MACHINES.get(name, (name,)), strict=False))
     if given := config.get("acceleratorConfig"):
         machine |= {"accelerator": given["type"], "accelerator_count": given.get("count", 1)}
     if "tpu" in f"{name} {machine.get('accelerator')}".lower():
         raise CloudError("TPU jobs cannot be converted.")
     if machine.get("accelerator") == _K80:
         notes.append("K80 GPUs are retired, so T4s replace them, at most four a machine.")
-        machine |= {
-            "accelerator": "NVIDIA_TESLA_T4",
-            "accelerator_count": min(int(machine["accelerator_count"]), 4),
-        }
+        machine["accelerator"] = "NVIDIA_TESLA_T4"
+        machine["accelerator_count"] = min(int(machine["accelerator_count"]), 4)
     return machine
 
 
@@ -87,12 +83,8 @@ def _tuning(old: dict[str, Any]) -> dict[str, Any]:
         "goal": old.pop("goal", "MAXIMIZE").lower(),
         "max_trials": old.pop("maxTrials", 1),
         "parallel_trials": old.pop("maxParallelTrials", 1),
-        "algorithm": {"GRID_SEARCH": "grid", "RANDOM_SEARCH": "random"}.get(
-            old.pop("algorithm", ""), "bayesian"
-        ),
-        "parameters": {
-            parameter["parameterName"]: _parameter(parameter) for parameter in old.pop("params")
-        },
+        "algorithm": _ALGORITHMS.get(old.pop("algorithm", ""), "bayesian"),
+        "parameters": {each["parameterName"]: _parameter(each) for each in old.pop("params")},
     }
 
 

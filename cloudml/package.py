@@ -36,15 +36,13 @@ def requirements() -> list[str]:
 
 def build_sdist() -> tuple[str, bytes]:
     """Returns the archive's name and content. A wheel leaves no setup.py, so this writes one."""
-    installed = importlib.metadata.distribution("estrata")
-    files = {
-        "setup.py": _SETUP.format(version=installed.version, requirements=requirements()).encode()
-    }
+    version = importlib.metadata.version("estrata")
+    files = {"setup.py": _SETUP.format(version=version, requirements=requirements()).encode()}
     for folder in source_folders():
         for path in sorted(folder.rglob("*")):
             if path.suffix in (".py", ".html"):
                 files[path.relative_to(folder.parent).as_posix()] = path.read_bytes()
-    root, content = f"estrata-{installed.version}", io.BytesIO()
+    root, content = f"estrata-{version}", io.BytesIO()
     with tarfile.open(fileobj=content, mode="w:gz") as archive:
         for name, data in files.items():
             member = tarfile.TarInfo(f"{root}/{name}")

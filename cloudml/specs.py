@@ -9,7 +9,8 @@ from cloudml.errors import CloudError
 from cloudml.settings import Cloud, Parameter
 
 # The package is "$0" and the arguments are "$@", so neither is ever read as shell text.
-_INSTALL_AND_RUN = 'pip install --quiet --no-deps --no-build-isolation "$0" && exec python -m "$@"'
+_INSTALL_FIRST = 'pip install --quiet --no-deps --no-build-isolation "$0"'
+_INSTALL_NEXT = 'pip install --quiet --no-deps "$1" && shift'
 _JOB_FOLDER = "/etc/estrata"
 
 
@@ -22,9 +23,12 @@ class Program:
     packages: Sequence[str] = ()
 
 
-def _literal(arguments: Sequence[str]) -> list[str]:
+def _invocation(command: Sequence[str], arguments: Sequence[str]) -> dict[str, list[str]]:
     """Both platforms expand $(NAME) in a container's arguments, unless the sign is doubled."""
-    return [argument.replace("$(", "$$(") for argument in arguments]
+    return {
+        "command": [word.replace("$(", "$$(") for word in command],
+        "args": [word.replace("$(", "$$(") for word in arguments],
+    }
 
 
 def _code(image: str, program: Program) -> dict[str, Any]:
@@ -38,19 +42,9 @@ def _code(image: str, program: Program) -> dict[str, Any]:
     command = ["python", "-m", program.module]
     if program.packages:
         mounted = [package.replace("gs://", "/gcs/", 1) for package in program.packages]
-        script = _INSTALL_AND_RUN
-        for _ in mounted[1:]:
-            script = script.replace(
-                " && exec", ' && pip install --quiet --no-deps "$1" && shift && exec'
-            )
-        command = ["sh", "-c", script, *mounted, program.module]
-    return {
-        "containerSpec": {
-            "imageUri": image,
-            "command": _literal(command),
-            "args": _literal(program.arguments),
-        }
-    }
+        steps = [_INSTALL_FIRST, *(_INSTALL_NEXT for _ in mounted[1:]), 'exec python -m "$@"']
+        command = ["sh", "-c", " && ".join(steps), *mounted, program.module]
+    return {"containerSpec": {"imageUri": image} | _invocation(command, program.arguments)}
 
 
 def _job_spec(cloud: Cloud, program: Program, output: str) -> dict[str, Any]:
@@ -59,15 +53,10 @@ def _job_spec(cloud: Cloud, program: Program, output: str) -> dict[str, Any]:
         machine = cloud.machine_of(role)
         hardware: dict[str, Any] = {"machineType": machine.type}
         if machine.accelerator:
-            hardware |= {
-                "acceleratorType": machine.accelerator,
-                "acceleratorCount": machine.accelerator_count,
-            }
-        pool = {
-            "machineSpec": hardware,
-            "replicaCount": count,
-            **_code(cloud.required("image"), program),
-        }
+            hardware["acceleratorType"] = machine.accelerator
+            hardware["acceleratorCount"] = machine.accelerator_count
+        code = _code(cloud.required("image"), program)
+        pool = {"machineSpec": hardware, "replicaCount": count, **code}
         pools.append(pool if count else {})
     while not pools[-1]:
         pools.pop()
@@ -127,15 +116,11 @@ def tf_job(cloud: Cloud, name: str, files: dict[str, str], output: str) -> list[
         container = {
             "name": "tensorflow",
             "image": cloud.required("image"),
-            "command": ["python", "-m", "trainer.task"],
-            "args": _literal(arguments),
+            **_invocation(["python", "-m", "trainer.task"], arguments),
             "volumeMounts": [{"name": "job", "mountPath": _JOB_FOLDER}],
-            **(
-                {"resources": {"limits": {"nvidia.com/gpu": machine.accelerator_count}}}
-                if machine.accelerator
-                else {}
-            ),
         }
+        if machine.accelerator:
+            container["resources"] = {"limits": {"nvidia.com/gpu": machine.accelerator_count}}
         pod = {
             "containers": [container],
             "volumes": [{"name": "job", "configMap": {"name": name}}],
@@ -143,11 +128,8 @@ def tf_job(cloud: Cloud, name: str, files: dict[str, str], output: str) -> list[
         }
         if count:
             kind = "PS" if role == "ps" else role.capitalize()
-            replicas[kind] = {
-                "replicas": count,
-                "restartPolicy": "ExitCode",
-                "template": {"spec": pod},
-            }
+            replicas[kind] = {"replicas": count, "restartPolicy": "ExitCode"}
+            replicas[kind]["template"] = {"spec": pod}
     return [
         {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": name}, "data": files},
         {

@@ -19,6 +19,7 @@ from cloudml.errors import CloudError
 
 _CALL_SECS = 120
 _OPERATION_SECS = 3600
+_CUSTOM, _TUNING = "custom_job", "hyperparameter_tuning_job"
 _JOB_NAME = re.compile(
     r"projects/([^/]+)/locations/([a-z0-9-]+)/(customJobs|hyperparameterTuningJobs)/[^/]+"
 )
@@ -73,52 +74,38 @@ class Vertex:
     def _client(self, kind: Any) -> Any:
         if not re.fullmatch(r"[a-z0-9-]+", self.region):  # It becomes part of a host name.
             raise CloudError(f"{self.region!r} is not a region, such as us-central1.")
-        return kind(
-            transport="rest",
-            credentials=AnonymousCredentials() if self.emulator else None,
-            client_options={
-                "api_endpoint": self.emulator or f"{self.region}-aiplatform.googleapis.com"
-            },
-        )
+        address = {"api_endpoint": self.emulator or f"{self.region}-aiplatform.googleapis.com"}
+        return kind(transport="rest", credentials=self._credentials(), client_options=address)
+
+    def _credentials(self) -> AnonymousCredentials | None:
+        return AnonymousCredentials() if self.emulator else None
 
     def upload(self, content: IO[bytes], uri: str) -> None:
         bucket, _, name = uri.removeprefix("gs://").partition("/")
+        address = {"api_endpoint": self.emulator} if self.emulator else None
         with _explained(f"upload {uri}"):
-            client = storage.Client(
-                self.project,
-                AnonymousCredentials() if self.emulator else None,
-                client_options={"api_endpoint": self.emulator} if self.emulator else None,
-            )
-            size = content.seek(0, 2)
-            client.bucket(bucket).blob(name).upload_from_file(
-                content, rewind=True, size=size, timeout=_CALL_SECS
-            )
+            client = storage.Client(self.project, self._credentials(), client_options=address)
+            blob, size = client.bucket(bucket).blob(name), content.seek(0, 2)
+            blob.upload_from_file(content, rewind=True, size=size, timeout=_CALL_SECS)
 
-    def _jobs(self, verb: str, is_tuning: bool, **request: Any) -> Any:
-        kind = "hyperparameter_tuning_job" if is_tuning else "custom_job"
+    def _jobs(self, verb: str, kind: str, **request: Any) -> Any:
         with _explained(f"{verb} the job"):
             call = getattr(self._client(aiplatform_v1.JobServiceClient), f"{verb}_{kind}")
-            return call(
-                **{kind if field == "job" else field: v for field, v in request.items()},
-                timeout=_CALL_SECS,
-            )
+            return call(**request, timeout=_CALL_SECS)
 
     def submit(self, spec: dict[str, Any]) -> str:
-        return str(
-            self._jobs(
-                "create", "studySpec" in spec, parent=self._parent, job=as_message(spec)
-            ).name
-        )
+        kind = _TUNING if "studySpec" in spec else _CUSTOM
+        return str(self._jobs("create", kind, parent=self._parent, **{kind: as_message(spec)}).name)
 
     def status(self, name: str) -> Any:
-        return self._jobs("get", "/customJobs/" not in name, name=name)
+        return self._jobs("get", _CUSTOM if "/customJobs/" in name else _TUNING, name=name)
 
     def cancel(self, name: str) -> None:
-        self._jobs("cancel", "/customJobs/" not in name, name=name)
+        self._jobs("cancel", _CUSTOM if "/customJobs/" in name else _TUNING, name=name)
 
     def deploy(
         self,
-        artifact_uri: str,
+        artifact: str,
         name: str,
         image: str,
         endpoint: str | None,
@@ -131,12 +118,9 @@ class Vertex:
         """
         container: dict[str, Any] = {"image_uri": image}
         if "/vertex-ai/prediction/" not in image:  # As cloudml/docker/Dockerfile.prediction serves.
-            route = "/v1/models/model"
-            container |= {
-                "ports": [{"container_port": 8080}],
-                "predict_route": f"{route}:predict",
-                "health_route": f"{route}/metadata",
-            }
+            container["ports"] = [{"container_port": 8080}]
+            container["predict_route"] = "/v1/models/model:predict"
+            container["health_route"] = "/v1/models/model/metadata"
         with _explained("find the endpoint"):
             endpoints = self._client(aiplatform_v1.EndpointServiceClient)
             if endpoint:
@@ -150,14 +134,9 @@ class Vertex:
                 f"{len(found)} endpoints are called {name!r}; choose one with --endpoint."
             )
         with _explained("register the model"):
-            model = {
-                "display_name": name,
-                "artifact_uri": artifact_uri,
-                "container_spec": container,
-            }
-            upload = self._client(aiplatform_v1.ModelServiceClient).upload_model(
-                parent=self._parent, model=model, timeout=_CALL_SECS
-            )
+            models = self._client(aiplatform_v1.ModelServiceClient)
+            model = {"display_name": name, "artifact_uri": artifact, "container_spec": container}
+            upload = models.upload_model(parent=self._parent, model=model, timeout=_CALL_SECS)
             model_name = upload.result(_OPERATION_SECS).model
         with _explained(f"deploy the registered model {model_name}"):
             if not found:
@@ -165,16 +144,11 @@ class Vertex:
                     parent=self._parent, endpoint={"display_name": name}, timeout=_CALL_SECS
                 )
                 found = [creation.result(_OPERATION_SECS)]
-            resources = {
-                "machine_spec": {"machine_type": machine_type},
-                "min_replica_count": replicas,
-            }
+            machine = {"machine_type": machine_type}
+            resources = {"machine_spec": machine, "min_replica_count": replicas}
             deployed = {"model": model_name, "display_name": name, "dedicated_resources": resources}
             # "0" stands for the model being deployed.
-            endpoints.deploy_model(
-                endpoint=found[0].name,
-                deployed_model=deployed,
-                traffic_split={"0": 100},
-                timeout=_CALL_SECS,
-            ).result(_OPERATION_SECS)
+            change: dict[str, Any] = {"endpoint": found[0].name, "deployed_model": deployed}
+            change["traffic_split"] = {"0": 100}
+            endpoints.deploy_model(change, timeout=_CALL_SECS).result(_OPERATION_SECS)
         return str(found[0].name)

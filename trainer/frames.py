@@ -139,9 +139,8 @@ def fit(
     settings = dict(settings or {})
 
     def job_on(paths: Mapping[str, Any]) -> Any:
-        return validate(
-            settings | {"data": {**settings.get("data", {}), "label": label, **paths}}, "settings"
-        )
+        section = {**settings.get("data", {}), "label": label, **paths}
+        return validate(settings | {"data": section}, "settings")
 
     frames = {"train": data} | ({} if evaluation is None else {"eval": evaluation})
     job = job_on(dict.fromkeys(frames, job_dir))  # Finds a mistake before the rows are written.

@@ -12,19 +12,15 @@ from mlflow.types.schema import AnyType
 from cloudml import package
 from estrata import storage
 from serving.columns import from_frame
-from serving.saved_model import SavedModel, read_record
+from serving.saved_model import SavedModel
 from serving.spelling import respelled
-from trainer.data.schema import Schema
-
-
-def _schema_of(export_dir: str) -> Schema:
-    return Schema(**(read_record(export_dir) or {})["schema"])
+from trainer.evaluation.scoring import export_schema
 
 
 class _Model:
     def __init__(self, path: str) -> None:
         self._model = SavedModel(path)
-        self._schema = _schema_of(path)
+        self._schema = export_schema(path)
 
     def predict(self, frame: pd.DataFrame, params: Any = None) -> pd.DataFrame:
         names = [column.name for column in self._schema.features]
@@ -41,7 +37,7 @@ def _load_pyfunc(path: str) -> _Model:
 def save(export_dir: str, folder: str, run_id: str, model_id: str) -> str:
     """Writes the model into a folder, and returns where."""
     storage.copy_model(export_dir, os.path.join(folder, "saved_model"))
-    schema = _schema_of(export_dir)
+    schema = export_schema(export_dir)
     # MLflow refuses an int64 column for a double input, and a bool or a time for a string. The
     # export takes all of these, so the signature holds callers to the names and not to a dtype.
     inputs = [ColSpec(AnyType(), column.name) for column in schema.features]

@@ -88,15 +88,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="python -m trainer.task", description=__doc__.splitlines()[0], allow_abbrev=False
     )
-    parser.add_argument("--job", required=True, help="the job file")
-    parser.add_argument(
-        "--job-dir", help="the folder that all roles share; $AIP_CHECKPOINT_DIR if absent"
-    )
-    parser.add_argument(
-        "--set", action="append", default=[], metavar="KEY=VALUE", help="override a setting"
-    )
+    add = parser.add_argument
+    add("--job", required=True, help="the job file")
+    add("--job-dir", help="the folder that all roles share; $AIP_CHECKPOINT_DIR if absent")
+    add("--set", action="append", default=[], metavar="KEY=VALUE", help="override a setting")
     # `estrata run` owns, checks and prepares the folder itself.
-    parser.add_argument("--launched", action="store_true", help=argparse.SUPPRESS)
+    add("--launched", action="store_true", help=argparse.SUPPRESS)
     try:
         _run(*parser.parse_known_args(argv))
     except USER_ERRORS as error:

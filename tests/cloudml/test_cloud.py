@@ -131,6 +131,8 @@ def test_an_ai_platform_config_converts(tmp_path):
     notes = " ".join(render_spec(str(path), None, "n", ["cloud.image=i"])[1])
     assert "runtimeVersion is not carried over" in notes
     assert "K80" in notes
+    tuned = ["cloud.tuning.metric=auc", "cloud.tuning.parameters={depth: {min: 1, max: 2}}"]
+    assert parsed(str(path), "cloud.image=i", *tuned).study_spec.metrics[0].goal.name == "MAXIMIZE"
 
 
 def test_a_tfjob_mounts_its_job_file(job_file, tmp_path):

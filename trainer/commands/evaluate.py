@@ -24,13 +24,12 @@ def evaluate(
     if beam_options and not full:
         raise JobError(f"Beam options ({beam_options[0]}) apply to --full only.")
     options.quiet_tensorflow()
+    from trainer.prediction.predict import find_export
     from trainer.runs.finished import FinishedRun
     from trainer.runs.results import FULL_RESULT
 
     run = FinishedRun(storage.absolute(job_dir))
     if against:
-        from trainer.prediction.predict import find_export
-
         changes = run.compare(find_export(against))
         terminal.show_comparison(f"This job's model, compared with {against}", changes)
     elif full:

@@ -36,12 +36,10 @@ def show_table(
     headings: Sequence[str], rows: Iterable[Sequence[str]], numbers_from: int = 1
 ) -> None:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
-    for place, heading in enumerate(headings):
-        table.add_column(
-            printable(heading),
-            justify="right" if place >= numbers_from else "left",
-            overflow="fold",
-        )
+    for heading in headings:
+        table.add_column(printable(heading), overflow="fold")
+    for column in table.columns[numbers_from:]:
+        column.justify = "right"
     for row in rows:
         table.add_row(*map(printable, row))
     console.print(table, soft_wrap=False, width=None if console.is_terminal else 200)

@@ -14,15 +14,21 @@ def design_of(sample: pa.Table) -> Sample:
     return Sample(sample[STRATUM].to_numpy(), sample[WEIGHT].to_numpy())
 
 
-def outcomes_of(export_dir: str, schema: Schema, rows: pa.Table) -> Outcomes:
-    """Any export that predicts the same labels, or the same classes, as `schema`."""
-    from serving.saved_model import SavedModel, read_record
+def export_schema(export_dir: str) -> Schema:
+    from serving.saved_model import read_record
 
     if (record := read_record(export_dir)) is None:
         raise JobError(
-            f"{export_dir} was not exported by an estrata job, so its outputs are unknown."
+            f"{export_dir} was not exported by an estrata job, so its columns are unknown."
         )
-    theirs, ours = Schema(**record["schema"]).head.score_names, schema.head.score_names
+    return Schema.model_validate(record["schema"])
+
+
+def outcomes_of(export_dir: str, schema: Schema, rows: pa.Table) -> Outcomes:
+    """Any export that predicts the same labels, or the same classes, as `schema`."""
+    from serving.saved_model import SavedModel
+
+    theirs, ours = export_schema(export_dir).head.score_names, schema.head.score_names
     if set(theirs) != set(ours):
         raise JobError(
             f"{export_dir} predicts {list(theirs[:10])}, but this job predicts {list(ours[:10])}."

@@ -8,8 +8,8 @@ from typing import Any
 from estrata import storage
 from serving.saved_model import SavedModel, is_saved_model, read_record, versions_under
 from trainer.data.files.finding import find_files
-from trainer.data.schema import Schema
 from trainer.errors import JobError
+from trainer.evaluation.scoring import export_schema
 from trainer.prediction import tables
 from trainer.prediction.routing import routed_predictions
 from trainer.runs.outputs import require_room_for_predictions
@@ -30,15 +30,6 @@ def find_export(path: str) -> str:
     raise JobError(f"{path} is not a SavedModel, a folder of versions or a finished job folder.")
 
 
-def export_schema(export_dir: str) -> Schema:
-    record = read_record(export_dir)
-    if record is None:
-        raise JobError(
-            f"{export_dir} was not exported by an estrata job, so its columns are unknown."
-        )
-    return Schema.model_validate(record["schema"])
-
-
 def predict(
     model_path: str,
     data: Sequence[str],
@@ -57,5 +48,4 @@ def predict(
     schema = export_schema(export_dir)
     require_room_for_predictions(output, paths, read_record(export_dir) or {})
     model, batches = SavedModel(export_dir), tables.read_all(schema, paths, options)
-    predicted = (tables.output_columns(schema, rows, model.run_rows(rows)) for rows in batches)
-    return tables.write_output(output, predicted)
+    return tables.write_output(output, (tables.predictions(schema, model, b) for b in batches))

@@ -6,7 +6,6 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import IO, Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
@@ -14,6 +13,7 @@ import pyarrow.parquet
 
 from estrata import storage
 from serving.columns import matched
+from serving.saved_model import SavedModel
 from trainer.data.files import reader
 from trainer.data.schema import Schema
 from trainer.errors import DataError
@@ -40,10 +40,8 @@ def read_rows(
             yield batch
 
 
-def output_columns(
-    schema: Schema, rows: pa.RecordBatch, outputs: Mapping[str, np.ndarray]
-) -> pa.RecordBatch:
-    batch = schema.head.output_columns(outputs)
+def predictions(schema: Schema, model: SavedModel, rows: pa.RecordBatch) -> pa.RecordBatch:
+    batch = schema.head.output_columns(model.run_rows(rows))
     if schema.key and schema.key.name in rows.schema.names:
         return batch.add_column(0, schema.key.name, rows.column(schema.key.name))
     return batch
@@ -53,9 +51,8 @@ def _as_plain_text(text: pa.Array) -> pa.Array:
     if text.type not in (pa.string(), pa.large_string()):
         return text
     text = text.cast(pa.string())
-    risky = pc.and_not(
-        pc.match_substring_regex(text, _FORMULA), pc.match_substring_regex(text, _HARMLESS)
-    )
+    is_formula = pc.match_substring_regex(text, _FORMULA)
+    risky = pc.and_not(is_formula, pc.match_substring_regex(text, _HARMLESS))
     return pc.if_else(risky, pc.binary_join_element_wise("'", text, ""), text)
 
 

@@ -14,11 +14,8 @@ _SAMPLE_SETTINGS = ("eval.sample_size", "eval.slices", "eval.strata", provenance
 
 
 def _training_settings(job: Job) -> dict[str, Any]:
-    settings = job.model_dump(
-        mode="json",
-        include={"train": True, "model": True, "eval": {"stop_after"}},
-        exclude_defaults=True,
-    )
+    shaping: Any = {"train": True, "model": True, "eval": {"stop_after"}}
+    settings = job.model_dump(mode="json", include=shaping, exclude_defaults=True)
     if job.model.model_fn:  # The folder that holds the user's file may move.
         settings["model"]["model_fn"] = os.path.basename(job.model.model_fn)
     return settings

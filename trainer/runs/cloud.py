@@ -41,10 +41,6 @@ def _load(job_file: str, overrides: Sequence[str]) -> Job:
     return job
 
 
-def _uploaded_name(number: int, path: str) -> str:
-    return "/".join([*partition_folders(path), f"{number:05d}-{os.path.basename(path)}"])
-
-
 def _with_model_file(job: Job, path: str) -> Job:
     function = str(job.model.model_fn).rpartition(":")[2]
     model = job.model.model_copy(update={"model_fn": f"{path}:{function}"})
@@ -63,12 +59,12 @@ def _stage(job: Job, folder: str, upload_data: bool) -> tuple[Job, dict[str, str
                 f"data.{role} names the local path {local[0]}, which replicas cannot read. Use "
                 "a gs:// path, or submit with --upload-data."
             )
-        uploads = {
-            f"{folder}/data/{role}/{_uploaded_name(i, path)}": path
-            for i, path in enumerate(find_files(local))
-        }
-        data[role] = (*(path for path in paths if path not in local), *uploads)
-        files |= uploads
+        data[role] = tuple(path for path in paths if path not in local)
+        for number, path in enumerate(find_files(local)):
+            name = f"{number:05d}-{os.path.basename(path)}"
+            uri = "/".join([folder, "data", role, *partition_folders(path), name])
+            files[uri] = path
+            data[role] += (uri,)
     if job.model.file and not storage.is_remote(job.model.file):
         files[f"{folder}/model_fn.py"] = job.model.file
         job = _with_model_file(job, f"{folder}/model_fn.py")
@@ -86,10 +82,8 @@ def _goal(metric: str) -> str:
 def _vertex_spec(job: Job, name: str, kind: str | None) -> tuple[dict[str, Any], str]:
     """The specification, and the folder in which it expects the job file and the package."""
     cloud = job.cloud
-    if not cloud.required("output").startswith("gs://"):
-        raise CloudError(
-            f"On Vertex AI, cloud.output must be a gs:// folder, not {cloud.output!r}."
-        )
+    if not (given := cloud.required("output")).startswith("gs://"):
+        raise CloudError(f"On Vertex AI, cloud.output must be a gs:// folder, not {given!r}.")
     output = _output(job, name)
     staging = f"{output}/staging"
     arguments = ["--job", f"{staging}/job.yaml"]
@@ -98,9 +92,8 @@ def _vertex_spec(job: Job, name: str, kind: str | None) -> tuple[dict[str, Any],
         return specs.custom_job(cloud, name, program, output), staging
     tuning = cloud.required("tuning")
     if tuning.metric not in METRICS:
-        raise CloudError(
-            f"cloud.tuning.metric must be one of {', '.join(METRICS)}, not {tuning.metric!r}."
-        )
+        known = ", ".join(METRICS)
+        raise CloudError(f"cloud.tuning.metric must be one of {known}, not {tuning.metric!r}.")
     tuning = tuning.model_copy(update={"goal": tuning.goal or _goal(tuning.metric)})
     cloud = cloud.model_copy(update={"tuning": tuning})
     return specs.tuning_job(cloud, name, program, output), staging

@@ -41,10 +41,8 @@ class JobFolder:
         self.prepared = Prepared(self.path)
         self.ledger = Ledger(self.path)
         self.settings_path = os.path.join(self.path, SETTINGS)
-        self.files = {
-            "train": find_files(self.job.data.train),
-            "eval": find_files(self.job.data.eval),
-        }
+        data = self.job.data
+        self.files = {"train": find_files(data.train), "eval": find_files(data.eval)}
         for role, paths in self.files.items():
             if any(path.startswith(self.prepared.folder + "/") for path in paths):
                 raise JobError(
@@ -92,30 +90,22 @@ class JobFolder:
     def require_room_to_train(self, roles: Iterable[object]) -> None:
         """Refuses if a file that is not ours stands where training, or a role's log, goes."""
         logs = [] if storage.is_remote(self.path) else [f"logs/{role}.log" for role in roles]
-        self.written.require_free(
-            [RESULT, REPORT, "checkpoint", *named(self.path, "", CHECKPOINT_FILE), *logs],
-            ["eval", "export/final"],
-        )
+        names = [RESULT, REPORT, "checkpoint", *named(self.path, "", CHECKPOINT_FILE), *logs]
+        self.written.require_free(names, ["eval", "export/final"])
 
     def _require_room_to_prepare(self) -> None:
-        self.written.require_free(
-            [
-                *named(self.path, "prepared", r"(manifest|profile)\.json|sample(-final)?\.parquet"),
-                *named(self.path, "prepared/train", r"(validation|shard-\d{5})\.bin"),
-                *named(self.path, "prepared/eval", r"part-\d{5}\.parquet"),
-            ],
-            ["prepared/train", "prepared/eval"],
-        )
+        names = named(self.path, "prepared", r"(manifest|profile)\.json|sample(-final)?\.parquet")
+        names += named(self.path, "prepared/train", r"(validation|shard-\d{5})\.bin")
+        names += named(self.path, "prepared/eval", r"part-\d{5}\.parquet")
+        self.written.require_free(names, ["prepared/train", "prepared/eval"])
 
     def _has_damaged_settings(self) -> bool:
         was_ours = self.written.once_owned(SETTINGS) or self.written.once_owned(provenance.MANIFEST)
         return was_ours and storage.is_plain_file(self.settings_path) and self._stored_job() is None
 
     def _is_trained(self) -> bool:
-        has_saved = any(self.ledger.noted_steps())
-        return bool(self.written.names(_MODEL)) or (
-            has_saved and storage.exists(self.written.path("checkpoint"))
-        )
+        has_state = storage.exists(self.written.path("checkpoint"))
+        return bool(self.written.names(_MODEL)) or (has_state and any(self.ledger.noted_steps()))
 
     def _discard_training(self, keeps_tracking: bool) -> None:
         self.written.remove_named([RESULT, REPORT, FULL_RESULT])
@@ -127,10 +117,8 @@ class JobFolder:
 
     def _convert_positions(self, manifest: Manifest) -> None:
         """The ledger counts each trainer's runs of steps, whose length the settings decide."""
-        before, now = (
-            make_plan(job, manifest).steps_per_run
-            for job in (self._stored_job() or self.job, self.job)
-        )
+        before = make_plan(self._stored_job() or self.job, manifest).steps_per_run
+        now = make_plan(self.job, manifest).steps_per_run
         for step in self.ledger.noted_steps() if before != now else []:
             _, runs = self.ledger.positions(step)
             self.ledger.record_positions(step, [count * before // now for count in runs])

@@ -149,11 +149,7 @@ def _of_run(folder: str) -> Iterator[str]:
             yield REPORT
     for name in named(folder, "logs", r"(chief|evaluator|(worker|ps)-\d+)\.log"):
         head = _head(folder, name)
-        is_empty = (
-            storage.is_plain_file(path := os.path.join(folder, name))
-            and not storage.stat(path).size
-        )
-        if is_empty or head.startswith(LOG_OPENING) or re.search(_ROLE_OUTPUT, head):
+        if not head or head.startswith(LOG_OPENING) or re.search(_ROLE_OUTPUT, head):
             yield name
 
 

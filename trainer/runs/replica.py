@@ -12,16 +12,13 @@ from trainer.job import Job
 from trainer.runs.recognition import named
 
 _MIRROR_SECS = 30
-
-
-def trial() -> str | None:
-    return os.environ.get("CLOUD_ML_TRIAL_ID") or None
+_TRIAL = "CLOUD_ML_TRIAL_ID"
 
 
 def job_dir(given: str | None) -> str:
     """Vertex AI's own folders differ between trials, so a given one must be made to."""
     if given:
-        return os.path.join(given, trial() or "")
+        return os.path.join(given, os.environ.get(_TRIAL, ""))
     if folder := os.environ.get("AIP_CHECKPOINT_DIR"):
         return folder
     raise JobError("Give --job-dir, or run where AIP_CHECKPOINT_DIR is set.")
@@ -74,7 +71,7 @@ def hand_over(job: Job, folder: str, result: Mapping[str, Any]) -> None:
     if model_dir := os.environ.get("AIP_MODEL_DIR"):
         storage.remove(os.path.join(model_dir, "saved_model.pb"))
         storage.copy_model(os.path.join(folder, result["export_dir"]), model_dir)
-    if trial():
+    if os.environ.get(_TRIAL):
         import hypertune
 
         tuned = [job.cloud.tuning.metric] if job.cloud.tuning else list(result["metrics"])
@@ -83,8 +80,6 @@ def hand_over(job: Job, folder: str, result: Mapping[str, Any]) -> None:
                 f"cloud.tuning.metric is {absent.pop()}, but this job reports "
                 f"{', '.join(result['metrics'])}."
             )
-        reporter = hypertune.HyperTune()
+        report = hypertune.HyperTune().report_hyperparameter_tuning_metric
         for name in tuned:
-            reporter.report_hyperparameter_tuning_metric(
-                name, result["metrics"][name]["value"], result["global_step"]
-            )
+            report(name, result["metrics"][name]["value"], result["global_step"])

@@ -21,27 +21,18 @@ class _Estimate(pydantic.BaseModel):
     high: float
 
 
-class _Scores(pydantic.BaseModel):
-    metrics: dict[str, _Estimate] = pydantic.Field(min_length=1)
-
-
 class _Baseline(pydantic.BaseModel):
     predicts: str
     metrics: dict[str, _Estimate]
 
 
-class _FullResult(_Scores):
+class _FullResult(pydantic.BaseModel):
+    metrics: dict[str, _Estimate] = pydantic.Field(min_length=1)
     format: int
     export_dir: str
     rows: dict[str, int]
     baseline: _Baseline
     slices: dict[str, Any]
-
-
-class _Rows(pydantic.BaseModel):
-    train: int
-    eval: int
-    sample: int
 
 
 class _Result(_FullResult):
@@ -64,7 +55,7 @@ def is_full_result(stored: Any) -> bool:
 
 
 def is_result(stored: Any) -> bool:
-    return _fits(_Result, stored) and _fits(_Rows, stored["rows"])
+    return _fits(_Result, stored) and {"train", "eval", "sample"} <= stored["rows"].keys()
 
 
 def stored_json(folder: str, name: str) -> Any:
@@ -78,9 +69,8 @@ def read_result(job_dir: str) -> dict[str, Any] | None:
     refuse_newer(result, job_dir)
     if not is_result(result):
         return None
-    if storage.exists(os.path.join(job_dir, result["export_dir"], "saved_model.pb")):
-        return result
-    return None
+    graph = os.path.join(job_dir, result["export_dir"], "saved_model.pb")
+    return result if storage.exists(graph) else None
 
 
 def require_result(job_dir: str) -> dict[str, Any]:

@@ -16,11 +16,13 @@ from trainer.data.preparation.inference import infer_schema
 from trainer.data.schema import Schema
 from trainer.errors import DataError, JobError
 from trainer.job import Job, validate
+from trainer.kinds import KINDS
 from trainer.runs.outputs import is_job_file, require_replaceable
 from trainer.wording import printable
 
 _LOOKED_AT_ROWS = 50_000
 _YAML_WORDS = ("null", "true", "false", "yes", "no", "on", "off")
+_CHECK = "  # Check these columns, and ignore any that will not be known when you predict:"
 _OPTIONS = """
 eval:
   sample_size: 10000  # rows in the stratified evaluation sample
@@ -67,40 +69,27 @@ def _render(
         return path if is_fixed else os.path.relpath(path, folder)
 
     data = job.data
-    lines = [
-        "# An estrata job. Paths are relative to this file.",
-        f"task: {schema.task}"
-        if job.task
-        else f"# task: {schema.task}  # inferred; set it to insist",
-        "",
-        "data:",
-        f"  train: {_yaml([relative(path) for path in data.train])}",
-        "  # eval: FILE  # without it, a seeded 20% of the training rows is held out",
-        f"  label: {_yaml(data.label)}",
-        f"  key: {_yaml(key)}  # an id: not a feature, but copied to predictions"
-        if key
-        else "  # key: COLUMN  # an id to copy to predictions",
-    ]
+    lines = ["# An estrata job. Paths are relative to this file."]
+    inferred = f"# task: {schema.task}  # inferred; set it to insist"
+    lines += [f"task: {schema.task}" if job.task else inferred, "", "data:"]
+    lines.append(f"  train: {_yaml([relative(path) for path in data.train])}")
+    lines.append("  # eval: FILE  # without it, a seeded 20% of the training rows is held out")
+    lines.append(f"  label: {_yaml(data.label)}")
+    if key:
+        lines.append(f"  key: {_yaml(key)}  # an id: not a feature, but copied to predictions")
+    else:
+        lines.append("  # key: COLUMN  # an id to copy to predictions")
     for name in ("columns", "missing", "delimiter", "decimal", "date_format", "encoding", "ignore"):
         if name in data.model_fields_set:
             lines.append(f"  {name}: {_yaml(getattr(data, name))}")
     if warnings:
-        lines.append(
-            "  # Check these columns, and ignore any that will not be known when you predict:"
-        )
-        lines += [
-            f"  #   {_yaml(name)}: {' '.join(printable(why).split())}"
-            for name, why in warnings.items()
-        ]
+        lines.append(_CHECK)
+    for name, why in warnings.items():
+        lines.append(f"  #   {_yaml(name)}: {' '.join(printable(why).split())}")
     lines.append(f"  # ignore: {_yaml_list([*data.ignore, *warnings])}")
-    lines.append(
-        "  kinds:  # as inferred; change any to number, category, boolean, timestamp or array"
-    )
-    lines += [
-        f"    {_yaml(column.name)}: {column.kind}"
-        for column in schema.features
-        if column.name != key
-    ]
+    *kinds, last = KINDS
+    lines.append(f"  kinds:  # as inferred; change any to {', '.join(kinds)} or {last}")
+    lines += [f"    {_yaml(c.name)}: {c.kind}" for c in schema.features if c.name != key]
     return "\n".join(lines) + "\n" + _OPTIONS
 
 
@@ -117,9 +106,8 @@ def write_job_file(settings: dict[str, Any], output: str, force: bool) -> list[l
     rows = _first_rows(schema, paths)
     ids = advice.ids(schema, rows)
     key = job.data.key or (ids[0] if ids and len(schema.features) > 1 else None)
-    warnings = {
-        name: f"may give the label away: {why}" for name, why in advice.leaks(schema, rows).items()
-    }
+    leaks = advice.leaks(schema, rows)
+    warnings = {name: f"may give the label away: {why}" for name, why in leaks.items()}
     warnings |= dict.fromkeys(ids, "looks like an id: every row has its own value")
     notes = warnings | {label.name: f"label ({schema.task})" for label in schema.labels}
     if key:

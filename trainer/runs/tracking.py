@@ -21,12 +21,13 @@ _log = logging.getLogger(__name__)
 _FOLLOW_SECS = 5
 
 
-def _flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    for name, value in settings.items():
-        if isinstance(value, dict) and name in ("data", "eval", "train", "model") and not prefix:
-            yield from _flattened(value, f"{name}.")
+def _params(job: Job) -> Iterator[tuple[str, str]]:
+    left_out = {"tracking", "cloud", "search"}
+    for name, value in job.model_dump(mode="json", exclude=left_out, exclude_none=True).items():
+        if isinstance(value, dict):
+            yield from ((f"{name}.{key}", str(inner)[:6000]) for key, inner in value.items())
         else:
-            yield prefix + name, str(value)[:6000]
+            yield name, str(value)
 
 
 class Tracker:
@@ -125,11 +126,8 @@ class Tracker:
             os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
             from trainer.evaluation.report import training_losses
 
-            settings = self._job.model_dump(
-                mode="json", exclude={"tracking", "cloud", "search"}, exclude_none=True
-            )
             param = self._mlflow.entities.Param
-            fresh = [param(k, v) for k, v in _flattened(settings) if k not in self._run.data.params]
+            fresh = [param(k, v) for k, v in _params(self._job) if k not in self._run.data.params]
             self._client.log_batch(run_id, params=fresh)
             self._log_evaluations()
             losses = training_losses(self._job_dir)
@@ -151,9 +149,8 @@ class Tracker:
 
         info = self._run.info
         # An earlier try may have been cut short after it had made the model's entry.
-        earlier = self._client.search_logged_models(
-            [info.experiment_id], f"source_run_id = '{info.run_id}'"
-        )
+        own = f"source_run_id = '{info.run_id}'"
+        earlier = self._client.search_logged_models([info.experiment_id], own)
         if earlier:
             model = earlier[0]
         else:

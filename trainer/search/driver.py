@@ -108,9 +108,7 @@ def _completions(client: Any, futures: list[Any]) -> Iterator[Any]:
 
 def _search(job: Job, schema: Schema, folders: list[str], scheduler: str | None, say: Say) -> None:
     with _client(scheduler, len(folders)) as client:
-        futures = {
-            client.submit(_work, job, schema, folder, pure=False): folder for folder in folders
-        }
+        futures = {client.submit(_work, job, schema, path, pure=False): path for path in folders}
         next_line = time.monotonic()
         for count, future in enumerate(_completions(client, list(futures)), 1):
             try:
@@ -126,10 +124,8 @@ def _search(job: Job, schema: Schema, folders: list[str], scheduler: str | None,
 def _staged(job: Job, written: Written, paths: list[str], say: Say) -> Index:
     job_dir = written.folder
     if index := read_index(job_dir):
-        changes = [
-            *provenance.changed_settings(index.settings, staging.settings_of(job)),
-            *provenance.changed_files(index.sources, {"train": paths}),
-        ]
+        changes = list(provenance.changed_settings(index.settings, staging.settings_of(job)))
+        changes += provenance.changed_files(index.sources, {"train": paths})
         if changes := provenance.apart_from(changes, idle_in_search(job)):
             raise JobError(
                 f"{job_dir} holds a search with other data or settings: "
@@ -146,11 +142,8 @@ def _staged(job: Job, written: Written, paths: list[str], say: Say) -> Index:
 
 
 def _make_room(written: Written, folders: list[str]) -> None:
-    names = [
-        os.path.join("partitions", os.path.basename(folder), name)
-        for folder in folders
-        for name in (RESULT, *(f"model/{file}" for file in MODEL_FILES))
-    ]
+    made = [RESULT, *(f"model/{name}" for name in MODEL_FILES)]
+    names = [f"partitions/{os.path.basename(path)}/{name}" for path in folders for name in made]
     written.require_free(names)
     written.remove_named(names)
 

@@ -38,18 +38,14 @@ def _measures(index: Index, outcomes: Sequence[dict[str, Any]]) -> pd.DataFrame:
     for number, (key, outcome) in enumerate(zip(index.keys, outcomes, strict=True)):
         model = os.path.join(folder_of("", key), "model")
         for label in index.table.labels:
-            rows[number, label.name] = {
-                "status": outcome["status"],
-                **outcome.get("settings", {}),
-                **{f"{part}_rows": count for part, count in outcome.get("rows", {}).items()},
-                **{
-                    f"{part}_{name}": value
-                    for part in ("validation", "test")
-                    for name, value in outcome.get(part, {}).get(label.name, {}).items()
-                },
-                "model": model if outcome["status"] == "done" else "",
-                "error": outcome.get("error", ""),
-            }
+            row = rows[number, label.name] = {"status": outcome["status"]}
+            row |= outcome.get("settings", {})
+            row |= {f"{part}_rows": count for part, count in outcome.get("rows", {}).items()}
+            for part in ("validation", "test"):
+                for name, value in outcome.get(part, {}).get(label.name, {}).items():
+                    row[f"{part}_{name}"] = value
+            row["model"] = model if outcome["status"] == "done" else ""
+            row["error"] = outcome.get("error", "")
     places = pd.MultiIndex.from_tuples(rows, names=["partition", "output"])
     frame = pd.DataFrame(list(rows.values()), places)
     return frame.astype({name: float for name in frame if name.startswith(_PARTS)})
