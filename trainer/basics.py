@@ -1,7 +1,8 @@
-"""What every layer builds on: a frozen, checked model, and a TensorFlow that loads when used."""
+"""What every layer builds on: a checked model, sums that merge, and TensorFlow on demand."""
 
+import dataclasses
 import importlib
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -18,6 +19,30 @@ class Section(BaseModel):
     model_config = ConfigDict(
         frozen=True, extra="forbid", allow_inf_nan=False, protected_namespaces=()
     )
+
+
+@dataclasses.dataclass(frozen=True)
+class Moments:
+    """A weighted mean and variance, of one value or of an array of them."""
+
+    weight: float
+    mean: Any
+    variance: Any
+
+    def __add__(self, other: "Moments") -> "Moments":
+        # Chan, Golub and LeVeque's update, which stays exact far from zero.
+        share, gap = other.weight / (self.weight + other.weight or 1), other.mean - self.mean
+        variance = (1 - share) * (self.variance + share * gap**2) + share * other.variance
+        return Moments(self.weight + other.weight, self.mean + share * gap, variance)
+
+
+def added_up(parts: Iterable[Mapping[Any, Any]]) -> dict[Any, Any]:
+    """Merges dictionaries, adding the values that share a key."""
+    merged: dict[Any, Any] = {}
+    for part in parts:
+        for key, value in part.items():
+            merged[key] = merged[key] + value if key in merged else value
+    return merged
 
 
 def one_of(names: Collection[str], name: Any) -> str:

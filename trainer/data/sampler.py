@@ -4,7 +4,6 @@ Each row gets a random priority from its id and the seed, and each stratum gives
 smallest priorities. That choice does not depend on how rows are batched, ordered or retried.
 """
 
-import collections
 import dataclasses
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
@@ -12,12 +11,14 @@ from typing import Any, Literal, NamedTuple
 import apache_beam as beam
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from trainer.basics import Floats, Moments, added_up
+from trainer.data.files.reader import plain
 from trainer.data.manifest import ROW_ID, STRATUM, WEIGHT
-from trainer.data.sampling.allocation import Floats, allocate, ideal_sizes
+from trainer.data.sampling.allocation import allocate, ideal_sizes
 from trainer.data.sampling.randomness import priorities
+from trainer.kinds.statistics import as_floats
 
 _PRIORITY = "__priority__"
 
@@ -34,12 +35,8 @@ _NO_BOUND = np.iinfo(np.uint64).max
 
 def _stratum_of(batch: pa.RecordBatch, strata: Strata) -> pa.Array:
     values = batch.column(strata) if isinstance(strata, str) else strata(batch)
-    values = values if isinstance(values, pa.Array) else pa.array(values)
-    if pa.types.is_dictionary(values.type):
-        return values.dictionary_decode()
-    if pa.types.is_floating(values.type):  # NaN equals nothing, so it cannot name a stratum.
-        return pc.if_else(pc.is_nan(values), pa.scalar(None, values.type), values)
-    return values
+    # NaN equals nothing, so it cannot name a stratum.
+    return plain(values if isinstance(values, pa.Array) else pa.array(values))
 
 
 def _coded(values: pa.Array) -> tuple[NDArray[np.int32], list[Hashable]]:
@@ -129,7 +126,7 @@ class _Draw:
         merged = None
         for part in filter(None, parts):
             if merged is not None:
-                counts = collections.Counter(merged.counts) + collections.Counter(part.counts)
+                counts = added_up([merged.counts, part.counts])
                 bounds = {
                     n: min(c.bounds.get(n, _NO_BOUND) for c in (merged, part)) for n in counts
                 }
@@ -192,62 +189,19 @@ class _Draw:
         return sample.combine_chunks().to_batches()[0]
 
 
-class _Merge(beam.CombineFn):
-    def __init__(self, draw: _Draw) -> None:
-        self._draw = draw
-
-    def create_accumulator(self) -> None:
-        return None
-
-    def add_input(self, kept: _Candidates | None, more: _Candidates) -> _Candidates | None:
-        return self._draw.merge([kept, more])
-
-    def merge_accumulators(self, parts: Iterable[_Candidates | None]) -> _Candidates | None:
-        return self._draw.merge(parts)
-
-    def extract_output(self, kept: _Candidates | None) -> _Candidates | None:
-        return kept
+def _moments(batch: pa.RecordBatch, strata: Strata, column: str) -> dict[Hashable, Moments]:
+    codes, names = _coded(_stratum_of(batch, strata))
+    values = as_floats(batch.column(column))
+    codes, values = codes[np.isfinite(values)], values[np.isfinite(values)]
+    counts = np.bincount(codes, minlength=len(names))
+    means = np.bincount(codes, values, len(names)) / np.maximum(counts, 1)
+    variances = np.bincount(codes, (values - means[codes]) ** 2, len(names)) / np.maximum(counts, 1)
+    return dict(zip(names, map(Moments, counts, means, variances), strict=True))
 
 
-class _Spreads(beam.CombineFn):
-    """Each stratum's standard deviation."""
-
-    def __init__(self, strata: Strata, column: str) -> None:
-        self._strata, self._column = strata, column
-
-    def create_accumulator(self) -> dict[Hashable, Any]:
-        return {}
-
-    def add_input(self, sums: dict[Hashable, Any], batch: pa.RecordBatch) -> dict[Hashable, Any]:
-        codes, names = _coded(_stratum_of(batch, self._strata))
-        values = batch.column(self._column).cast(pa.float64()).to_numpy(zero_copy_only=False)
-        known = np.isfinite(values)
-        codes, values = codes[known], values[known]
-        count = np.bincount(codes, minlength=len(names))
-        mean = np.bincount(codes, values, len(names)) / np.maximum(count, 1)
-        squares = np.bincount(codes, (values - mean[codes]) ** 2, len(names))
-        return self.merge_accumulators(
-            [sums, dict(zip(names, zip(count, mean, squares, strict=True), strict=True))]
-        )
-
-    def merge_accumulators(self, parts: Iterable[dict[Hashable, Any]]) -> dict[Hashable, Any]:
-        # Chan, Golub and LeVeque's pairwise update, which is stable far from zero.
-        merged: dict[Hashable, Any] = {}
-        for part in parts:
-            for name, (count, mean, squares) in part.items():
-                before, centre, total = merged.get(name, (0, 0.0, 0.0))
-                share = count / max(before + count, 1)
-                gap = mean - centre
-                merged[name] = (
-                    before + count,
-                    centre + gap * share,
-                    total + squares + gap**2 * before * share,
-                )
-        return merged
-
-    def extract_output(self, sums: dict[Hashable, Any]) -> dict[Hashable, float]:
-        # Rounded, so that the order in which a runner added the rows cannot move the allocation.
-        return {name: float(f"{np.sqrt(s / max(n, 1)):.5g}") for name, (n, _, s) in sums.items()}
+def _spreads(moments: dict[Hashable, Moments]) -> dict[Hashable, float]:
+    # Rounded, so that the order in which a runner added the rows cannot move the allocation.
+    return {name: float(f"{np.sqrt(each.variance):.5g}") for name, each in moments.items()}
 
 
 class StratifiedSample(beam.PTransform):
@@ -294,15 +248,20 @@ class StratifiedSample(beam.PTransform):
     def expand(self, batches: beam.PCollection) -> beam.PCollection:
         spread: Any = self.spread
         if isinstance(spread, str):
-            spreads = batches | "Spreads" >> beam.CombineGlobally(_Spreads(self.strata, spread))
+            spreads = (
+                batches
+                | "Moments" >> beam.Map(_moments, self.strata, spread).with_output_types(Any)
+                | "AddUp" >> beam.CombineGlobally(lambda parts: added_up(parts))
+                | "Spreads" >> beam.Map(lambda moments: _spreads(moments))
+            )
             spread = beam.pvalue.AsSingleton(spreads)
         draw = _Draw(self.size, self.strata, self.allocation, self.floor, self.row_id, self.seed)
         return (
             batches
             | "Candidates"
             >> beam.FlatMap(draw.candidates, spread).with_output_types(tuple[int, Any])
-            | "MergeSome" >> beam.CombinePerKey(_Merge(draw))
+            | "MergeSome" >> beam.CombinePerKey(lambda parts: draw.merge(parts))
             | "Unkey" >> beam.Values()
-            | "MergeAll" >> beam.CombineGlobally(_Merge(draw)).without_defaults()
+            | "MergeAll" >> beam.CombineGlobally(lambda parts: draw.merge(parts)).without_defaults()
             | "Draw" >> beam.Map(draw.finish)
         )

@@ -49,12 +49,8 @@ class Sample:
         # One row shows no spread about its own mean; its spread about zero errs on the wide side.
         centres = np.where(drawn > 1, np.bincount(codes, terms) / drawn, 0)
         freedom = np.maximum(drawn - 1, 1)
-        parts = (
-            np.maximum(unsampled, 0)
-            * drawn
-            / freedom
-            * np.bincount(codes, (terms - centres[codes]) ** 2)
-        )
+        squares = np.bincount(codes, (terms - centres[codes]) ** 2)
+        parts = np.maximum(unsampled, 0) * drawn / freedom * squares
         if (total := float(parts.sum())) == 0:
             return 0.0, np.inf
         return total, float(1 / ((parts / total) ** 2 / freedom).sum())

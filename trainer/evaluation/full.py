@@ -1,7 +1,7 @@
 """`estrata evaluate --full`: a Beam pass of the export over every evaluation row."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import apache_beam as beam
@@ -10,7 +10,7 @@ import numpy as np
 from estrata import storage
 from estrata.errors import EstrataError
 from serving.batch import Predict
-from trainer.basics import Rows
+from trainer.basics import Rows, added_up
 from trainer.data import runner
 from trainer.data.manifest import FORMAT, Manifest, Prepared, read_parquet
 from trainer.evaluation import summary
@@ -32,14 +32,6 @@ def _totals(
 
     found = summary.measure(manifest, slices, rows, outcomes, weights, totals)
     return found | {_ROWS: rows.num_rows}
-
-
-def _merge(parts: Iterable[Totals]) -> Totals:
-    merged: Totals = {}
-    for part in parts:
-        for key, totals in part.items():
-            merged[key] = merged[key] + totals if key in merged else totals
-    return merged
 
 
 def _summarise(manifest: Manifest, totals: Totals) -> dict[str, Any]:
@@ -72,7 +64,7 @@ def evaluate_fully(
                 os.path.join(job_dir, export_dir),
                 finish=lambda rows, outputs: _totals(manifest, slices, rows, outputs),
             )
-            | "Merge" >> beam.CombineGlobally(lambda parts: _merge(parts)).without_defaults()
+            | "Merge" >> beam.CombineGlobally(lambda parts: added_up(parts)).without_defaults()
             | "Write"
             >> beam.Map(
                 lambda totals: storage.write_json(summary_path, _summarise(manifest, totals))

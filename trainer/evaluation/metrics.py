@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from trainer.basics import Floats
+from trainer.basics import Floats, Moments
 from trainer.tasks import classification
 from trainer.tasks.classification import Binary, Classification
 from trainer.tasks.regression import Regression
@@ -46,21 +46,6 @@ class Metric(abc.ABC):
 
     @abc.abstractmethod
     def influence(self, outcomes: Outcomes, totals: Any) -> Floats: ...
-
-
-@dataclasses.dataclass(frozen=True)
-class Moments:
-    """The weighted mean and variance of each term: [terms] or [terms, outputs]."""
-
-    weight: float
-    mean: Any
-    variance: Any
-
-    def __add__(self, other: "Moments") -> "Moments":
-        # Chan, Golub and LeVeque's update, which stays exact far from zero.
-        share, gap = other.weight / (self.weight + other.weight), other.mean - self.mean
-        variance = (1 - share) * (self.variance + share * gap**2) + share * other.variance
-        return Moments(self.weight + other.weight, self.mean + share * gap, variance)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,6 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from trainer.basics import Floats
+from trainer.evaluation.metrics import METRICS
 from trainer.tasks.classification import is_right, true_classes
 from trainer.tasks.task import Outcomes
 
@@ -80,14 +81,10 @@ def _weighted_quantiles(values: Floats, weights: Floats, levels: Any) -> Floats:
 def _calibration(
     plots: Plots, title: str, predicted: Floats, observed: Floats, weights: Floats, unit: str
 ) -> None:
-    bins = np.searchsorted(
-        _weighted_quantiles(predicted, weights, np.arange(1, 10) / 10), predicted
-    )
-    mass = np.bincount(bins, weights)
-    x, y = (
-        np.bincount(bins, weights * values)[mass > 0] / mass[mass > 0]
-        for values in (predicted, observed)
-    )
+    deciles = _weighted_quantiles(predicted, weights, np.arange(1, 10) / 10)
+    bins = np.unique(np.searchsorted(deciles, predicted), return_inverse=True)[1]
+    x = np.bincount(bins, weights * predicted) / np.bincount(bins, weights)
+    y = np.bincount(bins, weights * observed) / np.bincount(bins, weights)
     with plots.add(title, f"predicted {unit}, by decile", f"observed {unit}") as axes:
         axes.plot([x.min(), x.max()], [x.min(), x.max()], "--", color=GREY)
         axes.plot(x, y, "o-", color=BLUE)
@@ -117,29 +114,22 @@ def _confidence(plots: Plots, outcomes: Outcomes, weights: Floats) -> None:
 
 
 def _roc(plots: Plots, outcomes: Outcomes, weights: Floats) -> None:
-    _, level = np.unique(-outcomes.predicted[:, 1], return_inverse=True)
-    downs, ups = (
-        np.cumsum([0, *np.bincount(level, weights * (true_classes(outcomes) == c))]) for c in (0, 1)
-    )
+    ranks = METRICS["auc"].totals(outcomes, weights)
+    downs, ups = np.cumsum([0, *ranks.downs[::-1]]), np.cumsum([0, *ranks.ups[::-1]])
+    title = f"ROC curve for {outcomes.task.classes[1]}"
     if downs[-1] and ups[-1]:
-        with plots.add(
-            f"ROC curve for {outcomes.task.classes[1]}", "false positive rate", "true positive rate"
-        ) as axes:
+        with plots.add(title, "false positive rate", "true positive rate") as axes:
             axes.plot([0, 1], [0, 1], "--", color=GREY)
             axes.plot(downs / downs[-1], ups / ups[-1], color=BLUE)
 
 
 def _confusion(plots: Plots, outcomes: Outcomes, weights: Floats) -> None:
     classes = outcomes.task.classes
-    sizes = np.bincount(true_classes(outcomes), weights, len(classes))
+    counts = np.zeros((len(classes), len(classes)))
+    np.add.at(counts, (true_classes(outcomes), outcomes.predicted.argmax(1)), weights)
+    sizes = counts.sum(1)
     shown = np.sort(np.argsort(-sizes, kind="stable")[:_MOST_CLASSES])
-    guessed = outcomes.predicted.argmax(1)
-    counts = np.array(
-        [
-            np.bincount(guessed, weights * (true_classes(outcomes) == c), len(classes))[shown]
-            for c in shown
-        ]
-    )
+    counts = counts[np.ix_(shown, shown)]
     shares = counts / np.maximum(sizes[shown, None], 1)
     names = [short(classes[c], 14) for c in shown]
     title = "Confusion matrix"
@@ -148,15 +138,13 @@ def _confusion(plots: Plots, outcomes: Outcomes, weights: Floats) -> None:
     with plots.add(title, "predicted", "true", left=0.25) as axes:
         axes.pcolormesh(shares, cmap="Blues", vmin=0, vmax=1)
         axes.invert_yaxis()
-        axes.set_yticks(np.arange(len(shown)) + 0.5, names)
-        axes.set_xticks(
-            np.arange(len(shown)) + 0.5, [short(name, max(45 // len(shown), 3)) for name in names]
-        )
-        for (row, column), count in np.ndenumerate(counts if len(shown) <= 8 else counts[:0]):
-            colour = "white" if shares[row, column] > 0.5 else "black"
-            axes.text(
-                column + 0.5, row + 0.5, f"{count:,.0f}", ha="center", va="center", color=colour
-            )
+        middles = np.arange(len(shown)) + 0.5
+        axes.set_yticks(middles, names)
+        axes.set_xticks(middles, [short(name, max(45 // len(shown), 3)) for name in names])
+        if len(shown) <= 8:
+            for (y, x), count in np.ndenumerate(counts):
+                colour = "white" if shares[y, x] > 0.5 else "black"
+                axes.text(x + 0.5, y + 0.5, f"{count:,.0f}", ha="center", va="center", color=colour)
 
 
 # A task names those that its report shows.
@@ -172,51 +160,29 @@ OF_OUTCOMES = {
 def slice_intervals(
     plots: Plots, column: str, metric: str, groups: Mapping[str, Any], overall: float
 ) -> None:
-    judged = [(n, g) for n, g in groups.items() if not g["too_small"] and metric in g["metrics"]]
-    largest = sorted(judged, key=lambda item: -item[1]["rows"])[:25]
-    found = sorted(
-        ((group["metrics"][metric], name) for name, group in largest),
-        key=lambda item: item[0]["value"],
-    )
-    if found:
-        with plots.add(
-            f"{metric} by {column}",
-            f"{metric}, with 95% intervals",
-            "",
-            0.28,
-            max(3.1, 0.19 * len(found)),
-        ) as axes:
-            places = range(len(found))
+    judged = [
+        n for n, group in groups.items() if not group["too_small"] and metric in group["metrics"]
+    ]
+    largest = sorted(judged, key=lambda name: -groups[name]["rows"])[:25]
+    found = {name: groups[name]["metrics"][metric] for name in largest}
+    names = sorted(found, key=lambda name: found[name]["value"])
+    title, height = f"{metric} by {column}", max(3.1, 0.19 * len(names))
+    if names:
+        with plots.add(title, f"{metric}, with 95% intervals", "", 0.28, height) as axes:
             axes.axvline(overall, color=GREY, linestyle="--")
-            axes.hlines(
-                places, [e["low"] for e, _ in found], [e["high"] for e, _ in found], color=BLUE
-            )
-            axes.plot([e["value"] for e, _ in found], places, "o", color=BLUE, markersize=4)
-            axes.set_yticks(places, [short(name) for _, name in found])
+            for place, name in enumerate(names):
+                axes.hlines(place, found[name]["low"], found[name]["high"], color=BLUE)
+                axes.plot(found[name]["value"], place, "o", color=BLUE, markersize=4)
+            axes.set_yticks(range(len(names)), list(map(short, names)))
 
 
 def make_up(plots: Plots, hardness: Floats, weights: Floats) -> None:
-    edges = [1 / 16, 1 / 4, 1, 4, 16, 64]
-    bins = np.searchsorted(edges, hardness)
-    places = np.arange(len(edges) + 1)
-    with plots.add(
-        "Make-up of the sample",
-        "pilot model's loss, as a multiple of its mean",
-        "share of rows (%)",
-    ) as axes:
-        axes.bar(
-            places - 0.2,
-            100 * np.bincount(bins, weights, len(places)) / weights.sum(),
-            0.4,
-            color=GREY,
-            label="evaluation set",
-        )
-        axes.bar(
-            places + 0.2,
-            100 * np.bincount(bins, minlength=len(places)) / len(bins),
-            0.4,
-            color=ORANGE,
-            label="sample",
-        )
+    bins, places = np.searchsorted([1 / 16, 1 / 4, 1, 4, 16, 64], hardness), np.arange(7)
+    of_the_set = 100 * np.bincount(bins, weights, len(places)) / weights.sum()
+    of_the_sample = 100 * np.bincount(bins, minlength=len(places)) / len(bins)
+    loss = "pilot model's loss, as a multiple of its mean"
+    with plots.add("Make-up of the sample", loss, "share of rows (%)") as axes:
+        axes.bar(places - 0.2, of_the_set, 0.4, color=GREY, label="evaluation set")
+        axes.bar(places + 0.2, of_the_sample, 0.4, color=ORANGE, label="sample")
         axes.set_xticks(places[:-1] + 0.5, ["1/16", "1/4", "1", "4", "16", "64"])
         axes.legend()

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from trainer.basics import Floats
+from trainer.basics import Floats, added_up
 from trainer.data.manifest import Manifest
 from trainer.evaluation.metrics import metrics_of
 from trainer.tasks.task import Outcomes
@@ -20,9 +20,8 @@ def evaluation_spec(
 
     def add(truth: Floats, scores: Floats, weights: Floats) -> np.float32:
         outcomes = Outcomes(truth.astype(np.float64), scores.astype(np.float64), head)
-        for name, metric in metrics.items():
-            more = metric.totals(outcomes, weights)
-            totals[name] = totals[name] + more if name in totals else more
+        more = {name: metric.totals(outcomes, weights) for name, metric in metrics.items()}
+        totals.update(added_up([totals, more]))
         losses = head.score_losses(outcomes, manifest.statistics) * weights
         # Scaled so that the mean over all the sample's rows is the weighted mean.
         return np.float32(losses.mean() * manifest.rows.sample / manifest.rows.eval)

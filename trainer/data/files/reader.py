@@ -43,7 +43,8 @@ def open_for(schema: Schema, path: str, overrides: Mapping[str, Any]) -> Format:
     return open_file(path, options)
 
 
-def _plain(column: pa.Array) -> pa.Array:
+def plain(column: pa.Array) -> pa.Array:
+    """Decoded, with null for NaN."""
     column = decoded(column)
     if pa.types.is_floating(column.type) and (is_nan := pc.is_nan(column)).true_count:
         return pc.if_else(is_nan, pa.scalar(None, column.type), column)
@@ -53,12 +54,9 @@ def _plain(column: pa.Array) -> pa.Array:
 def _has_values(path: str, name: str, column: pa.Array) -> bool:
     try:
         if not pa.types.is_struct(column.type) and not pa.types.is_map(column.type):
-            plain = (
-                column
-                if array.is_nested(column.type)
-                else cells.as_text(column, cells.MISSING_TEXT)
-            )
-            return bool(plain.null_count < len(plain))
+            if not array.is_nested(column.type):
+                column = cells.as_text(column, cells.MISSING_TEXT)
+            return bool(column.null_count < len(column))
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
         pass
     raise DataError(
@@ -78,7 +76,7 @@ def sample_columns(files: Iterable[Format], names: Sequence[str]) -> dict[str, p
         for name, found in matched(names, batch.schema.names).items():
             if is_full and name in pieces:
                 continue
-            column = _plain(batch.column(found))
+            column = plain(batch.column(found))
             if name in pieces:
                 if column.type == pieces[name][0].type:
                     pieces[name].append(column)
@@ -228,14 +226,14 @@ class Table:
     def _convert(self, column: Column, raw: RawBatch) -> pa.Array:
         if self._names.get(column.name) not in raw.cells.schema.names:
             return pa.nulls(raw.cells.num_rows, column.arrow_type)
-        values = _plain(raw.cells.column(self._names[column.name]))
+        values = plain(raw.cells.column(self._names[column.name]))
         if column.is_key and self.file.pads_cells:
             values = cells.as_text(values, ())
         for written, meaning in self.value_maps.get(column.name, {}).items():
             values = cells.as_text(values, ())
             values = pc.if_else(pc.equal(values, written), meaning, values)
         place = functools.partial(_in_file, self.file.path, raw.place)
-        return _plain(column.read(values, self._spellings.get(column.name, ()), place))
+        return plain(column.read(values, self._spellings.get(column.name, ()), place))
 
 
 def keep_rows(batch: RawBatch, keep: pa.Array) -> RawBatch:

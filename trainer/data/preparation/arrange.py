@@ -6,6 +6,7 @@ Rows change hands through files, because local runners keep a GroupByKey in memo
 """
 
 import dataclasses
+import functools
 import os
 import pickle
 from collections.abc import Iterable, Iterator, Sequence
@@ -18,7 +19,7 @@ from numpy.typing import NDArray
 
 from estrata import storage
 from trainer.data import runner
-from trainer.data.manifest import ROW_ID, STRATUM, Prepared, read_parquet, write_parquet
+from trainer.data.manifest import STRATUM, Prepared, read_parquet, write_parquet
 from trainer.data.preparation.ingest import Part
 from trainer.data.profile import profile
 from trainer.data.sampler import StratifiedSample
@@ -89,7 +90,7 @@ class Arrangement:
         wanted = min(_FIT_ROWS, max(_FIT_CELLS // self.schema.cells_per_row, 100))
         positions = self._positions(part)
         chosen = (positions >= self.held_out) & (positions < self.held_out + wanted)
-        return [part.read().append_column(_POSITION, pa.array(positions)).filter(chosen)]
+        return [part.numbered().append_column(_POSITION, pa.array(positions)).filter(chosen)]
 
     def _fit(self, batches: Iterable[pa.RecordBatch]) -> range:
         rows = pa.Table.from_batches(list(batches)).sort_by(_POSITION)
@@ -104,15 +105,12 @@ class Arrangement:
         """Writes a part's training rows in shard order, and yields where each shard's begin."""
         fitted = self.fitted()
         if index >= len(self.train):
-            part = self.given_eval[index - len(self.train)]
-            self._write_eval(
-                index - len(self.train), part, part.read(), np.ones(part.rows, bool), fitted
-            )
+            index -= len(self.train)
+            self._write_eval(index, self.given_eval[index].numbered(), fitted)
             return
-        part = self.train[index]
-        rows, positions = part.read(), self._positions(part)
+        rows, positions = self.train[index].numbered(), self._positions(self.train[index])
         if self.held_out:
-            self._write_eval(index, part, rows, positions < self.held_out, fitted)
+            self._write_eval(index, rows.filter(positions < self.held_out), fitted)
         if self.learnt:
             yield index, []
             return
@@ -123,22 +121,10 @@ class Arrangement:
         spill.take(order[offsets[0] :]).write(self._scratch(f"spill/{index:06d}.bin"))
         yield index, (offsets - offsets[0]).tolist()
 
-    def _write_eval(
-        self,
-        index: int,
-        part: Part,
-        rows: pa.RecordBatch,
-        chosen: NDArray[np.bool_],
-        fitted: Fitted,
-    ) -> None:
-        rows = rows.filter(chosen).append_column(
-            ROW_ID, pa.array(part.first_row + np.flatnonzero(chosen))
-        )
+    def _write_eval(self, index: int, rows: pa.RecordBatch, fitted: Fitted) -> None:
         strata = self.design.assign(rows, *fitted) if rows.num_rows else np.zeros(0)
-        write_parquet(
-            self.prepared.eval_file(index),
-            rows.append_column(STRATUM, pa.array(strata, pa.int32())),
-        )
+        rows = rows.append_column(STRATUM, pa.array(strata, pa.int32()))
+        write_parquet(self.prepared.eval_file(index), rows)
 
     def _plan_gathering(
         self, offsets: Iterable[tuple[int, list[int]]]
@@ -165,13 +151,11 @@ class Arrangement:
         rows.take(order).narrowed(record_type(self.schema)).write(self.prepared.shard(place - 1))
         return []
 
-    def sampler(self, seed: int) -> StratifiedSample:
-        design = self.design
+    def _sampler(self, seed: int) -> StratifiedSample:
+        size, spread, floor = self.design.size, self.design.spread, self.design.floor
         if self.uses_pilot:
-            return StratifiedSample(
-                design.size, STRATUM, "neyman", design.spread, design.floor, seed=seed
-            )
-        return StratifiedSample(design.size, STRATUM, floor=design.floor, seed=seed)
+            return StratifiedSample(size, STRATUM, "neyman", spread, floor, seed=seed)
+        return StratifiedSample(size, STRATUM, floor=floor, seed=seed)
 
     def run(self, draws: int, beam_arguments: Sequence[str]) -> None:
         """One chain with no side inputs or tagged outputs, which not every runner has."""
@@ -184,19 +168,7 @@ class Arrangement:
                 | "Plan" >> runner.OnceAllAreIn(self._plan_gathering)
                 | "Gather" >> runner.each(self._gather)
             )
-            samples = [
-                rows
-                | name >> self.sampler(self.seed + (draw << 32))
-                | f"Name {name}" >> beam.Map(lambda sample, name=name: (name, sample))
-                for draw, name in enumerate(["sample", "sample-final"][:draws], 1)
-            ]
-            folder = self.prepared.folder
-            _ = (
-                samples
-                | beam.Flatten()
-                | beam.MapTuple(
-                    lambda name, sample: write_parquet(
-                        os.path.join(folder, f"{name}.parquet"), sample
-                    )
-                )
-            )
+            for draw, name in enumerate(["sample", "sample-final"][:draws], 1):
+                sampler = self._sampler(self.seed + (draw << 32))
+                write = functools.partial(write_parquet, f"{self.prepared.folder}/{name}.parquet")
+                _ = rows | name >> sampler | f"Write {name}" >> beam.Map(write)

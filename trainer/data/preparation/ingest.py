@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import apache_beam as beam
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -15,6 +16,7 @@ from estrata import storage
 from trainer.data import pipelines, runner
 from trainer.data.files import reader
 from trainer.data.files.formats import RawBatch
+from trainer.data.manifest import ROW_ID
 from trainer.data.sampling.strata import slice_values
 from trainer.data.schema import Schema
 from trainer.errors import DataError
@@ -29,8 +31,9 @@ class Part(NamedTuple):
     first_row: int
     rows: int
 
-    def read(self) -> pa.RecordBatch:
-        return pa.ipc.open_file(pa.py_buffer(storage.read_bytes(self.path))).get_batch(0)
+    def numbered(self) -> pa.RecordBatch:
+        rows = pa.ipc.open_file(pa.py_buffer(storage.read_bytes(self.path))).get_batch(0)
+        return rows.append_column(ROW_ID, pa.array(self.first_row + np.arange(self.rows)))
 
 
 @dataclasses.dataclass
@@ -57,16 +60,11 @@ class _Keep:
     folder: str
 
     def read(self, piece: pipelines.Piece) -> None:
+        stem = os.path.join(self.folder, piece.name)
         with runner.reporting(self.folder, piece.name):
-            notes = [
-                self._write(
-                    os.path.join(self.folder, f"{piece.name}-{number:06d}.arrow"),
-                    piece.table,
-                    batch,
-                )
-                for number, batch in enumerate(piece.table.read(piece.split))
-            ]
-        storage.write_json(os.path.join(self.folder, f"{piece.name}.json"), notes)
+            batches = enumerate(piece.table.read(piece.split))
+            notes = [self._write(f"{stem}-{n:06d}.arrow", piece.table, rows) for n, rows in batches]
+        storage.write_json(f"{stem}.json", notes)
 
     def _write(self, path: str, table: reader.Table, batch: RawBatch) -> dict[str, object]:
         names = [label.name for label in self.schema.labels]

@@ -47,15 +47,9 @@ class Design:
     @classmethod
     def plan(cls, schema: Schema, size: int, shares: Mapping[str, Mapping[str, float]]) -> "Design":
         """`shares` gives, for the class and slice columns, each value's share of the rows."""
-        listed = sorted(
-            (share, name, value) for name in shares for value, share in shares[name].items()
-        )
-        rare = [
-            (name, value)
-            for share, name, value in listed
-            if share * size < 4 * GROUP_FLOOR and share < 0.05
-        ]
-        rare = rare[: size // 20]
+        listed = [(share, name, value) for name in shares for value, share in shares[name].items()]
+        rarest = [each for each in sorted(listed) if each[0] < min(4 * GROUP_FLOOR / size, 0.05)]
+        rare = [(name, value) for _, name, value in rarest[: size // 20]]
         floor = min(GROUP_FLOOR, size // 4 // max(len(rare), 1))
         octave = 0.5 if size >= 2000 else 1.0 if size >= 300 else 3.0 if size >= 60 else 8.0
         return cls(schema, size, tuple(rare), floor, octave)
