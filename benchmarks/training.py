@@ -35,22 +35,22 @@ def set_up(folder: Path) -> tuple[float, Plan, list[int]]:
     manifest = prepared.require_manifest()
     plan = make_plan(job, manifest)
     encoder = Encoder(manifest.table, manifest.statistics)
-    network = Network(encoder, plan, 1)
+    network = Network.of(encoder, plan, 1)
     *columns, labels = as_arrays(np.fromfile(prepared.shard(0), record_type(manifest.table)))
-    encoded = encoder.encode(Columns(*map(tf.constant, columns)))
-    bags, count = network.bags(encoded), encoder.quantity_count
+    inputs = encoder.inputs(Columns(*map(tf.constant, columns)))
+    widths = [encoder.input_count * plan.embedding_size, *plan.hidden_units, 1]
     np.savez(
         folder / "encoded.npz",
-        rows=bags.rows.numpy().T.copy(),
-        shares=bags.shares.numpy().T.copy(),
-        quantities=count,
+        rows=inputs.rows.numpy().T.copy(),
+        shares=inputs.shares.numpy().T.copy(),
+        quantities=encoder.quantity_count,
         targets=manifest.table.head.targets(labels, manifest.statistics),
-        widths=network.widths,
+        widths=widths,
         gains=network.gains,
         averaging=network.averaging,
-        id_rows=network.id_rows,
+        id_rows=encoder.id_rows,
     )
-    return preparation, plan, network.widths
+    return preparation, plan, widths
 
 
 def matrix_limit(widths: list[int]) -> float:

@@ -100,6 +100,9 @@ class Model(Section):
         tuple[PositiveInt, ...], BeforeValidator(lambda v: (v,) if isinstance(v, str | int) else v)
     ] = (128, 64)
     activation: Activation = "relu"
+    numbers: Literal["embedded", "standard", "minmax"] | None = None
+    shortcut: bool | None = None
+    members: PositiveInt = 1
     embedding_size: PositiveInt | None = None
     lstm_units: PositiveInt = 32
     dropout: float | None = Field(default=None, ge=0, lt=1)

@@ -44,6 +44,14 @@ class Encoded(NamedTuple):
     ids: tf.Tensor
 
 
+class Inputs(NamedTuple):
+    """What the network reads. Every embedding is a weighted sum of a few table rows."""
+
+    rows: tf.Tensor  # [terms, rows], as is `shares`.
+    shares: tf.Tensor
+    dense: tuple[tf.Tensor, ...]  # [rows, ...] each: the arrays, and any numbers not embedded.
+
+
 def from_raw(schema: Schema, statistics: Statistics, raw: Mapping[str, tf.Tensor]) -> Columns:
     def served(form: str) -> list[tf.Tensor]:
         return [column.served(raw[column.name], statistics) for column in schema.in_form(form)]
@@ -61,22 +69,28 @@ class Encoder:
     """Maps every input to a row of one embedding table.
 
     The table holds every quantity's first knot, then every quantity's second, and so on, padded
-    to a common count; then each one's row for a missing value; then each category column's ids.
+    to a common count; then each one's row for a missing value; then each category column's ids;
+    then a row for each quantity, to multiply its standardised value.
     """
 
-    def __init__(self, schema: Schema, statistics: Statistics) -> None:
-        self._schema, self._quantities = schema, statistics.quantities
-        self.quantity_count = len(self._quantities)
-        self.knot_counts = [len(quantity.knots) for quantity in self._quantities]
+    def __init__(self, schema: Schema, statistics: Statistics, numbers: str = "embedded") -> None:
+        self._schema, self._quantities, self._numbers = schema, statistics.quantities, numbers
+        embedded = self._quantities if numbers == "embedded" else ()
+        self.quantity_count = len(embedded)
+        self.knot_counts = [len(quantity.knots) for quantity in embedded]
         self.padded_knots = max(self.knot_counts, default=0)
         self.code_counts = [FIRST_VALUE + len(v) for v in statistics.vocabularies.values()]
         self.arrays = {column: statistics.arrays[column.name] for column in schema.in_form(ARRAYS)}
         self.input_count = self.quantity_count + len(self.code_counts)
+        self.id_rows = 2 * self.quantity_count + sum(self.code_counts)
+        self.dense_shapes = [column.shape for column in self.arrays]
+        if self._quantities and not embedded:
+            self.dense_shapes.append((len(self._quantities),))
 
     def quantities(self, numbers: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """[quantities, rows] each: values, with medians for the missing, and which those are."""
         values = numbers
-        if self.quantity_count > len(self._schema.in_form(NUMBERS)):
+        if len(self._quantities) > len(self._schema.in_form(NUMBERS)):
             values = tf.stack(list(stored.derive_quantities(self._schema, numbers).values()))
         missing = tf.math.is_nan(values)
         return _where(missing, self._per_quantity("median"), values), missing
@@ -85,7 +99,12 @@ class Encoder:
         return np.array([getattr(quantity, field) for quantity in self._quantities]).reshape(-1, 1)
 
     def standardised(self, values: tf.Tensor) -> tf.Tensor:
-        scores = (values - self._per_quantity("mean")) * (1 / self._per_quantity("scale"))
+        centre, scale = self._per_quantity("mean"), self._per_quantity("scale")
+        if self._numbers == "minmax":
+            halves = np.array([(q.knots[0], q.knots[-1]) for q in self._quantities]) / 2
+            low, high = np.hsplit(halves, 2)
+            centre, scale = low + high, np.where(high - low > 1e-300, high - low, 1.0)
+        scores = (values - centre) * (1 / scale)
         scores = tf.clip_by_value(tf.cast(scores, tf.float32), -1e6, 1e6)
         linear = tf.clip_by_value(scores, -_LINEAR_RANGE, _LINEAR_RANGE)
         return linear + tf.sign(scores) * tf.math.log(1 + tf.abs(scores - linear))
@@ -127,6 +146,24 @@ class Encoder:
         knot = tf.maximum(tf.maximum(above - 1, 0), absent * padded)
         fractions = tf.cast(fractions, tf.float32) * tf.cast(1 - absent, tf.float32)
         return Encoded(knot * count + own, fractions, self.standardised(values), ids)
+
+    def inputs(self, columns: Columns, kept: tf.Tensor | None = None) -> Inputs:
+        """`kept` is [inputs, rows], and scales what each input looks up, for dropout."""
+        encoded, count = self.encode(columns), self.quantity_count
+        first_value_row = count * self.padded_knots + self.id_rows - count
+        value_rows = first_value_row + tf.range(count)[:, None] + tf.zeros_like(encoded.knots)
+        lower, upper = 1 - encoded.fractions, encoded.fractions
+        whole = tf.ones_like(encoded.ids, tf.float32)
+        if kept is not None:
+            lower, upper, whole = lower * kept[:count], upper * kept[:count], kept[count:]
+        dense = self.standardised_arrays(columns.arrays)
+        if self._quantities and not count:
+            dense.append(tf.transpose(self.standardised(self.quantities(columns.numbers)[0])))
+        return Inputs(
+            tf.concat([encoded.knots, encoded.knots + count, value_rows, encoded.ids], 0),
+            tf.concat([lower, upper, encoded.values, whole], 0),
+            tuple(dense),
+        )
 
 
 def _where(condition: tf.Tensor, column: np.ndarray, otherwise: tf.Tensor) -> tf.Tensor:

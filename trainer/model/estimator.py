@@ -1,5 +1,6 @@
 """A job's Estimator and its specs."""
 
+import functools
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -9,10 +10,11 @@ from trainer.data.manifest import WEIGHT, Manifest, Prepared
 from trainer.errors import JobError
 from trainer.job import Job
 from trainer.model import export, hooks, inputs
+from trainer.model.built_in import BuiltInModel
 from trainer.model.encoding import from_raw
 from trainer.model.measuring import evaluation_spec
-from trainer.model.models import BuiltInModel, Model, UserModel
 from trainer.model.plan import Plan, make_plan
+from trainer.model.user import UserModel
 
 # Smaller matrix products finish sooner on one thread than they can be shared out.
 _THREADED_BATCH = 1024
@@ -26,7 +28,7 @@ class Experiment(NamedTuple):
     eval_spec: tf.estimator.EvalSpec
 
 
-def _model_fn(model: Model, manifest: Manifest, plan: Plan) -> Any:
+def _model_fn(model: BuiltInModel | UserModel, manifest: Manifest, plan: Plan) -> Any:
     def model_fn(
         features: Any, labels: Any, mode: str, config: tf.estimator.RunConfig
     ) -> tf.estimator.EstimatorSpec:
@@ -41,9 +43,7 @@ def _model_fn(model: Model, manifest: Manifest, plan: Plan) -> Any:
             return spec._replace(training_chief_hooks=(*spec.training_chief_hooks, reporter))
         scores = model.scores(from_raw(manifest.table, manifest.statistics, features), config)
         if mode == tf.estimator.ModeKeys.PREDICT:
-            outputs = export.signatures(manifest.table, features, scores)
-            predictions = manifest.table.head.predictions(scores)
-            return tf.estimator.EstimatorSpec(mode, predictions, export_outputs=outputs)
+            return export.prediction_spec(manifest.table, features, scores)
         return evaluation_spec(manifest, scores, labels, features[WEIGHT])
 
     return model_fn
@@ -55,7 +55,7 @@ def _session_config(job: Job, plan: Plan) -> tf.compat.v1.ConfigProto:
     if not job.model.model_fn:
         # The step is a chain: run it on the caller's thread.
         config.inter_op_parallelism_threads = -1
-        config.intra_op_parallelism_threads = int(plan.batch_size < _THREADED_BATCH)
+        config.intra_op_parallelism_threads = 1 if plan.batch_size < _THREADED_BATCH else 0
     return config
 
 
@@ -63,11 +63,17 @@ def build_experiment(job: Job, job_dir: str) -> Experiment:
     prepared = Prepared(job_dir)
     manifest = prepared.require_manifest()
     plan = make_plan(job, manifest)
-    model: Model = (
-        UserModel(job, manifest, plan)
-        if job.model.model_fn
-        else BuiltInModel(prepared, manifest, plan)
-    )
+    model: BuiltInModel | UserModel
+    if job.model.model_fn:
+        model = UserModel(job, manifest, plan)
+    else:
+        validation = functools.partial(inputs.validation_arrays, prepared, manifest)
+        model = BuiltInModel(
+            manifest.table,
+            manifest.statistics,
+            plan,
+            validation if manifest.rows.validation else None,
+        )
     config = tf.estimator.RunConfig(
         job_dir,
         tf_random_seed=job.seed,
@@ -80,10 +86,9 @@ def build_experiment(job: Job, job_dir: str) -> Experiment:
         session_config=_session_config(job, plan),
     )
     chooser = hooks.WeightChooser(plan)
-    chief_hooks = [
-        chooser,
-        *([hooks.StopWhenStale(job_dir, job.eval.stop_after)] if job.eval.stop_after else []),
-    ]
+    chief_hooks = [chooser]
+    if job.eval.stop_after:
+        chief_hooks.append(hooks.StopWhenStale(job_dir, job.eval.stop_after))
     return Experiment(
         tf.estimator.Estimator(_model_fn(model, manifest, plan), config=config),
         tf.estimator.TrainSpec(

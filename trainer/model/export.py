@@ -55,7 +55,9 @@ class _Signature(tf.estimator.export.ExportOutput):
         return self._definition
 
 
-def signatures(schema: Schema, raw: dict[str, tf.Tensor], scores: tf.Tensor) -> dict[str, Any]:
+def prediction_spec(
+    schema: Schema, raw: dict[str, tf.Tensor], scores: tf.Tensor
+) -> tf.estimator.EstimatorSpec:
     predictions = schema.head.predictions(scores)
     features = {column.name: raw[column.name] for column in schema.features}
     found = {
@@ -74,7 +76,7 @@ def signatures(schema: Schema, raw: dict[str, tf.Tensor], scores: tf.Tensor) -> 
         for name, outputs in schema.head.example_outputs(scores).items():
             method = f"tensorflow/serving/{schema.head.verb}"
             found[name] = _Signature({"inputs": examples}, outputs, method)
-    return found
+    return tf.estimator.EstimatorSpec("infer", predictions, export_outputs=found)
 
 
 def _write_warm_up(schema: Schema, path: str) -> None:
@@ -98,21 +100,27 @@ def _write_warm_up(schema: Schema, path: str) -> None:
             writer.write(log.SerializeToString(deterministic=True))
 
 
-def write_assets(schema: Schema, record: dict[str, Any], folder: str) -> dict[str, str]:
-    """Writes the files of `assets.extra` into a folder, and returns their paths by name."""
-    assets = {name: os.path.join(folder, name) for name in map(os.path.basename, (RECORD, WARM_UP))}
-    record_path, warm_up_path = assets.values()
-    storage.write_json(
-        record_path,
-        record | {"estrata": estrata.__version__, "schema": schema.model_dump(mode="json")},
-    )
-    _write_warm_up(schema, warm_up_path)
-    return assets
+def export_model(
+    estimator: tf.estimator.Estimator,
+    checkpoint: str,
+    schema: Schema,
+    record: dict[str, Any],
+    base: str,
+) -> bytes:
+    """Returns the new folder under `base`."""
+    with tempfile.TemporaryDirectory() as folder:
+        assets = {n: os.path.join(folder, n) for n in map(os.path.basename, (RECORD, WARM_UP))}
+        record_path, warm_up_path = assets.values()
+        made_by = {"estrata": estrata.__version__, "schema": schema.model_dump(mode="json")}
+        storage.write_json(record_path, {"format": FORMAT} | record | made_by)
+        _write_warm_up(schema, warm_up_path)
+        return estimator.export_saved_model(
+            base, lambda: serving_inputs(schema), assets, checkpoint_path=checkpoint
+        )
 
 
 def _record(manifest: Manifest, metrics: dict[str, Any]) -> dict[str, Any]:
     return {
-        "format": FORMAT,
         "global_step": int(metrics["global_step"]),
         "metrics": {
             name: float(value)
@@ -151,14 +159,5 @@ class RecordingExporter(tf.estimator.Exporter):
     ) -> bytes | None:
         if not is_the_final_export:
             return None
-        with tempfile.TemporaryDirectory() as folder:
-            assets = write_assets(
-                self._manifest.table, _record(self._manifest, eval_result), folder
-            )
-            final = tf.estimator.FinalExporter(
-                self.name, lambda: serving_inputs(self._manifest.table), assets
-            )
-            exported: bytes = final.export(
-                estimator, export_path, checkpoint_path, eval_result, True
-            )
-        return exported
+        record = _record(self._manifest, eval_result)
+        return export_model(estimator, checkpoint_path, self._manifest.table, record, export_path)

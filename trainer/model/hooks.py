@@ -2,7 +2,7 @@
 
 import collections
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -17,6 +17,12 @@ CHOOSE_WEIGHTS, REMEMBER_BEST = "choose_weights", "remember_best"
 # Losses start near 1. One wild row can raise a single step's this high, but not many in a row.
 _DIVERGED_LOSS = 1e3
 _DIVERGED_STEPS = 20
+
+
+class Training(NamedTuple):
+    spec: tf.estimator.EstimatorSpec
+    losses: tf.Tensor  # Of each step in this run.
+    step: tf.Tensor  # The global step after it.
 
 
 class DivergedError(EstrataError):

@@ -1,4 +1,4 @@
-"""An MLP over one embedding table, with every weight in a single flat vector.
+"""An MLP over one embedding table, with every weight of every member in a single flat vector.
 
 One vector means one optimizer op, one all-reduce and one parameter-server transfer a step.
 Numbers use the piecewise-linear embeddings of Gorishniy et al., "On Embeddings for Numerical
@@ -7,129 +7,179 @@ Features in Tabular Deep Learning" (2022): the table is a running sum of learnt 
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
-from numpy.typing import NDArray
 
-from trainer.model.encoding import Encoded, Encoder
+from trainer.basics import Floats, Tensor
+from trainer.model import sequences
+from trainer.model.encoding import Encoder, Inputs
 from trainer.model.plan import Plan
-from trainer.model.sequences import ArrayEncoder
 
 # Adam moves every weight at about the same rate, so these set how fast each kind of input learns.
 _INCREMENT_GAIN = 6.0
 _ID_GAIN = 0.5
-ACTIVATIONS = {
+_ACTIVATIONS = {
     "relu": tf.nn.relu,
     "tanh": tf.tanh,
     "elu": tf.nn.elu,
     "swish": lambda x: x * tf.sigmoid(x),
 }
 
-
-class Bags(NamedTuple):
-    """[terms, rows] each. Every input's embedding is a weighted sum of a few table rows."""
-
-    rows: tf.Tensor
-    shares: tf.Tensor
+Shape = tuple[int, ...]
+Initialiser = Callable[[np.random.Generator, Shape], Floats]
 
 
-class Network:
-    def __init__(self, encoder: Encoder, plan: Plan, outputs: int) -> None:
-        self._encoder, self._plan = encoder, plan
-        width, quantities = plan.embedding_size, encoder.quantity_count
-        self._arrays = [ArrayEncoder(column.shape, plan.lstm_units) for column in encoder.arrays]
-        inputs = encoder.input_count * width + sum(array.width for array in self._arrays)
-        self.widths = [inputs, *plan.hidden_units, outputs]
-        # After the encoder's rows comes one for each quantity, to multiply its standardised value.
-        self.id_rows = 2 * quantities + sum(encoder.code_counts)
-        self._shapes: list[tuple[int, ...]] = [
-            (encoder.padded_knots, quantities * width),
-            (self.id_rows, width),
-        ]
-        for fan_in, fan_out in itertools.pairwise(self.widths):
-            self._shapes += [(fan_in, fan_out), (fan_out,)]
-        self._shapes += [(array.size,) for array in self._arrays]
-        self.size = sum(map(math.prod, self._shapes))
-        counts = np.repeat(np.array(encoder.knot_counts, np.float32), width)
-        in_use = (np.arange(encoder.padded_knots)[:, None] < counts).astype(np.float32)
-        self.gains = in_use * _INCREMENT_GAIN / np.sqrt(counts)
-        self.averaging = in_use / counts
-        # Centring cancels the first increment; Adam would only amplify its noise.
-        self.gains[:1] = 0
-        # A quantity has three terms, for two knots and its value. A category has one.
-        self._inputs_of_terms = np.concatenate(
-            [*[np.arange(quantities)] * 2, np.arange(encoder.input_count)]
-        )
+def _normal(deviation: float) -> Initialiser:
+    return lambda random, shape: random.normal(0, deviation, shape)
 
-    def initial_weights(self) -> NDArray[np.float32]:
-        random = np.random.default_rng(self._plan.seed)
-        quantities = self._encoder.quantity_count
+
+def _uniform(fan_in: int) -> Initialiser:
+    return lambda random, shape: random.uniform(-1, 1, shape) / np.sqrt(fan_in)
+
+
+def _zeros_then(last_rows: int, initialiser: Initialiser) -> Initialiser:
+    return lambda random, shape: np.vstack(
+        [np.zeros((shape[0] - last_rows, shape[1])), initialiser(random, (last_rows, shape[1]))]
+    )
+
+
+def _zeros(random: np.random.Generator, shape: Shape) -> Floats:
+    return np.zeros(shape)
+
+
+def parameters(encoder: Encoder, plan: Plan, outputs: int) -> dict[str, tuple[Shape, Initialiser]]:
+    """Each of a member's parameters, in the order of the flat vector, which checkpoints hold."""
+    width, quantities = plan.embedding_size, encoder.quantity_count
+    inputs = encoder.input_count * width
+    inputs += sum(sequences.width(shape, plan.lstm_units) for shape in encoder.dense_shapes)
+    table: dict[str, tuple[Shape, Initialiser]] = {
+        "increments": ((encoder.padded_knots, quantities * width), _normal(0.1)),
         # Ids start at zero, so one that training never meets leaves the prediction alone.
-        pieces = [random.normal(0, 0.1, self._shapes[0]), np.zeros(self._shapes[1])]
-        pieces[1][self.id_rows - quantities :] = random.normal(
-            0, 0.7, (quantities, self._plan.embedding_size)
+        "ids": ((encoder.id_rows, width), _zeros_then(quantities, _normal(0.7))),
+    }
+    widths = [inputs, *plan.hidden_units, outputs]
+    for layer, (fan_in, fan_out) in enumerate(itertools.pairwise(widths)):
+        table[f"kernel_{layer}"] = ((fan_in, fan_out), _uniform(fan_in))
+        # Biases are random too: with only ids as input, every unit would start out dead.
+        table[f"bias_{layer}"] = ((fan_out,), _uniform(fan_in))
+    for place, shape in enumerate(encoder.dense_shapes):
+        if len(shape) > 1:
+            fan_in, gates = math.prod(shape[1:]) + plan.lstm_units, 4 * plan.lstm_units
+            table[f"lstm_kernel_{place}"] = ((fan_in, gates), _uniform(fan_in))
+            table[f"lstm_bias_{place}"] = ((gates,), _zeros)
+    if plan.shortcut:
+        table["shortcut"] = ((inputs, outputs), _zeros)
+    return {name: entry for name, entry in table.items() if math.prod(entry[0])}
+
+
+def initial_weights(encoder: Encoder, plan: Plan, outputs: int) -> np.ndarray:
+    """One member after another, so the first is what a lone network would be."""
+    random, table = np.random.default_rng(plan.seed), parameters(encoder, plan, outputs)
+    pieces = []
+    for _ in range(plan.members):
+        pieces += [initialiser(random, shape).ravel() for shape, initialiser in table.values()]
+    return np.concatenate(pieces).astype(np.float32)
+
+
+class Network(NamedTuple):
+    """Any number here may be a tensor instead, so that one graph can serve networks of any size.
+
+    `members` is the shape of the leading axis, which a lone network does without.
+    """
+
+    members: Shape
+    names: tuple[str, ...]
+    shapes: tuple[Shape, ...]
+    sizes: tuple[int, ...]
+    activation: str
+    input_count: int
+    inputs_of_terms: Tensor
+    triangle: Tensor
+    gains: Tensor
+    averaging: Tensor
+
+    @classmethod
+    def of(cls, encoder: Encoder, plan: Plan, outputs: int) -> "Network":
+        table = parameters(encoder, plan, outputs)
+        shapes = tuple(shape for shape, _ in table.values())
+        counts = np.repeat(np.array(encoder.knot_counts, np.float32), plan.embedding_size)
+        in_use = (np.arange(encoder.padded_knots)[:, None] < counts).astype(np.float32)
+        gains = in_use * _INCREMENT_GAIN / np.sqrt(counts)
+        gains[:1] = 0  # Centring cancels the first increment; Adam would only amplify its noise.
+        quantities = np.arange(encoder.quantity_count)
+        return cls(
+            members=(plan.members,) if plan.members > 1 else (),
+            names=tuple(table),
+            shapes=shapes,
+            sizes=tuple(map(math.prod, shapes)),
+            activation=plan.activation,
+            input_count=encoder.input_count,
+            # A quantity has three terms, for two knots and its value. A category has one.
+            inputs_of_terms=np.hstack([quantities, quantities, np.arange(encoder.input_count)]),
+            triangle=np.tri(encoder.padded_knots, dtype=np.float32),
+            gains=gains,
+            averaging=in_use / counts,
         )
-        for fan_in, fan_out in itertools.pairwise(self.widths):
-            # Biases are random too: with only ids as input, every unit would start out dead.
-            pieces.append(random.uniform(-1, 1, (fan_in + 1, fan_out)) / np.sqrt(fan_in))
-        pieces += [array.initial_weights(random) for array in self._arrays]
-        return np.concatenate([piece.ravel() for piece in pieces]).astype(np.float32)
 
-    def bags(self, encoded: Encoded, kept: tf.Tensor | None = None) -> Bags:
-        """`kept` is [inputs, rows], and scales what each input looks up, for dropout."""
-        count = self._encoder.quantity_count
-        rows = tf.shape(encoded.ids)[1]
-        first_value_row = count * self._encoder.padded_knots + self.id_rows - count
-        value_rows = tf.tile(first_value_row + tf.range(count)[:, None], [1, rows])
-        lower = 1 - encoded.fractions
-        upper = encoded.fractions
-        whole = tf.ones_like(encoded.ids, tf.float32)
-        if kept is not None:
-            lower = lower * kept[:count]
-            upper = upper * kept[:count]
-            whole = kept[count:]
-        return Bags(
-            tf.concat([encoded.knots, encoded.knots + count, value_rows, encoded.ids], 0),
-            tf.concat([lower, upper, encoded.values, whole], 0),
-        )
+    def __call__(self, weights: Tensor, inputs: Inputs) -> Tensor:
+        """[*members, rows, outputs]. Every member is given the same rows."""
+        pieces = tf.split(tf.reshape(weights, [*self.members, -1]), tf.stack(self.sizes), -1)
+        named = {
+            name: tf.reshape(piece, [*self.members, *shape])
+            for name, shape, piece in zip(self.names, self.shapes, pieces, strict=True)
+        }
+        hidden = joined = self._joined(named, inputs)
+        for layer in range(sum(name.startswith("kernel") for name in named)):
+            if layer:
+                hidden = _ACTIVATIONS[self.activation](hidden)
+            hidden, bias = hidden @ named[f"kernel_{layer}"], named[f"bias_{layer}"]
+            hidden = (
+                hidden + tf.expand_dims(bias, 1) if self.members else tf.nn.bias_add(hidden, bias)
+            )
+        return hidden + joined @ named["shortcut"] if "shortcut" in named else hidden
 
-    def __call__(self, weights: tf.Tensor, bags: Bags, arrays: Sequence[tf.Tensor]) -> tf.Tensor:
-        pieces = tf.split(weights, [math.prod(shape) for shape in self._shapes])
-        increments, ids, *rest = map(tf.reshape, pieces, self._shapes)
-        layers = rest[: len(rest) - len(arrays)]
-        of_arrays = rest[len(rest) - len(arrays) :]
-        inputs = [self._embed(increments, ids, bags)] if self._encoder.input_count else []
-        inputs += [
-            encode(*pair) for encode, *pair in zip(self._arrays, of_arrays, arrays, strict=True)
-        ]
-        hidden = tf.concat(inputs, 1)
-        for kernel, bias in zip(layers[:-2:2], layers[1:-2:2], strict=True):
-            hidden = ACTIVATIONS[self._plan.activation](tf.nn.bias_add(hidden @ kernel, bias))
-        return tf.nn.bias_add(hidden @ layers[-2], layers[-1])
+    def mean(self, of_members: Tensor) -> Tensor:
+        return tf.reduce_mean(of_members, 0) if self.members else of_members
 
-    def _embed(self, increments: tf.Tensor, ids: tf.Tensor, bags: Bags) -> tf.Tensor:
-        table = ids * _ID_GAIN
-        if self._encoder.quantity_count:
+    def for_each_member(self, values: Tensor) -> Tensor:
+        """[*members, rows, columns], from values that the members may share."""
+        if not self.members or values.shape.rank == 3:
+            return values
+        return tf.tile(values[None], [*self.members, 1, 1])
+
+    def _joined(self, named: dict[str, Tensor], inputs: Inputs) -> Tensor:
+        parts = [self._embed(named, inputs)] if "ids" in named else []
+        for place, values in enumerate(inputs.dense):
+            if (kernel := named.get(f"lstm_kernel_{place}")) is None:
+                parts.append(values)
+            else:
+                parts.append(sequences.encode(values, kernel, named[f"lstm_bias_{place}"]))
+        return tf.concat(list(map(self.for_each_member, parts)), -1) if parts[1:] else parts[0]
+
+    def _embed(self, named: dict[str, Tensor], inputs: Inputs) -> Tensor:
+        table, width = named["ids"] * _ID_GAIN, self.shapes[self.names.index("ids")][1]
+        if "increments" in named:
             # A product with a triangle of ones is a running sum, in a third of tf.cumsum's time.
-            triangle = np.tri(self._encoder.padded_knots, dtype=np.float32)
-            knots = tf.matmul(triangle, increments * self.gains)
-            knots -= tf.reduce_sum(knots * self.averaging, 0, keepdims=True)
-            table = tf.concat([tf.reshape(knots, [-1, self._plan.embedding_size]), table], 0)
-        rows = bags.rows.shape[1] or tf.shape(bags.rows, tf.int64)[1]
-        places = (
-            tf.range(rows, dtype=tf.int64) * self._encoder.input_count
-            + self._inputs_of_terms[:, None]
-        )
+            knots = tf.matmul(self.triangle, named["increments"] * self.gains)
+            knots -= tf.reduce_sum(knots * self.averaging, -2, keepdims=True)
+            table = tf.concat([tf.reshape(knots, [*self.members, -1, width]), table], -2)
+        if self.members:  # Side by side, so that one look-up serves them all.
+            table = tf.reshape(tf.transpose(table, [1, 0, 2]), [-1, self.members[0] * width])
+        rows = inputs.rows.shape[1] or tf.shape(inputs.rows, tf.int64)[1]
+        count = tf.cast(self.input_count, tf.int64)
+        places = tf.range(rows, dtype=tf.int64) * count + self.inputs_of_terms[:, None]
         # Packing the index pairs into 64 bits interleaves them far faster than tf.stack does.
-        pairs = tf.bitcast(places + tf.cast(bags.rows, tf.int64) * 2**32, tf.int32)
+        pairs = tf.bitcast(places + tf.cast(inputs.rows, tf.int64) * 2**32, tf.int32)
         # One op gathers, scales and adds up every embedding of the batch.
         embedded = tf.raw_ops.SparseTensorDenseMatMul(
             a_indices=tf.reshape(pairs, [-1, 2]),
-            a_values=tf.reshape(bags.shares, [-1]),
-            a_shape=tf.cast([rows * self._encoder.input_count, table.shape[0]], tf.int64),
+            a_values=tf.reshape(inputs.shares, [-1]),
+            a_shape=[rows * count, tf.shape(table, tf.int64)[0]],
             b=table,
         )
-        return tf.reshape(embedded, [-1, self._encoder.input_count * self._plan.embedding_size])
+        if self.members:
+            embedded = tf.transpose(tf.reshape(embedded, [-1, *self.members, width]), [1, 0, 2])
+        return tf.reshape(embedded, [*self.members, -1, self.input_count * width])

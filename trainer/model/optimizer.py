@@ -1,10 +1,12 @@
-"""The train op: many AdamW steps in one `Session.run`."""
+"""Many AdamW steps in one call of TensorFlow."""
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import tensorflow as tf
 
+from trainer.basics import Tensor
 from trainer.model.plan import Plan
 
 _BETA1, _BETA2 = 0.9, 0.999
@@ -12,56 +14,54 @@ _WARM_UP = 0.03
 _MAX_GRADIENT_NORM = 1.0
 
 
-def learning_rates(plan: Plan, steps: tf.Tensor) -> tf.Tensor:
-    """A short linear warm-up into a cosine (Loshchilov and Hutter, 2017). Steps count from 1."""
-    progress = tf.minimum(steps / (plan.steps + 1), 1.0)
-    return (
-        plan.learning_rate
-        * tf.minimum(progress / _WARM_UP, 1.0)
-        * (1 + tf.cos(math.pi * progress))
-        / 2
-    )
+class State(NamedTuple):
+    weights: tf.Variable
+    first: tf.Variable
+    second: tf.Variable
 
 
-def train_steps(
-    weights: tf.Variable,
-    loss_of_step: Callable[[tf.Tensor, tf.Tensor], tf.Tensor],
-    available: tf.Tensor,
-    plan: Plan,
-    asynchronous_trainers: int,
-) -> tuple[tf.Tensor, tf.Tensor]:
-    """Takes up to `available` steps. Returns the loss of each, and the step count afterwards.
+def schedule(plan: Plan, steps: Tensor) -> tuple[Tensor, Tensor]:
+    """The rate and the weight decay at each of these float64 steps, which count from 1.
 
-    `loss_of_step` is given the weights and the step's place in this run.
+    A short linear warm-up leads into a cosine (Loshchilov and Hutter, 2017).
     """
-    global_step = tf.compat.v1.train.get_global_step()
-    with tf.compat.v1.colocate_with(weights):
-        first, second = (
-            tf.Variable(lambda: tf.zeros(weights.shape), False, name=f"adam_{n}") for n in "mv"
-        )
-    start = global_step.read_value()
-    count = tf.clip_by_value(tf.cast(plan.steps - start, tf.int32), 0, available)
-    numbers = (
-        tf.cast(start, tf.float64)
-        + 1
-        + tf.cast(tf.range(available) * asynchronous_trainers, tf.float64)
-    )
-    rates = learning_rates(plan, numbers)
+    progress = tf.minimum(steps / (plan.steps + 1), 1.0)
+    peak = plan.learning_rate * tf.minimum(progress / _WARM_UP, 1.0)
+    rates = peak * (1 + tf.cos(math.pi * progress)) / 2
     # Adam's bias correction is folded into the rate, which takes it out of the loop.
-    corrected = rates * tf.sqrt(1 - _BETA2**numbers) / (1 - _BETA1**numbers)
-    corrected = tf.cast(corrected, tf.float32)
-    decays = tf.cast(rates * plan.weight_decay, tf.float32)
+    corrected = rates * tf.sqrt(1 - _BETA2**steps) / (1 - _BETA1**steps)
+    return tf.cast(corrected, tf.float32), tf.cast(rates * plan.weight_decay, tf.float32)
 
-    def step(index: tf.Tensor, losses: tf.TensorArray) -> tuple[tf.Tensor, tf.TensorArray]:
+
+def _clipped(gradient: Tensor, members: tuple[int, ...]) -> Tensor:
+    """Each member's on its own, so that it trains as it would alone."""
+    own = tf.reshape(gradient, [*members, -1])
+    squares = tf.reduce_sum(tf.square(own), 1, True) if members else 2 * tf.nn.l2_loss(own)
+    factor = tf.minimum(1.0, _MAX_GRADIENT_NORM * tf.math.rsqrt(squares + 1e-30))
+    return tf.reshape(own * factor, [-1])
+
+
+def take_steps(
+    state: State,
+    members: tuple[int, ...],
+    loss_of_step: Callable[[Tensor, Tensor], Tensor],
+    rates: Tensor,
+    decays: Tensor,
+) -> Tensor:
+    """Takes a step at each rate, and returns the loss of each.
+
+    `loss_of_step` is given the weights and the step's place in this call.
+    """
+    weights, count = state.weights, tf.size(rates)
+
+    def step(index: Tensor, losses: tf.TensorArray) -> tuple[Tensor, tf.TensorArray]:
         current = tf.identity(weights.read_value())
         loss = loss_of_step(current, index)
         (gradient,) = tf.gradients(loss, current)
         if tf.distribute.has_strategy():
             gradient = tf.distribute.get_replica_context().all_reduce("MEAN", gradient)
-        gradient *= tf.minimum(
-            1.0, _MAX_GRADIENT_NORM * tf.math.rsqrt(2 * tf.nn.l2_loss(gradient) + 1e-30)
-        )
-        rate = tf.gather(corrected, index)
+        gradient = _clipped(gradient, members)
+        rate = tf.gather(rates, index)
         decay = tf.gather(decays, index)
         with tf.control_dependencies([gradient, loss]):
             decayed = tf.raw_ops.ResourceApplyGradientDescent(
@@ -70,8 +70,8 @@ def train_steps(
         with tf.control_dependencies([decayed]):
             updated = tf.raw_ops.ResourceApplyAdam(
                 var=weights.handle,
-                m=first.handle,
-                v=second.handle,
+                m=state.first.handle,
+                v=state.second.handle,
                 beta1_power=0.0,
                 beta2_power=0.0,
                 lr=rate,
@@ -83,13 +83,6 @@ def train_steps(
         with tf.control_dependencies([updated]):
             return index + 1, losses.write(index, loss)
 
-    taken, losses = tf.while_loop(
-        lambda index, _: index < count,
-        step,
-        (0, tf.TensorArray(tf.float32, count, element_shape=[])),
-        parallel_iterations=1,
-    )
-    with tf.control_dependencies(
-        [global_step.assign_add(tf.cast(taken, tf.int64), read_value=False)]
-    ):
-        return tf.identity(losses.stack()), global_step.read_value()
+    start = (0, tf.TensorArray(tf.float32, count, element_shape=[]))
+    _, losses = tf.while_loop(lambda index, _: index < count, step, start, parallel_iterations=1)
+    return losses.stack()

@@ -6,7 +6,9 @@ import math
 import numpy as np
 
 from trainer.data.manifest import Manifest
+from trainer.data.schema import Schema
 from trainer.job import Job
+from trainer.kinds.statistics import Statistics
 
 _LEARNING_RATE = 4e-3
 _SUMMARY_STEPS = 100
@@ -31,6 +33,9 @@ class Plan:
     hidden_units: tuple[int, ...]
     lstm_units: int
     activation: str
+    numbers: str
+    shortcut: bool
+    members: int
     seed: int
 
 
@@ -45,7 +50,11 @@ def _on_log_scale(rows: int, points: dict[int, float]) -> float:
 
 
 def make_plan(job: Job, manifest: Manifest) -> Plan:
-    train, model, rows = job.train, job.model, manifest.gradient_rows
+    return plan_for(job, manifest.table, manifest.statistics, manifest.gradient_rows)
+
+
+def plan_for(job: Job, schema: Schema, statistics: Statistics, rows: int) -> Plan:
+    train, model = job.train, job.model
     default_batch = _on_log_scale(rows, {1_000: 32, 30_000: 256, 500_000: 256, 8_000_000: 1024})
     batch_size = train.batch_size or 2 ** round(math.log2(default_batch))
     steps_per_epoch = math.ceil(rows / batch_size)
@@ -58,22 +67,18 @@ def make_plan(job: Job, manifest: Manifest) -> Plan:
     checkpoint_steps = train.checkpoint_steps or _round_up(default_checkpoint, _SUMMARY_STEPS)
     # A run of steps must end wherever a checkpoint or summary is due.
     boundary = math.gcd(checkpoint_steps, _SUMMARY_STEPS)
-    longest = min(train.steps_per_run, max(1, 2**23 // (batch_size * manifest.table.cells_per_row)))
-    steps_per_run = (
-        1
-        if model.model_fn
-        else max(n for n in range(1, min(longest, boundary) + 1) if boundary % n == 0)
-    )
+    longest = min(train.steps_per_run, max(1, 2**23 // (batch_size * schema.cells_per_row)))
+    steps_per_run = max(n for n in range(1, min(longest, boundary) + 1) if boundary % n == 0)
     learning_rate = train.learning_rate or _LEARNING_RATE
     decay = min(2 * _TOTAL_DECAY / (learning_rate * steps), _LEARNING_RATE / learning_rate)
-    inputs = len(manifest.statistics.quantities) + len(manifest.statistics.vocabularies)
+    inputs = len(statistics.quantities) + len(statistics.vocabularies)
     # Dropping one input of a handful would leave too little to predict from.
     dropout = 0.1 if rows < _SMALL_ROWS and inputs > 4 else 0.0
     return Plan(
         batch_size=batch_size,
         steps_per_epoch=steps_per_epoch,
         steps=steps,
-        steps_per_run=steps_per_run,
+        steps_per_run=1 if model.model_fn else steps_per_run,
         checkpoint_steps=checkpoint_steps,
         summary_steps=_SUMMARY_STEPS,
         validation_steps=_round_up(steps / 20, _SUMMARY_STEPS),
@@ -84,5 +89,8 @@ def make_plan(job: Job, manifest: Manifest) -> Plan:
         hidden_units=model.hidden_units,
         lstm_units=model.lstm_units,
         activation=model.activation,
+        numbers=model.numbers or "embedded",
+        shortcut=bool(model.shortcut),
+        members=model.members,
         seed=job.seed,
     )

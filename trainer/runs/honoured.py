@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 from trainer.errors import JobError
-from trainer.job import Eval, Job, Model, Train
+from trainer.job import Eval, Job, Model
 
 
 def idle_in_training(job: Job) -> dict[str, str]:
@@ -22,15 +22,20 @@ def idle_in_training(job: Job) -> dict[str, str]:
 
 
 def idle_in_search(job: Job) -> dict[str, str]:
-    model = [f"model.{name}" for name in Model.model_fields]
-    model += [f"train.{name}" for name in Train.model_fields if name != "epochs"]
-    idle = dict.fromkeys(model, "in a search, whose models follow search.space and train.epochs")
+    tuned = ("model.hidden_units", "model.activation", "train.learning_rate", "train.batch_size")
+    idle = dict.fromkeys(tuned, "in a search, which tunes it within search.space")
+    own_model = ("model.model_fn", "model.params")
+    idle |= dict.fromkeys(own_model, "in a search, which tunes the built-in network")
+    pauses = ("train.checkpoint_steps", "train.steps_per_run")
+    idle |= dict.fromkeys(pauses, "in a search, whose trials run without a pause")
     idle |= {
         f"eval.{name}": "in a search, which tests each partition on all its test rows"
         for name in Eval.model_fields
     }
     idle["data.eval"] = "in a search, where search.split_date sets the test rows apart"
     idle["tracking"] = "in a search, which logs nothing to MLflow"
+    if job.model.numbers:
+        idle["search.scaling"] = "with model.numbers"
     if job.search.split_date:
         idle["data.eval_fraction"] = "with search.split_date"
     return idle

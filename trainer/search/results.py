@@ -1,5 +1,6 @@
 """A search's results as a table, an xarray dataset and a page."""
 
+import json
 import os
 import tempfile
 from collections.abc import Sequence
@@ -16,8 +17,8 @@ from trainer.prediction.tables import write_output
 from trainer.runs.partitions import Index, folder_of
 from trainer.runs.results import REPORT
 
-_SETTINGS = ["layers", "width", "learning_rate", "activation", "batch_size"]
 _PARTS = ("validation_", "test_")
+_SETTINGS = ["layers", "width", "learning_rate", "activation", "batch_size", "run_settings"]
 _LISTED_ROWS = 300
 
 
@@ -37,6 +38,7 @@ def _measures(index: Index, outcomes: Sequence[dict[str, Any]]) -> pd.DataFrame:
     rows = {}
     for number, (key, outcome) in enumerate(zip(index.keys, outcomes, strict=True)):
         model = os.path.join(folder_of("", key), "model")
+        settings = outcome.get("run_settings")
         for label in index.table.labels:
             row = rows[number, label.name] = {"status": outcome["status"]}
             row |= outcome.get("settings", {})
@@ -46,6 +48,7 @@ def _measures(index: Index, outcomes: Sequence[dict[str, Any]]) -> pd.DataFrame:
                     row[f"{part}_{name}"] = value
             row["model"] = model if outcome["status"] == "done" else ""
             row["error"] = outcome.get("error", "")
+            row["run_settings"] = json.dumps(settings) if settings else ""
     places = pd.MultiIndex.from_tuples(rows, names=["partition", "output"])
     frame = pd.DataFrame(list(rows.values()), places)
     return frame.astype({name: float for name in frame if name.startswith(_PARTS)})
@@ -110,7 +113,7 @@ def write_results(
     shown = [name for name in table if name.startswith(_PARTS) and not name.endswith("_rows")]
     medians = measures[shown].groupby("output", sort=False).median()
     others = [name for name in shown if not name.endswith(metric)]
-    listed = table.drop(columns=["model", *others])[:_LISTED_ROWS].convert_dtypes()
+    listed = table.drop(columns=["model", "run_settings", *others])[:_LISTED_ROWS].convert_dtypes()
     page = render(
         "search.html",
         labels=[label.name for label in index.table.labels],

@@ -24,7 +24,7 @@ _BUFFER_BYTES = 256 << 20
 
 
 def settings_of(job: Job) -> dict[str, Any]:
-    shaping = {"task", "seed", "data", "search", "train"}
+    shaping = {"task", "seed", "data", "search", "train", "model"}
     return job.model_dump(
         mode="json", include=shaping, exclude={"data": {"train"}}, exclude_defaults=True
     )

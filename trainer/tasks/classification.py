@@ -48,6 +48,11 @@ def log_losses(outcomes: Outcomes) -> Floats:
     return -np.log(np.clip(chance, _SMALLEST_PROBABILITY, 1 - _SMALLEST_PROBABILITY))
 
 
+def _log_shares(statistics: Statistics) -> Tensor:
+    """In the graph, because a search feeds each partition's statistics to the same one."""
+    return tf.cast(tf.math.log(tf.convert_to_tensor(statistics.label_mean, tf.float64)), tf.float32)
+
+
 class Classification(Task):
     name = "classification"
     most_labels = 1
@@ -176,7 +181,7 @@ class Classification(Task):
         return tf.cast(truth, tf.float32)
 
     def _logits(self, outputs: Tensor, statistics: Statistics) -> Tensor:
-        return outputs + np.log(statistics.label_mean).astype(np.float32)
+        return outputs + _log_shares(statistics)
 
     def losses(self, outputs: Tensor, targets: Tensor, statistics: Statistics) -> Tensor:
         classes, logits = tf.cast(targets[..., 0], tf.int32), self._logits(outputs, statistics)
@@ -232,7 +237,7 @@ class Binary(Classification):
         return 1
 
     def _logits(self, outputs: Tensor, statistics: Statistics) -> Tensor:
-        first, second = np.log(statistics.label_mean).astype(np.float32)
+        first, second = tf.unstack(_log_shares(statistics), 2)
         return outputs + (second - first)
 
     def losses(self, outputs: Tensor, targets: Tensor, statistics: Statistics) -> Tensor:

@@ -15,7 +15,7 @@ from tests.trainer.model.test_model import train
 from trainer.errors import DataError
 from trainer.frames import _stage
 from trainer.kinds import array
-from trainer.model.sequences import ArrayEncoder
+from trainer.model import sequences
 from trainer.runs.ownership import owning
 
 VALUES = np.random.default_rng(0).normal(size=(900, 6, 3)).astype(np.float32)
@@ -87,10 +87,12 @@ def test_the_same_rows_in_another_order_are_staged_once(tmp_path):
 
 
 def test_the_lstms_gradient_is_its_slope():
-    encoder = ArrayEncoder((6, 3), 4)
+    def encoder(weights, values):
+        return sequences.encode(tf.constant(values, tf.float32), weights[:-1], weights[-1])
+
     random = np.random.default_rng(0)
     weights, direction = (
-        tf.constant(random.normal(0, 0.5, encoder.size), tf.float32) for _ in range(2)
+        tf.constant(random.normal(0, 0.5, (3 + 4 + 1, 4 * 4)), tf.float32) for _ in range(2)
     )
     with tf.GradientTape() as tape:
         tape.watch(weights)
@@ -98,5 +100,5 @@ def test_the_lstms_gradient_is_its_slope():
     up, down = (
         tf.reduce_sum(encoder(weights + step * direction, VALUES[:5])) for step in (1e-2, -1e-2)
     )
-    slope = tf.tensordot(tape.gradient(total, weights), direction, 1)
+    slope = tf.tensordot(tape.gradient(total, weights), direction, 2)
     assert float(slope) == pytest.approx(float(up - down) / 2e-2, rel=1e-2)

@@ -1,6 +1,6 @@
 """`estrata search` on a real Dask cluster."""
 
-import gc
+import json
 import signal
 import subprocess
 
@@ -8,13 +8,13 @@ import numpy as np
 import pandas as pd
 import psutil
 import pytest
+import tensorflow as tf
 from scipy import stats
 from sklearn.linear_model import LinearRegression
 
 from tests.support import ESTRATA, ROOT, estrata, shared, snapshot, wait_for, write_job
 from trainer.job import load_job
 from trainer.runs.partitions import folder_of
-from trainer.search import ensemble
 from trainer.search.staging import stage
 
 pytestmark = pytest.mark.slow
@@ -122,14 +122,34 @@ def test_a_grid_stages_the_same_rows_as_its_table(tmp_path, store):
     pd.testing.assert_frame_equal(staged[0][2], staged[1][2])
 
 
-def test_with_no_partition_one_classifier_is_tuned(tmp_path):
+def test_with_no_partition_one_classifier_is_tuned_and_run_trains_its_settings(tmp_path):
     frame = stations(["only"], 400).assign(
         y=lambda rows: np.where(rows["x"].abs() > 1, "far", "near")
     )[["x", "y"]]
-    (row,) = search(write_job(tmp_path, frame, "y", search=QUICK), tmp_path / "run").to_dict(
-        "records"
-    )
+    job = write_job(tmp_path, frame, "y", search=QUICK, model={"weight_decay": 0.01})
+    (row,) = search(job, tmp_path / "run").to_dict("records")
     assert row["test_accuracy"] > 0.9
+
+    (result,) = tmp_path.glob("run/partitions/*/result.json")
+    settings = json.loads(row["run_settings"])
+    assert settings == json.loads(result.read_text())["run_settings"]
+    assert settings["model"] == {
+        "hidden_units": [8],
+        "activation": "tanh",
+        "numbers": "standard",
+        "shortcut": True,
+        "members": 5,
+        "weight_decay": 0.01,
+    }
+    assert settings["train"]["learning_rate"] == pytest.approx(row["learning_rate"])
+    again = tmp_path / "again"
+    estrata("run", write_job(again, frame, "y", **settings), "--job-dir", again / "run")
+    assert json.loads((again / "run/result.json").read_text())["metrics"]["accuracy"]["value"] > 0.9
+    shapes = [
+        dict(tf.train.list_variables(str(variables.with_suffix(""))))["served_weights"]
+        for variables in tmp_path.glob("**/variables/variables.index")
+    ]
+    assert shapes == [[5 * (8 + 8 + 8 + 1 + 1)]] * 2
 
 
 @pytest.mark.timeout(600)
@@ -220,26 +240,6 @@ def test_200_partitions_survive_a_killed_worker_and_an_interrupted_driver(tmp_pa
     assert list(table["status"]) == ["done"] * 200
     assert before.items() <= finished().items()
     assert early == {path: path.stat().st_mtime_ns for path in early}
-
-
-def test_trials_leave_nothing_behind_in_the_process():
-    random, counts = np.random.default_rng(0), []
-    inputs = random.normal(size=(2, 50, 3)).astype(np.float32)
-    for trial in range(40):
-        ensemble.fit(
-            ensemble.Settings(1, 4 + trial, 0.01, "relu", 8 + trial),
-            inputs,
-            inputs,
-            [np.arange(50)] * 2,
-            1,
-            False,
-            [trial],
-        )
-        if trial in (9, 39):
-            gc.collect()
-            counts.append(len(gc.get_objects()))
-    assert ensemble._training_function(1, "relu", False).experimental_get_tracing_count() == 1
-    assert counts[1] - counts[0] < 100
 
 
 def test_a_label_that_opens_with_zeros_is_still_a_quantity_and_float32_keys_match(

@@ -1,0 +1,147 @@
+"""The network as a job's model: its batches, its loss, its train op and the weights it serves."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from trainer.basics import Tensor
+from trainer.data.schema import Schema
+from trainer.kinds.statistics import Statistics
+from trainer.model import hooks, optimizer
+from trainer.model.encoding import Columns, Encoder, Inputs
+from trainer.model.network import Network, initial_weights
+from trainer.model.plan import Plan
+from trainer.tasks.task import Task
+
+SERVED = "served_weights"
+# The newest weights are served unless validation finds them this many standard errors worse.
+_OVERFIT_STANDARD_ERRORS = 1.5
+
+
+def step_loss(
+    head: Task, statistics: Statistics, network: Network, batch: Any, weights: Tensor, step: Tensor
+) -> Tensor:
+    """The members' total loss at one step of a `training_batch`."""
+    rows, shares, dense = batch["inputs"]
+    rows, shares = tf.gather(rows, step, axis=1), tf.gather(shares, step, axis=1)
+    outputs = network(weights, Inputs(rows, shares, tuple(tf.gather(x, step) for x in dense)))
+    targets = network.for_each_member(tf.gather(batch["targets"], step))
+    losses = head.losses(outputs, targets, statistics)
+    return tf.reduce_sum(losses * tf.gather(batch["weights"], step))
+
+
+class BuiltInModel:
+    def __init__(
+        self,
+        schema: Schema,
+        statistics: Statistics,
+        plan: Plan,
+        read_validation: Callable[[], tuple[np.ndarray, ...]] | None = None,
+    ) -> None:
+        self._head, self._statistics, self._plan = schema.head, statistics, plan
+        self._read_validation = read_validation
+        self.encoder = Encoder(schema, statistics, plan.numbers)
+        self.network = Network.of(self.encoder, plan, self._head.outputs)
+
+    def initial_weights(self) -> np.ndarray:
+        return initial_weights(self.encoder, self._plan, self._head.outputs)
+
+    def training_batch(
+        self, columns: Columns, labels: Tensor, tickets: Tensor, member_weights: Tensor = None
+    ) -> Any:
+        """Several steps' rows. `member_weights`, [steps, members, lanes], makes folds of them."""
+        steps, lanes = tf.shape(tickets)[0], tickets.shape[1]
+
+        def by_step(values: Tensor) -> Tensor:
+            return tf.reshape(values, [steps, lanes, *values.shape[1:]])
+
+        rows, shares, dense = self.encoder.inputs(columns, self._dropout_mask(tickets))
+        rows, shares = (tf.reshape(x, [x.shape[0], steps, lanes]) for x in (rows, shares))
+        weights = tf.cast(tickets > 0, tf.float32) * (1 / self._plan.batch_size)
+        if member_weights is not None:
+            weights = weights[:, None] * member_weights
+        return {
+            "inputs": Inputs(rows, shares, tuple(map(by_step, dense))),
+            "targets": by_step(self._head.targets(labels, self._statistics)),
+            "weights": weights[..., None],
+        }
+
+    def _dropout_mask(self, tickets: Tensor) -> Tensor:
+        """Hashes each row's ticket, so a resumed or distributed run drops the very same inputs."""
+        if not self._plan.dropout:
+            return None
+        random = np.random.default_rng(self._plan.seed)
+        multipliers = random.integers(2**31, 2**32, self.encoder.input_count, np.uint32)
+        odd_multipliers = multipliers | np.uint32(1)
+        noise = tf.reshape(tickets, [1, -1]) * odd_multipliers[:, None]  # Wraps around.
+        kept = noise >= np.uint32(self._plan.dropout * 2**32)
+        return tf.cast(kept, tf.float32) / (1 - self._plan.dropout)
+
+    def _zeros(self, name: str) -> tf.Variable:
+        size = self._plan.members * sum(self.network.sizes)
+        return tf.Variable(lambda: tf.zeros([size]), trainable=False, name=name)
+
+    def scores(self, columns: Columns, config: tf.estimator.RunConfig) -> Tensor:
+        outputs = self.network(self._zeros(SERVED), self.encoder.inputs(columns))
+        return self.network.mean(self._head.scores(outputs, self._statistics))
+
+    def train(self, features: Any, labels: Any, config: tf.estimator.RunConfig) -> hooks.Training:
+        plan, global_step = self._plan, tf.compat.v1.train.get_global_step()
+        weights = tf.Variable(self.initial_weights(), name="weights")
+        with tf.compat.v1.colocate_with(weights):
+            state = optimizer.State(weights, self._zeros("adam_m"), self._zeros("adam_v"))
+        start = global_step.read_value()
+        count = tf.clip_by_value(plan.steps - start, 0, tf.shape(features["weights"], tf.int64)[0])
+        ahead = tf.range(count)
+        if config.num_ps_replicas:  # Meanwhile the other trainers take steps too.
+            ahead *= config.num_worker_replicas
+        else:  # All-reduce averages over trainers, each of which holds a part of the batch.
+            features = features | {"weights": features["weights"] * config.num_worker_replicas}
+        totals = optimizer.take_steps(
+            state,
+            self.network.members,
+            functools.partial(step_loss, self._head, self._statistics, self.network, features),
+            *optimizer.schedule(plan, tf.cast(start + 1 + ahead, tf.float64)),
+        )
+        taken = tf.size(totals, tf.int64)
+        with tf.control_dependencies([totals]):
+            advance = global_step.assign_add(taken, read_value=False)
+        with tf.control_dependencies([advance]):
+            losses, step = totals / plan.members, global_step.read_value()
+        tf.compat.v1.add_to_collection(hooks.CHOOSE_WEIGHTS, self._choose_weights(weights))
+        # The guard, not Estimator's own check, reports a loss that is not finite.
+        total = tf.reduce_sum(tf.where(tf.math.is_finite(losses), losses, 0.0))
+        loss = tf.math.divide_no_nan(total, tf.cast(taken, tf.float32))
+        guard = hooks.DivergenceGuard(losses, step, plan)
+        spec = tf.estimator.EstimatorSpec(
+            "train", loss=loss, train_op=step.op, training_hooks=[guard]
+        )
+        return hooks.Training(spec, losses, step)
+
+    def _choose_weights(self, weights: tf.Variable) -> tf.Operation:
+        """Serves the newest weights, unless validation rows show that they have overfitted."""
+        served = self._zeros(SERVED)
+        newest = tf.identity(weights.read_value())
+        if not self._read_validation:
+            return served.assign(newest, read_value=False)
+        *columns, labels = map(tf.constant, self._read_validation())
+        outputs = self.network.mean(self.network(newest, self.encoder.inputs(Columns(*columns))))
+        targets = self._head.targets(labels, self._statistics)
+        losses = self._head.losses(outputs, targets, self._statistics)
+        rows, best = labels.shape[0], self._zeros("best_weights")
+        best_losses = tf.Variable(lambda: tf.fill([rows, 1], 1e15), False, name="best_losses")
+        excess = losses - best_losses
+        mean_excess = tf.reduce_mean(excess)
+        noise = tf.math.reduce_std(excess) / rows**0.5
+        chosen = tf.where(mean_excess <= _OVERFIT_STANDARD_ERRORS * noise, newest, best)
+        new_best = (
+            tf.where(mean_excess < 0, newest, best),
+            tf.where(mean_excess < 0, losses, best_losses),
+        )
+        with tf.control_dependencies(new_best):
+            remember = tf.group(best.assign(new_best[0]), best_losses.assign(new_best[1]))
+        tf.compat.v1.add_to_collection(hooks.REMEMBER_BEST, remember)
+        return served.assign(chosen, read_value=False)

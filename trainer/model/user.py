@@ -1,0 +1,104 @@
+"""A user's model_fn as a job's model."""
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from estrata.training.inputs import call_with_accepted
+from trainer.data.manifest import Manifest
+from trainer.data.stored import quantities_of, record_type
+from trainer.errors import JobError
+from trainer.job import Job
+from trainer.model.encoding import Columns, Encoder
+from trainer.model.hooks import Training
+from trainer.model.loading import load_model_fn
+from trainer.model.plan import Plan
+
+
+class UserModel:
+    """Feeds a user's model_fn clean features, and reads its predictions."""
+
+    def __init__(self, job: Job, manifest: Manifest, plan: Plan) -> None:
+        assert job.model.model_fn is not None
+        self._model_fn = load_model_fn(job.model.model_fn)
+        self._schema = manifest.table
+        self._encoder = Encoder(manifest.table, manifest.statistics)
+        self._coded = list(manifest.statistics.vocabularies)
+        self._quantities = list(quantities_of(self._schema, np.zeros(0, record_type(self._schema))))
+        self._params = {
+            "numbers": self._quantities,
+            "categories": dict(zip(self._coded, self._encoder.code_counts, strict=True)),
+            "arrays": {column.name: column.shape for column in self._encoder.arrays},
+            "classes": list(self._schema.classes),
+            "label_mean": list(manifest.statistics.label_mean),
+            "label_scale": list(manifest.statistics.label_scale),
+            "steps": plan.steps,
+            "learning_rate": plan.learning_rate,
+            **job.model.params,
+        }
+
+    def _features(self, columns: Columns) -> dict[str, tf.Tensor]:
+        features = dict(zip(self._coded, tf.unstack(columns.codes, len(self._coded)), strict=True))
+        if self._quantities:
+            values = self._encoder.standardised(self._encoder.quantities(columns.numbers)[0])
+            features |= dict(
+                zip(self._quantities, tf.unstack(values, len(self._quantities)), strict=True)
+            )
+        arrays = zip(
+            self._encoder.arrays, self._encoder.standardised_arrays(columns.arrays), strict=True
+        )
+        return features | {column.name: values for column, values in arrays}
+
+    def training_batch(self, columns: Columns, labels: tf.Tensor, tickets: tf.Tensor) -> Any:
+        real = tf.where(tickets[0] > 0)[:, 0]
+        numbers, codes = (tf.gather(part, real, axis=1) for part in columns[:2])
+        arrays = tf.gather(columns.arrays, real)
+        labels = tf.gather(labels, real)
+        labels = tf.cast(labels, self._schema.head.label_dtypes[0])
+        features = self._features(Columns(numbers, codes, arrays))
+        return features, (labels[:, 0] if len(self._schema.labels) == 1 else labels)
+
+    def _call(
+        self, features: Any, labels: Any, mode: str, config: tf.estimator.RunConfig
+    ) -> tf.estimator.EstimatorSpec:
+        spec = call_with_accepted(
+            self._model_fn,
+            features=features,
+            labels=labels,
+            mode=mode,
+            params=self._params,
+            config=config,
+        )
+        if not isinstance(spec, tf.estimator.EstimatorSpec):
+            raise JobError(
+                f"model.model_fn must return a tf.estimator.EstimatorSpec, not {spec!r}."
+            )
+        return spec
+
+    def train(self, features: Any, labels: Any, config: tf.estimator.RunConfig) -> Training:
+        spec = self._call(features, labels, tf.estimator.ModeKeys.TRAIN, config)
+        # An all-reduce trainer's part of a last batch may be empty, and the mean of nothing is NaN.
+        loss = tf.where(tf.size(labels) > 0, spec.loss, 0.0)
+        with tf.control_dependencies([spec.train_op]):
+            step = tf.compat.v1.train.get_global_step().read_value()
+        return Training(spec._replace(loss=loss), tf.reshape(loss, [1]), step)
+
+    def scores(self, columns: Columns, config: tf.estimator.RunConfig) -> tf.Tensor:
+        predictions = self._call(
+            self._features(columns), None, tf.estimator.ModeKeys.PREDICT, config
+        ).predictions
+        key, width = self._schema.head.scores_output, len(self._schema.head.score_names)
+        found = (
+            predictions.get(key, predictions.get("predictions"))
+            if isinstance(predictions, dict)
+            else predictions
+        )
+        if found is None or not (
+            found.shape.is_compatible_with([None, width]) or (width == 1 and found.shape.rank == 1)
+        ):
+            raise JobError(
+                f"model.model_fn must predict {key!r} with shape [rows, {width}], not "
+                f"{predictions}."
+            )
+        return tf.cast(tf.reshape(found, [-1, width]), self._schema.head.scores_dtype)

@@ -1,0 +1,133 @@
+"""One trial: the built-in model, with members for each fold, trained without an Estimator.
+
+Every size is an argument of the traced function, so a process traces once for each depth and
+activation, and does not grow from one trial to the next.
+"""
+
+import functools
+import math
+import os
+import tempfile
+import threading
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from estrata import storage
+from trainer.basics import Tensor
+from trainer.data.schema import Schema
+from trainer.job import Job
+from trainer.kinds.statistics import Statistics
+from trainer.model import export, optimizer
+from trainer.model.built_in import SERVED, BuiltInModel, step_loss
+from trainer.model.encoding import Columns, from_raw
+from trainer.model.inputs import as_arrays
+from trainer.model.network import Network
+from trainer.model.plan import plan_for
+from trainer.tasks.task import Outcomes, Task
+
+_BLOCK_CELLS = 2**22
+
+
+@functools.cache
+def _state(thread: int) -> optimizer.State:
+    """A thread's trials share these, since TensorFlow never frees the whole of a variable."""
+    return optimizer.State(*(tf.Variable([], shape=[None]) for _ in optimizer.State._fields))
+
+
+@functools.cache
+def _stepper(head: Task) -> Any:
+    def take_steps(
+        state: optimizer.State, network: Network, fitted: Any, batch: Any, schedule: Any
+    ) -> Tensor:
+        loss = functools.partial(
+            step_loss, head, Statistics.model_construct(**fitted), network, batch
+        )
+        return optimizer.take_steps(state, network.members, loss, *schedule)
+
+    return tf.function(take_steps, autograph=False)
+
+
+def _call_for_any_size(function: Any, state: optimizer.State, *arguments: Any) -> None:
+    """Only text, the ranks of numbers and how they are nested choose the graph."""
+    values = tf.nest.map_structure(
+        lambda x: x if isinstance(x, str) else tf.convert_to_tensor(x), arguments
+    )
+    specs = tf.nest.map_structure(
+        lambda x: x if isinstance(x, str) else tf.TensorSpec([None] * x.ndim, x.dtype), values
+    )
+    with tf.experimental.function_executor_type("SINGLE_THREADED_EXECUTOR"):
+        function.get_concrete_function(state, *specs)(state, *values)
+
+
+class Trial:
+    """`held_out` is [members, rows], and true where a member must not learn from a row."""
+
+    def __init__(
+        self,
+        job: Job,
+        schema: Schema,
+        statistics: Statistics,
+        records: np.ndarray,
+        held_out: np.ndarray,
+    ) -> None:
+        self.job, self._schema, self._statistics = job, schema, statistics
+        self._plan = plan_for(job, schema, statistics, len(records))
+        self._model = BuiltInModel(schema, statistics, self._plan)
+        self._weights = self._train(records, ~held_out)
+        *columns, truth = as_arrays(records)
+        outputs = self._model.network(self._weights, self._model.encoder.inputs(Columns(*columns)))
+        scores = schema.head.scores(outputs, statistics).numpy()
+        # Each row is predicted only by the members that did not learn from it.
+        predicted = np.einsum("mr,mro->ro", held_out / held_out.sum(0), scores)
+        self.outcomes = Outcomes(truth, predicted, schema.head)
+        self.loss = float(schema.head.score_losses(self.outcomes, statistics).mean())
+
+    def _train(self, records: np.ndarray, learns: np.ndarray) -> Tensor:
+        plan, model = self._plan, self._model
+        state = _state(threading.get_ident())
+        state.weights.assign(start := model.initial_weights())
+        state.first.assign(np.zeros_like(start))
+        state.second.assign(np.zeros_like(start))
+        member_weights = (learns / learns.mean(1, keepdims=True)).astype(np.float32)
+        fitted = {n: np.array(getattr(self._statistics, n)) for n in ("label_mean", "label_scale")}
+        random = np.random.default_rng(plan.seed)
+        epochs = math.ceil(plan.steps * plan.batch_size / len(records))
+        order = np.concatenate([random.permutation(len(records)) for _ in range(epochs)])
+        order = order[: plan.steps * plan.batch_size].reshape(plan.steps, plan.batch_size)
+        cells_per_step = plan.batch_size * (self._schema.cells_per_row + plan.members)
+        length = max(1, _BLOCK_CELLS // cells_per_step)
+        for done in range(0, plan.steps, length):
+            rows = order[done : done + length]
+            *columns, labels = map(tf.constant, as_arrays(records.take(rows.ravel())))
+            tickets = random.integers(1, 2**32, rows.shape, np.uint32)
+            weights = member_weights[:, rows].swapaxes(0, 1)
+            batch = model.training_batch(Columns(*columns), labels, tickets, weights)
+            schedule = optimizer.schedule(plan, tf.constant(done + 1.0 + np.arange(len(rows))))
+            stepper = _stepper(self._schema.head)
+            _call_for_any_size(stepper, state, model.network, fitted, batch, schedule)
+        return state.weights.read_value()
+
+    def export(self, record: dict[str, Any], target: str) -> None:
+        def model_fn(features: Any, config: tf.estimator.RunConfig) -> tf.estimator.EstimatorSpec:
+            scores = self._model.scores(from_raw(self._schema, self._statistics, features), config)
+            return export.prediction_spec(self._schema, features, scores)
+
+        with tempfile.TemporaryDirectory() as folder:
+            checkpoint = os.path.join(folder, "checkpoint")
+            tf.raw_ops.SaveV2(
+                prefix=checkpoint,
+                tensor_names=[SERVED, "global_step"],
+                shape_and_slices=["", ""],
+                tensors=[self._weights, np.int64(self._plan.steps)],
+            )
+            # Optimising the graphs that restore and save one variable would take longest of all.
+            plain = tf.compat.v1.ConfigProto()
+            plain.graph_options.rewrite_options.disable_meta_optimizer = True
+            config = tf.estimator.RunConfig(folder, session_config=plain)
+            estimator = tf.estimator.Estimator(model_fn, config=config)
+            staged = export.export_model(estimator, checkpoint, self._schema, record, folder)
+            storage.copy_model(
+                staged.decode(), target
+            )  # The folder may also hold the user's files.
