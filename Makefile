@@ -25,6 +25,7 @@ test-all: test test-slow
 lint: .venv/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
 venv: .venv/.all

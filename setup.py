@@ -30,6 +30,7 @@ EXTRAS = {
         "build>=1,<2",
         "filelock>=3,<5",
         "hypothesis>=6,<7",
+        "import-linter>=2.3,<3",
         "mypy>=1.10,<3",
         "pytest>=8,<10",
         "pytest-timeout>=2,<3",

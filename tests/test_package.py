@@ -1,27 +1,24 @@
 """The wheel, the sdist and a git URL each give a working command, away from the checkout."""
 
-import ast
+import configparser
 import os
 import shutil
 import sys
 
 import pytest
+from setuptools import find_packages
 
 from tests.support import ROOT, install, result_of, run, trips
 
 PACKAGES = ("estrata", "trainer", "serving", "cloudml")
 
 
-@pytest.mark.parametrize("package", ["estrata", "serving", "cloudml"])
-def test_imports_run_one_way(package):
-    nodes = [
-        node
-        for path in (ROOT / package).rglob("*.py")
-        for node in ast.walk(ast.parse(path.read_text()))
-    ]
-    names = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
-    names += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-    assert {name.partition(".")[0] for name in names} & set(PACKAGES) == {package}
+def test_every_package_has_a_contract_for_its_layers():
+    """`make lint` checks the contracts, but would not notice that a new sub-package has none."""
+    contracts = configparser.ConfigParser()
+    contracts.read(ROOT / ".importlinter")
+    held = {each["containers"] for each in contracts.values() if each.getboolean("exhaustive")}
+    assert held == set(find_packages(ROOT, include=[f"{name}*" for name in PACKAGES]))
 
 
 @pytest.mark.slow
