@@ -27,6 +27,7 @@ from trainer.runs.results import (
     stored_json,
 )
 from trainer.runs.written import head_of
+from trainer.tasks import TASKS
 
 CHECKPOINT_FILE = r"model\.ckpt-(\d+)\.(index|meta|data-\d{5}-of-\d{5})"
 MODEL_FILES = (
@@ -55,8 +56,9 @@ def named(folder: str, inside: str, pattern: str) -> list[str]:
 
 def is_report(folder: str) -> bool:
     head = _head(folder, REPORT)
-    title = re.search(rb"<title>(Regression of|Classification of|Search for) ", head)
-    return head.startswith(b"<!doctype html>") and bool(title) and _PAGE_POLICY in head
+    titles = ["Search for", *(f"{name.capitalize()} of" for name in TASKS)]
+    is_titled = any(f"<title>{title} ".encode() in head for title in titles)
+    return head.startswith(b"<!doctype html>") and is_titled and _PAGE_POLICY in head
 
 
 def _is_parquet(folder: str, name: str) -> bool:
