@@ -6,15 +6,17 @@ import shutil
 import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Table
 
-from estrata.coordination.ledger import Ledger
 from trainer.wording import number, printable, short_path
+
+if TYPE_CHECKING:
+    from estrata.coordination.ledger import Ledger
 
 # Markup and emoji are off, so that column and class names print as they are.
 console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
@@ -91,7 +93,7 @@ def show_comparison(title: str, changes: Mapping[str, Any]) -> None:
 class TrainingProgress:
     """A bar on a terminal; elsewhere a plain line every few seconds."""
 
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: "Ledger") -> None:
         self._ledger = ledger
         columns = BarColumn(20), TextColumn("{task.description}", markup=False)
         self._bar = Progress(*columns, console=console, auto_refresh=False)

@@ -210,6 +210,7 @@ def test_help_imports_neither_tensorflow_nor_beam():
     assert "predict" in done.stdout
     assert "tensorflow" not in done.stderr
     assert "apache_beam" not in done.stderr
+    assert "numpy" not in done.stderr
 
 
 def test_init_shows_kinds_and_points_out_ids_and_leaks(tmp_path):
