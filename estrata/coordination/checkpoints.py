@@ -90,7 +90,10 @@ def pinned(checkpoint: Checkpoint, scratch: str) -> Iterator[Checkpoint | None]:
     try:
         try:
             # The saver deletes the index first, so once that is copied the rest was whole.
-            for name in _file_names(checkpoint):
+            names = _file_names(checkpoint)
+            if storage.exists(f"{checkpoint.path}.meta"):
+                names.insert(0, f"{prefix}.meta")
+            for name in names:
                 storage.copy(os.path.join(folder, name), os.path.join(copies, name))
         except FileNotFoundError:
             yield None

@@ -2,20 +2,19 @@
 
 import os
 import re
-import threading
-import time
 import uuid
 from collections.abc import Callable
 
 from estrata import storage
-from estrata.cluster import EVALUATOR, PS, WORKER, Role
+from estrata.cluster import PS, WORKER, Role
 from estrata.coordination import checkpoints, recovery
 from estrata.coordination.ledger import Ending, Ledger
 from estrata.coordination.peers import Peers, Sigterm
 from estrata.coordination.presence import Member
 from estrata.errors import EstrataError
-from estrata.evaluation.evaluator import Evaluations, Outcome
+from estrata.evaluation.evaluator import Outcome
 from estrata.roles.attempts import GATHERING, STARTING, STOPPING, TRAINING, Attempt
+from estrata.roles.delegation import Delegation
 from estrata.training.inputs import ResumePoint, needs_sharding
 from estrata.training.loop import EXHAUSTED, INTERRUPTED, MAX_STEPS, STOPPED, Trainer
 from estrata.training.saving import Checkpointer
@@ -23,9 +22,8 @@ from estrata.training.saving import Checkpointer
 _FRUITLESS_ATTEMPTS = 20
 
 
-def lead(trainer: Trainer, evaluations: Evaluations, peers: Peers, sigterm: Sigterm) -> Outcome:
+def lead(trainer: Trainer, delegation: Delegation, peers: Peers, sigterm: Sigterm) -> Outcome:
     ledger = Ledger(peers.model_dir)
-    delegation = _Delegation(evaluations, peers, ledger)
     try:
         recovery.fall_back_to_whole_checkpoint(peers.model_dir)
         ending = checkpoints.standing_ending(ledger, trainer.spec.max_steps)
@@ -42,7 +40,7 @@ def lead(trainer: Trainer, evaluations: Evaluations, peers: Peers, sigterm: Sigt
 
 
 def _train(
-    trainer: Trainer, peers: Peers, sigterm: Sigterm, ledger: Ledger, delegation: "_Delegation"
+    trainer: Trainer, peers: Peers, sigterm: Sigterm, ledger: Ledger, delegation: Delegation
 ) -> Ending:
     fingerprint = trainer.input.fingerprint
     fruitless, last_start = 0, None
@@ -76,7 +74,7 @@ def _train(
 
 class _ChiefAttempt(Attempt):
     def __init__(
-        self, trainer: Trainer, peers: Peers, sigterm: Sigterm, delegation: "_Delegation"
+        self, trainer: Trainer, peers: Peers, sigterm: Sigterm, delegation: Delegation
     ) -> None:
         super().__init__(trainer, peers, sigterm, uuid.uuid4().hex)
         self._delegation = delegation
@@ -136,7 +134,7 @@ class _ChiefAttempt(Attempt):
         )
         saver = Checkpointer(
             self.trainer.input.config,
-            self.trainer.spec.saving_listeners,
+            [*self.trainer.spec.saving_listeners, self._delegation],
             self._positions_to_save,
             step if start else None,
         )
@@ -182,6 +180,7 @@ class _ChiefAttempt(Attempt):
         return STOPPED if STOPPED in self._endings().values() else None
 
     def await_others(self, reason: str, keep_saving: Callable[[], bool]) -> str:
+        self._delegation.is_training = False
         if not self.cluster.uses_ps:
             return super().await_others(reason, keep_saving)
 
@@ -202,68 +201,3 @@ class _ChiefAttempt(Attempt):
 
         self.peers.wait(still_training, "to finish training", lambda: sum(self._read_positions()))
         return reason
-
-
-class _Delegation:
-    """Names the one process that may evaluate: a live evaluator, or else a thread of the chief."""
-
-    def __init__(self, evaluations: Evaluations, peers: Peers, ledger: Ledger) -> None:
-        self._evaluations, self._peers, self._ledger = evaluations, peers, ledger
-        self._began = time.monotonic()
-        self._stopping = threading.Event()
-        self._thread = threading.Thread(target=self._follow, name="estrata-evaluate", daemon=True)
-        self.error: BaseException | None = None
-
-    def _falls_to_chief(self) -> bool:
-        role = Role(EVALUATOR)
-        evaluator = self._peers.live(role)
-        if self._peers.presence.state.get("evaluator") != (evaluator and evaluator.id):
-            self._peers.presence.announce(evaluator=evaluator and evaluator.id)
-        still_starting = (
-            self._peers.cluster.expects_evaluator
-            and not self._peers.has_come(role)
-            and time.monotonic() - self._began < self._peers.timing.silence
-        )
-        return not self._peers.may_be_alive(role) and not still_starting
-
-    def start(self) -> None:
-        if self._thread.ident is None:
-            self._thread.start()
-
-    def _cancelled(self, global_step: int) -> bool:
-        if not self._stopping.is_set():
-            return False
-        ending = self._ledger.ending()
-        return ending is None or ending.global_step != global_step
-
-    def _follow(self) -> None:
-        try:
-            while not self._stopping.wait(4 * self._peers.timing.poll):
-                if self._falls_to_chief():
-                    self._evaluations.follow(self._cancelled)
-        except Exception as error:  # Raised again on the main thread, after a checkpoint.
-            self.error = error
-
-    def stop(self) -> None:
-        self._stopping.set()
-        if self._thread.ident is not None:
-            self._thread.join(self._peers.timing.wait)
-
-    def conclude(self, ending: Ending) -> Outcome:
-        self.stop()
-        if self.error:
-            raise self.error
-        heard, progress = time.monotonic(), None
-        while (outcome := self._evaluations.outcome(ending)) is None:
-            evaluator = self._peers.live(Role(EVALUATOR))
-            if (now := evaluator and (evaluator.id, evaluator.state.get("progress"))) != progress:
-                heard, progress = time.monotonic(), now
-            stuck = time.monotonic() - heard > self._peers.timing.wait
-            if stuck or self._falls_to_chief():
-                self._peers.presence.announce(evaluator=None)
-                self._evaluations.conclude(ending)
-                if (outcome := self._evaluations.outcome(ending)) is None:
-                    raise EstrataError("An exporter removed the export that it had just written.")
-                break
-            time.sleep(self._peers.timing.poll)
-        return outcome

@@ -15,6 +15,7 @@ from estrata.coordination.presence import Presence
 from estrata.errors import ClusterError
 from estrata.evaluation.evaluator import Evaluations, Outcome
 from estrata.roles import chief, followers
+from estrata.roles.delegation import Delegation
 from estrata.training import configs, server
 from estrata.training.inputs import TrainingInput
 from estrata.training.loop import Trainer
@@ -105,4 +106,4 @@ def play(
             return None, []
         presence.claim(config.model_dir)
         start_server()
-        return chief.lead(trainer, evaluations, peers, sigterm)
+        return chief.lead(trainer, Delegation(evaluations, peers, ledger), peers, sigterm)

@@ -8,6 +8,10 @@ import tensorflow as tf
 Session: TypeAlias = tf.compat.v1.Session
 
 _READS = {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape", "Identity"}
+_SOURCES = ("IteratorGetNext", "Placeholder", "QueueDequeue", "OptionalGetValue")
+_SUMS = {"Sum", "L2Loss"}
+# A sum stays one through these, whichever of their inputs it is.
+_LINEAR = {"Add", "AddV2", "AddN", "Sub", "Neg", "Mul", "Cast", "Identity", "Reshape", "Squeeze"}
 
 
 def upstream(roots: Iterable[tf.Operation], through_control: bool = True) -> set[tf.Operation]:
@@ -56,3 +60,14 @@ def batch_rows(batch: Any) -> tf.Tensor:
         if tf.is_tensor(leaf) and leaf.shape.rank != 0:
             return tf.concat([tf.shape(leaf, tf.int64), [1]], 0)[0]
     return tf.constant(1, tf.int64)
+
+
+def is_summed(loss: Any) -> bool:
+    """Whether a loss is a sum over the rows of its batch, and no mean. A penalty may be added."""
+
+    def has_sum(op: tf.Operation) -> bool:
+        if op.type in _SUMS:
+            return any(each.type.startswith(_SOURCES) for each in upstream([op], False))
+        return op.type in _LINEAR and any(has_sum(tensor.op) for tensor in op.inputs)
+
+    return has_sum(as_op(loss))

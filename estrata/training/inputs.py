@@ -7,7 +7,7 @@ import hashlib
 import inspect
 import os
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,10 +43,24 @@ def call_with_accepted(function: Callable[..., Any], **offered: Any) -> Any:
     return function(**{k: v for k, v in offered.items() if accepts(function, k) and k not in bound})
 
 
-def _in_order(dataset: tf.data.Dataset) -> tf.data.Dataset:
+def in_order(dataset: tf.data.Dataset) -> tf.data.Dataset:
     options = tf.data.Options()
     options.deterministic = True
     return dataset.with_options(options)
+
+
+@contextlib.contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seeds what is built meanwhile, unless the user has seeded the graph or now does."""
+    graph = tf.compat.v1.get_default_graph()
+    is_unseeded = graph.seed is None
+    if is_unseeded:
+        graph.seed = seed
+    try:
+        yield
+    finally:
+        if is_unseeded and graph.seed == seed:
+            graph.seed = None
 
 
 class Discards:
@@ -72,13 +86,9 @@ class TrainingInput:
     cluster: Cluster
 
     def _call(self, context: tf.distribute.InputContext, resume: ResumePoint, salt: int = 0) -> Any:
-        graph = tf.compat.v1.get_default_graph()
-        user_seed = graph.seed
-        if user_seed is None:
-            # Shares are disjoint, and a restart finds its place, only if all shuffle alike.
-            folder_name = os.path.basename(self.config.model_dir.rstrip("/"))
-            graph.seed = zlib.crc32(folder_name.encode(), salt)
-        try:
+        # Shares are disjoint, and a restart finds its place, only if all shuffle alike.
+        folder_name = os.path.basename(self.config.model_dir.rstrip("/"))
+        with seeded(zlib.crc32(folder_name.encode(), salt)):
             return call_with_accepted(
                 self.input_fn,
                 mode=tf.estimator.ModeKeys.TRAIN,
@@ -87,8 +97,6 @@ class TrainingInput:
                 input_context=context,
                 resume_point=resume,
             )
-        finally:
-            graph.seed = user_seed
 
     def build(
         self, shard: bool, resume: ResumePoint, context: tf.distribute.InputContext | None = None
@@ -103,7 +111,7 @@ class TrainingInput:
         stride, offset = (count, index) if shard else (1, 0)
         if not isinstance(result, tf.data.Dataset):
             return result, Discards(result, skipped * stride + offset, stride - 1)
-        result = _in_order(result.shard(count, index)) if shard else result
+        result = in_order(result.shard(count, index)) if shard else result
         return result.skip(skipped) if skipped else result, None
 
     def _first_batch(
@@ -115,7 +123,7 @@ class TrainingInput:
             tf.compat.v1.train.create_global_step()
             (batch, discards), start, values = build(), [], None
             if isinstance(batch, tf.data.Dataset):
-                iterator = tf.compat.v1.data.make_initializable_iterator(_in_order(batch))
+                iterator = tf.compat.v1.data.make_initializable_iterator(in_order(batch))
                 batch, start = iterator.get_next(), [iterator.initializer]
             with tf.compat.v1.train.SingularMonitoredSession() as session:  # Absorbs end of input.
                 session.run(start)

@@ -1,0 +1,78 @@
+"""The chief's part in evaluation: it says who evaluates, and does so when nobody else can."""
+
+import threading
+import time
+
+import tensorflow as tf
+
+from estrata.cluster import EVALUATOR, Role
+from estrata.coordination.ledger import Ending, Ledger
+from estrata.coordination.peers import Peers
+from estrata.errors import EstrataError
+from estrata.evaluation.evaluator import Evaluations, Outcome
+
+
+class Delegation(tf.estimator.CheckpointSaverListener):
+    """Names the one process that may evaluate: a live evaluator, or else a thread of the chief."""
+
+    def __init__(self, evaluations: Evaluations, peers: Peers, ledger: Ledger) -> None:
+        self._evaluations, self._peers, self._ledger = evaluations, peers, ledger
+        self._began = time.monotonic()
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._follow, name="estrata-evaluate", daemon=True)
+        self.is_training = False
+        self.error: BaseException | None = None
+
+    def _falls_to_chief(self) -> bool:
+        role = Role(EVALUATOR)
+        evaluator = self._peers.live(role)
+        if self._peers.presence.state.get("evaluator") != (evaluator and evaluator.id):
+            self._peers.presence.announce(evaluator=evaluator and evaluator.id)
+        still_starting = (
+            self._peers.cluster.expects_evaluator
+            and not self._peers.has_come(role)
+            and time.monotonic() - self._began < self._peers.timing.silence
+        )
+        return not self._peers.may_be_alive(role) and not still_starting
+
+    def start(self) -> None:
+        if self._thread.ident is None:
+            self._thread.start()
+
+    def _cancelled(self, global_step: int) -> bool:
+        if not self._stopping.is_set():
+            return False
+        ending = self._ledger.ending()
+        return ending is None or ending.global_step != global_step
+
+    def _follow(self) -> None:
+        try:
+            while not self._stopping.wait(4 * self._peers.timing.poll):
+                if self._falls_to_chief():
+                    self._evaluations.follow(self._cancelled)
+        except Exception as error:  # Raised again on the main thread, after a checkpoint.
+            self.error = error
+
+    def stop(self) -> None:
+        self._stopping.set()
+        if self._thread.ident is not None:
+            self._thread.join(self._peers.timing.wait)
+
+    def conclude(self, ending: Ending) -> Outcome:
+        self.stop()
+        if self.error:
+            raise self.error
+        heard, progress = time.monotonic(), None
+        while (outcome := self._evaluations.outcome(ending)) is None:
+            evaluator = self._peers.live(Role(EVALUATOR))
+            if (now := evaluator and (evaluator.id, evaluator.state.get("progress"))) != progress:
+                heard, progress = time.monotonic(), now
+            stuck = time.monotonic() - heard > self._peers.timing.wait
+            if stuck or self._falls_to_chief():
+                self._peers.presence.announce(evaluator=None)
+                self._evaluations.conclude(ending)
+                if (outcome := self._evaluations.outcome(ending)) is None:
+                    raise EstrataError("An exporter removed the export that it had just written.")
+                break
+            time.sleep(self._peers.timing.poll)
+        return outcome
