@@ -68,12 +68,8 @@ def build_experiment(job: Job, job_dir: str) -> Experiment:
         model = UserModel(job, manifest, plan)
     else:
         validation = functools.partial(inputs.validation_arrays, prepared, manifest)
-        model = BuiltInModel(
-            manifest.table,
-            manifest.statistics,
-            plan,
-            validation if manifest.rows.validation else None,
-        )
+        reader = validation if manifest.rows.validation else None
+        model = BuiltInModel(manifest.table, manifest.statistics, plan, reader)
     config = tf.estimator.RunConfig(
         job_dir,
         tf_random_seed=job.seed,

@@ -20,6 +20,8 @@ from trainer.data.schema import Schema
 from trainer.model.examples import parse_examples
 
 _EXAMPLES = "serialized_examples"
+_PREDICT = tf.saved_model.PREDICT_METHOD_NAME
+Tensors = dict[str, tf.Tensor]
 
 
 def serving_inputs(schema: Schema) -> tf.estimator.export.ServingInputReceiver:
@@ -39,44 +41,32 @@ def serving_inputs(schema: Schema) -> tf.estimator.export.ServingInputReceiver:
 class _Signature(tf.estimator.export.ExportOutput):
     """A signature with inputs of its own, where Estimator would give every one the same."""
 
-    def __init__(
-        self, inputs: dict[str, tf.Tensor], outputs: dict[str, tf.Tensor], method: str
-    ) -> None:
-        describe = tf.compat.v1.saved_model.build_tensor_info
-        self._definition = tf.compat.v1.saved_model.build_signature_def(
-            *(
-                {name: describe(tensor) for name, tensor in side.items()}
-                for side in (inputs, outputs)
-            ),
-            method,
-        )
+    def __init__(self, inputs: Tensors, outputs: Tensors, method: str = _PREDICT) -> None:
+        infos = tf.nest.map_structure(tf.compat.v1.saved_model.build_tensor_info, (inputs, outputs))
+        self._definition = tf.compat.v1.saved_model.build_signature_def(*infos, method)
 
     def as_signature_def(self, receiver_tensors: Any) -> Any:
         return self._definition
 
 
-def prediction_spec(
-    schema: Schema, raw: dict[str, tf.Tensor], scores: tf.Tensor
-) -> tf.estimator.EstimatorSpec:
+def prediction_spec(schema: Schema, raw: Tensors, scores: tf.Tensor) -> tf.estimator.EstimatorSpec:
     predictions = schema.head.predictions(scores)
     features = {column.name: raw[column.name] for column in schema.features}
-    found = {
-        DEFAULT_SIGNATURE: _Signature(features, predictions, tf.saved_model.PREDICT_METHOD_NAME)
-    }
+    found = {DEFAULT_SIGNATURE: _Signature(features, predictions)}
     if schema.key:
         outputs = predictions | {schema.key.name: tf.identity(raw[schema.key.name])}
-        found["with_key"] = _Signature(raw, outputs, tf.saved_model.PREDICT_METHOD_NAME)
+        found["with_key"] = _Signature(raw, outputs)
     # A server runs no signature without an input, and may batch it; so each row is told.
     anything = tf.compat.v1.placeholder_with_default([""], [None])
     told = {"spellings": tf.fill(tf.shape(anything), json.dumps(schema.spellings))}
-    found[spelling.SIGNATURE] = _Signature(
-        {"anything": anything}, told, tf.saved_model.PREDICT_METHOD_NAME
-    )
+    found[spelling.SIGNATURE] = _Signature({"anything": anything}, told)
     for examples in tf.compat.v1.get_collection(_EXAMPLES):
         for name, outputs in schema.head.example_outputs(scores).items():
             method = f"tensorflow/serving/{schema.head.verb}"
             found[name] = _Signature({"inputs": examples}, outputs, method)
-    return tf.estimator.EstimatorSpec("infer", predictions, export_outputs=found)
+    return tf.estimator.EstimatorSpec(
+        tf.estimator.ModeKeys.PREDICT, predictions, export_outputs=found
+    )
 
 
 def _write_warm_up(schema: Schema, path: str) -> None:

@@ -44,9 +44,8 @@ def _round_up(value: float, unit: int) -> int:
 
 
 def _on_log_scale(rows: int, points: dict[int, float]) -> float:
-    return float(
-        np.exp(np.interp(np.log(rows), np.log(list(points)), np.log(list(points.values()))))
-    )
+    known_rows, values = np.log(list(points.items())).T
+    return float(np.exp(np.interp(np.log(rows), known_rows, values)))
 
 
 def make_plan(job: Job, manifest: Manifest) -> Plan:

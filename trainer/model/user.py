@@ -42,13 +42,11 @@ class UserModel:
         features = dict(zip(self._coded, tf.unstack(columns.codes, len(self._coded)), strict=True))
         if self._quantities:
             values = self._encoder.standardised(self._encoder.quantities(columns.numbers)[0])
-            features |= dict(
-                zip(self._quantities, tf.unstack(values, len(self._quantities)), strict=True)
+            features |= zip(
+                self._quantities, tf.unstack(values, len(self._quantities)), strict=True
             )
-        arrays = zip(
-            self._encoder.arrays, self._encoder.standardised_arrays(columns.arrays), strict=True
-        )
-        return features | {column.name: values for column, values in arrays}
+        arrays = self._encoder.standardised_arrays(columns.arrays)
+        return features | {c.name: x for c, x in zip(self._encoder.arrays, arrays, strict=True)}
 
     def training_batch(self, columns: Columns, labels: tf.Tensor, tickets: tf.Tensor) -> Any:
         real = tf.where(tickets[0] > 0)[:, 0]
@@ -85,20 +83,15 @@ class UserModel:
         return Training(spec._replace(loss=loss), tf.reshape(loss, [1]), step)
 
     def scores(self, columns: Columns, config: tf.estimator.RunConfig) -> tf.Tensor:
-        predictions = self._call(
-            self._features(columns), None, tf.estimator.ModeKeys.PREDICT, config
-        ).predictions
+        spec = self._call(self._features(columns), None, tf.estimator.ModeKeys.PREDICT, config)
         key, width = self._schema.head.scores_output, len(self._schema.head.score_names)
-        found = (
-            predictions.get(key, predictions.get("predictions"))
-            if isinstance(predictions, dict)
-            else predictions
-        )
-        if found is None or not (
-            found.shape.is_compatible_with([None, width]) or (width == 1 and found.shape.rank == 1)
-        ):
+        found = spec.predictions
+        if isinstance(found, dict):
+            found = found.get(key, found.get("predictions"))
+        is_flat = found is not None and found.shape.rank == 1 and width == 1
+        if found is None or not (is_flat or found.shape.is_compatible_with([None, width])):
             raise JobError(
                 f"model.model_fn must predict {key!r} with shape [rows, {width}], not "
-                f"{predictions}."
+                f"{spec.predictions}."
             )
         return tf.cast(tf.reshape(found, [-1, width]), self._schema.head.scores_dtype)

@@ -29,24 +29,21 @@ _EPOCHS = 15
 _FEWEST_STEPS = 300
 
 
+def _correlation(pair: np.ndarray) -> float | None:
+    return float(np.corrcoef(pair)[0, 1]) if np.ptp(pair, axis=1).all() else None
+
+
 def errors(schema: Schema, outcomes: Outcomes) -> dict[str, dict[str, float | None]]:
     """By output, in the label's own units."""
     weights, found = np.ones(len(outcomes.truth)), {}
     for place, label in enumerate(schema.labels):
         own = outcomes.output(place) if len(schema.labels) > 1 else outcomes
-        values: dict[str, float | None] = {
-            name: metric.value
-            for name, metric in metrics.headline(own, weights).items()
-            if name != "r2"
-        }
+        headline = metrics.headline(own, weights)
+        values: dict[str, float | None] = {n: m.value for n, m in headline.items() if n != "r2"}
         if "rmse" in values:
             pair = np.hstack([own.truth, own.predicted]).T
-            varies = np.ptp(pair, axis=1).all()
-            for name, series in (
-                ("pearson", pair),
-                ("spearman", scipy.stats.rankdata(pair, axis=1)),
-            ):
-                values[name] = float(np.corrcoef(series)[0, 1]) if varies else None
+            values["pearson"] = _correlation(pair)
+            values["spearman"] = _correlation(scipy.stats.rankdata(pair, axis=1))
         found[label.name] = values
     return found
 
