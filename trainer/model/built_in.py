@@ -25,9 +25,7 @@ def step_loss(
     head: Task, statistics: Statistics, network: Network, batch: Any, weights: Tensor, step: Tensor
 ) -> Tensor:
     """The members' total loss at one step of a `training_batch`."""
-    rows, shares, dense = batch["inputs"]
-    rows, shares = tf.gather(rows, step, axis=1), tf.gather(shares, step, axis=1)
-    outputs = network(weights, Inputs(rows, shares, tuple(tf.gather(x, step) for x in dense)))
+    outputs = network(weights, batch["inputs"].take(step))
     targets = network.for_each_member(tf.gather(batch["targets"], step))
     losses = head.losses(outputs, targets, statistics)
     return tf.reduce_sum(losses * tf.gather(batch["weights"], step))
@@ -49,8 +47,14 @@ class BuiltInModel:
     def initial_weights(self) -> np.ndarray:
         return initial_weights(self.encoder, self._plan, self._head.outputs)
 
-    def training_batch(
-        self, columns: Columns, labels: Tensor, tickets: Tensor, member_weights: Tensor = None
+    def encode(self, columns: Columns, labels: Tensor) -> tuple[Inputs, Tensor]:
+        return self.encoder.inputs(columns), self._head.targets(labels, self._statistics)
+
+    def training_batch(self, columns: Columns, labels: Tensor, tickets: Tensor) -> Any:
+        return self.batch(*self.encode(columns, labels), tickets)
+
+    def batch(
+        self, inputs: Inputs, targets: Tensor, tickets: Tensor, member_weights: Tensor = None
     ) -> Any:
         """Several steps' rows. `member_weights`, [steps, members, lanes], makes folds of them."""
         steps, lanes = tf.shape(tickets)[0], tickets.shape[1]
@@ -58,27 +62,29 @@ class BuiltInModel:
         def by_step(values: Tensor) -> Tensor:
             return tf.reshape(values, [steps, lanes, *values.shape[1:]])
 
-        rows, shares, dense = self.encoder.inputs(columns, self._dropout_mask(tickets))
+        rows, shares, dense = inputs
+        if self._plan.dropout and self.encoder.input_count:
+            shares *= self._dropout_mask(tickets)
         rows, shares = (tf.reshape(x, [x.shape[0], steps, lanes]) for x in (rows, shares))
         weights = tf.cast(tickets > 0, tf.float32) * (1 / self._plan.batch_size)
         if member_weights is not None:
             weights = weights[:, None] * member_weights
         return {
             "inputs": Inputs(rows, shares, tuple(map(by_step, dense))),
-            "targets": by_step(self._head.targets(labels, self._statistics)),
+            "targets": by_step(targets),
             "weights": weights[..., None],
         }
 
     def _dropout_mask(self, tickets: Tensor) -> Tensor:
         """Hashes each row's ticket, so a resumed or distributed run drops the very same inputs."""
-        if not self._plan.dropout:
-            return None
         random = np.random.default_rng(self._plan.seed)
         multipliers = random.integers(2**31, 2**32, self.encoder.input_count, np.uint32)
         odd_multipliers = multipliers | np.uint32(1)
         noise = tf.reshape(tickets, [1, -1]) * odd_multipliers[:, None]  # Wraps around.
         kept = noise >= np.uint32(self._plan.dropout * 2**32)
-        return tf.cast(kept, tf.float32) / (1 - self._plan.dropout)
+        scales = tf.cast(kept, tf.float32) / (1 - self._plan.dropout)
+        knots, ids = scales[: self.encoder.quantity_count], scales[self.encoder.quantity_count :]
+        return tf.concat([knots, knots, tf.ones_like(knots), ids], 0)  # A number keeps its value.
 
     def _zeros(self, name: str) -> tf.Variable:
         size = self._plan.members * sum(self.network.sizes)
@@ -128,8 +134,8 @@ class BuiltInModel:
         if not self._read_validation:
             return served.assign(newest, read_value=False)
         *columns, labels = map(tf.constant, self._read_validation())
-        outputs = self.network.mean(self.network(newest, self.encoder.inputs(Columns(*columns))))
-        targets = self._head.targets(labels, self._statistics)
+        inputs, targets = self.encode(Columns(*columns), labels)
+        outputs = self.network.mean(self.network(newest, inputs))
         losses = self._head.losses(outputs, targets, self._statistics)
         rows, best = labels.shape[0], self._zeros("best_weights")
         best_losses = tf.Variable(lambda: tf.fill([rows, 1], 1e15), False, name="best_losses")

@@ -51,6 +51,10 @@ class Inputs(NamedTuple):
     shares: tf.Tensor
     dense: tuple[tf.Tensor, ...]  # [rows, ...] each: the arrays, and any numbers not embedded.
 
+    def take(self, places: tf.Tensor) -> "Inputs":
+        rows, shares = tf.gather(self.rows, places, axis=1), tf.gather(self.shares, places, axis=1)
+        return Inputs(rows, shares, tuple(tf.gather(values, places) for values in self.dense))
+
 
 def from_raw(schema: Schema, statistics: Statistics, raw: Mapping[str, tf.Tensor]) -> Columns:
     def served(form: str) -> list[tf.Tensor]:
@@ -147,15 +151,12 @@ class Encoder:
         fractions = tf.cast(fractions, tf.float32) * tf.cast(1 - absent, tf.float32)
         return Encoded(knot * count + own, fractions, self.standardised(values), ids)
 
-    def inputs(self, columns: Columns, kept: tf.Tensor | None = None) -> Inputs:
-        """`kept` is [inputs, rows], and scales what each input looks up, for dropout."""
+    def inputs(self, columns: Columns) -> Inputs:
         encoded, count = self.encode(columns), self.quantity_count
         first_value_row = count * self.padded_knots + self.id_rows - count
         value_rows = first_value_row + tf.range(count)[:, None] + tf.zeros_like(encoded.knots)
         lower, upper = 1 - encoded.fractions, encoded.fractions
         whole = tf.ones_like(encoded.ids, tf.float32)
-        if kept is not None:
-            lower, upper, whole = lower * kept[:count], upper * kept[:count], kept[count:]
         dense = self.standardised_arrays(columns.arrays)
         if self._quantities and not count:
             dense.append(tf.transpose(self.standardised(self.quantities(columns.numbers)[0])))

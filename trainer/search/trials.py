@@ -21,7 +21,7 @@ from trainer.job import Job
 from trainer.kinds.statistics import Statistics
 from trainer.model import export, optimizer
 from trainer.model.built_in import SERVED, BuiltInModel, step_loss
-from trainer.model.encoding import Columns, from_raw
+from trainer.model.encoding import Columns, Inputs, from_raw
 from trainer.model.inputs import as_arrays
 from trainer.model.network import Network
 from trainer.model.plan import plan_for
@@ -75,17 +75,18 @@ class Trial:
         self.job, self._schema, self._statistics = job, schema, statistics
         self._plan = plan_for(job, schema, statistics, len(records))
         self._model = BuiltInModel(schema, statistics, self._plan)
-        self._weights = self._train(records, ~held_out)
         *columns, truth = as_arrays(records)
-        outputs = self._model.network(self._weights, self._model.encoder.inputs(Columns(*columns)))
+        inputs, targets = self._model.encode(Columns(*columns), truth)
+        self._weights = self._train(inputs, targets, ~held_out)
+        outputs = self._model.network(self._weights, inputs)
         scores = schema.head.scores(outputs, statistics).numpy()
         # Each row is predicted only by the members that did not learn from it.
         predicted = np.einsum("mr,mro->ro", held_out / held_out.sum(0), scores)
         self.outcomes = Outcomes(truth, predicted, schema.head)
         self.loss = float(schema.head.score_losses(self.outcomes, statistics).mean())
 
-    def _train(self, records: np.ndarray, learns: np.ndarray) -> Tensor:
-        plan, model = self._plan, self._model
+    def _train(self, inputs: Inputs, targets: Tensor, learns: np.ndarray) -> Tensor:
+        plan, model, count = self._plan, self._model, len(targets)
         state = _state(threading.get_ident())
         state.weights.assign(start := model.initial_weights())
         state.first.assign(np.zeros_like(start))
@@ -93,17 +94,17 @@ class Trial:
         member_weights = (learns / learns.mean(1, keepdims=True)).astype(np.float32)
         fitted = {n: np.array(getattr(self._statistics, n)) for n in ("label_mean", "label_scale")}
         random = np.random.default_rng(plan.seed)
-        epochs = math.ceil(plan.steps * plan.batch_size / len(records))
-        order = np.concatenate([random.permutation(len(records)) for _ in range(epochs)])
+        epochs = math.ceil(plan.steps * plan.batch_size / count)
+        order = np.concatenate([random.permutation(count) for _ in range(epochs)])
         order = order[: plan.steps * plan.batch_size].reshape(plan.steps, plan.batch_size)
         cells_per_step = plan.batch_size * (self._schema.cells_per_row + plan.members)
         length = max(1, _BLOCK_CELLS // cells_per_step)
         for done in range(0, plan.steps, length):
             rows = order[done : done + length]
-            *columns, labels = map(tf.constant, as_arrays(records.take(rows.ravel())))
+            places = tf.constant(rows.ravel())
             tickets = random.integers(1, 2**32, rows.shape, np.uint32)
-            weights = member_weights[:, rows].swapaxes(0, 1)
-            batch = model.training_batch(Columns(*columns), labels, tickets, weights)
+            weights = member_weights.take(rows, 1).swapaxes(0, 1)
+            batch = model.batch(inputs.take(places), tf.gather(targets, places), tickets, weights)
             schedule = optimizer.schedule(plan, tf.constant(done + 1.0 + np.arange(len(rows))))
             stepper = _stepper(self._schema.head)
             _call_for_any_size(stepper, state, model.network, fitted, batch, schedule)
