@@ -75,6 +75,7 @@ setup(
         "rich>=13,<16",
         "scikit-learn>=1.4,<2",
         "scipy>=1.11,<2",
+        "threadpoolctl>=3.1,<4",
         "typer>=0.16,<1",
         "wrapt>=1.11,<2",
     ],

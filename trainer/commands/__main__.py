@@ -20,6 +20,7 @@ from trainer.commands.prepare import prepare
 from trainer.commands.push import push
 from trainer.commands.rollback import rollback
 from trainer.commands.run import run
+from trainer.commands.sample import sample
 from trainer.commands.search import search
 from trainer.errors import USER_ERRORS, explain
 from trainer.wording import printable
@@ -33,6 +34,7 @@ app = typer.Typer(
 )
 for command in init, run, launch, prepare, evaluate, predict, search, batch_predict, push, rollback:
     app.command()(command)
+app.command()(sample)
 app.command(context_settings=serve.OWN_FLAGS)(serve.serve)
 app.add_typer(cloud.app, name="cloud")
 

@@ -122,6 +122,19 @@ class Prepared:
         return manifest
 
 
+def write_arrow(path: str, rows: pa.RecordBatch) -> None:
+    options = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
+    with (
+        storage.open_write(path) as file,
+        pa.ipc.new_file(file, rows.schema, options=options) as writer,
+    ):
+        writer.write_batch(rows)
+
+
+def read_arrow(path: str) -> pa.RecordBatch:
+    return pa.ipc.open_file(pa.py_buffer(storage.read_bytes(path))).get_batch(0)
+
+
 def read_parquet(path: str) -> pa.Table:
     return pyarrow.parquet.ParquetFile(pa.BufferReader(storage.read_bytes(path))).read(
         use_threads=False

@@ -2,7 +2,7 @@
 
 import abc
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import IO, Any
 
 import pyarrow as pa
@@ -32,7 +32,7 @@ class Columnar(Format):
         return file.schema
 
     @contextlib.contextmanager
-    def _open(self) -> Iterator[Any]:
+    def open(self) -> Iterator[Any]:
         with storage.open_read(self.path) as stream:
             try:
                 yield self._reader(stream)
@@ -42,7 +42,7 @@ class Columnar(Format):
                 ) from None
 
     def __post_init__(self) -> None:
-        with self._open() as file:
+        with self.open() as file:
             stored = self._schema(file)
         no_rows = pa.record_batch([pa.nulls(0, kind) for kind in stored.types], stored.names)
         columns = with_fields(no_rows).schema
@@ -54,7 +54,7 @@ class Columnar(Format):
         self.objects = [name for name, kind in kinds if pa.types.is_struct(kind)]
 
     def read_own(self, split: Split) -> Iterator[RawBatch]:
-        with self._open() as file:
+        with self.open() as file:
             first = split.first_line
             for batch in map(with_fields, self._batches(file, split)):
                 named = {
@@ -78,7 +78,7 @@ class Parquet(Columnar):
 
     def splits(self, chunk_bytes: int) -> list[Split]:
         splits, start, first_row, size, rows = [], 0, 1, 0, 0
-        with self._open() as file:
+        with self.open() as file:
             for index in range(file.num_row_groups):
                 group = file.metadata.row_group(index)
                 size, rows = size + group.total_byte_size, rows + group.num_rows
@@ -88,13 +88,20 @@ class Parquet(Columnar):
         return splits
 
     def _batches(self, file: Any, split: Split) -> Iterator[pa.RecordBatch]:
+        return self.batches(file, split)
+
+    def batches(
+        self, file: Any, split: Split, columns: Sequence[str] | None = None
+    ) -> Iterator[pa.RecordBatch]:
         if not file.metadata.num_rows:
             return
         end = file.num_row_groups if split.length is None else split.start + split.length
         group = file.metadata.row_group(split.start)
         stored_row_bytes = group.total_byte_size // max(group.num_rows, 1)
         row_bytes = max(stored_row_bytes, 8 * len(self.own_names))
-        yield from file.iter_batches(max(1, CHUNK_BYTES // row_bytes), range(split.start, end))
+        yield from file.iter_batches(
+            max(1, CHUNK_BYTES // row_bytes), range(split.start, end), columns
+        )
 
 
 def _in_chunks(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:

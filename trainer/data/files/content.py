@@ -3,6 +3,7 @@
 import bz2
 import contextlib
 import gzip
+import io
 import lzma
 import re
 import zipfile
@@ -108,6 +109,20 @@ def open_unpacked(path: str, compression: str | None) -> Iterator[IO[bytes]]:
         _unpacking(stream, compression) as unpacked,
     ):
         yield unpacked
+
+
+def packed(data: bytes, compression: str | None, name: str) -> bytes:
+    """A file of this name that unpacks to `data`. It holds no time, so it is always the same."""
+    if compression == "zip":
+        file = io.BytesIO()
+        with zipfile.ZipFile(file, "w") as archive:
+            archive.writestr(zipfile.ZipInfo(name.removesuffix(".zip")), data, zipfile.ZIP_DEFLATED)
+        return file.getvalue()
+    if compression == "xz":
+        return lzma.compress(data)
+    if compression == "bzip2":
+        return bz2.compress(data)
+    return pa.compress(data, compression, asbytes=True) if compression else data
 
 
 def look_into(path: str) -> Content:

@@ -180,12 +180,16 @@ class Delimited(TextFormat):
         return last if in_quotes or not end else end
 
     def read_own(self, split: Split) -> Iterator[RawBatch]:
+        return (batch for *_, batch in self.read_with_text(split))
+
+    def read_with_text(self, split: Split) -> Iterator[tuple[int, int, bytes, RawBatch]]:
+        """Each batch, after the byte and line at which its text begins, and that text."""
         for chunk, data in self.chunks(split):
-            line = chunk.first_line
+            line, end = chunk.first_line, chunk.start + len(data)
             if chunk.start == 0:
                 data = data.removeprefix(b"\xef\xbb\xbf")[len(self.preamble.encode()) :]
                 line += self.preamble_lines
-            data = data.removesuffix(b"\x1a")
+            start, data = end - len(data), data.removesuffix(b"\x1a")
             if data and not data.isspace():
                 cells, place = self._parse(data, line), functools.partial(self._place, data, line)
                 if (row := row_of_totals(cells)) is not None:
@@ -193,7 +197,7 @@ class Delimited(TextFormat):
                         f"{self.path}, {place(row)}: this looks like a row of totals, not of data. "
                         "Delete it; or if it is data, move it up."
                     )
-                yield RawBatch(cells, place)
+                yield start, line, data, RawBatch(cells, place)
 
     def _parse(self, data: bytes, line: int) -> pa.RecordBatch:
         separator = re.escape(self.delimiter.encode())
@@ -269,6 +273,10 @@ class Delimited(TextFormat):
                     f"{self.path}, line {line + first - 1}: the row has {len(cells)} cells, not "
                     f"{len(self.own_names)}. The file may be cut short, or a cell may need quotes."
                 )
+
+    def lines_of_rows(self, data: bytes, line: int) -> list[tuple[int, int]]:
+        """Each row's first and last line in `data`, counted from 1."""
+        return [(first, last) for first, last, _ in self._rows(self.decode(data, line))]
 
     def _place(self, data: bytes, line: int, row: int) -> str:
         first, _, _ = next(itertools.islice(self._rows(self.decode(data, line)), row, None))

@@ -16,7 +16,7 @@ from estrata import storage
 from trainer.data import pipelines, runner
 from trainer.data.files import reader
 from trainer.data.files.formats import RawBatch
-from trainer.data.manifest import ROW_ID
+from trainer.data.manifest import ROW_ID, read_arrow, write_arrow
 from trainer.data.sampling.strata import slice_values
 from trainer.data.schema import Schema
 from trainer.errors import DataError
@@ -32,7 +32,7 @@ class Part(NamedTuple):
     rows: int
 
     def numbered(self) -> pa.RecordBatch:
-        rows = pa.ipc.open_file(pa.py_buffer(storage.read_bytes(self.path))).get_batch(0)
+        rows = read_arrow(self.path)
         return rows.append_column(ROW_ID, pa.array(self.first_row + np.arange(self.rows)))
 
 
@@ -80,12 +80,7 @@ class _Keep:
             counted = pc.value_counts(slice_values(rows, name))
             _check_limit(self.schema, name, len(counted), table.file.path)
             counts[name] = {item["values"]: item["counts"] for item in counted.to_pylist()}
-        options = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
-        with (
-            storage.open_write(path) as file,
-            pa.ipc.new_file(file, rows.schema, options=options) as writer,
-        ):
-            writer.write_batch(rows)
+        write_arrow(path, rows)
         return {
             "path": path,
             "rows": rows.num_rows,

@@ -15,11 +15,18 @@ _CELLS = 2_000_000
 
 
 class Pilot:
-    """Boosted trees, fitted on training rows only."""
+    """Boosted trees, for other rows than those that they are fitted on."""
 
-    def __init__(self, schema: Schema, statistics: Statistics, rows: pa.Table, seed: int) -> None:
+    def __init__(
+        self,
+        schema: Schema,
+        statistics: Statistics,
+        rows: pa.Table,
+        seed: int,
+        most_trees: int = 150,
+    ) -> None:
         self._schema, self._statistics = schema, statistics
-        rows = rows[: min(_ROWS, _CELLS // len(schema.features) // len(schema.labels))]
+        rows = rows[: min(_ROWS, _CELLS // max(len(schema.features), 1) // len(schema.labels))]
         features, truth = self._features(rows)
         self._informative = np.fmax.reduce(features) > np.fmin.reduce(features)
         is_coded = np.arange(features.shape[1]) >= features.shape[1] - len(schema.in_form(CODES))
@@ -30,7 +37,7 @@ class Pilot:
                 truth,
                 categorical_features=is_coded[self._informative],
                 learning_rate=0.2,
-                max_iter=int(np.clip(len(truth) // 600, 25, 150)),
+                max_iter=int(np.clip(len(truth) // 600, 25, most_trees)),
                 early_stopping=False,
                 l2_regularization=1.0,
                 random_state=seed,

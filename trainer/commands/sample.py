@@ -1,0 +1,54 @@
+import re
+from typing import Annotated
+
+from typer import Argument, Option
+
+from trainer.commands import options
+from trainer.commands.terminal import say
+from trainer.errors import DataError, JobError
+
+
+def sample(
+    arguments: Annotated[
+        list[str],
+        Argument(
+            metavar="DATA [-- BEAM_OPTIONS]",
+            help="TFRecords, CSV or Parquet: files, globs or folders. Options for Beam follow --.",
+        ),
+    ],
+    output: Annotated[str, Option("--output", "-o", metavar="DIR", help="The sample's folder.")],
+    size: Annotated[int, Option(min=10, metavar="N", help="Records to draw.")] = 10_000,
+    by: Annotated[
+        list[str] | None, Option(metavar="COLUMN", help="Stratify by this. It may be repeated.")
+    ] = None,
+    label: Annotated[
+        str | None, Option(metavar="COLUMN", help="Stratify by how hard this is to predict.")
+    ] = None,
+    seed: Annotated[int, Option(min=0, max=10**9, help="Another seed draws other records.")] = 0,
+    columns: options.Columns = None,
+    encoding: options.Encoding = None,
+) -> None:
+    """Draw an evaluation sample for your own Estimator."""
+    options.quiet_tensorflow()
+    import pydantic
+
+    from trainer.data.drawing import Request, draw_sample
+    from trainer.job import ReadOptions
+
+    first_option = next((n for n, each in enumerate(arguments) if each.startswith("--")), None)
+    data = arguments[:first_option]
+    if not data:
+        raise JobError("Name the files to sample, before --.")
+    try:
+        reading = ReadOptions(**options.reading(columns, None, None, encoding))
+    except pydantic.ValidationError:
+        raise JobError(f"{encoding!r} is not a known encoding.") from None
+    request = Request(size, by or (), label, seed, reading)
+    try:
+        found = draw_sample(data, output, request, arguments[len(data) :], say)
+    except DataError as error:  # The readers speak of a job file's settings.
+        raise DataError(re.sub(r"\bdata\.(columns|encoding)\b:?", r"--\1", str(error))) from None
+    rows = sum(stratum["rows"] for stratum in found["strata"])
+    strata = f"{len(found['strata'])} strata" if len(found["strata"]) > 1 else "one stratum"
+    say(f"Drew {min(size, rows):,} of {rows:,} records, in {strata}.")
+    say(f"Evaluate on estrata.Sample({output!r}).input_fn(read), where read takes file names.")

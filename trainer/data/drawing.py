@@ -1,0 +1,280 @@
+"""Draws a stratified sample of files' records, and writes them unchanged.
+
+The files are parsed once. The few columns that the strata need, and each record's place, wait in
+Arrow files while the strata are fitted. Then only the drawn records are fetched.
+"""
+
+import dataclasses
+import os
+import pickle
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from estrata import storage
+from serving.columns import matched
+from trainer.data import pipelines, runner
+from trainer.data.files.finding import find_files
+from trainer.data.files.formats import Split
+from trainer.data.files.verbatim import Verbatim, open_verbatim
+from trainer.data.manifest import ROW_ID, STRATUM, WEIGHT, read_arrow, write_arrow
+from trainer.data.sampler import StratifiedSample
+from trainer.data.sampling import columns, layout
+from trainer.data.sampling.columns import Reading
+from trainer.data.sampling.randomness import priorities
+from trainer.data.sampling.schemes import ByColumns, ByLoss, Scheme
+from trainer.errors import DataError, JobError, suggest
+from trainer.job import ReadOptions
+from trainer.kinds import Timestamp
+
+_LENGTH, _ORDER = "__length__", "__order__"
+_PLACE_BITS = 42  # A row's id is its file's number, and then its place in the file.
+_FIRST_ROWS = 5000
+_SURVEY_ROWS = 200_000
+_SURVEY_CELLS = 4_000_000
+_MOST_FEATURES = 200
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    size: int = 10_000
+    by: Sequence[str] = ()
+    label: str | None = None
+    seed: int = 0
+    options: ReadOptions = ReadOptions()
+
+
+def _named(file: Verbatim, name: str) -> str:
+    if not file.names:
+        raise DataError(f"{file.path} holds no tf.Example features, so it has no {name!r}.")
+    if not (found := matched([name], file.names)):
+        raise DataError(
+            f"{file.path} has no column {name!r}. {suggest(name, file.names, 'columns')}"
+        )
+    return found[name]
+
+
+def _readings(file: Verbatim, request: Request) -> tuple[list[Reading], list[Reading]]:
+    """For the label, if any, and each `by` column; and for the pilot's features."""
+    label = [_named(file, request.label)] if request.label else []
+    named = [*label, *dict.fromkeys(_named(file, name) for name in request.by)]
+    found = next(file.find(Split(), file.names if label else named)).columns
+    first = {name: values[:_FIRST_ROWS] for name, values in found.items()}
+    readings = {name: columns.readings_of(name, values) for name, values in first.items()}
+    for name in named:
+        if len(readings.get(name, [])) != 1:
+            raise DataError(
+                f"{file.path}: {name!r} does not hold one number or word a row, so it cannot "
+                "make strata. Name another column."
+            )
+    if label and isinstance(readings[label[0]][0].column, Timestamp):
+        raise DataError(f"The label {label[0]!r} is a time. To stratify by it, use --by.")
+    features = []
+    for name in readings.keys() - label if label else []:
+        features += [each for each in readings[name] if columns.is_worth_learning(each, first)]
+    features.sort(key=lambda each: (each.place, each.source))
+    return [readings[name][0] for name in named], features[:_MOST_FEATURES]
+
+
+@dataclasses.dataclass(frozen=True)
+class Drawing:
+    """`first` is the first of the files that has a record."""
+
+    paths: Sequence[str]
+    folder: str
+    request: Request
+    first: Verbatim
+    named: Sequence[Reading]
+    features: Sequence[Reading]
+
+    @classmethod
+    def plan(cls, paths: Sequence[str], folder: str, request: Request) -> "Drawing":
+        for path in paths:
+            file = open_verbatim(path, request.options)
+            if file and any(len(found.starts) for found in file.find(Split(), [])):
+                return cls(paths, folder, request, file, *_readings(file, request))
+        raise DataError(f"{paths[0]} has no rows.")
+
+    @property
+    def scratch(self) -> str:
+        return os.path.join(self.folder, layout.SCRATCH)
+
+    def _open(self, number: int) -> Verbatim | None:
+        return open_verbatim(self.paths[number], self.request.options, self.first)
+
+    def _split(self, number: int) -> list[tuple[int, Verbatim, Split]]:
+        with runner.reporting(self.scratch, f"{number:06d}"):
+            file = self._open(number)
+            return [(number, file, split) for split in file.splits()] if file else []
+
+    def _set_aside(self, piece: tuple[int, Verbatim, Split]) -> Iterator[tuple[str, int]]:
+        number, file, split = piece
+        readings = [*self.named, *self.features]
+        with runner.reporting(self.scratch, f"{number:06d}-{split.start:015d}"):
+            for found, starts, lengths in file.find(split, columns.sources(readings)):
+                if not len(starts):
+                    continue
+                places = {ROW_ID: (number << _PLACE_BITS) + starts, _LENGTH: lengths}
+                rows = pa.record_batch(columns.read(readings, found, len(starts)) | places)
+                path = os.path.join(self.scratch, f"{number:06d}-{starts[0]:015d}.arrow")
+                write_arrow(path, rows)
+                yield path, rows.num_rows
+
+    def _count(self, parts: Iterable[tuple[str, int]]) -> list[tuple[str, int]]:
+        rows = dict(parts)
+        total = sum(rows.values())
+        return [(path, total) for path in rows]
+
+    def _survey(self, part: tuple[str, int]) -> list[tuple[str, int, pa.RecordBatch]]:
+        rows = read_arrow(part[0])
+        share = min(_SURVEY_ROWS, _SURVEY_CELLS // rows.num_columns) / part[1]
+        order = priorities(rows.column(ROW_ID).to_numpy(), 3 * self.request.seed + 1)
+        return [(*part, rows.append_column(_ORDER, pa.array(order)).filter(order / 2**64 <= share))]
+
+    def _fit(self, surveyed: Iterable[tuple[str, int, pa.RecordBatch]]) -> list[None]:
+        paths, totals, batches = zip(*surveyed, strict=True)
+        survey, size = pa.Table.from_batches(batches).sort_by(_ORDER), self.request.size
+        named = [reading.column for reading in self.named]
+        with runner.reporting(self.scratch, "survey"):
+            for column in named:
+                if survey[column.name].null_count == survey.num_rows:
+                    raise DataError(f"{self.first.path}: the column {column.name!r} is empty.")
+        scheme: Scheme
+        if totals[0] <= size:
+            scheme = ByColumns([], survey, size)
+        elif self.request.label:
+            label, *by = named
+            scheme = ByLoss(
+                label,
+                [reading.column for reading in self.features],
+                ByColumns(by, survey, size) if by else None,
+                survey,
+                totals[0],
+                size,
+                3 * self.request.seed + 2,
+            )
+        else:
+            scheme = ByColumns(named, survey, size)
+        fitted = pickle.dumps((sorted(paths), scheme))
+        storage.write_bytes(os.path.join(self.scratch, "fitted.pickle"), fitted)
+        return []
+
+    def fit(self, beam_arguments: Sequence[str]) -> tuple[list[str], Scheme]:
+        """The Arrow files that hold every row, and the strata."""
+        pieces = pipelines.likely_pieces(self.paths)
+        with runner.running(beam_arguments, self.scratch, pieces) as pipeline:
+            _ = (
+                runner.spread_out(pipeline, "Files", range(len(self.paths)))
+                | "Split" >> runner.each(self._split)
+                | "Share" >> runner.OnceAllAreIn(list)
+                | "Parse" >> runner.each(self._set_aside)
+                | "Count" >> runner.OnceAllAreIn(self._count)
+                | "Survey" >> runner.each(self._survey)
+                | "Fit" >> runner.OnceAllAreIn(self._fit)
+            )
+        return pickle.loads(storage.read_bytes(os.path.join(self.scratch, "fitted.pickle")))
+
+    def _by_file(self, samples: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        (sample,) = samples
+        sample = sample.append_column(_ORDER, pa.array(np.arange(len(sample)))).sort_by(ROW_ID)
+        files = sample.column(ROW_ID).to_numpy() >> _PLACE_BITS
+        return (sample.filter(files == number) for number in np.unique(files))
+
+    def _fetch(self, drawn: pa.RecordBatch) -> list[tuple[pa.RecordBatch, pa.Table]]:
+        numbers, starts = np.divmod(drawn.column(ROW_ID).to_numpy(), 1 << _PLACE_BITS)
+        file = self._open(numbers[0])
+        assert file
+        return [(drawn, file.fetch(starts, drawn.column(_LENGTH).to_numpy()))]
+
+    def _write(
+        self, fetched: Iterable[tuple[pa.RecordBatch, pa.Table]], scheme: Scheme
+    ) -> list[None]:
+        batches, tables = zip(
+            *sorted(fetched, key=lambda each: each[0][ROW_ID][0].as_py()), strict=True
+        )
+        drawn = pa.Table.from_batches(batches)
+        order = np.argsort(drawn[_ORDER].to_numpy())
+        records = pa.concat_tables(tables).combine_chunks()
+        strata = layout.divide(drawn[STRATUM].to_numpy()[order], drawn[WEIGHT].to_numpy()[order])
+        for name in layout.own_files(self.folder):
+            storage.remove(os.path.join(self.folder, name))
+
+        def written(stem: str, places: layout.Places) -> dict[str, Any]:
+            name = stem + self.first.suffix
+            self.first.write(os.path.join(self.folder, name), records.take(order[places]))
+            return {"name": name, "rows": len(places)}
+
+        listed = []
+        for number, stratum in enumerate(strata):
+            files = [
+                written(f"stratum-{number:02d}-{n:02d}", x) for n, x in enumerate(stratum.files)
+            ]
+            listed.append(
+                {"name": scheme.describe(stratum.number), "rows": stratum.rows, "files": files}
+            )
+        manifest = {
+            "format": layout.FORMAT,
+            "data": list(self.paths),
+            "by": list(self.request.by),
+            "label": self.request.label,
+            "pilot_features": columns.sources(self.features),
+            "seed": self.request.seed,
+            "strata": listed,
+            "probe": [written(*each) for each in layout.probe(strata).items()],
+        }
+        storage.write_json(os.path.join(self.folder, layout.MANIFEST), manifest)
+        return []
+
+    def draw(self, parts: Sequence[str], scheme: Scheme, beam_arguments: Sequence[str]) -> None:
+        def assign(path: str) -> list[pa.RecordBatch]:
+            rows = read_arrow(path)
+            strata = pa.array(scheme.assign(rows), pa.int32())
+            return [rows.select([ROW_ID, _LENGTH]).append_column(STRATUM, strata)]
+
+        size, seed = self.request.size, 3 * self.request.seed
+        with runner.running(beam_arguments, self.scratch, len(parts)) as pipeline:
+            _ = (
+                runner.spread_out(pipeline, "Parts", parts)
+                | "Assign" >> runner.each(assign)
+                | StratifiedSample(size, STRATUM, "neyman", scheme.spread, scheme.floor, seed=seed)
+                | "ByFile" >> runner.OnceAllAreIn(self._by_file)
+                | "Fetch" >> runner.each(self._fetch)
+                | "Write" >> runner.OnceAllAreIn(lambda fetched: self._write(fetched, scheme))
+            )
+
+
+def _is_inside(path: str, folder: str) -> bool:
+    if not storage.is_remote(path):
+        path, folder = os.path.realpath(path), os.path.realpath(folder)
+    return os.path.join(path, "").startswith(os.path.join(folder, ""))
+
+
+def draw_sample(
+    data: Sequence[str],
+    folder: str,
+    request: Request,
+    beam_arguments: Sequence[str] = (),
+    on_stage: Callable[[str], None] = lambda stage: None,
+) -> dict[str, Any]:
+    """Returns what `sample.json` holds. An earlier sample stays until the new rows are drawn."""
+    folder, patterns = storage.absolute(folder), [storage.absolute(each) for each in data]
+    paths = find_files(patterns)
+    if any(_is_inside(folder, each) or _is_inside(each, folder) for each in [*patterns, *paths]):
+        raise JobError(
+            f"The sample in {folder} would be mixed with its data. Name a folder apart from it."
+        )
+    layout.own_files(folder)
+    drawing = Drawing.plan(paths, folder, request)
+    manifest = os.path.join(folder, layout.MANIFEST)
+    try:
+        on_stage(f"Reading {len(paths):,} file{'s' if len(paths) > 1 else ''}")
+        parts, scheme = drawing.fit(beam_arguments)
+        on_stage("Drawing the sample")
+        drawing.draw(parts, scheme, beam_arguments)
+    finally:
+        storage.discard(drawing.scratch)
+        if storage.list_folder(folder) and not storage.exists(manifest):
+            storage.make_folder(drawing.scratch)
+    return dict(storage.read_json(manifest))
