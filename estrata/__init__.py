@@ -9,10 +9,13 @@ from estrata.errors import ClusterError, EstrataError
 if TYPE_CHECKING:
     import tensorflow as tf
 
+    from estrata.evaluation.sample import Sample
+
 __version__ = "0.1.0"
 __all__ = [
     "EstrataError",
     "Role",
+    "Sample",
     "current_role",
     "is_chief",
     "normalise_tf_config",
@@ -23,13 +26,14 @@ __all__ = [
 def train_and_evaluate(
     estimator: "tf.estimator.Estimator",
     train_spec: "tf.estimator.TrainSpec",
-    eval_spec: "tf.estimator.EvalSpec",
+    eval_spec: "tf.estimator.EvalSpec | list[tf.estimator.EvalSpec]",
 ) -> tuple[dict[str, Any] | None, list[Any]]:
     """Plays this process's role in the job. A drop-in for `tf.estimator.train_and_evaluate`.
 
     Returns:
         The final metrics and each exporter's result, on the chief and the evaluator.
-        Workers and parameter servers return `(None, [])` as soon as training is over.
+        Workers and parameter servers return `(None, [])`. Of several `EvalSpec`s, the first
+        one's metrics have their own names, and each named one's are also `name/metric`.
     """
     from estrata.coordination import reports
     from estrata.roles import play  # Imports TensorFlow, which `import estrata` must not.
@@ -39,6 +43,14 @@ def train_and_evaluate(
     except Exception as error:
         reports.report_failure(error)
         raise
+
+
+def __getattr__(name: str) -> Any:
+    if name != "Sample":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from estrata.evaluation.sample import Sample  # Imports TensorFlow.
+
+    return Sample
 
 
 # Scripts build their RunConfig, which rejects many real clusters, before they call estrata.

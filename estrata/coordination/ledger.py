@@ -7,7 +7,7 @@ import re
 import time
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from estrata import storage
 FOLDER = ".estrata"
 # Names a file in which the chief tells an engine where the ledger is.
 MODEL_DIR_NOTE = "ESTRATA_MODEL_DIR_NOTE"
+_INPUT = ":input"  # Stands among an evaluation's metrics, and says what was evaluated.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +46,10 @@ def _decode(stored: dict[str, Any]) -> Any:
     if "items" in stored:
         return np.array([_decode(item) for item in stored["items"]], dtype=object)
     return np.array(stored["value"], dtype=stored["dtype"])[()]
+
+
+def _evaluations(name: str | None) -> tuple[str, ...]:
+    return ("evaluations", f"eval_{quote(name, safe='')}") if name else ("evaluations",)
 
 
 def _holds(value: Any, kind: Any) -> bool:
@@ -91,7 +96,11 @@ class Ledger:
 
     def reopen(self, global_step: int) -> None:
         """Readies the job to train on from a step, and drops facts about later or lost ones."""
-        for folder in ("evaluations", "positions", "concluded"):
+        for name in self.evaluation_names():
+            for step in self.evaluated_steps(name):
+                if step > global_step:
+                    self.forget_evaluation(step, name)
+        for folder in ("positions", "concluded"):
             for step in self._steps(folder):
                 if step > global_step or (folder == "concluded" and step == global_step):
                     storage.remove(self.path(folder, f"{step}.json"))
@@ -125,16 +134,36 @@ class Ledger:
             if step < global_step and step not in kept:
                 storage.remove(self.path("positions", f"{step}.json"))
 
-    def evaluated_steps(self) -> list[int]:
-        return self._steps("evaluations")
+    def evaluation_names(self) -> list[str | None]:
+        """Of the `EvalSpec`s that have a record."""
+        folders = storage.list_folder(self.path("evaluations"))
+        named = [unquote(name.removeprefix("eval_")) for name in folders if name[:5] == "eval_"]
+        return [name for name in (None, *named) if self.evaluated_steps(name)]
 
-    def evaluation(self, global_step: int) -> dict[str, Any] | None:
-        stored = self._read(global_step, "evaluations")
-        return stored and {name: _decode(value) for name, value in stored.items()}
+    def evaluated_steps(self, name: str | None = None) -> list[int]:
+        return self._steps(*_evaluations(name))
 
-    def record_evaluation(self, global_step: int, metrics: Mapping[str, Any]) -> None:
-        encoded = {name: _encode(value) for name, value in metrics.items()}
-        storage.write_json(self.path("evaluations", f"{global_step}.json"), encoded)
+    def evaluation(self, global_step: int, name: str | None = None) -> dict[str, Any] | None:
+        stored = self._read(global_step, *_evaluations(name))
+        return stored and {key: _decode(value) for key, value in stored.items() if key != _INPUT}
+
+    def evaluated_input(self, global_step: int, name: str | None) -> str | None:
+        stored = self._read(global_step, *_evaluations(name)) or {}
+        return stored.get(_INPUT, {}).get("identity")
+
+    def record_evaluation(
+        self,
+        global_step: int,
+        metrics: Mapping[str, Any],
+        name: str | None = None,
+        identity: str | None = None,
+    ) -> None:
+        encoded = {key: _encode(value) for key, value in metrics.items()}
+        encoded[_INPUT] = {"identity": identity}
+        storage.write_json(self.path(*_evaluations(name), f"{global_step}.json"), encoded)
+
+    def forget_evaluation(self, global_step: int, name: str | None) -> None:
+        storage.remove(self.path(*_evaluations(name), f"{global_step}.json"))
 
     def exported_steps(self, exporter: str) -> list[int]:
         return self._steps("exports", quote(exporter, safe=""))

@@ -1,7 +1,9 @@
 """What a role tells the launcher that started it, in a file that the launcher names."""
 
 import contextlib
+import functools
 import json
+import logging
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -44,6 +46,13 @@ def notify(message: str) -> None:
     """Has the launcher show a message that should not be lost in a log."""
     if path := os.environ.get(VARIABLE):
         _update(notices=[*read(path).notices, message])
+
+
+@functools.cache
+def warn(message: str) -> None:
+    """Says something once, in the log and through the launcher."""
+    logging.getLogger("tensorflow").warning("%s", message)
+    notify(message)
 
 
 def report_failure(error: Exception, explanation: str | None = None) -> None:

@@ -107,13 +107,14 @@ def _copied_checkpoint(model_dir: str, step: int, folder: str) -> Any:
 
 def _report(model_dir: str | None, reported: set[int], is_chief: bool) -> None:
     """Tells Ray of each new evaluation, with its checkpoint. Every worker must make each call."""
-    steps = _ledger(model_dir).evaluated_steps() if model_dir and is_chief else []
+    names = _ledger(model_dir).evaluation_names() if model_dir and is_chief else []
+    steps = _ledger(model_dir).evaluated_steps(names[0]) if model_dir and names else []
     for step in broadcast_from_rank_zero([step for step in steps if step not in reported]):
         reported.add(step)
         if not is_chief or not model_dir:
             ray.train.report({})
             continue
-        metrics = _ledger(model_dir).evaluation(step) or {}
+        metrics = _ledger(model_dir).evaluation(step, names[0]) or {}
         numbers = {name: x.item() for name, x in metrics.items() if isinstance(x, np.number)}
         with tempfile.TemporaryDirectory() as folder:
             ray.train.report(numbers, _copied_checkpoint(model_dir, step, folder))

@@ -1,153 +1,164 @@
-"""Makes `Estimator.evaluate` count every row, once and equally, for any `model_fn`."""
+"""Any model's metrics as float64 sums, which can be weighted, and merged between processes.
 
-from collections.abc import Callable, Sequence
-from typing import Any
+An Estimator's metric is a function of variables that each batch adds to. What the batches add is
+summed here too. Loading any such sum into the variables then gives the metric's value for it.
+"""
+
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from estrata.errors import ModelError
 from estrata.training import graphs
-from estrata.training.graphs import Session
 
-_STOCK_DEFAULT_STEPS = 100
-_UNKNOWABLE_INPUT_BATCHES = 10_000
-_FLOAT32_EXACT = 2**24
-_DRAIN_ROWS = 2**15
-_SUMS = ("sum", tf.compat.v1.losses.Reduction.SUM)
+Totals = dict[str, np.ndarray]
+# Sums that are no variable's. A colon keeps their names apart from any op's.
+ROWS, BATCHES, CHECKSUM = ":rows", ":batches", ":checksum"
+BATCH_LOSSES, ROW_LOSSES = ":batch_losses", ":row_losses"
 _ADDS = {"AssignAddVariableOp", "AssignAdd"}
+_FLOAT32_EXACT = 2**24
 
 
-class EvaluationCancelledError(Exception):
-    """Training has ended, so this earlier checkpoint no longer matters."""
+class Batch(NamedTuple):
+    """What a `model_fn` was given, and its loss."""
+
+    features: Any
+    labels: Any
+    loss: tf.Tensor
 
 
-def _has_endless_source(nodes: Sequence[Any]) -> bool:
-    """Given the nodes of a graph, or of one of its functions."""
-    constants = {node.name: node.attr["value"].tensor for node in nodes if node.op == "Const"}
-    for node in nodes:
-        if node.op == "RepeatDataset" or node.op.startswith("ShuffleAndRepeatDataset"):
-            place = 1 if node.op == "RepeatDataset" else 4
-            count = constants.get(node.input[place].partition(":")[0])
-            if count is not None and tf.make_ndarray(count) < 0:
-                return True
-    return False
+def checksum(batch: Any) -> tf.Tensor:
+    """Adds up over rows, in whatever order and batches they come."""
+    total = tf.constant(0, tf.int64)
+    for leaf in tf.nest.flatten(batch):
+        values = getattr(leaf, "flat_values", getattr(leaf, "values", leaf))
+        if tf.is_tensor(values) and values.shape.rank:
+            hashes = tf.bitcast(tf.fingerprint(values), tf.int64)
+            total += tf.reduce_sum(hashes % (1 << 20))
+    return total
 
 
-def _pure_sums(variables: list[tf.Variable]) -> list[tf.Variable]:
-    """The float32 accumulators that are only added to, and never read, by an update."""
-    added = []
-    for variable in variables:
-        for update in graphs.writers(variable):
-            added += [tensor.op for tensor in update.inputs[1:]]
-    feeding = graphs.upstream(added, through_control=False)
-    return [
-        variable
-        for variable in variables
-        if variable.dtype.base_dtype == tf.float32
-        and all(op.type in _ADDS for op in graphs.writers(variable))
-        and not feeding.intersection(graphs.users(variable))
-    ]
+def _has_other_source(ops: Collection[tf.Operation]) -> bool:
+    return any("PyFunc" in op.type or op.type == "IteratorGetNext" for op in ops)
 
 
-class ExactMetrics(tf.estimator.SessionRunHook):
-    """Corrects the loss, keeps sums in float64, and decides how much of the input to read."""
+class Accumulators:
+    """`update` evaluates a batch, and gives its rows."""
 
-    def __init__(self, steps: int | None, on_batch: Callable[[], None]) -> None:
-        self._steps, self._on_batch = steps, on_batch
-        self._batches = self._rows = self._undrained_rows = 0
-        self._loss_sum = 0.0
+    def __init__(
+        self,
+        values: Mapping[str, tf.Tensor],
+        update: tf.Operation,
+        batch: Batch,
+        with_checksum: bool = False,
+    ) -> None:
+        self._values = {name: value for name, value in values.items() if name != "loss"}
+        self.metrics = list(values)
+        self.loss_is_sum = graphs.is_summed(batch.loss)
+        running = graphs.upstream([update])
+        variables = tf.compat.v1.local_variables() + tf.compat.v1.global_variables()
+        updates = {v.op: [op for op in graphs.writers(v) if op in running] for v in variables}
+        self._changing = {v.op: v for v in variables if updates[v.op]}
+        added = {op: self._increment(op, updates[op]) for op in self._changing}
+        self._added = {op: each for op, each in added.items() if each is not None}
+        self._sources = {name: self._feeding(value) for name, value in values.items()}
+        self._sources["loss"] = self._feeding(batch.loss)
 
-    def watch_input(self, batches: Any) -> Any:
-        self._length = batches.cardinality() if isinstance(batches, tf.data.Dataset) else None
-        return batches
+        rows = tf.cast(graphs.batch_rows((batch.features, batch.labels)), tf.float64)
+        loss = tf.where(rows > 0, tf.cast(batch.loss, tf.float64), tf.constant(0, tf.float64))
+        parts = {op.name: increment for op, increment in self._added.items()}
+        parts |= {ROWS: rows, BATCHES: tf.sign(rows), BATCH_LOSSES: loss, ROW_LOSSES: loss * rows}
+        if with_checksum:
+            parts[CHECKSUM] = checksum((batch.features, batch.labels))
+        self._shapes = {op.name: self._changing[op].shape for op in self._added}
+        with tf.control_dependencies([update, self._add_up(parts)]):
+            self.update = tf.identity(rows)
+        self._loaded = {
+            op.name: tf.compat.v1.placeholder(self._changing[op].dtype.base_dtype)
+            for op in self._added
+        }
+        self._load = [self._changing[op].assign(self._loaded[op.name]) for op in self._added]
+        self._reads = {op.name: tf.identity(self._changing[op]) for op in self._added}
 
-    def watch(self, batch: Any, loss: tf.Tensor) -> None:
-        self._fetches = (graphs.batch_rows(batch), loss)
-        # tf.compat.v1.losses notes its reduction on the graph, and nowhere public.
-        self._loss_is_sum = loss.graph._last_loss_reduction in _SUMS
+    @staticmethod
+    def _feeding(value: Any) -> set[tf.Operation]:
+        roots = map(graphs.as_op, tf.nest.flatten(value))
+        return graphs.upstream(roots, through_control=False)
 
-    def begin(self) -> None:
-        graph = tf.compat.v1.get_default_graph()
-        # Estimator adds its mean of batch means last, as a total and a count.
-        self._stock_loss = graph.get_collection(tf.compat.v1.GraphKeys.METRIC_VARIABLES)[-2:]
-        stock = {variable.name for variable in self._stock_loss}
-        local = {v.name: v for v in tf.compat.v1.local_variables() if v.name not in stock}
-        self._sums = _pure_sums(list(local.values()))
-        self._totals = [np.zeros(variable.shape, np.float64) for variable in self._sums]
-        drained = {variable.name for variable in self._sums}
-        self._undrainable = [
-            variable
-            for name, variable in local.items()
-            if variable.dtype.base_dtype == tf.float32 and name not in drained
+    def _increment(self, variable: tf.Operation, updates: list[tf.Operation]) -> tf.Tensor | None:
+        """What a batch adds, if that is all that it does, and earlier batches have no say in it."""
+        held = self._changing[variable]
+        if not all(op.type in _ADDS and op.graph.is_fetchable(op) for op in updates):
+            return None
+        increments = [op.inputs[1] for op in updates]
+        is_numeric = held.dtype.is_floating or held.dtype.is_integer
+        if self._feeding(increments) & self._changing.keys() or not is_numeric:
+            return None
+        return tf.add_n(increments) if held.shape.is_fully_defined() else None
+
+    def _add_up(self, parts: Mapping[str, tf.Tensor]) -> tf.Operation:
+        """One op for all, and one cast for each dtype, since every op costs every batch."""
+        by_dtype: dict[str, list[str]] = {}
+        for name, part in parts.items():
+            by_dtype.setdefault(part.dtype.name, []).append(name)
+        self._names = [name for names in by_dtype.values() for name in names]
+        self._sizes = [self._shapes.get(n, tf.TensorShape([])).num_elements() for n in self._names]
+        pieces = [
+            tf.cast(tf.concat([tf.reshape(parts[name], [-1]) for name in names], 0), tf.float64)
+            for names in by_dtype.values()
         ]
-        self._must_end_by: int | None = None
+        zeros = tf.zeros([sum(self._sizes)], tf.float64)
+        self._sums = tf.compat.v1.Variable(zeros, False, collections=[], use_resource=True)
+        return self._sums.assign_add(tf.concat(pieces, 0), read_value=False)
 
-    def after_create_session(self, session: Session, coord: Any) -> None:
-        """Takes the default of 100 batches to mean the whole input, if that has an end."""
-        if self._steps != _STOCK_DEFAULT_STEPS:
-            return
-        batches = tf.data.UNKNOWN_CARDINALITY if self._length is None else session.run(self._length)
-        if batches != tf.data.UNKNOWN_CARDINALITY:
-            self._steps = None if batches >= 0 else self._steps
-            return
-        graph = session.graph.as_graph_def()
-        bodies = [graph.node, *(function.node_def for function in graph.library.function)]
-        kinds = {node.op for body in bodies for node in body}
-        has_queue = bool(session.graph.get_collection(tf.compat.v1.GraphKeys.QUEUE_RUNNERS))
-        is_endless = any(map(_has_endless_source, bodies))
-        has_input = has_queue or "IteratorGetNext" in kinds
-        if not has_input or (is_endless and "TakeDataset" not in kinds):
-            return
-        self._steps = None
-        is_opaque = any("PyFunc" in kind or "RandomDataset" in kind for kind in kinds)
-        if has_queue or is_endless or is_opaque:
-            self._must_end_by = _UNKNOWABLE_INPUT_BATCHES
+    def start(self, session: graphs.Session) -> None:
+        self._initial, _ = session.run((self._reads, self._sums.initializer))
 
-    def before_run(self, run_context: Any) -> tf.estimator.SessionRunArgs:
-        return tf.estimator.SessionRunArgs(self._fetches)
+    def totals(self, session: graphs.Session) -> Totals:
+        """A flat array for each variable, and for each of the sums named above."""
+        arrays = np.split(session.run(self._sums), np.cumsum(self._sizes)[:-1])
+        return dict(zip(self._names, arrays, strict=True))
 
-    def after_run(self, run_context: Any, run_values: Any) -> None:
-        rows, loss = run_values.results
-        self._batches += 1
-        self._rows += int(rows)
-        self._undrained_rows += int(rows)
-        if rows:
-            self._loss_sum += float(loss) * int(rows)
-        if self._undrained_rows >= _DRAIN_ROWS:
-            self._drain(run_context.session)
-        self._on_batch()
-        if self._batches == self._steps:
-            run_context.request_stop()
-        if self._batches == self._must_end_by:
-            raise ModelError(
-                f"EvalSpec.steps is at its default of 100, and the evaluation input has not ended "
-                f"after {self._batches:,} batches. Set steps=None to read it all, or, if it is "
-                "endless, any number of batches other than 100."
-            )
+    def variables_of(self, metric: str) -> set[str]:
+        return {op.name for op in self._sources[metric] & self._changing.keys()}
 
-    def _drain(self, session: Session) -> None:
-        self._undrained_rows = 0
-        for total, part in zip(self._totals, session.run(self._sums), strict=True):
-            total += part
-        _load(session, self._sums, [np.zeros_like(total) for total in self._totals])
+    @property
+    def not_sums(self) -> list[str]:
+        """The metrics that keep other state than sums, in the graph or in Python."""
+        found = ["loss"] if self.variables_of("loss") else []
+        for name in self._values:
+            has_other_state = self.variables_of(name) - self._shapes.keys()
+            if has_other_state or _has_other_source(self._sources[name]):
+                found.append(name)
+        return found
 
-    def end(self, session: Session) -> None:
-        if not self._rows:
-            raise ModelError("The evaluation input_fn gave no rows, so there are no metrics.")
-        if self._rows > _FLOAT32_EXACT and self._undrainable:
-            raise ModelError(
-                f"{self._undrainable[0].op.name} is a float32 metric accumulator, which cannot "
-                f"count the {self._rows:,} evaluation rows. Make it float64, or evaluate a sample."
-            )
-        # Estimator reads its results after this hook ends, and so reports and logs these.
-        self._drain(session)
-        _load(session, self._sums, self._totals)
-        if not self._loss_is_sum:
-            _load(session, self._stock_loss, [self._loss_sum / self._rows, 1.0])
+    @property
+    def means_over_batches(self) -> list[str]:
+        """The metrics that add a constant for each batch, and so depend on how rows are batched."""
+        constant = {op.name for op, x in self._added.items() if tf.get_static_value(x) is not None}
+        return [name for name in self._values if self.variables_of(name) & constant]
 
+    def inexact_variables(self, rows: float) -> list[str]:
+        others = [v for op, v in self._changing.items() if op not in self._added]
+        if rows <= _FLOAT32_EXACT:
+            return []
+        return [v.op.name for v in others if v.dtype.base_dtype == tf.float32]
 
-def _load(session: Session, variables: list[tf.Variable], values: list[Any]) -> None:
-    """Sets variables through their initializers, since the graph takes no new operations."""
-    feed = {v.initializer.inputs[1]: x for v, x in zip(variables, values, strict=True)}
-    session.run([variable.initializer for variable in variables], feed)
+    def values(
+        self, session: graphs.Session, totals: Totals, metrics: Collection[str] | None = None
+    ) -> dict[str, Any]:
+        """The metrics of some totals. Those that are not sums are as the batches left them."""
+        feed = {}
+        for name, initial in self._initial.items():
+            total = initial + totals[name].reshape(np.shape(initial))
+            is_whole = self._loaded[name].dtype.is_integer
+            feed[self._loaded[name]] = np.round(total) if is_whole else total
+        session.run(self._load, feed)
+        wanted = self.metrics if metrics is None else metrics
+        found = session.run({name: self._values[name] for name in wanted if name != "loss"})
+        if "loss" in wanted:
+            # Estimator's own is a mean of batch means, which is right only for a batch's sum.
+            losses, count = (BATCH_LOSSES, BATCHES) if self.loss_is_sum else (ROW_LOSSES, ROWS)
+            found["loss"] = np.float32(totals[losses].item() / totals[count].item())
+        return dict(found)

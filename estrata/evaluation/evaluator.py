@@ -1,7 +1,10 @@
-"""Evaluates checkpoints, each at most once, and hands the results to the exporters."""
+"""Evaluates checkpoints, each at most once for an `EvalSpec`, and hands results to exporters."""
 
+import contextlib
+import copy
+import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -9,11 +12,78 @@ import tensorflow as tf
 from estrata.coordination import checkpoints, paths
 from estrata.coordination.checkpoints import Checkpoint
 from estrata.coordination.ledger import Ending, Ledger
-from estrata.evaluation.accumulators import EvaluationCancelledError, ExactMetrics
+from estrata.evaluation import sample, shares
 from estrata.evaluation.exporting import Exporters
-from estrata.training.inputs import call_with_accepted
+from estrata.evaluation.extent import Extent
+from estrata.evaluation.passes import EvaluationCancelledError, Pass, with_context
+from estrata.training.identity import identify
 
 Outcome = tuple[dict[str, Any] | None, list[Any]]
+
+
+class Evaluation:
+    """The work of one `EvalSpec`."""
+
+    def __init__(
+        self,
+        estimator: tf.estimator.Estimator,
+        spec: tf.estimator.EvalSpec,
+        ledger: Ledger,
+        scratch: str,
+    ) -> None:
+        self.estimator, self.spec = estimator, spec
+        self._ledger, self._scratch = ledger, scratch
+        self.exporters = Exporters(estimator, spec, ledger, scratch)
+        self._not_before = 0.0
+        self._last_step = 0
+        self._extent: Extent | None = None
+
+    @functools.cached_property
+    def _identity(self) -> str:
+        input_fn = with_context(self.spec.input_fn, None)
+        with sample.requested():
+            call = functools.partial(self.estimator._call_input_fn, input_fn, "eval")
+            return f"{identify(self.spec.input_fn, call)}:{self.spec.steps}"
+
+    def recorded(self, global_step: int) -> dict[str, Any] | None:
+        return self._ledger.evaluation(global_step, self.spec.name)
+
+    def has_foreign_record(self, global_step: int) -> bool:
+        """Asked only of what earlier calls left: an input may differ in each of a run's roles."""
+        evaluated = self._ledger.evaluated_input(global_step, self.spec.name)
+        return evaluated is not None and evaluated != self._identity
+
+    def delay_start(self) -> None:
+        self._not_before = time.monotonic() + self.spec.start_delay_secs
+
+    def is_due(self, global_step: int) -> bool:
+        return time.monotonic() >= self._not_before and global_step != self._last_step
+
+    def follow(self, checkpoint: Checkpoint, keep_going: Callable[[], None]) -> None:
+        began = time.monotonic()
+        metrics = self.evaluate(checkpoint, keep_going)
+        ending = self._ledger.ending()
+        if ending is None or ending.global_step != checkpoint.global_step:
+            self.exporters.run(checkpoint, metrics)
+        self._last_step = checkpoint.global_step
+        self._not_before = began + self.spec.throttle_secs
+
+    def evaluate(
+        self,
+        checkpoint: Checkpoint,
+        keep_going: Callable[[], None],
+        records: Sequence[shares.Record] = (),
+    ) -> dict[str, Any]:
+        """Merges the `records` of shares if it can, and otherwise reads the input."""
+        if recorded := self.recorded(checkpoint.global_step):
+            return recorded
+        one_pass = shares.merging(self.spec, records) or Pass(self.spec, keep_going)
+        one_pass.extent = self._extent
+        metrics: dict[str, Any] = one_pass.run(self.estimator, checkpoint.path)
+        self._extent = one_pass.extent
+        step = checkpoint.global_step
+        self._ledger.record_evaluation(step, metrics, self.spec.name, self._identity)
+        return metrics
 
 
 class Evaluations:
@@ -22,91 +92,79 @@ class Evaluations:
     def __init__(
         self,
         estimator: tf.estimator.Estimator,
-        spec: tf.estimator.EvalSpec,
+        specs: Sequence[tf.estimator.EvalSpec],
         config: tf.estimator.RunConfig,
         scratch: str,
+        max_steps: int | None,
     ) -> None:
-        self._estimator, self._spec, self._config = estimator, spec, config
-        self._ledger = Ledger(estimator.config.model_dir)
-        self._scratch = scratch
-        self._exporters = Exporters(
-            self._derived(estimator.model_fn), spec.exporters, self._ledger, scratch
-        )
-        self._not_before = 0.0
-        self._last_step = 0
+        self._ledger, self._scratch = Ledger(estimator.config.model_dir), scratch
+        self._max_steps = max_steps
+        own = copy.copy(estimator)
+        own._config, own._session_config = config, config.session_config
+        own._eval_distribution = None
+        self.each = [Evaluation(own, spec, self._ledger, scratch) for spec in specs]
+        for evaluation in self.each[1:]:  # Stock has a lone process evaluate its one spec at once.
+            evaluation.delay_start()
         self.on_batch: Callable[[], None] = lambda: None
 
-    def _derived(self, model_fn: Callable[..., Any]) -> tf.estimator.Estimator:
-        def without_params(features: Any, labels: Any, mode: str, params: Any, config: Any) -> Any:
-            return model_fn(features, labels, mode, config)
-
-        return tf.estimator.Estimator(
-            without_params, config=self._config, params=self._estimator.params
-        )
-
     def delay_start(self) -> None:
-        self._not_before = time.monotonic() + self._spec.start_delay_secs
+        self.each[0].delay_start()
 
-    def follow(self, cancelled: Callable[[int], bool]) -> None:
-        """Evaluates and exports the newest checkpoint, if it is new and the throttle allows."""
-        if time.monotonic() < self._not_before:
-            return
+    def has_foreign_record(self, global_step: int) -> bool:
+        return any(evaluation.has_foreign_record(global_step) for evaluation in self.each)
+
+    def forget_foreign_records(self) -> None:
+        """Of the newest checkpoint, which is the only one that this call may evaluate again."""
+        if newest := checkpoints.latest(self._ledger.model_dir):
+            for evaluation in self.each:
+                if evaluation.has_foreign_record(newest.global_step):
+                    self._ledger.forget_evaluation(newest.global_step, evaluation.spec.name)
+
+    def follow(self, cancelled: Callable[[int], bool], in_step: bool = False) -> None:
+        """Evaluates and exports the newest checkpoint, if it is new and the throttle allows.
+
+        Unless `in_step` with training, it works on a copy, since the chief may delete it.
+        """
         newest = checkpoints.latest(self._ledger.model_dir)
-        if newest is None or newest.global_step in (0, self._last_step):
+        if newest is None or not 0 < newest.global_step < (self._max_steps or float("inf")):
             return
-        began = time.monotonic()
-        try:
-            with checkpoints.pinned(newest, self._scratch) as checkpoint:
-                if checkpoint is None:
-                    return
-                metrics = self._evaluate(checkpoint, lambda: cancelled(newest.global_step))
-                ending = self._ledger.ending()
-                if ending is None or ending.global_step != newest.global_step:
-                    self._exporters.run(checkpoint, metrics)
-        except EvaluationCancelledError:
+        if not (due := [each for each in self.each if each.is_due(newest.global_step)]):
             return
-        self._last_step = newest.global_step
-        self._not_before = began + self._spec.throttle_secs
 
-    def conclude(self, ending: Ending) -> None:
+        def keep_going() -> None:
+            self.on_batch()
+            if cancelled(newest.global_step):
+                raise EvaluationCancelledError
+
+        pinned = checkpoints.pinned(newest, self._scratch)
+        holding = contextlib.nullcontext(newest) if in_step else pinned
+        with contextlib.suppress(EvaluationCancelledError), holding as checkpoint:
+            if checkpoint is not None:
+                for evaluation in due:
+                    evaluation.follow(checkpoint, keep_going)
+
+    def final_checkpoint(self, ending: Ending) -> Checkpoint:
         path = tf.io.gfile.join(paths.literal(self._ledger.model_dir), ending.checkpoint)
-        checkpoint = Checkpoint(path, ending.global_step)
-        self._exporters.conclude(checkpoint, self._evaluate(checkpoint, lambda: False), ending)
+        return Checkpoint(path, ending.global_step)
+
+    def conclude(self, ending: Ending, plan: shares.Plan | None = None) -> None:
+        checkpoint = self.final_checkpoint(ending)
+        for place, evaluation in enumerate(self.each):
+            records = plan.records(place) if plan else ()
+            metrics = evaluation.evaluate(checkpoint, self.on_batch, records)
+            evaluation.exporters.conclude(checkpoint, metrics, ending)
 
     def outcome(self, ending: Ending) -> Outcome | None:
         """The final metrics and exports, if all of them are there."""
-        metrics = self._ledger.evaluation(ending.global_step)
-        if metrics is None or self._exporters.unconcluded(ending):
-            return None
-        return metrics, self._exporters.results(ending)
-
-    def _evaluate(self, checkpoint: Checkpoint, cancelled: Callable[[], bool]) -> dict[str, Any]:
-        if recorded := self._ledger.evaluation(checkpoint.global_step):
-            return recorded
-        next_look = time.monotonic()
-
-        def on_batch() -> None:
-            nonlocal next_look
-            if time.monotonic() >= next_look:
-                next_look = time.monotonic() + 0.2
-                self.on_batch()
-                if cancelled():
-                    raise EvaluationCancelledError
-
-        exact = ExactMetrics(self._spec.steps, on_batch)
-
-        def model_fn(features: Any, labels: Any, mode: str, config: Any) -> Any:
-            spec = self._estimator.model_fn(features, labels, mode, config)
-            exact.watch((features, labels), spec.loss)
-            return spec
-
-        metrics: dict[str, Any] = self._derived(model_fn).evaluate(
-            lambda mode, params, config: exact.watch_input(
-                call_with_accepted(self._spec.input_fn, mode=mode, params=params, config=config)
-            ),
-            hooks=[exact, *self._spec.hooks],
-            checkpoint_path=checkpoint.path,
-            name=self._spec.name,
-        )
-        self._ledger.record_evaluation(checkpoint.global_step, metrics)
-        return metrics
+        found: dict[str, Any] = {}
+        for evaluation in self.each:
+            metrics = evaluation.recorded(ending.global_step)
+            if metrics is None or evaluation.exporters.unconcluded(ending):
+                return None
+            found = found or dict(metrics)
+            if len(self.each) > 1 and evaluation.spec.name:
+                found |= {f"{evaluation.spec.name}/{name}": x for name, x in metrics.items()}
+        exports = []
+        for evaluation in self.each:
+            exports += evaluation.exporters.results(ending)
+        return found, exports

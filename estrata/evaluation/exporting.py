@@ -8,8 +8,10 @@ from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
+from tensorflow_estimator.python.estimator.early_stopping import read_eval_metrics
 
 from estrata import storage
+from estrata.coordination import paths
 from estrata.coordination.checkpoints import Checkpoint
 from estrata.coordination.ledger import Ending, Ledger
 
@@ -29,11 +31,12 @@ class Exporters:
     def __init__(
         self,
         estimator: tf.estimator.Estimator,
-        exporters: tuple[tf.estimator.Exporter, ...],
+        spec: tf.estimator.EvalSpec,
         ledger: Ledger,
         scratch: str,
     ) -> None:
-        self._estimator, self._exporters = estimator, exporters
+        self._estimator, self._exporters, self._name = estimator, spec.exporters, spec.name
+        self._returned: dict[tuple[str, int], Any] = {}
         self._ledger, self._scratch = ledger, scratch
 
     def _paths(self, exporter: tf.estimator.Exporter, global_step: int) -> list[str]:
@@ -66,10 +69,14 @@ class Exporters:
 
         return [exporter for exporter in self._exporters if not is_concluded(exporter)]
 
-    def results(self, ending: Ending) -> list[bytes | None]:
-        concluded = self._ledger.conclusion(ending.global_step)
-        paths = [concluded[exporter.name] for exporter in self._exporters]
-        return [path and self._resolve(path).encode() for path in paths]
+    def results(self, ending: Ending) -> list[Any]:
+        """What each returned in this process. Of another process's, only a path is known."""
+        concluded, results = self._ledger.conclusion(ending.global_step), []
+        for exporter in self._exporters:
+            path = concluded[exporter.name]
+            stored = path and self._resolve(path).encode()
+            results.append(self._returned.get((exporter.name, ending.global_step), stored))
+        return results
 
     def run(self, checkpoint: Checkpoint, metrics: dict[str, Any]) -> None:
         for exporter in self._exporters:
@@ -79,8 +86,10 @@ class Exporters:
         results = self._ledger.conclusion(ending.global_step)
         for exporter in self.unconcluded(ending):
             result = self._run(exporter, checkpoint, metrics, ending)
-            # BestExporter returns None for a checkpoint that it had exported before the end.
-            result = result or next(iter(self._paths(exporter, ending.global_step)), None)
+            if result is not None:
+                self._returned[exporter.name, ending.global_step] = result
+            else:  # BestExporter returns None for a checkpoint that it had exported before the end.
+                result = next(iter(self._paths(exporter, ending.global_step)), None)
             path = os.fsdecode(result) if isinstance(result, bytes | str | os.PathLike) else ""
             results[exporter.name] = self._relative(path) if path and storage.exists(path) else None
             self._ledger.record_conclusion(ending.global_step, results)
@@ -136,17 +145,29 @@ class Exporters:
         }
         self._ledger.record_export_contents(exporter.name, contents)
 
+    def _last_exported(self, exporter: tf.estimator.Exporter, base: str) -> dict[str, Any] | None:
+        """The metrics of the newest model that it has exported, under estrata or under stock."""
+        for step in reversed(self._ledger.exported_steps(exporter.name)):
+            metrics = self._ledger.evaluation(step, self._name)
+            if metrics and all(map(storage.holds_model, self._paths(exporter, step))):
+                return metrics
+        versions = sorted(filter(str.isdecimal, storage.list_folder(base)), key=int)
+        for export_dir in [os.path.join(base, version) for version in reversed(versions)]:
+            if storage.holds_model(export_dir):
+                weights = os.path.join(paths.literal(export_dir), "variables", "variables")
+                step = tf.train.load_variable(weights, tf.compat.v1.GraphKeys.GLOBAL_STEP)
+                logged = read_eval_metrics(self._estimator.eval_dir(self._name))
+                return logged[step] | {"global_step": step} if step in logged else None
+        return None
+
     def _remind_of_best(self, exporter: tf.estimator.BestExporter) -> None:
         """Shows it the best result so far, which may be from another process, exporting nothing."""
-        for step in reversed(self._ledger.exported_steps(exporter.name)):
-            best = self._ledger.evaluation(step)
-            if best and all(map(storage.holds_model, self._paths(exporter, step))):
-                idle = copy.copy(self._estimator)
-                idle.export_saved_model = lambda *args, **kwargs: None
-                base = os.path.join(self._ledger.model_dir, "export", exporter.name)
-                # Not a subclass's own method, which may do more than export.
-                tf.estimator.BestExporter.export(exporter, idle, base, "", best, False)
-                return
+        base = os.path.join(self._ledger.model_dir, "export", exporter.name)
+        if best := self._last_exported(exporter, base):
+            idle = copy.copy(self._estimator)
+            idle.export_saved_model = lambda *args, **kwargs: None
+            # Not a subclass's own method, which may do more than export.
+            tf.estimator.BestExporter.export(exporter, idle, base, "", best, False)
 
     def _stage(self) -> tempfile.TemporaryDirectory[str]:
         """Estimator renames the folder that it exports, so that must be on a real disk."""

@@ -7,16 +7,21 @@ import tensorflow as tf
 
 from estrata.cluster import EVALUATOR, Role
 from estrata.coordination.ledger import Ending, Ledger
-from estrata.coordination.peers import Peers
+from estrata.coordination.peers import Peers, Sigterm
 from estrata.errors import EstrataError
 from estrata.evaluation.evaluator import Evaluations, Outcome
+from estrata.roles.sharing import Sharing
 
 
 class Delegation(tf.estimator.CheckpointSaverListener):
-    """Names the one process that may evaluate: a live evaluator, or else a thread of the chief."""
+    """Names the one process that may evaluate: a live evaluator, or else the chief."""
 
-    def __init__(self, evaluations: Evaluations, peers: Peers, ledger: Ledger) -> None:
-        self._evaluations, self._peers, self._ledger = evaluations, peers, ledger
+    def __init__(self, evaluations: Evaluations, peers: Peers, sigterm: Sigterm) -> None:
+        self._evaluations, self._peers, self._sigterm = evaluations, peers, sigterm
+        self._ledger = Ledger(peers.model_dir)
+        self._sharing = Sharing(evaluations, peers)
+        # With nobody to keep waiting, training pauses for each evaluation, as it does in stock.
+        self._in_step = len(peers.cluster.trainers) == 1 and not peers.cluster.uses_ps
         self._began = time.monotonic()
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._follow, name="estrata-evaluate", daemon=True)
@@ -35,7 +40,12 @@ class Delegation(tf.estimator.CheckpointSaverListener):
         )
         return not self._peers.may_be_alive(role) and not still_starting
 
+    def after_save(self, session: object, global_step_value: int) -> None:
+        if self._in_step and self.is_training and self._falls_to_chief():
+            self._evaluations.follow(lambda _: self._sigterm.received, in_step=True)
+
     def start(self) -> None:
+        self.is_training = True
         if self._thread.ident is None:
             self._thread.start()
 
@@ -43,12 +53,12 @@ class Delegation(tf.estimator.CheckpointSaverListener):
         if not self._stopping.is_set():
             return False
         ending = self._ledger.ending()
-        return ending is None or ending.global_step != global_step
+        return ending is None or self._sharing.makes_needless(global_step, ending)
 
     def _follow(self) -> None:
         try:
             while not self._stopping.wait(4 * self._peers.timing.poll):
-                if self._falls_to_chief():
+                if self._falls_to_chief() and not self._in_step:
                     self._evaluations.follow(self._cancelled)
         except Exception as error:  # Raised again on the main thread, after a checkpoint.
             self.error = error
@@ -62,6 +72,7 @@ class Delegation(tf.estimator.CheckpointSaverListener):
         self.stop()
         if self.error:
             raise self.error
+        plan = self._sharing.lead(ending)
         heard, progress = time.monotonic(), None
         while (outcome := self._evaluations.outcome(ending)) is None:
             evaluator = self._peers.live(Role(EVALUATOR))
@@ -70,7 +81,7 @@ class Delegation(tf.estimator.CheckpointSaverListener):
             stuck = time.monotonic() - heard > self._peers.timing.wait
             if stuck or self._falls_to_chief():
                 self._peers.presence.announce(evaluator=None)
-                self._evaluations.conclude(ending)
+                self._evaluations.conclude(ending, plan)
                 if (outcome := self._evaluations.outcome(ending)) is None:
                     raise EstrataError("An exporter removed the export that it had just written.")
                 break

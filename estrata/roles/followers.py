@@ -1,6 +1,5 @@
 """Workers, parameter servers and the evaluator, which all take their cue from the chief."""
 
-import itertools
 import time
 from collections.abc import Callable
 
@@ -10,6 +9,7 @@ from estrata.coordination.peers import Peers, Sigterm
 from estrata.coordination.presence import Member
 from estrata.evaluation.evaluator import Evaluations, Outcome
 from estrata.roles.attempts import GATHERING, STARTING, STOPPING, Attempt
+from estrata.roles.sharing import Sharing
 from estrata.training.inputs import ResumePoint
 from estrata.training.loop import INTERRUPTED, Trainer
 
@@ -120,28 +120,39 @@ def _outlast_chief(attempt: _WorkerAttempt, find_ending: FindEnding) -> None:
         attempt.restart([_CHIEF])
 
 
+def share(sharing: Sharing, peers: Peers, sigterm: Sigterm, ending: Ending | None) -> None:
+    """A worker's last duty. It has none if the chief has gone, or if it is asked to leave."""
+    if sigterm.received or ending is None:
+        return
+    sigterm.deferred = False
+    peers.follow_chief(lambda chief: chief is None or "sharing" in chief.state)
+    if chief := peers.live(_CHIEF):
+        sharing.take_part(chief, ending)
+
+
 def evaluate(evaluations: Evaluations, peers: Peers, find_ending: FindEnding) -> Outcome:
-    presence = peers.presence
-    progress = itertools.count()
-    evaluations.on_batch = lambda: presence.note(progress=next(progress))
+    sharing = Sharing(evaluations, peers)
     evaluations.delay_start()
     outcomes: list[Outcome] = []
 
     def is_delegate() -> bool:
         chief = peers.live(_CHIEF)
-        return chief is not None and chief.state.get("evaluator") == presence.id
+        return chief is not None and chief.state.get("evaluator") == peers.presence.id
 
     def cancelled(global_step: int) -> bool:
         ending = find_ending() if _has_ended(peers.live(_CHIEF), find_ending) else None
-        return ending is not None and ending.global_step != global_step
+        return ending is not None and sharing.makes_needless(global_step, ending)
 
     def done(chief: Member | None) -> bool:
         if not _has_ended(chief, find_ending) or (ending := find_ending()) is None:
             if is_delegate():
                 evaluations.follow(cancelled)
             return False
-        if evaluations.outcome(ending) is None and is_delegate():
-            evaluations.conclude(ending)
+        if chief and evaluations.outcome(ending) is None:
+            if not chief.state.get("shared"):
+                sharing.take_part(chief, ending)
+            elif is_delegate():
+                evaluations.conclude(ending, sharing.plan_of(chief))
         if outcome := evaluations.outcome(ending):
             outcomes.append(outcome)
         return bool(outcomes)

@@ -3,6 +3,8 @@
 import functools
 import os
 import uuid
+from collections.abc import Sequence
+from typing import Any
 
 import tensorflow as tf
 
@@ -12,23 +14,33 @@ from estrata.coordination import checkpoints, paths
 from estrata.coordination.ledger import MODEL_DIR_NOTE, Ledger
 from estrata.coordination.peers import Peers, Sigterm
 from estrata.coordination.presence import Presence
-from estrata.errors import ClusterError
+from estrata.errors import ClusterError, ModelError
 from estrata.evaluation.evaluator import Evaluations, Outcome
 from estrata.roles import chief, followers
 from estrata.roles.delegation import Delegation
+from estrata.roles.sharing import Sharing
 from estrata.training import configs, server
 from estrata.training.inputs import TrainingInput
 from estrata.training.loop import Trainer
 
 
-def _check_arguments(estimator: object, train_spec: object, eval_spec: object) -> None:
+def _check_arguments(estimator: object, train_spec: object, eval_specs: list[Any]) -> None:
     for name, value, expected in (
         ("estimator", estimator, tf.compat.v1.estimator.Estimator),
         ("train_spec", train_spec, tf.estimator.TrainSpec),
-        ("eval_spec", eval_spec, tf.estimator.EvalSpec),
+        *(("eval_spec", spec, tf.estimator.EvalSpec) for spec in eval_specs or [[]]),
     ):
         if not isinstance(value, expected):
             raise TypeError(f"{name} must be a tf.estimator.{expected.__name__}, not {value!r}.")
+    exporters = []
+    for spec in eval_specs:
+        exporters += [exporter.name for exporter in spec.exporters]
+    for what, names in (
+        ("EvalSpec", [s.name or None for s in eval_specs]),
+        ("exporter", exporters),
+    ):
+        if len(set(names)) < len(names):
+            raise ModelError(f"Each {what} needs a name of its own, but they are {names}.")
 
 
 def _start_server(config: tf.estimator.RunConfig, cluster: Cluster) -> None:
@@ -53,9 +65,11 @@ def _check_strategy(config: tf.estimator.RunConfig, cluster: Cluster) -> None:
 def play(
     estimator: tf.estimator.Estimator,
     train_spec: tf.estimator.TrainSpec,
-    eval_spec: tf.estimator.EvalSpec,
+    eval_spec: tf.estimator.EvalSpec | Sequence[tf.estimator.EvalSpec],
 ) -> Outcome:
-    _check_arguments(estimator, train_spec, eval_spec)
+    # An EvalSpec is a tuple too.
+    eval_specs = list(eval_spec) if type(eval_spec) in (list, tuple) else [eval_spec]
+    _check_arguments(estimator, train_spec, eval_specs)
     cluster, config = read_cluster(), estimator.config
     role, ledger = cluster.role, Ledger(config.model_dir)
     _check_strategy(config, cluster)
@@ -67,14 +81,21 @@ def play(
     start_server = functools.partial(_start_server, config, cluster)
     scratch = ledger.path("scratch", uuid.uuid4().hex)
     evaluations = Evaluations(
-        estimator, eval_spec, configs.evaluation_config(config, cluster), scratch
+        estimator,
+        eval_specs,
+        configs.evaluation_config(config, cluster),
+        scratch,
+        train_spec.max_steps,
     )
 
     # A finished job is only read.
     ending = find_ending()
     if ending and role.type in (WORKER, PS):
         return None, []
-    if ending and (outcome := evaluations.outcome(ending)):
+    if ending and evaluations.has_foreign_record(ending.global_step):
+        if role.type == EVALUATOR:  # The chief evaluates again. This role cannot tell when it has.
+            return None, []
+    elif ending and (outcome := evaluations.outcome(ending)):
         return outcome
 
     presence = Presence(
@@ -103,7 +124,9 @@ def play(
         )
         if role.type == WORKER:
             followers.work(trainer, peers, sigterm, find_ending, start_server)
+            followers.share(Sharing(evaluations, peers), peers, sigterm, find_ending())
             return None, []
         presence.claim(config.model_dir)
+        evaluations.forget_foreign_records()
         start_server()
-        return chief.lead(trainer, Delegation(evaluations, peers, ledger), peers, sigterm)
+        return chief.lead(trainer, Delegation(evaluations, peers, sigterm), peers, sigterm)

@@ -1,0 +1,119 @@
+"""The whole set's metrics, with 95% intervals, from the sums over each file of a sample."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from scipy.special import stdtrit
+
+from estrata.coordination import reports
+from estrata.evaluation.accumulators import (
+    BATCH_LOSSES,
+    BATCHES,
+    ROW_LOSSES,
+    ROWS,
+    Accumulators,
+    Totals,
+)
+from estrata.evaluation.reading import Reading
+from estrata.evaluation.sample import Stratum
+from estrata.training import graphs
+
+# A slope is measured over this share of the whole set: small, but well above float32's noise.
+_STEP = 0.002
+_UNSEEN_ROWS = 2
+
+
+def margins(strata: Sequence[Stratum], influence: np.ndarray) -> np.ndarray:
+    """Half a 95% interval for each metric, from [files, metrics] of how a typical row moves it.
+
+    A stratum's files are random groups, so their spread gives its variance (Wolter, Introduction
+    to Variance Estimation, chapter 2). Degrees of freedom are Satterthwaite's.
+    """
+    variances, freedoms, first = [], [], 0
+    largest, unseen = np.zeros(influence.shape[1]), 0.0
+    for stratum in strata:
+        sizes = np.array([part.rows for part in stratum.parts])
+        own, first = influence[first : first + len(sizes)], first + len(sizes)
+        # One group shows no spread about its own mean; its spread about zero errs on the wide side.
+        centre = sizes @ own / sizes.sum() if len(sizes) > 1 else 0
+        freedoms.append(max(len(sizes) - 1, 1))
+        of_a_row = sizes @ (own - centre) ** 2 / freedoms[-1]
+        variances.append(stratum.rows * (stratum.weight - 1) * of_a_row)
+        if stratum.weight > 1:
+            largest = np.maximum(largest, np.abs(own).max(0))
+        unseen += stratum.rows * (stratum.weight - 1) / sum(each.rows for each in strata)
+    variance = np.sum(variances, 0)
+    shares = np.array(variances) / np.where(variance > 0, variance, 1)
+    freedom = 1 / np.maximum((1 / np.array(freedoms)) @ shares**2, 1e-9)
+    # A stratum that happened to show no extreme row adds little variance, though it may hide one.
+    return np.hypot(stdtrit(freedom, 0.975) * np.sqrt(variance), _UNSEEN_ROWS * unseen * largest)
+
+
+def estimate(
+    strata: Sequence[Stratum], totals: Totals, values: Callable[[Totals], dict[str, Any]]
+) -> dict[str, Any]:
+    """`totals` has a row for each file of the strata, and `values` gives any totals' metrics."""
+    weights = np.array([stratum.weight for stratum in strata for _ in stratum.parts])
+    sizes = [part.rows for stratum in strata for part in stratum.parts]
+    whole = {name: weights @ each for name, each in totals.items()}
+    found = values(whole)
+    scalars = [
+        name
+        for name, value in found.items()
+        if np.ndim(value) == 0 and np.asarray(value).dtype.kind in "fiu" and name != "global_step"
+    ]
+    more_rows = max(_STEP * sum(stratum.rows for stratum in strata), 1.0)
+    influence = np.zeros((len(sizes), len(scalars)))
+    for file in np.flatnonzero(weights > 1):
+        scale = more_rows / sizes[file]
+        moved = values({name: whole[name] + scale * totals[name][file] for name in whole})
+        influence[file] = [(float(moved[n]) - float(found[n])) / more_rows for n in scalars]
+    for name, margin in zip(scalars, margins(strata, influence), strict=True):
+        found[f"{name}/low"] = np.float32(found[name] - margin)
+        found[f"{name}/high"] = np.float32(found[name] + margin)
+    return found
+
+
+def _agree(first: np.ndarray, second: np.ndarray) -> bool:
+    return bool(np.allclose(first, second, rtol=1e-4, atol=1e-6, equal_nan=True))
+
+
+def _by_batch(probe: Totals) -> set[str]:
+    """The sums that change when the same rows come in other batches, and not merely by chance."""
+    return {
+        name
+        for name, (whole, again, *parts) in probe.items()
+        if _agree(whole, again) and not _agree(whole, np.sum(parts, 0))
+    }
+
+
+def _as_whole_batches(totals: Totals, files: int, batch_size: int, whole_rows: float) -> None:
+    """Restates a loss that is summed over a batch, as if the files came in full batches."""
+    losses, batches = totals[BATCH_LOSSES], totals[BATCHES]
+    more_batches = (batches[files + 2 :].sum() - batches[files]).item()
+    # A regulariser is counted once a batch.
+    of_a_batch = (losses[files + 2 :].sum() - losses[files]) / more_batches if more_batches else 0
+    full_batches = totals[ROWS] * np.ceil(whole_rows / batch_size) / whole_rows
+    totals[BATCH_LOSSES] = losses + of_a_batch * (full_batches - batches)
+    totals[BATCHES] = full_batches
+
+
+def weighted_metrics(
+    sums: Accumulators, session: graphs.Session, totals: Totals, reading: Reading
+) -> dict[str, Any]:
+    sample, files = reading.sample, len(reading.sample.parts)
+    by_batch = _by_batch({name: each[files:] for name, each in totals.items()})
+    if sums.loss_is_sum:
+        _as_whole_batches(totals, files, reading.batch_size(session), sample.rows)
+    left_out = {*sums.not_sums, *(n for n in sums.metrics if sums.variables_of(n) & by_batch)}
+    if ROW_LOSSES in by_batch and not sums.loss_is_sum:
+        left_out.add("loss")
+    if left_out:
+        reports.warn(
+            "These metrics are not sums over rows, so they cannot be weighted to the whole "
+            f"evaluation set, and are left out: {', '.join(sorted(left_out))}"
+        )
+    kept = [name for name in sums.metrics if name not in left_out]
+    drawn = {name: each[:files] for name, each in totals.items()}
+    return estimate(sample.strata, drawn, lambda whole: sums.values(session, whole, kept))

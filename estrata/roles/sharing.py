@@ -1,0 +1,107 @@
+"""Once training has ended, the trainers and the evaluator each take a share of the last evaluation.
+
+The chief announces a plan as `sharing`, sees that every share is done, and announces `shared`.
+"""
+
+import contextlib
+import itertools
+import time
+import uuid
+from typing import Any
+
+from estrata.cluster import CHIEF, EVALUATOR, WORKER, Role
+from estrata.coordination.ledger import Ending, Ledger
+from estrata.coordination.peers import Peers
+from estrata.coordination.presence import Member
+from estrata.evaluation.evaluator import Evaluations
+from estrata.evaluation.passes import EvaluationCancelledError
+from estrata.evaluation.shares import Plan, Share
+
+
+class Sharing:
+    def __init__(self, evaluations: Evaluations, peers: Peers) -> None:
+        self._evaluations, self._peers = evaluations, peers
+        self._ledger = Ledger(peers.model_dir)
+        progress = itertools.count()
+        evaluations.on_batch = lambda: peers.presence.note(progress=next(progress))
+
+    def _places(self, ending: Ending) -> list[int]:
+        """An input_fn that is cheap to read whole may say so, with `shared = False`."""
+        return [
+            place
+            for place, each in enumerate(self._evaluations.each)
+            if getattr(each.spec.input_fn, "shared", True) and not each.recorded(ending.global_step)
+        ]
+
+    def makes_needless(self, global_step: int, ending: Ending) -> bool:
+        """Whether an evaluation that is under way is of no more use."""
+        cluster = self._peers.cluster
+        has_company = len(cluster.trainers) > 1 or cluster.role.type == EVALUATOR
+        return global_step != ending.global_step or bool(has_company and self._places(ending))
+
+    def _planned(self, announced: list[Any] | None) -> Plan | None:
+        if not announced:
+            return None
+        name, members, places = announced
+        return Plan(self._ledger.path("scratch", name), members, places)
+
+    def plan_of(self, chief: Member) -> Plan | None:
+        return self._planned(chief.state.get("sharing"))
+
+    def _do(self, plan: Plan, share: int, ending: Ending) -> None:
+        path = self._evaluations.final_checkpoint(ending).path
+        for place in plan.places:
+
+            def keep_going(place: int = place) -> None:
+                self._evaluations.on_batch()
+                if plan.is_done(place, share) or self._is_abandoned(plan):
+                    raise EvaluationCancelledError
+
+            with contextlib.suppress(EvaluationCancelledError):
+                keep_going()
+                evaluation = self._evaluations.each[place]
+                one_pass = Share(evaluation.spec, keep_going, share, len(plan.members))
+                record = one_pass.record(evaluation.estimator, path)
+                keep_going()
+                plan.record(place, share, record)
+
+    def _is_abandoned(self, plan: Plan) -> bool:
+        if self._peers.cluster.role.is_chief:
+            return False
+        chief = self._peers.live(Role(CHIEF))
+        return chief is None or self.plan_of(chief) != plan or bool(chief.state.get("shared"))
+
+    def take_part(self, chief: Member, ending: Ending) -> None:
+        """Does this process's share, if the chief has given it one that is not done."""
+        plan = self.plan_of(chief)
+        if plan and self._peers.presence.id in plan.members:
+            self._do(plan, plan.members.index(self._peers.presence.id), ending)
+
+    def lead(self, ending: Ending) -> Plan | None:
+        """Returns once every share is done, by its member or else by this process, the chief."""
+        presence = self._peers.presence
+        roles = [*self._peers.cluster.roles(WORKER), Role(EVALUATOR)]
+        others = {role: member.id for role in roles if (member := self._peers.live(role))}
+        places = self._places(ending)
+        announced = [uuid.uuid4().hex, [presence.id, *others.values()], places]
+        presence.announce(sharing=announced if others and places else None)
+        if plan := self._planned(presence.state["sharing"]):
+            self._do(plan, 0, ending)
+            for share, role in enumerate(others, 1):
+                self._await(plan, share, role)
+                self._do(plan, share, ending)
+        presence.announce(shared=True)
+        return plan
+
+    def _await(self, plan: Plan, share: int, role: Role) -> None:
+        """Returns when a share is done, or its member has died or is stuck."""
+        heard, progress = time.monotonic(), None
+        while not all(plan.is_done(place, share) for place in plan.places):
+            member = self._peers.live(role)
+            if member is None or member.id != plan.members[share]:
+                return
+            if member.state.get("progress") != progress:
+                heard, progress = time.monotonic(), member.state.get("progress")
+            if time.monotonic() - heard > self._peers.timing.wait:
+                return
+            time.sleep(self._peers.timing.poll)
