@@ -15,10 +15,11 @@ from pathlib import Path
 import psutil
 import tensorflow as tf
 
+from estrata.coordination.ledger import Ledger
 from tests.clusters import EAGER_EVALUATION, Roles
 from tests.support import ESTRATA, processes_using, wait_for
 
-_MOMENTS = ["started", "step", "saved", "evaluated", "exporting"]
+_MOMENTS = ["started", "step", "saved", "evaluated", "evaluating_last", "exporting"]
 
 
 def role_processes(launcher):
@@ -38,6 +39,8 @@ def survive(folder, seed):
     delay = chance.uniform(0, 0.9)
     options = {
         "config": {"save_checkpoints_steps": 25},
+        "eval_rows": 2000,
+        "eval_batch_secs": 0.04,
         "eval_spec": EAGER_EVALUATION,
         "step_secs": {"chief": 0.01, "worker-0": 0.01},
     }
@@ -70,6 +73,8 @@ def survive(folder, seed):
     assert launcher.returncode == 0, output
     job.check_final_export()
     assert job.variable("global_step") >= 200
+    metrics = Ledger(str(job.model_dir)).evaluation(int(job.variable("global_step")))
+    assert abs(metrics["loss"] - job.true_loss(2000)) < 1e-6
     serve = tf.saved_model.load(str(job.exports()[0])).signatures["serving_default"]
     assert tf.math.is_finite(serve(x=tf.constant([1.0]), id=tf.constant([1], tf.int64))["output"])
     wait_for(lambda: not processes_using(folder), "every process to end", 5)

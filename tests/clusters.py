@@ -1,5 +1,6 @@
 """Starts the roles of `scenario.py` one by one, as a platform would, with no launcher to help."""
 
+import collections
 import contextlib
 import json
 import os
@@ -7,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import tensorflow as tf
 
 from estrata.engines.layout import reserved_port
@@ -91,6 +93,14 @@ class Roles(contextlib.ExitStack):
     def variable(self, name):
         return tf.train.load_variable(str(self.model_dir), name)
 
+    def true_loss(self, rows):
+        """Of the last checkpoint, on the evaluation rows, in NumPy."""
+        ids = np.arange(rows)
+        x = np.sin(ids.astype("f4") * np.float32(12.9898)).astype("f8") * 3
+        first, last, table = map(self.variable, ("first", "last", "table"))
+        prediction = np.tanh(x[:, None] @ first + table[ids % 50]) @ last
+        return np.mean((prediction[:, 0] - np.sin(x)) ** 2)
+
     def notes(self, event, role="*"):
         lines = [
             line
@@ -104,6 +114,13 @@ class Roles(contextlib.ExitStack):
 
     def steps_of(self, event, role="*"):
         return [note["step"] for note in self.notes(event, role)]
+
+    def rows_evaluated(self):
+        """By step, over all roles, of the evaluations and shares that were finished."""
+        rows = collections.Counter()
+        for note in self.notes("evaluated"):
+            rows[note["step"]] += note["rows"]
+        return rows
 
     def rows_read(self, role):
         return [row for note in self.notes("step", role) for row in note["ids"]]

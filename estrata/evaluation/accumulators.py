@@ -109,7 +109,9 @@ class Accumulators:
             for names in by_dtype.values()
         ]
         zeros = tf.zeros([sum(self._sizes)], tf.float64)
-        self._sums = tf.compat.v1.Variable(zeros, False, collections=[], use_resource=True)
+        self._sums = tf.compat.v1.Variable(
+            zeros, trainable=False, collections=[], use_resource=True
+        )
         return self._sums.assign_add(tf.concat(pieces, 0), read_value=False)
 
     def start(self, session: graphs.Session) -> None:

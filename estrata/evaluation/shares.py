@@ -87,8 +87,9 @@ class Share(Pass):
             raise UnshareableError("its input_fn returns no Dataset, and takes no input_context")
         if self.steps not in (None, DEFAULT_STEPS):
             batches, self.steps = batches.take(self.steps), None
+        local = [tf.compat.v1.GraphKeys.LOCAL_VARIABLES]
         self._whole = tf.compat.v1.Variable(
-            np.int64(0), False, [tf.compat.v1.GraphKeys.LOCAL_VARIABLES], use_resource=True
+            np.int64(0), trainable=False, collections=local, use_resource=True
         )
 
         @tf.autograph.experimental.do_not_convert

@@ -49,9 +49,8 @@ def test_03_every_ending_exports(tmp_path, roles, ending):
     }[ending]
     with Roles(tmp_path, roles, **options) as job:
         job.start().finish()
-    evaluated = job.steps_of("evaluated")
-    assert len(evaluated) == len(set(evaluated))
-    assert evaluated[-1] == job.variable("global_step")
+    assert set(job.rows_evaluated().values()) == {100}
+    assert max(job.rows_evaluated()) == job.variable("global_step")
 
 
 def test_04_10_default_specs_export_at_once_and_the_chief_outlives_the_export(tmp_path):
@@ -341,4 +340,4 @@ def test_28_the_default_steps_read_the_whole_input_if_it_ends(metrics):
         "one_shot": 200,
     }
     assert {name: metrics[name]["count"] for name in expected} == expected
-    assert "EvalSpec.steps is at its default of 100" in metrics["endless_generator"]
+    assert metrics["endless_generator"]["count"] == 100

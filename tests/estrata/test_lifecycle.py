@@ -97,7 +97,7 @@ def test_the_chief_takes_over_from_an_evaluator_that_dies_or_freezes_mid_export(
             job.processes["evaluator"].send_signal(signal.SIGCONT)
             assert job.exit_code("evaluator") == 0
         job.check_final_export()
-    assert job.steps_of("evaluated") == [60]
+    assert job.rows_evaluated() == {60: 100}
 
 
 @slow

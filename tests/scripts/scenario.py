@@ -31,6 +31,9 @@ DEFAULTS = {
     "step_secs": {},  # By role.
     "end_secs": {},  # By role.
     "eval_secs": 0,
+    "eval_rows": 100,
+    "eval_input": "evaluation",
+    "eval_batch_secs": 0,
     "export_secs": 0,
     "stop_hook": None,
     "early_stopping": False,
@@ -111,12 +114,37 @@ class Steps(tf.estimator.SessionRunHook):
         time.sleep(option.end_secs.get(role, 0))
 
 
+def evaluation():
+    return tf.data.Dataset.range(option.eval_rows).batch(32).map(rows)
+
+
+def evaluation_by_context(input_context):
+    ids = tf.data.Dataset.range(option.eval_rows)
+    share = ids.shard(input_context.num_input_pipelines, input_context.input_pipeline_id)
+    return share.batch(32).map(rows)
+
+
 class Evaluation(tf.estimator.SessionRunHook):
+    def __init__(self, ids):
+        self.ids, self.rows = ids, 0
+
     def begin(self):
         time.sleep(option.eval_secs)  # Before the restore, where a deleted checkpoint is fatal.
 
+    def before_run(self, context):
+        return tf.estimator.SessionRunArgs([self.ids, tf.compat.v1.train.get_global_step()])
+
+    def after_run(self, context, values):
+        ids, step = values.results
+        self.rows += len(ids)
+        note("evaluating", step=int(step), rows=len(ids))
+        if step >= (option.max_steps or 0):
+            note("evaluating_last")
+        time.sleep(option.eval_batch_secs)
+
     def end(self, session):
-        note("evaluated", step=int(session.run(tf.compat.v1.train.get_global_step())))
+        step = int(session.run(tf.compat.v1.train.get_global_step()))
+        note("evaluated", step=step, rows=self.rows)
 
 
 class Saves(tf.estimator.CheckpointSaverListener):
@@ -172,7 +200,10 @@ def model_fn(features, labels, mode):
             raise ZeroDivisionError("a bug in the user's evaluation")
         if option.eval_loss == "rising":
             loss = loss * 0 + tf.cast(tf.compat.v1.train.get_global_step(), tf.float32)
-        return tf.estimator.EstimatorSpec(mode, loss=loss, evaluation_hooks=[Evaluation()])
+        metrics = {"auc": tf.compat.v1.metrics.auc(labels > 0, tf.sigmoid(prediction))}
+        return tf.estimator.EstimatorSpec(
+            mode, loss=loss, eval_metric_ops=metrics, evaluation_hooks=[Evaluation(features["id"])]
+        )
     counted = seen.assign_add(
         tf.math.bincount(features["id"], minlength=option.rows, dtype=tf.int64)
     )
@@ -223,7 +254,7 @@ def main():
         input_fn, option.max_steps, hooks, [] if option.stock else [Saves()]
     )
     eval_spec = tf.estimator.EvalSpec(
-        lambda: tf.data.Dataset.range(100).batch(32).map(rows),
+        globals()[option.eval_input],
         exporters=[kinds[name](name, serving_input_fn) for name in option.exporters],
         **option.eval_spec,
     )
@@ -235,6 +266,7 @@ def main():
     note(
         "returned",
         step=metrics and int(metrics["global_step"]),
+        metrics=metrics and {name: float(value) for name, value in metrics.items()},
         exports=[path and path.decode() for path in exports],
     )
 

@@ -85,6 +85,8 @@ def build_experiment(job: Job, job_dir: str) -> Experiment:
     chief_hooks = [chooser]
     if job.eval.stop_after:
         chief_hooks.append(hooks.StopWhenStale(job_dir, job.eval.stop_after))
+    sample_input_fn: Any = inputs.sample_input_fn(job_dir)
+    sample_input_fn.shared = False  # One process reads it sooner than the others could start.
     return Experiment(
         tf.estimator.Estimator(_model_fn(model, manifest, plan), config=config),
         tf.estimator.TrainSpec(
@@ -94,7 +96,7 @@ def build_experiment(job: Job, job_dir: str) -> Experiment:
             saving_listeners=[chooser],
         ),
         tf.estimator.EvalSpec(
-            inputs.sample_input_fn(job_dir),
+            sample_input_fn,
             steps=None,
             exporters=export.RecordingExporter(manifest),
             start_delay_secs=0,
