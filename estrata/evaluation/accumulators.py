@@ -15,7 +15,7 @@ from estrata.training import graphs
 Totals = dict[str, np.ndarray]
 # Sums that are no variable's. A colon keeps their names apart from any op's.
 ROWS, BATCHES, CHECKSUM = ":rows", ":batches", ":checksum"
-BATCH_LOSSES, ROW_LOSSES = ":batch_losses", ":row_losses"
+BATCH_LOSSES, ROW_LOSSES, PENALTIES = ":batch_losses", ":row_losses", ":penalties"
 _ADDS = {"AssignAddVariableOp", "AssignAdd"}
 _FLOAT32_EXACT = 2**24
 
@@ -37,6 +37,25 @@ def checksum(batch: Any) -> tf.Tensor:
             hashes = tf.bitcast(tf.fingerprint(values), tf.int64)
             total += tf.reduce_sum(hashes % (1 << 20))
     return total
+
+
+def _penalty(loss: tf.Tensor, of_rows: set[tf.Operation]) -> Any:
+    """The part of a loss that no row adds to, such as a regulariser."""
+    if of_rows.isdisjoint(graphs.upstream([loss.op], through_control=False)):
+        return tf.reduce_sum(tf.cast(loss, tf.float64))
+    if loss.op.type in ("Identity", "Cast", "Reshape", "Squeeze"):
+        return _penalty(loss.op.inputs[0], of_rows)
+    if loss.op.type in ("Add", "AddV2", "AddN", "Mul"):
+        terms = [_penalty(term, of_rows) for term in loss.op.inputs]
+        return terms[0] * terms[1] if loss.op.type == "Mul" else tf.add_n(terms)
+    return tf.constant(0, tf.float64)
+
+
+def rebatched(totals: Totals, batches: np.ndarray) -> Totals:
+    """As if the same rows had come in another number of batches, each with its penalty."""
+    penalty = totals[PENALTIES].sum() / totals[BATCHES].sum()
+    losses = totals[BATCH_LOSSES] + penalty * (batches - totals[BATCHES])
+    return totals | {BATCHES: batches, BATCH_LOSSES: losses, PENALTIES: penalty * batches}
 
 
 def _has_other_source(ops: Collection[tf.Operation]) -> bool:
@@ -69,6 +88,8 @@ class Accumulators:
         loss = tf.where(rows > 0, tf.cast(batch.loss, tf.float64), tf.constant(0, tf.float64))
         parts = {op.name: increment for op, increment in self._added.items()}
         parts |= {ROWS: rows, BATCHES: tf.sign(rows), BATCH_LOSSES: loss, ROW_LOSSES: loss * rows}
+        of_rows = {tensor.op for tensor in graphs.tensors_in((batch.features, batch.labels))}
+        parts[PENALTIES] = parts[BATCHES] * _penalty(batch.loss, of_rows)
         if with_checksum:
             parts[CHECKSUM] = checksum((batch.features, batch.labels))
         self._shapes = {op.name: self._changing[op].shape for op in self._added}

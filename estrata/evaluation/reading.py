@@ -24,7 +24,7 @@ def _texts(node: Any) -> list[str]:
 
 def _files(texts: Iterable[str]) -> set[str]:
     """What paths and patterns stand for."""
-    files = set()
+    files: set[str] = set()
     for text in texts:
         is_pattern = not storage.exists(text)
         files.update(map(storage.absolute, storage.glob(text) if is_pattern else [text]))

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from estrata import storage
 from estrata.coordination import reports
-from estrata.evaluation.accumulators import BATCHES, CHECKSUM, ROWS, Totals, checksum
+from estrata.evaluation.accumulators import CHECKSUM, ROWS, Totals, checksum, rebatched
 from estrata.evaluation.extent import DEFAULT_STEPS
 from estrata.evaluation.passes import EvaluationCancelledError, Pass, with_context
 from estrata.training import inputs
@@ -137,8 +137,7 @@ def _merged(records: Sequence[Record]) -> Totals:
     if len(set(checksums)) < len(checksums):
         raise UnshareableError("its input_fn gives the same rows for different input_contexts")
     # Each share ends in a short batch, where one process would have only one.
-    totals[BATCHES] = np.ceil(totals[ROWS] / max(record["batch"] for record in records))
-    return totals
+    return rebatched(totals, np.ceil(totals[ROWS] / max(record["batch"] for record in records)))
 
 
 class _Merge(Pass):

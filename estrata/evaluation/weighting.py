@@ -8,12 +8,11 @@ from scipy.special import stdtrit
 
 from estrata.coordination import reports
 from estrata.evaluation.accumulators import (
-    BATCH_LOSSES,
-    BATCHES,
     ROW_LOSSES,
     ROWS,
     Accumulators,
     Totals,
+    rebatched,
 )
 from estrata.evaluation.reading import Reading
 from estrata.evaluation.sample import Stratum
@@ -88,24 +87,14 @@ def _by_batch(probe: Totals) -> set[str]:
     }
 
 
-def _as_whole_batches(totals: Totals, files: int, batch_size: int, whole_rows: float) -> None:
-    """Restates a loss that is summed over a batch, as if the files came in full batches."""
-    losses, batches = totals[BATCH_LOSSES], totals[BATCHES]
-    more_batches = (batches[files + 2 :].sum() - batches[files]).item()
-    # A regulariser is counted once a batch.
-    of_a_batch = (losses[files + 2 :].sum() - losses[files]) / more_batches if more_batches else 0
-    full_batches = totals[ROWS] * np.ceil(whole_rows / batch_size) / whole_rows
-    totals[BATCH_LOSSES] = losses + of_a_batch * (full_batches - batches)
-    totals[BATCHES] = full_batches
-
-
 def weighted_metrics(
     sums: Accumulators, session: graphs.Session, totals: Totals, reading: Reading
 ) -> dict[str, Any]:
     sample, files = reading.sample, len(reading.sample.parts)
     by_batch = _by_batch({name: each[files:] for name, each in totals.items()})
     if sums.loss_is_sum:
-        _as_whole_batches(totals, files, reading.batch_size(session), sample.rows)
+        whole_batches = np.ceil(sample.rows / reading.batch_size(session))
+        totals = rebatched(totals, totals[ROWS] * whole_batches / sample.rows)
     left_out = {*sums.not_sums, *(n for n in sums.metrics if sums.variables_of(n) & by_batch)}
     if ROW_LOSSES in by_batch and not sums.loss_is_sum:
         left_out.add("loss")
