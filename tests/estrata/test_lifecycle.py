@@ -31,9 +31,9 @@ def test_an_export_is_copied_with_its_graph_last_where_rename_is_not_atomic(tmp_
     names = ["assets/a", "saved_model.pb", "variables/variables.index"]
     for name in names:
         storage.write_bytes(str(tmp_path / "staged" / name), name.encode())
-    copied, copy = [], storage.copy
+    copied, copy = [], tf.io.gfile.copy
     monkeypatch.setattr(
-        storage, "copy", lambda source, target: (copied.append(target), copy(source, target))
+        tf.io.gfile, "copy", lambda *paths, **how: (copied.append(paths[0]), copy(*paths, **how))
     )
     publish(f"file://{tmp_path}/staged", f"file://{tmp_path}/1")
     assert copied[-1].endswith("saved_model.pb")
@@ -191,7 +191,7 @@ def test_exporters_may_keep_state_and_move_their_export(tmp_path):
         _, exports = train_and_evaluate(
             counter(tmp_path / "model"), tf.estimator.TrainSpec(rows, steps), spec
         )
-    assert (best.calls, exports) == (2, [None, bytes(tmp_path / "moved")])
+    assert (best.calls, exports) == (2, [None, tmp_path / "moved"])
 
 
 def test_trainers_that_partly_overlap_are_refused():

@@ -110,13 +110,15 @@ def test_a_new_kind_and_a_new_metric_each_take_one_place(tmp_path, monkeypatch):
     frame = pd.DataFrame({"rating": ["*" * count for count in counts], "y": counts**2 / 2})
     job = write_job(tmp_path, frame, "y", train={"max_steps": 200})
     metrics, (export,) = train(job, tmp_path / "run")
-    result, _ = result_and_report(load_job(str(job)), str(tmp_path / "run"), export.decode(), 200)
+    result, report = result_and_report(
+        load_job(str(job)), str(tmp_path / "run"), export.decode(), 200
+    )
     manifest = Prepared(str(tmp_path / "run")).require_manifest()
     assert (manifest.table.features[0].kind, len(manifest.statistics.quantities)) == ("stars", 2)
     assert result["metrics"]["r2"]["value"] > 0.99
     assert result["metrics"]["bias"]["value"] == pytest.approx(metrics["bias"], abs=1e-6)
     assert logged(tmp_path / "run/eval", "bias")[200] == pytest.approx(metrics["bias"], abs=1e-6)
-    assert "bias" in (tmp_path / "run/report.html").read_text()
+    assert b"bias" in report
 
 
 class Letters(Category):
