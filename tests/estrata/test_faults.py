@@ -176,7 +176,7 @@ def test_14_a_finished_job_is_only_read_and_a_missing_export_is_repaired(tmp_pat
         assert snapshot(job.start().finish().model_dir) == before
         shutil.rmtree(job.exports()[0])
         job.start().finish()
-    assert job.steps_of("evaluated") == [60]
+    assert job.rows_evaluated() == {60: 100}
     assert len(job.notes("step")) == 60
     assert {note["step"] for note in job.notes("returned")} == {60}
 
