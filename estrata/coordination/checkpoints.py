@@ -64,12 +64,10 @@ def latest(model_dir: str) -> Checkpoint | None:
     return None
 
 
-def standing_ending(ledger: Ledger, max_steps: int | None) -> Ending | None:
-    """The recorded ending, unless the checkpoints have changed or more steps are now asked for."""
+def standing_ending(ledger: Ledger) -> Ending | None:
+    """The recorded ending, unless the checkpoints have changed."""
     ending = ledger.ending()
     if ending is None:
-        return None
-    if max_steps != ending.max_steps and (max_steps is None or max_steps > ending.global_step):
         return None
     checkpoint = latest(ledger.model_dir)
     if checkpoint is None or checkpoint.global_step != ending.global_step:

@@ -21,7 +21,11 @@ _INPUT = ":input"  # Stands among an evaluation's metrics, and says what was eva
 
 @dataclasses.dataclass(frozen=True)
 class Ending:
-    """How training ended. `checkpoint` is relative to the model folder."""
+    """How training ended. `checkpoint` is relative to the model folder.
+
+    `call` counts the calls that the process had made before, and `inputs` identifies what each
+    trainer read. Release 0.1.0 recorded neither.
+    """
 
     global_step: int
     checkpoint: str
@@ -29,6 +33,8 @@ class Ending:
     max_steps: int | None
     time: int = dataclasses.field(default_factory=lambda: int(time.time()))
     checkpoint_bytes: int | None = None
+    call: int = 0
+    inputs: list[str] | None = None
 
 
 def _encode(value: Any) -> dict[str, Any]:
@@ -59,6 +65,7 @@ def _holds(value: Any, kind: Any) -> bool:
 # What tells a record from a stray file with a record's name.
 _IS_RECORD: dict[str, Callable[[Any], bool]] = {
     "positions": lambda value: isinstance(value, list) and set(map(type, value)) == {int},
+    "calls": lambda value: isinstance(value, dict) and {"call", "checkpoint"} <= value.keys(),
     "evaluations": lambda value: _holds(value, dict) and "global_step" in value,
     "exports": lambda value: _holds(value, str) and "".join(value.values()).isdigit(),
     "concluded": lambda value: _holds(value, str | None) and bool(value),
@@ -94,8 +101,22 @@ class Ledger:
     def record_ending(self, ending: Ending) -> None:
         storage.write_json(self.path("ending.json"), dataclasses.asdict(ending))
 
-    def reopen(self, global_step: int) -> None:
+    def earlier_ending(self, call: int) -> Ending | None:
+        """The ending of a call that a later call has trained on from."""
+        stored = self._read(call, "calls")
+        return Ending(**stored) if stored else None
+
+    def _keep_earlier_calls(self, global_step: int, call: int) -> None:
+        if (last := self.ending()) and last.call < call:
+            storage.write_json(self.path("calls", f"{last.call}.json"), dataclasses.asdict(last))
+        for number in self._steps("calls"):
+            earlier = self.earlier_ending(number)
+            if earlier and (number >= call or earlier.global_step > global_step):
+                storage.remove(self.path("calls", f"{number}.json"))
+
+    def reopen(self, global_step: int, call: int = 0) -> None:
         """Readies the job to train on from a step, and drops facts about later or lost ones."""
+        self._keep_earlier_calls(global_step, call)
         for name in self.evaluation_names():
             for step in self.evaluated_steps(name):
                 if step > global_step:
@@ -128,6 +149,14 @@ class Ledger:
 
     def record_positions(self, global_step: int, positions: list[int]) -> None:
         storage.write_json(self.path("positions", f"{global_step}.json"), positions)
+
+    def positions_are_in(self, identify: Callable[[], str], global_step: int) -> bool:
+        """Whether the positions at a step count this input. Release 0.1.0 did not say."""
+        stored = storage.read_json(self.path("input.json"))
+        return not stored or (stored["since"] <= global_step and stored["input"] == identify())
+
+    def record_input(self, identity: str, since: int) -> None:
+        storage.write_json(self.path("input.json"), {"input": identity, "since": since})
 
     def drop_positions_before(self, global_step: int, kept: Collection[int]) -> None:
         for step in self._steps("positions"):

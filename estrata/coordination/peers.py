@@ -26,7 +26,9 @@ class Peers:
         # Vertex AI may tell a lone primary nothing about the cluster that its evaluator sees.
         is_lone_evaluator = self.cluster.role.type == EVALUATOR and len(self.cluster.addresses) == 1
         lone = is_lone_evaluator or not self.cluster.addresses
-        members = self.presence.members(str(role))
+        # In a loop of calls, a role may still be in the last one, or already in the next.
+        call = self.presence.state.get("call")
+        members = [m for m in self.presence.members(str(role)) if m.state.get("call") == call]
         return [m for m in members if self._is_ours(m) or (lone and m.state["lone"])]
 
     def live(self, role: Role) -> Member | None:
@@ -49,7 +51,9 @@ class Peers:
                 raise PeerFailedError(f"{member.name} failed with {member.state['failed']}")
         if not self.cluster.role.is_chief and self.live(Role(CHIEF)) is None:
             for member in self.presence.members(CHIEF):
-                if member.status == "alive" and "term" in member.state:
+                is_other_call = member.state.get("call") != self.presence.state.get("call")
+                is_other_call &= self._is_ours(member)
+                if member.status == "alive" and "term" in member.state and not is_other_call:
                     raise FolderInUseError(f"A run on other addresses is using {self.model_dir}.")
 
     def missing_error(self, roles: Sequence[Role], purpose: str) -> MissingRoleError:
@@ -81,8 +85,15 @@ class Peers:
         self.wait(
             lambda: [] if done(self.live(chief)) else [chief],
             "to start or come back",
-            lambda: self.live(chief) and time.monotonic(),
+            lambda: self._has_chief() and time.monotonic(),
         )
+
+    def _has_chief(self) -> bool:
+        """In this call or, if this role is ahead, in an earlier one."""
+        call = self.presence.state.get("call", 0)
+        alive = [member for member in self.presence.members(CHIEF) if member.status == "alive"]
+        is_behind = any(member.state.get("call", call) < call for member in alive)
+        return is_behind or self.live(Role(CHIEF)) is not None
 
 
 def exit_now(message: str, code: int) -> NoReturn:

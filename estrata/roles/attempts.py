@@ -49,6 +49,9 @@ class Attempt(abc.ABC):
     def before_session(self) -> None:  # noqa: B027 - only workers have anything to wait for
         pass
 
+    def is_short_handed(self) -> bool:
+        return bool(self.lost_roles() or self.reason_to_stop())
+
     def session_ready(self) -> None:
         self.sigterm.deferred = True
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from estrata import storage
 from estrata.cluster import PS, WORKER, Role
 from estrata.coordination import checkpoints, recovery
+from estrata.coordination.calls import Call
 from estrata.coordination.ledger import Ending, Ledger
 from estrata.coordination.peers import Peers, Sigterm
 from estrata.coordination.presence import Member
@@ -22,12 +23,13 @@ from estrata.training.saving import Checkpointer
 _FRUITLESS_ATTEMPTS = 20
 
 
-def lead(trainer: Trainer, delegation: Delegation, peers: Peers, sigterm: Sigterm) -> Outcome:
+def lead(
+    trainer: Trainer, delegation: Delegation, peers: Peers, sigterm: Sigterm, call: Call
+) -> Outcome:
     ledger = Ledger(peers.model_dir)
     try:
         recovery.fall_back_to_whole_checkpoint(peers.model_dir)
-        ending = checkpoints.standing_ending(ledger, trainer.spec.max_steps)
-        ending = ending or _train(trainer, peers, sigterm, ledger, delegation)
+        ending = call.ending() or _train(trainer, peers, sigterm, ledger, delegation)
         outcome = delegation.conclude(ending)
     finally:
         delegation.stop()
@@ -56,8 +58,15 @@ def _train(
             final = checkpoints.latest(peers.model_dir)
             assert final is not None
             name, size = os.path.basename(final.path), checkpoints.size(final)
-            max_steps = trainer.spec.max_steps
-            ending = Ending(final.global_step, name, reason, max_steps, checkpoint_bytes=size)
+            ending = Ending(
+                final.global_step,
+                name,
+                reason,
+                trainer.spec.max_steps,
+                checkpoint_bytes=size,
+                call=peers.presence.state["call"],
+                inputs=attempt.inputs(),
+            )
             ledger.record_ending(ending)
             peers.presence.announce(ended=True)
             sigterm.honour()
@@ -81,6 +90,7 @@ class _ChiefAttempt(Attempt):
         self._workers = self.cluster.roles(WORKER)
         self._essential: dict[Role, str] = {}
         self._positions: list[int] = []
+        self._has_stopped = False
 
     def _joined(self, role: Role) -> Member | None:
         member = self.peers.live(role)
@@ -101,6 +111,10 @@ class _ChiefAttempt(Attempt):
         essential = self.cluster.roles(PS) or self._workers
         self._essential = {role: self._members[role].id for role in essential}
 
+    def inputs(self) -> list[str]:
+        of_workers = [self._members[role].state["identity"] for role in self._workers]
+        return [self.trainer.input.identify(), *of_workers]
+
     def _starting_positions(self, step: int, shard: bool, ledger: Ledger) -> tuple[list[int], bool]:
         count = len(self.cluster.trainers)
         noted_at, positions = ledger.positions(step)
@@ -109,11 +123,16 @@ class _ChiefAttempt(Attempt):
         exact = len(positions) == count or not step
         if len(positions) != count:  # Go back to where the slowest was, to lose no row.
             positions = [min(positions, default=0) * len(positions) // count] * count
-        # More steps are asked for. If the input had been read to its end, it is read again.
-        if (earlier := ledger.ending()) and earlier.global_step <= step:
-            resume = ResumePoint(step, positions[0])
-            if earlier.reason == EXHAUSTED or self.trainer.input.ends_at(shard, resume):
-                return [0] * count, True
+        earlier = ledger.ending()
+        has_ended = earlier is not None and earlier.global_step <= step
+        # An input that was read to its end is read again. So is one that `train` has gone on with.
+        is_spent = (
+            earlier and has_ended and (earlier.reason == EXHAUSTED or earlier.global_step < step)
+        )
+        if step and (is_spent or not ledger.positions_are_in(self.trainer.input.identify, step)):
+            return [0] * count, True
+        if has_ended and self.trainer.input.ends_at(shard, ResumePoint(step, positions[0])):
+            return [0] * count, True
         return positions, exact
 
     def train_from(
@@ -124,8 +143,10 @@ class _ChiefAttempt(Attempt):
         shard = needs_sharding([fingerprint, *of_workers])
         self._positions, exact = self._starting_positions(step, shard, ledger)
         self.batches = self._positions[0]
-        ledger.reopen(step)
+        # In this order, since the old ending is what says that the input starts again.
         ledger.record_positions(step, self._positions)
+        ledger.reopen(step, self.peers.presence.state["call"])
+        self._start_step = step
         self.peers.presence.announce(
             phase=STARTING,
             plan={"shard": shard, "global_step": step, "exact": exact},
@@ -163,6 +184,10 @@ class _ChiefAttempt(Attempt):
 
     def session_ready(self) -> None:
         super().session_ready()
+        # Only now, when the input has been built, and identifying it takes no second call.
+        ledger = Ledger(self.peers.model_dir)
+        if not any(self._positions) or not storage.exists(ledger.path("input.json")):
+            ledger.record_input(self.trainer.input.identify(), self._start_step)
         self.peers.presence.announce(phase=TRAINING)
         # Only now, so that two threads never run the user's model_fn at once.
         self._delegation.start()
@@ -170,6 +195,10 @@ class _ChiefAttempt(Attempt):
     def _endings(self) -> dict[Role, str | None]:
         members = {role: self._joined(role) for role in self._workers}
         return {role: m.state.get("done") if m else None for role, m in members.items()}
+
+    def is_short_handed(self) -> bool:
+        has_left = any(self._endings().values()) or not all(map(self._joined, self._workers))
+        return self._has_stopped or has_left or self.sigterm.received
 
     def reason_to_stop(self) -> str | None:
         self._read_positions()
@@ -181,6 +210,7 @@ class _ChiefAttempt(Attempt):
 
     def await_others(self, reason: str, keep_saving: Callable[[], bool]) -> str:
         self._delegation.is_training = False
+        self._has_stopped = True
         if not self.cluster.uses_ps:
             return super().await_others(reason, keep_saving)
 

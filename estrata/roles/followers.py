@@ -79,7 +79,7 @@ def work(
     start_server: Callable[[], None],
 ) -> None:
     presence, cluster = peers.presence, peers.cluster
-    presence.note(input=trainer.input.fingerprint)
+    presence.note(input=trainer.input.fingerprint, identity=trainer.input.identify())
 
     def done(chief: Member | None) -> bool:
         if chief is None or "attempt" not in chief.state or chief.state.get("ended"):

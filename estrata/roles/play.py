@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from estrata import storage
 from estrata.cluster import CHIEF, EVALUATOR, PS, WORKER, Cluster, read_cluster
-from estrata.coordination import checkpoints, paths
+from estrata.coordination import calls, paths
 from estrata.coordination.ledger import MODEL_DIR_NOTE, Ledger
 from estrata.coordination.peers import Peers, Sigterm
 from estrata.coordination.presence import Presence
@@ -70,14 +70,27 @@ def play(
     # An EvalSpec is a tuple too.
     eval_specs = list(eval_spec) if type(eval_spec) in (list, tuple) else [eval_spec]
     _check_arguments(estimator, train_spec, eval_specs)
+    outcome = _play(estimator, train_spec, eval_specs)
+    calls.count_return(estimator.config.model_dir)
+    return outcome
+
+
+def _play(
+    estimator: tf.estimator.Estimator,
+    train_spec: tf.estimator.TrainSpec,
+    eval_specs: list[tf.estimator.EvalSpec],
+) -> Outcome:
     cluster, config = read_cluster(), estimator.config
     role, ledger = cluster.role, Ledger(config.model_dir)
     _check_strategy(config, cluster)
+    configs.require_shared_folder(config, cluster)
     # Stock early-stopping hooks, and a later `predict`, search this folder by pattern too.
     estimator._model_dir = paths.literal(config.model_dir)
     if role.is_chief and (note := os.environ.get(MODEL_DIR_NOTE)):
         storage.write_json(note, storage.absolute(config.model_dir))
-    find_ending = functools.partial(checkpoints.standing_ending, ledger, train_spec.max_steps)
+    rows = TrainingInput(estimator, train_spec, configs.role_config(config, cluster), cluster)
+    call = calls.Call(ledger, train_spec.max_steps, rows.identify)
+    find_ending = call.ending
     start_server = functools.partial(_start_server, config, cluster)
     scratch = ledger.path("scratch", uuid.uuid4().hex)
     evaluations = Evaluations(
@@ -92,6 +105,14 @@ def play(
     ending = find_ending()
     if ending and role.type in (WORKER, PS):
         return None, []
+    if ending and not call.is_reached(ending):
+        tf.get_logger().warning(
+            "Not training: an earlier run made this call, on the same input, and ended at step %d. "
+            "To train on, raise max_steps.",
+            ending.global_step,
+        )
+    if ending and ending != ledger.ending():  # Later calls have trained on from it.
+        return evaluations.outcome(ending) or (evaluations.each[0].recorded(ending.global_step), [])
     if ending and evaluations.has_foreign_record(ending.global_step):
         if role.type == EVALUATOR:  # The chief evaluates again. This role cannot tell when it has.
             return None, []
@@ -103,6 +124,7 @@ def play(
         str(role),
         watched="" if role.is_chief else CHIEF,
         cluster=cluster.fingerprint,
+        call=call.number,
         lone=len(cluster.addresses) <= 1,
     )
     if role.type == PS:
@@ -114,11 +136,10 @@ def play(
             return None, []
         if role.type == EVALUATOR:
             return followers.evaluate(evaluations, peers, find_ending)
-        shown_config = configs.role_config(config, cluster)
         trainer = Trainer(
             estimator,
             train_spec,
-            TrainingInput(train_spec.input_fn, estimator.params, shown_config, cluster),
+            rows,
             configs.training_config(config, cluster),
             collective_timeout=presence.timing.wait,
         )
@@ -129,4 +150,4 @@ def play(
         presence.claim(config.model_dir)
         evaluations.forget_foreign_records()
         start_server()
-        return chief.lead(trainer, Delegation(evaluations, peers, sigterm), peers, sigterm)
+        return chief.lead(trainer, Delegation(evaluations, peers, sigterm), peers, sigterm, call)

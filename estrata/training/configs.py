@@ -1,36 +1,45 @@
-"""The user's `RunConfig`, rebuilt for this process's place in the cluster."""
+"""Copies of the user's `RunConfig`, changed for this process's place in the cluster."""
 
-import json
+import os
+import re
+import tempfile
 from typing import Any
 
+import psutil
 import tensorflow as tf
 
 from estrata.cluster import CHIEF, EVALUATOR, Cluster
 from estrata.coordination import paths
-from estrata.process.environment import variables
-
-_KEPT = (
-    "model_dir",
-    "tf_random_seed",
-    "save_summary_steps",
-    "save_checkpoints_steps",
-    "save_checkpoints_secs",
-    "keep_checkpoint_max",
-    "keep_checkpoint_every_n_hours",
-    "log_step_count_steps",
-    "device_fn",
-    "protocol",
-    "session_creation_timeout_secs",
-    "checkpoint_save_graph_def",
-)
+from estrata.errors import ClusterError
 
 
-def _rebuild(
+def _changed(
     config: tf.estimator.RunConfig, tf_config: dict[str, Any], **changes: Any
 ) -> tf.estimator.RunConfig:
-    # RunConfig learns its role from the environment and from nowhere else.
-    with variables({"TF_CONFIG": json.dumps(tf_config)}):
-        return tf.estimator.RunConfig(**{name: getattr(config, name) for name in _KEPT} | changes)
+    """Keeps the config's class, and whatever attributes the user has given it."""
+    unshared = dict.fromkeys(["train_distribute", "eval_distribute", "experimental_distribute"])
+    changed = config.replace(**unshared | changes)
+    if tf_config or config.cluster_spec or config.task_type == EVALUATOR:
+        # RunConfig has no public way to be told its role.
+        changed._init_distributed_setting_from_environment_var(tf_config)
+    changed._distribute_coordinator_mode = None
+    return changed
+
+
+def require_shared_folder(config: tf.estimator.RunConfig, cluster: Cluster) -> None:
+    """An Estimator with no `model_dir` makes one, in which no other role would ever look."""
+    parent, name = os.path.split(config.model_dir)
+    is_temporary = parent == tempfile.gettempdir() and re.fullmatch(r"tmp[a-z0-9_]{8}", name)
+    has_peers = cluster.uses_ps or cluster.uses_all_reduce or cluster.role.type == EVALUATOR
+    if not (has_peers and is_temporary and os.path.isdir(config.model_dir)):
+        return
+    # A process's start is known to a second. A folder from before then may be a shared one.
+    is_own = os.path.getmtime(config.model_dir) > psutil.Process().create_time() + 1
+    if is_own and not os.listdir(config.model_dir):
+        raise ClusterError(
+            f"The model_dir of {cluster.role} is {config.model_dir}, a temporary folder that only "
+            "this process knows. Give the Estimator a model_dir that is the same for every role."
+        )
 
 
 def _task(cluster: Cluster, config: tf.estimator.RunConfig) -> str:
@@ -64,7 +73,13 @@ def session_config(config: tf.estimator.RunConfig, cluster: Cluster) -> tf.compa
 
 def role_config(config: tf.estimator.RunConfig, cluster: Cluster) -> tf.estimator.RunConfig:
     """What the user's `model_fn` and `input_fn` are shown during training."""
-    return _rebuild(config, cluster.tf_config(), session_config=session_config(config, cluster))
+    if not cluster.addresses and not config.cluster_spec:
+        return config
+    return _changed(config, cluster.tf_config(), session_config=session_config(config, cluster))
+
+
+def lone_config(config: tf.estimator.RunConfig) -> tf.estimator.RunConfig:
+    return _changed(config, {})
 
 
 def training_config(config: tf.estimator.RunConfig, cluster: Cluster) -> tf.estimator.RunConfig:
@@ -78,14 +93,14 @@ def training_config(config: tf.estimator.RunConfig, cluster: Cluster) -> tf.esti
         "session_creation_timeout_secs": 1,
     }
     if cluster.uses_ps:
-        return _rebuild(config, cluster.tf_config(), **changes)
+        return _changed(config, cluster.tf_config(), **changes)
     if not cluster.uses_all_reduce:
-        return _rebuild(config, {}, train_distribute=config.train_distribute, **changes)
+        return _changed(config, {}, train_distribute=config.train_distribute, **changes)
     # Each all-reduce trainer holds its own variables, so each creates them as a chief would.
     if not cluster.role.is_chief:
         changes |= {"save_summary_steps": None, "log_step_count_steps": None}
     master = f"{config.protocol or 'grpc'}://{cluster.address(cluster.role)}"
-    return _rebuild(config, {"session_master": master}, **changes)
+    return _changed(config, {"session_master": master}, **changes)
 
 
 def evaluation_config(config: tf.estimator.RunConfig, cluster: Cluster) -> tf.estimator.RunConfig:
@@ -93,4 +108,4 @@ def evaluation_config(config: tf.estimator.RunConfig, cluster: Cluster) -> tf.es
     tf_config = cluster.tf_config() if cluster.role.type == EVALUATOR else {}
     proto = session_config(config, Cluster())
     model_dir = paths.literal(config.model_dir)
-    return _rebuild(config, tf_config, model_dir=model_dir, session_config=proto)
+    return _changed(config, tf_config, model_dir=model_dir, session_config=proto)

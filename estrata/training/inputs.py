@@ -1,7 +1,7 @@
 """Gives each trainer its own share of a user's training input, from where it last stopped."""
 
 import contextlib
-import dataclasses
+import copy
 import functools
 import hashlib
 import inspect
@@ -15,7 +15,7 @@ import tensorflow as tf
 
 from estrata.cluster import Cluster
 from estrata.errors import ModelError
-from estrata.training import graphs
+from estrata.training import configs, graphs, identity
 
 InputFn = Callable[..., Any]
 _UNREADABLE = "unreadable"
@@ -78,25 +78,55 @@ class Discards:
         self._due = self._between
 
 
-@dataclasses.dataclass(frozen=True)
+def _saves_iterator() -> bool:
+    saved = tf.compat.v1.get_collection(tf.compat.v1.GraphKeys.SAVEABLE_OBJECTS)
+    return any("Iterator" in type(saveable).__name__ for saveable in saved)
+
+
 class TrainingInput:
-    input_fn: InputFn
-    params: dict[str, Any]
-    config: tf.estimator.RunConfig
-    cluster: Cluster
+    def __init__(
+        self,
+        estimator: tf.estimator.Estimator,
+        spec: tf.estimator.TrainSpec,
+        config: tf.estimator.RunConfig,
+        cluster: Cluster,
+    ) -> None:
+        self.input_fn, self.config, self.cluster = spec.input_fn, config, cluster
+        self._estimator, self._spec = estimator, spec
+        # An input_fn whose data is guarded in some other way may name itself.
+        self._identity: str | None = getattr(spec.input_fn, "estrata_identity", None)
+        saver = tf.data.experimental.CheckpointInputPipelineHook
+        self._keeps_own_place = any(isinstance(hook, saver) for hook in spec.hooks)
+
+    def identify(self) -> str:
+        """Of the whole input, as a lone trainer sees it, so that any role can tell."""
+        if self._identity is None:
+            config = configs.lone_config(self.config)
+            lone = TrainingInput(self._estimator, self._spec, config, Cluster())
+            call = functools.partial(lone._call, tf.distribute.InputContext(), ResumePoint())
+            try:
+                self._identity = identity.identify(self.input_fn, call)
+            except Exception:  # It needs its cluster; any other error comes again in training.
+                self._identity = _UNREADABLE
+        return self._identity
 
     def _call(self, context: tf.distribute.InputContext, resume: ResumePoint, salt: int = 0) -> Any:
         # Shares are disjoint, and a restart finds its place, only if all shuffle alike.
         folder_name = os.path.basename(self.config.model_dir.rstrip("/"))
-        with seeded(zlib.crc32(folder_name.encode(), salt)):
+
+        def with_params(params: Any) -> Any:
             return call_with_accepted(
                 self.input_fn,
                 mode=tf.estimator.ModeKeys.TRAIN,
-                params=self.params,
-                config=self.config,
+                params=params,
+                config=copy.deepcopy(self.config),
                 input_context=context,
                 resume_point=resume,
             )
+
+        with seeded(zlib.crc32(folder_name.encode(), salt)):
+            # A TPUEstimator adds to the params here.
+            return self._estimator._call_input_fn(with_params, tf.estimator.ModeKeys.TRAIN)
 
     def build(
         self, shard: bool, resume: ResumePoint, context: tf.distribute.InputContext | None = None
@@ -105,9 +135,15 @@ class TrainingInput:
         index = self.cluster.trainer_index
         # Trainers that may all be reading every row should at least differ in their order.
         salt = index if self.fingerprint == _UNREADABLE else 0
-        context = context or tf.distribute.InputContext(count, index, count)
-        result = self._call(context, resume, salt)
-        skipped = 0 if accepts(self.input_fn, "resume_point") else resume.batches
+        seeks = accepts(self.input_fn, "resume_point")
+        own_context = context or tf.distribute.InputContext(count, index, count)
+        call = functools.partial(self._call, own_context, resume, salt)
+        if self._identity is None and count == 1 and not (context or seeks):
+            # Saves a second call of the input_fn, which may be slow or have effects.
+            result, self._identity = identity.call_and_identify(self.input_fn, call)
+        else:
+            result = call()
+        skipped = 0 if seeks or self._keeps_own_place or _saves_iterator() else resume.batches
         stride, offset = (count, index) if shard else (1, 0)
         if not isinstance(result, tf.data.Dataset):
             return result, Discards(result, skipped * stride + offset, stride - 1)
@@ -118,7 +154,7 @@ class TrainingInput:
         self, build: Callable[[], tuple[Any, Discards | None]]
     ) -> list[np.ndarray] | None:
         """Reads in a graph of its own."""
-        with tf.Graph().as_default() as graph:
+        with tf.Graph().as_default() as graph, identity.random_state_kept():
             graph.seed = self.config.tf_random_seed
             tf.compat.v1.train.create_global_step()
             (batch, discards), start, values = build(), [], None

@@ -1,20 +1,22 @@
 """One trainer's session, from restore to the last step, under the stock `Estimator.train`."""
 
 import contextlib
+import copy
 import dataclasses
+import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import tensorflow as tf
 
 from estrata.coordination import paths
 from estrata.errors import ModelError
-from estrata.training import graphs
+from estrata.training import graphs, sync_replicas
 from estrata.training.allreduce import Lockstep, Ring
 from estrata.training.graphs import Session
 from estrata.training.inputs import Discards, ResumePoint, TrainingInput
-from estrata.training.saving import Checkpointer
+from estrata.training.saving import Checkpointer, saves_into
 
 MAX_STEPS = "max_steps"
 EXHAUSTED = "input_exhausted"
@@ -30,7 +32,12 @@ class AttemptLostError(Exception):
 class Team(Protocol):
     """The other roles, as one trainer's loop sees them."""
 
+    name: str
+
     def before_session(self) -> None: ...
+
+    def is_short_handed(self) -> bool:
+        """Whether some trainer has stopped taking steps, or this one should."""
 
     def session_ready(self) -> None: ...
 
@@ -60,31 +67,47 @@ class Trainer:
         warm_start = self.estimator._warm_start_settings
         if warm_start and isinstance(source := warm_start.ckpt_to_initialize_from, str):
             warm_start = warm_start._replace(ckpt_to_initialize_from=paths.literal(source))
-        stock = tf.estimator.Estimator(
-            loop.model_fn, config=self.config, warm_start_from=warm_start
+        own = copy.copy(self.estimator)
+        tf.compat.v1.estimator.Estimator.__init__(
+            own, loop.model_fn, config=self.config, warm_start_from=warm_start
         )
-        stock.train(loop.input_fn, hooks=list(self.spec.hooks))
+        with loop.cleanup:
+            own.train(loop.input_fn, hooks=loop.with_one_saver(self.spec.hooks))
         return loop.reason or STOPPED
 
 
-def _counting_steps(train_op: Any) -> tf.Operation:
-    """Checks that a train op trains, and makes it advance the global step if it does not."""
-    root = graphs.as_op(train_op)
-    runs = graphs.upstream([root])
+def _has_new_keras_optimizer() -> bool:
+    """Known by its variables, since a model_fn shows only its train_op."""
+    names = {re.sub(r".*/|_\d+$", "", v.op.name) for v in tf.compat.v1.global_variables()}
+    return "iteration" in names and bool(names & {"learning_rate", "current_learning_rate"})
+
+
+def _check_learning(train_op: tf.Operation, has_hooks: bool) -> None:
+    if has_hooks and not _has_new_keras_optimizer():
+        return  # A hook may run the updates, as those of a GAN do.
     writers = []
     for variable in tf.compat.v1.trainable_variables():
         writers += graphs.writers(variable)
-    if any(op.type.startswith(_UPDATES) for op in writers) and runs.isdisjoint(writers):
+    has_updates = any(op.type.startswith(_UPDATES) for op in writers)
+    if has_updates and graphs.upstream([train_op]).isdisjoint(writers):
         raise ModelError(
             "The train_op updates no trainable variable, so the model would never learn. The "
             "optimizers in tf.keras.optimizers do this under Estimator: use the one of the same "
             "name in tf.keras.optimizers.legacy, or one from tf.compat.v1.train."
         )
+
+
+def _step_after(train_op: tf.Operation) -> tf.Tensor:
+    """The global step once the train op has run. It advances the step if nothing else does."""
     step = tf.compat.v1.train.get_global_step()
-    if runs.intersection(graphs.writers(step)):
-        return root
-    with tf.control_dependencies([root]):
-        return graphs.as_op(step.assign_add(1, read_value=False))
+    writers = graphs.writers(step)
+    # What adds to it outside the train op is run by a hook, or by a thread of the optimizer's.
+    is_counted = any(op.type.startswith("AssignAdd") for op in writers)
+    if not is_counted and graphs.upstream([train_op]).isdisjoint(writers):
+        with tf.control_dependencies([train_op]):
+            train_op = tf.group(step.assign_add(1, read_value=False))
+    with tf.control_dependencies([train_op]):
+        return step.read_value()
 
 
 class _Loop(tf.estimator.SessionRunHook):
@@ -103,7 +126,9 @@ class _Loop(tf.estimator.SessionRunHook):
         self._batches = resume.batches
         self._has_session = self._mid_step = False
         self._scope = contextlib.ExitStack()
-        self._barrier = _AtEnd(self._await_others)
+        self.cleanup = contextlib.ExitStack()
+        self._has_own_saver = False
+        self._first = _First(self._count_batch, self._await_others)
         self._lockstep: Lockstep | None = None
         self._discards: Discards | None = None
         self.reason: str | None = None
@@ -112,21 +137,36 @@ class _Loop(tf.estimator.SessionRunHook):
             ring = Ring(len(cluster.trainers), trainer.collective_timeout)
             self._lockstep = Lockstep(ring, cluster.role.is_chief, trainer.input.first_batch)
 
-    def input_fn(self, input_context: tf.distribute.InputContext | None = None) -> Any:
+    def with_one_saver(self, hooks: Sequence[Any]) -> list[Any]:
+        """A saver hook of the user's takes the place of estrata's, and runs on the chief only."""
+        model_dir = self._trainer.config.model_dir
+        savers = [hook for hook in hooks if saves_into(hook, model_dir)]
+        if not self._checkpointer:
+            return [hook for hook in hooks if hook not in savers]
+        if savers and not self._has_own_saver:
+            self._has_own_saver = True
+            self.cleanup.enter_context(self._checkpointer.following(savers[0]))
+        return list(hooks)
+
+    def input_fn(self, params: Any, input_context: tf.distribute.InputContext | None = None) -> Any:
+        """A TPUEstimator insists on `params`. The user's own reach the user's functions."""
         batches, self._discards = self._trainer.input.build(
             self._shard, self._resume, input_context
         )
         return self._lockstep.stage(batches) if self._lockstep else batches
 
     def model_fn(self, features: Any, labels: Any, mode: str) -> tf.estimator.EstimatorSpec:
-        config = self._trainer.input.config
-        arguments = (features, labels, mode, config)
+        config, model_fn = self._trainer.input.config, self._trainer.estimator._call_model_fn
+        arguments = (features, labels, mode, copy.deepcopy(config))
         if self._lockstep:
             # Held open until begin(), because hooks written for a strategy expect its scope.
             strategy = self._scope.enter_context(self._lockstep.strategy().scope())
-            spec = strategy.extended.call_for_each_replica(
-                self._trainer.estimator.model_fn, arguments
-            )
+            spec = strategy.extended.call_for_each_replica(model_fn, arguments)
+            if sync_replicas.token_queues():
+                raise ModelError(
+                    "SyncReplicasOptimizer needs a ps. Without one the trainers already average "
+                    "their gradients at every step: use the optimizer that it wraps, or add a ps."
+                )
             if tf.compat.v1.trainable_variables() and not strategy.extended.has_reduced:
                 raise ModelError(
                     "The train_op uses no optimizer, so all-reduce has no gradients to average. "
@@ -134,21 +174,23 @@ class _Loop(tf.estimator.SessionRunHook):
                 )
             self._lockstep.copy_from_chief(tf.compat.v1.global_variables())
         else:
-            spec = self._trainer.estimator.model_fn(*arguments)
-        train_op = _counting_steps(spec.train_op)
-        self._global_step = tf.compat.v1.train.get_global_step()
-        with tf.control_dependencies([train_op]):
-            self._step_after = self._global_step.read_value()
+            spec = model_fn(*arguments)
+        self._train_op = graphs.as_op(spec.train_op)
+        hooks = self.with_one_saver(spec.training_hooks)
+        chief_hooks = self.with_one_saver(spec.training_chief_hooks) if config.is_chief else []
+        all_hooks = [*self._trainer.spec.hooks, *spec.training_hooks, *spec.training_chief_hooks]
+        _check_learning(self._train_op, bool(all_hooks))
         if self._checkpointer:
             self._checkpointer.scaffold = spec.scaffold
-        chief_hooks = spec.training_chief_hooks if config.is_chief else ()
-        return spec._replace(
-            train_op=train_op,
-            training_chief_hooks=(self._barrier, *chief_hooks),
-            training_hooks=(*spec.training_hooks, self),
-        )
+        hooks.append(self)
+        if sync_replicas.token_queues():
+            hooks.append(sync_replicas.SpareTokens(self._team.name, self._team.is_short_handed))
+        return spec._replace(training_chief_hooks=(self._first, *chief_hooks), training_hooks=hooks)
 
     def begin(self) -> None:
+        # Only now, since hooks add operations too, and the seeds of theirs depend on the count.
+        self._step_after = _step_after(self._train_op)
+        self._global_step = tf.compat.v1.train.get_global_step()
         if self._checkpointer:
             self._checkpointer.begin()
         self._scope.close()
@@ -174,12 +216,16 @@ class _Loop(tf.estimator.SessionRunHook):
         feed = self._lockstep.feed if self._lockstep else None
         return tf.estimator.SessionRunArgs(self._step_after, feed)
 
+    def _count_batch(self) -> None:
+        if self._mid_step:
+            self._mid_step = False
+            strategy = self._trainer.config.train_distribute
+            self._batches += strategy.num_replicas_in_sync if strategy else 1
+            self._teams_reason = self._team.after_step(self._batches)
+
     def after_run(self, run_context: Any, run_values: Any) -> None:
-        self._mid_step = False
-        strategy = self._trainer.config.train_distribute
-        self._batches += strategy.num_replicas_in_sync if strategy else 1
-        step = int(run_values.results)
-        reason = self._team.after_step(self._batches)
+        self._count_batch()
+        step, reason = int(run_values.results), self._teams_reason
         if self._save_if_due(run_context.session, step) or run_context.stop_requested:
             reason = STOPPED
         if self._decide(run_context.session, step, reason):
@@ -235,9 +281,11 @@ class _Loop(tf.estimator.SessionRunHook):
             self._checkpointer.end(session, step)
 
 
-class _AtEnd(tf.estimator.SessionRunHook):
-    def __init__(self, action: Callable[[Session], None]) -> None:
-        self._action = action
+class _First(tf.estimator.SessionRunHook):
+    """Runs before the chief's other hooks, since one of them may save."""
 
-    def end(self, session: Session) -> None:
-        self._action(session)
+    def __init__(self, after_run: Callable[[], None], end: Callable[[Session], None]) -> None:
+        self._after_run, self.end = after_run, end
+
+    def after_run(self, run_context: Any, run_values: Any) -> None:
+        self._after_run()

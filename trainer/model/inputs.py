@@ -76,6 +76,8 @@ def training_input_fn(
         )
         return dataset.map(encode).prefetch(2).with_options(options)
 
+    # The job folder refuses other data, and converts positions when the settings change.
+    vars(input_fn)["estrata_identity"] = "prepared"
     return input_fn
 
 
