@@ -9,6 +9,7 @@ from pathlib import Path
 
 NAMES = [
     "training",
+    "drop_in",
     "cluster",
     "ending",
     "startup",

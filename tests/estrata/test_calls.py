@@ -18,7 +18,8 @@ from estrata.coordination import calls
 from estrata.errors import ClusterError
 from estrata.training import configs
 from estrata.training.identity import identify
-from tests.estrata.test_lifecycle import counter
+from tests.estrata.test_lifecycle import counter, launch_python
+from tests.support import ROOT, snapshot
 
 v1, Dataset = tf.compat.v1, tf.data.Dataset
 
@@ -189,3 +190,31 @@ def test_a_cluster_with_no_model_dir_is_refused_and_a_shared_temporary_one_is_no
     with tempfile.TemporaryDirectory() as made_by_launcher:
         os.utime(made_by_launcher, (0, psutil.Process().create_time()))
         configs.require_shared_folder(tf.estimator.RunConfig(made_by_launcher), cluster)
+
+
+def steps_on_a_cluster(mode, folder, habit):
+    script = ROOT / "tests/scripts/stock_habits.py"
+    done = launch_python(mode, folder, script, folder / "model", habit)
+    return json.loads(done.stdout.partition("steps ")[2].splitlines()[0])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("mode", "epoch"), [("ps", 14), ("all_reduce", 10)])
+def test_a_loop_with_its_own_saver_trains_on_a_cluster_and_its_rerun_does_not(
+    tmp_path, mode, epoch
+):
+    assert steps_on_a_cluster(mode, tmp_path, "loop") == [epoch, 2 * epoch]
+    assert not list(tmp_path.glob("model/model.ckpt*"))
+    before = snapshot(tmp_path / "model")
+    assert steps_on_a_cluster(mode, tmp_path, "loop") == [epoch, 2 * epoch]
+    assert snapshot(tmp_path / "model") == before
+
+
+@pytest.mark.slow
+def test_sync_replicas_end_at_max_steps_and_when_one_share_runs_out_first(tmp_path):
+    first, second = steps_on_a_cluster("ps", tmp_path, "sync_replicas")
+    assert 30 <= first <= 31
+    # 14 batches, two to a step. The optimizer drops a gradient that comes late.
+    assert 5 <= second - first <= 7
+    weight = tf.train.load_variable(str(tmp_path / "model"), "w")
+    assert weight == pytest.approx(3 * (1 - 0.8**second), abs=1e-3)
