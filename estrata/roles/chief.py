@@ -16,7 +16,7 @@ from estrata.errors import EstrataError
 from estrata.evaluation.evaluator import Outcome
 from estrata.roles.attempts import GATHERING, STARTING, STOPPING, TRAINING, Attempt
 from estrata.roles.delegation import Delegation
-from estrata.training.inputs import ResumePoint, needs_sharding
+from estrata.training.inputs import ResumePoint, accepts, needs_sharding
 from estrata.training.loop import EXHAUSTED, INTERRUPTED, MAX_STEPS, STOPPED, Trainer
 from estrata.training.saving import Checkpointer
 
@@ -158,6 +158,8 @@ class _ChiefAttempt(Attempt):
             [*self.trainer.spec.saving_listeners, self._delegation],
             self._positions_to_save,
             step if start else None,
+            # An input that seeks can resume as if unbroken, so it saves at the same steps too.
+            on_multiples=accepts(self.trainer.spec.input_fn, "resume_point"),
         )
         return self.run(shard, ResumePoint(step, self.batches, exact), saver)
 

@@ -56,7 +56,7 @@ def _global_names(code: types.CodeType) -> list[str]:
 
 
 def _of_function(function: types.FunctionType) -> list[Any]:
-    held = [function.__defaults__, function.__kwdefaults__]
+    held: list[Any] = [function.__defaults__, function.__kwdefaults__]
     for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):  # The variable has no value yet.
             held.append(cell.cell_contents)

@@ -36,7 +36,9 @@ class Checkpointer:
         listeners: Sequence[tf.estimator.CheckpointSaverListener],
         positions: Callable[[], list[int]],
         saved_step: int | None,
+        on_multiples: bool,
     ) -> None:
+        self._on_multiples = on_multiples
         self._config, self._listeners, self.positions = config, listeners, positions
         self._model_dir = config.model_dir
         self._ledger = Ledger(config.model_dir)
@@ -70,8 +72,10 @@ class Checkpointer:
         steps, seconds = self._config.save_checkpoints_steps, self._config.save_checkpoints_secs
         if self._follows_hook:
             return False
-        if steps:
+        if steps and self._on_multiples:
             return bool(step // steps > self._last_step // steps)
+        if steps:
+            return bool(step >= self._last_step + steps)
         return bool(seconds and time.monotonic() - self._last_time >= seconds)
 
     def save(self, session: Session, step: int) -> bool:

@@ -90,11 +90,15 @@ def saver_hook_in_the_model_fn(run):
 
 def hooks_that_feed_and_fetch(run):
     class Watch(estimators.SessionRunHook):
+        def __init__(self):
+            self._outputs = []
+            run.notes.append(self._outputs)
+
         def before_run(self, context):
             return estimators.SessionRunArgs("output:0", {"scale:0": 0.5})
 
         def after_run(self, context, values):
-            run.notes.append(values.results)
+            self._outputs.append(values.results)
 
     def model_fn(features, labels, mode):
         scale = v1.placeholder(tf.float32, [], name="scale")

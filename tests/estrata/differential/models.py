@@ -39,10 +39,6 @@ def canned_v1_with_a_summed_loss(run):
     run(v1.estimator.LinearRegressor([_X], config=run.config()), steps=10)
 
 
-def canned_baseline(run):
-    run(estimators.BaselineRegressor(config=run.config()), steps=10)
-
-
 def from_keras(run):
     model = tf.keras.Sequential([tf.keras.Input(2, name="x")])
     model.add(tf.keras.layers.Dense(1, kernel_initializer="ones", name="out"))
@@ -143,7 +139,8 @@ def tpu_estimator_on_a_cpu(run):
     tpu = v1.estimator.tpu
 
     def model_fn(features, labels, mode, params):
-        run.notes += [] if (note := (mode, params.get("batch_size"))) in run.notes else [note]
+        if (note := (mode, params.get("batch_size"))) not in run.notes:
+            run.notes.append(note)
         spec = kit.line(features, labels, mode)
         return tpu.TPUEstimatorSpec(mode, spec.predictions or None, spec.loss, spec.train_op)
 

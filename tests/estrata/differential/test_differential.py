@@ -80,7 +80,7 @@ def assert_same(stock, ours, where="record"):
 @pytest.mark.parametrize("script", SAME)
 def test_steps_weights_evaluations_exports_and_results_are_stocks(records, script):
     stock, ours = records(script)
-    assert stock["weights"]["global_step"] > 0
+    assert stock["results"][0]["metrics"]["global_step"] > 0
     assert stock["evaluated"]
     assert_same(stock, ours)
 
