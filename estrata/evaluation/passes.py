@@ -75,7 +75,7 @@ class Pass(tf.estimator.SessionRunHook):
         # A model_fn may take features out of its dictionary.
         given = copy.copy(features) if isinstance(features, dict) else features
         spec = original(features, labels, *others)
-        self._batch = Batch(given, labels, spec.loss)
+        self.batch = Batch(given, labels, spec.loss)
         return spec
 
     def hooks(self, of_the_user: list[Any]) -> list[Any]:
@@ -91,7 +91,7 @@ class Pass(tf.estimator.SessionRunHook):
         all_hooks: list[Any],
         output_dir: str,
     ) -> Any:
-        self.sums = Accumulators(eval_dict, update_op, self._batch, self.with_checksum)
+        self.sums = Accumulators(eval_dict, update_op, self.batch, self.with_checksum)
         creator = tf.compat.v1.train.ChiefSessionCreator(
             scaffold, config=session_config, checkpoint_filename_with_path=checkpoint_path
         )
@@ -134,7 +134,6 @@ class Pass(tf.estimator.SessionRunHook):
                 self.extent, self.steps = "endless", self.batches
 
     def _consume_sample(self, monitored: Any, sample: reading.Reading) -> None:
-        sample.require_short_batches()
         of_files = []
         for part in sample.parts:
             sample.open(self.session, part)

@@ -1,8 +1,9 @@
 """Reads a sample through the user's own input, a file at a time, so that each has its own sums."""
 
 import contextlib
+import functools
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -16,12 +17,6 @@ from estrata.training import graphs
 _STORES = ("gs://", "file://", "ram://")
 
 
-def _texts(node: Any) -> list[str]:
-    if node.op != "Const":
-        return []
-    return [os.fsdecode(text) for text in node.attr["value"].tensor.string_val]
-
-
 def _files(texts: Iterable[str]) -> set[str]:
     """What paths and patterns stand for."""
     files: set[str] = set()
@@ -31,15 +26,23 @@ def _files(texts: Iterable[str]) -> set[str]:
     return files
 
 
-def _sample_named(node: Any) -> Sample | None:
-    """The sample whose records a constant names, if it does."""
-    for text in _texts(node)[:1]:
-        if text.isprintable() and (text.startswith(_STORES) or not storage.is_remote(text)):
-            with contextlib.suppress(NoSampleError, OSError, ValueError):
-                sample = Sample(os.path.dirname(text) or ".")
-                if _files([text]).intersection(sample.filenames):
-                    return sample
+def _sample_in(folder: str) -> Sample | None:
+    with contextlib.suppress(NoSampleError, OSError):
+        return Sample(folder or ".")
     return None
+
+
+def _naming_samples(nodes: Iterable[Any]) -> Iterator[tuple[str, Sample, set[str]]]:
+    """Each constant that names records of a sample: its name, that sample, and all its files."""
+    sample_in = functools.cache(_sample_in)
+    for node in nodes:
+        texts = node.attr["value"].tensor.string_val if node.op == "Const" else []
+        first = os.fsdecode(texts[0]) if texts else "\0"
+        is_path = first.isprintable() and (first.startswith(_STORES) or "://" not in first)
+        if is_path and (sample := sample_in(os.path.dirname(first))):
+            files = _files(map(os.fsdecode, texts))
+            if files.intersection(sample.filenames):
+                yield node.name, sample, files
 
 
 def _without_tuning(batches: tf.data.Dataset) -> tf.data.Dataset:
@@ -68,6 +71,11 @@ class Reading:
         self.parts = [*sample.parts, *sample.probe[:1], *sample.probe]
         self._iterator = tf.compat.v1.data.make_initializable_iterator(_without_tuning(batches))
         self.batch = self._iterator.get_next()
+        if graphs.has_fixed_rows(self.batch):
+            raise ModelError(
+                "The sample's reader gives batches of one fixed size, so it loses each file's last "
+                "rows. It must read each record once: leave out drop_remainder and repeat()."
+            )
         self._rows = graphs.batch_rows(self.batch)
         self._feeds = [(_made_feedable(tensor), tensor.shape.rank) for tensor in names]
         self._initializers = {}
@@ -76,26 +84,17 @@ class Reading:
                 with requested([part.path]):
                     own = _without_tuning(call_input_fn())
                 self._initializers[part.path] = self._iterator.make_initializer(own)
-        sizes = {x.shape[0] for x in graphs.tensors_in(self.batch) if x.shape.rank}
-        self._has_fixed_batches = None not in sizes and max(sizes, default=1) > 1
 
     def open(self, session: graphs.Session, part: Part) -> None:
         feed = {tensor: [part.path] if rank else part.path for tensor, rank in self._feeds}
         session.run(self._initializers.get(part.path, self._iterator.initializer), feed)
 
     def check(self, part: Part, rows: float) -> None:
-        """A reader may filter rows. But to repeat them, or drop a short batch, is to bias them."""
+        """A reader may filter rows. But to repeat them is to bias them."""
         if rows > part.rows:
             raise ModelError(
                 f"The sample's reader gave more than the {part.rows:,} records of {part.path}. It "
                 "must read each record once, so leave out repeat()."
-            )
-
-    def require_short_batches(self) -> None:
-        if self._has_fixed_batches:
-            raise ModelError(
-                "The sample's reader gives batches of one fixed size, so it loses each file's last "
-                "rows. It must read each record once: leave out drop_remainder and repeat()."
             )
 
     def batch_size(self, session: graphs.Session) -> int:
@@ -120,14 +119,13 @@ def read(call_input_fn: Callable[[], Any]) -> tuple[Any, Reading | None]:
     graph = tf.compat.v1.get_default_graph()
     with requested() as request:
         batches = call_input_fn()
-    constants = [op for op in graph.get_operations() if op.type == "Const"]
-    constants = [op for op in constants if op.outputs[0].dtype == tf.string]
-    nodes = [op.node_def for op in constants]
+    texts = [op for op in graph.get_operations() if op.outputs and op.outputs[0].dtype == tf.string]
+    nodes = [op.node_def for op in texts]
     if not isinstance(batches, tf.data.Dataset):  # A one-shot iterator hides its dataset.
         for function in graph.as_graph_def().library.function:
             nodes += function.node_def
-    found = {id(node): _sample_named(node) for node in nodes}
-    sample = request.sample or next(filter(None, found.values()), None)
+    naming = list(_naming_samples(nodes))
+    sample = request.sample or next((sample for _, sample, _ in naming), None)
     if sample is None:
         return batches, None
     if not isinstance(batches, tf.data.Dataset):
@@ -135,10 +133,9 @@ def read(call_input_fn: Callable[[], Any]) -> tuple[Any, Reading | None]:
             f"To weight the sample in {sample.folder}, its reader must return a tf.data.Dataset, "
             f"not {type(batches).__name__}."
         )
-    naming = {op: _files(_texts(n)) for op, n in zip(constants, nodes, strict=True) if found[id(n)]}
-    names = [op.outputs[0] for op, files in naming.items() if files == set(sample.filenames)]
-    if len(names) < len(naming):
-        names = []
+    names = []
+    if all(files == set(sample.filenames) for _, _, files in naming):
+        names = [graph.get_tensor_by_name(f"{name}:0") for name, _, _ in naming]
     if not names and request.sample is None:
         raise ModelError(
             f"The evaluation input reads records of the sample in {sample.folder}, but not from "

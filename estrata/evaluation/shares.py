@@ -10,9 +10,9 @@ import tensorflow as tf
 from estrata import storage
 from estrata.coordination import reports
 from estrata.evaluation.accumulators import CHECKSUM, ROWS, Totals, checksum, rebatched
-from estrata.evaluation.extent import DEFAULT_STEPS
+from estrata.evaluation.extent import DEFAULT_STEPS, MOST_BATCHES_OF_DOUBT
 from estrata.evaluation.passes import EvaluationCancelledError, Pass, with_context
-from estrata.training import inputs
+from estrata.training import graphs, inputs
 
 Record = dict[str, Any]
 _SEED = 1
@@ -102,14 +102,16 @@ class Share(Pass):
     def consume(self, monitored: Any) -> None:
         if self.steps is not None:
             raise UnshareableError("EvalSpec.steps ends it before its input does")
+        if self._picks_its_share and graphs.has_fixed_rows(self.batch[:2]):
+            raise UnshareableError("each share would drop its last, short batch")
         if metrics := self.sums.not_sums:
             raise UnshareableError(f"these metrics are not sums over rows: {', '.join(metrics)}")
         if self._picks_its_share and (metrics := self.sums.means_over_batches):
             raise UnshareableError(f"these metrics depend on the batches: {', '.join(metrics)}")
-        if self.extent == "unknown":
-            raise UnshareableError("its input may be endless; say that it is not with steps=None")
         while not monitored.should_stop():
             self._largest_batch = max(self._largest_batch, self.step(monitored))
+            if self.extent == "unknown" and self.batches * self._count >= MOST_BATCHES_OF_DOUBT:
+                raise UnshareableError("its input may be endless; steps=None says that it is not")
         raise UnshareableError("a hook ends it before its input does")
 
     def finish(self) -> Record:

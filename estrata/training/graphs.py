@@ -62,6 +62,12 @@ def batch_rows(batch: Any) -> tf.Tensor:
     return tf.constant(1, tf.int64)
 
 
+def has_fixed_rows(batch: Any) -> bool:
+    """Whether all batches are of one size, so that a last, short one must have been dropped."""
+    sizes = {tensor.shape[0] for tensor in tensors_in(batch) if tensor.shape.rank}
+    return None not in sizes and max(sizes, default=1) > 1
+
+
 def is_summed(loss: Any) -> bool:
     """Whether a loss is a sum over the rows of its batch, and no mean. A penalty may be added."""
 

@@ -1,5 +1,7 @@
 """Shares of an evaluation add up to one process's metrics, or are refused with the reason."""
 
+import functools
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -11,9 +13,9 @@ from tests.estrata.evaluation import models
 from tests.estrata.evaluation.models import ROWS, batches, whole
 
 
-def by_context(input_context):
+def by_context(input_context, **options):
     count, index = input_context.num_input_pipelines, input_context.input_pipeline_id
-    return batches(tf.data.Dataset.range(ROWS).shard(count, index))
+    return batches(tf.data.Dataset.range(ROWS).shard(count, index), **options)
 
 
 def ignoring_context(input_context=None):
@@ -67,6 +69,7 @@ def test_merged_shares_equal_one_process(folder, input_fn, steps, params):
     [
         (whole, {"largest": True}, "not sums over rows: largest"),
         (by_context, {"by_batch": True}, "depend on the batches: spread"),
+        (functools.partial(by_context, drop_remainder=True), {}, "last, short batch"),
         (ignoring_context, {}, "same rows for different input_contexts"),
         (shuffled_in_python, {}, "another order"),
         (tensors, {}, "returns no Dataset"),
