@@ -1,6 +1,6 @@
 """Loads a SavedModel in a process that knows nothing else, and has it predict.
 
-python -m serving.check MODEL ROWS.arrow OUTPUTS.npz
+python -m serving.check MODEL [ROWS.arrow OUTPUTS.npz]
 """
 
 import os
@@ -16,15 +16,11 @@ from serving.errors import ServingError
 _TIMEOUT_SECS = 900
 
 
-def predict_in_clean_process(path: str, rows: pa.Table) -> dict[str, np.ndarray]:
-    """Returns the default signature's numeric outputs, after a load and warm-up as a server's."""
+def load_in_clean_process(path: str, *files: str) -> None:
+    """Raises unless the model loads and warms up as it would in a server."""
+    model = path if "://" in path else os.path.abspath(path)
+    command = [sys.executable, "-m", "serving.check", model, *files]
     with tempfile.TemporaryDirectory() as folder:
-        given = os.path.join(folder, "rows.arrow")
-        outputs = os.path.join(folder, "outputs.npz")
-        with pa.ipc.new_file(given, rows.schema) as writer:
-            writer.write_table(rows)
-        model = path if "://" in path else os.path.abspath(path)
-        command = [sys.executable, "-m", "serving.check", model, given, outputs]
         try:
             done = subprocess.run(
                 command, capture_output=True, text=True, timeout=_TIMEOUT_SECS, cwd=folder
@@ -33,18 +29,36 @@ def predict_in_clean_process(path: str, rows: pa.Table) -> dict[str, np.ndarray]
             raise ServingError(
                 f"{path} did not load and predict within {_TIMEOUT_SECS} s."
             ) from None
-        if done.returncode:
-            cause = done.stderr.strip().splitlines()[-1:] or [f"exit code {done.returncode}"]
-            raise ServingError(f"The model fails in a clean process: {cause[0]}")
+    if done.returncode:
+        cause = done.stderr.strip().splitlines()[-1:] or [f"exit code {done.returncode}"]
+        raise ServingError(f"The model fails in a clean process: {cause[0]}")
+
+
+def predict_in_clean_process(path: str, rows: pa.Table) -> dict[str, np.ndarray]:
+    """Returns the default signature's numeric outputs, after a load and warm-up as a server's."""
+    with tempfile.TemporaryDirectory() as folder:
+        given = os.path.join(folder, "rows.arrow")
+        outputs = os.path.join(folder, "outputs.npz")
+        with pa.ipc.new_file(given, rows.schema) as writer:
+            writer.write_table(rows)
+        load_in_clean_process(path, given, outputs)
         with np.load(outputs) as stored:
             return dict(stored)
 
 
-def _main(path: str, given: str, outputs: str) -> None:
+def _main(path: str, *files: str) -> None:
     from serving.servable import Servable
 
-    servable = Servable("candidate", 0, path)
-    servable.warm_up()
+    try:
+        servable = Servable("candidate", 0, path)
+        servable.warm_up()
+    except ServingError as error:
+        sys.exit(" ".join(str(error).split()))
+    if not servable.model.signatures:
+        sys.exit("it has no signature, so a server could answer no request.")
+    if not files:
+        return
+    given, outputs = files
     results = servable.model.run_rows(pa.ipc.open_file(given).read_all())
     numeric = {name: values for name, values in results.items() if values.dtype != object}
     for name, values in numeric.items():

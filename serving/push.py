@@ -4,13 +4,15 @@ import contextlib
 import hashlib
 import os
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from serving.check import load_in_clean_process
 from serving.errors import ServingError
+from serving.examples import Features, parsed_inputs
 from serving.saved_model import SavedModel, files_in, reads_as_pattern
-from serving.servable import Servable
+from serving.servable import CLASSIFY, REGRESS, Servable
 from serving.versions import add_version, whole_versions
 
 _RESTORES = "assets.extra/restores_version"
@@ -39,13 +41,36 @@ def _digest(model: str) -> str:
     return digest.hexdigest()
 
 
+def _interface(path: str) -> tuple[dict[str, Any], Any]:
+    with contextlib.closing(SavedModel(path)) as model:
+        return model.signatures, model.graph_def()
+
+
+def _feature_breaks(before: Features, after: Features) -> Iterator[str]:
+    for name, new in after.items():
+        old = before.get(name)
+        if new.is_required and not (old and old.is_required):
+            yield f"now requires the feature {name!r}"
+        elif old and (new.dtype != old.dtype or new.size not in (None, old.size)):
+            yield f"has another type or shape for the feature {name!r}"
+
+
 def signature_breaks(live: str, candidate: str) -> Iterator[str]:
     """What would make a request that works today fail, or get another kind of answer."""
-    before, after = (SavedModel(path).signatures for path in (live, candidate))
+    (before, old_graph), (after, new_graph) = map(_interface, (live, candidate))
     for name, old in before.items():
         if name not in after:
             yield f"the signature {name!r} is gone"
             continue
+        if old.method_name in (CLASSIFY, REGRESS) and after[name].method_name != old.method_name:
+            yield f"{name} no longer answers {old.method_name}"
+        parsed, parses = parsed_inputs(old_graph, old), parsed_inputs(new_graph, after[name])
+        for alias in sorted(set(old.inputs) & set(after[name].inputs)):
+            if (alias in parsed) != (alias in parses):
+                yield f"{name} differs in whether {alias!r} is a serialized tf.Example"
+            elif alias in parsed:
+                for change in _feature_breaks(parsed[alias] or {}, parses[alias] or {}):
+                    yield f"{name} {change}"
         for alias in set(after[name].inputs) - set(old.inputs):
             yield f"{name} needs the new input {alias!r}"
         for side in ("inputs", "outputs"):
@@ -55,6 +80,14 @@ def signature_breaks(live: str, candidate: str) -> Iterator[str]:
                     yield f"{name} has lost the {side[:-1]} {alias!r}"
                 elif (new.dtype, new.tensor_shape) != (info.dtype, info.tensor_shape):
                     yield f"{name} has another type or shape for {alias!r}"
+
+
+def require_same_interface(live: str, candidate: str) -> None:
+    if breaks := list(signature_breaks(live, candidate)):
+        raise ServingError(
+            f"The model would break the clients of {live}: {'; '.join(breaks[:5])}. Add --force "
+            "to push it anyway."
+        )
 
 
 def _sources(model: str) -> dict[str, str | bytes]:
@@ -87,6 +120,17 @@ def push(
     approve(live[1] if live else None)
     version = add_version(base_path, _sources(model), live[0] if live else None)
     return Pushed(version, is_new=True)
+
+
+def push_export(model: str, base_path: str, force: bool = False) -> Pushed:
+    """Pushes any SavedModel that loads and, unless forced, answers the live version's requests."""
+
+    def approve(live: str | None) -> None:
+        load_in_clean_process(model)
+        if live and not force:
+            require_same_interface(live, model)
+
+    return push(model, base_path, approve)
 
 
 def roll_back(base_path: str, to_version: int | None = None) -> tuple[int, int]:

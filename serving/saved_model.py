@@ -87,6 +87,9 @@ class SavedModel:
         self.all_signatures = dict(meta_graph.signature_def)
         self.signatures = {n: s for n, s in self.all_signatures.items() if not n.startswith("__")}
 
+    def graph_def(self) -> Any:
+        return self._session.graph.as_graph_def()
+
     def _compile(self, definition: Any, outputs: Sequence[str]) -> _Call:
         names = list(outputs or sorted(definition.outputs))
         options = config_pb2.CallableOptions(

@@ -13,6 +13,7 @@ def batch_predict(
     ],
     beam_options: options.BeamOptions = None,
     file_format: Annotated[str, Option("--format", help="csv or parquet.")] = "csv",
+    signature: options.Signature = None,
     columns: options.Columns = None,
     date_format: options.DateFormat = None,
     decimal: options.Decimal = None,
@@ -23,5 +24,7 @@ def batch_predict(
     from trainer.prediction.batch import batch_predict
 
     reading = options.reading(columns, date_format, decimal, encoding)
-    files = batch_predict(model, [data], output, file_format, reading, beam_options or [])
+    files = batch_predict(
+        model, [data], output, file_format, reading, beam_options or [], terminal.warn, signature
+    )
     terminal.say(f"Wrote {files:,} files to {output}")

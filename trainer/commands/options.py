@@ -12,6 +12,9 @@ JobFile = Annotated[
 Model = Annotated[
     str, Argument(metavar="SAVED_MODEL", help="An export, a folder of versions, or a job folder.")
 ]
+Signature = Annotated[
+    str | None, Option(metavar="NAME", help="The signature to call; serving_default if absent.")
+]
 JobDir = Annotated[
     str, Option("--job-dir", metavar="DIR", help="The folder that holds everything about a run.")
 ]

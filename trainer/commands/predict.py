@@ -1,4 +1,3 @@
-import sys
 from typing import Annotated
 
 from typer import Option
@@ -12,6 +11,7 @@ def predict(
     output: Annotated[
         str, Option("--output", "-o", help="A .csv or .parquet file, or - for standard output.")
     ] = "predictions.csv",
+    signature: options.Signature = None,
     columns: options.Columns = None,
     date_format: options.DateFormat = None,
     decimal: options.Decimal = None,
@@ -22,6 +22,6 @@ def predict(
     from trainer.prediction.predict import predict
 
     reading = options.reading(columns, date_format, decimal, encoding)
-    rows = predict(model, data, output, reading, lambda note: print(note, file=sys.stderr))
+    rows = predict(model, data, output, reading, terminal.warn, signature)
     if output != "-":
         terminal.say(f"Wrote {rows:,} predictions to {output}")

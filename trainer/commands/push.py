@@ -5,21 +5,34 @@ from typer import Option
 
 from estrata import storage
 from trainer.commands import options, terminal
+from trainer.errors import JobError
 from trainer.wording import short_path
 
 
 def push(
-    job_dir: options.JobDir,
     to: Annotated[str, Option(metavar="BASE_PATH", help="The folder of numbered versions.")],
+    job_dir: Annotated[
+        str | None, Option("--job-dir", metavar="DIR", help="A finished job, whose model to push.")
+    ] = None,
+    export: Annotated[
+        str | None, Option(metavar="SAVED_MODEL", help="Any SavedModel, in place of a job's.")
+    ] = None,
     force: Annotated[
         bool, Option("--force", help="Skip the comparison with the live version.")
     ] = False,
 ) -> None:
-    """Check a job's model, and make it the next version that a server loads."""
+    """Check a model, and make it the next version that a server loads."""
+    if bool(job_dir) == bool(export):
+        raise JobError("Name the model with either --job-dir or --export.")
     options.quiet_tensorflow()
+    from serving.push import push_export
+    from trainer.prediction.predict import find_export
     from trainer.runs.ship import push_job
 
     base_path = storage.absolute(to)
-    pushed = push_job(job_dir, base_path, force, terminal.show_comparison)
+    if job_dir:
+        pushed = push_job(job_dir, base_path, force, terminal.show_comparison)
+    else:
+        pushed = push_export(find_export(str(export)), base_path, force)
     where = short_path(os.path.join(base_path, str(pushed.version)))
     terminal.say(f"Pushed to {where}" if pushed.is_new else f"{where} is this model already.")

@@ -28,6 +28,11 @@ def say(message: str) -> None:
     console.print(printable(message))
 
 
+def warn(message: str) -> None:
+    """On standard error, since predictions may be going to standard output."""
+    print(printable(message), file=sys.stderr)
+
+
 def command(*arguments: str) -> str:
     """A command to paste, under the name that this one was run by if estrata is not on the PATH."""
     is_script = os.path.basename(sys.argv[0]) == "estrata" and not shutil.which("estrata")

@@ -1,23 +1,61 @@
 """`estrata batch-predict`: `predict` as a Beam pipeline, for inputs beyond one machine."""
 
+import contextlib
 import functools
 import os
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import apache_beam as beam
+import pyarrow as pa
 
 from estrata import storage
 from serving.batch import load_once
+from serving.saved_model import SavedModel, read_record
 from trainer.data import pipelines, runner
 from trainer.data.files.finding import find_files
 from trainer.errors import JobError
 from trainer.evaluation.scoring import export_schema
+from trainer.job import ReadOptions
 from trainer.prediction import tables
 from trainer.prediction.predict import find_export
+from trainer.prediction.signatures import SignatureCall
+from trainer.prediction.sources import open_source
 from trainer.runs.recognition import named
 
 DONE = "_SUCCESS"
+# How to open a file, and how to predict a piece of it.
+_Steps = tuple[Callable[[str], Any], Callable[[pipelines.Piece], Iterator[pa.RecordBatch]]]
+
+
+def _by_schema(export_dir: str, options: Mapping[str, Any]) -> _Steps:
+    schema = export_schema(export_dir)
+
+    def predict_piece(piece: pipelines.Piece) -> Iterator[pa.RecordBatch]:
+        for rows in tables.read_rows(piece.table, piece.split):
+            yield tables.predictions(schema, load_once(export_dir), rows)
+
+    return functools.partial(tables.open_for_prediction, schema, options=options), predict_piece
+
+
+def _by_signature(
+    export_dir: str,
+    signature: str | None,
+    options: Mapping[str, Any],
+    first_path: str,
+    warn: Callable[[str], None],
+) -> _Steps:
+    reading = ReadOptions(**options)
+    with contextlib.closing(SavedModel(export_dir)) as model:  # Faults show before the pipeline.
+        SignatureCall(model, signature).inputs.check(open_source(first_path, reading).file, warn)
+
+    def predict_piece(piece: pipelines.Piece) -> Iterator[pa.RecordBatch]:
+        call = SignatureCall(load_once(export_dir), signature)
+        call.inputs.check(piece.table.file, lambda note: None)
+        yield from call.on_split(piece.table.file, piece.split)
+
+    return functools.partial(open_source, options=reading), predict_piece
 
 
 def batch_predict(
@@ -27,25 +65,27 @@ def batch_predict(
     file_format: str,
     options: Mapping[str, Any],
     beam_arguments: Sequence[str],
+    warn: Callable[[str], None] = warnings.warn,
+    signature: str | None = None,
 ) -> int:
     """Writes files whose names sort in the input's order, then a marker. Returns their count."""
     if file_format not in ("csv", "parquet"):
         raise JobError(f"--format is csv or parquet, not {file_format!r}.")
     export_dir = storage.absolute(find_export(model_path))
     folder = storage.absolute(folder)
-    schema = export_schema(export_dir)
     paths = [storage.absolute(p) for p in find_files(data)]
     if storage.list_folder(folder):
         raise JobError(f"{folder} is not empty. Name a new folder for the predictions.")
-    open_table = functools.partial(tables.open_for_prediction, schema, options=options)
+    if signature or not read_record(export_dir):
+        open_table, predict_piece = _by_signature(export_dir, signature, options, paths[0], warn)
+    else:
+        open_table, predict_piece = _by_schema(export_dir, options)
     parts = rf"part-\d{{6}}-\d{{6}}\.{file_format}"
 
     def write(piece: pipelines.Piece) -> None:
-        model, read = load_once(export_dir), tables.read_rows(piece.table, piece.split)
-        batches = (tables.predictions(schema, model, rows) for rows in read)
         path = os.path.join(folder, f"part-{piece.name}.{file_format}")
         with runner.reporting(folder, piece.name), storage.open_write(path) as stream:
-            rows = tables.write_batches(stream, batches, file_format == "parquet")
+            rows = tables.write_batches(stream, predict_piece(piece), file_format == "parquet")
         if not rows:
             storage.remove(path)
 

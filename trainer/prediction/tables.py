@@ -1,6 +1,8 @@
 """The rows that go into an export, and the table of predictions that comes out."""
 
+import base64
 import contextlib
+import json
 import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -47,6 +49,22 @@ def predictions(schema: Schema, model: SavedModel, rows: pa.RecordBatch) -> pa.R
     return batch
 
 
+def _base64(value: bytes) -> str:
+    return base64.b64encode(value).decode()
+
+
+def _as_one_cell(column: pa.Array) -> pa.Array:
+    """CSV has no lists and no bytes, so they are written as JSON and as base 64."""
+    if pa.types.is_binary(column.type):
+        return pa.array(map(_base64, column.to_pylist()), pa.string())
+    if not pa.types.is_list(column.type):
+        return column
+    return pa.array(
+        [json.dumps(cell, default=_base64, ensure_ascii=False) for cell in column.to_pylist()],
+        pa.string(),
+    )
+
+
 def _as_plain_text(text: pa.Array) -> pa.Array:
     if text.type not in (pa.string(), pa.large_string()):
         return text
@@ -62,7 +80,8 @@ def write_batches(stream: IO[bytes], batches: Iterable[pa.RecordBatch], as_parqu
         for batch in batches:
             if not as_parquet:
                 names = _as_plain_text(pa.array(batch.schema.names)).to_pylist()
-                batch = pa.record_batch(list(map(_as_plain_text, batch.columns)), names)
+                columns = [_as_plain_text(_as_one_cell(column)) for column in batch.columns]
+                batch = pa.record_batch(columns, names)
             if writer is None:
                 kind = pyarrow.parquet.ParquetWriter if as_parquet else pyarrow.csv.CSVWriter
                 writer = stack.enter_context(kind(stream, batch.schema))

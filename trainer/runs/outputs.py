@@ -64,16 +64,20 @@ def is_specification(path: str) -> bool:
     )
 
 
-def _is_predictions(path: str) -> bool:
+def column_names(path: str) -> list[str]:
+    """Of a CSV or Parquet file. Any other has none."""
     head = head_of(path, _LOOKED_AT_BYTES)
     try:
         if head.startswith(b"PAR1"):
             with storage.open_read(path) as file:
-                names = pyarrow.parquet.read_schema(file).names
-        else:
-            names = next(csv.reader(io.StringIO(head.decode(errors="replace"), newline="")))
+                return list(pyarrow.parquet.read_schema(file).names)
+        return next(csv.reader(io.StringIO(head.decode(errors="replace"), newline="")))
     except (pa.ArrowException, csv.Error):
-        return False
+        return []
+
+
+def _is_predictions(path: str) -> bool:
+    names = column_names(path)
     # Any key and partition columns come first.
     predicted = [name for name in names if name.partition("_")[0] == "prediction"]
     return bool(predicted) and all(

@@ -33,11 +33,7 @@ def _approve(job_dir: str, live: str | None, force: bool, show: Show) -> None:
         )
     if live is None or force:
         return
-    if breaks := list(push.signature_breaks(live, export_dir)):
-        raise ServingError(
-            f"The model would break the clients of {live}: {'; '.join(breaks[:5])}. Add --force "
-            "to push it anyway."
-        )
+    push.require_same_interface(live, export_dir)
     # A model that loses by luck of the evaluation rows is not measurably worse.
     changes = design.difference(run.outcomes_of(live), outcomes, beyond_these_rows=True)
     show(f"Compared with {live}", changes)

@@ -1,0 +1,106 @@
+"""Files as their cells stand, for a model that brings no schema of estrata's."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import tensorflow as tf
+from google.protobuf.message import DecodeError
+
+from serving.columns import is_text, matched
+from trainer.data.files.content import look_into
+from trainer.data.files.finding import format_of, open_file
+from trainer.data.files.formats import CHUNK_BYTES, Format, RawBatch, Split, counted_from
+from trainer.data.files.gridded import Gridded
+from trainer.data.files.records import Records
+from trainer.errors import DataError
+from trainer.job import ReadOptions
+
+RECORD = "record"
+
+
+class Serialized(Format):
+    """A TFRecord file, as one column of its records, whatever they hold."""
+
+    def __post_init__(self) -> None:
+        self.own_names = [RECORD]
+
+    def read_own(self, split: Split) -> Iterator[RawBatch]:
+        records: list[bytes] = []
+        first, size = 1, 0
+        compression = "GZIP" if self.compression else ""
+        try:
+            for record in tf.compat.v1.io.tf_record_iterator(self.path, compression):
+                records.append(record)
+                size += len(record)
+                if size >= CHUNK_BYTES:
+                    yield _batch(records, first)
+                    records, first, size = [], first + len(records), 0
+        except tf.errors.DataLossError as error:
+            raise DataError(
+                f"{self.path}, record {first + len(records)}: truncated ({error.message})."
+            ) from None
+        if records:
+            yield _batch(records, first)
+
+
+def _batch(records: list[bytes], first: int) -> RawBatch:
+    cells = pa.record_batch({RECORD: pa.array(records, pa.binary())})
+    return RawBatch(cells, counted_from("record", first))
+
+
+class Source(NamedTuple):
+    """What `pipelines.Pieces` splits."""
+
+    file: Format
+
+
+def open_source(path: str, options: ReadOptions) -> Source:
+    if format_of(path) is not Gridded:  # That may be a folder.
+        content = look_into(path)
+        if content.binary_kind == "TFRecord" and content.compression in (None, "gzip"):
+            return Source(Serialized(path, options, content.compression))
+    return Source(open_file(path, options))
+
+
+def _feature_values(example: Any, name: str) -> list[Any] | None:
+    feature = example.features.feature[name]
+    kind = feature.WhichOneof("kind")
+    return list(getattr(feature, kind).value) if kind else None
+
+
+def _feature_columns(path: str, batch: RawBatch, names: Sequence[str]) -> dict[str, pa.Array]:
+    examples = []
+    for row, record in enumerate(batch.cells[RECORD].to_pylist()):
+        try:
+            examples.append(tf.train.Example.FromString(record))
+        except DecodeError:
+            raise DataError(f"{path}, {batch.place(row)}: not a tf.Example.") from None
+    columns = {}
+    for name in names:
+        try:
+            columns[name] = pa.array([_feature_values(example, name) for example in examples])
+        except pa.ArrowException:
+            raise DataError(f"{path}: the feature {name!r} has more than one type.") from None
+        if columns[name].null_count == len(examples) and batch.place(0) == "record 1":
+            found = sorted(key for key, f in examples[0].features.feature.items() if f.ByteSize())
+            raise DataError(f"{path} has no feature {name!r}. Its first record has {found}.")
+    return columns
+
+
+def columns_of(file: Format, batch: RawBatch, names: Sequence[str]) -> dict[str, pa.Array]:
+    """Each named column of a table, or feature of its records. One that is absent is all null."""
+    if isinstance(file, Serialized):
+        return _feature_columns(file.path, batch, names) if names else {}
+    columns = dict.fromkeys(names, pa.nulls(batch.cells.num_rows))
+    for name, found in matched(names, batch.cells.schema.names).items():
+        column = batch.cells.column(found)
+        if isinstance(file, Records) and pa.types.is_binary(column.type):
+            raise DataError(
+                f"{file.path}: column {found!r} holds bytes that are not text, which can be read "
+                "from Parquet or TFRecords only."
+            )
+        is_padded = file.pads_cells and is_text(column.type)
+        columns[name] = pc.utf8_trim_whitespace(column) if is_padded else column
+    return columns
