@@ -1,10 +1,12 @@
 """Metadata lives here because Vertex AI and Dataflow install from setup.py."""
 
 import re
+import shutil
 import sys
 from pathlib import Path
 
 from setuptools import find_packages, setup
+from setuptools.command.build_py import build_py
 
 HERE = Path(__file__).parent
 
@@ -41,6 +43,20 @@ EXTRAS = {
         "types-requests",
     ],
 }
+
+
+class BuildWithTrainerInside(build_py):
+    """Users install packages called `trainer` too, and pip would mix their files with ours."""
+
+    def run(self) -> None:
+        super().run()
+        if self.editable_mode:
+            return
+        built = Path(self.build_lib)
+        shutil.rmtree(built / "estrata/bundled", ignore_errors=True)  # From an earlier build.
+        shutil.move(built / "trainer", built / "estrata/bundled/trainer")
+        shutil.move(built / "estrata/process/trainer_alias.py", built / "trainer.py")
+
 
 setup(
     name="estrata",
@@ -80,5 +96,6 @@ setup(
         "wrapt>=1.11,<2",
     ],
     extras_require=EXTRAS | {"all": sorted({item for extra in EXTRAS.values() for item in extra})},
-    entry_points={"console_scripts": ["estrata = trainer.commands.__main__:main"]},
+    entry_points={"console_scripts": ["estrata = estrata.process.console:main"]},
+    cmdclass={"build_py": BuildWithTrainerInside},
 )

@@ -21,7 +21,8 @@ def main() -> None:
 
     folder = sys.argv.pop()
     path, function = pickle.loads(storage.read_bytes(os.path.join(folder, "request")))
-    sys.path += path  # The function may refer to modules that its caller could import.
+    # The function may refer to its caller's modules, such as a `trainer` that is not estrata's.
+    sys.path[1:1] = path
     result = pickle.loads(function)()
     if cluster.is_chief():
         storage.write_bytes(os.path.join(folder, "result"), cloudpickle.dumps(result))

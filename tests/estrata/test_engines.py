@@ -213,7 +213,8 @@ def test_sequences_on_ray_survive_a_killed_worker_and_serve(tmp_path):
 def test_launch_starts_a_local_engine(tmp_path, engine, package):
     pytest.importorskip(package)
     script = (
-        "import estrata, os; print(estrata.current_role(), "
+        "import estrata, os, sys; assert 'estrata.swap' in sys.modules; "
+        "print(estrata.current_role(), "
         "os.environ['TF_CONFIG'].count('127.0.0.1'))"
     )
     done = estrata(

@@ -4,9 +4,21 @@ from typing import Annotated
 from typer import Argument, Option
 
 from estrata import storage
+from estrata.process.program import split_command
 from trainer.commands import options
 from trainer.commands.terminal import say
 from trainer.wording import short_path
+
+
+def _swapping(command: list[str]) -> list[str]:
+    python, program = split_command(command)
+    if not program:
+        say(
+            "The command is not `python ...`, so a stock train_and_evaluate is swapped only where "
+            "it runs `python -m estrata` itself."
+        )
+        return command
+    return [*python, "-m", "estrata", *program]
 
 
 def launch(
@@ -23,8 +35,11 @@ def launch(
         Option(metavar="DIR", help="For each role's log; a new temporary folder if absent."),
     ] = None,
     max_restarts: Annotated[int, Option(min=0, help="How often a killed role is restarted.")] = 3,
+    swap: Annotated[
+        bool, Option(help="Whether estrata's train_and_evaluate stands in for the stock one.")
+    ] = True,
 ) -> None:
-    """Run your own script once per role, under TF_CONFIG."""
+    """Run your own script once per role, under TF_CONFIG. It needs no edit."""
     from estrata.engines import Engine
     from estrata.engines.layout import Layout
 
@@ -32,5 +47,7 @@ def launch(
     launcher.check()
     logs = storage.absolute(log_dir or tempfile.mkdtemp(prefix="estrata-"))
     say(f"Starting {', '.join(map(str, layout.roles))}; logs are in {short_path(logs)}")
+    if swap:
+        command = _swapping(command)
     launcher.launch(command, layout, logs, max_restarts, on_event=say, on_chief_output=say)
     say("Every role has finished.")

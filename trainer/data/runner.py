@@ -10,7 +10,17 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import apache_beam as beam
-from apache_beam.options.pipeline_options import DirectOptions, PipelineOptions, StandardOptions
+from apache_beam.options.pipeline_options import (
+    DirectOptions,
+    PipelineOptions,
+    SetupOptions,
+    StandardOptions,
+)
+from apache_beam.portability.api import beam_provision_api_pb2
+from apache_beam.runners.portability.fn_api_runner.fn_runner import (
+    ExtendedProvisionInfo,
+    FnApiRunner,
+)
 
 from estrata import storage
 from estrata.errors import EstrataError
@@ -39,7 +49,21 @@ def pipeline_options(arguments: Sequence[str], pieces: int = 1) -> PipelineOptio
             direct.direct_num_workers = min(
                 len(os.sched_getaffinity(0)), MOST_LOCAL_THREADS, max(pieces // 2, 1)
             )
+    # A worker process may have the user's `trainer` first on its path.
+    setup = options.view_as(SetupOptions)
+    setup.beam_plugins = ["estrata.process.own_packages", *(setup.beam_plugins or [])]
     return options
+
+
+def _pipeline(options: PipelineOptions) -> beam.Pipeline:
+    if options.view_as(StandardOptions).runner != "FnApiRunner":
+        return beam.Pipeline(options=options)
+    # Unlike other runners, it passes no option to its worker processes unless it is given them so.
+    provision = beam_provision_api_pb2.ProvisionInfo()
+    provision.pipeline_options["beam:option:beam_plugins:v1"] = options.view_as(
+        SetupOptions
+    ).beam_plugins
+    return beam.Pipeline(FnApiRunner(provision_info=ExtendedProvisionInfo(provision)), options)
 
 
 @contextlib.contextmanager
@@ -51,7 +75,7 @@ def running(arguments: Sequence[str], scratch: str, pieces: int = 1) -> Iterator
     faults = os.path.join(scratch, "faults")
     try:
         try:
-            pipeline = beam.Pipeline(options=pipeline_options(arguments, pieces))
+            pipeline = _pipeline(pipeline_options(arguments, pieces))
         except (ValueError, ImportError) as error:
             raise JobError(f"Beam cannot start: {error}") from None
         yield pipeline

@@ -22,11 +22,12 @@ from trainer.runs.results import REPORT, RESULT, require_result
 from trainer.runs.tracking import Tracker
 from trainer.wording import short_path
 
-# Unlike `-m`, this keeps a package called `trainer` in the working folder from hiding ours.
+# Unlike `-m`, this lets no package of the user's hide `trainer`, and no stray file hide a library.
 _TASK = [
     sys.executable,
     "-c",
-    "import sys; sys.path.append(sys.path.pop(0)); from trainer.task import main; sys.exit(main())",
+    "import sys; sys.path.append(sys.path.pop(0)); import estrata.process.own_packages; "
+    "from trainer.task import main; sys.exit(main())",
 ]
 Tick = Callable[[], None]
 

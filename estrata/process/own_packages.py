@@ -1,0 +1,27 @@
+"""Importing this makes `trainer`, `serving` and `cloudml` estrata's own, wherever the path leads.
+
+Users call their package `trainer` too. Only estrata's own processes import this, never a user's
+script. It acts on import since that is all that Beam and Dask can be told to do in their workers.
+"""
+
+import importlib.machinery
+import sys
+from pathlib import Path
+
+_PACKAGES = ("trainer", "serving", "cloudml")
+_ESTRATA = Path(__file__).parent.parent
+# A wheel has `trainer` in the first (see setup.py), and a checkout in the second.
+_FOLDERS = [str(_ESTRATA / "bundled"), str(_ESTRATA.parent)]
+
+
+class _Finder:
+    @staticmethod
+    def find_spec(
+        name: str, path: object = None, target: object = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        if name not in _PACKAGES:
+            return None
+        return importlib.machinery.PathFinder.find_spec(name, _FOLDERS)
+
+
+sys.meta_path.insert(0, _Finder())

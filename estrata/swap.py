@@ -1,0 +1,78 @@
+"""Puts estrata's `train_and_evaluate` in the stock one's place, for a script that is not edited."""
+
+import contextlib
+import functools
+import logging
+import os
+import socket
+import sys
+import time
+from typing import Any, NoReturn
+
+import wrapt
+
+import estrata
+from estrata.cluster import CHIEF, PS, Role, read_cluster
+from estrata.coordination import reports
+from estrata.coordination.presence import Timing
+from estrata.errors import ClusterError
+
+NOTICE = "Swapped tf.estimator.train_and_evaluate for estrata's."
+
+
+def install() -> None:
+    """Waits for the script to import TensorFlow, which reads the environment as it loads."""
+    # Every public spelling of the call is copied from this module, once it has loaded.
+    wrapt.register_post_import_hook(_swap_call, "tensorflow_estimator.python.estimator.training")
+    wrapt.register_post_import_hook(
+        _normalise_before_each_config, "tensorflow_estimator.python.estimator.run_config"
+    )
+
+
+def _swap_call(training: Any) -> None:
+    @functools.wraps(training.train_and_evaluate)
+    def train_and_evaluate(estimator: Any, train_spec: Any, eval_spec: Any) -> Any:
+        _announce()
+        outcome = estrata.train_and_evaluate(estimator, train_spec, eval_spec)
+        if estrata.current_role().type == PS:
+            _end_with_the_chief(Timing.for_folder(estimator.model_dir))
+        return outcome
+
+    training.train_and_evaluate = train_and_evaluate
+
+
+def _normalise_before_each_config(run_config: Any) -> None:
+    """The script may set `TF_CONFIG` itself, long after estrata was imported."""
+    initialise = run_config.RunConfig.__init__
+
+    @functools.wraps(initialise)
+    def normalise_first(*arguments: Any, **named: Any) -> None:
+        with contextlib.suppress(ClusterError):  # train_and_evaluate raises it.
+            estrata.normalise_tf_config()
+        initialise(*arguments, **named)
+
+    run_config.RunConfig.__init__ = normalise_first
+
+
+@functools.cache
+def _announce() -> None:
+    print(f"estrata: {NOTICE}", file=sys.stderr, flush=True)
+    if estrata.is_chief():
+        reports.notify(NOTICE)
+
+
+def _end_with_the_chief(timing: Timing) -> NoReturn:
+    """A stock ps serves until it is killed: it runs no `finally` block and no exit handler.
+
+    The chief's later code may count on it, since `Estimator.predict` connects to every ps.
+    """
+    host, _, port = read_cluster().address(Role(CHIEF)).rpartition(":")
+    deadline = time.monotonic() + timing.wait
+    with contextlib.suppress(OSError):
+        while time.monotonic() < deadline:
+            socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+            time.sleep(timing.beat)
+    logging.shutdown()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(0)
