@@ -206,10 +206,10 @@ def test_batch_prediction_equals_predict(finished, tmp_path, monkeypatch):
 def test_push_checks_compares_and_rolls_back(finished, tmp_path):
     good, base = finished("regression"), tmp_path / "base"
     estrata("run", good / "job.yaml", "--job-dir", tmp_path / "poor", "--set", "train.max_steps=5")
-    push_job(str(tmp_path / "poor"), str(base), force=False)
+    push_job(str(base), job_dir=str(tmp_path / "poor"))
     assert "better" in estrata("push", "--job-dir", good / "run", "--to", base).stdout
     before = snapshot(base)
-    push_job(str(good / "run"), str(base), force=False)
+    push_job(str(base), job_dir=str(good / "run"))
     damaged = shutil.copytree(tmp_path / "poor", tmp_path / "damaged")
     next(export_of(damaged).glob("variables/*.data-*")).write_bytes(b"junk")
     for job_dir, reason in (
@@ -218,7 +218,7 @@ def test_push_checks_compares_and_rolls_back(finished, tmp_path):
         (damaged, "clean process"),
     ):
         with pytest.raises(ServingError, match=reason):
-            push_job(str(job_dir), str(base), force=False)
+            push_job(str(base), job_dir=str(job_dir))
     assert snapshot(base) == before
     assert push.push(str(export_of(finished("classes") / "run")), str(base)).version == 3
     assert [push.roll_back(str(base)) for _ in range(2)] == [(2, 4), (1, 5)]
