@@ -326,3 +326,9 @@ def test_push_checks_loading_and_the_live_signature(tmp_path, parser, canned):
 def test_push_takes_one_model(tmp_path, models):
     with pytest.raises(JobError, match="either --job-dir or --export"):
         estrata("push", *models, "--to", tmp_path)
+
+
+@pytest.mark.parametrize("flag", ["--decimal", "--encoding"])
+def test_a_bad_reading_option_is_named(tmp_path, parser, flag):
+    with pytest.raises(JobError, match=f"^{flag}: "):
+        predicted(parser, written(tmp_path, ROWS, "csv"), flag, "x")

@@ -6,6 +6,8 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from trainer.errors import JobError
+
 JobFile = Annotated[
     str, Argument(metavar="JOB_FILE", help="The job file; `estrata init` writes one.")
 ]
@@ -50,8 +52,19 @@ def given(**options: Any) -> dict[str, Any]:
 def reading(
     columns: str | None, date_format: str | None, decimal: str | None, encoding: str | None
 ) -> dict[str, Any]:
+    from pydantic import ValidationError
+
+    from trainer.job import ReadOptions
+
     names = [name.strip() for name in columns.split(",")] if columns else []
-    return given(columns=names, date_format=date_format, decimal=decimal, encoding=encoding)
+    found = given(columns=names, date_format=date_format, decimal=decimal, encoding=encoding)
+    try:
+        ReadOptions(**found)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        flag = str(fault["loc"][0]).replace("_", "-")
+        raise JobError(f"--{flag}: {fault['msg'].removeprefix('Value error, ')}.") from None
+    return found
 
 
 def quiet_tensorflow() -> None:
