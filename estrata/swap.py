@@ -12,7 +12,8 @@ from typing import Any, NoReturn
 import wrapt
 
 import estrata
-from estrata.cluster import CHIEF, PS, Role, read_cluster
+from estrata import storage
+from estrata.cluster import CHIEF, EVALUATOR, PS, Cluster, Role, read_cluster
 from estrata.coordination import reports
 from estrata.coordination.presence import Timing
 from estrata.errors import ClusterError
@@ -30,15 +31,46 @@ def install() -> None:
 
 
 def _swap_call(training: Any) -> None:
+    has_returned = False
+
     @functools.wraps(training.train_and_evaluate)
     def train_and_evaluate(estimator: Any, train_spec: Any, eval_spec: Any) -> Any:
+        nonlocal has_returned
         _announce()
+        cluster = read_cluster()
+        if has_returned and cluster.uses_ps:
+            raise ClusterError(
+                "A ps never returns from the stock train_and_evaluate, so it cannot join a second "
+                "call. Call estrata.train_and_evaluate instead, or run without a ps."
+            )
         outcome = estrata.train_and_evaluate(estimator, train_spec, eval_spec)
-        if estrata.current_role().type == PS:
-            _end_with_the_chief(Timing.for_folder(estimator.model_dir))
+        if cluster.role.type == PS:
+            _end_with_the_chief(cluster, Timing.for_folder(estimator.model_dir))
+        _keep_later_exports_apart(cluster)
+        has_returned = True
         return outcome
 
     training.train_and_evaluate = train_and_evaluate
+
+
+def _keep_later_exports_apart(cluster: Cluster) -> None:
+    """Many scripts export after the call, in every role, and an export is named by its second.
+
+    Unlike stock's, these roles return together. So each names its exports by seconds of its own.
+    """
+    from tensorflow_estimator.python.estimator.export import export_lib
+
+    roles = [*cluster.trainers, Role(EVALUATOR)]
+
+    def own_export_dir(base: str | bytes) -> bytes:
+        second = int(time.time())
+        second += (roles.index(cluster.role) - second) % len(roles)
+        while storage.exists(path := os.path.join(os.fsdecode(base), str(second))):
+            second += len(roles)
+        return os.fsencode(path)
+
+    if cluster.addresses:
+        export_lib.get_timestamped_export_dir = own_export_dir
 
 
 def _normalise_before_each_config(run_config: Any) -> None:
@@ -61,12 +93,12 @@ def _announce() -> None:
         reports.notify(NOTICE)
 
 
-def _end_with_the_chief(timing: Timing) -> NoReturn:
+def _end_with_the_chief(cluster: Cluster, timing: Timing) -> NoReturn:
     """A stock ps serves until it is killed: it runs no `finally` block and no exit handler.
 
     The chief's later code may count on it, since `Estimator.predict` connects to every ps.
     """
-    host, _, port = read_cluster().address(Role(CHIEF)).rpartition(":")
+    host, _, port = cluster.address(Role(CHIEF)).rpartition(":")
     deadline = time.monotonic() + timing.wait
     with contextlib.suppress(OSError):
         while time.monotonic() < deadline:

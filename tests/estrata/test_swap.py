@@ -19,7 +19,8 @@ print(__spec__ and __spec__.name, sys.flags, "tensorflow" in sys.modules)
 sys.exit(7)
 """
 STOCK = """
-import atexit, json, os, sys
+import atexit, sys, time
+clock = time.time
 assert "tensorflow" not in sys.modules
 import tensorflow as tf
 
@@ -42,7 +43,15 @@ try:
     )
 finally:
     print(role, "goes on")
+time.time = lambda: 1_000_000  # So that every role exports in the same second.
+receiver = lambda: tf.estimator.export.TensorServingInputReceiver(*[tf.constant([1.0])] * 2)
+print("exported", estimator.export_saved_model("exports", receiver).decode())
+time.time = clock
 if role == "chief":
+    try:
+        tf.estimator.train_and_evaluate(estimator, None, None)
+    except ValueError as error:
+        print(error)
     print("predicted", round(float(next(estimator.predict(rows))), 3))
 """
 
@@ -133,11 +142,14 @@ assert tf.estimator.RunConfig().is_chief
 @pytest.mark.slow
 def test_a_stock_script_ends_and_its_ps_serves_the_chief_but_runs_no_later_code(tmp_path):
     (tmp_path / "stock.py").write_text(STOCK)
-    options = ["--ps", 1, "--no-evaluator", "--log-dir", "logs"]
+    options = ["--ps", 1, "--log-dir", "logs"]
     done = estrata(
         "launch", *options, "--", sys.executable, "-u", "stock.py", "model", cwd=tmp_path
     )
     assert NOTICE in done.stdout
-    assert "chief goes on\npredicted 2.0\nchief exits\n" in done.stdout
+    assert "cannot join a second call" in done.stdout
+    assert "predicted 2.0\nchief exits\n" in done.stdout
+    assert "exported exports/1000000" in done.stdout
+    assert "exported exports/1000001" in logged(tmp_path / "logs/evaluator.log")
     ps = logged(tmp_path / "logs/ps-0.log")
     assert (NOTICE in ps, "ps goes on" in ps, "ps exits" in ps) == (True, False, False)
