@@ -17,8 +17,18 @@ from estrata.evaluation.exporting import Exporters
 from estrata.evaluation.extent import Extent
 from estrata.evaluation.passes import EvaluationCancelledError, Pass, with_context
 from estrata.training.identity import identify
+from estrata.training.inputs import accepts
 
 Outcome = tuple[dict[str, Any] | None, list[Any]]
+
+
+def _call_input_fn(
+    original: tf.estimator.Estimator, config: tf.estimator.RunConfig, input_fn: Any, mode: str
+) -> Any:
+    """A TPUEstimator's model_fn asks the original, and no copy, whether it has been given input."""
+    if accepts(input_fn, "config") and "config" not in getattr(input_fn, "keywords", {}):
+        input_fn = functools.partial(input_fn, config=copy.deepcopy(config))
+    return original._call_input_fn(input_fn, mode)
 
 
 class Evaluation:
@@ -102,6 +112,7 @@ class Evaluations:
         own = copy.copy(estimator)
         own._config, own._session_config = config, config.session_config
         own._eval_distribution = None
+        own._call_input_fn = functools.partial(_call_input_fn, estimator, config)
         self.each = [Evaluation(own, spec, self._ledger, scratch) for spec in specs]
         for evaluation in self.each[1:]:  # Stock has a lone process evaluate its one spec at once.
             evaluation.delay_start()

@@ -7,7 +7,9 @@ import sys
 
 import numpy as np
 import pytest
+import tensorflow as tf
 
+from estrata import normalise_tf_config
 from estrata.errors import EXIT_INTERRUPTED, EXIT_RESTART
 from tests.clusters import EAGER_EVALUATION, PS_ROLES, RING_ROLES, Roles
 from tests.support import ROOT, run, snapshot, wait_for
@@ -228,6 +230,24 @@ def test_16_each_platforms_spelling_works(tmp_path, variable, roles, names):
     with as_platform(Roles(tmp_path, roles), variable, names) as job:
         job.start().finish()
     assert {note["role"] for note in job.notes("returned")} == set(roles)
+
+
+def test_16_17_stock_misreads_what_estrata_rewrites(monkeypatch):
+    def config_of(cluster, kind, rewritten):
+        task = {"type": kind, "index": 0}
+        addresses = {name: [f"localhost:{port}"] for port, name in enumerate(cluster, 1)}
+        monkeypatch.setenv("TF_CONFIG", json.dumps({"cluster": addresses, "task": task}))
+        if rewritten:
+            normalise_tf_config()
+        return tf.estimator.RunConfig()
+
+    for kind in ("worker", "workerpool0"):
+        with pytest.raises(ValueError, match="must have one"):
+            config_of([kind], kind, rewritten=False)
+        assert config_of([kind], kind, rewritten=True).is_chief
+    listed = ["chief", "evaluator", "worker"]
+    assert config_of(listed, "worker", rewritten=False).global_id_in_cluster == 2
+    assert config_of(listed, "worker", rewritten=True).global_id_in_cluster == 1
 
 
 @slow

@@ -1,7 +1,10 @@
 """Scripts on which estrata differs on purpose, by the number of the symptom that it cures."""
 
+import json
+
 import tensorflow as tf
 
+from estrata.process.environment import variables
 from tests.estrata.differential import kit
 from tests.estrata.differential.kit import Dataset, v1
 
@@ -25,6 +28,20 @@ def _noting_errors(run, *arguments, **options):
     except ValueError as error:
         run.notes.append(str(error))
         run.estimator().train(kit.once, steps=1)  # Gives the record a checkpoint to read.
+
+
+def chief_with_no_evaluator(run):
+    tf_config = {"cluster": {"chief": ["localhost:1"]}, "task": {"type": "chief", "index": 0}}
+    with variables({"TF_CONFIG": json.dumps(tf_config)}):
+        run(run.estimator(), exporters=estimators.FinalExporter("final", kit.receiver))
+
+
+def input_context_with_no_strategy(run):
+    def rows(input_context=None):
+        run.notes.append(input_context is not None)
+        return kit.endless()
+
+    run(run.estimator(), rows, steps=1)
 
 
 def input_runs_out(run):

@@ -104,11 +104,13 @@ def error_or(look):
 
 # The symptom's number, the script, what to look at, and what that is under stock and estrata.
 INTENDED = [
+    (1, "chief_with_no_evaluator", exported_steps, [], [20]),
     (3, "input_runs_out", exported_steps, [], [8]),
     (9, "listener_at_step_0", notes, [0, 10, 20], [10, 20]),
     (11, "more_steps_on_the_same_input", notes, [0, 1, 0, 1], [0, 1, 2, 3]),
     (14, "finished_job_again", metric("global_step"), None, 20),
     (15, "worse_model_after_a_restart", exported_steps, [10, 20], [10]),
+    (18, "input_context_with_no_strategy", notes, [False], [True]),
     (
         21,
         "new_keras_optimizer",
