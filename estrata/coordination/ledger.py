@@ -155,6 +155,10 @@ class Ledger:
         stored = storage.read_json(self.path("input.json"))
         return not stored or (stored["since"] <= global_step and stored["input"] == identify())
 
+    def input_since(self) -> int:
+        """The step at which the input last began at its first row."""
+        return int((storage.read_json(self.path("input.json")) or {}).get("since", 0))
+
     def record_input(self, identity: str, since: int) -> None:
         storage.write_json(self.path("input.json"), {"input": identity, "since": since})
 

@@ -146,10 +146,11 @@ class _ChiefAttempt(Attempt):
         # In this order, since the old ending is what says that the input starts again.
         ledger.record_positions(step, self._positions)
         ledger.reopen(step, self.peers.presence.state["call"])
-        self._start_step = step
+        since = ledger.input_since() if any(self._positions) else step
+        self.trainer.input.since = since
         self.peers.presence.announce(
             phase=STARTING,
-            plan={"shard": shard, "global_step": step, "exact": exact},
+            plan={"shard": shard, "global_step": step, "exact": exact, "since": since},
             members=[member.id for member in self._members.values()],
             positions=self._positions,
         )
@@ -187,9 +188,8 @@ class _ChiefAttempt(Attempt):
     def session_ready(self) -> None:
         super().session_ready()
         # Only now, when the input has been built, and identifying it takes no second call.
-        ledger = Ledger(self.peers.model_dir)
-        if not any(self._positions) or not storage.exists(ledger.path("input.json")):
-            ledger.record_input(self.trainer.input.identify(), self._start_step)
+        rows = self.trainer.input
+        Ledger(self.peers.model_dir).record_input(rows.identify(), rows.since)
         self.peers.presence.announce(phase=TRAINING)
         # Only now, so that two threads never run the user's model_fn at once.
         self._delegation.start()

@@ -96,6 +96,7 @@ def work(
             return False
         start_server()
         plan = state["plan"]
+        trainer.input.since = plan["since"]
         position = max(state["positions"][cluster.trainer_index], presence.state["batches"])
         resume = ResumePoint(plan["global_step"], position, plan["exact"])
         attempt = _WorkerAttempt(trainer, peers, sigterm, state["attempt"])

@@ -93,6 +93,8 @@ class TrainingInput:
     ) -> None:
         self.input_fn, self.config, self.cluster = spec.input_fn, config, cluster
         self._estimator, self._spec = estimator, spec
+        # The step at which the input last began at its first row. Each such pass shuffles afresh.
+        self.since = 0
         # An input_fn whose data is guarded in some other way may name itself.
         self._identity: str | None = getattr(spec.input_fn, "estrata_identity", None)
         saver = tf.data.experimental.CheckpointInputPipelineHook
@@ -112,7 +114,8 @@ class TrainingInput:
 
     def _call(self, context: tf.distribute.InputContext, resume: ResumePoint, salt: int = 0) -> Any:
         # Shares are disjoint, and a restart finds its place, only if all shuffle alike.
-        folder_name = os.path.basename(self.config.model_dir.rstrip("/"))
+        name = os.path.basename(self.config.model_dir.rstrip("/"))
+        name += f"/{self.since}" if self.since else ""
 
         def with_params(params: Any) -> Any:
             return call_with_accepted(
@@ -124,7 +127,7 @@ class TrainingInput:
                 resume_point=resume,
             )
 
-        with seeded(zlib.crc32(folder_name.encode(), salt)):
+        with seeded(zlib.crc32(name.encode(), salt)):
             # A TPUEstimator adds to the params here.
             return self._estimator._call_input_fn(with_params, tf.estimator.ModeKeys.TRAIN)
 

@@ -96,6 +96,25 @@ def test_more_steps_read_on_in_the_same_input_and_start_a_new_one_at_its_first_r
     assert total(tmp_path, digits(2.0), 4) == 33
 
 
+def test_an_unseeded_shuffle_is_new_in_each_pass_and_the_same_on_resuming(tmp_path):
+    read = []
+
+    class Watch(tf.estimator.SessionRunHook):
+        def before_run(self, _):
+            return tf.estimator.SessionRunArgs("IteratorGetNext:0")
+
+        def after_run(self, _, values):
+            read.extend(values.results.tolist())
+
+    def shuffled():
+        return Dataset.range(12, output_type=tf.float32).shuffle(12).batch(3)
+
+    for steps in (None, 6, 8):
+        total(tmp_path, shuffled, steps, [Watch()])
+    assert read[:12] != read[12:]
+    assert sorted(read[:12]) == sorted(read[12:]) == list(range(12))
+
+
 def test_a_generator_that_outlives_a_call_loses_no_row(tmp_path):
     rows = (10.0**power for power in range(7))
     signature = tf.TensorSpec([], tf.float32)
