@@ -10,12 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from estrata.evaluation import losses
 from estrata.training import graphs
 
 Totals = dict[str, np.ndarray]
 # Sums that are no variable's. A colon keeps their names apart from any op's.
 ROWS, BATCHES, CHECKSUM = ":rows", ":batches", ":checksum"
 BATCH_LOSSES, ROW_LOSSES, PENALTIES = ":batch_losses", ":row_losses", ":penalties"
+TOPS, BOTTOMS = ":tops", ":bottoms"  # Of a loss that is a quotient.
 _ADDS = {"AssignAddVariableOp", "AssignAdd"}
 _FLOAT32_EXACT = 2**24
 
@@ -39,23 +41,17 @@ def checksum(batch: Any) -> tf.Tensor:
     return total
 
 
-def _penalty(loss: tf.Tensor, of_rows: set[tf.Operation]) -> Any:
-    """The part of a loss that no row adds to, such as a regulariser."""
-    if of_rows.isdisjoint(graphs.upstream([loss.op], through_control=False)):
-        return tf.reduce_sum(tf.cast(loss, tf.float64))
-    if loss.op.type in ("Identity", "Cast", "Reshape", "Squeeze"):
-        return _penalty(loss.op.inputs[0], of_rows)
-    if loss.op.type in ("Add", "AddV2", "AddN", "Mul"):
-        terms = [_penalty(term, of_rows) for term in loss.op.inputs]
-        return terms[0] * terms[1] if loss.op.type == "Mul" else tf.add_n(terms)
-    return tf.constant(0, tf.float64)
-
-
 def rebatched(totals: Totals, batches: np.ndarray) -> Totals:
     """As if the same rows had come in another number of batches, each with its penalty."""
     penalty = totals[PENALTIES].sum() / totals[BATCHES].sum()
-    losses = totals[BATCH_LOSSES] + penalty * (batches - totals[BATCHES])
-    return totals | {BATCHES: batches, BATCH_LOSSES: losses, PENALTIES: penalty * batches}
+    summed = totals[BATCH_LOSSES] + penalty * (batches - totals[BATCHES])
+    return totals | {BATCHES: batches, BATCH_LOSSES: summed, PENALTIES: penalty * batches}
+
+
+def pooled_loss(totals: Totals) -> float:
+    """A loss that is a quotient, as if all the rows had come in one batch."""
+    penalty = totals[PENALTIES].item() / totals[BATCHES].item()
+    return float(penalty + totals[TOPS].item() / (totals[BOTTOMS].item() or 1))
 
 
 def _has_other_source(ops: Collection[tf.Operation]) -> bool:
@@ -88,8 +84,10 @@ class Accumulators:
         loss = tf.where(rows > 0, tf.cast(batch.loss, tf.float64), tf.constant(0, tf.float64))
         parts = {op.name: increment for op, increment in self._added.items()}
         parts |= {ROWS: rows, BATCHES: tf.sign(rows), BATCH_LOSSES: loss, ROW_LOSSES: loss * rows}
-        of_rows = {tensor.op for tensor in graphs.tensors_in((batch.features, batch.labels))}
-        parts[PENALTIES] = parts[BATCHES] * _penalty(batch.loss, of_rows)
+        terms = losses.Terms((batch.features, batch.labels))
+        parts[PENALTIES] = parts[BATCHES] * terms.penalty(batch.loss)
+        if quotient := terms.quotient(batch.loss):
+            parts[TOPS], parts[BOTTOMS] = quotient
         if with_checksum:
             parts[CHECKSUM] = checksum((batch.features, batch.labels))
         self._shapes = {op.name: self._changing[op].shape for op in self._added}
@@ -182,6 +180,6 @@ class Accumulators:
         found = session.run({name: self._values[name] for name in wanted if name != "loss"})
         if "loss" in wanted:
             # Estimator's own is a mean of batch means, which is right only for a batch's sum.
-            losses, count = (BATCH_LOSSES, BATCHES) if self.loss_is_sum else (ROW_LOSSES, ROWS)
-            found["loss"] = np.float32(totals[losses].item() / totals[count].item())
+            summed, count = (BATCH_LOSSES, BATCHES) if self.loss_is_sum else (ROW_LOSSES, ROWS)
+            found["loss"] = np.float32(totals[summed].item() / totals[count].item())
         return dict(found)

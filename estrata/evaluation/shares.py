@@ -9,7 +9,16 @@ import tensorflow as tf
 
 from estrata import storage
 from estrata.coordination import reports
-from estrata.evaluation.accumulators import CHECKSUM, ROWS, Totals, checksum, rebatched
+from estrata.evaluation.accumulators import (
+    CHECKSUM,
+    ROW_LOSSES,
+    ROWS,
+    TOPS,
+    Totals,
+    checksum,
+    pooled_loss,
+    rebatched,
+)
 from estrata.evaluation.extent import DEFAULT_STEPS, MOST_BATCHES_OF_DOUBT
 from estrata.evaluation.passes import EvaluationCancelledError, Pass, with_context
 from estrata.training import graphs, inputs
@@ -138,6 +147,9 @@ def _merged(records: Sequence[Record]) -> Totals:
     checksums = [share[CHECKSUM][0] for share in shares if share[ROWS][0]]
     if len(set(checksums)) < len(checksums):
         raise UnshareableError("its input_fn gives the same rows for different input_contexts")
+    mean_loss = totals[ROW_LOSSES].item() / totals[ROWS].item()
+    if TOPS in totals and not np.isclose(pooled_loss(totals), mean_loss, 1e-6, 0, equal_nan=True):
+        raise UnshareableError("its loss is a weighted mean, which depends on the batches")
     # Each share ends in a short batch, where one process would have only one.
     return rebatched(totals, np.ceil(totals[ROWS] / max(record["batch"] for record in records)))
 

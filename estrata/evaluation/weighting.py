@@ -8,10 +8,13 @@ from scipy.special import stdtrit
 
 from estrata.coordination import reports
 from estrata.evaluation.accumulators import (
+    BOTTOMS,
     ROW_LOSSES,
     ROWS,
+    TOPS,
     Accumulators,
     Totals,
+    pooled_loss,
     rebatched,
 )
 from estrata.evaluation.reading import Reading
@@ -96,7 +99,8 @@ def weighted_metrics(
         whole_batches = np.ceil(sample.rows / reading.batch_size(session))
         totals = rebatched(totals, totals[ROWS] * whole_batches / sample.rows)
     left_out = {*sums.not_sums, *(n for n in sums.metrics if sums.variables_of(n) & by_batch)}
-    if ROW_LOSSES in by_batch and not sums.loss_is_sum:
+    is_pooled = TOPS in totals and by_batch.isdisjoint([TOPS, BOTTOMS])
+    if ROW_LOSSES in by_batch and not sums.loss_is_sum and not is_pooled:
         left_out.add("loss")
     if left_out:
         reports.warn(
@@ -105,4 +109,11 @@ def weighted_metrics(
         )
     kept = [name for name in sums.metrics if name not in left_out]
     drawn = {name: each[:files] for name, each in totals.items()}
-    return estimate(sample.strata, drawn, lambda whole: sums.values(session, whole, kept))
+
+    def values(whole: Totals) -> dict[str, Any]:
+        found = sums.values(session, whole, kept)
+        if is_pooled and "loss" in found:
+            found["loss"] = np.float32(pooled_loss(whole))
+        return found
+
+    return estimate(sample.strata, drawn, values)

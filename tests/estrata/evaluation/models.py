@@ -27,6 +27,8 @@ def model_fn(features, labels, mode, params):
     logits = features["x"] * weight - 1
     losses = tf.nn.sigmoid_cross_entropy_with_logits(labels, logits)
     loss = tf.reduce_sum(losses) + 3 * weight**2 if params.get("sum") else tf.reduce_mean(losses)
+    if params.get("masked"):
+        loss = v1.losses.compute_weighted_loss(losses, tf.cast(logits > -1, tf.float32)) + weight**2
     if mode == "train":
         train = v1.train.GradientDescentOptimizer(0.01).minimize(loss, v1.train.get_global_step())
         return tf.estimator.EstimatorSpec(mode, loss=loss, train_op=train)

@@ -56,10 +56,11 @@ def evaluate(folder, eval_spec, **params):
     return estrata.train_and_evaluate(estimator, tf.estimator.TrainSpec(whole, 1), eval_spec)[0]
 
 
-def weighted_loss(folder):
+def weighted_loss(folder, counted=True):
     logits = X * tf.train.load_variable(str(folder), "weight") - 1
-    losses = np.logaddexp(0, logits) - Y * logits
-    return (losses[POSITIVE].sum() + losses[DRAWN].mean() * len(NEGATIVE)) / ROWS
+    weights = np.zeros(ROWS)
+    weights[POSITIVE], weights[DRAWN] = 1, len(NEGATIVE) / len(DRAWN)
+    return np.average(np.logaddexp(0, logits) - Y * logits, weights=weights * counted)
 
 
 @pytest.mark.parametrize(
@@ -91,6 +92,12 @@ def test_a_loss_summed_over_each_batch_is_that_of_the_whole_sets_batches(tmp_pat
     penalty = 3 * tf.train.load_variable(str(tmp_path), "weight") ** 2
     expected = weighted_loss(tmp_path) * ROWS / np.ceil(ROWS / 64) + penalty
     assert loss == pytest.approx(expected, rel=1e-4)
+
+
+def test_a_masked_mean_is_over_the_whole_sets_unmasked_rows(tmp_path, sample):
+    loss = evaluate(tmp_path, EvalSpec(sample.input_fn(read)), masked=True)["loss"]
+    penalty = tf.train.load_variable(str(tmp_path), "weight") ** 2
+    assert loss == pytest.approx(weighted_loss(tmp_path, X > 0) + penalty, rel=1e-6)
 
 
 def test_a_metric_that_cannot_be_weighted_is_named_and_left_out(tmp_path, sample, caplog):

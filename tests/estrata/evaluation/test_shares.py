@@ -51,7 +51,13 @@ def merge(folder, spec, **params):
 
 @pytest.mark.parametrize(
     ("input_fn", "steps", "params"),
-    [(whole, 100, {}), (whole, 5, {}), (shuffled, None, {}), (by_context, None, {"sum": True})],
+    [
+        (whole, 100, {}),
+        (whole, 5, {}),
+        (shuffled, None, {}),
+        (by_context, None, {}),
+        (by_context, None, {"sum": True}),
+    ],
 )
 def test_merged_shares_equal_one_process(folder, input_fn, steps, params):
     spec = tf.estimator.EvalSpec(input_fn, steps)
@@ -70,6 +76,7 @@ def test_merged_shares_equal_one_process(folder, input_fn, steps, params):
         (whole, {"largest": True}, "not sums over rows: largest"),
         (by_context, {"by_batch": True}, "depend on the batches: spread"),
         (functools.partial(by_context, drop_remainder=True), {}, "last, short batch"),
+        (by_context, {"masked": True}, "loss is a weighted mean"),
         (ignoring_context, {}, "same rows for different input_contexts"),
         (shuffled_in_python, {}, "another order"),
         (tensors, {}, "returns no Dataset"),
