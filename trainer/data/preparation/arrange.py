@@ -168,7 +168,9 @@ class Arrangement:
                 | "Plan" >> runner.OnceAllAreIn(self._plan_gathering)
                 | "Gather" >> runner.each(self._gather)
             )
+            writes = []
             for draw, name in enumerate(["sample", "sample-final"][:draws], 1):
                 sampler = self._sampler(self.seed + (draw << 32))
                 write = functools.partial(write_parquet, f"{self.prepared.folder}/{name}.parquet")
-                _ = rows | name >> sampler | f"Write {name}" >> beam.Map(write)
+                writes.append(rows | name >> sampler | f"Write {name}" >> beam.Map(write))
+            _ = writes | beam.Flatten()  # The Dask runner computes only a pipeline's last step.
