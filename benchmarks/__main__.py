@@ -11,6 +11,7 @@ NAMES = [
     "training",
     "drop_in",
     "cluster",
+    "allreduce",
     "ending",
     "startup",
     "quality",

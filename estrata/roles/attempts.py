@@ -8,6 +8,7 @@ import abc
 import threading
 import time
 from collections.abc import Callable
+from typing import Any
 
 import tensorflow as tf
 
@@ -18,6 +19,7 @@ from estrata.errors import EXIT_RESTART, EstrataError
 from estrata.training import server
 from estrata.training.inputs import ResumePoint
 from estrata.training.loop import AttemptLostError, Trainer
+from estrata.training.ring import BrokenRingError, Ring
 from estrata.training.saving import Checkpointer
 
 GATHERING, STARTING, TRAINING, STOPPING = "gathering", "starting", "training", "stopping"
@@ -34,6 +36,7 @@ class Attempt(abc.ABC):
         self.trainer, self.peers, self.sigterm, self.name = trainer, peers, sigterm, name
         self.cluster = peers.cluster
         self.batches = 0
+        self.ring: Ring | None = None
         self._stepped_at = time.monotonic()
         self._next_look = 0.0
         self._reason: str | None = None
@@ -45,6 +48,14 @@ class Attempt(abc.ABC):
 
     @abc.abstractmethod
     def reason_to_stop(self) -> str | None: ...
+
+    def form_ring(self, ports: list[Any]) -> None:
+        """Takes the port that each trainer listens on, if they train by all-reduce."""
+        cluster = self.cluster
+        if cluster.uses_all_reduce:
+            hosts = [server.split_address(cluster.address(role))[0] for role in cluster.trainers]
+            addresses = list(zip(hosts, ports, strict=True))
+            self.ring = Ring(self.name, addresses, cluster.trainer_index, self.peers.timing.wait)
 
     def before_session(self) -> None:  # noqa: B027 - only workers have anything to wait for
         pass
@@ -83,8 +94,11 @@ class Attempt(abc.ABC):
         if self.cluster.uses_ps or self.cluster.uses_all_reduce:
             threading.Thread(target=self._watch, daemon=True).start()
         try:
-            return self.trainer.train(self, shard, resume, saver)
-        except (AttemptLostError, tf.errors.OpError) as error:
+            reason = self.trainer.train(self, shard, resume, saver)
+            if self.ring:  # Not after an error, which the others must hear of before they hang up.
+                self.ring.opened.close()
+            return reason
+        except (AttemptLostError, BrokenRingError, tf.errors.OpError) as error:
             if not self._blames_cluster(error):
                 raise
             self.sigterm.honour()
@@ -96,7 +110,7 @@ class Attempt(abc.ABC):
             self._unwatched.set()
 
     def restart(self, lost: list[Role]) -> None:
-        # TensorFlow can neither stop a server nor admit a restarted peer to its collectives.
+        # The main thread may be waiting for a peer inside TensorFlow, where nothing reaches it.
         exit_now(
             f"{self.cluster.role} lost {', '.join(map(str, lost)) or 'another trainer'}. "
             "All-reduce trainers restart together: start this role again and it resumes.",
@@ -111,6 +125,8 @@ class Attempt(abc.ABC):
         while not self.lost_roles() and time.monotonic() < deadline:
             time.sleep(self.peers.timing.poll)
         self.peers.raise_failures()
+        if self.ring and self.ring.is_broken:
+            return True
         return bool(self.lost_roles()) or isinstance(error, (AttemptLostError, *_CONNECTION_ERRORS))
 
     def _watch(self) -> None:

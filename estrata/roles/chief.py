@@ -148,8 +148,12 @@ class _ChiefAttempt(Attempt):
         ledger.reopen(step, self.peers.presence.state["call"])
         since = ledger.input_since() if any(self._positions) else step
         self.trainer.input.since = since
+        states = [self.peers.presence.state, *(self._members[role].state for role in self._workers)]
+        ports = [state.get("port") for state in states]
+        self.form_ring(ports)
         self.peers.presence.announce(
             phase=STARTING,
+            ports=ports,
             plan={"shard": shard, "global_step": step, "exact": exact, "since": since},
             members=[member.id for member in self._members.values()],
             positions=self._positions,

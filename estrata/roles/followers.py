@@ -100,6 +100,7 @@ def work(
         position = max(state["positions"][cluster.trainer_index], presence.state["batches"])
         resume = ResumePoint(plan["global_step"], position, plan["exact"])
         attempt = _WorkerAttempt(trainer, peers, sigterm, state["attempt"])
+        attempt.form_ring(state["ports"])
         reason = attempt.run(plan["shard"], resume)
         presence.announce(done=None if reason == INTERRUPTED else reason)
         if cluster.uses_all_reduce:
@@ -112,7 +113,7 @@ def work(
 
 
 def _outlast_chief(attempt: _WorkerAttempt, find_ending: FindEnding) -> None:
-    """The chief may still be collecting the last vote from this process's server."""
+    """Only the chief knows whether training has ended, or all must restart."""
     attempt.peers.follow_chief(
         lambda chief: bool(attempt.lost_roles() or (chief and chief.state.get("ended")))
     )

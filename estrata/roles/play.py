@@ -19,7 +19,7 @@ from estrata.evaluation.evaluator import Evaluations, Outcome
 from estrata.roles import chief, followers
 from estrata.roles.delegation import Delegation
 from estrata.roles.sharing import Sharing
-from estrata.training import configs, server
+from estrata.training import configs, ring, server
 from estrata.training.inputs import TrainingInput
 from estrata.training.loop import Trainer
 
@@ -44,11 +44,16 @@ def _check_arguments(estimator: object, train_spec: object, eval_specs: list[Any
 
 
 def _start_server(config: tf.estimator.RunConfig, cluster: Cluster) -> None:
-    if configs.started_a_server(config) or not (cluster.uses_ps or cluster.uses_all_reduce):
+    if not cluster.uses_ps:
         return
     proto = configs.session_config(config, cluster)
     del proto.device_filters[:]
     server.start_server(cluster, proto, config.protocol)
+
+
+def _listen(config: tf.estimator.RunConfig, peers: Peers) -> None:
+    if peers.cluster.uses_all_reduce:
+        peers.presence.note(port=ring.listen(peers.cluster, configs.started_a_server(config)))
 
 
 def _check_strategy(config: tf.estimator.RunConfig, cluster: Cluster) -> None:
@@ -141,13 +146,14 @@ def _play(
             train_spec,
             rows,
             configs.training_config(config, cluster),
-            collective_timeout=presence.timing.wait,
         )
         if role.type == WORKER:
+            _listen(config, peers)
             followers.work(trainer, peers, sigterm, find_ending, start_server)
             followers.share(Sharing(evaluations, peers), peers, sigterm, find_ending())
             return None, []
         presence.claim(config.model_dir)
+        _listen(config, peers)
         evaluations.forget_foreign_records()
         start_server()
         return chief.lead(trainer, Delegation(evaluations, peers, sigterm), peers, sigterm, call)

@@ -8,7 +8,7 @@ from typing import Any
 import psutil
 import tensorflow as tf
 
-from estrata.cluster import CHIEF, EVALUATOR, Cluster
+from estrata.cluster import EVALUATOR, Cluster
 from estrata.coordination import paths
 from estrata.errors import ClusterError
 
@@ -42,13 +42,6 @@ def require_shared_folder(config: tf.estimator.RunConfig, cluster: Cluster) -> N
         )
 
 
-def _task(cluster: Cluster, config: tf.estimator.RunConfig) -> str:
-    if started_a_server(config):
-        resolver = config.train_distribute.cluster_resolver
-        return f"/job:{resolver.task_type}/task:{resolver.task_id}"
-    return f"/job:{cluster.role.type}/task:{cluster.role.index}"
-
-
 def started_a_server(config: tf.estimator.RunConfig) -> bool:
     """A `MultiWorkerMirroredStrategy` made in eager mode takes the role's port for itself."""
     strategy = config.train_distribute
@@ -59,15 +52,12 @@ def session_config(config: tf.estimator.RunConfig, cluster: Cluster) -> tf.compa
     proto = tf.compat.v1.ConfigProto()
     proto.CopyFrom(config.session_config)
     del proto.device_filters[:]
-    if cluster.role.type != EVALUATOR and (cluster.uses_ps or cluster.uses_all_reduce):
+    if cluster.role.type != EVALUATOR and cluster.uses_ps:
         # A server has no caller's thread to run on, and aborts if it is asked to.
         proto.inter_op_parallelism_threads = max(proto.inter_op_parallelism_threads, 0)
         # Without filters a session waits for every task in the cluster, even ones that have left.
-        proto.device_filters.append(_task(cluster, config))
-        if cluster.uses_ps:
-            proto.device_filters.append("/job:ps")
-        elif not started_a_server(config):
-            proto.experimental.collective_group_leader = f"/job:{CHIEF}/replica:0/task:0"
+        role = cluster.role
+        proto.device_filters.extend([f"/job:{role.type}/task:{role.index}", "/job:ps"])
     return proto
 
 
@@ -99,8 +89,7 @@ def training_config(config: tf.estimator.RunConfig, cluster: Cluster) -> tf.esti
     # Each all-reduce trainer holds its own variables, so each creates them as a chief would.
     if not cluster.role.is_chief:
         changes |= {"save_summary_steps": None, "log_step_count_steps": None}
-    master = f"{config.protocol or 'grpc'}://{cluster.address(cluster.role)}"
-    return _changed(config, {"session_master": master}, **changes)
+    return _changed(config, {}, **changes)
 
 
 def evaluation_config(config: tf.estimator.RunConfig, cluster: Cluster) -> tf.estimator.RunConfig:

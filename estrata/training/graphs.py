@@ -11,7 +11,9 @@ _READS = {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape
 _SOURCES = ("IteratorGetNext", "Placeholder", "QueueDequeue", "OptionalGetValue")
 _SUMS = {"Sum", "L2Loss"}
 # A sum stays one through these, whichever of their inputs it is.
-_LINEAR = {"Add", "AddV2", "AddN", "Sub", "Neg", "Mul", "Cast", "Identity", "Reshape", "Squeeze"}
+_LINEAR = {"Add", "AddV2", "AddN", "Sub", "Neg", "Cast", "Identity", "Reshape", "Squeeze", "Pack"}
+_LINEAR |= {"Select", "SelectV2"}
+_PRODUCTS = {"Mul", "RealDiv", "DivNoNan"}
 
 
 def upstream(roots: Iterable[tf.Operation], through_control: bool = True) -> set[tf.Operation]:
@@ -68,12 +70,52 @@ def has_fixed_rows(batch: Any) -> bool:
     return None not in sizes and max(sizes, default=1) > 1
 
 
-def is_summed(loss: Any) -> bool:
+def _needs_rows(tensor: tf.Tensor) -> bool:
+    return any(op.type.startswith(_SOURCES) for op in upstream([tensor.op], False))
+
+
+def _holds_scalars(tensor: tf.Tensor) -> bool:
+    return tensor.shape.rank == 0 or (tensor.op.type == "Pack" and tensor.shape.rank == 1)
+
+
+def _terms(losses: Iterable[tf.Operation]) -> list[tf.Operation]:
+    """What losses add up, apart from constant factors and from penalties on variables alone."""
+    terms, pending = [], [op for op in losses if _needs_rows(op.outputs[0])]
+    while pending:
+        op = pending.pop()
+        parts = [x.op for x in op.inputs if x.dtype.is_floating and _needs_rows(x)]
+        is_scaled = op.type == "Mul" and len(parts) == 1
+        # A sum of scalars, or of a list of them, only adds losses up.
+        totals_losses = op.type == "Sum" and _holds_scalars(op.inputs[0])
+        if parts and (op.type in _LINEAR or is_scaled or totals_losses):
+            pending += parts
+        else:
+            terms.append(op)
+    return terms
+
+
+def _is_per_row(tensor: tf.Tensor) -> bool:
+    """False once rows have been averaged, or divided by a total of the batch such as its weight."""
+    op = tensor.op
+    if op.type == "Mean":
+        axes = tf.get_static_value(op.inputs[1])
+        return axes is not None and 0 not in axes and bool(tensor.shape.rank)
+    if op.type in _PRODUCTS and tensor.shape.rank != 0:
+        return all(_is_per_row(x) for x in op.inputs if x.dtype.is_floating and _needs_rows(x))
+    return tensor.shape.rank != 0
+
+
+def is_summed(*losses: Any) -> bool:
     """Whether a loss is a sum over the rows of its batch, and no mean. A penalty may be added."""
+    terms = _terms(map(as_op, losses))
+    return bool(terms) and all(op.type in _SUMS and _is_per_row(op.inputs[0]) for op in terms)
 
-    def has_sum(op: tf.Operation) -> bool:
-        if op.type in _SUMS:
-            return any(each.type.startswith(_SOURCES) for each in upstream([op], False))
-        return op.type in _LINEAR and any(has_sum(tensor.op) for tensor in op.inputs)
 
-    return has_sum(as_op(loss))
+def differentiated(gradients: Iterable[tf.Tensor]) -> list[tf.Operation]:
+    """The terms of the loss that `tf.gradients` made these from. A tape leaves no such trace."""
+    backward = upstream([gradient.op for gradient in gradients], False)
+    forward = {op._original_op for op in backward if op._original_op is not None}
+    inputs = []
+    for op in forward:
+        inputs += [tensor.op for tensor in op.inputs]
+    return list(forward - upstream(inputs, False))

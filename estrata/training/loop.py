@@ -13,9 +13,10 @@ import tensorflow as tf
 from estrata.coordination import paths
 from estrata.errors import ModelError
 from estrata.training import graphs, sync_replicas
-from estrata.training.allreduce import Lockstep, Ring
+from estrata.training.allreduce import Lockstep
 from estrata.training.graphs import Session
 from estrata.training.inputs import Discards, ResumePoint, TrainingInput
+from estrata.training.ring import Ring
 from estrata.training.saving import Checkpointer, saves_into
 
 MAX_STEPS = "max_steps"
@@ -33,6 +34,7 @@ class Team(Protocol):
     """The other roles, as one trainer's loop sees them."""
 
     name: str
+    ring: Ring | None
 
     def before_session(self) -> None: ...
 
@@ -56,7 +58,6 @@ class Trainer:
     spec: tf.estimator.TrainSpec
     input: TrainingInput
     config: tf.estimator.RunConfig
-    collective_timeout: float
 
     def train(
         self, team: Team, shard: bool, resume: ResumePoint, checkpointer: Checkpointer | None = None
@@ -132,10 +133,8 @@ class _Loop(tf.estimator.SessionRunHook):
         self._lockstep: Lockstep | None = None
         self._discards: Discards | None = None
         self.reason: str | None = None
-        cluster = trainer.input.cluster
-        if cluster.uses_all_reduce:
-            ring = Ring(len(cluster.trainers), trainer.collective_timeout)
-            self._lockstep = Lockstep(ring, cluster.role.is_chief, trainer.input.first_batch)
+        if team.ring:
+            self._lockstep = Lockstep(team.ring, trainer.input.first_batch)
 
     def with_one_saver(self, hooks: Sequence[Any]) -> list[Any]:
         """A saver hook of the user's takes the place of estrata's, and runs on the chief only."""
@@ -172,7 +171,7 @@ class _Loop(tf.estimator.SessionRunHook):
                     "The train_op uses no optimizer, so all-reduce has no gradients to average. "
                     "Use one, or pass them through tf.distribute.get_replica_context().all_reduce."
                 )
-            self._lockstep.copy_from_chief(tf.compat.v1.global_variables())
+            self._lockstep.adopt(spec)
         else:
             spec = model_fn(*arguments)
         self._train_op = graphs.as_op(spec.train_op)
@@ -213,8 +212,7 @@ class _Loop(tf.estimator.SessionRunHook):
 
     def before_run(self, run_context: Any) -> tf.estimator.SessionRunArgs:
         self._mid_step = True
-        feed = self._lockstep.feed if self._lockstep else None
-        return tf.estimator.SessionRunArgs(self._step_after, feed)
+        return tf.estimator.SessionRunArgs(self._step_after)
 
     def _count_batch(self) -> None:
         if self._mid_step:

@@ -29,7 +29,7 @@ def is_reachable(address: str) -> bool:
     return True
 
 
-def _is_loopback(host: str) -> bool:
+def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host.removeprefix("::ffff:")).is_loopback
     except ValueError:
@@ -65,7 +65,7 @@ def confine_to_loopback(cluster: Cluster) -> None:
     TensorFlow listens on every interface whatever the address, and has no option for it.
     """
     host, port = split_address(cluster.address(cluster.role))
-    if not _is_loopback(host):
+    if not is_loopback(host):
         return
     if sys.platform != "linux":
         raise ClusterError("Only on Linux can TensorFlow's open port be kept off the network.")
@@ -76,7 +76,7 @@ def confine_to_loopback(cluster: Cluster) -> None:
             if listening:
                 with socket.socket(fileno=os.dup(found.fd)) as listener:
                     listener.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
-            elif found.raddr and not _is_loopback(found.raddr[0]):
+            elif found.raddr and not is_loopback(found.raddr[0]):
                 # It connected before the listener was tied down.
                 with contextlib.suppress(OSError), socket.socket(fileno=os.dup(found.fd)) as early:
                     early.shutdown(socket.SHUT_RDWR)
