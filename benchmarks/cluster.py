@@ -55,7 +55,7 @@ def speed(folder: Path, kind: str, layout: Layout, steps: int) -> float:
 
 
 def traffic(folder: Path, kind: str, layout: Layout, steps: int) -> tuple[int, int]:
-    """Bytes over loopback and remote calls, for a whole job. TensorFlow logs each call if asked."""
+    """Bytes over loopback and gRPC calls, for a whole job. TensorFlow logs each call if asked."""
     for log in (folder / "logs").iterdir():
         log.unlink()
     before = psutil.net_io_counters(pernic=True)["lo"].bytes_sent
@@ -90,7 +90,7 @@ def main(folder: Path) -> None:
             ]
         )
     print_table(
-        ["Chief and one worker", "rows/s", "ratio to stock", "kB a step", "calls a step"], rows
+        ["Chief and one worker", "rows/s", "ratio to stock", "kB a step", "gRPC calls a step"], rows
     )
 
     errors = {}

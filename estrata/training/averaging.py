@@ -66,7 +66,8 @@ class _Averaging(_SingleReplica):
 
     def _batch_reduce_to(self, reduce_op: Any, pairs: Any, options: Any) -> list[Any]:
         values = [value for value, _ in pairs]
-        dense, sparse = [], []
+        dense: list[tf.Tensor] = []
+        sparse: list[tf.Tensor] = []
         for value in values:
             if isinstance(value, tf.IndexedSlices):
                 sparse += _distinct_rows(value)

@@ -195,6 +195,7 @@ def model_fn(features, labels, mode):
         loss = tf.compat.v1.losses.mean_squared_error(
             labels, prediction, weights=0.1, reduction="weighted_sum"
         )
+        tf.compat.v1.losses.absolute_difference(labels, prediction)  # A mean, and not trained.
     if mode == "eval":
         if option.fail_in == "evaluation":
             raise ZeroDivisionError("a bug in the user's evaluation")
