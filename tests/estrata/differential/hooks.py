@@ -33,7 +33,9 @@ class _Saves(estimators.CheckpointSaverListener):
 
 
 def early_stopping_and_the_best_exporter(run):
-    estimator = run.estimator(_overfitting)
+    # On several threads, the stock hook reads the global step either before or after its update.
+    one_thread = v1.ConfigProto(inter_op_parallelism_threads=-1)
+    estimator = estimators.Estimator(_overfitting, config=run.config(session_config=one_thread))
     stop = estimators.experimental.stop_if_no_decrease_hook(
         estimator, "loss", 20, run_every_secs=None, run_every_steps=10
     )

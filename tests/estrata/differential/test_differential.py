@@ -144,11 +144,8 @@ def test_stock_has_the_symptom_and_estrata_has_not(records, script, look, expect
 ALONE = [
     "checkpoint_input_hook",
     "config_attribute",
-    "endless_eval_100",
     "epoch_loop",
-    "every_checkpoint",
     "exporter_contract",
-    "hook_runs_updates",
     "last_reduction",
     "local_variable_zeroed",
     "new_data_skipped",
@@ -159,6 +156,7 @@ ALONE = [
 # What stock's output and estrata's hold, where they differ on purpose or by chance.
 PRINTED = {
     "endless_eval_100": [r"'global_step': 20} \['export/f/\d+'\]"] * 2,
+    "every_checkpoint": [r"evaluated \[20, 40, 60, 80, 100, 10\d\] .* is step 60"] * 2,
     "hook_runs_updates": [r"'loss': (0\.00|[\d.]+e-).*'global_step': 100"] * 2,
     "other_eval_spec": [r"test  None \['eval_valid'\]", r"test  {'loss': 12\.\d+.*'eval_test'"],
     "stock_folder_best": [r"export: \[(2\.9|3\.0)\d*, -[\d.]+\]", r"export: \[(2\.9|3\.0)\d*\]"],
