@@ -99,6 +99,8 @@ class Pass(tf.estimator.SessionRunHook):
             self.consume(monitored)
         if not self.is_reported:
             return {}
+        # In the order of stock's, which a script may print or write as columns.
+        self.result = {name: None for name in eval_dict if name in self.result} | self.result
         stock._write_dict_to_summary(output_dir, self.result, self.result["global_step"])
         stock._write_checkpoint_path_to_summary(
             output_dir, checkpoint_path, self.result["global_step"]
