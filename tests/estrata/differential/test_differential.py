@@ -203,3 +203,10 @@ def test_a_shared_case_on_a_cluster(tmp_path, name, layout, succeeds, expected):
     done = estrata("launch", *layout, "--log-dir", tmp_path, "--", *command, check=False)
     assert (done.returncode == 0) == succeeds, done.stderr
     assert re.search(expected, done.stdout + done.stderr)
+
+
+def test_the_shared_case_of_code_after_a_stock_call_leaves_out_the_ps(tmp_path):
+    command = [sys.executable, case("code_after_call"), "stock", tmp_path / "model"]
+    estrata("launch", *PS, "--log-dir", tmp_path, "--", *command)
+    assert "chief exported" in (tmp_path / "chief.log").read_text()
+    assert "ps exported" not in (tmp_path / "ps-0.log").read_text()
