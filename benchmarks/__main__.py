@@ -16,6 +16,8 @@ NAMES = [
     "startup",
     "quality",
     "precision",
+    "own_precision",
+    "own_cost",
     "sampler",
     "serving",
     "scale",

@@ -45,6 +45,11 @@ class Request:
     seed: int = 0
     options: ReadOptions = ReadOptions()
 
+    @property
+    def draw_seed(self) -> int:
+        """The survey and the pilots take the next two, so that they have no say in the draw."""
+        return 3 * self.seed
+
 
 def _named(file: Verbatim, name: str) -> str:
     if not file.names:
@@ -130,7 +135,7 @@ class Drawing:
     def _survey(self, part: tuple[str, int]) -> list[tuple[str, int, pa.RecordBatch]]:
         rows = read_arrow(part[0])
         share = min(_SURVEY_ROWS, _SURVEY_CELLS // rows.num_columns) / part[1]
-        order = priorities(rows.column(ROW_ID).to_numpy(), 3 * self.request.seed + 1)
+        order = priorities(rows.column(ROW_ID).to_numpy(), self.request.draw_seed + 1)
         return [(*part, rows.append_column(_ORDER, pa.array(order)).filter(order / 2**64 <= share))]
 
     def _fit(self, surveyed: Iterable[tuple[str, int, pa.RecordBatch]]) -> list[None]:
@@ -153,7 +158,7 @@ class Drawing:
                 survey,
                 totals[0],
                 size,
-                3 * self.request.seed + 2,
+                self.request.draw_seed + 2,
             )
         else:
             scheme = ByColumns(named, survey, size)
@@ -233,7 +238,7 @@ class Drawing:
             strata = pa.array(scheme.assign(rows), pa.int32())
             return [rows.select([ROW_ID, _LENGTH]).append_column(STRATUM, strata)]
 
-        size, seed = self.request.size, 3 * self.request.seed
+        size, seed = self.request.size, self.request.draw_seed
         with runner.running(beam_arguments, self.scratch, len(parts)) as pipeline:
             _ = (
                 runner.spread_out(pipeline, "Parts", parts)

@@ -1,0 +1,144 @@
+"""Three Estimators as their owners would write them, and TFRecords for each."""
+
+import dataclasses
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+BATCH = 1000
+NUMBERS, WORDS = list("abcdef"), ["shop", "zone"]
+FLIGHT_NUMBERS = ["month", "day", "sched_dep_time", "sched_arr_time", "dep_delay", "distance"]
+FLIGHT_WORDS = ["carrier", "origin", "dest"]
+Columns = Mapping[str, np.ndarray]
+
+
+def write_records(path: Path, columns: Columns) -> None:
+    """Each column has one width, so every record is one template with other values filled in."""
+    template, pieces = tf.train.Example(), []
+    for name, values in columns.items():
+        example = tf.train.Example()
+        feature = example.features.feature[name]
+        if values.dtype.kind == "f":
+            feature.float_list.value.append(0)
+        elif values.dtype.kind == "i":
+            feature.int64_list.value.append(0)
+        else:
+            feature.bytes_list.value.append(bytes(values.itemsize))
+        values = values.astype({"f": "<f4", "i": "i1"}.get(values.dtype.kind, values.dtype))
+        entry = np.frombuffer(example.features.SerializeToString()[: -values.itemsize], np.uint8)
+        pieces += [np.tile(entry, (len(values), 1)), values[:, None].view(np.uint8)]
+        template.MergeFrom(example)
+    body = np.hstack(pieces)
+    opening = template.SerializeToString()[: -body.shape[1]]
+    with tf.io.TFRecordWriter(str(path)) as writer:
+        for row in body:
+            writer.write(opening + row.tobytes())
+
+
+def _synthetic(rows: int, random: np.random.Generator) -> tuple[dict[str, np.ndarray], np.ndarray]:
+    found = {name: random.normal(size=rows) for name in NUMBERS}
+    shop, zone = random.integers(0, 40, rows), random.integers(0, 5, rows)
+    signal = found["a"] + found["b"] * found["c"] / 2 + np.sin(shop) / 2 + zone / 5
+    found["shop"] = np.array([b"s%02d" % n for n in range(40)])[shop]
+    found["zone"] = np.array([b"z%d" % n for n in range(5)])[zone]
+    return found, signal
+
+
+def rare_class(rows: int, seed: int) -> Columns:
+    found, signal = _synthetic(rows, random := np.random.default_rng(seed))
+    score = signal + random.logistic(size=rows) / 2
+    return found | {"y": (score > np.quantile(score, 0.99)).astype(np.int64)}
+
+
+def four_classes(rows: int, seed: int) -> Columns:
+    found, signal = _synthetic(rows, random := np.random.default_rng(seed))
+    logits = 2 * np.column_stack([signal, found["d"], found["e"] - 1, np.abs(found["f"]) - 1])
+    return found | {"y": (logits + random.gumbel(size=logits.shape)).argmax(1)}
+
+
+def flights(rows: int, seed: int) -> Columns:
+    """Odd and even seeds give different halves of the flights."""
+    import pandas as pd
+
+    from examples.flights import write_demo
+
+    with tempfile.TemporaryDirectory() as folder:
+        path = write_demo(Path(folder)).with_name("flights.csv.zip")
+        frame = pd.read_csv(path, usecols=[*FLIGHT_NUMBERS, *FLIGHT_WORDS, "arr_delay"]).dropna()
+    numbers = frame[FLIGHT_NUMBERS]
+    frame[FLIGHT_NUMBERS] = (numbers - numbers.mean()) / numbers.std()
+    frame = frame.sample(frac=1, random_state=seed // 2)[seed % 2 :: 2][:rows].sort_index()
+    found = {name: frame[name].to_numpy(float) for name in FLIGHT_NUMBERS}
+    found |= {name: frame[name].to_numpy("S") for name in FLIGHT_WORDS}
+    return found | {"y": frame["arr_delay"].to_numpy(float) / 60}
+
+
+def _feature_columns(numbers: Sequence[str], words: Sequence[str]) -> list[Any]:
+    made = tf.feature_column
+    hashed = [made.categorical_column_with_hash_bucket(name, 500) for name in words]
+    return [*map(made.numeric_column, numbers), *(made.embedding_column(c, 8) for c in hashed)]
+
+
+def _model_fn(features: Any, labels: Any, mode: str) -> tf.estimator.EstimatorSpec:
+    v1 = tf.compat.v1
+    hidden = v1.feature_column.input_layer(features, _feature_columns(NUMBERS, WORDS))
+    for units in (128, 64):
+        hidden = tf.keras.layers.Dense(units, "relu")(hidden)
+    logits, labels = tf.keras.layers.Dense(4)(hidden), labels[:, 0]
+    loss = tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits))
+    guesses = tf.argmax(logits, 1)
+    metrics = {
+        "accuracy": v1.metrics.accuracy(labels, guesses),
+        "mean_per_class_accuracy": v1.metrics.mean_per_class_accuracy(labels, guesses, 4),
+        "precision_of_2": v1.metrics.precision(tf.equal(labels, 2), tf.equal(guesses, 2)),
+        "top_2": v1.metrics.mean(tf.math.in_top_k(labels, logits, 2)),
+    }
+    step = v1.train.AdamOptimizer().minimize(loss, v1.train.get_global_step())
+    return tf.estimator.EstimatorSpec(mode, loss=loss, train_op=step, eval_metric_ops=metrics)
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    data: Callable[[int, int], Columns]
+    numbers: Sequence[str]
+    words: Sequence[str]
+    label_dtype: tf.DType
+    canned: str | None
+
+    def estimator(self, config: tf.estimator.RunConfig) -> tf.estimator.Estimator:
+        if not self.canned:
+            return tf.estimator.Estimator(_model_fn, config=config)
+        columns = _feature_columns(self.numbers, self.words)
+        return getattr(tf.estimator, self.canned)(
+            [128, 64], columns, optimizer="Adam", config=config
+        )
+
+    def parse(self, records: tf.Tensor) -> tuple[Any, Any]:
+        dtypes = dict.fromkeys(self.numbers, tf.float32) | dict.fromkeys(self.words, tf.string)
+        dtypes["y"] = self.label_dtype
+        wanted = {name: tf.io.FixedLenFeature([1], dtype) for name, dtype in dtypes.items()}
+        features = tf.io.parse_example(records, wanted)
+        return features, features.pop("y")
+
+    def read(self, filenames: list[str]) -> tf.data.Dataset:
+        return tf.data.TFRecordDataset(filenames).batch(BATCH).map(self.parse)
+
+    def training_input(self, path: Path) -> Callable[[], tf.data.Dataset]:
+        def input_fn() -> tf.data.Dataset:
+            records = tf.data.TFRecordDataset(str(path)).shuffle(200_000, seed=0).repeat()
+            return records.batch(256).map(self.parse)
+
+        return input_fn
+
+
+CASES = {
+    "DNNClassifier, 1% class": Case(rare_class, NUMBERS, WORDS, tf.int64, "DNNClassifier"),
+    "DNNRegressor, flights": Case(
+        flights, FLIGHT_NUMBERS, FLIGHT_WORDS, tf.float32, "DNNRegressor"
+    ),
+    "model_fn, four classes": Case(four_classes, NUMBERS, WORDS, tf.int64, None),
+}

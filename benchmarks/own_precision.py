@@ -1,0 +1,129 @@
+"""`estrata sample` under unchanged Estimators: bias, coverage and variance over many draws.
+
+A pipeline and an evaluation for every draw would take hours. So one graph of the trained model
+scores them all, and the first draw of each pilot is checked against the real command and call.
+"""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import tensorflow as tf
+
+import estrata
+from benchmarks.common import print_table
+from benchmarks.own_models import CASES, Case, write_records
+from estrata.evaluation.accumulators import Accumulators, Batch, Totals
+from estrata.evaluation.sample import Part, Stratum
+from estrata.evaluation.weighting import estimate
+from tests import draws, support
+from trainer.data.drawing import Drawing, Request
+from trainer.data.manifest import ROW_ID, read_arrow
+from trainer.data.sampling.layout import divide
+
+ROWS, SIZE, STEPS = 160_000, 5000, 2000
+PILOTS, DRAWS_OF_EACH = 3, 100
+DATA_SEED = int(os.environ.get("BENCH_DATA_SEED", "10"))
+
+
+class Scorer:
+    """The model's own metric ops, on any of the records."""
+
+    def __init__(self, case: Case, estimator: tf.estimator.Estimator, path: Path) -> None:
+        self._records = np.array(list(tf.compat.v1.io.tf_record_iterator(str(path))), object)
+        with tf.Graph().as_default():
+            tf.compat.v1.train.create_global_step()
+            self._fed = tf.compat.v1.placeholder(tf.string, [None])
+            features, labels = case.parse(self._fed)
+            spec = estimator.model_fn(dict(features), labels, "eval", estimator.config)
+            values, updates = {"loss": spec.loss}, []
+            for name, metric in spec.eval_metric_ops.items():
+                pair = metric if isinstance(metric, tuple) else (metric.result(), metric.updates)
+                values[name] = pair[0]
+                updates.append(pair[1])
+            self._sums = Accumulators(values, tf.group(updates), Batch(features, labels, spec.loss))
+            self._session = tf.compat.v1.train.ChiefSessionCreator(
+                spec.scaffold, checkpoint_dir=estimator.model_dir
+            ).create_session()
+        self._sums.start(self._session)
+
+    def totals(self, files: list[np.ndarray]) -> Totals:
+        running = [self._sums.totals(self._session)]
+        for rows in files:
+            self._session.run(self._sums.update, {self._fed: self._records[rows]})
+            running.append(self._sums.totals(self._session))
+        return {n: np.diff([each[n][0] for each in running], axis=0) for n in running[0]}
+
+    def values(self, totals: Totals) -> dict[str, Any]:
+        return self._sums.values(self._session, totals)
+
+    def unweighted(self, rows: np.ndarray) -> dict[str, Any]:
+        return self.values({name: each[0] for name, each in self.totals([rows]).items()})
+
+
+def estimates(scorer: Scorer, data: Path, seed: int) -> Iterator[dict[str, Any]]:
+    """The first is of the draw that the command makes with this seed."""
+    request = Request(SIZE, label="y", seed=seed)
+    parts, scheme = Drawing.plan([str(data)], str(data.parent / "fit"), request).fit([])
+    rows = pa.Table.from_batches(map(read_arrow, parts))
+    ids, strata = rows[ROW_ID].to_numpy(), scheme.assign(rows)
+    design = SimpleNamespace(size=SIZE, spread=scheme.spread, floor=scheme.floor)
+    for draw in range(DRAWS_OF_EACH):
+        drawn, weights = draws.draw(ids, strata, design, request.draw_seed + (draw << 32))
+        divided = divide(strata[drawn], weights)
+        totals = scorer.totals([drawn[file] for stratum in divided for file in stratum.files])
+        listed = [Stratum(s.rows, [Part("", len(file)) for file in s.files]) for s in divided]
+        yield estimate(listed, totals, scorer.values)
+
+
+def study(name: str, case: Case, folder: Path) -> Iterator[list[str]]:
+    folder.mkdir()
+    write_records(folder / "train.tfrecord", case.data(ROWS, DATA_SEED))
+    write_records(data := folder / "eval.tfrecord", case.data(ROWS, DATA_SEED + 1))
+    estimator = case.estimator(tf.estimator.RunConfig(str(folder / "model"), tf_random_seed=0))
+    train = tf.estimator.TrainSpec(case.training_input(folder / "train.tfrecord"), STEPS)
+    real, ours = [], []
+    for seed in range(PILOTS):
+        drawn = folder / f"sample-{seed}"
+        support.estrata("sample", data, "-o", drawn, "--size", SIZE, "--label", "y", "--seed", seed)
+        spec = tf.estimator.EvalSpec(estrata.Sample(drawn).input_fn(case.read), name=str(seed))
+        real.append(estrata.train_and_evaluate(estimator, train, spec)[0])
+    truth = estimator.evaluate(lambda: case.read([str(data)]))
+    scorer = Scorer(case, estimator, data)
+    for seed, wanted in enumerate(real):
+        found = list(estimates(scorer, data, seed))
+        for metric, value in found[0].items():
+            np.testing.assert_allclose(value, wanted[metric], rtol=1e-4, atol=1e-6, err_msg=metric)
+        ours += found
+    random = np.random.default_rng(0)
+    plain = [scorer.unweighted(random.choice(ROWS, SIZE, replace=False)) for _ in range(1000)]
+    for metric in sorted(plain[0]):
+        value, low, high = (
+            np.array([each[metric + end] for each in ours], float) for end in ("", "/low", "/high")
+        )
+        full, rounding = truth[metric], 1e-6 * abs(truth[metric])
+        spread = max(value.std(), rounding, 1e-12)
+        gain = np.var([each[metric] for each in plain]) / spread**2
+        yield [
+            name,
+            f"`{metric}`",
+            f"{full:.4g}",
+            f"{gain:.1f}" if value.std() > rounding else "exact",
+            f"{(value.mean() - full) / spread:+.2f}" if value.std() > rounding else "",
+            f"{np.mean((low - rounding <= full) & (full <= high + rounding)):.1%}",
+            f"{np.mean(high - low) / 2 / spread:.1f}" if value.std() > rounding else "",
+        ]
+
+
+def main(folder: Path) -> None:
+    rows = (
+        row
+        for number, (name, case) in enumerate(CASES.items())
+        for row in study(name, case, folder / str(number))
+    )
+    headings = ["Full", "Variance gain", "Bias / SD", "Coverage", "Margin / SD"]
+    print_table(["Model", "Metric", *headings], rows)
