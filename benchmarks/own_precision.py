@@ -28,6 +28,9 @@ from trainer.data.sampling.layout import divide
 ROWS, SIZE, STEPS = 160_000, 5000, 2000
 PILOTS, DRAWS_OF_EACH = 3, 100
 DATA_SEED = int(os.environ.get("BENCH_DATA_SEED", "10"))
+ONE_THREAD = tf.compat.v1.ConfigProto(
+    inter_op_parallelism_threads=-1, intra_op_parallelism_threads=1
+)
 
 
 class Scorer:
@@ -47,7 +50,7 @@ class Scorer:
                 updates.append(pair[1])
             self._sums = Accumulators(values, tf.group(updates), Batch(features, labels, spec.loss))
             self._session = tf.compat.v1.train.ChiefSessionCreator(
-                spec.scaffold, checkpoint_dir=estimator.model_dir
+                spec.scaffold, config=ONE_THREAD, checkpoint_dir=estimator.model_dir
             ).create_session()
         self._sums.start(self._session)
 
@@ -56,7 +59,7 @@ class Scorer:
         for rows in files:
             self._session.run(self._sums.update, {self._fed: self._records[rows]})
             running.append(self._sums.totals(self._session))
-        return {n: np.diff([each[n][0] for each in running], axis=0) for n in running[0]}
+        return {n: np.diff([each[n] for each in running], axis=0) for n in running[0]}
 
     def values(self, totals: Totals) -> dict[str, Any]:
         return self._sums.values(self._session, totals)
@@ -84,7 +87,9 @@ def study(name: str, case: Case, folder: Path) -> Iterator[list[str]]:
     folder.mkdir()
     write_records(folder / "train.tfrecord", case.data(ROWS, DATA_SEED))
     write_records(data := folder / "eval.tfrecord", case.data(ROWS, DATA_SEED + 1))
-    estimator = case.estimator(tf.estimator.RunConfig(str(folder / "model"), tf_random_seed=0))
+    estimator = case.estimator(
+        tf.estimator.RunConfig(str(folder / "model"), tf_random_seed=0, session_config=ONE_THREAD)
+    )
     train = tf.estimator.TrainSpec(case.training_input(folder / "train.tfrecord"), STEPS)
     real, ours = [], []
     for seed in range(PILOTS):

@@ -27,6 +27,9 @@ def sample(
     seed: Annotated[int, Option(min=0, max=10**9, help="Another seed draws other records.")] = 0,
     columns: options.Columns = None,
     encoding: options.Encoding = None,
+    missing: Annotated[
+        list[str] | None, Option(metavar="WORD", help="Another word for a missing value.")
+    ] = None,
 ) -> None:
     """Draw an evaluation sample for your own Estimator."""
     options.quiet_tensorflow()
@@ -40,14 +43,18 @@ def sample(
     if not data:
         raise JobError("Name the files to sample, before --.")
     try:
-        reading = ReadOptions(**options.reading(columns, None, None, encoding))
+        reading = ReadOptions(
+            **options.reading(columns, None, None, encoding), missing=tuple(missing or ())
+        )
     except pydantic.ValidationError:
         raise JobError(f"{encoding!r} is not a known encoding.") from None
     request = Request(size, by or (), label, seed, reading)
     try:
         found = draw_sample(data, output, request, arguments[len(data) :], say)
     except DataError as error:  # The readers speak of a job file's settings.
-        raise DataError(re.sub(r"\bdata\.(columns|encoding)\b:?", r"--\1", str(error))) from None
+        raise DataError(
+            re.sub(r"\bdata\.(columns|encoding|missing)\b:?", r"--\1", str(error))
+        ) from None
     rows = sum(stratum["rows"] for stratum in found["strata"])
     strata = f"{len(found['strata'])} strata" if len(found["strata"]) > 1 else "one stratum"
     say(f"Drew {min(size, rows):,} of {rows:,} records, in {strata}.")

@@ -67,7 +67,10 @@ def _readings(file: Verbatim, request: Request) -> tuple[list[Reading], list[Rea
     named = [*label, *dict.fromkeys(_named(file, name) for name in request.by)]
     found = next(file.find(Split(), file.names if label else named)).columns
     first = {name: values[:_FIRST_ROWS] for name, values in found.items()}
-    readings = {name: columns.readings_of(name, values) for name, values in first.items()}
+    readings = {
+        name: columns.readings_of(name, values, request.options.missing)
+        for name, values in first.items()
+    }
     for name in named:
         if len(readings.get(name, [])) != 1:
             raise DataError(

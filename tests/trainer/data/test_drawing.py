@@ -14,7 +14,8 @@ import pyarrow.parquet as pq
 import pytest
 import tensorflow as tf
 
-from tests.support import estrata
+import estrata
+from tests import support
 from trainer.data.drawing import Request, draw_sample
 from trainer.data.files import verbatim
 from trainer.errors import DataError, JobError
@@ -214,6 +215,7 @@ def test_parquet_keeps_its_schema_and_compression(tmp_path):
     }
 
 
+@pytest.mark.slow
 def test_the_seed_alone_decides_the_sample(tmp_path, monkeypatch):
     frame = pd.DataFrame(np.random.default_rng(0).normal(size=(2000, 2)), columns=["x", "y"])
     frame.to_csv(data := tmp_path / "d.csv.gz", index=False)
@@ -301,8 +303,50 @@ def test_the_command_passes_beam_its_options(tmp_path, records):
     data = write_records(tmp_path / "a.tfrecord", records)
     settings = ["--size", 300, "--label", "y", "--by", "zone"]
     beam = ["--direct_num_workers", "2", "--direct_running_mode=multi_processing"]
-    done = estrata("sample", data, "-o", tmp_path / "a", *settings, "--", *beam)
+    done = support.estrata("sample", data, "-o", tmp_path / "a", *settings, "--", *beam)
     assert "Drew 300 of 3,000 records" in done.stdout
     draw(data, tmp_path / "b", size=300, label="y", by=["zone"])
     assert contents(tmp_path / "a") == contents(tmp_path / "b")
     assert any(name.startswith("zone = rare") for name in drawn(tmp_path / "a", read_records))
+
+
+def test_files_and_folder_may_be_in_a_store(tmp_path, records):
+    data = write_records(tmp_path / "a.tfrecord.gz", records[:300], "GZIP")
+    draw(f"file://{data}", f"file://{tmp_path}/s", size=20, by=["zone"])
+    found = everything(drawn(tmp_path / "s", lambda path: read_records(path, "GZIP")))
+    assert len(set(found)) == 20 and set(found) <= set(records)
+
+
+def test_another_word_for_missing_is_no_number(tmp_path):
+    (tmp_path / "d.csv").write_text("x,z\n" + "1,a\n2,a\n-999,a\n" * 20)
+    options = ReadOptions(missing=("-999",))
+    strata = draw(tmp_path / "d.csv", tmp_path / "s", size=20, by=["x"], options=options)["strata"]
+    assert [stratum["name"] for stratum in strata] == ["x missing or rare", "x = 1", "x = 2"]
+
+
+@pytest.mark.slow
+def test_an_unchanged_estimator_gets_the_whole_sets_metrics(tmp_path, records):
+    data = write_records(tmp_path / "a.tfrecord", records)
+    draw(data, tmp_path / "s", size=500, label="y")
+    wanted = {
+        "x": tf.io.FixedLenFeature([1], tf.float32),
+        "y": tf.io.FixedLenFeature([1], tf.int64),
+    }
+
+    def read(filenames):
+        batches = tf.data.TFRecordDataset(filenames).batch(100)
+        return batches.map(lambda b: tf.io.parse_example(b, wanted)).map(lambda f: (f, f["y"]))
+
+    config = tf.estimator.RunConfig(str(tmp_path / "model"), tf_random_seed=0)
+    model = tf.estimator.LinearClassifier([tf.feature_column.numeric_column("x")], config=config)
+    sample = estrata.Sample(tmp_path / "s")
+    found, _ = estrata.train_and_evaluate(
+        model,
+        tf.estimator.TrainSpec(lambda: read([str(data)]).repeat(), 300),
+        tf.estimator.EvalSpec(sample.input_fn(read)),
+    )
+    full = model.evaluate(lambda: read([str(data)]), name="full")
+    assert found["label/mean"] == pytest.approx(full["label/mean"])
+    for name in ["loss", "accuracy", "auc"]:
+        assert found[f"{name}/low"] <= full[name] <= found[f"{name}/high"]
+    assert found["loss/high"] - found["loss/low"] < 0.2 * full["loss"]

@@ -45,7 +45,7 @@ class Reading(NamedTuple):
         return pa.nulls(rows, self.column.arrow_type)
 
 
-def readings_of(name: str, sample: pa.Array) -> list[Reading]:
+def readings_of(name: str, sample: pa.Array, missing: Sequence[str]) -> list[Reading]:
     """One for single values, several for a short vector, and none for an image or a ragged list."""
     try:
         if not array.is_nested(sample.type):
@@ -57,7 +57,7 @@ def readings_of(name: str, sample: pa.Array) -> list[Reading]:
             places = {f"{name}[{i}]" if width > 1 else name: _item(sample, i) for i in range(width)}
         if any(pa.types.is_nested(values.type) for values in places.values()):
             return []
-        columns = [describe(each, plain(values)) for each, values in places.items()]
+        columns = [describe(each, plain(values), None, missing) for each, values in places.items()]
     except _UNREADABLE:
         return []
     return [Reading(name, place, column) for place, column in enumerate(columns)]
