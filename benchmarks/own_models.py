@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-BATCH = 1000
 NUMBERS, WORDS = list("abcdef"), ["shop", "zone"]
 FLIGHT_NUMBERS = ["month", "day", "sched_dep_time", "sched_arr_time", "dep_delay", "distance"]
 FLIGHT_WORDS = ["carrier", "origin", "dest"]
@@ -124,8 +123,8 @@ class Case:
         features = tf.io.parse_example(records, wanted)
         return features, features.pop("y")
 
-    def read(self, filenames: list[str]) -> tf.data.Dataset:
-        return tf.data.TFRecordDataset(filenames).batch(BATCH).map(self.parse)
+    def read(self, filenames: list[str], batch: int = 1000) -> tf.data.Dataset:
+        return tf.data.TFRecordDataset(filenames).batch(batch).map(self.parse)
 
     def training_input(self, path: Path) -> Callable[[], tf.data.Dataset]:
         def input_fn() -> tf.data.Dataset:
