@@ -26,7 +26,7 @@ from trainer.data.manifest import ROW_ID, read_arrow
 from trainer.data.sampling.layout import divide
 
 ROWS, SIZE, STEPS = 160_000, 5000, 2000
-PILOTS, DRAWS_OF_EACH = 3, 100
+DRAWS = 300
 DATA_SEED = int(os.environ.get("BENCH_DATA_SEED", "10"))
 ONE_THREAD = tf.compat.v1.ConfigProto(
     inter_op_parallelism_threads=-1, intra_op_parallelism_threads=1
@@ -68,14 +68,14 @@ class Scorer:
         return self.values({name: each[0] for name, each in self.totals([rows]).items()})
 
 
-def estimates(scorer: Scorer, data: Path, seed: int) -> Iterator[dict[str, Any]]:
+def estimates(scorer: Scorer, data: Path, seed: int, count: int) -> Iterator[dict[str, Any]]:
     """The first is of the draw that the command makes with this seed."""
     request = Request(SIZE, label="y", seed=seed)
     parts, scheme = Drawing.plan([str(data)], str(data.parent / "fit"), request).fit([])
     rows = pa.Table.from_batches(map(read_arrow, parts))
     ids, strata = rows[ROW_ID].to_numpy(), scheme.assign(rows)
     design = SimpleNamespace(size=SIZE, spread=scheme.spread, floor=scheme.floor)
-    for draw in range(DRAWS_OF_EACH):
+    for draw in range(count):
         drawn, weights = draws.draw(ids, strata, design, request.draw_seed + (draw << 32))
         divided = divide(strata[drawn], weights)
         totals = scorer.totals([drawn[file] for stratum in divided for file in stratum.files])
@@ -92,15 +92,28 @@ def study(name: str, case: Case, folder: Path) -> Iterator[list[str]]:
     )
     train = tf.estimator.TrainSpec(case.training_input(folder / "train.tfrecord"), STEPS)
     real, ours = [], []
-    for seed in range(PILOTS):
+    pilots = 3 if case.canned else 1  # Four classes take four times the trees.
+    for seed in range(pilots):
         drawn = folder / f"sample-{seed}"
-        support.estrata("sample", data, "-o", drawn, "--size", SIZE, "--label", "y", "--seed", seed)
+        support.estrata(
+            "sample",
+            data,
+            "-o",
+            drawn,
+            "--size",
+            SIZE,
+            "--label",
+            "y",
+            "--seed",
+            seed,
+            timeout=1800,
+        )
         spec = tf.estimator.EvalSpec(estrata.Sample(drawn).input_fn(case.read), name=str(seed))
         real.append(estrata.train_and_evaluate(estimator, train, spec)[0])
     truth = estimator.evaluate(lambda: case.read([str(data)]))
     scorer = Scorer(case, estimator, data)
     for seed, wanted in enumerate(real):
-        found = list(estimates(scorer, data, seed))
+        found = list(estimates(scorer, data, seed, DRAWS // pilots))
         for metric, value in found[0].items():
             np.testing.assert_allclose(value, wanted[metric], rtol=1e-4, atol=1e-6, err_msg=metric)
         ours += found
