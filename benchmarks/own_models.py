@@ -92,7 +92,7 @@ def _model_fn(features: Any, labels: Any, mode: str) -> tf.estimator.EstimatorSp
     guesses = tf.argmax(logits, 1)
     metrics = {
         "accuracy": v1.metrics.accuracy(labels, guesses),
-        "mean_per_class_accuracy": v1.metrics.mean_per_class_accuracy(labels, guesses, 4),
+        "mean_iou": v1.metrics.mean_iou(labels, guesses, 4),
         "precision_of_2": v1.metrics.precision(tf.equal(labels, 2), tf.equal(guesses, 2)),
         "top_2": v1.metrics.mean(tf.math.in_top_k(labels, logits, 2)),
     }
