@@ -18,7 +18,7 @@ Totals = dict[str, np.ndarray]
 ROWS, BATCHES, CHECKSUM = ":rows", ":batches", ":checksum"
 BATCH_LOSSES, ROW_LOSSES, PENALTIES = ":batch_losses", ":row_losses", ":penalties"
 TOPS, BOTTOMS = ":tops", ":bottoms"  # Of a loss that is a quotient.
-_ADDS = {"AssignAddVariableOp", "AssignAdd"}
+_ADDS = {"AssignAddVariableOp", "AssignAdd", "ResourceScatterAdd", "ScatterAdd"}
 _FLOAT32_EXACT = 2**24
 
 
@@ -52,6 +52,14 @@ def pooled_loss(totals: Totals) -> float:
     """A loss that is a quotient, as if all the rows had come in one batch."""
     penalty = totals[PENALTIES].item() / totals[BATCHES].item()
     return float(penalty + totals[TOPS].item() / (totals[BOTTOMS].item() or 1))
+
+
+def _added_by(update: tf.Operation, shape: tf.TensorShape) -> tf.Tensor:
+    if "Scatter" not in update.type:
+        return update.inputs[1]
+    _, places, amounts = update.inputs
+    amounts += tf.gather(tf.zeros(shape, amounts.dtype), places)  # It may be one for all places.
+    return tf.math.unsorted_segment_sum(amounts, places, shape[0])
 
 
 def _has_other_source(ops: Collection[tf.Operation]) -> bool:
@@ -110,11 +118,11 @@ class Accumulators:
         held = self._changing[variable]
         if not all(op.type in _ADDS and op.graph.is_fetchable(op) for op in updates):
             return None
-        increments = [op.inputs[1] for op in updates]
         is_numeric = held.dtype.is_floating or held.dtype.is_integer
-        if self._feeding(increments) & self._changing.keys() or not is_numeric:
+        if not is_numeric or not held.shape.is_fully_defined():
             return None
-        return tf.add_n(increments) if held.shape.is_fully_defined() else None
+        increments = [_added_by(op, held.shape) for op in updates]
+        return None if self._feeding(increments) & self._changing.keys() else tf.add_n(increments)
 
     def _add_up(self, parts: Mapping[str, tf.Tensor]) -> tf.Operation:
         """One op for all, and one cast for each dtype, since every op costs every batch."""

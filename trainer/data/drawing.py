@@ -27,7 +27,7 @@ from trainer.data.sampling.randomness import priorities
 from trainer.data.sampling.schemes import ByColumns, ByLoss, Scheme
 from trainer.errors import DataError, JobError, suggest
 from trainer.job import ReadOptions
-from trainer.kinds import Timestamp
+from trainer.kinds.column import NUMBERS
 
 _LENGTH, _ORDER = "__length__", "__order__"
 _PLACE_BITS = 42  # A row's id is its file's number, and then its place in the file.
@@ -77,7 +77,8 @@ def _readings(file: Verbatim, request: Request) -> tuple[list[Reading], list[Rea
                 f"{file.path}: {name!r} does not hold one number or word a row, so it cannot "
                 "make strata. Name another column."
             )
-    if label and isinstance(readings[label[0]][0].column, Timestamp):
+    column = readings[label[0]][0].column if label else None
+    if column and column.form == NUMBERS and not column.is_amount:
         raise DataError(f"The label {label[0]!r} is a time. To stratify by it, use --by.")
     features = []
     for name in readings.keys() - label if label else []:

@@ -54,6 +54,7 @@ class Column(Section, abc.ABC):
     is_key: bool = False  # Copied as it is, padding included.
 
     form: ClassVar[str]
+    is_amount: ClassVar[bool] = False  # A model can predict it as a number.
     served_as: ClassVar[np.dtype[Any]] = np.dtype(object)
 
     @property

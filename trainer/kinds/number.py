@@ -62,6 +62,7 @@ class Numeric(column.Column):
 
 class Number(Numeric):
     kind: str = "number"
+    is_amount = True
     served_as = np.dtype(np.float64)
 
     @property

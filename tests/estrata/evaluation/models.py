@@ -38,6 +38,7 @@ def model_fn(features, labels, mode, params):
         "auc": v1.metrics.auc(labels, tf.sigmoid(logits)),
         "label": v1.metrics.mean(labels),
         "recall": recall,
+        "by_class": v1.metrics.mean_per_class_accuracy(labels, tf.cast(logits > 0, tf.int64), 2),
     }
     if params.get("largest"):
         metrics["largest"] = largest(logits)

@@ -103,7 +103,7 @@ def test_a_masked_mean_is_over_the_whole_sets_unmasked_rows(tmp_path, sample):
 def test_a_metric_that_cannot_be_weighted_is_named_and_left_out(tmp_path, sample, caplog):
     metrics = evaluate(tmp_path, EvalSpec(sample.input_fn(read)), largest=True, by_batch=True)
     assert {name.partition("/")[0] for name in metrics} == {
-        *("auc", "label", "recall", "loss", "global_step")
+        *("auc", "label", "recall", "by_class", "loss", "global_step")
     }
     assert "left out: largest, spread" in caplog.text
 

@@ -10,7 +10,8 @@ import pyarrow.compute as pc
 
 from trainer.data.files.reader import plain
 from trainer.errors import DataError
-from trainer.kinds import Category, Column, array, describe
+from trainer.kinds import Column, array, describe
+from trainer.kinds.column import CODES
 
 _WIDEST_VECTOR = 32
 _MOST_CATEGORIES = 500
@@ -65,7 +66,7 @@ def readings_of(name: str, sample: pa.Array, missing: Sequence[str]) -> list[Rea
 
 def is_worth_learning(reading: Reading, found: Mapping[str, pa.Array]) -> bool:
     """Ids and free text would cost much and tell little."""
-    if not isinstance(reading.column, Category):
+    if reading.column.form != CODES:
         return True
     values = reading.values(found, len(found[reading.source]))
     return len(pc.unique(values)) <= max(_MOST_CATEGORIES, len(values) // 2)

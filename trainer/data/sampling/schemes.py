@@ -22,8 +22,8 @@ from trainer.data.sampling.randomness import priorities
 from trainer.data.sampling.strata import GROUP_FLOOR, Design
 from trainer.data.schema import Schema
 from trainer.data.stored import fit_statistics
-from trainer.kinds import Category, Column, Number
-from trainer.kinds.number import Numeric
+from trainer.kinds import Category, Column
+from trainer.kinds.column import NUMBERS
 from trainer.kinds.statistics import as_floats
 from trainer.limits import MAX_CLASSES
 from trainer.tasks.classification import numbers_name_classes
@@ -56,7 +56,7 @@ class _Levels:
         known = survey.column(column.name).drop_null()
         self._values = pc.unique(known).sort()
         self.names = [f"{self._name} = {v}" for v in self._values.cast(pa.string()).to_pylist()]
-        if isinstance(column, Numeric) and len(self._values) > _FEW_NUMBERS:
+        if column.form == NUMBERS and len(self._values) > _FEW_NUMBERS:
             ends = known.sort().take(np.arange(1, quantiles) * len(known) // quantiles)
             self._cuts = pc.unique(ends)
             shown = self._cuts.cast(pa.string()).to_pylist()
@@ -158,7 +158,7 @@ class ByLoss:
         counted = counted.sort_by([("counts", "descending"), ("values", "ascending")])
         commonest = counted["values"][:MAX_CLASSES].combine_chunks()
         spellings = commonest.cast(pa.string()).to_pylist()
-        if isinstance(label, Number) and not numbers_name_classes(spellings):
+        if label.is_amount and not numbers_name_classes(spellings):
             return Schema(task="regression", features=tuple(features), labels=(label,))
         self._classes, self._spellings = commonest, pa.array(spellings)
         return Schema(
