@@ -91,6 +91,7 @@ class Pass(tf.estimator.SessionRunHook):
         all_hooks: list[Any],
         output_dir: str,
     ) -> Any:
+        tf.get_logger().info("Starting evaluation of %s", checkpoint_path)
         self.sums = Accumulators(eval_dict, update_op, self.batch, self.with_checksum)
         creator = tf.compat.v1.train.ChiefSessionCreator(
             scaffold, config=session_config, checkpoint_filename_with_path=checkpoint_path

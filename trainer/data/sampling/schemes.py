@@ -134,6 +134,7 @@ class ByLoss:
         seed: int,
     ) -> None:
         self._label, self._by, self._seed = label, by, seed
+        self._classes: pa.Array | None = None
         self._schema = self._schema_for(features, survey)
         survey, _ = self._labelled(survey)
         shares = {_CELL: _shares(survey[_CELL])} if by else {}
@@ -171,7 +172,7 @@ class ByLoss:
     def _labelled(self, rows: pa.Table) -> tuple[pa.Table, NDArray[np.bool_]]:
         """The rows whose label the pilots know, as `Design` takes them."""
         name = self._label.name
-        if self._schema.classes:
+        if self._classes is not None:
             classes = self._spellings.take(pc.index_in(rows[name], self._classes))
             rows = rows.drop_columns(name).append_column(name, classes)
             is_known = np.asarray(classes.is_valid())
