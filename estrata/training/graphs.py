@@ -59,7 +59,8 @@ def batch_rows(batch: Any) -> tf.Tensor:
     for leaf in tf.nest.flatten(labels_first):
         if isinstance(leaf, tf.RaggedTensor):
             return leaf.nrows(tf.int64)
-        if tf.is_tensor(leaf) and leaf.shape.rank != 0:
+        # A scalar, or a tensor that is always empty, is no column of the rows.
+        if tf.is_tensor(leaf) and leaf.shape.rank != 0 and leaf.shape[:1] != [0]:
             return tf.concat([tf.shape(leaf, tf.int64), [1]], 0)[0]
     return tf.constant(1, tf.int64)
 

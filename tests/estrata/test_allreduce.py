@@ -267,3 +267,7 @@ def test_a_loss_is_known_for_a_sum_or_a_mean_by_its_graph_and_by_its_gradient(lo
             loss = make(v1.placeholder(tf.float32, [None, 2]) * weight, weight)
             trained = graphs.differentiated(tf.gradients(loss, weight))
             assert graphs.is_summed(loss) == graphs.is_summed(*trained) == (losses is SUMMED), name
+
+
+def test_a_feature_that_is_always_empty_does_not_count_the_rows():
+    assert int(graphs.batch_rows({"a": tf.zeros([0, 5]), "b": tf.zeros([5])})) == 5

@@ -33,9 +33,13 @@ class _Saves(estimators.CheckpointSaverListener):
 
 
 def early_stopping_and_the_best_exporter(run):
-    # On several threads, the stock hook reads the global step either before or after its update.
-    one_thread = v1.ConfigProto(inter_op_parallelism_threads=-1)
-    estimator = estimators.Estimator(_overfitting, config=run.config(session_config=one_thread))
+    def model_fn(features, labels, mode):
+        # The stock hook reads the global step as it is updated, and gets either value.
+        step = v1.get_default_graph().as_graph_element(v1.train.get_global_step())
+        with tf.control_dependencies([step]):
+            return _overfitting(features, labels, mode)
+
+    estimator = run.estimator(model_fn)
     stop = estimators.experimental.stop_if_no_decrease_hook(
         estimator, "loss", 20, run_every_secs=None, run_every_steps=10
     )
