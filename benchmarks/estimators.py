@@ -42,7 +42,8 @@ def canned(folder: Path, model_dir: str, batch_size: int, steps: int) -> None:
     job = load_job(str(folder / "flights.yaml"))
     manifest = Prepared(str(folder / "run")).require_manifest()
     columns, statistics = tf.feature_column, manifest.statistics
-    numbers = zip(manifest.table.of_kind("number"), statistics.quantities, strict=True)
+    amounts = [column for column in manifest.table.features if column.is_amount]
+    numbers = zip(amounts, statistics.quantities, strict=True)
     features = [
         columns.numeric_column(
             c.name, normalizer_fn=lambda x, q=q: (tf.cast(x, tf.float32) - q.mean) / q.scale
