@@ -29,6 +29,12 @@ def is_remote(path: str) -> bool:
     return "://" in path
 
 
+def is_safe_to_look_for(text: str) -> bool:
+    """For text that may be no path: to look for any other URL would be to call its host."""
+    is_stored = text.startswith(("gs://", "file://", "ram://"))
+    return text.isprintable() and (is_stored or not is_remote(text))
+
+
 def absolute(path: str) -> str:
     return path if is_remote(path) else os.path.abspath(os.path.expanduser(path))
 

@@ -13,9 +13,6 @@ from estrata.errors import ModelError
 from estrata.evaluation.sample import NoSampleError, Part, Sample, requested
 from estrata.training import graphs
 
-# Any text may be a constant, and to look for a URL's folder would be to call its host.
-_STORES = ("gs://", "file://", "ram://")
-
 
 def _files(texts: Iterable[str]) -> set[str]:
     """What paths and patterns stand for."""
@@ -38,7 +35,7 @@ def _naming_samples(nodes: Iterable[Any]) -> Iterator[tuple[str, Sample, set[str
     for node in nodes:
         texts = node.attr["value"].tensor.string_val if node.op == "Const" else []
         first = os.fsdecode(texts[0]) if texts else "\0"
-        is_path = first.isprintable() and (first.startswith(_STORES) or "://" not in first)
+        is_path = storage.is_safe_to_look_for(first)
         if is_path and (sample := sample_in(os.path.dirname(first))):
             files = _files(map(os.fsdecode, texts))
             if files.intersection(sample.filenames):

@@ -21,7 +21,6 @@ _BLOCK_BYTES = 1 << 14
 _BLOCKS = 16
 _MOST_FILES = 64
 _LONGEST_PATH = 1024
-_STORES = ("gs://", "file://", "ram://")
 # TensorFlow makes these from the number of operations that the graph already had.
 _SEED = re.compile(r"(^|/)seed2?(_\d+)?(/|$)")
 
@@ -29,8 +28,7 @@ _SEED = re.compile(r"(^|/)seed2?(_\d+)?(/|$)")
 def _files_named(text: str | bytes) -> list[str]:
     """A text may be a path or a pattern, or anything else."""
     path = os.fsdecode(text)
-    is_reachable = path.startswith(_STORES) or not storage.is_remote(path)
-    if len(path) > _LONGEST_PATH or not path.isprintable() or not is_reachable:
+    if len(path) > _LONGEST_PATH or not storage.is_safe_to_look_for(path):
         return []
     has_wildcard = re.search(r"[*?\[]", path) and "**" not in path
     # A regular expression, or a lone star, would match whatever is in the working folder.
