@@ -4,7 +4,6 @@ import json
 import os
 import statistics
 import subprocess
-import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -12,17 +11,6 @@ from typing import Any
 
 HERE = Path(__file__).parent
 REPEATS = int(os.environ.get("BENCH_REPEATS", "3"))
-
-
-def peer_python() -> Path:
-    """PyTorch and LightGBM live in an environment of their own, made on first use."""
-    python = HERE / ".peers/bin/python"
-    if not (HERE / ".peers/ready").exists():
-        subprocess.run([sys.executable, "-m", "venv", HERE / ".peers"], check=True, timeout=300)
-        install = [python, "-m", "pip", "install", "--quiet", "-r", HERE / "peers/requirements.txt"]
-        subprocess.run(install, check=True, timeout=3600)
-        (HERE / ".peers/ready").touch()
-    return python
 
 
 def measure(*command: Any, timeout: float = 1800, **environment: str) -> Any:

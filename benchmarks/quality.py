@@ -5,7 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.common import HERE, measure, peer_python, print_table, seconds
+from benchmarks.common import HERE, measure, print_table, seconds
+from benchmarks.environments import peer_python
 from tests.draws import population
 from tests.support import estrata, public_job
 from tests.trainer.data.test_prepare import shard_records
@@ -38,7 +39,7 @@ def one_seed(job: Path, seed: int) -> tuple[list[float], dict[str, float]]:
         **shared,
     )
     their_loss, theirs = measure(
-        peer_python(), HERE / "peers/lightgbm_defaults.py", job_dir / "peer.npz"
+        peer_python("lightgbm"), HERE / "peers/lightgbm_defaults.py", job_dir / "peer.npz"
     )
     losses = schema.head.score_losses(outcomes, statistics)
     metrics = {

@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from benchmarks.common import HERE, interleaved, measure, peer_python, print_table, seconds
+from benchmarks.common import HERE, interleaved, measure, print_table, seconds
+from benchmarks.environments import peer_python
 from benchmarks.estimators import fresh_model_dir
 from examples.flights import write_demo
 from tests.support import estrata
@@ -86,7 +87,9 @@ def main(folder: Path) -> None:
             "estrata": functools.partial(estimator, "estrata", batch_size, 2 * steps),
             "canned DNNRegressor": functools.partial(estimator, "canned", batch_size, steps // 8),
             "Keras": functools.partial(peer, sys.executable, "keras_mlp.py", batch_size, steps),
-            "PyTorch": functools.partial(peer, peer_python(), "torch_mlp.py", batch_size, steps),
+            "PyTorch": functools.partial(
+                peer, peer_python("torch"), "torch_mlp.py", batch_size, steps
+            ),
         }
         # Each gets whichever is faster for it: one thread, or every core.
         threads = (1, len(os.sched_getaffinity(0)))

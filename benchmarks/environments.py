@@ -1,0 +1,41 @@
+"""The peers' installations, each made on first use and apart from estrata's own."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+_ROOT = Path(__file__).parent.parent
+_FOLDER = _ROOT / "benchmarks/.peers"
+_UV = [sys.executable, "-m", "uv"]
+_RELEASE = "ba6f8da"
+_REQUIREMENTS = {
+    "duckdb": ["duckdb>=1.1,<2"],
+    "lightgbm": ["lightgbm>=4.5,<5", "pandas", "pyarrow", "scikit-learn"],
+    "torch": ["torch==2.13.0", "numpy"],
+}
+
+
+def _uv(*arguments: str | Path) -> None:
+    subprocess.run([*_UV, "--quiet", *map(str, arguments)], check=True, timeout=3600)
+
+
+def peer_python(name: str) -> Path:
+    folder = _FOLDER / name
+    python = folder / "bin/python"
+    if not (folder / "ready").exists():
+        _uv("venv", "--clear", "--python", sys.executable, folder)
+        _uv("pip", "install", "--python", python, *_REQUIREMENTS[name])
+        (folder / "ready").touch()
+    return python
+
+
+def released() -> list[str]:
+    """The `estrata` command of 0.1.0, on the same versions of its dependencies as ours."""
+    folder = _FOLDER / "released"
+    if not (folder / "ready").exists():
+        source = f"git+file://{_ROOT}@{_RELEASE}"
+        options = ["--compile-bytecode", "--no-deps", "--python", sys.executable]
+        _uv("pip", "install", *options, "--target", folder, source)
+        (folder / "ready").touch()
+    # Its roles are started with -m, which would find a checkout in the working folder first.
+    return ["env", f"PYTHONPATH={folder}", "PYTHONSAFEPATH=1", str(folder / "bin/estrata")]
