@@ -10,6 +10,7 @@ import typer
 
 import estrata
 from estrata.process.startup import collect_garbage_less
+from trainer import progress
 from trainer.commands import cloud, serve
 from trainer.commands.batch_predict import batch_predict
 from trainer.commands.drift import drift
@@ -65,7 +66,8 @@ def main() -> None:
         # A name that the terminal cannot spell is no error.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        app(prog_name="estrata")
+        with progress.shown():
+            app(prog_name="estrata")
     except USER_ERRORS as error:
         exit_code = getattr(error, "exit_code", 1)
         opening = "Error: " if exit_code == 1 else ""
