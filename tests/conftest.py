@@ -74,7 +74,9 @@ def finished(tmp_path_factory, worker_id):
                     )
                 else:
                     job = public_job(name, folder)
-                done = estrata("run", job, "--job-dir", folder / "run")
+                # One network is sooner done; adult and penguins have the default ensemble.
+                lone = ["--set=model.members=1"] if name in ("taxis", "chicago") else []
+                done = estrata("run", job, "--job-dir", folder / "run", *lone)
                 (folder / "output.txt").write_text(done.stdout + done.stderr)
         return folder
 

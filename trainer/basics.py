@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict
 
 Floats: TypeAlias = NDArray[np.float64]
+Reals: TypeAlias = NDArray[np.floating[Any]]  # Of either precision.
 Rows: TypeAlias = pa.RecordBatch | pa.Table
 Tensor: TypeAlias = Any
 

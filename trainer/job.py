@@ -193,6 +193,16 @@ Levels = Annotated[
 ]
 
 
+def _a_count_or_folds(given: Any, parse: pydantic.ValidatorFunctionWrapHandler) -> Any:
+    try:
+        return parse(given)
+    except pydantic.ValidationError:
+        raise ValueError(f"it must be folds, or a whole number from 1; not {given!r}") from None
+
+
+Members = Annotated[PositiveInt | Literal["folds"], pydantic.WrapValidator(_a_count_or_folds)]
+
+
 class Model(Section):
     loss: LossName | None = None
     tweedie_power: float = Field(default=TWEEDIE_POWER, gt=1, lt=2)
@@ -203,13 +213,18 @@ class Model(Section):
     activation: Activation = "relu"
     numbers: Literal["embedded", "standard", "minmax"] | None = None
     shortcut: bool | None = None
-    members: PositiveInt = 1
+    members: Members | None = None
     embedding_size: PositiveInt | None = None
     lstm_units: PositiveInt = 32
     dropout: float | None = Field(default=None, ge=0, lt=1)
     weight_decay: float | None = Field(default=None, ge=0)
     model_fn: str | None = Field(default=None, pattern=r"^.+:\w+$")
     params: dict[str, Any] = {}
+
+    @property
+    def networks(self) -> int:
+        """How many learn from the same rows."""
+        return self.members if isinstance(self.members, int) else 1
 
     @property
     def file(self) -> str | None:

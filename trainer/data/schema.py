@@ -37,6 +37,7 @@ class Schema(Section):
     never_negative: tuple[str, ...] = ()  # Labels.
     read_options: ReadOptions = ReadOptions()
     label_map: dict[str, str] = {}
+    folds: int = 0  # Of the training rows. A large table has none, nor has a folder of 0.1.0.
 
     @pydantic.field_validator("key")
     @classmethod

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from estrata import storage
 from trainer.basics import Floats, Rows
+from trainer.data.manifest import Manifest, Prepared
 from trainer.data.schema import Schema
 from trainer.errors import DataError
 from trainer.kinds import ids
@@ -36,6 +37,7 @@ def record_type(schema: Schema, more: Sequence[Any] = ()) -> np.dtype[Any]:
             *fields.values(),
             ("labels", "<f8", (len(schema.labels),)),
             ("weight", "<f4", (1 if schema.weight else 0,)),
+            ("fold", "u1", (min(schema.folds, 1),)),
             ("lengths", "<u4", (lists,)),
             ("first_value", "<i8", (min(lists, 1),)),  # In the file of values.
             *more,
@@ -111,6 +113,16 @@ def _read_items(path: str, dtype: np.dtype[Any], first: int, count: int) -> NDAr
     return np.frombuffer(data, dtype)
 
 
+def training_rows(prepared: Prepared, manifest: Manifest, most: int) -> Stored:
+    """The validation rows, and then up to `most` of the shuffled rest."""
+    dtype, wanted = record_type(manifest.table), min(manifest.gradient_rows, most)
+    pieces = [Stored.read(prepared.shard(-1), dtype, 0, manifest.rows.validation)]
+    for shard, start in enumerate(range(0, wanted, manifest.shard_rows)):
+        count = min(manifest.shard_rows, wanted - start)
+        pieces.append(Stored.read(prepared.shard(shard), dtype, 0, count))
+    return Stored.joined(pieces)
+
+
 def _values(column: Column, rows: Rows) -> pa.Array:
     values = rows.column(column.name)
     return values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
@@ -147,6 +159,11 @@ def weights_of(records: NDArray[Any]) -> NDArray[np.float32]:
     """Their mean is about 1, so that the weights' unit does not change the learning rate."""
     weights: NDArray[np.float32] = records["weight"].prod(1)  # The product of none is 1.
     return weights
+
+
+def held_out_of(records: NDArray[Any], folds: int) -> NDArray[np.bool_]:
+    """[rows, folds]: true for the one fold that each row is in."""
+    return np.asarray(records["fold"] == np.arange(folds))
 
 
 def derive_quantities(schema: Schema, numbers: Any) -> dict[str, Any]:

@@ -96,6 +96,9 @@ class Batches:
         random = self._random(epoch)
         shards = random.permutation(-(-rows // shard_rows))
         sizes = np.minimum(shard_rows, rows - shards * shard_rows)
+        if self.plan.has_folds:  # The validation rows are learnt too.
+            rows = self.manifest.rows.train
+            shards, sizes = np.append(shards, -1), np.append(sizes, self.manifest.rows.validation)
         ends, offset = np.cumsum(sizes), int(random.integers(rows))
         pieces = []
         while start < min(stop, rows):

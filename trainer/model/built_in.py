@@ -19,7 +19,7 @@ from trainer.tasks.task import Task
 
 SERVED, QUANTILE_SHIFTS = "served_weights", "quantile_shifts"
 # The newest weights are served unless validation finds them this many standard errors worse.
-_OVERFIT_STANDARD_ERRORS = 1.5
+OVERFIT_STANDARD_ERRORS = 1.5
 
 
 def step_loss(
@@ -154,7 +154,7 @@ class BuiltInModel:
                 self.layout, config.num_ps_replicas, self.first_table_values
             )
             passes = self.passes(start + ahead) if plan.steps >= 2 * plan.steps_per_epoch else None
-            lanes = tf.shape(features["weights"])[1]
+            lanes = tf.shape(features["weights"])[-2]
             run = tables.Run(learner, features["lookups"], lanes, plan.batch_size, passes)
             begun = [learner.begin(tf.constant(0))]
         with tf.control_dependencies(begun):
@@ -198,7 +198,7 @@ class BuiltInModel:
         excess = (losses - best_losses) * row_weights[:, None]
         mean_excess = tf.reduce_mean(excess)
         noise = tf.math.reduce_std(excess) / rows**0.5
-        serves_newest = mean_excess <= _OVERFIT_STANDARD_ERRORS * noise
+        serves_newest = mean_excess <= OVERFIT_STANDARD_ERRORS * noise
 
         def summary(tag: str, of_rows: Tensor) -> Tensor:
             total = tf.reduce_sum(of_rows * row_weights[:, None])

@@ -1,12 +1,14 @@
 """A job's Estimator and its specs."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 import estrata
 from trainer.data.manifest import WEIGHT, Manifest, Prepared, read_parquet
+from trainer.data.stored import training_rows
 from trainer.errors import JobError
 from trainer.evaluation import thresholds
 from trainer.evaluation.final import FinalPass, needs_pass
@@ -14,6 +16,7 @@ from trainer.job import Job
 from trainer.model import export, hooks, inputs
 from trainer.model.built_in import BuiltInModel
 from trainer.model.encoding import from_raw
+from trainer.model.ensemble import Ensemble
 from trainer.model.final_export import ExactExporter
 from trainer.model.measuring import evaluation_spec, scores_and_threshold
 from trainer.model.plan import Plan, make_plan
@@ -29,6 +32,13 @@ class Experiment(NamedTuple):
     estimator: tf.estimator.Estimator
     train_spec: tf.estimator.TrainSpec
     eval_spec: tf.estimator.EvalSpec
+
+
+def _left_out(model: BuiltInModel | UserModel) -> Callable[[], tf.Tensor] | None:
+    """For a model that learns from the validation rows, their scores by members that did not."""
+    if isinstance(model, Ensemble) and model.is_blended:
+        return model.validation_scores
+    return None
 
 
 def _model_fn(
@@ -59,7 +69,7 @@ def _model_fn(
         score = functools.partial(model.scores, config=config)
         if mode == tf.estimator.ModeKeys.PREDICT:
             return export.prediction_spec(manifest.table, features, score(columns))
-        scores, threshold = scores_and_threshold(score, columns, rule)
+        scores, threshold = scores_and_threshold(score, columns, rule, _left_out(model))
         return evaluation_spec(manifest, scores, threshold, labels, features[WEIGHT], mean_weight())
 
     return model_fn
@@ -83,6 +93,9 @@ def build_experiment(job: Job, job_dir: str) -> Experiment:
     model: BuiltInModel | UserModel
     if job.model.model_fn:
         model = UserModel(job, manifest, plan)
+    elif plan.has_folds:
+        rows = functools.partial(training_rows, prepared, manifest, manifest.gradient_rows)
+        model = Ensemble(manifest, plan, rows)
     else:
         validation = functools.partial(inputs.validation_arrays, prepared, manifest)
         reader = validation if manifest.rows.validation else None
@@ -107,7 +120,9 @@ def build_experiment(job: Job, job_dir: str) -> Experiment:
     exporter = export.RecordingExporter(manifest, prepared.profile_path)
     if needs_pass(job, manifest, plan.rows):
         final_pass = FinalPass(job_dir, manifest, job.eval.slices)
-        exporter = ExactExporter(manifest, prepared.profile_path, final_pass, model.scores, rule)
+        exporter = ExactExporter(
+            manifest, prepared.profile_path, final_pass, model.scores, rule, _left_out(model)
+        )
     return Experiment(
         tf.estimator.Estimator(_model_fn(model, prepared, manifest, plan, rule), config=config),
         tf.estimator.TrainSpec(

@@ -34,9 +34,11 @@ class ExactExporter(RecordingExporter, MeasuringExporter):
         final_pass: FinalPass,
         scores: Scores,
         rule: Chooser | float | None,
+        validation_scores: Callable[[], tf.Tensor] | None = None,
     ) -> None:
         super().__init__(manifest, profile_path)
         self._pass, self._scores, self._rule = final_pass, scores, rule
+        self._validation_scores = validation_scores
 
     @property
     def is_worth_sharing(self) -> bool:
@@ -60,6 +62,7 @@ class ExactExporter(RecordingExporter, MeasuringExporter):
             if self._rule is not None:
                 head = dataclasses.replace(head, threshold=threshold)
             outputs = head.predictions(self._scores(fed, config))
+            left_out = self._validation_scores() if self._validation_scores else None
             session = tf.compat.v1.train.ChiefSessionCreator(
                 config=config.session_config, checkpoint_filename_with_path=checkpoint_path
             ).create_session()
@@ -76,7 +79,10 @@ class ExactExporter(RecordingExporter, MeasuringExporter):
         with contextlib.closing(session):
             chosen = self._rule
             if isinstance(chosen, Chooser):  # As the evaluator does, for the export.
-                chosen = chosen(run(chosen.rows, {})[head.scores_output])
+                if chosen.are_held_out and left_out is not None:
+                    chosen = chosen(session.run(left_out))
+                else:
+                    chosen = chosen(run(chosen.rows, {})[head.scores_output])
             told = {} if chosen is None else {threshold: chosen}
             yield lambda rows: run(stored.encode(schema, statistics, rows), told)
 

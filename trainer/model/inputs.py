@@ -40,11 +40,20 @@ def validation_arrays(prepared: Prepared, manifest: Manifest) -> tuple[Any, ...]
     return *as_arrays(rows), stored.weights_of(rows.records)
 
 
+def _training_weights(records: np.ndarray, plan: Plan) -> np.ndarray:
+    """With folds, each row has one for every member."""
+    weights = stored.weights_of(records)
+    if not plan.has_folds:
+        return weights
+    return weights[:, None] * ~stored.held_out_of(records, plan.members)
+
+
 def training_input_fn(
     prepared: Prepared, manifest: Manifest, plan: Plan, finish: Prepare
 ) -> Callable[..., tf.data.Dataset]:
     """`finish` is given a block's rows, labels and weights, and its [steps, lanes] tickets."""
-    signature = (*array_specs(manifest.table), tf.TensorSpec([None], tf.float32))
+    weights = tf.TensorSpec([None, plan.members] if plan.has_folds else [None], tf.float32)
+    signature = (*array_specs(manifest.table), weights)
 
     def input_fn(
         config: tf.estimator.RunConfig,
@@ -66,7 +75,7 @@ def training_input_fn(
 
         def blocks() -> Iterator[tuple[Any, ...]]:
             for block in batches.blocks(first_step):
-                weights = stored.weights_of(block.rows.records)
+                weights = _training_weights(block.rows.records, plan)
                 yield (*as_arrays(block.rows), weights, block.tickets)
 
         tickets = tf.TensorSpec([None, batches.lanes], tf.uint32)

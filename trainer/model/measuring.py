@@ -19,15 +19,26 @@ THRESHOLD = "threshold"
 
 
 def scores_and_threshold(
-    score: Callable[[Columns], tf.Tensor], columns: Columns, rule: Chooser | float | None
+    score: Callable[[Columns], tf.Tensor],
+    columns: Columns,
+    rule: Chooser | float | None,
+    validation_scores: Callable[[], tf.Tensor] | None = None,
 ) -> tuple[tf.Tensor, tf.Tensor | None]:
-    """A graph has one copy of the model, so the rows that choose are scored with the batch."""
+    """A graph has one copy of the model, so the rows that choose are scored with the batch.
+
+    A model that learns from the validation rows has `validation_scores` from members that did not.
+    """
     if not isinstance(rule, Chooser):
         return score(columns), None if rule is None else tf.constant(rule, tf.float64)
+
+    def chosen(scores: tf.Tensor) -> tf.Tensor:
+        return tf.numpy_function(lambda own: np.float64(rule(own)), [scores], tf.float64)
+
+    if validation_scores and rule.are_held_out:
+        return score(columns), chosen(validation_scores())
     choosing, count = Columns(*as_arrays(rule.rows)[:-1]), len(rule.rows.records)
     scores = score(columns.after(choosing))
-    chosen = tf.numpy_function(lambda own: np.float64(rule(own)), [scores[:count]], tf.float64)
-    return scores[count:], chosen
+    return scores[count:], chosen(scores[:count])
 
 
 def evaluation_spec(

@@ -7,7 +7,9 @@ import numpy as np
 
 from trainer.data.manifest import Manifest
 from trainer.data.schema import Schema
+from trainer.errors import JobError
 from trainer.job import Job
+from trainer.kinds.column import CODES, NUMBERS
 from trainer.kinds.statistics import Statistics
 
 _LEARNING_RATE = 4e-3
@@ -17,6 +19,9 @@ _TOTAL_DECAY = 1.5
 _SMALL_ROWS = 100_000
 # Where ids are this rare, they hold most of what there is to learn, and one pass learns them.
 _ROWS_PER_RARE_ID, _STEPS_WITH_RARE_IDS = 50, 4000
+_FEWEST_ROUNDS = 50
+# Bounds on rounds times outputs, which is the trees' size, and on that times rows, their work.
+_MOST_TREE_OUTPUTS, _MOST_TREE_WORK = 3000, 25_000_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +44,8 @@ class Plan:
     shortcut: bool
     members: int
     seed: int
+    has_folds: bool = False  # Each member leaves out a fold, and every training row is learnt.
+    tree_rounds: int = 0
 
     @property
     def rows(self) -> int:
@@ -55,8 +62,34 @@ def _on_log_scale(rows: int, points: dict[int, float]) -> float:
     return float(np.exp(np.interp(np.log(rows), known_rows, values)))
 
 
+def _has_folds(job: Job, schema: Schema) -> bool:
+    if job.model.members == "folds" and not schema.folds:
+        raise JobError(
+            "model.members: these rows have no folds. They are too few or too many, have a "
+            "sequence column, or were prepared by an earlier release. Remove the setting."
+        )
+    if job.model.members is not None:
+        return job.model.members == "folds"
+    # A job that says how long to train has a budget, which five members would break.
+    return bool(schema.folds) and not (job.train.epochs or job.train.max_steps)
+
+
+def _tree_rounds(schema: Schema, rows: int, steps: int) -> int:
+    if not schema.head.has_slopes or not (schema.in_form(NUMBERS) or schema.in_form(CODES)):
+        return 0
+    affordable = min(_MOST_TREE_OUTPUTS, _MOST_TREE_WORK // rows) // schema.head.outputs
+    wanted = round(_on_log_scale(rows, {5_000: 500, 15_000: 250}))
+    rounds = min(wanted, affordable, rows // 2, steps)
+    return rounds if rounds >= _FEWEST_ROUNDS else 0
+
+
 def make_plan(job: Job, manifest: Manifest) -> Plan:
-    return plan_for(job, manifest.table, manifest.statistics, manifest.gradient_rows)
+    schema, rows = manifest.table, manifest.rows.train
+    if not _has_folds(job, schema):
+        return plan_for(job, schema, manifest.statistics, manifest.gradient_rows)
+    plan = plan_for(job, schema, manifest.statistics, rows)
+    rounds = _tree_rounds(schema, rows, plan.steps)
+    return dataclasses.replace(plan, members=schema.folds, has_folds=True, tree_rounds=rounds)
 
 
 def plan_for(job: Job, schema: Schema, statistics: Statistics, rows: int) -> Plan:
@@ -99,6 +132,6 @@ def plan_for(job: Job, schema: Schema, statistics: Statistics, rows: int) -> Pla
         activation=model.activation,
         numbers=model.numbers or "embedded",
         shortcut=bool(model.shortcut),
-        members=model.members,
+        members=model.networks,
         seed=job.seed,
     )

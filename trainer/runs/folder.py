@@ -77,6 +77,13 @@ class JobFolder:
     def _training_changes(self) -> list[str]:
         if (stored := self._stored_job()) is None:
             return [f"its {SETTINGS} is damaged or gone"]
+        if self.job.model.members == 1 and stored.model.members is None:
+            # That changes nothing where the default is one network, as it always was in 0.1.0.
+            manifest = self.prepared.manifest()
+            if not manifest or not make_plan(stored, manifest).has_folds:
+                stored = stored.model_copy(
+                    update={"model": stored.model.model_copy(update={"members": 1})}
+                )
         digest = storage.read_json(self.ledger.path(_DIGEST))
         return training_changes(stored, digest, self.job)
 

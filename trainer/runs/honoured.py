@@ -20,6 +20,8 @@ def idle_in_training(job: Job) -> dict[str, str]:
         built_in = [f"model.{n}" for n in Model.model_fields if n not in ("model_fn", "params")]
         why = "with model.model_fn, whose own settings go in model.params"
         idle |= dict.fromkeys(built_in, why)
+        if job.model.members == 1:
+            del idle["model.members"]
         idle["train.steps_per_run"] = "with model.model_fn, which takes one step a run"
     else:
         idle["model.params"] = "without model.model_fn"
@@ -59,6 +61,8 @@ def idle_in_search(job: Job) -> dict[str, str]:
         for name in Eval.model_fields
     }
     idle["data.eval"] = "in a search, where search.split_date sets the test rows apart"
+    if job.model.members == "folds":
+        idle["model.members"] = "as folds in a partitioned search, which has folds of its own"
     idle["tracking"] = "in a search, which logs nothing to MLflow"
     if job.model.numbers:
         idle["search.scaling"] = "with model.numbers"

@@ -99,7 +99,7 @@ def _best_trial(
     statistics = stored.fit_statistics(schema, rows)
     schema = schema.with_positive(job.data.positive, statistics)
     encoded = stored.encode(schema, statistics, rows)
-    held_out = folds == np.arange(folds.max() + 1).repeat(job.model.members)[:, None]
+    held_out = folds == np.arange(folds.max() + 1).repeat(job.model.networks)[:, None]
     study = space.study(seed, job.search.trials)
     best, lowest = None, np.inf
     for number in range(job.search.trials):

@@ -12,11 +12,10 @@ import numpy as np
 import pyarrow as pa
 
 from estrata import storage
-from trainer.data.manifest import Manifest, Prepared
-from trainer.data.stored import Stored, record_type
+from trainer.data.manifest import Prepared
+from trainer.data.stored import training_rows
 from trainer.errors import DataError
 from trainer.job import Job, validate
-from trainer.model.plan import make_plan
 from trainer.prediction.tables import write_output
 from trainer.runs.folder import JobFolder
 from trainer.runs.honoured import idle_in_tuning, refuse_idle
@@ -49,25 +48,15 @@ def _with(job: Job, settings: dict[str, dict[str, Any]]) -> Job:
     return job.model_copy(update=sections)
 
 
-def _rows(prepared: Prepared, manifest: Manifest) -> Stored:
-    """The validation rows, and then as many of the shuffled training rows as a trial can hold."""
-    dtype = record_type(manifest.table)
-    wanted = min(manifest.gradient_rows, max(_MOST_CELLS // manifest.table.cells_per_row, 1000))
-    pieces = [Stored.read(prepared.shard(-1), dtype, 0, manifest.rows.validation)]
-    for shard, start in enumerate(range(0, wanted, manifest.shard_rows)):
-        count = min(manifest.shard_rows, wanted - start)
-        pieces.append(Stored.read(prepared.shard(shard), dtype, 0, count))
-    return Stored.joined(pieces)
-
-
 def _validation_losses(job: Job, job_dir: str) -> list[float]:
     from trainer.search.trials import Trial
 
     prepared = Prepared(job_dir)
     manifest = prepared.require_manifest()
-    rows = _rows(prepared, manifest)
+    most = max(_MOST_CELLS // manifest.table.cells_per_row, 1000)
+    rows = training_rows(prepared, manifest, most)
     is_held_out = np.arange(len(rows.records)) < manifest.rows.validation
-    held_out = np.tile(is_held_out, (make_plan(job, manifest).members, 1))
+    held_out = np.tile(is_held_out, (job.model.networks, 1))
     trial = Trial(job, manifest.table, manifest.statistics, rows, held_out)
     return list(map(float, trial.losses))
 

@@ -1,6 +1,7 @@
 """Predicting one of several classes, by log loss."""
 
 import difflib
+import functools
 import json
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
@@ -11,14 +12,14 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from serving import cells
-from trainer.basics import Floats, Rows, Tensor, tf
+from trainer.basics import Floats, Reals, Rows, Tensor, tf
 from trainer.errors import DataError, JobError
 from trainer.kinds import Category, Column
 from trainer.kinds.statistics import Statistics, as_floats
 from trainer.limits import MAX_CLASSES
 from trainer.tasks import leaks
 from trainer.tasks.regression import Regression
-from trainer.tasks.task import OtherTaskError, Outcomes, Part, Seen, Task
+from trainer.tasks.task import OtherTaskError, Outcomes, Part, Seen, Slopes, Task
 
 # Probabilities are float32, so scikit-learn clips them here too.
 _SMALLEST_PROBABILITY = float(np.finfo(np.float32).eps)
@@ -212,6 +213,26 @@ class Classification(Task):
         classes, logits = tf.cast(targets[..., 0], tf.int32), self._logits(outputs, statistics)
         return tf.nn.sparse_softmax_cross_entropy_with_logits(classes, logits)[..., None]
 
+    @property
+    def has_slopes(self) -> bool:
+        return True
+
+    def _chances(self, outputs: Reals, log_shares: Reals) -> Reals:
+        """Of the classes that have an output."""
+        logits = outputs + log_shares
+        powers = np.exp(logits - functools.reduce(np.maximum, logits.T)[:, None])
+        return np.asarray(powers / np.einsum("ro->r", powers)[:, None])
+
+    def slopes(self, truth: Floats, statistics: Statistics) -> Slopes:
+        log_shares = np.log(statistics.label_mean).astype(np.float32)
+        is_own = (truth == np.arange(len(self.classes))[-self.outputs :]).astype(np.float32)
+
+        def at(outputs: Reals) -> tuple[Reals, Reals]:
+            chances = self._chances(outputs, log_shares)
+            return chances - is_own, chances * (1 - chances)
+
+        return at
+
     def scores(self, outputs: Tensor, statistics: Statistics) -> Tensor:
         return tf.nn.softmax(self._logits(outputs, statistics))
 
@@ -274,6 +295,9 @@ class Binary(Classification):
 
     def losses(self, outputs: Tensor, targets: Tensor, statistics: Statistics) -> Tensor:
         return tf.nn.softplus(self._logits(outputs, statistics) * (1 - 2 * targets))
+
+    def _chances(self, outputs: Reals, log_shares: Reals) -> Reals:
+        return np.asarray(0.5 + 0.5 * np.tanh(0.5 * (outputs + (log_shares[1] - log_shares[0]))))
 
     def scores(self, outputs: Tensor, statistics: Statistics) -> Tensor:
         logits = self._logits(outputs, statistics)

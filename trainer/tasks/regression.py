@@ -15,7 +15,7 @@ from trainer.errors import DataError
 from trainer.kinds import Column
 from trainer.kinds.statistics import Statistics, as_floats
 from trainer.tasks import leaks, quantiles
-from trainer.tasks.task import Outcomes, Part, Seen, Task
+from trainer.tasks.task import Outcomes, Part, Seen, Slopes, Task
 
 # Twice the pinball loss is the absolute error at the median, so it is on the squared error's scale.
 _PINBALL_WEIGHT = 2.0
@@ -127,6 +127,15 @@ class Regression(Task):
         else:
             losses = self._mean_losses(outputs, targets, statistics)
         return losses if len(self.labels) == 1 else tf.reduce_mean(losses, -1, keepdims=True)
+
+    @property
+    def has_slopes(self) -> bool:
+        return self.loss == Regression.loss and not self.quantiles
+
+    def slopes(self, truth: Floats, statistics: Statistics) -> Slopes:
+        targets = ((truth - statistics.label_mean) / statistics.label_scale).astype(np.float32)
+        ones = np.ones_like(targets)
+        return lambda outputs: (outputs - targets, ones)
 
     def _means(self, outputs: Tensor, statistics: Statistics) -> Tensor:
         return tf.cast(outputs, tf.float64) * statistics.label_scale + statistics.label_mean

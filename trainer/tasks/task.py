@@ -9,13 +9,16 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from trainer.basics import Floats, Rows, Tensor, tf
+from trainer.basics import Floats, Reals, Rows, Tensor, tf
 from trainer.errors import DataError, JobError
 from trainer.kinds import Column
 from trainer.kinds.statistics import Statistics
 
 Seen = Sequence[Collection[Any]]
 TWEEDIE_POWER = 1.5
+
+# From [rows, outputs] outputs, the first and second derivatives of each row's loss.
+Slopes = Callable[[Reals], tuple[Reals, Reals]]
 
 
 class OtherTaskError(DataError):
@@ -172,6 +175,15 @@ class Task(abc.ABC):
     @abc.abstractmethod
     def losses(self, outputs: Tensor, targets: Tensor, statistics: Statistics) -> Tensor:
         """[rows, 1], for training."""
+
+    @property
+    def has_slopes(self) -> bool:
+        """Whether boosted trees can join the networks, and the outputs be calibrated."""
+        return False
+
+    def slopes(self, truth: Floats, statistics: Statistics) -> Slopes:
+        """Those of `losses`, or of a multiple of them, in NumPy."""
+        raise NotImplementedError
 
     @abc.abstractmethod
     def scores(self, outputs: Tensor, statistics: Statistics) -> Tensor: ...

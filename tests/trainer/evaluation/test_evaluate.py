@@ -240,11 +240,9 @@ def test_other_runners_give_the_same_preparation_and_full_pass(
 @slow
 def test_the_full_pass_counts_twenty_million_rows_exactly(tmp_path):
     frame = pd.DataFrame({"x": np.arange(1001) / 100, "y": np.sin(np.arange(1001) / 100)})
+    model = {"hidden_units": [8], "embedding_size": 2, "members": 1}
     estrata(
-        "run",
-        write_job(tmp_path, frame, "y", frame, model={"hidden_units": [8], "embedding_size": 2}),
-        "--job-dir",
-        tmp_path / "run",
+        "run", write_job(tmp_path, frame, "y", frame, model=model), "--job-dir", tmp_path / "run"
     )
     prepared = Prepared(str(tmp_path / "run"))
     rows = read_parquet(prepared.eval_file(0))

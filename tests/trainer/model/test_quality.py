@@ -1,4 +1,4 @@
-"""Default settings on public data."""
+"""Default settings on public data, but for one network on the taxis."""
 
 import pandas as pd
 import pytest

@@ -17,7 +17,8 @@ pytestmark = pytest.mark.slow
 
 
 def trained(folder, frame, label="y", **data):
-    job = write_job(folder, frame, label, data=data, eval={"sample_size": 1000, "final": "full"})
+    settings = {"eval": {"sample_size": 1000, "final": "full"}, "model": {"members": 1}}
+    job = write_job(folder, frame, label, data=data, **settings)
     assert task.main(["--job", str(job), "--job-dir", str(folder / "run")]) == 0
     return result_of(folder / "run")
 

@@ -178,6 +178,8 @@ class Arrangement:
         offsets = np.searchsorted(positions[order], self._shard_starts())
         spill = encode(self.stored_schema, fitted.statistics, rows, _POSITION_FIELD)
         spill.records[_POSITION] = positions
+        if self.division.folds:
+            spill.records["fold"][:, 0] = self.division.folds.of(self.train[index].placed(rows))
         spill.take(order[offsets[0] :]).write(self._spill(index))
         yield index, (offsets - offsets[0]).tolist()
 

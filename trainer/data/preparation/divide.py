@@ -19,6 +19,7 @@ from trainer.data.preparation.ingest import Ingested, Part
 from trainer.data.sampling.randomness import shuffled_positions
 from trainer.data.schema import Schema
 from trainer.data.splitting.choice import choose
+from trainer.data.splitting.folds import Folds
 from trainer.data.splitting.sides import EVALUATION, GRADIENT, VALIDATION, Placed, Sides, lots
 from trainer.errors import DataError
 from trainer.job import Job
@@ -44,6 +45,7 @@ class Division:
     counts: tuple[int, ...]
     sides: Sides | None = None
     firsts: dict[int, list[int]] = dataclasses.field(default_factory=dict)
+    folds: Folds | None = None
 
     @property
     def held_out(self) -> int:
@@ -137,8 +139,9 @@ class Divider:
         rows = pa.Table.from_batches([piece.rows for piece in pieces])
         return Placed(rows, np.concatenate([piece.places for piece in pieces]))
 
-    def _sides(self, train: Ingested, given: Ingested, split: Split | None) -> Sides:
-        sample = self._sample(train)
+    def _sides(
+        self, sample: Placed, train: Ingested, given: Ingested, split: Split | None
+    ) -> Sides:
         sides = Sides(self.schema, split or choose(self.job, self.schema, sample, train.rows))
         is_held = sides.is_held_out(sides.ranks(sample))
         scale = train.rows / len(is_held)
@@ -171,11 +174,16 @@ class Divider:
         if earlier and not earlier.split:
             held_out, validation = train.rows - earlier.rows.train, earlier.rows.validation
             return Division(self.job.seed, (held_out, validation, earlier.gradient_rows))
-        sides = self._sides(train, given, earlier.split if earlier else None)
+        sample = self._sample(train)
+        sides = self._sides(sample, train, given, earlier.split if earlier else None)
         counted = self._for_each(functools.partial(_count, sides), train.parts)
         *starts, counts = np.cumsum([[0, 0, 0], *(each.rows for each in counted)], 0).tolist()
         if not earlier:
             classes = set().union(*(each.trained_classes for each in counted))
             sides = dataclasses.replace(sides, split=self._checked(sides.split, counts, classes))
         firsts = {part.first_row: start for part, start in zip(train.parts, starts, strict=True)}
-        return Division(self.job.seed, tuple(counts), sides, firsts)
+        folds = None
+        if counts[VALIDATION] and not earlier:
+            training = sample.filter(~sides.is_held_out(sides.ranks(sample)))
+            folds = Folds.fit(sides, training, train.rows - counts[EVALUATION])
+        return Division(self.job.seed, tuple(counts), sides, firsts, folds)

@@ -25,6 +25,7 @@ from trainer.data.sampling.bins import edges_of
 from trainer.data.sampling.strata import Design
 from trainer.data.schema import Schema
 from trainer.data.scratch import with_scratch
+from trainer.data.splitting.folds import FOLDS
 from trainer.errors import DataError, JobError
 from trainer.job import Job
 from trainer.tasks.task import Seen
@@ -112,6 +113,8 @@ def _prepare(
         given = ingest(schema, files["eval"], job.eval.slices, folder, beam_arguments)
         _check_labels(schema, given, _name(files["eval"]))
     division = Divider(job, schema, scratch, beam_arguments).divide(train, given, earlier)
+    if division.folds:
+        schema = schema.model_copy(update={"folds": FOLDS})
     held_out = division.held_out
     eval_rows, size = given.rows or held_out, job.eval.sample_size
     if earlier and (train.rows - held_out, eval_rows) != (earlier.rows.train, earlier.rows.eval):

@@ -71,7 +71,7 @@ class Sides:
             found[is_common] = identity.combined(found[is_common], placed.places[is_common])
         return found
 
-    def _row_lots(self, placed: Placed) -> Floats:
+    def row_lots(self, placed: Placed) -> Floats:
         return lots(self._identities(placed), self.split.seed + (1 << 31))
 
     def _grouped(self, placed: Placed, column: str) -> Hashes:
@@ -108,14 +108,14 @@ class Sides:
         ranks, (last_rank, last_lot) = self.ranks(placed), self.last_validation
         is_validation = (ranks < last_rank) & (not self.validates_by_row)
         if (is_tied := (ranks == last_rank) | self.validates_by_row).any():
-            is_validation[is_tied] = self._row_lots(placed.filter(is_tied)) <= last_lot
+            is_validation[is_tied] = self.row_lots(placed.filter(is_tied)) <= last_lot
         sides = np.where(is_validation, VALIDATION, GRADIENT).astype(np.int8)
         sides[self.is_held_out(ranks)] = EVALUATION
         return sides
 
     def with_validation(self, training: Placed, wanted: int) -> "Sides":
         """With about `wanted` of these training rows as validation rows."""
-        ranks, row_lots = self.ranks(training), self._row_lots(training)
+        ranks, row_lots = self.ranks(training), self.row_lots(training)
         order = np.lexsort((row_lots, ranks))
         rank, lot = ranks[order[wanted - 1]], row_lots[order[wanted - 1]]
         if not self.split.time:  # Its last day is parted, since the latest rows are the dearest.

@@ -1,0 +1,214 @@
+"""The default model of a small or medium table: a network and a forest for each fold.
+
+Every row is left out by one network and one forest. Those rows stop each network, end the
+boosting, blend the two kinds and calibrate the blend.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from trainer.basics import Reals, Tensor
+from trainer.data import stored
+from trainer.data.manifest import Manifest
+from trainer.evaluation.curves import VALIDATION_LOSS
+from trainer.model import forest, hooks, tables
+from trainer.model.blending import blend
+from trainer.model.boosting import Forest, boost
+from trainer.model.built_in import OVERFIT_STANDARD_ERRORS, SERVED, BuiltInModel
+from trainer.model.encoding import Columns, Inputs, as_arrays, as_tensors
+from trainer.model.plan import Plan
+from trainer.tasks.task import Slopes
+
+_MOST_JUDGED_ROWS, _MOST_JUDGED_CELLS = 15_000, 1_500_000
+
+
+def _variable(value: Any, name: str) -> tf.Variable:
+    return tf.Variable(value, trainable=False, name=name)
+
+
+class Ensemble(BuiltInModel):
+    """`read_rows` gives every training row: the validation rows, and then the rest, shuffled."""
+
+    def __init__(
+        self, manifest: Manifest, plan: Plan, read_rows: Callable[[], stored.Stored]
+    ) -> None:
+        super().__init__(manifest.table, manifest.statistics, plan)
+        self._schema, self._read_rows = manifest.table, functools.cache(read_rows)
+        self._validation_rows = manifest.rows.validation
+        cells = self._schema.cells_per_row + self._head.outputs
+        most = min(manifest.rows.train, _MOST_JUDGED_ROWS, _MOST_JUDGED_CELLS // cells)
+        self._judged = slice(max(most, self._validation_rows))
+
+    def training_batch(
+        self, columns: Columns, labels: Tensor, row_weights: Tensor, tickets: Tensor
+    ) -> Any:
+        """`row_weights` is [rows, members]."""
+        by_step = tf.reshape(row_weights, [-1, tickets.shape[1], self._plan.members])
+        ones, members = tf.ones_like(row_weights[:, 0]), tf.transpose(by_step, [0, 2, 1])
+        return self.batch(*self.encode(columns, labels), ones, tickets, members)
+
+    @property
+    def is_blended(self) -> bool:
+        return self._head.has_slopes
+
+    def _blend_variable(self) -> tf.Variable:
+        return _variable([0.0, 1.0], "blend")
+
+    def _validation_variable(self) -> tf.Variable:
+        shape = [self._validation_rows, self._head.outputs]
+        return _variable(lambda: tf.zeros(shape), "validation_outputs")
+
+    def validation_scores(self) -> Tensor:
+        """Of the validation rows, by the members that did not learn from them."""
+        return self._head.scores(self._validation_variable().read_value(), self._statistics)
+
+    def scores(self, columns: Columns, config: tf.estimator.RunConfig) -> Tensor:
+        if not self.is_blended:
+            return super().scores(columns, config)
+        served = self._zeros(SERVED), self._table(tables.SERVED)
+        networks = self.outputs(*served, self.encoder.inputs(columns))
+        trees = None
+        if self._plan.tree_rounds:
+            values = tf.cast(columns.codes, tf.float64)
+            if self._statistics.quantities:
+                known, missing = self.encoder.quantities(columns.numbers)
+                values = tf.concat([tf.where(missing, np.float64(-np.inf), known), values], 0)
+            trees = forest.outputs(forest.variables(self._head.outputs), values)
+        outputs = _blended(self.network.mean(networks), trees, self._blend_variable().read_value())
+        return self._head.scores(outputs, self._statistics)
+
+    def _slopes(self, records: np.ndarray) -> Slopes:
+        return self._head.slopes(records["labels"], self._statistics)
+
+    @functools.cached_property
+    def _boosted(self) -> tuple[Forest, Reals]:
+        """A function of the rows and the seed alone, so a resumed run grows the same trees."""
+        records = self._read_rows().records
+        quantities = stored.quantities_of(self._schema, records).values()
+        values = [np.where(np.isnan(own), -np.inf, own) for own in quantities]
+        return boost(
+            np.array([*values, *records["codes"].T], np.float64),
+            len(quantities),
+            self._slopes(records),
+            self._head.outputs,
+            stored.weights_of(records),
+            stored.held_out_of(records, self._plan.members).T,
+            self._plan.tree_rounds,
+            self._plan.seed,
+        )
+
+    def _fit_blend(self, networks: Reals) -> np.ndarray:
+        records = self._read_rows().records[self._judged]
+        trees = self._boosted[1][self._judged] if self._plan.tree_rounds else None
+        with np.errstate(all="ignore"):  # The guard reports a network that has diverged.
+            found = blend(networks, trees, self._slopes(records), stored.weights_of(records))
+        return np.array(found, np.float32)
+
+    def _choose_weights(self, weights: tf.Variable, table: tables.Table | None) -> Any:
+        """At a checkpoint: stops each network, and then fits all that follows from that."""
+        judged = self._read_rows().take(self._judged)
+        networks, curve = self._stop_each(weights, table, judged)
+        if self.is_blended:
+            return tf.raw_ops.MergeSummary(inputs=[curve, self._join(networks)])
+        if not self._head.quantiles:
+            return curve
+        shifts = self._head.quantile_shifts(
+            self._head.scores(networks, self._statistics),
+            tf.constant(judged.records["labels"].copy()),
+            tf.constant(stored.weights_of(judged.records)),
+            self._statistics,
+        )
+        with tf.control_dependencies([self._quantile_shifts().assign(shifts, read_value=False)]):
+            return tf.identity(curve)
+
+    def _join(self, networks: Tensor) -> Tensor:
+        """Stores the trees and the blend, and gives the blend's summary."""
+        mix = tf.ensure_shape(tf.numpy_function(self._fit_blend, [networks], tf.float32), [2])
+        trees, stores = None, [self._blend_variable().assign(mix, read_value=False)]
+        if self._plan.tree_rounds:
+            held: Any = forest.variables(self._head.outputs)
+            with tf.control_dependencies([mix]):  # Or two threads might boost at once.
+                *grown, trees = tf.numpy_function(
+                    lambda: [*self._boosted[0], self._boosted[1][self._judged]],
+                    [],
+                    [*(variable.dtype for variable in held), tf.float32],
+                )
+            stores += [v.assign(x, read_value=False) for v, x in zip(held, grown, strict=True)]
+        validation = _blended(networks, trees, mix)[: self._validation_rows]
+        stores.append(self._validation_variable().assign(validation, read_value=False))
+        with tf.control_dependencies(stores):
+            return tf.raw_ops.ScalarSummary(tags=["blend/trees", "blend/scale"], values=mix)
+
+    def _left_out(
+        self, weights: Tensor, table: tables.Table | None, inputs: Inputs, held_out: np.ndarray
+    ) -> Tensor:
+        """Each row's outputs by the network that left it out, which is the only one to be run."""
+        lone, places, outputs = self.network._replace(members=()), [], []
+        for member, own in enumerate(tf.split(weights, self._plan.members)):
+            if len(rows := np.flatnonzero(held_out[:, member])):
+                places.append(tf.constant(rows, tf.int32))
+                taken = inputs.take(places[-1])
+                outputs.append(
+                    lone(own, taken, table.pooled(taken.bags)[member] if table else None)
+                )
+        return tf.dynamic_stitch(places, outputs)
+
+    def _stop_each(
+        self, weights: tf.Variable, table: tables.Table | None, judged: stored.Stored
+    ) -> tuple[Tensor, Tensor]:
+        """Serves each network's newest weights, unless its fold shows that they have overfitted.
+
+        Gives the rows' outputs by those weights, and the summary of the validation curve.
+        """
+        members = self._plan.members
+        *columns, labels = as_tensors(as_arrays(judged))
+        inputs, targets = self.encode(Columns(*columns), labels)
+        row_weights = stored.weights_of(judged.records)
+        held_out = stored.held_out_of(judged.records, members)
+        folds, rows = held_out.argmax(1), len(held_out)
+        newest = tf.identity(weights.read_value())
+        outputs = self._left_out(newest, table, inputs, held_out)
+        losses = self._head.losses(outputs, targets, self._statistics)
+        best, kept_tables = self._zeros("best_weights"), tables.Kept.of(table, has_best=True)
+        best_losses = _variable(lambda: tf.fill([rows, 1], 1e15), "best_losses")
+        best_outputs = _variable(lambda: tf.zeros([rows, self._head.outputs]), "best_outputs")
+
+        counts = np.maximum(held_out.sum(0), 1).astype(np.float32)[:, None]
+        excess = (losses - best_losses) * row_weights[:, None]
+        mean_excess = tf.math.unsorted_segment_sum(excess, folds, members) / counts
+        squares = tf.square(excess - tf.gather(mean_excess, folds))
+        noise = tf.sqrt(tf.math.unsorted_segment_sum(squares, folds, members)) / counts
+
+        def of_members(is_newest: Tensor) -> Tensor:
+            each = (tf.reshape(vector, [members, -1]) for vector in (newest, best))
+            return tf.reshape(tf.where(is_newest, *each), [-1])
+
+        def summary() -> Tensor:
+            total = tf.reduce_sum(losses * row_weights[:, None])
+            mean = tf.math.divide_no_nan(total, row_weights.sum())
+            return tf.raw_ops.ScalarSummary(tags=VALIDATION_LOSS, values=mean)
+
+        is_better = tf.gather(mean_excess < 0, folds)
+        new_best = (
+            of_members(mean_excess < 0),
+            tf.where(is_better, losses, best_losses),
+            tf.where(is_better, outputs, best_outputs),
+        )
+        with tf.control_dependencies(new_best):
+            pairs = zip((best, best_losses, best_outputs), new_best, strict=True)
+            remember = [variable.assign(value, read_value=False) for variable, value in pairs]
+        with tf.control_dependencies([*remember, kept_tables.remember(mean_excess < 0)]):
+            tf.compat.v1.add_to_collection(hooks.REMEMBER_BEST, summary())
+        serves_newest = mean_excess <= OVERFIT_STANDARD_ERRORS * noise
+        choose = self._zeros(SERVED).assign(of_members(serves_newest), read_value=False)
+        with tf.control_dependencies([choose, kept_tables.serve(serves_newest)]):
+            return tf.where(tf.gather(serves_newest, folds), outputs, best_outputs), summary()
+
+
+def _blended(networks: Tensor, trees: Tensor | None, mix: Tensor) -> Tensor:
+    share, scale = tf.unstack(mix)
+    return scale * (networks if trees is None else networks + share * (trees - networks))
