@@ -123,6 +123,15 @@ def test_a_loss_makes_small_counts_a_quantity_and_refuses_negative_ones(tmp_path
         prepare(write_job(tmp_path, frame, "y", model={"loss": "poisson"}))
 
 
+@pytest.mark.slow
+def test_bands_are_calibrated_as_a_forecast_only_for_later_rows(tmp_path):
+    rows = claims(400).assign(day=pd.date_range("2024-01-01", periods=400))
+    parts = {"time": (rows[:300], rows[300:]), "random": (rows[::2], rows[1::2])}
+    for rule, (training, given) in parts.items():
+        job = write_job(tmp_path / rule, training, "y", given, model={"quantiles": [0.1, 0.9]})
+        assert prepare(job).split.rule == rule
+
+
 def finished(job, job_dir, *overrides):
     metrics, (export,) = train(job, job_dir, *overrides)
     settings, step = load_job(str(job), overrides), int(metrics["global_step"])

@@ -142,7 +142,10 @@ class Divider:
     def _sides(
         self, sample: Placed, train: Ingested, given: Ingested, split: Split | None
     ) -> Sides:
-        sides = Sides(self.schema, split or choose(self.job, self.schema, sample, train.rows))
+        split = split or choose(
+            self.job, self.schema, sample, train.rows, lambda: self._sample(given).rows
+        )
+        sides = Sides(self.schema, split)
         is_held = sides.is_held_out(sides.ranks(sample))
         scale = train.rows / len(is_held)
         wanted = _validation_rows(sides, round(scale * int((~is_held).sum())))

@@ -3,6 +3,7 @@
 import dataclasses
 import datetime
 import re
+from collections.abc import Callable
 
 import numpy as np
 import pyarrow as pa
@@ -23,6 +24,7 @@ _EPOCH = datetime.datetime(1970, 1, 1)
 # The dates that a time of day is given when it is read without one: 1900-01-01 and 1970-01-01.
 _STAND_IN_DAYS = (-25_567, 0)
 _MOST_UNDATED = 0.1
+_RECENT = 0.9  # Of the training times.
 _FEWEST_GROUPS = 10
 _FEWEST_COMPANIONS = 0.05  # Other rows with a row's key, on average.
 _SURE_OF_BOTH_SIDES = 20
@@ -83,6 +85,14 @@ class _Chooser:
     schema: Schema
     sample: Placed
     total: int
+    evaluation: Callable[[], Rows] | None
+
+    def _suits_bands(self, time: str) -> bool:
+        """Quantiles calibrated on other periods are too wide for rows from the training period."""
+        if not (self.job.model.quantiles and self.job.data.eval and self.evaluation):
+            return True
+        training, given = (as_floats(r.column(time)) for r in (self.sample.rows, self.evaluation()))
+        return bool((given < np.nanquantile(training, _RECENT)).mean() <= 0.5)
 
     def _key_repeats(self) -> bool:
         if not self.schema.key:
@@ -112,6 +122,8 @@ class _Chooser:
         """What an inferred split must do, beyond leaving rows on each side."""
         if split.rule == "group" and (groups := self._groups(str(split.column))) < _FEWEST_GROUPS:
             raise _UnfitError(f"it has only {groups} values")
+        if split.time and not self._suits_bands(split.time):
+            raise _UnfitError("the quantiles are to cover rows of data.eval, which are not later")
         if split.cut is None:
             return
         sides = Sides(self.schema, split)
@@ -182,6 +194,12 @@ class _Chooser:
         return split.model_copy(update={"notes": tuple(notes[-3:])})
 
 
-def choose(job: Job, schema: Schema, sample: Placed, total: int) -> Split:
-    """`sample` is drawn from `total` rows."""
-    return _Chooser(job, schema, sample, total).choose()
+def choose(
+    job: Job,
+    schema: Schema,
+    sample: Placed,
+    total: int,
+    evaluation: Callable[[], Rows] | None = None,
+) -> Split:
+    """`sample` is drawn from `total` rows. `evaluation` gives some of those of `data.eval`."""
+    return _Chooser(job, schema, sample, total, evaluation).choose()
