@@ -27,6 +27,7 @@ NAMES = [
     "clicks",
     "bucket_data",
     "retraining",
+    "warm_start",
 ]
 
 

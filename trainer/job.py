@@ -218,6 +218,7 @@ class Model(Section):
     lstm_units: PositiveInt = 32
     dropout: float | None = Field(default=None, ge=0, lt=1)
     weight_decay: float | None = Field(default=None, ge=0)
+    warm_start: str | None = Field(default=None, min_length=1)
     model_fn: str | None = Field(default=None, pattern=r"^.+:\w+$")
     params: dict[str, Any] = {}
 
@@ -447,6 +448,8 @@ def load_job(path: str, overrides: Sequence[str] = ()) -> Job:
     model = job.model
     if model.model_fn and model.file:
         model = model.model_copy(update={"model_fn": resolve(model.model_fn)})
+    if model.warm_start:
+        model = model.model_copy(update={"warm_start": resolve(model.warm_start)})
     return job.model_copy(update={"data": job.data.model_copy(update=paths), "model": model})
 
 

@@ -89,6 +89,19 @@ class Split(Section):
         return " ".join([opening, *self.notes])
 
 
+class Start(Section):
+    """The run that a warm start continues."""
+
+    folder: str
+    digest: str  # Of its weights.
+    global_step: int
+    weight_decay: float
+    has_folds: bool
+    # The split and the training files of that run, and of any that it continued in turn.
+    ancestors: tuple[dict[str, Any], ...]
+    learnt_rows: int = 0  # Training rows that it has learnt already, and that no shard holds.
+
+
 class Manifest(Section):
     format: int = FORMAT
     settings: dict[str, Any]
@@ -102,10 +115,12 @@ class Manifest(Section):
     strata: tuple[Stratum, ...]
     split: Split | None = None  # None in folders of 0.1.0, which one shuffle divided.
     slice_edges: dict[str, tuple[float, ...]] = {}  # Of the slice columns that are binned.
+    start: Start | None = None
 
     @property
     def gradient_rows(self) -> int:
-        return self.rows.train - self.rows.validation
+        learnt = self.start.learnt_rows if self.start else 0
+        return self.rows.train - self.rows.validation - learnt
 
     def with_positive(self, named: str | None) -> "Manifest":
         return self.model_copy(update={"table": self.table.with_positive(named, self.statistics)})
@@ -159,6 +174,10 @@ class Prepared:
         return os.path.join(
             self.folder, "train", "validation.bin" if index < 0 else f"shard-{index:05d}.bin"
         )
+
+    def start(self, name: str) -> str:
+        """A file of what a warm start took from the earlier run."""
+        return os.path.join(self.folder, "start", name)
 
     def eval_file(self, index: int) -> str:
         return os.path.join(self.folder, "eval", f"part-{index:05d}.parquet")

@@ -56,6 +56,9 @@ def result_and_report(
         "sample_loss": design.headline(outcomes)[manifest.table.head.loss_metric].value,
         **figures,
     }
+    if manifest.start:
+        stated = {"folder", "global_step", "learnt_rows"}
+        result["warm_start"] = manifest.start.model_dump(include=stated)
     outlines = read_profile(prepared.profile_path, prepared.vocabularies) or {}
     observed = drift.observe(manifest.table, outlines, sample, design.weights)
     changes = drift.changes(observed, design.weights, design.units)

@@ -94,7 +94,7 @@ def rule_of(job: Job, prepared: Prepared, manifest: Manifest) -> Chooser | float
     if isinstance(wanted, float):
         return wanted
     positive = positive_code(schema.head)
-    if wanted == "auto" and manifest.statistics.label_mean[positive] >= RARE_SHARE:
+    if wanted == "auto" and manifest.statistics.baseline[positive] >= RARE_SHARE:
         return None
     target, dtype = wanted if isinstance(wanted, Target) else None, stored.record_type(schema)
     held = stored.Stored(np.zeros(0, dtype))

@@ -101,6 +101,7 @@ class Statistics(Section):
 
     label_mean: tuple[float, ...]  # For classes, each one's share of the rows.
     label_scale: tuple[float, ...]
+    own_label_mean: tuple[float, ...] = ()  # If a warm start keeps an earlier `label_mean`.
     label_quantiles: tuple[float, ...] = ()  # Each label's, at the levels of `model.quantiles`.
     class_rows: tuple[int, ...] = ()  # Whatever their weights.
     weight_mean: float = 1.0
@@ -112,3 +113,7 @@ class Statistics(Section):
 
     def find_files_in(self, folder: str) -> None:
         self.large = {name: each.found_in(folder) for name, each in self.large.items()}
+
+    @property
+    def baseline(self) -> tuple[float, ...]:
+        return self.own_label_mean or self.label_mean

@@ -57,9 +57,12 @@ class BuiltInModel:
             self._head.outputs,
             plan.seed,
         )
+        self.first_weights: Callable[[], np.ndarray] | None = None  # In place of random ones.
         self.first_table_values: tables.FirstValues | None = None  # In place of the layout's.
 
     def initial_weights(self) -> np.ndarray:
+        if self.first_weights:
+            return self.first_weights()
         return initial_weights(self.encoder, self._plan, self._head.outputs)
 
     def encode(self, columns: Columns, labels: Tensor) -> tuple[Inputs, Tensor]:

@@ -15,6 +15,7 @@ from trainer.evaluation.final import FinalPass, needs_pass
 from trainer.job import Job
 from trainer.model import export, hooks, inputs
 from trainer.model.built_in import BuiltInModel
+from trainer.model.carrying import begin_from_carried
 from trainer.model.encoding import from_raw
 from trainer.model.ensemble import Ensemble
 from trainer.model.final_export import ExactExporter
@@ -100,6 +101,8 @@ def build_experiment(job: Job, job_dir: str) -> Experiment:
         validation = functools.partial(inputs.validation_arrays, prepared, manifest)
         reader = validation if manifest.rows.validation else None
         model = BuiltInModel(manifest.table, manifest.statistics, plan, reader)
+    if manifest.start and isinstance(model, BuiltInModel):
+        begin_from_carried(model, prepared)
     config = tf.estimator.RunConfig(
         job_dir,
         tf_random_seed=job.seed,

@@ -136,6 +136,7 @@ def _record(manifest: Manifest, metrics: dict[str, Any], final_rows: int) -> dic
         },
         "rows": manifest.rows.model_dump() | {"final": final_rows},
         "split": record_of(manifest.split) if manifest.split else None,
+        "continues": list(manifest.start.ancestors) if manifest.start else [],
         # Names without folders: an export travels further than the machine's layout should.
         "data": {
             role: [

@@ -17,6 +17,7 @@ _SUMMARY_STEPS = 100
 # Over a whole run, weight decay alone would shrink a weight by about e to this power.
 _TOTAL_DECAY = 1.5
 _SMALL_ROWS = 100_000
+_WARM = 1 / 3  # A warm start's share of the usual epochs, and of the usual rate.
 # Where ids are this rare, they hold most of what there is to learn, and one pass learns them.
 _ROWS_PER_RARE_ID, _STEPS_WITH_RARE_IDS = 50, 4000
 _FEWEST_ROUNDS = 50
@@ -62,7 +63,12 @@ def _on_log_scale(rows: int, points: dict[int, float]) -> float:
     return float(np.exp(np.interp(np.log(rows), known_rows, values)))
 
 
-def _has_folds(job: Job, schema: Schema) -> bool:
+def has_rare_ids(statistics: Statistics, rows: int) -> bool:
+    return _ROWS_PER_RARE_ID * sum(each.size for each in statistics.large.values()) > rows
+
+
+def _has_folds(job: Job, manifest: Manifest) -> bool:
+    schema = manifest.table
     if job.model.members == "folds" and not schema.folds:
         raise JobError(
             "model.members: these rows have no folds. They are too few or too many, have a "
@@ -70,6 +76,8 @@ def _has_folds(job: Job, schema: Schema) -> bool:
         )
     if job.model.members is not None:
         return job.model.members == "folds"
+    if manifest.start:  # Only a member that has left a fold out can be judged on it.
+        return bool(schema.folds) and manifest.start.has_folds
     # A job that says how long to train has a budget, which five members would break.
     return bool(schema.folds) and not (job.train.epochs or job.train.max_steps)
 
@@ -85,10 +93,14 @@ def _tree_rounds(schema: Schema, rows: int, steps: int) -> int:
 
 def make_plan(job: Job, manifest: Manifest) -> Plan:
     schema, rows = manifest.table, manifest.rows.train
-    if not _has_folds(job, schema):
+    if manifest.start and job.model.weight_decay is None:  # A short run's would undo the weights.
+        model = job.model.model_copy(update={"weight_decay": manifest.start.weight_decay})
+        job = job.model_copy(update={"model": model})
+    if not _has_folds(job, manifest):
         return plan_for(job, schema, manifest.statistics, manifest.gradient_rows)
     plan = plan_for(job, schema, manifest.statistics, rows)
-    rounds = _tree_rounds(schema, rows, plan.steps)
+    # A warm start takes few steps, but its trees are grown anew.
+    rounds = _tree_rounds(schema, rows, rows if manifest.start else plan.steps)
     return dataclasses.replace(plan, members=schema.folds, has_folds=True, tree_rounds=rounds)
 
 
@@ -100,9 +112,13 @@ def plan_for(job: Job, schema: Schema, statistics: Statistics, rows: int) -> Pla
     default_epochs = _on_log_scale(
         rows, {100: 100, 300: 80, 5_000: 30, 30_000: 15, 300_000: 20, 30_000_000: 1}
     )
-    if _ROWS_PER_RARE_ID * sum(each.size for each in statistics.large.values()) > rows:
+    if model.warm_start:
+        default_epochs = 1 if has_rare_ids(statistics, rows) else max(default_epochs * _WARM, 1)
+    elif has_rare_ids(statistics, rows):
         default_epochs = min(default_epochs, math.ceil(_STEPS_WITH_RARE_IDS / steps_per_epoch))
     steps = train.max_steps or math.ceil((train.epochs or round(default_epochs)) * steps_per_epoch)
+    if model.warm_start and has_rare_ids(statistics, rows) and steps > steps_per_epoch:
+        steps -= steps % steps_per_epoch  # In a part of an epoch, rare ids would meet rows again.
     # About ten points on the learning curve, but never more than a few minutes' work at risk.
     default_checkpoint = min(max(steps / 10, 300), 10_000_000 / batch_size)
     checkpoint_steps = train.checkpoint_steps or _round_up(default_checkpoint, _SUMMARY_STEPS)
@@ -110,7 +126,7 @@ def plan_for(job: Job, schema: Schema, statistics: Statistics, rows: int) -> Pla
     boundary = math.gcd(checkpoint_steps, _SUMMARY_STEPS)
     longest = min(train.steps_per_run, max(1, 2**23 // (batch_size * schema.cells_per_row)))
     steps_per_run = max(n for n in range(1, min(longest, boundary) + 1) if boundary % n == 0)
-    learning_rate = train.learning_rate or _LEARNING_RATE
+    learning_rate = train.learning_rate or _LEARNING_RATE * (_WARM if model.warm_start else 1)
     decay = min(2 * _TOTAL_DECAY / (learning_rate * steps), _LEARNING_RATE / learning_rate)
     inputs = len(statistics.quantities) + len(statistics.vocabularies)
     # Dropping one input of a handful would leave too little to predict from.

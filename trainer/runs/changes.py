@@ -24,6 +24,7 @@ def _training_settings(job: Job) -> dict[str, Any]:
         "data": {"positive"},
     }
     settings = job.model_dump(mode="json", include=shaping, exclude_defaults=True)
+    settings.get("model", {}).pop("warm_start", None)  # The manifest knows it by its weights.
     if job.model.model_fn:  # The folder that holds the user's file may move.
         settings["model"]["model_fn"] = os.path.basename(job.model.model_fn)
     return settings

@@ -46,13 +46,17 @@ def _uploads(path: str, uri: str) -> dict[str, str]:
     return {f"{uri}/{os.path.relpath(file, path)}": file for file in sorted(files)}
 
 
+def _is_local(path: str) -> bool:
+    """/gcs is where Vertex AI mounts buckets."""
+    return not storage.is_remote(path) and not path.startswith("/gcs/")
+
+
 def _stage(job: Job, folder: str, upload_data: bool) -> tuple[Job, dict[str, str]]:
     """The job as replicas will see it, and the local files that it needs, by their URIs."""
     files, data = dict[str, str](), {}
     for role in ("train", "eval"):
         paths = list(getattr(job.data, role))
-        # /gcs is where Vertex AI mounts buckets.
-        local = [p for p in paths if not storage.is_remote(p) and not p.startswith("/gcs/")]
+        local = list(filter(_is_local, paths))
         if local and not upload_data:
             raise CloudError(
                 f"data.{role} names the local path {local[0]}, which replicas cannot read. Use "
@@ -64,6 +68,11 @@ def _stage(job: Job, folder: str, upload_data: bool) -> tuple[Job, dict[str, str
             uri = "/".join([folder, "data", role, *partition_folders(path), name])
             files |= _uploads(path, uri)
             data[role] += (uri,)
+    if (earlier := job.model.warm_start) and _is_local(earlier):
+        raise CloudError(
+            f"model.warm_start names the local folder {earlier}, which replicas cannot read. Copy "
+            "it to a bucket, and use its gs:// path."
+        )
     if job.model.file and not storage.is_remote(job.model.file):
         files[f"{folder}/model_fn.py"] = job.model.file
         job = _with_model_file(job, f"{folder}/model_fn.py")

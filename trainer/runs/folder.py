@@ -17,6 +17,7 @@ from trainer.errors import JobError
 from trainer.evaluation.thresholds import rule_of
 from trainer.job import Job, dump_job, load_job
 from trainer.model.plan import make_plan
+from trainer.runs import warm_start
 from trainer.runs.changes import (
     DECISION_SETTINGS,
     FINAL,
@@ -62,10 +63,23 @@ class JobFolder:
             )
         if storage.exists(self.path) and not storage.is_folder(self.path):
             raise JobError(f"The job folder {self.path} is a file.")
+        self._earlier_folder = warm_start.earlier_folder(self.job)
+        if self._earlier_folder and os.path.realpath(self._earlier_folder) == os.path.realpath(
+            self.path
+        ):
+            raise JobError(
+                "model.warm_start names this job's own folder. Choose another --job-dir."
+            )
+
+    def _earlier_run(self) -> warm_start.EarlierRun | None:
+        return (
+            warm_start.EarlierRun(self.job, self._earlier_folder) if self._earlier_folder else None
+        )
 
     def _data_changes(self) -> list[str]:
         manifest = self.prepared.manifest()
         found = provenance.changes(manifest, self.job, self.files) if manifest else []
+        found += warm_start.changes(manifest, self.job) if manifest else []
         return provenance.apart_from(found, idle_in_training(self.job))
 
     def _stored_job(self) -> Job | None:
@@ -165,6 +179,8 @@ class JobFolder:
         is_decided_anew = provenance.apart_from(changes, DECISION_SETTINGS) != changes
         if manifest and is_decided_anew and not fatal:  # Refuses while the export is still there.
             rule_of(self.job, self.prepared, manifest.with_positive(self.job.data.positive))
+        if manifest is None or (data_changes and (restart or not is_trained)):
+            self._earlier_run()  # Refuses before anything is discarded.
         if data_changes or manifest is None:
             self._require_room_to_prepare()
         if self._has_damaged_settings():
@@ -208,7 +224,13 @@ class JobFolder:
 
         with self.written.drafts() as drafts:
             draft = Prepared(drafts)
-            manifest = prepare(self.job, draft, self.files, self.beam_arguments, self.say, earlier)
+            continued = None if earlier else self._earlier_run()
+            inheritance = continued.inheritance if continued else None
+            manifest = prepare(
+                self.job, draft, self.files, self.beam_arguments, self.say, earlier, inheritance
+            )
+            if continued:
+                manifest = continued.hand_on(draft, manifest)
             manifest = manifest.with_positive(self.job.data.positive)
             storage.remove(draft.scratch)
             if earlier:

@@ -36,6 +36,7 @@ def idle_in_training(job: Job) -> dict[str, str]:
 def _idle_in_trials() -> dict[str, str]:
     tuned = ("model.hidden_units", "model.activation", "train.learning_rate", "train.batch_size")
     idle = dict.fromkeys(tuned, "in a search, which tunes it within search.space")
+    idle["model.warm_start"] = "in a search, whose trials are networks of other sizes"
     own_model = ("model.model_fn", "model.params")
     return idle | dict.fromkeys(own_model, "in a search, which tunes the built-in network")
 

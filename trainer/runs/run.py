@@ -38,6 +38,10 @@ def _describe(manifest: Manifest) -> str:
     text += f"{rows.eval:,} evaluation rows ({rows.sample:,} in the sample)"
     if rows.unlabelled:
         text += f"; {rows.unlabelled:,} rows have no label and are left out"
+    if start := manifest.start:
+        text += f"\nContinuing from {short_path(start.folder)}"
+        if start.learnt_rows:
+            text += f", which has learnt {start.learnt_rows:,} of the training rows already"
     return f"{text}\n{manifest.stated_split['description']}"
 
 

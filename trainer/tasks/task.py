@@ -55,7 +55,7 @@ class Outcomes(NamedTuple):
         return self.task.scored(self.truth, predicted)
 
     def of_baseline(self, statistics: Statistics) -> "Outcomes":
-        constant = np.array(statistics.label_mean + statistics.label_quantiles)
+        constant = np.array(statistics.baseline + statistics.label_quantiles)
         return self.predicting(np.broadcast_to(constant, (len(self.truth), len(constant))))
 
     def output(self, index: int) -> "Outcomes":

@@ -25,6 +25,7 @@ from trainer.data.manifest import STRATUM, Prepared, read_parquet, write_parquet
 from trainer.data.preparation.counting import Counting, candidates
 from trainer.data.preparation.divide import Division
 from trainer.data.preparation.ingest import Part
+from trainer.data.preparation.inheriting import Inheritance
 from trainer.data.profile import profile, with_large
 from trainer.data.sampler import StratifiedSample
 from trainer.data.sampling.pilot import Pilot
@@ -65,6 +66,7 @@ class Arrangement:
     division: Division
     uses_pilot: bool
     learnt: Statistics | None = None  # Given these, only the evaluation rows are made.
+    inheritance: Inheritance | None = None
 
     @property
     def held_out(self) -> int:
@@ -94,7 +96,8 @@ class Arrangement:
     @property
     def _counting(self) -> Counting:
         parts, rows = len(self.train) if self._counts_by_part else 1, self.total - self.held_out
-        return Counting(self.schema, self.scratch, self.prepared.vocabularies, parts, rows)
+        known = self.inheritance.earlier.statistics.large if self.inheritance else None
+        return Counting(self.schema, self.scratch, self.prepared.vocabularies, parts, rows, known)
 
     @functools.cached_property
     def fitted(self) -> Fitted:
@@ -119,6 +122,8 @@ class Arrangement:
     def _fit(self, batches: Iterable[pa.RecordBatch]) -> Iterable[Any]:
         rows = pa.Table.from_batches(list(batches)).sort_by(_POSITION)
         statistics = self.learnt or fit_statistics(self.schema, rows)
+        if self.inheritance:
+            statistics = self.inheritance.statistics(self.schema, statistics)
         pilot = self.design.pilot(statistics, rows, self.seed) if self.uses_pilot else None
         outlines = None
         time = self.division.sides.split.time if self.division.sides else None
@@ -126,7 +131,10 @@ class Arrangement:
             outlines = profile(self.schema, statistics, rows, time)
         sampled = pickle.dumps((statistics, pilot, outlines))
         storage.write_bytes(self._scratch("sampled.pickle"), sampled)
-        names = () if self.learnt else candidates(self.schema, rows, time)
+        if self.inheritance:
+            names = tuple(self.inheritance.earlier.statistics.large)
+        else:
+            names = () if self.learnt else candidates(self.schema, rows, time)
         if self._counts_by_part:
             return [(index, names) for index in range(len(self.train) if names else 1)]
         self._counting.count(0, rows, names)

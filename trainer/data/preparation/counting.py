@@ -7,7 +7,7 @@ added up alone, and keeps only its share of the largest vocabulary. So memory is
 import dataclasses
 import hashlib
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -30,6 +30,10 @@ _COMMONEST_FIRST = [("rows", "descending"), ("value", "ascending")]
 _COUNTS = pa.schema([("value", pa.large_string()), ("rows", pa.int64())])
 
 
+def _digest(text: bytes) -> str:
+    return hashlib.sha256(text).hexdigest()[:16]
+
+
 def candidates(schema: Schema, rows: pa.Table, time: str | None = None) -> tuple[str, ...]:
     """The features that are worth counting, by a sample of the training rows."""
     label = schema.head.truth(rows)[:, 0]
@@ -49,6 +53,7 @@ class Counting:
     folder: str  # Of the vocabularies.
     parts: int
     rows: int
+    known: Mapping[str, Vocabulary] | None = None  # A warm start's, which can only grow.
 
     @property
     def groups(self) -> int:
@@ -96,12 +101,31 @@ class Counting:
         columns = [column.combine_chunks() for column in totals.columns]
         write_arrow(self._path("added", name, group), pa.record_batch(columns, _COUNTS))
 
+    def _grown(self, known: Vocabulary, totals: pa.Table, counted: int) -> Vocabulary:
+        """Every value keeps its id. Only a full vocabulary has buckets, so theirs stay too."""
+        values = ids.values_of(known)
+        is_known, counts = np.asarray(pc.is_in(totals["value"], values)), totals["rows"].to_numpy()
+        room = 0 if known.buckets else MAX_IDS - known.size
+        more = totals.filter(~is_known).sort_by(_COMMONEST_FIRST)[:room]
+        text = ids.as_lines(pa.concat_arrays([values, *more["value"].chunks]))
+        added = more["rows"].to_numpy()
+        coverage = (counts[is_known].sum() + added[added > 2].sum()) / max(counted, 1)
+        changed = {"digest": _digest(text), "size": known.size + len(added), "coverage": coverage}
+        grown = known.found_in(self.folder).model_copy(update=changed)
+        storage.write_bytes(grown.path, text)
+        return grown
+
     def finish(self, names: Iterable[str], statistics: Statistics) -> None:
         """Writes the vocabularies that have turned out large, and notes them."""
         for column in self.schema.named(sorted(set(names), key=self._place)):
             paths = [self._path("added", column.name, group) for group in range(self.groups)]
             counted = sum(storage.read_json(f"{path}.json") for path in paths)
             totals = pa.Table.from_batches(list(map(read_arrow, paths)), _COUNTS)
+            if self.known:
+                statistics.large[column.name] = self._grown(
+                    self.known[column.name], totals, counted
+                )
+                continue
             kept = totals.sort_by(_COMMONEST_FIRST)[:MAX_IDS]
             counts, is_cut = kept["rows"].to_numpy(), totals.num_rows > MAX_IDS
             # The rows whose value would be here even without that very row.
@@ -111,7 +135,7 @@ class Counting:
             text = ids.as_lines(kept["value"].combine_chunks())
             vocabulary = statistics.large[column.name] = Vocabulary(
                 file=f"ids-{self._place(column.name)}.txt",
-                digest=hashlib.sha256(text).hexdigest()[:16],
+                digest=_digest(text),
                 size=kept.num_rows,
                 buckets=MAX_IDS // _IDS_PER_BUCKET if is_cut else 0,
                 common=int((counts[:_MOST_COMMON] >= _COMMON_ROWS).sum()),

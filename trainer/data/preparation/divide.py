@@ -16,6 +16,7 @@ from estrata import storage
 from trainer.data import runner
 from trainer.data.manifest import UNIT, Manifest, Split
 from trainer.data.preparation.ingest import Ingested, Part
+from trainer.data.preparation.inheriting import Inheritance
 from trainer.data.sampling.randomness import shuffled_positions
 from trainer.data.schema import Schema
 from trainer.data.splitting.choice import choose
@@ -113,6 +114,7 @@ class Divider:
     schema: Schema
     scratch: str
     beam_arguments: Sequence[str]
+    inheritance: Inheritance | None = None
 
     def _for_each(self, work: Callable[[Part], T], parts: Sequence[Part]) -> list[T]:
         """The results come in the order of the parts, and must be small."""
@@ -145,6 +147,8 @@ class Divider:
         split = split or choose(
             self.job, self.schema, sample, train.rows, lambda: self._sample(given).rows
         )
+        if self.inheritance:
+            split = self.inheritance.split(self.job, split)
         sides = Sides(self.schema, split)
         is_held = sides.is_held_out(sides.ranks(sample))
         scale = train.rows / len(is_held)

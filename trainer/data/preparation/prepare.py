@@ -21,6 +21,7 @@ from trainer.data.preparation.arrange import Arrangement
 from trainer.data.preparation.divide import Divider
 from trainer.data.preparation.inference import infer_schema, read_labelled
 from trainer.data.preparation.ingest import Ingested, ingest
+from trainer.data.preparation.inheriting import Inheritance
 from trainer.data.sampling.bins import edges_of
 from trainer.data.sampling.strata import Design
 from trainer.data.schema import Schema
@@ -42,16 +43,26 @@ def _check_labels(schema: Schema, found: Ingested, where: str) -> None:
 
 
 def _ingest_training(
-    job: Job, paths: Sequence[str], folder: str, beam_arguments: Sequence[str]
+    job: Job,
+    paths: Sequence[str],
+    folder: str,
+    beam_arguments: Sequence[str],
+    inheritance: Inheritance | None,
 ) -> tuple[Schema, Ingested]:
     where = _name(paths)
+
+    def infer(job: Job) -> Schema:
+        schema = infer_schema(job, paths)
+        return inheritance.columns(job, schema) if inheritance else schema
 
     def read(schema: Schema) -> tuple[Ingested, Seen]:
         found = ingest(schema, paths, job.eval.slices, folder, beam_arguments)
         _check_labels(schema, found, where)
         return found, found.seen
 
-    schema, found = read_labelled(job, where, lambda job: infer_schema(job, paths), read)
+    schema, found = read_labelled(job, where, infer, read)
+    if inheritance:
+        schema = inheritance.labels(schema)
     if found.rows < _FEWEST_ROWS:
         raise DataError(
             f"{where} has {found.rows} labelled rows; training needs at least {_FEWEST_ROWS}."
@@ -82,9 +93,12 @@ def prepare(
     beam_arguments: Sequence[str],
     on_stage: Callable[[str], None],
     earlier: Manifest | None = None,
+    inheritance: Inheritance | None = None,
 ) -> Manifest:
     """Writes all but the manifest. After `earlier`, only the evaluation rows and the sample."""
-    work = functools.partial(_prepare, job, prepared, files, beam_arguments, on_stage, earlier)
+    work = functools.partial(
+        _prepare, job, prepared, files, beam_arguments, on_stage, earlier, inheritance
+    )
     return with_scratch(work, prepared.scratch, [*files["train"], *files["eval"]], beam_arguments)
 
 
@@ -95,8 +109,11 @@ def _prepare(
     beam_arguments: Sequence[str],
     on_stage: Callable[[str], None],
     earlier: Manifest | None,
+    inheritance: Inheritance | None,
     scratch: str,
 ) -> Manifest:
+    settings = provenance.preparation_settings(job)
+    job = inheritance.job(job) if inheritance else job
     sources = {
         role: tuple(for_each_file(provenance.describe_file, paths)) for role, paths in files.items()
     }
@@ -105,14 +122,15 @@ def _prepare(
     if earlier:
         schema, train = _ingest_again(job, earlier, files["train"], folder, beam_arguments)
     else:
-        schema, train = _ingest_training(job, files["train"], folder, beam_arguments)
+        schema, train = _ingest_training(job, files["train"], folder, beam_arguments, inheritance)
     given = Ingested()
     if files["eval"]:
         on_stage(f"Reading {_name(files['eval'])}")
         folder = os.path.join(scratch, "eval")
         given = ingest(schema, files["eval"], job.eval.slices, folder, beam_arguments)
         _check_labels(schema, given, _name(files["eval"]))
-    division = Divider(job, schema, scratch, beam_arguments).divide(train, given, earlier)
+    divider = Divider(job, schema, scratch, beam_arguments, inheritance)
+    division = divider.divide(train, given, earlier)
     if division.folds:
         schema = schema.model_copy(update={"folds": FOLDS})
     held_out = division.held_out
@@ -137,6 +155,7 @@ def _prepare(
         division=division,
         uses_pilot=job.eval.strata == "loss" and eval_rows > size,
         learnt=earlier.statistics if earlier else None,
+        inheritance=inheritance,
     )
     on_stage("Shuffling, and drawing the evaluation sample")
     arrangement.run(2 if job.eval.stop_after else 1, beam_arguments)
@@ -144,7 +163,7 @@ def _prepare(
     sample = read_parquet(prepared.sample_path())
     numbers = sorted(pc.unique(sample[STRATUM]).to_pylist())
     return Manifest(
-        settings=provenance.preparation_settings(job),
+        settings=settings,
         sources=sources,
         table=arrangement.stored_schema,
         statistics=arrangement.fitted.statistics,
@@ -157,6 +176,7 @@ def _prepare(
         ),
         shard_rows=earlier.shard_rows if earlier else arrangement.shard_rows,
         split=division.sides.split if division.sides else None,
+        start=earlier.start if earlier else None,
         eval_files=len(pool.parts),
         design={name: value for name, value in vars(design).items() if name != "schema"},
         slice_edges={

@@ -70,16 +70,19 @@ def preparation_settings(job: Job) -> dict[str, Any]:
         "seed": True,
         "eval": {"sample_size", "slices", "strata"},
         "data": True,
-        "model": {"loss", "tweedie_power", "quantiles"},
+        # A warm start's first weights are prepared too.
+        "model": True if job.model.warm_start else {"loss", "tweedie_power", "quantiles"},
     }
     settings = job.model_dump(
         mode="json",
         include=shaping,
-        exclude={"data": {"train", "eval", "positive"}},
+        exclude={"data": {"train", "eval", "positive"}, "model": {"warm_start"}},
         exclude_defaults=True,
     )
     if job.eval.final == "sample":  # The pilot then scores every row.
         settings["eval"] = settings.get("eval", {}) | {"final": job.eval.final}
+    if job.model.warm_start:
+        settings["model.warm_start is set"] = True
     return settings | {
         "eval.stop_after is set": bool(job.eval.stop_after),
         "model.model_fn is set": bool(job.model.model_fn),

@@ -45,6 +45,13 @@ def _has_own_files(manifest: Manifest, record: Mapping[str, Any]) -> bool:
 
 def unseen_rows(manifest: Manifest, rows: pa.Table, record: Mapping[str, Any]) -> NDArray[np.bool_]:
     """`record` is the export's. A row counts as seen wherever that cannot be ruled out."""
+    runs = [record, *({**record, **earlier} for earlier in record.get("continues", ()))]
+    return np.all([_unseen_in_run(manifest, rows, run) for run in runs], 0)
+
+
+def _unseen_in_run(
+    manifest: Manifest, rows: pa.Table, record: Mapping[str, Any]
+) -> NDArray[np.bool_]:
     none = np.zeros(rows.num_rows, bool)
     if _has_own_files(manifest, record):
         return ~none

@@ -1,0 +1,140 @@
+"""`model.warm_start`: the earlier run, whether a job can continue it, and what it hands on."""
+
+import hashlib
+import os
+import tempfile
+
+from estrata import storage
+from trainer.data.manifest import Manifest, Prepared, Start
+from trainer.data.preparation.inheriting import CannotContinueError, Inheritance
+from trainer.data.preparation.learnt import Learnt
+from trainer.errors import JobError
+from trainer.evaluation.scoring import export_record
+from trainer.job import Job, load_job
+from trainer.model.plan import has_rare_ids, make_plan, plan_for
+from trainer.runs.results import SETTINGS, read_result, require_result
+
+# Those of a plan that give the weights their shapes and their meaning.
+_NETWORK = ("hidden_units", "activation", "numbers", "shortcut", "embedding_size", "lstm_units")
+
+
+def _checkpoint(job_dir: str, global_step: int) -> str:
+    return os.path.join(job_dir, f"model.ckpt-{global_step}")
+
+
+def _weights_digest(job_dir: str) -> str | None:
+    """Of a finished run. A checkpoint's index holds a checksum of every tensor."""
+    if not (result := read_result(job_dir)):
+        return None
+    index = f"{_checkpoint(job_dir, result['global_step'])}.index"
+    return hashlib.sha256(storage.read_bytes(index)).hexdigest() if storage.exists(index) else None
+
+
+def earlier_folder(job: Job) -> str | None:
+    return storage.absolute(job.model.warm_start).rstrip("/") if job.model.warm_start else None
+
+
+def changes(manifest: Manifest, job: Job) -> list[str]:
+    """The earlier run may move, or be deleted, once its weights have been taken."""
+    if not (manifest.start and (folder := earlier_folder(job))):
+        return []
+    digest = _weights_digest(folder)
+    if digest == manifest.start.digest or (digest is None and folder == manifest.start.folder):
+        return []
+    return [f"model.warm_start, {folder}, is not the run that this one began from"]
+
+
+class EarlierRun:
+    """Refuses at once whatever the settings alone rule out."""
+
+    def __init__(self, job: Job, folder: str) -> None:
+        self._job, self._folder, self._prepared = job, folder, Prepared(folder)
+        try:
+            self._result = require_result(folder)
+            self._manifest = self._prepared.require_manifest()
+            earlier_job = load_job(os.path.join(folder, SETTINGS))
+        except JobError as error:
+            raise JobError(f"model.warm_start: {error}") from None
+        if earlier_job.model.model_fn:
+            raise CannotContinueError("it is of a model_fn, not of the built-in model.")
+        if not (digest := _weights_digest(folder)):
+            raise CannotContinueError(f"its last checkpoint is gone from {folder}.")
+        self._digest, self._plan = digest, make_plan(earlier_job, self._manifest)
+        self.inheritance = Inheritance(self._manifest, earlier_job)
+        self._require_same_network()
+
+    def _require_same_network(self) -> None:
+        table, model = self._manifest.table, self._job.model
+        plan = plan_for(self._job, table, self._manifest.statistics, self._manifest.rows.train)
+        pairs = {name: (getattr(self._plan, name), getattr(plan, name)) for name in _NETWORK}
+        pairs["loss"] = (table.loss or "squared", model.loss or "squared")
+        pairs["quantiles"] = (table.quantiles, model.quantiles)
+        if model.members == "folds" and not self._plan.has_folds:
+            pairs["members"] = (self._plan.members, model.members)
+        elif plan.members > self._plan.members:
+            pairs["members"] = (self._plan.members, plan.members)
+        for name, pair in pairs.items():
+            was, now = (list(value) if isinstance(value, tuple) else value for value in pair)
+            if was != now:
+                raise CannotContinueError(f"model.{name} was {was} and is now {now}.")
+
+    def _start(self) -> Start:
+        record = export_record(os.path.join(self._folder, self._result["export_dir"]))
+        own = {"split": record.get("split"), "data": {"train": record["data"]["train"]}}
+        return Start(
+            folder=self._folder,
+            digest=self._digest,
+            global_step=self._result["global_step"],
+            weight_decay=self._plan.weight_decay,
+            has_folds=self._plan.has_folds,
+            ancestors=(*record.get("continues", ()), own),
+        )
+
+    def _require_unseen_evaluation(self, learnt: Learnt, draft: Prepared, now: Manifest) -> None:
+        assert now.start
+        remedy = "Set data.eval to rows that it has not seen, or train afresh."
+        files = (file for run in now.start.ancestors for file in run["data"]["train"])
+        trained = {(file["size"], file["digest"]) for file in files if file["digest"]}
+        for source in now.sources["eval"]:
+            if (source.size, source.digest) in trained:
+                raise CannotContinueError(
+                    f"it was trained on {source.path}, which would flatter the figures. {remedy}"
+                )
+        if share := learnt.share_trained_on(draft, now):
+            raise CannotContinueError(
+                f"it was trained on about {share:.0%} of these evaluation rows, which would "
+                f"flatter the figures. {remedy}"
+            )
+
+    def _carry_weights(self, draft: Prepared, now: Manifest) -> None:
+        from estrata.coordination.checkpoints import Checkpoint, pinned
+        from trainer.model.built_in import BuiltInModel
+        from trainer.model.carrying import carry_over
+
+        before, step = self._manifest, self._result["global_step"]
+        earlier = BuiltInModel(before.table, before.statistics, self._plan)
+        model = BuiltInModel(now.table, now.statistics, make_plan(self._job, now))
+        with (
+            tempfile.TemporaryDirectory(prefix="estrata-") as scratch,
+            pinned(Checkpoint(_checkpoint(self._folder, step), step), scratch) as copy,
+        ):
+            if copy is None:
+                raise CannotContinueError(f"its last checkpoint is gone from {self._folder}.")
+            carry_over(copy.path, earlier, model, draft)
+
+    def hand_on(self, draft: Prepared, manifest: Manifest) -> Manifest:
+        """Completes what was prepared with `inheritance`."""
+        from serving import quiet  # noqa: F401  (The first use of TensorFlow, in `estrata run`.)
+
+        start, learnt = self._start(), Learnt(self._prepared, self._manifest, self._plan.has_folds)
+        manifest = manifest.model_copy(update={"start": start})
+        self._require_unseen_evaluation(learnt, draft, manifest)
+        # A rare id remembers its rows' labels, so a second look at them would only mislead.
+        remembers = has_rare_ids(manifest.statistics, manifest.rows.train)
+        if make_plan(self._job, manifest).has_folds:
+            learnt.restore_folds(draft, manifest)
+        elif remembers and self._plan.steps >= self._plan.steps_per_epoch:
+            start = start.model_copy(update={"learnt_rows": learnt.set_aside(draft, manifest)})
+            manifest = manifest.model_copy(update={"start": start})
+        self._carry_weights(draft, manifest)
+        return manifest
