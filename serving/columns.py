@@ -103,21 +103,31 @@ def as_input(
         raise ServingError(f"Column {name!r}: expected shape {shape}, found {sizes}.") from None
 
 
-def as_inputs(rows: Rows, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    """Builds a signature's inputs, given as `TensorInfo`, from the columns of the same names."""
-    import tensorflow as tf
+def numpy_type(info: Any) -> np.dtype[Any]:
+    """Of a `TensorInfo`."""
+    from tensorflow.python.framework.dtypes import as_dtype
 
+    return np.dtype(as_dtype(info.dtype).as_numpy_dtype)
+
+
+def as_declared(name: str, column: pa.Array | pa.ChunkedArray, info: Any) -> np.ndarray:
+    shape = tuple(dim.size for dim in info.tensor_shape.dim[1:])
+    return as_input(name, column, numpy_type(info), shape)
+
+
+def columns_for(inputs: Collection[str], rows: Rows) -> dict[str, pa.Array | pa.ChunkedArray]:
     names = matched(inputs, rows.schema.names)
     if absent := sorted(set(inputs) - set(names)):
         raise ServingError(
             f"The model needs the columns {absent}; the data has {rows.schema.names}."
         )
-    arrays = {}
-    for name, info in inputs.items():
-        dtype = np.dtype(tf.as_dtype(info.dtype).as_numpy_dtype)
-        shape = tuple(dim.size for dim in info.tensor_shape.dim[1:])
-        arrays[name] = as_input(name, rows.column(names[name]), dtype, shape)
-    return arrays
+    return {name: rows.column(names[name]) for name in inputs}
+
+
+def as_inputs(rows: Rows, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """Builds a signature's inputs, given as `TensorInfo`, from the columns of the same names."""
+    columns = columns_for(inputs, rows)
+    return {name: as_declared(name, columns[name], info) for name, info in inputs.items()}
 
 
 def _frame_cells(values: Any) -> Any:

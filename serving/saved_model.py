@@ -1,36 +1,50 @@
 """Loads any SavedModel and calls its signatures, as TF Serving does: through a session."""
 
+import concurrent.futures
 import json
+import math
 import os
 import re
 import tempfile
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 from tensorflow.core.protobuf import config_pb2
 
-from serving.columns import Rows, as_inputs
+# These are what tf.compat.v1 and tf.io.gfile offer, without the rest. See `lean`.
+from tensorflow.python.client.session import Session
+from tensorflow.python.framework.errors_impl import OpError
+from tensorflow.python.framework.ops import Graph
+from tensorflow.python.lib.io import file_io
+from tensorflow.python.saved_model.loader_impl import SavedModelLoader
+
+from serving import lean
+from serving.columns import Rows, as_declared, columns_for, numpy_type
 from serving.errors import ServingError
+from serving.shortcuts import Shortcuts
 
 DEFAULT_SIGNATURE = "serving_default"
 RECORD = "assets.extra/estrata.json"
-_BATCH_ROWS = 4096
-_Call = tuple[Callable[..., Any], dict[str, Any], list[str]]
+_BATCH_ROWS, _BATCH_CELLS, _FEWEST_ROWS = 4096, 1 << 20, 64
+_MOST_THREADS = 8
+# A signature's inputs, each with its tensor and type, and its outputs' tensors.
+_Tensors = tuple[dict[str, tuple[str, np.dtype[Any]]], dict[str, str]]
 
 
 def is_saved_model(path: str) -> bool:
     return any(
-        tf.io.gfile.exists(os.path.join(path, f"saved_model.{kind}")) for kind in ("pb", "pbtxt")
+        file_io.file_exists_v2(os.path.join(path, f"saved_model.{kind}"))
+        for kind in ("pb", "pbtxt")
     )
 
 
 def versions_under(base_path: str) -> dict[int, str]:
     """The children whose names are integers, which is all that makes a version."""
-    if not tf.io.gfile.isdir(base_path):
+    if not file_io.is_directory_v2(base_path):
         return {}
-    names = [name.rstrip("/") for name in tf.io.gfile.listdir(base_path)]
+    names = [name.rstrip("/") for name in file_io.list_directory_v2(base_path)]
     found = {int(n): os.path.join(base_path, n) for n in names if re.fullmatch("[0-9]+", n)}
     return dict(sorted(found.items()))
 
@@ -38,16 +52,16 @@ def versions_under(base_path: str) -> dict[int, str]:
 def files_in(folder: str) -> list[str]:
     """The sorted path of every file below a folder."""
     paths = []
-    for parent, _, names in tf.io.gfile.walk(folder):
+    for parent, _, names in file_io.walk_v2(folder):
         paths += [os.path.join(parent, name) for name in names]
     return sorted(paths)
 
 
 def read_record(path: str) -> dict[str, Any] | None:
     """The schema, metrics and data that an estrata export records about itself."""
-    if not tf.io.gfile.exists(os.path.join(path, RECORD)):
+    if not file_io.file_exists_v2(os.path.join(path, RECORD)):
         return None
-    with tf.io.gfile.GFile(os.path.join(path, RECORD), "rb") as file:
+    with file_io.FileIO(os.path.join(path, RECORD), "rb") as file:
         record: dict[str, Any] = json.loads(file.read())
     return record
 
@@ -69,60 +83,101 @@ class SavedModel:
         if not is_saved_model(path):
             raise ServingError(f"{path} is not a SavedModel: it has no saved_model.pb.")
         self.path = path
-        self._calls: dict[tuple[str, tuple[str, ...]], _Call] = {}
+        self._calls: dict[tuple[tuple[str, ...], ...], Callable[..., Any]] = {}
+        self._compiling, self._tensors = threading.Lock(), dict[str, _Tensors]()
         self._links: tempfile.TemporaryDirectory[str] | None = None
         source = path
         if reads_as_pattern(path):  # The link stays, since a model may read its assets later.
             self._links = tempfile.TemporaryDirectory(prefix="estrata-")
             source = os.path.join(self._links.name, "model")
             os.symlink(os.path.abspath(path.removeprefix("file://")), source)
-        self._session = tf.compat.v1.Session(graph=tf.Graph(), config=config)
+        self._is_ours = file_io.file_exists_v2(os.path.join(path, RECORD))
+        if not self._is_ours:
+            lean.complete()
+        elif config is None:
+            # Its ops are too brief to share out, so each call stays on one thread. The first
+            # session sizes the pool for ops in the whole process, which may not be ours to size.
+            config = config_pb2.ConfigProto(
+                inter_op_parallelism_threads=-1,
+                intra_op_parallelism_threads=1 if lean.has_begun() else 0,
+            )
+        self._session = Session(graph=Graph(), config=config)
         try:
-            with self._session.graph.as_default():
-                meta_graph = tf.compat.v1.saved_model.load(self._session, list(tags), source)
-        except (tf.errors.OpError, OSError, RuntimeError, ValueError, KeyError) as error:
+            meta_graph = SavedModelLoader(source).load(self._session, list(tags))
+        except (OpError, OSError, RuntimeError, ValueError, KeyError) as error:
             self.close()
             cause = str(getattr(error, "message", error)).strip().splitlines()
             raise ServingError(f"{path} does not load: {' '.join(cause[:3])}") from None
+        self._shortcuts = Shortcuts(meta_graph)
         self.all_signatures = dict(meta_graph.signature_def)
         self.signatures = {n: s for n, s in self.all_signatures.items() if not n.startswith("__")}
 
     def graph_def(self, add_shapes: bool = False) -> Any:
         return self._session.graph.as_graph_def(add_shapes=add_shapes)
 
-    def _compile(self, definition: Any, outputs: Sequence[str]) -> _Call:
-        names = list(outputs or sorted(definition.outputs))
-        options = config_pb2.CallableOptions(
-            feed=[info.name for info in definition.inputs.values()],
-            fetch=[definition.outputs[name].name for name in names],
-        )
-        fed = {
-            name: tf.as_dtype(info.dtype).as_numpy_dtype for name, info in definition.inputs.items()
-        }
-        # The public calls insist on a placeholder's exact shape, which TF Serving does not: it
-        # takes [2.0, 3.0] for an input declared as [?, 1].
-        return self._session._make_callable_from_options(options), fed, names
+    def _run_tensors(
+        self, feeds: Mapping[str, np.ndarray], fetches: Sequence[str]
+    ) -> list[np.ndarray]:
+        key = (tuple(feeds), tuple(fetches))
+        if key not in self._calls:
+            with self._compiling:  # Takes a while, which other threads need not repeat.
+                if key not in self._calls:
+                    # The public calls insist on a placeholder's exact shape, which TF Serving does
+                    # not: it takes [2.0, 3.0] for an input declared as [?, 1].
+                    options = config_pb2.CallableOptions(feed=feeds, fetch=fetches)
+                    self._calls[key] = self._session._make_callable_from_options(options)
+        values = self._calls[key](*feeds.values())
+        return [np.asarray(value, object if isinstance(value, bytes) else None) for value in values]
+
+    def _tensors_of(self, signature: str) -> _Tensors:
+        if signature not in self._tensors:
+            definition = self.signatures[signature]
+            self._tensors[signature] = (
+                {name: (info.name, numpy_type(info)) for name, info in definition.inputs.items()},
+                {name: info.name for name, info in sorted(definition.outputs.items())},
+            )
+        return self._tensors[signature]
 
     def run(
         self, signature: str, inputs: Mapping[str, Any], outputs: Sequence[str] = ()
     ) -> dict[str, np.ndarray]:
         """Calls a signature with one value for each of its inputs."""
-        key = (signature, tuple(outputs))
-        if key not in self._calls:
-            self._calls[key] = self._compile(self.signatures[signature], outputs)
-        call, fed, names = self._calls[key]
-        values = call(*(np.asarray(inputs[name], dtype, "C") for name, dtype in fed.items()))
-        return {
-            name: np.asarray(value, object if isinstance(value, bytes) else None)
-            for name, value in zip(names, values, strict=True)
-        }
+        fed, fetched = self._tensors_of(signature)
+        feeds = {tensor: np.asarray(inputs[n], dtype, "C") for n, (tensor, dtype) in fed.items()}
+        names = outputs or fetched
+        values = self._run_tensors(feeds, [fetched[name] for name in names])
+        return dict(zip(names, values, strict=True))
+
+    def _feeds(self, rows: Rows, signature: str) -> dict[str, np.ndarray]:
+        inputs = self.signatures[signature].inputs
+        typed, others = {}, {}
+        for name, column in columns_for(inputs, rows).items():
+            tensor = inputs[name].name
+            if self._shortcuts.takes(tensor, column.type):
+                typed[tensor] = column
+            else:
+                others[tensor] = as_declared(name, column, inputs[name])
+        return others | self._shortcuts.feeds(typed, self._run_tensors)
 
     def run_rows(self, rows: Rows, signature: str = DEFAULT_SIGNATURE) -> dict[str, np.ndarray]:
         """Calls a signature on the columns named as its inputs, a few thousand rows at a time."""
-        inputs = self.signatures[signature].inputs
-        starts = range(0, max(rows.num_rows, 1), _BATCH_ROWS)
-        pieces = [self.run(signature, as_inputs(rows[i : i + _BATCH_ROWS], inputs)) for i in starts]
-        return {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
+        feeds, (_, fetched) = self._feeds(rows, signature), self._tensors_of(signature)
+        size, threads = _BATCH_ROWS, 1
+        if self._is_ours:
+            cells = sum(math.prod(values.shape[1:]) for values in feeds.values())
+            size = min(max(_BATCH_CELLS // cells, _FEWEST_ROWS), size)
+            threads = min(len(os.sched_getaffinity(0)), _MOST_THREADS)
+
+        def run(start: int) -> list[np.ndarray]:
+            own = {name: values[start : start + size] for name, values in feeds.items()}
+            return self._run_tensors(own, list(fetched.values()))
+
+        starts = range(0, max(rows.num_rows, 1), size)
+        if len(starts) == 1:
+            return dict(zip(fetched, run(0), strict=True))
+        with concurrent.futures.ThreadPoolExecutor(threads) as pool:
+            pieces = list(pool.map(run, starts))
+        return dict(zip(fetched, map(np.concatenate, zip(*pieces, strict=True)), strict=True))
 
     def close(self) -> None:
         self._calls.clear()

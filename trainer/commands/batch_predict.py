@@ -20,7 +20,7 @@ def batch_predict(
     encoding: options.Encoding = None,
 ) -> None:
     """Predict as a Beam pipeline, for data beyond one machine."""
-    options.quiet_tensorflow()
+    options.only_run_exports()
     from trainer.prediction.batch import batch_predict
 
     reading = options.reading(columns, date_format, decimal, encoding)

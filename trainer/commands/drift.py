@@ -19,7 +19,7 @@ def drift(
     encoding: options.Encoding = None,
 ) -> None:
     """Compare new rows with an export's training rows. Exits with 3 if a column has drifted."""
-    options.quiet_tensorflow()
+    options.only_run_exports()
     from trainer.prediction.predict import watch_files
 
     reading = options.reading(columns, date_format, decimal, encoding)

@@ -57,7 +57,7 @@ def evaluate(
         list[str] | None,
         Argument(metavar="[FILES] [-- BEAM_OPTIONS]", help="More files for --data; Beam options."),
     ] = None,
-    full: Annotated[bool, Option("--full", help="Use every evaluation row, in Beam.")] = False,
+    full: Annotated[bool, Option("--full", help="Use every evaluation row.")] = False,
     against: Annotated[
         str | None,
         Option(metavar="SAVED_MODEL", help="Compare with another export on the same rows."),
@@ -91,7 +91,7 @@ def evaluate(
         raise JobError(f"Beam options ({beam_options[0]}) apply to --full and --data only.")
     if output and storage.exists(output):
         raise JobError(f"{output} exists already. Choose another --output.")
-    options.quiet_tensorflow()
+    options.only_run_exports()
     from trainer.prediction.predict import find_export
     from trainer.runs.finished import FinishedRun
 

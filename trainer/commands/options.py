@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from serving import lean
 from trainer.errors import JobError
 
 JobFile = Annotated[
@@ -70,3 +71,9 @@ def reading(
 def quiet_tensorflow() -> None:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     logging.getLogger("tensorflow").addFilter(lambda record: record.levelno >= logging.ERROR)
+
+
+def only_run_exports() -> None:
+    """For a command that trains nothing, before it imports its work."""
+    quiet_tensorflow()
+    lean.begin()

@@ -18,7 +18,7 @@ def predict(
     encoding: options.Encoding = None,
 ) -> None:
     """Predict every row of a file, in order."""
-    options.quiet_tensorflow()
+    options.only_run_exports()
     from trainer.prediction.predict import predict
 
     reading = options.reading(columns, date_format, decimal, encoding)

@@ -17,6 +17,7 @@ from trainer.errors import JobError
 from trainer.evaluation import totals
 from trainer.job import Job
 from trainer.kinds.column import CODES
+from trainer.streams import ahead
 from trainer.tasks.task import Outcomes
 
 # Rows to the outputs of the default signature.
@@ -69,10 +70,10 @@ class FinalPass:
         schema = self._manifest.table
         unused = [STRATUM, ROW_ID] if self._manifest.split else [STRATUM]  # A split gives units.
         coded = [c.name for c in schema.in_form(CODES) if c.arrow_type == pa.string()]
+        tables = ahead(filter(len, (read_parquet(path, unused, coded) for path in files)))
         return added_up(
-            totals.of_rows(self._manifest, self._slices, rows, score(rows))
-            for rows in (read_parquet(path, unused, coded) for path in files)
-            if rows.num_rows
+            totals.of_rows(self._manifest, self._slices, rows, outputs)
+            for rows, outputs in ahead((rows, score(rows)) for rows in tables)
         )
 
     def figures(self, shares: Iterable[totals.Totals]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""`estrata evaluate --full` and `--data`: a Beam pass of the export over every row."""
+"""A Beam pass of the export over every row, for `estrata evaluate`."""
 
 import os
 from collections.abc import Callable, Iterable, Sequence
@@ -12,7 +12,7 @@ from estrata.errors import EstrataError
 from serving.batch import Predict
 from trainer.basics import added_up
 from trainer.data import runner
-from trainer.data.manifest import FORMAT, Manifest, Prepared, read_parquet
+from trainer.data.manifest import Manifest, Prepared, read_parquet
 from trainer.evaluation import totals
 
 Read = Callable[[Any], Iterable[pa.RecordBatch]]
@@ -55,19 +55,19 @@ def figures_of(
     return figures
 
 
-def evaluate_fully(
+def of_prepared(
     job_dir: str,
     export_dir: str,
     slices: Sequence[str],
     beam_arguments: Sequence[str],
     scratch: str,
 ) -> dict[str, Any]:
-    """`export_dir` is relative to the job folder. Returns what `result-full.json` is to hold."""
+    """Exact figures of a job's own evaluation rows."""
     prepared = Prepared(job_dir)
     manifest = prepared.require_manifest()
-    figures = figures_of(
+    return figures_of(
         manifest,
-        os.path.join(job_dir, export_dir),
+        export_dir,
         slices,
         [prepared.eval_file(index) for index in range(manifest.eval_files)],
         lambda path: read_parquet(path).to_batches(),
@@ -75,4 +75,3 @@ def evaluate_fully(
         beam_arguments,
         scratch,
     )
-    return {"format": FORMAT, "export_dir": export_dir, **figures}

@@ -2,6 +2,7 @@
 
 import abc
 import math
+import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
@@ -258,7 +259,10 @@ def is_mostly_read(parsed: pa.Array, text: pa.Array) -> bool:
 
 
 def is_one_of(text: Tensor, words: Sequence[str]) -> Tensor:
-    return tf.reduce_any(tf.equal(text[:, None], tf.constant(words, tf.string)), 1)
+    """Comparing would copy every cell once for each word."""
+    if not words:
+        return tf.zeros_like(text, tf.bool)
+    return tf.strings.regex_full_match(text, "|".join(map(re.escape, words)))
 
 
 def checked(values: Tensor, is_valid: Tensor, message: Any, shown: Tensor = None) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from serving import cells, spelling
+from serving import cells, shortcuts, spelling
 from trainer.basics import Tensor, tf
 from trainer.errors import DataError
 from trainer.kinds import column, time_graph
@@ -75,13 +75,17 @@ class Timestamp(Numeric):
         message = f"{self.name} takes ISO 8601 times, such as 2024-03-01T14:30:00, not"
         seconds = column.checked(seconds, is_missing | ~tf.math.is_nan(seconds), message, text)
         seconds = tf.where(is_missing, tf.constant(np.nan, tf.float64), seconds)
+        shortcuts.mark(shortcuts.SECONDS, raw, seconds)
         return without_sentinels(seconds, self.spelling)
 
     def parts(self, numbers: Any) -> dict[str, Any]:
+        days = numbers // _DAY
+        since_monday = days + 3.0
+        # The same remainders as % gives, which takes TensorFlow ten times as long.
         return {
-            f"{self.name} (hour)": numbers % _DAY / 3600.0,
-            f"{self.name} (weekday)": (numbers // _DAY + 3.0) % 7.0,
-            f"{self.name} (day of year)": numbers // _DAY % 365.2425,
+            f"{self.name} (hour)": (numbers - days * _DAY) / 3600.0,
+            f"{self.name} (weekday)": since_monday - since_monday // 7.0 * 7.0,
+            f"{self.name} (day of year)": days % 365.2425,
         }
 
     def relation(self, earlier: column.Column, numbers: Mapping[str, Any]) -> dict[str, Any]:

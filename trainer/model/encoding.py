@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from serving import shortcuts
 from trainer.data import stored
 from trainer.data.schema import Schema
 from trainer.kinds import ids as large
@@ -95,11 +96,16 @@ def from_raw(schema: Schema, statistics: Statistics, raw: Mapping[str, tf.Tensor
     def served(form: str) -> list[tf.Tensor]:
         return [found[column.name] for column in schema.in_form(form)]
 
-    rows = tf.shape(raw[schema.features[0].name])[0]
+    rows = tf.shape(tf.nest.flatten(found[schema.features[0].name])[-1])[0]
     numbers, codes, arrays = served(NUMBERS), served(CODES), served(ARRAYS)
     for column in schema.named(schema.id_columns):
         text = column.served_id_text(raw[column.name], found[column.name], statistics)
         codes.append(large.served(text, statistics.large[column.name]))
+    for column, code in zip(
+        (*schema.in_form(CODES), *schema.named(schema.id_columns)), codes, strict=True
+    ):
+        if column.form == CODES:
+            shortcuts.mark(shortcuts.BY_VALUE, raw[column.name], code)
     return Columns(
         tf.stack(numbers) if numbers else tf.zeros([0, rows], tf.float64),
         tf.stack(codes) if codes else tf.zeros([0, rows], tf.int32),

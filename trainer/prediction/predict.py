@@ -20,6 +20,7 @@ from trainer.prediction.watching import Watch
 from trainer.runs.outputs import column_names, require_replaceable, require_room_for_predictions
 from trainer.runs.partitions import read_index
 from trainer.runs.results import RESULT, read_result, require_result
+from trainer.streams import ahead
 
 _WATCHED_ROWS, _COMPARED_ROWS = 10_000, 200_000
 _MOST_WARNINGS = 10
@@ -74,7 +75,7 @@ def predict(
     require_room_for_predictions(output, paths, record)
     model, batches = SavedModel(export_dir), tables.read_all(schema, paths, options)
     watch = Watch(export_dir, schema, _WATCHED_ROWS)
-    predicted = (tables.predictions(schema, model, rows) for rows in watch.passing(batches))
+    predicted = (tables.predictions(schema, model, rows) for rows in ahead(watch.passing(batches)))
     written = tables.write_output(output, predicted)
     changes = watch.changes(of_distributions=False)
     for change in changes[:_MOST_WARNINGS]:

@@ -11,6 +11,7 @@ import pyarrow as pa
 from serving.saved_model import SavedModel
 from trainer.prediction import tables
 from trainer.runs.partitions import Index, Key, folder_of, grouped, outcome_of
+from trainer.streams import ahead
 
 _MODELS_IN_MEMORY = 256
 
@@ -37,7 +38,7 @@ def routed_predictions(
 
     stored_keys = {key: index.keys[own[0]] for key, own in grouped(index.key_rows, keys)}
     unserved = 0
-    for rows in tables.read_all(to_read, paths, options):
+    for rows in ahead(tables.read_all(to_read, paths, options)):
         places, pieces = np.full(rows.num_rows, -1), []
         for key, own in grouped(rows, keys):
             if model := model_of(stored_keys.get(key, key)):

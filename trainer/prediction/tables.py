@@ -19,6 +19,7 @@ from serving.saved_model import SavedModel
 from trainer.data.files import reader
 from trainer.data.schema import Schema
 from trainer.errors import DataError
+from trainer.streams import ahead
 
 # What a spreadsheet would run: these openings, unless the cell is a number or a lone sign.
 _FORMULA = r"^\s*[=+\-@\t\r]"
@@ -69,6 +70,8 @@ def _as_plain_text(text: pa.Array) -> pa.Array:
     if text.type not in (pa.string(), pa.large_string()):
         return text
     text = text.cast(pa.string())
+    if not pc.match_substring_regex(pc.unique(text), _FORMULA).true_count:
+        return text
     is_formula = pc.match_substring_regex(text, _FORMULA)
     risky = pc.and_not(is_formula, pc.match_substring_regex(text, _HARMLESS))
     return pc.if_else(risky, pc.binary_join_element_wise("'", text, ""), text)
@@ -92,7 +95,7 @@ def write_batches(stream: IO[bytes], batches: Iterable[pa.RecordBatch], as_parqu
 
 def write_output(output: str, batches: Iterable[pa.RecordBatch]) -> int:
     """Returns the number of rows. A file appears only if every row could be made."""
-    as_parquet = output.lower().endswith(".parquet")
+    as_parquet, batches = output.lower().endswith(".parquet"), ahead(batches)
     if output == "-":
         return write_batches(sys.stdout.buffer, batches, as_parquet)
     # Renaming a finished file over a device or a pipe would replace it.

@@ -15,7 +15,6 @@ from trainer.data.splitting.overlap import Comparable, comparable_rows
 from trainer.evaluation import scoring
 from trainer.evaluation.estimates import Estimate
 from trainer.evaluation.final import FinalPass
-from trainer.evaluation.result import summarise
 from trainer.job import Job, load_job
 from trainer.runs.ownership import owning
 from trainer.runs.results import FULL_RESULT, SETTINGS, require_result
@@ -44,6 +43,8 @@ class FinishedRun:
 
     def evaluate(self) -> dict[str, Any]:
         """On the rows that the run's own figures come from."""
+        from trainer.evaluation.result import summarise  # With the report, which is slow to import.
+
         job = self._job()
         if self.final_rows > self.manifest.rows.sample:
             final_pass = FinalPass(self.path, self.manifest, job.eval.slices)
@@ -59,13 +60,21 @@ class FinishedRun:
         theirs, ours = (scoring.outcomes_of(each, self.manifest.table, rows) for each in exports)
         return scoring.design_of(rows, self.manifest.table).difference(theirs, ours)
 
-    def evaluate_fully(self, beam_arguments: Sequence[str]) -> dict[str, Any]:
-        from trainer.evaluation.full import evaluate_fully  # Beam takes a second to import.
+    def _every_row(self, beam_arguments: Sequence[str], scratch: str) -> dict[str, Any]:
+        slices = self._job().eval.slices
+        if not beam_arguments:
+            figures = FinalPass(self.path, self.manifest, slices).through_export(self.export_dir)
+            return {"rows": {"eval": self.manifest.rows.eval}, **figures}
+        from trainer.evaluation.full import of_prepared  # Beam takes a second to import.
 
-        export, slices = self.result["export_dir"], self._job().eval.slices
+        return of_prepared(self.path, self.export_dir, slices, beam_arguments, scratch)
+
+    def evaluate_fully(self, beam_arguments: Sequence[str]) -> dict[str, Any]:
+        """In Beam if it is given options. Returns what it writes to `result-full.json`."""
         with owning(self.path, "run") as written, written.drafts() as drafts:
             written.require_free([FULL_RESULT])
-            result = evaluate_fully(self.path, export, slices, beam_arguments, drafts)
+            result = {"format": FORMAT, "export_dir": self.result["export_dir"]}
+            result |= self._every_row(beam_arguments, drafts)
             storage.write_json(os.path.join(drafts, FULL_RESULT), result)
             written.publish(drafts, [FULL_RESULT])
         return result

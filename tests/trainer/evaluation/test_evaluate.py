@@ -18,7 +18,7 @@ from tests.trainer.runs.test_run import scikit_learn_metrics
 from trainer.data.files import formats
 from trainer.data.manifest import ROW_ID, STRATUM, WEIGHT, Prepared, read_parquet, write_parquet
 from trainer.data.sampling.strata import GROUP_FLOOR, Design
-from trainer.evaluation.full import evaluate_fully
+from trainer.evaluation.full import of_prepared
 from trainer.prediction.predict import predict
 from trainer.tasks.classification import log_losses
 
@@ -33,7 +33,7 @@ def sample_of(job_dir, final=False):
 
 def full_pass(job_dir, slices=(), beam=()):
     with tempfile.TemporaryDirectory() as scratch:
-        return evaluate_fully(str(job_dir), result_of(job_dir)["export_dir"], slices, beam, scratch)
+        return of_prepared(str(job_dir), str(export_of(job_dir)), slices, beam, scratch)
 
 
 def values(metrics):

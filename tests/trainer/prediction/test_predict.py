@@ -1,0 +1,93 @@
+"""`predict` goes round the parsing of text, and works on several threads, to the same answers."""
+
+import sys
+import threading
+
+import numpy as np
+import pyarrow as pa
+import pytest
+import tensorflow as tf
+
+from serving import saved_model
+from serving.columns import as_inputs, from_frame
+from serving.saved_model import DEFAULT_SIGNATURE, SavedModel
+from tests.support import FEATURES, export_of, run, trips
+from trainer.kinds.column import is_one_of
+from trainer.streams import ahead
+
+
+def odd_rows(count):
+    frame = trips(count, seed=5)
+    frame.loc[::7, "zone/área"] = " SOUTH"
+    frame.loc[::11, "zone/área"] = "never seen"
+    frame.loc[::13, "start"] -= np.timedelta64(70 * 365 * 86_400_000 + 250, "ms")
+    return from_frame(frame, FEATURES)
+
+
+@pytest.mark.parametrize("name", ["regression", "classes"])
+def test_typed_rows_give_what_a_request_gives(finished, monkeypatch, name):
+    model, rows = SavedModel(str(export_of(finished(name) / "run"))), odd_rows(1000)
+    request = as_inputs(rows, model.signatures[DEFAULT_SIGNATURE].inputs)
+    served = model.run(DEFAULT_SIGNATURE, request)
+    zone, start = rows["zone/área"].dictionary_encode(), rows["start"]
+    stored_otherwise = rows.drop(["zone/área", "start"]).append_column("zone/área", zone)
+    stored_otherwise = stored_otherwise.append_column(
+        "start", start.cast(pa.timestamp("ns", "CET"))
+    )
+    for typed in rows, stored_otherwise:
+        assert not any(
+            fed.dtype.hasobject for fed in model._feeds(typed, DEFAULT_SIGNATURE).values()
+        )
+        np.testing.assert_equal(model.run_rows(typed), served)
+    monkeypatch.setattr(saved_model, "_BATCH_ROWS", 64)
+    for output, values in model.run_rows(rows).items():
+        is_text = values.dtype.hasobject
+        assert values.ravel().tolist() == (
+            served[output].ravel().tolist()
+            if is_text
+            else pytest.approx(served[output].ravel(), abs=1e-4)
+        )
+    assert len(model.run_rows(rows[:0])["prediction"]) == 0
+
+
+def test_a_word_is_matched_as_it_is_written():
+    words = ["", "n.a.", "?", "\\N", "#DIV/0!", "a b", "\u2013", "(x|y)", "a\nb"]
+    others = ["nxax", "N", " ", "x", "??", "a\nb\n", b"\xff"]
+    found = is_one_of(tf.constant([*words, *others]), words)
+    assert found.numpy().tolist() == [True] * len(words) + [False] * len(others)
+    assert not is_one_of(tf.constant([""]), []).numpy().any()
+
+
+def test_a_stage_works_one_item_ahead_and_keeps_its_errors_in_order():
+    has_made = [threading.Event() for _ in range(3)]
+
+    def numbers():
+        for number, event in enumerate(has_made):
+            event.set()
+            yield number
+        raise KeyError("last")
+
+    stream = ahead(numbers())
+    assert next(stream) == 0
+    assert has_made[1].wait(30)
+    assert not has_made[2].is_set()
+    assert [next(stream), next(stream)] == [1, 2]
+    with pytest.raises(KeyError, match="last"):
+        next(stream)
+
+
+@pytest.mark.slow
+def test_a_command_imports_the_rest_of_tensorflow_only_if_it_is_asked_for(finished, tmp_path):
+    folder = finished("regression")
+    script = """
+import sys
+from trainer.commands.__main__ import app
+app(sys.argv[1:], standalone_mode=False)
+assert not {"keras", "apache_beam", "matplotlib"} & set(sys.modules)
+import tensorflow as tf
+print(tf.__version__, tf.reduce_sum([1, 2]).numpy(), tf.estimator.ModeKeys.EVAL)
+"""
+    arguments = "predict", folder / "run", folder / "eval.csv", "-o", tmp_path / "out.csv"
+    printed = run(sys.executable, "-c", script, *arguments).stdout
+    assert "Wrote 1,500 predictions" in printed
+    assert f"{tf.__version__} 3 eval" in printed
