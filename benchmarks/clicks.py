@@ -20,12 +20,11 @@ import tensorflow as tf
 
 import estrata
 from benchmarks.common import REPEATS, measure, print_table
-from benchmarks.estimators import fresh_model_dir
+from benchmarks.estimators import as_in_a_job, fresh_model_dir
 from tests.support import ESTRATA, result_of, run, shared, write_job
 from trainer.data.manifest import Prepared
 from trainer.job import load_job
 from trainer.model import tables
-from trainer.model.estimator import build_experiment
 
 # Of 30 million rows and 5 million ids.
 SCALE = float(os.environ.get("BENCH_CLICKS_SCALE", "1"))
@@ -54,6 +53,7 @@ class Clocks(tf.estimator.SessionRunHook):
 
 def canned(folder: Path, threads: int = 0) -> None:
     """Hashed ids, FTRL and Adagrad, with every batch made beforehand."""
+    tf.config.threading.set_intra_op_parallelism_threads(threads)
     batches = pyarrow.parquet.ParquetFile(folder / "train.parquet").iter_batches(_BATCH)
     rows = pyarrow.Table.from_batches([next(batches) for _ in range(_STEPS["canned"])])
     columns, sizes = tf.feature_column, {"user": 1_000_000, "item": 300_000, "tags": 5000}
@@ -72,9 +72,7 @@ def canned(folder: Path, threads: int = 0) -> None:
         # The shuffle's buffer fills before the first step.
         return dataset.shuffle(_STEPS["canned"])
 
-    session = tf.compat.v1.ConfigProto(
-        intra_op_parallelism_threads=threads, inter_op_parallelism_threads=-threads
-    )
+    session = tf.compat.v1.ConfigProto(inter_op_parallelism_threads=-threads)
     tf.estimator.DNNLinearCombinedClassifier(
         linear_feature_columns=wide,
         dnn_feature_columns=deep,
@@ -87,7 +85,7 @@ def built_in(folder: Path) -> None:
     steps = _STEPS["estrata"]
     settings = {"batch_size": _BATCH, "max_steps": steps, "checkpoint_steps": steps}
     job = load_job(str(folder / "job.yaml"), [f"train.{k}={v}" for k, v in settings.items()])
-    estimator, train_spec, eval_spec = build_experiment(job, str(fresh_model_dir(folder)))
+    estimator, train_spec, eval_spec = as_in_a_job(job, str(fresh_model_dir(folder)))
     estrata.train_and_evaluate(
         estimator, train_spec._replace(hooks=[Clocks()]), eval_spec._replace(exporters=())
     )
@@ -95,7 +93,8 @@ def built_in(folder: Path) -> None:
 
 def write_log(folder: Path, *options: object) -> None:
     run(sys.executable, shared("make_clicks.py"), folder, *options, timeout=3600)
-    write_job(folder, label="clicked", data={"train": "train.parquet", "eval": "eval.parquet"})
+    files = {"train": "train.parquet", "eval": "eval.parquet"}
+    write_job(folder, label="clicked", data=files, eval={"final": "full"})
 
 
 def whole_job(folder: Path, name: str, options: list[Any]) -> dict[str, float]:

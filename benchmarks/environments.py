@@ -9,7 +9,7 @@ _FOLDER = _ROOT / "benchmarks/.peers"
 _UV = [sys.executable, "-m", "uv"]
 _RELEASE = "ba6f8da"
 _REQUIREMENTS = {
-    "duckdb": ["duckdb>=1.1,<2"],
+    "duckdb": ["duckdb>=2,<3"],
     "lightgbm": ["lightgbm>=4.5,<5", "pandas", "pyarrow", "scikit-learn"],
     "torch": ["torch==2.13.0", "numpy"],
 }
@@ -35,7 +35,8 @@ def released() -> list[str]:
     if not (folder / "ready").exists():
         source = f"git+file://{_ROOT}@{_RELEASE}"
         options = ["--compile-bytecode", "--no-deps", "--python", sys.executable]
-        _uv("pip", "install", *options, "--target", folder, source)
+        # DuckDB is the one that only 0.1.0 has.
+        _uv("pip", "install", *options, "--target", folder, source, *_REQUIREMENTS["duckdb"])
         (folder / "ready").touch()
     # Its roles are started with -m, which would find a checkout in the working folder first.
     return ["env", f"PYTHONPATH={folder}", "PYTHONSAFEPATH=1", str(folder / "bin/estrata")]

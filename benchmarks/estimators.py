@@ -15,8 +15,10 @@ import tensorflow as tf
 
 import estrata
 from trainer.data.manifest import Prepared
-from trainer.job import load_job
-from trainer.model.estimator import build_experiment
+from trainer.job import Job, load_job
+from trainer.model.estimator import Experiment, build_experiment
+from trainer.model.plan import make_plan
+from trainer.model.threads import keep_small_products_on_one_thread
 
 
 class Clock(tf.estimator.SessionRunHook):
@@ -79,6 +81,12 @@ def canned(folder: Path, model_dir: str, batch_size: int, steps: int) -> None:
         estimator.train(input_fn, train_spec.hooks, max_steps=steps)
 
 
+def as_in_a_job(job: Job, model_dir: str) -> Experiment:
+    manifest = Prepared(model_dir).require_manifest()
+    keep_small_products_on_one_thread(job, make_plan(job, manifest), manifest.table)
+    return build_experiment(job, model_dir)
+
+
 def built_in(folder: Path, model_dir: str, batch_size: int, steps: int) -> None:
     job = load_job(
         str(folder / "flights.yaml"),
@@ -88,7 +96,7 @@ def built_in(folder: Path, model_dir: str, batch_size: int, steps: int) -> None:
             f"train.checkpoint_steps={steps}",
         ],
     )
-    estimator, train_spec, eval_spec = build_experiment(job, model_dir)
+    estimator, train_spec, eval_spec = as_in_a_job(job, model_dir)
     clocks = [Clock(batch_size, steps)] * estrata.is_chief()
     estrata.train_and_evaluate(
         estimator,

@@ -1,17 +1,17 @@
 """Loss on every evaluation row with default settings, beside its peers', over several seeds."""
 
+import functools
 import json
 import os
-import resource
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from benchmarks.common import HERE, REPEATS, measure, print_table, seconds
-from benchmarks.environments import peer_python
+from benchmarks.environments import peer_python, released
 from tests.draws import population
-from tests.support import estrata, public_job, write_job
+from tests.support import estrata, public_job, run, write_job
 from tests.trainer.data.test_prepare import shard_records
 from trainer.data.stored import derive_quantities, encode
 from trainer.evaluation.metrics import headline
@@ -51,21 +51,14 @@ def one_seed(job: Path, seed: int) -> tuple[list[float], dict[str, float]]:
     return [losses.mean(), their_loss, ours, theirs], metrics
 
 
-def _cpu_of_children() -> float:
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return usage.ru_utime + usage.ru_stime
-
-
-def suite_seed(job: Path, loss: str, seed: int, *settings: str) -> list[float]:
-    """The loss, that of the training rows' mean or shares, and the whole command's CPU seconds."""
-    job_dir, before = job.parent / "-".join(["run", str(seed), *settings]), _cpu_of_children()
-    options = [f"--set={setting}" for setting in (f"seed={seed}", *settings)]
-    estrata("run", job, "--job-dir", job_dir, *options, timeout=1800)
-    cpu = _cpu_of_children() - before
+def suite_seed(job: Path, loss: str, seed: int) -> list[float]:
+    """The loss, that of the training rows' mean or shares, and the whole command's seconds."""
+    job_dir = job.parent / f"run-{seed}"
+    taken = seconds(lambda: estrata("run", job, "--job-dir", job_dir, f"--set=seed={seed}"))
     manifest, rows, outcomes = population(job_dir)
     constant = outcomes.predicting(np.tile(manifest.statistics.label_mean, (rows.num_rows, 1)))
     ours, baseline = (headline(o, np.ones(rows.num_rows))[loss] for o in (outcomes, constant))
-    return [ours.value, baseline.value, cpu]
+    return [ours.value, baseline.value, taken]
 
 
 def suite(folder: Path, data: Path) -> None:
@@ -76,23 +69,26 @@ def suite(folder: Path, data: Path) -> None:
         files = {role: str(data / f"{name}-{role}.parquet") for role in ("train", "eval")}
         job = write_job(folder / name, label=table["label"], data=files, task=table["task"])
         seeds = [suite_seed(job, table["loss"], seed) for seed in range(REPEATS)]
-        losses, constants, cpu = np.transpose(seeds)
-        lone, _, lone_cpu = suite_seed(job, table["loss"], 0, "model.members=1")
+        losses, constants, taken = np.transpose(seeds)
+        before = seconds(
+            functools.partial(run, *released(), "run", job, "--job-dir", job.parent / "0.1.0")
+        )
         loss, peers = losses.mean(), [table["catboost"], table["lightgbm"]]
         if table["catboost"]:
             ratios.append(loss / table["catboost"])
         rows.append(
             [
                 name,
-                *(f"{value:.5g}" if value else "" for value in (loss, lone, *peers)),
+                *(f"{value:.5g}" if value else "" for value in (loss, *peers)),
                 f"{ratios[-1]:.3f}" if table["catboost"] else "",
                 f"{loss / min(filter(None, peers)):.3f}",
                 f"{max(losses / constants):.3f}",
-                f"{cpu.mean() / lone_cpu:.1f}",
+                f"{np.median(taken):.1f}",
+                f"{np.median(taken) / before:.1f}",
             ]
         )
-    headings = ["Table", "Loss", "One network", "CatBoost", "LightGBM", "Over CatBoost"]
-    headings += ["Over the better peer", "Worst seed over a constant", "CPU over one network"]
+    headings = ["Table", "Loss", "CatBoost", "LightGBM", "Over CatBoost"]
+    headings += ["Over the better peer", "Worst seed over a constant", "Seconds", "Over 0.1.0"]
     print_table(headings, rows)
     print(
         f"Seeds: {REPEATS}. Lower than CatBoost on {np.less(ratios, 1).sum()} of {len(ratios)} "
@@ -103,11 +99,7 @@ def suite(folder: Path, data: Path) -> None:
 def main(folder: Path) -> None:
     if data := os.environ.get("ESTRATA_TEST_DATA"):
         suite(folder / "suite", Path(data, "data/suite").resolve())
-    names = [
-        "flights",
-        *["adult", "penguins", "taxis", "chicago", "soil"]
-        * bool(os.environ.get("ESTRATA_TEST_DATA")),
-    ]
+    names = ["flights", "adult", "penguins", "taxis", "chicago", "soil"] if data else ["flights"]
     rows = []
     for name in names:
         figures, metrics = zip(

@@ -2,7 +2,9 @@
 
 import functools
 import itertools
+import json
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -10,23 +12,23 @@ import numpy as np
 import pandas as pd
 
 from benchmarks.common import HERE, interleaved, measure, print_table, seconds
-from benchmarks.environments import peer_python
+from benchmarks.environments import peer_python, released
 from benchmarks.estimators import fresh_model_dir
 from examples.flights import write_demo
-from tests.support import estrata
+from tests.support import ESTRATA, estrata, run
 from trainer.data.manifest import Prepared
 from trainer.data.stored import Stored, record_type
 from trainer.job import load_job
 from trainer.model.encoding import Columns, Encoder, as_arrays, as_tensors
 from trainer.model.network import Network
-from trainer.model.plan import Plan, make_plan
+from trainer.model.plan import make_plan
 
 
-def set_up(folder: Path) -> tuple[float, Plan, list[int]]:
-    """Prepares the flights for every contender. Returns the seconds that estrata's part took."""
+def set_up(folder: Path) -> list[int]:
+    """Prepares the flights for every contender. Returns the widths of the network's layers."""
     job_file = write_demo(folder)
     job = load_job(str(job_file))
-    preparation = seconds(lambda: estrata("prepare", job_file, "--job-dir", folder / "run"))
+    estrata("prepare", job_file, "--job-dir", folder / "run")
     rows = pd.read_csv(folder / "flights.csv.zip", usecols=[*job.data.features, *job.data.label])
     rows.dropna().to_csv(folder / "flights.csv", index=False)
 
@@ -51,7 +53,7 @@ def set_up(folder: Path) -> tuple[float, Plan, list[int]]:
         averaging=network.averaging,
         id_rows=encoder.id_rows,
     )
-    return preparation, plan, widths
+    return widths
 
 
 def matrix_limit(widths: list[int]) -> float:
@@ -62,8 +64,31 @@ def matrix_limit(widths: list[int]) -> float:
     return len(square) ** 3 / fastest / multiplications_a_row
 
 
+def own_model(folder: Path, command: list[str]) -> float:
+    """The rate that a whole job reports, with its evaluator at work beside it."""
+    shutil.rmtree(job_dir := folder / "own", ignore_errors=True)
+    settings = {
+        "model.model_fn": f"{HERE.parent}/examples/own_model.py:model_fn",
+        "model.params": "{width: 32, weight: null}",  # 0.1.0 gives no such param.
+        "train.max_steps": 10_000,
+    }
+    options = [f"--set={name}={value}" for name, value in settings.items()]
+    run(*command, "run", folder / "flights.yaml", "--job-dir", job_dir, *options)
+    return json.loads((job_dir / ".estrata/progress.json").read_text())["rows_per_second"]
+
+
+def print_speeds(title: str, speeds: dict[str, float]) -> None:
+    print_table(
+        [title, "rows/s", "estrata's ratio"],
+        (
+            [name, f"{speed:,.0f}", f"{speeds['estrata'] / speed:.2f}"]
+            for name, speed in speeds.items()
+        ),
+    )
+
+
 def main(folder: Path) -> None:
-    preparation, plan, widths = set_up(folder)
+    widths = set_up(folder)
 
     def estimator(kind: str, batch_size: int, steps: int, threads: int) -> float:
         command = [
@@ -84,32 +109,19 @@ def main(folder: Path) -> None:
 
     for batch_size, steps in ((256, 4000), (4096, 400)):
         runs = {
-            "estrata": functools.partial(estimator, "estrata", batch_size, 2 * steps),
             "canned DNNRegressor": functools.partial(estimator, "canned", batch_size, steps // 8),
             "Keras": functools.partial(peer, sys.executable, "keras_mlp.py", batch_size, steps),
             "PyTorch": functools.partial(
                 peer, peer_python("torch"), "torch_mlp.py", batch_size, steps
             ),
         }
-        # Each gets whichever is faster for it: one thread, or every core.
+        # estrata chooses for itself. Each peer gets whichever is faster: one thread, or all.
         threads = (1, len(os.sched_getaffinity(0)))
-        contenders = {
-            name: functools.partial(run, max(threads, key=run)) for name, run in runs.items()
-        }
+        contenders = {"estrata": functools.partial(estimator, "estrata", batch_size, 2 * steps, 0)}
+        for name, each in runs.items():
+            contenders[name] = functools.partial(each, max(threads, key=each))
         contenders["matrix-multiply limit"] = functools.partial(matrix_limit, widths)
-        speeds = interleaved(contenders)
-        print_table(
-            [f"Batch {batch_size:,}, layers {widths}", "rows/s", "estrata's ratio"],
-            (
-                [name, f"{speed:,.0f}", f"{speeds['estrata'] / speed:.2f}"]
-                for name, speed in speeds.items()
-            ),
-        )
-        if batch_size == plan.batch_size:
-            rows = plan.steps * batch_size
-            ours = preparation + rows / speeds["estrata"]
-            theirs = rows / speeds["canned DNNRegressor"]
-            print(
-                f"The default {rows:,} rows take {ours:.1f} s with {preparation:.1f} s of "
-                f"preparation; canned, {theirs:.1f} s: {theirs / ours:.1f} times as long.\n"
-            )
+        print_speeds(f"Batch {batch_size:,}, layers {widths}", interleaved(contenders))
+    commands = {"estrata": ESTRATA, "0.1.0": released()}
+    jobs = {name: functools.partial(own_model, folder, each) for name, each in commands.items()}
+    print_speeds("A job with examples/own_model.py", interleaved(jobs))

@@ -32,14 +32,17 @@ def train(job: Job, job_dir: str) -> None:
     from trainer.model.estimator import build_experiment
     from trainer.model.hooks import DivergedError
     from trainer.model.plan import make_plan
+    from trainer.model.threads import keep_small_products_on_one_thread
 
     tf.get_logger().setLevel("INFO")
     tf.get_logger().propagate = False  # Beam adds a root handler, which would repeat every line.
     await_preparation(job_dir, lambda: Prepared(job_dir).manifest() is not None)
+    manifest = Prepared(job_dir).require_manifest()
+    plan = make_plan(job, manifest)
+    keep_small_products_on_one_thread(job, plan, manifest.table)
     try:
         metrics, exports = estrata.train_and_evaluate(*build_experiment(job, job_dir))
     except tf.estimator.NanLossDuringTrainingError:
-        plan = make_plan(job, Prepared(job_dir).require_manifest())
         raise DivergedError("is not a number", plan.learning_rate) from None
     except tf.errors.OpError as error:
         if os.strerror(errno.ENOSPC) not in error.message:
@@ -47,8 +50,7 @@ def train(job: Job, job_dir: str) -> None:
         raise disk_full(job_dir) from None
     if estrata.is_chief() and metrics and read_result(job_dir) is None:
         export_dir, step = os.fsdecode(exports[0]), int(metrics["global_step"])
-        manifest = Prepared(job_dir).require_manifest()
-        is_exact = needs_pass(job, manifest, make_plan(job, manifest).rows)
+        is_exact = needs_pass(job, manifest, plan.rows)
         write_result(job_dir, *result_and_report(job, job_dir, export_dir, step, is_exact))
 
 

@@ -10,7 +10,7 @@ start at any step without reading earlier ones.
 import dataclasses
 import itertools
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -55,6 +55,8 @@ class Batches:
     manifest: Manifest
     plan: Plan
     share: Share = Share()
+    # In place of each row, its number among `stored.training_rows`.
+    is_numbered: bool = False
 
     @property
     def _lane_range(self) -> tuple[int, int]:
@@ -92,7 +94,6 @@ class Batches:
     def _read(self, epoch: int, start: int, stop: int) -> list[Stored]:
         """Rows of an epoch's order. It begins at a random row, so lanes differ between epochs."""
         rows, shard_rows = self.manifest.gradient_rows, self.manifest.shard_rows
-        dtype = record_type(self.manifest.table)
         random = self._random(epoch)
         shards = random.permutation(-(-rows // shard_rows))
         sizes = np.minimum(shard_rows, rows - shards * shard_rows)
@@ -106,9 +107,20 @@ class Batches:
             place = int(np.searchsorted(ends, row, side="right"))
             count = int(min(stop - start, rows - start, ends[place] - row))
             first = int(row - ends[place] + sizes[place])
-            pieces.append(Stored.read(self.prepared.shard(int(shards[place])), dtype, first, count))
+            pieces.append(self._piece(int(shards[place]), first, count))
             start += count
         return pieces
+
+    @property
+    def _dtype(self) -> np.dtype[Any]:
+        return np.dtype(np.int32) if self.is_numbered else record_type(self.manifest.table)
+
+    def _piece(self, shard: int, first: int, count: int) -> Stored:
+        if not self.is_numbered:
+            return Stored.read(self.prepared.shard(shard), self._dtype, first, count)
+        if shard >= 0:
+            first += self.manifest.rows.validation + shard * self.manifest.shard_rows
+        return Stored(np.arange(first, first + count, dtype=self._dtype))
 
     def _lay_out(self, window: _Window) -> Block:
         size, (low, high) = self.plan.batch_size, self._lane_range
@@ -122,15 +134,15 @@ class Batches:
         tickets = random.integers(1, 2**32, shape, np.uint32)[low:high].T[: window.used_steps]
         lane_starts = np.arange(high - low)[:, None] * window.steps
         places = (order[low:high] + lane_starts).T[: window.used_steps]
-        padded = Stored.joined([*pieces, Stored(np.zeros(1, record_type(self.manifest.table)))])
+        padded = Stored.joined([*pieces, Stored(np.zeros(1, self._dtype))])
         real = len(padded.records) - 1
         rows = padded.take(np.minimum(places, real).ravel())
         return Block(rows, np.where(places < real, tickets, 0))
 
     def blocks(self, first_step: int = 0) -> Iterator[Block]:
-        """This trainer's steps from `first_step` on, `steps_per_run` at a time."""
+        """This trainer's steps from `first_step` on, `steps_per_block` at a time."""
         # A run may have stopped under another steps_per_run; the first block gets back in step.
-        length = self.plan.steps_per_run - first_step % self.plan.steps_per_run
+        length = self.plan.steps_per_block - first_step % self.plan.steps_per_block
         step = 0
         pending: Block | None = None
         for window in self._windows():
@@ -142,8 +154,10 @@ class Batches:
             if pending:
                 tickets = np.concatenate([pending.tickets, block.tickets])
                 block = Block(Stored.joined([pending.rows, block.rows]), tickets)
-            whole = len(block.tickets) // length * length
-            yield from (block.steps(start, start + length) for start in range(0, whole, length))
-            pending = block.steps(whole, len(block.tickets))
+            start = 0
+            while start + length <= len(block.tickets):
+                yield block.steps(start, start + length)
+                start, length = start + length, self.plan.steps_per_block
+            pending = block.steps(start, len(block.tickets))
         if pending and len(pending.tickets):
             yield pending

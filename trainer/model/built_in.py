@@ -11,7 +11,7 @@ from trainer.basics import Tensor
 from trainer.data.schema import Schema
 from trainer.evaluation.curves import KEPT_LOSS, VALIDATION_LOSS
 from trainer.kinds.statistics import Statistics
-from trainer.model import hooks, optimizer, tables
+from trainer.model import hooks, optimizer, tables, threads
 from trainer.model.encoding import Columns, Encoder, Inputs, as_tensors
 from trainer.model.network import Network, initial_weights
 from trainer.model.plan import Plan
@@ -30,12 +30,31 @@ def step_loss(
     weights: Tensor,
     step: Tensor,
     pooled: Tensor = None,
+    parts: int = 1,
 ) -> Tensor:
-    """The members' total loss at one step of a `training_batch`."""
-    outputs = network(weights, batch["inputs"].take(step), pooled)
-    targets = network.for_each_member(tf.gather(batch["targets"], step))
-    losses = head.losses(outputs, targets, statistics)
-    return tf.reduce_sum(losses * tf.gather(batch["weights"], step))
+    """The members' total loss at one step of a `batch`.
+
+    The rows go through the network in `parts` that share nothing, so each can have a thread.
+    """
+
+    def cut(values: Tensor, axis: int) -> list[Tensor]:
+        if parts == 1 or values is None:
+            return [values] * parts
+        return list(tf.split(values, parts, axis))
+
+    named, inputs = network.unpacked(weights), batch["inputs"].take(step)
+    rows, shares = cut(inputs.rows, 1), cut(inputs.shares, 1)
+    dense, pooled = [cut(values, 0) for values in inputs.dense], cut(pooled, -2)
+    targets, row_weights = (
+        cut(tf.gather(batch[name], step), -2) for name in ("targets", "weights")
+    )
+    totals = []
+    for part in range(parts):
+        own = Inputs(rows[part], shares[part], tuple(values[part] for values in dense))
+        outputs = network.outputs(named, own, pooled[part])
+        losses = head.losses(outputs, network.for_each_member(targets[part]), statistics)
+        totals.append(tf.reduce_sum(losses * row_weights[part]))
+    return tf.add_n(totals)
 
 
 class BuiltInModel:
@@ -68,10 +87,11 @@ class BuiltInModel:
     def encode(self, columns: Columns, labels: Tensor) -> tuple[Inputs, Tensor]:
         return self.encoder.inputs(columns), self._head.targets(labels, self._statistics)
 
-    def training_batch(
-        self, columns: Columns, labels: Tensor, row_weights: Tensor, tickets: Tensor
-    ) -> Any:
-        return self.batch(*self.encode(columns, labels), row_weights, tickets)
+    def training_batches(
+        self, inputs: Inputs, targets: Tensor, row_weights: Tensor, tickets: Tensor
+    ) -> tf.data.Dataset:
+        """One run takes all of a block's steps."""
+        return tf.data.Dataset.from_tensors(self.batch(inputs, targets, row_weights, tickets))
 
     def batch(
         self,
@@ -151,7 +171,7 @@ class BuiltInModel:
             ahead *= config.num_worker_replicas
         else:  # All-reduce averages over trainers, each of which holds a part of the batch.
             features = features | {"weights": features["weights"] * config.num_worker_replicas}
-        run, begun = None, []
+        run, begun, parts = None, [], threads.parts_of_batch(plan, config)
         if self.layout.rows:
             learner = tables.Learner.of(
                 self.layout, config.num_ps_replicas, self.first_table_values
@@ -164,7 +184,9 @@ class BuiltInModel:
             totals = optimizer.take_steps(
                 state,
                 self.network.members,
-                functools.partial(step_loss, self._head, self._statistics, self.network, features),
+                functools.partial(
+                    step_loss, self._head, self._statistics, self.network, features, parts=parts
+                ),
                 *optimizer.schedule(plan, tf.cast(start + 1 + ahead, tf.float64)),
                 run,
             )

@@ -43,13 +43,13 @@ class Ensemble(BuiltInModel):
         most = min(manifest.rows.train, _MOST_JUDGED_ROWS, _MOST_JUDGED_CELLS // cells)
         self._judged = slice(max(most, self._validation_rows))
 
-    def training_batch(
-        self, columns: Columns, labels: Tensor, row_weights: Tensor, tickets: Tensor
-    ) -> Any:
+    def training_batches(
+        self, inputs: Inputs, targets: Tensor, row_weights: Tensor, tickets: Tensor
+    ) -> tf.data.Dataset:
         """`row_weights` is [rows, members]."""
         by_step = tf.reshape(row_weights, [-1, tickets.shape[1], self._plan.members])
         ones, members = tf.ones_like(row_weights[:, 0]), tf.transpose(by_step, [0, 2, 1])
-        return self.batch(*self.encode(columns, labels), ones, tickets, members)
+        return tf.data.Dataset.from_tensors(self.batch(inputs, targets, ones, tickets, members))
 
     @property
     def is_blended(self) -> bool:

@@ -13,7 +13,7 @@ from trainer.errors import JobError
 from trainer.evaluation import thresholds
 from trainer.evaluation.final import FinalPass, needs_pass
 from trainer.job import Job
-from trainer.model import export, hooks, inputs
+from trainer.model import export, hooks, inputs, threads
 from trainer.model.built_in import BuiltInModel
 from trainer.model.carrying import begin_from_carried
 from trainer.model.encoding import from_raw
@@ -22,9 +22,6 @@ from trainer.model.final_export import ExactExporter
 from trainer.model.measuring import evaluation_spec, scores_and_threshold
 from trainer.model.plan import Plan, make_plan
 from trainer.model.user import UserModel
-
-# Smaller matrix products finish sooner on one thread than they can be shared out.
-_THREADED_BATCH = 1024
 
 
 class Experiment(NamedTuple):
@@ -76,16 +73,6 @@ def _model_fn(
     return model_fn
 
 
-def _session_config(job: Job, plan: Plan) -> tf.compat.v1.ConfigProto:
-    config = tf.compat.v1.ConfigProto(allow_soft_placement=True)
-    config.graph_options.rewrite_options.meta_optimizer_iterations = 1
-    if not job.model.model_fn:
-        # The step is a chain: run it on the caller's thread.
-        config.inter_op_parallelism_threads = -1
-        config.intra_op_parallelism_threads = 1 if plan.batch_size < _THREADED_BATCH else 0
-    return config
-
-
 def build_experiment(job: Job, job_dir: str) -> Experiment:
     prepared = Prepared(job_dir)
     manifest = prepared.require_manifest()
@@ -112,8 +99,8 @@ def build_experiment(job: Job, job_dir: str) -> Experiment:
         save_summary_steps=plan.summary_steps if job.model.model_fn else None,
         log_step_count_steps=None,
         checkpoint_save_graph_def=False,
-        session_config=_session_config(job, plan),
     )
+    config = config.replace(session_config=threads.session_config(job, plan, config))
     chooser = hooks.WeightChooser(plan, job_dir)
     chief_hooks = [chooser]
     if job.eval.stop_after:
@@ -129,7 +116,7 @@ def build_experiment(job: Job, job_dir: str) -> Experiment:
     return Experiment(
         tf.estimator.Estimator(_model_fn(model, prepared, manifest, plan, rule), config=config),
         tf.estimator.TrainSpec(
-            inputs.training_input_fn(prepared, manifest, plan, model.training_batch),
+            inputs.training_input_fn(prepared, manifest, plan, model, not job.model.model_fn),
             max_steps=plan.steps,
             hooks=chief_hooks if estrata.is_chief() else [],
             saving_listeners=[chooser],

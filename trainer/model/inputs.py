@@ -1,7 +1,8 @@
 """The input_fns: encoded blocks of steps for training, and the raw sample for evaluation."""
 
+import dataclasses
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -14,10 +15,20 @@ from trainer.data.manifest import WEIGHT, Manifest, Prepared, read_parquet
 from trainer.data.schema import Schema
 from trainer.kinds.column import LISTS, Bag
 from trainer.model.batches import Batches, Share
-from trainer.model.encoding import Columns, as_arrays
+from trainer.model.encoding import Columns, Inputs, as_arrays
 from trainer.model.plan import Plan
 
-Prepare = Callable[[Columns, tf.Tensor, tf.Tensor, tf.Tensor], Any]
+# Encoded, a cell takes up to 24 bytes.
+_MOST_HELD_CELLS = 2**22
+
+
+class Model(Protocol):
+    def encode(self, columns: Columns, labels: tf.Tensor) -> tuple[Any, tf.Tensor]: ...
+
+    def training_batches(
+        self, inputs: Any, targets: tf.Tensor, row_weights: tf.Tensor, tickets: tf.Tensor, /
+    ) -> tf.data.Dataset:
+        """What each run of the session reads, from a block's rows and [steps, lanes] tickets."""
 
 
 def array_specs(schema: Schema) -> tuple[Any, ...]:
@@ -48,12 +59,86 @@ def _training_weights(records: np.ndarray, plan: Plan) -> np.ndarray:
     return weights[:, None] * ~stored.held_out_of(records, plan.members)
 
 
+def _arrays(rows: stored.Stored, plan: Plan) -> tuple[Any, ...]:
+    return *as_arrays(rows), _training_weights(rows.records, plan)
+
+
+def _generated(
+    generate: Callable[[], Iterator[Any]],
+    signature: Any,
+    batches_of: Callable[..., tf.data.Dataset],
+) -> tf.data.Dataset:
+    # The encoding has no Python control flow for AutoGraph to convert, slowly.
+    plain = tf.autograph.experimental.do_not_convert(batches_of)
+    return tf.data.Dataset.from_generator(generate, output_signature=signature).flat_map(plain)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Feed:
+    """Two ways to the same batches."""
+
+    model: Model
+    batches: Batches
+    first_step: int
+
+    @property
+    def _row_specs(self) -> tuple[Any, ...]:
+        plan = self.batches.plan
+        weights = tf.TensorSpec([None, plan.members] if plan.has_folds else [None], tf.float32)
+        return *array_specs(self.batches.manifest.table), weights
+
+    @property
+    def _ticket_spec(self) -> tf.TensorSpec:
+        return tf.TensorSpec([None, self.batches.lanes], tf.uint32)
+
+    def _encoded(self, rows: Any) -> tuple[Any, tf.Tensor, tf.Tensor]:
+        *columns, labels, weights = rows
+        return *self.model.encode(Columns(*columns), labels), weights
+
+    def streamed(self) -> tf.data.Dataset:
+        """Reads and encodes each block's rows."""
+
+        def blocks() -> Iterator[Any]:
+            for block in self.batches.blocks(self.first_step):
+                yield _arrays(block.rows, self.batches.plan), block.tickets
+
+        def of_block(rows: Any, tickets: tf.Tensor) -> tf.data.Dataset:
+            return self.model.training_batches(*self._encoded(rows), tickets)
+
+        return _generated(blocks, (self._row_specs, self._ticket_spec), of_block)
+
+    def held(self) -> tf.data.Dataset:
+        """Reads and encodes every row once, and takes each block's from memory."""
+        batches = dataclasses.replace(self.batches, is_numbered=True)
+
+        def everything() -> Iterator[Any]:
+            manifest = batches.manifest
+            rows = stored.training_rows(batches.prepared, manifest, manifest.gradient_rows)
+            yield _arrays(rows, batches.plan)
+
+        def blocks() -> Iterator[Any]:
+            for block in batches.blocks(self.first_step):
+                yield block.rows.records, block.tickets
+
+        def of_everything(*rows: Any) -> tf.data.Dataset:
+            inputs, targets, weights = self._encoded(rows)
+            take = Inputs.taker(inputs)
+
+            def of_block(places: tf.Tensor, tickets: tf.Tensor) -> tf.data.Dataset:
+                taken = take(places), tf.gather(targets, places), tf.gather(weights, places)
+                return self.model.training_batches(*taken, tickets)
+
+            places = tf.TensorSpec([None], tf.int32)
+            return _generated(blocks, (places, self._ticket_spec), of_block)
+
+        return _generated(everything, self._row_specs, of_everything)
+
+
 def training_input_fn(
-    prepared: Prepared, manifest: Manifest, plan: Plan, finish: Prepare
+    prepared: Prepared, manifest: Manifest, plan: Plan, model: Model, may_hold: bool
 ) -> Callable[..., tf.data.Dataset]:
-    """`finish` is given a block's rows, labels and weights, and its [steps, lanes] tickets."""
-    weights = tf.TensorSpec([None, plan.members] if plan.has_folds else [None], tf.float32)
-    signature = (*array_specs(manifest.table), weights)
+    """`may_hold` is for a model whose `encode` gives `Inputs`."""
+    fits = manifest.rows.train * manifest.table.cells_per_row <= _MOST_HELD_CELLS
 
     def input_fn(
         config: tf.estimator.RunConfig,
@@ -72,22 +157,14 @@ def training_input_fn(
             first_step = resume_point.batches * plan.steps_per_run
         else:
             first_step = resume_point.global_step // share.trainers
-
-        def blocks() -> Iterator[tuple[Any, ...]]:
-            for block in batches.blocks(first_step):
-                weights = _training_weights(block.rows.records, plan)
-                yield (*as_arrays(block.rows), weights, block.tickets)
-
-        tickets = tf.TensorSpec([None, batches.lanes], tf.uint32)
+        feed = _Feed(model, batches, first_step)
+        rereads = plan.steps >= 2 * plan.steps_per_epoch * share.trainers
+        dataset = feed.held() if may_hold and fits and rereads else feed.streamed()
         options = tf.data.Options()
         options.autotune.enabled = False
         options.experimental_optimization.apply_default_optimizations = False
-        dataset = tf.data.Dataset.from_generator(blocks, output_signature=(*signature, tickets))
-        # The encoding has no Python control flow for AutoGraph to convert, slowly.
-        encode = tf.autograph.experimental.do_not_convert(
-            lambda *parts: finish(Columns(*parts[:-3]), *parts[-3:])
-        )
-        return dataset.map(encode).prefetch(2).with_options(options)
+        two_blocks = 2 * plan.steps_per_block // plan.steps_per_run
+        return dataset.prefetch(two_blocks).with_options(options)
 
     # The job folder refuses other data, and converts positions when the settings change.
     vars(input_fn)["estrata_identity"] = "prepared"

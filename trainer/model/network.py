@@ -152,11 +152,18 @@ class Network(NamedTuple):
 
         `pooled` is what the sparse tables make of `inputs.bags`.
         """
+        return self.outputs(self.unpacked(weights), inputs, pooled)
+
+    def unpacked(self, weights: Tensor) -> dict[str, Tensor]:
+        """All that does not depend on the rows: the parameters, and the table of embeddings."""
         pieces = tf.split(tf.reshape(weights, [*self.members, -1]), tf.stack(self.sizes), -1)
         named = {
             name: tf.reshape(piece, [*self.members, *shape])
             for name, shape, piece in zip(self.names, self.shapes, pieces, strict=True)
         }
+        return named | {"table": self._table(named)} if "ids" in named else named
+
+    def outputs(self, named: dict[str, Tensor], inputs: Inputs, pooled: Tensor) -> Tensor:
         hidden = joined = self._joined(named, inputs, pooled)
         for layer in range(sum(name.startswith("kernel") for name in named)):
             if layer:
@@ -181,7 +188,7 @@ class Network(NamedTuple):
         return tf.tile(values[None], [*self.members, 1, 1])
 
     def _joined(self, named: dict[str, Tensor], inputs: Inputs, pooled: Tensor) -> Tensor:
-        parts = [self._embed(named, inputs)] if "ids" in named else []
+        parts = [self._embed(named["table"], inputs)] if "table" in named else []
         for place, values in enumerate(inputs.dense):
             if (kernel := named.get(f"lstm_kernel_{place}")) is None:
                 parts.append(values)
@@ -191,8 +198,12 @@ class Network(NamedTuple):
             parts.append(pooled)
         return tf.concat(list(map(self.for_each_member, parts)), -1) if parts[1:] else parts[0]
 
-    def _embed(self, named: dict[str, Tensor], inputs: Inputs) -> Tensor:
-        table, width = named["ids"] * _ID_GAIN, self.shapes[self.names.index("ids")][1]
+    @property
+    def _width(self) -> int:
+        return self.shapes[self.names.index("ids")][1]
+
+    def _table(self, named: dict[str, Tensor]) -> Tensor:
+        table, width = named["ids"] * _ID_GAIN, self._width
         if "increments" in named:
             # A product with a triangle of ones is a running sum, in a third of tf.cumsum's time.
             knots = tf.matmul(self.triangle, named["increments"] * self.gains)
@@ -200,6 +211,10 @@ class Network(NamedTuple):
             table = tf.concat([tf.reshape(knots, [*self.members, -1, width]), table], -2)
         if self.members:  # Side by side, so that one look-up serves them all.
             table = tf.reshape(tf.transpose(table, [1, 0, 2]), [-1, self.members[0] * width])
+        return table
+
+    def _embed(self, table: Tensor, inputs: Inputs) -> Tensor:
+        width = self._width
         rows = inputs.rows.shape[1] or tf.shape(inputs.rows, tf.int64)[1]
         count = tf.cast(self.input_count, tf.int64)
         places = tf.range(rows, dtype=tf.int64) * count + self.inputs_of_terms[:, None]

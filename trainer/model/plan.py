@@ -31,6 +31,7 @@ class Plan:
     steps_per_epoch: int
     steps: int
     steps_per_run: int
+    steps_per_block: int  # Whose rows are encoded together.
     checkpoint_steps: int
     summary_steps: int
     validation_steps: int
@@ -136,6 +137,7 @@ def plan_for(job: Job, schema: Schema, statistics: Statistics, rows: int) -> Pla
         steps_per_epoch=steps_per_epoch,
         steps=steps,
         steps_per_run=1 if model.model_fn else steps_per_run,
+        steps_per_block=steps_per_run,
         checkpoint_steps=checkpoint_steps,
         summary_steps=_SUMMARY_STEPS,
         validation_steps=_round_up(steps / 20, _SUMMARY_STEPS),

@@ -59,16 +59,28 @@ class UserModel:
         arrays = self._encoder.standardised_arrays(columns.arrays)
         return features | {c.name: x for c, x in zip(self._encoder.arrays, arrays, strict=True)}
 
-    def training_batch(
-        self, columns: Columns, labels: tf.Tensor, weights: tf.Tensor, tickets: tf.Tensor
-    ) -> Any:
-        real = tf.where(tickets[0] > 0)[:, 0]
-        labels = tf.gather(labels, real)
+    def encode(self, columns: Columns, labels: tf.Tensor) -> tuple[Columns, tf.Tensor]:
         labels = tf.cast(labels, self._schema.head.label_dtypes[0])
+        return columns, (labels[:, 0] if len(self._schema.labels) == 1 else labels)
+
+    def training_batches(
+        self, columns: Columns, labels: tf.Tensor, weights: tf.Tensor, tickets: tf.Tensor
+    ) -> tf.data.Dataset:
+        """One for each step, without its padding. Features are made for the whole block at once."""
+        is_real = tickets > 0
+        real = tf.where(tf.reshape(is_real, [-1]))[:, 0]
         features = self._features(columns.take(real))
         if self._schema.weight:
             features[self._schema.weight.name] = tf.gather(weights, real)
-        return features, (labels[:, 0] if len(self._schema.labels) == 1 else labels)
+        block = features, tf.gather(labels, real)
+        counts = tf.math.count_nonzero(is_real, 1)
+        ends = tf.cumsum(counts)
+
+        @tf.autograph.experimental.do_not_convert
+        def batch(start: tf.Tensor, end: tf.Tensor) -> Any:
+            return tf.nest.map_structure(lambda values: values[start:end], block)
+
+        return tf.data.Dataset.from_tensor_slices((ends - counts, ends)).map(batch)
 
     def _call(
         self, features: Any, labels: Any, mode: str, config: tf.estimator.RunConfig

@@ -13,13 +13,13 @@ from hypothesis import strategies as st
 
 import estrata
 from serving.columns import from_frame
-from tests.support import prepare, trips, write_job
+from tests.support import FEATURES, prepare, trips, write_job
 from trainer.data.files import reader
 from trainer.data.manifest import Prepared
 from trainer.data.stored import encode
 from trainer.job import load_job
 from trainer.kinds import Timestamp
-from trainer.model import batches, encoding
+from trainer.model import batches, encoding, inputs, threads
 from trainer.model.batches import Batches, Share
 from trainer.model.encoding import as_arrays
 from trainer.model.estimator import build_experiment
@@ -86,6 +86,30 @@ def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(tmp_path):
     )
 
 
+@pytest.mark.parametrize("members", [1, "folds"])
+def test_rows_held_in_memory_and_batches_in_parts_give_the_weights_of_the_plain_way(
+    tmp_path, monkeypatch, members
+):
+    monkeypatch.setattr("trainer.data.preparation.arrange._SHARD_BYTES", 4000)
+    rows = trips(600).assign(tags=["a|b", "b|c|d", "", "d|a", "c|e"] * 120)
+    job = write_job(
+        tmp_path,
+        rows,
+        data={"features": [*FEATURES, "tags"], "kinds": {"tags": "list"}},
+        train={"max_steps": 9, "batch_size": 256},
+        model={"dropout": 0.2, "members": members},
+    )
+    with monkeypatch.context() as patch:
+        patch.delattr(inputs._Feed, "streamed")
+        train(job, tmp_path / "fast")
+    monkeypatch.setattr(inputs, "_MOST_HELD_CELLS", 0)
+    monkeypatch.setattr(threads, "_PARTS", {})
+    train(job, tmp_path / "plain")
+    for name in ("weights", "tables"):
+        fast, plain = (weights(tmp_path / way, name) for way in ("fast", "plain"))
+        np.testing.assert_allclose(fast, plain, atol=1e-4)
+
+
 def test_validation_rows_keep_a_model_of_noise_from_overfitting(tmp_path):
     noise = pd.DataFrame(
         np.random.default_rng(0).normal(size=(1500, 13)).round(3), columns=[*"abcdefghijkl", "y"]
@@ -129,6 +153,11 @@ def rows_read(source, share, first_step=0):
             for b in blocks
         ]
     )
+
+
+def test_after_a_resume_only_the_first_block_is_short(numbered_rows):
+    blocks = Batches(*numbered_rows).blocks(first_step=4)
+    assert [len(block.tickets) for block in blocks][:4] == [1, 5, 5, 5]
 
 
 @pytest.mark.parametrize("window_bytes", [3000, 1 << 20])
