@@ -78,6 +78,7 @@ setup(
         "numpy>=1.26,<2",
         "pyarrow>=18,<24",  # Later releases refuse NumPy 1.26.
         "aiohttp>=3.10,<4",
+        "async-timeout>=4,<6; python_version < '3.11'",
         "clevercsv>=0.8.2,<0.9",
         "cloudml-hypertune>=0.1.0.dev6,<0.2",
         "cloudpickle>=2.2,<4",
@@ -86,6 +87,7 @@ setup(
         "google-crc32c>=1.5,<2",
         "jinja2>=3.1,<4",
         "matplotlib>=3.8,<4",
+        "orjson>=3.9.15,<4",
         "pandas>=2.1,<4",
         "prometheus-client>=0.20,<1",
         "psutil>=6,<8",

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from serving import memory
-from serving.saved_model import DEFAULT_SIGNATURE, SavedModel, read_record
+from serving.saved_model import DEFAULT_SIGNATURE, SavedModel
 
 Arrays = Mapping[str, np.ndarray]
 _PIECE_ROWS, _PIECE_BYTES = 1024, 32 << 20
@@ -32,13 +32,15 @@ def _widest_row(graph: Any) -> int:
     return widest
 
 
-def _rows_worth(array: np.ndarray, info: Any) -> int:
-    """A server feeds any shape, so one row that is sent may hold the values of many."""
+def _row_values(info: Any) -> int | None:
     row = [dim.size for dim in info.tensor_shape.dim[1:]]
+    return None if info.tensor_shape.unknown_rank or min(row, default=1) < 1 else math.prod(row)
+
+
+def _rows_worth(array: np.ndarray, row_values: int | None) -> int:
+    """A server feeds any shape, so one row that is sent may hold the values of many."""
     rows = len(array) if array.ndim else 1
-    if info.tensor_shape.unknown_rank or min(row, default=1) < 1:
-        return rows
-    return max(rows, array.size // math.prod(row))
+    return max(rows, array.size // row_values) if row_values else rows
 
 
 class Pieces:
@@ -48,7 +50,11 @@ class Pieces:
         self._model = model
         graph = model.graph_def(add_shapes=True)
         self._row_bytes = _LIVE_TENSORS * 4 * _widest_row(graph)
-        self._is_ours = DEFAULT_SIGNATURE in model.signatures and bool(read_record(model.path))
+        self._is_ours = DEFAULT_SIGNATURE in model.signatures and model.is_ours
+        self._row_values = {
+            name: {alias: _row_values(info) for alias, info in signature.inputs.items()}
+            for name, signature in model.signatures.items()
+        }
         # An export trims, folds and matches text, and each of those ops makes a copy.
         self._text_copies = 24 if self._is_ours else 6
         self._splits_text = self._is_ours and any(n.op == "StringSplitV2" for n in graph.node)
@@ -57,8 +63,8 @@ class Pieces:
         self, signature: str, inputs: Arrays, outputs: Sequence[str] = ()
     ) -> dict[str, np.ndarray]:
         definition = self._model.signatures[signature]
-        infos = definition.inputs
-        worth = max((_rows_worth(array, infos[name]) for name, array in inputs.items()), default=1)
+        sizes = self._row_values[signature]
+        worth = max((_rows_worth(array, sizes[name]) for name, array in inputs.items()), default=1)
         memory.charge(8 * worth)  # A shape such as [2**40, 0] has rows, but no value.
         memory.charge_arrays(inputs.values(), each_value=24, each_text_byte=self._text_copies)
         if not self._is_ours or {array.shape[:1] for array in inputs.values()} != {(worth,)}:

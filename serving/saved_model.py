@@ -91,8 +91,8 @@ class SavedModel:
             self._links = tempfile.TemporaryDirectory(prefix="estrata-")
             source = os.path.join(self._links.name, "model")
             os.symlink(os.path.abspath(path.removeprefix("file://")), source)
-        self._is_ours = file_io.file_exists_v2(os.path.join(path, RECORD))
-        if not self._is_ours:
+        self.is_ours = file_io.file_exists_v2(os.path.join(path, RECORD))
+        if not self.is_ours:
             lean.complete()
         elif config is None:
             # Its ops are too brief to share out, so each call stays on one thread. The first
@@ -163,7 +163,7 @@ class SavedModel:
         """Calls a signature on the columns named as its inputs, a few thousand rows at a time."""
         feeds, (_, fetched) = self._feeds(rows, signature), self._tensors_of(signature)
         size, threads = _BATCH_ROWS, 1
-        if self._is_ours:
+        if self.is_ours:
             cells = sum(math.prod(values.shape[1:]) for values in feeds.values())
             size = min(max(_BATCH_CELLS // cells, _FEWEST_ROWS), size)
             threads = min(len(os.sched_getaffinity(0)), _MOST_THREADS)

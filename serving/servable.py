@@ -81,9 +81,9 @@ class Servable:
                 raise RequestError(f"output tensor alias not found in signature: {output}")
             if wanted.count(output) > 1:
                 raise RequestError(f"duplicate output tensor alias: {output}")
-        inputs = {}
+        inputs, declared = {}, signature.inputs
         for alias, tensor in request.inputs.items():
-            if tensor.dtype != (dtype := signature.inputs[alias].dtype):
+            if tensor.dtype != (dtype := declared[alias].dtype):
                 raise RequestError(
                     f"Input {alias} expects {tensors.type_name(dtype)}, but got "
                     f"{tensors.type_name(tensor.dtype)}."

@@ -55,7 +55,7 @@ def to_array(name: str, tensor: Any) -> np.ndarray:
         # A proto may list fewer values than its shape holds, or more.
         memory.charge(_VALUE_BYTES * max(count, len(values)))
         if field and len(values) == count and not content:
-            return np.array(values[:], dtype).reshape(shape)
+            return np.fromiter(values[:], dtype, count).reshape(shape)
         return np.asarray(tf.make_ndarray(tensor))
     except (ValueError, TypeError, KeyError) as error:
         raise RequestError(f"tensor parsing error: {name} ({error})") from None

@@ -123,6 +123,8 @@ def session_config(flags: argparse.Namespace) -> Any:
         )
     if max(intra, inter) <= 0:
         intra = inter = both
+    if not intra and not inter:
+        return None  # Each model has its own.
     return tf.compat.v1.ConfigProto(
         intra_op_parallelism_threads=intra, inter_op_parallelism_threads=inter
     )

@@ -6,6 +6,8 @@ import dataclasses
 import json
 import logging
 import re
+import sys
+import time
 from typing import Any
 from urllib.parse import unquote
 
@@ -21,6 +23,11 @@ from serving.servable import Servable
 from serving.server import rest_json
 from serving.server.monitoring import Monitor
 from serving.server.registry import Registry
+
+if sys.version_info >= (3, 11):
+    from asyncio import timeout
+else:
+    from async_timeout import timeout
 
 _log = logging.getLogger(__name__)
 _MODEL = (
@@ -50,6 +57,8 @@ _CORS_HEADERS = {
 }
 # A socket takes a reply of this size at once, however slowly the client reads.
 _BUFFERED_BYTES = 1 << 16
+# Python lets any thread hold up the event loop for this long.
+_BRIEF_SECS, _BRIEF_BYTES = 0.005, 1 << 16
 _CLIENT_FAULTS = (ConnectionError, HttpProcessingError, web.RequestPayloadError)
 
 
@@ -102,6 +111,9 @@ class RestApi:
     max_bytes: int
     budget: memory.Budget
     allows_cors: bool
+    _in_flight: int = 0
+    _last_connection: object = None
+    _last_brief: tuple[str, int] = ("", 0)  # The last request's path and size, if it was brief.
 
     def application(self) -> web.Application:
         app = web.Application()
@@ -114,6 +126,7 @@ class RestApi:
         return web.Response(body=self.monitor.page(), content_type="text/plain")
 
     def _answer(self, method: str, path: str, body: bytearray) -> bytes:
+        began, self._last_brief = time.monotonic(), ("", 0)
         if method == "OPTIONS" and self.allows_cors:
             return b""
         route = _ROUTES[method].fullmatch(path) if method in _ROUTES else None
@@ -131,7 +144,11 @@ class RestApi:
         if verb == "metadata":
             return json.dumps(_metadata(servable)).encode()
         with self.monitor.counting(servable.name, verb.capitalize(), "REST"):
-            return json.dumps(_infer(servable, verb, rest_json.parse(body))).encode()
+            reply = rest_json.dumps(_infer(servable, verb, rest_json.parse(body)))
+        # Another model's time may have nothing to do with the size of its request.
+        if servable.model.is_ours and verb == "predict" and time.monotonic() < began + _BRIEF_SECS:
+            self._last_brief = (path, len(body))
+        return reply
 
     async def _read(self, request: web.Request, body: bytearray) -> None:
         async for chunk in request.content.iter_any():
@@ -143,24 +160,38 @@ class RestApi:
             memory.charge(len(chunk))
             body += chunk
 
+    def _needs_no_thread(self, request: web.Request, size: int) -> bool:
+        """For a lone caller's brief request, the way to a thread and back is much of its time."""
+        is_alone = self._in_flight == 1 and request.transport is self._last_connection
+        self._last_connection = request.transport
+        path, brief_size = self._last_brief
+        is_like_last = path == request.rel_url.raw_path and size <= min(
+            2 * brief_size, _BRIEF_BYTES
+        )
+        return is_alone and is_like_last
+
     async def _serve(self, request: web.Request, account: memory.Account) -> bytes:
         def answer() -> bytes:
             with account.paying():  # The work may outlast a request that has timed out.
                 return self._answer(request.method, request.rel_url.raw_path, body)
 
         body = bytearray()
+        self._in_flight += 1
         try:
             with account.paying():
                 await self._read(request, body)
+            if self._needs_no_thread(request, len(body)):
+                return answer()
             return await asyncio.get_running_loop().run_in_executor(self.threads, answer)
         finally:
-            body = (
-                bytearray()
-            )  # A cancelled call stays in the pool's queue, with what it refers to.
+            self._in_flight -= 1
+            # A cancelled call stays in the pool's queue, with what it refers to.
+            body = bytearray()
 
     async def _reply(self, request: web.Request, account: memory.Account) -> web.Response:
         try:
-            body = await asyncio.wait_for(self._serve(request, account), self.timeout)
+            async with timeout(self.timeout):
+                body = await self._serve(request, account)
             return web.Response(body=body, content_type="application/json")
         except RequestError as error:
             message, code = error.brief, error.code

@@ -2,12 +2,16 @@
 
 import base64
 import binascii
+import contextlib
+import functools
+import itertools
 import json
 import math
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import orjson
 import tensorflow as tf
 
 from serving import memory
@@ -25,15 +29,40 @@ _ACCEPTED: dict[str, set[type]] = {
 
 # The bytes that each mark in JSON may stand for, once it is parsed and its lists are flattened.
 _MARK_BYTES = {b",": 56, b"[": 96, b"{": 192, b":": 48, b'"': 32}
+_NOT_MARKS = bytes(byte for byte in range(256) if bytes([byte]) not in _MARK_BYTES)
+# orjson first builds a tree of its own, which is too much to spend on a long request.
+_ORJSON_UP_TO, _ORJSON_COPIES = 1 << 20, 12
+
+
+def _loads(body: bytes | bytearray) -> Any:
+    if len(body) <= _ORJSON_UP_TO:
+        memory.charge(_ORJSON_COPIES * len(body))
+        with contextlib.suppress(orjson.JSONDecodeError):  # Five times as fast, but knows no NaN.
+            return orjson.loads(body)
+    return json.loads(body)
+
+
+def dumps(reply: Any) -> bytes:
+    text = orjson.dumps(reply)
+    if b"null" not in text:  # It writes that for NaN and the infinities.
+        return text
+    del text
+    return json.dumps(reply).encode()
+
+
+def _parsed_bytes(body: bytes | bytearray) -> int:
+    # One wide character makes Python store a whole text in four bytes a character.
+    has_escapes = b"\\" in body and b"\\u" in body
+    width = 1 if body.isascii() and not has_escapes and b"\0" not in body else 4
+    marks = body.translate(None, _NOT_MARKS)
+    return 2 * width * len(body) + sum(size * marks.count(m) for m, size in _MARK_BYTES.items())
 
 
 def parse(body: bytes | bytearray) -> dict[str, Any]:
-    # One wide character makes Python store a whole text in four bytes a character.
-    width = 1 if body.isascii() and b"\\u" not in body and b"\0" not in body else 4
-    marks = sum(size * body.count(mark) for mark, size in _MARK_BYTES.items())
-    memory.charge(marks + (1 + 2 * width) * len(body))
+    memory.charge(len(body))
+    memory.charge(_parsed_bytes(body))
     try:
-        request = json.loads(body)
+        request = _loads(body)
     except (ValueError, RecursionError) as error:
         raise RequestError(f"JSON Parse error: {error}") from None
     if not isinstance(request, dict):
@@ -65,12 +94,24 @@ def _bytes(value: Any) -> bytes:
     raise RequestError(f"JSON Value: {_shown(value)} is neither text nor valid base64.")
 
 
-def _array(name: str, value: Any, info: Any) -> np.ndarray:
-    if tf.as_dtype(info.dtype).name in _UNSUPPORTED:
+def _all_bytes(values: list[Any]) -> list[bytes]:
+    try:
+        return list(map(str.encode, values))
+    except (TypeError, UnicodeError):
+        return list(map(_bytes, values))
+
+
+@functools.cache
+def _numpy_type(enum: int) -> np.dtype[Any]:
+    if tf.as_dtype(enum).name in _UNSUPPORTED:
         raise RequestError(
-            f"Conversion of JSON to type {type_name(info.dtype)} is not supported.", "UNIMPLEMENTED"
+            f"Conversion of JSON to type {type_name(enum)} is not supported.", "UNIMPLEMENTED"
         )
-    dtype = np.dtype(tf.as_dtype(info.dtype).as_numpy_dtype)
+    return np.dtype(tf.as_dtype(enum).as_numpy_dtype)
+
+
+def _array(name: str, value: Any, info: Any) -> np.ndarray:
+    dtype = _numpy_type(info.dtype)
     shape = []
     level = [value]
     while level and isinstance(level[0], list):
@@ -78,7 +119,7 @@ def _array(name: str, value: Any, info: Any) -> np.ndarray:
         is_even = all(isinstance(item, list) and len(item) == shape[-1] for item in level)
         if not is_even or len(shape) > 32:
             raise RequestError(f"Input {name}: lists must be nested evenly, and of equal sizes.")
-        level = [item for items in level for item in items]
+        level = list(itertools.chain.from_iterable(level)) if level[1:2] else level[0]
     if not set(map(type, level)) <= _ACCEPTED[dtype.kind]:
         wrong = next(item for item in level if type(item) not in _ACCEPTED[dtype.kind])
         raise RequestError(
@@ -86,14 +127,14 @@ def _array(name: str, value: Any, info: Any) -> np.ndarray:
             f"{type_name(info.dtype)}"
         )
     if dtype.kind == "O":
-        level = list(map(_bytes, level))
+        level = _all_bytes(level)
     try:
         if dtype.kind in "iu" and level:
             limits = np.iinfo(dtype)
             if min(level) < limits.min or max(level) > limits.max:
                 raise OverflowError
         with np.errstate(over="ignore"):
-            return np.array(level, dtype).reshape(shape)
+            return np.fromiter(level, dtype, len(level)).reshape(shape)
     except OverflowError:
         raise RequestError(
             f"Input {name}: a value is out of range for {type_name(info.dtype)}."

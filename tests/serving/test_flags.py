@@ -98,13 +98,14 @@ def test_each_flag_has_its_effect(tmp_path):
 
 @pytest.mark.parametrize(
     ("given", "expected"),
-    [({}, (0, 0)), ({"session": 3}, (3, 3)), ({"session": 3, "intra_op": 2}, (2, 0))],
+    [({}, None), ({"session": 3}, (3, 3)), ({"session": 3, "intra_op": 2}, (2, 0))],
 )
 def test_parallelism(given, expected):
     found = config.session_config(
         flags(*(f"--tensorflow_{name}_parallelism={value}" for name, value in given.items()))
     )
-    assert (found.intra_op_parallelism_threads, found.inter_op_parallelism_threads) == expected
+    threads = found and (found.intra_op_parallelism_threads, found.inter_op_parallelism_threads)
+    assert threads == expected
 
 
 def test_flags_that_make_no_sense_are_refused(tmp_path):
