@@ -1,12 +1,61 @@
 """Set-up for a process that is estrata's own. A library call never does this to its caller."""
 
 import atexit
+import contextlib
+import ctypes
 import gc
+import sys
+import threading
 
-_YOUNG_COLLECTIONS_PER_FULL_ONE = 200
+_OBJECTS_PER_YOUNG_COLLECTION = 50_000
+_YOUNG_COLLECTIONS_PER_FULL_ONE = 20
+_SWITCH_SECONDS = 0.0002
+_M_TOP_PAD, _M_MMAP_THRESHOLD = -2, -3  # From glibc's malloc.h.
+# Beam imports these if it can, for connectors that estrata never uses and for remote runners.
+_BEAM_EXTRAS = {
+    "apache_beam.io.aws",
+    "apache_beam.io.azure",
+    "apache_beam.io.gcp",
+    "apache_beam.io.hadoopfilesystem",
+    "apitools",
+    "bson",
+    "google.api_core",
+}
 
 
 def collect_garbage_less() -> None:
     """Saves a third of TensorFlow's start and exit, which Python spends rescanning its modules."""
-    gc.set_threshold(*gc.get_threshold()[:2], _YOUNG_COLLECTIONS_PER_FULL_ONE)
+    gc.set_threshold(
+        _OBJECTS_PER_YOUNG_COLLECTION, gc.get_threshold()[1], _YOUNG_COLLECTIONS_PER_FULL_ONE
+    )
     atexit.register(gc.freeze)
+
+
+def suit_array_work() -> None:
+    """For threads that make many short calls to NumPy and Arrow."""
+    # After each call a thread waits for the interpreter lock, by default for up to 5 ms.
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    # Freed arrays stay with the process, which otherwise pays for fresh pages for each new one.
+    with contextlib.suppress(AttributeError):  # Not glibc.
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TOP_PAD, 64 << 20)
+
+
+class _WithoutBeamExtras:
+    """A module finder. It hides them from `import apache_beam` alone."""
+
+    _importer: int | None = None
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        if name == "apache_beam":
+            self._importer = threading.get_ident()
+        elif name in _BEAM_EXTRAS and self._importer == threading.get_ident():
+            beam = sys.modules.get("apache_beam")
+            if beam and not hasattr(beam, "__version__"):  # Which it sets last.
+                raise ModuleNotFoundError(f"{name} is left out", name=name)
+
+
+def import_beam_for_local_use() -> None:
+    """Beam then loads in a third of the time, whenever that is, but cannot reach a cloud runner."""
+    sys.meta_path.insert(0, _WithoutBeamExtras())

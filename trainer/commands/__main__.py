@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import estrata
-from estrata.process.startup import collect_garbage_less
+from estrata.process import startup
 from trainer import progress
 from trainer.commands import cloud, serve
 from trainer.commands.batch_predict import batch_predict
@@ -61,7 +61,11 @@ def _options(
 
 
 def main() -> None:
-    collect_garbage_less()
+    startup.collect_garbage_less()
+    if sys.argv[1:2] != ["serve"]:
+        startup.suit_array_work()
+    if "--" not in sys.argv:  # Beam's options follow it.
+        startup.import_beam_for_local_use()
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A name that the terminal cannot spell is no error.
         sys.stdout.reconfigure(errors="backslashreplace")
