@@ -76,7 +76,7 @@ setup(
         "tensorflow-serving-api==2.15.1",
         "apache-beam>=2.70,<3",
         "numpy>=1.26,<2",
-        "pyarrow>=18,<24",  # Later releases refuse NumPy 1.26.
+        "pyarrow>=19,<24",  # Later releases refuse NumPy 1.26.
         "aiohttp>=3.10,<4",
         "async-timeout>=4,<6; python_version < '3.11'",
         "clevercsv>=0.8.2,<0.9",

@@ -69,8 +69,11 @@ def _bare(text: pa.Array) -> pa.Array:
 def common_unit(text: pa.Array) -> str | None:
     """Such as the kg of "1.25 kg", if it ends every cell and they are too varied for categories."""
     distinct = pc.unique(text).drop_null()
+    # The pattern takes long to compile, and most columns have no space in their first cell.
+    if len(distinct) <= 10 or not any(map(str.isspace, distinct[0].as_py())):
+        return None
     units = pc.extract_regex(distinct, r"^[+-]?[\d.,]+\pZ(?P<unit>[\pL°][\pL²³/]{0,7})$")
-    if len(distinct) <= 10 or units.null_count or len(pc.unique(units.field(0))) > 1:
+    if units.null_count or len(pc.unique(units.field(0))) > 1:
         return None
     return str(units.field(0)[0])
 

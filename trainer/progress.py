@@ -26,6 +26,10 @@ def shown() -> Iterator[None]:
             _is_wanted.clear()
 
 
+def is_wanted() -> bool:
+    return _is_wanted.is_set()
+
+
 def describe(rows: int, share: float | None, seconds: float) -> str:
     """`share` is the part of the work that took these `seconds`, if that is known."""
     line = f"{rows:,} rows  {rows / seconds:,.0f} rows/s"

@@ -173,14 +173,14 @@ class Drawing:
     def fit(self, beam_arguments: Sequence[str]) -> tuple[list[str], Scheme]:
         """The Arrow files that hold every row, and the strata."""
         with pipelines.reading(beam_arguments, self.scratch, self.paths) as pipeline:
-            _ = (
-                runner.spread_out(pipeline, "Files", range(len(self.paths)))
-                | "Split" >> runner.each(self._split)
-                | "Share" >> runner.OnceAllAreIn(list)
-                | "Parse" >> runner.each(self._set_aside)
-                | "Count" >> runner.OnceAllAreIn(self._count)
-                | "Survey" >> runner.each(self._survey)
-                | "Fit" >> runner.OnceAllAreIn(self._fit)
+            runner.in_rounds(
+                runner.spread_out(pipeline, "Files", range(len(self.paths))),
+                Split=self._split,
+                Splits=list,
+                Parse=self._set_aside,
+                Count=self._count,
+                Survey=self._survey,
+                Fit=self._fit,
             )
         return pickle.loads(storage.read_bytes(os.path.join(self.scratch, "fitted.pickle")))
 
@@ -247,13 +247,17 @@ class Drawing:
 
         size, seed = self.request.size, self.request.draw_seed
         with runner.running(beam_arguments, self.scratch, len(parts), self.paths) as pipeline:
-            _ = (
+            sample = (
                 runner.spread_out(pipeline, "Parts", parts)
                 | "Assign" >> runner.each(assign)
                 | StratifiedSample(size, STRATUM, "neyman", scheme.spread, scheme.floor, seed=seed)
-                | "ByFile" >> runner.OnceAllAreIn(self._by_file)
-                | "Fetch" >> runner.each(self._fetch)
-                | "Write" >> runner.OnceAllAreIn(lambda fetched: self._write(fetched, scheme))
+            )
+            runner.in_rounds(
+                sample,
+                Drawn=lambda batch: [batch],
+                ByFile=self._by_file,
+                Fetch=self._fetch,
+                Write=lambda fetched: self._write(fetched, scheme),
             )
 
 

@@ -15,6 +15,7 @@ from trainer.errors import JobError
 from trainer.kinds.statistics import Statistics
 
 FORMAT = 1
+_ROWS_TO_JUDGE = 200
 ROW_ID, STRATUM, WEIGHT = "__row__", "__stratum__", "__weight__"
 # Of evaluation rows: a uint64 hash that rows share if they are not independent, as in one group.
 # Where the column is absent, each row stands alone.
@@ -211,7 +212,11 @@ class Prepared:
 
 
 def write_arrow(path: str, rows: pa.RecordBatch) -> None:
-    codec = "zstd" if storage.is_remote(path) else "lz4"  # Smaller, or faster.
+    codec = None  # Later passes then touch only the cells that they need.
+    if storage.is_remote(path):
+        codec = "zstd"
+    elif not all(pa.types.is_primitive(t) or pa.types.is_dictionary(t) for t in rows.schema.types):
+        codec = "lz4"
     options = pa.ipc.IpcWriteOptions(compression=codec, use_threads=False)
     with (
         storage.open_write(path) as file,
@@ -221,7 +226,10 @@ def write_arrow(path: str, rows: pa.RecordBatch) -> None:
 
 
 def read_arrow(path: str) -> pa.RecordBatch:
-    return pa.ipc.open_file(pa.py_buffer(storage.read_bytes(path))).get_batch(0)
+    if storage.is_remote(path):
+        return pa.ipc.open_file(pa.py_buffer(storage.read_bytes(path))).get_batch(0)
+    with pa.memory_map(os.fsencode(path)) as file:
+        return pa.ipc.open_file(file).get_batch(0)
 
 
 def read_parquet(path: str, without: Collection[str] = (), coded: Sequence[str] = ()) -> pa.Table:
@@ -232,6 +240,16 @@ def read_parquet(path: str, without: Collection[str] = (), coded: Sequence[str] 
     return file.read(names, use_threads=False)
 
 
+def _repeats(values: pa.Array | pa.ChunkedArray) -> bool:
+    """A dictionary of numbers that seldom repeat costs half the time, and saves no room."""
+    if not pa.types.is_primitive(values.type):
+        return True
+    return 2 * len(values[:_ROWS_TO_JUDGE].unique()) <= _ROWS_TO_JUDGE
+
+
 def write_parquet(path: str, rows: pa.Table | pa.RecordBatch) -> None:
     with storage.open_write(path) as file:
-        pyarrow.parquet.write_table(pa.table(rows), file)
+        coded = [name for name in rows.schema.names if _repeats(rows.column(name))]
+        pyarrow.parquet.write_table(
+            pa.table(rows), file, use_dictionary=coded, write_statistics=False
+        )

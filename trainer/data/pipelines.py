@@ -12,6 +12,7 @@ from trainer.data.files import formats, reader
 from trainer.data.files.finding import find_files
 from trainer.data.files.formats import Split
 from trainer.data.files.remote import size_of
+from trainer.data.files.together import bundles
 from trainer.data.manifest import ROW_ID
 from trainer.data.runner import MOST_LOCAL_THREADS, each, reporting, running, spread_out
 from trainer.job import ReadOptions
@@ -24,10 +25,30 @@ class Piece(NamedTuple):
     split_number: int
     table: reader.Table
     split: Split
+    size: int = 0  # About its share of the file's bytes.
 
     @property
     def name(self) -> str:
         return f"{self.file_number:06d}-{self.split_number:06d}"
+
+    @property
+    def paths(self) -> Sequence[str]:
+        return [self.table.file.path]
+
+
+class Bundle(NamedTuple):
+    """Small files that follow one another, and are still to be opened."""
+
+    file_number: int
+    paths: Sequence[str]
+
+    @property
+    def name(self) -> str:
+        return f"{self.file_number:06d}-{0:06d}"
+
+    @property
+    def size(self) -> int:
+        return sum(map(size_of, self.paths))
 
 
 def reading(
@@ -40,31 +61,44 @@ def reading(
 
 
 class Pieces(beam.PTransform):
-    """Opens and splits files on the workers, and shares the pieces out among them."""
+    """Opens and splits files on the workers, and shares the pieces out among them.
+
+    With `bundled`, small files come as a `Bundle`.
+    """
 
     def __init__(
         self,
         paths: Sequence[str],
         open_table: Callable[[str], reader.Table],
         scratch: str | None = None,
+        bundled: bool = False,
     ) -> None:
         super().__init__()
+        self._runs = bundles(paths) if bundled else [range(n, n + 1) for n in range(len(paths))]
         self._paths, self._open_table, self._scratch = paths, open_table, scratch
 
     def expand(self, begin: Any) -> beam.PCollection:
         open_table, scratch, chunk_bytes = self._open_table, self._scratch, formats.CHUNK_BYTES
 
-        def split_file(numbered: tuple[int, str]) -> Iterator[tuple[str, Piece]]:
-            with reporting(scratch, f"{numbered[0]:06d}") if scratch else contextlib.nullcontext():
-                table = open_table(numbered[1])
-                for place, split in enumerate(table.file.splits(chunk_bytes)):
-                    piece = Piece(numbered[0], place, table, split)
+        def split_files(run: Bundle) -> Iterator[tuple[str, Piece | Bundle]]:
+            number, (path, *more) = run
+            if more:
+                yield run.name, run
+                return
+            with reporting(scratch, f"{number:06d}") if scratch else contextlib.nullcontext():
+                if isinstance(table := open_table(path), reader.Table):
+                    table.settle()  # Once for all its pieces.
+                splits = table.file.splits(chunk_bytes)
+                size = size_of(path) // max(len(splits), 1)
+                for place, split in enumerate(splits):
+                    piece = Piece(number, place, table, split, size)
                     yield piece.name, piece
 
+        runs = [Bundle(run.start, self._paths[run.start : run.stop]) for run in self._runs]
         return (
-            spread_out(begin, "Files", list(enumerate(self._paths)))
+            spread_out(begin, "Files", runs)
             | "Split"
-            >> beam.FlatMap(lambda file: split_file(file)).with_output_types(tuple[str, Any])
+            >> beam.FlatMap(lambda run: split_files(run)).with_output_types(tuple[str, Any])
             | "Share" >> beam.GroupByKey()
             | "Unkey" >> each(lambda group: group[1])
         )

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import logging
 import os
 import pickle
@@ -129,9 +130,8 @@ def reporting(scratch: str, order: str) -> Iterator[None]:
         raise
 
 
-def spread_out(pipeline: beam.Pipeline, name: str, items: Sequence[Any]) -> beam.PCollection:
-    """Each item is a unit of work that any worker may take."""
-    return pipeline | name >> beam.Create(items, reshuffle=True)
+def _keyed(step: Callable[[Any], Iterable[tuple[int, Any]]]) -> beam.PTransform:
+    return beam.FlatMap(lambda item: step(item)).with_output_types(tuple[int, Any])
 
 
 def each(work: Callable[[Any], Iterable[Any]]) -> beam.PTransform:
@@ -139,21 +139,46 @@ def each(work: Callable[[Any], Iterable[Any]]) -> beam.PTransform:
     return beam.FlatMap(lambda item: work(item)).with_output_types(Any)
 
 
-class OnceAllAreIn(beam.PTransform):
-    """Gives every element to one function, and shares what that yields among the workers."""
+def spread_out(pipeline: beam.Pipeline, name: str, items: Sequence[Any]) -> beam.PCollection:
+    """Each item is a unit of work that any worker may take."""
+    numbered = beam.Create(list(enumerate(items)), reshuffle=False)
+    return (
+        pipeline
+        | name >> numbered.with_output_types(tuple[int, Any])
+        | f"Share {name}" >> beam.GroupByKey()
+        | f"Unkey {name}" >> each(lambda group: group[1])
+    )
 
-    def __init__(self, plan: Callable[[Iterable[Any]], Iterable[Any]]) -> None:
-        super().__init__()
-        self._plan = plan
 
-    def expand(self, elements: beam.PCollection) -> beam.PCollection:
-        plan, keyed = self._plan, tuple[int, Any]
-        return (
-            elements
-            | "OneKey" >> beam.Map(lambda element: (0, element)).with_output_types(keyed)
-            | "Wait" >> beam.GroupByKey()
-            | "Plan"
-            >> beam.FlatMap(lambda group: enumerate(plan(group[1]))).with_output_types(keyed)
-            | "Share" >> beam.GroupByKey()
-            | "Unkey" >> each(lambda group: group[1])
-        )
+def _on_group(work: Callable[[Any], Iterable[Any]], group: tuple[int, Any]) -> Iterator[Any]:
+    for item in group[1]:
+        yield from work(item)
+
+
+def _to_one(work: Callable[[Any], Iterable[Any]], item: Any) -> Iterator[tuple[int, Any]]:
+    return ((0, result) for result in work(item))
+
+
+def _to_many(plan: Callable[[Any], Iterable[Any]], group: tuple[int, Any]) -> Iterator[Any]:
+    return enumerate(plan(group[1]))
+
+
+def in_rounds(
+    items: beam.PCollection, **steps: Callable[[Any], Iterable[Any]]
+) -> beam.PCollection | None:
+    """Steps take turns. One works on each item, on any worker; the next is given all the results.
+
+    What that yields are the next round's items. Each step is a single function to Beam, which takes
+    10 ms to set one up. The result is what the last step yields, if that works on each item.
+    """
+    for place, (name, step) in enumerate(steps.items()):
+        is_last = place == len(steps) - 1
+        if place % 2:
+            items |= f"Wait for {name}" >> beam.GroupByKey()
+            items |= name >> _keyed(functools.partial(_to_many, step))
+            continue
+        if place:
+            items |= f"Share {name}" >> beam.GroupByKey()
+            step = functools.partial(_on_group, step)
+        items |= name >> (each(step) if is_last else _keyed(functools.partial(_to_one, step)))
+    return items if len(steps) % 2 else None

@@ -72,11 +72,13 @@ class Stored(NamedTuple):
         return tuple(Bag(self.values[owners == i], lengths[:, i].copy()) for i in range(columns))
 
     def take(self, rows: Any) -> "Stored":
-        records = _whole(self.records)[rows].view(self.records.dtype)
+        if not (isinstance(rows, np.ndarray) and rows.dtype.kind == "i"):  # A mask or a slice.
+            rows = np.arange(len(self.records))[rows]
+        records = _whole(self.records).take(rows).view(self.records.dtype)
         if not len(self.values):
             return Stored(records)
         lists = pa.LargeListArray.from_arrays(self._offsets(), self.values)
-        return Stored(records, lists.take(np.arange(len(lists))[rows]).values.to_numpy())
+        return Stored(records, lists.take(rows).values.to_numpy())
 
     @classmethod
     def joined(cls, pieces: Sequence["Stored"]) -> "Stored":
@@ -85,20 +87,24 @@ class Stored(NamedTuple):
         return cls(records.view(pieces[0].records.dtype), values)
 
     def narrowed(self, dtype: np.dtype[Any]) -> "Stored":
-        """Without the fields that follow those of `dtype`."""
-        raw = self.records.view(np.uint8).reshape(-1, self.records.itemsize)
-        return self._replace(records=raw[:, : dtype.itemsize].flatten().view(dtype))
+        """A view without the fields that follow those of `dtype`."""
+        parted = [
+            ("kept", f"V{dtype.itemsize}"),
+            ("rest", f"V{self.records.itemsize - dtype.itemsize}"),
+        ]
+        return self._replace(records=self.records.view(parted)["kept"].view(dtype))
 
     def write(self, path: str) -> None:
         if len(self.values):
             self.records["first_value"][:, 0] = self._offsets()[:-1]
             storage.write_bytes(f"{path}.values", self.values.astype(_VALUE).tobytes())
-        storage.write_bytes(path, self.records.tobytes())
+        with storage.open_write(path) as file:
+            file.write(np.ascontiguousarray(self.records).view(np.uint8).data)
 
     @classmethod
     def read(cls, path: str, dtype: np.dtype[Any], first: int, count: int) -> "Stored":
         records = _read_items(path, dtype, first, count)
-        if not (length := int(records["lengths"].sum())):
+        if not records["lengths"].size or not (length := int(records["lengths"].sum())):
             return cls(records)
         start = int(records["first_value"][0, 0])
         return cls(records, _read_items(f"{path}.values", _VALUE, start, length))

@@ -124,8 +124,16 @@ class Column(Section, abc.ABC):
         """For columns of this kind, the spellings that the files may be using."""
         return {}
 
-    def is_plain_number(self, sample: pa.Array, spellings: Sequence[str]) -> bool:
-        """Whether a format may parse the column itself, which is quicker."""
+    @classmethod
+    def presume(cls, columns: Sequence["Column"], evidence: Evidence) -> dict[str, list[str]]:
+        """Spellings for many whole files at once.
+
+        A file whose every cell they can read must mean by it what it would after `settle`.
+        """
+        return {}
+
+    def is_plain(self, sample: pa.Array, spellings: Sequence[str]) -> bool:
+        """Whether a format may parse the column as `arrow_type` itself, which is quicker."""
         return False
 
     def text(self, values: pa.Array) -> pa.Array:

@@ -26,13 +26,17 @@ _LEAST_ID_EFFECT, _LEAST_ID_EVIDENCE = 0.04, 3.5
 _LEAST_ID_COVERAGE = 0.5
 
 
-def _gaps(numbers: Floats, labels: Floats) -> tuple[Floats, Floats, Floats]:
+def _by_value(numbers: Floats, labels: Floats) -> tuple[Floats, Any, Any, Floats]:
+    """The distinct values, each row's place among them, and each one's rows and mean label."""
+    values, places, counts = np.unique(numbers, return_inverse=True, return_counts=True)
+    return values, places, counts, np.bincount(places, labels) / counts
+
+
+def _gaps(values: Floats, counts: Any, means: Floats) -> tuple[Floats, Floats, Floats]:
     """How far each value's mean label is from its two neighbours' line (Gasser et al., 1986).
 
     Also the variance of each gap for a unit of noise in each row, and for one in each value.
     """
-    values, places, counts = np.unique(numbers, return_inverse=True, return_counts=True)
-    means = np.bincount(places, labels) / counts
     left = (values[2:] - values[1:-1]) / (values[2:] - values[:-2])
     right = 1 - left
     gaps = means[1:-1] - left * means[:-2] - right * means[2:]
@@ -45,9 +49,10 @@ def _effects_last(numbers: Floats, labels: Floats, is_late: NDArray[np.bool_]) -
     in_both = np.isin(numbers, np.intersect1d(numbers[is_late], numbers[~is_late]))
     if len(np.unique(numbers[in_both])) <= KNOT_PER_VALUE_UP_TO:
         return False
-    halves = [
-        _gaps(numbers[rows], labels[rows]) for rows in (in_both & is_late, in_both & ~is_late)
-    ]
+    halves = []
+    for rows in (in_both & is_late, in_both & ~is_late):
+        values, _, counts, means = _by_value(numbers[rows], labels[rows])
+        halves.append(_gaps(values, counts, means))
     agreement = np.prod([gaps / np.sqrt(by_chance) for gaps, by_chance, _ in halves], 0)
     error = np.sqrt(2 * agreement.var() / len(agreement))
     return bool(agreement.mean() > _LEAST_ID_EVIDENCE * error)
@@ -55,18 +60,27 @@ def _effects_last(numbers: Floats, labels: Floats, is_late: NDArray[np.bool_]) -
 
 def _act_as_ids(numbers: Floats, labels: Floats) -> bool:
     """Whether the gaps are wider than chance allows. A quantity's effect is smooth."""
-    _, places, counts = np.unique(numbers, return_inverse=True, return_counts=True)
+    values, places, counts, means = _by_value(numbers, labels)
     if (repeated := counts > 1).sum() <= KNOT_PER_VALUE_UP_TO:
         return False
-    means = np.bincount(places, labels) / counts
     squares = np.bincount(places, np.square(labels - means[places]))
     noise = squares[repeated] / (counts[repeated] - 1)
-    gaps, by_chance, by_value = _gaps(numbers, labels)
+    gaps, by_chance, by_value = _gaps(values, counts, means)
     spread = gaps**2 / by_chance
     excess = spread.mean() - noise.mean()
     error = np.sqrt(2 * spread.var() / len(spread) + noise.var() / len(noise))  # Gaps overlap.
     effect = excess / (by_value / by_chance).mean()
     return bool(excess > _LEAST_ID_EVIDENCE * error and effect > _LEAST_ID_EFFECT * labels.var())
+
+
+def _written_as_text(
+    columns: Sequence[column.Column], evidence: column.Evidence
+) -> dict[str, column.Column]:
+    return {
+        each.name: each
+        for each in columns
+        if is_text(evidence.samples[each.name].type) and each.name not in evidence.typed_numbers
+    }
 
 
 def without_sentinels(values: Tensor, written: spelling.Spelling) -> Tensor:
@@ -166,11 +180,7 @@ class Number(Numeric):
     def settle(
         cls, columns: Sequence[column.Column], evidence: column.Evidence
     ) -> dict[str, list[str]]:
-        written = {
-            each.name: each
-            for each in columns
-            if is_text(evidence.samples[each.name].type) and each.name not in evidence.typed_numbers
-        }
+        written = _written_as_text(columns, evidence)
         if evidence.decimal:
             return {name: [evidence.decimal] for name in written}
         marks = spelling.decimal_marks(
@@ -183,6 +193,24 @@ class Number(Numeric):
         unproven = [".", ","] if evidence.delimiter == ";" else []
         return {name: [mark] if mark else unproven for name, mark in marks.items()}
 
+    @classmethod
+    def presume(
+        cls, columns: Sequence[column.Column], evidence: column.Evidence
+    ) -> dict[str, list[str]]:
+        written = _written_as_text(columns, evidence)
+        if evidence.decimal:
+            return {name: [evidence.decimal] for name in written}
+        learnt = {each.written_as for each in written.values()}
+        # What a column with no mark of its own proves in some file holds for the others there.
+        is_unsure = {None, ","} <= learnt
+        found = {}
+        for name, each in written.items():
+            if is_unsure or (evidence.delimiter == ";" and each.written_as != ","):
+                found[name] = [".", ","]
+            elif each.written_as:
+                found[name] = [each.written_as]
+        return found
+
     def _cast(self, values: pa.Array, spellings: Sequence[str]) -> pa.Array | None:
         """The quick way, where no cell needs a closer look."""
         if "," not in spellings or not is_text(values.type):
@@ -190,7 +218,7 @@ class Number(Numeric):
                 return values.cast(pa.float64(), safe=False)
         return None
 
-    def is_plain_number(self, sample: pa.Array, spellings: Sequence[str]) -> bool:
+    def is_plain(self, sample: pa.Array, spellings: Sequence[str]) -> bool:
         return self._cast(sample, spellings) is not None
 
     def parse(self, text: pa.Array, spellings: Sequence[str]) -> pa.Array:

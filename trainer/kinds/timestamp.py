@@ -1,5 +1,6 @@
 """Dates, times, months and clock times."""
 
+import contextlib
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -59,6 +60,23 @@ class Timestamp(Numeric):
             if not _is_dated(sample) and not pa.types.is_nested(sample.type):
                 found[each.name] = _formats(each, evidence)
         return found
+
+    @classmethod
+    def presume(
+        cls, columns: Sequence[column.Column], evidence: column.Evidence
+    ) -> dict[str, list[str]]:
+        found = {each.name: [each.written_as or cells.ISO] for each in columns}
+        if given := evidence.date_format:
+            for each in columns:
+                if cells.parse_times(each.text(evidence.samples[each.name]), given).drop_null():
+                    found[each.name] = [given]
+        return found
+
+    def is_plain(self, sample: pa.Array, spellings: Sequence[str]) -> bool:
+        if list(spellings) == [cells.ISO]:
+            with contextlib.suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):
+                return bool(sample.cast(cells.TIMESTAMP))
+        return False
 
     def parse(self, text: pa.Array, spellings: Sequence[str]) -> pa.Array:
         return cells.parse_times(text, spellings[0] if spellings else cells.ISO)

@@ -1,4 +1,5 @@
 import errno
+import multiprocessing
 import os
 import shutil
 
@@ -8,12 +9,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support import eval_rows, prepare, snapshot, trips, write_job
+from tests.support import eval_rows, prepare, snapshot, trips, wait_for, write_job
+from trainer import progress
 from trainer.data.files import formats
 from trainer.data.manifest import ROW_ID, STRATUM, WEIGHT, Prepared, read_parquet
 from trainer.data.preparation import arrange, divide
 from trainer.data.sampling.randomness import shuffled_positions
 from trainer.data.stored import record_type
+from trainer.data.tally import tallying
 from trainer.errors import DataError, JobError
 from trainer.runs.ownership import owning
 
@@ -207,3 +210,34 @@ def test_an_error_is_not_hidden_by_a_worker_that_writes_during_the_clean_up(tmp_
         patch.setattr(shutil, "rmtree", racing)
         prepare(job_file)
     assert prepare(write_job(tmp_path, trips(300))).rows.train == 240
+
+
+def test_the_shuffle_is_the_feistel_network_that_earlier_folders_were_made_with():
+    found = shuffled_positions(np.array([0, 1, 2, 4999]), 5000, 7).tolist()
+    assert found == [4333, 2232, 2271, 4350]
+
+
+def test_workers_in_other_processes_report_their_progress(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(progress, "_IN_A_LOG", (0.01, 0.01))
+    with progress.shown(), tallying("Reading", 8, str(tmp_path)) as tally:
+        for name in ("first", "second", "second"):  # A runner may do some work twice.
+            worker = multiprocessing.get_context("fork").Process(
+                target=tally.add, args=(name, 500, 3)
+            )
+            worker.start()
+            worker.join(30)
+        wait_for(lambda: "Reading   75%  1,000 rows" in capsys.readouterr().err, "the line", 30)
+    assert not os.listdir(tmp_path)
+
+
+def test_each_pass_of_preparation_adds_up_to_its_total(tmp_path, monkeypatch):
+    monkeypatch.setattr(formats, "CHUNK_BYTES", 10_000)
+    lines, leave = [], progress.Progress.__exit__
+    monkeypatch.setattr(
+        progress.Progress, "__exit__", lambda self, *_: lines.append(self._line()) or leave(self)
+    )
+    with progress.shown():
+        prepare(write_job(tmp_path, numbered(2000), "y"))
+    assert [line.split()[:3] for line in lines] == [
+        [title, "100%", "2,000"] for title in ("Reading", "Splitting", "Shuffling")
+    ]

@@ -1,6 +1,8 @@
 """Whether files in a bucket are still those that were prepared."""
 
-from trainer.data.preparation.provenance import changed_files, describe_file
+import os
+
+from trainer.data.preparation.provenance import changed_files, describe_file, describing
 
 
 def test_objects_are_judged_by_their_checksums_without_a_download(bucket):
@@ -14,3 +16,15 @@ def test_objects_are_judged_by_their_checksums_without_a_download(bucket):
     paths = upload(b"3")
     assert changed_files(recorded, {"train": paths}) == [f"{path} has changed" for path in paths]
     assert "read" not in {request.verb for request in bucket.requests}
+
+
+def test_a_file_that_changes_during_preparation_does_not_pass_for_the_one_that_was_read(tmp_path):
+    paths = [tmp_path / "kept.csv", tmp_path / "changed.csv"]
+    for path in paths:
+        path.write_text("a\n1")
+        os.utime(path, (1, 1))
+    wait = describing(list(map(str, paths)))
+    paths[1].write_text("a\n2")
+    kept, changed = wait()
+    assert kept == describe_file(str(paths[0]))
+    assert (changed.modified_ns, changed.digest) == (10**9, None)

@@ -54,6 +54,7 @@ def test_preparation_downloads_its_input_once(bucket, tmp_path, monkeypatch):
 def test_a_shuffle_in_the_bucket_downloads_each_row_once(bucket, tmp_path, monkeypatch):
     monkeypatch.setattr("trainer.data.runner.is_local", lambda arguments: False)
     monkeypatch.setattr("trainer.data.preparation.arrange._SHARD_BYTES", 100_000)
+    monkeypatch.setattr("trainer.data.files.together._MOST_FILES", 1)
     put_trips(bucket, "rows.csv", 30_000, 4, tmp_path)
     prepare(f"{bucket.url}/rows.csv", f"{bucket.url}/run")
     spills = [request for request in bucket.requests if "/spill/" in request.name]

@@ -18,8 +18,10 @@ from trainer.data.files.formats import (
     checked_names,
     counted_from,
 )
-from trainer.data.files.remote import open_input
+from trainer.data.files.remote import open_input, size_of
 from trainer.errors import DataError
+
+_WHOLE_BYTES = 1 << 16  # Arrow reads this much anyway, to find the footer.
 
 
 class Columnar(Format):
@@ -74,6 +76,9 @@ class Parquet(Columnar):
     """Splits are runs of row groups."""
 
     def _reader(self, stream: IO[bytes]) -> Any:
+        # Arrow would call back into Python for each column, which costs more than a small file.
+        if size_of(self.path) <= _WHOLE_BYTES:
+            stream = pa.BufferReader(stream.read())
         return pyarrow.parquet.ParquetFile(stream)
 
     def _schema(self, file: Any) -> pa.Schema:
@@ -103,7 +108,7 @@ class Parquet(Columnar):
         stored_row_bytes = group.total_byte_size // max(group.num_rows, 1)
         row_bytes = max(stored_row_bytes, 8 * len(self.own_names))
         yield from file.iter_batches(
-            max(1, CHUNK_BYTES // row_bytes), range(split.start, end), columns
+            max(1, CHUNK_BYTES // row_bytes), range(split.start, end), columns, use_threads=False
         )
 
 

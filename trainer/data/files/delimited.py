@@ -6,13 +6,14 @@ import functools
 import io
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
+from serving.columns import is_text
 from trainer.data.files.dialect import sniff
 from trainer.data.files.formats import (
     RawBatch,
@@ -48,13 +49,13 @@ def _single_spaced(data: bytes) -> bytes:
 
 def _blank_repeated_headers(rows: pa.RecordBatch) -> pa.RecordBatch:
     """Files that were joined end to end repeat their header."""
-    is_header = pa.repeat(rows.num_columns > 1, rows.num_rows)
-    for name, column in zip(rows.schema.names, rows.columns, strict=True):
-        if pa.types.is_string(column.type):
-            is_header = pc.and_(is_header, pc.equal(column, name).fill_null(False))
-        if not pa.types.is_string(column.type) or not is_header.true_count:
+    if rows.num_columns < 2 or not all(map(is_text, rows.schema.types)):
+        return rows
+    blanks = np.ones(rows.num_rows, bool)
+    for place, name in enumerate(rows.schema.names):
+        if not (is_name := pc.equal(rows.column(place), pa.scalar(name, pa.string()))).true_count:
             return rows
-    blanks = is_header.to_numpy(zero_copy_only=False)
+        blanks &= np.asarray(is_name.fill_null(False))
     return rows.take(pa.array(np.arange(rows.num_rows), mask=blanks))
 
 
@@ -209,10 +210,10 @@ class Delimited(TextFormat):
             padded_cell = rb'(^|%b) *("(?:[^"]|"")*") *' % separator
             data = re.sub(padded_cell, rb"\1\2", data, flags=re.M)
         try:
-            table = self._read_table(data, self.plain_numbers)
+            table = self._read_table(data, self.likely_types)
         except pa.ArrowInvalid:
             try:
-                table = self._read_table(data, ())
+                table = self._read_table(data, {})
             except pa.ArrowInvalid as error:
                 self._check_quoted_lines(data, line)
                 self._check_row_lengths(data, line)
@@ -227,11 +228,8 @@ class Delimited(TextFormat):
                 named[name] = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
         return _blank_repeated_headers(pa.record_batch(named))
 
-    def _read_table(self, data: bytes, numbers: Sequence[str]) -> pa.Table:
-        types = {
-            str(i): pa.float64() if name in numbers else pa.string()
-            for i, name in enumerate(self.own_names)
-        }
+    def _read_table(self, data: bytes, likely: Mapping[str, pa.DataType]) -> pa.Table:
+        types = {str(i): likely.get(name, pa.string()) for i, name in enumerate(self.own_names)}
         return pyarrow.csv.read_csv(
             pa.BufferReader(data),
             pyarrow.csv.ReadOptions(

@@ -2,12 +2,13 @@
 
 import abc
 import contextlib
+import copy
 import dataclasses
 import functools
 import io
 import itertools
 import unicodedata
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import IO, NamedTuple
 from urllib.parse import unquote
 
@@ -47,8 +48,8 @@ class Format(abc.ABC):
     own_names: list[str] = dataclasses.field(init=False)
     # Columns of nested objects. Their fields are columns too, and are used in their stead.
     objects: Sequence[str] = dataclasses.field(init=False, default=())
-    # Columns that are likely to hold nothing but plain numbers. A format may parse them itself.
-    plain_numbers: Sequence[str] = dataclasses.field(init=False, default=())
+    # The types that columns of text are likely to hold. A format may parse them so itself.
+    likely_types: Mapping[str, pa.DataType] = dataclasses.field(init=False, default_factory=dict)
     # Text columns that the file itself holds as numbers, so that their decimal mark is a point.
     typed_numbers: Collection[str] = dataclasses.field(init=False, default=())
     # Whether the writer put space around every cell, so that it is no part of any.
@@ -73,6 +74,11 @@ class Format(abc.ABC):
         if matched([name], plain):
             return []
         return [each for each in plain if each.casefold().startswith(f"{name.casefold()}.")]
+
+    def expecting(self, types: Mapping[str, pa.DataType]) -> "Format":
+        file = copy.copy(self)
+        file.likely_types = types
+        return file
 
     def splits(self, chunk_bytes: int) -> list[Split]:
         return [Split()]

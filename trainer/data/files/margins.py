@@ -1,8 +1,8 @@
 """Tells the rows at a table's margins from its data: units under the header, totals at the foot."""
 
 import re
-from collections.abc import Collection, Sequence
-from typing import Literal
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, Literal
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -23,16 +23,20 @@ _UNIT = re.compile(
 _TOTAL = re.compile(r"(?i)(grand )?totals?:?|sum:?|summe|gesamt")
 
 
+def _filled_cells(rows: pa.RecordBatch, row: int) -> Iterator[tuple[pa.Array, Any]]:
+    for column in map(rows.column, range(rows.num_columns)):
+        if (cell := column[row].as_py()) is not None and str(cell).strip():
+            yield column, cell
+
+
 def row_of_totals(rows: pa.RecordBatch) -> int | None:
     """The last filled row, if it has only numbers after a word like "Total" that no other has."""
     for row in reversed(range(1, rows.num_rows)):
-        cells = [(column, column[row].as_py()) for column in rows.columns if column[row].is_valid]
-        filled = [(column, cell) for column, cell in cells if str(cell).strip()]
-        if filled:
-            (column, word), *others = filled
+        filled = _filled_cells(rows, row)
+        for column, word in filled:
             is_totals = (
                 _TOTAL.fullmatch(str(word).strip())
-                and others
+                and (others := list(filled))
                 and all(_QUANTITY.fullmatch(str(cell)) for _, cell in others)
                 and pc.equal(column, word).true_count == 1
             )

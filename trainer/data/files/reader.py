@@ -3,14 +3,14 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from serving import cells, spelling
-from serving.columns import decoded, matched
+from serving.columns import decoded, is_text, matched
 from trainer.data.files.delimited import Delimited
 from trainer.data.files.finding import open_file
 from trainer.data.files.formats import Format, RawBatch, Split
@@ -18,8 +18,11 @@ from trainer.data.schema import Schema
 from trainer.errors import DataError, suggest
 from trainer.job import ReadOptions
 from trainer.kinds import Column, array, describe
-from trainer.kinds.column import Evidence
+from trainer.kinds.column import Evidence, Place
 
+# By column, the decimal marks or date formats that may be meant.
+Spellings: TypeAlias = Mapping[str, Sequence[str]]
+_CODED = pa.dictionary(pa.int32(), pa.string())
 _SAMPLE_ROWS = 50_000
 _SAMPLE_BYTES = 32 << 20
 
@@ -121,14 +124,11 @@ def _in_file(path: str, place: Callable[[int], str], row: int) -> str:
     return f"{path}, {place(row)}"
 
 
-def _spellings(
-    columns: Sequence[Column],
-    samples: Mapping[str, pa.Array],
-    first: Format,
-    files: Callable[[], Iterable[Format]],
-) -> dict[str, list[str]]:
-    """By column, the decimal marks or date formats that may be meant. `first` opens `files`."""
-    evidence = Evidence(
+def _evidence(
+    samples: Mapping[str, pa.Array], first: Format, files: Callable[[], Iterable[Format]]
+) -> Evidence:
+    """`first` opens `files`."""
+    return Evidence(
         first.path,
         samples,
         lambda column: _all_cells(column, files()),
@@ -137,11 +137,13 @@ def _spellings(
         first.options.decimal,
         first.options.date_format,
     )
+
+
+def _spellings(columns: Sequence[Column], evidence: Evidence, presumed: bool = False) -> Spellings:
     found: dict[str, list[str]] = {}
     for kind in dict.fromkeys(type(column) for column in columns):
-        found |= kind.settle(
-            [c for c in columns if type(c) is kind and c.name in samples], evidence
-        )
+        alike = [c for c in columns if type(c) is kind and c.name in evidence.samples]
+        found |= kind.presume(alike, evidence) if presumed else kind.settle(alike, evidence)
     return found
 
 
@@ -168,7 +170,7 @@ class Beginning:
 
     def with_spellings(self, columns: Sequence[Column]) -> list[Column]:
         """Notes in each column how these files write it, for files that do not show theirs."""
-        found = _spellings(columns, self.samples, self.first, self._files)
+        found = _spellings(columns, _evidence(self.samples, self.first, self._files))
         learnt = []
         for column in columns:
             if len(candidates := found.get(column.name, [])) == 1:
@@ -190,50 +192,97 @@ class Table:
 
     def __post_init__(self) -> None:
         names = [column.name for column in self.columns]
-        if self.file.names:  # Otherwise it is an empty file of records.
-            require_columns(self.file, names)
         self._names = matched(names, self.file.names)
-        spelled = {c.name: c for c in self.columns if c.spelling and c.name in self._names}
-        samples = sample_columns([self.file], list(spelled))
-        self._spellings = _spellings(self.columns, samples, self.file, lambda: [self.file])
-        self.file.plain_numbers = [
-            self._names[name]
-            for name, sample in samples.items()
-            if spelled[name].is_plain_number(sample, self._spellings.get(name, ()))
-        ]
+        if self.file.names and len(self._names) < len(names):  # A file of records may be empty.
+            require_columns(self.file, names)
+        self._settled: tuple[Spellings, dict[str, pa.DataType]] | None = None
 
     @classmethod
     def with_labels(cls, schema: Schema, path: str) -> "Table":
         maps = {label.name: schema.label_map for label in schema.labels}
         return cls(open_file(path, schema.read_options), schema.columns, maps)
 
-    def read(self, split: Split = Split(), keep_blank_rows: bool = False) -> Iterator[RawBatch]:
-        for raw in self.file.read(split):
-            typed = pa.record_batch({c.name: self._convert(c, raw) for c in self.columns})
-            if (
-                keep_blank_rows
-                or not isinstance(self.file, Delimited)
-                or not all(c.null_count for c in typed.columns)
-            ):
-                yield RawBatch(typed, raw.place)
-                continue
-            # Spreadsheets save an empty row as a run of separators.
-            filled = functools.reduce(
-                pc.or_, (cells.as_text(c, [""]).is_valid() for c in raw.cells.columns)
-            )
-            yield keep_rows(RawBatch(typed, raw.place), filled)
+    def settle(self) -> tuple[Spellings, dict[str, pa.DataType]]:
+        """Also gives the types that the format may parse. Reading does this if need be."""
+        if self._settled is None:
+            spelled = {c.name: c for c in self.columns if c.spelling and c.name in self._names}
+            samples = sample_columns([self.file], list(spelled))
+            found = _spellings(self.columns, _evidence(samples, self.file, lambda: [self.file]))
+            types = {
+                self._names[name]: spelled[name].arrow_type
+                for name, sample in samples.items()
+                if spelled[name].is_plain(sample, found.get(name, ()))
+            }
+            self._settled = found, types
+        return self._settled
 
-    def _convert(self, column: Column, raw: RawBatch) -> pa.Array:
-        if self._names.get(column.name) not in raw.cells.schema.names:
-            return pa.nulls(raw.cells.num_rows, column.arrow_type)
-        values = plain(raw.cells.column(self._names[column.name]))
+    def read(
+        self, split: Split = Split(), keep_blank_rows: bool = False, coded: Collection[str] = ()
+    ) -> Iterator[RawBatch]:
+        """Columns of text that are `coded` may come dictionary-encoded, which is quicker."""
+        spellings, types = self.settle()
+        types = types | {self._names[name]: _CODED for name in coded if name in self._names}
+        for raw in self.file.expecting(types).read(split):
+            typed = self._typed(raw, spellings, coded)
+            yield RawBatch(typed, raw.place) if keep_blank_rows else self.filled(typed, raw)
+
+    def filled(self, typed: pa.RecordBatch, raw: RawBatch) -> RawBatch:
+        """Spreadsheets save an empty row as a run of separators."""
+        has_gaps = (typed.column(place).null_count for place in range(typed.num_columns))
+        if not isinstance(self.file, Delimited) or not all(has_gaps):
+            return RawBatch(typed, raw.place)
+        filled = (cells.as_text(column, [""]).is_valid() for column in raw.cells.columns)
+        return keep_rows(RawBatch(typed, raw.place), functools.reduce(pc.or_, filled))
+
+    def as_presumed(self, joined: pa.RecordBatch) -> pa.RecordBatch | None:
+        """The cells of whole files like this one. None if a file must settle its own spelling."""
+        present = set(joined.schema.names)
+        samples = {n: plain(joined.column(own)) for n, own in self._names.items() if own in present}
+        with contextlib.suppress(DataError, pa.ArrowInvalid, pa.ArrowNotImplementedError):
+            spellings = _spellings(self.columns, _evidence(samples, self.file, list), presumed=True)
+            return self._typed(RawBatch(joined, str), spellings)
+        return None
+
+    def _typed(
+        self, raw: RawBatch, spellings: Spellings, coded: Collection[str] = ()
+    ) -> pa.RecordBatch:
+        present, typed = set(raw.cells.schema.names), {}
+        place = functools.partial(_in_file, self.file.path, raw.place)
+        for column in self.columns:
+            if (name := self._names.get(column.name)) not in present:
+                typed[column.name] = pa.nulls(raw.cells.num_rows, column.arrow_type)
+                continue
+            convert = functools.partial(
+                self._convert, column, spellings.get(column.name, ()), place
+            )
+            values = raw.cells.column(name)
+            typed[column.name] = (
+                _by_value(convert, values) if column.name in coded else convert(values)
+            )
+        return pa.record_batch(typed)
+
+    def _convert(
+        self, column: Column, spellings: Sequence[str], place: Place, values: pa.Array
+    ) -> pa.Array:
+        values = plain(values)
         if column.is_key and self.file.pads_cells:
             values = cells.as_text(values, ())
         for written, meaning in self.value_maps.get(column.name, {}).items():
             values = cells.as_text(values, ())
             values = pc.if_else(pc.equal(values, written), meaning, values)
-        place = functools.partial(_in_file, self.file.path, raw.place)
-        return plain(column.read(values, self._spellings.get(column.name, ()), place))
+        return plain(column.read(values, spellings, place))
+
+
+def _by_value(convert: Callable[[pa.Array], pa.Array], values: pa.Array) -> pa.Array:
+    """Converts each distinct text once. After a fault it converts every cell, to find the row."""
+    if is_text(values.type):
+        coded = values.dictionary_encode()
+        if len(coded.dictionary) <= len(coded):  # A Parquet file's can be far longer.
+            with contextlib.suppress(DataError):
+                distinct = convert(coded.dictionary).dictionary_encode()
+                places = distinct.indices.take(coded.indices)
+                return pa.DictionaryArray.from_arrays(places, distinct.dictionary, safe=False)
+    return convert(values)
 
 
 def keep_rows(batch: RawBatch, keep: pa.Array) -> RawBatch:

@@ -11,6 +11,7 @@ import itertools
 import os
 import pickle
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import apache_beam as beam
@@ -24,7 +25,7 @@ from trainer.data.files.remote import for_each_file
 from trainer.data.manifest import STRATUM, Prepared, read_parquet, write_parquet
 from trainer.data.preparation.counting import Counting, candidates
 from trainer.data.preparation.divide import Division
-from trainer.data.preparation.ingest import Part
+from trainer.data.preparation.ingest import Part, uncoded
 from trainer.data.preparation.inheriting import Inheritance
 from trainer.data.profile import profile, with_large
 from trainer.data.sampler import StratifiedSample
@@ -32,11 +33,13 @@ from trainer.data.sampling.pilot import Pilot
 from trainer.data.sampling.strata import LEFT_OUT, Design
 from trainer.data.schema import Schema
 from trainer.data.stored import Stored, encode, fit_statistics, record_type, row_bytes
+from trainer.data.tally import Tally, tallying
 from trainer.kinds.statistics import Statistics
 
 _FIT_ROWS = 250_000
 _FIT_CELLS = 10_000_000
 _SHARD_BYTES = 32 << 20
+_SCATTERING = 3  # About how many times as long a row takes to scatter as to gather.
 _POSITION = "__position__"
 _POSITION_FIELD = [(_POSITION, "<i8")]
 
@@ -76,11 +79,11 @@ class Arrangement:
     def total(self) -> int:
         return self.train[-1].first_row + self.train[-1].rows
 
-    @property
+    @functools.cached_property
     def stored_schema(self) -> Schema:
         return self.schema.with_ids(self.fitted.statistics.large)
 
-    @property
+    @functools.cached_property
     def shard_rows(self) -> int:
         return max(1, _SHARD_BYTES // row_bytes(self.stored_schema))
 
@@ -117,24 +120,26 @@ class Arrangement:
     def _rows_to_fit(self, part: Part) -> list[pa.RecordBatch]:
         positions = self.division.positions(part)
         chosen = (positions >= self.held_out) & (positions < self.held_out + self._fit_rows)
-        return [part.numbered().append_column(_POSITION, pa.array(positions)).filter(chosen)]
+        return [part.numbered(chosen).append_column(_POSITION, pa.array(positions[chosen]))]
+
+    def _pilot(self, statistics: Statistics, rows: pa.Table) -> Pilot | None:
+        return self.design.pilot(statistics, rows, self.seed) if self.uses_pilot else None
 
     def _fit(self, batches: Iterable[pa.RecordBatch]) -> Iterable[Any]:
         rows = pa.Table.from_batches(list(batches)).sort_by(_POSITION)
         statistics = self.learnt or fit_statistics(self.schema, rows)
         if self.inheritance:
             statistics = self.inheritance.statistics(self.schema, statistics)
-        pilot = self.design.pilot(statistics, rows, self.seed) if self.uses_pilot else None
-        outlines = None
         time = self.division.sides.split.time if self.division.sides else None
-        if not self.learnt:
-            outlines = profile(self.schema, statistics, rows, time)
-        sampled = pickle.dumps((statistics, pilot, outlines))
+        with ThreadPoolExecutor(1) as beside:  # The other workers have nothing to do yet.
+            pilot = beside.submit(self._pilot, statistics, rows)
+            outlines = None if self.learnt else profile(self.schema, statistics, rows, time)
+            if self.inheritance:
+                names = tuple(self.inheritance.earlier.statistics.large)
+            else:
+                names = () if self.learnt else candidates(self.schema, rows, time)
+        sampled = pickle.dumps((statistics, pilot.result(), outlines))
         storage.write_bytes(self._scratch("sampled.pickle"), sampled)
-        if self.inheritance:
-            names = tuple(self.inheritance.earlier.statistics.large)
-        else:
-            names = () if self.learnt else candidates(self.schema, rows, time)
         if self._counts_by_part:
             return [(index, names) for index in range(len(self.train) if names else 1)]
         self._counting.count(0, rows, names)
@@ -146,7 +151,7 @@ class Arrangement:
         index, names = task
         if names:
             is_trained = self.division.positions(self.train[index]) >= self.held_out
-            self._counting.count(index, self.train[index].numbered().filter(is_trained), names)
+            self._counting.count(index, self.train[index].numbered(is_trained), names)
         return [names]
 
     def _plan_adding(self, counted: Iterable[tuple[str, ...]]) -> list[tuple[str, int] | None]:
@@ -169,30 +174,37 @@ class Arrangement:
         storage.write_bytes(self._scratch("fitted.pickle"), pickle.dumps((statistics, pilot)))
         return range(len(self.train) + len(self.given_eval))
 
-    def _scatter(self, index: int) -> Iterator[tuple[int, list[int]]]:
-        """Writes a part's training rows in shard order, and yields where each shard's begin."""
-        fitted = self.fitted
+    def _scatter(self, tally: Tally, index: int) -> Iterator[tuple[int, list[int]]]:
+        """Writes a part's rows, and yields where each shard's begin in its spill file."""
+        part = [*self.train, *self.given_eval][index]
+        rows = part.coded()
         if index >= len(self.train):
-            index -= len(self.train)
-            self._write_eval(index, self.given_eval[index].numbered(), fitted)
-            return
-        rows, positions = self.train[index].numbered(), self.division.positions(self.train[index])
-        if self.held_out:
-            self._write_eval(index, rows.filter(positions < self.held_out), fitted)
-        if self.learnt:
-            yield index, []
-            return
-        order = np.argsort(positions)
-        offsets = np.searchsorted(positions[order], self._shard_starts())
-        spill = encode(self.stored_schema, fitted.statistics, rows, _POSITION_FIELD)
+            self._write_eval(index - len(self.train), rows, self.fitted)
+        else:
+            positions = self.division.positions(part)
+            if self.held_out:
+                self._write_eval(index, rows.filter(positions < self.held_out), self.fitted)
+            yield index, [] if self.learnt else self._write_spill(index, rows, positions)
+        tally.add(f"part-{index}", part.rows, _SCATTERING * part.rows)
+
+    def _write_spill(
+        self, index: int, rows: pa.RecordBatch, positions: NDArray[np.int64]
+    ) -> list[int]:
+        starts = self._shard_starts()
+        # Held-out rows are 0, validation rows 1, and the shards follow. Small keys sort quickly.
+        places = np.maximum((positions - starts[1]) // self.shard_rows + 2, 1)
+        places = (places * (positions >= self.held_out)).astype(np.min_scalar_type(len(starts)))
+        order = np.argsort(places, kind="stable")
+        offsets = np.searchsorted(places[order], np.arange(1, len(starts) + 1, dtype=places.dtype))
+        spill = encode(self.stored_schema, self.fitted.statistics, rows, _POSITION_FIELD)
         spill.records[_POSITION] = positions
         if self.division.folds:
             spill.records["fold"][:, 0] = self.division.folds.of(self.train[index].placed(rows))
         spill.take(order[offsets[0] :]).write(self._spill(index))
-        yield index, (offsets - offsets[0]).tolist()
+        return list(map(int, offsets - offsets[0]))
 
     def _write_eval(self, index: int, rows: pa.RecordBatch, fitted: Fitted) -> None:
-        rows = self.division.with_units((self.given_eval or self.train)[index], rows)
+        rows = uncoded(self.division.with_units((self.given_eval or self.train)[index], rows))
         seed = self.seed + (3 << 32)  # Those of the draws come before it.
         strata = self.design.assign(rows, *fitted, seed) if rows.num_rows else np.zeros(0)
         rows = rows.append_column(STRATUM, pa.array(strata, pa.int32()))
@@ -220,18 +232,20 @@ class Arrangement:
             yield place, [piece for piece in pieces if piece.last > piece.first]
         yield from ((index, None) for index in range(len(self.given_eval or self.train)))
 
-    def _gather(self, task: tuple[int, list[_Piece] | None]) -> list[pa.RecordBatch]:
+    def _gather(self, tally: Tally, task: tuple[int, list[_Piece] | None]) -> list[pa.RecordBatch]:
         place, pieces = task
         if pieces is None:
             return read_parquet(self._to_draw_from(place)).to_batches()
         dtype = record_type(self.stored_schema, _POSITION_FIELD)
         spans = {self._spill(spill): (first, last - first) for spill, first, last in pieces}
         read = for_each_file(lambda path: Stored.read(path, dtype, *spans[path]), list(spans))
-        rows = Stored.joined(read or [Stored(np.zeros(0, dtype))])
-        order = np.empty(len(rows.records), np.int64)
-        order[rows.records[_POSITION] - self._shard_starts()[place]] = np.arange(len(order))
-        rows = rows.take(order).narrowed(record_type(self.stored_schema))
-        rows.write(self.prepared.shard(place - 1))
+        read, kept = read or [Stored(np.zeros(0, dtype))], record_type(self.stored_schema)
+        positions = np.concatenate([piece.records[_POSITION] for piece in read])
+        order = np.empty(len(positions), np.int64)
+        order[positions - self._shard_starts()[place]] = np.arange(len(order))
+        rows = Stored.joined([piece.narrowed(kept) for piece in read])
+        rows.take(order).write(self.prepared.shard(place - 1))
+        tally.add(f"shard-{place}", 0, len(order))
         return []
 
     def _sampler(self, seed: int) -> StratifiedSample:
@@ -243,25 +257,22 @@ class Arrangement:
     def run(self, draws: int, beam_arguments: Sequence[str]) -> None:
         """One chain with no side inputs or tagged outputs, which not every runner has."""
         places = [self.prepared.folder]
-        with runner.running(beam_arguments, self.scratch, len(self.train), places) as pipeline:
-            parts = (
-                runner.spread_out(pipeline, "Parts", self.train)
-                | "RowsToFit" >> runner.each(self._rows_to_fit)
-                | "Fit" >> runner.OnceAllAreIn(self._fit)
-            )
+        work = _SCATTERING * (self.total + sum(part.rows for part in self.given_eval))
+        work += 0 if self.learnt else self.total - self.held_out
+        with (
+            tallying("Shuffling", work, self.scratch) as tally,
+            runner.running(beam_arguments, self.scratch, len(self.train), places) as pipeline,
+        ):
+            steps: dict[str, Any] = {"RowsToFit": self._rows_to_fit, "Fit": self._fit}
             if self._counts_by_part:
-                parts = (
-                    parts
-                    | "Count" >> runner.each(self._count)
-                    | "Counted" >> runner.OnceAllAreIn(self._plan_adding)
-                    | "AddUp" >> runner.each(self._add)
-                    | "Vocabularies" >> runner.OnceAllAreIn(self._finish_fitting)
-                )
-            rows = (
-                parts
-                | "Scatter" >> runner.each(self._scatter)
-                | "Plan" >> runner.OnceAllAreIn(self._plan_gathering)
-                | "Gather" >> runner.each(self._gather)
+                steps |= {"Count": self._count, "Counted": self._plan_adding}
+                steps |= {"AddUp": self._add, "Vocabularies": self._finish_fitting}
+            rows = runner.in_rounds(
+                runner.spread_out(pipeline, "Parts", self.train),
+                **steps,
+                Scatter=functools.partial(self._scatter, tally),
+                Plan=self._plan_gathering,
+                Gather=functools.partial(self._gather, tally),
             )
             writes = []
             for draw, name in enumerate(["sample", "sample-final"][:draws], 1):

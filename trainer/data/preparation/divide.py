@@ -22,6 +22,7 @@ from trainer.data.schema import Schema
 from trainer.data.splitting.choice import choose
 from trainer.data.splitting.folds import Folds
 from trainer.data.splitting.sides import EVALUATION, GRADIENT, VALIDATION, Placed, Sides, lots
+from trainer.data.tally import Tally, tallying
 from trainer.errors import DataError
 from trainer.job import Job
 
@@ -87,17 +88,18 @@ def _sides_path(part: Part) -> str:
 
 def _sample_of(share: float, part: Part) -> Placed:
     numbers = np.arange(part.first_row, part.first_row + part.rows, dtype=np.uint64)
-    return part.placed(part.numbered().filter(lots(numbers, 0) < share))
+    return part.placed(part.numbered(lots(numbers, 0) < share))
 
 
-def _count(sides: Sides, part: Part) -> _Counted:
-    rows = part.numbered()
+def _count(sides: Sides, tally: Tally, part: Part) -> _Counted:
+    rows = part.coded()
     found = sides.of(part.placed(rows))
     storage.write_bytes(_sides_path(part), found.tobytes())
     classes: set[str] = set()
     for name in sides.schema.head.counted:
         classes.update(pc.unique(rows.column(name).filter(found == GRADIENT)).to_pylist())
-    return _Counted(np.bincount(found, minlength=3).tolist(), classes)
+    tally.add(part.first_row, part.rows, part.rows)
+    return _Counted([int(np.count_nonzero(found == side)) for side in range(3)], classes)
 
 
 def _validation_rows(sides: Sides, training_rows: int) -> int:
@@ -127,10 +129,10 @@ class Divider:
             return []
 
         with runner.running(self.beam_arguments, self.scratch, len(parts)) as pipeline:
-            _ = (
-                runner.spread_out(pipeline, "Parts", parts)
-                | "Work" >> runner.each(lambda part: [(part.first_row, work(part))])
-                | "Keep" >> runner.OnceAllAreIn(keep)
+            runner.in_rounds(
+                runner.spread_out(pipeline, "Parts", parts),
+                Work=lambda part: [(part.first_row, work(part))],
+                Keep=keep,
             )
         results = pickle.loads(storage.read_bytes(path))
         return [results[part.first_row] for part in parts]
@@ -183,7 +185,8 @@ class Divider:
             return Division(self.job.seed, (held_out, validation, earlier.gradient_rows))
         sample = self._sample(train)
         sides = self._sides(sample, train, given, earlier.split if earlier else None)
-        counted = self._for_each(functools.partial(_count, sides), train.parts)
+        with tallying("Splitting", train.rows, self.scratch) as tally:
+            counted = self._for_each(functools.partial(_count, sides, tally), train.parts)
         *starts, counts = np.cumsum([[0, 0, 0], *(each.rows for each in counted)], 0).tolist()
         if not earlier:
             classes = set().union(*(each.trained_classes for each in counted))

@@ -4,26 +4,31 @@ import collections
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import apache_beam as beam
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from estrata import storage
+from serving.columns import decoded
 from trainer.data import pipelines, runner
-from trainer.data.files import reader
+from trainer.data.files import reader, together
 from trainer.data.files.formats import RawBatch
-from trainer.data.files.remote import for_each_file
+from trainer.data.files.remote import fetch_beginnings, for_each_file, size_of
+from trainer.data.files.together import Read
 from trainer.data.manifest import ROW_ID, read_arrow, write_arrow
 from trainer.data.sampling.bins import MOST_UNBINNED, can_be_binned
 from trainer.data.sampling.strata import slice_values
 from trainer.data.schema import Schema
 from trainer.data.splitting import identity
 from trainer.data.splitting.sides import Placed
+from trainer.data.tally import Tally, tallying
 from trainer.errors import DataError
+from trainer.kinds.column import CODES
 from trainer.limits import MAX_SLICE_VALUES
 from trainer.tasks.task import Seen
 
@@ -34,16 +39,30 @@ class Part(NamedTuple):
     path: str
     first_row: int
     rows: int
-    # Its first row's place in the input file, counted on from the hash of that file's first row.
-    first_place: int = 0
+    # For each input file, its first row in this part, and that row's place in the file. Places are
+    # counted on from the hash of a file's first row.
+    origins: tuple[tuple[int, int], ...] = ((0, 0),)
 
-    def numbered(self) -> pa.RecordBatch:
-        rows = read_arrow(self.path)
-        return rows.append_column(ROW_ID, pa.array(self.first_row + np.arange(self.rows)))
+    def coded(self) -> pa.RecordBatch:
+        """As `numbered`, but quicker: a feature's text may be dictionary-encoded."""
+        numbers = np.arange(self.first_row, self.first_row + self.rows)
+        return read_arrow(self.path).append_column(ROW_ID, pa.array(numbers))
+
+    def numbered(self, chosen: NDArray[np.bool_] | None = None) -> pa.RecordBatch:
+        rows = self.coded()
+        return uncoded(rows if chosen is None else rows.filter(chosen))
 
     def placed(self, numbered: pa.RecordBatch) -> Placed:
-        offsets = numbered.column(ROW_ID).to_numpy() - self.first_row
-        return Placed(numbered, offsets.astype(np.uint64) + np.uint64(self.first_place))
+        offsets = (numbered.column(ROW_ID).to_numpy() - self.first_row).view(np.uint64)
+        starts, places = np.array(self.origins, np.uint64).T
+        files = np.searchsorted(starts, offsets, "right") - 1 if len(starts) > 1 else 0
+        return Placed(numbered, offsets + (places - starts)[files])
+
+
+def uncoded(rows: pa.RecordBatch) -> pa.RecordBatch:
+    if not any(map(pa.types.is_dictionary, rows.schema.types)):
+        return rows
+    return pa.record_batch(list(map(decoded, rows.columns)), rows.schema.names)
 
 
 @dataclasses.dataclass
@@ -64,41 +83,69 @@ def _check_limit(schema: Schema, name: str, values: int, where: str) -> None:
         )
 
 
+def _joined(reads: Sequence[Read], paths: Sequence[str]) -> tuple[RawBatch, NDArray[np.int64]]:
+    """The rows, whose places now name their file; and the row at which each read begins."""
+    starts = np.cumsum([0, *(len(read.batch.cells) for read in reads[:-1])])
+
+    def place(row: int) -> str:
+        index = int(np.searchsorted(starts, row, "right")) - 1
+        number, batch = reads[index]
+        return f"{paths[number]}, {batch.place(row - int(starts[index]))}"
+
+    return RawBatch(together.joined(reads), place), starts
+
+
 @dataclasses.dataclass(frozen=True)
 class _Keep:
     schema: Schema
     counted: Sequence[str]
     folder: str
+    open_table: Callable[[str], reader.Table]
+    tally: Tally
 
-    def read(self, piece: pipelines.Piece) -> None:
-        stem = os.path.join(self.folder, piece.name)
+    def _parts(self, piece: pipelines.Piece | pipelines.Bundle) -> Iterator[list[Read]]:
+        if isinstance(piece, pipelines.Bundle):
+            fetch_beginnings(piece.paths)
+            return together.read_together(map(self.open_table, piece.paths))
+        coded = {c.name for c in self.schema.in_form(CODES) if c.arrow_type == pa.string()}
+        return ([Read(0, batch)] for batch in piece.table.read(piece.split, coded=coded))
+
+    def read(self, piece: pipelines.Piece | pipelines.Bundle) -> None:
+        stem, notes = os.path.join(self.folder, piece.name), []
         with runner.reporting(self.folder, piece.name):
-            batches = enumerate(piece.table.read(piece.split))
-            notes = [self._write(f"{stem}-{n:06d}.arrow", piece.table, rows) for n, rows in batches]
+            for number, reads in enumerate(self._parts(piece)):
+                notes.append(note := self._write(f"{stem}-{number:06d}.arrow", piece, reads))
+                self.tally.add(f"{piece.name}-{number}", note["rows"] + note["unlabelled"], 0)
         storage.write_json(f"{stem}.json", notes)
+        self.tally.add(piece.name, 0, piece.size)
 
-    def _write(self, path: str, table: reader.Table, batch: RawBatch) -> dict[str, object]:
+    def _write(
+        self, path: str, piece: pipelines.Piece | pipelines.Bundle, reads: Sequence[Read]
+    ) -> dict[str, Any]:
+        batch, starts = _joined(reads, piece.paths)
         names = [label.name for label in self.schema.labels]
         labelled = functools.reduce(
             pc.and_, (batch.cells.column(name).is_valid() for name in names)
         )
-        rows, place = reader.keep_rows(batch, labelled) if labelled.false_count else batch
+        if labelled.false_count:
+            batch = reader.keep_rows(batch, labelled)
+            starts = np.searchsorted(np.flatnonzero(labelled), starts)
+        rows, place = batch
         seen: Seen = [[] for _ in names]
-
-        def where(row: int) -> str:
-            return f"{table.file.path}, {place(row)}"
-
         if rows.num_rows:
-            seen = self.schema.head.seen_in(rows, where)
-            self.schema.check_weights(rows, where)
+            seen = self.schema.head.seen_in(rows, place)
+            self.schema.check_weights(rows, place)
         counts, numeric = {}, [name for name in self.counted if can_be_binned(rows.column(name))]
         for name in self.counted:
             counted = pc.value_counts(slice_values(rows, name))
             if name in numeric:  # Enough to show that it is to be binned.
                 counted = counted[: MOST_UNBINNED + 1]
-            _check_limit(self.schema, name, len(counted), table.file.path)
+            _check_limit(self.schema, name, len(counted), piece.paths[reads[0].number])
             counts[name] = {item["values"]: item["counts"] for item in counted.to_pylist()}
         write_arrow(path, rows)
+        sizes = np.diff(starts, append=rows.num_rows)
+        filled = np.flatnonzero(sizes)
+        hashes = identity.content(self.schema, uncoded(rows.take(starts[filled])))
         return {
             "path": path,
             "rows": rows.num_rows,
@@ -106,8 +153,21 @@ class _Keep:
             "counts": counts,
             "numeric": numeric,
             "seen": seen,
-            "first_hash": identity.content(self.schema, rows[:1]).tolist(),
+            "files": [
+                [piece.file_number + reads[index].number, int(sizes[index]), int(first_hash)]
+                for index, first_hash in zip(filled, hashes, strict=True)
+            ],
         }
+
+
+def _origins(note: dict[str, Any], places: dict[int, int]) -> tuple[tuple[int, int], ...]:
+    """`places` has each input file's next place, and is moved on."""
+    origins, start = [], 0
+    for number, rows, first_hash in note["files"]:
+        place = places.get(number, first_hash >> 1)
+        origins.append((start, place))
+        places[number], start = place + rows, start + rows
+    return tuple(origins)
 
 
 def ingest(
@@ -120,24 +180,25 @@ def ingest(
 ) -> Ingested:
     """Once `schema.classes` is known, any other label is an error."""
     counted = list(dict.fromkeys([*schema.head.counted, *slices]))
+    open_table = open_table or functools.partial(reader.Table.with_labels, schema)
     storage.remove(folder)
-    with pipelines.reading(beam_arguments, folder, paths) as pipeline:
-        keep = _Keep(schema, counted, folder)
-        pieces = pipeline | pipelines.Pieces(
-            paths, open_table or functools.partial(reader.Table.with_labels, schema), folder
-        )
+    with (
+        tallying("Reading", sum(map(size_of, paths)), folder) as tally,
+        pipelines.reading(beam_arguments, folder, paths) as pipeline,
+    ):
+        keep = _Keep(schema, counted, folder, open_table, tally)
+        pieces = pipeline | pipelines.Pieces(paths, open_table, folder, bundled=True)
         _ = pieces | "Ingest" >> beam.Map(lambda piece: keep.read(piece))
     found = Ingested(counts={name: collections.Counter() for name in counted})
     found.seen = [set() for _ in schema.labels]
     files = [name for name in storage.list_folder(folder) if name.endswith(".json")]
     noted = for_each_file(storage.read_json, [os.path.join(folder, file) for file in files])
-    places: dict[str, int] = {}  # By input file.
+    places: dict[int, int] = {}
     for file, notes in zip(files, noted, strict=True):
         for note in notes:
             if note["rows"]:
-                place = places.get(file[:6], note["first_hash"][0] >> 1)
-                places[file[:6]] = place + note["rows"]
-                found.parts.append(Part(note["path"], found.rows, note["rows"], place))
+                origins = _origins(note, places)
+                found.parts.append(Part(note["path"], found.rows, note["rows"], origins))
             for known, more in zip(found.seen, note["seen"], strict=True):
                 known.update(more)
             found.rows += note["rows"]

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import pyarrow.compute as pc
 
-from trainer.data.files.remote import for_each_file
+from trainer.data.files.remote import size_of
 from trainer.data.manifest import (
     STRATUM,
     WEIGHT,
@@ -22,6 +22,7 @@ from trainer.data.preparation.divide import Divider
 from trainer.data.preparation.inference import infer_schema, read_labelled
 from trainer.data.preparation.ingest import Ingested, ingest
 from trainer.data.preparation.inheriting import Inheritance
+from trainer.data.sampling import pilot
 from trainer.data.sampling.bins import edges_of
 from trainer.data.sampling.strata import Design
 from trainer.data.schema import Schema
@@ -32,6 +33,7 @@ from trainer.job import Job
 from trainer.tasks.task import Seen
 
 _FEWEST_ROWS = 5
+_LONG_COLUMN_BYTES = 1 << 20
 
 
 def _check_labels(schema: Schema, found: Ingested, where: str) -> None:
@@ -40,6 +42,11 @@ def _check_labels(schema: Schema, found: Ingested, where: str) -> None:
         raise DataError(f"{where}: the label {names} is missing in all {found.unlabelled:,} rows.")
     if not found.rows:
         raise DataError(f"{where} has no rows.")
+
+
+def _is_long(schema: Schema, paths: Sequence[str]) -> bool:
+    """Whether the evaluation rows are likely to be more than a sample takes."""
+    return sum(map(size_of, paths)) > _LONG_COLUMN_BYTES * schema.cells_per_row
 
 
 def _ingest_training(
@@ -56,6 +63,8 @@ def _ingest_training(
         return inheritance.columns(job, schema) if inheritance else schema
 
     def read(schema: Schema) -> tuple[Ingested, Seen]:
+        if job.eval.strata == "loss" and not beam_arguments and _is_long(schema, paths):
+            pilot.load_ahead()
         found = ingest(schema, paths, job.eval.slices, folder, beam_arguments)
         _check_labels(schema, found, where)
         return found, found.seen
@@ -114,9 +123,7 @@ def _prepare(
 ) -> Manifest:
     settings = provenance.preparation_settings(job)
     job = inheritance.job(job) if inheritance else job
-    sources = {
-        role: tuple(for_each_file(provenance.describe_file, paths)) for role, paths in files.items()
-    }
+    sources = {role: provenance.describing(paths) for role, paths in files.items()}
     on_stage(f"Reading {_name(files['train'])}")
     folder = os.path.join(scratch, "train")
     if earlier:
@@ -164,7 +171,7 @@ def _prepare(
     numbers = sorted(pc.unique(sample[STRATUM]).to_pylist())
     return Manifest(
         settings=settings,
-        sources=sources,
+        sources={role: wait() for role, wait in sources.items()},
         table=arrangement.stored_schema,
         statistics=arrangement.fitted.statistics,
         rows=RowCounts(

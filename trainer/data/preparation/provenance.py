@@ -1,13 +1,15 @@
 """Whether a job folder's prepared data still matches the job's files and settings."""
 
 import os
+import threading
 import zlib
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from typing import Any
 
 from estrata import storage
 from trainer.data.files.formats import folder_values
-from trainer.data.files.remote import Listed
+from trainer.data.files.remote import Listed, for_each_file
 from trainer.data.manifest import Manifest, Source, Split
 from trainer.job import Job
 
@@ -51,6 +53,28 @@ def _digest(path: str) -> str | None:
 
 def describe_file(path: str) -> Source:
     return Source(path=str(path), **_stat(path)._asdict(), digest=_digest(path))
+
+
+def describing(paths: Sequence[str]) -> Callable[[], tuple[Source, ...]]:
+    """Notes the files as they are now, and takes their digests while other work goes on."""
+    stats, described = for_each_file(_stat, paths), Future[list[Source]]()
+
+    def describe() -> None:
+        try:
+            described.set_result(for_each_file(describe_file, paths))
+        except Exception as error:
+            described.set_exception(error)
+
+    def wait() -> tuple[Source, ...]:
+        sources = []
+        for source, path, stat in zip(described.result(), paths, stats, strict=True):
+            # The digest of a file that has changed since may be of other rows than were read.
+            digest = source.digest if _stat(path) == stat else None
+            sources.append(Source(path=source.path, **stat._asdict(), digest=digest))
+        return tuple(sources)
+
+    threading.Thread(target=describe, daemon=True).start()  # A failed command need not wait.
+    return wait
 
 
 def _is_same(source: Source, path: str) -> bool:

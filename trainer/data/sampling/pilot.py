@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import threading
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -23,6 +24,11 @@ _CELLS = 2_000_000
 def _thread_pools() -> ThreadpoolController:
     importlib.import_module("sklearn.ensemble")  # Only a loaded library can be limited.
     return ThreadpoolController().select(user_api="openmp")
+
+
+def load_ahead() -> None:
+    """The import takes a second, which other work can fill."""
+    threading.Thread(target=_thread_pools).start()
 
 
 def _on_one_thread() -> AbstractContextManager[Any]:

@@ -6,9 +6,14 @@ from numpy.typing import NDArray
 
 def mix(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
     """The finaliser of SplitMix64 (Steele, Lea and Flood, 2014), a bijection on 64 bits."""
-    values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return values ^ (values >> np.uint64(31))
+    mixed = values >> np.uint64(30)  # In place from here, which takes half the time.
+    mixed ^= values
+    mixed *= np.uint64(0xBF58476D1CE4E5B9)
+    shifted = mixed >> np.uint64(27)
+    mixed ^= shifted
+    mixed *= np.uint64(0x94D049BB133111EB)
+    mixed ^= np.right_shift(mixed, np.uint64(31), out=shifted)
+    return mixed
 
 
 def _keys(seed: int, count: int) -> NDArray[np.uint64]:
@@ -28,20 +33,24 @@ def shuffled_positions(rows: NDArray[np.integer], total: int, seed: int) -> NDAr
     (Black and Rogaway, "Ciphers with Arbitrary Finite Domains", 2002).
     """
     bits = max((total - 1).bit_length(), 2)
-    keys = _keys(seed, 6)
+    low_bits = bits // 2
+    # A round's function has only as many inputs as half the bits allow, so it is a table.
+    tables, widths = [], (low_bits, bits - low_bits)
+    for key in _keys(seed, 6):
+        outputs = mix(np.arange(1 << widths[0], dtype=np.uint64) + key)
+        tables.append(outputs.view(np.int64) & ((1 << widths[1]) - 1))
+        widths = widths[::-1]
 
-    def permute(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
-        low_bits, high_bits = bits // 2, bits - bits // 2
-        high = values >> np.uint64(low_bits)
-        low = values & np.uint64((1 << low_bits) - 1)
-        for key in keys:
-            high, low = low, high ^ (mix(low + key) & np.uint64((1 << high_bits) - 1))
-            low_bits, high_bits = high_bits, low_bits
-        return (high << np.uint64(low_bits)) | low
+    def permute(values: NDArray[np.int64]) -> NDArray[np.int64]:
+        high, low = values >> low_bits, values & ((1 << low_bits) - 1)
+        for table in tables:
+            high ^= table.take(low)
+            high, low = low, high
+        return (high << low_bits) | low
 
-    positions = permute(rows.astype(np.uint64))
+    positions = permute(rows.astype(np.int64, copy=False))
     outside = np.flatnonzero(positions >= total)
     while len(outside):
-        positions[outside] = permute(positions[outside])
-        outside = outside[positions[outside] >= total]
-    return positions.astype(np.int64)
+        positions[outside] = again = permute(positions[outside])
+        outside = outside[again >= total]
+    return positions

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from serving.columns import is_text
 from trainer.basics import Rows
 from trainer.data.sampling.randomness import mix
 from trainer.data.schema import Schema
@@ -21,13 +22,14 @@ def combined(first: Hashes, second: NDArray[np.integer]) -> Hashes:
     return mix(mix(first) + second.astype(np.uint64))
 
 
-def _of_text(values: pa.Array) -> Hashes:
+def _of_distinct(values: pa.Array) -> tuple[Hashes, NDArray[np.integer]]:
+    """The hash of each distinct text, and each cell's place among them. A missing one is ""."""
     import pandas as pd
 
-    coded = values.fill_null("").dictionary_encode()
-    distinct = coded.dictionary.to_numpy(zero_copy_only=False)
-    hashes: Hashes = pd.util.hash_array(distinct, categorize=False)
-    return hashes[coded.indices.to_numpy()]
+    coded = values.dictionary_encode()
+    distinct = np.append(coded.dictionary.to_numpy(zero_copy_only=False), np.array("", object))
+    places = coded.indices.fill_null(len(distinct) - 1) if coded.null_count else coded.indices
+    return pd.util.hash_array(distinct, categorize=False), places.to_numpy()
 
 
 def _of_lists(values: pa.Array) -> Hashes:
@@ -39,23 +41,30 @@ def _of_lists(values: pa.Array) -> Hashes:
     return running[ends] - running[ends - lengths]
 
 
-def _of_cells(values: pa.Array | pa.ChunkedArray) -> Hashes:
-    if isinstance(values, pa.ChunkedArray):
-        values = values.combine_chunks()
+def _of_cells(values: pa.Array) -> Hashes:
     if pa.types.is_nested(values.type):
         return _of_lists(values)
-    if pa.types.is_string(values.type) or pa.types.is_large_string(values.type):
-        return _of_text(values)
-    numbers = as_floats(values)
+    if is_text(values.type):
+        return np.take(*_of_distinct(values))
     # Zero and NaN each have several bit patterns.
-    return np.where(np.isnan(numbers), np.nan, numbers + 0.0).view(np.uint64)
+    numbers = as_floats(values) + 0.0
+    numbers[np.isnan(numbers)] = np.nan
+    return numbers.view(np.uint64)
+
+
+def _of_column(name: str, values: pa.Array | pa.ChunkedArray) -> Hashes:
+    if isinstance(values, pa.ChunkedArray):
+        values = values.combine_chunks()
+    hashes, places = _of_distinct(values) if is_text(values.type) else (_of_cells(values), None)
+    hashes = mix(mix(hashes) + np.uint64(zlib.crc32(name.encode())))
+    return hashes if places is None else hashes.take(places)
 
 
 def of_columns(rows: Rows, names: Iterable[str]) -> Hashes:
     """A sum over the columns, so their order does not matter."""
     total = np.zeros(rows.num_rows, np.uint64)
     for name in names:
-        total += mix(mix(_of_cells(rows.column(name))) + np.uint64(zlib.crc32(name.encode())))
+        total += _of_column(name, rows.column(name))
     return total
 
 

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from serving.columns import is_text
 from trainer.basics import Floats, Rows
 from trainer.data.manifest import Split
 from trainer.data.sampling.randomness import priorities
@@ -37,7 +38,7 @@ def lots(units: Hashes, seed: int) -> Floats:
 
 
 def has_value(values: pa.Array | pa.ChunkedArray) -> NDArray[np.bool_]:
-    if pa.types.is_string(values.type):
+    if is_text(values.type):
         return np.asarray(pc.not_equal(values, "").fill_null(False))
     return ~np.asarray(values.is_null(nan_is_null=True))
 
