@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 NAMES = [
+    "commands",
     "training",
     "drop_in",
     "cluster",

@@ -29,8 +29,8 @@ def peer_python(name: str) -> Path:
     return python
 
 
-def released() -> list[str]:
-    """The `estrata` command of 0.1.0, on the same versions of its dependencies as ours."""
+def released(program: str = "bin/estrata") -> list[str]:
+    """The `estrata` command of 0.1.0, or a Python with 0.1.0, on our versions of its dependencies."""
     folder = _FOLDER / "released"
     if not (folder / "ready").exists():
         source = f"git+file://{_ROOT}@{_RELEASE}"
@@ -39,4 +39,4 @@ def released() -> list[str]:
         _uv("pip", "install", *options, "--target", folder, source, *_REQUIREMENTS["duckdb"])
         (folder / "ready").touch()
     # Its roles are started with -m, which would find a checkout in the working folder first.
-    return ["env", f"PYTHONPATH={folder}", "PYTHONSAFEPATH=1", str(folder / "bin/estrata")]
+    return ["env", f"PYTHONPATH={folder}", "PYTHONSAFEPATH=1", str(folder / program)]

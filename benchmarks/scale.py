@@ -17,8 +17,9 @@ import psutil
 import pyarrow as pa
 import pyarrow.csv
 
-from benchmarks.common import print_table
-from tests.support import ESTRATA, result_of, write_job
+from benchmarks.common import print_table, seconds
+from benchmarks.environments import released
+from tests.support import ESTRATA, result_of, run, write_job
 from trainer.data import runner
 from trainer.data.manifest import STRATUM, Prepared, read_parquet, write_parquet
 from trainer.data.sampler import StratifiedSample
@@ -188,6 +189,10 @@ def main(folder: Path) -> None:
         )
         shutil.rmtree(folder / "run")
     small, large = runs
+    job = write_job(folder, data={"train": "trips-*.csv"}, train={"epochs": 1})
+    before = seconds(
+        lambda: run(*released(), "run", job, "--job-dir", folder / "run", timeout=7200)
+    )
     print_table(
         ["One epoch", "9.6 million rows", "96 million rows", "ratio"],
         (
@@ -195,6 +200,7 @@ def main(folder: Path) -> None:
             for name in small
         ),
     )
+    print(f"0.1.0 takes {before:.0f} s, of which that is {large['seconds'] / before:.2f}.")
     stock = stock_cpu_per_row(folder / "trips-0.csv", folder / "stock") * FILE_ROWS * FILES / 5
     print(
         f"One stock evaluation of the large job's 20% would take {stock:,.0f} CPU seconds, "

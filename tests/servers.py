@@ -13,14 +13,14 @@ from tests.support import ESTRATA, run, wait_for
 
 
 class Server(contextlib.ExitStack):
-    def __init__(self, *flags):
+    def __init__(self, *flags, program=ESTRATA):
         super().__init__()
         self.port, self.rest_port = (self.enter_context(reserved_port()) for _ in range(2))
         self.rest = f"http://127.0.0.1:{self.rest_port}"
         self.grpc = f"grpc://127.0.0.1:{self.port}"
         self._log = self.enter_context(tempfile.NamedTemporaryFile())  # noqa: SIM115
         command = [
-            *ESTRATA,
+            *program,
             "serve",
             f"--port={self.port}",
             "--rest_api_port",
