@@ -20,6 +20,7 @@ from trainer.kinds.statistics import FIRST_VALUE, MISSING, UNSEEN, Vocabulary
 _WITH_POINT = r"^(-?\d+)\.0$"
 _BREAKS = cells.SPACES.replace("[", r"[\x00", 1)
 _PRIME = 2**31 - 1
+_SEARCHED_WHOLE = _HASHED_AT_ONCE = 200_000
 _MULTIPLIERS = np.array([pow(48_271, place + 7, _PRIME) for place in range(256)], np.int64)
 
 
@@ -75,6 +76,27 @@ def values_of(vocabulary: Vocabulary) -> pa.Array:
     return values
 
 
+@functools.lru_cache(64)
+def _by_hash(vocabulary: Vocabulary) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
+    """The values' hashes in order, and the place of each."""
+    values = values_of(vocabulary)
+    starts = range(0, len(values), _HASHED_AT_ONCE)
+    found = np.concatenate([hashes(values[i : i + _HASHED_AT_ONCE]) for i in starts])
+    order = np.argsort(found)
+    return found[order].astype(np.int32), order.astype(np.int32)
+
+
+def _places_to_search(vocabulary: Vocabulary, wanted: pa.Array) -> NDArray[np.integer[Any]]:
+    """Those of the wanted values among them, so that a batch need not pay for every id."""
+    if vocabulary.size <= max(_SEARCHED_WHOLE, 10 * len(wanted)):
+        return np.arange(vocabulary.size)
+    ordered, places = _by_hash(vocabulary)
+    own = np.unique(hashes(wanted)).astype(np.int32)
+    starts = np.searchsorted(ordered, own)
+    counts = np.searchsorted(ordered, own, "right") - starts
+    return places[np.repeat(starts - np.cumsum(counts) + counts, counts) + np.arange(counts.sum())]
+
+
 def stored(text: pa.Array, vocabulary: Vocabulary) -> NDArray[np.int32]:
     """From text, in which null is a missing value."""
     coded = text.fill_null("").dictionary_encode()
@@ -83,10 +105,10 @@ def stored(text: pa.Array, vocabulary: Vocabulary) -> NDArray[np.int32]:
     ids = np.full(len(wanted), UNSEEN, np.int32)
     if vocabulary.buckets:
         ids[:] = FIRST_VALUE + vocabulary.size + hashes(wanted) % vocabulary.buckets
+    searched = _places_to_search(vocabulary, wanted)
     # This way round, Arrow builds its hash table of the few values and not of the many.
-    places = np.asarray(pc.index_in(values_of(vocabulary), wanted).fill_null(-1))
-    known = np.flatnonzero(places >= 0)
-    ids[places[known]] = FIRST_VALUE + known
+    places = np.asarray(pc.index_in(values_of(vocabulary).take(searched), wanted).fill_null(-1))
+    ids[places[places >= 0]] = FIRST_VALUE + searched[places >= 0]
     ids[np.asarray(pc.equal(wanted, ""))] = MISSING
     return ids[np.asarray(distinct.indices)][np.asarray(coded.indices)]
 

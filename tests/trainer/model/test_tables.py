@@ -18,7 +18,7 @@ from trainer.evaluation.scoring import outcomes_of
 from trainer.job import load_job
 from trainer.kinds import KINDS, Category, Number, ids
 from trainer.kinds.column import Bag
-from trainer.kinds.statistics import FIRST_VALUE, MISSING, UNSEEN
+from trainer.kinds.statistics import FIRST_VALUE, MISSING, UNSEEN, Vocabulary
 from trainer.model import tables
 from trainer.model.encoding import from_raw
 from trainer.runs.recognition import recognised
@@ -272,3 +272,24 @@ def test_tables_on_two_servers_give_one_export(trained, tmp_path):
     job, metrics, _ = trained
     estrata("run", job, "--job-dir", tmp_path, "--ps", 2)
     assert result_of(tmp_path)["metrics"]["rmse"]["value"] == pytest.approx(metrics["rmse"], 0.05)
+
+
+def test_a_few_values_are_found_among_very_many_even_where_hashes_collide(tmp_path, monkeypatch):
+    monkeypatch.setattr(ids, "_SEARCHED_WHOLE", 0)
+    monkeypatch.setattr(ids, "_HASHED_AT_ONCE", 700)
+    monkeypatch.setattr(ids, "_PRIME", 101)
+    values = [f"u{number}" for number in range(5000, 0, -1)]
+    (tmp_path / "ids-0.txt").write_bytes(ids.as_lines(pa.array(values)))
+    vocabulary = Vocabulary(
+        file="ids-0.txt",
+        digest="",
+        size=5000,
+        common=0,
+        coverage=1,
+        buckets=0,
+        folder=str(tmp_path),
+    )
+    asked = ["u17", "u5000", "nobody", "u17", "u1"]
+    expected = [FIRST_VALUE + values.index(v) if v in values else UNSEEN for v in asked]
+    assert list(ids.stored(pa.array([*asked, None]), vocabulary)) == [*expected, MISSING]
+    assert not len(ids.stored(pa.array([], pa.string()), vocabulary))
