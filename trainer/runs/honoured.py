@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 from trainer.errors import JobError
-from trainer.job import Eval, Job, Model
+from trainer.job import Eval, Job, Model, SplitBy
 from trainer.tasks.deviance import Tweedie
 
 
@@ -33,28 +33,33 @@ def idle_in_training(job: Job) -> dict[str, str]:
     return idle
 
 
-def _idle_in_trials() -> dict[str, str]:
+def _idle_in_trials(job: Job) -> dict[str, str]:
     tuned = ("model.hidden_units", "model.activation", "train.learning_rate", "train.batch_size")
     idle = dict.fromkeys(tuned, "in a search, which tunes it within search.space")
     idle["model.warm_start"] = "in a search, whose trials are networks of other sizes"
+    if job.model.numbers:
+        idle["search.scaling"] = "with model.numbers"
     own_model = ("model.model_fn", "model.params")
     return idle | dict.fromkeys(own_model, "in a search, which tunes the built-in network")
 
 
+def _splits_by_search_time(job: Job) -> bool:
+    """As `init` writes it, which says no more than `search.time` does."""
+    return job.data.split == SplitBy(time=job.search.time)
+
+
 def idle_in_tuning(job: Job) -> dict[str, str]:
     """A search with no partition is a run, after its trials."""
-    idle = idle_in_training(job) | _idle_in_trials()
+    idle = idle_in_training(job) | _idle_in_trials(job)
     idle["search.validation"] = "with no partition, where the job's validation rows judge trials"
     idle["search.coordinates"] = "with no partition"
-    if job.search.time:
+    if job.search.time and not _splits_by_search_time(job):
         idle["data.split"] = "with search.time, which splits by that column"
-    if job.model.numbers:
-        idle["search.scaling"] = "with model.numbers"
     return idle
 
 
 def idle_in_search(job: Job) -> dict[str, str]:
-    idle = _idle_in_trials() | _idle_for_loss(job)
+    idle = _idle_in_trials(job) | _idle_for_loss(job)
     pauses = ("train.checkpoint_steps", "train.steps_per_run")
     idle |= dict.fromkeys(pauses, "in a search, whose trials run without a pause")
     idle |= {
@@ -65,12 +70,12 @@ def idle_in_search(job: Job) -> dict[str, str]:
     if job.model.members == "folds":
         idle["model.members"] = "as folds in a partitioned search, which has folds of its own"
     idle["tracking"] = "in a search, which logs nothing to MLflow"
-    if job.model.numbers:
-        idle["search.scaling"] = "with model.numbers"
     if job.search.split_date:
         idle["data.eval_fraction"] = "with search.split_date"
-    if job.search.split_date or (job.data.split and job.data.split.column):
-        idle["data.split"] = "in a partitioned search, which splits at random or by split_date"
+        if not _splits_by_search_time(job):
+            idle["data.split"] = "with search.split_date"
+    elif job.data.split and job.data.split.start:
+        idle["data.eval_fraction"] = "with data.split.from"
     return idle
 
 

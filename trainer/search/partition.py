@@ -15,6 +15,8 @@ import scipy.stats
 from trainer.data import stored
 from trainer.data.manifest import read_parquet
 from trainer.data.schema import Schema
+from trainer.data.splitting import choice
+from trainer.data.splitting.sides import Placed, Sides
 from trainer.errors import DataError
 from trainer.evaluation import metrics
 from trainer.evaluation.scoring import outcomes_of
@@ -55,12 +57,16 @@ def errors(
 
 
 def _split(
-    job: Job, rows: pa.Table, random: np.random.Generator
+    job: Job, schema: Schema, rows: pa.Table, random: np.random.Generator
 ) -> tuple[pa.Table, pa.Table, np.ndarray]:
     """The rows to learn from, the test rows, and each learning row's fold."""
     search = job.search
     if search.split_date:
         is_test = rows[search.time].to_numpy() >= np.datetime64(search.split_date)
+    elif job.data.split and job.data.split.column:
+        placed = Placed(rows, np.arange(rows.num_rows, dtype=np.uint64))
+        sides = Sides(schema, choice.choose(job, schema, placed, rows.num_rows))
+        is_test = sides.is_held_out(sides.ranks(placed))
     else:
         is_test = random.permutation(rows.num_rows) < job.data.eval_fraction * rows.num_rows
     learning = rows.filter(~is_test)
@@ -128,7 +134,7 @@ def search_partition(job: Job, schema: Schema, folder: str) -> dict[str, Any]:
     names = dict.fromkeys([*reversed(needed), *(column.name for column in schema.features)])
     rows = rows.sort_by([(name, "ascending") for name in names])
     seed = zlib.crc32(os.path.basename(folder).encode(), job.seed)
-    learning, test, folds = _split(job, rows, np.random.default_rng(seed))
+    learning, test, folds = _split(job, schema, rows, np.random.default_rng(seed))
     schema = schema.with_floors(schema.head.seen_in(learning, lambda _: "A row"))
     if test.num_rows:
         schema.head.seen_in(test, lambda _: "A test row")

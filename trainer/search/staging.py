@@ -50,6 +50,7 @@ def _schema(job: Job, beginning: reader.Beginning) -> Schema:
         if column.form == ARRAYS:
             raise JobError(f"A search cannot use the {column.kind} column {column.name!r}.")
     extras = beginning.with_spellings([beginning.column(n, data.kinds.get(n)) for n in aside])
+    extras = [*extras, *(column for column in schema.extras if column.name not in aside)]
     # By name, so that a table and a grid of the same data give the same model.
     features = tuple(sorted(schema.features, key=lambda column: column.name))
     schema = schema.model_copy(update={"features": features, "extras": tuple(extras)})

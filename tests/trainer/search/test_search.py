@@ -12,13 +12,16 @@ from scipy import stats
 from sklearn.linear_model import LinearRegression
 
 from tests.support import ESTRATA, ROOT, estrata, result_of, shared, snapshot, wait_for, write_job
+from tests.trainer.runs.test_folder import command
 from trainer.job import load_job
+from trainer.runs.honoured import idle_in_search, refuse_idle
 from trainer.runs.partitions import folder_of
 from trainer.search.staging import stage
 
 pytestmark = pytest.mark.slow
 distributed = pytest.importorskip("distributed")
 xarray = pytest.importorskip("xarray")
+search_partition = pytest.importorskip("trainer.search.partition").search_partition
 QUICK = {
     "trials": 2,
     "space": {
@@ -251,3 +254,20 @@ def test_a_label_that_opens_with_zeros_is_still_a_quantity_and_float32_keys_matc
     job = load_job(str(write_job(tmp_path, label="y", search={"partition": "station"})))
     index = stage(job, str(tmp_path / "run"), [str(tmp_path / "rows.parquet")])
     assert (index.table.task, index.keys) == ("regression", (("52.1",),))
+
+
+def test_a_partition_is_tested_on_the_rows_that_inits_split_holds_out(tmp_path):
+    rows = stations(["a"])
+    rows["y"] += 50 * (rows.index >= 96)  # Only the latest fifth, which no model could foresee.
+    rows.to_csv(tmp_path / "rows.csv", index=False)
+    command("init", tmp_path / "rows.csv", "--label", "y", "-o", path := tmp_path / "job.yaml")
+    settings = ["search.partition=station", "search.trials=1", "train.max_steps=20"]
+    by_date = ["search.time=time", "search.split_date=2003-01-01"]
+    for name, more, tested in (("latest", [], 24), ("dated", by_date, 30)):
+        job = load_job(str(path), [*settings, *more])
+        assert job.data.split.time == "time"
+        refuse_idle(job, idle_in_search(job))
+        index = stage(job, job_dir := str(tmp_path / name), job.data.train)
+        result = search_partition(job, index.table, folder_of(job_dir, index.keys[0]))
+        assert result["rows"]["test"] == tested
+        assert result["test"]["y"]["rmse"] > 40
