@@ -30,7 +30,7 @@ def peer_python(name: str) -> Path:
 
 
 def released(program: str = "bin/estrata") -> list[str]:
-    """The `estrata` command of 0.1.0, or a Python with 0.1.0, on our versions of its dependencies."""
+    """Runs the command of 0.1.0, or a Python that has it, on our versions of its dependencies."""
     folder = _FOLDER / "released"
     if not (folder / "ready").exists():
         source = f"git+file://{_ROOT}@{_RELEASE}"

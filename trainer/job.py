@@ -4,19 +4,18 @@ import codecs
 import datetime
 import functools
 import os
-import re
 import typing
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 import pydantic
-import yaml
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, PositiveFloat, PositiveInt
 
 from cloudml.settings import Cloud
 from estrata import storage
 from trainer.basics import Section, one_of
 from trainer.errors import JobError, suggest
+from trainer.job_text import as_text, override, settings_in
 from trainer.kinds import KINDS
 from trainer.tasks import LOSSES, TASKS
 from trainer.tasks.quantiles import output_name
@@ -305,71 +304,6 @@ class Job(Section):
         return self
 
 
-class _TextLoader(yaml.BaseLoader):
-    """Leaves every scalar as text, so that a column called `no`, `on` or `007` keeps its name."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        mapping: dict[Any, Any] = {}
-        seen = set()
-        for key_node, value_node in node.value:
-            key = str(key_node.value)
-            if key in seen:
-                raise yaml.MarkedYAMLError(
-                    problem=f"{key!r} is set twice", problem_mark=key_node.start_mark
-                )
-            seen.add(key)
-            is_plain = getattr(value_node, "style", "") is None
-            if not (is_plain and value_node.value in ("", "~", "null")):
-                mapping[key] = self.construct_object(value_node, deep=True)
-        return mapping
-
-
-class _TypedLoader(yaml.SafeLoader):
-    """Reads `5e-05` as a number, as YAML 1.2 does, and as Python and tuning services write it."""
-
-
-class _TypedDumper(yaml.SafeDumper):
-    """Quotes the text that `_TypedLoader` would take for a number."""
-
-
-for _side in (_TypedLoader, _TypedDumper):
-    _side.add_implicit_resolver(
-        "tag:yaml.org,2002:float",
-        re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)[eE][-+]?[0-9]+$"),
-        list("-+.0123456789"),
-    )
-
-
-def _parse(text: str | bytes, source: str, loader: Any = _TextLoader) -> Any:
-    try:
-        return yaml.load(text, loader)
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise JobError(f"{source}{line}: {error.problem}.") from None
-    except yaml.YAMLError as error:
-        raise JobError(f"{source} is not YAML text: {error}") from None
-
-
-def _override(settings: dict[str, Any], assignment: str) -> None:
-    dotted, equals, text = assignment.partition("=")
-    if not equals or not dotted:
-        raise JobError(f"--set takes section.key=value, not {assignment!r}.")
-    *sections, key = dotted.split(".", 2)
-    for section in sections:
-        settings = settings.setdefault(section, {})
-        if not isinstance(settings, dict):
-            raise JobError(f"--set {assignment}: {section} has no keys of its own.")
-    if dotted in ("train.epochs", "train.max_steps"):  # The one given last replaces the other.
-        settings.pop("epochs", None)
-        settings.pop("max_steps", None)
-    if text in ("", "null"):
-        settings.pop(key, None)
-    elif "params" in sections:
-        settings[key] = _parse(text, "--set", _TypedLoader)
-    else:
-        settings[key] = _parse(text, "--set") if text[0] in "[{\"'" else text
-
-
 def _keys(section: type[BaseModel], prefix: str = "") -> list[str]:
     keys = []
     for name, field in section.model_fields.items():
@@ -411,13 +345,9 @@ def read_settings(path: str) -> dict[str, Any]:
     """A job file's settings as they are written."""
     if not storage.exists(path) or storage.is_folder(path):
         raise JobError(f"No such job file: {path}. `estrata init DATA --label COLUMN` writes one.")
-    settings = _parse(storage.read_bytes(path), path)
+    settings = settings_in(storage.read_bytes(path), path)
     if not isinstance(settings, dict):
         raise JobError(f"{path} is not a job file: it needs at least data.train and data.label.")
-    if isinstance(settings.get("model"), dict) and "params" in settings["model"]:
-        # The user's own settings have no schema to give them types, so YAML does.
-        typed = _parse(storage.read_bytes(path), path, _TypedLoader)
-        settings["model"]["params"] = typed["model"]["params"]
     return settings
 
 
@@ -436,7 +366,7 @@ def load_job(path: str, overrides: Sequence[str] = ()) -> Job:
     """Reads a job file, applies `section.key=value` overrides, and makes its paths absolute."""
     settings = read_settings(path)
     for assignment in overrides:
-        _override(settings, assignment)
+        override(settings, assignment)
     if "data" not in settings and "module" in (settings.get("cloud") or ()):
         raise JobError(
             f"{path} has no data section: it is for `estrata cloud`. To run cloud.module here, "
@@ -454,8 +384,7 @@ def load_job(path: str, overrides: Sequence[str] = ()) -> Job:
 
 
 def dump_job(job: Job) -> str:
-    settings = job.model_dump(mode="json", exclude_defaults=True)
-    return yaml.dump(settings, Dumper=_TypedDumper, sort_keys=False, allow_unicode=True)
+    return as_text(job.model_dump(mode="json", exclude_defaults=True))
 
 
 def setting_named(name: str) -> str:
@@ -473,7 +402,7 @@ def load_cloud(path: str, overrides: Sequence[str] = ()) -> Cloud:
     """The `cloud` section alone, which is all that a job needs to run the user's own module."""
     written = read_settings(path)
     for assignment in overrides:
-        _override(written, assignment)
+        override(written, assignment)
     settings = {}
     if "trainingInput" not in written:  # Any other unknown section is a misspelt one.
         settings = {name: value for name, value in written.items() if name not in Job.model_fields}

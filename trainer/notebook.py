@@ -9,12 +9,9 @@ import warnings
 from collections.abc import Iterator
 
 from estrata.process.environment import variables
+from trainer import notices
 
 _LOG_LEVEL = "TF_CPP_MIN_LOG_LEVEL"
-
-
-def _is_error(record: logging.LogRecord) -> bool:
-    return record.levelno >= logging.ERROR
 
 
 @contextlib.contextmanager
@@ -24,15 +21,15 @@ def quiet() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(variables({_LOG_LEVEL: os.environ.get(_LOG_LEVEL, "3")}))
         stack.enter_context(warnings.catch_warnings())
-        warnings.filterwarnings("ignore", category=FutureWarning, module="google")
+        notices.hide_googles()
         warnings.filterwarnings("ignore", "IProgress not found")
         if not root.handlers:  # Beam logs to the root, which would then keep a handler for good.
             root.addHandler(handler := logging.StreamHandler())
-            handler.addFilter(_is_error)
+            handler.addFilter(notices.is_error)
             stack.callback(root.removeHandler, handler)
-        if _is_error not in tensorflow.filters:
-            tensorflow.addFilter(_is_error)
-            stack.callback(tensorflow.removeFilter, _is_error)
+        if notices.is_error not in tensorflow.filters:
+            tensorflow.addFilter(notices.is_error)
+            stack.callback(tensorflow.removeFilter, notices.is_error)
         yield
 
 

@@ -3,14 +3,13 @@
 import io
 import logging
 import sys
-import warnings
 from typing import Annotated
 
 import typer
 
 import estrata
 from estrata.process import startup
-from trainer import progress
+from trainer import notices, progress
 from trainer.commands import cloud, serve
 from trainer.commands.batch_predict import batch_predict
 from trainer.commands.drift import drift
@@ -57,7 +56,7 @@ def _options(
 ) -> None:
     # Beam and Google's clients warn, on import, about matters that the user cannot act on.
     logging.getLogger().setLevel(logging.ERROR)
-    warnings.filterwarnings("ignore", category=FutureWarning, module="google")
+    notices.hide_googles()
 
 
 def main() -> None:

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from serving import lean
+from trainer import notices
 from trainer.errors import JobError
 
 JobFile = Annotated[
@@ -70,7 +71,7 @@ def reading(
 
 def quiet_tensorflow() -> None:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    logging.getLogger("tensorflow").addFilter(lambda record: record.levelno >= logging.ERROR)
+    logging.getLogger("tensorflow").addFilter(notices.is_error)
 
 
 def only_run_exports() -> None:

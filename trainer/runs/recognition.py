@@ -13,6 +13,7 @@ import yaml
 from estrata import storage
 from estrata.coordination.ledger import Ledger
 from estrata.engines.processes import LOG_OPENING
+from trainer.data import profile
 from trainer.data.manifest import Prepared
 from trainer.data.stored import record_type
 from trainer.errors import JobError
@@ -37,7 +38,7 @@ MODEL_FILES = (
     "variables/variables.index",
     "variables/variables.data-00000-of-00001",
     "assets.extra/estrata.json",
-    "assets.extra/profile.json",
+    profile.EXPORTED,
     "assets.extra/tf_serving_warmup_requests",
 )
 _PAGE_POLICY = b"default-src 'none'; img-src data:; style-src 'unsafe-inline'"

@@ -14,6 +14,7 @@ import pandas as pd
 
 from estrata import storage
 from estrata.errors import EstrataError
+from trainer import notices
 from trainer.data.files.finding import find_files
 from trainer.data.preparation import provenance
 from trainer.data.schema import Schema
@@ -54,17 +55,13 @@ def _work(job: Job, schema: Schema, folder: str) -> None:
         )
     if _is_settled(folder):
         return
-    logging.getLogger("tensorflow").addFilter(_errors_only)
+    logging.getLogger("tensorflow").addFilter(notices.is_error)
     from trainer.search.partition import search_partition
 
     try:
         storage.write_json(os.path.join(folder, RESULT), search_partition(job, schema, folder))
     except Exception as error:  # One partition's trouble must not stop the rest.
         _record_failure(folder, error)
-
-
-def _errors_only(record: logging.LogRecord) -> bool:
-    return record.levelno >= logging.ERROR
 
 
 @contextlib.contextmanager
