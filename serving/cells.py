@@ -4,6 +4,7 @@ Each parser returns null for a cell that it cannot read; the caller decides what
 """
 
 import contextlib
+import functools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -45,10 +46,15 @@ _SPACED_THOUSANDS = r"^[+-]?\d{1,3}(['’\x{a0}\x{202f} ]\d{3})+([.,]\d+)?$"  # 
 _PLAIN = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)$"
 
 
+@functools.lru_cache(256)
+def _as_array(words: tuple[str, ...]) -> pa.Array:
+    return pa.array(words, pa.string())
+
+
 def as_text(cells: pa.Array, missing: Iterable[str]) -> pa.Array:
     """Trimmed text, with null for each missing value."""
     text = pc.utf8_trim_whitespace(spelled(cells))
-    is_missing = pc.is_in(text, pa.array(list(missing), pa.string()))
+    is_missing = pc.is_in(text, _as_array(tuple(missing)))
     return pc.if_else(is_missing, _NO_TEXT, text) if is_missing.true_count else text
 
 
@@ -68,12 +74,11 @@ def _bare(text: pa.Array) -> pa.Array:
 
 def common_unit(text: pa.Array) -> str | None:
     """Such as the kg of "1.25 kg", if it ends every cell and they are too varied for categories."""
+    if len(text) and (first := text[0].as_py()) and not any(map(str.isspace, first)):
+        return None  # As for most columns, without the cost of the pattern.
     distinct = pc.unique(text).drop_null()
-    # The pattern takes long to compile, and most columns have no space in their first cell.
-    if len(distinct) <= 10 or not any(map(str.isspace, distinct[0].as_py())):
-        return None
     units = pc.extract_regex(distinct, r"^[+-]?[\d.,]+\pZ(?P<unit>[\pL°][\pL²³/]{0,7})$")
-    if units.null_count or len(pc.unique(units.field(0))) > 1:
+    if len(distinct) <= 10 or units.null_count or len(pc.unique(units.field(0))) > 1:
         return None
     return str(units.field(0)[0])
 
@@ -82,19 +87,24 @@ def without_unit(text: pa.Array, unit: str | None) -> pa.Array:
     return pc.replace_substring_regex(text, rf"\pZ*{unit}$", "") if unit else text
 
 
+def _proves(bare: pa.Array, mark: str) -> bool:
+    m, o = re.escape(mark), re.escape("," if mark == "." else ".")
+    proof = (
+        rf"^[+-]?(\d+{m}(\d{{1,2}}|\d{{4,}})|(0|\d{{4,}}){m}\d+"
+        rf"|\d{{1,3}}({o}\d{{3}})+{m}\d+|\d{{1,3}}({o}\d{{3}}){{2,}})([eE][+-]?\d+)?$"
+    )
+    return bool(pc.match_substring_regex(bare, proof).true_count)
+
+
 def decimal_marks(text: pa.Array) -> set[str]:
     """The decimal marks that these cells prove. "1,234" and "1.234" prove nothing."""
-    bare = _bare(pc.unique(text))
-    proven = set()
-    for mark, other in (".", ","), (",", "."):
-        m, o = re.escape(mark), re.escape(other)
-        proof = (
-            rf"^[+-]?(\d+{m}(\d{{1,2}}|\d{{4,}})|(0|\d{{4,}}){m}\d+"
-            rf"|\d{{1,3}}({o}\d{{3}})+{m}\d+|\d{{1,3}}({o}\d{{3}}){{2,}})([eE][+-]?\d+)?$"
-        )
-        if pc.any(pc.match_substring_regex(bare, proof)).as_py():
-            proven.add(mark)
-    return proven
+    try:
+        text.cast(pa.float64())
+    except pa.ArrowInvalid:
+        bare = _bare(pc.unique(text))
+        return {mark for mark in ".," if _proves(bare, mark)}
+    # Plain numbers can prove only a point, and mostly do so at once.
+    return {"."} if _proves(text[:50], ".") or _proves(pc.unique(text[50:]), ".") else set()
 
 
 def leaves_mark_in_doubt(text: pa.Array, marks: str = ".,") -> pa.Array:

@@ -48,7 +48,7 @@ def decoded(column: pa.Array) -> pa.Array:
 def spelled(column: pa.Array) -> pa.Array:
     """Values as text. pandas holds whole codes with gaps as floats, and marks the gaps with NaN."""
     if not pa.types.is_floating(column.type):
-        return column.cast(pa.string())
+        return column if column.type == pa.string() else column.cast(pa.string())
     numbers = column.cast(pa.float64())
     # Arrow would spell 17031081500.0 as 1.70310815e+10.
     is_whole = pc.and_(pc.equal(pc.floor(numbers), numbers), pc.less(pc.abs(numbers), 2.0**63))

@@ -9,7 +9,7 @@ import pyarrow.parquet
 import pydantic
 
 from estrata import storage
-from trainer.basics import Section
+from trainer.basics import Rows, Section
 from trainer.data.schema import Schema
 from trainer.errors import JobError
 from trainer.kinds.statistics import Statistics
@@ -230,6 +230,18 @@ def read_arrow(path: str) -> pa.RecordBatch:
         return pa.ipc.open_file(pa.py_buffer(storage.read_bytes(path))).get_batch(0)
     with pa.memory_map(os.fsencode(path)) as file:
         return pa.ipc.open_file(file).get_batch(0)
+
+
+def packed(rows: Rows) -> bytes:
+    """For a Beam element. Pickling takes many times as long for each column."""
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, rows.schema) as writer:
+        writer.write(rows)
+    return bytes(sink.getvalue())
+
+
+def unpacked(data: bytes) -> pa.Table:
+    return pa.ipc.open_stream(data).read_all()
 
 
 def read_parquet(path: str, without: Collection[str] = (), coded: Sequence[str] = ()) -> pa.Table:

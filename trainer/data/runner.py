@@ -130,6 +130,25 @@ def reporting(scratch: str, order: str) -> Iterator[None]:
         raise
 
 
+@functools.lru_cache(1)
+def _functions_in(path: str) -> dict[str, Callable[..., Any]]:
+    return dict(pickle.loads(storage.read_bytes(path)))
+
+
+def _call_stored(path: str, name: str, *arguments: Any) -> Any:
+    return _functions_in(path)[name](*arguments)
+
+
+def by_file(scratch: str, **functions: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
+    """Stand-ins for functions that hold much, such as a wide schema, and that threads may share.
+
+    Beam would pack and unpack all of it several times for each step and worker.
+    """
+    path = os.path.join(scratch, f"{uuid.uuid4().hex}.pickle")
+    storage.write_bytes(path, pickle.dumps(functions))
+    return {name: functools.partial(_call_stored, path, name) for name in functions}
+
+
 def _keyed(step: Callable[[Any], Iterable[tuple[int, Any]]]) -> beam.PTransform:
     return beam.FlatMap(lambda item: step(item)).with_output_types(tuple[int, Any])
 

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from trainer.basics import Floats, Moments, added_up
 from trainer.data.files.reader import plain
-from trainer.data.manifest import ROW_ID, STRATUM, WEIGHT
+from trainer.data.manifest import ROW_ID, STRATUM, WEIGHT, packed, unpacked
 from trainer.data.sampling.allocation import allocate, ideal_sizes
 from trainer.data.sampling.randomness import priorities
 from trainer.kinds.statistics import as_floats
@@ -70,6 +70,12 @@ class _Candidates:
     bounds: dict[Hashable, int]
     spreads: dict[Hashable, float]
     rows: pa.Table
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"rows": packed(self.rows)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, rows=unpacked(state["rows"]))
 
 
 class _Ranking(NamedTuple):

@@ -3,7 +3,7 @@
 import abc
 import math
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -46,13 +46,21 @@ class Labels(NamedTuple):
 class Feature(NamedTuple):
     """A column of `tf.Example` records: by type, each row's count of values and its first one.
 
-    Those are only for columns of single values. For `LISTS`, `has` says which rows have a type.
+    Those are only for columns of single values, of which `names` may list several that are alike:
+    their rows then follow one another. For `LISTS`, `has` says which rows have a type.
     """
 
     records: Tensor
     has: Mapping[str, Tensor]
     counts: Mapping[str, Tensor]
     first: Mapping[str, Tensor]
+    names: Sequence[str]
+
+    def checked(self, values: Tensor, is_valid: Tensor, kind: str) -> Tensor:
+        by_column = tf.reshape(is_valid, [len(self.names), tf.size(self.records)])
+        messages = [f"The feature {name} takes one {kind}." for name in self.names]
+        message = tf.gather(messages, tf.argmin(tf.reduce_all(by_column, 1)))
+        return checked(values, is_valid, message)
 
 
 class Bag(NamedTuple):
@@ -92,6 +100,10 @@ class Column(Section, abc.ABC):
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def unnamed(self) -> "Column":
+        return self.model_copy(update={"name": ""})
 
     @property
     def is_scalar(self) -> bool:
@@ -177,6 +189,10 @@ class Column(Section, abc.ABC):
         For `LISTS`, that is a `Bag`.
         """
 
+    def serving_group(self, statistics: Statistics) -> Hashable:
+        """Columns for which this is equal are stacked, and `served` by the first of them."""
+        return self
+
     def id_count(self, statistics: Statistics) -> int:
         """For `CODES` and `LISTS`: every id is below this."""
         raise NotImplementedError
@@ -210,7 +226,7 @@ class Column(Section, abc.ABC):
         whole = tf.strings.as_string(feature.first["int64"])
         text = tf.where(feature.counts["int64"] > 0, whole, feature.first["bytes"])
         is_valid = (sum(feature.counts.values()) <= 1) & tf.equal(feature.counts["float"], 0)
-        return checked(text, is_valid, f"The feature {self.name} takes one {self.kind}.")
+        return feature.checked(text, is_valid, self.kind)
 
     def parts(self, numbers: Any) -> dict[str, Any]:
         """More numeric inputs for the model, from stored numbers in an array or tensor alike."""
@@ -250,6 +266,14 @@ class Column(Section, abc.ABC):
     def amounts(self, values: pa.Array) -> Floats | None:
         """Values that could add up to a label."""
         return None
+
+
+def grouped(columns: Iterable[Column], key: Callable[[Column], Hashable]) -> list[list[Column]]:
+    """A graph that treats each group at once does not grow with the width of a table."""
+    groups: dict[Hashable, list[Column]] = {}
+    for column in columns:
+        groups.setdefault(key(column), []).append(column)
+    return list(groups.values())
 
 
 def filled_text(sample: pa.Array, missing: Sequence[str]) -> pa.Array:

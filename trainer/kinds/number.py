@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -248,7 +248,8 @@ class Number(Numeric):
 
     def stored(self, values: pa.Array, statistics: Statistics) -> Floats:
         if self.name in statistics.float32_columns:
-            values = values.cast(pa.float32(), safe=False)
+            with np.errstate(over="ignore"):
+                return as_floats(values).astype(np.float32).astype(np.float64)
         return as_floats(values)
 
     def served(self, raw: Tensor, statistics: Statistics) -> Tensor:
@@ -256,6 +257,9 @@ class Number(Numeric):
         if self.name in statistics.float32_columns:
             return tf.cast(tf.cast(numbers, tf.float32), tf.float64)
         return numbers
+
+    def serving_group(self, statistics: Statistics) -> Hashable:
+        return self.unnamed, self.name in statistics.float32_columns
 
     def may_hold_ids(self, values: pa.ChunkedArray, labels: column.Labels) -> bool:
         numbers = as_floats(values)
@@ -303,7 +307,7 @@ class Number(Numeric):
             given = tf.cast(feature.first[held], tf.float64)
             numbers = tf.where(feature.counts[held] > 0, given, numbers)
         is_valid = sum(feature.counts.values()) <= 1
-        return column.checked(numbers, is_valid, f"The feature {self.name} takes one number.")
+        return feature.checked(numbers, is_valid, "number")
 
     def amounts(self, values: pa.Array) -> Floats:
         return as_floats(values)

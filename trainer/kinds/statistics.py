@@ -20,7 +20,9 @@ def as_floats(values: pa.Array | pa.ChunkedArray) -> Floats:
     """Numbers, or seconds since 1970, with NaN for the missing."""
     if pa.types.is_timestamp(values.type):
         return as_floats(values.cast(pa.int64())) / 1e6
-    return values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+    if values.type != pa.float64():  # A cast takes its time even if there is nothing to do.
+        values = values.cast(pa.float64(), safe=False)
+    return values.to_numpy(zero_copy_only=False)
 
 
 def magnitude(values: Floats) -> float:
@@ -33,6 +35,11 @@ def _spread(values: Floats) -> float:
     unit = magnitude(values)
     spread = float((values / unit).std() * unit)
     return spread if spread > 1e-300 else 0.0  # Its inverse must be finite.
+
+
+def _nearest(ordered: Floats, levels: Floats) -> Floats:
+    """As `np.quantile` with the method "nearest"."""
+    return ordered[np.around(levels * (len(ordered) - 1)).astype(int)]
 
 
 class Quantity(Section):
@@ -48,17 +55,18 @@ class Quantity(Section):
         known = values[np.isfinite(values)]
         if not len(known):
             return cls(knots=(0.0,), median=0.0, mean=0.0, scale=1.0)
-        knots = np.unique(known)
+        ordered = np.sort(known)  # Every quantile is then quick to find.
+        knots = ordered[np.append(True, ordered[1:] != ordered[:-1])]
         most = int(np.clip(len(known) // _ROWS_PER_KNOT, 2, KNOT_PER_VALUE_UP_TO))
         if len(knots) > most:
             levels = np.linspace(0, 1, min(most, _MAX_KNOTS))
-            knots = np.unique(np.quantile(known, levels, method="nearest"))
+            knots = np.unique(_nearest(ordered, levels))
         # One wild value must not squash the rest of the column to nothing.
-        tame = np.clip(known, *np.quantile(known, [0.001, 0.999], method="nearest"))
+        tame = np.clip(known, *_nearest(ordered, np.array([0.001, 0.999])))
         unit = magnitude(tame)
         return cls(
             knots=tuple(knots),
-            median=np.median(known / 2) * 2,
+            median=(ordered[[(len(known) - 1) // 2, len(known) // 2]] / 2).mean() * 2,
             mean=(tame / unit).mean() * unit,
             scale=_spread(tame) or _spread(known) or 1.0,
         )

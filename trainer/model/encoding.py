@@ -13,7 +13,7 @@ from serving import shortcuts
 from trainer.data import stored
 from trainer.data.schema import Schema
 from trainer.kinds import ids as large
-from trainer.kinds.column import ARRAYS, CODES, LISTS, NUMBERS, Bag
+from trainer.kinds.column import ARRAYS, CODES, LISTS, NUMBERS, Bag, grouped
 from trainer.kinds.statistics import FIRST_VALUE, UNSEEN, Statistics
 
 # Standardised values grow only logarithmically past this, so one wild value cannot swamp a row.
@@ -102,7 +102,14 @@ class Inputs(NamedTuple):
 
 
 def from_raw(schema: Schema, statistics: Statistics, raw: Mapping[str, tf.Tensor]) -> Columns:
-    found = {column.name: column.served(raw[column.name], statistics) for column in schema.features}
+    found: dict[str, Any] = {}
+    for first, *others in grouped(schema.features, lambda each: each.serving_group(statistics)):
+        if others:
+            names = [column.name for column in (first, *others)]
+            stacked = first.served(tf.stack([raw[name] for name in names]), statistics)
+            found |= zip(names, tf.unstack(stacked, len(names)), strict=True)
+        else:
+            found[first.name] = first.served(raw[first.name], statistics)
 
     def served(form: str) -> list[tf.Tensor]:
         return [found[column.name] for column in schema.in_form(form)]

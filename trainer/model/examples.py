@@ -4,10 +4,12 @@
 int64 and `39.5` a float. So the records are taken apart with `decode_proto`, also a standard op.
 """
 
+import functools
+
 import tensorflow as tf
 
 from trainer.data.schema import Schema
-from trainer.kinds.column import LISTS, Feature
+from trainer.kinds.column import LISTS, Feature, grouped
 
 
 def _field(
@@ -33,20 +35,27 @@ def _features_by_name(serialized: tf.Tensor, names: list[str]) -> tf.Tensor:
     )
 
 
+def _end_to_end(places: list[int], by_type: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+    return {held: tf.reshape(tf.gather(each, places), [-1]) for held, each in by_type.items()}
+
+
 def parse_examples(schema: Schema, serialized: tf.Tensor) -> dict[str, tf.Tensor]:
     features = _features_by_name(serialized, [column.name for column in schema.features])
     is_scalar = [[column.is_scalar] for column in schema.features]
-    has, counts, values = {}, {}, {}
+    has, counts, first = {}, {}, {}
     for held, dtype in (("bytes", tf.string), ("float", tf.float32), ("int64", tf.int64)):
         lists = _field(features, "Feature", f"{held}_list")[1][..., 0]
         has[held] = tf.not_equal(lists, "")
         # One long list would pad every feature of every row to its length.
         lists = tf.where(is_scalar, lists, "")
-        counts[held], values[held] = _field(lists, f"{held.capitalize()}List", "value", dtype)
-    raw = {}
-    for place, column in enumerate(schema.features):
-        own_counts = {held: each[place] for held, each in counts.items()}
-        own_has = {held: each[place] for held, each in has.items()} if column.form == LISTS else {}
-        first = {held: each[place, :, 0] for held, each in values.items()}
-        raw[column.name] = column.from_example(Feature(serialized, own_has, own_counts, first))
-    return raw
+        counts[held], values = _field(lists, f"{held.capitalize()}List", "value", dtype)
+        first[held] = values[..., 0]
+    places = {column.name: place for place, column in enumerate(schema.features)}
+    raw: dict[str, tf.Tensor] = {}
+    for alike in grouped(schema.features, lambda c: c.unnamed if c.is_scalar else c):
+        names = [column.name for column in alike]
+        own = functools.partial(_end_to_end, [places[name] for name in names])
+        own_has = own(has) if alike[0].form == LISTS else {}
+        found = alike[0].from_example(Feature(serialized, own_has, own(counts), own(first), names))
+        raw |= zip(names, tf.split(found, len(names)) if names[1:] else [found], strict=True)
+    return {name: raw[name] for name in places}

@@ -25,6 +25,8 @@ from trainer.kinds import KINDS, Category, Number, describe
 from trainer.kinds.column import LISTS
 from trainer.kinds.statistics import Statistics
 from trainer.model.batches import Batches
+from trainer.model.encoding import from_raw
+from trainer.model.examples import parse_examples
 from trainer.model.plan import make_plan
 from trainer.tasks import TASKS, Regression
 
@@ -169,3 +171,41 @@ def test_a_rows_weight_is_stored_with_it(tmp_path):
     encoded.take([2, 0, 1]).write(str(tmp_path / "shard"))
     read = stored.Stored.read(str(tmp_path / "shard"), stored.record_type(schema), 1, 2)
     assert stored.weights_of(read.records) == pytest.approx([0.5 / 3.5, 2 / 3.5])  # Of the mean.
+
+
+def served_from_examples(width):
+    """Numbers, of which every other one is rounded, and categories between them."""
+    numbers = [Number(name=f"x{place}") for place in range(width)]
+    features = (*numbers[:2], Category(name="a"), *numbers[2:], Category(name="b"))
+    schema = Schema(task="regression", features=features, labels=(Number(name="y"),))
+    statistics = Statistics(
+        label_mean=(),
+        label_scale=(),
+        vocabularies={"a": ("one",), "b": ("two", "one")},
+        float32_columns=tuple(column.name for column in numbers[::2]),
+    )
+    return tf.function(
+        lambda records: from_raw(schema, statistics, parse_examples(schema, records))[:2],
+        input_signature=[tf.TensorSpec([None], tf.string)],
+        autograph=False,
+    )
+
+
+def text_examples(*rows):
+    examples = [tf.train.Example() for _ in rows]
+    for example, row in zip(examples, rows, strict=True):
+        for name, cells in row.items():
+            example.features.feature[name].bytes_list.value.extend(cells.encode().split())
+    return [example.SerializeToString() for example in examples]
+
+
+def test_alike_columns_share_their_ops_and_keep_their_own_values_and_names():
+    narrow, wide = served_from_examples(4), served_from_examples(200)
+    sizes = [len(each.get_concrete_function().graph.get_operations()) for each in (narrow, wide)]
+    assert sizes[0] == sizes[1]
+    numbers, codes = narrow(text_examples({"x2": "0.1", "x3": "0.1", "b": "one"}, {"x0": "7"}))
+    expected = [[np.nan, 7], [np.nan] * 2, [np.float32(0.1), np.nan], [0.1, np.nan]]
+    np.testing.assert_array_equal(numbers, expected)
+    assert codes.numpy().tolist() == [[1, 1], [3, 1]]
+    with pytest.raises(tf.errors.InvalidArgumentError, match="x3 takes one number"):
+        narrow(text_examples({"x0": "1"}, {"x3": "1 2"}))

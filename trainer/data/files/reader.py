@@ -55,6 +55,8 @@ def plain(column: pa.Array) -> pa.Array:
 
 
 def _has_values(path: str, name: str, column: pa.Array) -> bool:
+    if pa.types.is_floating(column.type):  # Spelling them out would only take time.
+        return bool(column.null_count < len(column))
     try:
         if not pa.types.is_struct(column.type) and not pa.types.is_map(column.type):
             if not array.is_nested(column.type):

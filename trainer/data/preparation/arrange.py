@@ -22,7 +22,7 @@ from numpy.typing import NDArray
 from estrata import storage
 from trainer.data import runner
 from trainer.data.files.remote import for_each_file
-from trainer.data.manifest import STRATUM, Prepared, read_parquet, write_parquet
+from trainer.data.manifest import STRATUM, Prepared, packed, read_parquet, unpacked, write_parquet
 from trainer.data.preparation.counting import Counting, candidates
 from trainer.data.preparation.divide import Division
 from trainer.data.preparation.ingest import Part, uncoded
@@ -117,16 +117,16 @@ class Arrangement:
         shards = np.arange(self.held_out + self.division.validation, self.total, self.shard_rows)
         return np.array([self.held_out, *shards, self.total])
 
-    def _rows_to_fit(self, part: Part) -> list[pa.RecordBatch]:
+    def _rows_to_fit(self, part: Part) -> list[bytes]:
         positions = self.division.positions(part)
         chosen = (positions >= self.held_out) & (positions < self.held_out + self._fit_rows)
-        return [part.numbered(chosen).append_column(_POSITION, pa.array(positions[chosen]))]
+        return [packed(part.numbered(chosen).append_column(_POSITION, pa.array(positions[chosen])))]
 
     def _pilot(self, statistics: Statistics, rows: pa.Table) -> Pilot | None:
         return self.design.pilot(statistics, rows, self.seed) if self.uses_pilot else None
 
-    def _fit(self, batches: Iterable[pa.RecordBatch]) -> Iterable[Any]:
-        rows = pa.Table.from_batches(list(batches)).sort_by(_POSITION)
+    def _fit(self, pieces: Iterable[bytes]) -> Iterable[Any]:
+        rows = pa.concat_tables(map(unpacked, pieces)).sort_by(_POSITION)
         statistics = self.learnt or fit_statistics(self.schema, rows)
         if self.inheritance:
             statistics = self.inheritance.statistics(self.schema, statistics)
@@ -248,12 +248,6 @@ class Arrangement:
         tally.add(f"shard-{place}", 0, len(order))
         return []
 
-    def _sampler(self, seed: int) -> StratifiedSample:
-        size, spread, floor = self.design.size, self.design.spread, self.design.floor
-        if not self.uses_pilot:
-            spread = self.design.relative_weight
-        return StratifiedSample(size, STRATUM, "neyman", spread, floor, seed=seed)
-
     def run(self, draws: int, beam_arguments: Sequence[str]) -> None:
         """One chain with no side inputs or tagged outputs, which not every runner has."""
         places = [self.prepared.folder]
@@ -267,16 +261,27 @@ class Arrangement:
             if self._counts_by_part:
                 steps |= {"Count": self._count, "Counted": self._plan_adding}
                 steps |= {"AddUp": self._add, "Vocabularies": self._finish_fitting}
-            rows = runner.in_rounds(
-                runner.spread_out(pipeline, "Parts", self.train),
+            steps |= {"Scatter": functools.partial(self._scatter, tally)}
+            steps |= {
+                "Plan": self._plan_gathering,
+                "Gather": functools.partial(self._gather, tally),
+            }
+            design = self.design
+            stored = runner.by_file(
+                self.scratch,
                 **steps,
-                Scatter=functools.partial(self._scatter, tally),
-                Plan=self._plan_gathering,
-                Gather=functools.partial(self._gather, tally),
+                spread=design.spread if self.uses_pilot else design.relative_weight,
+                floor=design.floor,
+                write=self._write_sample,
             )
+            parts = runner.spread_out(pipeline, "Parts", self.train)
+            rows = runner.in_rounds(parts, **{name: stored[name] for name in steps})
             writes = []
             for draw, name in enumerate(["sample", "sample-final"][:draws], 1):
-                sampler = self._sampler(self.seed + (draw << 32))
-                write = functools.partial(self._write_sample, name)
+                seed = self.seed + (draw << 32)
+                sampler = StratifiedSample(
+                    design.size, STRATUM, "neyman", stored["spread"], stored["floor"], seed=seed
+                )
+                write = functools.partial(stored["write"], name)
                 writes.append(rows | name >> sampler | f"Write {name}" >> beam.Map(write))
             _ = writes | beam.Flatten()  # The Dask runner computes only a pipeline's last step.

@@ -14,13 +14,14 @@ from numpy.typing import NDArray
 
 from estrata import storage
 from trainer.data import runner
-from trainer.data.manifest import UNIT, Manifest, Split
+from trainer.data.manifest import UNIT, Manifest, Split, packed, unpacked
 from trainer.data.preparation.ingest import Ingested, Part
 from trainer.data.preparation.inheriting import Inheritance
 from trainer.data.sampling.randomness import shuffled_positions
 from trainer.data.schema import Schema
 from trainer.data.splitting.choice import choose
 from trainer.data.splitting.folds import Folds
+from trainer.data.splitting.identity import Hashes
 from trainer.data.splitting.sides import EVALUATION, GRADIENT, VALIDATION, Placed, Sides, lots
 from trainer.data.tally import Tally, tallying
 from trainer.errors import DataError
@@ -86,9 +87,10 @@ def _sides_path(part: Part) -> str:
     return f"{part.path}.sides"
 
 
-def _sample_of(share: float, part: Part) -> Placed:
+def _sample_of(share: float, part: Part) -> tuple[bytes, Hashes]:
     numbers = np.arange(part.first_row, part.first_row + part.rows, dtype=np.uint64)
-    return part.placed(part.numbered(lots(numbers, 0) < share))
+    rows, places = part.placed(part.numbered(lots(numbers, 0) < share))
+    return packed(rows), places
 
 
 def _count(sides: Sides, tally: Tally, part: Part) -> _Counted:
@@ -123,6 +125,7 @@ class Divider:
         if len(parts) == 1:  # A pipeline would take longer to start.
             return [work(parts[0])]
         path = os.path.join(self.scratch, "results.pickle")
+        stored = runner.by_file(self.scratch, work=work)["work"]
 
         def keep(results: Iterable[tuple[int, T]]) -> list[Any]:
             storage.write_bytes(path, pickle.dumps(dict(results)))
@@ -131,7 +134,7 @@ class Divider:
         with runner.running(self.beam_arguments, self.scratch, len(parts)) as pipeline:
             runner.in_rounds(
                 runner.spread_out(pipeline, "Parts", parts),
-                Work=lambda part: [(part.first_row, work(part))],
+                Work=lambda part: [(part.first_row, stored(part))],
                 Keep=keep,
             )
         results = pickle.loads(storage.read_bytes(path))
@@ -140,8 +143,10 @@ class Divider:
     def _sample(self, found: Ingested) -> Placed:
         wanted = min(_SAMPLE_ROWS, max(_SAMPLE_CELLS // self.schema.cells_per_row, 200))
         pieces = self._for_each(functools.partial(_sample_of, wanted / found.rows), found.parts)
-        rows = pa.Table.from_batches([piece.rows for piece in pieces])
-        return Placed(rows, np.concatenate([piece.places for piece in pieces]))
+        rows, places = zip(*pieces, strict=True)
+        return Placed(
+            pa.concat_tables(map(unpacked, rows)).combine_chunks(), np.concatenate(places)
+        )
 
     def _sides(
         self, sample: Placed, train: Ingested, given: Ingested, split: Split | None

@@ -187,8 +187,9 @@ def ingest(
         pipelines.reading(beam_arguments, folder, paths) as pipeline,
     ):
         keep = _Keep(schema, counted, folder, open_table, tally)
-        pieces = pipeline | pipelines.Pieces(paths, open_table, folder, bundled=True)
-        _ = pieces | "Ingest" >> beam.Map(lambda piece: keep.read(piece))
+        stored = runner.by_file(folder, open=open_table, keep=keep.read)
+        pieces = pipeline | pipelines.Pieces(paths, stored["open"], folder, bundled=True)
+        _ = pieces | "Ingest" >> beam.Map(stored["keep"])
     found = Ingested(counts={name: collections.Counter() for name in counted})
     found.seen = [set() for _ in schema.labels]
     files = [name for name in storage.list_folder(folder) if name.endswith(".json")]
