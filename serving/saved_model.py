@@ -1,6 +1,7 @@
 """Loads any SavedModel and calls its signatures, as TF Serving does: through a session."""
 
 import concurrent.futures
+import functools
 import json
 import math
 import os
@@ -76,6 +77,12 @@ def reads_as_pattern(path: str) -> bool:
             "pattern. Choose a name without them."
         )
     return True
+
+
+@functools.cache
+def _threads() -> concurrent.futures.Executor:
+    """Shared by every model and caller, since more threads than cores only crowd the caches."""
+    return concurrent.futures.ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_THREADS))
 
 
 class SavedModel:
@@ -162,21 +169,18 @@ class SavedModel:
     def run_rows(self, rows: Rows, signature: str = DEFAULT_SIGNATURE) -> dict[str, np.ndarray]:
         """Calls a signature on the columns named as its inputs, a few thousand rows at a time."""
         feeds, (_, fetched) = self._feeds(rows, signature), self._tensors_of(signature)
-        size, threads = _BATCH_ROWS, 1
+        size = _BATCH_ROWS
         if self.is_ours:
             cells = sum(math.prod(values.shape[1:]) for values in feeds.values())
             size = min(max(_BATCH_CELLS // cells, _FEWEST_ROWS), size)
-            threads = min(len(os.sched_getaffinity(0)), _MOST_THREADS)
 
         def run(start: int) -> list[np.ndarray]:
             own = {name: values[start : start + size] for name, values in feeds.items()}
             return self._run_tensors(own, list(fetched.values()))
 
         starts = range(0, max(rows.num_rows, 1), size)
-        if len(starts) == 1:
-            return dict(zip(fetched, run(0), strict=True))
-        with concurrent.futures.ThreadPoolExecutor(threads) as pool:
-            pieces = list(pool.map(run, starts))
+        each = _threads().map if self.is_ours and len(starts) > 1 else map
+        pieces = each(run, starts)
         return dict(zip(fetched, map(np.concatenate, zip(*pieces, strict=True)), strict=True))
 
     def close(self) -> None:

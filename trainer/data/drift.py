@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-from scipy.special import xlogy
+import scipy  # It loads scipy.special on first use.
 
 from trainer.basics import Floats
 from trainer.data.profile import Outline, Profile, bin_counts
@@ -72,7 +72,7 @@ def _surprise(before: Floats, rows_before: float, now: Floats, rows_now: float) 
 
     def fit(share: Floats) -> Floats:
         share = np.clip(share, 0, 1)
-        return xlogy(share, share) + xlogy(1 - share, 1 - share)
+        return scipy.special.xlogy(share, share) + scipy.special.xlogy(1 - share, 1 - share)
 
     rows = rows_before + rows_now
     pooled = (before * rows_before + now * rows_now) / rows

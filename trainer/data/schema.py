@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
+import pyarrow as pa
 import pydantic
 
 from serving.spelling import Spelling
@@ -11,6 +12,7 @@ from trainer.basics import Floats, Rows, Section
 from trainer.errors import DataError
 from trainer.job import LossName, ReadOptions, TaskName
 from trainer.kinds import AnyColumn, Column
+from trainer.kinds.column import CODES
 from trainer.kinds.statistics import Statistics, as_floats
 from trainer.tasks import LOSSES, TASKS, Task
 from trainer.tasks.task import TWEEDIE_POWER, Seen
@@ -106,6 +108,11 @@ class Schema(Section):
     def named(self, names: Sequence[str]) -> list[Column]:
         columns = {column.name: column for column in self.columns}
         return [columns[name] for name in names]
+
+    @property
+    def coded_text(self) -> set[str]:
+        """The features whose text is looked up, which is quickest once for each distinct value."""
+        return {c.name for c in self.in_form(CODES) if c.arrow_type == pa.string()}
 
     def in_form(self, form: str) -> list[Column]:
         return [column for column in self.features if column.form == form]

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy  # It loads scipy.special on first use.
 from numpy.typing import NDArray
-from scipy.special import stdtrit
 
 from trainer.basics import Floats
 from trainer.evaluation import metrics
@@ -96,7 +96,7 @@ class Sample:
         as its most influential one that was drawn by chance, and at least `least`.
         """
         variance, freedom = self.variance(influence)
-        plain = float(stdtrit(freedom, 0.975) * np.sqrt(variance))
+        plain = float(scipy.special.stdtrit(freedom, 0.975) * np.sqrt(variance))
         # Where a part's every row was taken, the rows outside the part are all that is hidden.
         by_chance = self.weights > self.part_weights
         hidden = 2 * float(np.abs(influence * (self.part_weights - 1)).max(initial=0))

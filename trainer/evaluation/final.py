@@ -4,6 +4,7 @@ import logging
 import os
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -16,8 +17,6 @@ from trainer.data.manifest import ROW_ID, STRATUM, Manifest, Prepared, read_parq
 from trainer.errors import JobError
 from trainer.evaluation import totals
 from trainer.job import Job
-from trainer.kinds.column import CODES
-from trainer.streams import ahead
 from trainer.tasks.task import Outcomes
 
 # Rows to the outputs of the default signature.
@@ -28,6 +27,7 @@ _SCORING = 0.4
 _STARTING_CELLS = 50_000_000  # Every job's start, in rows times their cells.
 _MOST_OF_A_JOB = 0.1
 
+_MOST_FILES_AT_ONCE = 4
 _NOTE = "final.json"
 _CHECKED_SCORES = 200_000
 _TOLERANCE = 1e-3  # As a share of the scores' spread.
@@ -67,14 +67,16 @@ class FinalPass:
 
     def share(self, score: Score, index: int = 0, count: int = 1) -> totals.Totals:
         files = map(self._prepared.eval_file, range(index, self._manifest.eval_files, count))
-        schema = self._manifest.table
+        coded = list(self._manifest.table.coded_text)
         unused = [STRATUM, ROW_ID] if self._manifest.split else [STRATUM]  # A split gives units.
-        coded = [c.name for c in schema.in_form(CODES) if c.arrow_type == pa.string()]
-        tables = ahead(filter(len, (read_parquet(path, unused, coded) for path in files)))
-        return added_up(
-            totals.of_rows(self._manifest, self._slices, rows, outputs)
-            for rows, outputs in ahead((rows, score(rows)) for rows in tables)
-        )
+
+        def of_file(path: str) -> totals.Totals:
+            if not (rows := read_parquet(path, unused, coded)).num_rows:
+                return {}
+            return totals.of_rows(self._manifest, self._slices, rows, score(rows))
+
+        with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_FILES_AT_ONCE)) as pool:
+            return added_up(pool.map(of_file, files))
 
     def figures(self, shares: Iterable[totals.Totals]) -> dict[str, Any]:
         figures = totals.summarise(self._manifest, added_up(shares))

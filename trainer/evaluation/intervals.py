@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import stdtrit
+import scipy  # It loads scipy.special on first use.
 
 from trainer.basics import Floats
 from trainer.evaluation.metrics import Metric
@@ -45,7 +45,7 @@ class Noise(NamedTuple):
 
     @property
     def quantile(self) -> float:
-        return float(stdtrit(self.freedom, 0.975))
+        return float(scipy.special.stdtrit(self.freedom, 0.975))
 
     @property
     def margin(self) -> float:

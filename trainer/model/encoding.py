@@ -166,7 +166,7 @@ class Encoder:
         values = numbers
         if len(self._quantities) > len(self._schema.in_form(NUMBERS)):
             values = tf.stack(list(stored.derive_quantities(self._schema, numbers).values()))
-        missing = tf.math.is_nan(values)
+        missing = tf.not_equal(values, values)  # Several times faster than is_nan.
         return _where(missing, self._per_quantity("median"), values), missing
 
     def _per_quantity(self, field: str) -> np.ndarray:
@@ -220,7 +220,9 @@ class Encoder:
         above = tf.searchsorted(knots, inside, side="right") - 1
         own = np.arange(count, dtype=np.int32)[:, None]
         places = above + own * (padded + 1)
-        fractions = (inside - tf.gather(knots.ravel(), places)) * tf.gather(slopes.ravel(), places)
+        # As complex numbers, a knot and its slope take one look-up between them.
+        found = tf.gather(np.stack([knots, slopes], -1).view(np.complex128).ravel(), places)
+        fractions = (inside - tf.math.real(found)) * tf.math.imag(found)
         absent = tf.cast(missing, tf.int32)
         knot = tf.maximum(tf.maximum(above - 1, 0), absent * padded)
         fractions = tf.cast(fractions, tf.float32) * tf.cast(1 - absent, tf.float32)

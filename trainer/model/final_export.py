@@ -21,7 +21,7 @@ from trainer.model.encoding import Columns, as_arrays
 from trainer.model.export import RecordingExporter
 
 Scores = Callable[[Columns, tf.estimator.RunConfig], tf.Tensor]
-_BATCH_ROWS, _BATCH_CELLS = 8192, 1 << 21
+_BATCH_ROWS, _BATCH_CELLS = 4096, 1 << 20
 
 
 class ExactExporter(RecordingExporter, MeasuringExporter):

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -15,10 +16,11 @@ from serving.batch import load_once
 from serving.saved_model import SavedModel, read_record
 from trainer.data import pipelines, runner
 from trainer.data.files.finding import find_files
+from trainer.data.tally import Tally, tallying
 from trainer.errors import JobError
 from trainer.evaluation.scoring import export_schema
 from trainer.job import ReadOptions
-from trainer.prediction import tables
+from trainer.prediction import pace, tables
 from trainer.prediction.predict import find_export
 from trainer.prediction.signatures import SignatureCall
 from trainer.prediction.sources import open_source
@@ -33,10 +35,17 @@ def _by_schema(export_dir: str, options: Mapping[str, Any]) -> _Steps:
     schema = export_schema(export_dir)
 
     def predict_piece(piece: pipelines.Piece) -> Iterator[pa.RecordBatch]:
-        for rows in tables.read_rows(piece.table, piece.split):
+        for rows in tables.read_rows(piece.table, piece.split, schema.coded_text):
             yield tables.predictions(schema, load_once(export_dir), rows)
 
     return functools.partial(tables.open_for_prediction, schema, options=options), predict_piece
+
+
+def _warm_up(export_dir: str) -> None:
+    """TensorFlow compiles a graph at its first call. Any fault shows again with the real rows."""
+    columns = {c.name: pa.nulls(0, c.arrow_type) for c in export_schema(export_dir).features}
+    with contextlib.suppress(Exception):
+        load_once(export_dir).run_rows(pa.record_batch(columns))
 
 
 def _by_signature(
@@ -56,6 +65,21 @@ def _by_signature(
         yield from call.on_split(piece.table.file, piece.split)
 
     return functools.partial(open_source, options=reading), predict_piece
+
+
+def _tallied(
+    batches: Iterator[pa.RecordBatch], piece: pipelines.Piece, tally: Tally
+) -> Iterator[pa.RecordBatch]:
+    if piece.split.length is None:  # A whole file, which may take long.
+        for place, (batch, size) in enumerate(pace.with_bytes(batches, piece.table.file)):
+            yield batch
+            tally.add(f"{piece.name}-{place}", batch.num_rows, size)
+        return
+    rows = 0
+    for batch in batches:
+        rows += batch.num_rows
+        yield batch
+    tally.add(piece.name, rows, piece.size)
 
 
 def batch_predict(
@@ -80,19 +104,25 @@ def batch_predict(
         open_table, predict_piece = _by_signature(export_dir, signature, options, paths[0], warn)
     else:
         open_table, predict_piece = _by_schema(export_dir, options)
+        if not beam_arguments:  # This process does the work, once it has split the files.
+            threading.Thread(target=_warm_up, args=[export_dir]).start()
     parts = rf"part-\d{{6}}-\d{{6}}\.{file_format}"
 
-    def write(piece: pipelines.Piece) -> None:
+    def write(piece: pipelines.Piece, tally: Tally) -> None:
         path = os.path.join(folder, f"part-{piece.name}.{file_format}")
         with runner.reporting(folder, piece.name), storage.open_write(path) as stream:
-            rows = tables.write_batches(stream, predict_piece(piece), file_format == "parquet")
+            batches = _tallied(predict_piece(piece), piece, tally)
+            rows = tables.write_batches(stream, batches, file_format == "parquet")
         if not rows:
             storage.remove(path)
 
     try:
-        with pipelines.reading(beam_arguments, folder, paths) as pipeline:
+        with (
+            tallying(pace.TITLE, pace.total_bytes(paths), folder) as tally,
+            pipelines.reading(beam_arguments, folder, paths) as pipeline,
+        ):
             pieces = pipelines.Pieces(paths, open_table, folder)
-            _ = pipeline | pieces | "Predict" >> beam.Map(lambda piece: write(piece))
+            _ = pipeline | pieces | "Predict" >> beam.Map(lambda piece: write(piece, tally))
     except BaseException:
         for name in named(folder, "", parts):
             storage.discard(os.path.join(folder, name))

@@ -1,9 +1,13 @@
 """`estrata predict`: streams files through an export, in order."""
 
+import contextlib
 import os
+import sys
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
+
+import pyarrow as pa
 
 from estrata import storage
 from serving.saved_model import SavedModel, is_saved_model, read_record, versions_under
@@ -13,10 +17,12 @@ from trainer.data.profile import EXPORTED
 from trainer.errors import JobError, suggest
 from trainer.evaluation.scoring import export_schema
 from trainer.job import ReadOptions
-from trainer.prediction import tables
+from trainer.prediction import pace, tables
 from trainer.prediction.routing import routed_predictions
 from trainer.prediction.signatures import SignatureCall
+from trainer.prediction.sources import open_source
 from trainer.prediction.watching import Watch
+from trainer.progress import Progress
 from trainer.runs.outputs import column_names, require_replaceable, require_room_for_predictions
 from trainer.runs.partitions import read_index
 from trainer.runs.results import RESULT, read_result, require_result
@@ -55,14 +61,26 @@ def predict(
 ) -> int:
     paths = find_files(data)
     fetch_beginnings(paths)
+    progress = Progress(pace.TITLE, pace.total_bytes(paths))
+
+    def write(batches: Iterable[pa.RecordBatch]) -> int:
+        is_on_screen = output == "-" and sys.stdout.isatty()
+        with contextlib.nullcontext() if is_on_screen else progress:
+            return tables.write_output(output, batches)
+
     may_be_search = storage.is_folder(model_path) and not read_result(model_path)
     if may_be_search and (index := read_index(model_path)):
         if signature:
             raise JobError("--signature needs one model, not a search's folder.")
         learnt_from = [source.path for source in index.sources["train"]]
         require_room_for_predictions(output, [*paths, *learnt_from], {})
-        batches = routed_predictions(model_path, index, paths, options, warn)
-        return tables.write_output(output, batches)
+        notes: list[str] = []  # Until the line of progress has gone.
+        written = write(
+            routed_predictions(model_path, index, paths, options, notes.append, progress)
+        )
+        for note in notes:
+            warn(note)
+        return written
     export_dir = find_export(model_path)
     if signature or not (record := read_record(export_dir)):
         call = SignatureCall(SavedModel(export_dir), signature)
@@ -70,13 +88,15 @@ def predict(
             require_replaceable(
                 output, "a file of predictions", lambda p: column_names(p) == call.outputs, paths
             )
-        return tables.write_output(output, call.on_files(paths, ReadOptions(**options), warn))
+        files = [open_source(path, ReadOptions(**options)).file for path in paths]
+        for file in files:
+            call.inputs.check(file, warn)
+        return write(call.on_files(files, progress))
     schema = export_schema(export_dir)
     require_room_for_predictions(output, paths, record)
-    model, batches = SavedModel(export_dir), tables.read_all(schema, paths, options)
-    watch = Watch(export_dir, schema, _WATCHED_ROWS)
-    predicted = (tables.predictions(schema, model, rows) for rows in ahead(watch.passing(batches)))
-    written = tables.write_output(output, predicted)
+    model, watch = SavedModel(export_dir), Watch(export_dir, schema, _WATCHED_ROWS)
+    batches = watch.passing(tables.read_all(schema, paths, options, progress, schema.coded_text))
+    written = write(tables.predictions(schema, model, rows) for rows in ahead(batches))
     changes = watch.changes(of_distributions=False)
     for change in changes[:_MOST_WARNINGS]:
         warn(f"Warning: {change}.")

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from serving.saved_model import SavedModel
 from trainer.prediction import tables
+from trainer.progress import Progress
 from trainer.runs.partitions import Index, Key, folder_of, grouped, outcome_of
 from trainer.streams import ahead
 
@@ -22,6 +23,7 @@ def routed_predictions(
     paths: Sequence[str],
     options: Mapping[str, Any],
     warn: Callable[[str], None],
+    progress: Progress,
 ) -> Iterator[pa.RecordBatch]:
     """A row whose partition has no model keeps its place, with empty predictions."""
     schema, keys = index.table, index.partition_columns
@@ -38,7 +40,7 @@ def routed_predictions(
 
     stored_keys = {key: index.keys[own[0]] for key, own in grouped(index.key_rows, keys)}
     unserved = 0
-    for rows in ahead(tables.read_all(to_read, paths, options)):
+    for rows in ahead(tables.read_all(to_read, paths, options, progress)):
         places, pieces = np.full(rows.num_rows, -1), []
         for key, own in grouped(rows, keys):
             if model := model_of(stored_keys.get(key, key)):

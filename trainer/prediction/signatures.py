@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,10 +12,10 @@ import tensorflow as tf
 from serving.saved_model import DEFAULT_SIGNATURE, SavedModel
 from trainer.data.files.formats import Format, Split
 from trainer.errors import DataError, JobError, suggest
-from trainer.job import ReadOptions
 from trainer.prediction.inputs import Inputs, declared_shape, row_shape
-from trainer.prediction.sources import open_source
+from trainer.prediction.pace import advancing
 from trainer.prediction.values import Values
+from trainer.progress import Progress
 
 _MOST_ROWS_A_CALL = 256  # Few enough for a model of images.
 
@@ -136,16 +136,11 @@ class SignatureCall:
                     ) from None
             yield from pa.Table.from_batches(answers).combine_chunks().to_batches()
 
-    def on_files(
-        self, paths: Sequence[str], options: ReadOptions, warn: Callable[[str], None]
-    ) -> Iterator[pa.RecordBatch]:
-        files = [open_source(path, options).file for path in paths]
-        for file in files:
-            self.inputs.check(file, warn)
+    def on_files(self, files: Sequence[Format], progress: Progress) -> Iterator[pa.RecordBatch]:
         is_empty = True
         for file in files:
-            for answers in self.on_split(file):
+            for answers in advancing(progress, self.on_split(file), file):
                 is_empty = False
                 yield answers
         if is_empty:
-            raise DataError(f"{paths[0]} has no rows.")
+            raise DataError(f"{files[0].path} has no rows.")

@@ -5,7 +5,7 @@ import contextlib
 import json
 import os
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import IO, Any
 
 import pyarrow as pa
@@ -16,9 +16,11 @@ import pyarrow.parquet
 from estrata import storage
 from serving.columns import matched
 from serving.saved_model import SavedModel
-from trainer.data.files import reader
+from trainer.data.files import reader, together
 from trainer.data.schema import Schema
 from trainer.errors import DataError
+from trainer.prediction.pace import advancing, total_bytes
+from trainer.progress import Progress
 from trainer.streams import ahead
 
 # What a spreadsheet would run: these openings, unless the cell is a number or a lone sign.
@@ -33,14 +35,29 @@ def open_for_prediction(schema: Schema, path: str, options: Mapping[str, Any]) -
     return reader.Table(file, schema.features)
 
 
+def _has_only_features(table: reader.Table) -> bool:
+    """Then a row of empty cells is a row to predict."""
+    return len([name for name in table.file.names if name]) == len(table.columns)
+
+
 def read_rows(
-    table: reader.Table, split: reader.Split = reader.Split()
+    table: reader.Table, split: reader.Split = reader.Split(), coded: Collection[str] = ()
 ) -> Iterator[pa.RecordBatch]:
-    # Where a file holds nothing but features, a row of empty cells is a row to predict.
-    only_features = len([name for name in table.file.names if name]) == len(table.columns)
-    for batch, _ in table.read(split, keep_blank_rows=only_features):
+    for batch, _ in table.read(split, _has_only_features(table), coded):
         if batch.num_rows:
             yield batch
+
+
+def _read_small_files(
+    tables: Sequence[reader.Table], progress: Progress | None
+) -> Iterator[pa.RecordBatch]:
+    for reads in together.read_together(tables, _has_only_features):
+        if (rows := together.joined(reads)).num_rows:
+            if progress:
+                progress.advance(rows.num_rows, 0)
+            yield rows
+    if progress:
+        progress.advance(0, total_bytes([table.file.path for table in tables]))
 
 
 def predictions(schema: Schema, model: SavedModel, rows: pa.RecordBatch) -> pa.RecordBatch:
@@ -105,14 +122,23 @@ def write_output(output: str, batches: Iterable[pa.RecordBatch]) -> int:
 
 
 def read_all(
-    schema: Schema, paths: Sequence[str], options: Mapping[str, Any]
+    schema: Schema,
+    paths: Sequence[str],
+    options: Mapping[str, Any],
+    progress: Progress | None = None,
+    coded: Collection[str] = (),
 ) -> Iterator[pa.RecordBatch]:
     tables = [open_for_prediction(schema, path, options) for path in paths]
     if len({len(table.columns) for table in tables}) > 1:
         raise DataError("Some of the files have the key column and some do not.")
     is_empty = True
-    for table in tables:
-        for rows in read_rows(table):
+    for run in together.bundles(paths):
+        if len(run) > 1:
+            batches = _read_small_files(tables[run.start : run.stop], progress)
+        else:
+            table = tables[run.start]
+            batches = advancing(progress, read_rows(table, coded=coded), table.file)
+        for rows in batches:
             is_empty = False
             yield rows
     if is_empty:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from serving.columns import decoded
 from trainer.data import drift
 from trainer.data.profile import EXPORTED, read_profile
 from trainer.data.schema import Schema
@@ -44,7 +45,8 @@ class Watch:
         self.rows += rows.num_rows
         if not self.outlines:
             return
-        self._kept += self._thinned(rows, self._chance)
+        for kept in self._thinned(rows, self._chance):
+            self._kept.append(pa.record_batch(list(map(decoded, kept.columns)), kept.schema.names))
         while self.kept_rows > self._most:
             self._chance /= 2
             self._kept = self._thinned(pa.concat_batches(self._kept), 0.5)

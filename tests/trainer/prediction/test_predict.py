@@ -1,9 +1,11 @@
 """`predict` goes round the parsing of text, and works on several threads, to the same answers."""
 
+import re
 import sys
 import threading
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pytest
 import tensorflow as tf
@@ -12,7 +14,14 @@ from serving import saved_model
 from serving.columns import as_inputs, from_frame
 from serving.saved_model import DEFAULT_SIGNATURE, SavedModel
 from tests.support import FEATURES, export_of, run, trips
+from trainer import progress
+from trainer.data.files import formats
+from trainer.data.files.finding import open_file
+from trainer.job import ReadOptions
 from trainer.kinds.column import is_one_of
+from trainer.prediction import pace
+from trainer.prediction.batch import batch_predict
+from trainer.prediction.predict import predict
 from trainer.streams import ahead
 
 
@@ -48,6 +57,57 @@ def test_typed_rows_give_what_a_request_gives(finished, monkeypatch, name):
             else pytest.approx(served[output].ravel(), abs=1e-4)
         )
     assert len(model.run_rows(rows[:0])["prediction"]) == 0
+
+
+def test_many_small_files_give_what_one_does(finished, tmp_path):
+    job_dir, frame = str(finished("classes") / "run"), trips(300, seed=5)
+    frame.to_csv(tmp_path / "all.csv", index=False)
+    for number, start in enumerate(range(0, 330, 30)):  # The last has no rows.
+        spelling = "%d.%m.%Y %H:%M:%S" if number == 3 else None
+        frame[start : start + 30].to_csv(
+            tmp_path / f"part-{number:02d}.csv", index=False, date_format=spelling
+        )
+    for name, pattern in ("one", "all.csv"), ("many", "part-*.csv"):
+        assert predict(job_dir, [str(tmp_path / pattern)], str(tmp_path / f"{name}.csv"), {}) == 300
+    assert (tmp_path / "many.csv").read_text() == (tmp_path / "one.csv").read_text()
+
+
+@pytest.mark.parametrize("command", ["predict", "batch-predict"])
+def test_progress_counts_every_row_and_byte(finished, tmp_path, monkeypatch, command):
+    frame, job_dir = trips(40, seed=5), str(finished("regression") / "run")
+    (folder := tmp_path / "rows").mkdir()
+    frame.to_parquet(folder / "a.parquet")
+    for name in "b.csv", "c.csv.gz":
+        frame.to_csv(folder / name, index=False)
+    monkeypatch.setattr(formats, "CHUNK_BYTES", 1000)
+    lines, leave = [], progress.Progress.__exit__
+
+    def leave_with_a_line(self, *fault):
+        leave(self, *fault)
+        lines.append(self._line())
+
+    monkeypatch.setattr(progress.Progress, "__exit__", leave_with_a_line)
+    with progress.shown():
+        if command == "predict":
+            predict(job_dir, [f"{folder}/*"], str(tmp_path / "out.csv"), {})
+        else:
+            batch_predict(job_dir, [f"{folder}/*"], str(tmp_path / "out"), "csv", {}, [])
+            assert all(each.is_file() for each in (tmp_path / "out").iterdir())
+    (line,) = lines
+    assert re.fullmatch(r"Predicting  100%  120 rows  [\d,]+ rows/s  0:00 left", line)
+
+
+@pytest.mark.parametrize("name", ["rows.csv", "rows.csv.gz"])
+def test_a_long_file_tells_how_far_it_is_read(tmp_path, name):
+    numbers = np.random.default_rng(0).integers(10**8, 10**9, 100_000)
+    pd.DataFrame({"x": numbers}).to_csv(tmp_path / name, index=False)
+    file = open_file(str(tmp_path / name), ReadOptions())
+    batches = (data for _, data in file.chunks(formats.Split(), 100_000))
+    rows = (pa.record_batch({"x": data.split()}) for data in batches)
+    done = np.cumsum([size for _, size in pace.with_bytes(rows, file)])
+    shares = done / (tmp_path / name).stat().st_size
+    np.testing.assert_allclose(shares, np.linspace(0.1, 1, len(shares)), atol=0.2)
+    assert shares[-1] == 1
 
 
 def test_a_word_is_matched_as_it_is_written():

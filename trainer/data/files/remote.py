@@ -21,6 +21,7 @@ _BLOCK_BYTES = 1 << 20
 _MOST_BLOCKS_AHEAD = 16
 _MOST_KEPT_BYTES = 8 << 30
 _REQUESTS_AT_ONCE = 32
+_latest = threading.local()
 
 
 class Listed(str):
@@ -158,9 +159,19 @@ class _Blocks(io.RawIOBase):
 
 
 def open_input(path: str) -> IO[bytes]:
-    if not storage.is_in_bucket(path):  # Other stores' times are too coarse to tell versions apart.
-        return storage.open_read(path)
-    return io.BufferedReader(_Blocks(Listed.of(path)), _BLOCK_BYTES // 4)
+    stream: IO[bytes]
+    if storage.is_in_bucket(path):  # Other stores' times are too coarse to tell versions apart.
+        stream = io.BufferedReader(_Blocks(Listed.of(path)), _BLOCK_BYTES // 4)
+    else:
+        stream = storage.open_read(path)
+    _latest.stream = stream
+    return stream
+
+
+def position_of_reader() -> int | None:
+    """How far this thread is into the file that it opened last, while that is open."""
+    stream = getattr(_latest, "stream", None)
+    return None if stream is None or stream.closed else int(stream.tell())
 
 
 def fetch_beginnings(paths: Sequence[str]) -> None:

@@ -28,7 +28,6 @@ from trainer.data.splitting import identity
 from trainer.data.splitting.sides import Placed
 from trainer.data.tally import Tally, tallying
 from trainer.errors import DataError
-from trainer.kinds.column import CODES
 from trainer.limits import MAX_SLICE_VALUES
 from trainer.tasks.task import Seen
 
@@ -107,7 +106,7 @@ class _Keep:
         if isinstance(piece, pipelines.Bundle):
             fetch_beginnings(piece.paths)
             return together.read_together(map(self.open_table, piece.paths))
-        coded = {c.name for c in self.schema.in_form(CODES) if c.arrow_type == pa.string()}
+        coded = self.schema.coded_text
         return ([Read(0, batch)] for batch in piece.table.read(piece.split, coded=coded))
 
     def read(self, piece: pipelines.Piece | pipelines.Bundle) -> None:
