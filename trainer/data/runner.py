@@ -22,12 +22,14 @@ from apache_beam.runners.portability.fn_api_runner.fn_runner import (
     ExtendedProvisionInfo,
     FnApiRunner,
 )
+from apache_beam.runners.worker import statesampler
 
 from estrata import storage
 from estrata.errors import EstrataError
 from trainer.errors import DataError, JobError, disk_full
 
 MOST_LOCAL_THREADS = 8
+_SAMPLING_MS = 4
 
 
 def pipeline_options(
@@ -86,6 +88,17 @@ def _as_outside_a_notebook() -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def _with_prompt_stages() -> Iterator[None]:
+    """A local stage ends only when the thread that times it wakes, by default after up to 0.2 s."""
+    start = statesampler.StateSampler.__init__
+    stock, start.__defaults__ = start.__defaults__, (_SAMPLING_MS,)
+    try:
+        yield
+    finally:
+        start.__defaults__ = stock
+
+
+@contextlib.contextmanager
 def running(
     arguments: Sequence[str], scratch: str, pieces: int = 1, places: Sequence[str] = ()
 ) -> Iterator[beam.Pipeline]:
@@ -105,7 +118,8 @@ def running(
             raise JobError(f"Beam cannot start: {error}") from None
         with _as_outside_a_notebook():
             yield pipeline
-        result = pipeline.run()
+        with _with_prompt_stages():
+            result = pipeline.run()
         with getattr(result, "client", contextlib.nullcontext()):  # The Dask runner leaves it open.
             state = result.wait_until_finish()
         if state in ("FAILED", "CANCELLED"):

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -282,7 +283,8 @@ def _by_value(convert: Callable[[pa.Array], pa.Array], values: pa.Array) -> pa.A
         if len(coded.dictionary) <= len(coded):  # A Parquet file's can be far longer.
             with contextlib.suppress(DataError):
                 distinct = convert(coded.dictionary).dictionary_encode()
-                places = distinct.indices.take(coded.indices)
+                narrowest = pa.from_numpy_dtype(np.min_scalar_type(-len(distinct) - 2))
+                places = distinct.indices.cast(narrowest).take(coded.indices)
                 return pa.DictionaryArray.from_arrays(places, distinct.dictionary, safe=False)
     return convert(values)
 
