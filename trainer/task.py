@@ -28,7 +28,6 @@ def train(job: Job, job_dir: str) -> None:
     import tensorflow as tf
 
     from trainer.evaluation.final import needs_pass
-    from trainer.evaluation.result import result_and_report
     from trainer.model.estimator import build_experiment
     from trainer.model.hooks import DivergedError
     from trainer.model.plan import make_plan
@@ -49,6 +48,8 @@ def train(job: Job, job_dir: str) -> None:
             raise
         raise disk_full(job_dir) from None
     if estrata.is_chief() and metrics and read_result(job_dir) is None:
+        from trainer.evaluation.result import result_and_report  # No other role needs Matplotlib.
+
         export_dir, step = os.fsdecode(exports[0]), int(metrics["global_step"])
         is_exact = needs_pass(job, manifest, plan.rows)
         write_result(job_dir, *result_and_report(job, job_dir, export_dir, step, is_exact))
