@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 
 from serving import cells, spelling
 from serving.columns import decoded, is_text, matched
+from trainer.data.files import tiny
 from trainer.data.files.delimited import Delimited
 from trainer.data.files.finding import open_file
 from trainer.data.files.formats import Format, RawBatch, Split
@@ -160,7 +161,7 @@ class Beginning:
 
     def _files(self) -> Iterator[Format]:
         yield self.first
-        yield from (open_file(path, self.first.options) for path in self.paths[1:])
+        yield from tiny.each_held(self.paths[1:], self.first.options)
 
     @functools.cached_property
     def samples(self) -> dict[str, pa.Array]:
@@ -203,7 +204,7 @@ class Table:
     @classmethod
     def with_labels(cls, schema: Schema, path: str) -> "Table":
         maps = {label.name: schema.label_map for label in schema.labels}
-        return cls(open_file(path, schema.read_options), schema.columns, maps)
+        return cls(tiny.opened(path, schema.read_options), schema.columns, maps)
 
     def settle(self) -> tuple[Spellings, dict[str, pa.DataType]]:
         """Also gives the types that the format may parse. Reading does this if need be."""

@@ -19,6 +19,7 @@ from trainer.data import pipelines, runner
 from trainer.data.files import reader, together
 from trainer.data.files.formats import RawBatch
 from trainer.data.files.remote import fetch_beginnings, for_each_file, size_of
+from trainer.data.files.tiny import TINY_BYTES
 from trainer.data.files.together import Read
 from trainer.data.manifest import ROW_ID, read_arrow, write_arrow
 from trainer.data.sampling.bins import MOST_UNBINNED, can_be_binned
@@ -181,9 +182,12 @@ def ingest(
     counted = list(dict.fromkeys([*schema.head.counted, *slices]))
     open_table = open_table or functools.partial(reader.Table.with_labels, schema)
     storage.remove(folder)
+    size = sum(map(size_of, paths))
+    # Opening tiny files is Python's work, at which threads only hinder each other.
+    are_tiny = size < TINY_BYTES * len(paths) and not any(map(storage.is_remote, paths))
     with (
-        tallying("Reading", sum(map(size_of, paths)), folder) as tally,
-        pipelines.reading(beam_arguments, folder, paths) as pipeline,
+        tallying("Reading", size, folder) as tally,
+        pipelines.reading(beam_arguments, folder, paths[:1] if are_tiny else paths) as pipeline,
     ):
         keep = _Keep(schema, counted, folder, open_table, tally)
         stored = runner.by_file(folder, open=open_table, keep=keep.read)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import pyarrow.compute as pc
 
+from trainer.data.files import tiny
 from trainer.data.files.remote import size_of
 from trainer.data.manifest import (
     STRATUM,
@@ -69,7 +70,8 @@ def _ingest_training(
         _check_labels(schema, found, where)
         return found, found.seen
 
-    schema, found = read_labelled(job, where, infer, read)
+    with tiny.holding(paths):
+        schema, found = read_labelled(job, where, infer, read)
     if inheritance:
         schema = inheritance.labels(schema)
     if found.rows < _FEWEST_ROWS:

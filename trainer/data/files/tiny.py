@@ -1,0 +1,49 @@
+"""Tiny files, which cost more to open than to keep.
+
+Preparation reads its first rows to infer the columns, which may take in every file, and then reads
+them again.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Iterator, Sequence
+
+from trainer.data.files.finding import open_file
+from trainer.data.files.formats import Format, Split
+from trainer.data.files.remote import size_of
+from trainer.job import ReadOptions
+
+TINY_BYTES = 20_000
+_MOST_HELD_BYTES = 32 << 20
+_BYTES_PER_COLUMN = 500  # About what Arrow takes for an array, apart from its cells.
+# None for a file that is still to be read.
+_files: dict[str, Format | None] = {}
+
+
+@contextlib.contextmanager
+def holding(paths: Sequence[str]) -> Iterator[None]:
+    """Meanwhile, this process may open each of these files only once."""
+    _files.update(dict.fromkeys(paths))
+    try:
+        yield
+    finally:
+        for path in paths:
+            _files.pop(path, None)
+
+
+def opened(path: str, options: ReadOptions) -> Format:
+    file = _files.get(path)
+    return file if file and file.options == options else open_file(path, options)
+
+
+def each_held(paths: Sequence[str], options: ReadOptions) -> Iterator[Format]:
+    room = _MOST_HELD_BYTES
+    for path in paths:
+        file = opened(path, options)
+        if file.held is None and path in _files and room > 0 and size_of(path) < TINY_BYTES:
+            batches = list(itertools.islice(file.read_own(Split()), 2))
+            if len(batches) == 1:
+                file.held, _files[path] = batches, file
+        for cells, _ in file.held or ():
+            room -= cells.get_total_buffer_size() + _BYTES_PER_COLUMN * cells.num_columns
+        yield file
