@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
     from estrata.evaluation.sample import Sample
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "EstrataError",
     "Role",

@@ -105,6 +105,10 @@ class Column(Section, abc.ABC):
     def unnamed(self) -> "Column":
         return self.model_copy(update={"name": ""})
 
+    def in_kind_of(self, earlier: "Column") -> "Column":
+        """This column, unless other rows have led to another kind: then the earlier one."""
+        return self if self.kind == earlier.kind else earlier
+
     @property
     def is_scalar(self) -> bool:
         return self.form in (NUMBERS, CODES)

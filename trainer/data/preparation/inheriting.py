@@ -71,8 +71,8 @@ class Inheritance:
         features = []
         for before in table.features:
             now = own[before.name]
-            if now.kind != before.kind and before.name not in {*job.data.kinds, *job.data.shapes}:
-                now = before
+            if before.name not in {*job.data.kinds, *job.data.shapes}:
+                now = now.in_kind_of(before)
             for what in ("kind", "shape", "unit"):
                 if (was := getattr(before, what)) != getattr(now, what):
                     raise CannotContinueError(
