@@ -81,3 +81,8 @@ def finished(tmp_path_factory, worker_id):
         return folder
 
     return folder_of
+
+
+def pytest_collection_modifyitems(items):
+    """The searches take longest, and would otherwise end the run alone."""
+    items.sort(key=lambda item: item.path.name != "test_search.py")

@@ -79,8 +79,8 @@ def flawed(tmp_path_factory):
     folder = tmp_path_factory.mktemp("flawed")
     (folder / "model.py").write_text(MODEL)
     rows = line(300_000, 1, flagged=30)
-    for index in range(4):
-        rows[index::4].to_csv(folder / f"eval-{index}.csv", index=False)
+    for index in range(4):  # With so many digits, no two files fit in one part.
+        rows[index::4].to_csv(folder / f"eval-{index}.csv", index=False, float_format="%.17f")
     job = write_job(
         folder,
         line(5000, 0),
