@@ -237,7 +237,8 @@ def test_a_split_that_cannot_be_made_is_refused(tmp_path, data, message):
 
 
 def test_a_partitioned_search_refuses_a_split_that_it_would_not_make(tmp_path):
-    data, search = {"split": {"group": "id"}}, {"partition": "zone/área"}
+    data = {"split": {"group": "id"}}
+    search = {"partition": "zone/área", "time": "start", "split_date": "2024-03-01"}
     job = load_job(str(write_job(tmp_path, trips(10), data=data, search=search)))
     with pytest.raises(JobError, match=r"data\.split does nothing"):
         refuse_idle(job, idle_in_search(job))

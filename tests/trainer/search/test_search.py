@@ -256,18 +256,24 @@ def test_a_label_that_opens_with_zeros_is_still_a_quantity_and_float32_keys_matc
     assert (index.table.task, index.keys) == ("regression", (("52.1",),))
 
 
-def test_a_partition_is_tested_on_the_rows_that_inits_split_holds_out(tmp_path):
+@pytest.mark.parametrize(
+    ("settings", "tested"),
+    [
+        ([], [24]),
+        (["search.time=time", "search.split_date=2003-01-01"], [30]),
+        (["data.split={group: batch}", "data.ignore=batch", "data.kinds="], [15, 30, 45]),
+    ],
+)
+def test_a_partition_is_tested_on_the_rows_that_its_split_holds_out(tmp_path, settings, tested):
     rows = stations(["a"])
-    rows["y"] += 50 * (rows.index >= 96)  # Only the latest fifth, which no model could foresee.
-    rows.to_csv(tmp_path / "rows.csv", index=False)
+    rows["y"] += 50 * (rows.index >= 96)  # The latest fifth, which no model could foresee.
+    rows.assign(batch=rows.index % 8).to_csv(tmp_path / "rows.csv", index=False)
     command("init", tmp_path / "rows.csv", "--label", "y", "-o", path := tmp_path / "job.yaml")
-    settings = ["search.partition=station", "search.trials=1", "train.max_steps=20"]
-    by_date = ["search.time=time", "search.split_date=2003-01-01"]
-    for name, more, tested in (("latest", [], 24), ("dated", by_date, 30)):
-        job = load_job(str(path), [*settings, *more])
-        assert job.data.split.time == "time"
-        refuse_idle(job, idle_in_search(job))
-        index = stage(job, job_dir := str(tmp_path / name), job.data.train)
-        result = search_partition(job, index.table, folder_of(job_dir, index.keys[0]))
-        assert result["rows"]["test"] == tested
-        assert result["test"]["y"]["rmse"] > 40
+    assert load_job(str(path)).data.split.time == "time"
+    quick = ["search.partition=station", "search.trials=1", "train.max_steps=20"]
+    job = load_job(str(path), [*quick, *settings])
+    refuse_idle(job, idle_in_search(job))
+    index = stage(job, job_dir := str(tmp_path / "run"), job.data.train)
+    result = search_partition(job, index.table, folder_of(job_dir, index.keys[0]))
+    assert result["rows"]["test"] in tested
+    assert (result["test"]["y"]["rmse"] > 35) == bool(job.data.split.time)
