@@ -67,7 +67,7 @@ STEPS = {
 }
 # Their time does not follow the input's shape, or is a multiple of a run's.
 SMALL_STEPS = {
-    "push, over a live model": STEPS["push"],
+    "push, over a live model": Step("push --job-dir fitted --to models --force"),
     "rollback": Step("rollback models"),
     "search": Step("search search.yaml --job-dir search"),
     "launch": Step(f"launch -- {sys.executable} {HERE.parent}/examples/sine.py sine"),
