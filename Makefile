@@ -17,9 +17,9 @@ test: .venv/.test
 	$(SANDBOX) $(BIN)/pytest -n 2 --dist worksteal -m "not slow"
 
 # Everything that `make test` leaves out: clusters, engines and the public data. Many of these
-# wait for a role or a bucket, so four run on two cores.
+# wait for a role or a bucket, so three run on two cores.
 test-slow: .venv/.all .venv/newest-tensorflow/.ready .venv/jupyter/.ready
-	$(SANDBOX) $(BIN)/pytest -n 4 --dist worksteal -m slow
+	$(SANDBOX) $(BIN)/pytest -n 3 --dist worksteal -m slow
 
 test-all: test test-slow
 

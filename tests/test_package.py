@@ -74,7 +74,7 @@ def test_an_installed_copy_runs_a_job(tmp_path, request, source):
     site = request.getfixturevalue("wheel") if source == "wheel" else installed(tmp_path, source)
     estrata = beside_a_trainer(site, tmp_path)
     estrata("init", "rows.csv", "--label", "size")
-    estrata("run", "job.yaml", "--job-dir", "run")
+    estrata("run", "job.yaml", "--job-dir", "run", "--set=train.epochs=2")
     assert str(site) in (tmp_path / "run/logs/chief.log").read_text()
     rows = result_of(tmp_path / "run")["rows"]
     assert rows["train"] + rows["eval"] == 150

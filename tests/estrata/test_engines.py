@@ -156,6 +156,7 @@ def ray_worker_of(role, driver):
 
 
 @slow
+@pytest.mark.timeout(1000)
 def test_sequences_on_ray_survive_a_killed_worker_and_serve(tmp_path):
     pytest.importorskip("ray")
     from examples.ray_sequences import shard
@@ -183,11 +184,11 @@ def test_sequences_on_ray_survive_a_killed_worker_and_serve(tmp_path):
             wait_for(
                 lambda: (job_dir / "checkpoint").exists() or driver.poll() is not None,
                 "a checkpoint",
-                200,
+                400,  # Ray's workers run at a low priority, behind every other test.
             )
             assert driver.poll() is None, (tmp_path / "output").read_text()[-3000:]
             ray_worker_of("worker", driver).kill()
-            assert driver.wait(200) == 0, (tmp_path / "output").read_text()[-3000:]
+            assert driver.wait(400) == 0, (tmp_path / "output").read_text()[-3000:]
         finally:
             driver.kill()
     result = result_of(job_dir)

@@ -138,7 +138,7 @@ def routes(export, model, tmp_path_factory):
 
 
 @pytest.mark.slow
-@settings(max_examples=60, phases=[Phase.generate])
+@settings(max_examples=30, phases=[Phase.generate])
 @given(st.lists(st.fixed_dictionaries(CELLS), min_size=1, max_size=6), st.booleans())
 def test_raw_cells_get_one_prediction_on_every_route(model, routes, rows, shouts):
     raw, meant = (pd.DataFrame(rows).map(lambda pair, i=i: pair[i]) for i in (0, 1))

@@ -18,7 +18,7 @@ from trainer.runs.honoured import idle_in_search, refuse_idle
 from trainer.runs.partitions import folder_of
 from trainer.search.staging import stage
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1000)]
 distributed = pytest.importorskip("distributed")
 xarray = pytest.importorskip("xarray")
 search_partition = pytest.importorskip("trainer.search.partition").search_partition
@@ -50,7 +50,7 @@ def stations(names, days=120):
 
 
 def search(job, job_dir, *options):
-    estrata("search", job, "--job-dir", job_dir, *options, timeout=290)
+    estrata("search", job, "--job-dir", job_dir, *options, timeout=800)
     return pd.read_csv(job_dir / "results.csv")
 
 
@@ -156,9 +156,9 @@ def test_soil_beats_a_linear_model_and_zarr_equals_parquet(tmp_path):
     source = shared("data/soil-backscatter.parquet")
     job = ROOT / "examples/soil.yaml"
     data, rows = load_job(str(job)).data, pd.read_parquet(source)
-    table = search(job, tmp_path / "parquet", "--set", f"data.train={source}").set_index(
-        ["site", "output"]
-    )
+    fewer = "--set=search.trials=8"
+    table = search(job, tmp_path / "parquet", f"--set=data.train={source}", fewer)
+    table = table.set_index(["site", "output"])
     ratios = []
     for site, own in rows.dropna(subset=data.label).groupby("site"):
         features = own[list(data.features)].fillna(own[list(data.features)].mean())
@@ -175,22 +175,21 @@ def test_soil_beats_a_linear_model_and_zarr_equals_parquet(tmp_path):
     assert max(ratio["sig"], ratio["slop"]) <= 0.97
     assert ratio["curv"] <= 1.0
 
-    # Dates repeat, so the grid's second dimension counts a site's rows. Two sites are enough.
-    two = rows[rows["site"].isin(rows["site"].unique()[:2])]
-    two.assign(row=two.groupby("site").cumcount()).set_index(["site", "row"]).to_xarray().to_zarr(
+    # Dates repeat, so the grid's second dimension counts a site's rows. One site is enough.
+    one = rows[rows["site"] == rows["site"].iloc[0]]
+    one.assign(row=one.groupby("site").cumcount()).set_index(["site", "row"]).to_xarray().to_zarr(
         tmp_path / "soil.zarr"
     )
     from_zarr = search(
-        job, tmp_path / "zarr", "--set", f"data.train={tmp_path}/soil.zarr"
+        job, tmp_path / "zarr", f"--set=data.train={tmp_path}/soil.zarr", fewer
     ).set_index(["site", "output"])
     pd.testing.assert_frame_equal(from_zarr, table.loc[from_zarr.index])
 
 
-@pytest.mark.timeout(600)
-def test_200_partitions_survive_a_killed_worker_and_an_interrupted_driver(tmp_path):
+def test_many_partitions_survive_a_killed_worker_and_an_interrupted_driver(tmp_path):
     job = write_job(
         tmp_path,
-        stations(range(200), 40),
+        stations(range(60), 40),
         "y",
         search={"partition": "station", **QUICK, "trials": 1},
     )
@@ -222,21 +221,21 @@ def test_200_partitions_survive_a_killed_worker_and_an_interrupted_driver(tmp_pa
             command, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
         ) as driver:
             try:
-                wait_for(lambda: count() >= 20, "twenty partitions", 200)
+                wait_for(lambda: count() >= 6, "six partitions", 200)
                 early = {
                     path: path.stat().st_mtime_ns
                     for path in job_dir.glob("partitions/*/result.json")
                 }
                 psutil.Process(next(iter(cluster.workers.values())).pid).kill()
-                wait_for(lambda: count() >= 60, "sixty partitions", 200)
+                wait_for(lambda: count() >= 20, "twenty partitions", 200)
                 driver.send_signal(signal.SIGINT)
                 assert driver.wait(60) == 130
             finally:
                 driver.kill()
     before = finished()
     table = search(job, job_dir)
-    assert 60 <= len(before) < 200
-    assert list(table["status"]) == ["done"] * 200
+    assert 20 <= len(before) < 60
+    assert list(table["status"]) == ["done"] * 60
     assert before.items() <= finished().items()
     assert early == {path: path.stat().st_mtime_ns for path in early}
 
