@@ -69,7 +69,8 @@ def own_model(folder: Path, command: list[str]) -> float:
     shutil.rmtree(job_dir := folder / "own", ignore_errors=True)
     settings = {
         "model.model_fn": f"{HERE.parent}/examples/own_model.py:model_fn",
-        "model.params": "{width: 32, weight: null}",  # 0.1.0 gives no such param.
+        "model.params.width": 32,
+        "model.params.weight": "false",  # 0.1.0 gives no such param.
         "train.max_steps": 10_000,
     }
     options = [f"--set={name}={value}" for name, value in settings.items()]
