@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 import estrata
 from estrata.coordination.reports import report_failure
-from estrata.process.startup import collect_garbage_less
+from estrata.process.startup import collect_garbage_less, import_tensorflow_with_onednn
 from estrata.restarts import watch_if_replica
 from trainer.data.manifest import Prepared
 from trainer.errors import USER_ERRORS, JobError, disk_full, explain
@@ -25,6 +25,8 @@ from trainer.runs.run import complete, write_result
 
 def train(job: Job, job_dir: str) -> None:
     """Plays this process's role on prepared data. The chief ends by writing the result."""
+    if not job.model.model_fn:
+        import_tensorflow_with_onednn()
     import tensorflow as tf
 
     from trainer.evaluation.final import needs_pass

@@ -4,9 +4,15 @@ import atexit
 import contextlib
 import ctypes
 import gc
+import importlib
+import os
+import platform
 import sys
 import threading
 
+from estrata.process.environment import variables
+
+_ONEDNN = "TF_ENABLE_ONEDNN_OPTS"
 _OBJECTS_PER_YOUNG_COLLECTION = 50_000
 _YOUNG_COLLECTIONS_PER_FULL_ONE = 20
 _SWITCH_SECONDS = 0.0002
@@ -40,6 +46,13 @@ def suit_array_work() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         mallopt(_M_TOP_PAD, 64 << 20)
+
+
+def import_tensorflow_with_onednn() -> None:
+    """TensorFlow chooses it only on some of Intel's processors. It is a tenth faster on AMD's too."""
+    is_open = platform.machine() == "x86_64" and _ONEDNN not in os.environ
+    with variables({_ONEDNN: "1"} if is_open else {}):
+        importlib.import_module("tensorflow")
 
 
 class _WithoutBeamExtras:

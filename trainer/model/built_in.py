@@ -12,9 +12,10 @@ from trainer.data.schema import Schema
 from trainer.evaluation.curves import KEPT_LOSS, VALIDATION_LOSS
 from trainer.kinds.statistics import Statistics
 from trainer.model import hooks, optimizer, tables, threads
-from trainer.model.encoding import Columns, Encoder, Inputs, as_tensors
+from trainer.model.encoding import Columns, Encoder, as_tensors
 from trainer.model.network import Network, initial_weights
 from trainer.model.plan import Plan
+from trainer.model.terms import HeldInputs, Inputs, by_step, cut
 from trainer.tasks.task import Task
 
 SERVED, QUANTILE_SHIFTS = "served_weights", "quantile_shifts"
@@ -36,22 +37,13 @@ def step_loss(
 
     The rows go through the network in `parts` that share nothing, so each can have a thread.
     """
-
-    def cut(values: Tensor, axis: int) -> list[Tensor]:
-        if parts == 1 or values is None:
-            return [values] * parts
-        return list(tf.split(values, parts, axis))
-
-    named, inputs = network.unpacked(weights), batch["inputs"].take(step)
-    rows, shares = cut(inputs.rows, 1), cut(inputs.shares, 1)
-    dense, pooled = [cut(values, 0) for values in inputs.dense], cut(pooled, -2)
+    named, pooled = network.unpacked(weights), cut(pooled, parts, -2)
     targets, row_weights = (
-        cut(tf.gather(batch[name], step), -2) for name in ("targets", "weights")
+        cut(tf.gather(batch[name], step), parts, -2) for name in ("targets", "weights")
     )
     totals = []
-    for part in range(parts):
-        own = Inputs(rows[part], shares[part], tuple(values[part] for values in dense))
-        outputs = network.outputs(named, own, pooled[part])
+    for part, inputs in enumerate(batch["inputs"].parts(step, parts)):
+        outputs = network.outputs(named, inputs, pooled[part])
         losses = head.losses(outputs, network.for_each_member(targets[part]), statistics)
         totals.append(tf.reduce_sum(losses * row_weights[part]))
     return tf.add_n(totals)
@@ -88,35 +80,31 @@ class BuiltInModel:
         return self.encoder.inputs(columns), self._head.targets(labels, self._statistics)
 
     def training_batches(
-        self, inputs: Inputs, targets: Tensor, row_weights: Tensor, tickets: Tensor
+        self, inputs: Inputs | HeldInputs, targets: Tensor, row_weights: Tensor, tickets: Tensor
     ) -> tf.data.Dataset:
         """One run takes all of a block's steps."""
         return tf.data.Dataset.from_tensors(self.batch(inputs, targets, row_weights, tickets))
 
     def batch(
         self,
-        inputs: Inputs,
+        inputs: Inputs | HeldInputs,
         targets: Tensor,
         row_weights: Tensor,
         tickets: Tensor,
         member_weights: Tensor = None,
     ) -> Any:
         """Several steps' rows. `member_weights`, [steps, members, lanes], makes folds of them."""
-        steps, lanes = tf.shape(tickets)[0], tickets.shape[1]
-
-        def by_step(values: Tensor) -> Tensor:
-            return tf.reshape(values, [steps, lanes, *values.shape[1:]])
-
-        rows, shares, dense, bags = inputs
+        lanes, bags = tickets.shape[1], inputs.bags
         if self._plan.dropout and self.encoder.input_count:
-            shares *= self._dropout_mask(tickets)
-        rows, shares = (tf.reshape(x, [x.shape[0], steps, lanes]) for x in (rows, shares))
-        weights = tf.where(tickets > 0, by_step(row_weights), 0.0) * (1 / self._plan.batch_size)
+            assert isinstance(inputs, Inputs)
+            inputs = inputs._replace(shares=inputs.shares * self._dropout_mask(tickets))
+        weights = tf.where(tickets > 0, by_step(row_weights, lanes), 0.0)
+        weights *= 1 / self._plan.batch_size
         if member_weights is not None:
             weights = weights[:, None] * member_weights
         batch = {
-            "inputs": Inputs(rows, shares, tuple(map(by_step, dense))),
-            "targets": by_step(targets),
+            "inputs": inputs.by_step(lanes),
+            "targets": by_step(targets, lanes),
             "weights": weights[..., None],
         }
         return batch | {"lookups": self.layout.by_step(bags, lanes)} if bags else batch

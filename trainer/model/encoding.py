@@ -3,7 +3,7 @@
 `from_raw` gives the form that the training shards already hold; `encode` goes on from there.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ from trainer.data.schema import Schema
 from trainer.kinds import ids as large
 from trainer.kinds.column import ARRAYS, CODES, LISTS, NUMBERS, Bag, grouped
 from trainer.kinds.statistics import FIRST_VALUE, UNSEEN, Statistics
+from trainer.model.terms import Inputs
 
 # Standardised values grow only logarithmically past this, so one wild value cannot swamp a row.
 _LINEAR_RANGE = 8.0
@@ -74,31 +75,6 @@ class Encoded(NamedTuple):
     fractions: tf.Tensor
     values: tf.Tensor
     ids: tf.Tensor
-
-
-class Inputs(NamedTuple):
-    """What the network reads. Every embedding is a weighted sum of a few table rows."""
-
-    rows: tf.Tensor  # [terms, rows], as is `shares`.
-    shares: tf.Tensor
-    dense: tuple[tf.Tensor, ...]  # [rows, ...] each: the arrays, and any numbers not embedded.
-    bags: tuple[Bag, ...] = ()  # For the sparse tables.
-
-    def take(self, places: tf.Tensor) -> "Inputs":
-        rows, shares = tf.gather(self.rows, places, axis=1), tf.gather(self.shares, places, axis=1)
-        dense = tuple(tf.gather(values, places) for values in self.dense)
-        return Inputs(rows, shares, dense, tuple(bag.take(places) for bag in self.bags))
-
-    def taker(self) -> Callable[[tf.Tensor], "Inputs"]:
-        """`take`, for many calls. Whole rows are gathered far faster than their cells."""
-        turned = tf.transpose(tf.concat([self.rows, tf.bitcast(self.shares, tf.int32)], 0))
-        rest = self._replace(rows=self.rows[:0], shares=self.shares[:0])
-
-        def take(places: tf.Tensor) -> Inputs:
-            rows, shares = tf.split(tf.transpose(tf.gather(turned, places)), 2)
-            return rest.take(places)._replace(rows=rows, shares=tf.bitcast(shares, tf.float32))
-
-        return take
 
 
 def from_raw(schema: Schema, statistics: Statistics, raw: Mapping[str, tf.Tensor]) -> Columns:

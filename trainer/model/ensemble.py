@@ -19,8 +19,9 @@ from trainer.model import forest, hooks, tables
 from trainer.model.blending import blend
 from trainer.model.boosting import Forest, boost
 from trainer.model.built_in import OVERFIT_STANDARD_ERRORS, SERVED, BuiltInModel
-from trainer.model.encoding import Columns, Inputs, as_arrays, as_tensors
+from trainer.model.encoding import Columns, as_arrays, as_tensors
 from trainer.model.plan import Plan
+from trainer.model.terms import HeldInputs, Inputs
 from trainer.tasks.task import Slopes
 
 _MOST_JUDGED_ROWS, _MOST_JUDGED_CELLS = 15_000, 1_500_000
@@ -44,7 +45,7 @@ class Ensemble(BuiltInModel):
         self._judged = slice(max(most, self._validation_rows))
 
     def training_batches(
-        self, inputs: Inputs, targets: Tensor, row_weights: Tensor, tickets: Tensor
+        self, inputs: Inputs | HeldInputs, targets: Tensor, row_weights: Tensor, tickets: Tensor
     ) -> tf.data.Dataset:
         """`row_weights` is [rows, members]."""
         by_step = tf.reshape(row_weights, [-1, tickets.shape[1], self._plan.members])

@@ -15,8 +15,9 @@ from trainer.data.manifest import WEIGHT, Manifest, Prepared, read_parquet
 from trainer.data.schema import Schema
 from trainer.kinds.column import LISTS, Bag
 from trainer.model.batches import Batches, Share
-from trainer.model.encoding import Columns, Inputs, as_arrays
+from trainer.model.encoding import Columns, as_arrays
 from trainer.model.plan import Plan
+from trainer.model.terms import HeldInputs
 
 # Encoded, a cell takes up to 24 bytes.
 _MOST_HELD_CELLS = 2**22
@@ -122,10 +123,11 @@ class _Feed:
 
         def of_everything(*rows: Any) -> tf.data.Dataset:
             inputs, targets, weights = self._encoded(rows)
-            take = Inputs.taker(inputs)
+            if not batches.plan.dropout:  # It changes the terms from block to block.
+                inputs = HeldInputs.of(inputs)
 
             def of_block(places: tf.Tensor, tickets: tf.Tensor) -> tf.data.Dataset:
-                taken = take(places), tf.gather(targets, places), tf.gather(weights, places)
+                taken = inputs.take(places), tf.gather(targets, places), tf.gather(weights, places)
                 return self.model.training_batches(*taken, tickets)
 
             places = tf.TensorSpec([None], tf.int32)

@@ -18,9 +18,10 @@ import tensorflow as tf
 
 from trainer.basics import Floats, Tensor
 from trainer.model import sequences
-from trainer.model.encoding import Encoder, Inputs
+from trainer.model.encoding import Encoder
 from trainer.model.plan import Plan
 from trainer.model.tables import wide_outputs
+from trainer.model.terms import Inputs
 
 # Adam moves every weight at about the same rate, so these set how fast each kind of input learns.
 _INCREMENT_GAIN = 6.0
@@ -215,9 +216,11 @@ class Network(NamedTuple):
 
     def _embed(self, table: Tensor, inputs: Inputs) -> Tensor:
         width = self._width
-        rows = inputs.rows.shape[1] or tf.shape(inputs.rows, tf.int64)[1]
+        axis = inputs.row_axis
+        rows = inputs.rows.shape[axis] or tf.shape(inputs.rows, tf.int64)[axis]
         count = tf.cast(self.input_count, tf.int64)
-        places = tf.range(rows, dtype=tf.int64) * count + self.inputs_of_terms[:, None]
+        places = tf.expand_dims(tf.range(rows, dtype=tf.int64) * count, 1 - axis)
+        places += tf.expand_dims(self.inputs_of_terms, axis)
         # Packing the index pairs into 64 bits interleaves them far faster than tf.stack does.
         pairs = tf.bitcast(places + tf.cast(inputs.rows, tf.int64) * 2**32, tf.int32)
         # One op gathers, scales and adds up every embedding of the batch.

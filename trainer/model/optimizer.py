@@ -72,7 +72,7 @@ def take_steps(
         gradient = _clipped(gradients[0], members)
         rate = tf.gather(rates, index)
         decay = tf.gather(decays, index)
-        with tf.control_dependencies([gradient, loss]):
+        with tf.control_dependencies([current]):  # It need not wait for the gradient.
             decayed = tf.raw_ops.ResourceApplyGradientDescent(
                 var=weights.handle, alpha=decay, delta=weights.value()
             )

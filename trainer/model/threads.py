@@ -16,7 +16,7 @@ from trainer.job import Job
 from trainer.model.plan import Plan
 
 # The parts for so many rows, counting each once for every member.
-_PARTS = {4096: 8, 2048: 4, 256: 2}
+_PARTS = {8192: 8, 2048: 4, 256: 2}
 _FEWEST_ROWS_IN_A_PART = 32
 _SHARED_MULTIPLICATIONS = 2**24
 _THREADED_BATCH = 1024  # Of a user's model_fn.

@@ -22,9 +22,10 @@ from trainer.job import Job
 from trainer.kinds.statistics import Statistics
 from trainer.model import export, optimizer, tables
 from trainer.model.built_in import QUANTILE_SHIFTS, SERVED, BuiltInModel, step_loss
-from trainer.model.encoding import Columns, Inputs, as_arrays, from_raw
+from trainer.model.encoding import Columns, as_arrays, from_raw
 from trainer.model.network import Network
 from trainer.model.plan import plan_for
+from trainer.model.terms import Inputs
 from trainer.tasks.task import Task
 
 _BLOCK_CELLS = 2**22

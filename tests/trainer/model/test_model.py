@@ -86,9 +86,9 @@ def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(tmp_path):
     )
 
 
-@pytest.mark.parametrize("members", [1, "folds"])
+@pytest.mark.parametrize(("members", "dropout"), [(1, 0), ("folds", 0), (1, 0.2)])
 def test_rows_held_in_memory_and_batches_in_parts_give_the_weights_of_the_plain_way(
-    tmp_path, monkeypatch, members
+    tmp_path, monkeypatch, members, dropout
 ):
     monkeypatch.setattr("trainer.data.preparation.arrange._SHARD_BYTES", 4000)
     rows = trips(600).assign(tags=["a|b", "b|c|d", "", "d|a", "c|e"] * 120)
@@ -97,7 +97,7 @@ def test_rows_held_in_memory_and_batches_in_parts_give_the_weights_of_the_plain_
         rows,
         data={"features": [*FEATURES, "tags"], "kinds": {"tags": "list"}},
         train={"max_steps": 9, "batch_size": 256},
-        model={"dropout": 0.2, "members": members},
+        model={"dropout": dropout, "members": members},
     )
     with monkeypatch.context() as patch:
         patch.delattr(inputs._Feed, "streamed")
