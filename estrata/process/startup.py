@@ -49,7 +49,7 @@ def suit_array_work() -> None:
 
 
 def import_tensorflow_with_onednn() -> None:
-    """TensorFlow chooses it only on some of Intel's processors. It is a tenth faster on AMD's too."""
+    """TensorFlow chooses it only on some Intel processors, but it gains a tenth on AMD's too."""
     is_open = platform.machine() == "x86_64" and _ONEDNN not in os.environ
     with variables({_ONEDNN: "1"} if is_open else {}):
         importlib.import_module("tensorflow")

@@ -12,12 +12,12 @@ import numpy as np
 import tensorflow as tf
 
 from trainer.basics import Reals, Tensor
+from trainer.boosting import Forest, boost
 from trainer.data import stored
 from trainer.data.manifest import Manifest
 from trainer.evaluation.curves import VALIDATION_LOSS
 from trainer.model import forest, hooks, tables
 from trainer.model.blending import blend
-from trainer.model.boosting import Forest, boost
 from trainer.model.built_in import OVERFIT_STANDARD_ERRORS, SERVED, BuiltInModel
 from trainer.model.encoding import Columns, as_arrays, as_tensors
 from trainer.model.plan import Plan

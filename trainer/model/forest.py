@@ -4,7 +4,7 @@ import numpy as np
 import tensorflow as tf
 
 from trainer.basics import Tensor
-from trainer.model.boosting import DEPTH, LEAVES, Forest
+from trainer.boosting import DEPTH, LEAVES, Forest
 
 # Rows are taken so many at a time that the leaves which they reach hold this many numbers.
 _CHUNK_CELLS = 2**19

@@ -1,10 +1,11 @@
 """Predicting one of several classes, by log loss."""
 
+import dataclasses
 import difflib
 import functools
 import json
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -24,7 +25,7 @@ from trainer.tasks.task import OtherTaskError, Outcomes, Part, Seen, Slopes, Tas
 # Probabilities are float32, so scikit-learn clips them here too.
 _SMALLEST_PROBABILITY = float(np.finfo(np.float32).eps)
 _MOST_NUMBERED_CLASSES = 10
-_PILOT_CLASSES = 8
+_PILOT_CLASSES = 32
 
 
 def numbers_name_classes(spellings: Collection[str]) -> bool:
@@ -170,34 +171,27 @@ class Classification(Task):
     def label_levels(self, truth: Floats, statistics: Statistics, most: int) -> NDArray[np.int32]:
         return truth[:, 0].astype(np.int32) % most
 
-    def fit_pilot(self, features: Floats, truth: Floats, **settings: Any) -> list[Any]:
-        from sklearn.ensemble import HistGradientBoostingClassifier
+    @property
+    def pilot_outputs(self) -> int:
+        return min(self.outputs, _PILOT_CLASSES)
 
-        targets = truth[:, 0].astype(int)
-        if len(self.classes) > _PILOT_CLASSES:
-            # One model, of whether a label is the row's own or another's, whatever the classes.
-            decoys = np.random.default_rng(settings["random_state"]).permutation(truth)
-            offered = np.minimum(np.vstack([truth, decoys]), 254)
-            features = np.hstack([np.vstack([features, features]), offered])
-            targets = np.arange(len(features)) < len(truth)
-            settings["categorical_features"] = [*settings["categorical_features"], True]
-        if len(np.unique(targets)) == 1:
-            return []
-        return [HistGradientBoostingClassifier(**settings).fit(features, targets)]
+    def _pooled(self, truth: Floats, statistics: Statistics) -> tuple[NDArray[np.intp], Floats]:
+        """Each row's class, and each class's share, if the rarest are one."""
+        shares = np.array(statistics.label_mean)
+        pools = np.argsort(np.argsort(-shares, kind="stable")).clip(max=_PILOT_CLASSES - 1)
+        return pools[truth.astype(int)], np.bincount(pools, shares)
 
-    def pilot_losses(
-        self, models: list[Any], features: Floats, truth: Floats, statistics: Statistics
-    ) -> Floats:
-        classes = truth[:, 0].astype(int)
-        chance = np.array(statistics.label_mean)[classes]
-        if models and len(self.classes) > _PILOT_CLASSES:
-            log_odds = models[0].decision_function(np.hstack([features, np.minimum(truth, 254)]))
-            chance = np.minimum(chance * np.exp(log_odds), 0.99)
-        elif models:
-            chances = np.zeros((len(classes), len(self.classes)))
-            chances[:, models[0].classes_] = models[0].predict_proba(features)
-            chance = chances[np.arange(len(classes)), classes]
-        return -np.log(np.maximum(chance, 1e-6))[:, None]
+    def pilot_slopes(self, truth: Floats, statistics: Statistics) -> Slopes:
+        pools, shares = self._pooled(truth, statistics)
+        fewer = dataclasses.replace(self, classes=self.classes[:_PILOT_CLASSES])
+        return fewer.slopes(pools, Statistics.model_construct(label_mean=tuple(shares)))
+
+    def pilot_losses(self, slope: Reals, truth: Floats, statistics: Statistics) -> Floats:
+        # The steepest slope is that of the row's own class, and is all that its chance lacks.
+        chance = 1.0 - np.abs(slope).max(1, keepdims=True).astype(np.float64)
+        pools, shares = self._pooled(truth, statistics)
+        chance *= np.take(statistics.label_mean, truth.astype(int)) / shares[pools]
+        return -np.log(np.maximum(chance, 1e-6))
 
     @property
     def outputs(self) -> int:

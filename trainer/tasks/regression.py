@@ -3,14 +3,13 @@
 import dataclasses
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from trainer.basics import Floats, Rows, Tensor, tf
+from trainer.basics import Floats, Reals, Rows, Tensor, tf
 from trainer.errors import DataError
 from trainer.kinds import Column
 from trainer.kinds.statistics import Statistics, as_floats
@@ -87,17 +86,12 @@ class Regression(Task):
         spread = (truth[:, 0] - statistics.label_mean[0]) / statistics.label_scale[0]
         return np.digitize(spread, np.linspace(-2, 3, min(most, 16) - 1)).astype(np.int32)
 
-    def fit_pilot(self, features: Floats, truth: Floats, **settings: Any) -> list[Any]:
-        from sklearn.ensemble import HistGradientBoostingRegressor
+    @property
+    def pilot_outputs(self) -> int:
+        return len(self.labels)
 
-        return [HistGradientBoostingRegressor(**settings).fit(features, each) for each in truth.T]
-
-    def pilot_losses(
-        self, models: list[Any], features: Floats, truth: Floats, statistics: Statistics
-    ) -> Floats:
-        if not models:
-            return (truth - statistics.label_mean) ** 2
-        return (truth - np.column_stack([model.predict(features) for model in models])) ** 2
+    def pilot_losses(self, slope: Reals, truth: Floats, statistics: Statistics) -> Floats:
+        return np.square(slope, dtype=np.float64)
 
     @property
     def outputs(self) -> int:

@@ -154,15 +154,17 @@ class Task(abc.ABC):
     def label_levels(self, truth: Floats, statistics: Statistics, most: int) -> NDArray[np.int32]:
         """Strata by the label alone."""
 
+    @property
     @abc.abstractmethod
-    def fit_pilot(self, features: Floats, truth: Floats, **settings: Any) -> list[Any]:
-        """Boosted trees, with these of scikit-learn's settings."""
+    def pilot_outputs(self) -> int: ...
+
+    def pilot_slopes(self, truth: Floats, statistics: Statistics) -> Slopes:
+        """Those of the loss that the sample's pilot learns."""
+        return self.slopes(truth, statistics)
 
     @abc.abstractmethod
-    def pilot_losses(
-        self, models: list[Any], features: Floats, truth: Floats, statistics: Statistics
-    ) -> Floats:
-        """[rows, labels]. With no models, those of the baseline."""
+    def pilot_losses(self, slope: Reals, truth: Floats, statistics: Statistics) -> Floats:
+        """[rows, labels], from the first of `pilot_slopes`."""
 
     @property
     @abc.abstractmethod

@@ -5,9 +5,10 @@ import pytest
 import tensorflow as tf
 from scipy.optimize import minimize
 
+from trainer import boosting
 from trainer.data.schema import Schema
 from trainer.kinds import Category, Number
-from trainer.model import boosting, forest
+from trainer.model import forest
 from trainer.model.blending import blend
 
 RANDOM = np.random.default_rng(0)

@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping, Sequence
 import pyarrow.compute as pc
 
 from trainer.data.files import tiny
-from trainer.data.files.remote import size_of
 from trainer.data.manifest import (
     STRATUM,
     WEIGHT,
@@ -23,7 +22,6 @@ from trainer.data.preparation.divide import Divider
 from trainer.data.preparation.inference import infer_schema, read_labelled
 from trainer.data.preparation.ingest import Ingested, ingest
 from trainer.data.preparation.inheriting import Inheritance
-from trainer.data.sampling import pilot
 from trainer.data.sampling.bins import edges_of
 from trainer.data.sampling.strata import Design
 from trainer.data.schema import Schema
@@ -34,7 +32,6 @@ from trainer.job import Job
 from trainer.tasks.task import Seen
 
 _FEWEST_ROWS = 5
-_LONG_COLUMN_BYTES = 1 << 20
 
 
 def _check_labels(schema: Schema, found: Ingested, where: str) -> None:
@@ -43,11 +40,6 @@ def _check_labels(schema: Schema, found: Ingested, where: str) -> None:
         raise DataError(f"{where}: the label {names} is missing in all {found.unlabelled:,} rows.")
     if not found.rows:
         raise DataError(f"{where} has no rows.")
-
-
-def _is_long(schema: Schema, paths: Sequence[str]) -> bool:
-    """Whether the evaluation rows are likely to be more than a sample takes."""
-    return sum(map(size_of, paths)) > _LONG_COLUMN_BYTES * schema.cells_per_row
 
 
 def _ingest_training(
@@ -64,8 +56,6 @@ def _ingest_training(
         return inheritance.columns(job, schema) if inheritance else schema
 
     def read(schema: Schema) -> tuple[Ingested, Seen]:
-        if job.eval.strata == "loss" and not beam_arguments and _is_long(schema, paths):
-            pilot.load_ahead()
         found = ingest(schema, paths, job.eval.slices, folder, beam_arguments)
         _check_labels(schema, found, where)
         return found, found.seen

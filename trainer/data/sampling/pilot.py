@@ -1,43 +1,63 @@
 """A cheap model that says how hard each evaluation row is."""
 
-import functools
-import importlib
-import threading
-from contextlib import AbstractContextManager
-from typing import Any
-
 import numpy as np
 import pyarrow as pa
-from threadpoolctl import ThreadpoolController
 
-from trainer.basics import Floats, Rows
+from trainer import boosting
+from trainer.basics import Floats, Reals, Rows
 from trainer.data import stored
 from trainer.data.schema import Schema
 from trainer.kinds.column import ARRAYS, CODES
-from trainer.kinds.statistics import UNSEEN, Statistics
+from trainer.kinds.statistics import Statistics
 
+MOST_TREES = 300
 _ROWS = 100_000
-_CELLS = 2_000_000
+_CELLS, _OUTPUT_CELLS = 2_000_000, 400_000
+_TREE_OUTPUTS = 1500
+_ROWS_PER_JUDGE = 10
+_PRIOR_ROWS = 20
+_LEADING_OUTPUTS = 3
+_WIDEST_SCORE, _LARGEST = 30.0, 1e150
 
 
-@functools.cache
-def _thread_pools() -> ThreadpoolController:
-    importlib.import_module("sklearn.ensemble")  # Only a loaded library can be limited.
-    return ThreadpoolController().select(user_api="openmp")
+class _Linear:
+    """Ridge regression on the quantities, and on the mean target of each category's value.
 
+    Trees follow a slope, or tell hundreds of values apart, only in many small steps.
+    """
 
-def load_ahead() -> None:
-    """The import takes a second, which other work can fill."""
-    threading.Thread(target=_thread_pools).start()
+    def __init__(self, quantities: Floats, codes: np.ndarray, targets: Reals, ids: int) -> None:
+        known = np.ma.masked_invalid(quantities)
+        self._centres = known.mean(1, keepdims=True).filled(0)
+        self._scales = np.maximum(known.std(1, keepdims=True).filled(1), 1 / _LARGEST)
+        self._means = [
+            [
+                np.bincount(own, each, ids) / (np.bincount(own, minlength=ids) + _PRIOR_ROWS)
+                for each in targets.T[:_LEADING_OUTPUTS]
+            ]
+            for own in codes
+        ]
+        terms = self._terms(quantities, self.means(codes))
+        penalty = np.eye(len(terms)) * (_PRIOR_ROWS + len(terms))
+        self._weights = np.linalg.solve(terms @ terms.T + penalty, terms @ targets)
 
+    def means(self, codes: np.ndarray) -> list[Floats]:
+        columns = zip(codes, self._means, strict=True)
+        return [table.take(own) for own, tables in columns for table in tables]
 
-def _on_one_thread() -> AbstractContextManager[Any]:
-    """Idle threads spin, and Beam has the other cores."""
-    return _thread_pools().limit(limits=1)
+    def _terms(self, quantities: Floats, means: list[Floats]) -> Floats:
+        scores = ((quantities - self._centres) / self._scales).clip(-_WIDEST_SCORE, _WIDEST_SCORE)
+        scores[np.isnan(scores)] = 0
+        return np.vstack([scores, *means, np.ones(quantities.shape[1])])
+
+    def outputs(self, quantities: Floats, means: list[Floats]) -> Reals:
+        # Not by BLAS, whose idle threads spin while Beam has the cores.
+        found = np.einsum("tr,to->or", self._terms(quantities, means), self._weights)
+        return np.ascontiguousarray(found.T, np.float32)
 
 
 class Pilot:
-    """Boosted trees, for other rows than those that they are fitted on."""
+    """Boosted trees on top of a linear model, for other rows than those that they are fitted on."""
 
     def __init__(
         self,
@@ -45,46 +65,61 @@ class Pilot:
         statistics: Statistics,
         rows: pa.Table,
         seed: int,
-        most_trees: int = 150,
+        most_trees: int = MOST_TREES,
     ) -> None:
         self._schema, self._statistics = schema.with_ids(()), statistics
-        rows = rows[: min(_ROWS, _CELLS // max(len(schema.features), 1) // len(schema.labels))]
-        features, truth = self._features(rows)
-        self._informative = np.fmax.reduce(features) > np.fmin.reduce(features)
-        is_coded = np.arange(features.shape[1]) >= features.shape[1] - len(schema.in_form(CODES))
-        self._models = []
-        if self._informative.any():
-            with _on_one_thread():
-                self._models = schema.head.fit_pilot(
-                    features[:, self._informative],
-                    truth,
-                    categorical_features=is_coded[self._informative],
-                    learning_rate=0.2,
-                    max_iter=int(np.clip(len(truth) // 600, 25, most_trees)),
-                    early_stopping=False,
-                    l2_regularization=1.0,
-                    random_state=seed,
-                )
+        outputs = schema.head.pilot_outputs
+        rows = rows[: min(_ROWS, _CELLS // max(len(schema.features), 1), _OUTPUT_CELLS // outputs)]
+        quantities, codes, truth = self._columns(rows)
+        slopes = schema.head.pilot_slopes(truth, statistics)
+        slope, curvature = slopes(np.zeros((len(truth), outputs), np.float32))
+        judges = np.arange(1, len(truth) + 1) % _ROWS_PER_JUDGE == 0
+        ids = max((column.id_count(statistics) for column in schema.in_form(CODES)), default=0)
+        self._linear = _Linear(quantities[:, ~judges], codes[:, ~judges], -slope[~judges], ids)
+        values, linear = self._values(quantities, codes)
+        # The trees start from as much of it as helps the rows that it has not learnt.
+        helps, costs = (-slope * linear)[judges].sum(), (curvature * linear**2)[judges].sum()
+        self._share = np.float32(np.clip(helps / (costs + 1e-30), 0, 1))
+        start = self._share * linear
+        self._forest, _ = boosting.boost(
+            values,
+            len(values) - len(codes),
+            lambda added: slopes(start + added),
+            outputs,
+            np.ones(len(truth), np.float32),
+            judges[None],
+            max(min(most_trees, _TREE_OUTPUTS // outputs), 1),
+            seed,
+        )
         mean_losses = self._losses(rows[:20_000]).mean(0)
         self._mean_losses = np.maximum(mean_losses, schema.head.least_pilot_loss)
 
-    def _features(self, rows: Rows) -> tuple[Floats, Floats]:
+    def _columns(self, rows: Rows) -> tuple[Floats, np.ndarray, Floats]:
+        """The quantities and the codes, as [columns, rows]; and the labels."""
         records = stored.encode(self._schema, self._statistics, rows).records
         columns, start = list(stored.quantities_of(self._schema, records).values()), 0
         # Of an array, the pilot sees only the mean of each of its first channels.
         for array in self._schema.in_form(ARRAYS):
             values = records[ARRAYS][:, start : start + array.size]
-            columns.append(values.reshape(rows.num_rows, -1, array.shape[-1])[..., :32].mean(1))
+            columns += list(values.reshape(rows.num_rows, -1, array.shape[-1])[..., :32].mean(1).T)
             start += array.size
-        columns.append(np.where(records[CODES] < 255, records[CODES], UNSEEN))
-        return np.clip(np.column_stack(columns), -1e300, 1e300), records["labels"]
+        quantities = np.array(columns, np.float64).reshape(len(columns), rows.num_rows)
+        return quantities.clip(-_LARGEST, _LARGEST), records[CODES].T, records["labels"]
+
+    def _values(self, quantities: Floats, codes: np.ndarray) -> tuple[Floats, Reals]:
+        """What the trees read, and the linear model's outputs."""
+        means = self._linear.means(codes)
+        linear = self._linear.outputs(quantities, means)
+        known = np.fmax(quantities, -np.inf)  # That replaces NaN.
+        return np.vstack([known, *means, linear.T[:_LEADING_OUTPUTS], codes]), linear
 
     def _losses(self, rows: Rows) -> Floats:
-        features, truth = self._features(rows)
-        with _on_one_thread():
-            return self._schema.head.pilot_losses(
-                self._models, features[:, self._informative], truth, self._statistics
-            )
+        quantities, codes, truth = self._columns(rows)
+        values, linear = self._values(quantities, codes)
+        outputs = self._share * linear + boosting.outputs_of(self._forest, values)
+        with np.errstate(over="ignore"):  # A wild label is then infinitely hard.
+            slope, _ = self._schema.head.pilot_slopes(truth, self._statistics)(outputs)
+            return self._schema.head.pilot_losses(slope, truth, self._statistics)
 
     def relative_loss(self, rows: Rows) -> Floats:
         """Each row's loss as a multiple of the mean, averaged over outputs."""

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from serving import cells
 from trainer.basics import Rows
 from trainer.data.manifest import ROW_ID
-from trainer.data.sampling.pilot import Pilot
+from trainer.data.sampling.pilot import MOST_TREES, Pilot
 from trainer.data.sampling.randomness import priorities
 from trainer.data.sampling.strata import GROUP_FLOOR, Design
 from trainer.data.schema import Schema
@@ -34,8 +34,8 @@ _FEW_NUMBERS = 20
 _QUANTILES = 10
 _STATISTICS_ROWS = 20_000
 # Every row goes through every tree, so a large set gets fewer.
-_TREES_TIMES_ROWS = 100_000_000
-_FEWEST_TREES, _MOST_TREES = 25, 150
+_TREES_TIMES_ROWS = 300_000_000
+_FEWEST_TREES = 40
 _CELL = "__cell__"
 _OTHER = -1
 
@@ -142,7 +142,7 @@ class ByLoss:
         design = Design.plan(self._schema, size, shares)
         self._design = dataclasses.replace(design, groups=design.groups[:_MOST_RARE_GROUPS])
         self._statistics = fit_statistics(self._schema, survey[:_STATISTICS_ROWS])
-        trees = int(np.clip(_TREES_TIMES_ROWS // rows, _FEWEST_TREES, _MOST_TREES))
+        trees = int(np.clip(_TREES_TIMES_ROWS // rows, _FEWEST_TREES, MOST_TREES))
         halves = [survey.filter(self._halves(survey) != half) for half in (0, 1)]
         self._pilots = [
             Pilot(self._schema, self._statistics, half if len(half) else survey, seed, trees)

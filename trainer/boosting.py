@@ -5,6 +5,7 @@ All the nodes at one depth of an oblivious tree ask the same question (Prokhoren
 Splits and leaves take Newton steps (Chen and Guestrin, "XGBoost", 2016).
 """
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +21,7 @@ _L2 = 1.0
 _PATIENCE = 25
 _MOST_BINS, _FEWEST_BINS, _ROWS_PER_BIN = 128, 16, 20
 _MOST_IDS = 64
+_CHUNK_CELLS = 2**17
 # A tree's questions are chosen on a part of the table, for speed and for variety.
 _ROW_SHARE, _MOST_ROWS = 0.6, 6000
 _COLUMN_SHARE, _FEWEST_COLUMNS, _MOST_COLUMNS = 0.6, 4, 20
@@ -35,6 +37,19 @@ class Forest(NamedTuple):
     high: Reals
     questions: NDArray[np.int32]  # [DEPTH, trees]; the first answer is the leaf's highest bit.
     leaves: Reals  # [trees * LEAVES, outputs], to add up.
+
+
+def outputs_of(forest: Forest, values: Reals) -> Reals:
+    """[rows, outputs], from [columns, rows] values as `boost` takes them."""
+    trees, width = forest.questions.shape[1], forest.leaves.shape[1]
+    first_leaves = np.arange(trees)[:, None] * LEAVES
+    found = np.empty((values.shape[1], width), np.float32)
+    for start in range(0, len(found), length := max(_CHUNK_CELLS // (trees * width), 32)):
+        asked = values[forest.columns, start : start + length]
+        answers = ((forest.low[:, None] <= asked) & (asked <= forest.high[:, None])).view(np.uint8)
+        leaf = functools.reduce(lambda leaf, bit: leaf + leaf + bit, answers[forest.questions])
+        found[start : start + length] = forest.leaves.take(leaf + first_leaves, 0).sum(0)
+    return found
 
 
 def _cuts(values: Reals) -> Reals:
