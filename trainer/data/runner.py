@@ -32,6 +32,12 @@ MOST_LOCAL_THREADS = 8
 _SAMPLING_MS = 4
 
 
+def local_workers(pieces: int, waits_on_store: bool) -> int:
+    """Threads, since Arrow and NumPy release the interpreter lock."""
+    useful = pieces if waits_on_store else min(len(os.sched_getaffinity(0)), pieces // 2)
+    return max(min(useful, MOST_LOCAL_THREADS), 1)
+
+
 def pipeline_options(
     arguments: Sequence[str], pieces: int = 1, waits_on_store: bool = False
 ) -> PipelineOptions:
@@ -50,9 +56,7 @@ def pipeline_options(
     elif standard.runner is None:
         standard.runner = "FnApiRunner"  # DirectRunner would first try to download Prism.
         if not any(argument.startswith("--direct_") for argument in arguments):
-            # Arrow and NumPy release the interpreter lock, so threads are enough.
-            useful = pieces if waits_on_store else min(len(os.sched_getaffinity(0)), pieces // 2)
-            direct.direct_num_workers = max(min(useful, MOST_LOCAL_THREADS), 1)
+            direct.direct_num_workers = local_workers(pieces, waits_on_store)
     # A worker process may have the user's `trainer` first on its path.
     setup = options.view_as(SetupOptions)
     setup.beam_plugins = ["estrata.process.own_packages", *(setup.beam_plugins or [])]

@@ -5,6 +5,7 @@ import functools
 import os
 import pickle
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -122,8 +123,10 @@ class Divider:
 
     def _for_each(self, work: Callable[[Part], T], parts: Sequence[Part]) -> list[T]:
         """The results come in the order of the parts, and must be small."""
-        if len(parts) == 1:  # A pipeline would take longer to start.
-            return [work(parts[0])]
+        if len(parts) == 1 or not self.beam_arguments:  # A pipeline would take as long to start.
+            workers = runner.local_workers(len(parts), storage.is_remote(self.scratch))
+            with ThreadPoolExecutor(workers) as pool:
+                return list(pool.map(work, parts))
         path = os.path.join(self.scratch, "results.pickle")
         stored = runner.by_file(self.scratch, work=work)["work"]
 
