@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.feather
 
 from estrata import storage
 from estrata.engines import Engine
@@ -26,8 +27,10 @@ from trainer.data.files.finding import find_files
 from trainer.data.files.formats import Split
 from trainer.data.manifest import read_parquet, write_parquet
 from trainer.data.preparation.provenance import MANIFEST
+from trainer.data.sampling.randomness import mix
+from trainer.data.splitting import identity
 from trainer.errors import DataError, JobError
-from trainer.job import ReadOptions, validate
+from trainer.job import validate
 from trainer.kinds import array
 from trainer.runs.folder import JobFolder
 from trainer.runs.honoured import idle_in_training, refuse_idle
@@ -35,6 +38,7 @@ from trainer.runs.ownership import owning
 from trainer.runs.results import REPORT, SETTINGS, require_result, stored_json
 from trainer.runs.run import run_job
 from trainer.runs.written import Written
+from trainer.settings import ReadOptions
 
 
 def _engine_of(data: Any) -> str:
@@ -70,10 +74,14 @@ def _write(data: Any, folder: str) -> None:
         )
 
 
-def _hashable(column: pa.Array) -> Any:
+def _hashable(column: pa.Array) -> pa.Array:
+    """As floats or text, since a float would lose some digits of a large integer or a time."""
     if array.is_nested(column.type):
-        return [zlib.crc32(repr(cell).encode()) for cell in column.to_pylist()]
-    return column.cast(pa.string()).to_pandas()
+        return pa.array([zlib.crc32(repr(cell).encode()) for cell in column.to_pylist()])
+    if pa.types.is_floating(column.type):
+        return column
+    coded = column.dictionary_encode()
+    return pa.DictionaryArray.from_arrays(coded.indices, coded.dictionary.cast(pa.string()))
 
 
 def _digest(paths: Sequence[str]) -> str:
@@ -81,10 +89,8 @@ def _digest(paths: Sequence[str]) -> str:
     total = 0
     for path in paths:
         for batch, _ in reader.open_file(path, ReadOptions()).read(Split()):
-            columns = dict(zip(batch.schema.names, batch.columns, strict=True))
-            cells = {name: _hashable(columns[name]) for name in sorted(columns)}
-            hashes = pd.util.hash_pandas_object(pd.DataFrame(cells), index=False)
-            total += int(hashes.to_numpy().sum())
+            cells = pa.record_batch(list(map(_hashable, batch.columns)), batch.schema.names)
+            total += int(mix(identity.of_columns(cells, cells.schema.names)).sum())
     return f"{total % 2**64:016x}"
 
 
@@ -99,11 +105,11 @@ def _stage(data: Any, written: Written, role: str) -> list[str]:
     with written.drafts() as drafts:
         _write(data, folder := os.path.join(drafts, "input", role, fresh))
         digest = _digest(find_files([folder]))
-        note = f"input/{role}/{digest}.json"
-        earlier = files_of(stored_json(written.folder, note))
-        if earlier and _digest(earlier) == digest:
-            return earlier
-        storage.write_json(os.path.join(drafts, note), fresh)
+        for note in written.names(rf"input/{role}/\w+\.json"):
+            earlier = files_of(stored_json(written.folder, note))
+            if earlier and _digest(earlier) == digest:
+                return earlier
+        storage.write_json(os.path.join(drafts, f"input/{role}/{digest}.json"), fresh)
         written.publish(drafts)
     return files_of(fresh)
 
@@ -181,7 +187,8 @@ def _as_file(frame: pd.DataFrame) -> Iterator[str]:
     if not isinstance(frame, pd.DataFrame):
         raise DataError(f"Expected a pandas DataFrame, not {type(frame).__name__}.")
     with tempfile.TemporaryDirectory(prefix="estrata-") as folder:
-        write_parquet(path := os.path.join(folder, "frame.parquet"), from_frame(frame))
+        path = os.path.join(folder, "frame.arrow")
+        pyarrow.feather.write_feather(from_frame(frame), path, "uncompressed")
         yield path
 
 
