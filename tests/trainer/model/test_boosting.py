@@ -86,6 +86,8 @@ def test_the_graph_walks_the_trees_and_they_learn_steps_ids_and_gaps(monkeypatch
     monkeypatch.setattr(forest, "_CHUNK_CELLS", 1)
     served = forest.outputs(trees, tf.constant(new)).numpy()
     np.testing.assert_allclose(served, [walked(trees, row) for row in new.T], atol=1e-5)
+    monkeypatch.setattr(boosting, "_CHUNK_CELLS", 1)
+    np.testing.assert_allclose(boosting.outputs_of(trees, new), served, atol=1e-5)
     assert np.abs(served - truth_of(VALUES[:, :70]))[1:].mean() < 0.02
     assert forest.outputs(trees, tf.constant(new[:, :0])).shape == (0, 2)
 

@@ -20,8 +20,13 @@ _LEADING_OUTPUTS = 3
 _WIDEST_SCORE, _LARGEST = 30.0, 1e150
 
 
+def _ridge(terms: Floats, targets: Reals) -> Floats:
+    penalty = np.eye(len(terms)) * (_PRIOR_ROWS + len(terms))
+    return np.linalg.solve(terms @ terms.T + penalty, terms @ targets)
+
+
 class _Linear:
-    """Ridge regression on the quantities, and on the mean target of each category's value.
+    """Ridge regression on the quantities, and on the mean error at each category's value.
 
     Trees follow a slope, or tell hundreds of values apart, only in many small steps.
     """
@@ -30,20 +35,17 @@ class _Linear:
         known = np.ma.masked_invalid(quantities)
         self._centres = known.mean(1, keepdims=True).filled(0)
         self._scales = np.maximum(known.std(1, keepdims=True).filled(1), 1 / _LARGEST)
-        self._means = [
-            [
-                np.bincount(own, each, ids) / (np.bincount(own, minlength=ids) + _PRIOR_ROWS)
-                for each in targets.T[:_LEADING_OUTPUTS]
-            ]
-            for own in codes
-        ]
-        terms = self._terms(quantities, self.means(codes))
-        penalty = np.eye(len(terms)) * (_PRIOR_ROWS + len(terms))
-        self._weights = np.linalg.solve(terms @ terms.T + penalty, terms @ targets)
+        terms, leading = self._terms(quantities, []), targets[:, :_LEADING_OUTPUTS]
+        left = leading.T - _ridge(terms, leading).T @ terms
+        self._means = []
+        for own in codes:  # Each explains what those before it have left.
+            counts = np.bincount(own, minlength=ids) + _PRIOR_ROWS
+            self._means.append(np.array([np.bincount(own, each, ids) for each in left]) / counts)
+            left -= self._means[-1].take(own, 1)
+        self._weights = _ridge(self._terms(quantities, self.means(codes)), targets)
 
     def means(self, codes: np.ndarray) -> list[Floats]:
-        columns = zip(codes, self._means, strict=True)
-        return [table.take(own) for own, tables in columns for table in tables]
+        return [table.take(own, 1) for own, table in zip(codes, self._means, strict=True)]
 
     def _terms(self, quantities: Floats, means: list[Floats]) -> Floats:
         scores = ((quantities - self._centres) / self._scales).clip(-_WIDEST_SCORE, _WIDEST_SCORE)
