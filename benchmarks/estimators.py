@@ -15,10 +15,11 @@ import tensorflow as tf
 
 import estrata
 from trainer.data.manifest import Prepared
-from trainer.job import Job, load_job
+from trainer.job import load_job
 from trainer.model.estimator import Experiment, build_experiment
 from trainer.model.plan import make_plan
 from trainer.model.threads import keep_small_products_on_one_thread
+from trainer.settings import Job
 
 
 class Clock(tf.estimator.SessionRunHook):

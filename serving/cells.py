@@ -40,7 +40,7 @@ CLOCK = "%H:%M:%S"  # Stands for any of CLOCKS. As in strptime, the day is 1 Jan
 CLOCKS = ("%H:%M:%S", "%H:%M", "%I:%M:%S %p", "%I:%M %p", "%H:%M:%S.%f")
 SPACES = r"[\s\pZ\v\x{1c}-\x{1f}\x{85}\x{200b}\x{feff}]+"
 
-_NO_TEXT = pa.scalar(None, pa.string())
+_NO_TEXT = pa.nulls(1, pa.string())[0]  # pa.scalar would import pandas.
 _DECORATION = r"^[$€£¥₹]\s*|\s*[$€£¥₹%]$"
 _SPACED_THOUSANDS = r"^[+-]?\d{1,3}(['’\x{a0}\x{202f} ]\d{3})+([.,]\d+)?$"  # noqa: RUF001
 _PLAIN = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)$"

@@ -3,6 +3,7 @@
 python -m serving.check MODEL [ROWS.arrow OUTPUTS.npz]
 """
 
+import gc
 import os
 import subprocess
 import sys
@@ -68,4 +69,6 @@ def _main(path: str, *files: str) -> None:
 
 
 if __name__ == "__main__":
+    gc.disable()  # Collecting takes a third of TensorFlow's start and exit.
     _main(*sys.argv[1:])
+    gc.freeze()

@@ -15,12 +15,13 @@ from estrata.process.startup import collect_garbage_less, import_tensorflow_with
 from estrata.restarts import watch_if_replica
 from trainer.data.manifest import Prepared
 from trainer.errors import USER_ERRORS, JobError, disk_full, explain
-from trainer.job import Job, load_job, setting_named
+from trainer.job import load_job, setting_named
 from trainer.runs import replica
 from trainer.runs.folder import JobFolder
 from trainer.runs.ownership import await_preparation
 from trainer.runs.results import read_result
 from trainer.runs.run import complete, write_result
+from trainer.settings import Job
 
 
 def train(job: Job, job_dir: str) -> None:

@@ -56,7 +56,7 @@ def reading(
 ) -> dict[str, Any]:
     from pydantic import ValidationError
 
-    from trainer.job import ReadOptions
+    from trainer.settings import ReadOptions
 
     names = [name.strip() for name in columns.split(",")] if columns else []
     found = given(columns=names, date_format=date_format, decimal=decimal, encoding=encoding)

@@ -36,7 +36,7 @@ def sample(
     import pydantic
 
     from trainer.data.drawing import Request, draw_sample
-    from trainer.job import ReadOptions
+    from trainer.settings import ReadOptions
 
     first_option = next((n for n, each in enumerate(arguments) if each.startswith("--")), None)
     data = arguments[:first_option]

@@ -28,8 +28,8 @@ from trainer.data.sampling.randomness import priorities
 from trainer.data.sampling.schemes import ByColumns, ByLoss, Scheme
 from trainer.data.scratch import with_scratch
 from trainer.errors import DataError, JobError, suggest
-from trainer.job import ReadOptions
 from trainer.kinds.column import NUMBERS
+from trainer.settings import ReadOptions
 
 _LENGTH, _ORDER = "__length__", "__order__"
 _PLACE_BITS = 42  # A row's id is its file's number, and then its place in the file.

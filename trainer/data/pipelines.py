@@ -15,7 +15,7 @@ from trainer.data.files.remote import size_of
 from trainer.data.files.together import bundles
 from trainer.data.manifest import ROW_ID
 from trainer.data.runner import MOST_LOCAL_THREADS, each, reporting, running, spread_out
-from trainer.job import ReadOptions
+from trainer.settings import ReadOptions
 
 
 class Piece(NamedTuple):

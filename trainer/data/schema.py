@@ -10,10 +10,10 @@ import pydantic
 from serving.spelling import Spelling
 from trainer.basics import Floats, Rows, Section
 from trainer.errors import DataError
-from trainer.job import LossName, ReadOptions, TaskName
 from trainer.kinds import AnyColumn, Column
 from trainer.kinds.column import CODES
 from trainer.kinds.statistics import Statistics, as_floats
+from trainer.settings import LossName, ReadOptions, TaskName
 from trainer.tasks import LOSSES, TASKS, Task
 from trainer.tasks.task import TWEEDIE_POWER, Seen
 

@@ -16,7 +16,7 @@ from trainer.basics import Floats, added_up
 from trainer.data.manifest import ROW_ID, STRATUM, Manifest, Prepared, read_parquet
 from trainer.errors import JobError
 from trainer.evaluation import totals
-from trainer.job import Job
+from trainer.settings import Job
 from trainer.tasks.task import Outcomes
 
 # Rows to the outputs of the default signature.

@@ -14,7 +14,7 @@ from trainer.evaluation.findings import findings
 from trainer.evaluation.importance import importance
 from trainer.evaluation.report import render_report
 from trainer.evaluation.scoring import design_of, threshold_of
-from trainer.job import Job
+from trainer.settings import Job
 from trainer.tasks.task import Outcomes
 
 

@@ -14,7 +14,7 @@ from trainer.data.manifest import Manifest, Prepared
 from trainer.errors import JobError
 from trainer.evaluation.groups import summed
 from trainer.evaluation.ranks import from_the_top
-from trainer.job import Job, Target
+from trainer.settings import Job, Target
 from trainer.tasks.classification import positive_code
 
 RARE_SHARE = 0.2

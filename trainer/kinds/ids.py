@@ -86,15 +86,16 @@ def _by_hash(vocabulary: Vocabulary) -> tuple[NDArray[np.int32], NDArray[np.int3
     return found[order].astype(np.int32), order.astype(np.int32)
 
 
-def _places_to_search(vocabulary: Vocabulary, wanted: pa.Array) -> NDArray[np.integer[Any]]:
-    """Those of the wanted values among them, so that a batch need not pay for every id."""
+def _to_search(vocabulary: Vocabulary, wanted: pa.Array) -> tuple[pa.Array, NDArray[Any]]:
+    """Values and their places. The wanted are among them, so a batch need not pay for every id."""
     if vocabulary.size <= max(_SEARCHED_WHOLE, 10 * len(wanted)):
-        return np.arange(vocabulary.size)
+        return values_of(vocabulary), np.arange(vocabulary.size)
     ordered, places = _by_hash(vocabulary)
     own = np.unique(hashes(wanted)).astype(np.int32)
     starts = np.searchsorted(ordered, own)
     counts = np.searchsorted(ordered, own, "right") - starts
-    return places[np.repeat(starts - np.cumsum(counts) + counts, counts) + np.arange(counts.sum())]
+    found = places[np.repeat(starts - np.cumsum(counts) + counts, counts) + np.arange(counts.sum())]
+    return values_of(vocabulary).take(found), found
 
 
 def stored(text: pa.Array, vocabulary: Vocabulary) -> NDArray[np.int32]:
@@ -105,9 +106,9 @@ def stored(text: pa.Array, vocabulary: Vocabulary) -> NDArray[np.int32]:
     ids = np.full(len(wanted), UNSEEN, np.int32)
     if vocabulary.buckets:
         ids[:] = FIRST_VALUE + vocabulary.size + hashes(wanted) % vocabulary.buckets
-    searched = _places_to_search(vocabulary, wanted)
+    values, searched = _to_search(vocabulary, wanted)
     # This way round, Arrow builds its hash table of the few values and not of the many.
-    places = np.asarray(pc.index_in(values_of(vocabulary).take(searched), wanted).fill_null(-1))
+    places = np.asarray(pc.index_in(values, wanted).fill_null(-1))
     ids[places[places >= 0]] = FIRST_VALUE + searched[places >= 0]
     ids[np.asarray(pc.equal(wanted, ""))] = MISSING
     return ids[np.asarray(distinct.indices)][np.asarray(coded.indices)]

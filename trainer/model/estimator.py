@@ -12,7 +12,6 @@ from trainer.data.stored import training_rows
 from trainer.errors import JobError
 from trainer.evaluation import thresholds
 from trainer.evaluation.final import FinalPass, needs_pass
-from trainer.job import Job
 from trainer.model import export, hooks, inputs, threads
 from trainer.model.built_in import BuiltInModel
 from trainer.model.carrying import begin_from_carried
@@ -22,6 +21,7 @@ from trainer.model.final_export import ExactExporter
 from trainer.model.measuring import evaluation_spec, scores_and_threshold
 from trainer.model.plan import Plan, make_plan
 from trainer.model.user import UserModel
+from trainer.settings import Job
 
 
 class Experiment(NamedTuple):

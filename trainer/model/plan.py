@@ -8,9 +8,9 @@ import numpy as np
 from trainer.data.manifest import Manifest
 from trainer.data.schema import Schema
 from trainer.errors import JobError
-from trainer.job import Job
 from trainer.kinds.column import CODES, NUMBERS
 from trainer.kinds.statistics import Statistics
+from trainer.settings import Job
 
 _LEARNING_RATE = 4e-3
 _SUMMARY_STEPS = 100

@@ -12,8 +12,8 @@ import os
 import tensorflow as tf
 
 from trainer.data.schema import Schema
-from trainer.job import Job
 from trainer.model.plan import Plan
+from trainer.settings import Job
 
 # The parts for so many rows, counting each once for every member.
 _PARTS = {8192: 8, 2048: 4, 256: 2}

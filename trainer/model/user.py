@@ -10,12 +10,12 @@ from estrata.training.inputs import call_with_accepted
 from trainer.data.manifest import Manifest
 from trainer.data.stored import quantities_of, record_type
 from trainer.errors import JobError
-from trainer.job import Job
 from trainer.kinds.column import CODES, LISTS
 from trainer.model.encoding import Columns, Encoder
 from trainer.model.hooks import Training
 from trainer.model.loading import load_model_fn
 from trainer.model.plan import Plan
+from trainer.settings import Job
 
 
 class UserModel:

@@ -19,12 +19,12 @@ from trainer.data.files.finding import find_files
 from trainer.data.tally import Tally, tallying
 from trainer.errors import JobError
 from trainer.evaluation.scoring import export_schema
-from trainer.job import ReadOptions
 from trainer.prediction import pace, tables
 from trainer.prediction.predict import find_export
 from trainer.prediction.signatures import SignatureCall
 from trainer.prediction.sources import open_source
 from trainer.runs.recognition import named
+from trainer.settings import ReadOptions
 
 DONE = "_SUCCESS"
 # How to open a file, and how to predict a piece of it.

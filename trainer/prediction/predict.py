@@ -16,7 +16,6 @@ from trainer.data.files.remote import fetch_beginnings
 from trainer.data.profile import EXPORTED
 from trainer.errors import JobError, suggest
 from trainer.evaluation.scoring import export_schema
-from trainer.job import ReadOptions
 from trainer.prediction import pace, tables
 from trainer.prediction.routing import routed_predictions
 from trainer.prediction.signatures import SignatureCall
@@ -26,6 +25,7 @@ from trainer.progress import Progress
 from trainer.runs.outputs import column_names, require_replaceable, require_room_for_predictions
 from trainer.runs.partitions import read_index
 from trainer.runs.results import RESULT, read_result, require_result
+from trainer.settings import ReadOptions
 from trainer.streams import ahead
 
 _WATCHED_ROWS, _COMPARED_ROWS = 10_000, 200_000

@@ -16,7 +16,7 @@ from trainer.data.files.framing import tf_records
 from trainer.data.files.gridded import Gridded
 from trainer.data.files.records import Records
 from trainer.errors import DataError
-from trainer.job import ReadOptions
+from trainer.settings import ReadOptions
 
 RECORD = "record"
 

@@ -7,8 +7,8 @@ from typing import Any
 from estrata import storage
 from trainer.data.preparation import provenance
 from trainer.errors import JobError
-from trainer.job import Job
 from trainer.runs.honoured import idle_in_training
+from trainer.settings import Job
 
 FINAL = "eval.final"
 _SAMPLE_SETTINGS = ("eval.sample_size", "eval.slices", "eval.strata", provenance.REDRAWING)

@@ -18,8 +18,9 @@ from estrata.process.extras import require
 from trainer.data.files.finding import find_files
 from trainer.data.files.formats import partition_folders
 from trainer.errors import JobError
-from trainer.job import Job, dump_job
+from trainer.job import dump_job
 from trainer.runs.cloud_job import CloudJob, load_cloud_job
+from trainer.settings import Job
 
 
 def _now() -> str:

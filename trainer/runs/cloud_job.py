@@ -11,8 +11,9 @@ from cloudml.settings import Cloud
 from estrata import handover
 from trainer.errors import JobError
 from trainer.evaluation.metrics import METRICS
-from trainer.job import Job, load_cloud, load_job, read_settings, setting_named
+from trainer.job import load_cloud, load_job, read_settings, setting_named
 from trainer.runs.honoured import idle_in_training, refuse_idle
+from trainer.settings import Job
 
 
 @dataclasses.dataclass(frozen=True)

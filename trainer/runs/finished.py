@@ -15,9 +15,10 @@ from trainer.data.splitting.overlap import Comparable, comparable_rows
 from trainer.evaluation import scoring
 from trainer.evaluation.estimates import Estimate
 from trainer.evaluation.final import FinalPass
-from trainer.job import Job, load_job
+from trainer.job import load_job
 from trainer.runs.ownership import owning
 from trainer.runs.results import FULL_RESULT, SETTINGS, require_result
+from trainer.settings import Job
 from trainer.tasks.task import Outcomes
 
 

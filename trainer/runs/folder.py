@@ -15,7 +15,7 @@ from trainer.data.manifest import Manifest, Prepared
 from trainer.data.preparation import provenance
 from trainer.errors import JobError
 from trainer.evaluation.thresholds import rule_of
-from trainer.job import Job, dump_job, load_job
+from trainer.job import dump_job, load_job
 from trainer.model.plan import make_plan
 from trainer.runs import warm_start
 from trainer.runs.changes import (
@@ -30,6 +30,7 @@ from trainer.runs.ownership import owning
 from trainer.runs.recognition import CHECKPOINT_FILE, named
 from trainer.runs.results import FULL_RESULT, REPORT, RESULT, SETTINGS, read_result
 from trainer.runs.tracking import MLFLOW_RUN
+from trainer.settings import Job
 
 _DIGEST = "model_fn.json"
 _MODEL = r"checkpoint|model\.ckpt-.*|export/.*"

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 from trainer.errors import JobError
-from trainer.job import Eval, Job, Model, SplitBy
+from trainer.settings import Eval, Job, Model, SplitBy
 from trainer.tasks.deviance import Tweedie
 
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from estrata import handover, storage
 from trainer.errors import JobError
-from trainer.job import Job
 from trainer.runs.recognition import named
+from trainer.settings import Job
 
 _MIRROR_SECS = 30
 

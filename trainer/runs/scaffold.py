@@ -18,9 +18,10 @@ from trainer.data.schema import Schema
 from trainer.data.splitting import choice
 from trainer.data.splitting.sides import Placed
 from trainer.errors import DataError, JobError
-from trainer.job import Job, validate
+from trainer.job import validate
 from trainer.kinds import KINDS
 from trainer.runs.outputs import is_job_file, require_replaceable
+from trainer.settings import Job
 from trainer.wording import printable
 
 _LOOKED_AT_ROWS = 50_000

@@ -13,8 +13,8 @@ from estrata import storage
 from estrata.coordination.ledger import Ledger
 from estrata.errors import EstrataError
 from estrata.process.extras import require
-from trainer.job import Job
 from trainer.runs.results import REPORT, RESULT
+from trainer.settings import Job
 
 MLFLOW_RUN = "mlflow.json"
 _log = logging.getLogger(__name__)

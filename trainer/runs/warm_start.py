@@ -10,9 +10,10 @@ from trainer.data.preparation.inheriting import CannotContinueError, Inheritance
 from trainer.data.preparation.learnt import Learnt
 from trainer.errors import JobError
 from trainer.evaluation.scoring import export_record
-from trainer.job import Job, load_job
+from trainer.job import load_job
 from trainer.model.plan import has_rare_ids, make_plan, plan_for
 from trainer.runs.results import SETTINGS, read_result, require_result
+from trainer.settings import Job
 
 # Those of a plan that give the weights their shapes and their meaning.
 _NETWORK = ("hidden_units", "activation", "numbers", "shortcut", "embedding_size", "lstm_units")

@@ -19,7 +19,6 @@ from trainer.data.files.finding import find_files
 from trainer.data.preparation import provenance
 from trainer.data.schema import Schema
 from trainer.errors import JobError
-from trainer.job import Job
 from trainer.runs.honoured import idle_in_search, refuse_idle
 from trainer.runs.ownership import owning
 from trainer.runs.partitions import SEARCH_INDEX, Index, folder_of, outcome_of, read_index
@@ -27,6 +26,7 @@ from trainer.runs.recognition import MODEL_FILES
 from trainer.runs.results import REPORT, RESULT
 from trainer.runs.written import Written
 from trainer.search import results, staging
+from trainer.settings import Job
 
 Say = Callable[[str], None]
 _WORKER_SECS = 300

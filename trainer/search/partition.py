@@ -20,10 +20,10 @@ from trainer.data.splitting.sides import Placed, Sides
 from trainer.errors import DataError
 from trainer.evaluation import metrics
 from trainer.evaluation.scoring import outcomes_of
-from trainer.job import Job, Train
 from trainer.runs.recognition import named
 from trainer.search import space
 from trainer.search.trials import Trial
+from trainer.settings import Job, Train
 from trainer.tasks.task import Outcomes
 
 _FEWEST_ROWS = 20

@@ -4,7 +4,7 @@ from typing import Any
 
 import optuna
 
-from trainer.job import Space
+from trainer.settings import Space
 
 
 def study(seed: int, trials: int) -> optuna.Study:

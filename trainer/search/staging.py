@@ -16,9 +16,9 @@ from trainer.data.preparation import provenance
 from trainer.data.preparation.inference import infer_schema, read_labelled, read_options
 from trainer.data.schema import Schema
 from trainer.errors import DataError, JobError
-from trainer.job import Job
 from trainer.kinds.column import ARRAYS
 from trainer.runs.partitions import Index, Key, folder_of, grouped, key_rows
+from trainer.settings import Job
 from trainer.tasks.task import Seen
 
 _BUFFER_BYTES = 256 << 20

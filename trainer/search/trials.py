@@ -18,7 +18,6 @@ from estrata import storage
 from trainer.basics import Tensor
 from trainer.data.schema import Schema
 from trainer.data.stored import Stored, weights_of
-from trainer.job import Job
 from trainer.kinds.statistics import Statistics
 from trainer.model import export, optimizer, tables
 from trainer.model.built_in import QUANTILE_SHIFTS, SERVED, BuiltInModel, step_loss
@@ -26,6 +25,7 @@ from trainer.model.encoding import Columns, as_arrays, from_raw
 from trainer.model.network import Network
 from trainer.model.plan import plan_for
 from trainer.model.terms import Inputs
+from trainer.settings import Job
 from trainer.tasks.task import Task
 
 _BLOCK_CELLS = 2**22

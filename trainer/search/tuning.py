@@ -15,11 +15,12 @@ from estrata import storage
 from trainer.data.manifest import Prepared
 from trainer.data.stored import training_rows
 from trainer.errors import DataError
-from trainer.job import Job, validate
+from trainer.job import validate
 from trainer.prediction.tables import write_output
 from trainer.runs.folder import JobFolder
 from trainer.runs.honoured import idle_in_tuning, refuse_idle
 from trainer.search import space
+from trainer.settings import Job
 
 TRIALS = "trials.csv"
 _NOTE = "tuning.json"

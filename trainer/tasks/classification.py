@@ -175,7 +175,7 @@ class Classification(Task):
     def pilot_outputs(self) -> int:
         return min(self.outputs, _PILOT_CLASSES)
 
-    def _pooled(self, truth: Floats, statistics: Statistics) -> tuple[NDArray[np.intp], Floats]:
+    def _pooled(self, truth: Floats, statistics: Statistics) -> tuple[np.ndarray, np.ndarray]:
         """Each row's class, and each class's share, if the rarest are one."""
         shares = np.array(statistics.label_mean)
         pools = np.argsort(np.argsort(-shares, kind="stable")).clip(max=_PILOT_CLASSES - 1)

@@ -19,7 +19,7 @@ from tests import support
 from trainer.data.drawing import Request, draw_sample
 from trainer.data.files import verbatim
 from trainer.errors import DataError, JobError
-from trainer.job import ReadOptions
+from trainer.settings import ReadOptions
 
 
 def example(**features):

@@ -22,9 +22,10 @@ from trainer.data.files import formats, reader
 from trainer.data.files.finding import find_files
 from trainer.data.preparation.inference import infer_schema
 from trainer.errors import DataError
-from trainer.job import ReadOptions, validate
+from trainer.job import validate
 from trainer.kinds import KINDS
 from trainer.limits import MAX_CELL_BYTES, MAX_CLASSES, MAX_COLUMNS, MAX_VOCABULARY
+from trainer.settings import ReadOptions
 
 NAMES = ["price €/kg", "país", "zip", "member", "day", "note", "y"]
 ROWS = [

@@ -23,9 +23,10 @@ from trainer.data.files.formats import Split
 from trainer.data.preparation.inference import infer_schema
 from trainer.data.schema import Schema
 from trainer.errors import DataError
-from trainer.job import ReadOptions, validate
+from trainer.job import validate
 from trainer.kinds import KINDS
 from trainer.prediction.tables import read_all
+from trainer.settings import ReadOptions
 
 ROWS = [{"city": ["New York", "Oslo"][i % 2], "x": i + 0.5, "y": i / 4} for i in range(30)]
 FRAME = pd.DataFrame(ROWS)

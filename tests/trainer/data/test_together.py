@@ -13,8 +13,8 @@ from tests.support import eval_rows, prepare, trips, write_job
 from tests.trainer.data.test_prepare import shard_records
 from trainer.data.files import reader, together
 from trainer.errors import DataError
-from trainer.job import ReadOptions
 from trainer.kinds import KINDS, describe
+from trainer.settings import ReadOptions
 
 NUMBERS = ["1", "2.5", "2,5", "1.234", "1,234", "1.234,5", "1,234.5", "", "NA", "x"]
 DATES = ["2024-03-01", "01/02/2024", "13/02/2024", "02/13/2024", ""]

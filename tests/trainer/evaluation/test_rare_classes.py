@@ -14,8 +14,9 @@ from trainer.data.manifest import Prepared
 from trainer.data.sampling import bins
 from trainer.errors import JobError
 from trainer.evaluation import thresholds, totals
-from trainer.job import Target, dump_job, load_job
+from trainer.job import dump_job, load_job
 from trainer.prediction.predict import predict
+from trainer.settings import Target
 
 
 def payments(rows, seed=0):

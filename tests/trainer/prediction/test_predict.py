@@ -17,11 +17,11 @@ from tests.support import FEATURES, export_of, run, trips
 from trainer import progress
 from trainer.data.files import formats
 from trainer.data.files.finding import open_file
-from trainer.job import ReadOptions
 from trainer.kinds.column import is_one_of
 from trainer.prediction import pace
 from trainer.prediction.batch import batch_predict
 from trainer.prediction.predict import predict
+from trainer.settings import ReadOptions
 from trainer.streams import ahead
 
 

@@ -15,7 +15,7 @@ from trainer.data.files.gridded import Gridded, NumpyArchive
 from trainer.data.files.records import Avro, JsonArray, JsonLines, TFRecord
 from trainer.data.files.remote import Listed, for_each_file, listed_under
 from trainer.errors import DataError
-from trainer.job import ReadOptions
+from trainer.settings import ReadOptions
 
 _FORMATS: dict[str, type[Format]] = {
     **dict.fromkeys(("csv", "tsv", "tab"), Delimited),

@@ -8,7 +8,7 @@ import functools
 import io
 import itertools
 import unicodedata
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import IO, NamedTuple
 from urllib.parse import unquote
 
@@ -18,8 +18,8 @@ import pyarrow as pa
 from serving.columns import matched
 from trainer.data.files.content import open_unpacked
 from trainer.errors import DataError
-from trainer.job import ReadOptions
 from trainer.limits import MAX_CELL_BYTES, MAX_COLUMNS
+from trainer.settings import ReadOptions
 
 CHUNK_BYTES = 8 << 20
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
@@ -109,6 +109,12 @@ def folder_values(path: str) -> dict[str, str | None]:
     """Spark, Hive and Arrow leave a partition column out of the files, and name folders by it."""
     pairs = [map(unquote, folder.split("=", 1)) for folder in partition_folders(path)]
     return {tidy_name(name): None if value == _HIVE_NULL else value for name, value in pairs}
+
+
+def only_batch(batches: Iterable[RawBatch]) -> RawBatch | None:
+    """None unless there is exactly one."""
+    first = list(itertools.islice(batches, 2))
+    return first[0] if len(first) == 1 else None
 
 
 def counted_from(word: str, first: int) -> Callable[[int], str]:

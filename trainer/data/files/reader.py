@@ -18,9 +18,9 @@ from trainer.data.files.finding import open_file
 from trainer.data.files.formats import Format, RawBatch, Split
 from trainer.data.schema import Schema
 from trainer.errors import DataError, suggest
-from trainer.job import ReadOptions
 from trainer.kinds import Column, array, describe
 from trainer.kinds.column import Evidence, Place
+from trainer.settings import ReadOptions
 
 # By column, the decimal marks or date formats that may be meant.
 Spellings: TypeAlias = Mapping[str, Sequence[str]]

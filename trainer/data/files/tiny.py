@@ -5,13 +5,12 @@ them again.
 """
 
 import contextlib
-import itertools
 from collections.abc import Iterator, Sequence
 
 from trainer.data.files.finding import open_file
-from trainer.data.files.formats import Format, Split
+from trainer.data.files.formats import Format, Split, only_batch
 from trainer.data.files.remote import size_of
-from trainer.job import ReadOptions
+from trainer.settings import ReadOptions
 
 TINY_BYTES = 20_000
 _MOST_HELD_BYTES = 32 << 20
@@ -40,10 +39,9 @@ def each_held(paths: Sequence[str], options: ReadOptions) -> Iterator[Format]:
     room = _MOST_HELD_BYTES
     for path in paths:
         file = opened(path, options)
-        if file.held is None and path in _files and room > 0 and size_of(path) < TINY_BYTES:
-            batches = list(itertools.islice(file.read_own(Split()), 2))
-            if len(batches) == 1:
-                file.held, _files[path] = batches, file
+        is_wanted = file.held is None and path in _files and room > 0 and size_of(path) < TINY_BYTES
+        if is_wanted and (batch := only_batch(file.read_own(Split()))):
+            file.held, _files[path] = [batch], file
         for cells, _ in file.held or ():
             room -= cells.get_total_buffer_size() + _BYTES_PER_COLUMN * cells.num_columns
         yield file

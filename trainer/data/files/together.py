@@ -1,7 +1,6 @@
 """Many small files, whose cells are converted together, since each call to Arrow has its cost."""
 
 import collections
-import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -9,7 +8,7 @@ import pyarrow as pa
 
 from trainer.data.files import formats
 from trainer.data.files.finding import format_of
-from trainer.data.files.formats import Format, RawBatch, Split
+from trainer.data.files.formats import RawBatch, Split, only_batch
 from trainer.data.files.gridded import Gridded
 from trainer.data.files.reader import Table
 from trainer.data.files.remote import size_of
@@ -97,11 +96,6 @@ def _converted(wholes: Sequence[_Whole], keeps_blank_rows: _Choice) -> Iterator[
         yield reads
 
 
-def _in_one_batch(file: Format) -> RawBatch | None:
-    batches = list(itertools.islice(file.read(Split()), 2)) if _is_small(file.path) else []
-    return batches[0] if len(batches) == 1 else None
-
-
 def read_together(
     tables: Iterable[Table], keeps_blank_rows: _Choice = lambda table: False
 ) -> Iterator[list[Read]]:
@@ -109,7 +103,7 @@ def read_together(
     wholes: list[_Whole] = []
     size = 0
     for number, table in enumerate(tables):
-        if raw := _in_one_batch(table.file):
+        if raw := _is_small(table.file.path) and only_batch(table.file.read(Split())):
             wholes.append(_Whole(number, table, raw))
             size += raw.cells.get_total_buffer_size()
         if not raw or size >= formats.CHUNK_BYTES or len(wholes) >= _MOST_FILES:

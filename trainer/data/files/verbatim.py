@@ -23,7 +23,7 @@ from trainer.data.files.finding import open_file
 from trainer.data.files.formats import CHUNK_BYTES, Split, tidy_name
 from trainer.data.files.framing import FRAME_BYTES, tf_records
 from trainer.errors import DataError
-from trainer.job import ReadOptions
+from trainer.settings import ReadOptions
 
 Places = NDArray[np.int64]
 _FIRST_RECORDS = 1000

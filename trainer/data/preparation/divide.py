@@ -26,7 +26,7 @@ from trainer.data.splitting.identity import Hashes
 from trainer.data.splitting.sides import EVALUATION, GRADIENT, VALIDATION, Placed, Sides, lots
 from trainer.data.tally import Tally, tallying
 from trainer.errors import DataError
-from trainer.job import Job
+from trainer.settings import Job
 
 T = TypeVar("T")
 _SAMPLE_ROWS = 200_000

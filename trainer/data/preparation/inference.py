@@ -11,8 +11,8 @@ from trainer.data.files import reader
 from trainer.data.files.formats import Format, folder_values
 from trainer.data.schema import Schema
 from trainer.errors import DataError, JobError
-from trainer.job import Job, ReadOptions, SplitBy
 from trainer.kinds import Array, Category, Column
+from trainer.settings import Job, ReadOptions, SplitBy
 from trainer.tasks import TASKS, infer_task
 from trainer.tasks.task import OtherTaskError, Seen
 

@@ -11,10 +11,10 @@ from serving import cells
 from trainer.data.manifest import Manifest, Split
 from trainer.data.schema import Schema
 from trainer.errors import JobError
-from trainer.job import Job, SplitBy
 from trainer.kinds import Column
 from trainer.kinds.statistics import Statistics
 from trainer.limits import MAX_VOCABULARY
+from trainer.settings import Job, SplitBy
 from trainer.wording import first_few
 
 

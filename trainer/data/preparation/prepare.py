@@ -28,7 +28,7 @@ from trainer.data.schema import Schema
 from trainer.data.scratch import with_scratch
 from trainer.data.splitting.folds import FOLDS
 from trainer.errors import DataError, JobError
-from trainer.job import Job
+from trainer.settings import Job
 from trainer.tasks.task import Seen
 
 _FEWEST_ROWS = 5

@@ -11,7 +11,7 @@ from estrata import storage
 from trainer.data.files.formats import folder_values
 from trainer.data.files.remote import Listed, for_each_file
 from trainer.data.manifest import Manifest, Source, Split
-from trainer.job import Job
+from trainer.settings import Job
 
 MANIFEST = "prepared/manifest.json"
 # Among a manifest's settings while its sample is being replaced.

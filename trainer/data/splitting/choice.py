@@ -15,8 +15,8 @@ from trainer.data.schema import Schema
 from trainer.data.splitting import identity, repeats
 from trainer.data.splitting.sides import Placed, Sides, has_value
 from trainer.errors import DataError
-from trainer.job import Job, SplitBy
 from trainer.kinds.statistics import as_floats
+from trainer.settings import Job, SplitBy
 
 _BIRTH = re.compile(r"(?i)birth|(^|[^a-z])(dob|born|bday)($|[^a-z])")
 _DAY = 86_400
