@@ -88,7 +88,7 @@ class Pieces(beam.PTransform):
             with reporting(scratch, f"{number:06d}") if scratch else contextlib.nullcontext():
                 if isinstance(table := open_table(path), reader.Table):
                     table.settle()  # Once for all its pieces.
-                splits = table.file.splits(chunk_bytes)
+                splits = table.file.splits(chunk_bytes * table.file.chunks_in_a_piece)
                 size = size_of(path) // max(len(splits), 1)
                 for place, split in enumerate(splits):
                     piece = Piece(number, place, table, split, size)

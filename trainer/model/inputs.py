@@ -1,6 +1,8 @@
 """The input_fns: encoded blocks of steps for training, and the raw sample for evaluation."""
 
+import collections
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
@@ -185,6 +187,23 @@ def sample_weights(schema: Schema, sample: pa.Table) -> np.ndarray:
     return np.asarray(sample[WEIGHT].to_numpy() * schema.row_weights(sample))
 
 
+def _in_batches(features: dict[str, np.ndarray], labels: np.ndarray, size: int) -> tf.data.Dataset:
+    """Alike columns leave Python as one array, since each array costs the graph several ops."""
+    groups = collections.defaultdict(list)
+    for name, values in features.items():
+        groups[values.dtype, values.shape].append(name)
+    arrays = *(np.stack([features[n] for n in names], 1) for names in groups.values()), labels
+
+    def parted(*batch: tf.Tensor) -> tuple[dict[str, tf.Tensor], tf.Tensor]:
+        columns = [column for alike in batch[:-1] for column in tf.unstack(alike, axis=1)]
+        return dict(zip(itertools.chain(*groups.values()), columns, strict=True)), batch[-1]
+
+    return tf.data.Dataset.from_generator(
+        lambda: (tuple(x[i : i + size] for x in arrays) for i in range(0, len(labels), size)),
+        output_signature=tuple(tf.TensorSpec([None, *x.shape[1:]], x.dtype) for x in arrays),
+    ).map(tf.autograph.experimental.do_not_convert(parted))
+
+
 def sample_input_fn(
     job_dir: str, batch_size: int = 4096, weight_column: str = WEIGHT
 ) -> Callable[[], tf.data.Dataset]:
@@ -203,16 +222,6 @@ def sample_input_fn(
         sample = read_parquet(prepared.sample_path())
         features = raw_columns(schema, sample) | {weight_column: sample_weights(schema, sample)}
         labels = schema.head.truth(sample).astype(schema.head.label_dtypes[1])
-        starts = range(0, sample.num_rows, batch_size)
-        return tf.data.Dataset.from_generator(
-            lambda: (
-                tf.nest.map_structure(lambda x, i=i: x[i : i + batch_size], (features, labels))
-                for i in starts
-            ),
-            output_signature=tf.nest.map_structure(
-                lambda x: tf.TensorSpec([None, *x.shape[1:]], tf.as_dtype(x.dtype)),
-                (features, labels),
-            ),
-        )
+        return _in_batches(features, labels, batch_size)
 
     return input_fn

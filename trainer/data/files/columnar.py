@@ -107,9 +107,8 @@ class Parquet(Columnar):
         group = file.metadata.row_group(split.start)
         stored_row_bytes = group.total_byte_size // max(group.num_rows, 1)
         row_bytes = max(stored_row_bytes, 8 * len(self.own_names))
-        yield from file.iter_batches(
-            max(1, CHUNK_BYTES // row_bytes), range(split.start, end), columns, use_threads=False
-        )
+        rows = max(1, CHUNK_BYTES * self.chunks_in_a_piece // row_bytes)
+        yield from file.iter_batches(rows, range(split.start, end), columns, use_threads=False)
 
 
 def _in_chunks(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:

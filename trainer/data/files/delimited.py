@@ -16,6 +16,7 @@ import pyarrow.csv
 from serving.columns import is_text
 from trainer.data.files.dialect import sniff
 from trainer.data.files.formats import (
+    CHUNK_BYTES,
     RawBatch,
     Split,
     TextFormat,
@@ -185,7 +186,7 @@ class Delimited(TextFormat):
 
     def read_with_text(self, split: Split) -> Iterator[tuple[int, int, bytes, RawBatch]]:
         """Each batch, after the byte and line at which its text begins, and that text."""
-        for chunk, data in self.chunks(split):
+        for chunk, data in self.chunks(split, CHUNK_BYTES * self.chunks_in_a_piece):
             line, end = chunk.first_line, chunk.start + len(data)
             if chunk.start == 0:
                 data = data.removeprefix(b"\xef\xbb\xbf")[len(self.preamble.encode()) :]

@@ -22,6 +22,7 @@ from trainer.limits import MAX_CELL_BYTES, MAX_COLUMNS
 from trainer.settings import ReadOptions
 
 CHUNK_BYTES = 8 << 20
+_COLUMNS_PER_CHUNK, _MOST_CHUNKS = 500, 6
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
@@ -69,6 +70,11 @@ class Format(abc.ABC):
     @functools.cached_property
     def names(self) -> list[str]:
         return [*self.own_names, *self.folder_cells] if self.own_names else []
+
+    @property
+    def chunks_in_a_piece(self) -> int:
+        """Every piece costs time for each of its columns, so a wide file's are larger."""
+        return min(1 + len(self.own_names) // _COLUMNS_PER_CHUNK, _MOST_CHUNKS)
 
     def fields_of(self, name: str) -> list[str]:
         """The columns that `user` stands for, such as `user.age`. A plain column has none."""
