@@ -10,11 +10,12 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from benchmarks.common import interleaved, print_table
+from benchmarks.common import WITH_ONEDNN, interleaved, print_table
 from benchmarks.estimators import fresh_model_dir
 from benchmarks.training import set_up
 from estrata.engines import Engine
 from estrata.engines.layout import Layout
+from estrata.process.environment import variables
 from tests.draws import population
 from tests.support import estrata
 from trainer.evaluation.metrics import headline
@@ -43,7 +44,7 @@ def speed(folder: Path, kind: str, layout: Layout, steps: int) -> float:
         "256",
         str(steps),
     ]
-    with contextlib.suppress(_Measured):
+    with contextlib.suppress(_Measured), variables(WITH_ONEDNN if kind == "estrata" else {}):
         Engine().launch(
             command,
             layout,

@@ -1,7 +1,8 @@
 """Every command and Python entry point as a whole process, on four shapes of input.
 
 Each is beside 0.1.0. One that 0.1.0 lacks is beside a bound: a process that imports TensorFlow
-and parses the input with Arrow. Many files are beside the same rows in one.
+and parses the input with Arrow, or for a frame with pandas. Many files are beside the same rows
+in one.
 """
 
 import functools
@@ -27,6 +28,7 @@ _TINY_FILES, _TINY_ROWS = 3000, 5
 _STEPS = {"max_steps": 500}
 _READ = f"import glob, pandas; rows = pandas.concat(map(pandas.read_csv, glob.glob('{_ROWS}')))"
 _BOUND = f"import glob, tensorflow, pyarrow.csv as c; [*map(c.read_csv, glob.glob('{_ROWS}'))]"
+_FRAME_BOUND = f"{_READ}; import tensorflow"
 
 
 class Contender(NamedTuple):
@@ -132,6 +134,16 @@ def take(step: Step, contender: Contender, folder: Path) -> float:
     return timed(*contender.command, *words, folder=folder)
 
 
+def beside_duckdb(ours: Contender, folder: Path) -> tuple[float, float]:
+    """The medians of three turns, each of which starts with no earlier output."""
+    shuffle = peer_python("duckdb"), HERE / "peers/duckdb_shuffle.py", _ROWS, "prepared/x.parquet"
+    turns = []
+    for _ in range(3):
+        shutil.rmtree(folder / "prepared")
+        turns.append((take(STEPS["prepare"], ours, folder), timed(*shuffle, folder=folder)))
+    return tuple(np.median(turns, 0))
+
+
 def one_turn(shape: str, folder: Path) -> dict[str, tuple[float, float, str]]:
     """Each step's seconds, its peer's, and which peer that is."""
     ours = Contender(ESTRATA, [sys.executable])
@@ -140,18 +152,17 @@ def one_turn(shape: str, folder: Path) -> dict[str, tuple[float, float, str]]:
     if shape == "many":
         theirs, name, there = ours, "one file", folder / "one/theirs"
     set_up(there)
-    bound = timed(sys.executable, "-c", _BOUND, folder=here)
+    bounds = [timed(sys.executable, "-c", code, folder=here) for code in (_BOUND, _FRAME_BOUND)]
     found = {}
     for title, step in (STEPS | SMALL_STEPS if shape == "small" else STEPS).items():
         if step.is_new and theirs is not ours:
-            found[title] = take(step, ours, here), bound, "the bound"
+            found[title] = take(step, ours, here), bounds[step.is_python], "the bound"
         else:
             found[title] = take(step, ours, here), take(step, theirs, there), name
     waits = until_ready(ours, here / "models"), until_ready(theirs, there / "models")
     found["serve, until ready"] = *waits, name
     if shape == "long":
-        shuffle = peer_python("duckdb"), HERE / "peers/duckdb_shuffle.py", _ROWS, "rows.parquet"
-        found["prepare, again"] = found["prepare"][0], timed(*shuffle, folder=there), "DuckDB"
+        found["prepare, beside DuckDB"] = *beside_duckdb(ours, here), "DuckDB"
     return found
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 HERE = Path(__file__).parent
 REPEATS = int(os.environ.get("BENCH_REPEATS", "3"))
+WITH_ONEDNN = {"TF_ENABLE_ONEDNN_OPTS": "1"}  # As a job has it for the built-in model.
 
 
 def measure(*command: Any, timeout: float = 1800, **environment: str) -> Any:

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from benchmarks.common import HERE, interleaved, measure, print_table, seconds
+from benchmarks.common import HERE, WITH_ONEDNN, interleaved, measure, print_table, seconds
 from benchmarks.environments import peer_python, released
 from benchmarks.estimators import fresh_model_dir
 from examples.flights import write_demo
@@ -91,7 +91,7 @@ def print_speeds(title: str, speeds: dict[str, float]) -> None:
 def main(folder: Path) -> None:
     widths = set_up(folder)
 
-    def estimator(kind: str, batch_size: int, steps: int, threads: int) -> float:
+    def estimator(kind: str, batch_size: int, steps: int, threads: int, **flags: str) -> float:
         command = [
             "-m",
             "benchmarks.estimators",
@@ -101,12 +101,10 @@ def main(folder: Path) -> None:
             batch_size,
             steps,
         ]
-        return measure(sys.executable, *command, TF_NUM_INTRAOP_THREADS=str(threads))
+        return measure(sys.executable, *command, TF_NUM_INTRAOP_THREADS=str(threads), **flags)
 
-    def peer(python: object, script: str, batch_size: int, steps: int, threads: int) -> float:
-        return measure(
-            python, HERE / "peers" / script, folder / "encoded.npz", batch_size, steps, threads
-        )
+    def peer(python: object, script: str, *sizes: int, **flags: str) -> float:
+        return measure(python, HERE / "peers" / script, folder / "encoded.npz", *sizes, **flags)
 
     for batch_size, steps in ((256, 4000), (4096, 400)):
         runs = {
@@ -116,11 +114,13 @@ def main(folder: Path) -> None:
                 peer, peer_python("torch"), "torch_mlp.py", batch_size, steps
             ),
         }
-        # estrata chooses for itself. Each peer gets whichever is faster: one thread, or all.
-        threads = (1, len(os.sched_getaffinity(0)))
-        contenders = {"estrata": functools.partial(estimator, "estrata", batch_size, 2 * steps, 0)}
+        ours = functools.partial(estimator, "estrata", batch_size, 2 * steps, 0, **WITH_ONEDNN)
+        contenders = {"estrata": ours}
+        # Each peer gets whichever is faster: one thread or all, and then oneDNN or not.
         for name, each in runs.items():
-            contenders[name] = functools.partial(each, max(threads, key=each))
+            threads = max((1, len(os.sched_getaffinity(0))), key=each)
+            ways = [functools.partial(each, threads, **dict.fromkeys(WITH_ONEDNN, n)) for n in "01"]
+            contenders[name] = ways[0] if name == "PyTorch" else max(ways, key=lambda way: way())
         contenders["matrix-multiply limit"] = functools.partial(matrix_limit, widths)
         print_speeds(f"Batch {batch_size:,}, layers {widths}", interleaved(contenders))
     commands = {"estrata": ESTRATA, "0.1.0": released()}
