@@ -19,7 +19,7 @@ import pyarrow.parquet
 import tensorflow as tf
 
 import estrata
-from benchmarks.common import REPEATS, measure, print_table
+from benchmarks.common import REPEATS, WITH_ONEDNN, measure, print_table
 from benchmarks.estimators import as_in_a_job, fresh_model_dir
 from tests.support import ESTRATA, result_of, run, shared, write_job
 from trainer.data.manifest import Prepared
@@ -122,7 +122,11 @@ def servers_shares(job_dir: Path) -> list[float]:
 
 def speeds(contenders: dict[str, tuple[str, Path]]) -> dict[str, np.ndarray]:
     take = functools.partial(measure, sys.executable, "-m", "benchmarks.clicks")
-    rounds = [[take(*each) for each in contenders.values()] for _ in range(REPEATS)]
+    flags = {"estrata": WITH_ONEDNN}
+    rounds = [
+        [take(kind, folder, **flags.get(kind, {})) for kind, folder in contenders.values()]
+        for _ in range(REPEATS)
+    ]
     return dict(zip(contenders, np.median(rounds, 0), strict=True))
 
 
