@@ -3,11 +3,13 @@
 import contextlib
 import errno
 import functools
+import itertools
 import logging
 import os
 import pickle
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import apache_beam as beam
@@ -32,7 +34,7 @@ MOST_LOCAL_THREADS = 8
 _SAMPLING_MS = 4
 
 
-def local_workers(pieces: int, waits_on_store: bool) -> int:
+def _local_workers(pieces: int, waits_on_store: bool) -> int:
     """Threads, since Arrow and NumPy release the interpreter lock."""
     useful = pieces if waits_on_store else min(len(os.sched_getaffinity(0)), pieces // 2)
     return max(min(useful, MOST_LOCAL_THREADS), 1)
@@ -56,7 +58,7 @@ def pipeline_options(
     elif standard.runner is None:
         standard.runner = "FnApiRunner"  # DirectRunner would first try to download Prism.
         if not any(argument.startswith("--direct_") for argument in arguments):
-            direct.direct_num_workers = local_workers(pieces, waits_on_store)
+            direct.direct_num_workers = _local_workers(pieces, waits_on_store)
     # A worker process may have the user's `trainer` first on its path.
     setup = options.view_as(SetupOptions)
     setup.beam_plugins = ["estrata.process.own_packages", *(setup.beam_plugins or [])]
@@ -219,3 +221,15 @@ def in_rounds(
             step = functools.partial(_on_group, step)
         items |= name >> (each(step) if is_last else _keyed(functools.partial(_to_one, step)))
     return items if len(steps) % 2 else None
+
+
+def in_rounds_here(
+    items: Sequence[Any], scratch: str, **steps: Callable[[Any], Iterable[Any]]
+) -> list[Any]:
+    """As `in_rounds`, on this process's threads, for steps as brief as Beam's own set-up."""
+    found = list(items)
+    with ThreadPoolExecutor(_local_workers(len(items), storage.is_remote(scratch))) as pool:
+        for place, step in enumerate(steps.values()):
+            results = [step(found)] if place % 2 else pool.map(step, found)
+            found = list(itertools.chain.from_iterable(results))
+    return found

@@ -86,6 +86,16 @@ class Stored(NamedTuple):
         values = np.concatenate([piece.values for piece in pieces])
         return cls(records.view(pieces[0].records.dtype), values)
 
+    @classmethod
+    def placed(cls, pieces: Sequence["Stored"], places: Sequence[NDArray[np.int64]]) -> "Stored":
+        """Joined, with every row at its place."""
+        if any(len(piece.values) for piece in pieces):
+            return cls.joined(pieces).take(np.argsort(np.concatenate(places)))
+        records = np.empty(sum(map(len, places)), pieces[0].records.dtype)
+        for piece, own in zip(pieces, places, strict=True):
+            _whole(records).put(own, _whole(piece.records))
+        return cls(records)
+
     def narrowed(self, dtype: np.dtype[Any]) -> "Stored":
         """A view without the fields that follow those of `dtype`."""
         parted = [

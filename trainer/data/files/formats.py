@@ -187,26 +187,30 @@ class TextFormat(Format):
         """Where the last whole row of a block ends; the block begins with a row."""
         return (block.rfind(b"\n") + 1) or (block.rfind(b"\r") + 1)
 
-    def chunks(self, split: Split, chunk_bytes: int = CHUNK_BYTES) -> Iterator[tuple[Split, bytes]]:
-        """Yields runs of whole rows."""
+    def _blocks(self, chunk_bytes: int) -> Iterator[tuple[Split, bytes]]:
+        """Each run of whole rows, in a block that may go on past it."""
         with self.open() as stream:
-            if split.length is not None:
-                stream.seek(split.start)
-                yield split, stream.read(split.length)
-                return
             start, line, block = 0, 1, stream.read(chunk_bytes)
             while block:
                 following = stream.read(chunk_bytes)
                 end = self.row_end(block) if following else len(block)
                 if not end and len(block) > 8 * MAX_CELL_BYTES:
                     raise DataError(f"{self.path}, line {line}: the row is over 8 MB long.")
-                rows, block = block[:end], block[end:] + following
-                if rows:
-                    yield Split(start, end, line), rows
-                start = start + end
-                line = line + (count_byte(rows, b"\n") or count_byte(rows, b"\r"))
+                if end:
+                    yield Split(start, end, line), block
+                line += count_byte(block, b"\n", 0, end) or count_byte(block, b"\r", 0, end)
+                start, block = start + end, block[end:] + following
+
+    def chunks(self, split: Split, chunk_bytes: int = CHUNK_BYTES) -> Iterator[tuple[Split, bytes]]:
+        """Yields runs of whole rows."""
+        if split.length is None:
+            yield from ((own, block[: own.length]) for own, block in self._blocks(chunk_bytes))
+            return
+        with self.open() as stream:
+            stream.seek(split.start)
+            yield split, stream.read(split.length)
 
     def splits(self, chunk_bytes: int) -> list[Split]:
         if self.compression or self.options.encoding != "utf-8":  # It cannot seek.
             return [Split()]
-        return [split for split, _ in self.chunks(Split(), chunk_bytes)]
+        return [split for split, _ in self._blocks(chunk_bytes)]

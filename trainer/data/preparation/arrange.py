@@ -240,27 +240,30 @@ class Arrangement:
         spans = {self._spill(spill): (first, last - first) for spill, first, last in pieces}
         read = for_each_file(lambda path: Stored.read(path, dtype, *spans[path]), list(spans))
         read, kept = read or [Stored(np.zeros(0, dtype))], record_type(self.stored_schema)
-        positions = np.concatenate([piece.records[_POSITION] for piece in read])
-        order = np.empty(len(positions), np.int64)
-        order[positions - self._shard_starts()[place]] = np.arange(len(order))
-        rows = Stored.joined([piece.narrowed(kept) for piece in read])
-        rows.take(order).write(self.prepared.shard(place - 1))
-        tally.add(f"shard-{place}", 0, len(order))
+        first = self._shard_starts()[place]
+        places = [piece.records[_POSITION] - first for piece in read]
+        rows = Stored.placed([piece.narrowed(kept) for piece in read], places)
+        rows.write(self.prepared.shard(place - 1))
+        tally.add(f"shard-{place}", 0, len(rows.records))
         return []
 
     def run(self, draws: int, beam_arguments: Sequence[str]) -> None:
-        """One chain with no side inputs or tagged outputs, which not every runner has."""
-        places = [self.prepared.folder]
         work = _SCATTERING * (self.total + sum(part.rows for part in self.given_eval))
         work += 0 if self.learnt else self.total - self.held_out
-        with (
-            tallying("Shuffling", work, self.scratch) as tally,
-            runner.running(beam_arguments, self.scratch, len(self.train), places) as pipeline,
-        ):
-            steps: dict[str, Any] = {"RowsToFit": self._rows_to_fit, "Fit": self._fit}
-            if self._counts_by_part:
-                steps |= {"Count": self._count, "Counted": self._plan_adding}
-                steps |= {"AddUp": self._add, "Vocabularies": self._finish_fitting}
+        with tallying("Shuffling", work, self.scratch) as tally:
+            self._run(tally, draws, beam_arguments)
+
+    def _run(self, tally: Tally, draws: int, beam_arguments: Sequence[str]) -> None:
+        """One chain with no side inputs or tagged outputs, which not every runner has."""
+        steps: dict[str, Any] = {"RowsToFit": self._rows_to_fit, "Fit": self._fit}
+        if self._counts_by_part:
+            steps |= {"Count": self._count, "Counted": self._plan_adding}
+            steps |= {"AddUp": self._add, "Vocabularies": self._finish_fitting}
+        items = self.train
+        if not beam_arguments:
+            items, steps = runner.in_rounds_here(items, self.scratch, **steps), {}
+        places = [self.prepared.folder]
+        with runner.running(beam_arguments, self.scratch, len(self.train), places) as pipeline:
             steps |= {"Scatter": functools.partial(self._scatter, tally)}
             steps |= {
                 "Plan": self._plan_gathering,
@@ -274,7 +277,7 @@ class Arrangement:
                 floor=design.floor,
                 write=self._write_sample,
             )
-            parts = runner.spread_out(pipeline, "Parts", self.train)
+            parts = runner.spread_out(pipeline, "Parts", items)
             rows = runner.in_rounds(parts, **{name: stored[name] for name in steps})
             writes = []
             for draw, name in enumerate(["sample", "sample-final"][:draws], 1):

@@ -36,9 +36,10 @@ def _digest(text: bytes) -> str:
 
 def candidates(schema: Schema, rows: pa.Table, time: str | None = None) -> tuple[str, ...]:
     """The features that are worth counting, by a sample of the training rows."""
-    label = schema.head.truth(rows)[:, 0]
-    ordered = np.sort(label)  # Ranks, so that no wild label decides.
-    ranks = (np.searchsorted(ordered, label) + np.searchsorted(ordered, label, "right")) / 2
+    _, places, counts = np.unique(
+        schema.head.truth(rows)[:, 0], return_inverse=True, return_counts=True
+    )
+    ranks = (np.cumsum(counts) - counts / 2)[places]  # So that no wild label decides.
     labels = Labels(ranks, None)
     if time:
         order = np.argsort(as_floats(rows[time]), kind="stable")

@@ -5,7 +5,6 @@ import functools
 import os
 import pickle
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -123,10 +122,8 @@ class Divider:
 
     def _for_each(self, work: Callable[[Part], T], parts: Sequence[Part]) -> list[T]:
         """The results come in the order of the parts, and must be small."""
-        if len(parts) == 1 or not self.beam_arguments:  # A pipeline would take as long to start.
-            workers = runner.local_workers(len(parts), storage.is_remote(self.scratch))
-            with ThreadPoolExecutor(workers) as pool:
-                return list(pool.map(work, parts))
+        if len(parts) == 1 or not self.beam_arguments:
+            return runner.in_rounds_here(parts, self.scratch, Work=lambda part: [work(part)])
         path = os.path.join(self.scratch, "results.pickle")
         stored = runner.by_file(self.scratch, work=work)["work"]
 

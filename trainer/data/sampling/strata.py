@@ -88,7 +88,7 @@ class Design:
     def pilot(self, statistics: Statistics, rows: pa.Table, seed: int) -> Pilot:
         """A part's own chance limits what better strata could gain, so it gets fewer trees."""
         if self.parts:
-            return Pilot(self.schema, statistics, rows[:50_000], seed, most_trees=60)
+            return Pilot(self.schema, statistics, rows[:40_000], seed, most_trees=50)
         return Pilot(self.schema, statistics, rows, seed)
 
     @property
