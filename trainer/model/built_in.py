@@ -31,11 +31,12 @@ def step_loss(
     weights: Tensor,
     step: Tensor,
     pooled: Tensor = None,
-    parts: int = 1,
+    parts: tuple[int, ...] = (),
 ) -> Tensor:
     """The members' total loss at one step of a `batch`.
 
-    The rows go through the network in `parts` that share nothing, so each can have a thread.
+    The rows go through the network in `parts` of these sizes. They share nothing,
+    so each can have a thread.
     """
     named, pooled = network.unpacked(weights), cut(pooled, parts, -2)
     targets, row_weights = (

@@ -31,10 +31,10 @@ class Inputs(NamedTuple):
         rows, shares = (tf.reshape(x, [x.shape[0], steps, lanes]) for x in self[:2])
         return Inputs(rows, shares, tuple(by_step(values, lanes) for values in self.dense))
 
-    def parts(self, step: tf.Tensor, count: int) -> list["Inputs"]:
-        """One step of `by_step`, in equal parts."""
+    def parts(self, step: tf.Tensor, sizes: Sequence[int]) -> list["Inputs"]:
+        """One step of `by_step`, in parts of these sizes, or else whole."""
         rows, shares, dense, _ = self.take(step)
-        pieces = cut(rows, count, 1), cut(shares, count, 1), _cut_each(dense, count)
+        pieces = cut(rows, sizes, 1), cut(shares, sizes, 1), _cut_each(dense, sizes)
         return [Inputs(*part) for part in zip(*pieces, strict=True)]
 
 
@@ -71,10 +71,10 @@ class HeldInputs(NamedTuple):
         dense = tuple(by_step(values, lanes) for values in self.dense)
         return HeldInputs(self.terms, by_step(self.places, lanes), dense)
 
-    def parts(self, step: tf.Tensor, count: int) -> list[Inputs]:
+    def parts(self, step: tf.Tensor, sizes: Sequence[int]) -> list[Inputs]:
         found: list[Inputs] = []
         each = [tf.gather(values, step) for values in (self.places, *self.dense)]
-        for places, *dense in _cut_each(each, count):
+        for places, *dense in _cut_each(each, sizes):
             rows, shares = tf.split(tf.gather(self.terms, places), 2, 1)
             found.append(_RowsFirst(rows, tf.bitcast(shares, tf.float32), tuple(dense)))
         return found
@@ -84,10 +84,12 @@ def by_step(values: tf.Tensor, lanes: int) -> tf.Tensor:
     return tf.reshape(values, [tf.shape(values)[0] // lanes, lanes, *values.shape[1:]])
 
 
-def cut(values: tf.Tensor | None, count: int, axis: int) -> list[Any]:
-    return [values] * count if count == 1 or values is None else tf.split(values, count, axis)
+def cut(values: tf.Tensor | None, sizes: Sequence[int], axis: int) -> list[Any]:
+    if values is None or not sizes:
+        return [values] * max(len(sizes), 1)
+    return list(tf.split(values, sizes, axis))
 
 
-def _cut_each(tensors: Sequence[tf.Tensor], count: int) -> list[tuple[tf.Tensor, ...]]:
-    pieces = [cut(values, count, 0) for values in tensors]
-    return [tuple(own[part] for own in pieces) for part in range(count)]
+def _cut_each(tensors: Sequence[tf.Tensor], sizes: Sequence[int]) -> list[tuple[tf.Tensor, ...]]:
+    pieces = [cut(values, sizes, 0) for values in tensors]
+    return [tuple(own[part] for own in pieces) for part in range(max(len(sizes), 1))]

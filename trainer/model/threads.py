@@ -6,7 +6,6 @@ the built-in model cuts its batch into parts, and each goes forward and back on 
 
 import contextlib
 import itertools
-import math
 import os
 
 import tensorflow as tf
@@ -17,19 +16,30 @@ from trainer.settings import Job
 
 # The parts for so many rows, counting each once for every member.
 _PARTS = {8192: 8, 2048: 4, 256: 2}
-_FEWEST_ROWS_IN_A_PART = 32
+_FEWEST_ROWS_IN_A_PART, _HEAD_START = 32, 32
 _SHARED_MULTIPLICATIONS = 2**24
 _THREADED_BATCH = 1024  # Of a user's model_fn.
 
 
-def parts_of_batch(plan: Plan, config: tf.estimator.RunConfig) -> int:
-    """It does not depend on the cores, so that a run gives the same weights on any number."""
-    is_alone = config.is_chief and config.num_worker_replicas == 1 and not config.num_ps_replicas
-    if not is_alone or tf.config.list_physical_devices("GPU"):
-        return 1
-    rows = plan.batch_size * plan.members
-    parts = next((count for least, count in _PARTS.items() if rows >= least), 1)
-    return math.gcd(min(parts, max(plan.batch_size // _FEWEST_ROWS_IN_A_PART, 1)), plan.batch_size)
+def is_alone(config: tf.estimator.RunConfig) -> bool:
+    return bool(config.is_chief and config.num_worker_replicas == 1 and not config.num_ps_replicas)
+
+
+def parts_of_batch(plan: Plan, config: tf.estimator.RunConfig) -> tuple[int, ...]:
+    """The rows of each, or none for a batch that stays whole.
+
+    It does not depend on the cores, so that a run gives the same weights on any number.
+    """
+    if not is_alone(config) or tf.config.list_physical_devices("GPU"):
+        return ()
+    size = plan.batch_size
+    count = next((n for least, n in _PARTS.items() if size * plan.members >= least), 1)
+    count = min(count, size // _FEWEST_ROWS_IN_A_PART)
+    if count < 2:
+        return ()
+    # The last part stays on the step's own thread, and so starts before the others have woken.
+    others = [(size - _HEAD_START // plan.members) // count] * (count - 1)
+    return *others, size - sum(others)
 
 
 def session_config(
@@ -40,7 +50,7 @@ def session_config(
     if job.model.model_fn:
         is_threaded = plan.batch_size >= _THREADED_BATCH
     else:
-        is_threaded = min(parts_of_batch(plan, config), len(os.sched_getaffinity(0))) > 1
+        is_threaded = min(len(parts_of_batch(plan, config)), len(os.sched_getaffinity(0))) > 1
     # A small step in one part is a chain, which runs best on the caller's thread.
     proto.inter_op_parallelism_threads = 0 if is_threaded else -1
     return proto
