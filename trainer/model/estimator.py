@@ -60,8 +60,9 @@ def _model_fn(
                     f"{config.num_worker_replicas} trainers cannot share a batch of "
                     f"{plan.batch_size} rows."
                 )
-            spec, losses, step = model.train(features, labels, config)
-            reporter = hooks.Reporter(losses, step, plan, config.model_dir)
+            spec, losses, step, needs_no_hooks = model.train(features, labels, config)
+            kind = hooks.BareStepper if needs_no_hooks else hooks.Reporter
+            reporter = kind(losses, step, plan, config.model_dir)
             return spec._replace(training_chief_hooks=(*spec.training_chief_hooks, reporter))
         columns = from_raw(manifest.table, manifest.statistics, features)
         score = functools.partial(model.scores, config=config)

@@ -19,12 +19,14 @@ CHOOSE_WEIGHTS, REMEMBER_BEST = "choose_weights", "remember_best"
 # Losses start near 1. One wild row can raise a single step's this high, but not many in a row.
 _DIVERGED_LOSS = 1e3
 _DIVERGED_STEPS = 20
+_BARE_SECONDS = 0.1  # A request to stop waits this long.
 
 
 class Training(NamedTuple):
     spec: tf.estimator.EstimatorSpec
     losses: tf.Tensor  # Of each step in this run.
     step: tf.Tensor  # The global step after it.
+    needs_no_hooks: bool = False  # Whether a run of one step may go round them.
 
 
 class DivergedError(EstrataError):
@@ -112,6 +114,31 @@ class Reporter(tf.estimator.SessionRunHook):
         self._summarise(step)
         self._report(step)
         self._writer.flush()
+
+
+class BareStepper(Reporter):
+    """Also takes most steps itself, since a hooked step's Python costs as much as a small model's.
+
+    The hooks still see the steps on either side of each checkpoint and summary, and the last.
+    """
+
+    def after_create_session(self, session: tf.compat.v1.Session, coord: Any) -> None:
+        super().after_create_session(session, coord)
+        self._take_step, self._step = session.make_callable(self._fetches), self._first_step
+
+    def before_run(self, run_context: Any) -> tf.estimator.SessionRunArgs:
+        end = min(self._step + -self._step % self._plan.steps_per_block, self._plan.steps)
+        deadline = time.monotonic() + _BARE_SECONDS
+        while self._step + 1 < end and time.monotonic() < deadline:
+            (loss,), self._step = self._take_step()
+            if np.isnan(loss):
+                raise tf.estimator.NanLossDuringTrainingError
+            self._losses.append(loss)
+        return super().before_run(run_context)
+
+    def after_run(self, run_context: Any, run_values: Any) -> None:
+        super().after_run(run_context, run_values)
+        _, self._step = run_values.results
 
 
 class WeightChooser(tf.estimator.SessionRunHook, tf.estimator.CheckpointSaverListener):

@@ -155,7 +155,7 @@ def training_input_fn(
             not config.num_ps_replicas,
         )
         batches = Batches(prepared, manifest, plan, share)
-        if share.synchronous:
+        if share.synchronous or share.trainers == 1:
             first_step = resume_point.global_step
         elif resume_point.exact:
             first_step = resume_point.batches * plan.steps_per_run

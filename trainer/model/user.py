@@ -11,11 +11,19 @@ from trainer.data.manifest import Manifest
 from trainer.data.stored import quantities_of, record_type
 from trainer.errors import JobError
 from trainer.kinds.column import CODES, LISTS
+from trainer.model import threads
 from trainer.model.encoding import Columns, Encoder
 from trainer.model.hooks import Training
 from trainer.model.loading import load_model_fn
 from trainer.model.plan import Plan
 from trainer.settings import Job
+
+
+def _steps_by_itself(spec: tf.estimator.EstimatorSpec) -> bool:
+    """Whether running the train op is the whole of a step, and counts as one."""
+    counters = graphs.writers(tf.compat.v1.train.get_global_step())
+    counts = len(graphs.upstream([graphs.as_op(spec.train_op)]).intersection(counters))
+    return counts == 1 and not (spec.training_hooks or spec.training_chief_hooks)
 
 
 class UserModel:
@@ -113,7 +121,8 @@ class UserModel:
         loss = tf.where(tf.size(labels) > 0, spec.loss, 0.0)
         with tf.control_dependencies([spec.train_op]):
             step = tf.compat.v1.train.get_global_step().read_value()
-        return Training(spec._replace(loss=loss), tf.reshape(loss, [1]), step)
+        is_bare = threads.is_alone(config) and _steps_by_itself(spec)
+        return Training(spec._replace(loss=loss), tf.reshape(loss, [1]), step, is_bare)
 
     def scores(self, columns: Columns, config: tf.estimator.RunConfig) -> tf.Tensor:
         spec = self._call(self._features(columns), None, tf.estimator.ModeKeys.PREDICT, config)

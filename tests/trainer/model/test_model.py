@@ -110,6 +110,44 @@ def test_rows_held_in_memory_and_batches_in_parts_give_the_weights_of_the_plain_
         np.testing.assert_allclose(fast, plain, atol=1e-4)
 
 
+OWN_MODEL = """
+import tensorflow as tf
+
+def model_fn(features, labels, mode, params):
+    slope = tf.compat.v1.get_variable("weights", initializer=0.0)
+    prediction = slope * features["distance (km)"]
+    if mode == "infer":
+        return tf.estimator.EstimatorSpec(mode, prediction)
+    loss = tf.reduce_mean(tf.square(prediction - labels))
+    tf.compat.v1.summary.scalar("own", tf.cast(tf.compat.v1.train.get_global_step() >= 0, "float"))
+    step = None if params["way"] == "uncounted" else tf.compat.v1.train.get_global_step()
+    train_op = tf.compat.v1.train.AdamOptimizer(0.01).minimize(loss, step)
+
+    class Counter(tf.estimator.SessionRunHook):
+        def after_run(self, context, values):
+            print("hooked")
+
+    hooks = [Counter()] * (params["way"] == "hooked")
+    return tf.estimator.EstimatorSpec(mode, loss=loss, train_op=train_op, training_hooks=hooks)
+"""
+
+
+def test_a_model_fn_trains_alike_with_a_hook_at_every_step_or_none(tmp_path, capsys):
+    (tmp_path / "own.py").write_text(OWN_MODEL)
+    settings = {"max_steps": 237, "checkpoint_steps": 100}
+    job = write_job(tmp_path, trips(600), train=settings, model={"model_fn": "own.py:model_fn"})
+    found = {}
+    for way in ("bare", "hooked", "uncounted"):
+        metrics, _ = train(job, folder := tmp_path / way, f"model.params.way={way}")
+        saved = {path.stem for path in folder.glob("*.index")}
+        summaries = logged(folder, "loss"), list(logged(folder, "own"))
+        found[way] = metrics["global_step"], saved, weights(folder), summaries
+    assert found["bare"] == found["hooked"]
+    assert found["bare"][:3] == found["uncounted"][:3]
+    assert found["bare"][:2] == (237, {f"model.ckpt-{n}" for n in (100, 200, 237)})
+    assert capsys.readouterr().out.count("hooked\n") == 237
+
+
 def test_validation_rows_keep_a_model_of_noise_from_overfitting(tmp_path):
     noise = pd.DataFrame(
         np.random.default_rng(0).normal(size=(1500, 13)).round(3), columns=[*"abcdefghijkl", "y"]
