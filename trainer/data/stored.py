@@ -72,6 +72,8 @@ class Stored(NamedTuple):
         return tuple(Bag(self.values[owners == i], lengths[:, i].copy()) for i in range(columns))
 
     def take(self, rows: Any) -> "Stored":
+        if isinstance(rows, slice) and not len(self.values):
+            return Stored(self.records[rows])
         if not (isinstance(rows, np.ndarray) and rows.dtype.kind == "i"):  # A mask or a slice.
             rows = np.arange(len(self.records))[rows]
         records = _whole(self.records).take(rows).view(self.records.dtype)

@@ -233,10 +233,12 @@ class JobFolder:
             if continued:
                 manifest = continued.hand_on(draft, manifest)
             manifest = manifest.with_positive(self.job.data.positive)
-            storage.remove(draft.scratch)
             if earlier:
                 self._withdraw_evaluation(earlier)
-            self.written.publish(drafts)
+            # The scratch goes with the drafts, by when training has begun.
+            scratch = draft.scratch.removeprefix(f"{drafts}/") + "/"
+            names = storage.files_under(drafts)
+            self.written.publish(drafts, [name for name in names if not name.startswith(scratch)])
             # The manifest comes last, so a folder that has one is whole.
             storage.write_json(draft.manifest_path, manifest.model_dump())
             self.written.publish(drafts, [provenance.MANIFEST])
