@@ -12,6 +12,7 @@ import pandas as pd
 import pytest
 import tensorflow as tf
 
+from estrata.process.environment import variables
 from serving import marker
 from tests.support import (
     ROOT,
@@ -37,6 +38,13 @@ if sys.argv[2] == "text":
     rows["rider"] = rows["rider"].map(json.dumps)
 mlflow.pyfunc.load_model(sys.argv[1]).predict(rows).to_csv("mlflow.csv")
 """
+
+
+@pytest.fixture(scope="module", autouse=True)
+def same_rounding():
+    """Only today's jobs choose oneDNN, whose last digits thousands of steps would magnify."""
+    with variables({"TF_ENABLE_ONEDNN_OPTS": "0"}):
+        yield
 
 
 class Release:
