@@ -211,7 +211,7 @@ def test_a_killed_run_resumes_under_other_harmless_settings_to_the_same_model(tm
     command("run", job, "--job-dir", run, *(f"--set={setting}" for setting in changed))
     assert "Restoring parameters" in (run / "logs/chief.log").read_text()
     assert result_of(run)["rows"]["sample"] == 20
-    train(job, tmp_path / "unbroken")
+    command("run", job, "--job-dir", tmp_path / "unbroken")
     for name in ("served_weights", "best_weights"):
         assert np.array_equal(weights(run, name), weights(tmp_path / "unbroken", name))
     command("prepare", job, "--job-dir", run, "--restart")
