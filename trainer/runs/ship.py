@@ -15,6 +15,7 @@ from trainer.runs.finished import FinishedRun
 Show = Callable[[str, Mapping[str, Any]], None]
 Say = Callable[[str], None]
 _FORCE = "Add --force to push it anyway."
+_ROUNDING = 1e-3  # Of the loss. One job differs by less from one machine or cluster to another.
 
 
 def _require_evaluated_model(run: FinishedRun) -> None:
@@ -28,7 +29,7 @@ def _require_evaluated_model(run: FinishedRun) -> None:
     found = design.headline(outcomes)[loss].value
     # The final figures may be of more rows than the sample's, which in 0.1.0 they never were.
     recorded = run.result.get("sample_loss", run.result["metrics"][loss]["value"])
-    if not math.isclose(found, recorded, rel_tol=1e-3, abs_tol=1e-6):
+    if not math.isclose(found, recorded, rel_tol=_ROUNDING, abs_tol=1e-6):
         raise ServingError(
             f"{export_dir} is not the model that was evaluated: its {loss} is {found:g}, not "
             f"{recorded:g}."
@@ -44,7 +45,8 @@ def _require_no_worse(run: FinishedRun, live: str, show: Show, say: Say) -> None
     show(f"Compared with {live}", changes)
     say(comparable.note)
     loss = run.manifest.table.head.loss_metric
-    if scoring.verdict(loss, changes[loss]) != "worse":
+    is_rounding = changes[loss].value <= _ROUNDING * run.result["metrics"][loss]["value"]
+    if is_rounding or scoring.verdict(loss, changes[loss]) != "worse":
         return
     if comparable.is_fair:
         raise ServingError(f"The model's {loss} is measurably worse than that of {live}. {_FORCE}")
