@@ -225,6 +225,18 @@ def test_batch_prediction_equals_predict(finished, tmp_path, monkeypatch):
     pd.testing.assert_frame_equal(parts, pd.read_csv(tmp_path / "one.csv"), atol=1e-6)
 
 
+def test_batch_prediction_of_tiny_files_keeps_their_order_in_one_part(finished, tmp_path):
+    rows = pd.read_csv(finished("classes") / "eval.csv", dtype=str)
+    for number in range(12):
+        rows[5 * number : 5 * number + 5].to_csv(tmp_path / f"rows-{number:02d}.csv", index=False)
+    arguments = (str(finished("classes") / "run"), [str(tmp_path / "rows-*.csv")])
+    predict(*arguments, str(tmp_path / "one.csv"), {})
+    assert batch_predict(*arguments, str(tmp_path / "many"), "csv", {}, []) == 1
+    (part,) = (tmp_path / "many").glob("part-*")
+    pd.testing.assert_frame_equal(pd.read_csv(part), pd.read_csv(tmp_path / "one.csv"), atol=1e-6)
+    assert len(pd.read_csv(part)) == 60
+
+
 def test_push_checks_compares_and_rolls_back(finished, tmp_path):
     good, base = finished("regression"), tmp_path / "base"
     estrata("run", good / "job.yaml", "--job-dir", tmp_path / "poor", "--set", "train.max_steps=5")

@@ -5,6 +5,7 @@ Arrow files while the strata are fitted. Then only the drawn records are fetched
 """
 
 import dataclasses
+import itertools
 import os
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -19,6 +20,7 @@ from trainer.data import pipelines, runner
 from trainer.data.files.finding import find_files
 from trainer.data.files.formats import Split
 from trainer.data.files.remote import for_each_file
+from trainer.data.files.together import bundles
 from trainer.data.files.verbatim import Verbatim, open_verbatim
 from trainer.data.manifest import ROW_ID, STRATUM, WEIGHT, read_arrow, write_arrow
 from trainer.data.sampler import StratifiedSample
@@ -37,6 +39,7 @@ _FIRST_ROWS = 5000
 _SURVEY_ROWS = 200_000
 _SURVEY_CELLS = 4_000_000
 _MOST_FEATURES = 200
+_Piece = tuple[int, Verbatim, Split]  # With its file's number.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,23 +116,32 @@ class Drawing:
     def _open(self, number: int) -> Verbatim | None:
         return open_verbatim(self.paths[number], self.request.options, self.first)
 
-    def _split(self, number: int) -> list[tuple[int, Verbatim, Split]]:
-        with runner.reporting(self.scratch, f"{number:06d}"):
-            file = self._open(number)
-            return [(number, file, split) for split in file.splits()] if file else []
+    def _split(self, run: range) -> list[list[_Piece]]:
+        """A run of small files stays together, since each part has its cost."""
+        pieces: list[_Piece] = []
+        for number in run:
+            with runner.reporting(self.scratch, f"{number:06d}"):
+                if file := self._open(number):
+                    pieces += [(number, file, split) for split in file.splits()]
+        return [pieces] if len(run) > 1 else [[piece] for piece in pieces]
 
-    def _set_aside(self, piece: tuple[int, Verbatim, Split]) -> Iterator[tuple[str, int]]:
+    def _read(self, piece: _Piece) -> Iterator[pa.RecordBatch]:
         number, file, split = piece
         readings = [*self.named, *self.features]
         with runner.reporting(self.scratch, f"{number:06d}-{split.start:015d}"):
             for found, starts, lengths in file.find(split, columns.sources(readings)):
-                if not len(starts):
-                    continue
-                places = {ROW_ID: (number << _PLACE_BITS) + starts, _LENGTH: lengths}
-                rows = pa.record_batch(columns.read(readings, found, len(starts)) | places)
-                path = os.path.join(self.scratch, f"{number:06d}-{starts[0]:015d}.arrow")
-                write_arrow(path, rows)
-                yield path, rows.num_rows
+                if len(starts):
+                    places = {ROW_ID: (number << _PLACE_BITS) + starts, _LENGTH: lengths}
+                    yield pa.record_batch(columns.read(readings, found, len(starts)) | places)
+
+    def _set_aside(self, pieces: list[_Piece]) -> Iterator[tuple[str, int]]:
+        batches: Iterable[pa.RecordBatch] = itertools.chain.from_iterable(map(self._read, pieces))
+        if pieces[1:] and (batches := list(batches)):
+            batches = [pa.concat_batches(batches)]
+        for rows in batches:
+            path = os.path.join(self.scratch, f"{rows[ROW_ID][0].as_py():020d}.arrow")
+            write_arrow(path, rows)
+            yield path, rows.num_rows
 
     def _count(self, parts: Iterable[tuple[str, int]]) -> list[tuple[str, int]]:
         rows = dict(parts)
@@ -174,7 +186,7 @@ class Drawing:
         """The Arrow files that hold every row, and the strata."""
         with pipelines.reading(beam_arguments, self.scratch, self.paths) as pipeline:
             runner.in_rounds(
-                runner.spread_out(pipeline, "Files", range(len(self.paths))),
+                runner.spread_out(pipeline, "Files", bundles(self.paths)),
                 Split=self._split,
                 Splits=list,
                 Parse=self._set_aside,

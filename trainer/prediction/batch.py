@@ -16,6 +16,7 @@ from serving.batch import load_once
 from serving.saved_model import SavedModel, read_record
 from trainer.data import pipelines, runner
 from trainer.data.files.finding import find_files
+from trainer.data.files.remote import fetch_beginnings
 from trainer.data.tally import Tally, tallying
 from trainer.errors import JobError
 from trainer.evaluation.scoring import export_schema
@@ -28,17 +29,23 @@ from trainer.settings import ReadOptions
 
 DONE = "_SUCCESS"
 # How to open a file, and how to predict a piece of it.
-_Steps = tuple[Callable[[str], Any], Callable[[pipelines.Piece], Iterator[pa.RecordBatch]]]
+_Steps = tuple[Callable[[str], Any], Callable[[Any], Iterator[pa.RecordBatch]]]
 
 
 def _by_schema(export_dir: str, options: Mapping[str, Any]) -> _Steps:
     schema = export_schema(export_dir)
+    open_table = functools.partial(tables.open_for_prediction, schema, options=options)
 
-    def predict_piece(piece: pipelines.Piece) -> Iterator[pa.RecordBatch]:
-        for rows in tables.read_rows(piece.table, piece.split, schema.coded_text):
+    def predict_piece(piece: pipelines.Piece | pipelines.Bundle) -> Iterator[pa.RecordBatch]:
+        if isinstance(piece, pipelines.Bundle):
+            fetch_beginnings(piece.paths)
+            batches = tables.read_small_files(tables.open_all(schema, piece.paths, options), None)
+        else:
+            batches = tables.read_rows(piece.table, piece.split, schema.coded_text)
+        for rows in batches:
             yield tables.predictions(schema, load_once(export_dir), rows)
 
-    return functools.partial(tables.open_for_prediction, schema, options=options), predict_piece
+    return open_table, predict_piece
 
 
 def _warm_up(export_dir: str) -> None:
@@ -68,9 +75,9 @@ def _by_signature(
 
 
 def _tallied(
-    batches: Iterator[pa.RecordBatch], piece: pipelines.Piece, tally: Tally
+    batches: Iterator[pa.RecordBatch], piece: pipelines.Piece | pipelines.Bundle, tally: Tally
 ) -> Iterator[pa.RecordBatch]:
-    if piece.split.length is None:  # A whole file, which may take long.
+    if isinstance(piece, pipelines.Piece) and piece.split.length is None:  # It may take long.
         for place, (batch, size) in enumerate(pace.with_bytes(batches, piece.table.file)):
             yield batch
             tally.add(f"{piece.name}-{place}", batch.num_rows, size)
@@ -100,7 +107,8 @@ def batch_predict(
     paths = [storage.absolute(p) for p in find_files(data)]
     if storage.list_folder(folder):
         raise JobError(f"{folder} is not empty. Name a new folder for the predictions.")
-    if signature or not read_record(export_dir):
+    is_by_schema = not signature and bool(read_record(export_dir))
+    if not is_by_schema:
         open_table, predict_piece = _by_signature(export_dir, signature, options, paths[0], warn)
     else:
         open_table, predict_piece = _by_schema(export_dir, options)
@@ -108,7 +116,7 @@ def batch_predict(
             threading.Thread(target=_warm_up, args=[export_dir]).start()
     parts = rf"part-\d{{6}}-\d{{6}}\.{file_format}"
 
-    def write(piece: pipelines.Piece, tally: Tally) -> None:
+    def write(piece: pipelines.Piece | pipelines.Bundle, tally: Tally) -> None:
         path = os.path.join(folder, f"part-{piece.name}.{file_format}")
         with runner.reporting(folder, piece.name), storage.open_write(path) as stream:
             batches = _tallied(predict_piece(piece), piece, tally)
@@ -121,7 +129,7 @@ def batch_predict(
             tallying(pace.TITLE, pace.total_bytes(paths), folder) as tally,
             pipelines.reading(beam_arguments, folder, paths) as pipeline,
         ):
-            pieces = pipelines.Pieces(paths, open_table, folder)
+            pieces = pipelines.Pieces(paths, open_table, folder, bundled=is_by_schema)
             _ = pipeline | pieces | "Predict" >> beam.Map(lambda piece: write(piece, tally))
     except BaseException:
         for name in named(folder, "", parts):

@@ -35,6 +35,15 @@ def open_for_prediction(schema: Schema, path: str, options: Mapping[str, Any]) -
     return reader.Table(file, schema.features)
 
 
+def open_all(
+    schema: Schema, paths: Sequence[str], options: Mapping[str, Any]
+) -> list[reader.Table]:
+    tables = [open_for_prediction(schema, path, options) for path in paths]
+    if len({len(table.columns) for table in tables}) > 1:
+        raise DataError("Some of the files have the key column and some do not.")
+    return tables
+
+
 def _has_only_features(table: reader.Table) -> bool:
     """Then a row of empty cells is a row to predict."""
     return len([name for name in table.file.names if name]) == len(table.columns)
@@ -48,7 +57,7 @@ def read_rows(
             yield batch
 
 
-def _read_small_files(
+def read_small_files(
     tables: Sequence[reader.Table], progress: Progress | None
 ) -> Iterator[pa.RecordBatch]:
     for reads in together.read_together(tables, _has_only_features):
@@ -128,13 +137,11 @@ def read_all(
     progress: Progress | None = None,
     coded: Collection[str] = (),
 ) -> Iterator[pa.RecordBatch]:
-    tables = [open_for_prediction(schema, path, options) for path in paths]
-    if len({len(table.columns) for table in tables}) > 1:
-        raise DataError("Some of the files have the key column and some do not.")
+    tables = open_all(schema, paths, options)
     is_empty = True
     for run in together.bundles(paths):
         if len(run) > 1:
-            batches = _read_small_files(tables[run.start : run.stop], progress)
+            batches = read_small_files(tables[run.start : run.stop], progress)
         else:
             table = tables[run.start]
             batches = advancing(progress, read_rows(table, coded=coded), table.file)

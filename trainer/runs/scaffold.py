@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from estrata import storage
 from trainer.data import advice
-from trainer.data.files import reader
+from trainer.data.files import reader, tiny, together
 from trainer.data.files.finding import find_files
 from trainer.data.preparation.inference import infer_schema
 from trainer.data.schema import Schema
@@ -55,12 +55,11 @@ def _yaml_list(values: Sequence[str]) -> str:
 
 def _first_rows(schema: Schema, paths: Sequence[str]) -> pa.Table:
     batches: list[pa.RecordBatch] = []
-    for path in paths:
-        file = reader.open_file(path, schema.read_options)
-        for batch, _ in reader.Table(file, schema.columns).read():
-            batches.append(batch)
-            if sum(map(len, batches)) >= _LOOKED_AT_ROWS:
-                return pa.Table.from_batches(batches)
+    tables = (reader.Table(tiny.opened(p, schema.read_options), schema.columns) for p in paths)
+    for reads in together.read_together(tables):
+        batches.append(together.joined(reads))
+        if sum(map(len, batches)) >= _LOOKED_AT_ROWS:
+            break
     if not sum(map(len, batches)):
         raise DataError(f"{paths[0]} has no rows.")
     return pa.Table.from_batches(batches)
@@ -134,8 +133,9 @@ def write_job_file(settings: dict[str, Any], output: str, force: bool) -> list[l
         raise JobError(
             f"{output} already exists. Add --force to replace it, or name another file with -o."
         )
-    schema = infer_schema(job, paths)
-    rows = _first_rows(schema, paths)
+    with tiny.holding(paths):
+        schema = infer_schema(job, paths)
+        rows = _first_rows(schema, paths)
     ids = advice.ids(schema, rows)
     key = job.data.key or (ids[0] if ids and len(schema.features) > 1 else None)
     leaks = advice.leaks(schema, rows)
