@@ -3,6 +3,7 @@
 import logging
 from typing import TYPE_CHECKING, Any
 
+from estrata import compat
 from estrata.cluster import Role, current_role, is_chief, normalise_tf_config
 from estrata.errors import ClusterError, EstrataError
 
@@ -52,6 +53,8 @@ def __getattr__(name: str) -> Any:
 
     return Sample
 
+
+compat.install()
 
 # Scripts build their RunConfig, which rejects many real clusters, before they call estrata.
 try:

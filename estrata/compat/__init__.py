@@ -1,0 +1,51 @@
+"""`tf.estimator` on any TensorFlow. Whatever differs between its versions is in this package.
+
+Nothing here imports TensorFlow until the program does, since it reads the environment as it loads.
+"""
+
+import importlib
+import importlib.util
+import os
+import sys
+
+import wrapt
+
+from estrata.compat import api, importing, keras2, versions
+
+_ESTIMATOR = "tensorflow_estimator.python.estimator"
+# What Estimator imports, and TensorFlow has since deleted.
+_REPLACED = {
+    "tensorflow.python.distribute.estimator_training": "estrata.compat.coordinator",
+    "tensorflow.python.tpu.session_support": "estrata.compat.tpu",
+    "tensorflow.python.tpu.tpu_embedding": "estrata.compat.tpu",
+    "tensorflow.python.tpu.tpu_embedding_gradient": "estrata.compat.tpu",
+}
+
+
+def install() -> None:
+    """Acts on this process alone, whether or not it has imported TensorFlow yet."""
+    is_restoring = _has_dropped_estimator()
+    if is_restoring:
+        keras2.install()
+        api.install()
+        sys.meta_path.append(importing.Aliases(_REPLACED))  # Last, so TensorFlow's own come first.
+
+    def before_estimator() -> None:
+        versions.check()
+        if is_restoring:
+            keras2.check()
+            api.allow_estimator_exports()
+
+    guard = importing.Guard("tensorflow_estimator", before_estimator, versions.naming_the_missing)
+    sys.meta_path.insert(0, guard)
+    wrapt.register_post_import_hook(
+        "estrata.compat.feeding:accept_pandas_strings",
+        f"{_ESTIMATOR}.inputs.queues.feeding_functions",
+    )
+
+
+def _has_dropped_estimator() -> bool:
+    spec = importlib.util.find_spec("tensorflow")
+    if spec is None or spec.origin is None:
+        return False
+    return not os.path.isdir(os.path.join(os.path.dirname(spec.origin), "python", "estimator"))

@@ -1,0 +1,66 @@
+"""Puts back the names under which TensorFlow 2.15 offered Estimator."""
+
+import functools
+import itertools
+import sys
+from types import ModuleType
+
+import wrapt
+
+from estrata.compat.importing import Aliases
+
+_ESTIMATOR = "tensorflow_estimator.python.estimator"
+_TPU_MODULES = ("error_handling", "tpu_config", "tpu_context", "tpu_estimator", "util")
+
+
+def _api_modules() -> dict[str, str]:
+    """Each module that is a whole API, with its version: `tensorflow.compat.v1` is "v1".
+
+    `tf.compat.v1` and `import tensorflow.compat.v1` are two copies of one file, with two names.
+    """
+    modules = {"tensorflow": "v2", "tensorflow._api.v2": "v2"}
+    for root, depth in itertools.product(list(modules), (1, 2)):
+        for path in itertools.product(("v1", "v2"), repeat=depth):
+            modules[root + "".join(f".compat.{version}" for version in path)] = path[-1]
+    return modules
+
+
+def install() -> None:
+    aliases = {
+        "tensorflow.python.estimator": _ESTIMATOR,
+        "tensorflow.python.estimator.keras": f"{_ESTIMATOR}.keras_lib",
+        f"{_ESTIMATOR}.keras": f"{_ESTIMATOR}.keras_lib",  # For `from … import keras`.
+        **{f"tensorflow.python.tpu.{name}": f"{_ESTIMATOR}.tpu.{name}" for name in _TPU_MODULES},
+    }
+    for name, version in _api_modules().items():
+        aliases[f"{name}.estimator"] = target = f"{_ESTIMATOR}.api._{version}.estimator"
+        wrapt.register_post_import_hook(functools.partial(_bind_estimator, target), name)
+        wrapt.register_post_import_hook(_bind_input_hook, f"{name}.data.experimental")
+    wrapt.register_post_import_hook(
+        _bind_input_hook, "tensorflow.python.data.experimental.ops.iterator_ops"
+    )
+    sys.meta_path.insert(0, Aliases(aliases))
+
+
+def _bind_estimator(target: str, module: ModuleType) -> None:
+    from tensorflow.python.util.lazy_loader import LazyLoader
+
+    module = sys.modules[module.__name__]  # Some replace themselves with a wrapper as they load.
+    vars(module)["estimator"] = LazyLoader("estimator", vars(module), target)
+
+
+def _bind_input_hook(module: ModuleType) -> None:
+    from estrata.compat.input_pipeline import CheckpointInputPipelineHook
+
+    vars(sys.modules[module.__name__])["CheckpointInputPipelineHook"] = CheckpointInputPipelineHook
+
+
+def allow_estimator_exports() -> None:
+    """Estimator marks its public names with TensorFlow's decorator, which has forgotten it."""
+    from tensorflow.python.util import tf_export
+
+    tf_export.ESTIMATOR_API_NAME = name = "estimator"
+    for attributes, suffix in ((tf_export.API_ATTRS, ""), (tf_export.API_ATTRS_V1, "_v1")):
+        attributes[name] = attributes[tf_export.TENSORFLOW_API_NAME]._replace(
+            names=f"_estimator_api_names{suffix}", constants=f"_estimator_api_constants{suffix}"
+        )

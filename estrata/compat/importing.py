@@ -1,0 +1,60 @@
+"""Two finders for `sys.meta_path`: a module under another name, and code around an import."""
+
+import importlib
+import importlib.abc
+import importlib.util
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from types import ModuleType
+
+
+class Aliases(importlib.abc.Loader):
+    """`import alias.child` gives the very module `target.child`, and never a second copy of it."""
+
+    def __init__(self, targets: Mapping[str, str]) -> None:
+        self._targets = targets
+
+    def _target(self, name: str) -> str | None:
+        alias = name
+        while alias and alias not in self._targets:
+            alias = alias.rpartition(".")[0]
+        return self._targets[alias] + name.removeprefix(alias) if alias else None
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        real_name = self._target(name)
+        if real_name is None or (real := importlib.util.find_spec(real_name)) is None:
+            return None
+        return ModuleSpec(name, self, origin=real.origin, loader_state=real_name)
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        # Before the alias has an empty module, which the target's own imports might come upon.
+        importlib.import_module(spec.loader_state)
+
+    def exec_module(self, module: ModuleType) -> None:
+        assert module.__spec__
+        sys.modules[module.__name__] = sys.modules[module.__spec__.loader_state]
+
+
+class Guard:
+    """Calls `before` ahead of each attempt to import a package, and imports it within `around`."""
+
+    def __init__(
+        self, package: str, before: Callable[[], None], around: Callable[[], AbstractContextManager]
+    ) -> None:
+        class Loader(SourceFileLoader):
+            def exec_module(self, module: ModuleType) -> None:
+                with around():
+                    before()
+                    super().exec_module(module)
+
+        self._package, self._loader = package, Loader
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: object = None
+    ) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path) if name == self._package else None
+        if spec and spec.origin:
+            spec.loader = self._loader(name, spec.origin)
+        return spec

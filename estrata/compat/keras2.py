@@ -1,0 +1,83 @@
+"""Makes `keras` and `tf.keras` Keras 2, as they were in TensorFlow 2.15. Estimator cannot use 3.
+
+`TF_USE_LEGACY_KERAS` would leave out `import keras`, and would reach every child process.
+"""
+
+import importlib.util
+import os
+import sys
+from types import FunctionType, ModuleType
+
+from estrata.compat.importing import Aliases
+from estrata.errors import EstrataError
+
+_keras3_users: list[str] = []
+
+
+def install() -> None:
+    """Changes nothing if the program already holds part of Keras 3, since the two do not mix."""
+    keras2 = importlib.util.find_spec("tf_keras")
+    if keras2 is None or keras2.origin is None:
+        return
+    if "keras" in sys.modules:  # Perhaps only because `import tensorflow` loads it.
+        _keras3_users.extend(_users_of_keras3())
+        if _keras3_users:
+            return
+        _unload_keras3(os.path.dirname(keras2.origin))
+    sys.meta_path.insert(0, Aliases({"keras": "tf_keras"}))
+
+
+def check() -> None:
+    if _keras3_users:
+        raise EstrataError(
+            f"Keras 3 is already in use in this process, as {_keras3_users[0]}, and Estimator needs "
+            "Keras 2. Put `import estrata` above your other imports, or run the program with "
+            "`python -m estrata`. In a notebook, restart the kernel first."
+        )
+    if importlib.util.find_spec("tf_keras") is None:
+        raise EstrataError(
+            "On this TensorFlow, Estimator needs Keras 2. Install the tf-keras of the same version."
+        )
+
+
+def _is_within(name: object, *packages: str) -> bool:
+    return isinstance(name, str) and name.partition(".")[0] in packages
+
+
+def _is_of_keras3(value: object) -> bool:
+    """By `type` and `vars`, since reading an attribute of a lazy module would load it."""
+    kind = type(value)
+    if issubclass(kind, ModuleType):
+        home = vars(value).get("__file__") or ""
+        return home.startswith(sys.modules["keras"].__path__[0] + os.sep)
+    if issubclass(kind, FunctionType):
+        return _is_within(value.__module__, "keras")
+    classes = value.__mro__ if issubclass(kind, type) else kind.__mro__  # type: ignore[attr-defined]
+    return any(_is_within(vars(each).get("__module__"), "keras") for each in classes)
+
+
+def _users_of_keras3() -> list[str]:
+    users = [
+        f"{name}.{attribute}"
+        for name, module in list(sys.modules.items())
+        if issubclass(type(module), ModuleType) and not _is_within(name, "keras", "tensorflow")
+        for attribute, value in list(object.__getattribute__(module, "__dict__").items())
+        if _is_of_keras3(value)
+    ]
+    for name, module in list(sys.modules.items()):  # A lazy tf.keras is a module once it is used.
+        if _is_within(name, "tensorflow") and _is_of_keras3(vars(module).get("keras")):
+            users.append("tf.keras")
+    return users
+
+
+def _unload_keras3(keras2_folder: str) -> None:
+    keras3_folder = sys.modules["keras"].__path__[0] + os.sep
+    for name, module in list(sys.modules.items()):
+        if _is_within(name, "keras"):
+            del sys.modules[name]
+        elif _is_within(name, "tensorflow") and isinstance(vars(module).get("__path__"), list):
+            # TensorFlow lists Keras's folders as its own, for `import tensorflow.keras`.
+            vars(module)["__path__"][:] = [
+                folder.replace(keras3_folder, keras2_folder + os.sep)
+                for folder in filter(None, vars(module)["__path__"])
+            ]

@@ -1,0 +1,68 @@
+"""Which TensorFlows are tested, and what estrata says about any other."""
+
+import contextlib
+import functools
+import pkgutil
+import sys
+from collections.abc import Iterator
+
+from estrata.errors import EstrataError
+
+TESTED = ("2.15.1", "2.22.1")
+# What estrata itself needs, where that can be checked ahead. docs/architecture.md says what for.
+PRIVATE_NAMES = (
+    "tensorflow:Graph._get_control_flow_context",
+    "tensorflow:Operation._set_attr",
+    "tensorflow:Operation._update_input",
+    "tensorflow:compat.v1.Session._make_callable_from_options",
+    "tensorflow:distribute.StrategyExtended._batch_reduce_to",
+    "tensorflow:distribute.StrategyExtended._create_variable",
+    "tensorflow:distribute.StrategyExtended._reduce_to",
+    "tensorflow:distribute.StrategyExtended._scope",
+    "tensorflow.python.data.ops.iterator_ops:_IteratorSaveable",
+    "tensorflow.python.distribute.distribute_coordinator:run_distribute_coordinator",
+    "tensorflow.python.training.checkpoint_state_pb2:CheckpointState",
+    "tensorflow.python.util.tf_export:API_ATTRS",
+    "tensorflow.python.util.tf_export:API_ATTRS_V1",
+)
+
+
+def _version() -> str:
+    import tensorflow as tf
+
+    return tf.__version__
+
+
+def _lacking(what: object) -> EstrataError:
+    return EstrataError(
+        f"TensorFlow {_version()} lacks something that Estimator needs: {what}. estrata works with "
+        f"TensorFlow {' and '.join(TESTED)}: pip install tensorflow=={TESTED[-1]}"
+    )
+
+
+@functools.cache
+def _say_if_untested() -> None:
+    if _version() not in TESTED:
+        print(
+            f"estrata: TensorFlow {_version()} is untested; {' and '.join(TESTED)} are tested.",
+            file=sys.stderr,
+        )
+
+
+def check() -> None:
+    _say_if_untested()
+    for name in PRIVATE_NAMES:
+        try:
+            pkgutil.resolve_name(name)
+        except (AttributeError, ImportError) as error:
+            raise _lacking(name.replace(":", ".")) from error
+
+
+@contextlib.contextmanager
+def naming_the_missing() -> Iterator[None]:
+    """For the import of Estimator, which takes over a hundred private names from TensorFlow."""
+    _version()  # If TensorFlow itself does not load, its own error says why.
+    try:
+        yield
+    except (AttributeError, ImportError) as error:
+        raise _lacking(error) from error
