@@ -1,11 +1,17 @@
 import os
+import socket
+import subprocess
+import sys
+import tempfile
 
 import pytest
 from filelock import FileLock
 from hypothesis import HealthCheck, settings
 
+from estrata.process.environment import variables
 from estrata.process.startup import collect_garbage_less
 from tests import bucket as cloud_storage
+from tests.site import fork_client
 from tests.support import ROOT, estrata, public_job, trips, write_job
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
@@ -29,6 +35,31 @@ _LABELS = {
     "binary": "tipped",
     "classes": "size",
 }
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _fork_server():
+    """Roles and commands are forked from a process that has imported TensorFlow already."""
+    with tempfile.TemporaryDirectory() as folder:
+        with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
+            listener.bind(fork_client.socket_in(folder))
+            listener.listen()
+            script, descriptor = ROOT / "tests/site/fork_server.py", listener.fileno()
+            server = subprocess.Popen(
+                [sys.executable, script, str(descriptor)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                pass_fds=[descriptor],
+                start_new_session=True,
+            )
+        with server, variables({fork_client.FOLDER: folder}):
+            yield
+
+
+@pytest.fixture(autouse=True)
+def _fresh_python_where_marked(request, monkeypatch):
+    if request.node.get_closest_marker("fresh_python"):
+        monkeypatch.delenv(fork_client.FOLDER)
 
 
 @pytest.fixture(autouse=True)

@@ -59,7 +59,8 @@ def install(requirement, target):
 
 
 def estrata(*arguments, **options):
-    return run(*ESTRATA, *arguments, **options)
+    """`-X fork` asks for tests/site/fork_server.py, unless the test is marked `fresh_python`."""
+    return run(sys.executable, "-X", "fork", *ESTRATA[1:], *arguments, **options)
 
 
 def wait_for(condition, what, seconds=120):

@@ -1,7 +1,7 @@
 """Stock Estimator with a strategy and a cluster, through TensorFlow's distribute coordinator.
 
 It replaces `tensorflow.python.distribute.estimator_training`, so the five public functions have
-the names and arguments that Estimator calls. estrata's own `train_and_evaluate` needs only the first.
+the names and arguments that Estimator calls. estrata's own life cycle needs only the first.
 """
 
 import copy

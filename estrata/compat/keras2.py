@@ -19,7 +19,8 @@ def install() -> None:
     keras2 = importlib.util.find_spec("tf_keras")
     if keras2 is None or keras2.origin is None:
         return
-    if "keras" in sys.modules:  # Perhaps only because `import tensorflow` loads it.
+    if sys.modules.get("keras") not in (None, sys.modules.get("tf_keras")):
+        # Keras 3 is loaded, though perhaps only because `import tensorflow` does that.
         _keras3_users.extend(_users_of_keras3())
         if _keras3_users:
             return
@@ -30,8 +31,8 @@ def install() -> None:
 def check() -> None:
     if _keras3_users:
         raise EstrataError(
-            f"Keras 3 is already in use in this process, as {_keras3_users[0]}, and Estimator needs "
-            "Keras 2. Put `import estrata` above your other imports, or run the program with "
+            f"Keras 3 is already in use in this process, as {_keras3_users[0]}, and Estimator "
+            "needs Keras 2. Put `import estrata` above your other imports, or run the program with "
             "`python -m estrata`. In a notebook, restart the kernel first."
         )
     if importlib.util.find_spec("tf_keras") is None:

@@ -83,6 +83,7 @@ def test_the_ending_of_an_earlier_run_does_not_end_a_longer_one(tmp_path):
 
 
 @slow
+@pytest.mark.fresh_python  # No process can pass on SIGSTOP.
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP])
 def test_the_chief_takes_over_from_an_evaluator_that_dies_or_freezes_mid_export(tmp_path, how):
     with Roles(
