@@ -10,7 +10,7 @@ import typer
 import estrata
 from estrata.process import startup
 from trainer import notices, progress
-from trainer.commands import cloud, serve
+from trainer.commands import cloud, options, serve
 from trainer.commands.batch_predict import batch_predict
 from trainer.commands.drift import drift
 from trainer.commands.evaluate import evaluate
@@ -39,6 +39,8 @@ app.command()(drift)
 app.command()(sample)
 app.command(context_settings=serve.OWN_FLAGS)(serve.serve)
 app.add_typer(cloud.app, name="cloud")
+for registered in (*app.registered_commands, *cloud.app.registered_commands):
+    registered.cls = options.Command
 
 
 def _show_version(wanted: bool) -> None:

@@ -5,6 +5,7 @@ import os
 from typing import Annotated, Any
 
 from typer import Argument, Option
+from typer.core import TyperCommand, TyperOption
 
 from serving import lean
 from trainer import notices
@@ -45,6 +46,18 @@ Columns = Annotated[
 DateFormat = Annotated[str | None, Option(help="Such as %d/%m/%Y, where dates are ambiguous.")]
 Decimal = Annotated[str | None, Option(help="The decimal mark, where it is ambiguous.")]
 Encoding = Annotated[str | None, Option(help="The text encoding, if it is not UTF-8.")]
+
+
+class Command(TyperCommand):
+    """Refuses a repeat of an option that takes one value, where Click would keep the last."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        *_, in_order = self.make_parser(ctx).parse_args(list(args))
+        for option in in_order:
+            is_single = isinstance(option, TyperOption) and not (option.multiple or option.is_flag)
+            if is_single and in_order.count(option) > 1:
+                ctx.fail(f"{max(option.opts, key=len)} takes one value. Give it once.")
+        return super().parse_args(ctx, args)
 
 
 def given(**options: Any) -> dict[str, Any]:
