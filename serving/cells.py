@@ -87,13 +87,18 @@ def without_unit(text: pa.Array, unit: str | None) -> pa.Array:
     return pc.replace_substring_regex(text, rf"\pZ*{unit}$", "") if unit else text
 
 
-def _proves(bare: pa.Array, mark: str) -> bool:
-    m, o = re.escape(mark), re.escape("," if mark == "." else ".")
+def other_mark(decimal: str) -> str:
+    """The one that parts thousands."""
+    return "." if decimal == "," else ","
+
+
+def _proofs(bare: pa.Array, mark: str) -> int:
+    m, o = re.escape(mark), re.escape(other_mark(mark))
     proof = (
         rf"^[+-]?(\d+{m}(\d{{1,2}}|\d{{4,}})|(0|\d{{4,}}){m}\d+"
         rf"|\d{{1,3}}({o}\d{{3}})+{m}\d+|\d{{1,3}}({o}\d{{3}}){{2,}})([eE][+-]?\d+)?$"
     )
-    return bool(pc.match_substring_regex(bare, proof).true_count)
+    return int(pc.match_substring_regex(bare, proof).true_count)
 
 
 def decimal_marks(text: pa.Array) -> set[str]:
@@ -102,9 +107,15 @@ def decimal_marks(text: pa.Array) -> set[str]:
         text.cast(pa.float64())
     except pa.ArrowInvalid:
         bare = _bare(pc.unique(text))
-        return {mark for mark in ".," if _proves(bare, mark)}
+        return {mark for mark in ".," if _proofs(bare, mark)}
     # Plain numbers can prove only a point, and mostly do so at once.
-    return {"."} if _proves(text[:50], ".") or _proves(pc.unique(text[50:]), ".") else set()
+    return {"."} if _proofs(text[:50], ".") or _proofs(pc.unique(text[50:]), ".") else set()
+
+
+def commoner_mark(texts: Sequence[pa.Array]) -> str:
+    """The decimal mark that more cells prove."""
+    bare = [_bare(text) for text in texts]
+    return max(".,", key=lambda mark: sum(_proofs(each, mark) for each in bare))
 
 
 def leaves_mark_in_doubt(text: pa.Array, marks: str = ".,") -> pa.Array:
@@ -114,7 +125,7 @@ def leaves_mark_in_doubt(text: pa.Array, marks: str = ".,") -> pa.Array:
 
 def grouped_pattern(decimal: str) -> str:
     """Matches a number whose thousands are parted by the other mark."""
-    thousands = "." if decimal == "," else ","
+    thousands = other_mark(decimal)
     return rf"^[+-]?[1-9]\d{{0,2}}(\{thousands}\d{{2,3}})*\{thousands}\d{{3}}(\{decimal}\d*)?$"
 
 
@@ -125,7 +136,7 @@ def parse_numbers(text: pa.Array, decimal: str | None) -> pa.Array:
             return text.cast(pa.float64())
     bare = _bare(text)
     if decimal:
-        thousands = "." if decimal == "," else ","
+        thousands = other_mark(decimal)
         is_grouped = pc.match_substring_regex(bare, grouped_pattern(decimal))
         bare = _where(pc.or_(is_grouped, pc.invert(pc.match_substring(bare, thousands))), bare)
         bare = pc.replace_substring(pc.replace_substring(bare, thousands, ""), decimal, ".")

@@ -43,6 +43,19 @@ class Cells(NamedTuple):
     place: Callable[[int], str]
 
 
+class Mark(NamedTuple):
+    """How to read numbers. A cell such as "1,250" is unreadable if its mark is in `doubted`."""
+
+    decimal: str = "."
+    doubted: str = ","
+
+    def parse(self, text: pa.Array) -> pa.Array:
+        if any(pc.match_substring(text, mark).true_count for mark in self.doubted):
+            is_doubted = cells.leaves_mark_in_doubt(text, self.doubted)
+            text = pc.if_else(is_doubted, pa.scalar(None, text.type), text)
+        return cells.parse_numbers(text, self.decimal)
+
+
 class AmbiguousDateError(ServingError):
     """Nothing shows whether the day or the month comes first."""
 
@@ -97,32 +110,37 @@ def date_formats(name: str, pieces: Iterable[Cells], learnt: str | None) -> list
     return rivals
 
 
-def decimal_marks(
-    texts: Mapping[str, pa.Array],
-    learnt: Mapping[str, str | None],
-    delimiter: str | None = None,
-    read_on: Callable[[str], Iterable[Cells]] = lambda name: (),
-) -> dict[str, str | None]:
-    """A column's own cells decide, then the other columns', and then the training data."""
-    own = {name: cells.decimal_marks(text[:5000]) for name, text in texts.items()}
-    in_file = set().union(*own.values())
-    departures = set().union(*(marks - {learnt[name]} for name, marks in own.items()))
+def proven_mark(
+    texts: Mapping[str, pa.Array], read_on: Callable[[str], Iterable[Cells]] = lambda name: ()
+) -> str | None:
+    """The one decimal mark of a table's columns of numbers, if any cell proves it.
 
-    def mark_of(name: str) -> str | None:
-        others = departures if learnt[name] else in_file
-        if delimiter == ",":  # There "1,5" in another column is as likely a list as a number.
-            others = others - {","}
-        proven = own[name] or others
-        if not proven and cells.leaves_mark_in_doubt(pc.unique(texts[name])).true_count:
-            later = (cells.decimal_marks(text) for text, _ in read_on(name))
-            proven = next(filter(None, later), set())
-        if len(proven) == 1:
-            return next(iter(proven))
-        # Semicolons and commas are the sign of another locale than that of the training data.
-        is_foreign = delimiter == ";" and pc.match_substring(texts[name], ",").true_count
-        return None if is_foreign and learnt[name] == "." else learnt[name]
+    Where cells disagree, the commoner mark wins, and so the odd cell is the one that is refused.
+    """
+    first = [text[:5000] for text in texts.values()]
+    if proven := set().union(*map(cells.decimal_marks, first)):
+        return cells.commoner_mark(first) if len(proven) > 1 else proven.pop()
+    for name, text in texts.items():
+        if cells.leaves_mark_in_doubt(pc.unique(text)).true_count:
+            for later, _ in read_on(name):
+                if cells.decimal_marks(later):
+                    return cells.commoner_mark([later])
+    return None
 
-    return {name: mark_of(name) for name in texts}
+
+def mark_fault(name: str, cell: str) -> str | None:
+    """What is wrong with a cell that was refused, if some decimal mark would make it a number."""
+    text = pa.array([cell], pa.string())
+    marks = [mark for mark in ".," if not cells.parse_numbers(text, mark).null_count]
+    if not marks:
+        return None
+    if marks[1:]:
+        return f"{cell[:80]!r} in column {name!r} leaves the decimal mark in doubt."
+    own, other = ("point", "comma") if marks == ["."] else ("comma", "point")
+    return (
+        f"{cell[:80]!r} in column {name!r} needs a decimal {own}, but the table is read with a "
+        f"decimal {other}. Write all of its numbers with one mark."
+    )
 
 
 def respelled(rows: pa.Table, spellings: Mapping[str, Spelling]) -> pa.Table:
@@ -133,22 +151,21 @@ def respelled(rows: pa.Table, spellings: Mapping[str, Spelling]) -> pa.Table:
         for name, found in names.items()
         if is_text(rows[found].type) or pa.types.is_time(rows[found].type)
     }
-    marks = decimal_marks(
-        {name: text for name, text in texts.items() if not spellings[name].is_time},
-        {name: spelling.learnt for name, spelling in spellings.items()},
-        read_on=lambda name: [Cells(texts[name], str)],
-    )
+    numbers = {name: text for name, text in texts.items() if not spellings[name].is_time}
+    mark = proven_mark(numbers, lambda name: [Cells(texts[name], str)])
     for name, text in texts.items():
-        spelling, found = spellings[name], marks.get(name)
+        spelling = spellings[name]
+        found = mark or spelling.learnt
         if spelling.is_time:
             whole = Cells(text, lambda row: f"Row {row + 1}")
             found = next(iter(date_formats(name, [whole], spelling.learnt)), None)
         values = spelling.parse(text, found)
         if (row := pc.index(pc.and_(values.is_null(), text.is_valid()), True).as_py()) >= 0:
-            raise ServingError(
-                f"Row {row + 1}: {text[row].as_py()[:80]!r} in column {name!r} cannot be read as "
-                f"a {'time' if spelling.is_time else 'number'} without guessing."
+            cell, kind = text[row].as_py(), "time" if spelling.is_time else "number"
+            fault = (name in numbers and mark_fault(name, cell)) or (
+                f"{cell[:80]!r} in column {name!r} cannot be read as a {kind} without guessing."
             )
+            raise ServingError(f"Row {row + 1}: {fault}")
         values = without_sentinels(values, spelling)
         rows = rows.set_column(rows.schema.get_field_index(names[name]), names[name], values)
     return rows

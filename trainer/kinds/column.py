@@ -34,6 +34,7 @@ class Evidence(NamedTuple):
     typed_numbers: Collection[str]
     decimal: str | None
     date_format: str | None
+    unused: Callable[[], Iterable[pa.Array]]  # The first cells of a text table's other columns.
 
 
 class Labels(NamedTuple):
@@ -147,6 +148,18 @@ class Column(Section, abc.ABC):
         A file whose every cell they can read must mean by it what it would after `settle`.
         """
         return {}
+
+    @classmethod
+    def with_spellings(cls, columns: Sequence["Column"], evidence: Evidence) -> list["Column"]:
+        """Those of these columns whose spelling the training files show, with it."""
+        found, learnt = cls.settle(columns, evidence), []
+        for column in columns:
+            if len(candidates := found.get(column.name, [])) == 1:
+                text = pc.unique(column.text(evidence.samples[column.name])).drop_null()
+                # Training files that disagree with each other say nothing about the next file.
+                if not column.parse(text, candidates).null_count:
+                    learnt.append(column.model_copy(update={"written_as": candidates[0]}))
+        return learnt
 
     def is_plain(self, sample: pa.Array, spellings: Sequence[str]) -> bool:
         """Whether a format may parse the column as `arrow_type` itself, which is quicker."""

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from serving import cells, spelling
 from serving.columns import is_text
 from trainer.basics import Floats, Tensor, tf
-from trainer.kinds import column
+from trainer.kinds import column, decimals
 from trainer.kinds.category import ID_NAME
 from trainer.kinds.statistics import KNOT_PER_VALUE_UP_TO, Statistics, as_floats
 
@@ -75,12 +75,21 @@ def _act_as_ids(numbers: Floats, labels: Floats) -> bool:
 
 def _written_as_text(
     columns: Sequence[column.Column], evidence: column.Evidence
-) -> dict[str, column.Column]:
+) -> dict[str, decimals.Written]:
     return {
-        each.name: each
+        each.name: decimals.Written(each, isinstance(each, Number) and each.has_thousands)
         for each in columns
         if is_text(evidence.samples[each.name].type) and each.name not in evidence.typed_numbers
     }
+
+
+def _as_spellings(marks: Mapping[str, spelling.Mark]) -> dict[str, list[str]]:
+    """A mark, and then what is in doubt, if anything is."""
+    return {name: list(filter(None, mark)) for name, mark in marks.items()}
+
+
+def _as_mark(spellings: Sequence[str]) -> spelling.Mark:
+    return spelling.Mark(spellings[0], "".join(spellings[1:])) if spellings else spelling.Mark()
 
 
 def without_sentinels(values: Tensor, written: spelling.Spelling) -> Tensor:
@@ -149,6 +158,8 @@ class Numeric(column.Column):
 
 class Number(Numeric):
     kind: str = "number"
+    has_thousands: bool = True  # Whether "1,250" is to be expected where `written_as` is a point.
+
     is_amount = True
     served_as = np.dtype(np.float64)
 
@@ -162,8 +173,12 @@ class Number(Numeric):
             return True
         text = column.filled_text(sample, missing)[:5000]
         text = cells.without_unit(text, cells.common_unit(text))
-        readings = (cells.parse_numbers(text, mark) for mark in ".,")
-        return bool(text) and any(column.is_mostly_read(parsed, text) for parsed in readings)
+        if not text:
+            return False
+        if column.is_mostly_read(with_point := cells.parse_numbers(text, "."), text):
+            return True
+        # By either mark, since the sample may come from several files.
+        return column.is_mostly_read(pc.coalesce(with_point, cells.parse_numbers(text, ",")), text)
 
     def described(self, sample: pa.Array) -> column.Column:
         plain = super().described(sample)
@@ -180,40 +195,38 @@ class Number(Numeric):
     def settle(
         cls, columns: Sequence[column.Column], evidence: column.Evidence
     ) -> dict[str, list[str]]:
-        written = _written_as_text(columns, evidence)
-        if evidence.decimal:
-            return {name: [evidence.decimal] for name in written}
-        marks = spelling.decimal_marks(
-            {name: each.text(evidence.samples[name]) for name, each in written.items()},
-            {name: each.written_as for name, each in written.items()},
-            evidence.delimiter,
-            lambda name: evidence.read_on(written[name]),
-        )
-        # Semicolons are the sign of a locale in which 1.250 is over a thousand.
-        unproven = [".", ","] if evidence.delimiter == ";" else []
-        return {name: [mark] if mark else unproven for name, mark in marks.items()}
+        return _as_spellings(decimals.settled(_written_as_text(columns, evidence), evidence))
 
     @classmethod
     def presume(
         cls, columns: Sequence[column.Column], evidence: column.Evidence
     ) -> dict[str, list[str]]:
+        return _as_spellings(decimals.presumed(_written_as_text(columns, evidence), evidence))
+
+    @classmethod
+    def with_spellings(
+        cls, columns: Sequence[column.Column], evidence: column.Evidence
+    ) -> list[column.Column]:
         written = _written_as_text(columns, evidence)
-        if evidence.decimal:
-            return {name: [evidence.decimal] for name in written}
-        learnt = {each.written_as for each in written.values()}
-        # What a column with no mark of its own proves in some file holds for the others there.
-        is_unsure = {None, ","} <= learnt
-        found = {}
-        for name, each in written.items():
-            if is_unsure or (evidence.delimiter == ";" and each.written_as != ","):
-                found[name] = [".", ","]
-            elif each.written_as:
-                found[name] = [each.written_as]
-        return found
+        marks = decimals.settled(written, evidence)
+        texts = {name: pc.unique(each.text(evidence)) for name, each in written.items()}
+        # Files that disagree with each other say nothing about the next file.
+        if any(marks[n].parse(text).null_count > text.null_count for n, text in texts.items()):
+            return []
+        learnt = [
+            written[name].column.model_copy(update={"written_as": mark.decimal})
+            for name, mark in marks.items()
+            if mark.doubted in ("", ".")
+        ]
+        return [
+            each.model_copy(update={"has_thousands": decimals.has_thousands(each, evidence)})
+            for each in learnt
+        ]
 
     def _cast(self, values: pa.Array, spellings: Sequence[str]) -> pa.Array | None:
         """The quick way, where no cell needs a closer look."""
-        if "," not in spellings or not is_text(values.type):
+        mark = _as_mark(spellings)
+        if (mark.decimal == "." and "." not in mark.doubted) or not is_text(values.type):
             with contextlib.suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):
                 return values.cast(pa.float64(), safe=False)
         return None
@@ -222,16 +235,16 @@ class Number(Numeric):
         return self._cast(sample, spellings) is not None
 
     def parse(self, text: pa.Array, spellings: Sequence[str]) -> pa.Array:
-        if len(spellings) > 1:
-            text = pc.if_else(cells.leaves_mark_in_doubt(text), pa.scalar(None, text.type), text)
-        return cells.parse_numbers(text, spellings[0] if len(spellings) == 1 else None)
+        return _as_mark(spellings).parse(text)
 
     def complaint(self, cell: str) -> str:
-        if all(cells.parse_numbers(pa.array([cell]), mark).null_count for mark in ".,"):
+        if not (fault := spelling.mark_fault(self.name, cell)):
             return super().complaint(cell)
+        if not cells.decimal_marks(pa.array([cell])):
+            return f"{fault} Set data.decimal, or --decimal, to the mark that every file uses."
         return (
-            f"{cell[:80]!r} in column {self.name!r} leaves the decimal mark in doubt. Set "
-            "data.decimal to '.' or ','."
+            f"{fault} If files differ in their mark, leave data.decimal and --decimal unset. If "
+            "the column holds no numbers, name its kind in data.kinds."
         )
 
     def read(self, values: pa.Array, spellings: Sequence[str], place: column.Place) -> pa.Array:

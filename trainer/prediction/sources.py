@@ -54,22 +54,25 @@ class Source(NamedTuple):
 def open_source(path: str, options: ReadOptions) -> Source:
     if format_of(path) is not Gridded:  # That may be a folder.
         content = look_into(path)
-        if content.binary_kind == "TFRecord" and content.compression in (None, "gzip"):
+        if content.is_tfrecord:
             return Source(Serialized(path, options, content.compression))
     return Source(open_file(path, options))
 
 
 def _feature_values(example: Any, name: str) -> list[Any] | None:
-    feature = example.features.feature[name]
-    kind = feature.WhichOneof("kind")
-    return list(getattr(feature, kind).value) if kind else None
+    """A feature list gives its steps' values end to end."""
+    features, lists = example.context.feature, example.feature_lists.feature_list
+    steps = [features[name]] if name in features else lists[name].feature if name in lists else []
+    kinds = [(step, kind) for step in steps if (kind := step.WhichOneof("kind"))]
+    values = [value for step, kind in kinds for value in getattr(step, kind).value]
+    return values if kinds else None
 
 
 def _feature_columns(path: str, batch: RawBatch, names: Sequence[str]) -> dict[str, pa.Array]:
-    examples = []
+    examples = []  # A tf.Example has the bytes of a SequenceExample with only a context.
     for row, record in enumerate(batch.cells[RECORD].to_pylist()):
         try:
-            examples.append(tf.train.Example.FromString(record))
+            examples.append(tf.train.SequenceExample.FromString(record))
         except DecodeError:
             raise DataError(f"{path}, {batch.place(row)}: not a tf.Example.") from None
     columns = {}
@@ -79,7 +82,8 @@ def _feature_columns(path: str, batch: RawBatch, names: Sequence[str]) -> dict[s
         except pa.ArrowException:
             raise DataError(f"{path}: the feature {name!r} has more than one type.") from None
         if columns[name].null_count == len(examples) and batch.place(0) == "record 1":
-            found = sorted(key for key, f in examples[0].features.feature.items() if f.ByteSize())
+            first = {**examples[0].feature_lists.feature_list, **examples[0].context.feature}
+            found = sorted(key for key, feature in first.items() if feature.ByteSize())
             raise DataError(f"{path} has no feature {name!r}. Its first record has {found}.")
     return columns
 

@@ -341,7 +341,8 @@ def test_no_row_is_taken_for_a_title_or_a_blank_and_no_mark_is_borrowed_from_a_l
     assert read(path, "A,B\n1,2\n", number, columns=("a", "b")) == {"a": [1]}
     assert read(path, ",a\n0,7\n1,8\n", number) == {"a": [7, 8]}
     assert read(path, "a\n1\n\n3\n", number) == {"a": [1, None, 3]}
-    assert read(path, 'a,b\n1.100,"1,0"\n', number | {"b": "number"})["a"] == [1.1]
+    assert read(path, 'a,b\n1.100,"1,0"\n', number | {"b": "list"})["a"] == [1.1]
+    assert read(path, 'a,b\n1.100,"1,0"\n', number)["a"] == [1.1]
     with pytest.raises(DataError, match="Did you mean 'aa'"):
         read(tmp_path / "rows.jsonl", '{"aa": 1}\n', {"aaa": "number"})
 
@@ -395,13 +396,6 @@ def test_a_renamed_partition_is_changed_data(tmp_path):
         (2023, 2024),
         (2023, 2025),
     ]
-
-
-def test_a_delta_table_is_refused_because_it_keeps_deleted_rows(tmp_path):
-    (tmp_path / "_delta_log").mkdir()
-    FRAME.to_parquet(tmp_path / "part-0.parquet")
-    with pytest.raises(DataError, match="Delta table"):
-        find_files([str(tmp_path)])
 
 
 def test_adult_works_as_it_is_and_its_test_labels_get_a_message(tmp_path):

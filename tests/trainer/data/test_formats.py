@@ -101,6 +101,7 @@ BINARY = {
     "train-00000-of-00002": tfrecords,
     "data_tfrecord-00000-of-00001.gz": lambda path: tfrecords(path, compression="GZIP"),
     "train.record": tfrecords,
+    "part-r-00000": lambda path: tfrecords(path, compression="ZLIB"),
     "000000000000": written(pyarrow.parquet.write_table),
     "rows.parquet.gzip": written(pyarrow.parquet.write_table, compression="gzip"),
     "rows.avro": avro(),
@@ -141,13 +142,14 @@ def test_a_file_is_known_by_its_content_alone_and_in_a_folder(tmp_path, name):
     assert rows_of(tmp_path) == ROWS
 
 
-def test_empty_shards_add_no_rows(tmp_path):
+@pytest.mark.parametrize(("suffix", "compression"), [("gz", "GZIP"), ("zlib", "ZLIB")])
+def test_empty_shards_add_no_rows(tmp_path, suffix, compression):
     for index, rows in enumerate([[], ROWS, []]):
-        tfrecords(tmp_path / f"rows-{index:05d}-of-00003.gz", rows, "GZIP")
+        tfrecords(tmp_path / f"rows-{index:05d}-of-00003.{suffix}", rows, compression)
     assert rows_of(tmp_path) == rows_of(tmp_path / "rows-*") == ROWS
 
 
-@pytest.mark.parametrize("name", ["ORCID", "PAR1", "BZh9", "ARROW1"])
+@pytest.mark.parametrize("name", ["ORCID", "PAR1", "BZh9", "ARROW1", "x^2"])
 def test_a_header_that_begins_like_a_signature_is_text(tmp_path, name):
     assert rows_of(saved(tmp_path / "rows", f"{name},y\n1.5,2.5\n"), kinds={"y": "number"}) == [
         {name: 1.5, "y": 2.5}
@@ -172,6 +174,8 @@ FAULTS = {
     },
     "nul.csv": (CSV + b"Os\0lo,1,2\n", "line 32 holds a NUL byte"),
     "totals.csv": (CSV + b"Total,450,108.75\n,,\n", "line 32: this looks like a row of totals"),
+    "deep.jsonl": ('{"y": 1}\n{"x":' + "[" * 10**5 + "]" * 10**5 + "}", "line 2: .* too deeply"),
+    "deep.json": ('[\n{"x":' + '{"a":' * 10**5 + "1" + "}" * 10**5 + "}]", "line 2: .* too deeply"),
     "cut.json": ('[\n{"x": 1, "y": 2},\n{"x": 1, "y": 2}', "line 3: .*cut short"),
     "lists.json": ('[\n{"x": 1, "y": 2},\n[1, 2]]', "line 3: expected a JSON object"),
 }
@@ -263,6 +267,37 @@ def test_a_category_called_total_is_data(tmp_path):
     assert len(rows_of(saved(tmp_path / "rows.csv", CSV + b"Total,1,2\nTotal,3,4\n"))) == 32
 
 
+@pytest.mark.parametrize("word", ["sum", "Total"])
+def test_a_last_row_is_totals_only_if_its_numbers_add_up(tmp_path, word):
+    path, rows = tmp_path / "rows.csv", CSV.decode().replace(",", ";").replace(".", ",")
+    assert cells_of(path, f"{rows}{word};12,5;3\n")[-1] == [word, "12,5", "3"]
+    with pytest.raises(DataError, match="line 32: this looks like a row of totals"):
+        cells_of(path, f"{rows}{word};;108,8\n")  # Over several splits, and rounded.
+
+
+@pytest.mark.parametrize("ending", ["\n", "\r\n"])
+def test_in_one_column_only_the_blank_lines_between_rows_are_missing_values(tmp_path, ending):
+    cells = ["word", None, None] * 40 + ["last"]
+    content = ending.join(["note", *(cell or "" for cell in cells), "", " ", ""])
+    assert cells_of(tmp_path / "rows.txt", content) == [[cell] for cell in cells]
+    assert cells_of(tmp_path / "rows.txt", 'note\nword\n""\n\n') == [["word"], [None]]
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["good, good food", "bad, bad service", "slow, bad, bad"],
+        ["Smith, Ann", "Lee, Bo"],
+        ["fine"] * 300 + ["late, but fine; thanks"],
+    ],
+)
+def test_a_file_of_one_column_may_hold_commas(tmp_path, lines):
+    path = saved(tmp_path / "rows.txt", "\n".join(["review", *lines]))
+    labels = (KINDS["number"](name="y"),)
+    schema = Schema(task="regression", features=(KINDS["text"](name="review"),), labels=labels)
+    assert [v for rows in read_all(schema, [str(path)], {}) for v in rows[0].to_pylist()] == lines
+
+
 NESTED = [
     {"user": {"age": r["x"], "home": {"city": r["city"]}} if i % 5 else None, "x": 1.5, "y": r["y"]}
     for i, r in enumerate(ROWS)
@@ -281,6 +316,13 @@ NESTED_FILES = {
     "rows.parquet": written(pyarrow.parquet.write_table, NESTED),
     "rows.orc": written(pyarrow.orc.write_table, NESTED),
     "rows.feather": written(pyarrow.feather.write_feather, NESTED),
+    "json.parquet": lambda path: pa.parquet.write_table(
+        pa.Table.from_pylist(NESTED).set_column(
+            0, "user", pa.array([r["user"] and json.dumps(r["user"]) for r in NESTED], pa.json_())
+        ),
+        path,
+        store_schema=False,
+    ),
     "frame.parquet": lambda path: pa.parquet.write_table(from_frame(pd.DataFrame(NESTED)), path),
 }
 

@@ -11,11 +11,13 @@ from serving.columns import from_frame
 from serving.errors import RequestError, ServingError
 from serving.servable import Servable
 from tests.support import eval_rows, prepare, write_job
+from tests.trainer.data.test_formats import rows_of
 from tests.trainer.model.test_model import train
 from trainer.errors import DataError
 from trainer.frames import _stage
 from trainer.kinds import array
 from trainer.model import sequences
+from trainer.prediction.predict import predict
 from trainer.runs.ownership import owning
 
 VALUES = np.random.default_rng(0).normal(size=(900, 6, 3)).astype(np.float32)
@@ -102,3 +104,55 @@ def test_the_lstms_gradient_is_its_slope():
     )
     slope = tf.tensordot(tape.gradient(total, weights), direction, 2)
     assert float(slope) == pytest.approx(float(up - down) / 2e-2, rel=1e-2)
+
+
+def sequence_examples(path, sequences, labels):
+    with tf.io.TFRecordWriter(str(path)) as writer:
+        for steps, label in zip(sequences, labels, strict=True):
+            example = tf.train.SequenceExample()
+            example.context.feature["y"].float_list.value.append(label)
+            for step in steps:
+                example.feature_lists.feature_list["x"].feature.add().float_list.value.append(step)
+            writer.write(example.SerializeToString())
+
+
+def test_a_model_learns_from_sequences_whose_length_varies(tmp_path):
+    lists = [steps[: 1 + row % 6, 0] for row, steps in enumerate(VALUES)]
+    labels = np.array([steps[-1] for steps in lists])
+    sequence_examples(tmp_path / "rows.tfrecord", lists, labels)
+    job = write_job(tmp_path, label="y", data={"train": "rows.tfrecord"})
+    metrics, (export,) = train(job, tmp_path / "run", "train.max_steps=200")
+    assert metrics["r2"] > 0.85
+
+    def predicted(name):
+        predict(export.decode(), [str(tmp_path / name)], str(tmp_path / "out.csv"), {})
+        return pd.read_csv(tmp_path / "out.csv")["prediction"].to_numpy()
+
+    expected = predicted("rows.tfrecord")
+    assert np.corrcoef(expected, labels)[0, 1] > 0.92
+    servable, examples = Servable("m", 1, export.decode()), []
+    for steps in lists[:6]:
+        example = tf.train.Example()
+        example.features.feature["x"].float_list.value.extend(steps)
+        examples.append(example.SerializeToString())
+    found = servable.run("regress", {"inputs": np.array(examples, object)})["outputs"]
+    assert found.ravel() == pytest.approx(expected[:6], abs=1e-4)
+    ends = [np.pad(lists[2], room, constant_values=np.nan) for room in ((0, 5), (5, 0))]
+    found = servable.run("serving_default", {"x": np.array(ends)[..., None]})["prediction"]
+    assert found == pytest.approx([expected[2]] * 2, abs=1e-4)
+    sequence_examples(tmp_path / "long.tfrecord", [np.ones(9)], [0])
+    with pytest.raises(DataError, match=r"record 1: column 'x' has 9 steps, .* data\.shapes"):
+        predicted("long.tfrecord")
+
+
+@pytest.mark.parametrize("form", ["jsonl", "parquet"])
+@pytest.mark.parametrize(("data", "steps"), [({}, 4), ({"shapes": {"x": [5]}}, 5)])
+def test_lists_of_fractions_are_numbers_whatever_their_length(tmp_path, form, data, steps):
+    lists = [[row + 0.5] * (row % 4) for row in range(20)]
+    frame = pd.DataFrame({"x": lists, "pair": [[row + 0.5, 1] for row in range(20)]})
+    frame["range"], frame["y"] = "[0.5, 1.5]", np.arange(20) / 4
+    path = tmp_path / f"rows.{form}"
+    frame.to_parquet(path) if form == "parquet" else frame.to_json(path, orient="records")
+    row = rows_of(path, **data)[2]
+    np.testing.assert_array_equal(row["x"], [2.5, 2.5, *[np.nan] * (steps - 2)])
+    assert (row["pair"], row["range"]) == ([2.5, 1], "[0.5, 1.5]")

@@ -18,6 +18,7 @@ from trainer.data.files.remote import open_input
 from trainer.errors import DataError
 
 _HEAD_BYTES = 4096
+_ZLIB_BLOCK_BYTES = 1 << 16
 _COMPRESSIONS = {
     "gzip": rb"\x1f\x8b",
     "bzip2": rb"BZh[1-9](1AY&SY|\x17rE8P\x90)",
@@ -47,6 +48,11 @@ class Content(NamedTuple):
     members: list[str]  # Of a zip archive.
 
     @property
+    def is_tfrecord(self) -> bool:
+        """As TensorFlow reads them."""
+        return has_record_length(self.head) and self.compression in (None, "gzip", "zlib")
+
+    @property
     def binary_kind(self) -> str | None:
         """None for text, which may well begin with the letters of a signature, as `ORCID` does."""
         if has_record_length(self.head):
@@ -73,6 +79,48 @@ def has_record_length(head: bytes) -> bool:
     return bool(head[8:12] == masked(google_crc32c.value(head[:8])).to_bytes(4, "little"))
 
 
+def _compression_of(head: bytes) -> str | None:
+    """A record's length may look like a signature, and text such as "x^2" like zlib's."""
+    if has_record_length(head):
+        return None
+    with contextlib.suppress(zlib.error):
+        unpacker = zlib.decompressobj()
+        start = unpacker.decompress(head, 12)
+        if has_record_length(start) or (unpacker.eof and not start):
+            return "zlib"
+    return _matching(_COMPRESSIONS, head)
+
+
+class _ZlibReader(io.RawIOBase):
+    """The standard library has no file class for zlib. This one seeks only forwards."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._stream, self._unpacker, self._place = stream, zlib.decompressobj(), 0
+
+    def read(self, size: int = -1) -> bytes:
+        data = bytearray()
+        while size < 0 or len(data) < size:
+            unpacker = self._unpacker
+            more = unpacker.unused_data if unpacker.eof else unpacker.unconsumed_tail
+            more = more or self._stream.read(_ZLIB_BLOCK_BYTES)
+            if unpacker.eof and not more:
+                break
+            if unpacker.eof:  # Files that were joined end to end.
+                self._unpacker = unpacker = zlib.decompressobj()
+            data += (unpacked := unpacker.decompress(more, max(size - len(data), 0)))
+            if not (more or unpacked or unpacker.eof):
+                raise EOFError("the compressed data ends early")
+        self._place += len(data)
+        return bytes(data)
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        if whence != io.SEEK_SET or offset < self._place:
+            raise io.UnsupportedOperation("seek")
+        while self.read(min(offset - self._place, _ZLIB_BLOCK_BYTES)):
+            pass
+        return self._place
+
+
 def _members(archive: zipfile.ZipFile) -> list[str]:
     files = [name for name in archive.namelist() if not name.endswith("/")]
     return [name for name in files if not name.rpartition("/")[2].startswith(".")]
@@ -92,6 +140,8 @@ def _unpacking(stream: IO[bytes], compression: str | None) -> Any:
     if compression == "zip":
         archive = zipfile.ZipFile(stream)
         return archive.open(_members(archive)[0])
+    if compression == "zlib":
+        return _ZlibReader(stream)
     if compression == "zstd":
         return pa.CompressedInputStream(stream, "zstd")
     if compression:
@@ -117,6 +167,8 @@ def packed(data: bytes, compression: str | None, name: str) -> bytes:
         with zipfile.ZipFile(file, "w") as archive:
             archive.writestr(zipfile.ZipInfo(name.removesuffix(".zip")), data, zipfile.ZIP_DEFLATED)
         return file.getvalue()
+    if compression == "zlib":
+        return zlib.compress(data)
     if compression == "xz":
         return lzma.compress(data)
     if compression == "bzip2":
@@ -127,7 +179,7 @@ def packed(data: bytes, compression: str | None, name: str) -> bytes:
 def look_into(path: str) -> Content:
     with _reporting_damage(path), open_input(path) as stream:
         head = stream.read(_HEAD_BYTES)
-        compression = _matching(_COMPRESSIONS, head)
+        compression = _compression_of(head)
         if not compression:
             return Content(None, head, [])
         members = _members(zipfile.ZipFile(stream)) if compression == "zip" else []

@@ -24,10 +24,11 @@ from trainer.data.files.formats import (
     count_byte,
     tidy_name,
 )
-from trainer.data.files.margins import judge_first_row, row_of_totals
+from trainer.data.files.margins import adds_up, judge_first_row, labelled_total
 from trainer.errors import DataError
 from trainer.limits import MAX_CELL_BYTES
 
+NO_SEPARATOR = "\x1f"  # For a file of one column, whose cells may hold any real separator.
 _HEAD_BYTES = 1 << 20
 _SNIFFED_ROWS = 200
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\r?\n')
@@ -46,6 +47,13 @@ def _filled(cells: list[str]) -> int:
 def _single_spaced(data: bytes) -> bytes:
     """Drops the spaces that only line the columns up."""
     return re.sub(rb'(?m)("[^"]*")|^ +| +(?=\r?$)|( ) +', rb"\1\2", data)
+
+
+def _filled_end(data: bytes, end: int) -> int:
+    """Where the last line before `end` that is not blank ends."""
+    last = len(data[:end].rstrip())
+    ending = re.compile(rb"\r\n?|\n").search(data, last, end) if last else None
+    return ending.end() if ending else end
 
 
 def _blank_repeated_headers(rows: pa.RecordBatch) -> pa.RecordBatch:
@@ -76,15 +84,29 @@ class Delimited(TextFormat):
         if not text.strip():
             raise DataError(f"{self.path} has no rows, or its first line is over 1 MB long.")
         hint = _EXCEL_HINT.match(text)
-        self.delimiter, self.backslash = (hint[1], False) if hint else sniff(text)
-        self.delimiter = self.options.delimiter or self.delimiter
+        delimiter, self.backslash = (hint[1], False) if hint else sniff(text)
+        self._separate_by(self.options.delimiter or delimiter, text)
+        if not (hint or self.options.delimiter) and self._is_one_column(text):
+            self._separate_by(NO_SEPARATOR, text)
+        self._find_header(text)
+
+    def _separate_by(self, delimiter: str, text: str) -> None:
+        self.delimiter = delimiter
         # Arrow takes a quote after padding for part of the text.
         outside_quotes = re.sub(r'"[^"]*"', '"', text) if '"' in text else ""
         self.is_aligned = self.delimiter == " " and self._lines_up(text)
         self.pads_quotes = self.delimiter != " " and bool(
             re.search(f'(^|{re.escape(self.delimiter)}) +"', outside_quotes, re.M)
         )
-        self._find_header(text)
+
+    def _is_one_column(self, text: str) -> bool:
+        """Whether a lone first cell is a header, since the lines under it make no wider table."""
+        widths = (len(cells) for *_, cells in itertools.islice(self._rows(text), _SNIFFED_ROWS))
+        if self.options.columns or next(widths, 0) != 1:
+            return False
+        below = collections.Counter(itertools.dropwhile(lambda width: width == 1, widths))
+        regular = max((count for width, count in below.items() if width > 1), default=0)
+        return not below or regular < 0.8 * below.total()
 
     @staticmethod
     def _lines_up(text: str) -> bool:
@@ -179,27 +201,37 @@ class Delimited(TextFormat):
             in_quotes ^= self._odd_quotes(block, earlier, end)
             end = earlier
         # No cell is that long, so the odd quote was an inch mark or the like.
-        return last if in_quotes or not end else end
+        end = last if in_quotes or not end else end
+        # Blank lines wait for the next chunk, so that only the file's last ones end a chunk.
+        return _filled_end(block, end) if len(self.own_names) == 1 else end
 
     def read_own(self, split: Split) -> Iterator[RawBatch]:
         return (batch for *_, batch in self.read_with_text(split))
 
-    def read_with_text(self, split: Split) -> Iterator[tuple[int, int, bytes, RawBatch]]:
-        """Each batch, after the byte and line at which its text begins, and that text."""
+    def _texts(self, split: Split) -> Iterator[tuple[int, int, bytes]]:
         for chunk, data in self.chunks(split, CHUNK_BYTES * self.chunks_in_a_piece):
             line, end = chunk.first_line, chunk.start + len(data)
             if chunk.start == 0:
                 data = data.removeprefix(b"\xef\xbb\xbf")[len(self.preamble.encode()) :]
                 line += self.preamble_lines
             start, data = end - len(data), data.removesuffix(b"\x1a")
+            if len(self.own_names) == 1:  # Where a blank line between rows is a missing value.
+                data = data[: _filled_end(data, len(data))]
             if data and not data.isspace():
-                cells, place = self._parse(data, line), functools.partial(self._place, data, line)
-                if (row := row_of_totals(cells)) is not None:
+                yield start, line, data
+
+    def read_with_text(self, split: Split) -> Iterator[tuple[int, int, bytes, RawBatch]]:
+        """Each batch, after the byte and line at which its text begins, and that text."""
+        for start, line, data in self._texts(split):
+            cells, place = self._parse(data, line), functools.partial(self._place, data, line)
+            if (row := labelled_total(cells)) is not None:
+                whole = (self._parse(text, first) for _, first, text in self._texts(Split()))
+                if adds_up(cells.slice(row, 1), whole):
                     raise DataError(
                         f"{self.path}, {place(row)}: this looks like a row of totals, not of data. "
                         "Delete it; or if it is data, move it up."
                     )
-                yield start, line, data, RawBatch(cells, place)
+            yield start, line, data, RawBatch(cells, place)
 
     def _parse(self, data: bytes, line: int) -> pa.RecordBatch:
         separator = re.escape(self.delimiter.encode())

@@ -12,6 +12,7 @@ from trainer.data.files.content import Content, look_into
 from trainer.data.files.delimited import Delimited
 from trainer.data.files.formats import Format
 from trainer.data.files.gridded import Gridded, NumpyArchive
+from trainer.data.files.lakehouse import require_plain
 from trainer.data.files.records import Avro, JsonArray, JsonLines, TFRecord
 from trainer.data.files.remote import Listed, for_each_file, listed_under
 from trainer.errors import DataError
@@ -29,10 +30,10 @@ _FORMATS: dict[str, type[Format]] = {
     "npz": NumpyArchive,
 }
 _BINARY_FORMATS = {kind.__name__: kind for kind in (Parquet, Avro, ORC, Feather, TFRecord)}
-_TABLE_LOGS = {"_delta_log": "Delta", ".hoodie": "Hudi"}
 # As Beam, Hadoop, Hive and BigQuery name the parts of their output.
 _SHARD = re.compile(
-    r"(.*-\d{5}-of-\d{5}|part-([mr]-)?\d{5}|0\d{5}_\d+|.*0{6}\d{6})(\.(gz|bz2|xz|zst))?"
+    r"(.*-\d{5}-of-\d{5}|part-([mr]-)?\d{5}|0\d{5}_\d+|.*0{6}\d{6})"
+    r"(\.(gz|bz2|xz|zst|zlib|zz|deflate))?"
 )
 
 
@@ -42,14 +43,14 @@ def format_of(name: str) -> type[Format] | None:
     return next((_FORMATS[suffix] for suffix in reversed(suffixes) if suffix in _FORMATS), None)
 
 
-def _binary_format(path: str, kind: str, compression: str | None) -> type[Format]:
+def _binary_format(path: str, kind: str, content: Content) -> type[Format]:
     if kind not in _BINARY_FORMATS:
         raise DataError(
             f"{path} is {kind}, which cannot be read. Save the table as CSV, JSON, "
             f"{', '.join(_BINARY_FORMATS)} or .npz."
         )
-    if compression and kind != "Avro" and (kind, compression) != ("TFRecord", "gzip"):
-        raise DataError(f"{path} is {kind} inside {compression}; unpack it.")
+    if content.compression and kind != "Avro" and not content.is_tfrecord:
+        raise DataError(f"{path} is {kind} inside {content.compression}; unpack it.")
     return _BINARY_FORMATS[kind]
 
 
@@ -65,7 +66,7 @@ def _format_for(path: str, content: Content, encoding: str) -> type[Format]:
     if named is Gridded and kind not in _BINARY_FORMATS:
         return Gridded
     if kind and (kind in _BINARY_FORMATS or not encoding.startswith(("utf-16", "utf-32"))):
-        return _binary_format(path, kind, content.compression)
+        return _binary_format(path, kind, content)
     text = content.head.decode(encoding, "ignore").lstrip("\ufeff \t\r\n")
     if named is JsonLines or (not named and re.match(r'(\[\s*)?\{\s*"|$', text)):
         return JsonArray if re.match(r"\[|\{ *[\r\n]", text) else JsonLines
@@ -104,6 +105,8 @@ def find_files(patterns: Iterable[str]) -> list[str]:
             raise DataError(f"No such file: {pattern}")
         for match, file in zip(matches, for_each_file(_as_file, matches), strict=True):
             files += [file] if file else _tables_in(match)
+    # Hive's ORC files have no suffix.
+    require_plain(file for file in files if format_of(file) in (Parquet, ORC, Avro, None))
     return list(dict.fromkeys(files))
 
 
@@ -137,12 +140,6 @@ def _is_table(path: str) -> bool:
 
 
 def _tables_in(folder: str) -> list[str]:
-    for log, kind in _TABLE_LOGS.items():
-        if storage.exists(os.path.join(folder, log)):
-            raise DataError(
-                f"{folder} is a {kind} table, whose files also hold deleted and replaced rows. "
-                "Write the current rows to plain Parquet, or pass a Spark DataFrame to fit()."
-            )
     paths = [path for name, path in listed_under(folder).items() if not _is_left_over(name)]
     tables = list(itertools.compress(paths, for_each_file(_is_table, paths)))
     if not tables:

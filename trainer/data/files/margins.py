@@ -1,11 +1,15 @@
 """Tells the rows at a table's margins from its data: units under the header, totals at the foot."""
 
+import math
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, Literal
 
 import pyarrow as pa
 import pyarrow.compute as pc
+
+from serving import cells
+from serving.columns import decoded
 
 _QUANTITY = re.compile(r"[-+\u2212($€£¥₹ ]*[.,]?\d[-+\d.,:/' eETZ]*[ %$€£¥₹)]*")
 _MISSING = {"", "?", "na", "n/a", "n.a.", "#n/a", "null", "none", "nan", "nat", "<na>", "\\n", "."}
@@ -29,7 +33,7 @@ def _filled_cells(rows: pa.RecordBatch, row: int) -> Iterator[tuple[pa.Array, An
             yield column, cell
 
 
-def row_of_totals(rows: pa.RecordBatch) -> int | None:
+def labelled_total(rows: pa.RecordBatch) -> int | None:
     """The last filled row, if it has only numbers after a word like "Total" that no other has."""
     for row in reversed(range(1, rows.num_rows)):
         filled = _filled_cells(rows, row)
@@ -42,6 +46,32 @@ def row_of_totals(rows: pa.RecordBatch) -> int | None:
             )
             return row if is_totals else None
     return None
+
+
+def adds_up(row: pa.RecordBatch, batches: Iterable[pa.RecordBatch]) -> bool:
+    """Whether a row holds the sums of the others. `batches` are the whole file, with that row."""
+
+    def numbers(column: pa.Array, mark: str) -> pa.Array:
+        return cells.parse_numbers(cells.as_text(decoded(column), ()), mark)
+
+    totals = {
+        (name, mark): total
+        for name in row.schema.names
+        for mark in ".,"
+        if (total := numbers(row.column(name), mark)[0].as_py())
+    }
+    sums, terms = {key: -total for key, total in totals.items()}, dict.fromkeys(totals, -1)
+    for batch in batches:
+        for name, mark in totals:
+            values = numbers(batch.column(name), mark)
+            values = values.filter(pc.and_(pc.is_finite(values), pc.not_equal(values, 0)))
+            sums[name, mark] += pc.sum(values, min_count=0).as_py()
+            terms[name, mark] += len(values)
+    # A spreadsheet adds up the digits that it does not show, too.
+    equal = [key for key, total in totals.items() if math.isclose(total, sums[key], rel_tol=0.01)]
+    if any(terms[key] > 1 for key in equal):
+        return True
+    return bool(equal) and {name for name, _ in equal} == {name for name, _ in totals}
 
 
 def judge_first_row(

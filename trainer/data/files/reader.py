@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -13,7 +14,7 @@ import pyarrow.compute as pc
 from serving import cells, spelling
 from serving.columns import decoded, is_text, matched
 from trainer.data.files import tiny
-from trainer.data.files.delimited import Delimited
+from trainer.data.files.delimited import NO_SEPARATOR, Delimited
 from trainer.data.files.finding import open_file
 from trainer.data.files.formats import Format, RawBatch, Split
 from trainer.data.schema import Schema
@@ -45,6 +46,17 @@ def open_for(schema: Schema, path: str, overrides: Mapping[str, Any]) -> Format:
             labels = [label.name for label in schema.labels]
             unlabelled = tuple(name for name in options.columns if name not in labels)
             return open_file(path, options.model_copy(update={"columns": unlabelled}))
+    if len(schema.features) == 1 and not options.columns:
+        return _open_for_one(schema.features[0].name, path, options)
+    return open_file(path, options)
+
+
+def _open_for_one(name: str, path: str, options: ReadOptions) -> Format:
+    """Lines that each hold a comma make their header look like the title of a wider table."""
+    for each in (options, options.model_copy(update={"delimiter": NO_SEPARATOR})):
+        with contextlib.suppress(DataError):
+            if matched([name], (file := open_file(path, each)).names):
+                return file
     return open_file(path, options)
 
 
@@ -129,7 +141,10 @@ def _in_file(path: str, place: Callable[[int], str], row: int) -> str:
 
 
 def _evidence(
-    samples: Mapping[str, pa.Array], first: Format, files: Callable[[], Iterable[Format]]
+    samples: Mapping[str, pa.Array],
+    first: Format,
+    files: Callable[[], Iterable[Format]],
+    unused: Callable[[], Iterable[pa.Array]] = list,
 ) -> Evidence:
     """`first` opens `files`."""
     return Evidence(
@@ -140,13 +155,21 @@ def _evidence(
         first.typed_numbers,
         first.options.decimal,
         first.options.date_format,
+        unused if isinstance(first, Delimited) else list,
     )
+
+
+def _by_kind(columns: Sequence[Column], evidence: Evidence) -> dict[type[Column], list[Column]]:
+    found: dict[type[Column], list[Column]] = {}
+    for column in columns:
+        if column.name in evidence.samples:
+            found.setdefault(type(column), []).append(column)
+    return found
 
 
 def _spellings(columns: Sequence[Column], evidence: Evidence, presumed: bool = False) -> Spellings:
     found: dict[str, list[str]] = {}
-    for kind in dict.fromkeys(type(column) for column in columns):
-        alike = [c for c in columns if type(c) is kind and c.name in evidence.samples]
+    for kind, alike in _by_kind(columns, evidence).items():
         found |= kind.presume(alike, evidence) if presumed else kind.settle(alike, evidence)
     return found
 
@@ -174,16 +197,13 @@ class Beginning:
 
     def with_spellings(self, columns: Sequence[Column]) -> list[Column]:
         """Notes in each column how these files write it, for files that do not show theirs."""
-        found = _spellings(columns, _evidence(self.samples, self.first, self._files))
-        learnt = []
-        for column in columns:
-            if len(candidates := found.get(column.name, [])) == 1:
-                text = pc.unique(column.text(self.samples[column.name])).drop_null()
-                # Training files that disagree with each other say nothing about the next file.
-                if not column.parse(text, candidates).null_count:
-                    column = column.model_copy(update={"written_as": candidates[0]})
-            learnt.append(column)
-        return learnt
+        evidence = _evidence(self.samples, self.first, self._files)
+        learnt = {
+            column.name: column
+            for kind, alike in _by_kind(columns, evidence).items()
+            for column in kind.with_spellings(alike, evidence)
+        }
+        return [learnt.get(column.name, column) for column in columns]
 
 
 @dataclasses.dataclass
@@ -206,12 +226,19 @@ class Table:
         maps = {label.name: schema.label_map for label in schema.labels}
         return cls(tiny.opened(path, schema.read_options), schema.columns, maps)
 
+    def _unused(self, rows: pa.RecordBatch) -> list[pa.Array]:
+        used = set(self._names.values())
+        return [rows.column(name) for name in rows.schema.names if name not in used]
+
     def settle(self) -> tuple[Spellings, dict[str, pa.DataType]]:
         """Also gives the types that the format may parse. Reading does this if need be."""
         if self._settled is None:
             spelled = {c.name: c for c in self.columns if c.spelling and c.name in self._names}
             samples = sample_columns([self.file], list(spelled))
-            found = _spellings(self.columns, _evidence(samples, self.file, lambda: [self.file]))
+            first = itertools.islice(self.file.read(Split()), 1)
+            unused = functools.cache(lambda: [c for raw in first for c in self._unused(raw.cells)])
+            evidence = _evidence(samples, self.file, lambda: [self.file], unused)
+            found = _spellings(self.columns, evidence)
             types = {
                 self._names[name]: spelled[name].arrow_type
                 for name, sample in samples.items()
@@ -243,7 +270,8 @@ class Table:
         present = set(joined.schema.names)
         samples = {n: plain(joined.column(own)) for n, own in self._names.items() if own in present}
         with contextlib.suppress(DataError, pa.ArrowInvalid, pa.ArrowNotImplementedError):
-            spellings = _spellings(self.columns, _evidence(samples, self.file, list), presumed=True)
+            evidence = _evidence(samples, self.file, list, lambda: self._unused(joined))
+            spellings = _spellings(self.columns, evidence, presumed=True)
             return self._typed(RawBatch(joined, str), spellings)
         return None
 

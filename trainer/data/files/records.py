@@ -1,22 +1,20 @@
 """Formats whose rows name their fields: JSON, Avro and TFRecord."""
 
 import abc
-import datetime
-import decimal
 import functools
 import io
-import itertools
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 
 from serving.columns import matched
-from serving.nested import field_paths, field_values
+from trainer.data.files import avro
 from trainer.data.files.content import open_unpacked
+from trainer.data.files.fields import NOT_TEXT, Fields, Record, too_deep
 from trainer.data.files.formats import (
     CHUNK_BYTES,
     Format,
@@ -30,39 +28,11 @@ from trainer.data.files.formats import (
 from trainer.data.files.framing import tf_records
 from trainer.errors import DataError
 
-Record: TypeAlias = dict[str, Any]
 Run: TypeAlias = tuple[Sequence[Record], Callable[[int], str]]
 
 _RECORDS_PER_BATCH = 20_000
 _BYTES_PER_BATCH = 8 * CHUNK_BYTES
-_NOT_TEXT = b"\xff"  # Stands for bytes, such as an image's, that no kind of column can use.
 _BETWEEN_RECORDS = re.compile(r"[\s,]*")
-
-
-def _as_cell(value: Any) -> str | bytes | None:
-    if value is None or isinstance(value, str):
-        return value or None
-    if type(value) in (int, float):
-        return repr(value)
-    if isinstance(value, bool | list | dict):
-        return json.dumps(value, default=str)
-    if isinstance(value, bytes):
-        try:
-            return value.decode() or None
-        except UnicodeDecodeError:
-            return _NOT_TEXT
-    return value.isoformat() if isinstance(value, datetime.date) else str(value)
-
-
-def _column(values: Iterable[Any]) -> pa.Array:
-    """Text, like a CSV's, so that one odd value can be reported by its place."""
-    cells = pa.array([_as_cell(value) for value in values])
-    return cells if pa.types.is_binary(cells.type) else cells.cast(pa.string())
-
-
-def _are_numbers(values: Sequence[Any]) -> bool:
-    kinds = set(map(type, values))
-    return bool(kinds & {int, float, decimal.Decimal}) and str not in kinds
 
 
 class Records(Format):
@@ -73,43 +43,22 @@ class Records(Format):
 
     def __post_init__(self) -> None:
         records = next((records for records, _ in self._runs(Split())), [])
-        self._fields: dict[str, tuple[str, tuple[str, ...]]] = {}
-        names, objects = [], []
-        for key in dict.fromkeys(itertools.chain(*records)):
-            values = [record.get(key) for record in records]
-            paths = field_paths(values)
-            fields = {tidy_name(".".join((key, *path))): (key, path) for path in paths}
-            self._fields |= fields
-            names += [tidy_name(key), *fields]
-            if paths and all(isinstance(v, dict) or v in (None, "", []) for v in values):
-                objects.append(tidy_name(key))
-        self.own_names = checked_names(self.path, list(dict.fromkeys(names)))
-        self.objects = objects
-        self.typed_numbers = [
-            name for name, values in self._values(records).items() if _are_numbers(values)
-        ]
+        self._fields = Fields(self.path, records)
+        self.own_names = checked_names(self.path, self._fields.names)
+        self.objects, self.typed_numbers = self._fields.objects, self._fields.numbers
 
     def fields_of(self, name: str) -> list[str]:
         """A column that mixes objects with other values stands for itself too."""
         for key in matched([name], set(self.own_names) - set(self.objects)).values():
-            fields = [field for field, (top, _) in self._fields.items() if tidy_name(top) == key]
+            nested = self._fields.nested.items()
+            fields = [field for field, (top, _) in nested if tidy_name(top) == key]
             if fields:
                 return [name, *fields]
         return super().fields_of(name)
 
-    def _values(self, records: Sequence[Record]) -> dict[str, list[Any]]:
-        keys = dict.fromkeys(itertools.chain(self.own_names, *records))
-        columns = {tidy_name(key): [record.get(key) for record in records] for key in keys}
-        for name, (key, path) in self._fields.items():
-            # A record may also spell the field flat, as "user.age".
-            pairs = zip(columns[name], field_values(columns[tidy_name(key)], path), strict=True)
-            columns[name] = [inner if flat is None else flat for flat, inner in pairs]
-        return columns
-
     def read_own(self, split: Split) -> Iterator[RawBatch]:
         for records, place in self._runs(split):
-            columns = {name: _column(values) for name, values in self._values(records).items()}
-            yield RawBatch(pa.record_batch(columns), place)
+            yield RawBatch(pa.record_batch(self._fields.columns(records)), place)
 
 
 def _unique(path: str, line: int, pairs: list[tuple[str, Any]]) -> Record:
@@ -125,6 +74,8 @@ class JsonLines(Records, TextFormat):
             record = json.loads(text, object_pairs_hook=functools.partial(_unique, self.path, line))
         except json.JSONDecodeError as error:
             record = error
+        except RecursionError:
+            raise too_deep(f"{self.path}, line {line}") from None
         if not isinstance(record, dict):
             cause = f" ({record.msg})" if isinstance(record, json.JSONDecodeError) else ""
             raise DataError(
@@ -196,6 +147,8 @@ class JsonArray(_Streamed):
                     f"{self.path}, line {line}: this is not valid JSON ({error.msg}). The file "
                     "may be cut short, or a record may be over 8 MB long."
                 ) from None
+            except RecursionError:
+                raise too_deep(f"{self.path}, line {line}") from None
             if not isinstance(record, dict):
                 raise DataError(
                     f"{self.path}, line {line}: expected a JSON object for each row, but found "
@@ -207,38 +160,54 @@ class JsonArray(_Streamed):
 
 class Avro(_Streamed):
     def _records(self) -> Iterator[tuple[Record, int]]:
-        import fastavro
-
         with open_unpacked(self.path, self.compression) as stream:
             try:
-                for block in fastavro.block_reader(stream):
+                for block in avro.library().block_reader(stream):
                     for record in block:
                         if not isinstance(record, dict):
                             raise ValueError(f"it holds {type(record).__name__} values")
                         yield record, block.size // block.num_records
-            except OSError:
-                raise
             except Exception as error:  # Each of Avro's codecs has errors of its own.
+                if getattr(error, "errno", None):  # The disk or the store failed.
+                    raise
                 raise DataError(
                     f"{self.path} is truncated, or is not an Avro file of records: {error}."
                 ) from None
 
 
-class TFRecord(_Streamed):
-    """`tf.Example` records, in which an absent feature is a missing value."""
+def _feature_values(feature: Any) -> list[Any]:
+    kind = feature.WhichOneof("kind")
+    values = list(getattr(feature, kind).value) if kind else []
+    if kind == "bytes_list":
+        return [value.decode() for value in values]
+    if kind == "float_list":  # By way of its shortest spelling, so that 39.1 stays 39.1.
+        return [float(str(np.float32(value))) for value in values]
+    return values
 
-    @staticmethod
-    def _value(feature: Any) -> Any:
-        kind = feature.WhichOneof("kind")
-        values = list(getattr(feature, kind).value) if kind else []
-        if kind == "bytes_list":
-            try:
-                values = [value.decode() for value in values]
-            except UnicodeDecodeError:
-                return _NOT_TEXT
-        elif kind == "float_list":  # By way of its shortest spelling, so that 39.1 stays 39.1.
-            values = [float(str(np.float32(value))) for value in values]
-        return values[0] if len(values) == 1 else values or None
+
+def _feature_cell(feature: Any) -> Any:
+    try:
+        values = _feature_values(feature)
+    except UnicodeDecodeError:
+        return NOT_TEXT
+    return values[0] if len(values) == 1 else values or None
+
+
+def _feature_list_cell(feature_list: Any) -> Any:
+    """Floats keep their steps, and so are a sequence. Words and whole numbers are one list."""
+    try:
+        steps = list(map(_feature_values, feature_list.feature))
+    except UnicodeDecodeError:
+        return NOT_TEXT
+    values = [value for step in steps for value in step]
+    if values and isinstance(values[0], float):
+        gap = [None] * max(map(len, steps))
+        return [step or gap for step in steps]
+    return values or None
+
+
+class TFRecord(_Streamed):
+    """`tf.Example` or `tf.SequenceExample` records. An absent feature is a missing value."""
 
     def _records(self) -> Iterator[tuple[Record, int]]:
         import tensorflow as tf
@@ -247,8 +216,14 @@ class TFRecord(_Streamed):
         number = 1
         try:
             for data in tf_records(self.path, self.compression):
-                features = tf.train.Example.FromString(data).features.feature
-                yield {name: self._value(features[name]) for name in sorted(features)}, len(data)
+                # A tf.Example has the bytes of a SequenceExample with only a context.
+                example = tf.train.SequenceExample.FromString(data)
+                features, lists = example.context.feature, example.feature_lists.feature_list
+                record = {name: _feature_cell(features[name]) for name in sorted(features)}
+                for name in sorted(lists):
+                    own_name = f"{name}.steps" if name in features else name
+                    record[own_name] = _feature_list_cell(lists[name])
+                yield record, len(data)
                 number += 1
         except (DecodeError, UnicodeDecodeError) as error:
             raise DataError(f"{self.path}, record {number}: not a tf.Example ({error}).") from None

@@ -1,6 +1,7 @@
 """Files whose records can be found, fetched and written again exactly as they were."""
 
 import abc
+import copy
 import itertools
 import os
 import re
@@ -9,20 +10,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet
 from numpy.typing import NDArray
 
 from estrata import storage
-from serving import cells
-from serving.nested import with_fields
+from serving import cells, spelling
+from serving.columns import spelled
 from trainer.basics import tf
-from trainer.data.files.columnar import Parquet
+from trainer.data.files.columnar import Parquet, int96_columns
 from trainer.data.files.content import look_into, open_unpacked, packed
 from trainer.data.files.delimited import Delimited
 from trainer.data.files.finding import open_file
 from trainer.data.files.formats import CHUNK_BYTES, Split, tidy_name
 from trainer.data.files.framing import FRAME_BYTES, tf_records
 from trainer.errors import DataError
+from trainer.kinds import Number
 from trainer.settings import ReadOptions
 
 Places = NDArray[np.int64]
@@ -155,6 +158,26 @@ class WholeTFRecords(Verbatim):
         self._write_bytes(path, b"".join(records["record"].to_pylist()))
 
 
+def _with_plain_numbers(
+    columns: dict[str, pa.Array], missing: Sequence[str]
+) -> dict[str, pa.Array]:
+    """Spells numbers such as "41,25" or "1,250.5" with a point alone, by the table's one mark."""
+    first = {name: values[:_FIRST_RECORDS] for name, values in columns.items()}
+    with_commas = [name for name in first if pc.match_substring(first[name], ",").true_count]
+    if not any(Number.holds(first[name], missing, None) for name in with_commas):
+        return columns
+    texts = {
+        name: cells.as_text(columns[name], missing)
+        for name in first
+        if Number.holds(first[name], missing, None)
+    }
+    mark = spelling.proven_mark(texts)
+    return columns | {
+        name: pc.coalesce(spelled(cells.parse_numbers(text, mark)), text)
+        for name, text in texts.items()
+    }
+
+
 class WholeLines(Verbatim):
     """A CSV's rows. Each file that is written begins with all that stands above the first row."""
 
@@ -210,6 +233,7 @@ class WholeLines(Verbatim):
                 if not is_filled.all():
                     is_filled |= np.asarray(cells.as_text(column, [""]).is_valid())
             columns = {name: table.column(name).filter(is_filled) for name in names}
+            columns = _with_plain_numbers(columns, self.file.options.missing)
             yield Found(columns, start + starts[is_filled], (ends - starts)[is_filled])
 
     def fetch(self, starts: Places, lengths: Places) -> pa.Table:
@@ -231,7 +255,7 @@ class WholeParquet(Verbatim):
         self.file, self.path = file, file.path
         with file.open() as stored:
             self._schema = stored.schema_arrow
-            self._has_int96 = any(column.physical_type == "INT96" for column in stored.schema)
+            self._int96 = sorted({path.partition(".")[0] for path in int96_columns(stored)})
             groups = stored.num_row_groups
             codec = stored.metadata.row_group(0).column(0).compression if groups else "SNAPPY"
         self._codec = codec.replace("UNCOMPRESSED", "NONE")
@@ -247,11 +271,14 @@ class WholeParquet(Verbatim):
     def splits(self) -> list[Split]:
         return self.file.splits(CHUNK_BYTES)
 
-    def _batches(self, split: Split, columns: Sequence[str] | None) -> Iterator[pa.RecordBatch]:
+    @staticmethod
+    def _batches(
+        file: Parquet, split: Split, columns: Sequence[str] | None
+    ) -> Iterator[pa.RecordBatch]:
         """Without the views that Polars writes, which few of Arrow's functions take."""
         plain = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
-        with self.file.open() as stored:
-            for batch in self.file.batches(stored, split, columns):
+        with file.open() as stored:
+            for batch in file.batches(stored, split, columns):
                 fields = [each.with_type(plain.get(each.type, each.type)) for each in batch.schema]
                 yield batch.cast(pa.schema(fields)) if fields else batch
 
@@ -259,28 +286,44 @@ class WholeParquet(Verbatim):
         stems = {name.partition(".")[0] for name in names}
         needed = [n for n in self._schema.names if tidy_name(n).partition(".")[0] in stems]
         first = split.first_line
-        for batch in self._batches(split, needed):
+        for batch in self._batches(self.file, split, needed):
             rows = np.arange(first, first + batch.num_rows)
-            fields = with_fields(batch)
-            columns = dict(zip(map(tidy_name, fields.schema.names), fields.columns, strict=True))
+            columns = self.file.columns(batch, first)
             yield Found({name: columns[name] for name in names}, rows, np.ones_like(rows))
             first += batch.num_rows
 
-    def fetch(self, starts: Places, lengths: Places) -> pa.Table:
+    def _take(self, file: Parquet, starts: Places, columns: Sequence[str] | None) -> pa.Table:
         taken, first = [], 1
-        for batch in self._batches(Split(), None):
+        for batch in self._batches(file, Split(), columns):
             inside = slice(*np.searchsorted(starts, [first, first + batch.num_rows]))
             taken.append(batch.take(starts[inside] - first))
             first += batch.num_rows
         return pa.Table.from_batches(taken)
 
+    def fetch(self, starts: Places, lengths: Places) -> pa.Table:
+        """INT96 times follow once more in nanoseconds. Neither unit holds every one of them."""
+        records = self._take(self.file, starts, None)
+        if self._int96:
+            in_nanoseconds = copy.copy(self.file)
+            in_nanoseconds.int96_unit = "ns"
+            fine = self._take(in_nanoseconds, starts, self._int96)
+            for name in fine.schema.names:
+                records = records.append_column(name, fine[name])
+        return records
+
     def write(self, path: str, records: pa.Table) -> None:
+        width = len(self._schema)
+        table = records.select(range(width)).cast(self._schema)
+        for name, fine in zip(records.schema.names[width:], records.columns[width:], strict=True):
+            if fine.cast(table[name].type, safe=False).equals(table[name]):
+                place = table.schema.get_field_index(name)
+                table = table.set_column(place, table.field(place).with_type(fine.type), fine)
         with storage.open_write(path) as file:
             pyarrow.parquet.write_table(
-                records.cast(self._schema),
+                table,
                 file,
                 compression=self._codec,
-                use_deprecated_int96_timestamps=self._has_int96,
+                use_deprecated_int96_timestamps=bool(self._int96),
                 use_compliant_nested_type=False,  # Which would rename a list's items.
             )
 
@@ -293,7 +336,7 @@ def open_verbatim(
     if not content.head and not content.members:
         return None
     found: Verbatim
-    if content.binary_kind == "TFRecord" and content.compression in (None, "gzip"):
+    if content.is_tfrecord:
         like = first if isinstance(first, WholeTFRecords) else None
         found = WholeTFRecords(path, content.compression, like)
     elif isinstance(file := open_file(path, options), Delimited):

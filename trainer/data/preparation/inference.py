@@ -89,7 +89,8 @@ def infer_schema(job: Job, paths: Sequence[str]) -> Schema:
 
     def column(name: str) -> Column:
         if name in data.shapes:
-            return Array(name=name, shape=data.shapes[name], missing=data.missing)
+            shaped = Array(name=name, shape=data.shapes[name], missing=data.missing)
+            return shaped.described(beginning.samples[name])
         is_only_feature = name not in (*data.label, *job.eval.slices, *split_by)
         return beginning.column(name, data.kinds.get(name), is_only_feature)
 
