@@ -14,8 +14,15 @@ import socket
 import sys
 
 FOLDER = "ESTRATA_TEST_FORK_SERVER"
-# Libraries read these as they load, which in the fork server they have already done.
-_READ_ON_IMPORT = ("PYTHONPATH", "PYTHONHASHSEED", "TF_ENABLE_ONEDNN_OPTS", "TF_USE_LEGACY_KERAS")
+# Python and the libraries read these as they load, which in the fork server they have done.
+_READ_ON_IMPORT = (
+    "LC_ALL",
+    "PYTHONHASHSEED",
+    "PYTHONIOENCODING",
+    "PYTHONPATH",
+    "TF_ENABLE_ONEDNN_OPTS",
+    "TF_USE_LEGACY_KERAS",
+)
 _FORWARDED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 

@@ -9,7 +9,7 @@ each program still does that itself. It ends, with its forks, when its standard 
 import contextlib
 import gc
 import importlib
-import importlib.util
+import importlib.metadata
 import marshal
 import os
 import runpy
@@ -33,7 +33,7 @@ PRELOADED = (
 
 def preload():
     environment = dict(os.environ)
-    if importlib.util.find_spec("tf_keras"):
+    if not importlib.metadata.version("keras").startswith("2."):
         os.environ["TF_USE_LEGACY_KERAS"] = "1"  # Or each fork would have to load Keras 2.
     for name in PRELOADED:
         importlib.import_module(name)
@@ -92,8 +92,9 @@ def take_over(request, streams, set_by_imports):
     os.chdir(request["folder"])
     os.environ.clear()
     os.environ.update(set_by_imports | request["environment"])
-    if os.environ.get("PYTHONUNBUFFERED"):
-        sys.stdout.reconfigure(line_buffering=True)
+    # The old object remembers whether its file could seek.
+    sys.stdout = open(1, "w", closefd=False)  # noqa: SIM115
+    sys.stdout.reconfigure(line_buffering="PYTHONUNBUFFERED" in os.environ)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     for number in request["ignored"]:
         signal.signal(number, signal.SIG_IGN)
