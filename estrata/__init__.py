@@ -3,7 +3,7 @@
 import logging
 from typing import TYPE_CHECKING, Any
 
-from estrata import compat
+from estrata import compat, sample_files
 from estrata.cluster import Role, current_role, is_chief, normalise_tf_config
 from estrata.errors import ClusterError, EstrataError
 
@@ -36,11 +36,14 @@ def train_and_evaluate(
         Workers and parameter servers return `(None, [])`. Of several `EvalSpec`s, the first
         one's metrics have their own names, and each named one's are also `name/metric`.
     """
+    # These import TensorFlow, which `import estrata` must not.
     from estrata.coordination import reports
-    from estrata.roles import play  # Imports TensorFlow, which `import estrata` must not.
+    from estrata.evaluation import guards
+    from estrata.roles import play
 
     try:
-        return play.play(estimator, train_spec, eval_spec)
+        with guards.training_spec(train_spec) as checked:
+            return play.play(estimator, checked, eval_spec)
     except Exception as error:
         reports.report_failure(error)
         raise
@@ -55,6 +58,7 @@ def __getattr__(name: str) -> Any:
 
 
 compat.install()
+sample_files.watch()
 
 # Scripts build their RunConfig, which rejects many real clusters, before they call estrata.
 try:

@@ -1,4 +1,4 @@
-"""Puts estrata's `train_and_evaluate` in the stock one's place, for a script that is not edited."""
+"""Puts estrata's calls in the stock ones' place, for a script that is not edited."""
 
 import contextlib
 import functools
@@ -28,6 +28,9 @@ def install() -> None:
     wrapt.register_post_import_hook(
         _normalise_before_each_config, "tensorflow_estimator.python.estimator.run_config"
     )
+    wrapt.register_post_import_hook(
+        _swap_methods, "tensorflow_estimator.python.estimator.estimator"
+    )
     if os.environ.get(handover.MODEL_DIR):
         wrapt.register_post_import_hook(
             handover.note_own_exports, "tensorflow_estimator.python.estimator.estimator"
@@ -55,6 +58,25 @@ def _swap_call(training: Any) -> None:
         return outcome
 
     training.train_and_evaluate = train_and_evaluate
+
+
+def _swap_methods(module: Any) -> None:
+    """`guards` is imported at the first call, since TensorFlow is still loading now."""
+    stock_train, stock_evaluate = module.Estimator.train, module.Estimator.evaluate
+
+    @functools.wraps(stock_train)
+    def train(self: Any, *arguments: Any, **named: Any) -> Any:
+        from estrata.evaluation import guards
+
+        return guards.train(functools.partial(stock_train, self), *arguments, **named)
+
+    @functools.wraps(stock_evaluate)
+    def evaluate(self: Any, *arguments: Any, **named: Any) -> Any:
+        from estrata.evaluation import guards
+
+        return guards.evaluate(functools.partial(stock_evaluate, self), self, *arguments, **named)
+
+    module.Estimator.train, module.Estimator.evaluate = train, evaluate
 
 
 def _keep_later_exports_apart(cluster: Cluster) -> None:

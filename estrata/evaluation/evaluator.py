@@ -13,7 +13,7 @@ from estrata.coordination import checkpoints, paths
 from estrata.coordination.checkpoints import Checkpoint
 from estrata.coordination.ledger import Ending, Ledger
 from estrata.coordination.presence import Timing
-from estrata.evaluation import sample, shares
+from estrata.evaluation import reading, sample, shares
 from estrata.evaluation.exporting import Exporters
 from estrata.evaluation.extent import Extent
 from estrata.evaluation.passes import EvaluationCancelledError, Pass, with_context
@@ -48,13 +48,19 @@ class Evaluation:
         self._not_before = 0.0
         self._last_step = 0
         self._extent: Extent | None = None
+        if isinstance(drawn := getattr(spec.input_fn, "sample", None), sample.Sample):
+            drawn.require_current()  # Before the training, not after it.
 
     @functools.cached_property
     def _identity(self) -> str:
         input_fn = with_context(self.spec.input_fn, None)
-        with sample.requested():
-            call = functools.partial(self.estimator._call_input_fn, input_fn, "eval")
-            return f"{identify(self.spec.input_fn, call)}:{self.spec.steps}"
+        call = functools.partial(self.estimator._call_input_fn, input_fn, "eval")
+
+        def checked() -> Any:
+            """So that no recorded result is given for a sample that would now be refused."""
+            return reading.find_sample(self.spec.input_fn, call)[0]
+
+        return f"{identify(self.spec.input_fn, checked)}:{self.spec.steps}"
 
     def recorded(self, global_step: int) -> dict[str, Any] | None:
         return self._ledger.evaluation(global_step, self.spec.name)

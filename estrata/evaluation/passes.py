@@ -13,7 +13,7 @@ import tensorflow as tf
 from tensorflow_estimator.python.estimator import estimator as stock
 
 from estrata.errors import ModelError
-from estrata.evaluation import extent, reading, weighting
+from estrata.evaluation import detection, extent, reading, weighting
 from estrata.evaluation.accumulators import ROWS, Accumulators, Batch
 from estrata.training import graphs, summaries
 
@@ -34,6 +34,11 @@ def with_context(input_fn: Callable[..., Any], context: tf.distribute.InputConte
     return functools.partial(input_fn, input_context=context or tf.distribute.InputContext())
 
 
+def is_running(estimator: tf.estimator.Estimator) -> bool:
+    """Whether this is the copy that a `Pass` evaluates."""
+    return "_evaluate_run" in vars(estimator)
+
+
 class Pass(tf.estimator.SessionRunHook):
     """`keep_going` is called a few times a second, and raises to end the pass."""
 
@@ -49,9 +54,10 @@ class Pass(tf.estimator.SessionRunHook):
         self.result: Any = None
         self.batches, self._next_look = 0, 0.0
 
-    def run(self, estimator: tf.estimator.Estimator, checkpoint_path: str) -> Any:
+    def run(self, estimator: tf.estimator.Estimator, checkpoint_path: str | None) -> Any:
         # Estimator lets no subclass override these, so a copy of the user's own has them wrapped.
         own = copy.copy(estimator)
+        own._eval_distribution = None
         own._call_input_fn = functools.partial(self._call_input_fn, own._call_input_fn)
         own._call_model_fn = functools.partial(self._call_model_fn, own._call_model_fn)
         own._evaluate_run = functools.partial(self._evaluate_run, own.config.session_config)
@@ -64,7 +70,7 @@ class Pass(tf.estimator.SessionRunHook):
         return reported if self.is_reported else self.result
 
     def read(self, call_input_fn: Callable[[], Any]) -> Any:
-        batches, self.reading = reading.read(call_input_fn)
+        batches, self.reading = reading.read(self.spec.input_fn, call_input_fn)
         self._length = batches.cardinality() if isinstance(batches, tf.data.Dataset) else None
         return batches
 
@@ -78,13 +84,16 @@ class Pass(tf.estimator.SessionRunHook):
         self.batch = Batch(given, labels, spec.loss)
         return spec
 
+    def _refusal(self, folder: str) -> ModelError | None:
+        return None if self.reading else reading.refusal(folder)
+
     def hooks(self, of_the_user: list[Any]) -> list[Any]:
         return [*of_the_user, self]
 
     def _evaluate_run(
         self,
         session_config: Any,
-        checkpoint_path: str,
+        checkpoint_path: str | None,
         scaffold: Any,
         update_op: tf.Operation,
         eval_dict: dict[str, Any],
@@ -96,7 +105,10 @@ class Pass(tf.estimator.SessionRunHook):
         creator = tf.compat.v1.train.ChiefSessionCreator(
             scaffold, config=session_config, checkpoint_filename_with_path=checkpoint_path
         )
-        with tf.compat.v1.train.MonitoredSession(creator, self.hooks(all_hooks)) as monitored:
+        with (
+            detection.refusing_opens(self._refusal),
+            tf.compat.v1.train.MonitoredSession(creator, self.hooks(all_hooks)) as monitored,
+        ):
             self.consume(monitored)
         if not self.is_reported:
             return {}
@@ -104,9 +116,10 @@ class Pass(tf.estimator.SessionRunHook):
         self.result = {name: None for name in eval_dict if name in self.result} | self.result
         summaries.spool(output_dir)
         stock._write_dict_to_summary(output_dir, self.result, self.result["global_step"])
-        stock._write_checkpoint_path_to_summary(
-            output_dir, checkpoint_path, self.result["global_step"]
-        )
+        if checkpoint_path:
+            stock._write_checkpoint_path_to_summary(
+                output_dir, checkpoint_path, self.result["global_step"]
+            )
         return self.result
 
     def after_create_session(self, session: graphs.Session, coord: Any) -> None:

@@ -1,45 +1,16 @@
 """Reads a sample through the user's own input, a file at a time, so that each has its own sums."""
 
-import contextlib
-import functools
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from estrata import storage
+from estrata import sample_files, storage
 from estrata.errors import ModelError
-from estrata.evaluation.sample import NoSampleError, Part, Sample, requested
+from estrata.evaluation import detection
+from estrata.evaluation.sample import Part, Sample, requested
 from estrata.training import graphs
-
-
-def _files(texts: Iterable[str]) -> set[str]:
-    """What paths and patterns stand for."""
-    files: set[str] = set()
-    for text in texts:
-        is_pattern = not storage.exists(text)
-        files.update(map(storage.absolute, storage.glob(text) if is_pattern else [text]))
-    return files
-
-
-def _sample_in(folder: str) -> Sample | None:
-    with contextlib.suppress(NoSampleError, OSError):
-        return Sample(folder or ".")
-    return None
-
-
-def _naming_samples(nodes: Iterable[Any]) -> Iterator[tuple[str, Sample, set[str]]]:
-    """Each constant that names records of a sample: its name, that sample, and all its files."""
-    sample_in = functools.cache(_sample_in)
-    for node in nodes:
-        texts = node.attr["value"].tensor.string_val if node.op == "Const" else []
-        first = os.fsdecode(texts[0]) if texts else "\0"
-        is_path = storage.is_safe_to_look_for(first)
-        if is_path and (sample := sample_in(os.path.dirname(first))):
-            files = _files(map(os.fsdecode, texts))
-            if files.intersection(sample.filenames):
-                yield node.name, sample, files
 
 
 def _without_tuning(batches: tf.data.Dataset) -> tf.data.Dataset:
@@ -78,7 +49,7 @@ class Reading:
         self._initializers = {}
         for part in self.parts:
             if not names:
-                with requested([part.path]):
+                with requested([part.path]), sample_files.unheard():
                     own = _without_tuning(call_input_fn())
                 self._initializers[part.path] = self._iterator.make_initializer(own)
 
@@ -111,33 +82,52 @@ def _made_feedable(constant: tf.Tensor) -> tf.Tensor:
     return feedable
 
 
-def read(call_input_fn: Callable[[], Any]) -> tuple[Any, Reading | None]:
-    """An input's batches, and how to weight them if it is a sample's or names a sample's files."""
-    graph = tf.compat.v1.get_default_graph()
+def refusal(folder: str) -> ModelError:
+    """For an evaluation that reads the sample in a folder in a way that cannot be weighted."""
+    if not storage.exists(os.path.join(folder, sample_files.MANIFEST)):
+        return ModelError(
+            f"The evaluation input reads a sample's files, but {folder} has no "
+            f"{sample_files.MANIFEST} with their weights, so its metrics would be biased. Copy the "
+            "sample's whole folder or, if the draw was cut short, run `estrata sample` again."
+        )
+    return ModelError(
+        f"The evaluation input reads records of the sample in {folder}, but not by giving tf.data "
+        "one list or pattern of just its files, so its metrics would be biased. Evaluate on "
+        f"estrata.Sample({folder!r}).input_fn(read), where read(filenames) opens those files, in "
+        "any way, and returns a tf.data.Dataset."
+    )
+
+
+def find_sample(
+    input_fn: Any, call_input_fn: Callable[[], Any]
+) -> tuple[Any, Sample | None, Sequence[str]]:
+    """An input's batches, the sample that they are of, and the constants that list its files.
+
+    Raises:
+        ModelError: If it reads a sample that cannot be weighted, or whose data has changed.
+    """
     with requested() as request:
-        batches = call_input_fn()
-    texts = [op for op in graph.get_operations() if op.outputs and op.outputs[0].dtype == tf.string]
-    nodes = [op.node_def for op in texts]
-    if not isinstance(batches, tf.data.Dataset):  # A one-shot iterator hides its dataset.
-        for function in graph.as_graph_def().library.function:
-            nodes += function.node_def
-    naming = list(_naming_samples(nodes))
-    sample = request.sample or next((sample for _, sample, _ in naming), None)
+        batches, found = detection.build(input_fn, call_input_fn)
+    if found and not found.constants and not request.sample:
+        raise refusal(found.folder)
+    sample = request.sample or (Sample(found.folder) if found else None)
     if sample is None:
-        return batches, None
+        return batches, None, []
     if not isinstance(batches, tf.data.Dataset):
         raise ModelError(
             f"To weight the sample in {sample.folder}, its reader must return a tf.data.Dataset, "
             f"not {type(batches).__name__}."
         )
-    names = []
-    if all(files == set(sample.filenames) for _, _, files in naming):
-        names = [graph.get_tensor_by_name(f"{name}:0") for name, _, _ in naming]
-    if not names and request.sample is None:
-        raise ModelError(
-            f"The evaluation input reads records of the sample in {sample.folder}, but not from "
-            "one list or pattern of just its files, so its metrics would be biased. Use "
-            "estrata.Sample(folder).input_fn(read)."
-        )
+    sample.require_current()
+    return batches, sample, found.constants if found and found.folder == sample.folder else []
+
+
+def read(input_fn: Any, call_input_fn: Callable[[], Any]) -> tuple[Any, Reading | None]:
+    """An input's batches, and how to weight them if they are a sample's."""
+    batches, sample, constants = find_sample(input_fn, call_input_fn)
+    if sample is None:
+        return batches, None
+    graph = tf.compat.v1.get_default_graph()
+    names = [graph.get_tensor_by_name(f"{name}:0") for name in constants]
     reading = Reading(sample, batches, names, call_input_fn)
     return reading.batch, reading

@@ -9,10 +9,12 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from estrata import storage
+from estrata.coordination import reports
 from estrata.errors import EstrataError, ModelError
+from estrata.evaluation import staleness
+from estrata.sample_files import MANIFEST
 from estrata.training.inputs import call_with_accepted
 
-MANIFEST = "sample.json"
 FORMAT = 1
 
 
@@ -38,18 +40,18 @@ class Sample:
     Attributes:
         rows: The rows of the whole evaluation set.
         size: The rows that were drawn.
-        filenames: The files of drawn records. Without their weights, they give biased metrics.
+        filenames: The files of drawn records.
     """
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder = storage.absolute(os.fspath(folder))
-        stored = storage.read_json(os.path.join(self.folder, MANIFEST))
+        stored = self._manifest = storage.read_json(os.path.join(self.folder, MANIFEST))
 
         def parts(listed: list[dict[str, Any]]) -> list[Part]:
             return [Part(os.path.join(self.folder, each["name"]), each["rows"]) for each in listed]
 
         try:
-            if stored["format"] > FORMAT:
+            if stored["strata"] and stored["format"] > FORMAT:
                 raise ModelError(f"{self.folder} was written by a newer estrata; upgrade.")
             self.strata = [Stratum(each["rows"], parts(each["files"])) for each in stored["strata"]]
             # A few of the rows again: in one file, and then divided between several.
@@ -63,6 +65,23 @@ class Sample:
         self.size = sum(part.rows for part in self.parts)
         self.filenames = [part.path for part in self.parts]
 
+    def require_current(self) -> None:
+        """Raises if the data has changed since the draw."""
+        if not self._manifest.get("data"):
+            return
+        changes = staleness.changes(os.path.join(self.folder, MANIFEST), self._manifest)
+        if changes is None:
+            reports.warn(
+                f"The data of the sample in {self.folder} cannot be reached from here, so the "
+                "metrics are those of the data as it was when the sample was drawn."
+            )
+        elif changes:
+            more = f", and {len(changes) - 1:,} more files differ" if changes[1:] else ""
+            raise ModelError(
+                f"The sample in {self.folder} is older than its data: {changes[0]}{more}. Its "
+                "metrics would be those of the old data. Run `estrata sample` again."
+            )
+
     def input_fn(self, read: Callable[..., Any]) -> Callable[..., Any]:
         """An `EvalSpec`'s input. `estrata.train_and_evaluate` weights its metrics to the whole set.
 
@@ -75,12 +94,14 @@ class Sample:
             if (request := _request.get(None)) is None:
                 raise ModelError(
                     "A sample's rows need their weights, so its input_fn works only in an "
-                    "EvalSpec given to estrata.train_and_evaluate."
+                    "EvalSpec given to estrata.train_and_evaluate, or in the estimator.evaluate of "
+                    "a program that `python -m estrata` runs."
                 )
             request.sample = self
             reader = functools.partial(read, request.paths or list(self.filenames))
             return call_with_accepted(reader, mode=mode, params=params, config=config)
 
+        vars(input_fn)["sample"] = self
         return input_fn
 
 

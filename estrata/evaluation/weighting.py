@@ -1,5 +1,6 @@
 """The whole set's metrics, with 95% intervals, from the sums over each file of a sample."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -24,6 +25,9 @@ from estrata.training import graphs
 # A slope is measured over this share of the whole set: small, but well above float32's noise.
 _STEP = 0.002
 _UNSEEN_ROWS = 2
+# Where the ranges of shares, percentages, errors and correlations end.
+_FLOORS, _CEILINGS = (0, -1), (1, 100)
+_ROUNDING = 1e-5
 
 
 def margins(strata: Sequence[Stratum], influence: np.ndarray) -> np.ndarray:
@@ -52,6 +56,23 @@ def margins(strata: Sequence[Stratum], influence: np.ndarray) -> np.ndarray:
     return np.hypot(stdtrit(freedom, 0.975) * np.sqrt(variance), _UNSEEN_ROWS * unseen * largest)
 
 
+def _within_range(
+    low: float, high: float, of_files: Callable[[], np.ndarray]
+) -> tuple[float, float]:
+    """Cuts an interval at a floor or ceiling of its metric, which its name would not tell.
+
+    One file varies far more than the whole sample does. So a limit that the interval crosses, but
+    that the metric of no single file crosses, is one that the metric cannot cross.
+    """
+    for floor in _FLOORS:
+        if low < floor < high and np.nanmin(of_files()) >= floor - _ROUNDING:
+            low = floor
+    for ceiling in _CEILINGS:
+        if low < ceiling < high and np.nanmax(of_files()) <= ceiling * (1 + _ROUNDING):
+            high = ceiling
+    return low, high
+
+
 def estimate(
     strata: Sequence[Stratum], totals: Totals, values: Callable[[Totals], dict[str, Any]]
 ) -> dict[str, Any]:
@@ -71,9 +92,25 @@ def estimate(
         scale = more_rows / sizes[file]
         moved = values({name: whole[name] + scale * totals[name][file] for name in whole})
         influence[file] = [(float(moved[n]) - float(found[n])) / more_rows for n in scalars]
+
+    @functools.cache
+    def of_each_file() -> list[dict[str, Any]]:
+        """As if the whole set were like that file. A trace of the rest keeps off 0 / 0."""
+        rows = sum(stratum.rows for stratum in strata)
+        return [
+            values({name: rows / size * totals[name][file] + 1e-9 * whole[name] for name in whole})
+            for file, size in enumerate(sizes)
+        ]
+
+    def of_files(name: str) -> np.ndarray:
+        return np.array([each[name] for each in (found, *of_each_file())], np.float64)
+
     for name, margin in zip(scalars, margins(strata, influence), strict=True):
-        found[f"{name}/low"] = np.float32(found[name] - margin)
-        found[f"{name}/high"] = np.float32(found[name] + margin)
+        value = found[name]
+        low, high = _within_range(value - margin, value + margin, functools.partial(of_files, name))
+        # Rounding may have left the estimate itself just outside.
+        found[f"{name}/low"] = np.float32(min(low, value))
+        found[f"{name}/high"] = np.float32(max(high, value))
     return found
 
 

@@ -15,6 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from estrata import storage
+from estrata.evaluation import staleness
 from serving.columns import matched
 from trainer.data import pipelines, runner
 from trainer.data.files.finding import find_files
@@ -209,7 +210,10 @@ class Drawing:
         return [(drawn, file.fetch(starts, drawn.column(_LENGTH).to_numpy()))]
 
     def _write(
-        self, fetched: Iterable[tuple[pa.RecordBatch, pa.Table]], scheme: Scheme
+        self,
+        fetched: Iterable[tuple[pa.RecordBatch, pa.Table]],
+        scheme: Scheme,
+        data: dict[str, Any],
     ) -> list[None]:
         batches, tables = zip(
             *sorted(fetched, key=lambda each: each[0][ROW_ID][0].as_py()), strict=True
@@ -239,7 +243,7 @@ class Drawing:
             )
         manifest = {
             "format": layout.FORMAT,
-            "data": list(self.paths),
+            **data,
             "by": list(self.request.by),
             "label": self.request.label,
             "pilot_features": columns.sources(self.features),
@@ -251,7 +255,15 @@ class Drawing:
         storage.write_json(os.path.join(self.folder, layout.MANIFEST), manifest)
         return []
 
-    def draw(self, parts: Sequence[str], scheme: Scheme, beam_arguments: Sequence[str]) -> None:
+    def draw(
+        self,
+        parts: Sequence[str],
+        scheme: Scheme,
+        data: dict[str, Any],
+        beam_arguments: Sequence[str],
+    ) -> None:
+        """`data` describes the files as they were before they were read."""
+
         def assign(path: str) -> list[pa.RecordBatch]:
             rows = read_arrow(path)
             strata = pa.array(scheme.assign(rows), pa.int32())
@@ -269,7 +281,7 @@ class Drawing:
                 Drawn=lambda batch: [batch],
                 ByFile=self._by_file,
                 Fetch=self._fetch,
-                Write=lambda fetched: self._write(fetched, scheme),
+                Write=lambda fetched: self._write(fetched, scheme, data),
             )
 
 
@@ -277,6 +289,17 @@ def _is_inside(path: str, folder: str) -> bool:
     if not storage.is_remote(path):
         path, folder = os.path.realpath(path), os.path.realpath(folder)
     return os.path.join(path, "").startswith(os.path.join(folder, ""))
+
+
+def _begin(folder: str) -> None:
+    """Marks what a killed draw leaves as ours, and so shows that the folder can be written."""
+    try:
+        storage.write_bytes(os.path.join(folder, layout.SCRATCH, "begun"), b"")
+    except OSError as error:
+        raise JobError(
+            f"The sample cannot be written to {folder}: {error.strerror}. Name a folder that you "
+            "can write to, with -o."
+        ) from None
 
 
 def draw_sample(
@@ -302,11 +325,11 @@ def draw_sample(
         on_stage(f"Reading {len(paths):,} file{'s' if len(paths) > 1 else ''}")
         parts, scheme = placed.fit(beam_arguments)
         on_stage("Drawing the sample")
-        if scratch != drawing.scratch:  # It marks what a killed draw leaves as ours.
-            storage.write_bytes(os.path.join(drawing.scratch, "begun"), b"")
-        placed.draw(parts, scheme, beam_arguments)
+        placed.draw(parts, scheme, described, beam_arguments)
 
+    _begin(folder)
     try:
+        described = staleness.describe_data(patterns, paths)
         with_scratch(draw, drawing.scratch, paths, beam_arguments)
     finally:
         storage.discard(drawing.scratch)

@@ -2,9 +2,11 @@
 
 import bz2
 import collections
+import errno
 import gzip
 import json
 import lzma
+import os
 import shutil
 
 import numpy as np
@@ -350,3 +352,13 @@ def test_an_unchanged_estimator_gets_the_whole_sets_metrics(tmp_path, records):
     for name in ["loss", "accuracy", "auc"]:
         assert found[f"{name}/low"] <= full[name] <= found[f"{name}/high"]
     assert found["loss/high"] - found["loss/low"] < 0.2 * full["loss"]
+
+
+def test_a_folder_that_cannot_be_written_is_named_before_the_work(tmp_path, monkeypatch):
+    def read_only(path, **_):  # Permissions would not hold back the root user.
+        raise OSError(errno.EROFS, os.strerror(errno.EROFS), path)
+
+    (tmp_path / "d.csv").write_text("y\n1\n")
+    monkeypatch.setattr(os, "makedirs", read_only)
+    with pytest.raises(JobError, match=r"written to \S+/s: Read-only file system\. Name a folder"):
+        draw_sample([f"{tmp_path}/d.csv"], f"{tmp_path}/s", Request(), on_stage=pytest.fail)

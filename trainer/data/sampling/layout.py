@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from estrata import storage
+from estrata import sample_files, storage
 from trainer.data.sampling.allocation import allocate
 from trainer.errors import JobError
 
-MANIFEST = "sample.json"
+MANIFEST = sample_files.MANIFEST
 FORMAT = 1
 SCRATCH = ".drawing"  # Also marks the files of a draw that was cut short as ours.
 _FILES = 80
 _PROBE_ROWS = 7
-_OWN_NAME = re.compile(r"(stratum-\d+-\d+|probe/(whole|part-\d))(\.\w+){0,2}")
+_OWN_NAME = re.compile(rf"{sample_files.RECORDS.pattern}|probe/(whole|part-\d)(\.\w+){{0,2}}")
 
 Places = NDArray[np.int64]
 

@@ -1,0 +1,127 @@
+"""Whether the data that a sample was drawn from is still what it was."""
+
+import contextlib
+import functools
+import os
+import re
+import threading
+import zlib
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from glob import escape, has_magic
+from typing import Any, TypeVar
+
+from estrata import storage
+
+T = TypeVar("T")
+_REQUESTS_AT_ONCE = 32
+_REACH_SECS = 15
+_BLOCK_BYTES = 1 << 20
+
+
+def _for_each(work: Callable[[str], T], paths: Sequence[str]) -> dict[str, T]:
+    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+        return dict(zip(paths, pool.map(work, paths), strict=True))
+
+
+def _suffix(path: str) -> str:
+    return os.path.splitext(re.sub(r"-\d+-of-\d+", "", path))[1]
+
+
+def _matches(pattern: str) -> list[str]:
+    if storage.exists(pattern):
+        return [pattern]
+    if storage.is_remote(pattern) or not has_magic(pattern):
+        return storage.glob(pattern)
+    folder = pattern  # A folder called "data [old]" is meant as it is written.
+    while not storage.exists(folder):
+        folder = os.path.dirname(folder)
+    return storage.glob(escape(folder) + pattern[len(folder) :])
+
+
+def _stats(match: str) -> dict[str, storage.Stat]:
+    stat = storage.stat(match)
+    is_file = stat.size if storage.is_in_bucket(match) else not storage.is_folder(match)
+    if is_file:
+        return {match: stat}
+    return {
+        os.path.join(match, name): each
+        for name, each in storage.stats_under(match).items()
+        if not re.search(r"(^|/)(_|~\$)[^=/]*(/|$)", name)  # Such as _SUCCESS and _temporary/.
+    }
+
+
+def _listing(patterns: Sequence[str], data: Sequence[str]) -> dict[str, storage.Stat]:
+    """The files that the patterns stand for now, leaving out notes and markers beside the data."""
+    suffixes = set(map(_suffix, data))
+    matches = [match for pattern in patterns for match in _matches(pattern)]
+    return {
+        path: stat
+        for found in _for_each(_stats, matches).values()
+        for path, stat in found.items()
+        if stat.size and _suffix(path) in suffixes
+    }
+
+
+@functools.cache
+def _checksum(path: str, stat: storage.Stat) -> str:
+    if kept := storage.checksum(path):
+        return kept
+    total = 0
+    with storage.open_read(path) as file:
+        while block := file.read(_BLOCK_BYTES):
+            total = zlib.crc32(block, total)
+    return f"crc32:{total:08x}"
+
+
+def describe_data(patterns: Sequence[str], data: Sequence[str]) -> dict[str, Any]:
+    """What `sample.json` keeps of its data: the `patterns` as given, and the files they named."""
+    stats = _listing(patterns, data)
+    versions = _for_each(lambda path: [*stats[path], _checksum(path, stats[path])], sorted(stats))
+    return {"data": list(data), "patterns": list(patterns), "versions": versions}
+
+
+@functools.cache
+def _answers(uri: str) -> bool:
+    """Without a network, a bucket's client would try for minutes."""
+    answered = threading.Event()
+
+    def ask() -> None:
+        with contextlib.suppress(OSError):
+            storage.exists(uri)
+            answered.set()
+
+    asking = threading.Thread(target=ask, daemon=True)
+    asking.start()
+    asking.join(_REACH_SECS)
+    return answered.is_set()
+
+
+def _is_same(path: str, now: storage.Stat, then: storage.Stat, checksum: str) -> bool:
+    """A file that was only touched, or copied again, is the same."""
+    return now == then or (now.size == then.size and _checksum(path, now) == checksum)
+
+
+def changes(manifest_path: str, manifest: dict[str, Any]) -> list[str] | None:
+    """What has happened to the data since the draw. None if it cannot be reached from here."""
+    data = manifest["data"]
+    if storage.is_remote(data[0]) and not _answers(data[0]):
+        return None
+    try:
+        now = _listing(manifest.get("patterns", data), data)
+        if not now:
+            return None
+        if "versions" not in manifest:  # 0.2.0 kept only the files' names.
+            drawn_ns = storage.stat(manifest_path).modified_ns
+            newer = [path for path, stat in now.items() if stat.modified_ns > drawn_ns]
+            return [f"{path} is newer than {manifest_path}" for path in newer]
+        then = manifest["versions"]
+        found = [f"{path} was added" for path in sorted(now.keys() - then.keys())]
+        for path, (size, modified_ns, checksum) in then.items():
+            if path not in now:
+                found.append(f"{path} was removed")
+            elif not _is_same(path, now[path], storage.Stat(size, modified_ns), checksum):
+                found.append(f"{path} has changed")
+        return found
+    except OSError:
+        return None

@@ -1,0 +1,100 @@
+"""Knows a sample's files by their names, and notices when Python code opens one.
+
+It starts with estrata and needs no TensorFlow, since a program may load its rows before all else.
+"""
+
+import contextlib
+import functools
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import wrapt
+
+MANIFEST = "sample.json"
+RECORDS = re.compile(r"stratum-\d\d+-\d\d+(\.\w+){0,2}")
+# These open files in native code or in a bucket, which raises no event. Each takes the path first.
+_LIBRARY_OPENS = (
+    ("tensorflow.python.lib.io.file_io", "FileIO.__init__"),
+    ("tensorflow.python.lib.io._pywrap_record_io", "RecordIterator"),
+    ("pyarrow.parquet", "ParquetFile.__init__"),
+    ("pyarrow.parquet", "ParquetDataset.__init__"),
+    ("pyarrow.csv", "read_csv"),
+    ("pyarrow.csv", "open_csv"),
+    ("pandas.io.parquet", "PyArrowImpl.read"),
+    ("fsspec.core", "open_files"),
+)
+
+# The folders that may hold a sample and that the program has looked into.
+visited: set[str] = set()
+_listeners: list[Callable[[str], None]] = []
+
+
+def has_record_name(path: str) -> bool:
+    return "stratum-" in path and bool(RECORDS.fullmatch(os.path.basename(path)))
+
+
+def _absolute(path: str) -> str:
+    return path if "://" in path else os.path.abspath(path)
+
+
+def _note_open(file: Any) -> None:
+    if isinstance(file, str | bytes | os.PathLike) and has_record_name(path := os.fsdecode(file)):
+        path = _absolute(path)
+        visited.add(os.path.dirname(path))
+        for listener in _listeners[-1:]:
+            listener(path)
+
+
+def _note_listing(folder: Any) -> None:
+    """What is listed in Python is often opened by native code, which raises no event."""
+    if isinstance(folder, str | bytes | os.PathLike | None):
+        path = os.fsdecode(folder or ".")
+        if os.path.exists(os.path.join(path, MANIFEST)):
+            visited.add(_absolute(path))
+
+
+def _note_calls(name: str, module: Any) -> None:
+    holder, _, attribute = name.rpartition(".")
+    owner = getattr(module, holder, None) if holder else module
+    if not (original := getattr(owner, attribute, None)):
+        return
+
+    @functools.wraps(original, updated=())
+    def noting(*arguments: Any, **named: Any) -> Any:
+        for given in [*arguments[bool(holder) :], *named.values()][:1]:
+            for file in given if isinstance(given, list) else [given]:
+                _note_open(file)
+        return original(*arguments, **named)
+
+    noting.__module__ = module.__name__  # Where pickle will find it.
+    setattr(owner, attribute, noting)
+
+
+def watch() -> None:
+    notes = {"open": _note_open, "os.listdir": _note_listing, "os.scandir": _note_listing}
+
+    def hook(event: str, arguments: tuple[Any, ...]) -> None:
+        if event in notes:
+            notes[event](arguments[0])
+
+    sys.addaudithook(hook)
+    for module, name in _LIBRARY_OPENS:
+        wrapt.register_post_import_hook(functools.partial(_note_calls, name), module)
+
+
+@contextlib.contextmanager
+def listening(listener: Callable[[str], None]) -> Iterator[None]:
+    """Only the innermost listener hears of an open, from any thread. It raises to prevent it."""
+    _listeners.append(listener)
+    try:
+        yield
+    finally:
+        _listeners.remove(listener)
+
+
+def unheard() -> contextlib.AbstractContextManager[None]:
+    """For the opens of estrata itself, and of a reader whose rows it weights."""
+    return listening(lambda path: None)
