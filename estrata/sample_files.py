@@ -29,6 +29,8 @@ _LIBRARY_OPENS = (
 
 # The folders that may hold a sample and that the program has looked into.
 visited: set[str] = set()
+# The sample files that it has opened on its own account, and not for an input.
+loaded: set[str] = set()
 _listeners: list[Callable[[str], None]] = []
 
 
@@ -44,8 +46,7 @@ def _note_open(file: Any) -> None:
     if isinstance(file, str | bytes | os.PathLike) and has_record_name(path := os.fsdecode(file)):
         path = _absolute(path)
         visited.add(os.path.dirname(path))
-        for listener in _listeners[-1:]:
-            listener(path)
+        (_listeners[-1] if _listeners else loaded.add)(path)
 
 
 def _note_listing(folder: Any) -> None:

@@ -69,7 +69,7 @@ def _named_by_constants(sources: Sources) -> Found | None:
     def naming(nodes: list[Any]) -> Iterator[tuple[str, str, set[str]]]:
         for node in nodes:
             texts = node.attr["value"].tensor.string_val if node.op == "Const" else []
-            if not texts:
+            if not texts or (len(texts) > _MOST_PATTERNS and b"stratum-" not in b"".join(texts)):
                 continue
             files = [os.fsdecode(text) for text in texts]
             if len(files) == 1 and "," in files[0] and "StringSplitV2" in sources.op_types:

@@ -20,7 +20,7 @@ import pandas as pd
 import tensorflow as tf
 from google.protobuf.message import DecodeError
 
-from estrata import storage
+from estrata import sample_files, storage
 
 _FEWEST_ROWS = 20
 _MOST_OBJECTS = 20_000
@@ -71,13 +71,14 @@ def tables_in(roots: Iterable[Any]) -> list[Any]:
     return [
         value
         for value in reachable(roots)
-        if isinstance(value, (*_TABLES, list)) and getattr(value, "ndim", 1)
+        if isinstance(value, (*_TABLES, list)) and getattr(value, "ndim", None) != 0
         if len(value) >= _FEWEST_ROWS
     ]
 
 
 def _as_text(cell: Any) -> str:
-    return cell.decode(errors="backslashreplace") if isinstance(cell, bytes) else str(cell)
+    text = cell.decode(errors="backslashreplace") if isinstance(cell, bytes) else str(cell)
+    return text.rstrip("\0")  # As NumPy keeps texts.
 
 
 def _as_numbers(cells: pd.Series) -> np.ndarray:
@@ -108,7 +109,7 @@ def _cells(row: Any) -> list[Any]:
 
 
 def _record_cells(record: bytes) -> dict[Any, Any]:
-    cells: dict[Any, Any] = {"record": record.rstrip(b"\0")}  # As NumPy keeps bytes.
+    cells: dict[Any, Any] = {"record": record}
     with contextlib.suppress(DecodeError, UnicodeDecodeError):
         for name, feature in tf.train.Example.FromString(record).features.feature.items():
             values = getattr(feature, kind).value if (kind := feature.WhichOneof("kind")) else []
@@ -139,7 +140,9 @@ def _read(path: str) -> pd.DataFrame:
 @functools.lru_cache(16)
 def _sample_columns(files: tuple[tuple[str, storage.Stat], ...]) -> list[np.ndarray]:
     frames = [_read(path) for path, _ in files]
-    if len({str(frame.iloc[0].tolist()) for frame in frames}) == 1:  # Each begins with the header.
+    if (
+        frames[1:] and len({str(frame.iloc[0].tolist()) for frame in frames}) == 1
+    ):  # Each begins with the header.
         frames = [frame[1:] for frame in frames]
     return _columns(pd.concat(frames, ignore_index=True))
 
@@ -149,10 +152,11 @@ def _spanning_one(values: np.ndarray) -> np.ndarray:
     return spanned
 
 
-def _are_among(values: np.ndarray, known: np.ndarray, tolerance: float) -> bool:
-    firsts = np.searchsorted(known, values - tolerance)
-    ends = np.searchsorted(known, values + tolerance, side="right")
-    return bool(np.sum(firsts == ends) <= _FILLED_IN)
+def _are_among(held: np.ndarray, drawn: np.ndarray, tolerance: float) -> bool:
+    values, counts = np.unique(held, return_counts=True)
+    firsts = np.searchsorted(drawn, values - tolerance)
+    ends = np.searchsorted(drawn, values + tolerance, side="right")
+    return bool(np.sum(ends - firsts < counts) <= _FILLED_IN)
 
 
 def _is_all_of(held: np.ndarray, drawn: np.ndarray) -> bool:
@@ -164,7 +168,7 @@ def _is_all_of(held: np.ndarray, drawn: np.ndarray) -> bool:
 
 
 def _is_part_of(held: np.ndarray, drawn: np.ndarray) -> bool:
-    """Both are distinct values, as they stand or on another scale with the same ends."""
+    """Its values, at most as often, as they stand or on another scale with the same ends."""
     return _are_among(held, drawn, 0) or _are_among(
         _spanning_one(held), _spanning_one(drawn), _TOLERANCE
     )
@@ -174,10 +178,8 @@ def _varying(columns: Iterable[np.ndarray]) -> list[np.ndarray]:
     return [each for each in columns if len(each) >= _FEWEST_ROWS and each[0] < each[-1]]
 
 
-def _measurements(columns: Iterable[np.ndarray]) -> list[np.ndarray]:
-    """The distinct values of columns that seldom repeat one. Any table has a category's."""
-    distinct = [(np.unique(each), len(each)) for each in columns]
-    return [values for values, rows in distinct if len(values) >= max(rows / 2, _FEWEST_ROWS)]
+def _seldom_repeats(column: np.ndarray) -> bool:
+    return 2 * len(np.unique(column)) >= len(column)
 
 
 def are_from(tables: Sequence[Any], files: Sequence[str]) -> bool:
@@ -189,11 +191,16 @@ def are_from(tables: Sequence[Any], files: Sequence[str]) -> bool:
     except (OSError, ValueError, csv.Error):
         return False
     longest = max(map(len, drawn), default=0)
-    measured = _measurements(drawn)
+    # Any table of the kind has a category's values, so these are evidence only if the program has
+    # loaded the whole sample, and holds about as many rows.
+    is_loaded = sample_files.loaded.issuperset(files)
+    measured = list(filter(_seldom_repeats, drawn))
     columns = (each for table in tables if len(table) <= longest for each in _columns(table))
     for held in _varying(columns)[:_MOST_COLUMNS]:
         if any(_is_all_of(held, each) for each in drawn):
             return True
-        if any(_is_part_of(own, each) for own in _measurements([held]) for each in measured):
+        is_most = is_loaded and 2 * len(held) >= longest
+        telling = drawn if is_most else measured if _seldom_repeats(held) else []
+        if len(np.unique(held)) >= _FEWEST_ROWS and any(_is_part_of(held, x) for x in telling):
             return True
     return False

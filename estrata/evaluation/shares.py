@@ -11,6 +11,7 @@ import tensorflow as tf
 from estrata import storage
 from estrata.coordination import reports
 from estrata.coordination.checkpoints import Checkpoint
+from estrata.errors import ModelError
 from estrata.evaluation.accumulators import (
     CHECKSUM,
     ROW_LOSSES,
@@ -113,8 +114,11 @@ class Share(Pass):
         return or_refusal(lambda: self.run(estimator, checkpoint_path))
 
     def read(self, call_input_fn: Callable[[], Any]) -> Any:
-        with inputs.seeded(_SEED):  # So that every process shuffles alike.
-            batches = super().read(call_input_fn)
+        try:
+            with inputs.seeded(_SEED):  # So that every process shuffles alike.
+                batches = super().read(call_input_fn)
+        except ModelError:  # The one process raises it.
+            raise UnshareableError(_NEEDLESS) from None
         if self.reading:
             raise UnshareableError(_NEEDLESS)
         if self._picks_its_share:

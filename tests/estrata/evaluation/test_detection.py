@@ -46,6 +46,7 @@ def drawn(tmp_path_factory):
 def _in_a_new_program(drawn, monkeypatch):
     monkeypatch.chdir(drawn)
     monkeypatch.setattr(sample_files, "visited", set())
+    monkeypatch.setattr(sample_files, "loaded", set())
 
 
 def names(pattern="csv/*.csv"):
@@ -268,6 +269,13 @@ def test_held_tfrecords_are_recognised(tmp_path, compression):
     for held in (records, np.array(records, object), models.X[:40]):
         assert held_rows.are_from([held], [path])
     assert not held_rows.are_from([models.X[25:75]], [path])
+
+
+def test_most_of_a_loaded_sample_of_whole_numbers_is_recognised(tmp_path):
+    ages, others = np.random.default_rng(0).integers(18, 70, (2, 1000))
+    pd.DataFrame({"age": ages, "y": 0}).to_csv(path := str(tmp_path / "stratum-00-00.csv"))
+    assert held_rows.are_from([ages[:900] / 100], [path])
+    assert not held_rows.are_from([others[:900]], [path])
 
 
 PROGRAM = """
