@@ -101,6 +101,7 @@ class Start(Section):
     # The split and the training files of that run, and of any that it continued in turn.
     ancestors: tuple[dict[str, Any], ...]
     learnt_rows: int = 0  # Training rows that it has learnt already, and that no shard holds.
+    positive: str | None = None
 
 
 class Manifest(Section):
@@ -124,7 +125,11 @@ class Manifest(Section):
         return self.rows.train - self.rows.validation - learnt
 
     def with_positive(self, named: str | None) -> "Manifest":
-        return self.model_copy(update={"table": self.table.with_positive(named, self.statistics)})
+        """Unless one is named, a warm start has the class of the run that it continues."""
+        if named is None and self.start:
+            named = self.start.positive
+        class_rows = self.statistics.class_rows or self.statistics.label_mean
+        return self.model_copy(update={"table": self.table.with_positive(named, class_rows)})
 
     @property
     def stated_split(self) -> dict[str, Any]:

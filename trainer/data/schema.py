@@ -12,7 +12,7 @@ from trainer.basics import Floats, Rows, Section
 from trainer.errors import DataError
 from trainer.kinds import AnyColumn, Column
 from trainer.kinds.column import CODES
-from trainer.kinds.statistics import Statistics, as_floats
+from trainer.kinds.statistics import as_floats
 from trainer.settings import LossName, ReadOptions, TaskName
 from trainer.tasks import LOSSES, TASKS, Task
 from trainer.tasks.task import TWEEDIE_POWER, Seen
@@ -62,10 +62,10 @@ class Schema(Section):
         """`seen` is of every training row."""
         return self.model_copy(update={"never_negative": self.head.labels_from_zero(seen)})
 
-    def with_positive(self, named: str | None, statistics: Statistics) -> "Schema":
+    def with_positive(self, named: str | None, class_rows: Sequence[float]) -> "Schema":
         """`named` is `data.positive`."""
         self.head.check_positive(named)
-        positive = self.head.default_positive(statistics) if named is None else named
+        positive = self.head.default_positive(class_rows) if named is None else named
         return self.model_copy(update={"positive": positive})
 
     def with_ids(self, names: Iterable[str]) -> "Schema":

@@ -178,8 +178,12 @@ class JobFolder:
                 "Choose another --job-dir, or add --restart to discard that run."
             )
         is_decided_anew = provenance.apart_from(changes, DECISION_SETTINGS) != changes
+        # A trained model keeps its class, even where today's default is the other one.
+        keeps_positive = is_trained and not restart
+        keeps_positive &= provenance.apart_from(changes, ["data.positive"]) == changes
         if manifest and is_decided_anew and not fatal:  # Refuses while the export is still there.
-            rule_of(self.job, self.prepared, manifest.with_positive(self.job.data.positive))
+            decided = manifest if keeps_positive else manifest.with_positive(self.job.data.positive)
+            rule_of(self.job, self.prepared, decided)
         if manifest is None or (data_changes and (restart or not is_trained)):
             self._earlier_run()  # Refuses before anything is discarded.
         if data_changes or manifest is None:
@@ -203,7 +207,8 @@ class JobFolder:
             if is_decided_anew:
                 self.say("Keeping the model, and exporting it with the new threshold or class.")
                 self._withdraw_export()
-        self._name_positive()
+        if not keeps_positive:
+            self._name_positive()
         if read_result(self.path) is None or provenance.apart_from(changes, [FINAL]) != changes:
             self.written.remove_named([RESULT, REPORT])
             if not self.written.names(r"export/.*/saved_model\.pb"):
@@ -232,7 +237,8 @@ class JobFolder:
             )
             if continued:
                 manifest = continued.hand_on(draft, manifest)
-            manifest = manifest.with_positive(self.job.data.positive)
+            positive = earlier.table.positive if earlier else self.job.data.positive
+            manifest = manifest.with_positive(positive)
             if earlier:
                 self._withdraw_evaluation(earlier)
             # The scratch goes with the drafts, by when training has begun.

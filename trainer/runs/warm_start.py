@@ -89,6 +89,7 @@ class EarlierRun:
             weight_decay=self._plan.weight_decay,
             has_folds=self._plan.has_folds,
             ancestors=(*record.get("continues", ()), own),
+            positive=self._manifest.table.positive,
         )
 
     def _require_unseen_evaluation(self, learnt: Learnt, draft: Prepared, now: Manifest) -> None:

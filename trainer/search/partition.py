@@ -103,7 +103,8 @@ def _best_trial(
 ) -> tuple[Trial, dict[str, Any]]:
     """Also returns its place in `search.space`."""
     statistics = stored.fit_statistics(schema, rows)
-    schema = schema.with_positive(job.data.positive, statistics)
+    if schema.positive is None:  # A search that 0.2.0 staged chose none.
+        schema = schema.with_positive(job.data.positive, statistics.class_rows)
     encoded = stored.encode(schema, statistics, rows)
     held_out = folds == np.arange(folds.max() + 1).repeat(job.model.networks)[:, None]
     study = space.study(seed, job.search.trials)

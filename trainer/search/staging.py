@@ -22,6 +22,7 @@ from trainer.settings import Job
 from trainer.tasks.task import Seen
 
 _BUFFER_BYTES = 256 << 20
+Places = dict[Key, tuple[float | None, ...]]
 
 
 def settings_of(job: Job) -> dict[str, Any]:
@@ -64,12 +65,12 @@ def _schema(job: Job, beginning: reader.Beginning) -> Schema:
 
 def _write_partitions(
     schema: Schema, job: Job, job_dir: str, paths: Sequence[str], coordinates: Sequence[str]
-) -> tuple[dict[Key, tuple[float | None, ...]], Seen]:
-    """Returns where each partition lies, and the classes that occur."""
+) -> tuple[tuple[Places, collections.Counter[str]], Seen]:
+    """Returns where each partition lies, each class's rows, and the classes that occur."""
     storage.remove(os.path.join(job_dir, "partitions"))
     buffers: dict[Key, list[pa.RecordBatch]] = collections.defaultdict(list)
-    places: dict[Key, tuple[float | None, ...]] = {}
-    seen: set[str] = set()
+    places: Places = {}
+    seen = collections.Counter[str]()
     buffered, flushes = 0, itertools.count()
 
     def flush() -> None:
@@ -82,7 +83,8 @@ def _write_partitions(
     for path in paths:
         for rows, _ in reader.Table.with_labels(schema, path).read():
             for name in schema.head.counted:
-                seen.update(pc.unique(rows.column(name)).drop_null().to_pylist())
+                counted = pc.value_counts(rows.column(name).drop_null()).to_pylist()
+                seen.update({each["values"]: each["counts"] for each in counted})
                 schema.head.settled([seen], path, is_a_guess=False)  # Refuses too many at once.
             for key, members in grouped(rows, schema.named(job.search.partition)):
                 buffers[key].append(own := rows.take(members))
@@ -94,7 +96,7 @@ def _write_partitions(
     flush()
     if not places:
         raise DataError(f"{paths[0]} has no rows.")
-    return places, [seen]
+    return (places, seen), [seen]
 
 
 def stage(job: Job, job_dir: str, paths: Sequence[str]) -> Index:
@@ -103,12 +105,14 @@ def stage(job: Job, job_dir: str, paths: Sequence[str]) -> Index:
     coordinates = _coordinates(job, first.names)
     placing = dict.fromkeys([*job.search.partition, *coordinates, *filter(None, [job.search.time])])
     beginning = reader.Beginning(first, paths, list(placing))
-    schema, places = read_labelled(
+    schema, (places, class_rows) = read_labelled(
         job,
         paths[0],
         lambda job: _schema(job, beginning),
         lambda schema: _write_partitions(schema, job, job_dir, paths, coordinates),
     )
+    # One class for all the partitions, so that their figures can be compared.
+    schema = schema.with_positive(job.data.positive, [class_rows[name] for name in schema.classes])
     columns, keys = schema.named(job.search.partition), list(places)
     if columns:
         order = pc.sort_indices(key_rows(keys, columns), [(c.name, "ascending") for c in columns])

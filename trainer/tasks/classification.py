@@ -4,6 +4,7 @@ import dataclasses
 import difflib
 import functools
 import json
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import ClassVar
 
@@ -26,6 +27,8 @@ from trainer.tasks.task import OtherTaskError, Outcomes, Part, Seen, Slopes, Tas
 _SMALLEST_PROBABILITY = float(np.finfo(np.float32).eps)
 _MOST_NUMBERED_CLASSES = 10
 _PILOT_CLASSES = 32
+_YES = re.compile("|".join([*cells.TRUE_WORDS, r"\+?0*1([.,]0*)?"]), re.IGNORECASE)
+_RARER_UNDER = 0.45  # Of two about even classes, chance would pick another in each retrain.
 
 
 def numbers_name_classes(spellings: Collection[str]) -> bool:
@@ -302,10 +305,11 @@ class Binary(Classification):
             first, second = self.classes
             raise JobError(f"data.positive must be {first!r} or {second!r}, not {named!r}.")
 
-    def default_positive(self, statistics: Statistics) -> str:
-        """The rarer, by rows: weights are often chosen to make the classes even."""
-        first, second = statistics.class_rows or statistics.label_mean
-        return self.classes[0 if first < second else 1]
+    def default_positive(self, class_rows: Sequence[float]) -> str:
+        """1, true or yes; else the rarer. Rows count, since weights often even the classes out."""
+        if len(affirming := list(filter(_YES.fullmatch, self.classes))) == 1:
+            return affirming[0]
+        return self.classes[0 if class_rows[0] < _RARER_UNDER * sum(class_rows) else 1]
 
     def decide(self, scores: Floats) -> NDArray[np.int64]:
         if self.threshold is None:

@@ -242,7 +242,7 @@ class Task(abc.ABC):
         if named is not None:
             raise JobError(f"data.positive needs two classes, but the task is: {self}.")
 
-    def default_positive(self, statistics: Statistics) -> str | None:
+    def default_positive(self, class_rows: Sequence[float]) -> str | None:
         return None
 
     def decide(self, scores: Floats) -> NDArray[np.int64] | None:
