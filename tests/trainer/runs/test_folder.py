@@ -13,7 +13,6 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from cloudml.errors import CloudError
 from estrata.coordination.ledger import Ledger
 from estrata.errors import EstrataError
 from tests.support import (
@@ -125,10 +124,33 @@ _flags = st.sets(
     max_size=2,
 ).map(sorted)
 QUICK = ["prepare", "prepare", "prepare", "init", "spec", "predict", "evaluate"]
+MADE = dict.fromkeys(["run", "tune", "fit"], "result.json") | {
+    "prepare": "prepared/manifest.json",
+    "search": "results.csv",
+    "evaluate": "result-full.json",
+}
 
 
 def sequences(verbs, most):
     return st.lists(st.tuples(_files, st.sampled_from(verbs), _flags), min_size=2, max_size=most)
+
+
+def is_valid(run, verb, flags, trained_by):
+    """Whether the command must succeed, if no file of the user's has a name that estrata uses."""
+    owner = run / ".estrata/command.json"
+    if owner.exists() and (json.loads(owner.read_text()) == "search") != (verb == "search"):
+        return False
+    if verb == "evaluate":
+        return (run / "result.json").exists()
+    if verb in ("fit", "search"):
+        return True
+    keeps_model = (run / "checkpoint").exists() and "--restart" not in flags
+    is_other_model = keeps_model and trained_by != model_of(verb, flags)
+    return not is_other_model and "--set=data.label=absent" not in flags
+
+
+def model_of(verb, flags):
+    return verb.replace("prepare", "run"), "--set=seed=1" in flags
 
 
 def play(finished, tmp_path, start, steps):
@@ -141,34 +163,48 @@ def play(finished, tmp_path, start, steps):
     rows, model = folder / "eval.csv", finished("regression") / "run"
     quick = ["--set=eval.slices=", "--set=data.eval=", "--set=train.epochs=1"]
     quick += ["--set=search.trials=1"]
+    writers = {
+        "init": ["init", rows, "--label", "fare", "--force"],
+        "spec": ["cloud", "spec", job, *CLOUD],
+        "predict": ["predict", model, rows],
+    }
+
+    def in_folder(verb, flags):
+        if verb == "fit":
+            short = {"train": {"max_steps": 10}}
+            fit(trips(60)[["shared", "fare"]], "fare", run, settings=short, restart=True)
+            return
+        arguments = {
+            "search": ["search", job, *quick, "--set=search.partition=size"],
+            "tune": ["search", job, *quick, *flags],
+            "evaluate": ["evaluate", "--full"],
+        }
+        command(*arguments.get(verb, [verb, job, *flags]), "--job-dir", run)
+
+    trained_by = model_of("run", [])
     for names, verb, flags in steps:
         for name in names:
             with contextlib.suppress(OSError):  # A file cannot also be a folder.
                 mine[put(run / name)] = MINE
-        target = list(mine)[-1]
-        with contextlib.suppress(EstrataError, CloudError):
-            if verb == "fit":
-                short = {"train": {"max_steps": 10}}
-                fit(trips(60)[["shared", "fare"]], "fare", run, settings=short, restart=True)
+        in_the_way = [
+            Path(name).name for name in [*LOOK_ALIKES, "trials.csv"] if run / name in mine
+        ]
+        if verb in writers:
+            with pytest.raises(JobError, match=r"left alone|overwrite the data"):
+                command(*writers[verb], "-o", list(mine)[-1])
+            command(*writers[verb], "-o", output := folder / f"{verb}.out")
+            assert output.stat().st_size
+        else:
+            must_succeed = is_valid(run, verb, flags, trained_by)
+            try:
+                in_folder(verb, flags)
+            except EstrataError as error:
+                assert not must_succeed or any(name in str(error) for name in in_the_way)
             else:
-                arguments = {
-                    "prepare": ["prepare", job, "--job-dir", run, *flags],
-                    "run": ["run", job, "--job-dir", run, *flags],
-                    "search": [
-                        "search",
-                        job,
-                        "--job-dir",
-                        run,
-                        *quick,
-                        "--set=search.partition=size",
-                    ],
-                    "tune": ["search", job, "--job-dir", run, *quick, *flags],
-                    "evaluate": ["evaluate", "--job-dir", run, "--full"],
-                    "init": ["init", rows, "--label", "fare", "--force", "-o", rows],
-                    "spec": ["cloud", "spec", job, *CLOUD, "-o", target],
-                    "predict": ["predict", model, rows, "-o", target],
-                }
-                command(*arguments[verb])
+                assert must_succeed or in_the_way
+                assert (run / MADE[verb]).read_bytes() != MINE
+                if verb in ("run", "tune", "fit"):
+                    trained_by = model_of(verb, flags)
         # The one exception: what is left of a damaged settings.yaml is kept beside it.
         for aside in run.glob("settings.yaml.damaged-*"):
             if aside not in mine:
@@ -182,6 +218,7 @@ EVERYWHERE = [str(Path(place, name)) for place in PLACES for name in NAMES]
 
 @settings(max_examples=12)
 @given(STARTS, sequences(QUICK, 4))
+@example("finished", [(EVERYWHERE, "evaluate", []), ([], "prepare", ["--restart", "--set=seed=1"])])
 def test_no_sequence_of_commands_changes_a_foreign_file(finished, tmp_path, start, steps):
     play(finished, tmp_path, start, steps)
 
