@@ -1,9 +1,13 @@
-"""Spots columns that a model should not see: ids, and columns that give the label away."""
+"""Spots columns to think twice about: ids, leaks of the label, and values that an export holds."""
+
+from collections.abc import Iterator
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from trainer.data.schema import Schema
+from trainer.kinds.ids import has_hashes
+from trainer.kinds.statistics import Statistics
 
 _FEWEST_ROWS = 20
 _MOST_ROWS = 20_000
@@ -30,3 +34,24 @@ def leaks(schema: Schema, rows: pa.Table) -> dict[str, str]:
         if len(known) >= _FEWEST_ROWS and len(pc.unique(known[label.name])) > 1:
             found |= schema.head.leaks(known, label, features)
     return found
+
+
+def values_in_export(schema: Schema, statistics: Statistics | None = None) -> Iterator[str]:
+    """Sentences that name the columns. A search has no statistics until it fits a partition."""
+    names = [column.name for column in schema.features if column.arrow_type == pa.string()]
+    hashed = []
+    if statistics:
+        small, large = statistics.vocabularies, statistics.large
+        names = [name for name in names if small[name]]
+        names = list(dict.fromkeys([*names, *large]))
+        hashed = [
+            name
+            for name in names
+            if has_hashes(pa.array(small.get(name, ()), pa.string()))
+            or (name in large and large[name].has_hashes)
+        ]
+    names += schema.head.counted  # The label, if it has classes.
+    if names:
+        yield f"The export holds values of {', '.join(map(repr, names))}."
+    if hashed:
+        yield f"Addresses and card numbers in {', '.join(map(repr, hashed))} are kept as hashes."

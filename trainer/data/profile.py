@@ -10,8 +10,8 @@ from estrata import storage
 from trainer.basics import Floats, Section
 from trainer.data import advice
 from trainer.data.schema import Schema
-from trainer.kinds import Column, ids
-from trainer.kinds.statistics import Statistics, Vocabulary, as_floats
+from trainer.kinds import Column, ids, private
+from trainer.kinds.statistics import Statistics, Vocabulary, as_float32, as_floats
 
 EXPORTED = "assets.extra/profile.json"
 _IN_STEP = 0.95  # A rank correlation.
@@ -71,9 +71,12 @@ def profile(
     advancing = _advancing(schema, rows, time)
     for column in (*schema.features, *schema.labels):
         values = rows.column(column.name)
-        if (cuts := column.cuts(values)) is None:
+        quoted = values
+        if column.is_amount and private.are_cards(as_floats(values)).any():
+            quoted = pa.chunked_array([as_float32(as_floats(values))])
+        if (cuts := column.cuts(quoted)) is None:
             continue
-        known = column.known(values, statistics)
+        known = column.known(quoted, statistics)
         cuts = column.publishable(cuts, known)
         if column.name in advancing:
             cuts, known = [], known and [known[0], None]

@@ -15,9 +15,9 @@ from trainer.basics import Floats, Rows
 from trainer.data.manifest import Manifest, Prepared
 from trainer.data.schema import Schema
 from trainer.errors import DataError
-from trainer.kinds import ids
+from trainer.kinds import hashed_vocabulary, ids, private
 from trainer.kinds.column import ARRAYS, CODES, LISTS, NUMBERS, Bag, Column
-from trainer.kinds.statistics import Quantity, Statistics
+from trainer.kinds.statistics import Quantity, Statistics, as_floats
 
 _FIXED_FORMS = {NUMBERS: "<f8", CODES: "<u2", ARRAYS: "<f4"}
 _VALUE = np.dtype("<i4")
@@ -203,6 +203,15 @@ def quantities_of(schema: Schema, records: NDArray[Any]) -> dict[str, Floats]:
         return derive_quantities(schema, records[NUMBERS].T)
 
 
+def _hide_private_values(column: Column, rows: pa.Table, statistics: Statistics) -> None:
+    """Knots and trees quote a column's numbers, so card numbers lose their last digits."""
+    name = column.name
+    if name in statistics.vocabularies:
+        statistics.vocabularies[name] = hashed_vocabulary(column, statistics.vocabularies[name])
+    elif column.is_amount and private.are_cards(as_floats(rows[name])).any():
+        statistics.float32_columns += (name,)
+
+
 def fit_statistics(schema: Schema, rows: pa.Table) -> Statistics:
     weights = schema.row_weights(rows)
     if schema.weight and not weights.any():
@@ -212,6 +221,7 @@ def fit_statistics(schema: Schema, rows: pa.Table) -> Statistics:
     of_kind = collections.Counter(column.kind for column in schema.features)
     for column in schema.features:
         column.fit(rows.column(column.name), statistics, of_kind[column.kind])
+        _hide_private_values(column, rows, statistics)
     quantities = quantities_of(schema, encode(schema, statistics, rows).records)
     statistics.quantities = tuple(map(Quantity.fit, quantities.values()))
     return statistics

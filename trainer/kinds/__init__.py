@@ -6,12 +6,15 @@ from typing import Annotated, Any
 import pyarrow as pa
 from pydantic import BeforeValidator, SerializeAsAny
 
+from serving import cells
 from trainer.basics import one_of
+from trainer.kinds import ids, private
 from trainer.kinds.array import Array
 from trainer.kinds.category import Boolean, Category, with_other_spellings
 from trainer.kinds.column import LISTS, Column
 from trainer.kinds.listed import List
 from trainer.kinds.number import Number
+from trainer.kinds.statistics import as_floats
 from trainer.kinds.text import Text
 from trainer.kinds.timestamp import Timestamp
 
@@ -36,6 +39,23 @@ def _of_its_kind(stored: Any) -> Any:
 AnyColumn = Annotated[Column, BeforeValidator(_of_its_kind), SerializeAsAny()]
 
 
+def hashed(column: Column, values: pa.Array) -> pa.Array:
+    """The values of a column's vocabulary, as an export may hold them."""
+    return ids.hashed(values, everything=isinstance(column, Text) and not column.has_placeholders)
+
+
+def hashed_vocabulary(column: Column, values: Sequence[str]) -> tuple[str, ...]:
+    return tuple(ids.without_repeats(hashed(column, pa.array(values, pa.string()))).to_pylist())
+
+
+def _has_recurring_cards(sample: pa.Array, missing: Sequence[str]) -> bool:
+    """As numbers they would be rounded, and no longer told apart."""
+    text = cells.as_text(sample[:100], (*cells.MISSING_VALUE, *missing)).drop_null()
+    found = private.are_cards(as_floats(cells.parse_numbers(text, ".")))
+    filled = sample.drop_null()
+    return bool(found.sum() > 0.9 * len(found) and 2 * len(filled.unique()) <= len(filled))
+
+
 def describe(
     name: str,
     sample: pa.Array,
@@ -49,7 +69,10 @@ def describe(
     Only a feature is taken apart into items unasked. As a label, `Action|Comedy` is one class.
     """
     kinds = [k for k in reversed(KINDS) if is_feature or KINDS[k].form != LISTS]
-    kind = kind or next(k for k in kinds if KINDS[k].holds(sample, missing, date_format))
+    if not kind:
+        kind = next(k for k in kinds if KINDS[k].holds(sample, missing, date_format))
+        if kind == "number" and is_feature and _has_recurring_cards(sample, missing):
+            kind = "category"
     return KINDS[kind](name=name, kind=kind, missing=with_other_spellings(missing)).described(
         sample
     )

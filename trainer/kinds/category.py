@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from serving import cells
 from serving.columns import spelled
 from trainer.basics import Tensor, tf
-from trainer.kinds import column
+from trainer.kinds import column, ids
 from trainer.kinds.statistics import FIRST_VALUE, MISSING, UNSEEN, Statistics
 from trainer.limits import MAX_CELL_BYTES, MAX_VOCABULARY
 
@@ -50,9 +50,14 @@ def _tables(coded: "Category", vocabulary: tuple[str, ...]) -> tuple[dict[str, i
     return exact, folded
 
 
-def _hash_table(ids: dict[str, int]) -> Any:
+@functools.lru_cache(1024)
+def _has_hashes(vocabulary: tuple[str, ...]) -> bool:
+    return ids.has_hashes(pa.array(vocabulary, pa.string()))
+
+
+def _hash_table(codes: dict[str, int]) -> Any:
     entries = tf.lookup.KeyValueTensorInitializer(
-        list(ids), list(ids.values()), tf.string, tf.int32
+        list(codes), list(codes.values()), tf.string, tf.int32
     )
     return tf.lookup.StaticHashTable(entries, UNSEEN)
 
@@ -124,6 +129,9 @@ class Category(column.Column):
         codes = np.array([exact.get(cell, UNSEEN) for cell in distinct.to_pylist()], np.int64)
         folds = cells.folded(distinct.filter(codes == UNSEEN), not self.is_id)
         codes[codes == UNSEEN] = [folded.get(fold, UNSEEN) for fold in folds]
+        if _has_hashes(vocabulary):
+            hashes = ids.as_hashes(distinct.filter(codes == UNSEEN)).to_pylist()
+            codes[codes == UNSEEN] = [exact.get(each, UNSEEN) for each in hashes]
         return codes[np.asarray(pc.index_in(text, distinct))]
 
     def stored(self, values: pa.Array, statistics: Statistics) -> NDArray[np.int64]:
@@ -135,7 +143,8 @@ class Category(column.Column):
         return self._codes(distinct, vocabulary)[np.asarray(places)]
 
     def served(self, raw: Tensor, statistics: Statistics) -> Tensor:
-        exact, folded = map(_hash_table, _tables(self, statistics.vocabularies[self.name]))
+        vocabulary = statistics.vocabularies[self.name]
+        exact, folded = map(_hash_table, _tables(self, vocabulary))
         codes = exact.lookup(raw)
         # Only the cells that are not known as they stand pay for a closer look.
         unseen = tf.where(tf.equal(codes, UNSEEN))
@@ -144,6 +153,8 @@ class Category(column.Column):
         found = exact.lookup(others)
         folds = others if self.is_id else tf.strings.upper(others, "utf-8")
         found = tf.where(tf.equal(found, UNSEEN), folded.lookup(folds), found)
+        if _has_hashes(vocabulary):
+            found = ids.by_served_hash(found, UNSEEN, others, exact.lookup)
         return tf.tensor_scatter_nd_update(codes, unseen, found)
 
     def may_hold_ids(self, values: pa.ChunkedArray, labels: column.Labels) -> bool:
@@ -180,7 +191,13 @@ class Category(column.Column):
         return statistics.vocabularies.get(self.name)
 
     def publishable(self, cuts: list[Any], known: Any) -> list[Any]:
-        return cuts if known is None else [value for value in cuts if value in known]
+        if known is None:
+            return cuts
+        hashes = ids.as_hashes(pa.array(cuts, pa.string())).to_pylist()
+        written = (
+            cut if cut in known else hashed for cut, hashed in zip(cuts, hashes, strict=True)
+        )
+        return [value for value in dict.fromkeys(written) if value in known]
 
     def is_strange(self, values: pa.ChunkedArray, known: Any) -> NDArray[np.bool_]:
         return np.equal(self._codes(values, tuple(known)), UNSEEN)

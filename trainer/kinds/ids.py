@@ -1,9 +1,13 @@
 """Large vocabularies, which are files: a value on each line, the commonest first.
 
 A column that has one is stored twice: as its kind stores it, and as an id from here.
+
+A vocabulary of any size holds a private value as its hash. A value that it lacks is then looked up
+again, by its hash.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,12 +18,14 @@ from numpy.typing import NDArray
 from estrata import storage
 from serving import cells
 from trainer.basics import Tensor, tf
+from trainer.kinds import private
 from trainer.kinds.statistics import FIRST_VALUE, MISSING, UNSEEN, Vocabulary
 
 # pandas writes the whole code 17 as 17.0 if another cell is empty.
 _WITH_POINT = r"^(-?\d+)\.0$"
 _BREAKS = cells.SPACES.replace("[", r"[\x00", 1)
 _PRIME = 2**31 - 1
+HASH_PREFIX = "hash:"
 _SEARCHED_WHOLE = _HASHED_AT_ONCE = 200_000
 _MULTIPLIERS = np.array([pow(48_271, place + 7, _PRIME) for place in range(256)], np.int64)
 
@@ -56,6 +62,46 @@ def _served_hashes(text: Tensor) -> Tensor:
     places = tf.range(tf.size(data, tf.int64)) - tf.gather(characters.row_starts(), owners)
     terms = tf.cast(data, tf.int64) * tf.gather(_MULTIPLIERS, places % len(_MULTIPLIERS))
     return tf.math.unsorted_segment_sum(terms, owners, tf.size(text)) % _PRIME
+
+
+def as_hashes(text: pa.Array) -> pa.Array:
+    """How a vocabulary would write each value, if it were private."""
+    numbers = pa.array(hashes(private.normalised(keys(text.cast(pa.string())))))
+    written = pc.binary_join_element_wise(HASH_PREFIX, numbers.cast(pa.string()), "")
+    return written.cast(text.type)
+
+
+def by_served_hash(found: Tensor, absent: int, text: Tensor, look_up: Callable[..., Any]) -> Tensor:
+    """What `look_up` found for the text, and where that is `absent`, for its hash."""
+    places = tf.where(tf.equal(found, absent))
+    numbers = _served_hashes(private.normalised(_served_keys(tf.gather_nd(text, places))))
+    again = look_up(HASH_PREFIX + tf.strings.as_string(numbers))
+    return tf.tensor_scatter_nd_update(found, places, again)
+
+
+def has_hashes(values: pa.Array) -> bool:
+    return bool(pc.starts_with(values, HASH_PREFIX).true_count)
+
+
+def hashed(values: pa.Array, everything: bool = False) -> pa.Array:
+    """With a hash in the place of each private value, or else of every value."""
+    if everything:
+        chosen = pc.invert(pc.starts_with(values, HASH_PREFIX))
+    else:
+        chosen = private.is_private(values)
+    if not chosen.true_count:
+        return values
+    return pc.replace_with_mask(values, chosen, as_hashes(values.filter(chosen)))
+
+
+def without_repeats(values: pa.Array) -> pa.Array:
+    """A repeated hash gives way to an entry that nothing matches, so that no id moves."""
+    if not has_hashes(values):
+        return values
+    codes = values.dictionary_encode().indices.to_numpy()
+    is_repeat = np.append(False, codes[1:] <= np.maximum.accumulate(codes)[:-1])
+    fillers = [f"{HASH_PREFIX}-{place}" for place in np.flatnonzero(is_repeat)]
+    return pc.replace_with_mask(values, pa.array(is_repeat), pa.array(fillers, values.type))
 
 
 def as_lines(values: pa.Array) -> bytes:
@@ -98,20 +144,30 @@ def _to_search(vocabulary: Vocabulary, wanted: pa.Array) -> tuple[pa.Array, NDAr
     return values_of(vocabulary).take(found), found
 
 
+def _places(vocabulary: Vocabulary, wanted: pa.Array) -> NDArray[np.int64]:
+    """With -1 for a value that the vocabulary lacks."""
+    distinct = wanted.dictionary_encode()
+    values, searched = _to_search(vocabulary, distinct.dictionary)
+    # This way round, Arrow builds its hash table of the few values and not of the many.
+    matches = np.asarray(pc.index_in(values, distinct.dictionary).fill_null(-1))
+    places = np.full(len(distinct.dictionary), -1)
+    places[matches[matches >= 0]] = searched[matches >= 0]
+    return places[np.asarray(distinct.indices)]
+
+
 def stored(text: pa.Array, vocabulary: Vocabulary) -> NDArray[np.int32]:
     """From text, in which null is a missing value."""
     coded = text.fill_null("").dictionary_encode()
-    distinct = keys(coded.dictionary).cast(pa.large_string()).dictionary_encode()
-    wanted = distinct.dictionary
+    wanted = keys(coded.dictionary).cast(pa.large_string())
     ids = np.full(len(wanted), UNSEEN, np.int32)
     if vocabulary.buckets:
         ids[:] = FIRST_VALUE + vocabulary.size + hashes(wanted) % vocabulary.buckets
-    values, searched = _to_search(vocabulary, wanted)
-    # This way round, Arrow builds its hash table of the few values and not of the many.
-    places = np.asarray(pc.index_in(values, wanted).fill_null(-1))
-    ids[places[places >= 0]] = FIRST_VALUE + searched[places >= 0]
+    places = _places(vocabulary, wanted)
+    if vocabulary.has_hashes:
+        places[places < 0] = _places(vocabulary, as_hashes(wanted.filter(places < 0)))
+    ids[places >= 0] = FIRST_VALUE + places[places >= 0]
     ids[np.asarray(pc.equal(wanted, ""))] = MISSING
-    return ids[np.asarray(distinct.indices)][np.asarray(coded.indices)]
+    return ids[np.asarray(coded.indices)]
 
 
 def lacks(vocabulary: Vocabulary, text: pa.Array) -> NDArray[np.bool_]:
@@ -130,8 +186,10 @@ def _table(vocabulary: Vocabulary) -> Any:
 
 def served(text: Tensor, vocabulary: Vocabulary) -> Tensor:
     """The same as `stored` gives, from text in which "" is a missing value."""
-    wanted = _served_keys(text)
-    places, others = _table(vocabulary).lookup(wanted), tf.constant(UNSEEN, tf.int64)
+    wanted, table = _served_keys(text), _table(vocabulary)
+    places, others = table.lookup(wanted), tf.constant(UNSEEN, tf.int64)
+    if vocabulary.has_hashes:
+        places = by_served_hash(places, -1, wanted, table.lookup)
     if vocabulary.buckets:
         others = FIRST_VALUE + vocabulary.size + _served_hashes(wanted) % vocabulary.buckets
     ids = tf.cast(tf.where(places < 0, others, places + FIRST_VALUE), tf.int32)

@@ -25,6 +25,12 @@ def as_floats(values: pa.Array | pa.ChunkedArray) -> Floats:
     return values.to_numpy(zero_copy_only=False)
 
 
+def as_float32(values: Floats) -> Floats:
+    """Doubles, rounded to about seven digits."""
+    with np.errstate(over="ignore"):
+        return values.astype(np.float32).astype(np.float64)
+
+
 def magnitude(values: Floats) -> float:
     """A power of two to divide by, which loses no digit, so that sums and squares stay finite."""
     largest = np.abs(values[np.isfinite(values)]).max(initial=0)
@@ -71,6 +77,11 @@ class Quantity(Section):
             scale=_spread(tame) or _spread(known) or 1.0,
         )
 
+    def rounded(self) -> "Quantity":
+        """To float32. Knots that become equal stay, since each has a row of weights."""
+        median, mean, *knots = as_float32(np.array([self.median, self.mean, *self.knots])).tolist()
+        return self.model_copy(update={"knots": tuple(knots), "median": median, "mean": mean})
+
 
 class Channels(Section):
     """An array's centre and scale along its last axis."""
@@ -88,6 +99,7 @@ class Vocabulary(Section):
     buckets: int
     common: int  # How many values have rows enough to be learnt as those of a small one are.
     coverage: float  # The share of the values in new rows that it should have.
+    has_hashes: bool = False  # In the place of private values.
     folder: str = Field(default="", exclude=True)  # A job folder may move.
 
     @property

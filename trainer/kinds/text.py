@@ -11,7 +11,7 @@ from serving import cells
 from serving.columns import is_text
 from serving.lists import BETWEEN
 from trainer.basics import tf
-from trainer.kinds import column, strings
+from trainer.kinds import column, private, strings
 from trainer.kinds.bagged import Bagged, Items, beginning
 from trainer.kinds.category import Category
 
@@ -34,6 +34,8 @@ _LONGER_THAN_AN_ADDRESS = 12  # Words.
 
 class Text(Bagged):
     kind: str = "text"
+    # For addresses and card numbers. Without them, as in 0.2.0, a new vocabulary is all hashes.
+    has_placeholders: bool = False
 
     keeps_repeats = False
 
@@ -52,7 +54,7 @@ class Text(Bagged):
         first = beginning(text)[:1000]
         spaced = pc.count_substring_regex(first, r"\S+").to_numpy()
         words = np.median(spaced + pc.count_substring_regex(first, f"[{_UNSPACED}]").to_numpy() / 2)
-        if words < 3:
+        if words < 3 or (words <= 5 and 2 * private.is_card(first).true_count > len(first)):
             return False
         counts = np.asarray(pc.value_counts(text).field("counts"))
         unrepeated = np.count_nonzero(counts == 1) / len(text)
@@ -65,10 +67,17 @@ class Text(Bagged):
 
     def described(self, sample: pa.Array) -> column.Column:
         learnt = self.model_copy(update={"missing": (*cells.MISSING_TEXT, "NA", *self.missing)})
-        return learnt.measured(learnt.read(sample, (), lambda row: f"Data row {row + 1}"))
+        text = learnt.read(sample, (), lambda row: f"Data row {row + 1}")
+        # Ids with spaces between them would pass for card numbers, and all become one word.
+        are_ids = strings.matches(beginning(text.drop_null()), r"^\d+(\s+\d+)+$")
+        has_placeholders = are_ids.true_count <= are_ids.false_count
+        return learnt.model_copy(update={"has_placeholders": has_placeholders}).measured(text)
 
     def parted(self, text: Any) -> Any:
-        text = strings.replaced(strings.lowered(text), _APOSTROPHES, "")
+        text = strings.lowered(text)
+        if self.has_placeholders:
+            text = private.with_placeholders(text)
+        text = strings.replaced(text, _APOSTROPHES, "")
         text = strings.replaced(text, _WORDS_BY_THEMSELVES, r" \0 ")
         return strings.replaced(text, _PUNCTUATION, BETWEEN)
 

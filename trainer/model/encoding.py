@@ -92,8 +92,12 @@ def from_raw(schema: Schema, statistics: Statistics, raw: Mapping[str, tf.Tensor
 
     rows = tf.shape(tf.nest.flatten(found[schema.features[0].name])[-1])[0]
     numbers, codes, arrays = served(NUMBERS), served(CODES), served(ARRAYS)
+    unrounded = statistics.model_copy(update={"float32_columns": ()})
     for column in schema.named(schema.id_columns):
-        text = column.served_id_text(raw[column.name], found[column.name], statistics)
+        values = found[column.name]
+        if column.name in statistics.float32_columns:  # An id needs all of its digits.
+            values = column.served(raw[column.name], unrounded)
+        text = column.served_id_text(raw[column.name], values, statistics)
         codes.append(large.served(text, statistics.large[column.name]))
     for column, code in zip(
         (*schema.in_form(CODES), *schema.named(schema.id_columns)), codes, strict=True

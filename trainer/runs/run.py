@@ -14,6 +14,7 @@ from estrata.engines import Engine
 from estrata.engines.layout import Layout
 from estrata.engines.supervisor import RoleFailedError
 from estrata.errors import EstrataError
+from trainer.data.advice import values_in_export
 from trainer.data.manifest import Manifest
 from trainer.errors import JobError, disk_full
 from trainer.runs.folder import JobFolder
@@ -42,7 +43,8 @@ def _describe(manifest: Manifest) -> str:
         text += f"\nContinuing from {short_path(start.folder)}"
         if start.learnt_rows:
             text += f", which has learnt {start.learnt_rows:,} of the training rows already"
-    return f"{text}\n{manifest.stated_split['description']}"
+    held = values_in_export(schema, manifest.statistics)
+    return "\n".join([text, manifest.stated_split["description"], *held])
 
 
 def prepare_job(folder: JobFolder, restart: bool) -> None:

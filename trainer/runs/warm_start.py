@@ -128,7 +128,8 @@ class EarlierRun:
         """Completes what was prepared with `inheritance`."""
         from serving import quiet  # noqa: F401  (The first use of TensorFlow, in `estrata run`.)
 
-        start, learnt = self._start(), Learnt(self._prepared, self._manifest, self._plan.has_folds)
+        start, rounded = self._start(), manifest.statistics.float32_columns
+        learnt = Learnt(self._prepared, self._manifest, self._plan.has_folds, rounded)
         manifest = manifest.model_copy(update={"start": start})
         self._require_unseen_evaluation(learnt, draft, manifest)
         # A rare id remembers its rows' labels, so a second look at them would only mislead.

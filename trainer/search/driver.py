@@ -15,6 +15,7 @@ import pandas as pd
 from estrata import storage
 from estrata.errors import EstrataError
 from trainer import notices
+from trainer.data.advice import values_in_export
 from trainer.data.files.finding import find_files
 from trainer.data.preparation import provenance
 from trainer.data.schema import Schema
@@ -170,6 +171,8 @@ def run_search(job: Job, job_dir: str, scheduler: str | None, say: Say) -> pd.Da
             f"{len(folders):,} partitions, {len(missing):,} to search, with {job.search.trials} "
             "trials each"
         )
+        for line in values_in_export(index.table):
+            say(line)
         if missing:
             _search(job, index.table, missing, scheduler, say)
         outcomes = list(map(outcome_of, folders))

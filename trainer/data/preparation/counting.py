@@ -17,7 +17,7 @@ from estrata import storage
 from trainer.basics import Rows
 from trainer.data.manifest import read_arrow, write_arrow
 from trainer.data.schema import Schema
-from trainer.kinds import ids
+from trainer.kinds import Column, hashed, ids
 from trainer.kinds.column import LISTS, Labels
 from trainer.kinds.statistics import Statistics, Vocabulary, as_floats
 from trainer.limits import MAX_IDS
@@ -102,16 +102,21 @@ class Counting:
         columns = [column.combine_chunks() for column in totals.columns]
         write_arrow(self._path("added", name, group), pa.record_batch(columns, _COUNTS))
 
-    def _grown(self, known: Vocabulary, totals: pa.Table, counted: int) -> Vocabulary:
+    def _grown(
+        self, column: Column, known: Vocabulary, totals: pa.Table, counted: int
+    ) -> Vocabulary:
         """Every value keeps its id. Only a full vocabulary has buckets, so theirs stay too."""
-        values = ids.values_of(known)
+        values = hashed(column, ids.values_of(known))  # Those of 0.2.0 are all in clear.
+        totals = totals.set_column(0, "value", hashed(column, totals["value"].combine_chunks()))
         is_known, counts = np.asarray(pc.is_in(totals["value"], values)), totals["rows"].to_numpy()
         room = 0 if known.buckets else MAX_IDS - known.size
         more = totals.filter(~is_known).sort_by(_COMMONEST_FIRST)[:room]
-        text = ids.as_lines(pa.concat_arrays([values, *more["value"].chunks]))
+        values = ids.without_repeats(pa.concat_arrays([values, *more["value"].chunks]))
+        text = ids.as_lines(values)
         added = more["rows"].to_numpy()
         coverage = (counts[is_known].sum() + added[added > 2].sum()) / max(counted, 1)
         changed = {"digest": _digest(text), "size": known.size + len(added), "coverage": coverage}
+        changed["has_hashes"] = ids.has_hashes(values)
         grown = known.found_in(self.folder).model_copy(update=changed)
         storage.write_bytes(grown.path, text)
         return grown
@@ -124,7 +129,7 @@ class Counting:
             totals = pa.Table.from_batches(list(map(read_arrow, paths)), _COUNTS)
             if self.known:
                 statistics.large[column.name] = self._grown(
-                    self.known[column.name], totals, counted
+                    column, self.known[column.name], totals, counted
                 )
                 continue
             kept = totals.sort_by(_COMMONEST_FIRST)[:MAX_IDS]
@@ -133,7 +138,8 @@ class Counting:
             coverage = counts[counts > (counts[-1] if is_cut else 2)].sum() / max(counted, 1)
             if not column.keeps_ids(kept.num_rows, coverage):
                 continue
-            text = ids.as_lines(kept["value"].combine_chunks())
+            values = ids.without_repeats(hashed(column, kept["value"].combine_chunks()))
+            text = ids.as_lines(values)
             vocabulary = statistics.large[column.name] = Vocabulary(
                 file=f"ids-{self._place(column.name)}.txt",
                 digest=_digest(text),
@@ -141,6 +147,7 @@ class Counting:
                 buckets=MAX_IDS // _IDS_PER_BUCKET if is_cut else 0,
                 common=int((counts[:_MOST_COMMON] >= _COMMON_ROWS).sum()),
                 coverage=coverage,
+                has_hashes=ids.has_hashes(values),
                 folder=self.folder,
             )
             storage.write_bytes(vocabulary.path, text)

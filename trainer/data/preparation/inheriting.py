@@ -5,13 +5,15 @@ Vocabularies only grow at their ends, so every value keeps its id.
 
 import dataclasses
 
+import numpy as np
 import pyarrow as pa
 
 from serving import cells
 from trainer.data.manifest import Manifest, Split
 from trainer.data.schema import Schema
 from trainer.errors import JobError
-from trainer.kinds import Column
+from trainer.kinds import Column, hashed_vocabulary, private
+from trainer.kinds.column import NUMBERS
 from trainer.kinds.statistics import Statistics
 from trainer.limits import MAX_VOCABULARY
 from trainer.settings import Job, SplitBy
@@ -35,9 +37,26 @@ def _grown(column: Column, known: tuple[str, ...], found: tuple[str, ...]) -> tu
     def folded(values: tuple[str, ...]) -> list[str]:
         return cells.folded(pa.array(values, pa.string()), not column.is_id)
 
+    known = hashed_vocabulary(column, known)  # Those of 0.2.0 are all in clear.
     taken = set(folded(known))
     more = [value for value, fold in zip(found, folded(found), strict=True) if fold not in taken]
     return (*known, *more[: max(MAX_VOCABULARY - len(known), 0)])
+
+
+def _with_cards_rounded(schema: Schema, before: Statistics, fitted: Statistics) -> Statistics:
+    """The earlier knots may be card numbers, or the new rows the first to have any."""
+    quantities, rounded = list(before.quantities), list(before.float32_columns)
+    for place, column in enumerate(schema.in_form(NUMBERS)):
+        if not column.is_amount or column.name in rounded:
+            continue
+        # Only for their cards are numbers this large rounded.
+        has_cards = column.name in fitted.float32_columns
+        has_cards &= fitted.quantities[place].knots[-1] > 2**24
+        if has_cards or private.are_cards(np.array(quantities[place].knots)).any():
+            quantities[place] = quantities[place].rounded()
+            rounded.append(column.name)
+    changed = {"quantities": tuple(quantities), "float32_columns": tuple(rounded)}
+    return before.model_copy(update=changed)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,7 +98,8 @@ class Inheritance:
                         f"the {what} of {before.name!r} was {was!r} and is now "
                         f"{getattr(now, what)!r}."
                     )
-            features.append(now.model_copy(update={"is_id": before.is_id}))
+            kept = before.model_dump(include={"is_id", "has_placeholders"})
+            features.append(now.model_copy(update=kept))
         return inferred.model_copy(update={"features": tuple(features)})
 
     def labels(self, schema: Schema) -> Schema:
@@ -105,7 +125,7 @@ class Inheritance:
         return chosen.model_copy(update={name: getattr(before, name) for name in kept})
 
     def statistics(self, schema: Schema, fitted: Statistics) -> Statistics:
-        before = self.earlier.statistics
+        before = _with_cards_rounded(schema, self.earlier.statistics, fitted)
         kept = ("label_mean", "label_scale", "quantities", "float32_columns", "arrays")
         vocabularies = {
             c.name: _grown(c, before.vocabularies[c.name], fitted.vocabularies[c.name])

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import numpy as np
 import pyarrow as pa
@@ -15,7 +15,7 @@ from trainer.data.manifest import WEIGHT, Manifest, Prepared, read_parquet
 from trainer.data.sampling.randomness import mix
 from trainer.data.splitting.identity import Hashes, combined
 from trainer.kinds.column import ARRAYS, CODES, LISTS, NUMBERS
-from trainer.kinds.statistics import FIRST_VALUE, UNSEEN
+from trainer.kinds.statistics import FIRST_VALUE, UNSEEN, as_float32
 
 Mask = NDArray[np.bool_]
 # Of the earlier rows that a run set aside, so that the next warm start knows them too.
@@ -37,7 +37,7 @@ def _validation(prepared: Prepared, manifest: Manifest) -> stored.Stored:
     return stored.Stored.read(prepared.shard(-1), dtype, 0, manifest.rows.validation)
 
 
-def _hashes(rows: stored.Stored, manifest: Manifest) -> Hashes:
+def _hashes(rows: stored.Stored, manifest: Manifest, rounded: Collection[str]) -> Hashes:
     """As that manifest's run saw the rows: an id that has been added since counts as unseen."""
     schema, statistics, records = manifest.table, manifest.statistics, rows.records
     counts = [column.id_count(statistics) for column in schema.in_form(CODES)]
@@ -45,11 +45,14 @@ def _hashes(rows: stored.Stored, manifest: Manifest) -> Hashes:
     total = np.zeros(len(records), np.uint64)
     for codes, count in zip(records[CODES].T, counts, strict=True):
         total = combined(total, np.where(codes < count, codes, UNSEEN))
-    for field in (NUMBERS, ARRAYS, "labels"):
-        for values in records[field].T:
-            # Zero and NaN each have several bit patterns.
-            plain = np.where(np.isnan(values), np.nan, values.astype(np.float64) + 0.0)
-            total = combined(total, plain.view(np.uint64))
+    numbers = (
+        as_float32(values) if column.name in rounded else values
+        for column, values in zip(schema.in_form(NUMBERS), records[NUMBERS].T, strict=True)
+    )
+    for values in itertools.chain(numbers, records[ARRAYS].T, records["labels"].T):
+        # Zero and NaN each have several bit patterns.
+        plain = np.where(np.isnan(values), np.nan, values.astype(np.float64) + 0.0)
+        total = combined(total, plain.view(np.uint64))
     for column, (ids, lengths) in zip(schema.in_form(LISTS), rows.bags(), strict=True):
         is_known = (ids >= FIRST_VALUE) & (ids < column.id_count(statistics))
         running = np.append(np.uint64(0), np.cumsum(mix(ids.astype(np.uint64)) * is_known))
@@ -65,6 +68,7 @@ class Learnt:
     prepared: Prepared
     manifest: Manifest
     has_folds: bool
+    rounded: Collection[str]  # The new run's `float32_columns`, which may be more.
 
     @functools.cached_property
     def _rows(self) -> tuple[Hashes, NDArray[np.uint8]]:
@@ -72,7 +76,7 @@ class Learnt:
         hashes, folds = [], []
         validation = [_validation(self.prepared, self.manifest)] if self.has_folds else []
         for rows in itertools.chain(validation, _shards(self.prepared, self.manifest)):
-            hashes.append(_hashes(rows, self.manifest))
+            hashes.append(_hashes(rows, self.manifest, self.rounded))
             if self.has_folds:
                 folds.append(rows.records["fold"].flatten())
         if self.manifest.start and self.manifest.start.learnt_rows:
@@ -86,7 +90,7 @@ class Learnt:
 
     def _found(self, rows: stored.Stored) -> tuple[NDArray[np.intp], Mask]:
         """Each row's first place among the hashes, and whether it is there."""
-        known, wanted = self._rows[0], _hashes(rows, self.manifest)
+        known, wanted = self._rows[0], _hashes(rows, self.manifest, self.rounded)
         places = np.minimum(np.searchsorted(known, wanted), len(known) - 1)
         return places, known[places] == wanted
 
@@ -123,7 +127,7 @@ class Learnt:
         known = self._rows[0]
         is_taken, masks = np.zeros(len(known) + 1, bool), []
         for rows in _shards(prepared, manifest):
-            wanted = _hashes(rows, self.manifest)
+            wanted = _hashes(rows, self.manifest, self.rounded)
             order = np.argsort(wanted)
             wanted = wanted[order]
             first, end = (np.searchsorted(known, wanted, side) for side in ("left", "right"))
@@ -147,7 +151,7 @@ class Learnt:
         pending: list[stored.Stored] = []
         hashes, written, size = [], 0, manifest.shard_rows
         for rows, mask in zip(_shards(prepared, manifest), masks, strict=True):
-            hashes.append(_hashes(rows.take(mask), manifest))
+            hashes.append(_hashes(rows.take(mask), manifest, self.rounded))
             kept = stored.Stored.joined([*pending, rows.take(~mask)])
             if len(kept.records) >= size:
                 kept.take(np.arange(size)).write(prepared.shard(written))
