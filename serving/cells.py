@@ -65,7 +65,7 @@ def _where(condition: pa.Array, text: pa.Array) -> pa.Array:
 def _bare(text: pa.Array) -> pa.Array:
     """Drops currency and percent signs, and spells the minus sign the plain way."""
     text = pc.replace_substring(text, "\u2212", "-")
-    text = pc.replace_substring_regex(text, r"^\((.*)\)$", r"-\1")
+    text = pc.replace_substring_regex(text, r"^\((.*)\)$|^(.*\d)-$", r"-\1\2")
     text = pc.replace_substring_regex(text, r"^([+-])[$€£¥₹]\s*", r"\1")
     text = pc.replace_substring_regex(text, _DECORATION, "")
     spaced = pc.match_substring_regex(text, _SPACED_THOUSANDS)

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from serving import cells
-from serving.columns import is_text, matched
+from serving.columns import is_text, matched, spelled
 from serving.errors import ServingError
 
 SIGNATURE = "spellings"
@@ -54,6 +54,11 @@ class Mark(NamedTuple):
             is_doubted = cells.leaves_mark_in_doubt(text, self.doubted)
             text = pc.if_else(is_doubted, pa.scalar(None, text.type), text)
         return cells.parse_numbers(text, self.decimal)
+
+    def plain(self, text: pa.Array) -> pa.Array:
+        """Text in which each readable number has a decimal point, and no thousands separator."""
+        has_mark = pc.match_substring_regex(text, "[.,]")  # A double would round a long id.
+        return pc.coalesce(pc.if_else(has_mark, spelled(self.parse(text)), text), text)
 
 
 class AmbiguousDateError(ServingError):

@@ -200,6 +200,11 @@ class Array(column.Column):
             shape = (*shape, 1)
         return self.model_copy(update={"shape": shape, "is_padded": bool(padded)})
 
+    def in_kind_of(self, earlier: column.Column) -> column.Column:
+        """The earlier padding stands, whatever the longest of the new rows is."""
+        is_padded = isinstance(earlier, Array) and earlier.is_padded
+        return earlier if is_padded else super().in_kind_of(earlier)
+
     def read(self, values: pa.Array, spellings: Sequence[str], place: column.Place) -> pa.Array:
         flat = (_padded if self.is_padded else _flatten)(self.name, values, self.shape, place)
         known = without_sentinels(flat, Spelling(False, None, self.missing))

@@ -73,9 +73,8 @@ def settled(written: Mapping[str, Written], evidence: Evidence) -> dict[str, Mar
                 return usual._replace(doubted=".,")
             return usual
         # A list such as "1,5" must not turn another column's 1.250 into 1250.
-        is_borrowed = proven == evidence.delimiter != written[
-            name
-        ].column.written_as and proven not in cells.decimal_marks(texts[name][:5000])
+        is_new = proven == evidence.delimiter and proven != written[name].column.written_as
+        is_borrowed = is_new and proven not in cells.decimal_marks(texts[name][:5000])
         return Mark(proven, "." if is_borrowed else "")
 
     return {name: mark_of(name) for name in written}

@@ -15,7 +15,7 @@ from tests.trainer.data.test_formats import rows_of
 from tests.trainer.model.test_model import train
 from trainer.errors import DataError
 from trainer.frames import _stage
-from trainer.kinds import array
+from trainer.kinds import array, describe
 from trainer.model import sequences
 from trainer.prediction.predict import predict
 from trainer.runs.ownership import owning
@@ -156,3 +156,8 @@ def test_lists_of_fractions_are_numbers_whatever_their_length(tmp_path, form, da
     row = rows_of(path, **data)[2]
     np.testing.assert_array_equal(row["x"], [2.5, 2.5, *[np.nan] * (steps - 2)])
     assert (row["pair"], row["range"]) == ([2.5, 1], "[0.5, 1.5]")
+
+
+def test_a_warm_start_keeps_the_earlier_padding():
+    earlier, now = (describe("x", pa.array([[0.5] * n for n in range(1, most)])) for most in (9, 5))
+    assert (earlier.shape, now.shape, now.in_kind_of(earlier).shape) == ((8, 1), (4, 1), (8, 1))

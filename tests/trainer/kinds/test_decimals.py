@@ -78,6 +78,10 @@ def test_a_training_file_that_proves_nothing_is_not_made_a_thousand_times_larger
         rows_of(tmp_path, **data)
 
 
+def test_a_minus_may_follow_its_number(tmp_path):
+    assert predicted_rows(tmp_path, "price;litres\n1.234,5-;(2,5)\n") == [[-1234.5, -2.5]]
+
+
 def test_a_frame_has_one_mark_too():
     spellings = dict.fromkeys("ab", Spelling(False, ".", cells.MISSING_VALUE))
     found = respelled(pa.table({"a": ["1,759"], "b": ["41,25"]}), spellings)

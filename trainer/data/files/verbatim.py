@@ -16,7 +16,6 @@ from numpy.typing import NDArray
 
 from estrata import storage
 from serving import cells, spelling
-from serving.columns import spelled
 from trainer.basics import tf
 from trainer.data.files.columnar import Parquet, int96_columns
 from trainer.data.files.content import look_into, open_unpacked, packed
@@ -171,11 +170,9 @@ def _with_plain_numbers(
         for name in first
         if Number.holds(first[name], missing, None)
     }
-    mark = spelling.proven_mark(texts)
-    return columns | {
-        name: pc.coalesce(spelled(cells.parse_numbers(text, mark)), text)
-        for name, text in texts.items()
-    }
+    proven = spelling.proven_mark(texts)
+    mark = spelling.Mark(proven, "") if proven else spelling.Mark()
+    return columns | {name: mark.plain(text) for name, text in texts.items()}
 
 
 class WholeLines(Verbatim):
