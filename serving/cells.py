@@ -123,6 +123,12 @@ def leaves_mark_in_doubt(text: pa.Array, marks: str = ".,") -> pa.Array:
     return pc.match_substring_regex(_bare(text), rf"^[+-]?[1-9]\d{{0,2}}[{marks}]\d{{3}}$")
 
 
+def has_mark_in_doubt(text: pa.Array) -> bool:
+    distinct = pc.unique(text)
+    marked = distinct.filter(pc.match_substring_regex(distinct, "[.,]"))
+    return bool(marked) and bool(leaves_mark_in_doubt(marked).true_count)
+
+
 def grouped_pattern(decimal: str) -> str:
     """Matches a number whose thousands are parted by the other mark."""
     thousands = other_mark(decimal)

@@ -126,7 +126,7 @@ def proven_mark(
     if proven := set().union(*map(cells.decimal_marks, first)):
         return cells.commoner_mark(first) if len(proven) > 1 else proven.pop()
     for name, text in texts.items():
-        if cells.leaves_mark_in_doubt(pc.unique(text)).true_count:
+        if cells.has_mark_in_doubt(text):
             for later, _ in read_on(name):
                 if cells.decimal_marks(later):
                     return cells.commoner_mark([later])

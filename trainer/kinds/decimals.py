@@ -68,8 +68,7 @@ def settled(written: Mapping[str, Written], evidence: Evidence) -> dict[str, Mar
     def mark_of(name: str) -> Mark:
         if not proven:
             usual = written[name].usual_mark(evidence.delimiter)
-            is_open = cells.leaves_mark_in_doubt(pc.unique(texts[name])).true_count
-            if is_open and _is_contradicted(usual.decimal, evidence):
+            if cells.has_mark_in_doubt(texts[name]) and _is_contradicted(usual.decimal, evidence):
                 return usual._replace(doubted=".,")
             return usual
         # A list such as "1,5" must not turn another column's 1.250 into 1250.
