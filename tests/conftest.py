@@ -114,6 +114,19 @@ def finished(tmp_path_factory, worker_id):
     return folder_of
 
 
+@pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
 def pytest_collection_modifyitems(items):
-    """The searches take longest, and would otherwise end the run alone."""
+    for item in items:
+        if "bucket" in item.fixturenames:  # It needs the sandbox that CI gives the slow tests.
+            item.add_marker(pytest.mark.slow)
+    # The searches take longest, and would otherwise end the run alone.
     items.sort(key=lambda item: item.path.name != "test_search.py")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """CI runs the quick tests with no extra and no public data, so one that skips never runs."""
+    report = yield
+    if report.skipped and os.environ.get("CI") and not item.get_closest_marker("slow"):
+        report.outcome, report.longrepr = "failed", f"Mark it slow. {report.longrepr[-1]}"
+    return report

@@ -44,6 +44,12 @@ def shared(*parts):
     return Path(os.environ["ESTRATA_TEST_DATA"], *parts).resolve()
 
 
+def python_with_tensorflow_2_15():
+    if not (python := ROOT / ".venv/tensorflow-2.15/bin/python").exists():
+        pytest.skip("`make test-slow` makes the environment with TensorFlow 2.15")
+    return python
+
+
 def run(*command, check=True, timeout=480, **options):
     done = subprocess.run(
         list(map(str, command)), capture_output=True, text=True, timeout=timeout, **options
@@ -52,10 +58,10 @@ def run(*command, check=True, timeout=480, **options):
     return done
 
 
-def install(requirement, target):
+def install(requirement, target, python=sys.executable):
     """Installs the package alone, with no index: its dependencies come from this environment."""
     offline = ["--no-deps", "--no-index", "--no-build-isolation"]
-    run(sys.executable, "-m", "pip", "install", *offline, "--target", target, requirement)
+    run(python, "-m", "pip", "install", *offline, "--target", target, requirement)
 
 
 def estrata(*arguments, **options):

@@ -1,4 +1,4 @@
-"""What release 0.1.0 stored, opened by today's commands."""
+"""What each release stored, on TensorFlow 2.15, opened by today's commands on the newest."""
 
 import json
 import os
@@ -19,6 +19,7 @@ from tests.support import (
     estrata,
     export_of,
     install,
+    python_with_tensorflow_2_15,
     result_of,
     run,
     snapshot,
@@ -28,7 +29,7 @@ from tests.support import (
 
 pytestmark = pytest.mark.slow
 
-RELEASE = "ba6f8da"
+COMMITS = {"0.1.0": "ba6f8da", "0.2.0": "82d28e5"}
 STEPS = 3000
 SCRIPT = ROOT / "tests/scripts/stoppable.py"
 LOAD_WITH_MLFLOW = """
@@ -37,6 +38,21 @@ rows = pandas.read_json("new.jsonl", lines=True, dtype=False, convert_dates=Fals
 if sys.argv[2] == "text":
     rows["rider"] = rows["rider"].map(json.dumps)
 mlflow.pyfunc.load_model(sys.argv[1]).predict(rows).to_csv("mlflow.csv")
+"""
+ON_A_SAMPLE = """
+import json, tempfile, estrata, tensorflow as tf
+v1 = tf.compat.v1
+def model_fn(features, labels, mode):
+    step = v1.train.get_global_step().assign_add(1)
+    metrics = {"share": v1.metrics.mean(labels)}
+    return tf.estimator.EstimatorSpec(mode, None, tf.reduce_mean(features), step, metrics)
+read = lambda files: tf.data.experimental.CsvDataset(files, [0.0, 0.0], header=True).batch(64)
+metrics, _ = estrata.train_and_evaluate(
+    tf.estimator.Estimator(model_fn, tempfile.mkdtemp(dir=".")),
+    tf.estimator.TrainSpec(lambda: read(["rare.csv"]), max_steps=1),
+    tf.estimator.EvalSpec(estrata.Sample("sample").input_fn(read)),
+)
+print(json.dumps({name: float(value) for name, value in metrics.items()}))
 """
 
 
@@ -48,16 +64,16 @@ def same_rounding():
 
 
 class Release:
-    """Runs 0.1.0 in a folder that holds the data."""
+    """Runs a release in a folder that holds the data."""
 
-    def __init__(self, folder, installed):
-        self.folder = folder
+    def __init__(self, version, folder, installed):
+        self.version, self.folder = version, folder
         path = os.pathsep.join([str(installed), str(ROOT / "tests/site")])
         self.options = {"cwd": folder, "env": os.environ | {"PYTHONPATH": path}}
-        self.command = [sys.executable, "-m", "trainer.cli"]
+        self.command = [installed / "bin/estrata"]
 
     def python(self, *arguments, **options):
-        return run(sys.executable, *arguments, **self.options, **options)
+        return run(python_with_tensorflow_2_15(), *arguments, **self.options, **options)
 
     def estrata(self, *arguments):
         return run(*self.command, *arguments, **self.options)
@@ -106,18 +122,23 @@ def assert_same_predictions(found, expected):
     pd.testing.assert_frame_equal(found, expected, rtol=1e-5, atol=1e-5)
 
 
-@pytest.fixture(scope="module")
-def release(tmp_path_factory):
-    if run("git", "cat-file", "-e", f"{RELEASE}^{{commit}}", cwd=ROOT, check=False).returncode:
-        pytest.skip(f"this clone lacks commit {RELEASE}")
+def only(version):
+    return pytest.mark.parametrize("release", [version], indirect=True)
+
+
+@pytest.fixture(scope="module", params=COMMITS)
+def release(request, tmp_path_factory):
+    commit = COMMITS[request.param]
+    if run("git", "cat-file", "-e", f"{commit}^{{commit}}", cwd=ROOT, check=False).returncode:
+        pytest.skip(f"this clone lacks commit {commit}")
     base = tmp_path_factory.mktemp("released")
-    run("git", "archive", "--prefix=source/", "-o", base / "source.tar.gz", RELEASE, cwd=ROOT)
-    install(base / "source.tar.gz", base / "installed")
+    run("git", "archive", "--prefix=source/", "-o", base / "source.tar.gz", commit, cwd=ROOT)
+    install(base / "source.tar.gz", base / "installed", python_with_tensorflow_2_15())
     folder = base / "work"
     folder.mkdir()
     write_rows(folder / "train.jsonl", 2000, seed=0)
     write_rows(folder / "new.jsonl", 100, seed=1)
-    return Release(folder, base / "installed")
+    return Release(request.param, folder, base / "installed")
 
 
 @pytest.fixture(scope="module")
@@ -211,6 +232,7 @@ def served(export, wind, zone):
         return session.run(signature.outputs["prediction"].name, feed).item()
 
 
+@only("0.1.0")
 def test_an_export_takes_the_marker_of_a_missing_number_once_deployed(release, jobs, tmp_path):
     old = export_of(release.folder / "finished")
     graph = shutil.copytree(old, tmp_path / "deployed") / "saved_model.pb"
@@ -219,6 +241,7 @@ def test_an_export_takes_the_marker_of_a_missing_number_once_deployed(release, j
     assert served(graph.parent, -1e38, "south") == expected != served(old, -1e38, "south")
 
 
+@only("0.1.0")
 def test_a_deleted_export_is_made_anew_without_training(release, jobs):
     job_dir = shutil.copytree(release.folder / "finished", release.folder / "exported")
     checkpoints = {path: path.stat().st_mtime_ns for path in job_dir.glob("model.ckpt-*")}
@@ -276,3 +299,28 @@ def test_the_model_dir_of_a_users_estimator_resumes_or_stays_finished(release):
     assert resumed["metrics"] == pytest.approx(expected["metrics"], rel=1e-6)
     assert_same_weights(stopped, finished)
     assert [str(path) for path in stopped.glob("export/final/*")] == [resumed["export"]]
+
+
+@only("0.2.0")
+def test_a_finished_job_is_continued_by_a_warm_start(release, jobs):
+    folder = release.folder
+    write_rows(folder / "later.jsonl", 500, seed=2)
+    settings = ["model.warm_start=finished", "data.train=later.jsonl", "train.max_steps=20"]
+    release.today("run", "job.yaml", "--job-dir", "warm", *(f"--set={each}" for each in settings))
+    found = release.predictions(release.today, "warm")["prediction"]
+    # Twenty steps from random weights would have learnt little.
+    assert (found - jobs["prediction"]).std() < 0.1 * jobs["prediction"].std()
+
+
+@only("0.2.0")
+def test_a_sample_gives_the_releases_weighted_metrics(release):
+    random = np.random.default_rng(0)
+    x = random.normal(size=6000)
+    rows = pd.DataFrame({"x": x, "y": (x + random.normal(size=6000) > 2.5).astype(int)})
+    rows.to_csv(release.folder / "rare.csv", index=False)
+    release.estrata("sample", "rare.csv", "-o", "sample", "--label", "y", "--size", 600)
+    arguments = ["-c", ON_A_SAMPLE]
+    expected = json.loads(release.python(*arguments).stdout)
+    found = json.loads(run(sys.executable, *arguments, cwd=release.folder).stdout)
+    assert found == pytest.approx(expected, rel=1e-5)
+    assert found["share/low"] <= rows["y"].mean() <= found["share/high"] < 0.1

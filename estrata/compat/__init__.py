@@ -3,16 +3,16 @@
 Nothing here imports TensorFlow until the program does, since it reads the environment as it loads.
 """
 
-import importlib
+import contextlib
 import importlib.util
 import os
 import sys
+from collections.abc import Iterator
 
 import wrapt
 
-from estrata.compat import api, importing, keras2, versions
+from estrata.compat import api, early_logs, importing, keras2, versions
 
-_ESTIMATOR = "tensorflow_estimator.python.estimator"
 # What Estimator imports, and TensorFlow has since deleted.
 _REPLACED = {
     "tensorflow.python.distribute.estimator_training": "estrata.compat.coordinator",
@@ -29,18 +29,21 @@ def install() -> None:
         keras2.install()
         api.install()
         sys.meta_path.append(importing.Aliases(_REPLACED))  # Last, so TensorFlow's own come first.
+        sys.meta_path.insert(0, importing.Guard(early_logs.MODULES, early_logs.at_the_asked_level))
 
-    def before_estimator() -> None:
+    @contextlib.contextmanager
+    def importing_estimator() -> Iterator[None]:
         versions.check()
         if is_restoring:
             keras2.check()
             api.allow_estimator_exports()
+        with versions.naming_the_missing():
+            yield
 
-    guard = importing.Guard("tensorflow_estimator", before_estimator, versions.naming_the_missing)
-    sys.meta_path.insert(0, guard)
+    sys.meta_path.insert(0, importing.Guard(["tensorflow_estimator"], importing_estimator))
     wrapt.register_post_import_hook(
         "estrata.compat.feeding:accept_pandas_strings",
-        f"{_ESTIMATOR}.inputs.queues.feeding_functions",
+        "tensorflow_estimator.python.estimator.inputs.queues.feeding_functions",
     )
 
 

@@ -4,9 +4,9 @@ import importlib
 import importlib.abc
 import importlib.util
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
-from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 
 
@@ -37,24 +37,29 @@ class Aliases(importlib.abc.Loader):
         sys.modules[module.__name__] = sys.modules[module.__spec__.loader_state]
 
 
-class Guard:
-    """Calls `before` ahead of each attempt to import a package, and imports it within `around`."""
+class Guard(importlib.abc.Loader):
+    """Each attempt to import one of some modules happens within `around()`."""
 
     def __init__(
-        self, package: str, before: Callable[[], None], around: Callable[[], AbstractContextManager]
+        self, names: Collection[str], around: Callable[[], AbstractContextManager]
     ) -> None:
-        class Loader(SourceFileLoader):
-            def exec_module(self, module: ModuleType) -> None:
-                with around():
-                    before()
-                    super().exec_module(module)
-
-        self._package, self._loader = package, Loader
+        self._names, self._around = names, around
 
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: object = None
     ) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path) if name == self._package else None
-        if spec and spec.origin:
-            spec.loader = self._loader(name, spec.origin)
+        spec = PathFinder.find_spec(name, path) if name in self._names else None
+        if spec and spec.loader:
+            spec.loader, spec.loader_state = self, spec.loader
         return spec
+
+    def create_module(self, spec: ModuleSpec) -> ModuleType | None:
+        with self._around():  # This is where a native library loads.
+            return spec.loader_state.create_module(spec)
+
+    def exec_module(self, module: ModuleType) -> None:
+        spec = module.__spec__
+        assert spec
+        module.__loader__ = spec.loader = loader = spec.loader_state
+        with self._around():
+            loader.exec_module(module)

@@ -11,6 +11,8 @@ from types import FunctionType, ModuleType
 from estrata.compat.importing import Aliases
 from estrata.errors import EstrataError
 
+# Each of TensorFlow's names for Keras is lazy, and becomes a real module when it is first used.
+_LAZY = ("keras", "initializers", "losses", "metrics", "optimizers")
 _keras3_users: list[str] = []
 
 
@@ -65,9 +67,9 @@ def _users_of_keras3() -> list[str]:
         for attribute, value in list(object.__getattribute__(module, "__dict__").items())
         if _is_of_keras3(value)
     ]
-    for name, module in list(sys.modules.items()):  # A lazy tf.keras is a module once it is used.
-        if _is_within(name, "tensorflow") and _is_of_keras3(vars(module).get("keras")):
-            users.append("tf.keras")
+    for name, module in list(sys.modules.items()):
+        if _is_within(name, "tensorflow"):
+            users += [f"tf.{each}" for each in _LAZY if _is_of_keras3(vars(module).get(each))]
     return users
 
 

@@ -24,6 +24,7 @@ PRIVATE_NAMES = (
     "tensorflow.python.training.checkpoint_state_pb2:CheckpointState",
     "tensorflow.python.util.tf_export:API_ATTRS",
     "tensorflow.python.util.tf_export:API_ATTRS_V1",
+    "tensorflow.python.util.tf_export:TENSORFLOW_API_NAME",
 )
 
 
@@ -61,7 +62,6 @@ def check() -> None:
 @contextlib.contextmanager
 def naming_the_missing() -> Iterator[None]:
     """For the import of Estimator, which takes over a hundred private names from TensorFlow."""
-    _version()  # If TensorFlow itself does not load, its own error says why.
     try:
         yield
     except (AttributeError, ImportError) as error:

@@ -1,3 +1,3 @@
 from setuptools import find_packages, setup
 
-setup(name="trainer", version="0.1", packages=find_packages(), install_requires=["tensorflow<2.16"])
+setup(name="trainer", version="0.1", packages=find_packages(), install_requires=["tensorflow"])

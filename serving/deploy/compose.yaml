@@ -1,7 +1,7 @@
 # BASE_PATH=/absolute/base/path docker compose -f serving/deploy/compose.yaml up
 services:
   model:
-    image: tensorflow/serving:2.15.1
+    image: tensorflow/serving:2.21.0
     environment:
       MODEL_NAME: model
     volumes:

@@ -14,7 +14,7 @@ spec:
       securityContext: {runAsNonRoot: true, runAsUser: 65534}
       containers:
         - name: serving
-          image: tensorflow/serving:2.15.1
+          image: tensorflow/serving:2.21.0
           command: [tensorflow_model_server]
           args:
             - --port=8500

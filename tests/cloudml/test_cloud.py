@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import re
 import shutil
 import sys
 import tarfile
@@ -422,12 +423,6 @@ def test_a_whole_job_runs_on_a_file_system_that_only_gfile_can_reach(tmp_path):
 
 
 def test_the_dataflow_image_has_the_pinned_beam():
-    pinned = next(
-        line
-        for line in (ROOT / "constraints.txt").read_text().splitlines()
-        if line.startswith("apache-beam==")
-    )
-    assert (
-        f"_sdk:{pinned.partition('==')[2]} "
-        in (ROOT / "cloudml/docker/Dockerfile.dataflow").read_text()
-    )
+    constraints = (ROOT / "constraints.txt").read_text()
+    (pinned,) = re.findall(r"apache-beam==(\S+) ; python_full_version >= '3.11'", constraints)
+    assert f"_sdk:{pinned} " in (ROOT / "cloudml/docker/Dockerfile.dataflow").read_text()

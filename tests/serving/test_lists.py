@@ -10,8 +10,15 @@ from tensorflow_serving.apis import regression_pb2
 from serving.client import Client
 from tests import draws
 from tests.servers import Server
-from tests.serving.test_serving import NEWEST
-from tests.support import ROOT, estrata, export_of, result_of, run, write_job
+from tests.serving.test_serving import IN_2_15
+from tests.support import (
+    estrata,
+    export_of,
+    python_with_tensorflow_2_15,
+    result_of,
+    run,
+    write_job,
+)
 from tests.trainer.kinds.test_lists import GENRES, WORDS, as_example, some, write_records
 from tests.trainer.model.test_model import train
 from trainer.prediction.batch import batch_predict
@@ -124,11 +131,10 @@ def test_the_mlflow_model_takes_lists(job_dir, evaluated, tmp_path):
         np.testing.assert_allclose(model.predict(frame)["prediction"], evaluated, atol=1e-5)
 
 
-def test_the_newest_tensorflow_takes_lists(job_dir, evaluated):
-    if not (python := ROOT / ".venv/newest-tensorflow/bin/python").exists():
-        pytest.skip("`make test-slow` makes the environment with the newest TensorFlow")
+def test_tensorflow_2_15_takes_lists(job_dir, evaluated):
+    python = python_with_tensorflow_2_15()
     inputs = json.dumps(as_strings(films(100, 1).drop(columns="y")).to_dict("list"))
-    found = json.loads(run(python, "-I", "-c", NEWEST, export_of(job_dir), input=inputs).stdout)
+    found = json.loads(run(python, "-I", "-c", IN_2_15, export_of(job_dir), input=inputs).stdout)
     np.testing.assert_allclose(found, evaluated, atol=1e-5)
 
 

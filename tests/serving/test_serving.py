@@ -26,7 +26,16 @@ from serving.server.batching import Batcher, BatchingParameters
 from serving.server.config import parse_flags
 from tests import draws
 from tests.servers import Server
-from tests.support import ROOT, estrata, export_of, run, snapshot, trips, wait_for
+from tests.support import (
+    ROOT,
+    estrata,
+    export_of,
+    python_with_tensorflow_2_15,
+    run,
+    snapshot,
+    trips,
+    wait_for,
+)
 from trainer.commands.push import push as push_job
 from trainer.data.files import formats
 from trainer.job import load_job
@@ -183,9 +192,9 @@ def test_the_client_prints_nothing():
     assert done.stdout + done.stderr == ""
 
 
-NEWEST = """
+IN_2_15 = """
 import json, sys, tensorflow as tf
-assert int(tf.__version__.split(".")[1]) > 15
+assert tf.__version__ == "2.15.1"
 model = tf.saved_model.load(sys.argv[1])
 serve = model.signatures["serving_default"]
 inputs = {name: tf.constant(values, "string" if isinstance(values[0], str) else "float64")
@@ -197,15 +206,14 @@ print(json.dumps(out.get("probabilities", out["prediction"]).numpy().tolist()))
 
 @slow
 @pytest.mark.parametrize("name", ["classes", "adult", "chicago"])
-def test_the_newest_tensorflow_gives_the_same_predictions(finished, name):
-    if not (python := ROOT / ".venv/newest-tensorflow/bin/python").exists():
-        pytest.skip("`make test-slow` makes the environment with the newest TensorFlow")
+def test_tensorflow_2_15_gives_the_same_predictions(finished, name):
+    python = python_with_tensorflow_2_15()
     manifest, rows, evaluated = draws.population(finished(name) / "run")
     inputs = json.dumps(
         {column: values.tolist() for column, values in raw_columns(manifest.table, rows).items()}
     )
     found = json.loads(
-        run(python, "-I", "-c", NEWEST, export_of(finished(name) / "run"), input=inputs).stdout
+        run(python, "-I", "-c", IN_2_15, export_of(finished(name) / "run"), input=inputs).stdout
     )
     np.testing.assert_allclose(
         np.reshape(found, evaluated.predicted.shape), evaluated.predicted, rtol=1e-5, atol=1e-5

@@ -1,5 +1,7 @@
 """Scripts that differ in their input, or in how often they call. Each function is one."""
 
+import gc
+
 import numpy as np
 import pandas as pd
 import tensorflow as tf
@@ -123,6 +125,32 @@ def input_pipeline_checkpoints(run):
         estimator = run.estimator()
         hook = tf.data.experimental.CheckpointInputPipelineHook(estimator)
         run(estimator, steps=steps, hooks=[hook])
+
+
+def python_functions_whose_datasets_are_collected(run):
+    def rows():
+        shapes = ({"x": [8, 2]}, [8, 1])
+        batches = Dataset.from_generator(
+            lambda: iter([({"x": X[:8]}, Y[:8])]), ({"x": tf.float32}, tf.float32), shapes
+        )
+        doubled = batches.repeat().map(
+            lambda x, y: (x, tf.reshape(tf.numpy_function(lambda y: 2 * y, [y], y.dtype), [8, 1]))
+        )
+        return v1.data.make_one_shot_iterator(doubled).get_next()
+
+    def model_fn(features, labels, mode):
+        negated = tf.cond(
+            tf.size(labels) > v1.placeholder_with_default(0, []),
+            lambda: tf.reshape(tf.numpy_function(lambda y: -y, [labels], labels.dtype), [-1, 1]),
+            lambda: labels,
+        )
+        return kit.line(features, negated, mode)
+
+    class Collect(tf.estimator.SessionRunHook):
+        def after_create_session(self, session, coord):
+            gc.collect()
+
+    run(run.estimator(model_fn), rows, hooks=[Collect()])
 
 
 def iterator_saved_with_the_model(run):

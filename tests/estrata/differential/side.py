@@ -14,9 +14,11 @@ import runpy
 import sys
 import traceback
 
+if sys.argv[1] == "estrata":  # Stock's side has nothing of estrata's.
+    import estrata
+
 import tensorflow as tf
 
-import estrata
 from tests.estrata.differential.kit import Run
 
 
@@ -37,6 +39,7 @@ def run_file(side, path, folder):
 
 def main(side, base, *names):
     tf.get_logger().setLevel("ERROR")
+    assert side == "estrata" or tf.__version__ == "2.15.1"
     records = {}
     for name in names:
         folder = os.path.join(base, os.path.basename(name))

@@ -1,4 +1,4 @@
-"""Each script gives under estrata what it gives under stock, but for docs/differences.md."""
+"""Each script gives under estrata what it gives under stock 2.15.1, but for docs/differences.md."""
 
 import inspect
 import pickle
@@ -11,9 +11,9 @@ import pytest
 from filelock import FileLock
 
 from tests.estrata.differential import hooks, inputs, intended, models
-from tests.support import ROOT, estrata, run, shared
+from tests.support import ROOT, estrata, python_with_tensorflow_2_15, run, shared
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.slow, pytest.mark.every_tensorflow, pytest.mark.timeout(900)]
 
 
 def scripts_in(*modules):
@@ -30,17 +30,18 @@ SAME = scripts_in(models, inputs, hooks)
 
 def both_sides(folder, names):
     """Returns a function that gives a script's record under stock, and under estrata."""
+    pythons = {"stock": python_with_tensorflow_2_15(), "estrata": sys.executable}
 
     def records_of(side):
         module = "tests.estrata.differential.side"
         path = folder / side / "records.pickle"
         with FileLock(folder / f"{side}.lock"):  # Once, for all test workers.
             if not path.exists():
-                run(sys.executable, "-m", module, side, path.parent, *names, cwd=ROOT, timeout=800)
+                run(pythons[side], "-m", module, side, path.parent, *names, cwd=ROOT, timeout=800)
         return pickle.loads(path.read_bytes())
 
     with ThreadPoolExecutor() as pool:
-        sides = list(pool.map(records_of, ["stock", "estrata"]))
+        sides = list(pool.map(records_of, pythons))
 
     def pair(name):
         for records in sides:
