@@ -1,16 +1,21 @@
 """Prediction as a step in a Beam pipeline."""
 
+import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import apache_beam as beam
 import numpy as np
 import pyarrow as pa
 
+from serving.calls import RowCalls
+from serving.columns import as_inputs
+
 if TYPE_CHECKING:
     from serving.saved_model import SavedModel
 
+_MOST_ROWS_A_CALL = 4096
 _lock = threading.Lock()
 _loaded: dict[str, "SavedModel"] = {}
 
@@ -28,9 +33,12 @@ def load_once(path: str) -> "SavedModel":
 Finish = Callable[[pa.RecordBatch, dict[str, np.ndarray]], Any]
 
 
-def _with_outputs(rows: pa.RecordBatch, outputs: dict[str, np.ndarray]) -> pa.RecordBatch:
-    for name, values in outputs.items():
-        rows = rows.append_column(name, pa.array(values if values.ndim == 1 else values.tolist()))
+def _with_outputs(model: "SavedModel", name: str, rows: pa.RecordBatch) -> pa.RecordBatch:
+    signature = model.signatures[name]
+    calls = RowCalls(signature, functools.partial(model.run, name), _MOST_ROWS_A_CALL)
+    outputs = calls.columns(as_inputs(rows, signature.inputs))
+    for output, column in zip(outputs.column_names, outputs.columns, strict=True):
+        rows = rows.append_column(output, column.combine_chunks())
     return rows
 
 
@@ -42,15 +50,18 @@ class Predict(beam.PTransform):
     """
 
     def __init__(
-        self, path: str, signature: str = "serving_default", finish: Finish = _with_outputs
+        self, path: str, signature: str = "serving_default", finish: Finish | None = None
     ) -> None:
         super().__init__()
         self._path, self._signature, self._finish = path, signature, finish
 
     def expand(self, batches: beam.PCollection) -> beam.PCollection:
         path, signature, finish = self._path, self._signature, self._finish
-        return batches | beam.FlatMap(
-            lambda rows: (
-                [finish(rows, load_once(path).run_rows(rows, signature))] if rows.num_rows else []
-            )
-        ).with_output_types(Any)
+
+        def predict(rows: Any) -> Iterator[Any]:
+            if rows.num_rows and finish:
+                yield finish(rows, load_once(path).run_rows(rows, signature))
+            elif rows.num_rows:
+                yield _with_outputs(load_once(path), signature, rows)
+
+        return batches | beam.FlatMap(predict).with_output_types(Any)

@@ -15,10 +15,11 @@ import pyarrow as pa
 from serving.errors import ServingError
 
 _TIMEOUT_SECS = 900
+_WARNING = "Warning: "
 
 
-def load_in_clean_process(path: str, *files: str) -> None:
-    """Raises unless the model loads and warms up as it would in a server."""
+def load_in_clean_process(path: str, *files: str) -> list[str]:
+    """Raises unless the model loads, warms up and answers as in a server. Returns warnings."""
     model = path if "://" in path else os.path.abspath(path)
     command = [sys.executable, "-m", "serving.check", model, *files]
     with tempfile.TemporaryDirectory() as folder:
@@ -33,10 +34,12 @@ def load_in_clean_process(path: str, *files: str) -> None:
     if done.returncode:
         cause = done.stderr.strip().splitlines()[-1:] or [f"exit code {done.returncode}"]
         raise ServingError(f"The model fails in a clean process: {cause[0]}")
+    # The model's own ops may print too.
+    return [line for line in done.stdout.splitlines() if line.startswith(_WARNING)]
 
 
 def predict_in_clean_process(path: str, rows: pa.Table) -> dict[str, np.ndarray]:
-    """Returns the default signature's numeric outputs, after a load and warm-up as a server's."""
+    """Returns the default signature's outputs, after a load and warm-up as a server's."""
     with tempfile.TemporaryDirectory() as folder:
         given = os.path.join(folder, "rows.arrow")
         outputs = os.path.join(folder, "outputs.npz")
@@ -44,15 +47,18 @@ def predict_in_clean_process(path: str, rows: pa.Table) -> dict[str, np.ndarray]
             writer.write_table(rows)
         load_in_clean_process(path, given, outputs)
         with np.load(outputs) as stored:
-            return dict(stored)
+            return {n: v.astype(object) if v.dtype.kind == "S" else v for n, v in stored.items()}
 
 
 def _main(path: str, *files: str) -> None:
     from serving.servable import Servable
+    from serving.trial import try_signatures
 
     try:
         servable = Servable("candidate", 0, path)
         servable.warm_up()
+        for warning in try_signatures(servable.model):
+            print(_WARNING + " ".join(warning.split()))
     except ServingError as error:
         sys.exit(" ".join(str(error).split()))
     if not servable.model.signatures:
@@ -61,11 +67,12 @@ def _main(path: str, *files: str) -> None:
         return
     given, outputs = files
     results = servable.model.run_rows(pa.ipc.open_file(given).read_all())
-    numeric = {name: values for name, values in results.items() if values.dtype != object}
-    for name, values in numeric.items():
-        if not np.isfinite(values).all():
+    for name, values in results.items():
+        if values.dtype == object:
+            results[name] = values.astype(bytes)  # NumPy would pickle objects.
+        elif not np.isfinite(values).all():
             sys.exit(f"its output {name!r} is not finite.")
-    np.savez(outputs, **numeric)
+    np.savez(outputs, **results)
 
 
 if __name__ == "__main__":

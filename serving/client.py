@@ -1,161 +1,103 @@
 """A client for TF Serving and `estrata serve`, over REST or gRPC."""
 
-import base64
-import json
+import functools
 import os
 import random
 import time
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, TypeVar
-from urllib.parse import quote, urlsplit
+from typing import Any, TypeAlias, TypeVar
+from urllib.parse import urlsplit
 
 from serving import quiet  # noqa: F401
 
 # isort: split
-import grpc
-import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet
-import requests
-import tensorflow as tf
-from google.protobuf import json_format
-from tensorflow_serving.apis import (
-    get_model_metadata_pb2,
-    model_pb2,
-    predict_pb2,
-    prediction_service_pb2_grpc,
-)
+from tensorflow_serving.apis import model_pb2
 
-from serving import lists, spelling, tensors
-from serving.columns import as_inputs, from_frame, matched
+from serving.calls import Arrays, RowCalls, Run
+from serving.columns import as_inputs, from_frame, matched, numpy_type
 from serving.errors import RequestError, ServingError
+from serving.example_requests import ExampleRequests, example_input
+from serving.lists import with_lists_as_cells
+from serving.metadata import ExportMetadata, export_metadata
 from serving.nested import with_fields
 from serving.saved_model import DEFAULT_SIGNATURE
-from serving.spelling import Spelling
+from serving.spelling import respelled
+from serving.transports import Grpc, Rest
 
-Arrays = dict[str, np.ndarray]
 T = TypeVar("T")
+Data: TypeAlias = pd.DataFrame | str | os.PathLike[str]
 _RETRIED = ("UNAVAILABLE", "DEADLINE_EXCEEDED")
-_CODES = {
-    400: "INVALID_ARGUMENT",
-    404: "NOT_FOUND",
-    429: "RESOURCE_EXHAUSTED",
-    502: "UNAVAILABLE",
-    503: "UNAVAILABLE",
-    504: "DEADLINE_EXCEEDED",
-}
 
 
-def _from_b64(value: Any) -> Any:
-    return base64.b64decode(value["b64"]) if isinstance(value, dict) else value
-
-
-class _Rest:
-    def __init__(self, address: str, spec: Any, timeout: float) -> None:
-        self._url = f"{address.rstrip('/')}/v1/models/{quote(spec.name, safe='')}"
-        if spec.HasField("version"):
-            self._url += f"/versions/{spec.version.value}"
-        if spec.version_label:
-            self._url += f"/labels/{quote(spec.version_label, safe='')}"
-        self._session, self._timeout = requests.Session(), timeout
-
-    def _call(self, method: str, suffix: str, body: Any = None) -> Any:
-        # Not requests' own JSON, which refuses the NaN that stands for a missing number.
-        data = body and json.dumps(body, default=tensors.to_b64)
-        try:
-            reply = self._session.request(
-                method, self._url + suffix, data=data, timeout=self._timeout
-            )
-        except requests.RequestException as error:
-            code = "DEADLINE_EXCEEDED" if isinstance(error, requests.Timeout) else "UNAVAILABLE"
-            raise RequestError(f"{self._url}: {error}", code) from None
-        if not reply.ok:
-            raise RequestError(
-                f"{self._url}: HTTP {reply.status_code}: {reply.text[:1000]}",
-                _CODES.get(reply.status_code, "UNKNOWN"),
-            )
-        return json.loads(reply.content)
-
-    def signatures(self) -> Any:
-        listed = self._call("GET", "/metadata")["metadata"]["signature_def"]
-        return json_format.ParseDict(
-            listed, get_model_metadata_pb2.SignatureDefMap(), ignore_unknown_fields=True
-        )
-
-    def predict(self, name: str, signature: Any, inputs: Arrays) -> Arrays:
-        listed = {alias: array.tolist() for alias, array in inputs.items()}
-        body = {"signature_name": name, "inputs": listed}
-        outputs = self._call("POST", ":predict", body)["outputs"]
-        if len(signature.outputs) == 1:
-            outputs = dict.fromkeys(signature.outputs, outputs)
-        arrays = {}
-        for alias, info in signature.outputs.items():
-            array = np.array(outputs[alias], tf.as_dtype(info.dtype).as_numpy_dtype)
-            arrays[alias] = (
-                np.frompyfunc(_from_b64, 1, 1)(array) if array.dtype == object else array
-            )
-        return arrays
-
-
-class _Grpc:
-    def __init__(self, address: str, spec: Any, timeout: float) -> None:
-        target = urlsplit(address).netloc
-        options = [("grpc.max_receive_message_length", -1)]
-        if address.startswith("grpcs:"):
-            channel = grpc.secure_channel(target, grpc.ssl_channel_credentials(), options)
-        else:
-            channel = grpc.insecure_channel(target, options)
-        self._stub = prediction_service_pb2_grpc.PredictionServiceStub(channel)
-        self._address, self._spec, self._timeout = address, spec, timeout
-
-    def _call(self, method: Any, request: Any) -> Any:
-        try:
-            return method(request, timeout=self._timeout)
-        except grpc.RpcError as error:
-            raise RequestError(f"{self._address}: {error.details()}", error.code().name) from None
-
-    def signatures(self) -> Any:
-        request = get_model_metadata_pb2.GetModelMetadataRequest(
-            model_spec=self._spec, metadata_field=["signature_def"]
-        )
-        signatures = get_model_metadata_pb2.SignatureDefMap()
-        reply = self._call(self._stub.GetModelMetadata, request)
-        reply.metadata["signature_def"].Unpack(signatures)
-        return signatures
-
-    def predict(self, name: str, signature: Any, inputs: Arrays) -> Arrays:
-        request = predict_pb2.PredictRequest(model_spec=self._spec)
-        request.model_spec.signature_name = name
-        for alias, array in inputs.items():
-            tensors.fill(request.inputs[alias], array, packed=True)
-        arrays = {}
-        for alias, tensor in self._call(self._stub.Predict, request).outputs.items():
-            array = tensors.to_array(alias, tensor)
-            is_text = array.dtype == object and not alias.endswith("_bytes")
-            arrays[alias] = tensors.as_text(array) if is_text else array
-        return arrays
-
-
-def _read(path: str, inputs: Mapping[str, Any], as_text: Collection[str]) -> pa.Table:
+def _read_file(path: str, types: Mapping[str, pa.DataType] | None) -> pa.Table:
     if path.lower().endswith(".parquet"):
         file = pyarrow.parquet.ParquetFile(path)
-        parents = [name.partition(".")[0] for name in inputs]
-        stored = matched([*inputs, *parents], file.schema_arrow.names).values()
+        if types is None:
+            return with_fields(file.read())
+        parents = [name.partition(".")[0] for name in types]
+        stored = matched([*types, *parents], file.schema_arrow.names).values()
         return with_fields(file.read(list(stored)))
     parsing = pyarrow.csv.ParseOptions(
         delimiter="\t" if path.lower().endswith(".tsv") else ",", newlines_in_values=True
     )
     with pyarrow.csv.open_csv(path, parse_options=parsing) as header:
-        names = matched(inputs, header.schema.names)
-    types = {}
-    for name, found in names.items():
-        dtype = tf.string if name in as_text else tf.as_dtype(inputs[name].dtype)
-        is_text = dtype == tf.string
-        types[found] = pa.string() if is_text else pa.from_numpy_dtype(dtype.as_numpy_dtype)
-    converting = pyarrow.csv.ConvertOptions(column_types=types, include_columns=list(types))
+        wanted = dict.fromkeys(header.schema.names, pa.string()) if types is None else types
+        found = {own: wanted[name] for name, own in matched(wanted, header.schema.names).items()}
+    converting = pyarrow.csv.ConvertOptions(column_types=found, include_columns=list(found))
     return pyarrow.csv.read_csv(path, parse_options=parsing, convert_options=converting)
+
+
+def _read(data: Data, types: Mapping[str, pa.DataType] | None = None) -> pa.Table:
+    """The columns that `types` names, or else all. The types are for a text file's cells."""
+    if isinstance(data, pd.DataFrame):
+        return from_frame(data, types)
+    try:
+        return _read_file(os.fspath(data), types)
+    except pa.ArrowInvalid as error:
+        raise ServingError(f"{os.fspath(data)}: {error}") from None
+
+
+def _cell_types(inputs: Mapping[str, Any], as_text: Collection[str]) -> dict[str, pa.DataType]:
+    return {
+        name: pa.string()
+        if name in as_text or numpy_type(info).kind == "O"
+        else pa.from_numpy_dtype(numpy_type(info))
+        for name, info in inputs.items()
+    }
+
+
+def _export_columns(
+    data: Data, signature: Any, run: Run, batch_size: int, export: ExportMetadata
+) -> pa.Table:
+    spec = export.spec
+    key = {spec.key: pa.string()} if spec.key else {}
+    rows = _read(data, _cell_types(signature.inputs, export.spellings) | key)
+    rows = with_lists_as_cells(respelled(rows, export.spellings), export.list_names)
+    batches = [
+        spec.columns(run(as_inputs(rows[start : start + batch_size], signature.inputs)))
+        for start in range(0, rows.num_rows, batch_size)
+    ]
+    return spec.with_key(pa.Table.from_batches(batches, spec.schema), rows)
+
+
+def _signature_columns(
+    data: Data, signature: Any, run: Run, batch_size: int, examples_input: str | None
+) -> pa.Table:
+    calls = RowCalls(signature, run, batch_size)
+    rows = _read(data, None if examples_input else _cell_types(signature.inputs, ()))
+    starts = range(0, rows.num_rows, batch_size)
+    if examples_input:
+        requests = ExampleRequests(examples_input, signature, calls)
+        tables = [requests.columns(rows[at : at + batch_size], at) for at in starts]
+    else:
+        batches = (as_inputs(rows[at : at + batch_size], signature.inputs) for at in starts)
+        tables = list(map(calls.columns, batches))
+    no_rows = pa.table(dict.fromkeys(sorted(signature.outputs), pa.nulls(0)))
+    return pa.concat_tables(tables or [no_rows])
 
 
 class Client:
@@ -187,7 +129,7 @@ class Client:
         spec = model_pb2.ModelSpec(
             name=model, version=None if version is None else {"value": version}, version_label=label
         )
-        transport = _Rest if scheme.startswith("http") else _Grpc
+        transport = Rest if scheme.startswith("http") else Grpc
         self._transport = transport(address, spec, timeout)
         self._retries = retries
 
@@ -204,82 +146,33 @@ class Client:
     def signatures(self) -> dict[str, Any]:
         return dict(self._retrying(self._transport.signatures).signature_def)
 
-    def _spellings(self, signatures: Mapping[str, Any]) -> tuple[dict[str, Spelling], list[str]]:
-        """How training wrote numbers and times, and which inputs are lists, if the model says."""
-        if (definition := signatures.get(spelling.SIGNATURE)) is None:
-            return {}, []
-        asked = dict.fromkeys(definition.inputs, np.array([""], object))
-        reply = self._retrying(self._transport.predict, spelling.SIGNATURE, definition, asked)
-        spellings = {
-            name: Spelling(is_time, learnt, tuple(missing), unit)
-            for name, (is_time, learnt, missing, unit) in json.loads(reply["spellings"][0]).items()
-        }
-        return spellings, json.loads(reply[lists.OUTPUT][0]) if lists.OUTPUT in reply else []
+    def _call(self, signatures: Mapping[str, Any], name: str, inputs: Arrays) -> Arrays:
+        return self._retrying(self._transport.predict, name, signatures[name], inputs)
 
-    def _rows(
-        self, data: Any, inputs: Mapping[str, Any], signatures: Mapping[str, Any]
-    ) -> pa.Table:
-        spellings, list_names = self._spellings(signatures)
-        if isinstance(data, pd.DataFrame):
-            rows = from_frame(data, inputs)
-        else:
-            try:
-                rows = _read(os.fspath(data), inputs, spellings)
-            except pa.ArrowInvalid as error:
-                raise ServingError(f"{os.fspath(data)}: {error}") from None
-        return lists.with_lists_as_cells(spelling.respelled(rows, spellings), list_names)
+    def _metadata(self, signatures: Mapping[str, Any]) -> ExportMetadata | None:
+        return export_metadata(signatures, functools.partial(self._call, signatures))
 
-    def _classes(self, definition: Any, signatures: Mapping[str, Any]) -> list[str]:
-        """An estrata export names its classes, in order, when it classifies an empty record."""
-        classify = signatures.get("classify")
-        if classify is None or not {"prediction", "probabilities"} <= set(definition.outputs):
-            return []
-        asked = dict.fromkeys(classify.inputs, np.array([""], object))
-        try:
-            reply = self._retrying(self._transport.predict, "classify", classify, asked)
-        except RequestError as error:
-            if error.code != "INVALID_ARGUMENT":
-                raise
-            return []  # Another maker's model, which has the same names.
-        return list(reply["classes"][0]) if "classes" in reply else []
-
-    def _outputs(
-        self, rows: pa.Table, signature: str, definition: Any, batch_size: int
-    ) -> dict[str, Any]:
-        replies = []
-        for start in range(0, rows.num_rows, batch_size):
-            inputs = as_inputs(rows[start : start + batch_size], definition.inputs)
-            replies.append(self._retrying(self._transport.predict, signature, definition, inputs))
-        columns = {}
-        for name in sorted(definition.outputs):
-            values = np.concatenate([reply[name] for reply in replies] or [np.zeros(0)])
-            columns[name] = values if values.ndim == 1 else list(values)
-        return columns
+    def _columns(self, data: Data, name: str, batch_size: int) -> pa.Table | None:
+        """None if a version whose outputs mean something else was loaded meanwhile."""
+        if name not in (signatures := self.signatures()):
+            raise ServingError(f"The model has no signature {name!r}, only {sorted(signatures)}.")
+        if not signatures[name].inputs:
+            raise ServingError(f"{name} has no input, so it cannot be given rows.")
+        export, run = self._metadata(signatures), functools.partial(self._call, signatures, name)
+        if not export or name not in (DEFAULT_SIGNATURE, "with_key"):
+            # An export parses a feature of any type, so it would not correct a wrong guess.
+            examples_input = None if export else example_input(signatures, name)
+            return _signature_columns(data, signatures[name], run, batch_size, examples_input)
+        columns = _export_columns(data, signatures[name], run, batch_size, export)
+        has_positions = export.spec.classes or export.spec.labels[1:]
+        return None if has_positions and export != self._metadata(self.signatures()) else columns
 
     def predict(
-        self,
-        data: pd.DataFrame | str | os.PathLike[str],
-        signature: str = DEFAULT_SIGNATURE,
-        batch_size: int = 256,
+        self, data: Data, signature: str = DEFAULT_SIGNATURE, batch_size: int = 256
     ) -> pd.DataFrame:
-        """Takes a DataFrame, or a CSV or Parquet file. Returns a column for each output.
-
-        The `probabilities` of an estrata export become a `probability_<class>` for each class.
-        """
-        if signature not in (signatures := self.signatures()):
-            raise ServingError(
-                f"The model has no signature {signature!r}, only {sorted(signatures)}."
-            )
-        definition = signatures[signature]
-        rows = self._rows(data, definition.inputs, signatures)
+        """Takes a DataFrame, or a CSV or Parquet file. Returns the columns of `estrata predict`."""
         for _ in range(1 + self._retries):
-            classes = self._classes(definition, signatures)
-            columns = self._outputs(rows, signature, definition, batch_size)
-            if classes == self._classes(definition, signatures):
-                break
-        else:
-            raise ServingError("The model's classes changed while it was predicting. Try again.")
-        if classes:
-            chances = np.reshape(columns.pop("probabilities"), (-1, len(classes)))
-            columns |= {f"probability_{name}": chances[:, i] for i, name in enumerate(classes)}
-        return pd.DataFrame(columns, index=data.index if isinstance(data, pd.DataFrame) else None)
+            if (table := self._columns(data, signature, batch_size)) is not None:
+                frame = table.to_pandas()
+                return frame.set_axis(data.index) if isinstance(data, pd.DataFrame) else frame
+        raise ServingError("The model's outputs changed while it was predicting. Try again.")

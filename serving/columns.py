@@ -13,6 +13,7 @@ from serving.errors import ServingError
 from serving.nested import field_paths, field_values, objects_as_text
 
 Rows: TypeAlias = pa.RecordBatch | pa.Table
+Shape = tuple[int, ...]
 _TICKS_A_SECOND = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
 
 
@@ -110,9 +111,16 @@ def numpy_type(info: Any) -> np.dtype[Any]:
     return np.dtype(as_dtype(info.dtype).as_numpy_dtype)
 
 
+def declared_shape(info: Any) -> Shape | None:
+    return None if info.tensor_shape.unknown_rank else tuple(d.size for d in info.tensor_shape.dim)
+
+
+def row_shape(info: Any) -> Shape | None:
+    return None if (shape := declared_shape(info)) is None else shape[1:]
+
+
 def as_declared(name: str, column: pa.Array | pa.ChunkedArray, info: Any) -> np.ndarray:
-    shape = tuple(dim.size for dim in info.tensor_shape.dim[1:])
-    return as_input(name, column, numpy_type(info), shape)
+    return as_input(name, column, numpy_type(info), row_shape(info) or ())
 
 
 def columns_for(inputs: Collection[str], rows: Rows) -> dict[str, pa.Array | pa.ChunkedArray]:

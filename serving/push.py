@@ -3,16 +3,17 @@
 import contextlib
 import hashlib
 import os
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+import warnings
+from collections.abc import Callable
+from typing import NamedTuple
 
 import tensorflow as tf
 
 from serving.check import load_in_clean_process
 from serving.errors import ServingError
-from serving.examples import Features, parsed_inputs
-from serving.saved_model import SavedModel, files_in, reads_as_pattern
-from serving.servable import CLASSIFY, REGRESS, Servable
+from serving.interface import require_same_interface
+from serving.saved_model import files_in, reads_as_pattern
+from serving.servable import Servable
 from serving.versions import add_version, whole_versions
 
 _RESTORES = "assets.extra/restores_version"
@@ -39,55 +40,6 @@ def _digest(model: str) -> str:
             while block := file.read(1 << 22):
                 digest.update(block)
     return digest.hexdigest()
-
-
-def _interface(path: str) -> tuple[dict[str, Any], Any]:
-    with contextlib.closing(SavedModel(path)) as model:
-        return model.signatures, model.graph_def()
-
-
-def _feature_breaks(before: Features, after: Features) -> Iterator[str]:
-    for name, new in after.items():
-        old = before.get(name)
-        if new.is_required and not (old and old.is_required):
-            yield f"now requires the feature {name!r}"
-        elif old and (new.dtype != old.dtype or new.size not in (None, old.size)):
-            yield f"has another type or shape for the feature {name!r}"
-
-
-def signature_breaks(live: str, candidate: str) -> Iterator[str]:
-    """What would make a request that works today fail, or get another kind of answer."""
-    (before, old_graph), (after, new_graph) = map(_interface, (live, candidate))
-    for name, old in before.items():
-        if name not in after:
-            yield f"the signature {name!r} is gone"
-            continue
-        if old.method_name in (CLASSIFY, REGRESS) and after[name].method_name != old.method_name:
-            yield f"{name} no longer answers {old.method_name}"
-        parsed, parses = parsed_inputs(old_graph, old), parsed_inputs(new_graph, after[name])
-        for alias in sorted(set(old.inputs) & set(after[name].inputs)):
-            if (alias in parsed) != (alias in parses):
-                yield f"{name} differs in whether {alias!r} is a serialized tf.Example"
-            elif alias in parsed:
-                for change in _feature_breaks(parsed[alias] or {}, parses[alias] or {}):
-                    yield f"{name} {change}"
-        for alias in set(after[name].inputs) - set(old.inputs):
-            yield f"{name} needs the new input {alias!r}"
-        for side in ("inputs", "outputs"):
-            for alias, info in getattr(old, side).items():
-                new = getattr(after[name], side).get(alias)
-                if new is None:
-                    yield f"{name} has lost the {side[:-1]} {alias!r}"
-                elif (new.dtype, new.tensor_shape) != (info.dtype, info.tensor_shape):
-                    yield f"{name} has another type or shape for {alias!r}"
-
-
-def require_same_interface(live: str, candidate: str) -> None:
-    if breaks := list(signature_breaks(live, candidate)):
-        raise ServingError(
-            f"The model would break the clients of {live}: {'; '.join(breaks[:5])}. Add "
-            "--allow-signature-change to push it anyway."
-        )
 
 
 def _sources(model: str) -> dict[str, str | bytes]:
@@ -122,11 +74,14 @@ def push(
     return Pushed(version, is_new=True)
 
 
-def push_export(model: str, base_path: str, force: bool = False) -> Pushed:
-    """Pushes any SavedModel that loads and, unless forced, answers the live version's requests."""
+def push_export(
+    model: str, base_path: str, force: bool = False, warn: Callable[[str], None] = warnings.warn
+) -> Pushed:
+    """Pushes any SavedModel that answers and, unless forced, suits the live version's clients."""
 
     def approve(live: str | None) -> None:
-        load_in_clean_process(model)
+        for warning in load_in_clean_process(model):
+            warn(warning)
         if live and not force:
             require_same_interface(live, model)
 
@@ -148,12 +103,25 @@ def roll_back(base_path: str, to_version: int | None = None) -> tuple[int, int]:
             text = file.read().strip()
         return int(text) if text.isdigit() else version
 
-    if to_version is None:
-        live = original(max(versions, default=0))
-        to_version = max((version for version in versions if version < live), default=None)
-    if to_version is None or to_version not in versions:
+    if not versions:
         raise ServingError(
-            f"{base_path} has no such earlier version; it has {list(versions) or 'none'}."
+            f"{base_path} holds no version of a model. Name the folder that `estrata push --to` "
+            "was given."
+        )
+    if to_version is None:
+        newest = max(versions)
+        live = original(newest)
+        to_version = max((version for version in versions if version < live), default=None)
+        if to_version is None:
+            restores = f", a copy of version {live}," if live != newest else ""
+            others = f", or choose one of {list(versions)} with --version" if restores else ""
+            raise ServingError(
+                f"There is nothing to roll back to: the live version {newest}{restores} is the "
+                f"oldest model in {base_path}. Push the model that should be served{others}."
+            )
+    elif to_version not in versions:
+        raise ServingError(
+            f"{base_path} has no version {to_version}. Choose one of {list(versions)}."
         )
     _check_loads(to_version, versions[to_version])
     files = {_RESTORES: str(original(to_version)).encode(), **_sources(versions[to_version])}

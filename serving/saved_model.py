@@ -19,7 +19,7 @@ from tensorflow.python.client.session import Session
 from tensorflow.python.framework.errors_impl import OpError
 from tensorflow.python.framework.ops import Graph
 from tensorflow.python.lib.io import file_io
-from tensorflow.python.saved_model.loader_impl import SavedModelLoader
+from tensorflow.python.saved_model.loader_impl import SavedModelLoader, get_asset_tensors
 
 from serving import lean
 from serving.columns import Rows, as_declared, columns_for, numpy_type
@@ -79,6 +79,12 @@ def reads_as_pattern(path: str) -> bool:
     return True
 
 
+def cause_of(error: Exception) -> str:
+    """An error's own words, without the stack of the op that TensorFlow puts around them."""
+    text = re.split(r"^Node: .*\n", str(getattr(error, "message", error)), flags=re.MULTILINE)[-1]
+    return " ".join(text.partition("\n\t [[")[0].strip().splitlines()[:3])
+
+
 @functools.cache
 def _threads() -> concurrent.futures.Executor:
     """Shared by every model and caller, since more threads than cores only crowd the caches."""
@@ -109,15 +115,30 @@ class SavedModel:
                 intra_op_parallelism_threads=1 if lean.has_begun() else 0,
             )
         self._session = Session(graph=Graph(), config=config)
+        self._assets: list[str] = []
         try:
-            meta_graph = SavedModelLoader(source).load(self._session, list(tags))
+            loader = SavedModelLoader(source)
+            meta_graph = loader.get_meta_graph_def_from_tags(list(tags))
+            self._assets = list(map(os.fsdecode, get_asset_tensors(source, meta_graph).values()))
+            loader.load(self._session, list(tags))
         except (OpError, OSError, RuntimeError, ValueError, KeyError) as error:
+            cause = self.missing_asset_in(error) or cause_of(error)
             self.close()
-            cause = str(getattr(error, "message", error)).strip().splitlines()
-            raise ServingError(f"{path} does not load: {' '.join(cause[:3])}") from None
+            raise ServingError(f"{path} does not load: {cause}") from None
         self._shortcuts = Shortcuts(meta_graph)
         self.all_signatures = dict(meta_graph.signature_def)
         self.signatures = {n: s for n, s in self.all_signatures.items() if not n.startswith("__")}
+
+    def missing_asset_in(self, error: Exception) -> str:
+        """What to tell the user, if an error comes of a file that the model's folder lacks."""
+        for path in self._assets:
+            name = os.path.basename(path)
+            if name in str(error) and not file_io.file_exists_v2(path):
+                return (
+                    f"its file assets/{name} is missing. Copy the model's whole folder, or export "
+                    "it again."
+                )
+        return ""
 
     def graph_def(self, add_shapes: bool = False) -> Any:
         return self._session.graph.as_graph_def(add_shapes=add_shapes)

@@ -1,5 +1,6 @@
 """One loaded version of a model, answering TF Serving's inference messages."""
 
+import functools
 import itertools
 import os
 import types
@@ -20,6 +21,7 @@ from tensorflow_serving.apis import (
 
 from serving import memory, tensors
 from serving.errors import RequestError, ServingError
+from serving.examples import parsed_inputs
 from serving.pieces import Pieces
 from serving.saved_model import DEFAULT_SIGNATURE, SavedModel
 
@@ -30,6 +32,13 @@ _MOST_WARM_UPS = 1000
 _RESULT_BYTES = 320
 _REPLAYED = ("predict_log", "classify_log", "regress_log", "multi_inference_log")
 _STATUS_NAMES = {getattr(tf.errors, name): name for name in dir(tf.errors) if name.isupper()}
+
+
+def require_one_result_a_row(method: str, results: Mapping[str, np.ndarray], rows: int) -> None:
+    for alias, array in results.items():
+        fits = array.ndim == 2 if method == CLASSIFY else array.shape[1:] in ((), (1,))
+        if not fits or array.shape[:1] != (rows,):
+            raise RequestError(f"Output {alias} has shape {list(array.shape)} for {rows} examples.")
 
 
 class Servable:
@@ -48,7 +57,33 @@ class Servable:
             return self.call(signature, inputs, outputs)
         except tf.errors.OpError as error:
             code = _STATUS_NAMES.get(error.error_code, "UNKNOWN")
-            raise RequestError(error.message, code) from None
+            message = error.message
+            if "Could not parse example input" in message:
+                message = self.with_advice(signature, message)
+            raise RequestError(message, code) from None
+
+    @functools.cached_property
+    def _record_inputs(self) -> dict[str, list[str]]:
+        graph_def, signatures = self.model.graph_def(), self.model.signatures
+        return {name: sorted(parsed_inputs(graph_def, each)) for name, each in signatures.items()}
+
+    def with_advice(self, name: str, message: str) -> str:
+        """Adds what to send to a complaint about the inputs, if the signature takes tf.Examples."""
+        if not (aliases := self._record_inputs[name]):
+            return message
+        advice = (
+            f"The input {aliases[0]!r} of {name} takes serialized tf.Examples, not plain features. "
+            'Send each as bytes, which in JSON is {"b64": "..."}.'
+        )
+        methods = {other: each.method_name for other, each in self.model.signatures.items()}
+        for other in (name, *sorted(methods)):
+            if methods[other] in (CLASSIFY, REGRESS):
+                advice += (
+                    f" Or send plain features to :{methods[other].rpartition('/')[2]}, as "
+                    f'{{"signature_name": "{other}", "examples": [{{"feature": 1.0}}]}}.'
+                )
+                break
+        return f"{message[:400]} {advice}"  # A reply has room for little more.
 
     def signature(self, name: str, code: str = "FAILED_PRECONDITION") -> tuple[str, Any]:
         name = name or DEFAULT_SIGNATURE
@@ -71,10 +106,11 @@ class Servable:
         sent, needed = set(request.inputs), set(signature.inputs)
         if sent != needed:
             extra, missing = (",".join(sorted(names)) for names in (sent - needed, needed - sent))
-            raise RequestError(
+            complaint = (
                 f"Inputs do not match the signature. Sent extra: {{{extra}}}. Missing but "
                 f"required: {{{missing}}}."
             )
+            raise RequestError(self.with_advice(name, complaint))
         wanted = list(request.output_filter)
         for output in wanted:
             if output not in signature.outputs:
@@ -84,10 +120,11 @@ class Servable:
         inputs, declared = {}, signature.inputs
         for alias, tensor in request.inputs.items():
             if tensor.dtype != (dtype := declared[alias].dtype):
-                raise RequestError(
+                complaint = (
                     f"Input {alias} expects {tensors.type_name(dtype)}, but got "
                     f"{tensors.type_name(tensor.dtype)}."
                 )
+                raise RequestError(self.with_advice(name, complaint))
             inputs[alias] = tensors.to_array(alias, tensor)
         response = predict_pb2.PredictResponse()
         self.describe(response.model_spec, name)
@@ -118,12 +155,7 @@ class Servable:
         if not examples:
             raise RequestError("Input is empty.")
         results = self.run(name, {"inputs": np.array(examples, object)})
-        for alias, array in results.items():
-            fits = array.ndim == 2 if method == CLASSIFY else array.shape[1:] in ((), (1,))
-            if not fits or array.shape[:1] != (len(examples),):
-                raise RequestError(
-                    f"Output {alias} has shape {list(array.shape)} for {len(examples)} examples."
-                )
+        require_one_result_a_row(method, results, len(examples))
         memory.charge_arrays(results.values(), _RESULT_BYTES, each_text_byte=16)
         return name, len(examples), results
 

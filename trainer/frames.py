@@ -194,17 +194,20 @@ def _as_file(frame: pd.DataFrame) -> Iterator[str]:
 
 @notebook.quiet()
 def predict(model: str, frame: pd.DataFrame) -> pd.DataFrame:
-    """The columns of `estrata predict`, on the frame's index. `model` is what that takes."""
+    """The predictions of `estrata predict`, on the frame's index. `model` is what that takes.
+
+    The key is not repeated, so that `frame.join` takes the answer.
+    """
     from trainer.evaluation.scoring import export_schema
     from trainer.prediction import predict as of_files
 
     model = os.fspath(model)
     with _as_file(frame) as path:
         if frame.empty:
-            columns = export_schema(of_files.find_export(model)).head.output_schema
+            columns = export_schema(of_files.find_export(model)).output_spec.schema
             return columns.empty_table().to_pandas().set_axis(frame.index)
         output = os.path.join(os.path.dirname(path), "predictions.parquet")
-        of_files.predict(model, [path], output, {}, terminal.warn)
+        of_files.predict(model, [path], output, {}, terminal.warn, copies_keys=False)
         return read_parquet(output).to_pandas().set_axis(frame.index)
 
 

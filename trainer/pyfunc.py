@@ -17,17 +17,20 @@ from serving.saved_model import SavedModel
 from serving.spelling import respelled
 from trainer.evaluation.scoring import export_schema
 
+_MLFLOW_TYPES = {"int64": "long", "bool": "boolean"}  # Where its name is not Arrow's.
+
 
 class _Model:
     def __init__(self, path: str) -> None:
         self._model = SavedModel(path)
         self._schema = export_schema(path)
+        self._spec = self._schema.output_spec
 
     def predict(self, frame: pd.DataFrame, params: Any = None) -> pd.DataFrame:
-        names = [column.name for column in self._schema.features]
+        names = [column.name for column in (*self._schema.features, self._schema.key) if column]
         rows = respelled(from_frame(frame, names), self._schema.spellings)
         rows = with_lists_as_cells(rows, self._schema.list_names)
-        predicted = self._schema.head.output_columns(self._model.run_rows(rows))
+        predicted = self._spec.with_key(self._spec.columns(self._model.run_rows(rows)), rows)
         return predicted.to_pandas().set_axis(frame.index)
 
 
@@ -43,7 +46,11 @@ def save(export_dir: str, folder: str, run_id: str, model_id: str) -> str:
     # MLflow refuses an int64 column for a double input, and a bool or a time for a string. The
     # export takes all of these, so the signature holds callers to the names and not to a dtype.
     inputs = [ColSpec(AnyType(), column.name) for column in schema.features]
-    outputs = [ColSpec(str(field.type), field.name) for field in schema.head.output_schema]
+    types = {field.name: str(field.type) for field in schema.output_spec.schema}
+    outputs = [ColSpec(_MLFLOW_TYPES.get(kind, kind), name) for name, kind in types.items()]
+    if schema.key:  # MLflow drops a column that the signature does not name.
+        inputs.append(ColSpec(AnyType(), schema.key.name, required=False))
+        outputs.insert(0, ColSpec("string", schema.key.name, required=False))
     signature = ModelSignature(mlflow.types.Schema(inputs), mlflow.types.Schema(outputs))
     path = os.path.join(folder, "model")
     mlflow.pyfunc.save_model(

@@ -87,7 +87,13 @@ def _infer(servable: Servable, verb: str, request: dict[str, Any]) -> Any:
     name = request.get("signature_name", "")
     if verb == "predict":
         name, signature = servable.signature(name)
-        outputs = servable.run(name, rest_json.predict_inputs(request, signature.inputs))
+        try:
+            inputs = rest_json.predict_inputs(request, signature.inputs)
+        except RequestError as error:
+            if error.code != "INVALID_ARGUMENT":
+                raise
+            raise RequestError(servable.with_advice(name, str(error))) from None
+        outputs = servable.run(name, inputs)
         return rest_json.predict_reply(outputs, by_row="instances" in request)
     message = regression_pb2.RegressionRequest(model_spec={"signature_name": name})
     rest_json.fill_examples(request, message.input)

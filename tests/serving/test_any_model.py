@@ -8,9 +8,9 @@ import pandas as pd
 import pytest
 import tensorflow as tf
 
-from serving import push
 from serving.errors import ServingError
 from serving.examples import Feature, parsed_inputs
+from serving.interface import signature_breaks
 from serving.saved_model import SavedModel
 from tests.support import export_of, shared
 from trainer.commands.__main__ import app
@@ -303,7 +303,7 @@ def test_another_signature_of_a_jobs_export(tmp_path, finished):
 )
 def test_a_change_in_the_features_can_break_clients(tmp_path, parser, change, broken):
     answer = lambda found: echo(found | {"price": tf.cast(found["price"], "float32")})  # noqa: E731
-    breaks = list(push.signature_breaks(str(parser), str(parsing(tmp_path, SPEC | change, answer))))
+    breaks = list(signature_breaks(str(parser), str(parsing(tmp_path, SPEC | change, answer))))
     assert [broken in each for each in breaks] == ([True] if broken else [])
 
 

@@ -271,7 +271,7 @@ def test_push_checks_compares_and_rolls_back(finished, tmp_path):
     push_job(**other_task, force=True, allow_signature_change=True)
     assert [push.roll_back(str(base)) for _ in range(2)] == [(2, 4), (1, 5)]
     assert read_record(str(base / "5"))["global_step"] == 5
-    with pytest.raises(ServingError, match="no such earlier version"):
+    with pytest.raises(ServingError, match="nothing to roll back to"):
         push.roll_back(str(base))
 
 

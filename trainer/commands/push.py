@@ -45,6 +45,7 @@ def push(
             terminal.say,
         )
     else:  # No quality is compared, so the signature is all that there is to force.
-        pushed = push_export(find_export(str(export)), base_path, force or allow_signature_change)
+        is_forced = force or allow_signature_change
+        pushed = push_export(find_export(str(export)), base_path, is_forced, terminal.warn)
     where = short_path(os.path.join(base_path, str(pushed.version)))
     terminal.say(f"Pushed to {where}" if pushed.is_new else f"{where} is this model already.")

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pydantic
 
+from serving.outputs import OutputSpec
 from serving.spelling import Spelling
 from trainer.basics import Floats, Rows, Section
 from trainer.errors import DataError
@@ -31,6 +32,7 @@ class Schema(Section):
         str, ...
     ] = ()  # Features with a large vocabulary. Their ids follow the codes.
     classes: tuple[str, ...] = ()
+    label_is_text: bool = False  # A typed format stored it as strings, even if they spell numbers.
     positive: str | None = None
     threshold: float | None = None  # Only an export has one.
     loss: LossName | None = None
@@ -57,6 +59,10 @@ class Schema(Section):
             never_negative=self.never_negative,
             tweedie_power=self.tweedie_power,
         )
+
+    @property
+    def output_spec(self) -> OutputSpec:
+        return OutputSpec.from_schema(self.model_dump(exclude={"features", "extras"}))
 
     def with_floors(self, seen: Seen) -> "Schema":
         """`seen` is of every training row."""

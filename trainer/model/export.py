@@ -12,6 +12,7 @@ from tensorflow_serving.apis import prediction_log_pb2
 import estrata
 from estrata import storage
 from serving import lists, spelling
+from serving.outputs import OUTPUT_SPEC
 from serving.saved_model import DEFAULT_SIGNATURE, RECORD
 from serving.servable import WARM_UP
 from serving.tensors import to_proto
@@ -63,18 +64,19 @@ def prediction_spec(schema: Schema, raw: Tensors, scores: tf.Tensor) -> tf.estim
     features = {column.name: raw[column.name] for column in schema.features}
     found = {DEFAULT_SIGNATURE: _Signature(features, predictions)}
     if schema.key:
-        outputs = predictions | {schema.key.name: tf.identity(raw[schema.key.name])}
-        found["with_key"] = _Signature(raw, outputs)
+        key = {schema.key.name: tf.identity(raw[schema.key.name])}
+        found["with_key"] = _Signature(raw, predictions | key)
     # A server runs no signature without an input, and may batch it; so each row is told.
     anything = tf.compat.v1.placeholder_with_default([""], [None])
-    told = {"spellings": tf.fill(tf.shape(anything), json.dumps(schema.spellings))}
+    facts = {"spellings": json.dumps(schema.spellings), OUTPUT_SPEC: schema.output_spec.to_json()}
     if schema.list_names:
-        told[lists.OUTPUT] = tf.fill(tf.shape(anything), json.dumps(schema.list_names))
+        facts[lists.OUTPUT] = json.dumps(schema.list_names)
+    told = {name: tf.fill(tf.shape(anything), text) for name, text in facts.items()}
     found[spelling.SIGNATURE] = _Signature({"anything": anything}, told)
     for examples in tf.compat.v1.get_collection(_EXAMPLES):
-        for name, outputs in schema.head.example_outputs(scores).items():
+        for name, answers in schema.head.example_outputs(scores).items():
             method = f"tensorflow/serving/{schema.head.verb}"
-            found[name] = _Signature({"inputs": examples}, outputs, method)
+            found[name] = _Signature({"inputs": examples}, answers, method)
     return tf.estimator.EstimatorSpec(
         tf.estimator.ModeKeys.PREDICT, predictions, export_outputs=found
     )

@@ -34,6 +34,7 @@ _Steps = tuple[Callable[[str], Any], Callable[[Any], Iterator[pa.RecordBatch]]]
 
 def _by_schema(export_dir: str, options: Mapping[str, Any]) -> _Steps:
     schema = export_schema(export_dir)
+    spec = schema.output_spec
     open_table = functools.partial(tables.open_for_prediction, schema, options=options)
 
     def predict_piece(piece: pipelines.Piece | pipelines.Bundle) -> Iterator[pa.RecordBatch]:
@@ -43,7 +44,7 @@ def _by_schema(export_dir: str, options: Mapping[str, Any]) -> _Steps:
         else:
             batches = tables.read_rows(piece.table, piece.split, schema.coded_text)
         for rows in batches:
-            yield tables.predictions(schema, load_once(export_dir), rows)
+            yield tables.predictions(spec, load_once(export_dir), rows)
 
     return open_table, predict_piece
 

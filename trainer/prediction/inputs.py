@@ -9,22 +9,15 @@ import numpy as np
 import tensorflow as tf
 
 from serving import examples
-from serving.columns import matched
+from serving.columns import Shape, matched, row_shape
+from serving.errors import ServingError
 from serving.saved_model import SavedModel
+from serving.values import Reading, Values, as_examples, values_of
 from trainer.data.files.columnar import Columnar
 from trainer.data.files.formats import Format, RawBatch
 from trainer.data.files.reader import require_columns
 from trainer.errors import DataError
 from trainer.prediction.sources import RECORD, Serialized, columns_of
-from trainer.prediction.values import Reading, Shape, Values, values_of
-
-
-def declared_shape(info: Any) -> Shape | None:
-    return None if info.tensor_shape.unknown_rank else tuple(d.size for d in info.tensor_shape.dim)
-
-
-def row_shape(info: Any) -> Shape | None:
-    return None if (shape := declared_shape(info)) is None else shape[1:]
 
 
 def _fitted(found: Shape, wanted: Shape | None) -> Shape | None:
@@ -90,7 +83,11 @@ class Inputs:
         for name, column in columns_of(file, batch, list(wanted)).items():
             place = functools.partial(_place, file, batch, name)
             reading = Reading(*wanted[name], file.options.decimal, place)
-            yield name, values_of(column, reading), reading
+            try:
+                values = values_of(column, reading)
+            except ServingError as error:
+                raise DataError(str(error)) from None
+            yield name, values, reading
 
     def _records(self, file: Format, batch: RawBatch, alias: str) -> Sequence[bytes]:
         if self._takes_records_as_they_are(file, alias):
@@ -108,10 +105,7 @@ class Inputs:
                 is_left_out = not math.prod(found) and not features[name].is_required
                 if not is_left_out and _fitted(found, reading.shape) is None:
                     raise _misfit(reading.place(values.shapes.index(found)), found, reading.shape)
-        return [
-            examples.serialized({name: v.of_rows(row, row + 1) for name, v in columns.items()})
-            for row in range(batch.cells.num_rows)
-        ]
+        return as_examples(columns, batch.cells.num_rows)
 
     def feeds(self, file: Format, batch: RawBatch) -> dict[str, Values]:
         """Each input's values, with the shape in which each row is fed."""

@@ -10,6 +10,7 @@ from typing import Any
 import pyarrow as pa
 
 from estrata import storage
+from serving.outputs import OutputSpec
 from serving.saved_model import SavedModel, is_saved_model, read_record, versions_under
 from trainer.data.files.finding import find_files
 from trainer.data.files.remote import fetch_beginnings
@@ -58,12 +59,16 @@ def predict(
     options: Mapping[str, Any],
     warn: Callable[[str], None] = warnings.warn,
     signature: str | None = None,
+    copies_keys: bool = True,
 ) -> int:
+    """`copies_keys` is whether the key and any partition columns come before the predictions."""
     paths = find_files(data)
     fetch_beginnings(paths)
     progress = Progress(pace.TITLE, pace.total_bytes(paths))
 
-    def write(batches: Iterable[pa.RecordBatch]) -> int:
+    def write(batches: Iterable[pa.RecordBatch], spec: OutputSpec | None = None) -> int:
+        if spec and not copies_keys:
+            batches = (batch.select(spec.schema.names) for batch in batches)
         is_on_screen = output == "-" and sys.stdout.isatty()
         with contextlib.nullcontext() if is_on_screen else progress:
             return tables.write_output(output, batches)
@@ -75,9 +80,8 @@ def predict(
         learnt_from = [source.path for source in index.sources["train"]]
         require_room_for_predictions(output, [*paths, *learnt_from], {})
         notes: list[str] = []  # Until the line of progress has gone.
-        written = write(
-            routed_predictions(model_path, index, paths, options, notes.append, progress)
-        )
+        routed = routed_predictions(model_path, index, paths, options, notes.append, progress)
+        written = write(routed, index.table.output_spec)
         for note in notes:
             warn(note)
         return written
@@ -96,7 +100,8 @@ def predict(
     require_room_for_predictions(output, paths, record)
     model, watch = SavedModel(export_dir), Watch(export_dir, schema, _WATCHED_ROWS)
     batches = watch.passing(tables.read_all(schema, paths, options, progress, schema.coded_text))
-    written = write(tables.predictions(schema, model, rows) for rows in ahead(batches))
+    spec = schema.output_spec
+    written = write((tables.predictions(spec, model, rows) for rows in ahead(batches)), spec)
     changes = watch.changes(of_distributions=False)
     for change in changes[:_MOST_WARNINGS]:
         warn(f"Warning: {change}.")

@@ -26,7 +26,7 @@ def routed_predictions(
     progress: Progress,
 ) -> Iterator[pa.RecordBatch]:
     """A row whose partition has no model keeps its place, with empty predictions."""
-    schema, keys = index.table, index.partition_columns
+    schema, spec, keys = index.table, index.table.output_spec, index.partition_columns
     known = [column.name for column in (*schema.features, schema.key) if column]
     placing = [column for column in keys if column.name not in known]
     to_read = schema.model_copy(update={"features": (*schema.features, *placing)})
@@ -45,9 +45,9 @@ def routed_predictions(
         for key, own in grouped(rows, keys):
             if model := model_of(stored_keys.get(key, key)):
                 places[own] = places.max() + 1 + np.arange(len(own))
-                pieces.append(schema.head.output_columns(model.run_rows(rows.take(own))))
+                pieces.append(spec.columns(model.run_rows(rows.take(own))))
         unserved += int((places < 0).sum())
-        predicted = pa.Table.from_batches(pieces, schema.head.output_schema)
+        predicted = pa.Table.from_batches(pieces, spec.schema)
         predicted = predicted.take(pa.array(places, mask=places < 0))
         yield pa.record_batch(
             {n: rows.column(n) for n in copied if n in rows.schema.names}

@@ -15,6 +15,7 @@ import pyarrow.parquet
 
 from estrata import storage
 from serving.columns import matched
+from serving.outputs import OutputSpec
 from serving.saved_model import SavedModel
 from trainer.data.files import reader, together
 from trainer.data.schema import Schema
@@ -69,11 +70,8 @@ def read_small_files(
         progress.advance(0, total_bytes([table.file.path for table in tables]))
 
 
-def predictions(schema: Schema, model: SavedModel, rows: pa.RecordBatch) -> pa.RecordBatch:
-    batch = schema.head.output_columns(model.run_rows(rows))
-    if schema.key and schema.key.name in rows.schema.names:
-        return batch.add_column(0, schema.key.name, rows.column(schema.key.name))
-    return batch
+def predictions(spec: OutputSpec, model: SavedModel, rows: pa.RecordBatch) -> pa.RecordBatch:
+    return spec.with_key(spec.columns(model.run_rows(rows)), rows)
 
 
 def _base64(value: bytes) -> str:

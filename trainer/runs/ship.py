@@ -7,6 +7,7 @@ from typing import Any
 from serving import push
 from serving.check import predict_in_clean_process
 from serving.errors import ServingError
+from serving.interface import require_same_interface
 from trainer.errors import JobError
 from trainer.evaluation import scoring
 from trainer.evaluation.findings import NO_BETTER
@@ -70,7 +71,7 @@ def push_job(
     def approve(live: str | None) -> None:
         _require_evaluated_model(run)
         if live and not allow_signature_change:
-            push.require_same_interface(live, run.export_dir)
+            require_same_interface(live, run.export_dir)
         if force:
             return
         if live:

@@ -188,7 +188,7 @@ def test_a_trial_calibrates_on_its_folds_and_exports_that(tmp_path):
     trial = Trial(job, schema, statistics, stored.encode(schema, statistics, rows), held_out)
     assert headline(trial.outcomes, np.ones(300))["coverage"].value == pytest.approx(0.8, abs=0.02)
     trial.export({}, str(tmp_path / "model"))
-    columns = schema.head.output_columns(SavedModel(str(tmp_path / "model")).run_rows(rows[:300]))
+    columns = schema.output_spec.columns(SavedModel(str(tmp_path / "model")).run_rows(rows[:300]))
     np.testing.assert_allclose(
         columns["quantile_0.9_z"], trial.outcomes.quantiles[:, 1, 1], 0, 1e-3
     )

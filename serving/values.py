@@ -3,7 +3,7 @@
 import contextlib
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,10 +11,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from serving import cells
-from serving.columns import decoded, is_text, spelled
-from trainer.errors import DataError
-
-Shape = tuple[int, ...]
+from serving.columns import Shape, decoded, is_text, spelled
+from serving.errors import ServingError
+from serving.examples import serialized
 
 
 class Values(NamedTuple):
@@ -73,7 +72,7 @@ def _flattened(column: pa.Array, reading: Reading) -> tuple[pa.Array, list[Shape
         array = np.array([] if cell is None else cell, object)
         own = array.ravel().tolist()
         if any(isinstance(value, list | dict) for value in own):
-            raise DataError(f"{reading.place(row)} holds uneven lists or an object.")
+            raise ServingError(f"{reading.place(row)} holds uneven lists or an object.")
         leaves += own if is_nested else map(_as_leaf, own)
         shapes.append(array.shape)
     kind = column.type
@@ -134,6 +133,14 @@ def _with_gaps_marked(column: pa.Array, reading: Reading) -> pa.Array:
     return column
 
 
+def as_examples(columns: Mapping[str, Values], rows: int) -> list[bytes]:
+    """A serialized `tf.Example` for each row."""
+    return [
+        serialized({name: values.of_rows(row, row + 1) for name, values in columns.items()})
+        for row in range(rows)
+    ]
+
+
 def values_of(column: pa.Array, reading: Reading) -> Values:
     column = column.storage if isinstance(column, pa.ExtensionArray) else decoded(column)
     leaves, shapes = _flattened(_with_gaps_marked(column, reading), reading)
@@ -143,7 +150,7 @@ def values_of(column: pa.Array, reading: Reading) -> Values:
     except (ValueError, pa.ArrowException):
         leaf = _first_unreadable(leaves, reading)
         row = int(np.searchsorted(starts, leaf, "right")) - 1
-        raise DataError(
+        raise ServingError(
             f"{reading.place(row)} holds {str(leaves[leaf].as_py())[:80]!r}, but the model takes "
             f"{'text' if reading.dtype.kind == 'O' else reading.dtype}."
         ) from None

@@ -1,0 +1,98 @@
+"""A table's rows as `tf.Example`s, for a served model, whose metadata lists no features."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from serving.calls import RowCalls
+from serving.columns import as_inputs, is_text, matched, numpy_type, row_shape
+from serving.errors import RequestError, ServingError
+from serving.values import Reading, Values, as_examples, values_of
+
+_TYPES: dict[str, np.dtype[Any]] = {
+    "float": np.dtype(np.float32),
+    "int64": np.dtype(np.int64),
+    "string": np.dtype(object),
+}
+_EXAMPLES_NAME = re.compile(r"examples|example_tensor|tf_example")
+# How TensorFlow's parser says that a feature has another type, or lacks a value.
+_OTHER_TYPE = re.compile(
+    r"Key: (.*?), Index: \d+\.\s+Data types don't match\..*?[Ee]xpected type: (float|int64|string)"
+)
+_NEEDS_TEXT = re.compile(r"Feature: (.*?) \(data type: string\) is required")
+
+
+def example_input(signatures: Mapping[str, Any], name: str) -> str | None:
+    """The input that takes serialized examples, as TensorFlow's receivers name such a tensor."""
+    for alias, info in sorted(signatures[name].inputs.items()):
+        names = [info.name]
+        for signature in signatures.values():
+            names += [other for other, each in signature.inputs.items() if each.name == info.name]
+        if numpy_type(info).kind == "O" and any(map(_EXAMPLES_NAME.search, names)):
+            return str(alias)
+    return None
+
+
+class ExampleRequests:
+    """Sends a column as floats if it can be, or else as text, until the server asks otherwise."""
+
+    def __init__(self, alias: str, signature: Any, calls: RowCalls) -> None:
+        self._alias, self._signature, self._calls = alias, signature, calls
+        self._types: dict[str, np.dtype[Any]] = {}
+        self._required_text: set[str] = set()
+
+    def _values(self, name: str, column: pa.Array, first_row: int) -> Values:
+        if is_text(column.type):  # A text file cannot tell an empty cell from none.
+            column = column.cast(pa.string())
+            column = pc.if_else(pc.equal(column, ""), None, column)
+
+        def place(row: int) -> str:
+            return f"Row {first_row + row + 1}: column {name!r}"
+
+        def read(dtype: np.dtype[Any]) -> Values:
+            fills_gaps = name in self._required_text
+            return values_of(column, Reading(dtype, None, fills_gaps, None, place))
+
+        if name in self._types:
+            return read(self._types[name])
+        try:
+            as_floats = read(_TYPES["float"])
+        except ServingError:
+            return read(_TYPES["string"])
+        # A word such as NA is a gap among numbers, but may be a value to a feature of text.
+        is_only_words = is_text(column.type) and not as_floats.flat.size
+        return read(_TYPES["string"]) if is_only_words else as_floats
+
+    def _learn(self, message: str) -> bool:
+        """Whether a refusal told something new of a feature."""
+        if (found := _OTHER_TYPE.search(message)) and found[1] not in self._types:
+            self._types[found[1]] = _TYPES[found[2]]
+            return True
+        if (found := _NEEDS_TEXT.search(message)) and found[1] not in self._required_text:
+            self._types[found[1]] = _TYPES["string"]
+            self._required_text.add(found[1])
+            return True
+        return False
+
+    def columns(self, rows: pa.Table, first_row: int) -> pa.Table:
+        """The model's outputs. A column that is named as the input is holds examples already."""
+        inputs = dict(self._signature.inputs)
+        if matched([self._alias], rows.column_names):
+            return self._calls.columns(as_inputs(rows, inputs))
+        shape = (-1, *[1] * len(row_shape(inputs.pop(self._alias)) or ()))
+        while True:
+            features = {
+                name: self._values(name, column.combine_chunks(), first_row)
+                for name, column in zip(rows.column_names, rows.columns, strict=True)
+                if not pa.types.is_struct(column.type)  # Its fields are columns too.
+            }
+            records = np.array(as_examples(features, rows.num_rows), object).reshape(shape)
+            try:
+                return self._calls.columns(as_inputs(rows, inputs) | {self._alias: records})
+            except RequestError as error:
+                if not self._learn(str(error)):
+                    raise

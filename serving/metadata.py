@@ -1,0 +1,89 @@
+"""What a served estrata export tells a client about itself."""
+
+import json
+import re
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from serving import lists, spelling
+from serving.columns import row_shape
+from serving.errors import RequestError
+from serving.outputs import OUTPUT_SPEC, OutputSpec
+from serving.saved_model import DEFAULT_SIGNATURE
+from serving.spelling import Spelling
+
+Signatures = Mapping[str, Any]
+# Calls a signature by its name.
+Call = Callable[[str, Mapping[str, np.ndarray]], Mapping[str, np.ndarray]]
+
+
+class ExportMetadata(NamedTuple):
+    spec: OutputSpec
+    spellings: dict[str, Spelling]
+    list_names: list[str]
+
+
+def _ask(signatures: Signatures, call: Call, name: str) -> dict[str, Any]:
+    """A signature's outputs for one empty string."""
+    if name not in signatures:
+        return {}
+    asked = dict.fromkeys(signatures[name].inputs, np.array([b""], object))
+    return {output: values[0] for output, values in call(name, asked).items()}
+
+
+def _labels(signatures: Signatures) -> tuple[str, ...]:
+    """Each label's signature is a slice of `prediction`, and the slices are numbered in turn."""
+    if "regress" in signatures:
+        return ("",)  # A lone label's name is in no column.
+    by_number = {}
+    for name, signature in signatures.items():
+        if re.match(r"regress_(?!quantile_0\.)", name) and "outputs" in signature.outputs:
+            tensor = signature.outputs["outputs"].name
+            if found := re.fullmatch(r"strided_slice(?:_(\d+))?:0", tensor):
+                by_number[int(found[1] or 0)] = name.removeprefix("regress_")
+    return tuple(by_number[number] for number in sorted(by_number))
+
+
+def _spec_from_signatures(signatures: Signatures, call: Call) -> OutputSpec | None:
+    """For exports of 0.1.0 and 0.2.0, which do not state it."""
+    if (default := signatures.get(DEFAULT_SIGNATURE)) is None:
+        return None
+    key = min(set(signatures.get("with_key", default).inputs) - set(default.inputs), default=None)
+    outputs = set(default.outputs)
+    if outputs == {"prediction", "probabilities"}:
+        try:
+            classes = _ask(signatures, call, "classify").get("classes", ())
+        except RequestError as error:
+            if error.code != "INVALID_ARGUMENT":
+                raise
+            return None  # Another maker's model, which has the same names.
+        names = tuple(name.decode() for name in classes)
+        return OutputSpec(("",), names, key=key) if names else None
+    levels = [re.fullmatch(r"quantile_(0\.\d+)", name) for name in outputs - {"prediction"}]
+    labels = _labels(signatures)
+    if not labels or "prediction" not in outputs or not all(levels):
+        return None
+    if row_shape(default.outputs["prediction"]) != ((len(labels),) if labels[1:] else ()):
+        return None
+    quantiles = sorted(float(level[1]) for level in levels if level)
+    return OutputSpec(labels, quantiles=tuple(quantiles), key=key)
+
+
+def export_metadata(signatures: Signatures, call: Call) -> ExportMetadata | None:
+    """None for a model that estrata did not make."""
+    told = _ask(signatures, call, spelling.SIGNATURE)
+    if OUTPUT_SPEC in told:
+        spec: OutputSpec | None = OutputSpec.from_json(told[OUTPUT_SPEC])
+    else:
+        spec = _spec_from_signatures(signatures, call)
+    if spec is None:
+        return None
+    spellings = {
+        name: Spelling(is_time, learnt, tuple(missing), unit)
+        for name, (is_time, learnt, missing, unit) in json.loads(
+            told.get("spellings", "{}")
+        ).items()
+    }
+    return ExportMetadata(spec, spellings, json.loads(told.get(lists.OUTPUT, "[]")))
