@@ -332,3 +332,14 @@ def test_push_takes_one_model(tmp_path, models):
 def test_a_bad_reading_option_is_named(tmp_path, parser, flag):
     with pytest.raises(JobError, match=f"^{flag}: "):
         predicted(parser, written(tmp_path, ROWS, "csv"), flag, "x")
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("rows.csv", 'x;y\n1,125;"[2.125]"\n'), ("rows.jsonl", '{"x": 1.125, "y": [2.125]}\n')],
+)
+def test_a_decimal_comma_leaves_the_numbers_of_json_alone(tmp_path, name, text):
+    inputs = {"x": ([None], tf.float32), "y": ([None, 1], tf.float32)}
+    model = saved(tmp_path / "m", lambda x, y: {"sum": x + y[:, 0]}, **inputs)
+    (tmp_path / name).write_text(text)
+    assert predicted(model, tmp_path / name, "--decimal", ",") == {"sum": [3.25]}

@@ -82,7 +82,8 @@ class Inputs:
         """`wanted` has each column's type and shape, and whether to fill its gaps."""
         for name, column in columns_of(file, batch, list(wanted)).items():
             place = functools.partial(_place, file, batch, name)
-            reading = Reading(*wanted[name], file.options.decimal, place)
+            is_typed = matched([name], file.typed_numbers)
+            reading = Reading(*wanted[name], "." if is_typed else file.options.decimal, place)
             try:
                 values = values_of(column, reading)
             except ServingError as error:
