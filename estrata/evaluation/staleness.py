@@ -1,6 +1,7 @@
 """Whether the data that a sample was drawn from is still what it was."""
 
 import contextlib
+import contextvars
 import functools
 import os
 import re
@@ -17,21 +18,25 @@ T = TypeVar("T")
 _REQUESTS_AT_ONCE = 32
 _REACH_SECS = 15
 _BLOCK_BYTES = 1 << 20
+_LEFT_OVER = re.compile(r"(^|/)(_|~\$)[^=/]*(/|$)")  # Such as _SUCCESS and _temporary/.
 
 
 def _for_each(work: Callable[[str], T], paths: Sequence[str]) -> dict[str, T]:
+    context = contextvars.copy_context()  # It may hold a bucket's listing.
     with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
-        return dict(zip(paths, pool.map(work, paths), strict=True))
+        results = pool.map(lambda path: context.copy().run(work, path), paths)
+        return dict(zip(paths, results, strict=True))
 
 
 def _suffix(path: str) -> str:
-    return os.path.splitext(re.sub(r"-\d+-of-\d+", "", path))[1]
+    """The same for each shard or day of one kind of file."""
+    return re.sub(r"\d+", "0", os.path.splitext(path)[1])
 
 
 def _matches(pattern: str) -> list[str]:
-    if storage.exists(pattern):
+    if not has_magic(pattern) or storage.exists(pattern):
         return [pattern]
-    if storage.is_remote(pattern) or not has_magic(pattern):
+    if storage.is_remote(pattern):
         return storage.glob(pattern)
     folder = pattern  # A folder called "data [old]" is meant as it is written.
     while not storage.exists(folder):
@@ -39,28 +44,25 @@ def _matches(pattern: str) -> list[str]:
     return storage.glob(escape(folder) + pattern[len(folder) :])
 
 
-def _stats(match: str) -> dict[str, storage.Stat]:
-    stat = storage.stat(match)
-    is_file = stat.size if storage.is_in_bucket(match) else not storage.is_folder(match)
-    if is_file:
-        return {match: stat}
-    return {
-        os.path.join(match, name): each
-        for name, each in storage.stats_under(match).items()
-        if not re.search(r"(^|/)(_|~\$)[^=/]*(/|$)", name)  # Such as _SUCCESS and _temporary/.
-    }
-
-
 def _listing(patterns: Sequence[str], data: Sequence[str]) -> dict[str, storage.Stat]:
-    """The files that the patterns stand for now, leaving out notes and markers beside the data."""
+    """The files that the patterns stand for now, without a folder's notes and markers."""
     suffixes = set(map(_suffix, data))
+
+    def stats(match: str) -> dict[str, storage.Stat]:
+        try:
+            stat = storage.stat(match)
+        except FileNotFoundError:
+            return {}
+        if stat.size and (storage.is_in_bucket(match) or not storage.is_folder(match)):
+            return {match: stat}
+        return {
+            os.path.join(match, name): each
+            for name, each in storage.stats_under(match).items()
+            if each.size and _suffix(name) in suffixes and not _LEFT_OVER.search(name)
+        }
+
     matches = [match for pattern in patterns for match in _matches(pattern)]
-    return {
-        path: stat
-        for found in _for_each(_stats, matches).values()
-        for path, stat in found.items()
-        if stat.size and _suffix(path) in suffixes
-    }
+    return {path: x for found in _for_each(stats, matches).values() for path, x in found.items()}
 
 
 @functools.cache
@@ -76,8 +78,17 @@ def _checksum(path: str, stat: storage.Stat) -> str:
 
 def describe_data(patterns: Sequence[str], data: Sequence[str]) -> dict[str, Any]:
     """What `sample.json` keeps of its data: the `patterns` as given, and the files they named."""
-    stats = _listing(patterns, data)
-    versions = _for_each(lambda path: [*stats[path], _checksum(path, stats[path])], sorted(stats))
+
+    def versions_of(some: Sequence[str]) -> dict[str, list[Any]]:
+        stats = _listing(some, data)
+        return _for_each(lambda path: [*stats[path], _checksum(path, stats[path])], sorted(stats))
+
+    files = set(data)
+    folders = [each for each in patterns if each not in files and storage.is_folder(each)]
+    versions = versions_of([each for each in patterns if each not in folders])
+    for folder in folders:
+        with storage.unchanging(folder):
+            versions |= versions_of([folder])
     return {"data": list(data), "patterns": list(patterns), "versions": versions}
 
 

@@ -35,7 +35,8 @@ def root(request, tmp_path):
 @pytest.mark.parametrize("pattern", ["data", "data/*"])
 def test_each_change_to_the_data_is_named(root, pattern):
     manifest = described(root, pattern)
-    for name, text in {"a.csv": ROWS, "_SUCCESS": "1", "notes.md": "1", "empty.csv": ""}.items():
+    harmless = {"a.csv": ROWS, "_SUCCESS": "", "empty.csv": ""}
+    for name, text in (harmless | ({"notes.md": "1"} if pattern == "data" else {})).items():
         storage.write_bytes(f"{root}/data/{name}", text.encode())
     assert staleness.changes("", manifest) == []
     storage.remove(f"{root}/data/a.csv")

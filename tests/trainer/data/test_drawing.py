@@ -94,9 +94,9 @@ def contents(folder):
     return {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
 
 
-@pytest.mark.parametrize("compression", ["", "GZIP"])
+@pytest.mark.parametrize("compression", ["", "GZIP", "ZLIB"])
 def test_tfrecords_come_out_byte_for_byte(tmp_path, records, compression):
-    suffix = ".tfrecord.gz" if compression else ".tfrecord"
+    suffix = ".tfrecord" + {"": "", "GZIP": ".gz", "ZLIB": ".zlib"}[compression]
     for n, part in enumerate([[], records[:1000], records[1000:]]):
         write_records(tmp_path / f"data/eval-0000{n}-of-00003{suffix}", part, compression)
     manifest = draw(tmp_path / "data", tmp_path / "s", size=400, label="y")
