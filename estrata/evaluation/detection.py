@@ -1,7 +1,7 @@
 """Finds out whether an input reads a sample, however it reads.
 
-There are three ways in. The graph names the files; Python code opens them, while the input is built
-or while it runs; or the program loaded the rows earlier, and the input holds them.
+There are three ways in. The graph names the files; Python code opens them; or the program loaded
+the rows earlier, and the input holds them. What shows only once it runs is left to `running`.
 """
 
 import contextlib
@@ -11,15 +11,14 @@ import inspect
 import os
 import re
 import sys
-import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 from estrata import sample_files, storage
-from estrata.errors import ModelError
-from estrata.evaluation import held_rows
+from estrata.evaluation import held_rows, running
 from estrata.evaluation.sample import NoSampleError, Sample
 from estrata.evaluation.sources import Sources
 
@@ -65,6 +64,13 @@ def _folder_of(paths: Iterable[str]) -> str | None:
 
 def _named_by_constants(sources: Sources) -> Found | None:
     lookup = functools.cache(sample_in)
+    splits_text = any(each.startswith("StringSplit") for each in sources.op_types)
+
+    def listed_in(path: str) -> str | None:
+        """The sample whose manifest lists a file."""
+        sample = lookup(re.sub(r"(^|/)probe$", "", os.path.dirname(path)))
+        parts = [*sample.parts, *sample.probe] if sample else []
+        return sample.folder if sample and storage.absolute(path) in dict(parts) else None
 
     def naming(nodes: list[Any]) -> Iterator[tuple[str, str, set[str]]]:
         for node in nodes:
@@ -72,15 +78,13 @@ def _named_by_constants(sources: Sources) -> Found | None:
             if not texts or (len(texts) > _MOST_PATTERNS and b"stratum-" not in b"".join(texts)):
                 continue
             files = [os.fsdecode(text) for text in texts]
-            if len(files) == 1 and "," in files[0] and "StringSplitV2" in sources.op_types:
-                files = files[0].split(",")
+            if len(files) == 1 and splits_text and "stratum-" in files[0]:
+                files = files[0].split("," if "," in files[0] else None)
             if sources.matches_files and len(files) <= _MOST_PATTERNS:
                 files = [path for text in files for path in _expanded(text)]
             folder = _folder_of(files)
             if not folder and files and _is_path(files[0]) and sources.reads_files:
-                sample = lookup(os.path.dirname(files[0]))
-                listed = [part.path for part in (*sample.parts, *sample.probe)] if sample else []
-                folder = sample.folder if sample and storage.absolute(files[0]) in listed else None
+                folder = listed_in(files[0])
             if folder:
                 yield node.name, folder, set(map(storage.absolute, files))
 
@@ -146,9 +150,16 @@ def _holds_rows_of(folder: str, tables: list[Any]) -> bool:
     return held_rows.are_from(tables, sample.filenames) and not held_rows.are_from(tables, whole)
 
 
-def _held(sources: Sources, input_fn: Any, opened: list[str]) -> Found | None:
+def _source_of(tables: list[Any], folders: list[str]) -> str | None:
+    for folder in folders if tables else ():
+        with contextlib.suppress(OSError):
+            if _holds_rows_of(folder, tables):
+                return folder
+    return None
+
+
+def _held(sources: Sources, input_fn: Any, folders: list[str], opened: list[str]) -> Found | None:
     """`opened` are the sample's files that the `input_fn` opened."""
-    folders = dict.fromkeys([*sample_files.visited, *_mentioned_folders(input_fn)])
     if not folders:
         return None
     constants = [node.attr["value"].tensor for node in sources.constants()]
@@ -159,11 +170,19 @@ def _held(sources: Sources, input_fn: Any, opened: list[str]) -> Found | None:
         # With more rows than the sample has, it may have opened a file only for its header.
         if not sample or max(map(len, tables), default=0) <= sample.size:
             return Found(folder)
-    for folder in folders if tables else ():
-        with contextlib.suppress(OSError):
-            if _holds_rows_of(folder, tables):
-                return Found(folder)
-    return None
+    folder = _source_of(tables, folders)
+    return Found(folder) if folder else None
+
+
+def _fed(folders: list[str], reads_files: bool, value: Any) -> str | None:
+    """The sample whose files or rows are fed to a placeholder."""
+    array = np.atleast_1d(value)
+    if reads_files and array.dtype.kind in "OSU":
+        texts = [os.fsdecode(x) for x in array.flat[:_MOST_PATTERNS] if isinstance(x, str | bytes)]
+        if folder := _folder_of(path for text in texts for path in _expanded(text)):
+            return folder
+    with sample_files.unheard():
+        return _source_of(held_rows.tables_in([array]), folders)
 
 
 def build(input_fn: Any, call: Callable[[], Any]) -> tuple[Any, Found | None]:
@@ -171,40 +190,14 @@ def build(input_fn: Any, call: Callable[[], Any]) -> tuple[Any, Found | None]:
     opened: list[str] = []
     with sample_files.listening(opened.append):
         batches = call()
-    sources = Sources()
+    sources, folders = Sources(), []
     with sample_files.unheard():
         found = _named_by_constants(sources)
         if sources.reads_files:
-            return batches, found or _named_by_computing(sources, input_fn)
-        return batches, found or _held(sources, input_fn, opened)
-
-
-def _is_in_py_func() -> bool:
-    frame = inspect.currentframe()
-    while frame and frame.f_globals.get("__name__") != "tensorflow.python.ops.script_ops":
-        frame = frame.f_back
-    return frame is not None
-
-
-@contextlib.contextmanager
-def refusing_opens(refusal: Callable[[str], ModelError | None]) -> Iterator[None]:
-    """Stops a running input whose generator or `py_func` opens a sample's file.
-
-    `refusal` gives the error for a sample's folder. Hooks and exporters may open what they like.
-    """
-    own_thread, errors = threading.get_ident(), []
-
-    def refuse(path: str) -> None:
-        is_input = threading.get_ident() != own_thread or _is_in_py_func()
-        if is_input and (error := refusal(os.path.dirname(path))):
-            errors.append(error)
-            raise error
-
-    try:
-        with sample_files.listening(refuse):
-            yield
-    except Exception:
-        if not errors:
-            raise
-    if errors:  # TensorFlow has wrapped it in an error of its own, or the input has swallowed it.
-        raise errors[0]
+            found = found or _named_by_computing(sources, input_fn)
+        else:
+            folders = sorted({*sample_files.visited, *_mentioned_folders(input_fn)})
+            found = found or _held(sources, input_fn, folders, opened)
+    placeholders = [f"{node.name}:0" for node in sources.nodes if node.op == "Placeholder"]
+    running.watch_feeds(placeholders, functools.partial(_fed, folders, sources.reads_files))
+    return batches, found

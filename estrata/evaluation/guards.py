@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from estrata.errors import ModelError
-from estrata.evaluation import detection, passes, reading
+from estrata.evaluation import detection, passes, reading, running
 from estrata.evaluation.sample import requested
 
 _is_training = contextvars.ContextVar("is_training", default=False)
@@ -56,7 +56,7 @@ def training(input_fn: Any) -> Iterator[Any]:
         return
     token = _is_training.set(True)
     try:
-        with detection.refusing_opens(_training_refusal):
+        with running.refusing_samples(_training_refusal):
             yield _TrainingInput(input_fn, **getattr(input_fn, "keywords", {}))
     finally:
         _is_training.reset(token)
@@ -90,7 +90,7 @@ def evaluate(
     """The Estimator's `stock` evaluation, unless the input is a sample's."""
     if passes.is_running(estimator):
         return stock(input_fn, steps, hooks, checkpoint_path, name)
-    with contextlib.suppress(_IsSampleError), detection.refusing_opens(reading.refusal):
+    with contextlib.suppress(_IsSampleError), running.refusing_samples(reading.refusal):
         return stock(_EvaluationInput(input_fn), steps, hooks, checkpoint_path, name)
     spec = tf.estimator.EvalSpec(input_fn, None, name, hooks)
     return passes.Pass(spec, lambda: None).run(estimator, checkpoint_path)

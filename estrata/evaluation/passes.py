@@ -13,7 +13,7 @@ import tensorflow as tf
 from tensorflow_estimator.python.estimator import estimator as stock
 
 from estrata.errors import ModelError
-from estrata.evaluation import detection, extent, reading, weighting
+from estrata.evaluation import extent, reading, running, weighting
 from estrata.evaluation.accumulators import ROWS, Accumulators, Batch
 from estrata.training import graphs, summaries
 
@@ -106,7 +106,7 @@ class Pass(tf.estimator.SessionRunHook):
             scaffold, config=session_config, checkpoint_filename_with_path=checkpoint_path
         )
         with (
-            detection.refusing_opens(self._refusal),
+            running.refusing_samples(self._refusal),
             tf.compat.v1.train.MonitoredSession(creator, self.hooks(all_hooks)) as monitored,
         ):
             self.consume(monitored)

@@ -148,6 +148,7 @@ STOPPED = {
     "gfile": lambda: lambda: lazily(names(), tf.io.gfile.GFile),
     "py_func": lambda: lambda: by_py_func(names()),
     "some_files": lambda: lambda: read(names()[:5]),
+    "probe": lambda: lambda: read(names("csv/probe/*")),
     "some_by_glob": lambda: lambda: read_each(Dataset.list_files("csv/*-00.csv")),
     "after_other_files": lambda: lambda: read(["eval.csv", *names()]),
     "joined_glob": lambda: lambda: read_each(Dataset.list_files(tf.strings.join(["cs", "v/*v"]))),
@@ -207,6 +208,33 @@ def test_train_and_evaluate_stops_too(tmp_path, way):
     for input_fn in (STOPPED[way](), WEIGHTED["generator" if way == "held" else "glob"]()):
         with pytest.raises(estrata.EstrataError, match="training input reads the sample"):
             train_and_evaluate(tmp_path / "b", input_fn, models.whole)
+
+
+class Feeding(tf.estimator.SessionRunHook):
+    """Starts its input with a value that the graph does not have."""
+
+    def __init__(self, load, dtype, make):
+        self.load, self.dtype, self.make = load, dtype, make
+
+    def input_fn(self):
+        self.fed = v1.placeholder(self.dtype, [None])
+        self.iterator = v1.data.make_initializable_iterator(self.make(self.fed))
+        return self.iterator.get_next()
+
+    def after_create_session(self, session, coord):
+        session.run(self.iterator.initializer, {self.fed: self.load()})
+
+
+def test_what_a_hook_feeds_is_checked(tmp_path):
+    def of_values(x):
+        return batched(Dataset.from_tensor_slices((x, tf.cast(x > 0, tf.float32))))
+
+    frame = load(names())
+    for hook in (Feeding(names, tf.string, read), Feeding(frame.x.to_numpy, tf.float32, of_values)):
+        with pytest.raises(estrata.EstrataError, match=REMEDY):
+            evaluate(tmp_path, hook.input_fn, hooks=[hook])
+    hook = Feeding(lambda: ["eval.csv"], tf.string, read)
+    assert evaluate(tmp_path, hook.input_fn, hooks=[hook])["label"] == pytest.approx(WHOLE.y.mean())
 
 
 def test_a_copy_without_its_weights_is_stopped(tmp_path):
