@@ -7,6 +7,7 @@ import importlib.util
 import os
 import sys
 from types import FunctionType, ModuleType
+from typing import Any
 
 from estrata.compat.importing import Aliases
 from estrata.errors import EstrataError
@@ -47,11 +48,15 @@ def _is_within(name: object, *packages: str) -> bool:
     return isinstance(name, str) and name.partition(".")[0] in packages
 
 
+def _globals(module: object) -> dict[str, Any]:
+    """Not by `vars`, since reading any attribute of a lazy module may load it."""
+    return object.__getattribute__(module, "__dict__")
+
+
 def _is_of_keras3(value: object) -> bool:
-    """By `type` and `vars`, since reading an attribute of a lazy module would load it."""
     kind = type(value)
     if issubclass(kind, ModuleType):
-        home = vars(value).get("__file__") or ""
+        home = _globals(value).get("__file__") or ""
         return home.startswith(sys.modules["keras"].__path__[0] + os.sep)
     if issubclass(kind, FunctionType):
         return _is_within(value.__module__, "keras")
@@ -64,7 +69,7 @@ def _users_of_keras3() -> list[str]:
         f"{name}.{attribute}"
         for name, module in list(sys.modules.items())
         if issubclass(type(module), ModuleType) and not _is_within(name, "keras", "tensorflow")
-        for attribute, value in list(object.__getattribute__(module, "__dict__").items())
+        for attribute, value in list(_globals(module).items())
         if _is_of_keras3(value)
     ]
     for name, module in list(sys.modules.items()):

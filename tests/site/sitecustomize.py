@@ -1,13 +1,17 @@
-"""Every Python that the tests start runs this, which spares it most of its start."""
+"""Every Python that the tests start runs this, which spares it most of its start.
 
+It imports nothing of estrata's, since some of those processes must not.
+"""
+
+import atexit
+import gc
 import os
-import runpy
 
 import fork_client
 
 if os.environ.get(fork_client.FOLDER):
     fork_client.hand_over()
 
-# By path, since some of those processes must not import estrata.
-_STARTUP = os.path.join(os.path.dirname(__file__), "../../estrata/process/startup.py")
-runpy.run_path(_STARTUP)["collect_garbage_less"]()
+# As estrata.process.startup does for estrata's own processes.
+gc.set_threshold(50_000, 10, 20)
+atexit.register(gc.freeze)

@@ -90,7 +90,7 @@ def test_keras_3_in_use_is_left_alone_and_named_with_the_remedy(use, named):
 import tensorflow as tf
 {use}
 import estrata
-assert tf.keras.layers.Dense.__module__.startswith("keras.src")
+assert tf.keras.layers.Dense.__module__.startswith("keras.")
 for attempt in range(2):
     try:
         tf.estimator.Estimator

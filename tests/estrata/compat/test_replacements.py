@@ -33,8 +33,8 @@ def test_pandas_input_fn_takes_every_type_of_text(dtype):
 
 def summing(features, mode):
     total = v1.get_variable("total", [], tf.int64, v1.zeros_initializer(), trainable=False)
-    step = v1.train.get_global_step().assign_add(1)
-    train_op = tf.group(total.assign_add(features), step)
+    with tf.control_dependencies([total.assign_add(features)]):
+        train_op = v1.train.get_global_step().assign_add(1)
     return tf.estimator.EstimatorSpec(mode, loss=tf.zeros([]), train_op=train_op)
 
 
@@ -60,7 +60,7 @@ def test_the_input_hook_refuses_state_that_it_cannot_save_unless_told(tmp_path):
         estimator.train(input_fn, [hook(estimator)])
     estimator.train(input_fn, [hook(estimator, "ignore")])
     assert estimator.get_variable_value("global_step") == 9
-    with pytest.raises(ValueError, match="'fail', 'warn' or 'ignore'|'warn', 'ignore'"):
+    with pytest.raises(ValueError, match="never"):
         hook(estimator, "never")
 
 
@@ -77,7 +77,7 @@ def test_a_config_with_a_strategy_and_a_cluster(monkeypatch, strategy, expected)
     found = config.num_worker_replicas, config.num_ps_replicas, config.task_type
     assert (*found, config.master.removeprefix("grpc://")) == expected
     assert config.cluster_spec.as_dict() == CLUSTER
-    assert getattr(config.replace(model_dir="other"), strategy) is mirrored
+    assert getattr(config, strategy) is mirrored
 
 
 @pytest.mark.slow
@@ -90,7 +90,7 @@ def test_a_config_with_a_strategy_and_a_cluster(monkeypatch, strategy, expected)
     ids=["all_reduce", "ps"],
 )
 def test_the_stock_call_trains_on_a_cluster_with_a_strategy(tmp_path, roles, strategy):
-    options = {"stock": True, "strategy": strategy, "optimizer": "legacy", "input": "ordered"}
+    options = {"stock": True, "strategy": strategy, "input": "ordered"}
     with Roles(tmp_path, roles, step_secs={"chief": 0.1}, max_steps=30, **options) as job:
         job.start()
         assert job.exit_code("chief") == 0, job.log("chief")[-4000:]

@@ -145,6 +145,7 @@ def test_after_early_stopping_the_final_figure_is_from_another_draw(steered):
     assert (groups["tiny"]["too_small"], groups["north"]["too_small"]) == (True, False)
 
 
+@pytest.mark.slow
 def test_the_report_shows_in_a_browser_with_users_text_as_text(steered, tmp_path):
     if not shutil.which("chromium"):
         pytest.skip("needs chromium")
