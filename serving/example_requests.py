@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from serving.calls import RowCalls
+from serving.calls import Arrays, RowCalls
 from serving.columns import as_inputs, is_text, matched, numpy_type, row_shape
 from serving.errors import RequestError, ServingError
 from serving.values import Reading, Values, as_examples, values_of
@@ -44,6 +44,7 @@ class ExampleRequests:
         self._alias, self._signature, self._calls = alias, signature, calls
         self._types: dict[str, np.dtype[Any]] = {}
         self._required_text: set[str] = set()
+        self._is_confirmed = False
 
     def _values(self, name: str, column: pa.Array, first_row: int) -> Values:
         if is_text(column.type):  # A text file cannot tell an empty cell from none.
@@ -78,6 +79,19 @@ class ExampleRequests:
             return True
         return False
 
+    def _confirm(self, inputs: Arrays) -> None:
+        """A name can mislead, and a model of plain text would answer for a record's bytes."""
+        one_row = {name: array[:1] for name, array in inputs.items()}
+        one_row[self._alias] = np.full_like(one_row[self._alias], b"no record")
+        try:
+            self._calls.columns(one_row)
+        except RequestError as error:
+            if error.code != "INVALID_ARGUMENT":
+                raise
+            self._is_confirmed = True
+        else:
+            raise ServingError(f"The model needs the column {self._alias!r}, which the data lacks.")
+
     def columns(self, rows: pa.Table, first_row: int) -> pa.Table:
         """The model's outputs. A column that is named as the input is holds examples already."""
         inputs = dict(self._signature.inputs)
@@ -91,8 +105,14 @@ class ExampleRequests:
                 if not pa.types.is_struct(column.type)  # Its fields are columns too.
             }
             records = np.array(as_examples(features, rows.num_rows), object).reshape(shape)
+            feeds = as_inputs(rows, inputs) | {self._alias: records}
             try:
-                return self._calls.columns(as_inputs(rows, inputs) | {self._alias: records})
+                outputs = self._calls.columns(feeds)
+                break
             except RequestError as error:
                 if not self._learn(str(error)):
                     raise
+                self._is_confirmed = True
+        if not self._is_confirmed:
+            self._confirm(feeds)
+        return outputs

@@ -11,7 +11,7 @@ import tensorflow as tf
 from tensorflow.core.protobuf import saved_model_pb2
 
 from serving.client import Client
-from serving.errors import RequestError
+from serving.errors import RequestError, ServingError
 from serving.outputs import OUTPUT_SPEC, OutputSpec
 from tests.servers import Server
 from tests.serving.test_any_model import ROWS, estrata, parsing, saved, written
@@ -251,6 +251,19 @@ def test_the_client_learns_each_features_type_from_the_server(serve, tmp_path):
     export, data = parsing(tmp_path / "base/1"), written(tmp_path, ROWS, "csv")
     found = by_every_route(serve, export, data, pd.DataFrame(ROWS))
     assert (found["id"][0], list(found["zip"])) == (2**60 + 1, ["007", "NA", ""])
+
+
+def test_the_client_sends_no_records_to_an_input_that_is_only_named_so(serve, tmp_path):
+    def answer(examples):
+        return {"length": tf.strings.length(examples)}
+
+    text = saved(tmp_path / "text/1", answer, examples=([None], tf.string))
+    server, name = serve(text.parent)
+    with pytest.raises(ServingError, match="needs the column 'examples'"):
+        Client(server.grpc, name).predict(pd.DataFrame({"x": [1.5]}))
+    spec = {"x": tf.io.FixedLenFeature([], tf.float32)}
+    server, name = serve(parsing(tmp_path / "records/1", spec, dict).parent)
+    assert list(Client(server.grpc, name).predict(pd.DataFrame({"x": [1.5]}))["x"]) == [1.5]
 
 
 @pytest.mark.parametrize("rows", [1, 2, 3])
