@@ -35,7 +35,8 @@ _RETRIED = ("UNAVAILABLE", "DEADLINE_EXCEEDED")
 
 def _read_file(path: str, types: Mapping[str, pa.DataType] | None) -> pa.Table:
     if path.lower().endswith(".parquet"):
-        file = pyarrow.parquet.ParquetFile(path)
+        # Nanoseconds end in 2262, and Spark and Hive write 9999-12-31.
+        file = pyarrow.parquet.ParquetFile(path, coerce_int96_timestamp_unit="us")
         if types is None:
             return with_fields(file.read())
         parents = [name.partition(".")[0] for name in types]

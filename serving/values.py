@@ -55,12 +55,8 @@ def _listed(cell: Any, reading: Reading) -> Any:
     return found
 
 
-def _as_leaf(value: Any, reading: Reading) -> Any:
-    """A number of a JSON list, spelled as the other cells are read."""
-    if not isinstance(value, int | float):
-        return value
-    mark = reading.decimal if reading.decimal and reading.dtype.kind != "O" else "."
-    return json.dumps(value).replace(".", mark)
+def _as_leaf(value: Any) -> Any:
+    return json.dumps(value) if isinstance(value, int | float) else value
 
 
 def _flattened(column: pa.Array, reading: Reading) -> tuple[pa.Array, list[Shape]]:
@@ -77,7 +73,7 @@ def _flattened(column: pa.Array, reading: Reading) -> tuple[pa.Array, list[Shape
         own = array.ravel().tolist()
         if any(isinstance(value, list | dict) for value in own):
             raise ServingError(f"{reading.place(row)} holds uneven lists or an object.")
-        leaves += own if is_nested else [_as_leaf(value, reading) for value in own]
+        leaves += own if is_nested else map(_as_leaf, own)
         shapes.append(array.shape)
     kind = column.type
     while pa.types.is_nested(kind) and hasattr(kind, "value_type"):

@@ -343,3 +343,24 @@ def test_a_decimal_comma_leaves_the_numbers_of_json_alone(tmp_path, name, text):
     model = saved(tmp_path / "m", lambda x, y: {"sum": x + y[:, 0]}, **inputs)
     (tmp_path / name).write_text(text)
     assert predicted(model, tmp_path / name, "--decimal", ",") == {"sum": [3.25]}
+
+
+def test_a_file_has_one_decimal_mark(tmp_path):
+    number, text = ([None], tf.float64), ([None], tf.string)
+    model = saved(
+        tmp_path / "m", lambda a, b, c: {"a": a, "b": b, "c": c}, a=number, b=number, c=text
+    )
+
+    def found(content, *options, name="rows.csv"):
+        (tmp_path / name).write_text(content)
+        return [values[0] for values in predicted(model, tmp_path / name, *options).values()]
+
+    assert found('a,b,c\n"1,759","41,25","1,5"\n') == [1.759, 41.25, "1,5"]
+    assert found('a,b,c\n"1,759",41.25,"1,5"\n') == [1759, 41.25, "1,5"]
+    assert found("a;b;c\n1.759;41;x\n", "--decimal", ",") == [1759, 41, "x"]
+    typed = '{"a": 1.759, "b": "41,25", "c": "x"}'
+    assert found(typed, "--decimal", ",", name="rows.jsonl") == [1.759, 41.25, "x"]
+    with pytest.raises(DataError, match=r"line 2: '1\.759' in column 'a' .* in doubt"):
+        found("a;b;c\n1.759;41;x\n")
+    with pytest.raises(DataError, match="line 3: '41,25' in column 'b' needs a decimal comma"):
+        found('a,b,c\n1.5,2.5,x\n1,"41,25",x\n')

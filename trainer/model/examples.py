@@ -9,7 +9,7 @@ import functools
 import tensorflow as tf
 
 from trainer.data.schema import Schema
-from trainer.kinds.column import LISTS, Feature, grouped
+from trainer.kinds.column import LISTS, Feature, checked, grouped
 
 
 def _field(
@@ -40,6 +40,9 @@ def _end_to_end(places: list[int], by_type: dict[str, tf.Tensor]) -> dict[str, t
 
 
 def parse_examples(schema: Schema, serialized: tf.Tensor) -> dict[str, tf.Tensor]:
+    sequences, _ = _field(serialized, "SequenceExample", "feature_lists")
+    message = "This signature takes tf.Examples. Send each feature list as a feature of one."
+    serialized = checked(serialized, tf.equal(sequences, 0), message)
     features = _features_by_name(serialized, [column.name for column in schema.features])
     is_scalar = [[column.is_scalar] for column in schema.features]
     has, counts, first = {}, {}, {}

@@ -80,10 +80,10 @@ class Inputs:
         self, file: Format, batch: RawBatch, wanted: Mapping[str, tuple[Any, Shape | None, bool]]
     ) -> Iterator[tuple[str, Values, Reading]]:
         """`wanted` has each column's type and shape, and whether to fill its gaps."""
-        for name, column in columns_of(file, batch, list(wanted)).items():
+        numbers = [name for name, (dtype, *_) in wanted.items() if dtype.kind != "O"]
+        for name, column in columns_of(file, batch, list(wanted), numbers).items():
             place = functools.partial(_place, file, batch, name)
-            is_typed = matched([name], file.typed_numbers)
-            reading = Reading(*wanted[name], "." if is_typed else file.options.decimal, place)
+            reading = Reading(*wanted[name], None, place)
             try:
                 values = values_of(column, reading)
             except ServingError as error:

@@ -1,6 +1,6 @@
 """Files as their cells stand, for a model that brings no schema of estrata's."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -8,7 +8,8 @@ import pyarrow.compute as pc
 import tensorflow as tf
 from google.protobuf.message import DecodeError
 
-from serving.columns import is_text, matched
+from serving import cells, spelling
+from serving.columns import decoded, is_text, matched
 from trainer.data.files.content import look_into
 from trainer.data.files.finding import format_of, open_file
 from trainer.data.files.formats import CHUNK_BYTES, Format, RawBatch, Split, counted_from
@@ -88,7 +89,35 @@ def _feature_columns(path: str, batch: RawBatch, names: Sequence[str]) -> dict[s
     return columns
 
 
-def columns_of(file: Format, batch: RawBatch, names: Sequence[str]) -> dict[str, pa.Array]:
+def _plain_numbers(
+    file: Format, batch: RawBatch, columns: dict[str, pa.Array]
+) -> dict[str, pa.Array]:
+    """The columns of text, read by the file's one decimal mark and spelled with a point."""
+    typed = matched(columns, file.typed_numbers)
+    texts = {
+        name: cells.as_text(decoded(column), cells.MISSING_VALUE)
+        for name, column in columns.items()
+        if is_text(column.type) and name not in typed
+    }
+    decimal = file.options.decimal or spelling.proven_mark(texts)
+    doubted = ".," if getattr(file, "delimiter", None) == ";" else ","
+    mark = spelling.Mark(decimal, "") if decimal else spelling.Mark(".", doubted)
+    plain = {}
+    for name, text in texts.items():
+        if mark.decimal == "," or "." in mark.doubted or pc.match_substring(text, ",").true_count:
+            is_number = pc.match_substring_regex(text, r"^[^\[]*\d")  # Not a list, nor a word.
+            row = pc.index(pc.and_(is_number, mark.parse(text).is_null()), True).as_py()
+            if row >= 0 and (fault := spelling.mark_fault(name, text[row].as_py())):
+                raise DataError(
+                    f"{file.path}, {batch.place(row)}: {fault} --decimal sets the mark."
+                )
+            plain[name] = mark.plain(text)
+    return plain
+
+
+def columns_of(
+    file: Format, batch: RawBatch, names: Sequence[str], numbers: Collection[str] = ()
+) -> dict[str, pa.Array]:
     """Each named column of a table, or feature of its records. One that is absent is all null."""
     if isinstance(file, Serialized):
         return _feature_columns(file.path, batch, names) if names else {}
@@ -102,4 +131,4 @@ def columns_of(file: Format, batch: RawBatch, names: Sequence[str]) -> dict[str,
             )
         is_padded = file.pads_cells and is_text(column.type)
         columns[name] = pc.utf8_trim_whitespace(column) if is_padded else column
-    return columns
+    return columns | _plain_numbers(file, batch, {name: columns[name] for name in numbers})

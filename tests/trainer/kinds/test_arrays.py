@@ -13,6 +13,7 @@ from serving.servable import Servable
 from tests.support import eval_rows, prepare, write_job
 from tests.trainer.data.test_formats import rows_of
 from tests.trainer.model.test_model import train
+from trainer.data.files.framing import tf_records
 from trainer.errors import DataError
 from trainer.frames import _stage
 from trainer.kinds import array, describe
@@ -137,6 +138,9 @@ def test_a_model_learns_from_sequences_whose_length_varies(tmp_path):
         examples.append(example.SerializeToString())
     found = servable.run("regress", {"inputs": np.array(examples, object)})["outputs"]
     assert found.ravel() == pytest.approx(expected[:6], abs=1e-4)
+    sequence = next(tf_records(str(tmp_path / "rows.tfrecord"), None))
+    with pytest.raises(RequestError, match="Send each feature list as a feature"):
+        servable.run("regress", {"inputs": np.array([sequence], object)})
     ends = [np.pad(lists[2], room, constant_values=np.nan) for room in ((0, 5), (5, 0))]
     found = servable.run("serving_default", {"x": np.array(ends)[..., None]})["prediction"]
     assert found == pytest.approx([expected[2]] * 2, abs=1e-4)
