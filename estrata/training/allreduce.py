@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from estrata.errors import ModelError
-from estrata.training import averaging, graphs
+from estrata.training import averaging, exchanges, graphs
 from estrata.training.graphs import Session
 from estrata.training.ring import Arrays, Ring
 
@@ -59,22 +59,23 @@ class Lockstep:
         self._ballots = ring.link()
         self._start: list[tf.Operation] = []
         self._exhausted = self._has_batch = False
+        self._fixed_rows: int | None = None
 
     def stage(self, batch: Any) -> Any:
         """Returns stand-ins for the batch, so that it can be read before the step is agreed."""
         if isinstance(batch, tf.data.Dataset):
             iterator = tf.compat.v1.data.make_initializable_iterator(batch)
             batch, self._start = iterator.get_next(), [iterator.initializer]
-        self._held = _HeldBatch(batch)
+        self._held, self._fixed_rows = _HeldBatch(batch), graphs.fixed_rows(batch)
         return self._held.batch
 
-    def strategy(self) -> averaging.Strategy:
-        self._strategy = averaging.Strategy(self._ring)
+    def strategy(self, scales_as_stock: bool = False) -> averaging.Strategy:
+        self._strategy = averaging.Strategy(self._ring, self._fixed_rows, scales_as_stock)
         return self._strategy
 
     def adopt(self, spec: tf.estimator.EstimatorSpec) -> None:
         """Arranges for all trainers to start from the chief's random initial values."""
-        self._strategy.extended.is_reported_loss_summed = graphs.is_summed(spec.loss)
+        self._strategy.extended.adopt(spec)
         link, is_chief = self._ring.link(), self._ring.index == 0
 
         def chiefs(*arrays: np.ndarray) -> Arrays:
@@ -83,7 +84,7 @@ class Lockstep:
 
         variables = tf.compat.v1.global_variables()
         numeric = [v for v in variables if v.dtype.is_floating or v.dtype in (tf.int32, tf.int64)]
-        values = averaging.through_numpy(chiefs, [v.read_value() for v in numeric])
+        values = exchanges.through_numpy(chiefs, [v.read_value() for v in numeric])
         self._copy = tf.group([v.assign(x) for v, x in zip(numeric, values, strict=True)])
 
     def start(self, session: Session) -> None:
@@ -110,5 +111,5 @@ class Lockstep:
                 raise ModelError("The input_fn gave rows to one trainer, but none to a lone one.")
             self._held.give(session, spare)
             self._has_batch = True
-        self._strategy.extended.share = rows / max(total, 1)
+        self._strategy.extended.exchanges.share = rows / max(total, 1)
         return Vote(total, bool(stops), bool(interrupts))

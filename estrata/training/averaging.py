@@ -1,58 +1,34 @@
-"""A strategy under which a `model_fn` sees one replica, as it would alone.
+"""A strategy under which a `model_fn` trains as one process would on all trainers' batches.
 
 `MultiWorkerMirroredStrategy` cannot be used for this. It scales the loss for some optimizers and
-not others, and stalls when one trainer runs out of rows. Here each trainer's gradients count in
-proportion to its rows.
+not others, and stalls when one trainer runs out of rows.
 """
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
-from estrata.training import graphs
-from estrata.training.ring import Arrays, Ring
+from estrata.training import combined_loss, graphs, interception
+from estrata.training.exchanges import Exchanges, Value, parts_of
+from estrata.training.ring import Ring
 
 with tf.Graph().as_default():
     _SingleReplica: Any = type(tf.distribute.get_strategy().extended)
 
 
-def through_numpy(function: Callable[..., Arrays], tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-    """Calls a function that returns an array of the same dtype for each that it is given."""
-    # NumPy has no bfloat16, and a sum would lose too much in any dtype so narrow.
-    wide = [x if x.dtype.size >= 4 else tf.cast(x, tf.float32) for x in tensors]
-    results = tf.numpy_function(function, wide, [x.dtype for x in wide])
-    return [tf.cast(result, x.dtype) for result, x in zip(results, tensors, strict=True)]
-
-
-def _weighted(array: np.ndarray, weight: float) -> np.ndarray:
-    if not weight:  # A trainer with no rows left reruns an old batch, and must add exactly nothing.
-        return np.zeros_like(array)
-    return array * array.dtype.type(weight) if array.dtype.kind == "f" else array
-
-
-def _distinct_rows(gradient: tf.IndexedSlices) -> tuple[tf.Tensor, tf.Tensor]:
-    """Keeps a sparse gradient smaller than its table, however often a batch uses each row."""
-    rows, places = tf.unique(gradient.indices)
-    return rows, tf.math.unsorted_segment_sum(gradient.values, places, tf.size(rows))
-
-
-class _Averaging(_SingleReplica):
+class _Crossing(_SingleReplica):
     """TensorFlow's default, one-replica behaviour, except that reductions cross trainers."""
 
     def __init__(self, strategy: "Strategy", ring: Ring) -> None:
         super().__init__(strategy)
-        self._ring = ring
-        self._latest: dict[Any, list[tf.Tensor]] = {}
-        self.share = 1.0  # This trainer's part of the step's rows.
-        self.is_reported_loss_summed = False
+        self.exchanges = Exchanges(ring)
+        self.has_reduced = False
 
     _scope = tf.distribute.StrategyExtended._scope
 
-    @property
-    def has_reduced(self) -> bool:
-        return bool(self._latest)
+    def adopt(self, spec: tf.estimator.EstimatorSpec) -> None:
+        self.exchanges.connect([graphs.as_op(spec.train_op)])
 
     def _create_variable(self, next_creator: Callable[..., Any], **kwargs: Any) -> Any:
         kwargs.pop("colocate_with", None)
@@ -64,58 +40,91 @@ class _Averaging(_SingleReplica):
     def _reduce_to(self, reduce_op: Any, value: Any, destinations: Any, options: Any) -> Any:
         return self._batch_reduce_to(reduce_op, [(value, destinations)], options)[0]
 
-    def _batch_reduce_to(self, reduce_op: Any, pairs: Any, options: Any) -> list[Any]:
-        values = [value for value, _ in pairs]
-        dense: list[tf.Tensor] = []
-        sparse: list[tf.Tensor] = []
-        for value in values:
-            if isinstance(value, tf.IndexedSlices):
-                sparse += _distinct_rows(value)
-            else:
-                dense.append(tf.convert_to_tensor(value))
-        totals = self._exchange(reduce_op, dense, sparse) if values else []
-        sums, joined = zip(totals, dense, strict=False), iter(totals[len(dense) :])
-        reduced = []
-        for value in values:
-            if isinstance(value, tf.IndexedSlices):
-                rows, slices = next(joined), next(joined)
-                rows.set_shape([None])
-                slices.set_shape(tf.TensorShape([None]).concatenate(value.values.shape[1:]))
-                reduced.append(tf.IndexedSlices(slices, rows, value.dense_shape))
-            else:
-                total, own = next(sums)
-                total.set_shape(own.shape)
-                reduced.append(total)
+    def _batch_reduce_to(self, reduce_op: Any, pairs: Any, options: Any) -> list[Value]:
+        pairs = list(pairs)
+        values = [
+            x if isinstance(x, tf.IndexedSlices) else tf.convert_to_tensor(x) for x, _ in pairs
+        ]
+        is_update = all(isinstance(destination, tf.Variable) for _, destination in pairs)
+        reduced = self._reduce(values, reduce_op == tf.distribute.ReduceOp.SUM, is_update)
+        self.exchanges.connect(part.op for part in parts_of(reduced))
+        self.has_reduced |= bool(values)
         return reduced
 
-    def _exchange(
-        self, reduce_op: Any, dense: list[tf.Tensor], sparse: list[tf.Tensor]
-    ) -> list[tf.Tensor]:
-        """One operation and one message for all the values."""
-        link, count = self._ring.link(), len(dense)
-        trained = graphs.differentiated([*dense, *sparse])
-        is_trained_loss_summed = graphs.is_summed(*trained)
+    def _reduce(self, values: list[Value], is_sum: bool, is_update: bool) -> list[Value]:
+        raise NotImplementedError
 
-        def exchange(*arrays: np.ndarray) -> Arrays:
-            weight = self.share
-            is_summed = is_trained_loss_summed if trained else self.is_reported_loss_summed
-            if weight and is_summed and reduce_op == tf.distribute.ReduceOp.SUM:
-                weight = 1.0
-            own = [_weighted(np.asarray(array), weight) for array in arrays]
-            # Even a row of zeros would count as touched, to momentum or FTRL.
-            rows = own[count:] if weight else [array[:0] for array in own[count:]]
-            sums, joined = link.combine(own[:count], rows)
-            return [*sums, *joined]
 
-        # An exchange holds a thread while it waits. In any order, each trainer might give all its
-        # threads to exchanges that the others have not begun.
-        graph = tf.compat.v1.get_default_graph()
-        block = (graph, graph._get_control_flow_context())
-        with tf.control_dependencies(self._latest.get(block, [])[:1]):
-            self._latest[block] = through_numpy(exchange, [*dense, *sparse])
-        return self._latest[block]
+class _AsStock(_Crossing):
+    """Each trainer is a replica, so optimizers, heads and losses scale as in any strategy."""
+
+    def __init__(self, strategy: "Strategy", ring: Ring) -> None:
+        super().__init__(strategy, ring)
+        self._size = ring.size
+
+    @property
+    def _num_replicas_in_sync(self) -> int:
+        return self._size
+
+    def _reduce(self, values: list[Value], is_sum: bool, is_update: bool) -> list[Value]:
+        return self.exchanges.add(values, lambda: 1 if is_sum else 1 / self._size)
+
+
+class _AsOneProcess(_Crossing):
+    """The `model_fn` sees one replica, and gradients that are those of the combined batch."""
+
+    def __init__(self, strategy: "Strategy", ring: Ring, fixed_rows: int | None) -> None:
+        super().__init__(strategy, ring)
+        self._fixed_rows = fixed_rows
+        self._has_combined = self._is_reported_loss_summed = False
+        interception.install()
+
+    def adopt(self, spec: tf.estimator.EstimatorSpec) -> None:
+        super().adopt(spec)
+        self._is_reported_loss_summed = graphs.is_summed(spec.loss)
+
+    def combine_gradients(self, differentiate: Callable[..., Any], losses: Any, seeds: Any) -> Any:
+        """Takes the place of `differentiate(losses, seeds)`."""
+        terms = [tf.convert_to_tensor(loss) for loss in tf.nest.flatten(losses)]
+        factors = [None] * len(terms) if seeds is None else tf.nest.flatten(seeds)
+        with terms[0].graph.as_default():
+            weighted = [x if k is None else x * k for x, k in zip(terms, factors, strict=True)]
+            loss = tf.add_n([tf.reduce_sum(x) if x.shape.rank else x for x in weighted])
+        starts = combined_loss.starts_of_gradient(loss, self.exchanges, self._fixed_rows)
+        if not starts:
+            return differentiate(losses, seeds)
+        gradients = differentiate([tensor for tensor, _ in starts], [seed for _, seed in starts])
+        flat = tf.nest.flatten(gradients)
+        averaged = iter(self.exchanges.average([x for x in flat if x is not None]))
+        self._has_combined = True
+        return tf.nest.pack_sequence_as(
+            gradients, [x if x is None else next(averaged) for x in flat]
+        )
+
+    def _are_combined(self, values: Sequence[Value]) -> bool:
+        """Whether they come from exchanges, and from nothing that differs between trainers."""
+        links = self.exchanges.links
+        behind = graphs.feeding(parts_of(values), links)
+        differs = any(graphs.is_batch(x) or "Random" in x.op.type for x in behind)
+        return not differs and any(tensor.op in links for tensor in behind)
+
+    def _reduce(self, values: list[Value], is_sum: bool, is_update: bool) -> list[Value]:
+        if self._has_combined and self._are_combined(values):
+            return values
+
+        def weight() -> float:
+            if is_update:  # A gradient that was worked out by hand goes by the reported loss.
+                is_summed = is_sum and self._is_reported_loss_summed and not self._has_combined
+                return 1 if is_summed else self.exchanges.share
+            return 1 if is_sum else self.exchanges.share
+
+        return self.exchanges.add(values, weight)
 
 
 class Strategy(tf.compat.v1.distribute.Strategy):
-    def __init__(self, ring: Ring) -> None:
-        super().__init__(_Averaging(self, ring))
+    def __init__(self, ring: Ring, fixed_rows: int | None, scales_as_stock: bool) -> None:
+        super().__init__(
+            _AsStock(self, ring) if scales_as_stock else _AsOneProcess(self, ring, fixed_rows)
+        )
+        # Estimator sets this under a strategy. TensorFlow 1's optimizers then scale a mean loss.
+        self._scale_loss_for_estimator = scales_as_stock

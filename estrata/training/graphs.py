@@ -1,6 +1,6 @@
 """Questions about a graph that a `model_fn` or `input_fn` has built."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any, TypeAlias
 
 import tensorflow as tf
@@ -28,6 +28,32 @@ def upstream(roots: Iterable[tf.Operation], through_control: bool = True) -> set
             if through_control:
                 pending += op.control_inputs
     return seen
+
+
+def operands(tensor: tf.Tensor) -> list[tf.Tensor]:
+    """What a tensor is computed from. A custom gradient passes its arguments on beside it."""
+    inputs = list(tensor.op.inputs)
+    return [inputs[tensor.value_index]] if tensor.op.type == "IdentityN" else inputs
+
+
+def is_batch(tensor: tf.Tensor) -> bool:
+    return tensor.op.type.startswith(_SOURCES) and tensor.dtype != tf.resource
+
+
+def feeding(roots: Iterable[tf.Tensor], ends: Container[tf.Operation]) -> list[tf.Tensor]:
+    """The roots and what they are computed from, back to the batch or to `ends`, inputs first."""
+    seen = set()
+    ordered, pending = [], [(root, False) for root in roots]
+    while pending:
+        tensor, is_finished = pending.pop()
+        if is_finished:
+            ordered.append(tensor)
+        elif tensor.ref() not in seen:
+            seen.add(tensor.ref())
+            pending.append((tensor, True))
+            if tensor.op not in ends and not is_batch(tensor):
+                pending += [(operand, False) for operand in operands(tensor)]
+    return ordered
 
 
 def as_op(value: Any) -> tf.Operation:
@@ -71,6 +97,13 @@ def has_fixed_rows(batch: Any) -> bool:
     return None not in sizes and max(sizes, default=1) > 1
 
 
+def fixed_rows(batch: Any) -> int | None:
+    """The size of every batch, if the graph knows it."""
+    leaves = [x for x in tf.nest.flatten(batch) if tf.is_tensor(x) and x.shape.rank]
+    sizes = {leaf.shape[0] for leaf in leaves if isinstance(leaf, tf.Tensor)} - {0}
+    return sizes.pop() if len(sizes) == 1 else None
+
+
 def _needs_rows(tensor: tf.Tensor) -> bool:
     return any(op.type.startswith(_SOURCES) for op in upstream([tensor.op], False))
 
@@ -106,17 +139,7 @@ def _is_per_row(tensor: tf.Tensor) -> bool:
     return tensor.shape.rank != 0
 
 
-def is_summed(*losses: Any) -> bool:
+def is_summed(loss: Any) -> bool:
     """Whether a loss is a sum over the rows of its batch, and no mean. A penalty may be added."""
-    terms = _terms(map(as_op, losses))
+    terms = _terms([as_op(loss)])
     return bool(terms) and all(op.type in _SUMS and _is_per_row(op.inputs[0]) for op in terms)
-
-
-def differentiated(gradients: Iterable[tf.Tensor]) -> list[tf.Operation]:
-    """The terms of the loss that `tf.gradients` made these from. A tape leaves no such trace."""
-    backward = upstream([gradient.op for gradient in gradients], False)
-    forward = {op._original_op for op in backward if op._original_op is not None}
-    inputs = []
-    for op in forward:
-        inputs += [tensor.op for tensor in op.inputs]
-    return list(forward - upstream(inputs, False))

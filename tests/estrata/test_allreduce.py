@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from estrata.cluster import CHIEF, Cluster, Role
 from estrata.engines.layout import reserved_port
-from estrata.errors import ClusterError
+from estrata.errors import ClusterError, ModelError
 from estrata.training import graphs, ring, server
 from estrata.training.allreduce import Lockstep
 
@@ -98,6 +98,10 @@ def dataset_of(batches):
     )
 
 
+def dataset_of_fixed(batches):
+    return dataset_of(batches).unbatch().batch(len(batches[0]), drop_remainder=True)
+
+
 def errors_of(features, labels, seed):
     random = np.random.default_rng(seed)
     table = tf.Variable(random.normal(size=(50, 4)), dtype=tf.float32)
@@ -145,7 +149,83 @@ def a_reduction_for_each_of_many_values(errors):
     return loss, last.assign_sub(1e-3 * tf.add_n(parts))
 
 
+def count(x):
+    return tf.cast(tf.shape(x)[0], tf.float32)
+
+
+def penalty():
+    return 0.1 * tf.add_n([tf.nn.l2_loss(v) for v in v1.trainable_variables()])
+
+
+def weights_of(errors):
+    """Some are zero, and they total differently on each trainer."""
+    return tf.stop_gradient(tf.nn.relu(errors + 1) + tf.cast(errors < -2, tf.float32))
+
+
+LOSSES = {
+    "average_loss": lambda e: tf.nn.compute_average_loss(e**2, global_batch_size=8),
+    "average_loss_of_rows": lambda e: tf.nn.compute_average_loss(e**2),
+    "constant_and_penalty": lambda e: tf.reduce_sum(e**2) / 4 + penalty(),
+    "reciprocal": lambda e: tf.reduce_sum(e**2) * (1 / count(e)),
+    "each_row_divided": lambda e: tf.reduce_sum(e**2 / count(e)),
+    "counted_by_ones": lambda e: tf.reduce_sum(e**2) / tf.reduce_sum(tf.ones([tf.shape(e)[0]])),
+    "mixture": lambda e: tf.reduce_mean(e**2) + 0.1 * tf.nn.l2_loss(e) + penalty(),
+    "nonzero_weights": lambda e: v1.losses.compute_weighted_loss(e**2, weights_of(e)),
+    "weighted_mean": lambda e: v1.losses.compute_weighted_loss(
+        e**2, weights_of(e), reduction=v1.losses.Reduction.MEAN
+    ),
+    "weights_that_total_one": lambda e: tf.reduce_sum(
+        e**2 * (tf.exp(e) / tf.reduce_sum(tf.exp(e)))
+    ),
+    "masked": lambda e: tf.reduce_mean(tf.boolean_mask(e**2, e > -4)),
+    "keras": lambda e: tf.keras.__internal__.losses.compute_weighted_loss(e**2, weights_of(e)),
+    "root": lambda e: tf.sqrt(tf.reduce_mean(e**2)),
+    "columns_first": lambda e: tf.reduce_sum(tf.reduce_mean(tf.stack([e**2, e], 1), 0)),
+    "dot_product": lambda e: tf.tensordot(e, e, 1) / 8,
+    "worst": lambda e: tf.reduce_logsumexp(e) + tf.reduce_max(e**2),
+    "unreduced": lambda e: e**2,
+}
+
+
+def descending(make_loss):
+    return lambda errors: (tf.zeros([]), descend(make_loss(errors)))
+
+
+def weighted_mean_on_a_tape(errors):
+    variables = v1.trainable_variables()
+    with tf.GradientTape() as tape:
+        losses = (tf.stop_gradient(errors) - variables[1][0]) ** 2
+        loss = v1.losses.compute_weighted_loss(losses, weights_of(errors)) + penalty()
+    return loss, tf.keras.optimizers.legacy.SGD(0.1).minimize(loss, variables[1:], tape=tape)
+
+
+def clipped(errors):
+    loss, variables = tf.reduce_mean(errors**2), v1.trainable_variables()
+    dense = [tf.convert_to_tensor(gradient) for gradient in tf.gradients(loss, variables)]
+    gradients, _ = tf.clip_by_global_norm(dense, 0.5)
+    optimizer = v1.train.GradientDescentOptimizer(0.1)
+    return loss, optimizer.apply_gradients(zip(gradients, variables, strict=True))
+
+
+def accumulated(errors):
+    loss, last = tf.reduce_sum(errors**2) / 8, v1.trainable_variables()[1]
+    total = tf.Variable(tf.zeros_like(last), trainable=False)
+    with tf.control_dependencies([total.assign_add(tf.gradients(loss, last)[0])]):
+        optimizer = v1.train.GradientDescentOptimizer(0.01)
+        return loss, optimizer.apply_gradients([(total.read_value(), last)])
+
+
+def with_a_penalty_on_the_gradient(errors):
+    loss, last = tf.reduce_mean(errors**2), v1.trainable_variables()[1]
+    return loss, descend(loss + 0.01 * tf.nn.l2_loss(tf.gradients(loss, last)[0]))
+
+
 TRAINING = {
+    **{name: descending(make_loss) for name, make_loss in LOSSES.items()},
+    "weighted_tape": weighted_mean_on_a_tape,
+    "clipped": clipped,
+    "accumulated": accumulated,
+    "second_order": with_a_penalty_on_the_gradient,
     "sgd": minimizing(lambda: v1.train.GradientDescentOptimizer(0.05)),
     "momentum": minimizing(lambda: v1.train.MomentumOptimizer(0.02, 0.9)),
     "adagrad": minimizing(lambda: v1.train.AdagradOptimizer(0.1)),
@@ -165,35 +245,106 @@ SHARES = [
 GLOBAL_BATCHES = [[0, 1, 2, 3, 1, 8, 9], [4, 5, 6, 10], [11, 12], [7]]
 
 
-@pytest.mark.parametrize("name", TRAINING)
-def test_uneven_shares_give_the_weights_of_one_process(name):
-    def in_lockstep(own):
+def in_lockstep(train, shares, make_dataset=dataset_of, scales_as_stock=False):
+    def work(own):
         with tf.Graph().as_default():
             lockstep = Lockstep(own, lambda: tf.nest.flatten(batch_of([40, 41])))
-            batch = lockstep.stage(dataset_of(SHARES[own.index]))
-            strategy = lockstep.strategy()
+            batch = lockstep.stage(make_dataset(shares[own.index]))
+            strategy = lockstep.strategy(scales_as_stock)
             with strategy.scope():
-                loss, train_op = strategy.extended.call_for_each_replica(
-                    lambda: TRAINING[name](errors_of(*batch, seed=own.index))
-                )
+                errors = errors_of(*batch, seed=own.index)
+                # Only the chief has this gradient, as it might for a summary.
+                shown = [] if own.index else tf.gradients(errors, v1.trainable_variables()[1])
+                loss, train_op = strategy.extended.call_for_each_replica(train, [errors])
             lockstep.adopt(tf.estimator.EstimatorSpec("train", loss=loss, train_op=train_op))
             with v1.Session(config=ONE_THREAD) as session:
                 session.run(v1.global_variables_initializer())
                 lockstep.start(session)
                 while lockstep.vote(session, False, False).rows:
-                    session.run(train_op)
+                    session.run([train_op, shown])
                 return session.run(v1.trainable_variables())
 
+    return on_trainers(len(shares), work)
+
+
+def assert_as_alone(of_trainers, train, dataset, steps):
     with tf.Graph().as_default(), v1.Session(config=ONE_THREAD) as session:
-        batch = v1.data.make_one_shot_iterator(dataset_of(GLOBAL_BATCHES)).get_next()
-        _, train_op = TRAINING[name](errors_of(*batch, seed=0))
+        batch = v1.data.make_one_shot_iterator(dataset()).get_next()
+        _, train_op = train(errors_of(*batch, seed=0))
         session.run(v1.global_variables_initializer())
-        for _ in GLOBAL_BATCHES:
+        for _ in range(steps):
             session.run(train_op)
         expected = session.run(v1.trainable_variables())
-    for weights in on_trainers(3, in_lockstep):
+    for weights in of_trainers:
         for found, alone in zip(weights, expected, strict=True):
-            np.testing.assert_allclose(found, alone, atol=1e-5)
+            np.testing.assert_allclose(found, alone, atol=1e-5, equal_nan=False)
+
+
+@pytest.mark.parametrize("name", TRAINING)
+def test_uneven_shares_give_the_weights_of_one_process(name):
+    found = in_lockstep(TRAINING[name], SHARES)
+    assert_as_alone(found, TRAINING[name], lambda: dataset_of(GLOBAL_BATCHES), 4)
+
+
+EVEN_SHARES = [[[0, 1, 2]], [[1, 8, 9]]]
+EVEN_BATCHES = [[0, 1, 2, 1, 8, 9]]
+OF_FIXED_BATCHES = {
+    "static_size": lambda e: tf.reduce_sum(e**2) / e.shape[0],
+    **{name: LOSSES[name] for name in ("average_loss", "keras", "reciprocal", "mixture")},
+}
+
+
+@pytest.mark.parametrize("name", OF_FIXED_BATCHES)
+def test_batches_of_a_fixed_size_give_the_weights_of_one_process(name):
+    train = descending(OF_FIXED_BATCHES[name])
+    found = in_lockstep(train, EVEN_SHARES, dataset_of_fixed)
+    assert_as_alone(found, train, lambda: dataset_of_fixed(EVEN_BATCHES), 1)
+
+
+def keras_descending(make_loss):
+    def train(errors):
+        loss = make_loss(errors)
+        updates = tf.keras.optimizers.legacy.SGD(0.01).get_updates(loss, v1.trainable_variables())
+        return loss, updates[0]
+
+    return train
+
+
+def by_a_head(errors):
+    spec = tf.estimator.RegressionHead().create_estimator_spec(
+        {},
+        "train",
+        errors[:, None],
+        tf.zeros_like(errors)[:, None],
+        tf.keras.optimizers.legacy.SGD(0.01),
+        v1.trainable_variables(),
+    )
+    return spec.loss, spec.train_op
+
+
+# What stock's gradient is over two replicas of three rows, as a multiple of the sum's.
+STOCK_SCALES = {
+    "v1_mean": (descending(lambda e: tf.reduce_mean(e**2)), 1 / 6),
+    "v1_average_loss": (descending(LOSSES["average_loss"]), 1 / 16),
+    "v1_sum": (descending(lambda e: v1.losses.compute_weighted_loss(e**2, reduction=SUM)), 1),
+    "keras_mean": (keras_descending(lambda e: tf.reduce_mean(e**2)), 1 / 3),
+    "keras_average_loss": (keras_descending(LOSSES["average_loss_of_rows"]), 1 / 6),
+    "head": (by_a_head, 1 / 6),
+}
+
+
+@pytest.mark.parametrize("name", STOCK_SCALES)
+def test_a_script_with_its_own_strategy_gets_the_scaling_of_stock(name):
+    train, scale = STOCK_SCALES[name]
+    found = in_lockstep(train, EVEN_SHARES, scales_as_stock=True)
+    scaled = descending(lambda errors: scale * tf.reduce_sum(errors**2))
+    assert_as_alone(found, scaled, lambda: dataset_of(EVEN_BATCHES), 1)
+
+
+def test_a_loss_that_is_reduced_out_of_sight_is_refused():
+    train = descending(tf.function(tf.reduce_sum, autograph=False))
+    with pytest.raises(ModelError, match="return a loss for each row"):
+        in_lockstep(train, EVEN_SHARES)
 
 
 def test_a_sparse_gradient_travels_as_its_distinct_rows():
@@ -233,10 +384,6 @@ def test_text_and_sparse_and_ragged_features_reach_the_step_unchanged():
     assert on_trainers(2, work) == [[[[b"a", "é".encode()], [b"", b""]]] * 2] * 2
 
 
-def count(x):
-    return tf.cast(tf.shape(x)[0], tf.float32)
-
-
 SUMMED = {
     "reduce_sum": lambda x, w: tf.reduce_sum(x),
     "losses": lambda x, w: v1.losses.compute_weighted_loss(x, x, reduction=SUM),
@@ -260,13 +407,12 @@ AVERAGED = {
 
 
 @pytest.mark.parametrize("losses", [SUMMED, AVERAGED], ids=["sums", "means"])
-def test_a_loss_is_known_for_a_sum_or_a_mean_by_its_graph_and_by_its_gradient(losses):
+def test_a_loss_is_known_for_a_sum_or_a_mean_by_its_graph(losses):
     for name, make in losses.items():
         with tf.Graph().as_default():
             weight = tf.Variable([1.0, 2.0])
             loss = make(v1.placeholder(tf.float32, [None, 2]) * weight, weight)
-            trained = graphs.differentiated(tf.gradients(loss, weight))
-            assert graphs.is_summed(loss) == graphs.is_summed(*trained) == (losses is SUMMED), name
+            assert graphs.is_summed(loss) == (losses is SUMMED), name
 
 
 def test_a_feature_that_is_always_empty_does_not_count_the_rows():

@@ -1,0 +1,156 @@
+"""Operations that pass tensors between the trainers, in one order on all of them."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import tensorflow as tf
+
+from estrata.training.ring import Arrays, Link, Ring
+
+Value: TypeAlias = tf.Tensor | tf.IndexedSlices
+
+
+def through_numpy(function: Callable[..., Arrays], tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """Calls a function that returns an array of the same dtype for each that it is given."""
+    # NumPy has no bfloat16, and a sum would lose too much in any dtype so narrow.
+    wide = [x if x.dtype.size >= 4 else tf.cast(x, tf.float32) for x in tensors]
+    results = tf.numpy_function(function, wide, [x.dtype for x in wide])
+    return [tf.cast(result, x.dtype) for result, x in zip(results, tensors, strict=True)]
+
+
+def parts_of(values: Iterable[Value]) -> list[tf.Tensor]:
+    parts = []
+    for value in values:
+        parts += [value.indices, value.values] if isinstance(value, tf.IndexedSlices) else [value]
+    return parts
+
+
+def _weighted(array: np.ndarray, weight: float) -> np.ndarray:
+    if not weight:  # A trainer with no rows left reruns an old batch, and must add exactly nothing.
+        return np.zeros_like(array)
+    return array * array.dtype.type(weight) if array.dtype.kind == "f" else array
+
+
+def _distinct_rows(gradient: tf.IndexedSlices) -> tuple[tf.Tensor, tf.Tensor]:
+    """Keeps a sparse gradient smaller than its table, however often a batch uses each row."""
+    rows, places = tf.unique(gradient.indices)
+    return rows, tf.math.unsorted_segment_sum(gradient.values, places, tf.size(rows))
+
+
+def with_gradient(
+    results: Sequence[tf.Tensor], sources: Sequence[tf.Tensor], backward: Callable[..., Any]
+) -> list[tf.Tensor]:
+    """The results, whose gradients reach the sources through `backward`."""
+
+    @tf.custom_gradient
+    def attached(*both: tf.Tensor) -> Any:
+        copies = [tf.identity(result) for result in both[len(sources) :]]
+        return copies, lambda *gradients: [*backward(gradients), *[None] * len(results)]
+
+    return list(attached(*sources, *results)) if results else []
+
+
+class Exchanges:
+    """An exchange crosses trainers once it is connected. Until then each works as if alone.
+
+    So a gradient that only the chief computes, say for a summary, waits for nobody.
+    """
+
+    def __init__(self, ring: Ring) -> None:
+        self._ring = ring
+        self._latest: dict[Any, tf.Operation] = {}
+        self.links: dict[tf.Operation, Link | None] = {}
+        self.share = 1.0  # This trainer's part of the step's rows.
+
+    def connect(self, roots: Iterable[tf.Operation]) -> None:
+        """Connects the exchanges that these operations need."""
+        needed, pending = set(), list(roots)
+        while pending:
+            if (op := pending.pop()) not in needed:
+                needed.add(op)
+                pending += [tensor.op for tensor in op.inputs]
+                pending += [] if op in self.links else op.control_inputs
+        for op, link in self.links.items():
+            if op in needed and link is None:
+                self.links[op] = self._ring.link()
+
+    def _exchange(
+        self, function: Callable[[Link | None, Arrays], Arrays], tensors: Sequence[tf.Tensor]
+    ) -> list[tf.Tensor]:
+        # An exchange holds a thread while it waits. In any order, each trainer might give all its
+        # threads to exchanges that the others have not begun.
+        graph = tf.compat.v1.get_default_graph()
+        block = (graph, graph._get_control_flow_context())
+        with tf.control_dependencies([self._latest[block]] if block in self._latest else []):
+            results = through_numpy(lambda *x: function(self.links[op], x), tensors)
+        first = results[0].op
+        self._latest[block] = op = first.inputs[0].op if first.type == "Cast" else first
+        # What uses the results of a function cannot be seen from here.
+        self.links[op] = self._ring.link() if graph.building_function else None
+        return results
+
+    def stack(self, tensors: Sequence[tf.Tensor]) -> tuple[list[tf.Tensor], tf.Tensor]:
+        """Each tensor of every trainer that has rows, along a new first axis; and 1 / `share`."""
+
+        def exchange(link: Link | None, arrays: Arrays) -> Arrays:
+            if link is None:
+                return [*(np.asarray(array)[None] for array in arrays[:-1]), arrays[-1]]
+            own = [np.asarray(array)[None][: int(self.share > 0)] for array in arrays[:-1]]
+            return [*link.combine([], own)[1], np.array(self.share and 1 / self.share, np.float64)]
+
+        *stacks, factor = self._exchange(exchange, [*tensors, tf.ones([], tf.float64)])
+        for stacked, tensor in zip(stacks, tensors, strict=True):
+            stacked.set_shape(tf.TensorShape([None]).concatenate(tensor.shape))
+        factor.set_shape([])
+        return stacks, factor
+
+    def add(self, values: Sequence[Value], weight: Callable[[], float]) -> list[Value]:
+        """The weighted sum of each value over the trainers that have rows, in one message."""
+        dense: list[tf.Tensor] = []
+        sparse: list[tf.Tensor] = []
+        for value in values:
+            if isinstance(value, tf.IndexedSlices):
+                sparse += _distinct_rows(value)
+            else:
+                dense.append(tf.convert_to_tensor(value))
+        count = len(dense)
+
+        def exchange(link: Link | None, arrays: Arrays) -> Arrays:
+            if link is None:
+                return arrays
+            own = [_weighted(np.asarray(x), self.share and weight()) for x in arrays]
+            # Even a row of zeros would count as touched, to momentum or FTRL.
+            rows = own[count:] if self.share else [array[:0] for array in own[count:]]
+            sums, joined = link.combine(own[:count], rows)
+            return [*sums, *joined]
+
+        totals = self._exchange(exchange, [*dense, *sparse]) if values else []
+        sums, joined = zip(totals, dense, strict=False), iter(totals[count:])
+        added = []
+        for value in values:
+            if isinstance(value, tf.IndexedSlices):
+                rows, slices = next(joined), next(joined)
+                rows.set_shape([None])
+                slices.set_shape(tf.TensorShape([None]).concatenate(value.values.shape[1:]))
+                added.append(tf.IndexedSlices(slices, rows, value.dense_shape))
+            else:
+                total, own = next(sums)
+                total.set_shape(own.shape)
+                added.append(total)
+        return added
+
+    def average(self, values: Sequence[Value]) -> list[Value]:
+        """In proportion to the trainers' rows. Dense results can be differentiated again."""
+        results = self.add(values, lambda: self.share)
+        places = [i for i, value in enumerate(values) if not isinstance(value, tf.IndexedSlices)]
+        dense = [results[i] for i in places]
+
+        def backward(gradients: Sequence[tf.Tensor | None]) -> list[Value]:
+            pairs = zip(gradients, dense, strict=True)
+            return self.average([tf.zeros_like(x) if g is None else g for g, x in pairs])
+
+        attached = with_gradient(dense, [values[i] for i in places], backward)
+        for place, result in zip(places, attached, strict=True):
+            results[place] = result
+        return results

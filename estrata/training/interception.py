@@ -1,0 +1,68 @@
+"""Gives an all-reduce strategy the gradients that a `model_fn` takes of its variables.
+
+An optimizer reduces them too late: by then they may be clipped, and the loss is not known. Outside
+that strategy's scope, and in other threads, these functions do what they did.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.ops import array_ops, gradients_util
+
+
+def _combiner() -> Callable[..., Any] | None:
+    if tf.executing_eagerly():
+        return None
+    return getattr(tf.distribute.get_strategy().extended, "combine_gradients", None)
+
+
+def _are_variables(sources: Any) -> bool:
+    return all(
+        isinstance(x, tf.Variable) or (isinstance(x, tf.Tensor) and x.op.type == "VariableV2")
+        for x in tf.nest.flatten(sources)
+    )
+
+
+def _combining_gradients(original: Callable[..., Any]) -> Callable[..., Any]:
+    def gradients(ys: Any, xs: Any, grad_ys: Any = None, *more: Any, **options: Any) -> Any:
+        def own(ys: Any, grad_ys: Any) -> Any:
+            return original(ys, xs, grad_ys, *more, **options)
+
+        combine = _combiner()
+        return combine(own, ys, grad_ys) if combine and _are_variables(xs) else own(ys, grad_ys)
+
+    return gradients
+
+
+def _combining_tape(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def gradient(
+        self: Any, target: Any, sources: Any, output_gradients: Any = None, *more: Any, **named: Any
+    ) -> Any:
+        def own(ys: Any, grad_ys: Any) -> Any:
+            return original(self, ys, sources, grad_ys, *more, **named)
+
+        if (combine := _combiner()) and _are_variables(sources):
+            return combine(own, target, output_gradients)
+        return own(target, output_gradients)
+
+    return gradient
+
+
+def _unfolded(original: Callable[..., Any]) -> Callable[..., Any]:
+    """TensorFlow makes a constant of a size that it knows, which would hide that it counts rows."""
+
+    def measure(input: Any, name: Any = None, optimize: bool = True, **options: Any) -> Any:
+        return original(input, name, optimize=optimize and not _combiner(), **options)
+
+    return measure
+
+
+@functools.cache
+def install() -> None:
+    gradients_util._GradientsHelper = _combining_gradients(gradients_util._GradientsHelper)
+    tf.GradientTape.gradient = _combining_tape(tf.GradientTape.gradient)
+    array_ops.shape_internal = _unfolded(array_ops.shape_internal)
+    array_ops.size_internal = _unfolded(array_ops.size_internal)
