@@ -291,9 +291,10 @@ def test_the_model_dir_of_a_users_estimator_resumes_or_stays_finished(release):
     shutil.copytree(stopped, finished)
     expected = json.loads(release.python(SCRIPT, finished).stdout)
 
-    before = snapshot(finished)
+    # The release did not record what it evaluated, so the evaluation is done once more.
+    before = snapshot(finished / "export")
     assert json.loads(run(sys.executable, SCRIPT, finished).stdout) == expected
-    assert snapshot(finished) == before
+    assert snapshot(finished / "export") == before
 
     resumed = json.loads(run(sys.executable, SCRIPT, stopped).stdout)
     assert resumed["metrics"] == pytest.approx(expected["metrics"], rel=1e-6)

@@ -12,6 +12,7 @@ from urllib.parse import quote, unquote
 import numpy as np
 
 from estrata import storage
+from estrata.coordination import identities
 
 FOLDER = ".estrata"
 # Names a file in which the chief tells an engine where the ledger is.
@@ -101,6 +102,16 @@ class Ledger:
     def record_ending(self, ending: Ending) -> None:
         storage.write_json(self.path("ending.json"), dataclasses.asdict(ending))
 
+    def open_call(self) -> dict[str, Any] | None:
+        """What a cluster's chief noted as it began its call, unless that returned or failed."""
+        return storage.read_json(self.path("open-call.json")) or None
+
+    def record_open_call(self, note: Mapping[str, Any]) -> None:
+        storage.write_json(self.path("open-call.json"), note)
+
+    def close_call(self) -> None:
+        storage.remove_file(self.path("open-call.json"))
+
     def earlier_ending(self, call: int) -> Ending | None:
         """The ending of a call that a later call has trained on from."""
         stored = self._read(call, "calls")
@@ -151,16 +162,26 @@ class Ledger:
         storage.write_json(self.path("positions", f"{global_step}.json"), positions)
 
     def positions_are_in(self, identify: Callable[[], str], global_step: int) -> bool:
-        """Whether the positions at a step count this input. Release 0.1.0 did not say."""
-        stored = storage.read_json(self.path("input.json"))
-        return not stored or (stored["since"] <= global_step and stored["input"] == identify())
+        """Whether the positions at a step count this input.
+
+        A call that was cut short goes on in an input that looks the same. One that ended is gone
+        on from only in an input that is shown to be the same.
+        """
+        stored = storage.read_json(self.path("input.json")) or {}
+        if stored.get("since", 0) > global_step:
+            return False
+        has_ended = self.ending() is not None
+        if "identity" not in stored:  # Release 0.2.0 noted another digest, and 0.1.0 none.
+            return not has_ended or stored.get("input", identify()) == identify()
+        part = identities.training_part if has_ended else identities.outline
+        return part(stored["identity"]) == part(identify())
 
     def input_since(self) -> int:
         """The step at which the input last began at its first row."""
         return int((storage.read_json(self.path("input.json")) or {}).get("since", 0))
 
     def record_input(self, identity: str, since: int) -> None:
-        storage.write_json(self.path("input.json"), {"input": identity, "since": since})
+        storage.write_json(self.path("input.json"), {"identity": identity, "since": since})
 
     def drop_positions_before(self, global_step: int, kept: Collection[int]) -> None:
         for step in self._steps("positions"):
@@ -181,8 +202,9 @@ class Ledger:
         return stored and {key: _decode(value) for key, value in stored.items() if key != _INPUT}
 
     def evaluated_input(self, global_step: int, name: str | None) -> str | None:
-        stored = self._read(global_step, *_evaluations(name)) or {}
-        return stored.get(_INPUT, {}).get("identity")
+        """None if there is no record. One of release 0.1.0 names no input, so it matches none."""
+        stored = self._read(global_step, *_evaluations(name))
+        return stored and stored.get(_INPUT, {}).get("identity", "")
 
     def record_evaluation(
         self,

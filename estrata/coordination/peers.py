@@ -43,6 +43,17 @@ class Peers:
     def has_come(self, role: Role) -> bool:
         return any(member.current for member in self._of_this_run(role))
 
+    def _in_later_calls(self, status: str) -> bool:
+        call = self.presence.state.get("call", 0)
+        ours = [m for m in self.presence.members() if self._is_ours(m) and m.status == status]
+        return any(member.state.get("call", 0) > call for member in ours)
+
+    def are_ahead(self) -> bool:
+        """Whether a live role is in a later call, as when this one was restarted in a loop."""
+        while self._in_later_calls("unproven"):  # Until its heartbeat or its silence tells.
+            self.presence.await_look()
+        return self._in_later_calls("alive")
+
     def raise_failures(self) -> None:
         """Ends this role if one that the job needs has reported an error."""
         for member in self.presence.members():

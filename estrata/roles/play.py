@@ -1,25 +1,27 @@
 """Sets this process up for its role, and plays it."""
 
+import contextlib
 import functools
 import os
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from estrata import handover, storage
-from estrata.cluster import CHIEF, EVALUATOR, PS, WORKER, Cluster, read_cluster
+from estrata.cluster import CHIEF, EVALUATOR, PS, WORKER, Cluster, Role, read_cluster
 from estrata.coordination import calls, paths
-from estrata.coordination.ledger import MODEL_DIR_NOTE, Ledger
+from estrata.coordination.ledger import MODEL_DIR_NOTE, Ending, Ledger
 from estrata.coordination.peers import Peers, Sigterm
 from estrata.coordination.presence import Presence
 from estrata.errors import ClusterError, ModelError
 from estrata.evaluation.evaluator import Evaluations, Outcome
+from estrata.evaluation.passes import with_context
 from estrata.roles import chief, followers
 from estrata.roles.delegation import Delegation
 from estrata.roles.sharing import Sharing
-from estrata.training import configs, ring, server
+from estrata.training import configs, damage, identity, ring, server
 from estrata.training.inputs import TrainingInput
 from estrata.training.loop import Trainer
 
@@ -67,6 +69,35 @@ def _check_strategy(config: tf.estimator.RunConfig, cluster: Cluster) -> None:
     server.confine_to_loopback(cluster)
 
 
+def _identify_all(evaluations: Evaluations) -> str:
+    named = [(each.spec.name or None, each._identity) for each in evaluations.each]
+    return identity.short_digest(repr(named).encode())
+
+
+def _input_builders(rows: TrainingInput, evaluations: Evaluations) -> list[Callable[[], Any]]:
+    of_evaluations = [
+        functools.partial(
+            each.estimator._call_input_fn, with_context(each.spec.input_fn, None), "eval"
+        )
+        for each in evaluations.each
+    ]
+    return [rows.build_whole, *of_evaluations]
+
+
+def _ending_for_follower(call: calls.Call, peers: Peers) -> Ending | None:
+    """A role that was restarted after the ending has only its chief's word for it."""
+    if peers.are_ahead():
+        return call.catch_up() or call.ending()
+    if (leader := peers.live(Role(CHIEF))) and leader.state.get("ended"):
+        call.accept_ending()
+    return call.ending()
+
+
+def _recorded(evaluations: Evaluations, ending: Ending) -> Outcome:
+    """Of a call that later calls have trained on from."""
+    return evaluations.outcome(ending) or (evaluations.each[0].recorded(ending.global_step), [])
+
+
 def play(
     estimator: tf.estimator.Estimator,
     train_spec: tf.estimator.TrainSpec,
@@ -94,9 +125,6 @@ def _play(
     estimator._model_dir = paths.literal(config.model_dir)
     if role.is_chief and (note := os.environ.get(MODEL_DIR_NOTE)):
         storage.write_json(note, storage.absolute(config.model_dir))
-    rows = TrainingInput(estimator, train_spec, configs.role_config(config, cluster), cluster)
-    call = calls.Call(ledger, train_spec.max_steps, rows.identify)
-    find_ending = call.ending
     start_server = functools.partial(_start_server, config, cluster)
     scratch = ledger.path("scratch", uuid.uuid4().hex)
     evaluations = Evaluations(
@@ -106,19 +134,30 @@ def _play(
         scratch,
         train_spec.max_steps,
     )
+    rows = TrainingInput(
+        estimator,
+        train_spec,
+        configs.role_config(config, cluster),
+        cluster,
+        functools.partial(_identify_all, evaluations),
+    )
+    call = calls.Call(ledger, train_spec.max_steps, rows.identify, role.is_chief)
 
     # A finished job is only read.
-    ending = find_ending()
+    ending = call.ending()
+    holds_call_open = not ending and (cluster.uses_ps or cluster.uses_all_reduce)
+    if role.is_chief and not holds_call_open and ledger.open_call():
+        ledger.close_call()
     if ending and role.type in (WORKER, PS):
         return None, []
     if ending and not call.is_reached(ending):
         tf.get_logger().warning(
-            "Not training: an earlier run made this call, on the same input, and ended at step %d. "
-            "To train on, raise max_steps.",
+            "Not training: an earlier run made this call, on the same inputs, and ended at step "
+            "%d. To train on, raise max_steps.",
             ending.global_step,
         )
-    if ending and ending != ledger.ending():  # Later calls have trained on from it.
-        return evaluations.outcome(ending) or (evaluations.each[0].recorded(ending.global_step), [])
+    if ending and ending != ledger.ending():
+        return _recorded(evaluations, ending)
     if ending and evaluations.has_foreign_record(ending.global_step):
         if role.type == EVALUATOR:  # The chief evaluates again. This role cannot tell when it has.
             return None, []
@@ -135,8 +174,12 @@ def _play(
     )
     if role.type == PS:
         start_server()
-    with Sigterm().installed() as sigterm, presence:
+    naming_damage = damage.naming_damaged_files(_input_builders(rows, evaluations))
+    with Sigterm().installed() as sigterm, presence, naming_damage:
         peers = Peers(presence, cluster, config.model_dir)
+        find_ending = functools.partial(_ending_for_follower, call, peers)
+        if not ending and peers.are_ahead() and (passed := call.catch_up()):
+            return (None, []) if role.type in (WORKER, PS) else _recorded(evaluations, passed)
         if role.type == PS:
             followers.serve_variables(peers, sigterm, find_ending)
             return None, []
@@ -157,4 +200,6 @@ def _play(
         _listen(config, peers)
         evaluations.forget_foreign_records()
         start_server()
-        return chief.lead(trainer, Delegation(evaluations, peers, sigterm), peers, sigterm, call)
+        delegation = Delegation(evaluations, peers, sigterm)
+        with call.held_open() if holds_call_open else contextlib.nullcontext():
+            return chief.lead(trainer, delegation, peers, sigterm, call)

@@ -14,6 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from estrata.cluster import Cluster
+from estrata.coordination import identities
 from estrata.errors import ModelError
 from estrata.training import configs, graphs, identity
 
@@ -90,6 +91,7 @@ class TrainingInput:
         spec: tf.estimator.TrainSpec,
         config: tf.estimator.RunConfig,
         cluster: Cluster,
+        identify_evaluation: Callable[[], str] = str,
     ) -> None:
         self.input_fn, self.config, self.cluster = spec.input_fn, config, cluster
         self._estimator, self._spec = estimator, spec
@@ -97,20 +99,33 @@ class TrainingInput:
         self.since = 0
         # An input_fn whose data is guarded in some other way may name itself.
         self._identity: str | None = getattr(spec.input_fn, "estrata_identity", None)
+        self._names_itself = self._identity is not None
+        self._identify_evaluation = identify_evaluation
         saver = tf.data.experimental.CheckpointInputPipelineHook
         self._keeps_own_place = any(isinstance(hook, saver) for hook in spec.hooks)
 
+    def build_whole(self) -> Any:
+        """The input as a lone trainer sees it."""
+        config = configs.lone_config(self.config)
+        lone = TrainingInput(self._estimator, self._spec, config, Cluster())
+        return lone._call(tf.distribute.InputContext(), ResumePoint())
+
     def identify(self) -> str:
-        """Of the whole input, as a lone trainer sees it, so that any role can tell."""
-        if self._identity is None:
-            config = configs.lone_config(self.config)
-            lone = TrainingInput(self._estimator, self._spec, config, Cluster())
-            call = functools.partial(lone._call, tf.distribute.InputContext(), ResumePoint())
-            try:
-                self._identity = identity.identify(self.input_fn, call)
-            except Exception:  # It needs its cluster; any other error comes again in training.
-                self._identity = _UNREADABLE
-        return self._identity
+        """Of the whole input, so that any role can tell, and of what the call evaluates."""
+        try:
+            self._identity = self._identity or identity.identify(self.input_fn, self.build_whole)
+        except Exception:  # It needs its cluster; any other error comes again in training.
+            self._identity = identities.unproven(_UNREADABLE)
+        if self._names_itself or identities.is_unproven(self._identity):
+            return self._identity
+        return identities.of_call(self._identity, self._evaluation_identity)
+
+    @functools.cached_property
+    def _evaluation_identity(self) -> str:
+        try:
+            return self._identify_evaluation()
+        except Exception:  # It comes again in the evaluation.
+            return identities.unproven(_UNREADABLE)
 
     def _call(self, context: tf.distribute.InputContext, resume: ResumePoint, salt: int = 0) -> Any:
         # Shares are disjoint, and a restart finds its place, only if all shuffle alike.

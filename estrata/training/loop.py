@@ -10,9 +10,8 @@ from typing import Any, Protocol
 
 import tensorflow as tf
 
-from estrata.coordination import paths
 from estrata.errors import ModelError
-from estrata.training import graphs, summaries, sync_replicas
+from estrata.training import graphs, summaries, sync_replicas, warm_start
 from estrata.training.allreduce import Lockstep
 from estrata.training.graphs import Session
 from estrata.training.inputs import Discards, ResumePoint, TrainingInput
@@ -64,14 +63,11 @@ class Trainer:
     ) -> str:
         """Trains until something ends it, and returns what did."""
         loop = _Loop(self, team, shard, resume, checkpointer)
-        # Estimator has no public way to read its warm-start settings back.
-        warm_start = self.estimator._warm_start_settings
-        if warm_start and isinstance(source := warm_start.ckpt_to_initialize_from, str):
-            warm_start = warm_start._replace(ckpt_to_initialize_from=paths.literal(source))
+        start = warm_start.settings(self.estimator, self.config.model_dir)
         summaries.spool(self.config.model_dir)
         own = copy.copy(self.estimator)
         tf.compat.v1.estimator.Estimator.__init__(
-            own, loop.model_fn, config=self.config, warm_start_from=warm_start
+            own, loop.model_fn, config=self.config, warm_start_from=start
         )
         with loop.cleanup:
             own.train(loop.input_fn, hooks=loop.with_one_saver(self.spec.hooks))
@@ -160,7 +156,9 @@ class _Loop(tf.estimator.SessionRunHook):
         arguments = (features, labels, mode, copy.deepcopy(config))
         if self._lockstep:
             # Held open until begin(), because hooks written for a strategy expect its scope.
-            strategy = self._scope.enter_context(self._lockstep.strategy().scope())
+            own = self._trainer.estimator.config.train_distribute
+            strategy = self._lockstep.strategy(scales_as_stock=own is not None)
+            self._scope.enter_context(strategy.scope())
             spec = strategy.extended.call_for_each_replica(model_fn, arguments)
             if sync_replicas.token_queues():
                 raise ModelError(

@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import shutil
+import sqlite3
 import tempfile
 
 import numpy as np
@@ -12,12 +13,13 @@ import psutil
 import pytest
 import tensorflow as tf
 
-from estrata import train_and_evaluate
+from estrata import storage, train_and_evaluate
 from estrata.cluster import read_cluster
-from estrata.coordination import calls
+from estrata.coordination import calls, identities
 from estrata.errors import ClusterError
 from estrata.training import configs
 from estrata.training.identity import identify
+from tests.clusters import PS_ROLES, Roles
 from tests.estrata.test_lifecycle import counter, launch_python
 from tests.support import ROOT, snapshot
 
@@ -128,7 +130,7 @@ def test_a_generator_that_outlives_a_call_loses_no_row(tmp_path):
     assert [total(tmp_path, input_fn, steps) for steps in (2, 4)] == [11, 1111]
 
 
-def test_the_ending_and_positions_of_release_0_1_0_stand(tmp_path):
+def test_a_call_of_release_0_1_0_names_no_input_so_it_is_made_again(tmp_path):
     total(tmp_path, digits(), 3, [tf.estimator.StopAtStepHook(last_step=2)])
     (tmp_path / ".estrata/input.json").unlink()
     path = tmp_path / ".estrata/ending.json"
@@ -136,7 +138,70 @@ def test_the_ending_and_positions_of_release_0_1_0_stand(tmp_path):
     del ending["call"], ending["inputs"]
     path.write_text(json.dumps(ending))
     new_process()
-    assert [total(tmp_path, digits(), steps) for steps in (3, 4)] == [11, 1111]
+    assert [total(tmp_path, digits(), steps) for steps in (3, 4)] == [111, 1111]
+
+
+def from_memory(rows):
+    signature = tf.TensorSpec([], tf.float32)
+    return lambda: Dataset.from_generator(lambda: iter(rows), output_signature=signature).batch(1)
+
+
+def from_database(path):
+    def rows():
+        found = tf.data.experimental.SqlDataset("sqlite", path, "select x from t", tf.float64)
+        return found.map(lambda x: tf.cast(x, tf.float32)).batch(1)
+
+    return rows
+
+
+def test_a_daily_job_trains_on_all_that_a_database_holds_each_day(tmp_path):
+    def day(change, max_steps=None):
+        new_process()
+        with sqlite3.connect(tmp_path / "db") as database:
+            database.executescript(change)
+        return total(tmp_path / "model", from_database(str(tmp_path / "db")), max_steps)
+
+    assert day("create table t (x real); insert into t values (1), (10)") == 11
+    assert day("update t set x = 2 * x") == 33
+    assert day("update t set x = 2 * x", max_steps=5) == 37
+    assert day("update t set x = 2 * x", max_steps=6) == 45  # From the first row.
+
+
+def test_a_killed_run_on_a_generator_reads_on(tmp_path):
+    def run(listeners):
+        new_process()
+        config = tf.estimator.RunConfig(str(tmp_path), save_checkpoints_steps=6)
+        estimator = tf.estimator.Estimator(counter(tmp_path).model_fn, config=config)
+        spec = tf.estimator.TrainSpec(from_memory([2.0**n for n in range(8)]), None, [], listeners)
+        return train_and_evaluate(estimator, spec, tf.estimator.EvalSpec(digits()))[0]["loss"]
+
+    with pytest.raises(KeyboardInterrupt):
+        run([Preempted()])
+    assert run([]) == 255
+
+
+@pytest.mark.parametrize(("max_steps", "steps"), [(None, [4, 8]), (4, [4, 4])])
+def test_no_recorded_evaluation_is_returned_for_rows_that_may_have_changed(
+    tmp_path, monkeypatch, max_steps, steps
+):
+    def model_fn(features, mode):
+        with tf.control_dependencies([features]):
+            train_op = v1.train.get_global_step().assign_add(1)
+        return tf.estimator.EstimatorSpec(mode, loss=tf.reduce_mean(features), train_op=train_op)
+
+    def rows():
+        read = tf.numpy_function(lambda: np.float32([os.getenv("ROW")]), [], tf.float32)
+        return Dataset.from_tensors(tf.reshape(read, [1]))
+
+    def day(value):
+        new_process()
+        monkeypatch.setenv("ROW", value)
+        specs = tf.estimator.TrainSpec(digits(), max_steps), tf.estimator.EvalSpec(rows)
+        return train_and_evaluate(tf.estimator.Estimator(model_fn, str(tmp_path)), *specs)[0]
+
+    found = [day("1"), day("2")]
+    assert [metrics["loss"] for metrics in found] == [1, 2]
+    assert [metrics["global_step"] for metrics in found] == steps
 
 
 def generated(rows):
@@ -165,12 +230,58 @@ def fed(rows):
     return place
 
 
-INPUTS = {
+def shards(n, folder):
+    """The last of many changes in its middle, and keeps its size."""
+    paths = [folder / f"part-{i:03}" for i in range(100)]
+    for path in paths:
+        path.write_bytes(b"1\n")
+    paths[-1].write_bytes(bytes(400_000) + bytes([n]) + bytes(900_000))
+    return [str(path) for path in paths]
+
+
+def interleaved(names):
+    return Dataset.list_files(names).interleave(tf.data.TFRecordDataset, num_parallel_calls=2)
+
+
+def lines_of(name):
+    return tf.data.TextLineDataset(name)
+
+
+def listed(n, folder):
+    (folder / "list").write_text(with_last_byte(folder / "a", n))
+    return lines_of(str(folder / "list")).flat_map(tf.data.TFRecordDataset)
+
+
+def as_csv(n, folder):
+    (folder / "a.csv").write_text(f"x,y\n{n},1\n")
+    return tf.data.experimental.make_csv_dataset(str(folder / "*.csv"), 2)
+
+
+def with_vocabulary(n, folder):
+    (folder / "words").write_text(f"w{n}\n")
+    words = tf.lookup.TextFileInitializer(str(folder / "words"), tf.string, -2, tf.int64, -1)
+    return Dataset.from_tensors("w1").map(tf.lookup.StaticHashTable(words, 0).lookup)
+
+
+PROVABLE = {
+    "shards": lambda n, folder: tf.data.TFRecordDataset(shards(n, folder)),
+    "interleaved": lambda n, folder: interleaved(shards(n, folder)),
+    "hidden": lambda n, folder: with_last_byte(folder / ".a", n) and interleaved(f"{folder}/*"),
+    "images": lambda n, folder: Dataset.from_tensor_slices((shards(n, folder), ["cat"] * 100)).map(
+        lambda path, label: (tf.io.read_file(path), label)
+    ),
+    "csv": as_csv,
+    "vocabulary": with_vocabulary,
+    "filter": lambda n, _: Dataset.from_tensors("1").filter(
+        lambda text: tf.strings.regex_full_match(text, str(n))
+    ),
     "constants": lambda n, _: Dataset.from_tensor_slices(np.full(9, n)).shuffle(9),
     "function": lambda n, _: Dataset.range(9).map(lambda x: x * n),
     "batch_size": lambda n, _: Dataset.range(9).batch(n),
     "file": lambda n, folder: tf.data.TFRecordDataset(with_last_byte(folder / "a", n)),
     "pattern": lambda n, folder: Dataset.list_files(with_last_byte(folder / "a1", n)[:-1] + "?"),
+}
+UNPROVABLE = {
     "generator": lambda n, _: generated([n, 0]),
     "frame": lambda n, _: generated(pd.DataFrame({"x": [n, 0], "y": ["a", "b"]})),
     "generator_of_file": lambda n, folder: from_file(with_last_byte(folder / "a", n)),
@@ -180,15 +291,63 @@ INPUTS = {
 }
 
 
-@pytest.mark.parametrize("kind", INPUTS)
+HIDDEN = {
+    "built_name": lambda n, folder: lines_of(tf.strings.join([str(folder), "/a"])),
+    "listed_name": listed,
+    "other_store": lambda n, _: lines_of("s3://bucket/rows"),
+    "pipe": lambda n, folder: os.mkfifo(folder / str(n)) or lines_of(str(folder / str(n))),
+}
+
+
+def identity_of(make, *arguments):
+    def input_fn():
+        return make(*arguments)
+
+    return identify(input_fn, input_fn)
+
+
+@pytest.mark.parametrize("kind", PROVABLE)
 def test_inputs_have_one_identity_only_if_they_have_the_same_rows(tmp_path, kind):
-    def identity(n):
-        def input_fn():
-            return INPUTS[kind](n, tmp_path)
+    first, again, other = (identity_of(PROVABLE[kind], n, tmp_path) for n in (1, 1, 2))
+    assert first == again != other
 
-        return identify(input_fn, input_fn)
 
-    assert identity(1) == identity(1) != identity(2)
+@pytest.mark.parametrize("kind", UNPROVABLE)
+def test_an_input_in_python_only_looks_the_same(tmp_path, kind):
+    found = [identity_of(UNPROVABLE[kind], n, tmp_path) for n in (1, 1, 2)]
+    first, again, other = map(identities.outline, found)
+    assert first == again != other
+    assert found[0] != found[1]
+
+
+@pytest.mark.parametrize("kind", HIDDEN)
+def test_an_input_whose_files_cannot_be_checked_is_never_the_same(tmp_path, kind):
+    assert identities.is_unproven(identity_of(HIDDEN[kind], 1, tmp_path))
+
+
+def test_an_edit_anywhere_in_data_too_large_to_read_is_seen(tmp_path):
+    path = tmp_path / "large"
+    with open(path, "wb") as file:
+        file.truncate(1 << 34)
+    before, dates = identity_of(lines_of, str(path)), path.stat()
+    assert identity_of(lines_of, str(path)) == before
+    with open(path, "r+b") as file:
+        file.seek(123_456_789)
+        file.write(b"1")
+    os.utime(path, ns=(dates.st_atime_ns, dates.st_mtime_ns))
+    assert identity_of(lines_of, str(path)) != before
+
+
+def test_every_shard_in_a_bucket_counts_at_the_cost_of_a_listing(bucket):
+    paths = [f"{bucket.url}/data/{i:02}" for i in range(70)]
+    for path in paths:
+        storage.write_bytes(path, b"1")
+    requests = len(bucket.requests)
+    before = identity_of(lines_of, paths)
+    assert len(bucket.requests) - requests <= 2
+    assert identity_of(lines_of, paths) == before
+    storage.write_bytes(paths[-1], b"2")
+    assert identity_of(lines_of, paths) != before
 
 
 def test_a_cluster_with_no_model_dir_is_refused_and_a_shared_temporary_one_is_not():
@@ -227,6 +386,21 @@ def test_a_loop_with_its_own_saver_trains_on_a_cluster_and_its_rerun_does_not(
     before = snapshot(tmp_path / "model")
     assert steps_on_a_cluster(mode, tmp_path, "loop") == [epoch, 2 * epoch]
     assert snapshot(tmp_path / "model") == before
+
+
+@pytest.mark.slow
+def test_a_cluster_on_a_generator_finishes_a_killed_call_and_trains_in_the_next_run(tmp_path):
+    options = {"input": "generated", "max_steps": None, "epochs": 1, "rows": 64, "export_secs": 60}
+    with Roles(tmp_path, PS_ROLES, **options) as job:
+        job.start().await_note("exporting")
+        job.kill("chief")
+        assert job.exit_code("ps-0") == 0
+        job.options["export_secs"] = 0
+        job.start("chief").finish()
+        assert job.variable("seen").tolist() == [1] * 64
+        job.start()
+        assert [job.exit_code(role) for role in PS_ROLES] == [0, 0, 0]
+    assert job.variable("seen").tolist() == [2] * 64
 
 
 @pytest.mark.slow

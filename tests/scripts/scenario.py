@@ -74,6 +74,11 @@ def plain():
     return shuffled(tf.data.Dataset.range(option.rows))
 
 
+def generated():
+    signature, ids = tf.TensorSpec([], tf.int64), range(option.rows)
+    return shuffled(tf.data.Dataset.from_generator(lambda: ids, output_signature=signature))
+
+
 def tensors():
     return tf.compat.v1.data.make_one_shot_iterator(plain()).get_next()
 
