@@ -107,7 +107,9 @@ def finished(tmp_path_factory, worker_id):
                     job = public_job(name, folder)
                 # One network is sooner done; adult and penguins have the default ensemble.
                 lone = ["--set=model.members=1"] if name in ("taxis", "chicago") else []
-                done = estrata("run", job, "--job-dir", folder / "run", *lone)
+                # One job starts as a user's does, and so shows any noise that the imports make.
+                with variables({fork_client.FOLDER: ""} if name == "regression" else {}):
+                    done = estrata("run", job, "--job-dir", folder / "run", *lone)
                 (folder / "output.txt").write_text(done.stdout + done.stderr)
         return folder
 

@@ -28,12 +28,14 @@ def test_a_git_url_on_python_3_13_runs_both_of_the_readmes_paths(tmp_path, monke
     run(*UV, "pip", "install", "--python", python, f"git+{ROOT.as_uri()}", timeout=900)
     monkeypatch.setenv("PATH", str(python.parent), prepend=":")
     monkeypatch.delenv("PYTHONPATH")
+    monkeypatch.delenv("TF_CPP_MIN_LOG_LEVEL")
     monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
 
     def follow(heading, folder):
         *commands, serve = readme_commands(heading)
         for command in commands:
-            assert "untested" not in run(*command, cwd=folder).stderr
+            said = run(*command, cwd=folder).stderr
+            assert not re.search("untested|tensorflow|WARNING|oneDNN", said), command
         flags = [*serve[2:-1], folder / serve[-1]]
         with Server(*flags, program=[python.parent / "estrata"]) as server:
             assert server.available() == {1}

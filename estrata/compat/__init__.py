@@ -30,6 +30,10 @@ def install() -> None:
         api.install()
         sys.meta_path.append(importing.Aliases(_REPLACED))  # Last, so TensorFlow's own come first.
         sys.meta_path.insert(0, importing.Guard(early_logs.MODULES, early_logs.at_the_asked_level))
+        wrapt.register_post_import_hook(
+            "estrata.compat.py_funcs:keep_on_the_outermost_graph",
+            "tensorflow.python.ops.script_ops",
+        )
 
     @contextlib.contextmanager
     def importing_estimator() -> Iterator[None]:

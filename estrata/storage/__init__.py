@@ -48,7 +48,7 @@ def renames_atomically(path: str) -> bool:
 
 @functools.cache
 def _bucket_store() -> Store:
-    # Google's clients advise a newer Python, which TensorFlow 2.15 cannot use.
+    # Google's clients advise a newer Python than the user may have.
     warnings.filterwarnings("ignore", "You are using a Python version", FutureWarning)
     from estrata.storage.bucket import BucketStore
 

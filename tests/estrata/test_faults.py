@@ -20,6 +20,7 @@ OFTEN = {"save_checkpoints_steps": 20}
 PACED = {"chief": 0.02, "worker-0": 0.02}
 
 
+@pytest.mark.every_tensorflow
 def test_01_02_05_without_an_evaluator_the_chief_exports_and_no_role_idles(tmp_path):
     with Roles(tmp_path, PS_ROLES, max_steps=200, step_secs=PACED) as job:
         job.start().finish()
@@ -77,6 +78,7 @@ def test_06_the_last_checkpoint_waits_for_a_late_and_slow_worker(tmp_path):
     assert (job.variable("seen") == 1).all()
 
 
+@pytest.mark.every_tensorflow
 @pytest.mark.parametrize(
     "optimizer", ["v1", pytest.param("legacy", marks=slow), pytest.param("v1_sum", marks=slow)]
 )

@@ -143,7 +143,7 @@ def test_a_command_imports_the_rest_of_tensorflow_only_if_it_is_asked_for(finish
 import sys
 from trainer.commands.__main__ import app
 app(sys.argv[1:], standalone_mode=False)
-assert not {"keras", "apache_beam", "matplotlib"} & set(sys.modules)
+assert not {"keras", "tf_keras", "apache_beam", "matplotlib"} & set(sys.modules)
 import tensorflow as tf
 print(tf.__version__, tf.reduce_sum([1, 2]).numpy(), tf.estimator.ModeKeys.EVAL)
 """

@@ -79,6 +79,7 @@ def test_reported_metrics_equal_scikit_learns_on_the_predictions(finished, tmp_p
     assert expected.get("r2", expected.get("accuracy")) > 0.83
 
 
+@pytest.mark.every_tensorflow
 def test_a_run_has_one_export_a_log_per_role_and_quiet_output(finished):
     folder = finished("regression")
     files = snapshot(folder / "run")
