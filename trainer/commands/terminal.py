@@ -80,16 +80,19 @@ def _show_groups(heading: str, groups: Mapping[str, Any], names: Sequence[str]) 
 
 
 def show_metrics(result: Mapping[str, Any]) -> None:
+    def interval(estimate: Mapping[str, float]) -> str:
+        return "too few rows to judge" if result.get("too_small") else _interval(estimate)
+
     baseline, rows = result["baseline"], []
     for name, estimate in result["metrics"].items():
         constant = number(baseline["metrics"][name]["value"])
-        rows.append([name, number(estimate["value"]), _interval(estimate), constant])
+        rows.append([name, number(estimate["value"]), interval(estimate), constant])
     for output, metrics in result.get("outputs", {}).items():
         for name, estimate in metrics.items():
-            rows.append([f"{name} of {output}", number(estimate["value"]), _interval(estimate)])
+            rows.append([f"{name} of {output}", number(estimate["value"]), interval(estimate)])
     for level, metrics in result.get("quantiles", {}).items():
         below = metrics["share_below"]
-        rows.append([f"share_below quantile {level}", number(below["value"]), _interval(below)])
+        rows.append([f"share_below quantile {level}", number(below["value"]), interval(below)])
     show_table(["metric", "model", _INTERVAL, f"baseline ({baseline['predicts']})"], rows)
     if (positive := result.get("positive")) is not None:
         line = f"The positive class is {positive!r}"

@@ -102,6 +102,8 @@ class Start(Section):
     ancestors: tuple[dict[str, Any], ...]
     learnt_rows: int = 0  # Training rows that it has learnt already, and that no shard holds.
     positive: str | None = None
+    # The vocabularies' sizes in the first of the ancestors. Release 0.2.0 noted none.
+    first_id_counts: tuple[int, ...] | None = None
 
 
 class Manifest(Section):

@@ -54,6 +54,9 @@ class Key(NamedTuple):
     metric: str | None = None
 
 
+_WHOLE = Key(("counted",))  # The rows that carry weight.
+
+
 def _parts(
     manifest: Manifest, slices: Sequence[str], rows: Rows, outcomes: Outcomes
 ) -> Iterator[Part]:
@@ -83,8 +86,8 @@ def measure(
 
     `weights` are the sample's: how many rows each stands for.
     """
-    found: dict[Key, Any] = {}
     has_weight = manifest.table.row_weights(rows) > 0
+    found: dict[Key, Any] = {_WHOLE: int(has_weight.sum())}
     groups = functools.cache(lambda: Groups.of(rows))  # Only classes and slices need them.
     for part in _parts(manifest, slices, rows, outcomes):
         chosen = slice(None) if part.rows is None else part.rows
@@ -106,6 +109,7 @@ def summarise(manifest: Manifest, figures: Mapping[Key, Any]) -> dict[str, Any]:
     """Nests what `measure` found, in which each metric's figure is an `Estimate` or None."""
     summary: dict[str, Any] = {
         "positive": manifest.table.positive,
+        "too_small": figures[_WHOLE] < FEWEST_ROWS_TO_JUDGE,
         "metrics": {},
         "baseline": {"predicts": manifest.table.head.baseline},
         "slices": {},
@@ -116,7 +120,7 @@ def summarise(manifest: Manifest, figures: Mapping[Key, Any]) -> dict[str, Any]:
             node = node.setdefault(name, {})
         if isinstance(figure, Estimate):
             node[path[-1]] = figure._asdict()
-        elif figure is not None:
+        elif isinstance(figure, Size):
             sizes = {"rows": round(figure.rows), "sample": figure.seen}
             sizes["too_small"] = figure.is_too_small
             node.setdefault(path[-1], {"metrics": {}}).update(sizes)

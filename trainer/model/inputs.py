@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import itertools
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
@@ -15,6 +16,7 @@ from serving.columns import as_input
 from trainer.data import stored
 from trainer.data.manifest import WEIGHT, Manifest, Prepared, read_parquet
 from trainer.data.schema import Schema
+from trainer.errors import JobError
 from trainer.kinds.column import LISTS, Bag
 from trainer.model.batches import Batches, Share
 from trainer.model.encoding import Columns, as_arrays
@@ -187,7 +189,19 @@ def sample_weights(schema: Schema, sample: pa.Table) -> np.ndarray:
     return np.asarray(sample[WEIGHT].to_numpy() * schema.row_weights(sample))
 
 
-def _in_batches(features: dict[str, np.ndarray], labels: np.ndarray, size: int) -> tf.data.Dataset:
+def _ignores_feature(graph: tf.Graph, names: list[str], name: str) -> bool:
+    """Whether the graph takes the labels from batches of these features, but not this feature."""
+    for op in graph.get_operations():
+        if op.type == "IteratorGetNext" and len(op.outputs) == len(names) + 1:
+            feature, labels = op.outputs[sorted(names).index(name)], op.outputs[-1]
+            if feature.dtype == tf.float64 and labels.consumers() and not feature.consumers():
+                return True
+    return False
+
+
+def _in_batches(
+    features: dict[str, np.ndarray], labels: np.ndarray, size: int, check: Callable[[], None]
+) -> tf.data.Dataset:
     """Alike columns leave Python as one array, since each array costs the graph several ops."""
     groups = collections.defaultdict(list)
     for name, values in features.items():
@@ -198,8 +212,13 @@ def _in_batches(features: dict[str, np.ndarray], labels: np.ndarray, size: int) 
         columns = [column for alike in batch[:-1] for column in tf.unstack(alike, axis=1)]
         return dict(zip(itertools.chain(*groups.values()), columns, strict=True)), batch[-1]
 
+    def batches() -> Iterator[tuple[np.ndarray, ...]]:
+        check()
+        for start in range(0, len(labels), size):
+            yield tuple(x[start : start + size] for x in arrays)
+
     return tf.data.Dataset.from_generator(
-        lambda: (tuple(x[i : i + size] for x in arrays) for i in range(0, len(labels), size)),
+        batches,
         output_signature=tuple(tf.TensorSpec([None, *x.shape[1:]], x.dtype) for x in arrays),
     ).map(tf.autograph.experimental.do_not_convert(parted))
 
@@ -211,9 +230,8 @@ def sample_input_fn(
 
     Features are the raw columns by name: float64 numbers with NaN for the missing, and otherwise
     strings with "" for the missing. `weight_column` holds the number of evaluation rows that each
-    row stands for, times its `data.weight`; metrics that ignore it are biased.
-    Labels are [rows, labels]: float64 values,
-    or int64 positions in the sorted classes.
+    row stands for, times its `data.weight`. A model_fn that ignores it is refused.
+    Labels are [rows, labels]: float64 values, or int64 positions in the sorted classes.
     """
 
     def input_fn() -> tf.data.Dataset:
@@ -222,6 +240,18 @@ def sample_input_fn(
         sample = read_parquet(prepared.sample_path())
         features = raw_columns(schema, sample) | {weight_column: sample_weights(schema, sample)}
         labels = schema.head.truth(sample).astype(schema.head.label_dtypes[1])
-        return _in_batches(features, labels, batch_size)
+        graph = weakref.ref(tf.compat.v1.get_default_graph())
+
+        def check() -> None:  # When the first batch is read, and so after the model_fn has run.
+            if not np.ptp(sample[WEIGHT].to_numpy()) or (built := graph()) is None:
+                return
+            if _ignores_feature(built, list(features), weight_column):
+                raise JobError(
+                    f"The model_fn ignores the feature {weight_column!r}, so its metrics on the "
+                    "sample would be biased. Pass it as their weights, or as a canned "
+                    "Estimator's weight_column."
+                )
+
+        return _in_batches(features, labels, batch_size, check)
 
     return input_fn

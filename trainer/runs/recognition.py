@@ -98,7 +98,8 @@ def _prepared(folder: str) -> Iterator[str]:
     for vocabulary in manifest.statistics.large.values():
         yield f"prepared/vocabularies/{vocabulary.file}"
     if manifest.start:
-        yield from named(folder, "prepared/start", r"(weights|tables|table-squares|learnt)\.bin")
+        carried = r"(weights|tables|table-squares|learnt|ancestors)\.bin"
+        yield from named(folder, "prepared/start", carried)
     rows, width = manifest.gradient_rows, record_type(manifest.table).itemsize
     sizes = [min(manifest.shard_rows, rows - at) for at in range(0, rows, manifest.shard_rows)]
     for index, size in enumerate([manifest.rows.validation, *sizes], -1):

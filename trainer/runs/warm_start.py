@@ -79,7 +79,7 @@ class EarlierRun:
             if was != now:
                 raise CannotContinueError(f"model.{name} was {was} and is now {now}.")
 
-    def _start(self) -> Start:
+    def _start(self, first_id_counts: tuple[int, ...]) -> Start:
         record = export_record(os.path.join(self._folder, self._result["export_dir"]))
         own = {"split": record.get("split"), "data": {"train": record["data"]["train"]}}
         return Start(
@@ -90,9 +90,12 @@ class EarlierRun:
             has_folds=self._plan.has_folds,
             ancestors=(*record.get("continues", ()), own),
             positive=self._manifest.table.positive,
+            first_id_counts=first_id_counts,
         )
 
-    def _require_unseen_evaluation(self, learnt: Learnt, draft: Prepared, now: Manifest) -> None:
+    def _require_unseen_evaluation(
+        self, learnt: list[Learnt], draft: Prepared, now: Manifest
+    ) -> None:
         assert now.start
         remedy = "Set data.eval to rows that it has not seen, or train afresh."
         files = (file for run in now.start.ancestors for file in run["data"]["train"])
@@ -102,7 +105,7 @@ class EarlierRun:
                 raise CannotContinueError(
                     f"it was trained on {source.path}, which would flatter the figures. {remedy}"
                 )
-        if share := learnt.share_trained_on(draft, now):
+        if share := max(each.share_trained_on(draft, now) for each in learnt):
             raise CannotContinueError(
                 f"it was trained on about {share:.0%} of these evaluation rows, which would "
                 f"flatter the figures. {remedy}"
@@ -128,10 +131,13 @@ class EarlierRun:
         """Completes what was prepared with `inheritance`."""
         from serving import quiet  # noqa: F401  (The first use of TensorFlow, in `estrata run`.)
 
-        start, rounded = self._start(), manifest.statistics.float32_columns
+        rounded = manifest.statistics.float32_columns
         learnt = Learnt(self._prepared, self._manifest, self._plan.has_folds, rounded)
+        ancestors = learnt.with_ancestors()
+        start = self._start(ancestors.id_counts)
         manifest = manifest.model_copy(update={"start": start})
-        self._require_unseen_evaluation(learnt, draft, manifest)
+        self._require_unseen_evaluation([learnt, ancestors], draft, manifest)
+        ancestors.save_as_ancestors(draft)
         # A rare id remembers its rows' labels, so a second look at them would only mislead.
         remembers = has_rare_ids(manifest.statistics, manifest.rows.train)
         if make_plan(self._job, manifest).has_folds:

@@ -105,6 +105,9 @@ def test_it_learns_new_values_and_keeps_those_that_the_new_rows_lack(earlier, tm
     # A third run knows the rows that the second set aside, too.
     latest = pd.concat([later, visits(500, 9, 2, 2)])
     assert 300 < prepare(continuing(run.path, tmp_path / "third", latest)).gradient_rows < 500
+    # And those that only the first one had.
+    with pytest.raises(JobError, match=r"trained on about \d\d% of these evaluation rows"):
+        prepare(continuing(run.path, tmp_path / "fourth", latest, OLD.query("town == 't0'")))
 
 
 def folds_by_row(job_dir):

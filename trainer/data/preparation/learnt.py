@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +13,7 @@ from estrata import storage
 from trainer.data import stored
 from trainer.data.manifest import WEIGHT, Manifest, Prepared, read_parquet
 from trainer.data.sampling.randomness import mix
+from trainer.data.schema import Schema
 from trainer.data.splitting.identity import Hashes, combined
 from trainer.kinds.column import ARRAYS, CODES, LISTS, NUMBERS
 from trainer.kinds.statistics import FIRST_VALUE, UNSEEN, as_float32
@@ -20,6 +21,8 @@ from trainer.kinds.statistics import FIRST_VALUE, UNSEEN, as_float32
 Mask = NDArray[np.bool_]
 # Of the earlier rows that a run set aside, so that the next warm start knows them too.
 _SET_ASIDE = "learnt.bin"
+# Of the rows that any earlier run trained on, as the first of those runs saw them.
+_ANCESTORS = "ancestors.bin"
 _HASH = np.dtype("<u8")
 _FEW = 0.01
 _FEWEST_NEW_ROWS = 100
@@ -37,13 +40,23 @@ def _validation(prepared: Prepared, manifest: Manifest) -> stored.Stored:
     return stored.Stored.read(prepared.shard(-1), dtype, 0, manifest.rows.validation)
 
 
-def _hashes(rows: stored.Stored, manifest: Manifest, rounded: Collection[str]) -> Hashes:
-    """As that manifest's run saw the rows: an id that has been added since counts as unseen."""
-    schema, statistics, records = manifest.table, manifest.statistics, rows.records
-    counts = [column.id_count(statistics) for column in schema.in_form(CODES)]
-    counts += [statistics.large[name].id_count for name in schema.id_columns]
+def _id_counts(manifest: Manifest) -> tuple[int, ...]:
+    """Of each of a row's codes, and then of each of its lists."""
+    schema, statistics = manifest.table, manifest.statistics
+    return (
+        *(column.id_count(statistics) for column in schema.in_form(CODES)),
+        *(statistics.large[name].id_count for name in schema.id_columns),
+        *(column.id_count(statistics) for column in schema.in_form(LISTS)),
+    )
+
+
+def _hashes(
+    rows: stored.Stored, schema: Schema, id_counts: Sequence[int], rounded: Collection[str]
+) -> Hashes:
+    """As a run with these `id_counts` saw the rows: an id added since then counts as unseen."""
+    records, first_list = rows.records, rows.records[CODES].shape[1]
     total = np.zeros(len(records), np.uint64)
-    for codes, count in zip(records[CODES].T, counts, strict=True):
+    for codes, count in zip(records[CODES].T, id_counts[:first_list], strict=True):
         total = combined(total, np.where(codes < count, codes, UNSEEN))
     numbers = (
         as_float32(values) if column.name in rounded else values
@@ -53,8 +66,8 @@ def _hashes(rows: stored.Stored, manifest: Manifest, rounded: Collection[str]) -
         # Zero and NaN each have several bit patterns.
         plain = np.where(np.isnan(values), np.nan, values.astype(np.float64) + 0.0)
         total = combined(total, plain.view(np.uint64))
-    for column, (ids, lengths) in zip(schema.in_form(LISTS), rows.bags(), strict=True):
-        is_known = (ids >= FIRST_VALUE) & (ids < column.id_count(statistics))
+    for count, (ids, lengths) in zip(id_counts[first_list:], rows.bags(), strict=True):
+        is_known = (ids >= FIRST_VALUE) & (ids < count)
         running = np.append(np.uint64(0), np.cumsum(mix(ids.astype(np.uint64)) * is_known))
         ends = np.cumsum(lengths)
         total = combined(total, running[ends] - running[ends - lengths])
@@ -71,16 +84,39 @@ class Learnt:
     rounded: Collection[str]  # The new run's `float32_columns`, which may be more.
 
     @functools.cached_property
+    def id_counts(self) -> tuple[int, ...]:
+        return _id_counts(self.manifest)
+
+    def _hashes(self, rows: stored.Stored) -> Hashes:
+        return _hashes(rows, self.manifest.table, self.id_counts, self.rounded)
+
+    def _inherited_file(self) -> str | None:
+        """Of the hashes of learnt rows that no shard holds."""
+        return _SET_ASIDE if self.manifest.start and self.manifest.start.learnt_rows else None
+
+    def with_ancestors(self) -> "Learnt":
+        """Also the rows of the runs that this one continued."""
+        if not self.manifest.start or self.manifest.start.first_id_counts is None:
+            return self
+        return _WithAncestors(self.prepared, self.manifest, self.has_folds, self.rounded)
+
+    def save_as_ancestors(self, prepared: Prepared) -> None:
+        known = self._rows[0]
+        distinct = known[np.append(True, known[1:] != known[:-1])]
+        storage.write_bytes(prepared.start(_ANCESTORS), distinct.astype(_HASH).tobytes())
+
+    @functools.cached_property
     def _rows(self) -> tuple[Hashes, NDArray[np.uint8]]:
         """Their hashes in order, and with folds, each one's fold."""
         hashes, folds = [], []
         validation = [_validation(self.prepared, self.manifest)] if self.has_folds else []
         for rows in itertools.chain(validation, _shards(self.prepared, self.manifest)):
-            hashes.append(_hashes(rows, self.manifest, self.rounded))
+            hashes.append(self._hashes(rows))
             if self.has_folds:
                 folds.append(rows.records["fold"].flatten())
-        if self.manifest.start and self.manifest.start.learnt_rows:
-            hashes.append(np.frombuffer(storage.read_bytes(self.prepared.start(_SET_ASIDE)), _HASH))
+        if name := self._inherited_file():
+            hashes.append(np.frombuffer(storage.read_bytes(self.prepared.start(name)), _HASH))
+            folds.append(np.zeros(len(hashes[-1]), np.uint8))
         joined = np.concatenate(hashes)
         if not self.has_folds:
             joined.sort()
@@ -90,7 +126,7 @@ class Learnt:
 
     def _found(self, rows: stored.Stored) -> tuple[NDArray[np.intp], Mask]:
         """Each row's first place among the hashes, and whether it is there."""
-        known, wanted = self._rows[0], _hashes(rows, self.manifest, self.rounded)
+        known, wanted = self._rows[0], self._hashes(rows)
         places = np.minimum(np.searchsorted(known, wanted), len(known) - 1)
         return places, known[places] == wanted
 
@@ -127,7 +163,7 @@ class Learnt:
         known = self._rows[0]
         is_taken, masks = np.zeros(len(known) + 1, bool), []
         for rows in _shards(prepared, manifest):
-            wanted = _hashes(rows, self.manifest, self.rounded)
+            wanted = self._hashes(rows)
             order = np.argsort(wanted)
             wanted = wanted[order]
             first, end = (np.searchsorted(known, wanted, side) for side in ("left", "right"))
@@ -148,10 +184,11 @@ class Learnt:
         is_worth = count > _FEW * manifest.gradient_rows
         if not (is_sure and is_worth) or manifest.gradient_rows - count < _FEWEST_NEW_ROWS:
             return 0
+        id_counts = _id_counts(manifest)
         pending: list[stored.Stored] = []
         hashes, written, size = [], 0, manifest.shard_rows
         for rows, mask in zip(_shards(prepared, manifest), masks, strict=True):
-            hashes.append(_hashes(rows.take(mask), manifest, self.rounded))
+            hashes.append(_hashes(rows.take(mask), manifest.table, id_counts, self.rounded))
             kept = stored.Stored.joined([*pending, rows.take(~mask)])
             if len(kept.records) >= size:
                 kept.take(np.arange(size)).write(prepared.shard(written))
@@ -166,3 +203,13 @@ class Learnt:
             prepared.start(_SET_ASIDE), np.concatenate(hashes).astype(_HASH).tobytes()
         )
         return count
+
+
+class _WithAncestors(Learnt):
+    @functools.cached_property
+    def id_counts(self) -> tuple[int, ...]:
+        assert self.manifest.start and self.manifest.start.first_id_counts is not None
+        return self.manifest.start.first_id_counts
+
+    def _inherited_file(self) -> str:
+        return _ANCESTORS

@@ -83,7 +83,10 @@ def comparable_rows(manifest: Manifest, rows: pa.Table, record: Mapping[str, Any
     unseen = rows.filter(unseen_rows(manifest, rows, record))
     count, total = unseen.num_rows, rows.num_rows
     if count == total:
-        return Comparable(rows, True, f"Neither model trained on these {total:,} rows.")
+        note = f"Neither model trained on these {total:,} rows"
+        if _has_own_files(manifest, record):  # A record knows only whole files.
+            note += ", unless they were copied from a training file"
+        return Comparable(rows, True, f"{note}.")
     if count >= _FEWEST_ROWS:
         note = f"Neither model trained on these {count:,} rows; {total - count:,} are left out."
         return Comparable(unseen, True, note)
