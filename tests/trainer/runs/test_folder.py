@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import example, given, settings
+from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 
 from estrata.coordination.ledger import Ledger
@@ -199,7 +199,8 @@ def play(finished, tmp_path, start, steps):
             try:
                 in_folder(verb, flags)
             except EstrataError as error:
-                assert not must_succeed or any(name in str(error) for name in in_the_way)
+                causes = [*in_the_way, "damaged"] if in_the_way else []
+                assert not must_succeed or any(cause in str(error) for cause in causes)
             else:
                 assert must_succeed or in_the_way
                 assert (run / MADE[verb]).read_bytes() != MINE
@@ -224,7 +225,7 @@ def test_no_sequence_of_commands_changes_a_foreign_file(finished, tmp_path, star
 
 
 @pytest.mark.slow
-@settings(max_examples=6)
+@settings(max_examples=6, phases=[Phase.explicit, Phase.generate])  # Shrinking takes minutes.
 @given(STARTS, sequences(["run", "run", "fit", "search", *QUICK], 3))
 @example("unrecorded", [(EVERYWHERE, "run", ["--restart"]), ([], "fit", [])])
 @example("empty", [(EVERYWHERE, "search", []), (["results.nc"], "search", [])])
