@@ -209,6 +209,13 @@ def test_a_class_is_a_number_or_a_boolean_only_if_that_loses_nothing(names, is_t
     assert [(type(value), value) for value in found] == [(type(value), value) for value in values]
 
 
+def test_a_frames_label_of_text_stays_text_though_it_spells_numbers(tmp_path, in_process):
+    rows = table(200, seed=0)[["x", "clicked"]].astype({"clicked": str})
+    settings = {"model": {"members": 1, "hidden_units": 2}, "train": {"max_steps": 1}}
+    frames.fit(rows, "clicked", tmp_path, settings=settings)
+    assert set(frames.predict(tmp_path, rows)["prediction"]) <= {"0", "1"}
+
+
 def by_every_route(serve, export, data, frame, signature="serving_default"):
     """Asserts that the client gives what `predict` does, and returns that."""
     estrata("predict", export, data, "-o", data.parent / "out.parquet", "--signature", signature)

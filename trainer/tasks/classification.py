@@ -254,15 +254,6 @@ class Classification(Task):
     def score_names(self) -> tuple[str, ...]:
         return self.classes
 
-    @property
-    def output_schema(self) -> pa.Schema:
-        chances = {f"probability_{name}": pa.float32() for name in self.classes}
-        return pa.schema({"prediction": pa.string(), **chances})
-
-    def output_columns(self, outputs: Mapping[str, np.ndarray]) -> pa.RecordBatch:
-        likeliest = pa.array(outputs["prediction"], pa.binary()).cast(pa.string())
-        return pa.record_batch([likeliest, *outputs["probabilities"].T], self.output_schema)
-
     def parts(self, outcomes: Outcomes) -> Iterator[Part]:
         """Recall is the accuracy on a class's rows, and precision on the rows given that class."""
         classes, guessed = true_classes(outcomes), decisions(outcomes)

@@ -211,15 +211,6 @@ class Regression(Task):
     def score_names(self) -> tuple[str, ...]:
         return tuple(label.name for label in self.labels)
 
-    @property
-    def output_schema(self) -> pa.Schema:
-        names = [name for output in self._output_names for name in self._each_label(output)]
-        return pa.schema(dict.fromkeys(names, pa.float64()))
-
-    def output_columns(self, outputs: Mapping[str, np.ndarray]) -> pa.RecordBatch:
-        columns = [outputs[name].reshape(-1, len(self.labels)).T for name in self._output_names]
-        return pa.record_batch(list(np.concatenate(columns)), self.output_schema)
-
     def parts(self, outcomes: Outcomes) -> Iterator[Part]:
         if self.labels[1:]:
             for place, label in enumerate(self.labels):

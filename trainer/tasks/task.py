@@ -226,14 +226,6 @@ class Task(abc.ABC):
     def score_names(self) -> tuple[str, ...]: ...
 
     @abc.abstractmethod
-    def output_columns(self, outputs: Mapping[str, np.ndarray]) -> pa.RecordBatch:
-        """The default signature's outputs as the columns of `output_schema`."""
-
-    @property
-    @abc.abstractmethod
-    def output_schema(self) -> pa.Schema: ...
-
-    @abc.abstractmethod
     def parts(self, outcomes: Outcomes) -> Iterator[Part]:
         """What a result reports beside the whole and its slices."""
 

@@ -6,8 +6,9 @@ from typing import TypeVar
 import pyarrow as pa
 
 from serving import cells
-from serving.columns import matched
+from serving.columns import is_text, matched
 from trainer.data.files import reader
+from trainer.data.files.columnar import Columnar
 from trainer.data.files.formats import Format, folder_values
 from trainer.data.schema import Schema
 from trainer.errors import DataError, JobError
@@ -53,6 +54,11 @@ def _check_time(split: SplitBy, column: Column | None) -> None:
         f"data.split needs {needed} in {split.time!r}, which is read as a {column.kind}. If they "
         "are dates, set data.date_format."
     )
+
+
+def _is_stored_as_text(file: Format, sample: pa.Array) -> bool:
+    """Every cell of a CSV file is text, so only a format with types can say."""
+    return isinstance(file, Columnar) and is_text(sample.type)
 
 
 def infer_schema(job: Job, paths: Sequence[str]) -> Schema:
@@ -122,6 +128,7 @@ def infer_schema(job: Job, paths: Sequence[str]) -> Schema:
         quantiles=job.model.quantiles,
         read_options=options,
         label_map=data.label_map,
+        label_is_text=_is_stored_as_text(first, beginning.samples[name]),
     )
 
 
