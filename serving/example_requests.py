@@ -56,7 +56,7 @@ class ExampleRequests:
 
         def read(dtype: np.dtype[Any]) -> Values:
             fills_gaps = name in self._required_text
-            return values_of(column, Reading(dtype, None, fills_gaps, None, place))
+            return values_of(column, Reading(dtype, None, fills_gaps, place))
 
         if name in self._types:
             return read(self._types[name])

@@ -33,7 +33,6 @@ class Reading(NamedTuple):
     dtype: np.dtype[Any]
     shape: Shape | None
     fills_gaps: bool  # With NaN or the empty string, where the type has one.
-    decimal: str | None
     place: Callable[[int], str]
 
 
@@ -95,7 +94,7 @@ def _numbers(leaves: pa.Array, reading: Reading) -> pa.Array:
         whole = pc.replace_substring_regex(text, r"^\+?(-?\d+)(\.0)?$", r"\1")
         with contextlib.suppress(pa.ArrowInvalid):
             return whole.cast(wanted)  # Not by way of a double, which would round a long id.
-    numbers = cells.parse_numbers(text, reading.decimal)
+    numbers = cells.parse_numbers(text, None)
     if numbers.null_count > text.null_count:
         raise ValueError("Not a number.")
     return numbers.cast(wanted, safe=not is_float)

@@ -7,6 +7,8 @@ not find the data that an input holds.
 import functools
 from typing import Any
 
+_KEPT = "_py_funcs_used_in_graph"
+
 
 def keep_on_the_outermost_graph(script_ops: Any) -> None:
     if not (add_py_func := getattr(script_ops, "_internal_py_func", None)):
@@ -22,8 +24,7 @@ def keep_on_the_outermost_graph(script_ops: Any) -> None:
             while hasattr(graph, "outer_graph"):
                 graph = graph.outer_graph
             if graph is not inner:
-                kept = vars(graph).setdefault("_py_funcs_used_in_graph", [])
-                kept += vars(inner).pop("_py_funcs_used_in_graph", [])
+                setattr(graph, _KEPT, getattr(graph, _KEPT, []) + getattr(inner, _KEPT, [])[-1:])
         return result
 
     script_ops._internal_py_func = add_and_keep

@@ -83,7 +83,7 @@ class Inputs:
         numbers = [name for name, (dtype, *_) in wanted.items() if dtype.kind != "O"]
         for name, column in columns_of(file, batch, list(wanted), numbers).items():
             place = functools.partial(_place, file, batch, name)
-            reading = Reading(*wanted[name], None, place)
+            reading = Reading(*wanted[name], place)
             try:
                 values = values_of(column, reading)
             except ServingError as error:

@@ -355,7 +355,7 @@ def test_the_client_reads_the_fields_of_a_struct(tmp_path):
     from serving import client
 
     path = saved(tmp_path / "rows.parquet", NESTED_FILES["rows.parquet"])
-    rows = client._read(str(path), dict.fromkeys(["user.age", "x"]), ())
+    rows = client._read(str(path), dict.fromkeys(["user.age", "x"]))
     assert rows.select(["user.age", "x"]).to_pylist() == only("user.age", "x")
 
 
