@@ -52,7 +52,7 @@ class Evaluation:
             drawn.require_current()  # Before the training, not after it.
 
     @functools.cached_property
-    def _identity(self) -> str:
+    def identity(self) -> str:
         input_fn = with_context(self.spec.input_fn, None)
         call = functools.partial(self.estimator._call_input_fn, input_fn, "eval")
 
@@ -68,7 +68,7 @@ class Evaluation:
     def has_foreign_record(self, global_step: int) -> bool:
         """Asked only of what earlier calls left: an input may differ in each of a run's roles."""
         evaluated = self._ledger.evaluated_input(global_step, self.spec.name)
-        return evaluated is not None and evaluated != self._identity
+        return evaluated is not None and evaluated != self.identity
 
     def delay_start(self) -> None:
         self._not_before = time.monotonic() + self.spec.start_delay_secs
@@ -102,7 +102,7 @@ class Evaluation:
         metrics: dict[str, Any] = one_pass.run(self.estimator, checkpoint.path)
         self._extent = one_pass.extent
         step = checkpoint.global_step
-        self._ledger.record_evaluation(step, metrics, self.spec.name, self._identity)
+        self._ledger.record_evaluation(step, metrics, self.spec.name, self.identity)
         return metrics
 
     def is_shared(self, ending: Ending) -> bool:

@@ -70,7 +70,7 @@ def _check_strategy(config: tf.estimator.RunConfig, cluster: Cluster) -> None:
 
 
 def _identify_all(evaluations: Evaluations) -> str:
-    named = [(each.spec.name or None, each._identity) for each in evaluations.each]
+    named = [(each.spec.name or None, each.identity) for each in evaluations.each]
     return identity.short_digest(repr(named).encode())
 
 

@@ -108,6 +108,7 @@ def build_experiment(job: Job, job_dir: str) -> Experiment:
         chief_hooks.append(hooks.StopWhenStale(job_dir, job.eval.stop_after))
     sample_input_fn: Any = inputs.sample_input_fn(job_dir)
     sample_input_fn.shared = False  # One process reads it sooner than the others could start.
+    sample_input_fn.estrata_identity = "prepared"  # A new draw withdraws its evaluations.
     exporter = export.RecordingExporter(manifest, prepared.profile_path)
     if needs_pass(job, manifest, plan.rows):
         final_pass = FinalPass(job_dir, manifest, job.eval.slices)
