@@ -10,7 +10,6 @@ import functools
 import gc
 import inspect
 import io
-import sys
 import types
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -21,20 +20,16 @@ import tensorflow as tf
 from google.protobuf.message import DecodeError
 
 from estrata import sample_files, storage
+from estrata.training.closures import is_of_a_library
 
 _FEWEST_ROWS = 20
 _MOST_OBJECTS = 20_000
 _MOST_COLUMNS = 64
 _FILLED_IN = 3  # Values that a program makes up, for missing cells and for those it clips.
 _TOLERANCE = 1e-6
-_LIBRARIES = {*sys.stdlib_module_names, "tensorflow", "tensorflow_estimator", "numpy", "pandas"}
 _TABLES = (np.ndarray, pd.DataFrame, pd.Series)
 _OPAQUE = (type, types.ModuleType, types.FrameType, tf.Graph, tf.Operation, tf.Variable)
 _COMPRESSIONS = {b"\x1f\x8b": "gzip", b"BZ": "bz2", b"\xfd7": "xz", b"(\xb5": "zstd", b"PK": "zip"}
-
-
-def _is_of_a_library(module_globals: dict[str, Any]) -> bool:
-    return module_globals.get("__name__", "").partition(".")[0] in _LIBRARIES
 
 
 def _used_by(code: types.CodeType, module_globals: dict[str, Any]) -> Iterator[Any]:
@@ -56,7 +51,7 @@ def reachable(roots: Iterable[Any]) -> Iterator[Any]:
             pending.append(value.numpy())
         elif isinstance(value, types.FunctionType):
             pending += [value.__closure__, value.__defaults__, value.__kwdefaults__]
-            if not _is_of_a_library(value.__globals__):
+            if not is_of_a_library(value):
                 pending += _used_by(value.__code__, value.__globals__)
         elif isinstance(value, types.GeneratorType):
             pending += inspect.getgeneratorlocals(value).values()
@@ -140,10 +135,8 @@ def _read(path: str) -> pd.DataFrame:
 @functools.lru_cache(16)
 def _sample_columns(files: tuple[tuple[str, storage.Stat], ...]) -> list[np.ndarray]:
     frames = [_read(path) for path, _ in files]
-    if (
-        frames[1:] and len({str(frame.iloc[0].tolist()) for frame in frames}) == 1
-    ):  # Each begins with the header.
-        frames = [frame[1:] for frame in frames]
+    if frames[1:] and len({str(frame.iloc[0].tolist()) for frame in frames}) == 1:
+        frames = [frame[1:] for frame in frames]  # Each begins with the header.
     return _columns(pd.concat(frames, ignore_index=True))
 
 

@@ -22,7 +22,7 @@ _MOST_OBJECTS = 100_000
 _MOST_ITEMS = 1000
 _MOST_NUMBERS = 1_000_000
 _LIBRARIES = {*sys.stdlib_module_names, "keras", "numpy", "pandas", "tensorflow"}
-_LIBRARIES |= {"tensorflow_estimator"}
+_LIBRARIES |= {"tensorflow_estimator", "tf_keras"}
 _RANDOM_STARTS = {"_trav", "_epoch_end"}  # Of a numpy_input_fn or pandas_input_fn that shuffles.
 # These hold no rows, or state that differs in every process.
 _OPAQUE = (
@@ -55,12 +55,17 @@ def _global_names(code: types.CodeType) -> list[str]:
     return names
 
 
+def is_of_a_library(function: types.FunctionType) -> bool:
+    """A library's globals hold none of the program's data."""
+    return function.__globals__.get("__name__", "").partition(".")[0] in _LIBRARIES
+
+
 def _of_function(function: types.FunctionType) -> list[Any]:
     held: list[Any] = [function.__defaults__, function.__kwdefaults__]
     for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):  # The variable has no value yet.
             held.append(cell.cell_contents)
-    if function.__globals__.get("__name__", "").partition(".")[0] not in _LIBRARIES:
+    if not is_of_a_library(function):
         held.append(function.__code__)
         held += [function.__globals__.get(name) for name in _global_names(function.__code__)]
     return held
