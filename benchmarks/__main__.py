@@ -11,6 +11,7 @@ NAMES = [
     "commands",
     "training",
     "drop_in",
+    "tensorflows",
     "cluster",
     "allreduce",
     "ending",

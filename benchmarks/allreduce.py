@@ -14,11 +14,11 @@ MODELS = {"mlp": "MLP", "embedding": "MLP and a 1,000,000 by 16 embedding"}
 STEPS = {"mlp": "1000", "embedding": "400"}
 
 
-def speed(folder: Path, kind: str, model: str) -> dict[str, float]:
+def speed(folder: Path, kind: str, model: str, python: str = sys.executable) -> dict[str, float]:
     lines: list[str] = []
     with tempfile.TemporaryDirectory(dir=folder) as model_dir:
         Engine().launch(
-            [sys.executable, "-m", "benchmarks.two_trainers", kind, model, model_dir, STEPS[model]],
+            [python, "-m", "benchmarks.two_trainers", kind, model, model_dir, STEPS[model]],
             Layout(1, 0, evaluator=False),
             str(folder / "logs"),
             on_chief_output=lines.append,

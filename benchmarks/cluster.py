@@ -27,7 +27,9 @@ class _Measured(Exception):
     """The stock ps never exits, so the job is ended as soon as the chief has reported."""
 
 
-def speed(folder: Path, kind: str, layout: Layout, steps: int) -> float:
+def speed(
+    folder: Path, kind: str, layout: Layout, steps: int, python: str = sys.executable
+) -> float:
     lines: list[str] = []
 
     def stop_when_measured() -> None:
@@ -35,7 +37,7 @@ def speed(folder: Path, kind: str, layout: Layout, steps: int) -> float:
             raise _Measured
 
     command = [
-        sys.executable,
+        python,
         "-m",
         "benchmarks.estimators",
         kind,

@@ -147,7 +147,7 @@ def beside_duckdb(ours: Contender, folder: Path) -> tuple[float, float]:
 def one_turn(shape: str, folder: Path) -> dict[str, tuple[float, float, str]]:
     """Each step's seconds, its peer's, and which peer that is."""
     ours = Contender(ESTRATA, [sys.executable])
-    theirs, name = Contender(released(), released(sys.executable)), "0.1.0"
+    theirs, name = Contender(released(), released(str(peer_python("tensorflow-2.15")))), "0.1.0"
     here, there = set_up(folder / shape / "ours"), folder / shape / "theirs"
     if shape == "many":
         theirs, name, there = ours, "one file", folder / "one/theirs"

@@ -11,6 +11,7 @@ _RELEASE = "ba6f8da"
 _REQUIREMENTS = {
     "duckdb": ["duckdb>=2,<3"],
     "lightgbm": ["lightgbm>=4.5,<5", "pandas", "pyarrow", "scikit-learn"],
+    "tensorflow-2.15": ["--compile-bytecode", "tensorflow==2.15.1", "-e", f"{_ROOT}[test]"],
     "torch": ["torch==2.13.0", "numpy"],
 }
 
@@ -30,11 +31,11 @@ def peer_python(name: str) -> Path:
 
 
 def released(program: str = "bin/estrata") -> list[str]:
-    """Runs the command of 0.1.0, or a Python that has it, on our versions of its dependencies."""
-    folder = _FOLDER / "released"
+    """Runs the command of 0.1.0, or a Python that has it, with TensorFlow 2.15."""
+    folder, python = _FOLDER / "released", peer_python("tensorflow-2.15")
     if not (folder / "ready").exists():
         source = f"git+file://{_ROOT}@{_RELEASE}"
-        options = ["--compile-bytecode", "--no-deps", "--python", sys.executable]
+        options = ["--compile-bytecode", "--no-deps", "--python", str(python)]
         # DuckDB is the one that only 0.1.0 has.
         _uv("pip", "install", *options, "--target", folder, source, *_REQUIREMENTS["duckdb"])
         (folder / "ready").touch()

@@ -68,9 +68,8 @@ def is_server_fault(record: logging.LogRecord) -> bool:
 
 
 def _as_dict(message: Any) -> Any:
-    return json_format.MessageToDict(
-        message, including_default_value_fields=True, preserving_proto_field_name=True
-    )
+    with_defaults = True  # By position, since protobuf 5 renamed it.
+    return json_format.MessageToDict(message, with_defaults, preserving_proto_field_name=True)
 
 
 def _metadata(servable: Servable) -> Any:

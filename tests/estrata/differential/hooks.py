@@ -116,6 +116,9 @@ def hooks_that_feed_and_fetch(run):
 def summaries(run):
     def model_fn(features, labels, mode):
         v1.summary.scalar("label", tf.reduce_mean(labels))
+        # Stock's hook reads the step as it is being increased, and would be one out by chance.
+        with tf.control_dependencies(v1.get_collection("global_step_read_op_cache")):
+            labels = tf.identity(labels)
         return kit.line(features, labels, mode)
 
     run(estimators.Estimator(model_fn, config=run.config(save_summary_steps=5)))

@@ -165,6 +165,11 @@ PRINTED = {
 NUMBER = re.compile(r"-?\d+\.?\d*(?:e-?\d+)?")
 
 
+def plain(output):
+    """NumPy 2 prints `np.float32(0.5)` where NumPy 1 prints `0.5`."""
+    return re.sub(r"np\.\w+\((.*?)\)", r"\1", output)
+
+
 def case(name):
     return str(shared("cases/drop-in", f"{name}.py"))
 
@@ -176,7 +181,7 @@ def printed(base):
 
 @pytest.mark.parametrize("name", sorted({*ALONE, *PRINTED}))
 def test_a_shared_case_prints_what_it_does_under_stock(printed, name):
-    outputs = [re.sub(r"\d{10}(?=')", "0", output) for output in printed(case(name))]
+    outputs = [re.sub(r"\d{10}(?=')", "0", plain(output)) for output in printed(case(name))]
     if name in PRINTED:
         for pattern, output in zip(PRINTED[name], outputs, strict=True):
             assert re.search(pattern, output), output
@@ -203,7 +208,7 @@ def test_a_shared_case_on_a_cluster(tmp_path, name, layout, succeeds, expected):
     command = [sys.executable, case(name), "estrata", tmp_path / "model"]
     done = estrata("launch", *layout, "--log-dir", tmp_path, "--", *command, check=False)
     assert (done.returncode == 0) == succeeds, done.stderr
-    assert re.search(expected, done.stdout + done.stderr)
+    assert re.search(expected, plain(done.stdout + done.stderr))
 
 
 def test_the_shared_case_of_code_after_a_stock_call_leaves_out_the_ps(tmp_path):
