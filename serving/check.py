@@ -72,7 +72,7 @@ def _main(path: str, *files: str) -> None:
             results[name] = values.astype(bytes)  # NumPy would pickle objects.
         elif not np.isfinite(values).all():
             sys.exit(f"its output {name!r} is not finite.")
-    np.savez(outputs, **results)
+    np.savez(outputs, **results)  # type: ignore[arg-type]
 
 
 if __name__ == "__main__":

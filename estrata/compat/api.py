@@ -3,7 +3,9 @@
 import functools
 import itertools
 import sys
+from collections.abc import Callable
 from types import ModuleType
+from typing import Any
 
 import wrapt
 
@@ -59,8 +61,19 @@ def allow_estimator_exports() -> None:
     """Estimator marks its public names with TensorFlow's decorator, which has forgotten it."""
     from tensorflow.python.util import tf_export
 
-    tf_export.ESTIMATOR_API_NAME = name = "estimator"
-    for attributes, suffix in ((tf_export.API_ATTRS, ""), (tf_export.API_ATTRS_V1, "_v1")):
-        attributes[name] = attributes[tf_export.TENSORFLOW_API_NAME]._replace(
+    if hasattr(tf_export, "ESTIMATOR_API_NAME"):  # From an import that failed.
+        return
+    tf_export.ESTIMATOR_API_NAME = "estimator"
+    for table, suffix, getter in (
+        (tf_export.API_ATTRS, "", "get_v2_names"),
+        (tf_export.API_ATTRS_V1, "_v1", "get_v1_names"),
+    ):
+        table["estimator"] = attributes = table[tf_export.TENSORFLOW_API_NAME]._replace(
             names=f"_estimator_api_names{suffix}", constants=f"_estimator_api_constants{suffix}"
         )
+        get_names = functools.partial(_all_names, getattr(tf_export, getter), attributes.names)
+        setattr(tf_export, getter, get_names)
+
+
+def _all_names(get_names: Callable[[Any], list[str]], attribute: str, symbol: Any) -> list[str]:
+    return [*get_names(symbol), *getattr(symbol, "__dict__", {}).get(attribute, ())]

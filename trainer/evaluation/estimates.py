@@ -118,7 +118,7 @@ class Sample:
         noise = Noise.of(pulls, kept)
         if (gross := kept @ pulls**2) > 0:
             net = max((pulls**2 - excess).sum(), 0)
-            noise = noise._replace(error=noise.error * np.sqrt(net / gross) if net else 0.0)
+            noise = noise._replace(error=noise.error * float(np.sqrt(net / gross)) if net else 0.0)
         return noise
 
     def _among_all(self, values: NDArray[Any], rows: Any) -> NDArray[Any]:

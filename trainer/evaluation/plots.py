@@ -147,7 +147,12 @@ def _positive(outcomes: Outcomes) -> str:
 def _chance(plots: Plots, outcomes: Outcomes, weights: Floats) -> None:
     chance, truth = classification.positive_chances(outcomes), classification.is_positive(outcomes)
     _calibration(
-        plots, f"Calibration for {_positive(outcomes)}", chance, 1.0 * truth, weights, "share"
+        plots,
+        f"Calibration for {_positive(outcomes)}",
+        chance,
+        truth.astype(float),
+        weights,
+        "share",
     )
 
 

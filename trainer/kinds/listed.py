@@ -40,7 +40,7 @@ def _are_ids(items: pa.Array, lengths: np.ndarray) -> bool:
         return False
     sizes = np.bincount(lengths, minlength=1)
     is_array = sizes.argmax() > 2 and sizes.max() > 0.98 * len(lengths)
-    return np.count_nonzero(sizes) > 1 and not is_array
+    return int(np.count_nonzero(sizes)) > 1 and not is_array
 
 
 def _mixes_freely(distinct: pa.Array, separator: str) -> bool:

@@ -57,7 +57,7 @@ class Text(Bagged):
         if words < 3 or (words <= 5 and 2 * private.is_card(first).true_count > len(first)):
             return False
         counts = np.asarray(pc.value_counts(text).field("counts"))
-        unrepeated = np.count_nonzero(counts == 1) / len(text)
+        unrepeated = int(np.count_nonzero(counts == 1)) / len(text)
         if words >= _LONGER_THAN_AN_ADDRESS:
             return unrepeated >= 0.5 or len(counts) > 100
         in_lower_case = pc.sum(pc.count_substring_regex(first, r"\s\p{Ll}")).as_py()

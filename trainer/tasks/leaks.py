@@ -100,7 +100,9 @@ def of_classes(rows: pa.Table, label: Column, features: Sequence[Column]) -> dic
         codes = column.levels(values)
         if reason := _telling_value(values, codes, label.name, outcomes):
             found[column.name] = reason
-        elif all(explained_by_lookup(codes, 1.0 * o) >= _LEAK_OF_CLASS for o in outcomes.values()):
+        elif all(
+            explained_by_lookup(codes, o.astype(float)) >= _LEAK_OF_CLASS for o in outcomes.values()
+        ):
             found[column.name] = f"it alone gives {label.name} almost exactly"
     return found
 

@@ -155,7 +155,7 @@ class _Keep:
             "seen": seen,
             "files": [
                 [piece.file_number + reads[index].number, int(sizes[index]), int(first_hash)]
-                for index, first_hash in zip(filled, hashes, strict=True)
+                for index, first_hash in zip(filled.tolist(), hashes, strict=True)
             ],
         }
 

@@ -22,7 +22,7 @@ _WIDEST_SCORE, _LARGEST = 30.0, 1e150
 
 def _ridge(terms: Floats, targets: Reals) -> Floats:
     penalty = np.eye(len(terms)) * (_PRIOR_ROWS + len(terms))
-    return np.linalg.solve(terms @ terms.T + penalty, terms @ targets)
+    return np.asarray(np.linalg.solve(terms @ terms.T + penalty, terms @ targets), float)
 
 
 class _Linear:
