@@ -69,7 +69,7 @@ class _Binned:
     """A question for each bin: of a quantity, "this bin or lower?", and of an id, "this one?"."""
 
     def __init__(self, values: Reals, quantities: int) -> None:
-        self.bins = np.empty(values.shape, np.uint8)
+        self.bins: np.ndarray = np.empty(values.shape, np.uint8)
         lows, highs = [], []
         for column, own in enumerate(values):
             if column < quantities:
@@ -118,7 +118,7 @@ def _grow(
         return found.astype(np.float32)
 
     yes = sums(cells, terms, 1)
-    chosen, leaf = [], np.zeros(table.bins.shape[-1], np.uint8)
+    chosen, leaf = [], np.zeros(table.bins.shape[1], np.uint8)
     for depth in range(DEPTH):
         no = yes[..., -1:] - yes
         gains = (yes[0] ** 2 / (np.abs(yes[1]) + _L2) + no[0] ** 2 / (np.abs(no[1]) + _L2)).sum(0)
