@@ -106,7 +106,8 @@ def test_a_trainer_installed_beside_estrata_shares_no_file_with_it(tmp_path, whe
     assert "--job " in run(sys.executable, "-m", "trainer.task", "--help", **options).stdout
 
     install(shutil.copytree(ROOT / "examples/cloud_ml", tmp_path / "example"), site)
-    assert run(sys.executable, "-c", where, **options).stdout == f"{site}/trainer/model.py\n"
+    found = run(sys.executable, "-m", "estrata", "-c", where, **options).stdout
+    assert found == f"{site}/trainer/model.py\n"
     task = [sys.executable, "-m", "trainer.task", "--help"]
     launched = run(site / "bin/estrata", "launch", "--no-evaluator", "--", *task, **options)
     assert "--train-files" in launched.stdout
