@@ -15,6 +15,7 @@ from tests.site import fork_client
 from tests.support import ROOT, estrata, public_job, trips, write_job
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112  (Or they wait behind every other test.)
 os.environ["PYTHONPATH"] = os.pathsep.join(
     [str(ROOT / "tests/site"), *filter(None, [os.environ.get("PYTHONPATH")])]
 )
@@ -57,9 +58,11 @@ def _fork_server():
 
 
 @pytest.fixture(autouse=True)
-def _fresh_python_where_marked(request, monkeypatch):
-    if request.node.get_closest_marker("fresh_python"):
-        monkeypatch.delenv(fork_client.FOLDER)
+def _own_environment(request):
+    """Dask leaves variables behind, after which no process could be forked."""
+    is_fresh = request.node.get_closest_marker("fresh_python")
+    with variables({fork_client.FOLDER: ""} if is_fresh else {}):
+        yield
 
 
 @pytest.fixture(autouse=True)

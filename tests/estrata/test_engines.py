@@ -166,6 +166,7 @@ def test_sequences_on_ray_survive_a_killed_worker_and_serve(tmp_path):
     environment = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
     paths = os.pathsep.join([str(tmp_path / "site"), os.environ.get("PYTHONPATH", "")])
     environment |= {
+        "RAY_worker_niceness": "0",
         "HOME": str(tmp_path),
         "PYTHONPATH": paths,
         "NETWORK_LOG": str(tmp_path / "network"),
@@ -184,7 +185,7 @@ def test_sequences_on_ray_survive_a_killed_worker_and_serve(tmp_path):
             wait_for(
                 lambda: (job_dir / "checkpoint").exists() or driver.poll() is not None,
                 "a checkpoint",
-                400,  # Ray's workers run at a low priority, behind every other test.
+                400,
             )
             assert driver.poll() is None, (tmp_path / "output").read_text()[-3000:]
             ray_worker_of("worker", driver).kill()

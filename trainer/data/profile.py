@@ -50,7 +50,9 @@ def bin_counts(column: Column, values: pa.ChunkedArray, cuts: list[Any], weights
 def _rises_with(times: Floats, numbers: Floats) -> bool:
     known = np.isfinite(times) & np.isfinite(numbers)
     ranks = [np.searchsorted(np.sort(each[known]), each[known]) for each in (times, numbers)]
-    return all(each.any() for each in ranks) and bool(np.corrcoef(ranks[0], ranks[1])[0, 1] >= _IN_STEP)
+    return all(each.any() for each in ranks) and bool(
+        np.corrcoef(ranks[0], ranks[1])[0, 1] >= _IN_STEP
+    )
 
 
 def _advancing(schema: Schema, rows: pa.Table, time: str | None) -> set[str]:
