@@ -1,3 +1,4 @@
+import logging
 import os
 import socket
 import subprocess
@@ -13,6 +14,7 @@ from estrata.process.startup import collect_garbage_less
 from tests import bucket as cloud_storage
 from tests.site import fork_client
 from tests.support import ROOT, estrata, public_job, trips, write_job
+from trainer import notices
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112  (Or they wait behind every other test.)
@@ -67,8 +69,9 @@ def _own_environment(request):
 
 @pytest.fixture(autouse=True)
 def _warnings_are_logged(caplog):
-    """A command that an earlier test ran in this process has quietened the root logger."""
+    """A command that an earlier test ran in this process has quietened the loggers."""
     caplog.set_level("WARNING")
+    logging.getLogger("tensorflow").removeFilter(notices.is_error)
 
 
 @pytest.fixture
