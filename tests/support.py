@@ -44,9 +44,9 @@ def shared(*parts):
     return Path(os.environ["ESTRATA_TEST_DATA"], *parts).resolve()
 
 
-def python_with_tensorflow_2_15():
-    if not (python := ROOT / ".venv/tensorflow-2.15/bin/python").exists():
-        pytest.skip("`make test-slow` makes the environment with TensorFlow 2.15")
+def python_with_tensorflow(version):
+    if not (python := ROOT / f".venv/tensorflow-{version}/bin/python").exists():
+        pytest.skip(f"`make test-slow` makes the environment with TensorFlow {version}")
     return python
 
 

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 from tests.servers import Server
-from tests.support import ROOT, python_with_tensorflow_2_15, run, trips
+from tests.support import ROOT, python_with_tensorflow, run, trips
 
 pytestmark = [pytest.mark.slow, pytest.mark.index, pytest.mark.timeout(1200)]
 UV = [sys.executable, "-m", "uv"]
@@ -53,7 +53,7 @@ def test_a_git_url_on_python_3_13_runs_both_of_the_readmes_paths(tmp_path, monke
 
 def test_pip_keeps_the_tensorflow_2_15_of_an_environment(tmp_path):
     """On Python 3.11, where the default is the newest. Only the build's verdict is needed."""
-    (site,) = python_with_tensorflow_2_15().parents[1].glob("lib/*/site-packages")
+    (site,) = python_with_tensorflow("2.15").parents[1].glob("lib/*/site-packages")
     run(*UV, "venv", "--seed", "--python", "3.11", tmp_path / "env")
     (target,) = tmp_path.glob("env/lib/*/site-packages")
     shutil.copytree(site / "tensorflow-2.15.1.dist-info", target / "tensorflow-2.15.1.dist-info")

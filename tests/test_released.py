@@ -19,7 +19,7 @@ from tests.support import (
     estrata,
     export_of,
     install,
-    python_with_tensorflow_2_15,
+    python_with_tensorflow,
     result_of,
     run,
     snapshot,
@@ -75,7 +75,7 @@ class Release:
         self.command = [installed / "bin/estrata"]
 
     def python(self, *arguments, **options):
-        return run(python_with_tensorflow_2_15(), *arguments, **self.options, **options)
+        return run(python_with_tensorflow("2.15"), *arguments, **self.options, **options)
 
     def estrata(self, *arguments):
         return run(*self.command, *arguments, **self.options)
@@ -135,7 +135,7 @@ def release(request, tmp_path_factory):
         pytest.skip(f"this clone lacks commit {commit}")
     base = tmp_path_factory.mktemp("released")
     run("git", "archive", "--prefix=source/", "-o", base / "source.tar.gz", commit, cwd=ROOT)
-    install(base / "source.tar.gz", base / "installed", python_with_tensorflow_2_15())
+    install(base / "source.tar.gz", base / "installed", python_with_tensorflow("2.15"))
     folder = base / "work"
     folder.mkdir()
     write_rows(folder / "train.jsonl", 2000, seed=0)

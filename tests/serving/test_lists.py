@@ -14,7 +14,7 @@ from tests.serving.test_serving import IN_2_15
 from tests.support import (
     estrata,
     export_of,
-    python_with_tensorflow_2_15,
+    python_with_tensorflow,
     result_of,
     run,
     write_job,
@@ -132,7 +132,7 @@ def test_the_mlflow_model_takes_lists(job_dir, evaluated, tmp_path):
 
 
 def test_tensorflow_2_15_takes_lists(job_dir, evaluated):
-    python = python_with_tensorflow_2_15()
+    python = python_with_tensorflow("2.15")
     inputs = json.dumps(as_strings(films(100, 1).drop(columns="y")).to_dict("list"))
     found = json.loads(run(python, "-I", "-c", IN_2_15, export_of(job_dir), input=inputs).stdout)
     np.testing.assert_allclose(found, evaluated, atol=1e-5)

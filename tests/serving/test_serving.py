@@ -30,7 +30,7 @@ from tests.support import (
     ROOT,
     estrata,
     export_of,
-    python_with_tensorflow_2_15,
+    python_with_tensorflow,
     run,
     snapshot,
     trips,
@@ -207,7 +207,7 @@ print(json.dumps(out.get("probabilities", out["prediction"]).numpy().tolist()))
 @slow
 @pytest.mark.parametrize("name", ["classes", "adult", "chicago"])
 def test_tensorflow_2_15_gives_the_same_predictions(finished, name):
-    python = python_with_tensorflow_2_15()
+    python = python_with_tensorflow("2.15")
     manifest, rows, evaluated = draws.population(finished(name) / "run")
     inputs = json.dumps(
         {column: values.tolist() for column, values in raw_columns(manifest.table, rows).items()}

@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 
 from tests.clusters import PS_ROLES, RING_ROLES, Roles
-from tests.support import ROOT, python_with_tensorflow_2_15, run, wait_for
+from tests.support import ROOT, python_with_tensorflow, run, wait_for
 
 pytestmark = pytest.mark.every_tensorflow
 v1 = tf.compat.v1
@@ -100,7 +100,7 @@ def test_the_stock_call_trains_on_a_cluster_with_a_strategy(tmp_path, roles, str
 
 @pytest.mark.slow
 def test_a_folder_that_stock_2_15_wrote_resumes_to_stocks_weights(tmp_path):
-    script, old = ROOT / "tests/scripts/stock_canned.py", python_with_tensorflow_2_15()
+    script, old = ROOT / "tests/scripts/stock_canned.py", python_with_tensorflow("2.15")
     expected = json.loads(run(old, script, tmp_path, "begin").stdout)
     found = json.loads(run(sys.executable, "-m", "estrata", script, tmp_path, "resume").stdout)
     assert found["step"] == expected["step"] == 20

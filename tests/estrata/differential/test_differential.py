@@ -11,7 +11,7 @@ import pytest
 from filelock import FileLock
 
 from tests.estrata.differential import hooks, inputs, intended, models
-from tests.support import ROOT, estrata, python_with_tensorflow_2_15, run, shared
+from tests.support import ROOT, estrata, python_with_tensorflow, run, shared
 
 pytestmark = [pytest.mark.slow, pytest.mark.every_tensorflow, pytest.mark.timeout(900)]
 
@@ -30,7 +30,7 @@ SAME = scripts_in(models, inputs, hooks)
 
 def both_sides(folder, names):
     """Returns a function that gives a script's record under stock, and under estrata."""
-    pythons = {"stock": python_with_tensorflow_2_15(), "estrata": sys.executable}
+    pythons = {"stock": python_with_tensorflow("2.15"), "estrata": sys.executable}
 
     def records_of(side):
         module = "tests.estrata.differential.side"
