@@ -1,0 +1,18 @@
+"""`tf.contrib`, as Estimator programs use it. `table/` says where each symbol now is."""
+
+import importlib.util
+import sys
+
+from estrata.compat.contrib import modules
+
+
+def install() -> None:
+    """Lets `tensorflow.contrib` be imported. Imports neither TensorFlow nor tf-slim."""
+    if modules.ROOT in sys.modules:
+        return
+    finder = modules.Finder()
+    sys.meta_path.insert(0, finder)
+    spec = finder.find_spec(modules.ROOT)
+    assert spec
+    # An import would set `tensorflow.contrib`, by which libraries recognise TensorFlow 1.
+    sys.modules[modules.ROOT] = importlib.util.module_from_spec(spec)

@@ -1,0 +1,67 @@
+"""The form of an entry in the table."""
+
+import dataclasses
+import functools
+import importlib
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+
+class Target(NamedTuple):
+    """Where a symbol is. `home` is as in `Namespace.symbols`."""
+
+    home: str
+    name: str
+
+    @property
+    def is_written_here(self) -> bool:
+        return self.home.startswith(".")
+
+    def load(self) -> Any:
+        return getattr(load_home(self.home), self.name)
+
+
+def load_home(home: str) -> Any:
+    first, *rest = home.split(".")
+    if first == "tf":
+        return functools.reduce(getattr, rest, importlib.import_module("tensorflow").compat.v1)
+    return importlib.import_module(home, __package__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Namespace:
+    """One module of `tf.contrib`. Each list of names is a string, split at white space.
+
+    Attributes:
+        symbols: The names that each home supplies. A home is `tf.x` for `tf.compat.v1.x`, `.x`
+            for a module of this package, or any other module. `old=new` is a renamed symbol.
+        absent: Names that are not supplied, with what to use instead.
+        otherwise: What to use instead of any other name.
+        files: Paths of the source files that programs import from, such as `python.ops.rnn`.
+            Each offers this namespace's symbols, as does each package on the way to it.
+        modules: Paths with symbols of their own: a `Namespace`, or a home to offer whole.
+    """
+
+    symbols: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    absent: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    otherwise: str = ""
+    files: str = ""
+    modules: Mapping[str, "Namespace | str"] = dataclasses.field(default_factory=dict)
+
+    @functools.cached_property
+    def targets(self) -> dict[str, Target]:
+        return {
+            entry.partition("=")[0]: Target(home, entry.rpartition("=")[2])
+            for home, entries in self.symbols.items()
+            for entry in entries.split()
+        }
+
+    @functools.cached_property
+    def replacements(self) -> dict[str, str]:
+        return {name: instead for names, instead in self.absent.items() for name in names.split()}
+
+    @functools.cached_property
+    def paths(self) -> set[str]:
+        """Every module below this one."""
+        listed = [path.split(".") for path in (*self.files.split(), *self.modules)]
+        return {".".join(parts[: i + 1]) for parts in listed for i in range(len(parts))}
