@@ -6,10 +6,11 @@ import subprocess
 import tempfile
 
 import grpc
+import requests
 from tensorflow_serving.apis import model_service_pb2_grpc, prediction_service_pb2_grpc
 
 from estrata.engines.layout import reserved_port
-from tests.support import ESTRATA, run, wait_for
+from tests.support import ESTRATA, wait_for
 
 
 class Server(contextlib.ExitStack):
@@ -44,29 +45,20 @@ class Server(contextlib.ExitStack):
         with open(self._log.name) as log:
             return log.read()
 
-    def curl_text(self, path, body=None):
-        data = [] if body is None else ["--data-binary", "@-"]
-        text = body if isinstance(body, str) else json.dumps(body)
-        output = run(
-            "curl",
-            "-sS",
-            "-m",
-            "60",
-            "--noproxy",
-            "*",
-            "-w",
-            "\n%{http_code}",
-            *data,
-            self.rest + path,
-            input=text,
-        ).stdout
-        reply, _, status = output.rpartition("\n")
-        return int(status), reply
+    def ask_text(self, path, body=None):
+        text = body if body is None or isinstance(body, str) else json.dumps(body)
+        with requests.Session() as session:
+            session.trust_env = False  # No proxy.
+            method, data = ("GET", None) if text is None else ("POST", text.encode())
+            # As curl sends it, which is what TF Serving's manual uses.
+            headers = {"Content-Type": "application/x-www-form-urlencoded"}
+            reply = session.request(method, self.rest + path, None, data, headers, timeout=60)
+        return reply.status_code, reply.content.decode()
 
-    def curl(self, path, body=None):
-        status, reply = self.curl_text(f"/v1/models/{path}", body)
+    def ask(self, path, body=None):
+        status, reply = self.ask_text(f"/v1/models/{path}", body)
         return status, json.loads(reply)
 
     def available(self, model="default"):
-        listed = self.curl(model)[1].get("model_version_status", [])
+        listed = self.ask(model)[1].get("model_version_status", [])
         return {int(each["version"]) for each in listed if each["state"] == "AVAILABLE"}

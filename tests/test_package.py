@@ -158,5 +158,5 @@ def test_an_unedited_package_called_trainer_is_sampled_launched_pushed_and_serve
 
     instances = [{"b64": base64.b64encode(record).decode()} for record in records[:5]]
     with Server(f"--model_base_path={work}/models") as server:
-        _, reply = server.curl("default:predict", {"instances": instances})
+        _, reply = server.ask("default:predict", {"instances": instances})
     assert [row["scores"][1] for row in reply["predictions"]] == pytest.approx(predicted[:5], 1e-5)

@@ -23,7 +23,7 @@ TREE = [
 ]
 
 
-@pytest.fixture(params=["local", "file", "gs"])
+@pytest.fixture(params=["local", "file", pytest.param("gs", marks=pytest.mark.slow)])
 def root(request, tmp_path):
     if request.param == "gs":
         bucket = request.getfixturevalue("bucket")

@@ -273,6 +273,7 @@ def test_batch_predict_gives_the_same_rows(tmp_path, parser):
     pd.testing.assert_frame_equal(parts, pd.read_csv(tmp_path / "whole.csv"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["cpu", "tf2_cpu", "2_versions"])
 @pytest.mark.parametrize("signature", ["serving_default", "regress_x_to_y", "classify_x_to_y"])
 def test_tf_servings_own_models(tmp_path, name, signature):

@@ -101,7 +101,7 @@ def test_every_route_gives_the_prediction_that_was_evaluated(job_dir, evaluated,
     with Server(f"--model_base_path={job_dir}/export/final", "--enable_batching") as server:
 
         def post(verb, **body):
-            status, reply = server.curl(f"default:{verb}", body)
+            status, reply = server.ask(f"default:{verb}", body)
             assert status == 200, reply
             return next(iter(reply.values()))
 

@@ -42,9 +42,9 @@ def test_the_documented_request_predicts_as_nan_does(tmp_path):
 
     artifact, _ = upload_model(types.SimpleNamespace(upload=upload), export, "gs://b/m", "image")
     with Server(f"--model_base_path={tmp_path / artifact.removeprefix('gs://')}") as server:
-        status, reply = server.curl("default:predict", through_vertex(request))
+        status, reply = server.ask("default:predict", through_vertex(request))
         examples = {"signature_name": "regress", "examples": [{"zone": "north"}]}
-        assert server.curl("default:regress", examples)[0] == 200
+        assert server.ask("default:regress", examples)[0] == 200
 
     def predicted(missing):
         rows = json.loads(json.dumps(request["instances"]).replace("-1e+38", missing))

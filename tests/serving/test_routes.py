@@ -1,6 +1,5 @@
 """Every kind of job through every command and route, which must all give the same table."""
 
-import importlib.util
 import sys
 from typing import Any, NamedTuple
 
@@ -129,6 +128,7 @@ def by_mlflow(export, folder, rows):
     return model.predict(rows)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
 def test_every_route_gives_the_same_table(kind, tmp_path, in_process, serve, capsys, monkeypatch):
     run, base, new = tmp_path / "run", tmp_path / "base", tmp_path / "eval.csv"
@@ -172,10 +172,9 @@ def test_every_route_gives_the_same_table(kind, tmp_path, in_process, serve, cap
         "batch-predict": pd.read_parquet(*tmp_path.glob("parts/part-*")),
     }
     on_index = {"frames": joined.drop(columns=rows.columns.drop(KEY))}
-    if importlib.util.find_spec("mlflow"):  # `make test` has none.
-        monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
-        monkeypatch.setattr(sys, "path", sys.path[:])  # MLflow adds the model's code to it.
-        on_index["MLflow"] = by_mlflow(export_of(run), tmp_path / "mlflow", rows)
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    monkeypatch.setattr(sys, "path", sys.path[:])  # MLflow adds the model's code to it.
+    on_index["MLflow"] = by_mlflow(export_of(run), tmp_path / "mlflow", rows)
     server, name = serve(base)
     on_index["REST"] = Client(server.rest, name).predict(rows, batch_size=25)
     found["gRPC"] = Client(server.grpc, name).predict(new)
@@ -291,10 +290,10 @@ def test_a_constant_output_is_whole_in_every_row(serve, tmp_path, rows, declared
 def test_plain_features_for_a_signature_of_examples_are_told_what_to_send(serve, canned):
     server, name = serve(canned.parent)
     for row in ({"age": 1.0}, {"inputs": "age=1"}, 1.0):
-        status, reply = server.curl(f"{name}:predict", {"instances": [row]})
+        status, reply = server.ask(f"{name}:predict", {"instances": [row]})
         assert status == 400
         assert '{"b64": "..."}' in reply["error"] and ":classify" in reply["error"]
     advised = {"signature_name": "serving_default", "examples": [{"age": 1.0}]}
-    assert server.curl(f"{name}:classify", advised)[0] == 200
+    assert server.ask(f"{name}:classify", advised)[0] == 200
     with pytest.raises(RequestError, match=r"takes serialized tf\.Examples"):
         Client(server.grpc, name).predict(pd.DataFrame({"inputs": ["age=1"]}))

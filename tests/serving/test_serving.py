@@ -126,7 +126,7 @@ def test_the_client_sends_frames_and_files_and_passes_the_key_through(finished):
             "context": {"shared": True},
             "examples": [{"distance (km)": 3}, {"distance (km)": 3.0}],
         }
-        first, second = server.curl("a%20b:classify", body)[1]["results"]
+        first, second = server.ask("a%20b:classify", body)[1]["results"]
         assert (first, [label for label, _ in first]) == (second, ["Yes!", "no"])
 
 
@@ -313,7 +313,7 @@ def test_twenty_swaps_and_a_corrupt_version_lose_no_request(tmp_path):
                     wait_for(lambda: "Version 12 of default failed" in server.log(), "the failure")
                     assert server.available() == {11}
                     assert (
-                        server.curl("default/versions/12")[1]["model_version_status"][0]["state"]
+                        server.ask("default/versions/12")[1]["model_version_status"][0]["state"]
                         == "END"
                     )
                 version = push.push(model, base).version
@@ -352,7 +352,7 @@ def test_a_changed_config_file_moves_versions_and_labels_and_a_bad_one_is_ignore
             'version_labels { key: "old" value: 1 }'
         )
         wait_for(lambda: server.available() == {1, 2}, "both versions")
-        assert server.curl("default/labels/old:predict", {"instances": [0]})[1] == {
+        assert server.ask("default/labels/old:predict", {"instances": [0]})[1] == {
             "predictions": [1.0]
         }
 

@@ -22,6 +22,8 @@ from tensorflow_serving.apis import (
 from tests.servers import Server
 from tests.support import run, shared
 
+pytestmark = pytest.mark.slow
+
 EXAMPLE = tf.train.Example()
 EXAMPLE.features.feature["x"].float_list.value.append(2.0)
 EXAMPLES = {"example_list": {"examples": [EXAMPLE]}}
@@ -88,11 +90,11 @@ def server(tmp_path_factory):
     ],
 )
 def test_rest_answers(server, path, body, expected):
-    assert server.curl(path, body) == (200, expected)
+    assert server.ask(path, body) == (200, expected)
 
 
 def test_floats_are_spelled_as_tf_serving_spells_them(server):
-    _, reply = server.curl_text(
+    _, reply = server.ask_text(
         "/v1/models/default:predict", '{"instances": [NaN, -Infinity, 0.2, 0.1234567, 2]}'
     )
     assert reply == '{"predictions": [NaN, -Infinity, 2.1, 2.06172824, 3.0]}'
@@ -132,9 +134,9 @@ def test_floats_are_spelled_as_tf_serving_spells_them(server):
     ids=lambda value: str(value)[:50],
 )
 def test_rest_refuses_and_stays_up(server, path, body, status):
-    found, reply = server.curl(path, body)
+    found, reply = server.ask(path, body)
     assert (found, list(reply)) == (status, ["error"])
-    assert server.curl("default:predict", {"instances": [2.0]})[0] == 200
+    assert server.ask("default:predict", {"instances": [2.0]})[0] == 200
 
 
 def test_status_metadata_metrics_and_other_paths(server):
@@ -143,17 +145,17 @@ def test_status_metadata_metrics_and_other_paths(server):
         "state": "AVAILABLE",
         "status": {"error_code": "OK", "error_message": ""},
     }
-    assert server.curl("default") == (200, {"model_version_status": [available]})
+    assert server.ask("default") == (200, {"model_version_status": [available]})
     assert server.available("two") == server.available("two/labels/stable") == {123, 124}
-    assert server.curl("default/metadata") == (
+    assert server.ask("default/metadata") == (
         200,
         json.loads(shared("tf-serving-models/half_plus_two_model_metadata.json").read_text()),
     )
-    assert server.curl_text("/elsewhere") == (404, "404: Not Found")
-    server.curl("tf2:predict", {"instances": [2.0]})
+    assert server.ask_text("/elsewhere") == (404, "404: Not Found")
+    server.ask("tf2:predict", {"instances": [2.0]})
     assert (
         ':tensorflow:serving:request_count{model_name="tf2",status="OK"}'
-        in server.curl_text("/monitoring/prometheus/metrics")[1]
+        in server.ask_text("/monitoring/prometheus/metrics")[1]
     )
 
 
@@ -182,7 +184,7 @@ def test_a_client_that_breaks_off_leaves_no_traceback(server):
     for _ in range(10):
         server.prediction.Predict.future(predict_request()).cancel()
     assert server.prediction.Predict(predict_request(), 10).outputs["y"].float_val == [3.0, 3.5]
-    assert server.curl("default:predict", {"instances": [2.0]})[0] == 200
+    assert server.ask("default:predict", {"instances": [2.0]})[0] == 200
     assert server.log().splitlines()[-1].startswith("Ready")
 
 

@@ -24,7 +24,7 @@ def described(root, pattern):
     return json.loads(json.dumps(staleness.describe_data([f"{root}/{pattern}"], paths)))
 
 
-@pytest.fixture(params=["local", "bucket"])
+@pytest.fixture(params=["local", pytest.param("bucket", marks=pytest.mark.slow)])
 def root(request, tmp_path):
     if request.param == "local":
         return str(tmp_path / "old [1]")

@@ -398,6 +398,7 @@ def test_a_renamed_partition_is_changed_data(tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_adult_works_as_it_is_and_its_test_labels_get_a_message(tmp_path):
     data = {"train": str(shared("data/adult-train.csv")), "columns": ADULT_COLUMNS}
     manifest = prepare(write_job(tmp_path, label="income", data=data, eval={"strata": "label"}))

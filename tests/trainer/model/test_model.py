@@ -121,7 +121,9 @@ def model_fn(features, labels, mode, params):
     loss = tf.reduce_mean(tf.square(prediction - labels))
     tf.compat.v1.summary.scalar("own", tf.cast(tf.compat.v1.train.get_global_step() >= 0, "float"))
     step = None if params["way"] == "uncounted" else tf.compat.v1.train.get_global_step()
-    train_op = tf.compat.v1.train.AdamOptimizer(0.01).minimize(loss, step)
+    # Or stock's summary hook would read the step now before its update, and now after.
+    with tf.control_dependencies(tf.compat.v1.get_collection("global_step_read_op_cache")):
+        train_op = tf.compat.v1.train.AdamOptimizer(0.01).minimize(loss, step)
 
     class Counter(tf.estimator.SessionRunHook):
         def after_run(self, context, values):

@@ -66,7 +66,7 @@ def test_commands_in_a_bucket_agree_with_local_ones(bucket, tmp_path):
     first = pd.read_csv(here / "rows/a.csv", dtype=str)[FEATURES].dropna().head(5)
     instances = first.astype({"distance (km)": float}).to_dict("records")
     with Server("--model_base_path", f"{there}/models") as server:
-        status, reply = server.curl("default:predict", {"instances": instances})
+        status, reply = server.ask("default:predict", {"instances": instances})
         assert status == 200, reply
         np.testing.assert_allclose(
             np.ravel(reply["predictions"]), predicted.iloc[first.index, -1], atol=1e-4

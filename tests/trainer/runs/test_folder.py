@@ -323,6 +323,7 @@ def test_no_output_replaces_data_a_job_file_or_a_model(done, tmp_path):
     assert job.read_text().startswith("# An estrata job")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("verb", "given_settings"),
     [

@@ -1,0 +1,59 @@
+"""The module that TensorFlow 1 code gets as `tensorflow`."""
+
+import functools
+import importlib
+import pkgutil
+import sys
+from types import ModuleType
+from typing import Any
+
+VERSION = "1.15.5"
+
+
+class _TensorFlow1(ModuleType):
+    """Reads through to `tf.compat.v1`, which libraries for TensorFlow 2 must find unchanged."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "contrib":
+            return importlib.import_module("tensorflow.contrib")
+        try:
+            return getattr(vars(self)["compat"].v1, name)
+        except AttributeError:
+            if module := sys.modules.get(f"tensorflow.{name}"):  # Such as `tensorflow.python`.
+                return module
+        raise AttributeError(
+            f"module 'tensorflow' has no attribute {name!r} in TensorFlow 1's API, which --tf1 "
+            "gives. TensorFlow 2's names are under tf.compat.v2."
+        )
+
+    def __dir__(self) -> list[str]:
+        return sorted({*vars(self), *dir(self.compat.v1), "contrib"})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A function that is sent to another process takes its `tf` along."""
+        return _in_this_process, ()
+
+
+def _in_this_process() -> ModuleType:
+    return pkgutil.resolve_name("estrata.compat.tf1:api")()
+
+
+@functools.cache
+def api() -> ModuleType:
+    import tensorflow as tf
+
+    # Programs choose between old and new spellings by the version.
+    version = ModuleType("tensorflow.version")
+    vars(version).update(vars(tf.compat.v1.version), VERSION=VERSION)
+    module = _TensorFlow1("tensorflow", tf.__doc__)
+    vars(module).update(
+        __all__=[name for name in dir(tf.compat.v1) if not name.startswith("_")],
+        __file__=tf.__file__,
+        __path__=tf.__path__,
+        __spec__=tf.__spec__,
+        __version__=VERSION,
+        VERSION=VERSION,
+        compat=tf.compat,
+        version=version,
+    )
+    return module

@@ -1,0 +1,91 @@
+"""Tells code for TensorFlow 1 from code for TensorFlow 2, by the names that its package uses."""
+
+import ast
+import collections
+import functools
+import sys
+import warnings
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from estrata.compat.tf1 import names
+
+_FOR_2 = {"estrata", "keras", "tensorboard", "tensorflow", "tensorflow_estimator", "tf_keras"}
+_FOR_2 |= {"tf_slim"}
+_BESIDE_ESTRATA = Path(__file__).resolve().parents[3]
+_INSTALLED = {"site-packages", "dist-packages"}
+
+
+def is_tensorflow_1(module_globals: Mapping[str, Any]) -> bool:
+    package = str(module_globals.get("__name__")).partition(".")[0]
+    if package in _FOR_2:
+        return False
+    main = getattr(sys.modules["__main__"], "__spec__", None)
+    file = module_globals.get("__file__")
+    if not file or package in ("__main__", main and main.name.partition(".")[0]):
+        return True
+    return _is_package_for_1(_outermost_package(file))
+
+
+@functools.cache
+def _outermost_package(file: str) -> Path:
+    path = Path(file).resolve()
+    while (path.parent / "__init__.py").exists():
+        path = path.parent
+    return path
+
+
+def _is_estratas_own(package: Path) -> bool:
+    """In a wheel, `trainer` is inside `estrata`, and one beside it is the user's."""
+    if package.parent != _BESIDE_ESTRATA:
+        return package.parent == _BESIDE_ESTRATA / "estrata/bundled"
+    is_wheel = (_BESIDE_ESTRATA / "estrata/bundled").exists()
+    return package.name in ("serving", "cloudml") or (package.name == "trainer" and not is_wheel)
+
+
+@functools.cache
+def _is_package_for_1(package: Path) -> bool:
+    if _is_estratas_own(package):
+        return False
+    files = package.rglob("*.py") if package.is_dir() else [package]
+    used = [name for file in files for name in _names_used(file)]
+    votes = collections.Counter(map(names.only_version, used))
+    if _INSTALLED.isdisjoint(package.parts):  # Part of the program, unless it plainly is not.
+        return bool(votes[1]) or not votes[2]
+    # A library for both versions has a few old names behind a test, and many of `compat`'s.
+    return votes[1] > votes[2] + sum(name.startswith("compat.v") for name in used)
+
+
+def _names_used(file: Path) -> Iterator[str]:
+    """Each use of a name under `tensorflow`, without that prefix."""
+    try:
+        if b"tensorflow" not in (source := file.read_bytes()):
+            return
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            nodes = list(ast.walk(ast.parse(source)))
+    except (OSError, SyntaxError, ValueError):  # Then nothing imports it.
+        return
+    bound, imported = {}, []
+    for node in nodes:
+        if isinstance(node, ast.Import):
+            imported += [alias.name for alias in node.names]
+            for alias in node.names:
+                top = alias.name.partition(".")[0]
+                bound[alias.asname or top] = alias.name if alias.asname else top
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            for alias in node.names:
+                bound[alias.asname or alias.name] = f"{node.module}.{alias.name}"
+                imported.append(f"{node.module}.{alias.name}")
+    attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
+    inner = {node.value for node in attributes}
+    for path in [*imported, *(_dotted(node, bound) for node in attributes if node not in inner)]:
+        if path.startswith("tensorflow."):
+            yield path.removeprefix("tensorflow.")
+
+
+def _dotted(node: ast.expr, bound: Mapping[str, str]) -> str:
+    if isinstance(node, ast.Attribute):
+        return f"{_dotted(node.value, bound)}.{node.attr}"
+    return bound.get(node.id, "") if isinstance(node, ast.Name) else ""
