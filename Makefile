@@ -6,6 +6,9 @@ UV_INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode
 INSTALL := $(UV_INSTALL) --python $(BIN)/python -c constraints.txt
 # Stock Estimator and the earlier releases run here, to be compared with.
 OLD := .venv/tensorflow-2.15
+# The real TensorFlow 1, which `--tf1` is compared with. It needs Python 3.7, and uv has none.
+TF1 := .venv/tensorflow-1.15
+PYTHON_3_7 ?= python3.7
 # A command prefix for the tests, such as one that takes the network away.
 SANDBOX ?=
 PYTEST := --dist worksteal --durations 15
@@ -41,7 +44,7 @@ lint: .venv/.test
 
 venv: .venv/.all
 
-environments: .venv/.all $(OLD)/.ready .venv/jupyter/.ready
+environments: .venv/.all $(OLD)/.ready $(TF1)/.ready .venv/jupyter/.ready
 
 bench: .venv/.all
 	$(BIN)/python -m benchmarks $(BENCH)
@@ -63,6 +66,12 @@ $(BIN)/uv:
 $(OLD)/.ready: setup.py constraints.txt | $(BIN)/uv
 	$(BIN)/uv venv --quiet --clear --seed --python 3.10 $(@D)
 	$(UV_INSTALL) --python $(@D)/bin/python -c constraints.txt -e ".[test,search,mlflow]"
+	touch $@
+
+$(TF1)/.ready: | $(BIN)/uv
+	$(PYTHON_3_7) -m venv --clear $(@D)
+	$(@D)/bin/pip install --quiet --disable-pip-version-check --only-binary grpcio,h5py,numpy,pandas \
+		tensorflow==1.15.5 'protobuf<3.21' pandas
 	touch $@
 
 # Apart, because every process that imports Beam would import IPython too.

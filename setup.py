@@ -101,6 +101,7 @@ setup(
     install_requires=[
         *tensorflow_requirements(),
         "tensorflow-estimator==2.15.0",  # The last release, which estrata.compat keeps working.
+        "tf-slim==1.1.0",  # Likewise. It has much of tf.contrib.
         "apache-beam>=2.70,<3",
         "pyarrow>=19,<24",  # Later releases refuse NumPy 1.26, which TensorFlow 2.15 needs.
         "aiohttp>=3.10,<4",

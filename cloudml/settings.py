@@ -77,6 +77,7 @@ class Cloud(_Settings):
     module: str | None = None
     args: _Words = ()
     job_dir_flag: str = "--job-dir"
+    tf1: bool = False
     # Never written with the other settings, since it may hold a password.
     env: dict[str, str] = Field(default={}, exclude=True, repr=False)
 

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from estrata import compat, sample_files
 from estrata.cluster import Role, current_role, is_chief, normalise_tf_config
+from estrata.compat.tf1 import use_tf1
 from estrata.errors import ClusterError, EstrataError
 
 if TYPE_CHECKING:
@@ -21,6 +22,7 @@ __all__ = [
     "is_chief",
     "normalise_tf_config",
     "train_and_evaluate",
+    "use_tf1",
 ]
 
 

@@ -1,6 +1,7 @@
-"""usage: python -m estrata (script.py | -m module | -c code) [arguments]
+"""usage: python -m estrata [--tf1] (script.py | -m module | -c code) [arguments]
 
 Runs a program as Python does, with tf.estimator.train_and_evaluate swapped for estrata's.
+With --tf1, the program's `import tensorflow` gives TensorFlow 1's API and behaviour.
 For run, launch, predict and the rest, use the `estrata` command.
 """
 
@@ -9,6 +10,7 @@ import sys
 
 from estrata import handover, restarts, swap
 from estrata.cluster import is_chief
+from estrata.compat import tf1
 from estrata.errors import EstrataError
 from estrata.process import program
 
@@ -26,6 +28,8 @@ def main(words: list[str]) -> None:
     if words[:1] in (["-h"], ["--help"]):
         print(__doc__, end="")
         return
+    if wants_tf1 := words[:1] == ["--tf1"]:
+        words = words[1:]
     if words in ([], ["-m"], ["-c"]):
         print(__doc__, end="", file=sys.stderr)
         sys.exit(2)
@@ -34,6 +38,8 @@ def main(words: list[str]) -> None:
         sys.exit(2)
     restarts.watch_if_replica()
     swap.install()
+    if wants_tf1:
+        tf1.use_tf1()
     try:
         program.run([*words, *handover.trial_arguments()])
     except SystemExit as ending:

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 import wrapt
 
 from estrata.compat import api, early_logs, importing, keras2, versions
+from estrata.compat.tf1 import hint
 
 # What Estimator imports, and TensorFlow has since deleted.
 _REPLACED = {
@@ -49,6 +50,7 @@ def install() -> None:
         "estrata.compat.feeding:accept_pandas_strings",
         "tensorflow_estimator.python.estimator.inputs.queues.feeding_functions",
     )
+    hint.install()
 
 
 def _has_dropped_estimator() -> bool:

@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from estrata.compat import tf1
 from estrata.engines import functions, local
 from estrata.engines.layout import Layout
 from estrata.engines.processes import own_log
@@ -101,7 +102,9 @@ class Engine:
         layout = Layout(workers, ps, evaluator)
         payload = cloudpickle.dumps(function)
         log_dir = os.path.abspath(log_dir or tempfile.mkdtemp(prefix="estrata-"))
-        command = [sys.executable, "-c", "from estrata.engines.functions import main; main()"]
+        start = "import estrata; estrata.use_tf1(); " if tf1.is_on() else ""
+        start += "from estrata.engines.functions import main; main()"
+        command = [sys.executable, "-c", start]
         if self.name != "local":
             work = Work(command, layout, log_dir, _MAX_RESTARTS, payload)
             return pickle.loads(self._run_in_slots(work, Listener())["result"])

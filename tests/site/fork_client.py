@@ -40,7 +40,7 @@ def socket_in(folder):
 
 def _would_import_tensorflow(words):
     if words[:2] == ["-m", "estrata"]:
-        words = words[2:]
+        words = words[3:] if words[2:3] == ["--tf1"] else words[2:]
     if words[:1] == ["-c"]:
         return "from trainer.task import main" in words[1]
     if words[:1] == ["-m"]:

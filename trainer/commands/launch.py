@@ -4,21 +4,27 @@ from typing import Annotated
 from typer import Argument, Option
 
 from estrata import storage
+from estrata.errors import EstrataError
 from estrata.process.program import split_command
 from trainer.commands import options
 from trainer.commands.terminal import say
 from trainer.wording import short_path
 
 
-def _swapping(command: list[str]) -> list[str]:
+def _swapping(command: list[str], tf1: bool) -> list[str]:
     python, program = split_command(command)
+    if tf1 and not program:
+        raise EstrataError(
+            "--tf1 needs a command that is `python ...`. Where yours starts Python, have it run "
+            "`python -m estrata --tf1` instead."
+        )
     if not program:
         say(
             "The command is not `python ...`, so a stock train_and_evaluate is swapped only where "
             "it runs `python -m estrata` itself."
         )
         return command
-    return [*python, "-m", "estrata", *program]
+    return [*python, "-m", "estrata", *(["--tf1"] if tf1 else []), *program]
 
 
 def launch(
@@ -38,16 +44,21 @@ def launch(
     swap: Annotated[
         bool, Option(help="Whether estrata's train_and_evaluate stands in for the stock one.")
     ] = True,
+    tf1: Annotated[
+        bool, Option("--tf1", help="The script was written for TensorFlow 1, and gets its API.")
+    ] = False,
 ) -> None:
     """Run your own script once per role, under TF_CONFIG. It needs no edit."""
     from estrata.engines import Engine
     from estrata.engines.layout import Layout
 
+    if tf1 and not swap:
+        raise EstrataError("--no-swap runs the command as it is, so it cannot have --tf1.")
+    if swap:
+        command = _swapping(command, tf1)
     layout, launcher = Layout(workers, ps, evaluator), Engine(engine, address)
     launcher.check()
     logs = storage.absolute(log_dir or tempfile.mkdtemp(prefix="estrata-"))
     say(f"Starting {', '.join(map(str, layout.roles))}; logs are in {short_path(logs)}")
-    if swap:
-        command = _swapping(command)
     launcher.launch(command, layout, logs, max_restarts, on_event=say, on_chief_output=say)
     say("Every role has finished.")

@@ -56,7 +56,8 @@ class CloudJob:
             return specs.Program(None, arguments, env)
         if cloud.tuning:
             env[handover.METRIC] = cloud.tuning.metric
-        return specs.Program("estrata", ["-m", cloud.module, *arguments], env, estrata, packages)
+        arguments = [*(["--tf1"] if cloud.tf1 else []), "-m", cloud.module, *arguments]
+        return specs.Program("estrata", arguments, env, estrata, packages)
 
 
 def _goal(metric: str) -> str:
@@ -120,7 +121,7 @@ def load_cloud_job(job_file: str, name: str, overrides: Sequence[str]) -> CloudJ
         others = [section for section in written if section != "cloud"]
         notes = [f"cloud.module runs your own code, without {section}." for section in others]
     else:
-        for setting in ("package", "args", "job_dir_flag"):
+        for setting in ("package", "args", "job_dir_flag", "tf1"):
             if getattr(cloud, setting) != Cloud.model_fields[setting].default:
                 raise JobError(f"cloud.{setting} needs cloud.module, such as trainer.task.")
         job = _ready_model(job_file, overrides)

@@ -11,21 +11,20 @@ from typing import Any
 
 from estrata.compat.tf1 import names
 
-_FOR_2 = {"estrata", "keras", "tensorboard", "tensorflow", "tensorflow_estimator", "tf_keras"}
-_FOR_2 |= {"tf_slim"}
+_FOR_2 = {"keras", "tensorboard", "tensorflow", "tensorflow_estimator", "tf_keras", "tf_slim"}
 _BESIDE_ESTRATA = Path(__file__).resolve().parents[3]
 _INSTALLED = {"site-packages", "dist-packages"}
 
 
 def is_tensorflow_1(module_globals: Mapping[str, Any]) -> bool:
-    package = str(module_globals.get("__name__")).partition(".")[0]
-    if package in _FOR_2:
+    package = str(module_globals.get("__name__", "__main__")).partition(".")[0]
+    if package in _FOR_2 or package == "estrata":
         return False
     main = getattr(sys.modules["__main__"], "__spec__", None)
-    file = module_globals.get("__file__")
-    if not file or package in ("__main__", main and main.name.partition(".")[0]):
+    if package in ("__main__", main and main.name.partition(".")[0]):
         return True
-    return _is_package_for_1(_outermost_package(file))
+    file = module_globals.get("__file__")  # The wrappers of a custom op have none.
+    return file is not None and _is_package_for_1(_outermost_package(file))
 
 
 @functools.cache
