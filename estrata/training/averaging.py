@@ -9,6 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from estrata.errors import ModelError
 from estrata.training import combined_loss, graphs, interception
 from estrata.training.exchanges import Exchanges, Value, parts_of
 from estrata.training.ring import Ring
@@ -17,18 +18,35 @@ with tf.Graph().as_default():
     _SingleReplica: Any = type(tf.distribute.get_strategy().extended)
 
 
+def _differs(tensor: tf.Tensor) -> bool:
+    """Whether a tensor is a source of differences between trainers."""
+    return graphs.is_batch(tensor) or any(
+        word in tensor.op.type for word in ("Random", "TruncatedNormal")
+    )
+
+
 class _Crossing(_SingleReplica):
     """TensorFlow's default, one-replica behaviour, except that reductions cross trainers."""
 
     def __init__(self, strategy: "Strategy", ring: Ring) -> None:
         super().__init__(strategy)
         self.exchanges = Exchanges(ring)
-        self.has_reduced = False
+        self._has_reduced = False
 
     _scope = tf.distribute.StrategyExtended._scope
 
     def adopt(self, spec: tf.estimator.EstimatorSpec) -> None:
-        self.exchanges.connect([graphs.as_op(spec.train_op)])
+        train_op = graphs.as_op(spec.train_op)
+        if tf.compat.v1.trainable_variables() and not self._keeps_weights_equal(train_op):
+            raise ModelError(
+                "The train_op uses no optimizer, and changes the variables by more than a "
+                "gradient, so the trainers' weights would drift apart. Use an optimizer, pass the "
+                "changes through tf.distribute.get_replica_context().all_reduce, or add a ps."
+            )
+        self.exchanges.connect([train_op])
+
+    def _keeps_weights_equal(self, train_op: tf.Operation) -> bool:
+        return self._has_reduced
 
     def _create_variable(self, next_creator: Callable[..., Any], **kwargs: Any) -> Any:
         kwargs.pop("colocate_with", None)
@@ -48,7 +66,7 @@ class _Crossing(_SingleReplica):
         is_update = all(isinstance(destination, tf.Variable) for _, destination in pairs)
         reduced = self._reduce(values, reduce_op == tf.distribute.ReduceOp.SUM, is_update)
         self.exchanges.connect(part.op for part in parts_of(reduced))
-        self.has_reduced |= bool(values)
+        self._has_reduced |= bool(values)
         return reduced
 
     def _reduce(self, values: list[Value], is_sum: bool, is_update: bool) -> list[Value]:
@@ -105,8 +123,16 @@ class _AsOneProcess(_Crossing):
         """Whether they come from exchanges, and from nothing that differs between trainers."""
         links = self.exchanges.links
         behind = graphs.feeding(parts_of(values), links)
-        differs = any(graphs.is_batch(x) or "Random" in x.op.type for x in behind)
-        return not differs and any(tensor.op in links for tensor in behind)
+        return not any(map(_differs, behind)) and any(tensor.op in links for tensor in behind)
+
+    def _keeps_weights_equal(self, train_op: tf.Operation) -> bool:
+        """A hand-written optimizer reduces nothing, and need not: its gradients are combined."""
+        if self._has_reduced:
+            return True
+        links, step = self.exchanges.links, graphs.upstream([train_op])
+        updates = {op for v in tf.compat.v1.trainable_variables() for op in graphs.updates(v)}
+        behind = graphs.feeding([x for op in updates & step for x in op.inputs], links)
+        return not step.isdisjoint(links) and not any(map(_differs, behind))
 
     def _reduce(self, values: list[Value], is_sum: bool, is_update: bool) -> list[Value]:
         if self._has_combined and self._are_combined(values):

@@ -1,5 +1,6 @@
 """Operations that pass tensors between the trainers, in one order on all of them."""
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
@@ -11,12 +12,17 @@ from estrata.training.ring import Arrays, Link, Ring
 Value: TypeAlias = tf.Tensor | tf.IndexedSlices
 
 
-def through_numpy(function: Callable[..., Arrays], tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-    """Calls a function that returns an array of the same dtype for each that it is given."""
+def through_numpy(
+    function: Callable[..., Arrays], tensors: Sequence[tf.Tensor], like: Sequence[tf.Tensor] = ()
+) -> list[tf.Tensor]:
+    """Calls a function whose results have the dtypes of `like`, or else of its arguments."""
+    like = like or tensors
     # NumPy has no bfloat16, and a sum would lose too much in any dtype so narrow.
     wide = [x if x.dtype.size >= 4 else tf.cast(x, tf.float32) for x in tensors]
-    results = tf.numpy_function(function, wide, [x.dtype for x in wide])
-    return [tf.cast(result, x.dtype) for result, x in zip(results, tensors, strict=True)]
+    results = tf.numpy_function(
+        function, wide, [x.dtype if x.dtype.size >= 4 else tf.float32 for x in like]
+    )
+    return [tf.cast(result, x.dtype) for result, x in zip(results, like, strict=True)]
 
 
 def parts_of(values: Iterable[Value]) -> list[tf.Tensor]:
@@ -36,6 +42,16 @@ def _distinct_rows(gradient: tf.IndexedSlices) -> tuple[tf.Tensor, tf.Tensor]:
     """Keeps a sparse gradient smaller than its table, however often a batch uses each row."""
     rows, places = tf.unique(gradient.indices)
     return rows, tf.math.unsorted_segment_sum(gradient.values, places, tf.size(rows))
+
+
+def _is_clipped(slices: tf.Tensor) -> bool:
+    """TensorFlow clips a sparse gradient's slices as they are, so adding them up would matter."""
+    return any(
+        op.type in ("L2Loss", "Square", "Abs", "Minimum", "Maximum", "ClipByValue")
+        or (op.type == "Mul" and op.inputs[0].ref() == op.inputs[1].ref())
+        or (op.type in ("Identity", "Cast", "Mul", "RealDiv") and _is_clipped(op.outputs[0]))
+        for op in slices.consumers()
+    )
 
 
 def with_gradient(
@@ -76,14 +92,17 @@ class Exchanges:
                 self.links[op] = self._ring.link()
 
     def _exchange(
-        self, function: Callable[[Link | None, Arrays], Arrays], tensors: Sequence[tf.Tensor]
+        self,
+        function: Callable[[Link | None, Arrays], Arrays],
+        tensors: Sequence[tf.Tensor],
+        like: Sequence[tf.Tensor] = (),
     ) -> list[tf.Tensor]:
         # An exchange holds a thread while it waits. In any order, each trainer might give all its
         # threads to exchanges that the others have not begun.
         graph = tf.compat.v1.get_default_graph()
         block = (graph, graph._get_control_flow_context())
         with tf.control_dependencies([self._latest[block]] if block in self._latest else []):
-            results = through_numpy(lambda *x: function(self.links[op], x), tensors)
+            results = through_numpy(lambda *x: function(self.links[op], x), tensors, like)
         first = results[0].op
         self._latest[block] = op = first.inputs[0].op if first.type == "Cast" else first
         # What uses the results of a function cannot be seen from here.
@@ -111,23 +130,32 @@ class Exchanges:
         sparse: list[tf.Tensor] = []
         for value in values:
             if isinstance(value, tf.IndexedSlices):
-                sparse += _distinct_rows(value)
+                sparse += [*_distinct_rows(value), value.indices, value.values]
             else:
                 dense.append(tf.convert_to_tensor(value))
         count = len(dense)
+        added: list[Value] = []
+
+        @functools.cache
+        def clipped() -> list[bool]:
+            """Known only once the `model_fn` has used the results."""
+            return [_is_clipped(x.values) for x in added if isinstance(x, tf.IndexedSlices)]
 
         def exchange(link: Link | None, arrays: Arrays) -> Arrays:
+            chosen = list(arrays[:count])
+            for start, is_clipped in zip(range(count, len(arrays), 4), clipped(), strict=True):
+                chosen += arrays[start + 2 * is_clipped :][:2]
             if link is None:
-                return arrays
-            own = [_weighted(np.asarray(x), self.share and weight()) for x in arrays]
+                return chosen
+            own = [_weighted(np.asarray(x), self.share and weight()) for x in chosen]
             # Even a row of zeros would count as touched, to momentum or FTRL.
             rows = own[count:] if self.share else [array[:0] for array in own[count:]]
             sums, joined = link.combine(own[:count], rows)
             return [*sums, *joined]
 
-        totals = self._exchange(exchange, [*dense, *sparse]) if values else []
+        results = [*dense, *(x for i, x in enumerate(sparse) if i % 4 < 2)]
+        totals = self._exchange(exchange, [*dense, *sparse], results) if values else []
         sums, joined = zip(totals, dense, strict=False), iter(totals[count:])
-        added = []
         for value in values:
             if isinstance(value, tf.IndexedSlices):
                 rows, slices = next(joined), next(joined)

@@ -75,6 +75,18 @@ def writers(variable: tf.Variable) -> list[tf.Operation]:
     return [op for op in users(variable) if op.type not in _READS]
 
 
+def updates(variable: tf.Variable) -> list[tf.Operation]:
+    """Operations that assign to a variable, in TensorFlow 1's branches and loops too."""
+    found, pending = [], users(variable)
+    while pending:
+        op = pending.pop()
+        if op.type.endswith(("Switch", "Enter")):
+            pending += [user for output in op.outputs for user in output.consumers()]
+        elif any(word in op.type for word in ("Assign", "Scatter", "Apply")):
+            found.append(op)
+    return found
+
+
 def tensors_in(structure: Any) -> list[tf.Tensor]:
     return [x for x in tf.nest.flatten(structure, expand_composites=True) if tf.is_tensor(x)]
 

@@ -165,11 +165,6 @@ class _Loop(tf.estimator.SessionRunHook):
                     "SyncReplicasOptimizer needs a ps. Without one the trainers already average "
                     "their gradients at every step: use the optimizer that it wraps, or add a ps."
                 )
-            if tf.compat.v1.trainable_variables() and not strategy.extended.has_reduced:
-                raise ModelError(
-                    "The train_op uses no optimizer, so all-reduce has no gradients to average. "
-                    "Use one, or pass them through tf.distribute.get_replica_context().all_reduce."
-                )
             self._lockstep.adopt(spec)
         else:
             spec = model_fn(*arguments)

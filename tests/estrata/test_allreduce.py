@@ -199,12 +199,26 @@ def weighted_mean_on_a_tape(errors):
     return loss, tf.keras.optimizers.legacy.SGD(0.1).minimize(loss, variables[1:], tape=tape)
 
 
-def clipped(errors):
+def clipping(clip):
+    def train(errors):
+        loss, variables = tf.reduce_mean(errors**2), v1.trainable_variables()
+        pairs = zip(clip(tf.gradients(loss, variables)), variables, strict=True)
+        return loss, v1.train.GradientDescentOptimizer(0.1).apply_gradients(pairs)
+
+    return train
+
+
+def by_hand(errors, noise=0.0):
+    """As BERT's optimizer does: it assigns to the variables, and knows of no strategy."""
     loss, variables = tf.reduce_mean(errors**2), v1.trainable_variables()
-    dense = [tf.convert_to_tensor(gradient) for gradient in tf.gradients(loss, variables)]
-    gradients, _ = tf.clip_by_global_norm(dense, 0.5)
-    optimizer = v1.train.GradientDescentOptimizer(0.1)
-    return loss, optimizer.apply_gradients(zip(gradients, variables, strict=True))
+    gradients, _ = tf.clip_by_global_norm(tf.gradients(loss, variables), 0.5)
+    updates = []
+    for gradient, variable in zip(gradients, variables, strict=True):
+        moment = tf.Variable(tf.zeros(variable.shape), trainable=False)
+        step = 0.9 * moment + tf.multiply(0.1, gradient)
+        step += tf.random.normal([], stddev=noise) if noise else 0.0
+        updates += [variable.assign(variable - step), moment.assign(step)]
+    return loss, tf.group(updates)
 
 
 def accumulated(errors):
@@ -223,7 +237,10 @@ def with_a_penalty_on_the_gradient(errors):
 TRAINING = {
     **{name: descending(make_loss) for name, make_loss in LOSSES.items()},
     "weighted_tape": weighted_mean_on_a_tape,
-    "clipped": clipped,
+    "clipped_together": clipping(lambda each: tf.clip_by_global_norm(each, 0.5)[0]),
+    "clipped_by_norm": clipping(lambda each: [tf.clip_by_norm(x, 0.5) for x in each]),
+    "clipped_by_value": clipping(lambda each: [tf.clip_by_value(x, -0.1, 0.1) for x in each]),
+    "by_hand": by_hand,
     "accumulated": accumulated,
     "second_order": with_a_penalty_on_the_gradient,
     "sgd": minimizing(lambda: v1.train.GradientDescentOptimizer(0.05)),
@@ -344,6 +361,19 @@ def test_a_script_with_its_own_strategy_gets_the_scaling_of_stock(name):
 def test_a_loss_that_is_reduced_out_of_sight_is_refused():
     train = descending(tf.function(tf.reduce_sum, autograph=False))
     with pytest.raises(ModelError, match="return a loss for each row"):
+        in_lockstep(train, EVEN_SHARES)
+
+
+@pytest.mark.parametrize(
+    "train",
+    [
+        lambda errors: by_hand(errors, noise=0.1),
+        lambda errors: (tf.zeros([]), v1.trainable_variables()[1].assign_sub([errors[:1]] * 4)),
+    ],
+    ids=["noise", "no_gradient"],
+)
+def test_an_update_that_differs_between_trainers_is_refused(train):
+    with pytest.raises(ModelError, match="would drift apart"):
         in_lockstep(train, EVEN_SHARES)
 
 
