@@ -1,0 +1,76 @@
+"""tf.contrib against the real TensorFlow 1.15. run_cases.py says how to write a case."""
+
+import ast
+import os
+import pickle
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from filelock import FileLock
+
+from tests.support import python_with_tensorflow, run
+
+HERE = Path(__file__).parent
+FILES = {path.stem: ast.parse(path.read_text()) for path in sorted(HERE.glob("cases/[!_]*.py"))}
+CASES = [
+    f"{stem}.{node.name}"
+    for stem, module in FILES.items()
+    for node in module.body
+    if isinstance(node, ast.FunctionDef) and not node.name.startswith("_")
+]
+
+
+@pytest.fixture(scope="session")
+def records(request, tmp_path_factory, worker_id):
+    """What 1.15 and estrata gave: one process each, for all the selected cases and test workers."""
+    oracle = python_with_tensorflow("1.15")
+    base = tmp_path_factory.getbasetemp()
+    base = base if worker_id == "master" else base.parent
+    expected, found = base / "contrib-expected.pickle", base / "contrib-found.pickle"
+    selected = [item for item in request.session.items if "records" in item.fixturenames]
+    only = ["--only", "|".join(f"^{item.callspec.id}$" for item in selected)]
+    script = HERE / "run_cases.py"
+    with FileLock(base / "contrib.lock"):
+        if not found.exists():
+            run(oracle, script, expected, *only, env={**os.environ, "PYTHONPATH": ""})
+            estrata = [sys.executable, "-c", STAND_IN]
+            run(*estrata, script, found, "--expected", expected, *only)
+    return pickle.loads(expected.read_bytes()), pickle.loads(found.read_bytes())
+
+
+STAND_IN = """
+import os, runpy, sys, estrata, estrata.compat.contrib, tensorflow.compat.v1 as v1, types, builtins
+estrata.compat.contrib.install()
+v1.disable_v2_behavior()
+import tensorflow.contrib
+v1.contrib = sys.modules["tensorflow.contrib"]
+real = builtins.__import__
+def v1_import(name, globals=None, locals=None, fromlist=(), level=0):
+    is_case = (globals or {}).get("__name__", "").startswith(("cases", "__main__"))
+    return v1 if is_case and name == "tensorflow" else real(name, globals, locals, fromlist, level)
+builtins.__import__ = v1_import
+del sys.argv[0]
+sys.path.insert(0, os.path.dirname(sys.argv[0]))
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.every_tensorflow
+@pytest.mark.parametrize("case", CASES)
+def test_a_case_gives_what_tensorflow_1_15_gives(records, case):
+    expected, found = (each[case] for each in records)
+    assert "error" not in expected, "Under 1.15: " + expected["error"]
+    assert "error" not in found, found["error"]
+    assert any(name.startswith("/step/") for name in expected), "the case gives nothing"
+    assert sorted(found) == sorted(expected)
+    for name, wanted in expected.items():
+        if isinstance(wanted["value"], float) or "float" in wanted.get("dtype", ""):
+            assert {**found[name], "value": None} == {**wanted, "value": None}, name
+            np.testing.assert_allclose(
+                found[name]["value"], wanted["value"], rtol=1e-4, atol=1e-5, err_msg=name
+            )
+        else:
+            assert found[name] == wanted, name
