@@ -1,0 +1,1 @@
+"""The cells and wrappers of `tf.contrib.rnn` that TensorFlow no longer has."""

@@ -1,0 +1,82 @@
+"""What the cells share.
+
+A cell's variables are named after its class or `name`, so neither may change.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow.compat.v1 as tf
+
+# By attribute, since importing `nn.rnn_cell` gives other classes than a program's.
+RNNCell: Any = tf.nn.rnn_cell.RNNCell
+LayerRNNCell: Any = tf.nn.rnn_cell.GRUCell.__base__
+LSTMStateTuple: Any = tf.nn.rnn_cell.LSTMStateTuple
+
+Activation = Callable[[tf.Tensor], tf.Tensor]
+
+# Keras would rewrite each `call` with AutoGraph, which takes longer than building the graph.
+no_autograph = tf.autograph.experimental.do_not_convert
+
+
+class Sized:
+    """A cell whose constructor sets its two sizes."""
+
+    _state_size: Any
+    _output_size: Any
+
+    @property
+    def state_size(self) -> Any:
+        return self._state_size
+
+    @property
+    def output_size(self) -> Any:
+        return self._output_size
+
+
+def assert_like_rnncell(cell_name: str, cell: Any) -> None:
+    sizes = all(hasattr(cell, name) for name in ("state_size", "output_size"))
+    start = hasattr(cell, "zero_state") or hasattr(cell, "get_initial_state")
+    if not (sizes and start and callable(cell)):
+        raise TypeError(f"{cell_name} must be an RNNCell, not {cell!r}.")
+
+
+def depth(shape: Any) -> int:
+    """The size of the last axis, which a variable's shape depends on."""
+    size = tf.dimension_value(shape[-1])
+    if size is None:
+        raise ValueError(f"The last axis of a cell's input must have a known size, not {shape}.")
+    return size
+
+
+def size_of(tensor: tf.Tensor, axis: int) -> Any:
+    """An int if the size is known already, or else a tensor."""
+    known = tf.dimension_value(tensor.shape[axis])
+    return tf.shape(tensor)[axis] if known is None else known
+
+
+def transpose_batch_time(x: tf.Tensor) -> tf.Tensor:
+    """Swaps the first two axes, if there are two."""
+    rank = x.shape.rank
+    if rank is None:
+        return tf.transpose(x, tf.concat([[1, 0], tf.range(2, tf.rank(x))], 0))
+    return tf.transpose(x, [1, 0, *range(2, rank)]) if rank >= 2 else x
+
+
+def linear(
+    args: Any,
+    output_size: int,
+    bias: bool,
+    bias_initializer: Any = None,
+    kernel_initializer: Any = None,
+) -> tf.Tensor:
+    """`concat(args) @ kernel + bias`, with variables in the current scope."""
+    joined = tf.concat(tf.nest.flatten(args), 1)
+    shape = [depth(joined.shape), output_size]
+    result = joined @ tf.get_variable("kernel", shape, joined.dtype, kernel_initializer)
+    if not bias:
+        return result
+    with tf.variable_scope(tf.get_variable_scope()) as scope:
+        scope.set_partitioner(None)
+        initializer = bias_initializer or tf.zeros_initializer()
+        return result + tf.get_variable("bias", [output_size], joined.dtype, initializer)

@@ -1,0 +1,154 @@
+"""Cells whose step is one op. TensorFlow has the kernels still, but not all of their gradients."""
+
+import contextlib
+from typing import Any
+
+import tensorflow.compat.v1 as tf
+
+from estrata.compat.contrib.rnn.base import (
+    LayerRNNCell,
+    LSTMStateTuple,
+    Sized,
+    depth,
+    no_autograph,
+)
+
+_PEEPHOLES = {"wci": "w_i_diag", "wcf": "w_f_diag", "wco": "w_o_diag"}
+
+
+def _lstm_gradient(op: tf.Operation, *gradients: tf.Tensor) -> list[tf.Tensor]:
+    names = ("x", "cs_prev", "h_prev", "w", *_PEEPHOLES, "b", "i", "cs", "f", "o", "ci", "co")
+    forward = dict(zip(names, [*op.inputs, *op.outputs[:-1]], strict=True))
+    by_cs, by_gates, *by_peepholes = tf.raw_ops.LSTMBlockCellGrad(
+        **forward,
+        cs_grad=gradients[1],
+        h_grad=gradients[-1],
+        use_peephole=op.get_attr("use_peephole"),
+    )
+    x, h = forward["x"], forward["h_prev"]
+    by_inputs = tf.matmul(by_gates, forward["w"], transpose_b=True)
+    by_x, by_h = tf.split(by_inputs, [depth(x.shape), -1], 1)
+    by_w, by_b = _affine_gradients(x, h, by_gates)
+    return [by_x, by_cs, by_h, by_w, *by_peepholes, by_b]
+
+
+def _gru_gradient(op: tf.Operation, *gradients: tf.Tensor) -> list[tf.Tensor]:
+    names = ("x", "h_prev", "w_ru", "w_c", "b_ru", "b_c", "r", "u", "c")
+    forward = dict(zip(names, [*op.inputs, *op.outputs[:-1]], strict=True))
+    by_x, by_h, by_candidate, by_gates = tf.raw_ops.GRUBlockCellGrad(**forward, d_h=gradients[-1])
+    x, h = forward["x"], forward["h_prev"]
+    by_w_ru, by_b_ru = _affine_gradients(x, h, by_gates)
+    by_w_c, by_b_c = _affine_gradients(x, h * forward["r"], by_candidate)
+    return [by_x, by_h, by_w_ru, by_w_c, by_b_ru, by_b_c]
+
+
+def _affine_gradients(x: tf.Tensor, h: tf.Tensor, by_output: tf.Tensor) -> list[tf.Tensor]:
+    """By the kernel and the bias of `concat(x, h) @ kernel + bias`."""
+    by_kernel = tf.matmul(tf.concat([x, h], 1), by_output, transpose_a=True)
+    return [by_kernel, tf.reduce_sum(by_output, 0)]
+
+
+for _op, _gradient in {"LSTMBlockCell": _lstm_gradient, "GRUBlockCell": _gru_gradient}.items():
+    with contextlib.suppress(KeyError):  # The program has registered its own.
+        tf.RegisterGradient(_op)(_gradient)
+
+
+class LSTMWeights:
+    """The settings and variables that the ops `LSTMBlockCell` and `BlockLSTM` both take."""
+
+    add_weight: Any
+
+    def _configure(
+        self, num_units: int, forget_bias: float, cell_clip: float | None, use_peephole: bool
+    ) -> None:
+        self._num_units, self._forget_bias = num_units, forget_bias
+        self._cell_clip = -1 if cell_clip is None else cell_clip
+        self._use_peephole = use_peephole
+
+    def build(self, input_shape: Any) -> None:
+        units = self._num_units
+        self._kernel = self.add_weight("kernel", [depth(input_shape) + units, 4 * units])
+        self._bias = self.add_weight("bias", [4 * units], initializer=tf.zeros_initializer())
+        peepholes = _PEEPHOLES if self._use_peephole else {}
+        self._peepholes = {key: self.add_weight(name, [units]) for key, name in peepholes.items()}
+        self.built = True
+
+    def _op_arguments(self, x: tf.Tensor, state: Any) -> dict[str, Any]:
+        if len(state) != 2:
+            raise ValueError(f"An LSTM's state must be a pair (c, h), not {state}.")
+        peepholes = self._peepholes or dict.fromkeys(_PEEPHOLES, tf.zeros(self._num_units, x.dtype))
+        return {
+            "x": x,
+            "cs_prev": state[0],
+            "h_prev": state[1],
+            "w": self._kernel,
+            "b": self._bias,
+            **peepholes,
+            "forget_bias": self._forget_bias,
+            "cell_clip": self._cell_clip,
+            "use_peephole": self._use_peephole,
+        }
+
+
+class LSTMBlockCell(Sized, LSTMWeights, LayerRNNCell):
+    """An LSTM with the variables of `LSTMCell`."""
+
+    def __init__(
+        self,
+        num_units: int,
+        forget_bias: float = 1.0,
+        cell_clip: float | None = None,
+        use_peephole: bool = False,
+        dtype: Any = None,
+        reuse: Any = None,
+        name: str = "lstm_cell",
+    ) -> None:
+        super().__init__(_reuse=reuse, dtype=dtype, name=name)
+        self._configure(num_units, forget_bias, cell_clip, use_peephole)
+        self._state_size, self._output_size = LSTMStateTuple(num_units, num_units), num_units
+
+    @no_autograph
+    def call(self, inputs: tf.Tensor, state: Any) -> tuple[tf.Tensor, Any]:
+        step = tf.raw_ops.LSTMBlockCell(**self._op_arguments(inputs, state))
+        return step.h, LSTMStateTuple(step.cs, step.h)
+
+
+class GRUBlockCell(Sized, LayerRNNCell):
+    """A GRU. `cell_size` is an older name for `num_units`."""
+
+    _VARIABLES = ("w_ru", "b_ru", "w_c", "b_c")
+
+    def __init__(
+        self,
+        num_units: int | None = None,
+        cell_size: int | None = None,
+        reuse: Any = None,
+        name: str = "gru_cell",
+    ) -> None:
+        super().__init__(_reuse=reuse, name=name)
+        if (num_units is None) == (cell_size is None):
+            raise ValueError("Give either num_units or cell_size.")
+        self._state_size = self._output_size = num_units or cell_size
+
+    def build(self, input_shape: Any) -> None:
+        units = self._output_size
+        rows = depth(input_shape) + units
+        w_ru, b_ru, w_c, b_c = self._VARIABLES
+        self._op_weights = {
+            "w_ru": self.add_weight(w_ru, [rows, 2 * units]),
+            "b_ru": self.add_weight(b_ru, [2 * units], initializer=tf.ones_initializer()),
+            "w_c": self.add_weight(w_c, [rows, units]),
+            "b_c": self.add_weight(b_c, [units], initializer=tf.zeros_initializer()),
+        }
+        self.built = True
+
+    @no_autograph
+    def call(self, inputs: tf.Tensor, h_prev: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        h = tf.raw_ops.GRUBlockCell(x=inputs, h_prev=h_prev, **self._op_weights).h
+        return h, h
+
+
+class GRUBlockCellV2(GRUBlockCell):
+    """A GRU with the variables of `GRUCell`."""
+
+    _VARIABLES = ("gates/kernel", "gates/bias", "candidate/kernel", "candidate/bias")

@@ -1,0 +1,140 @@
+"""Cells that are not LSTMs."""
+
+from typing import Any
+
+import tensorflow.compat.v1 as tf
+
+from estrata.compat.contrib.rnn.base import (
+    Activation,
+    LayerRNNCell,
+    LSTMStateTuple,
+    RNNCell,
+    Sized,
+    depth,
+    linear,
+    no_autograph,
+)
+
+
+class NASCell(Sized, LayerRNNCell):
+    """The cell that neural architecture search found: a tree over eight gates."""
+
+    def __init__(
+        self,
+        num_units: int,
+        num_proj: int | None = None,
+        use_bias: bool = False,
+        reuse: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(_reuse=reuse, **kwargs)
+        self._output_size = num_proj or num_units
+        self._state_size = LSTMStateTuple(num_units, self._output_size)
+        self._num_units, self._num_proj, self._use_bias = num_units, num_proj, use_bias
+
+    def build(self, input_shape: Any) -> None:
+        columns = 8 * self._num_units
+        self.recurrent_kernel = self.add_weight("recurrent_kernel", [self._output_size, columns])
+        self.kernel = self.add_weight("kernel", [depth(input_shape), columns])
+        if self._use_bias:
+            self.bias = self.add_weight("bias", [columns], initializer=tf.zeros_initializer())
+        if self._num_proj:
+            shape = [self._num_units, self._num_proj]
+            self.projection_weights = self.add_weight("projection_weights", shape)
+        self.built = True
+
+    @no_autograph
+    def call(self, inputs: tf.Tensor, state: Any) -> tuple[tf.Tensor, Any]:
+        c, h = state
+        sigmoid, relu, tanh = tf.sigmoid, tf.nn.relu, tf.tanh
+        of_state = h @ self.recurrent_kernel + (self.bias if self._use_bias else 0)
+        pairs = zip(tf.split(inputs @ self.kernel, 8, 1), tf.split(of_state, 8, 1), strict=True)
+        activations = (sigmoid, relu, sigmoid, relu, tanh, sigmoid, tanh, sigmoid)
+        leaf = [activations[i](a * b if i == 3 else a + b) for i, (a, b) in enumerate(pairs)]
+        c = tanh(tanh(leaf[0] * leaf[1]) + c) * tanh(leaf[2] + leaf[3])
+        h = tanh(c * tanh(tanh(leaf[4] * leaf[5]) + sigmoid(leaf[6] + leaf[7])))
+        h = h @ self.projection_weights if self._num_proj else h
+        return h, LSTMStateTuple(c, h)
+
+
+class UGRNNCell(Sized, RNNCell):
+    """A plain RNN with one gate, which chooses between the old state and the new."""
+
+    def __init__(
+        self,
+        num_units: int,
+        initializer: Any = None,
+        forget_bias: float = 1.0,
+        activation: Activation = tf.tanh,
+        reuse: Any = None,
+    ) -> None:
+        super().__init__(_reuse=reuse)
+        self._state_size = self._output_size = num_units
+        self._initializer, self._forget_bias = initializer, forget_bias
+        self._activation = activation
+
+    @no_autograph
+    def call(self, inputs: tf.Tensor, state: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        both = linear([inputs, state], 2 * self._output_size, True, None, self._initializer)
+        gate, candidate = tf.split(both, 2, 1)
+        kept = tf.sigmoid(gate + self._forget_bias)
+        state = kept * state + (1 - kept) * self._activation(candidate)
+        return state, state
+
+
+class SRUCell(Sized, LayerRNNCell):
+    """The simple recurrent unit, whose gates depend on the input alone."""
+
+    def __init__(
+        self,
+        num_units: int,
+        activation: Activation | None = None,
+        reuse: Any = None,
+        name: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(_reuse=reuse, name=name, **kwargs)
+        self._state_size = self._output_size = num_units
+        self._activation = activation or tf.tanh
+
+    def build(self, input_shape: Any) -> None:
+        units = self._output_size
+        self._kernel = self.add_weight("kernel", [depth(input_shape), 4 * units])
+        self._bias = self.add_weight("bias", [2 * units], initializer=tf.zeros_initializer())
+        self.built = True
+
+    @no_autograph
+    def call(self, inputs: tf.Tensor, state: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        units = self._output_size
+        candidate, gates, highway = tf.split(inputs @ self._kernel, [units, 2 * units, units], 1)
+        kept, read = tf.split(tf.sigmoid(gates + self._bias), 2, 1)
+        state = kept * state + (1 - kept) * candidate
+        return read * self._activation(state) + (1 - read) * highway, state
+
+
+class IndRNNCell(Sized, LayerRNNCell):
+    """A plain RNN in which each unit sees only its own past."""
+
+    def __init__(
+        self,
+        num_units: int,
+        activation: Activation | None = None,
+        reuse: Any = None,
+        name: str | None = None,
+        dtype: Any = None,
+    ) -> None:
+        super().__init__(_reuse=reuse, name=name, dtype=dtype)
+        self._state_size = self._output_size = num_units
+        self._activation = activation or tf.tanh
+
+    def build(self, input_shape: Any) -> None:
+        units, uniform = self._output_size, tf.random_uniform_initializer(-1, 1)
+        self._kernel = self.add_weight("kernel_w", [depth(input_shape), units])
+        self._recurrent = self.add_weight("kernel_u", [1, units], initializer=uniform)
+        self._bias = self.add_weight("bias", [units], initializer=tf.zeros_initializer())
+        self.built = True
+
+    @no_autograph
+    def call(self, inputs: tf.Tensor, state: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        state = self._activation(inputs @ self._kernel + state * self._recurrent + self._bias)
+        return state, state

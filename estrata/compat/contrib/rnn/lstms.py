@@ -1,0 +1,191 @@
+"""Variants of the LSTM."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow.compat.v1 as tf
+
+from estrata.compat.contrib.rnn.base import (
+    Activation,
+    LSTMStateTuple,
+    RNNCell,
+    Sized,
+    depth,
+    linear,
+    no_autograph,
+)
+
+
+def _layer_norm(x: tf.Tensor, scope: str, gain: float, shift: float) -> tf.Tensor:
+    with tf.variable_scope(scope):
+        gamma, beta = (
+            tf.get_variable(name, [depth(x.shape)], x.dtype, tf.constant_initializer(start))
+            for name, start in (("gamma", gain), ("beta", shift))
+        )
+    mean, variance = tf.nn.moments(x, [1], keepdims=True)
+    epsilon = 1e-3 if x.dtype == tf.float16 else 1e-12
+    return tf.nn.batch_normalization(x, mean, variance, beta, gamma, epsilon)
+
+
+def _sharded(name: str, rows: int, columns: int, dtype: Any, shards: int) -> tf.Tensor:
+    if shards > rows:
+        raise ValueError(f"{name} has {rows} rows, which is too few for {shards} shards.")
+    sizes = [len(range(i, rows, shards)) for i in range(shards)]
+    parts = [tf.get_variable(f"{name}_{i}", [size, columns], dtype) for i, size in enumerate(sizes)]
+    return tf.concat(parts, 0)
+
+
+class LayerNormBasicLSTMCell(Sized, RNNCell):
+    """Normalises each gate and the state, and drops out only the candidate."""
+
+    def __init__(
+        self,
+        num_units: int,
+        forget_bias: float = 1.0,
+        input_size: Any = None,
+        activation: Activation = tf.tanh,
+        layer_norm: bool = True,
+        norm_gain: float = 1.0,
+        norm_shift: float = 0.0,
+        dropout_keep_prob: Any = 1.0,
+        dropout_prob_seed: int | None = None,
+        reuse: Any = None,
+    ) -> None:
+        super().__init__(_reuse=reuse)
+        self._state_size, self._output_size = LSTMStateTuple(num_units, num_units), num_units
+        self._num_units, self._forget_bias, self._activation = num_units, forget_bias, activation
+        self._layer_norm, self._norm_start = layer_norm, (norm_gain, norm_shift)
+        self._keep_prob, self._seed = dropout_keep_prob, dropout_prob_seed
+
+    def _norm(self, x: tf.Tensor, scope: str) -> tf.Tensor:
+        return _layer_norm(x, scope, *self._norm_start) if self._layer_norm else x
+
+    @no_autograph
+    def call(self, inputs: tf.Tensor, state: Any) -> tuple[tf.Tensor, Any]:
+        c, h = state
+        gates = linear([inputs, h], 4 * self._num_units, bias=False)
+        if not self._layer_norm:  # This bias starts at random.
+            gates += tf.get_variable("bias", [4 * self._num_units], gates.dtype)
+        scopes = ("input", "transform", "forget", "output")
+        write, candidate, forget, read = map(self._norm, tf.split(gates, 4, 1), scopes)
+        candidate = self._activation(candidate)
+        if tf.is_tensor(self._keep_prob) or self._keep_prob < 1:
+            candidate = tf.nn.dropout(candidate, rate=1 - self._keep_prob, seed=self._seed)
+        c = tf.sigmoid(forget + self._forget_bias) * c + tf.sigmoid(write) * candidate
+        c = self._norm(c, "state")
+        h = tf.sigmoid(read) * self._activation(c)
+        return h, LSTMStateTuple(c, h)
+
+
+class CoupledInputForgetGateLSTMCell(Sized, RNNCell):
+    """The input gate is one minus the forget gate. `initializer` is ignored, as it was in 1.15."""
+
+    def __init__(
+        self,
+        num_units: int,
+        use_peepholes: bool = False,
+        initializer: Any = None,
+        num_proj: int | None = None,
+        proj_clip: float | None = None,
+        num_unit_shards: int = 1,
+        num_proj_shards: int = 1,
+        forget_bias: float = 1.0,
+        state_is_tuple: bool = True,
+        activation: Activation = tf.tanh,
+        reuse: Any = None,
+        layer_norm: bool = False,
+        norm_gain: float = 1.0,
+        norm_shift: float = 0.0,
+    ) -> None:
+        super().__init__(_reuse=reuse)
+        self._output_size = num_proj or num_units
+        self._parts = LSTMStateTuple(num_units, self._output_size)
+        self._state_size = self._parts if state_is_tuple else sum(self._parts)
+        self._num_units, self._forget_bias, self._activation = num_units, forget_bias, activation
+        self._use_peepholes, self._state_is_tuple = use_peepholes, state_is_tuple
+        self._num_proj, self._proj_clip = num_proj, proj_clip
+        self._unit_shards, self._proj_shards = num_unit_shards, num_proj_shards
+        self._layer_norm, self._norm_start = layer_norm, (norm_gain, norm_shift)
+
+    def _norm(self, x: tf.Tensor, scope: str) -> tf.Tensor:
+        return _layer_norm(x, scope, *self._norm_start) if self._layer_norm else x
+
+    def _gate(self, logits: tf.Tensor, peephole: str, c: tf.Tensor) -> tf.Tensor:
+        if self._use_peepholes:
+            logits += c * tf.get_variable(peephole, [self._num_units], c.dtype)
+        return tf.sigmoid(logits)
+
+    @no_autograph
+    def call(self, inputs: tf.Tensor, state: Any) -> tuple[tf.Tensor, Any]:
+        units, dtype = self._num_units, inputs.dtype
+        c, h = state if self._state_is_tuple else tf.split(state, list(self._parts), 1)
+        joined = tf.concat([inputs, h], 1)
+        gates = joined @ _sharded("W", depth(joined.shape), 3 * units, dtype, self._unit_shards)
+        # Checkpoints have the bias even where it is unused.
+        bias = tf.get_variable("B", [3 * units], dtype, tf.zeros_initializer())
+        gates = tf.split(gates if self._layer_norm else gates + bias, 3, 1)
+        candidate, forget, read = map(self._norm, gates, ("transform", "forget", "output"))
+        kept = self._gate(forget + self._forget_bias, "W_F_diag", c)
+        c = self._norm(kept * c + (1 - kept) * self._activation(candidate), "state")
+        h = self._gate(read, "W_O_diag", c) * self._activation(c)
+        if self._num_proj:
+            h @= _sharded("W_P", units, self._num_proj, dtype, self._proj_shards)
+            if self._proj_clip is not None:
+                h = tf.clip_by_value(h, -self._proj_clip, self._proj_clip)
+        return h, LSTMStateTuple(c, h) if self._state_is_tuple else tf.concat([c, h], 1)
+
+
+class ConvLSTMCell(Sized, RNNCell):
+    """An LSTM whose gates are convolutions. `initializers` is ignored, as it was in 1.15."""
+
+    def __init__(
+        self,
+        conv_ndims: int,
+        input_shape: Sequence[int],
+        output_channels: int,
+        kernel_shape: Sequence[int],
+        use_bias: bool = True,
+        skip_connection: bool = False,
+        forget_bias: float = 1.0,
+        initializers: Any = None,
+        name: str = "conv_lstm_cell",
+    ) -> None:
+        super().__init__(name=name)
+        *space, channels = input_shape
+        if len(space) != conv_ndims:
+            raise ValueError(f"input_shape {input_shape} must be {conv_ndims} sizes and channels.")
+        state = tf.TensorShape([*space, output_channels])
+        self._state_size = LSTMStateTuple(state, state)
+        skipped = channels if skip_connection else 0
+        self._output_size = tf.TensorShape([*space, output_channels + skipped])
+        self._kernel_shape, self._use_bias = kernel_shape, use_bias
+        self._skip_connection, self._forget_bias = skip_connection, forget_bias
+
+    @no_autograph
+    def call(self, inputs: tf.Tensor, state: Any) -> tuple[tf.Tensor, Any]:
+        c, h = state
+        joined, channels = tf.concat([inputs, h], -1), 4 * depth(c.shape)
+        shape = [*self._kernel_shape, depth(joined.shape), channels]
+        gates = tf.nn.convolution(joined, tf.get_variable("kernel", shape, joined.dtype), "SAME")
+        if self._use_bias:
+            gates += tf.get_variable("biases", [channels], joined.dtype, tf.zeros_initializer())
+        write, candidate, forget, read = tf.split(gates, 4, -1)
+        c = tf.sigmoid(forget + self._forget_bias) * c + tf.sigmoid(write) * tf.tanh(candidate)
+        h = tf.sigmoid(read) * tf.tanh(c)
+        h = tf.concat([h, inputs], -1) if self._skip_connection else h
+        return h, LSTMStateTuple(c, h)
+
+
+class Conv1DLSTMCell(ConvLSTMCell):
+    def __init__(self, name: str = "conv_1d_lstm_cell", **kwargs: Any) -> None:
+        super().__init__(1, name=name, **kwargs)
+
+
+class Conv2DLSTMCell(ConvLSTMCell):
+    def __init__(self, name: str = "conv_2d_lstm_cell", **kwargs: Any) -> None:
+        super().__init__(2, name=name, **kwargs)
+
+
+class Conv3DLSTMCell(ConvLSTMCell):
+    def __init__(self, name: str = "conv_3d_lstm_cell", **kwargs: Any) -> None:
+        super().__init__(3, name=name, **kwargs)
