@@ -38,7 +38,7 @@ def _cases():
 def _leaves(nest, path):
     if hasattr(nest, "_asdict"):
         nest = nest._asdict()
-    if isinstance(nest, (list, tuple)):  # noqa: UP038
+    if isinstance(nest, (list, tuple)):
         nest = dict(enumerate(nest))
     if not isinstance(nest, dict):
         return {path: nest}
@@ -50,7 +50,7 @@ def _leaves(nest, path):
 
 
 def _is_fetch(value):
-    return isinstance(value, (tf.Tensor, tf.Variable, tf.Operation, tf.SparseTensor))  # noqa: UP038
+    return isinstance(value, (tf.Tensor, tf.Variable, tf.Operation, tf.SparseTensor))
 
 
 def _noise(shape, seed=0):
@@ -59,7 +59,7 @@ def _noise(shape, seed=0):
 
 def _plain(value):
     """A form that pickles between NumPy 1 and 2."""
-    if isinstance(value, (np.ndarray, np.generic)):  # noqa: UP038
+    if isinstance(value, (np.ndarray, np.generic)):
         kind = "object" if value.dtype.kind in "OSU" else value.dtype.name
         return {"dtype": kind, "shape": value.shape, "value": value.tolist()}
     return {"value": value}
@@ -70,6 +70,13 @@ def _run(session, nest):
     leaves = tf.nest.flatten(nest)
     values = iter(session.run([leaf for leaf in leaves if _is_fetch(leaf)]))
     return tf.nest.pack_sequence_as(nest, [next(values) if _is_fetch(x) else x for x in leaves])
+
+
+def _known_sizes(shape):
+    if shape.ndims is None:
+        return ""
+    sizes = [f"{i}={size}" for i, size in enumerate(shape.as_list()) if size is not None]
+    return " ".join([f"rank={shape.ndims}", *sizes])
 
 
 def _with_gradients(outputs):
@@ -85,7 +92,7 @@ def _with_gradients(outputs):
         for i, gradient in enumerate(tf.gradients(floats, variables, weights)):
             gradient = tf.zeros_like(variables[i]) if gradient is None else gradient
             gradients[variables[i].op.name] = tf.convert_to_tensor(gradient)
-    shapes = {k: str(v.shape.dims and v.shape.as_list()) for k, v in tensors.items()}
+    shapes = {k: _known_sizes(v.shape) for k, v in tensors.items()}
     yield {"output": outputs, "gradient": gradients, "static shape": shapes}
 
 
@@ -119,6 +126,7 @@ def _record(case, expected):
     config = tf.ConfigProto(inter_op_parallelism_threads=1, intra_op_parallelism_threads=1)
     config.graph_options.rewrite_options.disable_meta_optimizer = True  # Most of the time taken.
     record = {"step": []}
+    tf.no_op()  # A session refuses an empty graph.
     with tf.Session(config=config) as session:
         _initialize(session, variables, expected, record)
         if tf.get_collection(tf.GraphKeys.TABLE_INITIALIZERS):

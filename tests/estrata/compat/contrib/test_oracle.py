@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from filelock import FileLock
 
+from estrata.compat.contrib import table
 from tests.support import python_with_tensorflow, run
 
 HERE = Path(__file__).parent
@@ -72,5 +73,34 @@ def test_a_case_gives_what_tensorflow_1_15_gives(records, case):
             np.testing.assert_allclose(
                 found[name]["value"], wanted["value"], rtol=1e-4, atol=1e-5, err_msg=name
             )
+        elif "/static shape/" in name:  # To know more of a shape does no harm.
+            assert set(found[name]["value"].split()) >= set(wanted["value"].split()), name
         else:
             assert found[name] == wanted, name
+
+
+def _symbols(namespace):
+    yield from namespace.targets.items()
+    for module in namespace.modules.values():
+        if not isinstance(module, str):
+            yield from _symbols(module)
+
+
+def _identifiers(module):
+    """Every name, attribute and part of an import."""
+    fields = ("id", "attr", "name", "module")
+    values = [getattr(node, field, None) or "" for node in ast.walk(module) for field in fields]
+    return {part for value in values for part in value.split(".")}
+
+
+def test_every_symbol_that_estrata_wrote_has_a_case():
+    files = [_identifiers(module) for module in FILES.values()]
+    written = [
+        (namespace, name, target)
+        for namespace in table.NAMES
+        for name, target in _symbols(table.namespace(namespace))
+        if target.is_written_here
+    ]
+    used = {target for *names, target in written if any(set(names) <= each for each in files)}
+    assert written
+    assert [".".join(names) for *names, target in written if target not in used] == []

@@ -13,7 +13,7 @@ def numbers(name, *shape):
 
 def variable(name, *shape):
     """An input whose gradient is compared."""
-    return tf.get_variable(name, initializer=numbers(name, *shape))
+    return tf.get_variable(name, shape, initializer=tf.constant_initializer(numbers(name, *shape)))
 
 
 def unsized(value, axes=1):

@@ -227,7 +227,7 @@ def functions():
         core_rnn_cell._linear([x, x * x], 2, True, bias_initializer=ones),
         rnn.transpose_batch_time(x),
         rnn.transpose_batch_time(x[0]),
-        rnn.transpose_batch_time(tf.placeholder_with_default(np.arange(6).reshape(1, 2, 3), None)),
+        rnn.transpose_batch_time(unsized(np.arange(6).reshape(1, 2, 3))),
     ]
 
 
