@@ -52,7 +52,9 @@ def crf_multitag_sequence_score(
 def crf_log_norm(inputs: Any, sequence_lengths: Any, transition_params: Any) -> tf.Tensor:
     """The log-sum-exp of every path's score, or zero for an empty sequence."""
     inputs = tf.convert_to_tensor(inputs)
-    _, alphas = _forward(CrfForwardRnnCell(transition_params), inputs, sequence_lengths, inputs.dtype)
+    _, alphas = _forward(
+        CrfForwardRnnCell(transition_params), inputs, sequence_lengths, inputs.dtype
+    )
     total = tf.reduce_logsumexp(alphas, 1)
     return tf.where(tf.greater(sequence_lengths, 0), total, tf.zeros_like(total))
 

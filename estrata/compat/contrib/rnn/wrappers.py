@@ -158,7 +158,9 @@ class AttentionCellWrapper(Sized, RNNCell):
     @no_autograph
     def call(self, inputs: tf.Tensor, state: Any) -> tuple[tf.Tensor, Any]:
         size = self._output_size
-        inner, attention, window = state if self._state_is_tuple else tf.split(state, self._parts, 1)
+        inner, attention, window = (
+            state if self._state_is_tuple else tf.split(state, self._parts, 1)
+        )
         inputs = linear([inputs, attention], self._input_size or depth(inputs.shape), bias=True)
         output, inner = self._cell(inputs, inner)
         attention = self._attend(inner, tf.reshape(window, [-1, self._attn_length, size]))

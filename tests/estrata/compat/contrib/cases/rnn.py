@@ -196,11 +196,10 @@ def convolutional_lstms():
 
 
 def projections():
+    cell = rnn.InputProjectionWrapper(rnn.LSTMBlockCell(2), 4, tf.tanh)
+    cell, steps = rnn.OutputProjectionWrapper(cell, 4), tf.unstack(variable("inputs", 2, 2, 3))
     with tf.variable_scope("parts", partitioner=tf.fixed_size_partitioner(2)):
-        return _steps(
-            rnn.InputProjectionWrapper(rnn.LSTMBlockCell(2), 4, tf.tanh),
-            rnn.OutputProjectionWrapper(rnn.BasicRNNCell(2), 4),
-        )
+        return rnn.static_rnn(cell, steps, dtype=tf.float32), cell.output_size
 
 
 def embedding_wrapper():
