@@ -7,7 +7,7 @@ from types import ModuleType
 import wrapt
 
 from estrata.compat import contrib
-from estrata.compat.tf1 import imports, namespace
+from estrata.compat.tf1 import dropped, imports, moved, namespace, private_keras
 
 
 def use_tf1() -> None:
@@ -23,7 +23,8 @@ def use_tf1() -> None:
     """
     if is_on():
         return
-    contrib.install()
+    for part in (contrib, dropped, moved, private_keras):
+        part.install()
     builtins.__import__ = imports.Importer(builtins.__import__)
     # TensorFlow reads the environment as it loads, so the program chooses when that is.
     wrapt.register_post_import_hook(_disable_v2_behavior, "tensorflow")

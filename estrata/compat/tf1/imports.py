@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
-from estrata.compat.tf1 import namespace, written_for
+from estrata.compat.tf1 import namespace, private_keras, written_for
 
 # These are the same for both APIs.
 _SHARED = ("compat", "compiler", "contrib", "core", "examples", "python", "tools", "tsl")
@@ -31,8 +31,13 @@ class Importer:
         level: int = 0,
     ) -> ModuleType:
         package, _, path = name.partition(".")
-        if package != "tensorflow" or level or not globals:
+        if package not in ("tensorflow", "tensorflow_core") or level or not globals:
             return self._plain(name, globals, locals, fromlist, level)
+        if package == "tensorflow_core" and written_for.is_tensorflow_1(globals):  # 1.15's home.
+            return self(name.replace("_core", "", 1), globals, locals, fromlist)
+        if private_keras.has_view(name) and written_for.is_tensorflow_1(globals):
+            api, view = namespace.api(), private_keras.view(name)
+            return view if fromlist else api
         is_shared = path.partition(".")[0] in _SHARED or path.startswith("_")
         if (is_shared and fromlist) or not written_for.is_tensorflow_1(globals):
             return self._plain(name, globals, locals, fromlist, level)

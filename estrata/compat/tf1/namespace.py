@@ -7,6 +7,8 @@ import sys
 from types import ModuleType
 from typing import Any
 
+from estrata.compat.tf1 import private_keras
+
 VERSION = "1.15.5"
 
 
@@ -19,7 +21,7 @@ class _TensorFlow1(ModuleType):
         try:
             return getattr(vars(self)["compat"].v1, name)
         except AttributeError:
-            if module := sys.modules.get(f"tensorflow.{name}"):  # Such as `tensorflow.python`.
+            if module := sys.modules.get(f"tensorflow.{name}"):  # Such as `tensorflow.core`.
                 return module
         raise AttributeError(
             f"module 'tensorflow' has no attribute {name!r} in TensorFlow 1's API, which --tf1 "
@@ -54,6 +56,8 @@ def api() -> ModuleType:
         __version__=VERSION,
         VERSION=VERSION,
         compat=tf.compat,
+        python=private_keras.view("tensorflow.python"),
+        pywrap_tensorflow=sys.modules["tensorflow.python.pywrap_tensorflow"],
         version=version,
     )
     return module

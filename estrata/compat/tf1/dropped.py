@@ -1,0 +1,97 @@
+"""Names that Python, NumPy and PyYAML had in TensorFlow 1's day, where each has an exact successor.
+
+Only TensorFlow 1 code finds them, since other libraries tell versions apart by what is missing.
+"""
+
+import collections.abc
+import functools
+import inspect
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import wrapt
+
+from estrata.compat.tf1 import moved, written_for
+
+_NUMPY = {
+    **{name: f"builtins:{name}" for name in ("bool", "complex", "float", "int", "object", "str")},
+    **dict.fromkeys(("Inf", "Infinity", "PINF", "infty"), "numpy:inf"),
+    **dict.fromkeys(("NAN", "NaN"), "numpy:nan"),
+    "NINF": f"{__name__}:_NEGATIVE_INFINITY",
+    "alltrue": "numpy:all",
+    "asscalar": f"{__name__}:_asscalar",
+    "complex_": "numpy:complex128",
+    "cumproduct": "numpy:cumprod",
+    "float_": "numpy:float64",
+    "long": "builtins:int",
+    "mat": "numpy:asmatrix",
+    "math": "math",
+    "product": "numpy:prod",
+    "round_": "numpy:round",
+    "row_stack": "numpy:vstack",
+    "sometrue": "numpy:any",
+    "string_": "numpy:bytes_",
+    "trapz": "numpy:trapezoid",
+    "unicode": "builtins:str",
+    "unicode_": "numpy:str_",
+}
+NAMES = {
+    "collections": {name: f"collections.abc:{name}" for name in collections.abc.__all__},
+    "inspect": {"ArgSpec": f"{__name__}:ArgSpec", "getargspec": f"{__name__}:_getargspec"},
+    "numpy": _NUMPY,
+    "time": {"clock": "time:process_time"},
+}
+_NEGATIVE_INFINITY = float("-inf")
+
+
+def install() -> None:
+    for module, homes in NAMES.items():
+        supply = functools.partial(moved.supply, homes, is_for=written_for.is_tensorflow_1)
+        wrapt.register_post_import_hook(supply, module)
+    # These two act only on calls that would otherwise raise.
+    wrapt.register_post_import_hook(_let_fromstring_read_bytes, "numpy")
+    wrapt.register_post_import_hook(_let_yaml_load_without_a_loader, "yaml")
+
+
+class ArgSpec(NamedTuple):
+    args: list[str]
+    varargs: str | None
+    keywords: str | None
+    defaults: tuple[Any, ...] | None
+
+
+def _getargspec(func: Callable[..., Any]) -> ArgSpec:
+    full = inspect.getfullargspec(func)
+    if full.kwonlyargs or full.annotations:
+        raise ValueError(f"{func} has keyword-only parameters or annotations: use getfullargspec.")
+    return ArgSpec(*full[:4])
+
+
+def _asscalar(a: Any) -> Any:
+    return a.item()
+
+
+def _let_fromstring_read_bytes(numpy: ModuleType) -> None:
+    from_text = numpy.fromstring
+
+    @functools.wraps(from_text)
+    def fromstring(
+        string: Any, dtype: Any = float, count: int = -1, sep: str = "", **options: Any
+    ) -> Any:
+        if sep:
+            return from_text(string, dtype, count, sep=sep, **options)
+        data = string.encode() if isinstance(string, str) else string
+        return numpy.frombuffer(data, dtype, count, **options).copy()
+
+    vars(numpy)["fromstring"] = fromstring
+
+
+def _let_yaml_load_without_a_loader(yaml: ModuleType) -> None:
+    load_with = yaml.load
+
+    @functools.wraps(load_with)
+    def load(stream: Any, Loader: Any = None) -> Any:
+        return load_with(stream, Loader or yaml.FullLoader)  # PyYAML 5's default.
+
+    vars(yaml)["load"] = load

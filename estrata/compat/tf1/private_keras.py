@@ -1,0 +1,143 @@
+"""`tensorflow.python` and `tensorflow.python.keras`, as TensorFlow 1 code sees them.
+
+In 1.15, `tensorflow.python.keras` was `tf.keras`. Today it is part of an old copy, which TensorFlow
+still uses and whose layers fit no `tf.keras` model. So a program gets views of the real Keras.
+"""
+
+import functools
+import importlib
+import importlib.util
+import pkgutil
+import sys
+from types import ModuleType
+from typing import Any
+
+import wrapt
+
+_PYTHON = "tensorflow.python"
+_KERAS = f"{_PYTHON}.keras"
+_V1, _V2 = "tensorflow:compat.v1.keras", "tensorflow:compat.v2.keras"
+_SOURCE = "keras.src"
+_OLD_LAYER_MODULES = (
+    *("advanced_activations", "convolutional_recurrent", "cudnn_recurrent", "dense_attention"),
+    *("embeddings", "local", "merge", "recurrent", "wrappers"),
+)
+_OPTIMIZER_MODULES = (
+    *("adadelta", "adagrad", "adam", "adamax", "ftrl", "gradient_descent", "nadam"),
+    *("optimizer_v2", "rmsprop"),
+)
+# Where to look first, for the modules that were renamed or split, or had a meaning of their own.
+HOMES = {
+    "engine": (f"{_V1}.layers", f"{_V1}.utils"),
+    "engine.network": (),
+    "layers.convolutional": (f"{_V1}.layers", f"{_SOURCE}.layers.convolutional.base_conv"),
+    "layers.normalization_v2": (f"{_V2}.layers",),
+    "layers.recurrent_v2": (f"{_V2}.layers",),
+    **{f"layers.{name}": (f"{_V1}.layers",) for name in _OLD_LAYER_MODULES},
+    "optimizer_v2": (f"{_SOURCE}.optimizers.legacy",),
+    "optimizer_v2.learning_rate_schedule": (f"{_V1}.optimizers.schedules",),
+    **{
+        f"optimizer_v2.{name}": (f"{_SOURCE}.optimizers.legacy.{name}",)
+        for name in _OPTIMIZER_MODULES
+    },
+    "optimizers": (f"{_SOURCE}.optimizers.optimizer_v1",),
+}
+_RENAMED = {"Network": f"{_SOURCE}.engine.functional:Functional"}
+
+
+def install() -> None:
+    for keras in ("keras", "tf_keras"):
+        wrapt.register_post_import_hook(_restore_apply, f"{keras}.src.engine.base_layer")
+        wrapt.register_post_import_hook(_restore_version, f"{keras}.api._v1.keras")
+
+
+def _restore_apply(base_layer: ModuleType) -> None:
+    def apply(self: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        return self(inputs, *args, **kwargs)
+
+    base_layer.Layer.apply = apply
+
+
+def _restore_version(keras: ModuleType) -> None:
+    vars(sys.modules[keras.__name__])["__version__"] = "2.2.4-tf"
+
+
+def has_view(name: str) -> bool:
+    return name in (_PYTHON, _KERAS) or name.startswith(f"{_KERAS}.")
+
+
+@functools.cache
+def view(name: str) -> ModuleType:
+    if name == _PYTHON:
+        return _Python(name)
+    if not _is_keras_module(name):
+        raise ModuleNotFoundError(f"No module named {name!r}", name=name)
+    return _Keras(name)
+
+
+def _path(name: str) -> str:
+    return name.removeprefix(_KERAS).removeprefix(".")
+
+
+def _is_keras_module(name: str) -> bool:
+    path = _path(name)
+    return not path or path in HOMES or _find(f"{_SOURCE}.{path}") is not None
+
+
+def _find(name: str) -> Any:
+    try:
+        return pkgutil.resolve_name(name if ":" in name else f"{name}:")
+    except (AttributeError, ImportError):
+        return None
+
+
+class _Python(ModuleType):
+    """In 1.15 it also held the whole API."""
+
+    def __getattr__(self, name: str) -> Any:
+        import tensorflow as tf
+
+        real = sys.modules[_PYTHON]
+        if name == "keras":
+            return view(_KERAS)
+        if name.startswith("__"):
+            return getattr(real, name)
+        if importlib.util.find_spec(f"{_PYTHON}.{name}"):
+            return importlib.import_module(f"{_PYTHON}.{name}")
+        return getattr(real if hasattr(real, name) else tf.compat.v1, name)
+
+
+class _Keras(ModuleType):
+    def _homes(self) -> list[Any]:
+        path = _path(self.__name__)
+        # The public names come before the source's, since some classes have a version for 1.x.
+        public = [path, path.partition(".")[0]]
+        names = [*(f"{_V1}.{each}" for each in public), f"{_SOURCE}.{path}"] if path else [_V1]
+        return [home for name in (*HOMES.get(path, ()), *names) if (home := _find(name))]
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "__all__":
+            return [each for each in dir(self) if not each.startswith("_")]
+        if name.startswith("__") and name != "__version__":
+            raise AttributeError(name)
+        found = [getattr(home, name) for home in self._homes() if hasattr(home, name)]
+        if found and not isinstance(found[0], ModuleType):
+            return found[0]
+        if _is_keras_module(child := f"{self.__name__}.{name}"):
+            return view(child)
+        if found:
+            return found[0]
+        if name in _RENAMED:
+            return pkgutil.resolve_name(_RENAMED[name])
+        raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
+
+    def __dir__(self) -> list[str]:
+        """Without modules, such as the source's `tf`, which `import *` must not rebind."""
+        return sorted(
+            {
+                name
+                for home in self._homes()
+                for name in dir(home)
+                if not isinstance(getattr(home, name, None), ModuleType)
+            }
+        )
