@@ -12,8 +12,6 @@ import sys
 from types import ModuleType
 from typing import Any
 
-import wrapt
-
 _PYTHON = "tensorflow.python"
 _KERAS = f"{_PYTHON}.keras"
 _V1, _V2 = "tensorflow:compat.v1.keras", "tensorflow:compat.v2.keras"
@@ -43,23 +41,6 @@ HOMES = {
     "optimizers": (f"{_SOURCE}.optimizers.optimizer_v1",),
 }
 _RENAMED = {"Network": f"{_SOURCE}.engine.functional:Functional"}
-
-
-def install() -> None:
-    for keras in ("keras", "tf_keras"):
-        wrapt.register_post_import_hook(_restore_apply, f"{keras}.src.engine.base_layer")
-        wrapt.register_post_import_hook(_restore_version, f"{keras}.api._v1.keras")
-
-
-def _restore_apply(base_layer: ModuleType) -> None:
-    def apply(self: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        return self(inputs, *args, **kwargs)
-
-    base_layer.Layer.apply = apply
-
-
-def _restore_version(keras: ModuleType) -> None:
-    vars(sys.modules[keras.__name__])["__version__"] = "2.2.4-tf"
 
 
 def has_view(name: str) -> bool:

@@ -42,6 +42,7 @@ tensors = [
     control_flow_ops.while_loop(lambda i: i < 3, lambda i: i + 2, [0]),
     backend.sum(layer.apply(x[None])),
     ops.convert_to_tensor_or_indexed_slices(4),
+    tf.size(keras.Sequential([keras.layers.Reshape([6], input_shape=[6])])(tf.ones([1, 2, 3]))),
 ]
 with tf.Session() as session:
     session.run(tf.global_variables_initializer())
