@@ -39,12 +39,13 @@ def train_and_evaluate(
         one's metrics have their own names, and each named one's are also `name/metric`.
     """
     # These import TensorFlow, which `import estrata` must not.
-    from estrata.coordination import reports
+    from estrata.coordination import nesting, reports
     from estrata.evaluation import guards
-    from estrata.roles import play
+    from estrata.roles import play, script
 
     try:
-        with guards.training_spec(train_spec) as checked:
+        script.release_idle_roles()
+        with nesting.inside(trains=True), guards.training_spec(train_spec) as checked:
             return play.play(estimator, checked, eval_spec)
     except Exception as error:
         reports.report_failure(error)

@@ -41,7 +41,8 @@ def main(words: list[str]) -> None:
     if wants_tf1:
         tf1.use_tf1()
     try:
-        program.run([*words, *handover.trial_arguments()])
+        with swap.program():
+            program.run([*words, *handover.trial_arguments()])
     except SystemExit as ending:
         if ending.code not in (None, 0):
             raise

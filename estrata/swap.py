@@ -2,23 +2,25 @@
 
 import contextlib
 import functools
-import logging
 import os
 import socket
 import sys
 import time
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import wrapt
 
 import estrata
-from estrata import handover, storage
+from estrata import handover, own_loops, storage
 from estrata.cluster import CHIEF, EVALUATOR, PS, Cluster, Role, read_cluster
-from estrata.coordination import reports
+from estrata.coordination import nesting, reports
 from estrata.coordination.presence import Timing
-from estrata.errors import ClusterError
+from estrata.errors import EXIT_INTERRUPTED, EXIT_RESTART, ClusterError
 
 NOTICE = "Swapped tf.estimator.train_and_evaluate for estrata's."
+METHODS_NOTICE = "Swapped Estimator.train and evaluate for estrata's."
+_has_returned = False
 
 
 def install() -> None:
@@ -31,52 +33,107 @@ def install() -> None:
     wrapt.register_post_import_hook(
         _swap_methods, "tensorflow_estimator.python.estimator.estimator"
     )
+    own_loops.install()
     if os.environ.get(handover.MODEL_DIR):
         wrapt.register_post_import_hook(
             handover.note_own_exports, "tensorflow_estimator.python.estimator.estimator"
         )
 
 
-def _swap_call(training: Any) -> None:
-    has_returned = False
+@contextlib.contextmanager
+def program() -> Iterator[None]:
+    """Around the script, whose other roles must learn that it has ended, and how."""
+    try:
+        yield
+    except SystemExit as ending:
+        if ending.code in (None, 0):
+            _finish()
+        elif ending.code in (EXIT_INTERRUPTED, EXIT_RESTART):
+            _leave(ending)
+        else:
+            _leave(RuntimeError(f"the program exited with {ending.code}"))
+        raise
+    except BaseException as error:
+        _leave(error)
+        raise
+    _finish()
 
+
+def _finish() -> None:
+    own_loops.tell_if_untrained()
+    _leave(None)
+
+
+def _leave(error: BaseException | None) -> None:
+    if script := sys.modules.get("estrata.roles.script"):  # Otherwise it has made no call.
+        script.leave(error)
+
+
+def _swap_call(training: Any) -> None:
     @functools.wraps(training.train_and_evaluate)
     def train_and_evaluate(estimator: Any, train_spec: Any, eval_spec: Any) -> Any:
-        nonlocal has_returned
-        _announce()
+        global _has_returned
         cluster = read_cluster()
-        if has_returned and cluster.uses_ps:
-            raise ClusterError(
-                "A ps never returns from the stock train_and_evaluate, so it cannot join a second "
-                "call. Call estrata.train_and_evaluate instead, or run without a ps."
-            )
+        reports.tell(NOTICE, to_launcher=cluster.role.is_chief)
+        _require_ps(cluster)
         outcome = estrata.train_and_evaluate(estimator, train_spec, eval_spec)
         if cluster.role.type == PS:
             _end_with_the_chief(cluster, Timing.for_folder(estimator.model_dir))
         _keep_later_exports_apart(cluster)
-        has_returned = True
+        _has_returned = True
         return outcome
 
     training.train_and_evaluate = train_and_evaluate
 
 
 def _swap_methods(module: Any) -> None:
-    """`guards` is imported at the first call, since TensorFlow is still loading now."""
-    stock_train, stock_evaluate = module.Estimator.train, module.Estimator.evaluate
+    """What stands in is imported at the first call, since TensorFlow is still loading now."""
+    base = module.Estimator
+    stock_train, stock_evaluate, stock_predict = base.train, base.evaluate, base.predict
 
     @functools.wraps(stock_train)
     def train(self: Any, *arguments: Any, **named: Any) -> Any:
         from estrata.evaluation import guards
+        from estrata.roles import methods
 
-        return guards.train(functools.partial(stock_train, self), *arguments, **named)
+        if nesting.is_nested() or own_loops.trains_itself(self, base):
+            return guards.train(functools.partial(stock_train, self), *arguments, **named)
+        cluster = read_cluster()
+        reports.tell(METHODS_NOTICE, to_launcher=cluster.role.is_chief)
+        _require_ps(cluster)
+        _keep_later_exports_apart(cluster)
+        methods.train(self, cluster, *arguments, **named)
+        return self
 
     @functools.wraps(stock_evaluate)
     def evaluate(self: Any, *arguments: Any, **named: Any) -> Any:
         from estrata.evaluation import guards
+        from estrata.roles import methods
 
-        return guards.evaluate(functools.partial(stock_evaluate, self), self, *arguments, **named)
+        if nesting.is_nested() or own_loops.has_own_server:
+            own = methods.local(self)
+            return guards.evaluate(functools.partial(stock_evaluate, own), own, *arguments, **named)
+        cluster = read_cluster()
+        _keep_later_exports_apart(cluster)
+        metrics = methods.evaluate(self, cluster, *arguments, **named)
+        handover.note_evaluation(self.config.model_dir, metrics)
+        return metrics
 
-    module.Estimator.train, module.Estimator.evaluate = train, evaluate
+    @functools.wraps(stock_predict)
+    def predict(self: Any, *arguments: Any, **named: Any) -> Any:
+        from estrata.roles import methods
+
+        return stock_predict(methods.local(self), *arguments, **named)
+
+    base.train, base.evaluate, base.predict = train, evaluate, predict
+
+
+def _require_ps(cluster: Cluster) -> None:
+    if _has_returned and cluster.uses_ps:
+        raise ClusterError(
+            "A ps never returns from the stock train_and_evaluate, so it cannot join a second "
+            "call. Call estrata.train_and_evaluate instead, or run without a ps."
+        )
 
 
 def _keep_later_exports_apart(cluster: Cluster) -> None:
@@ -95,7 +152,7 @@ def _keep_later_exports_apart(cluster: Cluster) -> None:
             second += len(roles)
         return os.fsencode(path)
 
-    if cluster.addresses:
+    if cluster.addresses and cluster.role in roles:
         export_lib.get_timestamped_export_dir = own_export_dir
 
 
@@ -112,25 +169,17 @@ def _normalise_before_each_config(run_config: Any) -> None:
     run_config.RunConfig.__init__ = normalise_first
 
 
-@functools.cache
-def _announce() -> None:
-    print(f"estrata: {NOTICE}", file=sys.stderr, flush=True)
-    if estrata.is_chief():
-        reports.notify(NOTICE)
-
-
 def _end_with_the_chief(cluster: Cluster, timing: Timing) -> NoReturn:
     """A stock ps serves until it is killed: it runs no `finally` block and no exit handler.
 
-    The chief's later code may count on it, since `Estimator.predict` connects to every ps.
+    The chief's later code may count on it, since a session on `config.master` needs every ps.
     """
+    from estrata.roles import script
+
     host, _, port = cluster.address(Role(CHIEF)).rpartition(":")
     deadline = time.monotonic() + timing.wait
     with contextlib.suppress(OSError):
         while time.monotonic() < deadline:
             socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
             time.sleep(timing.beat)
-    logging.shutdown()
-    sys.stdout.flush()
-    sys.stderr.flush()
-    os._exit(0)
+    script.exit_idle_role()

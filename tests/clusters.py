@@ -50,6 +50,7 @@ class Roles(contextlib.ExitStack):
     def command(self):
         return [
             sys.executable,
+            *(["-m", "estrata"] if self.options.get("calls") else []),
             str(SCENARIO),
             self.model_uri,
             json.dumps(self.options),

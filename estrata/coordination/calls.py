@@ -20,6 +20,11 @@ from estrata.coordination.ledger import Ending, Ledger
 _returned: collections.Counter[str] = collections.Counter()
 
 
+def count(model_dir: str) -> int:
+    """Of the calls for a folder that have returned, those of `train` among them."""
+    return _returned[storage.absolute(model_dir)]
+
+
 def count_return(model_dir: str) -> None:
     """A call that raises is not counted, so that calling again resumes it."""
     _returned[storage.absolute(model_dir)] += 1
@@ -29,7 +34,7 @@ class Call:
     def __init__(
         self, ledger: Ledger, max_steps: int | None, identify: Callable[[], str], is_chief: bool
     ) -> None:
-        self.number = _returned[storage.absolute(ledger.model_dir)]
+        self.number = count(ledger.model_dir)
         self._ledger, self._max_steps, self._identify = ledger, max_steps, identify
         self._recorded_before = [ledger.ending(), ledger.earlier_ending(self.number)]
         # A slow role may get here after its chief has finished. Its start is known to a second.

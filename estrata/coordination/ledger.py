@@ -25,7 +25,7 @@ class Ending:
     """How training ended. `checkpoint` is relative to the model folder.
 
     `call` counts the calls that the process had made before, and `inputs` identifies what each
-    trainer read. Release 0.1.0 recorded neither.
+    trainer read. Release 0.1.0 recorded neither. A call of `train` lists no inputs.
     """
 
     global_step: int
@@ -53,6 +53,14 @@ def _decode(stored: dict[str, Any]) -> Any:
     if "items" in stored:
         return np.array([_decode(item) for item in stored["items"]], dtype=object)
     return np.array(stored["value"], dtype=stored["dtype"])[()]
+
+
+def encode_metrics(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: _encode(value) for name, value in metrics.items()}
+
+
+def decode_metrics(stored: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: _decode(value) for name, value in stored.items() if name != _INPUT}
 
 
 def _evaluations(name: str | None) -> tuple[str, ...]:
@@ -118,7 +126,7 @@ class Ledger:
         return Ending(**stored) if stored else None
 
     def _keep_earlier_calls(self, global_step: int, call: int) -> None:
-        if (last := self.ending()) and last.call < call:
+        if (last := self.ending()) and last.call < call and last.inputs != []:
             storage.write_json(self.path("calls", f"{last.call}.json"), dataclasses.asdict(last))
         for number in self._steps("calls"):
             earlier = self.earlier_ending(number)
@@ -199,7 +207,7 @@ class Ledger:
 
     def evaluation(self, global_step: int, name: str | None = None) -> dict[str, Any] | None:
         stored = self._read(global_step, *_evaluations(name))
-        return stored and {key: _decode(value) for key, value in stored.items() if key != _INPUT}
+        return stored and decode_metrics(stored)
 
     def evaluated_input(self, global_step: int, name: str | None) -> str | None:
         """None if there is no record. One of release 0.1.0 names no input, so it matches none."""
@@ -213,7 +221,7 @@ class Ledger:
         name: str | None = None,
         identity: str | None = None,
     ) -> None:
-        encoded = {key: _encode(value) for key, value in metrics.items()}
+        encoded = encode_metrics(metrics)
         encoded[_INPUT] = {"identity": identity}
         storage.write_json(self.path(*_evaluations(name), f"{global_step}.json"), encoded)
 

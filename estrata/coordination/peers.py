@@ -22,17 +22,20 @@ class Peers:
     def _is_ours(self, member: Member) -> bool:
         return bool(member.state["cluster"] == self.cluster.fingerprint)
 
-    def _of_this_run(self, role: Role) -> list[Member]:
+    def _is_of_this_run(self, member: Member) -> bool:
         # Vertex AI may tell a lone primary nothing about the cluster that its evaluator sees.
         is_lone_evaluator = self.cluster.role.type == EVALUATOR and len(self.cluster.addresses) == 1
         lone = is_lone_evaluator or not self.cluster.addresses
+        return self._is_ours(member) or bool(lone and member.state["lone"])
+
+    def _of_this_run(self, role: Role, any_call: bool = False) -> list[Member]:
         # In a loop of calls, a role may still be in the last one, or already in the next.
         call = self.presence.state.get("call")
-        members = [m for m in self.presence.members(str(role)) if m.state.get("call") == call]
-        return [m for m in members if self._is_ours(m) or (lone and m.state["lone"])]
+        members = filter(self._is_of_this_run, self.presence.members(str(role)))
+        return [m for m in members if any_call or m.state.get("call") == call]
 
-    def live(self, role: Role) -> Member | None:
-        alive = [member for member in self._of_this_run(role) if member.status == "alive"]
+    def live(self, role: Role, any_call: bool = False) -> Member | None:
+        alive = [member for member in self._of_this_run(role, any_call) if member.status == "alive"]
         if role.is_chief:
             alive = [member for member in alive if "term" in member.state]
         return max(alive, key=lambda member: (member.state.get("term", 0), member.id), default=None)
@@ -40,8 +43,8 @@ class Peers:
     def may_be_alive(self, role: Role) -> bool:
         return any(member.status != "dead" for member in self._of_this_run(role))
 
-    def has_come(self, role: Role) -> bool:
-        return any(member.current for member in self._of_this_run(role))
+    def has_come(self, role: Role, any_call: bool = False) -> bool:
+        return any(member.current for member in self._of_this_run(role, any_call))
 
     def _in_later_calls(self, status: str) -> bool:
         call = self.presence.state.get("call", 0)
@@ -62,9 +65,8 @@ class Peers:
                 raise PeerFailedError(f"{member.name} failed with {member.state['failed']}")
         if not self.cluster.role.is_chief and self.live(Role(CHIEF)) is None:
             for member in self.presence.members(CHIEF):
-                is_other_call = member.state.get("call") != self.presence.state.get("call")
-                is_other_call &= self._is_ours(member)
-                if member.status == "alive" and "term" in member.state and not is_other_call:
+                is_foreign = not self._is_of_this_run(member)
+                if member.status == "alive" and "term" in member.state and is_foreign:
                     raise FolderInUseError(f"A run on other addresses is using {self.model_dir}.")
 
     def missing_error(self, roles: Sequence[Role], purpose: str) -> MissingRoleError:

@@ -5,6 +5,7 @@ import functools
 import json
 import logging
 import os
+import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -53,6 +54,14 @@ def warn(message: str) -> None:
     """Says something once, in the log and through the launcher."""
     logging.getLogger("tensorflow").warning("%s", message)
     notify(message)
+
+
+@functools.cache
+def tell(message: str, to_launcher: bool = True) -> None:
+    """Says something once, however quiet a script has made TensorFlow's log."""
+    print(f"estrata: {message}", file=sys.stderr, flush=True)
+    if to_launcher:
+        notify(message)
 
 
 def report_failure(error: Exception, explanation: str | None = None) -> None:

@@ -7,9 +7,10 @@ import shutil
 import signal
 import subprocess
 import threading
+import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from estrata.coordination import reports
+from estrata.coordination import journal, reports
 from estrata.errors import EstrataError
 
 # The watcher blocks on a pipe that only the parent holds. However the parent ends, the pipe
@@ -59,16 +60,18 @@ class Child:
         self._on_output = on_output
         self._folder = folder
         self._environment = {**environment, "PYTHONUNBUFFERED": "1"}
+        self._starts = (f"{name}/{n}" for name in [uuid.uuid4().hex] for n in itertools.count())
 
     def __enter__(self) -> "Child":
         self._resources = contextlib.ExitStack()
         self._report_file = self._resources.enter_context(reports.reserved_file())
         self._notices_seen = 0
+        told = {reports.VARIABLE: self._report_file, journal.LAUNCH: next(self._starts)}
         with open(self.log, "ab") as log:
             self._log_start = log.tell()
             self._process = subprocess.Popen(
                 ["/bin/sh", "-c", GUARD, "estrata", *self._command],
-                env=self._environment | {reports.VARIABLE: self._report_file},
+                env=self._environment | told,
                 cwd=self._folder,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE if self._on_output else log,

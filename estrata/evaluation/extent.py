@@ -14,6 +14,14 @@ MOST_BATCHES_OF_DOUBT = 10_000
 Extent = Literal["finite", "endless", "unknown"]
 
 
+class ExactSteps(tf.estimator.EvalSpec):
+    """Of a call of `evaluate`, where `steps` has no default, and so 100 means 100."""
+
+
+def is_default(spec: tf.estimator.EvalSpec) -> bool:
+    return spec.steps == DEFAULT_STEPS and not isinstance(spec, ExactSteps)
+
+
 def _repeats_for_ever(nodes: Sequence[Any]) -> bool:
     """Given the nodes of a graph, or of one of its functions."""
     constants = {node.name: node.attr["value"].tensor for node in nodes if node.op == "Const"}

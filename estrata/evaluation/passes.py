@@ -125,7 +125,7 @@ class Pass(tf.estimator.SessionRunHook):
     def after_create_session(self, session: graphs.Session, coord: Any) -> None:
         self.session = session
         self.sums.start(session)
-        if self.steps == extent.DEFAULT_STEPS and not self.reading:
+        if extent.is_default(self.spec) and not self.reading:
             self.extent = self.extent or extent.extent_of(session, self._length)
             self.steps = self.steps if self.extent == "endless" else None
 

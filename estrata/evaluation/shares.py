@@ -22,7 +22,7 @@ from estrata.evaluation.accumulators import (
     pooled_loss,
     rebatched,
 )
-from estrata.evaluation.extent import DEFAULT_STEPS, MOST_BATCHES_OF_DOUBT
+from estrata.evaluation.extent import MOST_BATCHES_OF_DOUBT, is_default
 from estrata.evaluation.passes import EvaluationCancelledError, Pass, with_context
 from estrata.training import graphs, inputs
 
@@ -125,7 +125,7 @@ class Share(Pass):
             return batches
         if not isinstance(batches, tf.data.Dataset):
             raise UnshareableError("its input_fn returns no Dataset, and takes no input_context")
-        if self.steps not in (None, DEFAULT_STEPS):
+        if self.steps is not None and not is_default(self.spec):
             batches, self.steps = batches.take(self.steps), None
         local = [tf.compat.v1.GraphKeys.LOCAL_VARIABLES]
         self._whole = tf.compat.v1.Variable(
@@ -141,7 +141,7 @@ class Share(Pass):
 
     def consume(self, monitored: Any) -> None:
         if self.steps is not None:
-            raise UnshareableError("EvalSpec.steps ends it before its input does")
+            raise UnshareableError("`steps` ends it before its input does")
         if self._picks_its_share and graphs.has_fixed_rows(self.batch[:2]):
             raise UnshareableError("each share would drop its last, short batch")
         if metrics := self.sums.not_sums:
@@ -208,5 +208,5 @@ def merging(spec: tf.estimator.EvalSpec, records: Sequence[Record]) -> Pass | No
         return _Merge(spec, _merged(records)) if records else None
     except UnshareableError as error:
         if str(error) != _NEEDLESS:
-            reports.warn(f"One process computes the last evaluation, because {error}.")
+            reports.warn(f"One process computes the evaluation, because {error}.")
         return None

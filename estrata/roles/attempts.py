@@ -63,8 +63,8 @@ class Attempt(abc.ABC):
     def is_short_handed(self) -> bool:
         return bool(self.lost_roles() or self.reason_to_stop())
 
-    def session_ready(self) -> None:
-        self.sigterm.deferred = True
+    @abc.abstractmethod
+    def session_ready(self, global_step: int) -> int | None: ...
 
     def check(self) -> None:
         self.peers.raise_failures()

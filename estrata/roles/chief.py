@@ -15,12 +15,30 @@ from estrata.coordination.presence import Member
 from estrata.errors import EstrataError
 from estrata.evaluation.evaluator import Outcome
 from estrata.roles.attempts import GATHERING, STARTING, STOPPING, TRAINING, Attempt
-from estrata.roles.delegation import Delegation
+from estrata.roles.delegation import Delegation, Duty
 from estrata.training.inputs import ResumePoint, accepts, needs_sharding
 from estrata.training.loop import EXHAUSTED, INTERRUPTED, MAX_STEPS, STOPPED, Trainer
 from estrata.training.saving import Checkpointer
 
 _FRUITLESS_ATTEMPTS = 20
+
+
+class Goal:
+    """Where a call stops, and whether it reads on from the last."""
+
+    def __init__(self, max_steps: int | None) -> None:
+        self.max_steps = max_steps
+
+    def rereads(self, has_ended: bool) -> bool:
+        """Whether the input starts again even if it is the same one."""
+        return False
+
+    def begin(self, global_step: int) -> None:
+        """An attempt is about to take its first step."""
+
+    def reach(self, ending: Ending) -> Ending:
+        """Returns the ending to record."""
+        return ending
 
 
 def lead(
@@ -29,7 +47,8 @@ def lead(
     ledger = Ledger(peers.model_dir)
     try:
         recovery.fall_back_to_whole_checkpoint(peers.model_dir)
-        ending = call.ending() or _train(trainer, peers, sigterm, ledger, delegation)
+        goal = Goal(trainer.spec.max_steps)
+        ending = call.ending() or train(trainer, peers, sigterm, ledger, delegation, goal)
         outcome = delegation.conclude(ending)
     finally:
         delegation.stop()
@@ -41,13 +60,13 @@ def lead(
     return outcome
 
 
-def _train(
-    trainer: Trainer, peers: Peers, sigterm: Sigterm, ledger: Ledger, delegation: Delegation
+def train(
+    trainer: Trainer, peers: Peers, sigterm: Sigterm, ledger: Ledger, duty: Duty, goal: Goal
 ) -> Ending:
     fingerprint = trainer.input.fingerprint
     fruitless, last_start = 0, None
     while fruitless < _FRUITLESS_ATTEMPTS:
-        attempt = _ChiefAttempt(trainer, peers, sigterm, delegation)
+        attempt = _ChiefAttempt(trainer, peers, sigterm, duty, goal)
         attempt.gather()
         recovery.clear_cut_short_saves(ledger)
         start = checkpoints.latest(peers.model_dir)
@@ -62,18 +81,19 @@ def _train(
                 final.global_step,
                 name,
                 reason,
-                trainer.spec.max_steps,
+                goal.max_steps,
                 checkpoint_bytes=size,
                 call=peers.presence.state["call"],
                 inputs=attempt.inputs(),
             )
+            ending = goal.reach(ending)
             ledger.record_ending(ending)
             peers.presence.announce(ended=True)
             sigterm.honour()
             return ending
         sigterm.honour()
-        if delegation.error:
-            raise delegation.error
+        if duty.error:
+            raise duty.error
         if peers.cluster.uses_all_reduce:
             attempt.restart([])
     raise EstrataError(
@@ -83,10 +103,10 @@ def _train(
 
 class _ChiefAttempt(Attempt):
     def __init__(
-        self, trainer: Trainer, peers: Peers, sigterm: Sigterm, delegation: Delegation
+        self, trainer: Trainer, peers: Peers, sigterm: Sigterm, duty: Duty, goal: Goal
     ) -> None:
         super().__init__(trainer, peers, sigterm, uuid.uuid4().hex)
-        self._delegation = delegation
+        self._duty, self._goal = duty, goal
         self._workers = self.cluster.roles(WORKER)
         self._essential: dict[Role, str] = {}
         self._positions: list[int] = []
@@ -125,6 +145,8 @@ class _ChiefAttempt(Attempt):
             positions = [min(positions, default=0) * len(positions) // count] * count
         earlier = ledger.ending()
         has_ended = earlier is not None and earlier.global_step <= step
+        if self._goal.rereads(has_ended):
+            return [0] * count, True
         # An input that was read to its end is read again. So is one that `train` has gone on with.
         is_spent = (
             earlier and has_ended and (earlier.reason == EXHAUSTED or earlier.global_step < step)
@@ -160,7 +182,7 @@ class _ChiefAttempt(Attempt):
         )
         saver = Checkpointer(
             self.trainer.input.config,
-            [*self.trainer.spec.saving_listeners, self._delegation],
+            [*self.trainer.spec.saving_listeners, self._duty],
             self._positions_to_save,
             step if start else None,
             # An input that seeks can resume as if unbroken, so it saves at the same steps too.
@@ -189,14 +211,16 @@ class _ChiefAttempt(Attempt):
         members = {role: self.peers.live(role) for role in self._essential}
         return [r for r, m in members.items() if m is None or m.id != self._essential[r]]
 
-    def session_ready(self) -> None:
-        super().session_ready()
+    def session_ready(self, global_step: int) -> int | None:
+        self.sigterm.deferred = True
         # Only now, when the input has been built, and identifying it takes no second call.
         rows = self.trainer.input
         Ledger(self.peers.model_dir).record_input(rows.identify(), rows.since)
-        self.peers.presence.announce(phase=TRAINING)
+        self._goal.begin(global_step)
+        self.peers.presence.announce(phase=TRAINING, max_steps=self._goal.max_steps)
         # Only now, so that two threads never run the user's model_fn at once.
-        self._delegation.start()
+        self._duty.start()
+        return self._goal.max_steps
 
     def _endings(self) -> dict[Role, str | None]:
         members = {role: self._joined(role) for role in self._workers}
@@ -210,12 +234,12 @@ class _ChiefAttempt(Attempt):
         self._read_positions()
         servers = filter(None, map(self._joined, self.cluster.roles(PS)))
         leaving = any(server.state.get("leaving") for server in servers)
-        if self.sigterm.received or leaving or self._delegation.error:
+        if self.sigterm.received or leaving or self._duty.error:
             return INTERRUPTED
         return STOPPED if STOPPED in self._endings().values() else None
 
     def await_others(self, reason: str, keep_saving: Callable[[], bool]) -> str:
-        self._delegation.is_training = False
+        self._duty.is_training = False
         self._has_stopped = True
         if not self.cluster.uses_ps:
             return super().await_others(reason, keep_saving)

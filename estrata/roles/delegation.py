@@ -13,7 +13,17 @@ from estrata.evaluation.evaluator import Evaluations, Outcome
 from estrata.roles.sharing import Sharing
 
 
-class Delegation(tf.estimator.CheckpointSaverListener):
+class Duty(tf.estimator.CheckpointSaverListener):
+    """What a chief does beside training, which in a call of `train` is nothing."""
+
+    is_training = False
+    error: BaseException | None = None
+
+    def start(self) -> None:
+        self.is_training = True
+
+
+class Delegation(Duty):
     """Names the one process that may evaluate: a live evaluator, or else the chief."""
 
     def __init__(self, evaluations: Evaluations, peers: Peers, sigterm: Sigterm) -> None:
@@ -25,8 +35,6 @@ class Delegation(tf.estimator.CheckpointSaverListener):
         self._began = time.monotonic()
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._follow, name="estrata-evaluate", daemon=True)
-        self.is_training = False
-        self.error: BaseException | None = None
 
     def _falls_to_chief(self) -> bool:
         role = Role(EVALUATOR)
@@ -45,7 +53,7 @@ class Delegation(tf.estimator.CheckpointSaverListener):
             self._evaluations.follow(lambda _: self._sigterm.received, in_step=True)
 
     def start(self) -> None:
-        self.is_training = True
+        super().start()
         if self._thread.ident is None:
             self._thread.start()
 

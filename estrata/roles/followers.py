@@ -78,6 +78,13 @@ class _WorkerAttempt(Attempt):
             self.peers.follow_chief(lambda _: self._phase() != STARTING)
             self.check()
 
+    def session_ready(self, global_step: int) -> int | None:
+        """Only the chief knows where `steps` end. Under all-reduce its vote stops the others."""
+        self.sigterm.deferred = True
+        chief = self._chief()
+        max_steps: int | None = chief.state.get("max_steps") if chief else None
+        return max_steps or self.trainer.spec.max_steps
+
     def reason_to_stop(self) -> str | None:
         if self.sigterm.received:
             return INTERRUPTED

@@ -45,7 +45,7 @@ def _check_arguments(estimator: object, train_spec: object, eval_specs: list[Any
             raise ModelError(f"Each {what} needs a name of its own, but they are {names}.")
 
 
-def _start_server(config: tf.estimator.RunConfig, cluster: Cluster) -> None:
+def start_server(config: tf.estimator.RunConfig, cluster: Cluster) -> None:
     if not cluster.uses_ps:
         return
     proto = configs.session_config(config, cluster)
@@ -53,7 +53,7 @@ def _start_server(config: tf.estimator.RunConfig, cluster: Cluster) -> None:
     server.start_server(cluster, proto, config.protocol)
 
 
-def _listen(config: tf.estimator.RunConfig, peers: Peers) -> None:
+def listen(config: tf.estimator.RunConfig, peers: Peers) -> None:
     if peers.cluster.uses_all_reduce:
         peers.presence.note(port=ring.listen(peers.cluster, configs.started_a_server(config)))
 
@@ -67,6 +67,30 @@ def _check_strategy(config: tf.estimator.RunConfig, cluster: Cluster) -> None:
             "all-reduce. Drop train_distribute to train with the ps, or drop the ps."
         )
     server.confine_to_loopback(cluster)
+
+
+def prepare(estimator: tf.estimator.Estimator, cluster: Cluster) -> None:
+    """Before any call that trains."""
+    config = estimator.config
+    _check_strategy(config, cluster)
+    configs.require_shared_folder(config, cluster)
+    # Stock early-stopping hooks, and a later `predict`, search this folder by pattern too.
+    estimator._model_dir = paths.literal(config.model_dir)
+    if cluster.role.is_chief and (note := os.environ.get(MODEL_DIR_NOTE)):
+        storage.write_json(note, storage.absolute(config.model_dir))
+
+
+def peers_of(cluster: Cluster, model_dir: str, call: int) -> Peers:
+    """This process takes part in the call for as long as it holds their `presence` open."""
+    presence = Presence(
+        Ledger(model_dir).path("members"),
+        str(cluster.role),
+        watched="" if cluster.role.is_chief else CHIEF,
+        cluster=cluster.fingerprint,
+        call=call,
+        lone=len(cluster.addresses) <= 1,
+    )
+    return Peers(presence, cluster, model_dir)
 
 
 def _identify_all(evaluations: Evaluations) -> str:
@@ -119,13 +143,8 @@ def _play(
 ) -> Outcome:
     cluster, config = read_cluster(), estimator.config
     role, ledger = cluster.role, Ledger(config.model_dir)
-    _check_strategy(config, cluster)
-    configs.require_shared_folder(config, cluster)
-    # Stock early-stopping hooks, and a later `predict`, search this folder by pattern too.
-    estimator._model_dir = paths.literal(config.model_dir)
-    if role.is_chief and (note := os.environ.get(MODEL_DIR_NOTE)):
-        storage.write_json(note, storage.absolute(config.model_dir))
-    start_server = functools.partial(_start_server, config, cluster)
+    prepare(estimator, cluster)
+    serve = functools.partial(start_server, config, cluster)
     scratch = ledger.path("scratch", uuid.uuid4().hex)
     evaluations = Evaluations(
         estimator,
@@ -164,19 +183,11 @@ def _play(
     elif ending and (outcome := evaluations.outcome(ending)):
         return outcome
 
-    presence = Presence(
-        ledger.path("members"),
-        str(role),
-        watched="" if role.is_chief else CHIEF,
-        cluster=cluster.fingerprint,
-        call=call.number,
-        lone=len(cluster.addresses) <= 1,
-    )
+    peers = peers_of(cluster, config.model_dir, call.number)
     if role.type == PS:
-        start_server()
+        serve()
     naming_damage = damage.naming_damaged_files(_input_builders(rows, evaluations))
-    with Sigterm().installed() as sigterm, presence, naming_damage:
-        peers = Peers(presence, cluster, config.model_dir)
+    with Sigterm().installed() as sigterm, peers.presence, naming_damage:
         find_ending = functools.partial(_ending_for_follower, call, peers)
         if not ending and peers.are_ahead() and (passed := call.catch_up()):
             return (None, []) if role.type in (WORKER, PS) else _recorded(evaluations, passed)
@@ -192,14 +203,14 @@ def _play(
             configs.training_config(config, cluster),
         )
         if role.type == WORKER:
-            _listen(config, peers)
-            followers.work(trainer, peers, sigterm, find_ending, start_server)
+            listen(config, peers)
+            followers.work(trainer, peers, sigterm, find_ending, serve)
             followers.share(Sharing(evaluations, peers), peers, sigterm, find_ending())
             return None, []
-        presence.claim(config.model_dir)
-        _listen(config, peers)
+        peers.presence.claim(config.model_dir)
+        listen(config, peers)
         evaluations.forget_foreign_records()
-        start_server()
+        serve()
         delegation = Delegation(evaluations, peers, sigterm)
         with call.held_open() if holds_call_open else contextlib.nullcontext():
             return chief.lead(trainer, delegation, peers, sigterm, call)

@@ -8,20 +8,39 @@ import functools
 import itertools
 import time
 import uuid
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
 from estrata.cluster import CHIEF, EVALUATOR, WORKER, Role
+from estrata.coordination.checkpoints import Checkpoint
 from estrata.coordination.ledger import Ending, Ledger
 from estrata.coordination.peers import Peers
 from estrata.coordination.presence import Member
-from estrata.evaluation.evaluator import Evaluations
 from estrata.evaluation.passes import EvaluationCancelledError
-from estrata.evaluation.shares import NOT_NEEDED, Plan
+from estrata.evaluation.shares import NOT_NEEDED, Plan, Record
+
+
+class _LastPass(Protocol):
+    def is_shared(self, ending: Ending) -> bool: ...
+
+    def share(
+        self, checkpoint: Checkpoint, keep_going: Callable[[], None], index: int, count: int
+    ) -> Record: ...
+
+
+class _Evaluations(Protocol):
+    """Those of a `train_and_evaluate`, or the one of an `evaluate`."""
+
+    on_batch: Callable[[], None]
+
+    @property
+    def last_passes(self) -> Sequence[_LastPass]: ...
+
+    def final_checkpoint(self, ending: Ending) -> Checkpoint: ...
 
 
 class Sharing:
-    def __init__(self, evaluations: Evaluations, peers: Peers) -> None:
+    def __init__(self, evaluations: _Evaluations, peers: Peers) -> None:
         self._evaluations, self._peers = evaluations, peers
         self._ledger = Ledger(peers.model_dir)
         progress = itertools.count()

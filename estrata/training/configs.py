@@ -1,5 +1,6 @@
 """Copies of the user's `RunConfig`, changed for this process's place in the cluster."""
 
+import functools
 import os
 import re
 import tempfile
@@ -26,16 +27,25 @@ def _changed(
     return changed
 
 
-def require_shared_folder(config: tf.estimator.RunConfig, cluster: Cluster) -> None:
+def has_private_folder(config: tf.estimator.RunConfig) -> bool:
     """An Estimator with no `model_dir` makes one, in which no other role would ever look."""
-    parent, name = os.path.split(config.model_dir)
+    return _is_private(config.model_dir)
+
+
+@functools.cache  # It can be told only before the folder is used.
+def _is_private(model_dir: str) -> bool:
+    parent, name = os.path.split(model_dir)
     is_temporary = parent == tempfile.gettempdir() and re.fullmatch(r"tmp[a-z0-9_]{8}", name)
-    has_peers = cluster.uses_ps or cluster.uses_all_reduce or cluster.role.type == EVALUATOR
-    if not (has_peers and is_temporary and os.path.isdir(config.model_dir)):
-        return
+    if not (is_temporary and os.path.isdir(model_dir)):
+        return False
     # A process's start is known to a second. A folder from before then may be a shared one.
-    is_own = os.path.getmtime(config.model_dir) > psutil.Process().create_time() + 1
-    if is_own and not os.listdir(config.model_dir):
+    is_own = os.path.getmtime(model_dir) > psutil.Process().create_time() + 1
+    return is_own and set(os.listdir(model_dir)) <= {"keras"}  # From model_to_estimator.
+
+
+def require_shared_folder(config: tf.estimator.RunConfig, cluster: Cluster) -> None:
+    has_peers = cluster.uses_ps or cluster.uses_all_reduce or cluster.role.type == EVALUATOR
+    if has_peers and has_private_folder(config):
         raise ClusterError(
             f"The model_dir of {cluster.role} is {config.model_dir}, a temporary folder that only "
             "this process knows. Give the Estimator a model_dir that is the same for every role."
@@ -70,6 +80,14 @@ def role_config(config: tf.estimator.RunConfig, cluster: Cluster) -> tf.estimato
 
 def lone_config(config: tf.estimator.RunConfig) -> tf.estimator.RunConfig:
     return _changed(config, {})
+
+
+def local_config(config: tf.estimator.RunConfig) -> tf.estimator.RunConfig:
+    """Keeps the role, for a script's `model_fn` to see, but has no server to connect to."""
+    local = config.replace(session_config=session_config(config, Cluster()))
+    local._master = local._evaluation_master = ""
+    local._distribute_coordinator_mode = None
+    return local
 
 
 def training_config(config: tf.estimator.RunConfig, cluster: Cluster) -> tf.estimator.RunConfig:

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import functools
-import hashlib
 import inspect
 import os
 import zlib
@@ -16,7 +15,7 @@ import tensorflow as tf
 from estrata.cluster import Cluster
 from estrata.coordination import identities
 from estrata.errors import ModelError
-from estrata.training import configs, graphs, identity
+from estrata.training import configs, graphs, identity, rereading
 
 InputFn = Callable[..., Any]
 _UNREADABLE = "unreadable"
@@ -92,7 +91,9 @@ class TrainingInput:
         config: tf.estimator.RunConfig,
         cluster: Cluster,
         identify_evaluation: Callable[[], str] = str,
+        seeds: bool = True,
     ) -> None:
+        self._seeds = seeds
         self.input_fn, self.config, self.cluster = spec.input_fn, config, cluster
         self._estimator, self._spec = estimator, spec
         # The step at which the input last began at its first row. Each such pass shuffles afresh.
@@ -142,7 +143,7 @@ class TrainingInput:
                 resume_point=resume,
             )
 
-        with seeded(zlib.crc32(name.encode(), salt)):
+        with seeded(zlib.crc32(name.encode(), salt)) if self._seeds else contextlib.nullcontext():
             # A TPUEstimator adds to the params here.
             return self._estimator._call_input_fn(with_params, tf.estimator.ModeKeys.TRAIN)
 
@@ -209,14 +210,7 @@ class TrainingInput:
             batch = self.first_batch()
         except (tf.errors.FailedPreconditionError, tf.errors.InvalidArgumentError):
             return _UNREADABLE  # It needs one of the user's hooks to start it or feed it.
-        if batch is None:
-            return None
-        digest = hashlib.sha256()
-        for array in map(np.asarray, batch):
-            digest.update(
-                repr(array.tolist()).encode() if array.dtype == object else array.tobytes()
-            )
-        return digest.hexdigest()
+        return None if batch is None else rereading.digest(batch)
 
 
 def needs_sharding(fingerprints: Sequence[str | None]) -> bool:

@@ -40,7 +40,8 @@ class Team(Protocol):
     def is_short_handed(self) -> bool:
         """Whether some trainer has stopped taking steps, or this one should."""
 
-    def session_ready(self) -> None: ...
+    def session_ready(self, global_step: int) -> int | None:
+        """Returns the step to stop at."""
 
     def after_step(self, batches: int) -> str | None:
         """Reports this trainer's position, and returns a reason to stop if there is one."""
@@ -57,6 +58,7 @@ class Trainer:
     spec: tf.estimator.TrainSpec
     input: TrainingInput
     config: tf.estimator.RunConfig
+    watchers: Sequence[tf.estimator.SessionRunHook] = ()  # Hooks that are not the user's.
 
     def train(
         self, team: Team, shard: bool, resume: ResumePoint, checkpointer: Checkpointer | None = None
@@ -70,7 +72,7 @@ class Trainer:
             own, loop.model_fn, config=self.config, warm_start_from=start
         )
         with loop.cleanup:
-            own.train(loop.input_fn, hooks=loop.with_one_saver(self.spec.hooks))
+            own.train(loop.input_fn, hooks=[*loop.with_one_saver(self.spec.hooks), *self.watchers])
         return loop.reason or STOPPED
 
 
@@ -200,7 +202,7 @@ class _Loop(tf.estimator.SessionRunHook):
         step = int(session.run(self._step_now))
         if self._checkpointer:
             self._checkpointer.start(session, step)
-        self._team.session_ready()
+        self._max_steps = self._team.session_ready(step)
         if self._decide(session, step, self._team.after_step(self._batches)):
             coord.request_stop()
 
@@ -228,8 +230,7 @@ class _Loop(tf.estimator.SessionRunHook):
         return bool(saver and saver.is_due(step) and saver.save(session, step))
 
     def _decide(self, session: Session, step: int, reason: str | None) -> str | None:
-        max_steps = self._trainer.spec.max_steps
-        if max_steps is not None and step >= max_steps:
+        if self._max_steps is not None and step >= self._max_steps:
             reason = MAX_STEPS
         if self._discards and reason is None:
             self._discards.before_step(session)

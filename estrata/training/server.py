@@ -36,6 +36,10 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
+def is_started() -> bool:
+    return bool(_servers)
+
+
 def start_server(cluster: Cluster, config: tf.compat.v1.ConfigProto, protocol: str | None) -> None:
     address = cluster.address(cluster.role)
     if address in _servers:

@@ -43,6 +43,7 @@ DEFAULTS = {
     "stock": False,
     "start_secs": {},  # By role.
     "notes": None,
+    "calls": 0,  # Of train() and evaluate(), which share max_steps. It needs `python -m estrata`.
 }
 model_dir = sys.argv[1]
 option = types.SimpleNamespace(**DEFAULTS | json.loads(sys.argv[2]))
@@ -230,6 +231,19 @@ def serving_input_fn():
     return tf.estimator.export.ServingInputReceiver(inputs, inputs)
 
 
+def loop_of_calls(estimator, input_fn):
+    for call in range(option.calls):
+        estimator.train(
+            input_fn, steps=option.max_steps // option.calls, saving_listeners=[Saves()]
+        )
+        metrics = estimator.evaluate(globals()[option.eval_input])
+        note("metrics", call=call, metrics={name: float(x) for name, x in metrics.items()})
+    note("predicted", values=[float(x) for x in estimator.predict(evaluation)])
+    base = os.path.join(model_dir, "export", "final")
+    if estimator.config.is_chief and not tf.io.gfile.glob(f"{base}/*/saved_model.pb"):
+        estimator.export_saved_model(base, serving_input_fn)
+
+
 def main():
     time.sleep(option.start_secs.get(role, 0))
     settings = dict(option.config)
@@ -266,6 +280,9 @@ def main():
         **option.eval_spec,
     )
     note("started", is_chief=estrata.is_chief())
+    if option.calls:
+        loop_of_calls(estimator, input_fn)
+        return
     if option.stock:
         tf.estimator.train_and_evaluate(estimator, train_spec, eval_spec)
         return
