@@ -115,7 +115,7 @@ def _settings(old: dict[str, Any], notes: list[str]) -> dict[str, Any]:
     }
     if str(old.get("runtimeVersion")).startswith("1."):
         settings["tf1"] = True
-        notes.append(f"Runtime {old.pop('runtimeVersion')} has TensorFlow 1, so cloud.tf1 is on.")
+        del old["runtimeVersion"]
     if limit := old.get("scheduling", {}).pop("maxRunningTime", None):
         settings["timeout_hours"] = float(limit.removesuffix("s")) / 3600
     if old.get("hyperparameters"):

@@ -1,4 +1,4 @@
-"""estrata's network under Keras `fit` with `steps_per_execution`, in memory. Prints rows/s."""
+"""estrata's network under Keras 2's `fit` with `steps_per_execution`, in memory. Prints rows/s."""
 
 import json
 import sys
@@ -6,6 +6,7 @@ import time
 
 import numpy as np
 import tensorflow as tf
+import tf_keras as keras
 
 data = dict(np.load(sys.argv[1]))
 batch_size, steps, threads = map(int, sys.argv[2:])
@@ -16,13 +17,13 @@ quantities = int(data["quantities"])
 size = data["gains"].shape[1] // quantities
 
 
-class Network(tf.keras.Model):
+class Network(keras.Model):
     def __init__(self) -> None:
         super().__init__()
         self.increments = self.add_weight("increments", data["gains"].shape)
         self.ids = self.add_weight("ids", (int(data["id_rows"]), size))
-        hidden = [tf.keras.layers.Dense(width, "relu") for width in widths[1:-1]]
-        self.dense = tf.keras.Sequential([*hidden, tf.keras.layers.Dense(widths[-1])])
+        hidden = [keras.layers.Dense(width, "relu") for width in widths[1:-1]]
+        self.dense = keras.Sequential([*hidden, keras.layers.Dense(widths[-1])])
 
     def call(self, inputs: tuple[tf.Tensor, ...]) -> tf.Tensor:
         rows, shares = inputs
@@ -36,7 +37,7 @@ class Network(tf.keras.Model):
 
 network = Network()
 # The legacy Adam is the fused op, and the faster of Keras's two on a CPU.
-network.compile(tf.keras.optimizers.legacy.Adam(1e-3), "mse", steps_per_execution=100)
+network.compile(keras.optimizers.legacy.Adam(1e-3), "mse", steps_per_execution=100)
 count = len(data["targets"]) // batch_size
 rows, shares, targets = (
     data[name][: count * batch_size].reshape(count, batch_size, *data[name].shape[1:])
@@ -44,6 +45,6 @@ rows, shares, targets = (
 )
 batches = tf.data.Dataset.from_tensor_slices(((rows, shares), targets)).cache().repeat()
 marks: list[float] = []
-clock = tf.keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: marks.append(time.perf_counter()))
+clock = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: marks.append(time.perf_counter()))
 network.fit(batches, epochs=3, steps_per_epoch=steps // 2, verbose=0, callbacks=[clock])
 print(json.dumps(steps * batch_size / (marks[-1] - marks[0])))

@@ -426,3 +426,16 @@ def test_the_dataflow_image_has_the_pinned_beam():
     constraints = (ROOT / "constraints.txt").read_text()
     (pinned,) = re.findall(r"apache-beam==(\S+) ; python_full_version >= '3.11'", constraints)
     assert f"_sdk:{pinned} " in (ROOT / "cloudml/docker/Dockerfile.dataflow").read_text()
+
+
+@slow
+@pytest.mark.parametrize(
+    ("runtime", "overrides", "flags"),
+    [("1.15", [], ["--tf1"]), (1.4, [], ["--tf1"]), ("2.1", [], []), ("1.15", ["tf1=false"], [])],
+)
+def test_a_runtime_of_tensorflow_1_turns_its_api_on(tmp_path, runtime, overrides, flags):
+    old = {"runtimeVersion": runtime, "jobDir": "gs://b/old", "pythonModule": "mine.task"}
+    (path := tmp_path / "config.yaml").write_text(yaml.safe_dump({"trainingInput": old}))
+    job = parsed(str(path), "cloud.image=i", *(f"cloud.{each}" for each in overrides))
+    arguments = list(job.job_spec.worker_pool_specs[0].container_spec.args)
+    assert arguments[: arguments.index("mine.task")] == [*flags, "-m"]

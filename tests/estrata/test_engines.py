@@ -216,11 +216,14 @@ def test_launch_starts_a_local_engine(tmp_path, engine, package):
     pytest.importorskip(package)
     script = (
         "import estrata, os, sys; assert 'estrata.swap' in sys.modules; "
+        "os.environ['TF_CPP_MIN_LOG_LEVEL'] = '3'; "
+        "assert not estrata.is_chief() or __import__('tensorflow', globals()).contrib.crf; "
         "print(estrata.current_role(), "
         "os.environ['TF_CONFIG'].count('127.0.0.1'))"
     )
     done = estrata(
         "launch",
+        "--tf1",
         "--engine",
         engine,
         "--ps",

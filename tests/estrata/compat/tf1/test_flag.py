@@ -6,7 +6,7 @@ import textwrap
 
 import pytest
 
-from tests.support import run
+from tests.support import estrata, run
 
 PROGRAM = """
 import json, pickle, sys
@@ -151,3 +151,15 @@ def test_without_the_flag_a_failure_on_an_old_name_says_to_add_it(tmp_path):
     for name, output in zip(names, done.stderr.split("----\n"), strict=True):
         assert ("--tf1" in output) == bool(name), output
         assert not name or f"estrata: tf.{name} is TensorFlow 1's" in output
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--", "./train.sh"], "needs a command that is `python"),
+        (["--no-swap", "--", "python", "train.py"], "cannot have --tf1"),
+    ],
+)
+def test_launch_refuses_the_flag_where_it_would_do_nothing(words, message):
+    done = estrata("launch", "--tf1", *words, check=False)
+    assert done.returncode and message in " ".join(done.stderr.split())
