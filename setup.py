@@ -68,7 +68,9 @@ def tensorflow_requirements() -> list[str]:
         f"tf-keras{versions}",
         "tensorboard>=2.15,<2.23",  # For tf.summary. TensorFlow no longer installs it.
         "numpy>=1.26,<2.6",  # TensorFlow 2.22 does not import with 2.6.
-        "ml-dtypes!=0.7.0",  # It adds half a second to every import of TensorFlow.
+        # 2.22 needs NumPy 2 and does not say so, and 2.15 needs NumPy 1. With 0.5 ruled out, only
+        # 2.22 gets an ml-dtypes that asks for NumPy 2. 0.7.0 adds half a second to every import.
+        "ml-dtypes!=0.5.*,!=0.7.0",
     ]
     return [
         *(f"{each}; python_version < '{first_with_newest}'" for each in old),

@@ -63,3 +63,13 @@ def test_pip_keeps_the_tensorflow_2_15_of_an_environment(tmp_path):
     assert "tf-keras" not in required
     (metadata,) = target.glob("estrata-*.dist-info/METADATA")
     assert 'tensorflow==2.15.1; python_version < "3.12"' in metadata.read_text()
+
+
+@pytest.mark.parametrize(("asked", "numpy"), [([], "2."), (["tensorflow==2.15.1"], "1.26.")])
+def test_an_environment_with_numpy_1_gets_the_numpy_that_its_tensorflow_needs(
+    tmp_path, asked, numpy
+):
+    (held := tmp_path / "held.txt").write_text("numpy==1.26.4\n")  # uv prefers what this lists.
+    (wanted := tmp_path / "wanted.txt").write_text("\n".join([str(ROOT), *asked]))
+    run(*UV, "pip", "compile", "--python-version", "3.11", wanted, "--output-file", held)
+    assert f"\nnumpy=={numpy}" in held.read_text()

@@ -51,8 +51,20 @@ def _say_if_untested() -> None:
         )
 
 
+def _check_numpy() -> None:
+    """TensorFlow 2.22 imports with NumPy 1, and then cannot be fed or fetched from."""
+    import numpy as np
+
+    if _version().startswith("2.22.") and np.__version__.startswith("1."):
+        raise EstrataError(
+            f"TensorFlow {_version()} does not work with NumPy {np.__version__}. Run pip install "
+            f'"numpy>=2,<2.6", or keep NumPy 1 with pip install tensorflow=={TESTED[0]}'
+        )
+
+
 def check() -> None:
     _say_if_untested()
+    _check_numpy()
     for name in PRIVATE_NAMES:
         try:
             pkgutil.resolve_name(name)

@@ -141,3 +141,10 @@ def test_what_only_a_tpu_needs_refuses_by_name():
 
     with pytest.raises(EstrataError, match="AdagradParameters is for a TPU"):
         AdagradParameters(learning_rate=0.1)
+
+
+@restored
+def test_a_numpy_that_tensorflow_cannot_use_is_named(monkeypatch):
+    monkeypatch.setattr("numpy.__version__", "1.26.4")
+    with pytest.raises(EstrataError, match=r"does not work with NumPy 1\.26\.4\. Run pip install"):
+        versions.check()
