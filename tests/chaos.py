@@ -1,6 +1,7 @@
 """Kills a random role of a running job at a random moment, and checks how the job ends.
 
 python -m tests.chaos 30
+python -m tests.chaos 10 --calls     # a loop of train() and evaluate()
 python -m tests.chaos 10 --bucket    # in a network namespace with only loopback
 """
 
@@ -14,6 +15,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
 import psutil
 import tensorflow as tf
 
@@ -23,6 +25,7 @@ from tests.clusters import EAGER_EVALUATION, Roles
 from tests.support import ESTRATA, processes_using, wait_for
 
 _MOMENTS = ["started", "step", "saved", "evaluated", "evaluating_last", "exporting"]
+_MOMENTS_OF_CALLS = ["step", "evaluating", "metrics", "evaluating_last", "predicted"]
 
 
 def role_processes(launcher):
@@ -34,14 +37,27 @@ def role_processes(launcher):
     return found
 
 
-def survive(folder, seed, bucket=None):
+def check_calls(job, uses_ps):
+    """Each call took its steps once, and gave every trainer the same metrics, also on a restart."""
+    by_call = {note["call"]: note["metrics"] for note in job.notes("metrics", "chief")}
+    assert all(note["metrics"] == by_call[note["call"]] for note in job.notes("metrics"))
+    assert {note["call"] for note in job.notes("metrics", "worker-0")} == set(range(4))
+    steps = np.diff([0, *(by_call[call]["global_step"] for call in range(4))])
+    assert set(steps) <= ({50, 51, 52} if uses_ps else {50}), steps
+    assert len({tuple(note["values"]) for note in job.notes("predicted")}) == 1
+    return by_call[3]
+
+
+def survive(folder, seed, bucket=None, calls=False):
     """Returns what was killed, and when."""
     chance = random.Random(seed)
     mode = ["--ps", "1"] if seed % 2 else []
-    moment = _MOMENTS[seed // 2 % len(_MOMENTS)]
+    moments = _MOMENTS_OF_CALLS if calls else _MOMENTS
+    moment = moments[seed // 2 % len(moments)]
     delay = chance.uniform(0, 0.9)
     options = {
         "config": {"save_checkpoints_steps": 25},
+        "calls": 4 if calls else 0,
         "eval_rows": 2000,
         "eval_batch_secs": 0.04,
         "eval_spec": EAGER_EVALUATION,
@@ -78,7 +94,10 @@ def survive(folder, seed, bucket=None):
     assert launcher.returncode == 0, output
     job.check_final_export()
     assert job.variable("global_step") >= 200
-    metrics = Ledger(str(job.model_dir)).evaluation(int(job.variable("global_step")))
+    if calls:
+        metrics = check_calls(job, bool(mode))
+    else:
+        metrics = Ledger(str(job.model_dir)).evaluation(int(job.variable("global_step")))
     assert abs(metrics["loss"] - job.true_loss(2000)) < 1e-6
     serve = tf.saved_model.load(str(job.exports()[0])).signatures["serving_default"]
     assert tf.math.is_finite(serve(x=tf.constant([1.0]), id=tf.constant([1], tf.int64))["output"])
@@ -95,7 +114,8 @@ def main(jobs, *flags):
             os.environ.update(bucket.environment)
         for seed in range(int(jobs)):
             with tempfile.TemporaryDirectory() as folder:
-                print(f"seed {seed}, {survive(Path(folder), seed, bucket)}: one export", flush=True)
+                killed = survive(Path(folder), seed, bucket, "--calls" in flags)
+                print(f"seed {seed}, {killed}: one export", flush=True)
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ import traceback
 
 if sys.argv[1] == "estrata":  # Stock's side has nothing of estrata's.
     import estrata
+    from estrata import swap
 
 import tensorflow as tf
 
@@ -41,7 +42,10 @@ def main(side, base, *names):
     tf.get_logger().setLevel("ERROR")
     assert side == "estrata" or tf.__version__ == "2.15.1"
     records = {}
+    first_swapped = next((name for name in names if name.startswith("methods.")), None)
     for name in names:
+        if side == "estrata" and name == first_swapped:  # It cannot be undone, so these come last.
+            swap.install()
         folder = os.path.join(base, os.path.basename(name))
         os.makedirs(folder)
         try:

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from filelock import FileLock
 
-from tests.estrata.differential import hooks, inputs, intended, models
+from tests.estrata.differential import hooks, inputs, intended, methods, models
 from tests.support import ROOT, estrata, python_with_tensorflow, run, shared
 
 pytestmark = [pytest.mark.slow, pytest.mark.every_tensorflow, pytest.mark.timeout(900)]
@@ -26,6 +26,7 @@ def scripts_in(*modules):
 
 
 SAME = scripts_in(models, inputs, hooks)
+METHODS = scripts_in(methods)
 
 
 def both_sides(folder, names):
@@ -60,7 +61,7 @@ def base(tmp_path_factory, worker_id):
 
 @pytest.fixture(scope="module")
 def records(base):
-    return both_sides(base / "differential", [*SAME, *scripts_in(intended)])
+    return both_sides(base / "differential", [*SAME, *scripts_in(intended), *METHODS])
 
 
 def assert_same(stock, ours, where="record"):
@@ -78,7 +79,7 @@ def assert_same(stock, ours, where="record"):
         np.testing.assert_equal(ours, stock, err_msg=where)
 
 
-@pytest.mark.parametrize("script", SAME)
+@pytest.mark.parametrize("script", [*SAME, *METHODS])
 def test_steps_weights_evaluations_exports_and_results_are_stocks(records, script):
     stock, ours = records(script)
     assert stock["results"][0]["metrics"]["global_step"] > 0
