@@ -131,7 +131,9 @@ class TrainCall:
             ending = chief.train(trainer, peers, sigterm, Ledger(self._model_dir), Duty(), goal)
             peers.presence.forget_the_dead()
         if is_limited and ending.reason == MAX_STEPS:
-            first_batch.warn_if_reread(self._model_dir)
+            batches = first_batch.steps * len(self._cluster.trainers)
+            rows = self._rows
+            first_batch.warn_if_reread(self._model_dir, rows.identify(), rows.build_whole, batches)
 
     def _has_passed(self, state: State | None) -> bool:
         """Whether the chief has returned from this call."""

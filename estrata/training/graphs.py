@@ -105,14 +105,14 @@ def batch_rows(batch: Any) -> tf.Tensor:
 
 def has_fixed_rows(batch: Any) -> bool:
     """Whether all batches are of one size, so that a last, short one must have been dropped."""
-    sizes = {tensor.shape[0] for tensor in tensors_in(batch) if tensor.shape.rank}
+    sizes = {tensor.shape.as_list()[0] for tensor in tensors_in(batch) if tensor.shape.rank}
     return None not in sizes and max(sizes, default=1) > 1
 
 
 def fixed_rows(batch: Any) -> int | None:
     """The size of every batch, if the graph knows it."""
     leaves = [x for x in tf.nest.flatten(batch) if tf.is_tensor(x) and x.shape.rank]
-    sizes = {leaf.shape[0] for leaf in leaves if isinstance(leaf, tf.Tensor)} - {0}
+    sizes = {leaf.shape.as_list()[0] for leaf in leaves if isinstance(leaf, tf.Tensor)} - {0}
     return sizes.pop() if len(sizes) == 1 else None
 
 

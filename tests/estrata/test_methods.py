@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import sys
 
@@ -36,11 +37,14 @@ def loop(name, input_fn, calls=3, **options):
 numbers = iter(range(1000))
 loop("epochs", rows, 2)
 loop("shuffled", lambda: tf.data.Dataset.range(1000).shuffle(1000).batch(10), 2, steps=2)
-loop("generator", lambda: tf.data.Dataset.from_generator(lambda: numbers, tf.int64).batch(9), steps=2)
+generated = lambda: tf.data.Dataset.from_generator(lambda: numbers, tf.int64).batch(9)
+loop("generator", generated, 2, steps=2)
 loop("whole", lambda: tf.data.Dataset.range(20).repeat().batch(10), 2, steps=2)
 loop("rereading", rows, steps=10)
 open("rereading/model.ckpt-30.data-00000-of-00001", "w").close()
 loop("rereading", rows, 1, max_steps=25)
+sys.modules["estrata.coordination.reports"].tell.cache_clear()
+loop("buffer", lambda: tf.data.Dataset.range(1000).repeat().shuffle(50).batch(10), 2, steps=2)
 """
 OWN_LOOP = """
 import tensorflow as tf
@@ -67,10 +71,10 @@ def written(folder, text):
 def test_alone_steps_advance_damage_is_passed_over_and_rereading_is_told_once(tmp_path):
     done = run(sys.executable, "-m", "estrata", written(tmp_path, ALONE), cwd=tmp_path)
     lines = done.stdout.splitlines()
-    assert [lines[0], *lines[-2:]] == ["epochs 200 999", "rereading 30 99", "rereading 25 49"]
-    harmless, _, rest = done.stderr.partition("\nrereading\n")
-    assert [text.count("rereads the same first rows") for text in (harmless, rest)] == [0, 1]
-    assert "model.ckpt-30 is damaged" in rest
+    assert [lines[0], *lines[-3:-1]] == ["epochs 200 999", "rereading 30 99", "rereading 25 49"]
+    parts = re.split(r"^(?:rereading|buffer)$", done.stderr, flags=re.MULTILINE)
+    assert [part.count("rereads the same first rows") for part in parts] == [0, 1, 0, 1]
+    assert "model.ckpt-30 is damaged" in parts[2]
     assert "never called" not in done.stderr
 
 

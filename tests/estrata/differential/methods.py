@@ -15,17 +15,16 @@ def _evaluate(run, estimator, input_fn=kit.once, **options):
 
 
 def loop_of_steps(run):
-    calls = []
+    sizes = iter([4, 8, 16])  # One more call of the input_fn would use them up.
 
-    def counted():
-        calls.append("input_fn")
-        return kit.endless()
+    def growing():
+        return kit.rows(epochs=None, batch=next(sizes))
 
     estimator = run.estimator()
     for steps in (3, np.int64(14), 2.5):
-        assert estimator.train(counted, steps=steps) is estimator
+        assert estimator.train(growing, steps=steps) is estimator
         _evaluate(run, estimator)
-    run.notes += [calls, [row["y"] for row in estimator.predict(kit.once)]]
+    run.notes.append([row["y"] for row in estimator.predict(kit.once)])
     estimator.export_saved_model(f"{run.model_dir}/export/own", kit.receiver)
 
 
