@@ -80,3 +80,12 @@ def linear(
         scope.set_partitioner(None)
         initializer = bias_initializer or tf.zeros_initializer()
         return result + tf.get_variable("bias", [output_size], joined.dtype, initializer)
+
+
+def of_rank(rank: int, dtype: Any = None, **argument: Any) -> tf.Tensor:
+    """One named argument, as a tensor."""
+    ((name, value),) = argument.items()
+    tensor = tf.convert_to_tensor(value, dtype, name)
+    if tensor.shape.rank != rank:
+        raise ValueError(f"{name} must have rank {rank}, but its shape is {tensor.shape}.")
+    return tensor

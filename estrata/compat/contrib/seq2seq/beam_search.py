@@ -1,0 +1,202 @@
+"""A decoder that keeps the best few sequences of each row."""
+
+import logging
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow.compat.v1 as tf
+
+from estrata.compat.contrib.rnn.base import of_rank, size_of
+from estrata.compat.contrib.seq2seq.attention_wrapper import AttentionWrapperState
+from estrata.compat.contrib.seq2seq.beams import gather_tree, gather_tree_from_array, reshape_front
+from estrata.compat.contrib.seq2seq.decoder import Decoder, check_cell_and_layer
+from estrata.compat.contrib.seq2seq.helpers import embedding_fn
+
+_log = logging.getLogger(__name__)
+_map = tf.nest.map_structure
+
+
+class BeamSearchDecoderState(NamedTuple):
+    cell_state: Any
+    log_probs: Any
+    finished: Any
+    lengths: Any
+    accumulated_attention_probs: Any
+
+
+class BeamSearchDecoderOutput(NamedTuple):
+    scores: Any
+    predicted_ids: Any
+    parent_ids: Any
+
+
+class FinalBeamSearchDecoderOutput(NamedTuple):
+    """`predicted_ids` has whole sequences, best first. The other field has each step's choices."""
+
+    predicted_ids: Any
+    beam_search_decoder_output: Any
+
+
+def _map_batches(function: Any, nest: Any) -> Any:
+    """Passes over a `TensorArray` and a scalar, such as a step counter."""
+
+    def apply(value: Any) -> Any:
+        return (
+            value if isinstance(value, tf.TensorArray) or value.shape.rank == 0 else function(value)
+        )
+
+    return _map(apply, nest)
+
+
+def _mean_alignments(cell_state: Any) -> tf.Tensor:
+    layers = [cell_state, *(cell_state if isinstance(cell_state, tuple) else ())]
+    found = [each.alignments for each in layers if isinstance(each, AttentionWrapperState)]
+    if not found:
+        raise ValueError("coverage_penalty_weight needs a cell with an AttentionWrapper.")
+    return tf.reduce_mean([tf.reduce_mean(tf.nest.flatten(each), 0) for each in found], 0)
+
+
+class BeamSearchDecoder(Decoder):
+    """`initial_state`, and any memory, must be repeated `beam_width` times by `tile_batch`.
+
+    A sequence scores `log(probability) / ((5 + length) / 6) ** length_penalty_weight`. A finished
+    one adds `coverage_penalty_weight * sum(log(min(attention, 1)))`, over the memory's places.
+    """
+
+    def __init__(
+        self,
+        cell: Any,
+        embedding: Any,
+        start_tokens: Any,
+        end_token: Any,
+        initial_state: Any,
+        beam_width: int,
+        output_layer: Any = None,
+        length_penalty_weight: Any = 0.0,
+        coverage_penalty_weight: Any = 0.0,
+        reorder_tensor_arrays: bool = True,
+    ) -> None:
+        check_cell_and_layer(cell, output_layer)
+        self._cell, self._output_layer, self._beam_width = cell, output_layer, beam_width
+        self._length_penalty_weight = length_penalty_weight
+        self._coverage_penalty_weight = coverage_penalty_weight
+        self._has_coverage = tf.is_tensor(coverage_penalty_weight) or coverage_penalty_weight != 0
+        self._reorder_tensor_arrays = reorder_tensor_arrays
+        self._embedding_fn = embedding_fn(embedding)
+        self._end_token = of_rank(0, tf.int32, end_token=end_token)
+        start_tokens = of_rank(1, tf.int32, start_tokens=start_tokens)
+        self._batch_size, self._rows = tf.size(start_tokens), size_of(start_tokens, 0)
+        self._start_tokens = tf.tile(start_tokens[:, None], [1, beam_width])
+        self._start_inputs = self._embedding_fn(self._start_tokens)
+        self._initial_cell_state = self._split(initial_state)
+        self._dtype = tf.nest.flatten(self._initial_cell_state)[0].dtype
+
+    batch_size = property(lambda self: self._batch_size)
+    tracks_own_finished = property(lambda self: True)
+
+    @property
+    def output_size(self) -> Any:
+        return BeamSearchDecoderOutput(*[tf.TensorShape([self._beam_width])] * 3)
+
+    @property
+    def output_dtype(self) -> Any:
+        return BeamSearchDecoderOutput(self._dtype, tf.int32, tf.int32)
+
+    def _split(self, nest: Any) -> Any:
+        return _map_batches(lambda x: reshape_front(x, 1, [self._rows, self._beam_width]), nest)
+
+    def _merge(self, nest: Any) -> Any:
+        return _map_batches(lambda x: reshape_front(x, 2, [self._rows * self._beam_width]), nest)
+
+    def initialize(self, name: Any = None) -> tuple[Any, Any, Any]:
+        # The beams start alike, so only the first may grow.
+        is_spare = tf.broadcast_to(tf.range(self._beam_width) > 0, [self._rows, self._beam_width])
+        zeros = tf.zeros_like(is_spare, self._dtype)
+        state = BeamSearchDecoderState(
+            self._initial_cell_state,
+            tf.where(is_spare, zeros - np.inf, zeros),
+            is_spare,
+            tf.zeros_like(is_spare, tf.int64),
+            _mean_alignments(self._initial_cell_state) if self._has_coverage else (),
+        )
+        return is_spare, self._start_inputs, state
+
+    def step(self, time: Any, inputs: Any, state: Any, name: Any = None) -> tuple[Any, ...]:
+        with tf.name_scope(name, "BeamSearchDecoderStep"):
+            logits, inner = self._split(self._cell(*self._merge((inputs, state.cell_state))))
+            if self._output_layer is not None:
+                logits = self._output_layer(logits)
+            outputs, chosen = self._search(logits, state._replace(cell_state=inner))
+            for new, old in zip(tf.nest.flatten(chosen), tf.nest.flatten(state), strict=True):
+                if isinstance(new, tf.Tensor):  # The loop needs to know as much as it began with.
+                    new.set_shape(old.shape)
+            inputs = tf.cond(
+                tf.reduce_all(chosen.finished),
+                lambda: self._start_inputs,
+                lambda: self._embedding_fn(outputs.predicted_ids),
+            )
+        return outputs, chosen, inputs, chosen.finished
+
+    def _search(self, logits: tf.Tensor, state: Any) -> tuple[Any, BeamSearchDecoderState]:
+        """Picks the best of all the extensions, which are [batch, beam, vocabulary]."""
+        dtype, words, is_open = logits.dtype, size_of(logits, 2), ~state.finished
+        is_end = tf.equal(tf.range(words), self._end_token)
+        # A finished beam can only repeat the end token, at no cost.
+        padding = tf.cast(~is_end, dtype) * dtype.min
+        steps = tf.where_v2(is_open[..., None], tf.nn.log_softmax(logits), padding)
+        log_probs = state.log_probs[..., None] + steps
+        lengths = state.lengths[..., None] + tf.cast(is_open[..., None] & ~is_end, tf.int64)
+        scores = log_probs / ((5 + tf.cast(lengths, dtype)) / 6) ** self._length_penalty_weight
+
+        coverage = state.accumulated_attention_probs
+        if self._has_coverage:
+            coverage += _mean_alignments(state.cell_state) * tf.cast(is_open[..., None], dtype)
+            # A place with no attention at all is padding.
+            logs = tf.log(tf.where_v2(coverage > 0, tf.minimum(coverage, 1), 1))
+            penalty = tf.reduce_sum(logs, 2) * tf.cast(state.finished, dtype)
+            scores += self._coverage_penalty_weight * penalty[..., None]
+
+        scores, best = tf.nn.top_k(tf.reshape(scores, [self._rows, -1]), self._beam_width)
+        parents, ids = best // words, best % words
+        grown = (
+            state.cell_state,
+            state.finished,
+            state.lengths + tf.cast(is_open, tf.int64),
+            coverage,
+        )
+        inner, finished, lengths, coverage = _map_batches(
+            lambda each: tf.gather(each, parents, batch_dims=1), grown
+        )
+        log_probs = tf.gather(tf.reshape(log_probs, [self._rows, -1]), best, batch_dims=1)
+        finished |= tf.equal(ids, self._end_token)
+        state = BeamSearchDecoderState(inner, log_probs, finished, lengths, coverage)
+        return BeamSearchDecoderOutput(scores, ids, parents), state
+
+    def finalize(self, outputs: Any, final_state: Any, sequence_lengths: Any) -> tuple[Any, Any]:
+        def reorder(value: Any) -> Any:
+            if not isinstance(value, tf.TensorArray) or not self._can_reorder(value.element_shape):
+                return value
+            return gather_tree_from_array(value.stack(), outputs.parent_ids, final_state.lengths)
+
+        longest = tf.reduce_max(final_state.lengths, 1)
+        ids = gather_tree(outputs.predicted_ids, outputs.parent_ids, longest, self._end_token)
+        if self._reorder_tensor_arrays:
+            final_state = final_state._replace(cell_state=_map(reorder, final_state.cell_state))
+        return FinalBeamSearchDecoderOutput(ids, outputs), final_state
+
+    def _can_reorder(self, shape: tf.TensorShape) -> bool:
+        """A program expects a tensor or a `TensorArray` just where 1.15 gave it one."""
+        if shape.rank:
+            rows, *inner = shape.as_list()
+            if rows is None or tf.is_tensor(self._rows):
+                return True
+            is_flat = rows == self._rows * self._beam_width
+            if is_flat and (inner[:1] in ([], [None]) or self._beam_width == inner[0] == 1):
+                return True
+        _log.warning(
+            "As in TensorFlow 1.15, a TensorArray of %s in the cell's state is not put in the "
+            "order of the final beams. tf.contrib.seq2seq.python.ops.beam_search_decoder's "
+            "gather_tree_from_array does that.",
+            shape,
+        )
+        return False
