@@ -43,31 +43,32 @@ class DecoupledWeightDecayExtension(_Mixin):
         self._decayed = {var.name for var in decay_var_list or ()}
         return super().apply_gradients(grads_and_vars, global_step=global_step, name=name)
 
-    def _decay(self, var: tf.Variable, rows: Any = None) -> Any:
+    def _decay(self, grad: tf.Tensor, var: tf.Variable, rows: Any = None) -> Any:
         """A context whose ops run after the decay."""
         if self._decayed and var.name not in self._decayed:
             return tf.control_dependencies([])
         rate = like(var, self._weight_decay)
-        if rows is None:
-            decay = var.assign_sub(rate * var, self._use_locking)
-        else:
-            decay = tf.scatter_sub(var, rows, rate * tf.gather(var, rows), self._use_locking)
+        with tf.control_dependencies([grad]):  # Or the forward pass might read decayed weights.
+            if rows is None:
+                decay = var.assign_sub(rate * var, self._use_locking)
+            else:
+                decay = tf.scatter_sub(var, rows, rate * tf.gather(var, rows), self._use_locking)
         return tf.control_dependencies([decay])
 
     def _apply_dense(self, grad: tf.Tensor, var: tf.Variable) -> Any:
-        with self._decay(var):
+        with self._decay(grad, var):
             return super()._apply_dense(grad, var)
 
     def _resource_apply_dense(self, grad: tf.Tensor, var: tf.Variable) -> Any:
-        with self._decay(var):
+        with self._decay(grad, var):
             return super()._resource_apply_dense(grad, var)
 
     def _apply_sparse(self, grad: tf.IndexedSlices, var: tf.Variable) -> Any:
-        with self._decay(var, grad.indices):
+        with self._decay(grad.values, var, grad.indices):
             return super()._apply_sparse(grad, var)
 
     def _resource_apply_sparse(self, grad: tf.Tensor, var: tf.Variable, indices: tf.Tensor) -> Any:
-        with self._decay(var, indices):
+        with self._decay(grad, var, indices):
             return super()._resource_apply_sparse(grad, var, indices)
 
 

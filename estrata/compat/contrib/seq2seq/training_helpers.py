@@ -67,7 +67,8 @@ class _ScheduledHelper(TrainingHelper):
         finished, given = self._read(time + 1)
 
         def replace() -> tf.Tensor:
-            rows = tf.where(is_chosen)
+            # A sparse gradient leaves a cond only if its indices are int32.
+            rows = tf.cast(tf.where(is_chosen), tf.int32)
             return tf.tensor_scatter_nd_update(
                 given, rows, inputs_of(rows, tf.gather_nd(given, rows))
             )

@@ -36,26 +36,9 @@ def records(request, tmp_path_factory, worker_id):
     with FileLock(base / "contrib.lock"):
         if not found.exists():
             run(oracle, script, expected, *only, env={**os.environ, "PYTHONPATH": ""})
-            estrata = [sys.executable, "-c", STAND_IN]
+            estrata = [sys.executable, "-m", "estrata", "--tf1"]
             run(*estrata, script, found, "--expected", expected, *only)
     return pickle.loads(expected.read_bytes()), pickle.loads(found.read_bytes())
-
-
-STAND_IN = """
-import os, runpy, sys, estrata, estrata.compat.contrib, tensorflow.compat.v1 as v1, types, builtins
-estrata.compat.contrib.install()
-v1.disable_v2_behavior()
-import tensorflow.contrib
-v1.contrib = sys.modules["tensorflow.contrib"]
-real = builtins.__import__
-def v1_import(name, globals=None, locals=None, fromlist=(), level=0):
-    is_case = (globals or {}).get("__name__", "").startswith(("cases", "__main__"))
-    return v1 if is_case and name == "tensorflow" else real(name, globals, locals, fromlist, level)
-builtins.__import__ = v1_import
-del sys.argv[0]
-sys.path.insert(0, os.path.dirname(sys.argv[0]))
-runpy.run_path(sys.argv[0], run_name="__main__")
-"""
 
 
 @pytest.mark.slow

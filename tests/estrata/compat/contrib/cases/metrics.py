@@ -25,7 +25,8 @@ def _stream(**pairs):
     values, updates = metrics.aggregate_metric_map(pairs)
     updates = tf.group(updates)
     advance = tf.assign(tf.train.get_or_create_global_step(), 1)
-    yield from (updates, values, advance, updates, values)
+    for fetches in (updates, values, advance, updates, values):  # noqa: UP028  (It is sent values.)
+        yield fetches
 
 
 def _each(names, *arguments, **options):

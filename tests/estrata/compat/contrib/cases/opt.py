@@ -20,10 +20,17 @@ def _problem():
     return loss, step
 
 
-def _train(optimizer, **options):
+def _train_op(optimizer, is_trained=lambda name: True, **options):
     loss, step = _problem()
-    gradients = optimizer.compute_gradients(loss, gate_gradients=tf.train.Optimizer.GATE_GRAPH)
-    train = optimizer.apply_gradients(gradients, step, **options)
+    variables = [each for each in tf.trainable_variables() if is_trained(each.op.name)]
+    gradients = optimizer.compute_gradients(loss, variables)
+    # In 1.15, weight decay races with the forward pass.
+    with tf.control_dependencies([gradient.op for gradient, _ in gradients]):
+        return optimizer.apply_gradients(gradients, step, **options)
+
+
+def _train(optimizer, **options):
+    train = _train_op(optimizer, **options)
     for _ in range(4):
         yield train
 
@@ -52,12 +59,12 @@ def decay_of_some_variables():
     extended = opt.extend_with_decoupled_weight_decay(tf.train.AdagradOptimizer)
     optimizer = extended(0.1, learning_rate=0.1)
     assert isinstance(optimizer, opt.DecoupledWeightDecayExtension)
-    loss, step = _problem()
-    gradients = optimizer.compute_gradients(loss, gate_gradients=tf.train.Optimizer.GATE_GRAPH)
-    some = tf.trainable_variables()[1:3]
-    train = optimizer.apply_gradients(gradients, step, decay_var_list=some)
-    minimize = optimizer.minimize(loss, step, None, optimizer.GATE_GRAPH, decay_var_list=some)
+    decayed, spared = variable("decayed", 2), variable("spared", 2)
+    pairs = [(tf.ones(2), decayed), (tf.ones(2), spared)]
+    train = optimizer.apply_gradients(pairs, decay_var_list=[decayed])
+    minimize = optimizer.minimize(tf.reduce_sum(decayed + spared), decay_var_list=[decayed])
     yield train
+    yield decayed, spared
     yield minimize
 
 
@@ -80,11 +87,7 @@ def lars_with_skipped_and_zero_variables():
 
 def _train_signs(optimizer):
     """1.15 has no sparse update of a resource variable for these."""
-    loss, step = _problem()
-    variables = [each for each in tf.trainable_variables() if each.op.name != "resource/table"]
-    train = optimizer.minimize(loss, step, variables, optimizer.GATE_GRAPH)
-    for _ in range(4):
-        yield train
+    return _train(optimizer, is_trained=lambda name: name != "resource/table")
 
 
 def add_sign():

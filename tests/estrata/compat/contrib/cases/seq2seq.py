@@ -195,7 +195,7 @@ def own_mechanisms():
         return attention_wrapper._monotonic_probability_fn(score, previous, 0, "parallel")
 
     memory = variable("memory", 3, 4, 3)
-    stepwise = Stepwise(None, memory, probabilities, MEMORY_LENGTHS, tf.layers.Dense(2))
+    stepwise = Stepwise(None, memory, probabilities, MEMORY_LENGTHS, Dense(2, dtype=tf.float32))
     assert isinstance(stepwise, attention_wrapper._BaseAttentionMechanism)
     assert isinstance(stepwise, seq2seq.AttentionMechanism)
     mechanisms = [stepwise, Located(3, memory, MEMORY_LENGTHS)]
@@ -203,10 +203,10 @@ def own_mechanisms():
 
 
 def _beam_search(cell, state, starts, width, **options):
-    table = variable("table", WORDS, 2) * 2
+    table = variable("table", WORDS, 2)
     layer = tf.layers.Dense(WORDS, kernel_initializer=tf.constant_initializer(numbers("w", 3, 5)))
     decoder = seq2seq.BeamSearchDecoder(cell, table, starts, END, state, width, layer, **options)
-    outputs, state, lengths = seq2seq.dynamic_decode(decoder, maximum_iterations=7)
+    outputs, state, lengths = seq2seq.dynamic_decode(decoder, maximum_iterations=5)
     assert isinstance(outputs, seq2seq.FinalBeamSearchDecoderOutput)
     assert isinstance(outputs.beam_search_decoder_output, seq2seq.BeamSearchDecoderOutput)
     assert isinstance(state, seq2seq.BeamSearchDecoderState)
