@@ -44,7 +44,7 @@ def of_decisions():
 
 
 def at_thresholds():
-    scores, labels, weights = _binary()
+    scores, labels, _ = _binary()
     names = """
         streaming_true_positives_at_thresholds streaming_true_negatives_at_thresholds
         streaming_false_positives_at_thresholds streaming_false_negatives_at_thresholds
