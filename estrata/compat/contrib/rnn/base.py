@@ -70,16 +70,35 @@ def linear(
     bias_initializer: Any = None,
     kernel_initializer: Any = None,
 ) -> tf.Tensor:
-    """`concat(args) @ kernel + bias`, with variables in the current scope."""
-    joined = tf.concat(tf.nest.flatten(args), 1)
-    shape = [depth(joined.shape), output_size]
-    result = joined @ tf.get_variable("kernel", shape, joined.dtype, kernel_initializer)
-    if not bias:
-        return result
-    with tf.variable_scope(tf.get_variable_scope()) as scope:
-        scope.set_partitioner(None)
-        initializer = bias_initializer or tf.zeros_initializer()
-        return result + tf.get_variable("bias", [output_size], joined.dtype, initializer)
+    return Linear(args, output_size, bias, bias_initializer, kernel_initializer)(args)
+
+
+class Linear:
+    """`concat(args) @ kernel + bias`, with variables in the scope that it was made in."""
+
+    def __init__(
+        self,
+        args: Any,
+        output_size: int,
+        build_bias: bool,
+        bias_initializer: Any = None,
+        kernel_initializer: Any = None,
+    ) -> None:
+        sizes = [depth(each.shape) for each in tf.nest.flatten(args)]
+        dtype, shape = tf.nest.flatten(args)[0].dtype.base_dtype, [sum(sizes), output_size]
+        self._weights, self._biases = (
+            tf.get_variable("kernel", shape, dtype, kernel_initializer),
+            None,
+        )
+        if build_bias:
+            with tf.variable_scope(tf.get_variable_scope()) as scope:
+                scope.set_partitioner(None)
+                initializer = bias_initializer or tf.zeros_initializer()
+                self._biases = tf.get_variable("bias", [output_size], dtype, initializer)
+
+    def __call__(self, args: Any) -> tf.Tensor:
+        product = tf.concat(tf.nest.flatten(args), 1) @ self._weights
+        return product if self._biases is None else product + self._biases
 
 
 def of_rank(rank: int, dtype: Any = None, **argument: Any) -> tf.Tensor:

@@ -128,7 +128,7 @@ class LSTMBlockFusedCell(LSTMWeights, _Layer):
         if sequence_length is None:
             return run.h, LSTMStateTuple(run.cs[-1], run.h[-1])
 
-        lengths = tf.cast(sequence_length, tf.int32)
+        lengths = tf.ensure_shape(tf.cast(sequence_length, tf.int32), [None])
         ends = tf.stack([lengths, tf.range(batch)], 1)
         last = [
             tf.gather_nd(tf.concat([tf.expand_dims(first, 0), rest], 0), ends)

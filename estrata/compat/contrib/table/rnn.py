@@ -7,7 +7,7 @@ NAMESPACE = Namespace(
             MultiRNNCell RNNCell ResidualWrapper
         """,
         "tf.nn": "static_bidirectional_rnn static_rnn static_state_saving_rnn",
-        ".rnn.base": "LayerRNNCell transpose_batch_time _linear=linear",
+        ".rnn.base": "LayerRNNCell transpose_batch_time _Linear=Linear _linear=linear",
         ".rnn.block": "GRUBlockCell GRUBlockCellV2 LSTMBlockCell",
         ".rnn.cells": "IndRNNCell NASCell SRUCell UGRNNCell",
         ".rnn.fused": "FusedRNNCell FusedRNNCellAdaptor LSTMBlockFusedCell TimeReversedFusedRNN",
@@ -33,7 +33,6 @@ NAMESPACE = Namespace(
         "LSTMBlockWrapper": "`tf.contrib.rnn.LSTMBlockFusedCell`",
         "CompiledWrapper": "the cell itself, within `tf.xla.experimental.jit_scope`",
         "best_effort_input_batch_size": "`tf.shape(inputs)[1]`",
-        "_Linear": "`_linear`, or `tf.layers.Dense`",
     },
     otherwise="`tf.nn.rnn_cell`",
     files="""

@@ -87,7 +87,10 @@ def block_cells_in_a_loop():
 
 
 def fused_lstm_both_ways():
-    inputs, lengths = unsized(variable("inputs", 5, 4, 2), axes=2), unsized(LENGTHS)
+    inputs, lengths = (
+        unsized(variable("inputs", 5, 4, 2), axes=2),
+        tf.placeholder_with_default(LENGTHS, None),
+    )
     forward = rnn.LSTMBlockFusedCell(3)
     backward = rnn.TimeReversedFusedRNN(rnn.LSTMBlockFusedCell(3))
     return [
@@ -141,6 +144,13 @@ def stacked_dynamic():
     return rnn.stack_bidirectional_dynamic_rnn(
         _layers(), _layers(), inputs, None, states, tf.float32, LENGTHS, time_major=True
     )
+
+
+def state_dropout_spares_the_memory():
+    tf.set_random_seed(1)
+    cell = rnn.DropoutWrapper(rnn.LSTMBlockCell(4), state_keep_prob=0.5, seed=2)
+    _, state = cell(variable("inputs", 3, 2) * 1, cell.zero_state(3, tf.float32))
+    return state.c
 
 
 def layer_norm_lstm():
@@ -221,8 +231,11 @@ def functions():
     x, ones = variable("x", 2, 3), tf.ones_initializer()
     with tf.variable_scope("other"):
         unbiased = core_rnn_cell._linear(x, 2, False, kernel_initializer=ones)
+    with tf.variable_scope("kept"):
+        layer = core_rnn_cell._Linear([x, x], 2, True)
     return [
         unbiased,
+        layer([x, -x]),
         core_rnn_cell._linear([x, x * x], 2, True, bias_initializer=ones),
         rnn.transpose_batch_time(x),
         rnn.transpose_batch_time(x[0]),
