@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from estrata import storage
 from estrata.coordination import reports
-from estrata.training import graphs, identity, sources
+from estrata.training import graphs, identity
 
 _READS = ("IteratorGetNext", "QueueDequeue", "OptionalGetValue")
 _MOST_SECS = 5
@@ -56,11 +56,11 @@ class _Epoch:
 
 
 def _leaves_rows_out(build: Callable[[], Any], batches: int, begins_alike: bool) -> bool:
-    """Looks at the input if it can. Otherwise only the first batches tell."""
+    """Reads some of a dataset. Of any other input, only the first batches tell."""
     with tf.Graph().as_default() as graph, identity.random_state_kept():
         tf.compat.v1.train.create_global_step()
         dataset = build()
-        if not isinstance(dataset, tf.data.Dataset) or not sources.of_graph(graph).are_known:
+        if not isinstance(dataset, tf.data.Dataset):
             return begins_alike
         with tf.compat.v1.Session() as session:
             session.run(tf.compat.v1.tables_initializer())

@@ -1,5 +1,6 @@
 """Scripts that call only train(), evaluate() and predict(), which `python -m estrata` swaps."""
 
+import glob
 import os
 
 import numpy as np
@@ -62,6 +63,8 @@ def steps_from_a_warm_started_global_step(run):
     first.train(kit.endless, steps=7)
     start = tf.estimator.WarmStartSettings(first.model_dir, ["w", "global_step"])
     _evaluate(run, run.estimator(warm_start_from=start).train(kit.endless, steps=2))
+    for before_the_first_step in glob.glob(f"{run.model_dir}/model.ckpt-7.*"):
+        os.remove(before_the_first_step)
 
 
 def evaluations_by_a_hook_and_a_listener(run):
