@@ -27,7 +27,7 @@ def _tell(what: str) -> None:
     _has_told = True
     message = f"{what}, {_UNCHANGED}."
     if len(read_cluster().trainers) > 1 and not has_own_server:
-        message += " Every role ran the whole program by itself."
+        message += " Every role ran the whole program."
     reports.tell(message, to_launcher=is_chief())
 
 

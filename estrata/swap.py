@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import wrapt
 
 import estrata
-from estrata import handover, own_loops, storage
+from estrata import handover, own_loops
 from estrata.cluster import CHIEF, EVALUATOR, PS, Cluster, Role, read_cluster
 from estrata.coordination import nesting, reports
 from estrata.coordination.presence import Timing
@@ -30,9 +30,8 @@ def install() -> None:
     wrapt.register_post_import_hook(
         _normalise_before_each_config, "tensorflow_estimator.python.estimator.run_config"
     )
-    wrapt.register_post_import_hook(
-        _swap_methods, "tensorflow_estimator.python.estimator.estimator"
-    )
+    for change in (_swap_methods, _swap_export):
+        wrapt.register_post_import_hook(change, "tensorflow_estimator.python.estimator.estimator")
     own_loops.install()
     if os.environ.get(handover.MODEL_DIR):
         wrapt.register_post_import_hook(
@@ -79,7 +78,6 @@ def _swap_call(training: Any) -> None:
         outcome = estrata.train_and_evaluate(estimator, train_spec, eval_spec)
         if cluster.role.type == PS:
             _end_with_the_chief(cluster, Timing.for_folder(estimator.model_dir))
-        _keep_later_exports_apart(cluster)
         _has_returned = True
         return outcome
 
@@ -94,14 +92,15 @@ def _swap_methods(module: Any) -> None:
     @functools.wraps(stock_train)
     def train(self: Any, *arguments: Any, **named: Any) -> Any:
         from estrata.evaluation import guards
-        from estrata.roles import methods
+        from estrata.roles import methods, script
 
         if nesting.is_nested() or own_loops.trains_itself(self, base):
+            if self.config.task_type == EVALUATOR and not nesting.is_nested():
+                script.exit_idle_role()
             return guards.train(functools.partial(stock_train, self), *arguments, **named)
         cluster = read_cluster()
         reports.tell(METHODS_NOTICE, to_launcher=cluster.role.is_chief)
         _require_ps(cluster)
-        _keep_later_exports_apart(cluster)
         methods.train(self, cluster, *arguments, **named)
         return self
 
@@ -114,7 +113,6 @@ def _swap_methods(module: Any) -> None:
             own = methods.local(self)
             return guards.evaluate(functools.partial(stock_evaluate, own), own, *arguments, **named)
         cluster = read_cluster()
-        _keep_later_exports_apart(cluster)
         metrics = methods.evaluate(self, cluster, *arguments, **named)
         handover.note_evaluation(self.config.model_dir, metrics)
         return metrics
@@ -128,32 +126,28 @@ def _swap_methods(module: Any) -> None:
     base.train, base.evaluate, base.predict = train, evaluate, predict
 
 
+def _swap_export(module: Any) -> None:
+    """Every public way to export leads here."""
+    stock = module.Estimator._export_all_saved_models
+
+    @functools.wraps(stock)
+    def export(self: Any, export_dir_base: Any, *arguments: Any, **named: Any) -> Any:
+        from estrata.roles import export_call
+
+        call = functools.partial(stock, self, export_dir_base, *arguments, **named)
+        if nesting.is_nested():
+            return call()
+        return export_call.export(call, export_dir_base, read_cluster())
+
+    module.Estimator._export_all_saved_models = export
+
+
 def _require_ps(cluster: Cluster) -> None:
     if _has_returned and cluster.uses_ps:
         raise ClusterError(
             "A ps never returns from the stock train_and_evaluate, so it cannot join a second "
             "call. Call estrata.train_and_evaluate instead, or run without a ps."
         )
-
-
-def _keep_later_exports_apart(cluster: Cluster) -> None:
-    """Many scripts export after the call, in every role, and an export is named by its second.
-
-    Unlike stock's, these roles return together. So each names its exports by seconds of its own.
-    """
-    from tensorflow_estimator.python.estimator.export import export_lib
-
-    roles = [*cluster.trainers, Role(EVALUATOR)]
-
-    def own_export_dir(base: str | bytes) -> bytes:
-        second = int(time.time())
-        second += (roles.index(cluster.role) - second) % len(roles)
-        while storage.exists(path := os.path.join(os.fsdecode(base), str(second))):
-            second += len(roles)
-        return os.fsencode(path)
-
-    if cluster.addresses and cluster.role in roles:
-        export_lib.get_timestamped_export_dir = own_export_dir
 
 
 def _normalise_before_each_config(run_config: Any) -> None:

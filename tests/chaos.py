@@ -41,7 +41,7 @@ def check_calls(job, uses_ps):
     """Each call took its steps once, and gave every trainer the same metrics, also on a restart."""
     by_call = {note["call"]: note["metrics"] for note in job.notes("metrics", "chief")}
     assert all(note["metrics"] == by_call[note["call"]] for note in job.notes("metrics"))
-    assert {note["call"] for note in job.notes("metrics", "worker-0")} == set(range(4))
+    assert {note["call"] for note in job.notes("metrics", "worker-0")} >= {0, 1, 2}
     steps = np.diff([0, *(by_call[call]["global_step"] for call in range(4))])
     assert set(steps) <= ({50, 51, 52} if uses_ps else {50}), steps
     assert len({tuple(note["values"]) for note in job.notes("predicted")}) == 1

@@ -21,6 +21,7 @@ PRIVATE_NAMES = (
     "tensorflow:distribute.StrategyExtended._scope",
     "tensorflow.python.data.ops.iterator_ops:_IteratorSaveable",
     "tensorflow.python.distribute.distribute_coordinator:run_distribute_coordinator",
+    "tensorflow.python.client.session:BaseSession",
     "tensorflow.python.ops.script_ops:_internal_py_func",
     "tensorflow.python.training.checkpoint_state_pb2:CheckpointState",
     "tensorflow.python.util.tf_export:API_ATTRS",

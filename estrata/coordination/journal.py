@@ -57,7 +57,9 @@ class Journal:
         if self.run:
             return header if header["run"] == self.run else None
         is_recent = header["closed"] > psutil.Process().create_time() + 1
-        return header if is_recent and header["cluster"] == self._cluster else None
+        is_restarted = self._launch.partition("/")[2] not in ("", "0")
+        is_ours = (is_recent or is_restarted) and header["cluster"] == self._cluster
+        return header if is_ours else None
 
     def _path(self, key: str) -> str:
         return os.path.join(self.folder, "calls", f"{key}.json")

@@ -36,6 +36,7 @@ class Attempt(abc.ABC):
         self.trainer, self.peers, self.sigterm, self.name = trainer, peers, sigterm, name
         self.cluster = peers.cluster
         self.batches = 0
+        self.container = ""  # Under which a server keeps the variables.
         self.ring: Ring | None = None
         self._stepped_at = time.monotonic()
         self._next_look = 0.0

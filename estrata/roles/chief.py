@@ -33,6 +33,10 @@ class Goal:
         """Whether the input starts again even if it is the same one."""
         return False
 
+    def container(self, is_new: bool) -> str:
+        """Keeps this model's variables on a ps apart from those of others that it has held."""
+        return ""
+
     def begin(self, global_step: int) -> None:
         """An attempt is about to take its first step."""
 
@@ -173,10 +177,17 @@ class _ChiefAttempt(Attempt):
         states = [self.peers.presence.state, *(self._members[role].state for role in self._workers)]
         ports = [state.get("port") for state in states]
         self.form_ring(ports)
+        self.container = self._goal.container(is_new=not start) if self.cluster.uses_ps else ""
         self.peers.presence.announce(
             phase=STARTING,
             ports=ports,
-            plan={"shard": shard, "global_step": step, "exact": exact, "since": since},
+            plan={
+                "shard": shard,
+                "global_step": step,
+                "exact": exact,
+                "since": since,
+                "container": self.container,
+            },
             members=[member.id for member in self._members.values()],
             positions=self._positions,
         )

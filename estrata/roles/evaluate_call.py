@@ -4,8 +4,6 @@ Scripts often evaluate on the chief alone, or in a loop on the evaluator. So a c
 place in the script, and a role evaluates by itself if the chief does not make that call.
 """
 
-import inspect
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -23,16 +21,6 @@ from estrata.roles.sharing import Sharing
 from estrata.training import damage, identity
 
 Metrics = dict[str, Any]
-
-
-def _place_in_script() -> list[tuple[str, int]]:
-    """The lines that led here, from the program's first."""
-    lines, frame = [], inspect.currentframe()
-    while frame := frame and frame.f_back:
-        if frame.f_globals.get("__name__") == "estrata.process.program":
-            break
-        lines.append((os.path.basename(frame.f_code.co_filename), frame.f_lineno))
-    return lines
 
 
 class EvaluateCall:
@@ -72,9 +60,7 @@ class EvaluateCall:
 
     def run(self, roles: Script) -> Metrics:
         asked = [self._estimator.config.model_dir, self._spec.name, self._spec.steps, self._path]
-        place = identity.short_digest(repr([asked, _place_in_script()]).encode())[:12]
-        roles.evaluations[place] += 1
-        key = f"{roles.trains}-evaluate-{place}-{roles.evaluations[place]}"
+        place, key = roles.count_call("evaluate", asked)
         with roles.call(key):
             if roles.cluster.role.is_chief:
                 return self._lead(roles, key)
@@ -110,7 +96,7 @@ class EvaluateCall:
             if state.get("finished") or state["trains"] > roles.trains:
                 return True
             if state["call"] != key:
-                has_made = state["evaluated"].get(place, 0) >= roles.evaluations[place]
+                has_made = state["counts"].get(place, 0) >= roles.counts[place]
                 return state["call"] == ELSEWHERE or (state["trains"] == roles.trains and has_made)
             if (leader := roles.peers.live(Role(CHIEF))) and leader.state["sharing"]:
                 sharing.take_part(leader, Ending(0, leader.state["plan"], "", None))

@@ -122,6 +122,7 @@ def work(
         position = max(state["positions"][cluster.trainer_index], presence.state["batches"])
         resume = ResumePoint(plan["global_step"], position, plan["exact"])
         attempt = _WorkerAttempt(trainer, peers, sigterm, state["attempt"])
+        attempt.container = plan["container"]
         attempt.form_ring(state["ports"])
         reason = attempt.run(plan["shard"], resume)
         presence.announce(done=None if reason == INTERRUPTED else reason)

@@ -5,12 +5,13 @@ chief decides what each call does, and writes the result in the journal. The oth
 """
 
 import contextlib
+import inspect
 import logging
 import os
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NoReturn
 
 from estrata.cluster import CHIEF, EVALUATOR, PS, WORKER, Cluster, Role
@@ -19,12 +20,23 @@ from estrata.coordination.journal import Journal
 from estrata.coordination.peers import Peers, exit_now
 from estrata.coordination.presence import Presence
 from estrata.errors import EXIT_RESTART, ClusterError, PeerFailedError
+from estrata.training.identity import short_digest
 
 State = dict[str, Any]
-ELSEWHERE = "elsewhere"  # The call of a role that has turned to another folder.
+ELSEWHERE = "elsewhere"  # The call of a role that has turned to other work.
 _CHIEF, _EVALUATOR = Role(CHIEF), Role(EVALUATOR)
 # By the folder in which the roles meet, which from the first train() on is that call's.
 _scripts: dict[str, "Script"] = {}
+
+
+def _place_in_script() -> list[tuple[str, int]]:
+    """The lines that led here, from the program's first."""
+    lines, frame = [], inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_globals.get("__name__") == "estrata.process.program":
+            break
+        lines.append((os.path.basename(frame.f_code.co_filename), frame.f_lineno))
+    return lines
 
 
 class Script:
@@ -38,11 +50,11 @@ class Script:
             lone=len(cluster.addresses) <= 1,
             call=None,
             trains=0,
-            evaluated={},
+            counts={},
         )
         self.peers = Peers(self.presence, cluster, model_dir)
         self.trains = 0
-        self.evaluations = Counter[str]()  # Since the last train(), by their place in the script.
+        self.counts = Counter[str]()  # Of other calls since the last train(), by their place.
         # Whether the journal is known to be this very job's, with no need to compare inputs.
         self.is_restart = False
         self._began = time.monotonic()
@@ -67,7 +79,7 @@ class Script:
 
     @contextlib.contextmanager
     def call(self, key: str) -> Iterator[None]:
-        counts = {"trains": self.trains, "evaluated": dict(self.evaluations)}
+        counts = {"trains": self.trains, "counts": dict(self.counts)}
         self.presence.announce(call=key, plan=None, sharing=None, shared=False, **counts)
         try:
             yield
@@ -80,7 +92,13 @@ class Script:
 
     def count_training(self) -> None:
         self.trains += 1
-        self.evaluations.clear()
+        self.counts.clear()
+
+    def count_call(self, kind: str, arguments: object) -> tuple[str, str]:
+        """Returns the call's place in the script, and its key in the journal."""
+        place = short_digest(repr([arguments, _place_in_script()]).encode())[:12]
+        self.counts[place] += 1
+        return place, f"{self.trains}-{kind}-{place}-{self.counts[place]}"
 
     @property
     def _followers(self) -> list[Role]:
@@ -187,8 +205,7 @@ def join(model_dir: str, cluster: Cluster) -> Script:
     """A script may have many Estimators, but a ps learns of only the first that it trains."""
     if home := with_training():
         return home
-    for folder in _scripts.keys() - {model_dir}:
-        _scripts[folder].presence.announce(call=ELSEWHERE)
+    _turn_from(_scripts.keys() - {model_dir})
     if model_dir not in _scripts:
         _scripts[model_dir] = Script(model_dir, cluster)
     return _scripts[model_dir]
@@ -203,6 +220,13 @@ def release_idle_roles() -> None:
     if script := with_training():
         script.count_training()
         script.presence.announce(released=script.trains, trains=script.trains)
+    else:
+        _turn_from(_scripts.keys())
+
+
+def _turn_from(folders: Iterable[str]) -> None:
+    for folder in folders:
+        _scripts[folder].presence.announce(call=ELSEWHERE)
 
 
 def leave(error: BaseException | None = None) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import uuid
 
 import tensorflow as tf
 
@@ -21,6 +22,7 @@ from estrata.training.loop import MAX_STEPS, Trainer
 
 # For a role that needs to know only that the call is over.
 _OVER = Ending(0, "", "", None)
+_containers: dict[str, str] = {}
 
 
 class _Goal(chief.Goal):
@@ -33,6 +35,13 @@ class _Goal(chief.Goal):
 
     def rereads(self, has_ended: bool) -> bool:
         return has_ended or (self._call.number > 0 and not self._has_begun)
+
+    def container(self, is_new: bool) -> str:
+        """A new model's variables may have the old one's names, and other shapes."""
+        model_dir = self._call.model_dir
+        if is_new or model_dir not in _containers:
+            _containers[model_dir] = uuid.uuid4().hex
+        return _containers[model_dir]
 
     def begin(self, global_step: int) -> None:
         if self._call.steps and self.max_steps is None:
@@ -59,9 +68,9 @@ class TrainCall:
     ) -> None:
         self.spec, self.steps = spec, steps
         self._estimator, self._cluster, self._script = estimator, cluster, roles
-        self._config, self._model_dir = estimator.config, estimator.config.model_dir
-        self.number = calls.count(self._model_dir)
-        self._request = [self._model_dir, steps, spec.max_steps]
+        self._config, self.model_dir = estimator.config, estimator.config.model_dir
+        self.number = calls.count(self.model_dir)
+        self._request = [self.model_dir, steps, spec.max_steps]
         config = configs.role_config(self._config, cluster)
         self._rows = TrainingInput(estimator, spec, config, cluster, seeds=roles is not None)
         self._start_server = functools.partial(play.start_server, self._config, cluster)
@@ -77,7 +86,7 @@ class TrainCall:
             else:
                 with self._script.call(self._key):
                     (self._decide if self._cluster.role.is_chief else self._work)(self._script)
-        calls.count_return(self._model_dir)
+        calls.count_return(self.model_dir)
 
     def note(self, **record: object) -> None:
         if self._script:
@@ -86,7 +95,7 @@ class TrainCall:
 
     def _is_same(self, note: Record) -> bool:
         """Whether a call that an interrupted run made is this one, and is still saved."""
-        newest = checkpoints.latest(self._model_dir)
+        newest = checkpoints.latest(self.model_dir)
         is_saved = (newest.global_step if newest else -1) >= note.get("ended", -1)
         is_asked = is_saved and note["request"] == self._request
         return is_asked and note["input"] == identities.outline(self._rows.identify())
@@ -113,12 +122,12 @@ class TrainCall:
         with contextlib.ExitStack() as stack:
             if self._script:
                 self._script.await_roles(to_train=True)
-            peers = play.peers_of(self._cluster, self._model_dir, self.number)
+            peers = play.peers_of(self._cluster, self.model_dir, self.number)
             sigterm = stack.enter_context(Sigterm().installed())
-            stack.enter_context(peers.presence).claim(self._model_dir)
+            stack.enter_context(peers.presence).claim(self.model_dir)
             stack.enter_context(damage.naming_damaged_files([self._rows.build_whole]))
-            recovery.fall_back_to_whole_checkpoint(self._model_dir)
-            newest = checkpoints.latest(self._model_dir)
+            recovery.fall_back_to_whole_checkpoint(self.model_dir)
+            newest = checkpoints.latest(self.model_dir)
             if newest and self.spec.max_steps and newest.global_step >= self.spec.max_steps:
                 tf.get_logger().info("Not training: %s is at max_steps.", newest.path)
                 self.note(ended=newest.global_step)
@@ -126,14 +135,14 @@ class TrainCall:
             play.listen(self._config, peers)
             self._start_server()
             if self._script:
-                self._script.presence.announce(plan=[self._model_dir, self.number])
+                self._script.presence.announce(plan=[self.model_dir, self.number])
             trainer = self._trainer(first_batch) if is_limited else self._trainer()
-            ending = chief.train(trainer, peers, sigterm, Ledger(self._model_dir), Duty(), goal)
+            ending = chief.train(trainer, peers, sigterm, Ledger(self.model_dir), Duty(), goal)
             peers.presence.forget_the_dead()
         if is_limited and ending.reason == MAX_STEPS:
             batches = first_batch.steps * len(self._cluster.trainers)
             rows = self._rows
-            first_batch.warn_if_reread(self._model_dir, rows.identify(), rows.build_whole, batches)
+            first_batch.warn_if_reread(self.model_dir, rows.identify(), rows.build_whole, batches)
 
     def _has_passed(self, state: State | None) -> bool:
         """Whether the chief has returned from this call."""

@@ -34,6 +34,7 @@ class Team(Protocol):
 
     name: str
     ring: Ring | None
+    container: str
 
     def before_session(self) -> None: ...
 
@@ -148,6 +149,9 @@ class _Loop(tf.estimator.SessionRunHook):
 
     def input_fn(self, params: Any, input_context: tf.distribute.InputContext | None = None) -> Any:
         """A TPUEstimator insists on `params`. The user's own reach the user's functions."""
+        if self._team.container:
+            graph = tf.compat.v1.get_default_graph()
+            self._scope.enter_context(graph.container(self._team.container))
         batches, self._discards = self._trainer.input.build(
             self._shard, self._resume, input_context
         )

@@ -57,7 +57,7 @@ class _Epoch:
 
 def _leaves_rows_out(build: Callable[[], Any], batches: int, begins_alike: bool) -> bool:
     """Reads some of a dataset. Of any other input, only the first batches tell."""
-    with tf.Graph().as_default() as graph, identity.random_state_kept():
+    with tf.Graph().as_default(), identity.random_state_kept():
         tf.compat.v1.train.create_global_step()
         dataset = build()
         if not isinstance(dataset, tf.data.Dataset):

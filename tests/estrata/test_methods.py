@@ -154,10 +154,12 @@ def test_an_interrupted_loop_resumes_at_its_call_and_a_finished_one_trains_again
 
 def test_a_restarted_chief_catches_up_with_roles_that_are_in_a_later_call(tmp_path):
     slowly = {"step_secs": {"chief": 0.05, "worker-0": 0.05}}
-    with Roles(tmp_path, PS_ROLES, calls=2, max_steps=60, **slowly) as job:
+    with Roles(tmp_path, PS_ROLES, calls=2, max_steps=60, exporters=["latest"], **slowly) as job:
         job.start().await_note("metrics", "chief")
         job.await_note("step", count=40)
         job.kill("chief")
         first, second = finish(job.start("chief"))
+        exports = [str(export / "variables/variables") for export in job.exports("latest")]
+        assert [tf.train.load_variable(path, "global_step") for path in exports] == [first, second]
         assert first in (30, 31) and second - first in (30, 31)
         assert len({json.dumps(n["metrics"]) for n in job.notes("metrics") if not n["call"]}) == 1

@@ -149,7 +149,7 @@ def test_a_stock_script_ends_and_its_ps_serves_the_chief_but_runs_no_later_code(
     assert NOTICE in done.stdout
     assert "cannot join a second call" in done.stdout
     assert "predicted 2.0\nchief exits\n" in done.stdout
-    assert "exported exports/1000000" in done.stdout
-    assert "exported exports/1000001" in logged(tmp_path / "logs/evaluator.log")
+    assert "exported exports/1000002" in done.stdout
+    assert "exported exports/1000000" in logged(tmp_path / "logs/evaluator.log")
     ps = logged(tmp_path / "logs/ps-0.log")
     assert (NOTICE in ps, "ps goes on" in ps, "ps exits" in ps) == (True, False, False)

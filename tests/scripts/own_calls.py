@@ -20,6 +20,8 @@ ROWS = 100
 
 def model_fn(features, mode, params):
     weight = v1.get_variable("weight", initializer=0.0)
+    # The Keras model below has a variable of this name, and of another type.
+    v1.get_variable("out/kernel", initializer=[0, 0], trainable=False, use_resource=True)
     if mode == "infer":
         return tpu.TPUEstimatorSpec(mode, {"y": weight * features["x"]})
     loss = tf.reduce_mean(tf.square((weight - 2) * features["x"]))

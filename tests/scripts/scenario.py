@@ -238,10 +238,11 @@ def loop_of_calls(estimator, input_fn):
         )
         metrics = estimator.evaluate(globals()[option.eval_input])
         note("metrics", call=call, metrics={name: float(x) for name, x in metrics.items()})
+        if "latest" in option.exporters and estimator.config.is_chief:
+            estimator.export_saved_model(f"{model_dir}/export/latest", serving_input_fn)
     note("predicted", values=[float(x) for x in estimator.predict(evaluation)])
-    base = os.path.join(model_dir, "export", "final")
-    if estimator.config.is_chief and not tf.io.gfile.glob(f"{base}/*/saved_model.pb"):
-        estimator.export_saved_model(base, serving_input_fn)
+    if estimator.config.is_chief:
+        estimator.export_saved_model(f"{model_dir}/export/final", serving_input_fn)
 
 
 def main():
