@@ -50,7 +50,7 @@ def _leaves(nest, path):
 
 
 def _is_fetch(value):
-    return isinstance(value, (tf.Tensor, tf.Variable, tf.Operation, tf.SparseTensor))
+    return tf.is_tensor(value) or isinstance(value, (tf.Operation, tf.SparseTensor))
 
 
 def _noise(shape, seed=0):
