@@ -3,7 +3,9 @@
 import importlib.util
 import sys
 
-from estrata.compat.contrib import modules
+import wrapt
+
+from estrata.compat.contrib import modules, moved_names
 
 
 def install() -> None:
@@ -16,3 +18,7 @@ def install() -> None:
     assert spec
     # An import would set `tensorflow.contrib`, by which libraries recognise TensorFlow 1.
     sys.modules[modules.ROOT] = importlib.util.module_from_spec(spec)
+    wrapt.register_post_import_hook(moved_names.restore, "tensorflow")
+    wrapt.register_post_import_hook(
+        moved_names.find_batch_normalization, "tensorflow.python.layers.normalization"
+    )

@@ -7,7 +7,25 @@ from estrata.compat.contrib.namespace import Namespace
 
 NAMES = sorted(module.name for module in pkgutil.iter_modules(__path__))
 
-TOP = Namespace(otherwise="`tf.compat.v1`")
+TOP = Namespace(
+    absent={
+        "autograph": "`tf.autograph`",
+        "boosted_trees tensor_forest": "the `ydf` package",
+        "cloud ffmpeg kafka": "the `tensorflow-io` package",
+        "deprecated": "`tf.summary`",
+        "gan": "the `tensorflow-gan` package",
+        "graph_editor": "`tf.import_graph_def` with `input_map`",
+        "linalg": "`tf.linalg`",
+        "linear_optimizer": "`tf.estimator.experimental.LinearSDCA`",
+        "memory_stats": "`tf.config.experimental.get_memory_info`",
+        "mixed_precision": "`tf.mixed_precision`",
+        "model_pruning quantize": "the `tensorflow-model-optimization` package",
+        "tensorrt": "`tf.experimental.tensorrt`",
+        "tfprof": "`tf.profiler`",
+        "timeseries": "`sts` in the `tensorflow-probability` package",
+    },
+    otherwise="`tf.compat.v1`",
+)
 
 
 def namespace(name: str) -> Namespace:

@@ -1,0 +1,65 @@
+"""`tf.distribute`'s strategies, with the arguments that they had in contrib."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow.compat.v1 as tf
+from tensorflow.python.distribute import cross_device_ops as core
+
+
+class MirroredStrategy(tf.distribute.MirroredStrategy):
+    def __init__(
+        self,
+        devices: Sequence[str] | None = None,
+        num_gpus: int | None = None,
+        num_gpus_per_worker: int | None = None,
+        cross_device_ops: Any = None,
+        auto_shard_dataset: bool = False,
+        cross_tower_ops: Any = None,
+        prefetch_on_device: bool | None = None,
+    ) -> None:
+        """`auto_shard_dataset` and `prefetch_on_device` change nothing on one machine."""
+        counts = [count for count in (num_gpus, num_gpus_per_worker) if count is not None]
+        if len(counts) + (devices is not None) > 1:
+            raise ValueError("Give only one of devices, num_gpus and num_gpus_per_worker.")
+        if counts:
+            devices = [f"/device:GPU:{i}" for i in range(counts[0])] or ["/device:CPU:0"]
+        super().__init__(devices, cross_device_ops or cross_tower_ops)
+
+
+def _cluster(gpus: int) -> Any:
+    resolvers = tf.distribute.cluster_resolver
+    found = resolvers.TFConfigClusterResolver()
+    return resolvers.SimpleClusterResolver(
+        found.cluster_spec(),
+        task_type=found.task_type,
+        task_id=found.task_id,
+        num_accelerators={"GPU": gpus},
+        rpc_layer=found.rpc_layer,
+    )
+
+
+class CollectiveAllReduceStrategy(tf.distribute.experimental.MultiWorkerMirroredStrategy):
+    def __init__(
+        self,
+        num_gpus_per_worker: int = 0,
+        communication: Any = tf.distribute.experimental.CollectiveCommunication.AUTO,
+    ) -> None:
+        super().__init__(communication, _cluster(num_gpus_per_worker))
+
+
+class ParameterServerStrategy(tf.distribute.experimental.ParameterServerStrategy):
+    def __init__(self, num_gpus_per_worker: int = 0) -> None:
+        super().__init__(_cluster(num_gpus_per_worker))
+
+
+class AllReduceCrossDeviceOps(core.AllReduceCrossDeviceOps):
+    def __init__(
+        self,
+        all_reduce_alg: str = "nccl",
+        num_packs: int = 1,
+        agg_small_grads_max_bytes: int = 0,
+        agg_small_grads_max_group: int = 10,
+    ) -> None:
+        """TensorFlow no longer groups small gradients, which changed only the speed."""
+        super().__init__(all_reduce_alg, num_packs)

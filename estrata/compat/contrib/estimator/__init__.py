@@ -1,0 +1,1 @@
+"""What `tf.contrib.estimator` had, and `tf.estimator` did not take over."""

@@ -1,0 +1,11 @@
+from estrata.compat.contrib.namespace import Namespace
+
+NAMESPACE = Namespace(
+    symbols={
+        "tf.random": """
+            stateless_multinomial stateless_random_normal=stateless_normal
+            stateless_random_uniform=stateless_uniform stateless_truncated_normal
+        """,
+    },
+    otherwise="`tf.random`",
+)

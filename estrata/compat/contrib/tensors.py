@@ -1,0 +1,48 @@
+"""Checks of shape, and other small functions of `tf.contrib.framework`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow.compat.v1 as tf
+from tensorflow.python.ops import confusion_matrix
+
+
+def reduce_sum_n(tensors: Sequence[tf.Tensor], name: str | None = None) -> tf.Tensor:
+    """The sum of every element of every tensor."""
+    return tf.add_n([tf.reduce_sum(tensor) for tensor in tensors], name=name)
+
+
+def remove_squeezable_dimensions(
+    predictions: Any, labels: Any, name: str | None = None
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """Drops the last axis of the one that has an axis more."""
+    return confusion_matrix.remove_squeezable_dimensions(labels, predictions, name=name)[::-1]
+
+
+def assert_scalar_int(tensor: Any, name: str | None = None) -> tf.Tensor:
+    tensor = tf.convert_to_tensor(tensor)
+    if not tensor.dtype.is_integer:
+        raise ValueError(f"Expected an integer, but {tensor.name} is {tensor.dtype.name}.")
+    return tf.assert_scalar(tensor, name=name)
+
+
+def with_shape(expected_shape: Any, tensor: tf.Tensor) -> tf.Tensor:
+    """`tensor`, checked now if both shapes are known, and otherwise when it is computed."""
+    if isinstance(tensor, tf.SparseTensor):
+        raise ValueError("with_shape takes a dense tensor, not a SparseTensor.")
+    if tf.is_tensor(expected_shape):
+        shape = tf.shape(tensor)
+        same_rank = tf.assert_equal(tf.size(shape), tf.size(expected_shape), message="Wrong rank")
+        with tf.control_dependencies([same_rank]):
+            same_sizes = tf.assert_equal(shape, expected_shape, message="Wrong shape")
+        with tf.control_dependencies([same_sizes]):
+            return tf.identity(tensor)
+    if not len(expected_shape) and tensor.shape.is_compatible_with([1]):
+        return tf.reshape(tensor, [])
+    return tf.ensure_shape(tensor, expected_shape)
+
+
+def with_same_shape(expected_tensor: tf.Tensor, tensor: tf.Tensor) -> tf.Tensor:
+    shape = expected_tensor.shape
+    is_known = shape.is_fully_defined()
+    return with_shape(shape.as_list() if is_known else tf.shape(expected_tensor), tensor)
