@@ -1,7 +1,7 @@
 """Projective transforms of images.
 
-A transform is the first eight entries of a 3 by 3 matrix whose last is 1. It takes a pixel (x, y, 1)
-of the output to the place in the input that it shows.
+A transform is the first eight entries of a 3 by 3 matrix whose last is 1. It takes a pixel
+(x, y, 1) of the output to the place in the input that it shows.
 """
 
 import functools

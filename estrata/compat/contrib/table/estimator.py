@@ -13,7 +13,9 @@ NAMESPACE = Namespace(
         """,
         "tensorflow_estimator.python.estimator.canned.saved_model_estimator": "SavedModelEstimator",
         "tensorflow_estimator.python.estimator.early_stopping": "read_eval_metrics",
-        "tensorflow_estimator.python.estimator.export.export": "build_supervised_input_receiver_fn_from_input_fn",
+        "tensorflow_estimator.python.estimator.export.export": """
+            build_supervised_input_receiver_fn_from_input_fn
+        """,
         ".estimator.extenders": """
             clip_gradients_by_norm export_all_saved_models export_saved_model_for_mode
             forward_features

@@ -29,6 +29,13 @@ NAMESPACE = Namespace(
             summarize_tensor summarize_tensors summarize_variables summarize_weights
         """,
         "tf_slim.layers.bucketization_op": "bucketize",
+        ".columns.crosses": "SPARSE_FEATURE_CROSS_DEFAULT_HASH_KEY crossed_column",
+        ".columns.inputs": "create_feature_spec_for_parsing input_from_feature_columns",
+        ".columns.simple": """
+            bucketized_column embedding_column one_hot_column real_valued_column
+            sparse_column_with_hash_bucket sparse_column_with_integerized_feature
+            sparse_column_with_keys sparse_column_with_vocabulary_file weighted_sparse_column
+        """,
         ".embeddings": """
             bow_encoder embed_sequence embedding_lookup_unique safe_embedding_lookup_sparse
         """,
