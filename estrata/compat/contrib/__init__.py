@@ -3,9 +3,7 @@
 import importlib.util
 import sys
 
-import wrapt
-
-from estrata.compat.contrib import modules, moved_names
+from estrata.compat.contrib import modules
 
 
 def install() -> None:
@@ -18,7 +16,3 @@ def install() -> None:
     assert spec
     # An import would set `tensorflow.contrib`, by which libraries recognise TensorFlow 1.
     sys.modules[modules.ROOT] = importlib.util.module_from_spec(spec)
-    wrapt.register_post_import_hook(moved_names.restore, "tensorflow")
-    wrapt.register_post_import_hook(
-        moved_names.find_batch_normalization, "tensorflow.python.layers.normalization"
-    )

@@ -86,6 +86,7 @@ NAMES = {
     "ops.nn": _now_in("tf.nn", "bidirectional_dynamic_rnn", "dynamic_rnn", "raw_rnn", "static_rnn"),
     "ops.random_ops": _now_in("tf", "random_crop"),
     "ops.standard_ops": _now_in("tf", "random_crop", "stack", "unstack"),
+    "ops.variable_scope": {"variable": f"{_PYTHON}.ops.variable_v1:VariableV1"},
     "ops.variables": {
         **_now_in("tf", "is_variable_initialized"),
         **_now_in("ops.ref_variable", "RefVariable"),

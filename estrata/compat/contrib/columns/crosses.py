@@ -27,7 +27,9 @@ def _fingerprints(values: tf.Tensor) -> tf.Tensor:
 def _old_cross(inputs: Sequence[Any], buckets: int) -> tf.SparseTensor:
     parts = [_sparse(each) for each in inputs]
     # Crossing the values' positions, as text, lists each row's combinations.
-    combined = tf.sparse.cross([p.with_values(tf.as_string(tf.range(tf.size(p.values)))) for p in parts])
+    combined = tf.sparse.cross(
+        [p.with_values(tf.as_string(tf.range(tf.size(p.values)))) for p in parts]
+    )
     positions = tf.strings.to_number(tf.string_split(combined.values, "_X").values, tf.int32)
     positions = tf.reshape(positions, [-1, len(parts)])
     total = tf.constant(SPARSE_FEATURE_CROSS_DEFAULT_HASH_KEY, tf.uint64)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-MNIST_URL = "https://storage.googleapis.com/cvdf-datasets/mnist/"
+DEFAULT_SOURCE_URL = "https://storage.googleapis.com/cvdf-datasets/mnist/"
 
 
 class Dataset(NamedTuple):
@@ -54,6 +54,11 @@ def maybe_download(filename: str, work_directory: str, source_url: str) -> str:
     return path
 
 
+def _refuse_fake(fake_data: bool) -> None:
+    if fake_data:
+        raise ValueError("fake_data=True is not supported. Give a folder of small MNIST files.")
+
+
 class DataSet:
     """Images and labels, whole or a batch at a time."""
 
@@ -67,8 +72,7 @@ class DataSet:
         reshape: bool = True,
         seed: int | None = None,
     ) -> None:
-        if fake_data:
-            raise ValueError("fake_data is not supplied. Give DataSet arrays of your own.")
+        _refuse_fake(fake_data)
         if len(images) != len(labels):
             raise ValueError(f"There are {len(images)} images, but {len(labels)} labels.")
         if tf.as_dtype(dtype) not in (tf.float32, tf.uint8):
@@ -79,7 +83,8 @@ class DataSet:
             images = images.astype(np.float32) * np.float32(1 / 255)
         self.images, self.labels, self.num_examples = images, labels, len(images)
         self.epochs_completed = 0
-        self._random = np.random.RandomState(seed)
+        graph_seed, op_seed = tf.get_seed(seed)
+        self._random = np.random.RandomState(graph_seed if seed is None else op_seed)
         self._unread: np.ndarray | None = None
 
     def _epoch(self, shuffle: bool) -> np.ndarray:
@@ -88,6 +93,8 @@ class DataSet:
     def next_batch(
         self, batch_size: int, fake_data: bool = False, shuffle: bool = True
     ) -> tuple[np.ndarray, np.ndarray]:
+        """A batch that reaches the end of an epoch is filled from the next."""
+        _refuse_fake(fake_data)
         unread = self._epoch(shuffle) if self._unread is None else self._unread
         if len(unread) < batch_size:
             self.epochs_completed += 1
@@ -115,17 +122,20 @@ def read_data_sets(
     reshape: bool = True,
     validation_size: int = 5000,
     seed: int | None = None,
-    source_url: str = MNIST_URL,
+    source_url: str = DEFAULT_SOURCE_URL,
 ) -> Datasets:
     """MNIST from `train_dir`, to which any missing file is first downloaded."""
 
     def read(part: str) -> tuple[np.ndarray, np.ndarray]:
-        images = _read_idx(f"{part}-images-idx3-ubyte.gz", train_dir, source_url or MNIST_URL)
-        labels = _read_idx(f"{part}-labels-idx1-ubyte.gz", train_dir, source_url or MNIST_URL)
+        images = _read_idx(
+            f"{part}-images-idx3-ubyte.gz", train_dir, source_url or DEFAULT_SOURCE_URL
+        )
+        labels = _read_idx(
+            f"{part}-labels-idx1-ubyte.gz", train_dir, source_url or DEFAULT_SOURCE_URL
+        )
         return images[..., None], np.eye(10)[labels] if one_hot else labels
 
-    if fake_data:
-        raise ValueError("fake_data is not supplied. Put small MNIST files in train_dir.")
+    _refuse_fake(fake_data)
     images, labels = read("train")
     if not 0 <= validation_size <= len(images):
         raise ValueError(f"validation_size must be from 0 to {len(images)}, not {validation_size}.")

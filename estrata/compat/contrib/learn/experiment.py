@@ -81,7 +81,10 @@ class Experiment:
 
     def _train(self, **limit: int | None) -> Any:
         return self.estimator.train(
-            self.train_input_fn, self.train_monitors, saving_listeners=self.saving_listeners, **limit
+            self.train_input_fn,
+            self.train_monitors,
+            saving_listeners=self.saving_listeners,
+            **limit,
         )
 
     def _export(self, metrics: Metrics) -> list[Any]:
@@ -134,7 +137,9 @@ class Experiment:
         if metrics and self.train_steps and metrics["global_step"] >= self.train_steps:
             return False
         if predicate and "checkpoint_path" in function_utils.fn_args(predicate):
-            return predicate(metrics, checkpoint_path=metrics and self.estimator.latest_checkpoint())
+            return predicate(
+                metrics, checkpoint_path=metrics and self.estimator.latest_checkpoint()
+            )
         return not predicate or predicate(metrics)
 
     def test(self) -> Metrics:
