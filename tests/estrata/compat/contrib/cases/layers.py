@@ -1,4 +1,4 @@
-"""tf.contrib.layers, slim and framework: what estrata wrote, and tf-slim's own on this TensorFlow."""
+"""tf.contrib.layers, slim and framework: what estrata wrote, and what tf-slim supplies."""
 
 import tempfile
 
