@@ -8,7 +8,7 @@ import tensorflow.compat.v1 as tf
 from tensorflow.python.feature_column import feature_column as core
 
 SPARSE_FEATURE_CROSS_DEFAULT_HASH_KEY = 0xDECAFCAFFE
-_MIXER = 0x9E3779B97F4A7800
+_MIXER = 0x9E3779B97F4A7800 - 2**64  # As an int64, in which all the mixing wraps round.
 
 
 def _sparse(values: Any) -> tf.SparseTensor:
@@ -20,24 +20,25 @@ def _sparse(values: Any) -> tf.SparseTensor:
 
 def _fingerprints(values: tf.Tensor) -> tf.Tensor:
     if values.dtype == tf.string:
-        return tf.bitcast(tf.fingerprint(values), tf.uint64)
-    return tf.bitcast(tf.cast(values, tf.int64), tf.uint64)
+        return tf.bitcast(tf.fingerprint(values), tf.int64)
+    return tf.cast(values, tf.int64)
 
 
 def _old_cross(inputs: Sequence[Any], buckets: int) -> tf.SparseTensor:
-    parts = [_sparse(each) for each in inputs]
+    sparse_first = sorted(inputs, key=lambda each: not isinstance(each, tf.SparseTensor))
+    parts = [_sparse(each) for each in sparse_first]
     # Crossing the values' positions, as text, lists each row's combinations.
     combined = tf.sparse.cross(
         [p.with_values(tf.as_string(tf.range(tf.size(p.values)))) for p in parts]
     )
     positions = tf.strings.to_number(tf.string_split(combined.values, "_X").values, tf.int32)
     positions = tf.reshape(positions, [-1, len(parts)])
-    total = tf.constant(SPARSE_FEATURE_CROSS_DEFAULT_HASH_KEY, tf.uint64)
+    total = tf.constant(SPARSE_FEATURE_CROSS_DEFAULT_HASH_KEY, tf.int64)
     for i, part in enumerate(parts):
         shifted = tf.bitwise.left_shift(total, 10) + tf.bitwise.right_shift(total, 4)
         fingerprints = tf.gather(_fingerprints(part.values), positions[:, i])
         total = tf.bitwise.bitwise_xor(total, fingerprints + shifted + _MIXER)
-    return combined.with_values(tf.cast(total % buckets, tf.int64))
+    return combined.with_values(tf.cast(tf.bitcast(total, tf.uint64) % buckets, tf.int64))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -104,10 +104,10 @@ class _MultiHead(canned._Head):
             train_op = single.minimize(loss, optimizer, train_op_fn)
             return tf.estimator.EstimatorSpec(mode, predictions, loss, train_op)
         metrics = {}
-        for name, spec in specs.items():
-            with tf.name_scope("merge_eval"):
+        with tf.name_scope("merge_eval"):
+            for name, spec in specs.items():
                 metrics[f"loss/{name}"] = tf.metrics.mean(spec.loss, name=f"loss/{name}")
-            metrics.update(spec.eval_metric_ops)
+                metrics.update(spec.eval_metric_ops)
         return tf.estimator.EstimatorSpec(mode, predictions, loss, eval_metric_ops=metrics)
 
 

@@ -22,6 +22,11 @@ def unsized(value, axes=1):
     return tf.placeholder_with_default(value, [None] * axes + value.shape.as_list()[axes:])
 
 
+def in_turn(fetches):
+    """For `yield from`, which cannot send a list the results."""
+    return (each for each in fetches)
+
+
 def error_of(function, *arguments, **options):
     """The name of the exception that a call raises."""
     try:

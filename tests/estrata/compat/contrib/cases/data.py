@@ -49,7 +49,7 @@ def files():
         records, lines = folder + "/records", folder + "/lines"
         with tf.python_io.TFRecordWriter(records) as writer:
             for n in range(3):
-                feature = {"n": {"int64_list": {"value": [n]}}}
+                feature = {"n": tf.train.Feature(int64_list={"value": [n]})}
                 writer.write(tf.train.Example(features={"feature": feature}).SerializeToString())
         with open(lines, "w") as file:
             file.write("h\n1\n2\n3\n")
@@ -66,7 +66,7 @@ def files():
         yield _read(
             home.Dataset.zip((texts, home.TFRecordDataset(records))).map(lambda *x: x, **threads),
             home.FixedLengthRecordDataset(lines, 2, header_bytes=2),
-            sparse.map(tf.sparse.to_dense),
+            sparse.map(lambda batch: (batch.indices, batch.values, batch.dense_shape)),
         )
         yield batch
         yield batch

@@ -4,7 +4,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.contrib import estimator
 
-from ._inputs import error_of, numbers, variable
+from ._inputs import error_of, in_turn, numbers, variable
 
 MODES = tf.estimator.ModeKeys
 WEIGHTS = {"weight": np.float32([[1], [2], [0], [0.5]])}
@@ -114,7 +114,7 @@ def _towers(mode, count, wrap=estimator.TowerOptimizer, **options):
 
 
 def _training(spec):
-    yield from [spec.loss, spec.train_op] * 3
+    yield from in_turn([spec.loss, spec.train_op] * 3)
 
 
 def one_tower():
@@ -132,7 +132,7 @@ def summed_towers():
 def evaluating_towers():
     spec = _towers(MODES.EVAL, 3)
     value, update = spec.eval_metric_ops["error"]
-    yield from [spec.loss, update, value, update, value]
+    yield from in_turn([spec.loss, update, value, update, value])
 
 
 def predicting_towers():

@@ -1,6 +1,7 @@
 """tf.contrib.image and nn."""
 
 import numpy as np
+import tensorflow as tf
 from tensorflow.contrib import image, nn
 
 from ._inputs import error_of, numbers, unsized, variable
@@ -38,5 +39,5 @@ def activations():
 def sampled_softmax():
     sampled = np.int64([0, 2, 4]), abs(numbers("true", 3, 1)), abs(numbers("sampled", 3))
     weights, biases, inputs = variable("w", 6, 2), variable("b", 6), variable("x", 3, 2)
-    labels = np.int64([[1], [2], [5]])
+    labels = tf.constant([[1], [2], [5]], tf.int64)
     return nn.sampled_sparse_softmax_loss(weights, biases, labels, inputs, 3, 6, sampled)

@@ -10,7 +10,7 @@ from tensorflow.contrib.framework.python.ops import arg_scope
 from tensorflow.contrib.layers.python.layers import initializers, utils
 from tensorflow.contrib.slim.nets import resnet_utils, resnet_v2
 
-from ._inputs import error_of, numbers, unsized, variable
+from ._inputs import error_of, in_turn, numbers, unsized, variable
 
 IDS = [[3, 1, 0, 0], [0, 0, 0, 0], [2, 2, 4, 1]]
 
@@ -35,7 +35,7 @@ def embeddings():
         layers.safe_embedding_lookup_sparse(parts, sparse, weights, "sqrtn", 2, max_norm=0.5),
         [each.op.name for each in slim.get_model_variables()],
         error_of(layers.embed_sequence, ids),
-        error_of(layers.bow_encoder, sparse, 5, 3, sparse_lookup=False),
+        error_of(layers.bow_encoder, sparse, 5, 3, False, scope="bow_encoder", reuse=True),
     ]
 
 
@@ -60,7 +60,7 @@ def slim_layers():
         layers.one_hot_encoding([1, 2], 3),
         layers.apply_regularization(layers.l1_l2_regularizer(0.1, 0.2), [rows]),
         tf.losses.get_regularization_loss(),
-        slim.losses.mean_squared_error(rows, numbers("labels", 3, 4)),
+        slim.losses.mean_squared_error(rows, tf.constant(numbers("labels", 3, 4))),
         tf.contrib.losses.metric_learning.triplet_semihard_loss(tf.constant([0, 1, 0]), rows),
         framework.local_variable(2.0).read_value(),
     ]
@@ -108,7 +108,7 @@ def train_ops():
         slim.learning.create_train_op(loss("c"), momentum, clip_gradient_norm=0.5),
         tf.contrib.training.create_train_op(loss("d"), momentum, transform_grads_fn=clip),
     ]
-    yield from ops * 2
+    yield from in_turn(ops * 2)
 
 
 def decoding():
@@ -139,9 +139,13 @@ def checkpoints():
         with tf.Graph().as_default(), tf.Session() as session:
             session.run(variable("old/weights", 2, 3).initializer)
             tf.train.Saver().save(session, folder + "/model")
-        tf.get_variable("new/weights", [2, 3], trainable=False)
-        framework.init_from_checkpoint(checkpoint_dir=folder, assignment_map={"old/": "new/"})
-        yield [
+        with tf.Graph().as_default(), tf.Session() as session:
+            new = tf.get_variable("new/weights", [2, 3])
+            framework.init_from_checkpoint(checkpoint_dir=folder, assignment_map={"old/": "new/"})
+            session.run(new.initializer)
+            restored = session.run(new)
+        return [
+            restored,
             framework.list_variables(checkpoint_dir=folder),
             framework.load_variable(checkpoint_dir=folder, name="old/weights:0"),
             framework.load_checkpoint(filepattern=folder).get_variable_to_shape_map(),

@@ -72,10 +72,8 @@ def placement():
     greedy = training.GreedyLoadBalancingStrategy(3, training.byte_size_load_fn)
     devices = []
     for strategy in (greedy, training.RandomStrategy(3, seed=2)):
-        with (
-            tf.Graph().as_default(),
-            tf.device(tf.train.replica_device_setter(3, ps_strategy=strategy)),
-        ):
+        setter = tf.train.replica_device_setter(3, ps_strategy=strategy)
+        with tf.Graph().as_default(), tf.device(setter):
             sizes = [9, 2, 3, 4, 1, 8, 2]
             devices += [tf.Variable(tf.zeros([n]), use_resource=False).device for n in sizes]
     return devices
