@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import functools
 import math
 import os
 import threading
@@ -31,7 +30,6 @@ def _count(name: str, steps: Any) -> int | None:
     return None if steps is None or math.isinf(steps) else math.ceil(steps)
 
 
-@functools.cache
 def _plain_class(kind: type) -> type:
     """A subclass's `train` and `evaluate` are under way, and must not run a second time."""
     methods = {name: getattr(_Estimator, name) for name in ("train", "evaluate")}

@@ -198,7 +198,7 @@ class Script:
             elif error is None and self.journal.run:
                 self.journal.write(f"left-{self.cluster.role}")
         finally:
-            self._exits.__exit__(error and type(error), error, None)
+            self._exits.__exit__(type(error) if error else None, error, None)
 
 
 def join(model_dir: str, cluster: Cluster) -> Script:
