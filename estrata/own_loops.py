@@ -1,5 +1,6 @@
 """A program that trains without Estimator's loop is left as it is, and is told so."""
 
+import contextlib
 import functools
 import os
 import sys
@@ -9,17 +10,31 @@ import wrapt
 
 from estrata.cluster import is_chief, read_cluster
 from estrata.coordination import nesting, reports
+from estrata.coordination.journal import Journal
 from estrata.errors import ClusterError
 
 _LOOP = ("_train_model", "_train_model_default", "_train_with_estimator_spec")
 _UNCHANGED = "so estrata has not changed how it trains, reads its input or restarts"
 has_own_server = False
 _has_told = False
+_model_dirs: list[str] = []
 
 
 def install() -> None:
     wrapt.register_post_import_hook(_watch_servers, "tensorflow.python.training.server_lib")
     wrapt.register_post_import_hook(_watch_sessions, "tensorflow.python.client.session")
+    wrapt.register_post_import_hook(_note_folder, "tensorflow_estimator.python.estimator.estimator")
+
+
+def _note_folder(module: Any) -> None:
+    initialise = module.Estimator.__init__
+
+    @functools.wraps(initialise)
+    def noting(estimator: Any, *arguments: Any, **named: Any) -> None:
+        initialise(estimator, *arguments, **named)
+        _model_dirs[:] = _model_dirs or [estimator.config.model_dir]
+
+    module.Estimator.__init__ = noting
 
 
 def _tell(what: str) -> None:
@@ -97,3 +112,7 @@ def tell_if_untrained() -> None:
     """When the program has ended."""
     if "tensorflow" in sys.modules and not (nesting.has_trained or _has_told):
         _tell("The program never called Estimator.train or train_and_evaluate")
+        cluster = read_cluster()
+        if _model_dirs and not cluster.role.is_chief:  # The chief may be waiting in such a call.
+            with contextlib.suppress(OSError):
+                Journal(_model_dirs[0], cluster.fingerprint).note_end_of(cluster.role)

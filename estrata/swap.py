@@ -59,7 +59,8 @@ def program() -> Iterator[None]:
 
 
 def _finish() -> None:
-    own_loops.tell_if_untrained()
+    with contextlib.suppress(ClusterError):  # A program that made no call has not needed one.
+        own_loops.tell_if_untrained()
     _leave(None)
 
 

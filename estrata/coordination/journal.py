@@ -50,16 +50,30 @@ class Journal:
         self._write_header(closed=time.time(), failure=failure)
 
     def closing(self) -> Record | None:
-        """How another role's run ended, if it has. A process's start is known to a second."""
+        """For a role other than the chief: how its run ended, if it has."""
         header = self._header()
         if "closed" not in header:
             return None
         if self.run:
             return header if header["run"] == self.run else None
-        is_recent = header["closed"] > psutil.Process().create_time() + 1
+        return header if self._is_of_this_job(header["cluster"], header["closed"]) else None
+
+    def _is_of_this_job(self, cluster: str, written: float) -> bool:
+        """For a record whose run is unknown. A process's start is known to a second."""
         is_restarted = self._launch.partition("/")[2] not in ("", "0")
-        is_ours = (is_recent or is_restarted) and header["cluster"] == self._cluster
-        return header if is_ours else None
+        is_recent = written > psutil.Process().create_time() + 1
+        return cluster == self._cluster and (is_recent or is_restarted)
+
+    def note_end_of(self, role: object) -> None:
+        """A role's program has ended well, perhaps without a call, and so outside any run."""
+        record = {"run": self.run, "cluster": self._cluster, "time": time.time()}
+        storage.write_json(os.path.join(self.folder, "ended", f"{role}.json"), record)
+
+    def has_ended(self, role: object) -> bool:
+        record = storage.read_json(os.path.join(self.folder, "ended", f"{role}.json"))
+        if record and record["run"]:
+            return bool(record["run"] == self.run)
+        return bool(record) and self._is_of_this_job(record["cluster"], record["time"])
 
     def _path(self, key: str) -> str:
         return os.path.join(self.folder, "calls", f"{key}.json")
@@ -75,5 +89,6 @@ class Journal:
         """Keeps only the calls that came before this `train()`."""
         for name in storage.list_folder(os.path.join(self.folder, "calls")):
             number = name.partition("-")[0]
-            if not number.isdigit() or int(number) >= trains:
+            if number.isdigit() and int(number) >= trains:
                 storage.remove(os.path.join(self.folder, "calls", name))
+        storage.remove(os.path.join(self.folder, "ended"))

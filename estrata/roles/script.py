@@ -125,7 +125,7 @@ class Script:
             if role.type != WORKER:  # It has stopped at its first call, or has work of its own.
                 return False
             return call != key if is_needed else call is None
-        if self.journal.read(f"left-{role}"):
+        if self.journal.has_ended(role):
             if is_needed:
                 raise ClusterError(
                     f"The program of {role} has ended without the call of train() that the chief "
@@ -195,8 +195,8 @@ class Script:
                 self._await_departure(lambda _: True, wait, self.cluster.roles(WORKER))
                 self.presence.forget_the_dead()
                 self.journal.close(None)
-            elif error is None and self.journal.run:
-                self.journal.write(f"left-{self.cluster.role}")
+            elif error is None:
+                self.journal.note_end_of(self.cluster.role)
         finally:
             self._exits.__exit__(type(error) if error else None, error, None)
 

@@ -117,8 +117,10 @@ def test_a_program_with_its_own_loop_is_told_and_never_waits_for_a_server(tmp_pa
     assert "never called Estimator.train" in said and "Every role ran the whole program" in said
 
 
-def test_a_train_that_only_the_chief_calls_is_an_error(tmp_path):
-    calls = "model = tf.estimator.Estimator(model_fn, 'model').train(rows, steps=1)\n"
+@pytest.mark.parametrize("before", ["", ".train(rows, steps=1)"], ids=["first", "second"])
+def test_a_train_that_only_the_chief_calls_is_an_error(tmp_path, before):
+    calls = f"model = tf.estimator.Estimator(model_fn, 'model'){before}\n"
+    calls += "import time; time.sleep(2)\n"  # A record from a process's first second is doubted.
     calls += "if model.config.is_chief: model.train(rows, steps=1)"
     script = written(tmp_path, COUNTING + calls)
     done = launch(tmp_path, "--workers", 1, "--no-evaluator", script, check=False)
