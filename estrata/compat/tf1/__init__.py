@@ -7,7 +7,7 @@ from types import ModuleType
 import wrapt
 
 from estrata.compat import contrib
-from estrata.compat.tf1 import dropped, imports, keras_behavior, moved, namespace
+from estrata.compat.tf1 import classes, dropped, imports, keras_behavior, moved, namespace
 
 
 def use_tf1() -> None:
@@ -23,7 +23,7 @@ def use_tf1() -> None:
     """
     if is_on():
         return
-    for part in (contrib, dropped, keras_behavior, moved):
+    for part in (classes, contrib, dropped, keras_behavior, moved):
         part.install()
     builtins.__import__ = imports.Importer(builtins.__import__)
     # TensorFlow reads the environment as it loads, so the program chooses when that is.

@@ -15,6 +15,7 @@ import tensorflow.feature_column as columns
 from tensorflow import losses
 from tensorflow.keras.optimizers import Adam
 from tensorflow.python.framework import ops
+from tensorflow.python.ops import rnn_cell, rnn_cell_impl
 from tensorflow.train import AdamOptimizer
 
 import estrata.training.graphs, for_both, helpers, modern, new_library, old_library.inner
@@ -45,6 +46,9 @@ print(json.dumps({
         columns.input_layer is tf.feature_column.input_layer,
         Adam is real.keras.optimizers.legacy.Adam,
         ops.Graph is tf.Graph,
+        rnn_cell.LSTMStateTuple is tf.nn.rnn_cell.LSTMStateTuple,
+        isinstance(tf.nn.rnn_cell.GRUCell(2), rnn_cell_impl.LayerRNNCell),
+        isinstance(tf.get_variable("v", [1], use_resource=True), tf.Variable),
     ],
     "pickled": pickle.loads(pickle.dumps(tf)) is tf,
     "old": [is_old(helpers), is_old(old_library.inner)],
@@ -83,7 +87,7 @@ def test_the_program_and_its_old_libraries_get_the_old_api_and_no_other_does(tmp
         "hashable": True,
         "values": [0.5, 5.0],
         "estimator": True,
-        "imported": [True] * 4,
+        "imported": [True] * 7,
         "pickled": True,
         "old": [True, True],
         "new": [False] * 4,
