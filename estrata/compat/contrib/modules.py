@@ -30,8 +30,10 @@ class _Contents:
     def names(self) -> list[str]:
         if self.home:
             home = load_home(self.home)
-            return list(getattr(home, "__all__", [n for n in dir(home) if n[0] != "_"]))
-        return [name for name in self.own.targets or self.namespace.targets if name[0] != "_"]
+            names = getattr(home, "__all__", dir(home))
+        else:
+            names = self.own.targets or self.namespace.targets
+        return sorted(name for name in {*names, *self.children} - {"python"} if name[0] != "_")
 
     def load(self, name: str) -> Any:
         if name in self.own.targets:
@@ -74,6 +76,10 @@ class _Module(ModuleType):
         # Importing the file `arg_scope` must not hide the function `arg_scope`.
         if not (isinstance(value, _Module) and name in self._contents.own.targets):
             super().__setattr__(name, value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A function that goes to Spark or Ray takes along the modules that it names.
+        return importlib.import_module, (self.__name__,)
 
     def __dir__(self) -> list[str]:
         return sorted({*vars(self), *self._contents.names(), *self._contents.children})

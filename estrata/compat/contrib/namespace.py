@@ -18,7 +18,10 @@ class Target(NamedTuple):
         return self.home.startswith(".")
 
     def load(self) -> Any:
-        return getattr(load_home(self.home), self.name)
+        try:
+            return getattr(load_home(self.home), self.name)
+        except AttributeError as error:  # Which would be taken to mean that the table lacks it.
+            raise ImportError(f"Could not load {self.name} from {self.home}: {error}") from error
 
 
 def load_home(home: str) -> Any:

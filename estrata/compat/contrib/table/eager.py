@@ -7,7 +7,6 @@ NAMESPACE = Namespace(
             executing_eagerly function in_eager_mode=executing_eagerly make_template
             py_func=py_function
         """,
-        "tf.config": "list_devices=experimental_list_devices",
         "tf.train": "Checkpoint",
         "tensorflow.python.eager.backprop": """
             gradients_function implicit_gradients=implicit_grad
@@ -22,6 +21,7 @@ NAMESPACE = Namespace(
         "Iterator": "`iter(dataset)`",
         "Network Sequential": "`tf.keras.Model`",
         "Saver restore_variables_on_create": "`tf.train.Checkpoint`",
+        "list_devices": "`tf.config.list_logical_devices`",
         "metrics": "`tf.keras.metrics`",
     },
     otherwise="`tf.compat.v1`",

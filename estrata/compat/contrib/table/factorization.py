@@ -2,7 +2,7 @@ from estrata.compat.contrib.namespace import Namespace
 
 NAMESPACE = Namespace(
     symbols={
-        "tf.estimator.experimental": "KMeansClustering=KMeans",
+        ".estimator.kmeans": "KMeansClustering",
         "tensorflow.python.ops.clustering_ops": """
             COSINE_DISTANCE KMEANS_PLUS_PLUS_INIT KMeans RANDOM_INIT SQUARED_EUCLIDEAN_DISTANCE
         """,

@@ -36,14 +36,16 @@ NAMESPACE = Namespace(
         "SKCompat io": "`tf.estimator.inputs`",
         "build_parsing_serving_input_fn": "`tf.estimator.export`",
         "infer_real_valued_columns_from_input": "`tf.feature_column.numeric_column`",
-        "monitors": "`tf.estimator.train_and_evaluate` and hooks",
+        "ValidationMonitor": "`tf.estimator.train_and_evaluate` and hooks",
         "read_batch_examples read_batch_features read_batch_record_features": (
             "`tf.data.experimental.make_batched_features_dataset`"
         ),
     },
     otherwise="`tf.estimator`",
     files="""
-        python.learn.estimators.model_fn python.learn.estimators.run_config python.learn.experiment
+        monitors python.learn.estimators.estimator python.learn.estimators.model_fn
+        python.learn.estimators.run_config python.learn.experiment python.learn.metric_spec
+        python.learn.monitors python.learn.utils.input_fn_utils utils.input_fn_utils
     """,
     modules={**_MODULES, **{f"python.learn.{path}": each for path, each in _MODULES.items()}},
 )

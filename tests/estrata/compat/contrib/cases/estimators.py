@@ -4,7 +4,7 @@ import os
 import tempfile
 
 import tensorflow as tf
-from tensorflow.contrib import distribute, estimator, learn, predictor
+from tensorflow.contrib import distribute, estimator, factorization, layers, learn, predictor, summary
 from tensorflow.contrib.learn.python.learn import learn_runner
 
 from ._inputs import error_of, numbers, variable
@@ -59,6 +59,39 @@ def forwarding_and_predictors():
             error_of(next, estimator.forward_features(model, "other").predict(_input_fn)),
             error_of(estimator.forward_features, model, [1]),
         ]
+
+
+def canned():
+    """Contrib's columns and heads in a canned Estimator, and a hook that 1.15 had moved."""
+    key = layers.sparse_column_with_hash_bucket("key", 5)
+    columns = [layers.real_valued_column("x", 2), layers.embedding_column(key, 2)]
+    hooks = estimator if hasattr(estimator, "stop_if_lower_hook") else tf.estimator.experimental
+    with tempfile.TemporaryDirectory() as folder:
+        model = tf.estimator.DNNEstimator(estimator.regression_head(), [2], columns, folder)
+        metrics = model.train(_input_fn, steps=1).evaluate(_input_fn, 1)
+        stop = hooks.stop_if_lower_hook(model, "loss", 1e9, None, 0, None, 1)
+        model.train(_input_fn, [stop], steps=50)
+        return sorted(metrics), model.get_variable_names(), model.get_variable_value("global_step")
+
+
+def kmeans():
+    with tempfile.TemporaryDirectory() as folder:
+        model = factorization.KMeansClustering(2, folder, X[:2], random_seed=3)
+        return model.train(lambda: tf.constant(X), steps=2).cluster_centers()
+
+
+def summaries():
+    """As a TPUEstimator's host_call writes them."""
+    with tempfile.TemporaryDirectory() as folder:
+        with summary.create_file_writer(folder).as_default(), summary.always_record_summaries():
+            summary.scalar("loss", 0.5, step=7)
+            steps = [summary.summary_writer_initializer_op(), summary.all_summary_ops()]
+            steps.append(summary.flush())
+        with tf.Session() as session:
+            for step in steps:
+                session.run(step)
+        events = tf.train.summary_iterator(os.path.join(folder, os.listdir(folder)[0]))
+        return [(e.step, each.tag, each.simple_value) for e in events for each in e.summary.value]
 
 
 def strategies():
