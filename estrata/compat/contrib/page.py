@@ -12,7 +12,7 @@ MARKER = "<!-- The rest is written by: python -m estrata.compat.contrib.page doc
 
 
 def _listed(names: Iterable[str]) -> str:
-    return ", ".join(f"`{name}`" for name in sorted(names, key=str.lower))
+    return ", ".join(f"`{name}`" for name in sorted(names, key=lambda name: (name.lower(), name)))
 
 
 def _parts(name: str) -> dict[str, Namespace | str]:
@@ -54,7 +54,8 @@ def _absences() -> Iterator[str]:
 
 
 def generated() -> str:
-    paragraphs = [f"**`{name}`**: {' '.join(_sentences(name))}" for name in table.NAMES]
+    texts = {name: " ".join(_sentences(name)) for name in table.NAMES}
+    paragraphs = [f"**`{name}`**: {text}" for name, text in texts.items() if text]
     wrapped = [textwrap.fill(each, 100, break_long_words=False) for each in paragraphs]
     absences = "\n".join(["| In | Absent | Use |", "|---|---|---|", *_absences()])
     return "\n\n".join([MARKER + "\n## Symbols", *wrapped, "## What is absent", absences]) + "\n"

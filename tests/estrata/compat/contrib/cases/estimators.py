@@ -68,8 +68,8 @@ def canned():
     hooks = estimator if hasattr(estimator, "stop_if_lower_hook") else tf.estimator.experimental
     with tempfile.TemporaryDirectory() as folder:
         model = tf.estimator.DNNEstimator(estimator.regression_head(), [2], columns, folder)
-        metrics = model.train(_input_fn, steps=1).evaluate(_input_fn, 1)
         stop = hooks.stop_if_lower_hook(model, "loss", 1e9, None, 0, None, 1)
+        metrics = model.train(_input_fn, [stop], steps=1).evaluate(_input_fn, 1)
         model.train(_input_fn, [stop], steps=50)
         return sorted(metrics), model.get_variable_names(), model.get_variable_value("global_step")
 
