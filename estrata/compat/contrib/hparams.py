@@ -49,7 +49,8 @@ def parse_values(
             value = [_from_text(name, type_map[name], text) for text in texts]
         else:
             raise ValueError(f"{name}[{index}] takes one value, not a list.")
-        place, key = (parsed, name) if index is None else (parsed.setdefault(name, {}), int(index))
+        place = parsed if index is None else parsed.setdefault(name, {})
+        key: Any = name if index is None else int(index)
         if not isinstance(place, dict) or key in place:
             raise ValueError(f"Hyperparameter {name} is set twice in {values!r}.")
         place[key] = value

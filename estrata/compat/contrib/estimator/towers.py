@@ -40,7 +40,7 @@ class TowerOptimizer(WrappedOptimizer):
         self._given = optimizer_or_optimizer_fn
 
     @functools.cached_property
-    def inner(self) -> tf.train.Optimizer:  # type: ignore[override]
+    def inner(self) -> tf.train.Optimizer:
         return self._given() if callable(self._given) else self._given
 
     def get_name(self) -> str:

@@ -4,7 +4,15 @@ import os
 import tempfile
 
 import tensorflow as tf
-from tensorflow.contrib import distribute, estimator, factorization, layers, learn, predictor, summary
+from tensorflow.contrib import (
+    distribute,
+    estimator,
+    factorization,
+    layers,
+    learn,
+    predictor,
+    summary,
+)
 from tensorflow.contrib.learn.python.learn import learn_runner
 
 from ._inputs import error_of, numbers, variable
