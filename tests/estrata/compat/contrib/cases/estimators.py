@@ -84,7 +84,9 @@ def canned():
 
 def kmeans():
     with tempfile.TemporaryDirectory() as folder:
-        model = factorization.KMeansClustering(2, folder, X[:2], random_seed=3)
+        # Mini-batch updates race with each other, in 1.15 too.
+        options = {"random_seed": 3, "use_mini_batch": False}
+        model = factorization.KMeansClustering(2, folder, X[:2], **options)
         return model.train(lambda: tf.constant(X), steps=2).cluster_centers()
 
 
