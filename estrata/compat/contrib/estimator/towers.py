@@ -123,11 +123,11 @@ def replicate_model_fn(
     def replicated(
         features: Any, labels: Any, mode: str, params: Any = None, config: Any = None
     ) -> Any:
-        optional = {"mode": mode, "params": copy.deepcopy(params), "config": config}
+        optional = {"params": copy.deepcopy(params), "config": config}
+        optional = {name: value for name, value in optional.items() if name in takes}
 
         def tower(features: Any, labels: Any) -> Any:
-            given = {"features": features, "labels": labels, **optional}
-            return model_fn(**{name: value for name, value in given.items() if name in takes})
+            return model_fn(features=features, labels=labels, mode=mode, **optional)
 
         # One tower predicts the same as several, and for a batch of any size.
         if len(places) < 2 or mode == tf.estimator.ModeKeys.PREDICT:

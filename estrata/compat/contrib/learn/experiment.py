@@ -88,6 +88,8 @@ class Experiment:
         )
 
     def _export(self, metrics: Metrics) -> list[Any]:
+        if not self.estimator.config.is_chief:
+            return []
         folder = os.path.join(self.estimator.model_dir, "export")
         checkpoint = self.estimator.latest_checkpoint()
         return [
