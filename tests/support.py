@@ -50,9 +50,11 @@ def python_with_tensorflow(version):
     return python
 
 
-def run(*command, check=True, timeout=480, **options):
+def run(*command, check=True, timeout=480, env=None, **options):
+    env = dict(os.environ if env is None else env)
+    env.pop("TF2_BEHAVIOR", None)  # Importing TensorFlow 2 sets it, and 1.15 would obey it.
     done = subprocess.run(
-        list(map(str, command)), capture_output=True, text=True, timeout=timeout, **options
+        list(map(str, command)), capture_output=True, text=True, timeout=timeout, env=env, **options
     )
     assert not check or done.returncode == 0, done.stdout + done.stderr
     return done
