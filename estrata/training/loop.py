@@ -5,7 +5,7 @@ import copy
 import dataclasses
 import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 import tensorflow as tf
@@ -72,9 +72,24 @@ class Trainer:
         tf.compat.v1.estimator.Estimator.__init__(
             own, loop.model_fn, config=self.config, warm_start_from=start
         )
-        with loop.cleanup:
+        with loop.cleanup, _explaining_a_dead_train_op():
             own.train(loop.input_fn, hooks=[*loop.with_one_saver(self.spec.hooks), *self.watchers])
         return loop.reason or STOPPED
+
+
+@contextlib.contextmanager
+def _explaining_a_dead_train_op() -> Iterator[None]:
+    """Stock skips such an op in silence. Here the step that is read after it has no value."""
+    try:
+        yield
+    except tf.errors.InvalidArgumentError as error:
+        if not re.search(r"Retval\[\d+\] does not have value", error.message):
+            raise
+        raise ModelError(
+            "TensorFlow skipped the train_op, or a tensor that a hook fetches, because it depends "
+            "on a branch of a tf.cond or tf.while_loop that did not run. Stock Estimator skips "
+            "such a train_op in silence, and its global step stays where it was."
+        ) from error
 
 
 def _has_new_keras_optimizer() -> bool:

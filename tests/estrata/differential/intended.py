@@ -93,6 +93,18 @@ def new_keras_optimizer(run):
     _noting_errors(run, run.estimator(model_fn), hooks=[estimators.SessionRunHook()])
 
 
+def train_op_that_is_skipped(run):
+    def model_fn(features, labels, mode):
+        loss = tf.reduce_mean(tf.square(kit.straight(features) - labels))
+        _, untaken = tf.raw_ops.Switch(data=loss, pred=loss < 0)
+        with tf.control_dependencies([tf.identity(untaken)]):
+            optimizer = v1.train.GradientDescentOptimizer(0.1)
+            train_op = optimizer.minimize(loss, v1.train.get_global_step())
+        return estimators.EstimatorSpec(mode, loss=loss, train_op=train_op)
+
+    _noting_errors(run, run.estimator(model_fn), kit.once, steps=None)
+
+
 def train_op_that_counts_no_steps(run):
     def model_fn(features, labels, mode):
         loss = tf.reduce_mean(tf.square(kit.straight(features) - labels))

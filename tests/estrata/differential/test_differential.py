@@ -131,6 +131,13 @@ INTENDED = [
         "The evaluation input_fn gave no rows",
     ),
     (28, "default_evaluation_steps", metric("rows"), 100, 150),
+    (
+        None,
+        "train_op_that_is_skipped",
+        error_or(lambda record: record["weights"]["global_step"]),
+        0,
+        "TensorFlow skipped the train_op",
+    ),
     (None, "hook_that_reads_the_newest_checkpoint", lambda r: notes(r).index(True), 9, 10),
 ]
 
