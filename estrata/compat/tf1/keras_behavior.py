@@ -1,6 +1,10 @@
-"""What 1.15's Keras allowed, and later ones refuse."""
+"""Where today's Keras 2 refuses what 1.15's allowed, or names variables differently."""
 
+import contextlib
+import functools
+import re
 import sys
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -8,31 +12,55 @@ import wrapt
 
 
 def install() -> None:
+    patches = {
+        "api._v1.keras": _restore_version,
+        "src.engine.base_layer": _restore_apply,
+        "src.engine.functional": _accept_other_shapes,
+        "src.layers.rnn.base_rnn": _unscope_cells,
+        "src.layers.rnn.stacked_rnn_cells": _unscope_cells,
+        "src.utils.generic_utils": _split_names_before_digits,
+    }
     for keras in ("keras", "tf_keras"):  # Its name on TensorFlow 2.15, and since.
-        wrapt.register_post_import_hook(_restore_apply, f"{keras}.src.engine.base_layer")
-        wrapt.register_post_import_hook(_accept_other_shapes, f"{keras}.src.engine.functional")
-        wrapt.register_post_import_hook(_restore_version, f"{keras}.api._v1.keras")
+        for module, patch in patches.items():
+            wrapt.register_post_import_hook(functools.partial(_apply, patch), f"{keras}.{module}")
 
 
-def _real(module: ModuleType) -> ModuleType:
-    """An alias, or a module that wraps itself, has been replaced by now."""
-    return sys.modules[module.__name__]
+def _apply(patch: Callable[[ModuleType], None], module: ModuleType) -> None:
+    real = sys.modules[module.__name__]  # An alias, or a module that wraps itself, is replaced.
+    if real.__name__ == module.__name__:
+        patch(real)
 
 
 def _restore_apply(base_layer: ModuleType) -> None:
     def apply(self: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         return self(inputs, *args, **kwargs)
 
-    _real(base_layer).Layer.apply = apply
+    base_layer.Layer.apply = apply
 
 
 def _accept_other_shapes(functional: ModuleType) -> None:
     """A model took any input that its layers took, whatever shape it was built for."""
-    model = _real(functional).Functional
+    model = functional.Functional
     model.input_spec = model.input_spec.getter(
         lambda self: getattr(self, "_manual_input_spec", None)
     )
 
 
 def _restore_version(keras: ModuleType) -> None:
-    vars(_real(keras))["__version__"] = "2.2.4-tf"
+    vars(keras)["__version__"] = "2.2.4-tf"
+
+
+class _BackendWithoutScopes(wrapt.ObjectProxy):
+    def name_scope(self, name: str) -> contextlib.nullcontext[None]:
+        return contextlib.nullcontext()
+
+
+def _unscope_cells(rnn: ModuleType) -> None:
+    """Old checkpoints have `lstm/kernel`, and not `lstm/lstm_cell/kernel`."""
+    vars(rnn)["backend"] = _BackendWithoutScopes(rnn.backend)
+
+
+def _split_names_before_digits(generic_utils: ModuleType) -> None:
+    """A `ConvLSTM2D` was named `conv_lst_m2d`, and so were its variables."""
+    plain = generic_utils.to_snake_case
+    vars(generic_utils)["to_snake_case"] = lambda name: plain(re.sub(r"\B(?=[A-Z]\d)", "_", name))

@@ -54,6 +54,7 @@ def facts(tmp_path_factory):
 def test_old_names_keep_their_meanings(facts):
     assert facts["values"] == [4, 3, 4, 6]
     assert facts["saved"] == ["dense/bias", "dense/kernel"]
+    assert "bidirectional/forward_lstm/kernel [2, 8]" in facts["variables"]
     assert facts["padded"] == [[0, 1]]
     assert facts["true"] == [True] * len(facts["true"])
 

@@ -35,6 +35,33 @@ def described(data):
     return [*arrays, batches, data.epochs_completed, data.num_examples]
 
 
+def variable_names():
+    """Checkpoints of Estimators go by these."""
+    layers, fc = tf.keras.layers, tf.feature_column
+    steps, image = tf.zeros([1, 3, 2]), tf.zeros([1, 3, 3, 2])
+    column = fc.embedding_column(fc.categorical_column_with_identity("id", 3), 2)
+    for layer in (
+        layers.SimpleRNN(2),
+        layers.GRU(2),
+        layers.Bidirectional(layers.LSTM(2)),
+        layers.RNN([layers.LSTMCell(2), layers.GRUCell(2)]),
+        layers.RNN(tf.nn.rnn_cell.GRUCell(2)),
+        layers.TimeDistributed(layers.Dense(2)),
+        layers.LayerNormalization(),
+        layers.PReLU(),
+        layers.SeparableConv1D(2, 2),
+        tf.keras.Sequential([layers.Conv1D(2, 2), layers.BatchNormalization()]),
+        tf.keras.Sequential([layers.Dense(2, input_shape=[3, 2])]),
+    ):
+        layer(steps)
+    layers.ConvLSTM2D(2, 2)(image[None])
+    layers.DepthwiseConv2D(2)(image)
+    layers.DenseFeatures([column])({"id": [[1]]})
+    return sorted(f"{each.op.name} {each.shape.as_list()}" for each in tf.global_variables())
+
+
+with tf.Graph().as_default():
+    variables = variable_names()
 folder = sys.argv[1]
 x = array_ops.stack([to_float(1), 2.0])
 layer = Dense(1, kernel_initializer="ones")
@@ -57,6 +84,7 @@ raw = input_data.read_data_sets(
 shuffled = input_data.read_data_sets(folder, validation_size=0, seed=3).train
 facts = {
     "values": values,
+    "variables": variables,
     "saved": sorted(pywrap_tensorflow.NewCheckpointReader(checkpoint).get_variable_to_shape_map()),
     "padded": sequence.pad_sequences([[1]], 2).tolist(),
     "true": [
