@@ -55,6 +55,42 @@ try:
 except ValueError as error:
     print(error)
 """
+OWN_SERVER = f"""{COUNTING}
+import os, time
+model = tf.estimator.Estimator(model_fn, "model")
+role = model.config.task_type
+server = tf.distribute.Server(model.config.cluster_spec, role, 0, start=False)
+from estrata.training.server import confine_to_loopback
+confine_to_loopback(sys.modules["estrata.cluster"].read_cluster())
+server.start()
+if role == "chief":
+    model.train(rows)
+    print("saved", *map(model.get_variable_value, ["global_step", "top"]))
+    os.mkdir("done")
+while not os.path.exists("done"):
+    time.sleep(0.1)
+"""
+SIDECAR = f"""{COUNTING}
+model = tf.estimator.Estimator(model_fn, "model")
+if model.config.is_chief:
+    model.train(rows)
+else:
+    for path in tf.train.checkpoints_iterator("model"):
+        sys.exit(print("evaluated", model.evaluate(rows, checkpoint_path=path)["global_step"]))
+"""
+REPLICA = f"""{COUNTING}
+import os
+model = tf.estimator.LinearRegressor([tf.feature_column.numeric_column("x")], "model")
+points = lambda: tf.data.Dataset.from_tensors(({{"x": [1.0]}}, [2.0]))
+for _ in range(2):
+    print(model.train(points, steps=1).evaluate(points)["global_step"], flush=True)
+    if not os.path.exists("restarted"):
+        os.mkdir("restarted")
+        os._exit(175)
+features = {{"x": tf.io.FixedLenFeature([], tf.float32)}}
+receiver = tf.estimator.export.build_parsing_serving_input_receiver_fn(features)
+model.export_saved_model("export", receiver)
+"""
 
 
 def launch(folder, *words, check=True, **variables):
@@ -78,8 +114,9 @@ def test_alone_steps_advance_damage_is_passed_over_and_rereading_is_told_once(tm
     assert "never called" not in done.stderr
 
 
-@pytest.mark.every_tensorflow
-@pytest.mark.parametrize("ps", [0, 1], ids=["all_reduce", "ps"])
+@pytest.mark.parametrize(
+    "ps", [0, pytest.param(1, marks=pytest.mark.every_tensorflow)], ids=["all_reduce", "ps"]
+)
 def test_trainers_share_every_call_and_idle_roles_end_with_the_chief(tmp_path, ps):
     script = ROOT / "tests/scripts/own_calls.py"
     launch(tmp_path, "--workers", 1, "--ps", ps, script, THEN_BOTH="" if ps else "1")
@@ -115,6 +152,24 @@ def test_a_program_with_its_own_loop_is_told_and_never_waits_for_a_server(tmp_pa
     said = launch(tmp_path, "--workers", 1, "--no-evaluator", written(tmp_path, OWN_LOOP)).stdout
     assert "but has started no server" in said
     assert "never called Estimator.train" in said and "Every role ran the whole program" in said
+
+
+def test_a_program_with_its_own_servers_trains_as_in_stock(tmp_path):
+    said = launch(tmp_path, "--ps", 1, "--no-evaluator", written(tmp_path, OWN_SERVER)).stdout
+    assert "starts TensorFlow's server itself" in said
+    assert "saved 0 " in said  # Nothing has advanced the step.
+
+
+def test_an_evaluator_may_follow_the_checkpoints_by_itself(tmp_path):
+    launch(tmp_path, written(tmp_path, SIDECAR), ESTRATA_SILENCE_SECS="2")
+    assert "evaluated 100" in logged(tmp_path / "logs/evaluator.log")
+
+
+def test_a_lone_replica_catches_up_after_a_restart_and_hands_over_its_export(tmp_path):
+    environment = os.environ | {"AIP_MODEL_DIR": str(tmp_path / "handed")}
+    command = [sys.executable, "-m", "estrata", written(tmp_path, REPLICA)]
+    assert run(*command, cwd=tmp_path, env=environment).stdout.split() == ["1", "1", "2"]
+    assert tf.train.load_variable(str(tmp_path / "handed/variables/variables"), "global_step") == 2
 
 
 @pytest.mark.parametrize("before", ["", ".train(rows, steps=1)"], ids=["first", "second"])
