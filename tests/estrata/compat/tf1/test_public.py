@@ -23,10 +23,13 @@ CONFIG = {
     "intermediate_size": 32,
     "max_position_embeddings": 16,
     "type_vocab_size": 2,
+    "initializer_range": 0.2,  # At BERT's own 0.02, so narrow a network learns only by luck.
+    "hidden_dropout_prob": 0,
+    "attention_probs_dropout_prob": 0,
 }
-# Runs a program as it is, and saves each trainer's own weights when its training ends.
+# Runs a program as it is, with a seed, and saves each trainer's own weights when its training ends.
 WATCHING = """
-import os, runpy, sys
+import functools, os, runpy, sys
 import numpy as np
 import tensorflow as tf
 import estrata
@@ -40,6 +43,8 @@ class SaveWeights(tf.train.SessionRunHook):
 
 estimator, train = tf.contrib.tpu.TPUEstimator, tf.contrib.tpu.TPUEstimator.train
 estimator.train = lambda self, **named: train(self, hooks=[SaveWeights()], **named)
+config = tf.contrib.tpu.RunConfig
+config.__init__ = functools.partialmethod(config.__init__, tf_random_seed=1)
 del sys.argv[0]
 sys.path.insert(0, os.path.dirname(sys.argv[0]))
 runpy.run_path(sys.argv[0], run_name="__main__")
@@ -72,11 +77,12 @@ def test_berts_two_trainers_keep_equal_weights_and_reach_the_loss_of_one(tmp_pat
     sizes = ["--max_seq_length=16", "--max_predictions_per_seq=2"]
     files = ["--input_file=text.txt", "--output_file=rows", "--vocab_file=vocab.txt"]
     start(1, bert / "create_pretraining_data.py", *files, *sizes, folder=tmp_path)
-    program = [bert / "run_pretraining.py", "--input_file=rows", "--bert_config_file=config.json"]
+    program = ["watching.py", bert / "run_pretraining.py", "--input_file=rows"]
+    program += ["--bert_config_file=config.json"]
     program += [*sizes, "--do_train", "--do_eval", "--learning_rate=0.01", "--num_train_steps=300"]
     program += ["--num_warmup_steps=10", "--eval_batch_size=32", "--max_eval_steps=20"]
     start(1, *program, "--output_dir=one", "--train_batch_size=32", folder=tmp_path)
-    start(2, "watching.py", *program, "--output_dir=two", "--train_batch_size=16", folder=tmp_path)
+    start(2, *program, "--output_dir=two", "--train_batch_size=16", folder=tmp_path)
 
     chiefs, workers = (np.load(file) for file in sorted(tmp_path.glob("weights-*.npz")))
     assert len(chiefs) > 20
@@ -84,8 +90,8 @@ def test_berts_two_trainers_keep_equal_weights_and_reach_the_loss_of_one(tmp_pat
         np.testing.assert_array_equal(chiefs[name], workers[name])
     one, two = results_in(tmp_path / "one"), results_in(tmp_path / "two")
     assert one["global_step"] == two["global_step"] == 300
-    # BERT sets no seed, so two runs of one process differ as much.
-    assert two["masked_lm_loss"] == pytest.approx(one["masked_lm_loss"], abs=0.2)
+    # Each trainer shuffles its own rows, so the batches are not those of one process.
+    assert two["masked_lm_loss"] == pytest.approx(one["masked_lm_loss"], abs=0.1)
     assert two["masked_lm_loss"] < np.log(len(VOCABULARY)) / 2
 
 
@@ -98,7 +104,7 @@ def test_berts_classifier_learns_and_predicts(tmp_path, bert, trainers):
     (tmp_path / "test.tsv").write_text("index\tsentence\n0\tthe owl\n1\tthe cup\n")
     program = [bert / "run_classifier.py", "--task_name=cola", "--data_dir=.", "--output_dir=out"]
     program += ["--vocab_file=vocab.txt", "--bert_config_file=config.json", "--max_seq_length=8"]
-    program += ["--do_train", "--do_eval", "--do_predict", "--learning_rate=0.01"]
+    program += ["--do_train", "--do_eval", "--do_predict", "--learning_rate=0.005"]
     start(trainers, *program, "--num_train_epochs=16", folder=tmp_path)
     results = results_in(tmp_path / "out")
     assert (results["global_step"], results["eval_accuracy"]) == (100, 1)
