@@ -12,6 +12,8 @@ TESTED = ("2.15.1", "2.22.1")
 # What estrata itself needs, where that can be checked ahead. docs/architecture.md says what for.
 PRIVATE_NAMES = (
     "tensorflow:Graph._get_control_flow_context",
+    "tensorflow:Operation._add_control_inputs",
+    "tensorflow:Operation._get_control_flow_context",
     "tensorflow:Operation._set_attr",
     "tensorflow:Operation._update_input",
     "tensorflow:compat.v1.Session._make_callable_from_options",

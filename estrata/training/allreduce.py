@@ -51,6 +51,23 @@ class _HeldBatch:
         session.run(self._hold_given, dict(zip(self._given, arrays, strict=True)))
 
 
+def _read_step_before_advancing(train_op: tf.Operation) -> None:
+    """In a hand-written optimizer the two race, and trainers would get different learning rates."""
+    if (global_step := tf.compat.v1.train.get_global_step()) is None:
+        return
+    step = {op for op in graphs.upstream([train_op]) if op._get_control_flow_context() is None}
+    readers, writers = [], step.intersection(graphs.updates(global_step))
+    pending = graphs.users(global_step)
+    while pending:
+        op = pending.pop()
+        if op.type == "Identity":  # Of a reference variable, this is no copy.
+            pending += op.outputs[0].consumers()
+        elif op in step and writers.isdisjoint(graphs.upstream([op])):
+            readers.append(op)
+    for writer in writers:
+        writer._add_control_inputs(readers)
+
+
 class Lockstep:
     """One trainer's part in keeping all on the same step, whoever runs out of rows or stops."""
 
@@ -76,6 +93,7 @@ class Lockstep:
     def adopt(self, spec: tf.estimator.EstimatorSpec) -> None:
         """Arranges for all trainers to start from the chief's random initial values."""
         self._strategy.extended.adopt(spec)
+        _read_step_before_advancing(graphs.as_op(spec.train_op))
         link, is_chief = self._ring.link(), self._ring.index == 0
 
         def chiefs(*arrays: np.ndarray) -> Arrays:

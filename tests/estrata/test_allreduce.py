@@ -377,6 +377,21 @@ def test_an_update_that_differs_between_trainers_is_refused(train):
         in_lockstep(train, EVEN_SHARES)
 
 
+@pytest.mark.parametrize("use_resource", [True, False])
+def test_a_learning_rate_is_of_the_step_before_it_advances(use_resource):
+    def train(errors):
+        keys = [v1.GraphKeys.GLOBAL_VARIABLES, v1.GraphKeys.GLOBAL_STEP]
+        step = v1.Variable(np.int64(0), False, collections=keys, use_resource=use_resource)
+        loss, last = tf.reduce_mean(errors**2), v1.trainable_variables()[1]
+        (gradient,) = tf.gradients(loss, last)
+        with tf.control_dependencies([gradient]):  # So that it would lose any race.
+            rate = tf.cast(step, tf.float32)
+        return loss, tf.group(last.assign_sub(rate * gradient), step.assign(step + 1))
+
+    found = in_lockstep(train, EVEN_SHARES)
+    assert_as_alone(found, train, lambda: dataset_of(EVEN_BATCHES), steps=0)
+
+
 def test_a_sparse_gradient_travels_as_its_distinct_rows():
     """A table of this size could not be made dense."""
 

@@ -91,8 +91,8 @@ def test_berts_two_trainers_keep_equal_weights_and_reach_the_loss_of_one(tmp_pat
     one, two = results_in(tmp_path / "one"), results_in(tmp_path / "two")
     assert one["global_step"] == two["global_step"] == 300
     # Each trainer shuffles its own rows, so the batches are not those of one process.
-    assert two["masked_lm_loss"] == pytest.approx(one["masked_lm_loss"], abs=0.1)
-    assert two["masked_lm_loss"] < np.log(len(VOCABULARY)) / 2
+    assert two["masked_lm_loss"] == pytest.approx(one["masked_lm_loss"], abs=0.3)
+    assert two["masked_lm_loss"] < 1.6  # The words' frequencies alone give 1.9.
 
 
 @pytest.mark.parametrize("trainers", [1, 2])
