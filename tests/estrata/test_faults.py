@@ -80,7 +80,8 @@ def test_06_the_last_checkpoint_waits_for_a_late_and_slow_worker(tmp_path):
 
 @pytest.mark.every_tensorflow
 @pytest.mark.parametrize(
-    "optimizer", ["v1", pytest.param("legacy", marks=slow), pytest.param("v1_sum", marks=slow)]
+    "optimizer",
+    ["v1", *(pytest.param(name, marks=slow) for name in ("legacy", "v1_sum", "by_hand"))],
 )
 def test_07_21_all_reduce_gives_the_weights_of_one_process(tmp_path, optimizer):
     # 100 rows end in a batch of 4, which one trainer reads while the other has none.

@@ -136,13 +136,6 @@ def test_a_mirrored_strategy_on_one_machine_still_applies(tmp_path):
     assert job.variable("global_step") == 60
 
 
-@slow
-def test_all_reduce_refuses_updates_that_it_could_not_share(tmp_path):
-    with Roles(tmp_path, RING_ROLES, optimizer="by_hand") as job:
-        assert job.start().exit_code("chief") == 1
-    assert "no gradients to average" in job.log("chief")
-
-
 def counter(folder):
     """An Estimator whose one variable sums the rows that it is given. That sum is its loss."""
 
