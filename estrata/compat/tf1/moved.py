@@ -85,6 +85,7 @@ NAMES = {
     "ops.control_flow_ops": _now_in("tf", "Assert", "case", "cond", "switch_case", "while_loop"),
     "ops.nn": _now_in("tf.nn", "bidirectional_dynamic_rnn", "dynamic_rnn", "raw_rnn", "static_rnn"),
     "ops.random_ops": _now_in("tf", "random_crop"),
+    "ops.resource_variable_ops": _now_in("ops.ref_variable", "_from_proto_fn", "_to_proto_fn"),
     "ops.standard_ops": _now_in("tf", "random_crop", "stack", "unstack"),
     "ops.variable_scope": {"variable": f"{_PYTHON}.ops.variable_v1:VariableV1"},
     "ops.variables": {
