@@ -1,5 +1,6 @@
 """Questions about a graph that a `model_fn` or `input_fn` has built."""
 
+import re
 from collections.abc import Container, Iterable
 from typing import Any, TypeAlias
 
@@ -71,20 +72,29 @@ def users(variable: tf.Variable) -> list[tf.Operation]:
 
 
 def writers(variable: tf.Variable) -> list[tf.Operation]:
-    """Operations that change a variable, or may: a loop or function can do anything with it."""
-    return [op for op in users(variable) if op.type not in _READS]
-
-
-def updates(variable: tf.Variable) -> list[tf.Operation]:
-    """Operations that assign to a variable, in TensorFlow 1's branches and loops too."""
+    """Operations that change a variable, or may, in TensorFlow 1's branches and loops too."""
     found, pending = [], users(variable)
+    handles = {mirror.op for mirror in getattr(variable, "values", [variable])}
     while pending:
         op = pending.pop()
         if op.type.endswith(("Switch", "Enter")):
+            handles.add(op)
             pending += [user for output in op.outputs for user in output.consumers()]
-        elif any(word in op.type for word in ("Assign", "Scatter", "Apply")):
+        elif op.type not in _READS and not _only_reads(op, handles):
             found.append(op)
     return found
+
+
+def _only_reads(op: tf.Operation, handles: Container[tf.Operation]) -> bool:
+    """A branch, loop or function lists the variables that it leaves alone."""
+    listed = op.node_def.attr.get("_read_only_resource_inputs")
+    places = {place for place, tensor in enumerate(op.inputs) if tensor.op in handles}
+    return listed is not None and places <= set(listed.list.i)
+
+
+def updates(variable: tf.Variable) -> list[tf.Operation]:
+    """Operations that are seen to assign to a variable."""
+    return [op for op in writers(variable) if re.search("Assign|Scatter|Apply", op.type)]
 
 
 def tensors_in(structure: Any) -> list[tf.Tensor]:

@@ -462,3 +462,19 @@ def test_a_loss_is_known_for_a_sum_or_a_mean_by_its_graph(losses):
 
 def test_a_feature_that_is_always_empty_does_not_count_the_rows():
     assert int(graphs.batch_rows({"a": tf.zeros([0, 5]), "b": tf.zeros([5])})) == 5
+
+
+@pytest.mark.parametrize(
+    "within",
+    [
+        lambda f: f(),
+        lambda f: tf.function(f)(),
+        lambda f: tf.cond(v1.placeholder(tf.bool, []), f, f),
+    ],
+    ids=["plain", "function", "branch"],
+)
+def test_reading_a_variable_is_told_from_changing_it(within):
+    with tf.Graph().as_default():
+        read, changed = tf.Variable(0.0), tf.Variable(0.0)
+        within(lambda: changed.assign_add(read + 1).read_value())
+        assert graphs.writers(changed) and not graphs.writers(read)
