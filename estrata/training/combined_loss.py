@@ -31,6 +31,11 @@ _PLUMBING = {"Shape", "Switch", "Enter", "NextIteration"}
 _OPAQUE = ("PartitionedCall", "If", "Case", "While", "Merge", "Exit", "PyFunc", "IdentityN")
 
 
+def _sizes(tensor: tf.Tensor) -> list[int | None]:
+    """Plain numbers, where TensorFlow 1's shapes hold `Dimension`s."""
+    return tensor.shape.as_list() if tensor.shape.rank else []
+
+
 class _Graph:
     """What each tensor behind a loss is, by its reference."""
 
@@ -60,7 +65,7 @@ class _Graph:
 
     def _is_of_rows(self, tensor: tf.Tensor) -> bool:
         op, shape, operands = tensor.op, tensor.shape, graphs.operands(tensor)
-        if op.type in _SIZED and shape.rank and shape[0] is None:  # Such as tf.ones([rows]).
+        if op.type in _SIZED and _sizes(tensor)[:1] == [None]:  # Such as tf.ones([rows]).
             return True
         if op.type == "StridedSlice" and shape.rank == 0 and operands[0].op.type == "Shape":
             return False  # A dimension other than the rows.
@@ -78,12 +83,10 @@ class _Graph:
             return False
         if op.type == "Prod":
             return True
-        sizes = shape.inputs[0].shape
-        axis = next(
-            (i for i, n in enumerate(sizes if sizes.rank else []) if self._may_be_rows(n)), 0
-        )
+        sizes = _sizes(shape.inputs[0])
+        axis = next((i for i, n in enumerate(sizes) if self._may_be_rows(n)), 0)
         begin = tf.get_static_value(op.inputs[1])
-        return begin is not None and begin[0] in (axis, axis - (sizes.rank or 0))
+        return begin is not None and begin[0] in (axis, axis - len(sizes))
 
     def _is_total(self, tensor: tf.Tensor) -> bool:
         op, shape = tensor.op, tensor.shape
@@ -100,10 +103,11 @@ class _Graph:
         rows = op.inputs[0].shape
         if shape.rank == 0:
             return rows.rank != 0
-        if not shape.is_fully_defined() or not rows.rank or self._fixed_rows in shape:
+        if not shape.is_fully_defined() or not rows.rank or self._fixed_rows in _sizes(tensor):
             return False
         axes = tf.get_static_value(op.inputs[1])
-        return axes is not None and 0 in np.ravel(axes) % rows.rank and self._may_be_rows(rows[0])
+        is_over_first = axes is not None and 0 in np.ravel(axes) % rows.rank
+        return is_over_first and self._may_be_rows(_sizes(op.inputs[0])[0])
 
     def divides_by_fixed_rows(self, op: tf.Operation) -> bool:
         """`x.shape[0]` is a plain number where every batch has one size."""

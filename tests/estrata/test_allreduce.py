@@ -303,6 +303,24 @@ def test_uneven_shares_give_the_weights_of_one_process(name):
     assert_as_alone(found, TRAINING[name], lambda: dataset_of(GLOBAL_BATCHES), 4)
 
 
+OF_UNKNOWN_SIZES = {
+    **{name: LOSSES[name] for name in ("counted_by_ones", "columns_first")},
+    "time_major": lambda e: tf.reduce_sum(e**2) / tf.cast(tf.shape(e[None])[1], tf.float32),
+}
+
+
+@pytest.mark.parametrize("name", OF_UNKNOWN_SIZES)
+def test_the_shapes_of_tensorflow_1_give_the_weights_of_one_process(name):
+    """In these, an unknown size is a `Dimension`, and is not `None`."""
+    train = descending(OF_UNKNOWN_SIZES[name])
+    v1.disable_v2_tensorshape()
+    try:
+        found = in_lockstep(train, SHARES)
+    finally:
+        v1.enable_v2_tensorshape()
+    assert_as_alone(found, train, lambda: dataset_of(GLOBAL_BATCHES), 4)
+
+
 EVEN_SHARES = [[[0, 1, 2]], [[1, 8, 9]]]
 EVEN_BATCHES = [[0, 1, 2, 1, 8, 9]]
 OF_FIXED_BATCHES = {
