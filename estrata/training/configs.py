@@ -71,6 +71,14 @@ def session_config(config: tf.estimator.RunConfig, cluster: Cluster) -> tf.compa
     return proto
 
 
+def reading_config(config: tf.estimator.RunConfig) -> tf.compat.v1.ConfigProto:
+    """For a session that only looks at the input, which may name a GPU that the machine lacks."""
+    own = config.session_config or tf.compat.v1.ConfigProto()
+    return tf.compat.v1.ConfigProto(
+        allow_soft_placement=True, device_count=own.device_count, gpu_options=own.gpu_options
+    )
+
+
 def role_config(config: tf.estimator.RunConfig, cluster: Cluster) -> tf.estimator.RunConfig:
     """What the user's `model_fn` and `input_fn` are shown during training."""
     if not cluster.addresses and not config.cluster_spec:

@@ -180,7 +180,9 @@ class TrainingInput:
             if isinstance(batch, tf.data.Dataset):
                 iterator = tf.compat.v1.data.make_initializable_iterator(in_order(batch))
                 batch, start = iterator.get_next(), [iterator.initializer]
-            with tf.compat.v1.train.SingularMonitoredSession() as session:  # Absorbs end of input.
+            proto = configs.reading_config(self.config)
+            # This session absorbs the error that ends the input.
+            with tf.compat.v1.train.SingularMonitoredSession(config=proto) as session:
                 session.run(start)
                 if discards:
                     discards.before_step(session)
