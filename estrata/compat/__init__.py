@@ -50,6 +50,10 @@ def install() -> None:
         "estrata.compat.feeding:accept_pandas_strings",
         "tensorflow_estimator.python.estimator.inputs.queues.feeding_functions",
     )
+    wrapt.register_post_import_hook(
+        "estrata.compat.mirroring:reduce_on_one_device_without_gpus",
+        "tensorflow.python.distribute.mirrored_strategy",
+    )
     hint.install()
 
 

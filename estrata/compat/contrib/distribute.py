@@ -24,12 +24,7 @@ class MirroredStrategy(tf.distribute.MirroredStrategy):
             raise ValueError("Give only one of devices, num_gpus and num_gpus_per_worker.")
         if counts:
             devices = [f"/device:GPU:{i}" for i in range(counts[0])] or ["/device:CPU:0"]
-        reduction = cross_device_ops or cross_tower_ops
-        gpus = sum("GPU" in device.upper() for device in devices or ())
-        if gpus > len(tf.config.get_visible_devices("GPU")):
-            # Replicas without their GPU share the CPU, where an all-reduce would wait for ever.
-            reduction = tf.distribute.ReductionToOneDevice()
-        super().__init__(devices, reduction)
+        super().__init__(devices, cross_device_ops or cross_tower_ops)
 
 
 def _cluster(gpus: int) -> Any:

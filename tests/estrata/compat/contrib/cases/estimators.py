@@ -119,6 +119,14 @@ def strategies():
         return [each.num_replicas_in_sync for each in made], model.get_variable_value("weights")
 
 
+def core_strategy_over_absent_gpus():
+    mirrored = tf.distribute.MirroredStrategy(["/gpu:0", "/gpu:1"])
+    with tempfile.TemporaryDirectory() as folder:
+        config = tf.estimator.RunConfig(folder, train_distribute=mirrored)
+        model = tf.estimator.Estimator(_model_fn, config=config).train(_dense_input_fn, steps=2)
+        return model.get_variable_value("weights")
+
+
 def _experiment(run_config, hparams):
     return learn.Experiment(
         tf.estimator.Estimator(_model_fn, config=run_config),
