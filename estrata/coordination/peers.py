@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from estrata.cluster import CHIEF, EVALUATOR, Cluster, Role
 from estrata.coordination.presence import Member, Presence
@@ -120,6 +120,7 @@ class Sigterm:
 
     def __init__(self) -> None:
         self.received = self.deferred = False
+        self._previous: Any = signal.SIG_DFL
 
     def _handle(self, *_: object) -> None:
         self.received = True
@@ -136,8 +137,17 @@ class Sigterm:
         if threading.current_thread() is not threading.main_thread():
             yield self
             return
-        previous = signal.signal(signal.SIGTERM, self._handle)
+        self._previous = signal.signal(signal.SIGTERM, self._handle) or signal.SIG_DFL
         try:
             yield self
         finally:
-            signal.signal(signal.SIGTERM, previous or signal.SIG_DFL)
+            signal.signal(signal.SIGTERM, self._previous)
+
+    @classmethod
+    def uninstall(cls) -> None:
+        """In a forked child, which has nothing to save: its pool would wait for it for ever."""
+        if isinstance(owner := getattr(signal.getsignal(signal.SIGTERM), "__self__", None), cls):
+            signal.signal(signal.SIGTERM, owner._previous)
+
+
+os.register_at_fork(after_in_child=Sigterm.uninstall)

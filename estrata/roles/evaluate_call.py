@@ -35,12 +35,15 @@ class EvaluateCall:
         self._estimator, self._spec, self._path = estimator, spec, checkpoint_path
         self.on_batch: Callable[[], None] = lambda: None
         self.last_passes = [self]
+        self._hooks_are_due = bool(spec.hooks)
 
     def final_checkpoint(self, ending: Ending) -> Checkpoint:
         return Checkpoint(ending.checkpoint, ending.global_step)
 
     def is_shared(self, ending: Ending) -> bool:
         """With no checkpoint, each role would draw weights of its own."""
+        if self._spec.hooks:  # The script may go on to use what they have collected.
+            return False
         return bool(ending.checkpoint and getattr(self._spec.input_fn, "shared", True))
 
     def share(
@@ -52,9 +55,9 @@ class EvaluateCall:
     def _build_input(self) -> Any:
         return self._estimator._call_input_fn(with_context(self._spec.input_fn, None), "eval")
 
-    def alone(self, merge: Pass | None = None) -> Metrics:
+    def alone(self, one_pass: Pass | None = None) -> Metrics:
         with damage.naming_damaged_files([self._build_input]):
-            one_pass = merge or Pass(self._spec, self.on_batch)
+            one_pass = one_pass or Pass(self._spec, self.on_batch)
             metrics: Metrics = one_pass.run(self._estimator, self._path)
         return metrics
 
@@ -66,7 +69,18 @@ class EvaluateCall:
                 return self._lead(roles, key)
             self._follow(roles, key, place)
             record = roles.journal.read(key)
-        return ledger.decode_metrics(record["metrics"]) if record else self.alone()
+        if not record:
+            return self.alone()
+        self._run_hooks()
+        return ledger.decode_metrics(record["metrics"])
+
+    def _run_hooks(self) -> None:
+        """In a role that takes the chief's metrics, the script's hooks still see every row."""
+        if self._hooks_are_due:
+            self._hooks_are_due = False
+            one_pass = Pass(self._spec, self.on_batch)
+            one_pass.is_reported = False
+            self.alone(one_pass)
 
     def _outline(self) -> str:
         return identities.outline(identity.identify(self._spec.input_fn, self._build_input))
@@ -78,6 +92,7 @@ class EvaluateCall:
         # Only a call that training has gone on from cannot be made again.
         is_past = record and roles.journal.read(f"{roles.trains + 1}-train")
         if record and (roles.is_restart or (is_past and record["input"] == self._outline())):
+            self._run_hooks()
             return ledger.decode_metrics(record["metrics"])
         if not self._path and (newest := checkpoints.latest(self._estimator.config.model_dir)):
             self._path = newest.path
@@ -100,6 +115,8 @@ class EvaluateCall:
                 return state["call"] == ELSEWHERE or (state["trains"] == roles.trains and has_made)
             if (leader := roles.peers.live(Role(CHIEF))) and leader.state["sharing"]:
                 sharing.take_part(leader, Ending(0, leader.state["plan"], "", None))
+            if state["shared"]:  # The chief's own pass is under way.
+                self._run_hooks()
             return False
 
         roles.follow(done, needs_chief=False)

@@ -27,6 +27,8 @@ def model_fn(features, mode):  # It leaves the global step alone.
 rows = lambda: tf.data.Dataset.range(1000).batch(10)
 """
 ALONE = f"""{COUNTING}
+import multiprocessing, time
+
 def loop(name, input_fn, calls=3, **options):
     print(name, file=sys.stderr)
     model = tf.estimator.Estimator(model_fn, name)
@@ -34,11 +36,21 @@ def loop(name, input_fn, calls=3, **options):
         model.train(input_fn, **options)
     print(name, *map(model.get_variable_value, ["global_step", "top"]))
 
+def from_a_child():
+    ready = multiprocessing.Event()
+    child = multiprocessing.Process(target=lambda: (ready.set(), time.sleep(20)))
+    child.start()
+    ready.wait()
+    child.terminate()
+    child.join()
+    yield [child.exitcode]
+
 numbers = iter(range(1000))
 loop("epochs", rows, 2)
 loop("shuffled", lambda: tf.data.Dataset.range(1000).shuffle(1000).batch(10), 2, steps=2)
 generated = lambda: tf.data.Dataset.from_generator(lambda: numbers, tf.int64).batch(9)
 loop("generator", generated, 2, steps=2)
+loop("child", lambda: tf.data.Dataset.from_generator(from_a_child, tf.int64, [1]), 1)
 loop("whole", lambda: tf.data.Dataset.range(20).repeat().batch(10), 2, steps=2)
 loop("rereading", rows, steps=10)
 open("rereading/model.ckpt-30.data-00000-of-00001", "w").close()
@@ -108,6 +120,7 @@ def test_alone_steps_advance_damage_is_passed_over_and_rereading_is_told_once(tm
     done = run(sys.executable, "-m", "estrata", written(tmp_path, ALONE), cwd=tmp_path)
     lines = done.stdout.splitlines()
     assert [lines[0], *lines[-3:-1]] == ["epochs 200 999", "rereading 30 99", "rereading 25 49"]
+    assert f"child 1 {-signal.SIGTERM}" in lines  # It does not inherit the wait for a checkpoint.
     parts = re.split(r"^(?:rereading|buffer)$", done.stderr, flags=re.MULTILINE)
     assert [part.count("rereads the same first rows") for part in parts] == [0, 1, 0, 1]
     assert "model.ckpt-30 is damaged" in parts[2]
@@ -139,6 +152,8 @@ def test_trainers_share_every_call_and_idle_roles_end_with_the_chief(tmp_path, p
         assert seen["evaluator"]["whole"] == chief["whole"]
         assert all("returned from both" in log for log in logs.values())
     assert (worker["whole"], worker["keras"]) == (chief["whole"], chief["keras"])
+    assert worker["hooked"] == chief["hooked"] == pytest.approx(chief["whole"])
+    assert [each["batches"] for each in seen.values()] == [13] * len(seen)
     assert chief["whole"]["loss"] == pytest.approx(np.mean(((weight - 2) * x) ** 2), rel=1e-5)
     means = [chief["listener"], chief["own"], worker["own"], chief["whole"]["x"]]
     assert means == pytest.approx([x[:rows].mean() for rows in (8, 16, 24, 100)])

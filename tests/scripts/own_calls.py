@@ -49,6 +49,11 @@ class Listener(tf.estimator.CheckpointSaverListener):
         seen["listener"] = estimator.evaluate(rows, steps=1, name="listener")["x"]
 
 
+class Batches(tf.estimator.SessionRunHook):
+    def after_run(self, run_context, run_values):
+        seen["batches"] = seen.get("batches", 0) + 1
+
+
 config = tpu.RunConfig(model_dir=f"{folder}/model")
 sizes = {"train_batch_size": 5, "eval_batch_size": 8, "predict_batch_size": 4}
 estimator = tpu.TPUEstimator(model_fn, None, config, use_tpu=False, export_to_tpu=False, **sizes)
@@ -61,6 +66,7 @@ estimator.train(rows, max_steps=6, saving_listeners=[Listener()])
 if config.is_chief:
     seen["own"] = estimator.evaluate(rows, steps=2)["x"]
 seen["whole"] = estimator.evaluate(rows)
+seen["hooked"] = estimator.evaluate(rows, hooks=[Batches()], name="hooked")
 if not config.is_chief:
     seen["own"] = estimator.evaluate(rows, steps=3)["x"]
 seen["predicted"] = [row["y"] for row in estimator.predict(rows)][-1]
