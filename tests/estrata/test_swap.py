@@ -121,6 +121,7 @@ def test_launch_says_when_it_cannot_swap_and_can_be_told_not_to(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.fresh_python
 def test_every_spelling_of_the_call_is_swapped_and_a_late_cluster_is_understood():
     script = """
 import json, os

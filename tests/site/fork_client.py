@@ -19,7 +19,6 @@ _READ_ON_IMPORT = (
     "LC_ALL",
     "PYTHONHASHSEED",
     "PYTHONIOENCODING",
-    "PYTHONPATH",
     "TF_ENABLE_ONEDNN_OPTS",
     "TF_USE_LEGACY_KERAS",
 )
@@ -42,9 +41,9 @@ def _would_import_tensorflow(words):
     if words[:2] == ["-m", "estrata"]:
         words = words[3:] if words[2:3] == ["--tf1"] else words[2:]
     if words[:1] == ["-c"]:
-        return "from trainer.task import main" in words[1]
+        return "from trainer.task import main" in words[1] or "tensorflow as tf" in words[1]
     if words[:1] == ["-m"]:
-        return words[1:2] == ["trainer.task"]
+        return words[1:2] in (["trainer.task"], ["serving.check"])
     with contextlib.suppress(IndexError, OSError, ValueError), open(words[0]) as script:
         return "\nimport tensorflow as tf" in script.read()
     return False
@@ -62,6 +61,7 @@ def hand_over():
     request = {
         "words": words,
         "folder": os.getcwd(),
+        "path": sys.path,
         "environment": dict(os.environ),
         "ignored": [int(n) for n in _FORWARDED if signal.getsignal(n) == signal.SIG_IGN],
     }

@@ -100,7 +100,8 @@ def take_over(request, streams, set_by_imports):
         signal.signal(number, signal.SIG_IGN)
     sys.modules["numpy"].random.seed()
     sys.orig_argv[1:] = request["words"]
-    sys.path[0] = request["folder"]
+    sys.path[:] = [request["folder"], *request["path"]]
+    importlib.invalidate_caches()
 
 
 def main():

@@ -10,6 +10,7 @@ from estrata.compat import versions
 from estrata.errors import EstrataError
 from tests.support import run
 
+pytestmark = pytest.mark.fresh_python
 restored = pytest.mark.skipif(tf.__version__.startswith("2.15."), reason="2.15 has Estimator")
 SPELLINGS = """
 import tensorflow as tf

@@ -128,6 +128,7 @@ print(json.dumps([classes, out["probabilities"].numpy().tolist()]))
 """
 
 
+@pytest.mark.fresh_python
 def test_the_export_needs_only_tensorflow_and_no_job_folder(finished, tmp_path):
     folder = shutil.copytree(finished("classes") / "run", tmp_path / "run")
     shutil.move(export_of(folder), tmp_path / "model")

@@ -30,7 +30,8 @@ def records(request, tmp_path_factory, worker_id):
     base = tmp_path_factory.getbasetemp()
     base = base if worker_id == "master" else base.parent
     expected, found = base / "contrib-expected.pickle", base / "contrib-found.pickle"
-    selected = [item for item in request.session.items if "records" in item.fixturenames]
+    here = [item for item in request.session.items if item.path.parent == HERE]
+    selected = [item for item in here if "records" in item.fixturenames]
     only = ["--only", "|".join(f"^{item.callspec.id}$" for item in selected)]
     script = HERE / "run_cases.py"
     with FileLock(base / "contrib.lock"):
@@ -42,7 +43,6 @@ def records(request, tmp_path_factory, worker_id):
 
 
 @pytest.mark.slow
-@pytest.mark.every_tensorflow
 @pytest.mark.parametrize("case", CASES)
 def test_a_case_gives_what_tensorflow_1_15_gives(records, case):
     expected, found = (each[case] for each in records)

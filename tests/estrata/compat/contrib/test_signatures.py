@@ -45,7 +45,6 @@ def _accepts(found, old):
 
 
 @pytest.mark.slow
-@pytest.mark.every_tensorflow
 def test_every_symbol_loads_and_has_the_signature_of_1_15(tmp_path):
     names, old, new = (tmp_path / f"{name}.json" for name in ("names", "old", "new"))
     names.write_text(json.dumps(sorted(_paths())))
