@@ -237,8 +237,6 @@ def test_launch_starts_a_local_engine(tmp_path, engine, package):
         cwd=tmp_path,
     )
     assert "chief 2" in done.stdout
-    assert {logged(log) for log in tmp_path.glob("*.log")} == {
-        "chief 2\n",
-        "ps-0 2\n",
-        "evaluator 2\n",
-    }
+    assert "never called Estimator.train" in done.stdout + done.stderr
+    lines = {line for log in tmp_path.glob("*.log") for line in logged(log).splitlines()}
+    assert lines >= {"chief 2", "ps-0 2", "evaluator 2"}

@@ -91,8 +91,12 @@ def test_a_config_with_a_strategy_and_a_cluster(monkeypatch, strategy, expected)
 )
 def test_the_stock_call_trains_on_a_cluster_with_a_strategy(tmp_path, roles, strategy):
     options = {"stock": True, "strategy": strategy, "input": "ordered"}
-    with Roles(tmp_path, roles, step_secs={"chief": 0.1}, max_steps=30, **options) as job:
-        job.start()
+    pace = {"chief": 2} if roles == PS_ROLES else {}  # So that the worker comes in time.
+    with Roles(tmp_path, roles, step_secs=pace, max_steps=30, **options) as job:
+        job.start(*(role for role in roles if role != "worker-0"))
+        if roles == PS_ROLES:  # Stock's worker sleeps for 30 s if it finds no variables yet.
+            job.await_note("step", "chief")
+        job.start("worker-0")
         assert job.exit_code("chief") == 0, job.log("chief")[-4000:]
         wait_for(lambda: job.notes("step", "worker-0"), "the worker's steps", 10)
     assert job.variable("global_step") >= 30
