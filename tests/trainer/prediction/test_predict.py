@@ -137,6 +137,7 @@ def test_a_stage_works_one_item_ahead_and_keeps_its_errors_in_order():
 
 
 @pytest.mark.slow
+@pytest.mark.fresh_python
 def test_a_command_imports_the_rest_of_tensorflow_only_if_it_is_asked_for(finished, tmp_path):
     folder = finished("regression")
     script = """
