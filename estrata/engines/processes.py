@@ -60,13 +60,14 @@ class Child:
         self._on_output = on_output
         self._folder = folder
         self._environment = {**environment, "PYTHONUNBUFFERED": "1"}
-        self._starts = (f"{name}/{n}" for name in [uuid.uuid4().hex] for n in itertools.count())
+        self._launch_id, self._starts = uuid.uuid4().hex, itertools.count()
 
     def __enter__(self) -> "Child":
         self._resources = contextlib.ExitStack()
         self._report_file = self._resources.enter_context(reports.reserved_file())
         self._notices_seen = 0
-        told = {reports.VARIABLE: self._report_file, journal.LAUNCH: next(self._starts)}
+        start = f"{self._launch_id}/{next(self._starts)}"
+        told = {reports.VARIABLE: self._report_file, journal.LAUNCH: start}
         with open(self.log, "ab") as log:
             self._log_start = log.tell()
             self._process = subprocess.Popen(

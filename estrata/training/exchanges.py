@@ -12,16 +12,18 @@ from estrata.training.ring import Arrays, Link, Ring
 Value: TypeAlias = tf.Tensor | tf.IndexedSlices
 
 
+def _wide(dtype: tf.DType) -> tf.DType:
+    """NumPy has no bfloat16, and a sum would lose too much in any dtype so narrow."""
+    return dtype if dtype.size >= 4 else tf.float32
+
+
 def through_numpy(
     function: Callable[..., Arrays], tensors: Sequence[tf.Tensor], like: Sequence[tf.Tensor] = ()
 ) -> list[tf.Tensor]:
     """Calls a function whose results have the dtypes of `like`, or else of its arguments."""
     like = like or tensors
-    # NumPy has no bfloat16, and a sum would lose too much in any dtype so narrow.
-    wide = [x if x.dtype.size >= 4 else tf.cast(x, tf.float32) for x in tensors]
-    results = tf.numpy_function(
-        function, wide, [x.dtype if x.dtype.size >= 4 else tf.float32 for x in like]
-    )
+    wide = [x if x.dtype == _wide(x.dtype) else tf.cast(x, _wide(x.dtype)) for x in tensors]
+    results = tf.numpy_function(function, wide, [_wide(x.dtype) for x in like])
     return [tf.cast(result, x.dtype) for result, x in zip(results, like, strict=True)]
 
 
@@ -127,10 +129,12 @@ class Exchanges:
     def add(self, values: Sequence[Value], weight: Callable[[], float]) -> list[Value]:
         """The weighted sum of each value over the trainers that have rows, in one message."""
         dense: list[tf.Tensor] = []
-        sparse: list[tf.Tensor] = []
+        distinct: list[tf.Tensor] = []
+        repeated: list[tf.Tensor] = []  # The same sparse gradients, as they were taken.
         for value in values:
             if isinstance(value, tf.IndexedSlices):
-                sparse += [*_distinct_rows(value), value.indices, value.values]
+                distinct += _distinct_rows(value)
+                repeated += [value.indices, value.values]
             else:
                 dense.append(tf.convert_to_tensor(value))
         count = len(dense)
@@ -143,8 +147,9 @@ class Exchanges:
 
         def exchange(link: Link | None, arrays: Arrays) -> Arrays:
             chosen = list(arrays[:count])
-            for start, is_clipped in zip(range(count, len(arrays), 4), clipped(), strict=True):
-                chosen += arrays[start + 2 * is_clipped :][:2]
+            for place, is_clipped in enumerate(clipped()):
+                start = count + 2 * place + (len(distinct) if is_clipped else 0)
+                chosen += arrays[start : start + 2]
             if link is None:
                 return chosen
             own = [_weighted(np.asarray(x), self.share and weight()) for x in chosen]
@@ -153,8 +158,8 @@ class Exchanges:
             sums, joined = link.combine(own[:count], rows)
             return [*sums, *joined]
 
-        results = [*dense, *(x for i, x in enumerate(sparse) if i % 4 < 2)]
-        totals = self._exchange(exchange, [*dense, *sparse], results) if values else []
+        results = [*dense, *distinct]
+        totals = self._exchange(exchange, [*results, *repeated], results) if values else []
         sums, joined = zip(totals, dense, strict=False), iter(totals[count:])
         for value in values:
             if isinstance(value, tf.IndexedSlices):
