@@ -82,7 +82,7 @@ def _downloaded(bucket: Any, inputs: dict[str, bytes], is_local: bool) -> str:
     for name, data in inputs.items():  # A new version, of which nothing has been kept.
         bucket.put(name, data)
     bucket.requests.clear()
-    with mock.patch("trainer.data.runner.is_local", return_value=is_local):
+    with mock.patch("estrata.data.runner.is_local", return_value=is_local):
         prepare(f"{bucket.url}/in", f"{bucket.url}/run")
     return f"{bucket.downloaded / sum(map(len, inputs.values())):.2f}x"
 

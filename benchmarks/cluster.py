@@ -15,10 +15,10 @@ from benchmarks.estimators import fresh_model_dir
 from benchmarks.training import set_up
 from estrata.engines import Engine
 from estrata.engines.layout import Layout
+from estrata.evaluation.metrics import headline
 from estrata.process.environment import variables
 from tests.draws import population
 from tests.support import estrata
-from trainer.evaluation.metrics import headline
 
 MODES = {"ps": Layout(1, 1, evaluator=False), "all-reduce": Layout(1, 0, evaluator=False)}
 

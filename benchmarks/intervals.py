@@ -9,9 +9,9 @@ import numpy as np
 from sklearn import metrics as sk
 
 from benchmarks.common import print_table
+from estrata.evaluation import totals
+from estrata.sums import added_up
 from tests.simulated import SOURCES, coverage
-from trainer.basics import added_up
-from trainer.evaluation import totals
 
 SETS = 500
 BATCH = 100_000

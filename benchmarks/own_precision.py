@@ -17,13 +17,14 @@ import tensorflow as tf
 import estrata
 from benchmarks.common import print_table
 from benchmarks.own_models import CASES, Case, write_records
-from estrata.evaluation.accumulators import Accumulators, Batch, Totals
-from estrata.evaluation.sample import Part, Stratum
-from estrata.evaluation.weighting import estimate
+from estrata.data.arrow_files import read_arrow
+from estrata.data.reserved import ROW_ID
+from estrata.lifecycle.evaluator.accumulators import Accumulators, Batch, Totals
+from estrata.lifecycle.evaluator.sample import Part, Stratum
+from estrata.lifecycle.evaluator.weighting import estimate
+from estrata.sampling.draw import Drawing, Request
+from estrata.sampling.layout import divide
 from tests import draws, support
-from trainer.data.drawing import Drawing, Request
-from trainer.data.manifest import ROW_ID, read_arrow
-from trainer.data.sampling.layout import divide
 
 ROWS, SIZE, STEPS = 160_000, 5000, 2000
 DRAWS = 300

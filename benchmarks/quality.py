@@ -10,11 +10,11 @@ import numpy as np
 
 from benchmarks.common import HERE, REPEATS, measure, print_table, seconds
 from benchmarks.environments import peer_python, released
+from estrata.evaluation.metrics import headline
 from tests.draws import population
 from tests.support import estrata, public_job, run, write_job
 from tests.trainer.data.test_prepare import shard_records
 from trainer.data.stored import derive_quantities, encode
-from trainer.evaluation.metrics import headline
 
 
 def one_seed(job: Path, seed: int) -> tuple[list[float], dict[str, float]]:

@@ -9,13 +9,14 @@ import pandas as pd
 import pyarrow as pa
 
 from benchmarks.common import interleaved, print_table, seconds
+from estrata.data.arrow_files import read_parquet
+from estrata.data.pipelines import ReadTable
+from estrata.data.runner import pipeline_options
+from estrata.sampling.pilot import Pilot
+from estrata.sampling.transform import StratifiedSample
 from examples.flights import write_demo
 from tests.support import prepare
-from trainer.data.manifest import Prepared, read_parquet
-from trainer.data.pipelines import ReadTable
-from trainer.data.runner import pipeline_options
-from trainer.data.sampler import StratifiedSample
-from trainer.data.sampling.pilot import Pilot
+from trainer.data.manifest import Prepared
 from trainer.job import load_job
 
 COPIES = 24

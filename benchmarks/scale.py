@@ -19,11 +19,13 @@ import pyarrow.csv
 
 from benchmarks.common import print_table, seconds
 from benchmarks.environments import released
+from estrata.data import runner
+from estrata.data.arrow_files import read_parquet, write_parquet
+from estrata.data.reserved import STRATUM
+from estrata.sampling.strata import LEFT_OUT, Design
+from estrata.sampling.transform import StratifiedSample
 from tests.support import ESTRATA, result_of, run, write_job
-from trainer.data import runner
-from trainer.data.manifest import STRATUM, Prepared, read_parquet, write_parquet
-from trainer.data.sampler import StratifiedSample
-from trainer.data.sampling.strata import LEFT_OUT, Design
+from trainer.data.manifest import Prepared
 
 FILE_ROWS, FILES = 9_600_000, 10
 _DISK_BYTES = 35e9

@@ -12,12 +12,13 @@ import tensorflow as tf
 from tensorflow_serving.apis import predict_pb2
 
 from benchmarks.common import REPEATS, print_table
+from estrata.data.arrow_files import read_parquet
+from estrata.prediction.saved_model import SavedModel
 from examples.flights import write_demo
-from serving.saved_model import SavedModel
 from serving.tensors import to_proto
 from tests.servers import Server
 from tests.support import estrata, export_of
-from trainer.data.manifest import Prepared, read_parquet
+from trainer.data.manifest import Prepared
 from trainer.model.inputs import raw_columns
 
 _BASELINE = "signature, in tf.function"

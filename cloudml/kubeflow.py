@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from cloudml import specs
-from cloudml.errors import CloudError
 from cloudml.settings import Cloud, Machine
+from estrata.errors import CloudError
 
 FOLDER = "/etc/estrata"
 _DEFAULT_HOURS = 7 * 24  # As on Vertex AI.

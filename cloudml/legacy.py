@@ -6,8 +6,8 @@ from typing import Any
 
 import pydantic
 
-from cloudml.errors import CloudError
 from cloudml.settings import Cloud
+from estrata.errors import CloudError
 
 _K80 = "NVIDIA_TESLA_K80"
 # AI Platform's own machine names: the machine type, and its accelerators.

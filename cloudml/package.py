@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from cloudml.errors import CloudError
+from estrata.errors import CloudError
 
 _PACKAGES = ("estrata", "trainer", "serving", "cloudml")
 _ALIAS = "estrata/process/trainer_alias.py"

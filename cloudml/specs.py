@@ -5,8 +5,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from cloudml.errors import CloudError
 from cloudml.settings import Cloud, Parameter, Tuning
+from estrata.errors import CloudError
 
 
 @dataclasses.dataclass(frozen=True)

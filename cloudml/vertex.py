@@ -18,7 +18,7 @@ from google.cloud import aiplatform_v1, storage
 from google.cloud.storage.retry import DEFAULT_RETRY
 from google.protobuf import json_format
 
-from cloudml.errors import CloudError
+from estrata.errors import CloudError
 
 _CALL_SECS = 120
 _OPERATION_SECS = 3600

@@ -1,17 +1,18 @@
 """The life cycle of any TensorFlow Estimator: every run ends, with exactly one model."""
 
-import logging
+from logging import getLogger
 from typing import TYPE_CHECKING, Any
 
-from estrata import compat, sample_files
-from estrata.cluster import Role, current_role, is_chief, normalise_tf_config
+from estrata import compat
 from estrata.compat.tf1 import use_tf1
 from estrata.errors import ClusterError, EstrataError
+from estrata.lifecycle.cluster import Role, current_role, is_chief, normalise_tf_config
+from estrata.sampling import sample_files
 
 if TYPE_CHECKING:
     import tensorflow as tf
 
-    from estrata.evaluation.sample import Sample
+    from estrata.lifecycle.evaluator.sample import Sample
 
 __version__ = "0.2.0"
 __all__ = [
@@ -39,14 +40,14 @@ def train_and_evaluate(
         one's metrics have their own names, and each named one's are also `name/metric`.
     """
     # These import TensorFlow, which `import estrata` must not.
-    from estrata.coordination import nesting, reports
-    from estrata.evaluation import guards
-    from estrata.roles import play, script
+    from estrata.lifecycle.coordination import nesting, reports
+    from estrata.lifecycle.evaluator import guards
+    from estrata.lifecycle.roles import run_role, script
 
     try:
         script.release_idle_roles()
         with nesting.inside(trains=True), guards.training_spec(train_spec) as checked:
-            return play.play(estimator, checked, eval_spec)
+            return run_role.play(estimator, checked, eval_spec)
     except Exception as error:
         reports.report_failure(error)
         raise
@@ -55,7 +56,7 @@ def train_and_evaluate(
 def __getattr__(name: str) -> Any:
     if name != "Sample":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from estrata.evaluation.sample import Sample  # Imports TensorFlow.
+    from estrata.lifecycle.evaluator.sample import Sample  # Imports TensorFlow.
 
     return Sample
 
@@ -67,4 +68,4 @@ sample_files.watch()
 try:
     normalise_tf_config()
 except ClusterError as error:
-    logging.getLogger(__name__).error("%s", error)  # train_and_evaluate raises it.
+    getLogger(__name__).error("%s", error)  # train_and_evaluate raises it.

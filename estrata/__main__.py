@@ -8,10 +8,11 @@ For run, launch, predict and the rest, use the `estrata` command.
 import os
 import sys
 
-from estrata import handover, restarts, swap
-from estrata.cluster import is_chief
 from estrata.compat import tf1
+from estrata.engines import restarts
 from estrata.errors import EstrataError
+from estrata.lifecycle import handover, swap
+from estrata.lifecycle.cluster import is_chief
 from estrata.process import program
 
 

@@ -1,5 +1,12 @@
 """Errors whose message is written for the person who runs the job."""
 
+import difflib
+import errno
+import os
+from collections.abc import Iterable
+
+_LISTED = 30
+
 
 class EstrataError(Exception):
     """A problem that the message explains in full. Commands show it without a traceback."""
@@ -25,6 +32,46 @@ class ModelError(EstrataError, ValueError):
     """The Estimator or its input would give a wrong result."""
 
 
-# Exit codes from 128 up are the ones that a TFJob retries. For Vertex AI, see estrata.restarts.
+class JobError(EstrataError, ValueError):
+    """The job file, or its folder, cannot be used as it is."""
+
+
+class DataError(EstrataError, ValueError):
+    """A data file cannot be read without guessing."""
+
+
+class ServingError(EstrataError):
+    """A SavedModel cannot be loaded, called, pushed or reached."""
+
+
+class CloudError(EstrataError):
+    """A cloud job cannot be described or submitted."""
+
+
+USER_ERRORS = (EstrataError, OSError)  # Shown without a traceback.
+
+# A TFJob retries exit codes from 128 up. For Vertex AI, see estrata.engines.restarts.
 EXIT_INTERRUPTED = 143
 EXIT_RESTART = 175
+
+
+def suggest(wrong: str, choices: Iterable[str], plural: str) -> str:
+    """Names the nearest choice, or else lists them."""
+    names = {choice.lower(): choice for choice in choices}
+    if close := difflib.get_close_matches(wrong.lower(), names, n=1, cutoff=0.7):
+        return f"Did you mean {names[close[0]]!r}?"
+    listed = ", ".join(repr(name[:60]) for name in list(names.values())[:_LISTED])
+    return f"The {plural} are {listed}{', ...' if len(names) > _LISTED else '.'}"
+
+
+def disk_full(path: str) -> OSError:
+    return OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), path)
+
+
+def explain(error: Exception) -> str:
+    if not isinstance(error, OSError) or not error.strerror:
+        return str(error)
+    where = f": {error.filename}" if error.filename else ""
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return f"{error.strerror}{where}. Free some space and run the same command again."
+    return f"{error.strerror}{where}."

@@ -9,11 +9,11 @@ import apache_beam as beam
 import numpy as np
 import pyarrow as pa
 
-from serving.calls import RowCalls
-from serving.columns import as_inputs
+from estrata.columns.arrow import as_inputs
+from estrata.prediction.row_calls import RowCalls
 
 if TYPE_CHECKING:
-    from serving.saved_model import SavedModel
+    from estrata.prediction.saved_model import SavedModel
 
 _MOST_ROWS_A_CALL = 4096
 _lock = threading.Lock()
@@ -22,7 +22,7 @@ _loaded: dict[str, "SavedModel"] = {}
 
 def load_once(path: str) -> "SavedModel":
     """One copy of a model for all the threads and bundles of a worker process."""
-    from serving.saved_model import SavedModel
+    from estrata.prediction.saved_model import SavedModel
 
     with _lock:
         if path not in _loaded:

@@ -12,7 +12,7 @@ import tempfile
 import numpy as np
 import pyarrow as pa
 
-from serving.errors import ServingError
+from estrata.errors import ServingError
 
 _TIMEOUT_SECS = 900
 _WARNING = "Warning: "

@@ -17,15 +17,16 @@ import pyarrow.csv
 import pyarrow.parquet
 from tensorflow_serving.apis import model_pb2
 
-from serving.calls import Arrays, RowCalls, Run
-from serving.columns import as_inputs, from_frame, matched, numpy_type
-from serving.errors import RequestError, ServingError
+from estrata.columns.arrow import as_inputs, from_frame, matched, numpy_type
+from estrata.columns.list_cells import with_lists_as_cells
+from estrata.columns.nested import with_fields
+from estrata.columns.spelling import respelled
+from estrata.errors import ServingError
+from estrata.prediction.row_calls import Arrays, RowCalls, Run
+from estrata.prediction.saved_model import DEFAULT_SIGNATURE
+from serving.errors import RequestError
 from serving.example_requests import ExampleRequests, example_input
-from serving.lists import with_lists_as_cells
 from serving.metadata import ExportMetadata, export_metadata
-from serving.nested import with_fields
-from serving.saved_model import DEFAULT_SIGNATURE
-from serving.spelling import respelled
 from serving.transports import Grpc, Rest
 
 T = TypeVar("T")

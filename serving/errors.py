@@ -1,10 +1,8 @@
-"""Errors whose message is written for the person who ships the model."""
+"""The error of a request that a server refuses."""
+
+from estrata.errors import ServingError
 
 _LONGEST_BYTES = 1024
-
-
-class ServingError(Exception):
-    """A problem that the message explains in full. Commands show it without a traceback."""
 
 
 class RequestError(ServingError):

@@ -8,10 +8,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from serving.calls import Arrays, RowCalls
-from serving.columns import as_inputs, is_text, matched, numpy_type, row_shape
-from serving.errors import RequestError, ServingError
-from serving.values import Reading, Values, as_examples, values_of
+from estrata.columns.arrow import as_inputs, is_text, matched, numpy_type, row_shape
+from estrata.errors import ServingError
+from estrata.prediction.row_calls import Arrays, RowCalls
+from estrata.prediction.values import Reading, Values, as_examples, values_of
+from serving.errors import RequestError
 
 _TYPES: dict[str, np.dtype[Any]] = {
     "float": np.dtype(np.float32),

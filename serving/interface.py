@@ -4,12 +4,13 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from serving import spelling, trial
+from estrata.columns import spelling
+from estrata.errors import ServingError
+from estrata.prediction.examples import Features, parsed_inputs
+from estrata.prediction.outputs import OutputSpec
+from estrata.prediction.saved_model import SavedModel, read_record
+from serving import trial
 from serving.constants import constant_outputs
-from serving.errors import ServingError
-from serving.examples import Features, parsed_inputs
-from serving.outputs import OutputSpec
-from serving.saved_model import SavedModel, read_record
 from serving.servable import CLASSIFY, REGRESS
 
 

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from serving import lists, spelling
-from serving.columns import row_shape
+from estrata.columns import list_cells, spelling
+from estrata.columns.arrow import row_shape
+from estrata.columns.spelling import Spelling
+from estrata.prediction.outputs import OUTPUT_SPEC, OutputSpec
+from estrata.prediction.saved_model import DEFAULT_SIGNATURE
 from serving.errors import RequestError
-from serving.outputs import OUTPUT_SPEC, OutputSpec
-from serving.saved_model import DEFAULT_SIGNATURE
-from serving.spelling import Spelling
 
 Signatures = Mapping[str, Any]
 # Calls a signature by its name.
@@ -86,4 +86,4 @@ def export_metadata(signatures: Signatures, call: Call) -> ExportMetadata | None
             told.get("spellings", "{}")
         ).items()
     }
-    return ExportMetadata(spec, spellings, json.loads(told.get(lists.OUTPUT, "[]")))
+    return ExportMetadata(spec, spellings, json.loads(told.get(list_cells.OUTPUT, "[]")))

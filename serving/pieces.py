@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from estrata.prediction.saved_model import DEFAULT_SIGNATURE, SavedModel
 from serving import memory
-from serving.saved_model import DEFAULT_SIGNATURE, SavedModel
 
 Arrays = Mapping[str, np.ndarray]
 _PIECE_ROWS, _PIECE_BYTES = 1024, 32 << 20

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from estrata.errors import ServingError
+from estrata.prediction.saved_model import files_in, reads_as_pattern
 from serving.check import load_in_clean_process
-from serving.errors import ServingError
 from serving.interface import require_same_interface
-from serving.saved_model import files_in, reads_as_pattern
 from serving.servable import Servable
 from serving.versions import add_version, whole_versions
 

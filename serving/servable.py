@@ -19,11 +19,12 @@ from tensorflow_serving.apis import (
     regression_pb2,
 )
 
+from estrata.errors import ServingError
+from estrata.prediction.examples import parsed_inputs
+from estrata.prediction.saved_model import DEFAULT_SIGNATURE, SavedModel
 from serving import memory, tensors
-from serving.errors import RequestError, ServingError
-from serving.examples import parsed_inputs
+from serving.errors import RequestError
 from serving.pieces import Pieces
-from serving.saved_model import DEFAULT_SIGNATURE, SavedModel
 
 WARM_UP = "assets.extra/tf_serving_warmup_requests"
 CLASSIFY, REGRESS = tf.saved_model.CLASSIFY_METHOD_NAME, tf.saved_model.REGRESS_METHOD_NAME

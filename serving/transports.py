@@ -11,9 +11,9 @@ import requests
 from google.protobuf import json_format
 from tensorflow_serving.apis import get_model_metadata_pb2, predict_pb2, prediction_service_pb2_grpc
 
+from estrata.columns.arrow import numpy_type
+from estrata.prediction.row_calls import Arrays
 from serving import tensors
-from serving.calls import Arrays
-from serving.columns import numpy_type
 from serving.errors import RequestError
 
 _CODES = {

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from serving import examples
-from serving.calls import outputs_without_rows
-from serving.columns import declared_shape, numpy_type
-from serving.errors import RequestError, ServingError
-from serving.saved_model import SavedModel, cause_of
+from estrata.columns.arrow import declared_shape, numpy_type
+from estrata.errors import ServingError
+from estrata.prediction import examples
+from estrata.prediction.row_calls import outputs_without_rows
+from estrata.prediction.saved_model import SavedModel, cause_of
+from serving.errors import RequestError
 from serving.servable import CLASSIFY, REGRESS, require_one_result_a_row
 
 _ROWS = 2

@@ -18,8 +18,8 @@ from typing import Any
 import psutil
 import tensorflow as tf
 
-from serving.errors import ServingError
-from serving.saved_model import is_saved_model, versions_under
+from estrata.errors import ServingError
+from estrata.prediction.saved_model import is_saved_model, versions_under
 
 gfile = tf.io.gfile
 _NOTE = re.compile(r"\.push-([0-9]+)-([0-9a-f]{32})\.json")

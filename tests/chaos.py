@@ -19,7 +19,7 @@ import numpy as np
 import psutil
 import tensorflow as tf
 
-from estrata.coordination.ledger import Ledger
+from estrata.lifecycle.coordination.ledger import Ledger
 from tests import bucket as cloud_storage
 from tests.clusters import EAGER_EVALUATION, Roles
 from tests.support import ESTRATA, processes_using, wait_for

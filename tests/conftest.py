@@ -9,12 +9,12 @@ import pytest
 from filelock import FileLock
 from hypothesis import HealthCheck, settings
 
+from estrata import logging as notices
 from estrata.process.environment import variables
 from estrata.process.startup import collect_garbage_less
 from tests import bucket as cloud_storage
 from tests.site import fork_client
 from tests.support import ROOT, estrata, public_job, trips, write_job
-from trainer import notices
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112  (Or they wait behind every other test.)

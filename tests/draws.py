@@ -5,14 +5,16 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from estrata.data.arrow_files import read_parquet
+from estrata.data.reserved import ROW_ID, STRATUM
+from estrata.evaluation import metrics
+from estrata.evaluation.estimates import Sample
+from estrata.evaluation.scoring import outcomes_of
+from estrata.sampling.allocation import allocate
+from estrata.sampling.randomness import priorities
+from estrata.sampling.strata import Design
 from tests.support import export_of
-from trainer.data.manifest import ROW_ID, STRATUM, Prepared, read_parquet
-from trainer.data.sampling.allocation import allocate
-from trainer.data.sampling.randomness import priorities
-from trainer.data.sampling.strata import Design
-from trainer.evaluation import metrics
-from trainer.evaluation.estimates import Sample
-from trainer.evaluation.scoring import outcomes_of
+from trainer.data.manifest import Prepared
 
 
 class Behaviour(NamedTuple):

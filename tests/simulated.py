@@ -6,14 +6,15 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from estrata.columns.kinds import Category, Number
+from estrata.columns.statistics import Statistics
+from estrata.data.reserved import STRATUM, UNIT, WEIGHT
+from estrata.evaluation import metrics, totals
+from estrata.evaluation.scoring import design_of
+from estrata.sampling.strata import Design
 from tests.draws import draw
-from trainer.data.manifest import STRATUM, UNIT, WEIGHT, Manifest
-from trainer.data.sampling.strata import Design
+from trainer.data.manifest import Manifest
 from trainer.data.schema import Schema
-from trainer.evaluation import metrics, totals
-from trainer.evaluation.scoring import design_of
-from trainer.kinds import Category, Number
-from trainer.kinds.statistics import Statistics
 
 
 @dataclasses.dataclass(frozen=True)

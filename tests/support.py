@@ -13,7 +13,8 @@ import psutil
 import pytest
 import yaml
 
-from trainer.data.manifest import Prepared, read_parquet
+from estrata.data.arrow_files import read_parquet
+from trainer.data.manifest import Prepared
 from trainer.job import load_job
 from trainer.runs.folder import JobFolder
 

@@ -14,8 +14,8 @@ import tensorflow as tf
 from setuptools import find_packages
 from sklearn.metrics import roc_auc_score
 
-from estrata import swap
-from estrata.coordination.ledger import Ledger
+from estrata.lifecycle import swap
+from estrata.lifecycle.coordination.ledger import Ledger
 from examples.cloud_ml import make_data
 from tests.servers import Server
 from tests.support import ROOT, install, result_of, run, trips, write_job

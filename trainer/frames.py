@@ -15,30 +15,29 @@ import pyarrow as pa
 import pyarrow.feather
 
 from estrata import storage
+from estrata.columns import array
+from estrata.columns.arrow import from_frame
+from estrata.data.arrow_files import read_parquet, write_parquet
+from estrata.data.files import reader
+from estrata.data.files.discovery import find_files
+from estrata.data.files.formats import Split
+from estrata.data.options import ReadOptions
 from estrata.engines import Engine
 from estrata.engines.layout import Layout
-from estrata.errors import FolderInUseError
+from estrata.errors import DataError, FolderInUseError, JobError
 from estrata.process.extras import require
-from serving.columns import from_frame
+from estrata.sampling.randomness import mix
 from trainer import notebook
 from trainer.commands import terminal
-from trainer.data.files import reader
-from trainer.data.files.finding import find_files
-from trainer.data.files.formats import Split
-from trainer.data.manifest import read_parquet, write_parquet
 from trainer.data.preparation.provenance import MANIFEST
-from trainer.data.sampling.randomness import mix
-from trainer.data.splitting import identity
-from trainer.errors import DataError, JobError
+from trainer.data.splitting import row_hashes
 from trainer.job import validate
-from trainer.kinds import array
 from trainer.runs.folder import JobFolder
-from trainer.runs.honoured import idle_in_training, refuse_idle
 from trainer.runs.ownership import owning
 from trainer.runs.results import REPORT, SETTINGS, require_result, stored_json
 from trainer.runs.run import run_job
+from trainer.runs.unused_settings import idle_in_training, refuse_idle
 from trainer.runs.written import Written
-from trainer.settings import ReadOptions
 
 
 def _engine_of(data: Any) -> str:
@@ -90,7 +89,7 @@ def _digest(paths: Sequence[str]) -> str:
     for path in paths:
         for batch, _ in reader.open_file(path, ReadOptions()).read(Split()):
             cells = pa.record_batch(list(map(_hashable, batch.columns)), batch.schema.names)
-            total += int(mix(identity.of_columns(cells, cells.schema.names)).sum())
+            total += int(mix(row_hashes.of_columns(cells, cells.schema.names)).sum())
     return f"{total % 2**64:016x}"
 
 
@@ -198,7 +197,7 @@ def predict(model: str, frame: pd.DataFrame) -> pd.DataFrame:
 
     The key is not repeated, so that `frame.join` takes the answer.
     """
-    from trainer.evaluation.scoring import export_schema
+    from estrata.evaluation.scoring import export_schema
     from trainer.prediction import predict as of_files
 
     model = os.fspath(model)

@@ -11,9 +11,9 @@ from pydantic import BaseModel
 
 from cloudml.settings import Cloud
 from estrata import storage
-from trainer.errors import JobError, suggest
-from trainer.job_text import as_text, override, settings_in
+from estrata.errors import JobError, suggest
 from trainer.settings import Job
+from trainer.settings.text import as_text, override, settings_in
 
 
 def _keys(section: type[BaseModel], prefix: str = "") -> list[str]:

@@ -8,8 +8,8 @@ import os
 import warnings
 from collections.abc import Iterator
 
+from estrata import logging as notices
 from estrata.process.environment import variables
-from trainer import notices
 
 _LOG_LEVEL = "TF_CPP_MIN_LOG_LEVEL"
 

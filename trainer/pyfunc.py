@@ -11,11 +11,11 @@ from mlflow.types.schema import AnyType
 
 from cloudml import package
 from estrata import storage
-from serving.columns import from_frame
-from serving.lists import with_lists_as_cells
-from serving.saved_model import SavedModel
-from serving.spelling import respelled
-from trainer.evaluation.scoring import export_schema
+from estrata.columns.arrow import from_frame
+from estrata.columns.list_cells import with_lists_as_cells
+from estrata.columns.spelling import respelled
+from estrata.evaluation.scoring import export_schema
+from estrata.prediction.saved_model import SavedModel
 
 _MLFLOW_TYPES = {"int64": "long", "bool": "boolean"}  # Where its name is not Arrow's.
 

@@ -10,11 +10,11 @@ import sys
 from collections.abc import Sequence
 
 import estrata
-from estrata.coordination.reports import report_failure
+from estrata.engines.restarts import watch_if_replica
+from estrata.errors import USER_ERRORS, JobError, disk_full, explain
+from estrata.lifecycle.coordination.reports import report_failure
 from estrata.process.startup import collect_garbage_less, import_tensorflow_with_onednn
-from estrata.restarts import watch_if_replica
 from trainer.data.manifest import Prepared
-from trainer.errors import USER_ERRORS, JobError, disk_full, explain
 from trainer.job import load_job, setting_named
 from trainer.runs import replica
 from trainer.runs.folder import JobFolder
@@ -30,11 +30,11 @@ def train(job: Job, job_dir: str) -> None:
         import_tensorflow_with_onednn()
     import tensorflow as tf
 
-    from trainer.evaluation.final import needs_pass
     from trainer.model.estimator import build_experiment
     from trainer.model.hooks import DivergedError
     from trainer.model.plan import make_plan
     from trainer.model.threads import keep_small_products_on_one_thread
+    from trainer.runs.final import needs_pass
 
     tf.get_logger().setLevel("INFO")
     tf.get_logger().propagate = False  # Beam adds a root handler, which would repeat every line.
@@ -51,7 +51,7 @@ def train(job: Job, job_dir: str) -> None:
             raise
         raise disk_full(job_dir) from None
     if estrata.is_chief() and metrics and read_result(job_dir) is None:
-        from trainer.evaluation.result import result_and_report  # No other role needs Matplotlib.
+        from trainer.runs.result import result_and_report  # No other role needs Matplotlib.
 
         export_dir, step = os.fsdecode(exports[0]), int(metrics["global_step"])
         is_exact = needs_pass(job, manifest, plan.rows)

@@ -4,7 +4,8 @@ import os
 import pickle
 import sys
 
-from estrata import cluster, storage
+from estrata import storage
+from estrata.lifecycle import cluster
 
 
 def write_request(folder: str, function: bytes) -> str:

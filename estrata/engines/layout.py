@@ -7,8 +7,8 @@ import os
 import socket
 from collections.abc import Iterator, Mapping
 
-from estrata.cluster import CHIEF, EVALUATOR, PS, WORKER, Cluster, Role
 from estrata.errors import EstrataError
+from estrata.lifecycle.cluster import CHIEF, EVALUATOR, PS, WORKER, Cluster, Role
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,12 +7,12 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
-from estrata.cluster import CHIEF, Role
 from estrata.engines import machine, processes
 from estrata.engines.layout import reserved_port
 from estrata.engines.supervisor import Supervisor
 from estrata.engines.work import Listener, Work
 from estrata.errors import EXIT_INTERRUPTED, EstrataError
+from estrata.lifecycle.cluster import CHIEF, Role
 
 _SAVE_SECS = 60
 _UNSAVED = "The chief could not save; steps since the last checkpoint are lost."

@@ -4,8 +4,8 @@ import os
 import subprocess
 from collections.abc import Sequence
 
-from estrata.cluster import CHIEF, WORKER, Role
 from estrata.engines.layout import Layout
+from estrata.lifecycle.cluster import CHIEF, WORKER, Role
 
 
 def visible_gpus() -> list[str]:

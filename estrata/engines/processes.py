@@ -10,8 +10,8 @@ import threading
 import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from estrata.coordination import journal, reports
 from estrata.errors import EstrataError
+from estrata.lifecycle.coordination import journal, reports
 
 # The watcher blocks on a pipe that only the parent holds. However the parent ends, the pipe
 # closes and the watcher kills the process group. The command arrives as "$@", never as shell text.

@@ -20,10 +20,10 @@ from ray.train.collective import broadcast_from_rank_zero
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from estrata import storage
-from estrata.coordination.ledger import Ledger
 from estrata.engines.slots import Report, play_slot, ticking, too_few_slots
 from estrata.engines.work import Work
 from estrata.errors import EstrataError
+from estrata.lifecycle.coordination.ledger import Ledger
 from estrata.process.environment import variables
 
 _GATHER_SECS = 900

@@ -15,14 +15,14 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from estrata import storage
-from estrata.cluster import Role
-from estrata.coordination.ledger import MODEL_DIR_NOTE
 from estrata.engines import functions
 from estrata.engines.layout import reserved_port
 from estrata.engines.processes import LOG_OPENING, Child
 from estrata.engines.supervisor import RoleFailedError, Supervisor
 from estrata.engines.work import Work
 from estrata.errors import EstrataError
+from estrata.lifecycle.cluster import Role
+from estrata.lifecycle.coordination.ledger import MODEL_DIR_NOTE
 
 T = TypeVar("T")
 Report = dict[str, Any]

@@ -5,9 +5,9 @@ import signal
 import time
 from collections.abc import Callable
 
-from estrata.cluster import EVALUATOR, Role
 from estrata.engines import processes
 from estrata.errors import EXIT_RESTART, EstrataError
+from estrata.lifecycle.cluster import EVALUATOR, Role
 
 _LEAVE_SECS = 20
 # A shell that wraps a role exits with 128 plus the signal that killed it.

@@ -6,8 +6,8 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from estrata.cluster import Role
 from estrata.engines.layout import Layout
+from estrata.lifecycle.cluster import Role
 
 
 @dataclasses.dataclass(frozen=True)

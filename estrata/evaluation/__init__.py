@@ -1,1 +1,1 @@
-"""Evaluating checkpoints, and exporting them."""
+"""From labels and predictions to metrics, slices, intervals, drift and a report."""

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from serving.errors import RequestError, ServingError
+from estrata.errors import ServingError
+from serving.errors import RequestError
 
 Arrays = dict[str, np.ndarray]
 Run = Callable[[str, Mapping[str, np.ndarray], Sequence[str]], Arrays]

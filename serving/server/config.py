@@ -11,7 +11,8 @@ import tensorflow as tf
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
 from tensorflow_serving.config import model_server_config_pb2
 
-from serving.errors import RequestError, ServingError
+from estrata.errors import ServingError
+from serving.errors import RequestError
 
 # tensorflow-serving-api lacks these messages. Only the fields that this server honours are
 # declared, so that a file with any other is refused.

@@ -12,8 +12,8 @@ import grpc
 import tensorflow as tf
 from aiohttp import web
 
+from estrata.errors import ServingError
 from serving import memory
-from serving.errors import ServingError
 from serving.servable import Servable
 from serving.server import config
 from serving.server.batching import Batcher, BatchingParameters

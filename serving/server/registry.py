@@ -11,9 +11,10 @@ from typing import Any
 import tensorflow as tf
 from tensorflow_serving.apis import get_model_status_pb2, status_pb2
 
+from estrata.errors import ServingError
+from estrata.prediction.saved_model import files_in, versions_under
 from serving import memory
-from serving.errors import RequestError, ServingError
-from serving.saved_model import files_in, versions_under
+from serving.errors import RequestError
 from serving.servable import Servable
 from serving.server.config import check_model_config
 

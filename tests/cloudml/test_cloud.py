@@ -11,12 +11,11 @@ import tarfile
 import pytest
 import yaml
 
-from cloudml.errors import CloudError
 from cloudml.package import build_package
+from estrata.errors import CloudError, JobError
 from serving.marker import with_marker
 from tests.support import ROOT, estrata, export_of, run, trips, write_job
 from trainer.commands import cloud
-from trainer.errors import JobError
 from trainer.job import dump_job, load_job
 from trainer.runs.cloud import render_spec
 

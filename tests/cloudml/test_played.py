@@ -10,8 +10,8 @@ import tensorflow as tf
 import yaml
 from sklearn.metrics import log_loss
 
+from estrata.prediction.saved_model import SavedModel
 from examples.cloud_ml import make_data
-from serving.saved_model import SavedModel
 from tests.cloudml.played import PlayedJob
 from tests.cloudml.test_cloud import CLOUD, TUNING
 from tests.support import ROOT, result_of, trips, write_job

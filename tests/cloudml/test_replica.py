@@ -14,7 +14,7 @@ COUNTED = "import os, sys; open('starts', 'a').write('.'); starts = os.path.gets
 # In place of training: exports are folders that hold a graph file.
 CALLED = """
 import os, pathlib, sys
-from estrata import handover
+from estrata.lifecycle import handover
 def export(folder, graph):
     pathlib.Path(folder).mkdir(parents=True, exist_ok=True)
     pathlib.Path(folder, "saved_model.pb").write_text(graph)

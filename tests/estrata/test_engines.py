@@ -215,7 +215,7 @@ def test_sequences_on_ray_survive_a_killed_worker_and_serve(tmp_path):
 def test_launch_starts_a_local_engine(tmp_path, engine, package):
     pytest.importorskip(package)
     script = (
-        "import estrata, os, sys; assert 'estrata.swap' in sys.modules; "
+        "import estrata, os, sys; assert 'estrata.lifecycle.swap' in sys.modules; "
         "os.environ['TF_CPP_MIN_LOG_LEVEL'] = '3'; "
         "assert not estrata.is_chief() or __import__('tensorflow', globals()).contrib.crf; "
         "print(estrata.current_role(), "

@@ -70,7 +70,7 @@ def test_a_high_exit_code_is_an_error_and_is_not_restarted(tmp_path, code):
 def test_the_cause_is_known_by_its_report_whatever_the_logs_say(tmp_path):
     script = """
 from estrata import errors
-from estrata.coordination import reports
+from estrata.lifecycle.coordination import reports
 if role == "chief":
     reports.report_failure(errors.PeerFailedError())
 else:

@@ -13,7 +13,7 @@ import requests
 import tensorflow as tf
 from tensorflow_serving.apis import model_pb2, predict_pb2
 
-from serving.saved_model import SavedModel
+from estrata.prediction.saved_model import SavedModel
 from serving.tensors import to_proto
 from tests.support import wait_for
 

@@ -8,13 +8,12 @@ import pandas as pd
 import pytest
 import tensorflow as tf
 
-from serving.errors import ServingError
-from serving.examples import Feature, parsed_inputs
+from estrata.errors import DataError, JobError, ServingError
+from estrata.prediction.examples import Feature, parsed_inputs
+from estrata.prediction.saved_model import SavedModel
 from serving.interface import signature_breaks
-from serving.saved_model import SavedModel
 from tests.support import export_of, shared
 from trainer.commands.__main__ import app
-from trainer.errors import DataError, JobError
 
 SPEC = {
     "id": tf.io.FixedLenFeature([], tf.int64),

@@ -13,7 +13,7 @@ from tensorflow_serving.apis import predict_pb2, prediction_service_pb2_grpc
 from tensorflow_serving.config import model_server_config_pb2
 
 import estrata
-from serving.errors import ServingError
+from estrata.errors import ServingError
 from serving.server import config
 from serving.server.main import serve
 from serving.server.registry import LoadPolicy, Registry

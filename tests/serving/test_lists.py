@@ -9,6 +9,7 @@ from tensorflow_serving.apis import regression_pb2
 
 from serving.client import Client
 from tests import draws
+from tests.estrata.columns.test_lists import GENRES, WORDS, as_example, some, write_records
 from tests.servers import Server
 from tests.serving.test_serving import IN_2_15
 from tests.support import (
@@ -19,7 +20,6 @@ from tests.support import (
     run,
     write_job,
 )
-from tests.trainer.kinds.test_lists import GENRES, WORDS, as_example, some, write_records
 from tests.trainer.model.test_model import train
 from trainer.prediction.batch import batch_predict
 from trainer.prediction.predict import predict

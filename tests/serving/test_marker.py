@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 from google.protobuf import json_format, struct_pb2
 
-from serving.saved_model import SavedModel
+from estrata.prediction.saved_model import SavedModel
 from tests.servers import Server
 from tests.support import ROOT, estrata, export_of, write_job
 from trainer.runs.cloud import upload_model

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from estrata.prediction.saved_model import SavedModel
 from serving import memory
 from serving.errors import RequestError
 from serving.pieces import Pieces
-from serving.saved_model import SavedModel
 from tests.servers import Server
 from tests.serving import loads
 from tests.support import export_of, wait_for

@@ -5,8 +5,8 @@ import os
 import pytest
 import tensorflow as tf
 
+from estrata.errors import ServingError
 from serving import push
-from serving.errors import ServingError
 from serving.interface import signature_breaks
 from tests.serving.test_any_model import estrata, saved
 from tests.serving.test_routes import table

@@ -9,9 +9,10 @@ import pytest
 import tensorflow as tf
 from tensorflow.core.protobuf import saved_model_pb2
 
+from estrata.errors import ServingError
+from estrata.prediction.outputs import OUTPUT_SPEC, OutputSpec
 from serving.client import Client
-from serving.errors import RequestError, ServingError
-from serving.outputs import OUTPUT_SPEC, OutputSpec
+from serving.errors import RequestError
 from tests.servers import Server
 from tests.serving.test_any_model import ROWS, estrata, parsing, saved, written
 from tests.support import ROOT, export_of, result_of, wait_for, write_job

@@ -15,11 +15,13 @@ import tensorflow as tf
 import yaml
 from tensorflow_serving.apis import prediction_log_pb2, regression_pb2
 
+from estrata.data.files import formats
 from estrata.engines.layout import reserved_port
+from estrata.errors import ServingError
+from estrata.prediction.saved_model import SavedModel, read_record
 from serving import push
 from serving.client import Client
-from serving.errors import RequestError, ServingError
-from serving.saved_model import SavedModel, read_record
+from serving.errors import RequestError
 from serving.servable import WARM_UP, Servable
 from serving.server import rest_json
 from serving.server.batching import Batcher, BatchingParameters
@@ -37,7 +39,6 @@ from tests.support import (
     wait_for,
 )
 from trainer.commands.push import push as push_job
-from trainer.data.files import formats
 from trainer.job import load_job
 from trainer.model.inputs import raw_columns
 from trainer.prediction.batch import batch_predict

@@ -11,8 +11,8 @@ import pytest
 import tensorflow as tf
 
 from estrata import storage
+from estrata.errors import ServingError
 from serving import push
-from serving.errors import ServingError
 from tests.serving.test_serving import adder
 from tests.support import export_of, run, trips, wait_for
 

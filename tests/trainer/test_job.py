@@ -1,7 +1,7 @@
 import pydantic
 import pytest
 
-from trainer.errors import JobError
+from estrata.errors import JobError
 from trainer.job import load_job
 
 MINIMAL = "data: {train: rows.csv, label: y}\n"

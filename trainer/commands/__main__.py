@@ -8,8 +8,11 @@ from typing import Annotated
 import typer
 
 import estrata
+from estrata import logging as notices
+from estrata import progress
+from estrata.errors import USER_ERRORS, explain
+from estrata.formatting import printable
 from estrata.process import startup
-from trainer import notices, progress
 from trainer.commands import cloud, options, serve
 from trainer.commands.batch_predict import batch_predict
 from trainer.commands.drift import drift
@@ -23,8 +26,6 @@ from trainer.commands.rollback import rollback
 from trainer.commands.run import run
 from trainer.commands.sample import sample
 from trainer.commands.search import search
-from trainer.errors import USER_ERRORS, explain
-from trainer.wording import printable
 
 app = typer.Typer(
     help="Train, evaluate and ship TensorFlow Estimator models.",

@@ -4,10 +4,10 @@ from typing import Annotated
 
 from typer import Argument, Option, Typer
 
-from cloudml.errors import CloudError
 from estrata import storage
+from estrata.errors import CloudError
+from estrata.formatting import number
 from trainer.commands import options, terminal
-from trainer.wording import number
 
 app = Typer(help="Run on Vertex AI or Kubeflow.", no_args_is_help=True)
 

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from estrata import storage
+from estrata.errors import JobError
+from estrata.formatting import short_path
 from trainer.commands import options, terminal
-from trainer.errors import JobError
-from trainer.wording import short_path
 
 if TYPE_CHECKING:
     from trainer.runs.finished import FinishedRun
@@ -25,7 +25,7 @@ def _label_map(text: str) -> dict[str, str]:
 
 
 def _show_new_data(result: dict[str, Any], against: str | None) -> None:
-    from trainer.evaluation.estimates import Estimate
+    from estrata.evaluation.estimates import Estimate
 
     rows = result["rows"]
     terminal.show_metrics(result)

@@ -5,10 +5,10 @@ from typer import Argument, Option
 
 from estrata import storage
 from estrata.errors import EstrataError
+from estrata.formatting import short_path
 from estrata.process.program import split_command
 from trainer.commands import options
 from trainer.commands.terminal import say
-from trainer.wording import short_path
 
 
 def _swapping(command: list[str], tf1: bool) -> list[str]:

@@ -7,9 +7,9 @@ from typing import Annotated, Any
 from typer import Argument, Option
 from typer.core import TyperCommand, TyperOption
 
-from serving import lean
-from trainer import notices
-from trainer.errors import JobError
+from estrata import logging as notices
+from estrata.errors import JobError
+from estrata.prediction import lean
 
 JobFile = Annotated[
     str, Argument(metavar="JOB_FILE", help="The job file; `estrata init` writes one.")
@@ -69,7 +69,7 @@ def reading(
 ) -> dict[str, Any]:
     from pydantic import ValidationError
 
-    from trainer.settings import ReadOptions
+    from estrata.data.options import ReadOptions
 
     names = [name.strip() for name in columns.split(",")] if columns else []
     found = given(columns=names, date_format=date_format, decimal=decimal, encoding=encoding)

@@ -4,9 +4,9 @@ from typing import Annotated
 from typer import Option
 
 from estrata import storage
+from estrata.errors import JobError
+from estrata.formatting import short_path
 from trainer.commands import options, terminal
-from trainer.errors import JobError
-from trainer.wording import short_path
 
 
 def push(

@@ -3,9 +3,9 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from estrata.errors import DataError, JobError
 from trainer.commands import options
 from trainer.commands.terminal import say
-from trainer.errors import DataError, JobError
 
 
 def sample(
@@ -35,8 +35,8 @@ def sample(
     options.quiet_tensorflow()
     import pydantic
 
-    from trainer.data.drawing import Request, draw_sample
-    from trainer.settings import ReadOptions
+    from estrata.data.options import ReadOptions
+    from estrata.sampling.draw import Request, draw_sample
 
     first_option = next((n for n, each in enumerate(arguments) if each.startswith("--")), None)
     data = arguments[:first_option]

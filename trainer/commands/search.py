@@ -3,10 +3,10 @@ from typing import Annotated
 from typer import Option
 
 from estrata import storage
+from estrata.errors import JobError
+from estrata.formatting import number, short_path
 from estrata.process.extras import require
 from trainer.commands import options, terminal
-from trainer.errors import JobError
-from trainer.wording import number, short_path
 
 
 def search(

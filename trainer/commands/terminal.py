@@ -13,10 +13,10 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Table
 
-from trainer.wording import number, printable, short_path
+from estrata.formatting import number, printable, short_path
 
 if TYPE_CHECKING:
-    from estrata.coordination.ledger import Ledger
+    from estrata.lifecycle.coordination.ledger import Ledger
 
 # Markup and emoji are off, so that column and class names print as they are.
 console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
@@ -119,7 +119,7 @@ def show_next_steps(result: Mapping[str, Any], job_dir: str, data: str) -> None:
 
 
 def show_comparison(title: str, changes: Mapping[str, Any]) -> None:
-    from trainer.evaluation.scoring import verdict
+    from estrata.evaluation.scoring import verdict
 
     say(f"{title} on the same rows:")
     rows = [
@@ -133,7 +133,7 @@ class TrainingProgress:
     """A bar on a terminal; elsewhere a plain line every few seconds."""
 
     def __init__(self, ledger: "Ledger") -> None:
-        from estrata.coordination.presence import Timing
+        from estrata.lifecycle.coordination.presence import Timing
 
         self._ledger, self._poll = ledger, Timing.for_folder(ledger.model_dir).poll
         columns = BarColumn(20), TextColumn("{task.description}", markup=False)
@@ -154,7 +154,7 @@ class TrainingProgress:
 
     def _latest_evaluation(self) -> str:
         for step in self._ledger.evaluated_steps()[-1:]:
-            from trainer.evaluation.metrics import METRICS
+            from estrata.evaluation.metrics import METRICS
 
             metrics = self._ledger.evaluation(step) or {}
             for name in METRICS:

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from estrata.columns.ids import has_hashes
+from estrata.columns.statistics import Statistics
 from trainer.data.schema import Schema
-from trainer.kinds.ids import has_hashes
-from trainer.kinds.statistics import Statistics
 
 _FEWEST_ROWS = 20
 _MOST_ROWS = 20_000

@@ -1,27 +1,17 @@
 """The prepared data of a job folder, and what it was made from."""
 
 import os
-from collections.abc import Collection, Sequence
 from typing import Any, TypeVar
 
-import pyarrow as pa
-import pyarrow.parquet
 import pydantic
 
 from estrata import storage
-from trainer.basics import Rows, Section
+from estrata.columns.statistics import Statistics
+from estrata.errors import JobError
+from estrata.validation import Section
 from trainer.data.schema import Schema
-from trainer.errors import JobError
-from trainer.kinds.statistics import Statistics
 
 FORMAT = 1
-_ROWS_TO_JUDGE = 200
-ROW_ID, STRATUM, WEIGHT = "__row__", "__stratum__", "__weight__"
-# Of evaluation rows: a uint64 hash that rows share if they are not independent, as in one group.
-# Where the column is absent, each row stands alone.
-UNIT = "__unit__"
-# Of a sample that was drawn from a random part of the rows: how many each of that part stands for.
-PART_WEIGHT = "__part_weight__"
 
 
 class Source(Section):
@@ -216,59 +206,3 @@ class Prepared:
                 "this --job-dir first."
             )
         return manifest
-
-
-def write_arrow(path: str, rows: pa.RecordBatch) -> None:
-    codec = None  # Later passes then touch only the cells that they need.
-    if storage.is_remote(path):
-        codec = "zstd"
-    elif not all(pa.types.is_primitive(t) or pa.types.is_dictionary(t) for t in rows.schema.types):
-        codec = "lz4"
-    options = pa.ipc.IpcWriteOptions(compression=codec, use_threads=False)
-    with (
-        storage.open_write(path) as file,
-        pa.ipc.new_file(file, rows.schema, options=options) as writer,
-    ):
-        writer.write_batch(rows)
-
-
-def read_arrow(path: str) -> pa.RecordBatch:
-    if storage.is_remote(path):
-        return pa.ipc.open_file(pa.py_buffer(storage.read_bytes(path))).get_batch(0)
-    with pa.memory_map(os.fsencode(path)) as file:
-        return pa.ipc.open_file(file).get_batch(0)
-
-
-def packed(rows: Rows) -> bytes:
-    """For a Beam element. Pickling takes many times as long for each column."""
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, rows.schema) as writer:
-        writer.write(rows)
-    return bytes(sink.getvalue())
-
-
-def unpacked(data: bytes) -> pa.Table:
-    return pa.ipc.open_stream(data).read_all()
-
-
-def read_parquet(path: str, without: Collection[str] = (), coded: Sequence[str] = ()) -> pa.Table:
-    """Text columns that are `coded` stay dictionary-encoded."""
-    source = pa.BufferReader(storage.read_bytes(path))
-    file = pyarrow.parquet.ParquetFile(source, read_dictionary=coded)
-    names = [name for name in file.schema_arrow.names if name not in without] if without else None
-    return file.read(names, use_threads=False)
-
-
-def _repeats(values: pa.Array | pa.ChunkedArray) -> bool:
-    """A dictionary of numbers that seldom repeat costs half the time, and saves no room."""
-    if not pa.types.is_primitive(values.type):
-        return True
-    return 2 * len(values[:_ROWS_TO_JUDGE].unique()) <= _ROWS_TO_JUDGE
-
-
-def write_parquet(path: str, rows: pa.Table | pa.RecordBatch) -> None:
-    with storage.open_write(path) as file:
-        coded = [name for name in rows.schema.names if _repeats(rows.column(name))]
-        pyarrow.parquet.write_table(
-            pa.table(rows), file, use_dictionary=coded, write_statistics=False
-        )

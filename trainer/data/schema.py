@@ -7,14 +7,16 @@ import numpy as np
 import pyarrow as pa
 import pydantic
 
-from serving.outputs import OutputSpec
-from serving.spelling import Spelling
-from trainer.basics import Floats, Rows, Section
-from trainer.errors import DataError
-from trainer.kinds import AnyColumn, Column
-from trainer.kinds.column import CODES
-from trainer.kinds.statistics import as_floats
-from trainer.settings import LossName, ReadOptions, TaskName
+from estrata.columns.column import CODES
+from estrata.columns.kinds import AnyColumn, Column
+from estrata.columns.spelling import Spelling
+from estrata.columns.statistics import as_floats
+from estrata.data.options import ReadOptions
+from estrata.errors import DataError
+from estrata.prediction.outputs import OutputSpec
+from estrata.types import Floats, Rows
+from estrata.validation import Section
+from trainer.settings import LossName, TaskName
 from trainer.tasks import LOSSES, TASKS, Task
 from trainer.tasks.task import TWEEDIE_POWER, Seen
 

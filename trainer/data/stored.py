@@ -11,13 +11,14 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from estrata import storage
-from trainer.basics import Floats, Rows
+from estrata.columns import ids, personal_data
+from estrata.columns.column import ARRAYS, CODES, LISTS, NUMBERS, Bag, Column
+from estrata.columns.kinds import hashed_vocabulary
+from estrata.columns.statistics import Quantity, Statistics, as_floats
+from estrata.errors import DataError
+from estrata.types import Floats, Rows
 from trainer.data.manifest import Manifest, Prepared
 from trainer.data.schema import Schema
-from trainer.errors import DataError
-from trainer.kinds import hashed_vocabulary, ids, private
-from trainer.kinds.column import ARRAYS, CODES, LISTS, NUMBERS, Bag, Column
-from trainer.kinds.statistics import Quantity, Statistics, as_floats
 
 _FIXED_FORMS = {NUMBERS: "<f8", CODES: "<u2", ARRAYS: "<f4"}
 _VALUE = np.dtype("<i4")
@@ -208,7 +209,7 @@ def _hide_private_values(column: Column, rows: pa.Table, statistics: Statistics)
     name = column.name
     if name in statistics.vocabularies:
         statistics.vocabularies[name] = hashed_vocabulary(column, statistics.vocabularies[name])
-    elif column.is_amount and private.are_cards(as_floats(rows[name])).any():
+    elif column.is_amount and personal_data.are_cards(as_floats(rows[name])).any():
         statistics.float32_columns += (name,)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from trainer.basics import Reals
+from estrata.types import Reals
 from trainer.tasks.task import Slopes
 
 # Rows that are all predicted rightly would ask for certainty without end.

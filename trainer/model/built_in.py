@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from trainer.basics import Tensor
+from estrata.columns.statistics import Statistics
+from estrata.evaluation.curves import KEPT_LOSS, VALIDATION_LOSS
+from estrata.types import Tensor
 from trainer.data.schema import Schema
-from trainer.evaluation.curves import KEPT_LOSS, VALIDATION_LOSS
-from trainer.kinds.statistics import Statistics
 from trainer.model import hooks, optimizer, tables, threads
 from trainer.model.encoding import Columns, Encoder, as_tensors
 from trainer.model.network import Network, initial_weights

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from serving import shortcuts
+from estrata.columns import ids as large
+from estrata.columns import shortcuts
+from estrata.columns.column import ARRAYS, CODES, LISTS, NUMBERS, Bag, grouped
+from estrata.columns.statistics import FIRST_VALUE, UNSEEN, Statistics
 from trainer.data import stored
 from trainer.data.schema import Schema
-from trainer.kinds import ids as large
-from trainer.kinds.column import ARRAYS, CODES, LISTS, NUMBERS, Bag, grouped
-from trainer.kinds.statistics import FIRST_VALUE, UNSEEN, Statistics
 from trainer.model.terms import Inputs
 
 # Standardised values grow only logarithmically past this, so one wild value cannot swamp a row.

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from trainer.basics import Reals, Tensor
-from trainer.boosting import Forest, boost
+from estrata.evaluation.curves import VALIDATION_LOSS
+from estrata.sampling.boosting import Forest, boost
+from estrata.types import Reals, Tensor
 from trainer.data import stored
 from trainer.data.manifest import Manifest
-from trainer.evaluation.curves import VALIDATION_LOSS
 from trainer.model import forest, hooks, tables
 from trainer.model.blending import blend
 from trainer.model.built_in import OVERFIT_STANDARD_ERRORS, SERVED, BuiltInModel

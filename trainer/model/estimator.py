@@ -7,20 +7,22 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 import estrata
-from trainer.data.manifest import WEIGHT, Manifest, Prepared, read_parquet
+from estrata.data.arrow_files import read_parquet
+from estrata.data.reserved import WEIGHT
+from estrata.errors import JobError
+from estrata.evaluation import thresholds
+from trainer.data.manifest import Manifest, Prepared
 from trainer.data.stored import training_rows
-from trainer.errors import JobError
-from trainer.evaluation import thresholds
-from trainer.evaluation.final import FinalPass, needs_pass
 from trainer.model import export, hooks, inputs, threads
 from trainer.model.built_in import BuiltInModel
-from trainer.model.carrying import begin_from_carried
 from trainer.model.encoding import from_raw
 from trainer.model.ensemble import Ensemble
 from trainer.model.final_export import ExactExporter
 from trainer.model.measuring import evaluation_spec, scores_and_threshold
 from trainer.model.plan import Plan, make_plan
 from trainer.model.user import UserModel
+from trainer.model.warm_start_weights import begin_from_carried
+from trainer.runs.final import FinalPass, needs_pass
 from trainer.settings import Job
 
 

@@ -8,8 +8,8 @@ import functools
 
 import tensorflow as tf
 
+from estrata.columns.column import LISTS, Feature, checked, grouped
 from trainer.data.schema import Schema
-from trainer.kinds.column import LISTS, Feature, checked, grouped
 
 
 def _field(

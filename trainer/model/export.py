@@ -11,16 +11,16 @@ from tensorflow_serving.apis import prediction_log_pb2
 
 import estrata
 from estrata import storage
-from serving import lists, spelling
-from serving.outputs import OUTPUT_SPEC
-from serving.saved_model import DEFAULT_SIGNATURE, RECORD
+from estrata.columns import list_cells, spelling
+from estrata.errors import JobError
+from estrata.evaluation import profile
+from estrata.prediction.outputs import OUTPUT_SPEC
+from estrata.prediction.saved_model import DEFAULT_SIGNATURE, RECORD
 from serving.servable import WARM_UP
 from serving.tensors import to_proto
-from trainer.data import profile
 from trainer.data.manifest import FORMAT, Manifest
 from trainer.data.schema import Schema
 from trainer.data.splitting.overlap import record_of
-from trainer.errors import JobError
 from trainer.model.examples import parse_examples
 from trainer.model.measuring import THRESHOLD
 
@@ -70,7 +70,7 @@ def prediction_spec(schema: Schema, raw: Tensors, scores: tf.Tensor) -> tf.estim
     anything = tf.compat.v1.placeholder_with_default([""], [None])
     facts = {"spellings": json.dumps(schema.spellings), OUTPUT_SPEC: schema.output_spec.to_json()}
     if schema.list_names:
-        facts[lists.OUTPUT] = json.dumps(schema.list_names)
+        facts[list_cells.OUTPUT] = json.dumps(schema.list_names)
     told = {name: tf.fill(tf.shape(anything), text) for name, text in facts.items()}
     found[spelling.SIGNATURE] = _Signature({"anything": anything}, told)
     for examples in tf.compat.v1.get_collection(_EXAMPLES):

@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from estrata.coordination.checkpoints import Checkpoint
-from estrata.evaluation.shares import MeasuringExporter, Record
+from estrata.evaluation.thresholds import Chooser
+from estrata.lifecycle.coordination.checkpoints import Checkpoint
+from estrata.lifecycle.evaluator.shares import MeasuringExporter, Record
 from trainer.data import stored
 from trainer.data.manifest import Manifest
-from trainer.evaluation.final import FinalPass, Score, values_of
-from trainer.evaluation.thresholds import Chooser
 from trainer.model import inputs
 from trainer.model.encoding import Columns, as_arrays
 from trainer.model.export import RecordingExporter
+from trainer.runs.final import FinalPass, Score, values_of
 
 Scores = Callable[[Columns, tf.estimator.RunConfig], tf.Tensor]
 _BATCH_ROWS, _BATCH_CELLS = 4096, 1 << 20

@@ -3,8 +3,8 @@
 import numpy as np
 import tensorflow as tf
 
-from trainer.basics import Tensor
-from trainer.boosting import DEPTH, LEAVES, Forest
+from estrata.sampling.boosting import DEPTH, LEAVES, Forest
+from estrata.types import Tensor
 
 # Rows are taken so many at a time that the leaves which they reach hold this many numbers.
 _CHUNK_CELLS = 2**19

@@ -8,9 +8,9 @@ import numpy as np
 import tensorflow as tf
 
 from estrata import storage
-from estrata.coordination.ledger import Ledger
-from estrata.coordination.presence import Timing
 from estrata.errors import EstrataError
+from estrata.lifecycle.coordination.ledger import Ledger
+from estrata.lifecycle.coordination.presence import Timing
 from trainer.model.plan import Plan
 
 # Collections of ops. Any of them that gives a serialized summary has it written.

@@ -11,13 +11,15 @@ import numpy as np
 import pyarrow as pa
 import tensorflow as tf
 
-from estrata.training.inputs import ResumePoint
-from serving.columns import as_input
+from estrata.columns.arrow import as_input
+from estrata.columns.column import LISTS, Bag
+from estrata.data.arrow_files import read_parquet
+from estrata.data.reserved import WEIGHT
+from estrata.errors import JobError
+from estrata.lifecycle.training.inputs import ResumePoint
 from trainer.data import stored
-from trainer.data.manifest import WEIGHT, Manifest, Prepared, read_parquet
+from trainer.data.manifest import Manifest, Prepared
 from trainer.data.schema import Schema
-from trainer.errors import JobError
-from trainer.kinds.column import LISTS, Bag
 from trainer.model.batches import Batches, Share
 from trainer.model.encoding import Columns, as_arrays
 from trainer.model.plan import Plan

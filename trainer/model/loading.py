@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from estrata import storage
-from trainer.errors import JobError
+from estrata.errors import JobError
 
 
 def load_model_fn(reference: str) -> Callable[..., Any]:

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from trainer.basics import Floats, added_up
+from estrata.evaluation.metrics import metrics_of
+from estrata.evaluation.thresholds import Chooser
+from estrata.sums import added_up
+from estrata.types import Floats
 from trainer.data.manifest import Manifest
-from trainer.evaluation.metrics import metrics_of
-from trainer.evaluation.thresholds import Chooser
 from trainer.model.encoding import Columns, as_arrays
 
 # Among an evaluation's metrics, where it is not one half. NaN if no threshold will do.

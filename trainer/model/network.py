@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from trainer.basics import Floats, Tensor
+from estrata.types import Floats, Tensor
 from trainer.model import sequences
 from trainer.model.encoding import Encoder
 from trainer.model.plan import Plan

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from trainer.basics import Tensor
+from estrata.types import Tensor
 from trainer.model.plan import Plan
 from trainer.model.tables import Run
 

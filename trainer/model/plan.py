@@ -5,11 +5,11 @@ import math
 
 import numpy as np
 
+from estrata.columns.column import CODES, NUMBERS
+from estrata.columns.statistics import Statistics
+from estrata.errors import JobError
 from trainer.data.manifest import Manifest
 from trainer.data.schema import Schema
-from trainer.errors import JobError
-from trainer.kinds.column import CODES, NUMBERS
-from trainer.kinds.statistics import Statistics
 from trainer.settings import Job
 
 _LEARNING_RATE = 4e-3

@@ -4,7 +4,7 @@ import math
 
 import tensorflow as tf
 
-from trainer.basics import Tensor
+from estrata.types import Tensor
 
 
 def width(shape: tuple[int, ...], units: int) -> int:

@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from trainer.basics import Tensor
-from trainer.kinds.column import Bag
+from estrata.columns.column import Bag
+from estrata.types import Tensor
 
 WEIGHTS, SQUARES, BEST, SERVED = "tables", "table_squares", "best_tables", "served_tables"
 # Adagrad's, for gradients that are summed over a batch's rows.

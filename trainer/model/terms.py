@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from trainer.kinds.column import Bag
+from estrata.columns.column import Bag
 
 
 class Inputs(NamedTuple):

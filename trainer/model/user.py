@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from estrata.training import graphs
-from estrata.training.inputs import call_with_accepted
+from estrata.columns.column import CODES, LISTS
+from estrata.errors import JobError
+from estrata.lifecycle.training import graphs
+from estrata.lifecycle.training.inputs import call_with_accepted
 from trainer.data.manifest import Manifest
 from trainer.data.stored import quantities_of, record_type
-from trainer.errors import JobError
-from trainer.kinds.column import CODES, LISTS
 from trainer.model import threads
 from trainer.model.encoding import Columns, Encoder
 from trainer.model.hooks import Training

@@ -12,20 +12,21 @@ import apache_beam as beam
 import pyarrow as pa
 
 from estrata import storage
+from estrata.data import pipelines, runner
+from estrata.data.files.discovery import find_files
+from estrata.data.files.remote import fetch_beginnings
+from estrata.data.options import ReadOptions
+from estrata.data.pipeline_progress import Tally, tallying
+from estrata.errors import JobError
+from estrata.evaluation.scoring import export_schema
+from estrata.prediction import read_progress
+from estrata.prediction.saved_model import SavedModel, read_record
+from estrata.prediction.signatures import SignatureCall
+from estrata.prediction.sources import open_source
 from serving.batch import load_once
-from serving.saved_model import SavedModel, read_record
-from trainer.data import pipelines, runner
-from trainer.data.files.finding import find_files
-from trainer.data.files.remote import fetch_beginnings
-from trainer.data.tally import Tally, tallying
-from trainer.errors import JobError
-from trainer.evaluation.scoring import export_schema
-from trainer.prediction import pace, tables
+from trainer.prediction import tables
 from trainer.prediction.predict import find_export
-from trainer.prediction.signatures import SignatureCall
-from trainer.prediction.sources import open_source
 from trainer.runs.recognition import named
-from trainer.settings import ReadOptions
 
 DONE = "_SUCCESS"
 # How to open a file, and how to predict a piece of it.
@@ -79,7 +80,7 @@ def _tallied(
     batches: Iterator[pa.RecordBatch], piece: pipelines.Piece | pipelines.Bundle, tally: Tally
 ) -> Iterator[pa.RecordBatch]:
     if isinstance(piece, pipelines.Piece) and piece.split.length is None:  # It may take long.
-        for place, (batch, size) in enumerate(pace.with_bytes(batches, piece.table.file)):
+        for place, (batch, size) in enumerate(read_progress.with_bytes(batches, piece.table.file)):
             yield batch
             tally.add(f"{piece.name}-{place}", batch.num_rows, size)
         return
@@ -127,7 +128,7 @@ def batch_predict(
 
     try:
         with (
-            tallying(pace.TITLE, pace.total_bytes(paths), folder) as tally,
+            tallying(read_progress.TITLE, read_progress.total_bytes(paths), folder) as tally,
             pipelines.reading(beam_arguments, folder, paths) as pipeline,
         ):
             pieces = pipelines.Pieces(paths, open_table, folder, bundled=is_by_schema)

@@ -10,24 +10,25 @@ from typing import Any
 import pyarrow as pa
 
 from estrata import storage
-from serving.outputs import OutputSpec
-from serving.saved_model import SavedModel, is_saved_model, read_record, versions_under
-from trainer.data.files.finding import find_files
-from trainer.data.files.remote import fetch_beginnings
-from trainer.data.profile import EXPORTED
-from trainer.errors import JobError, suggest
-from trainer.evaluation.scoring import export_schema
-from trainer.prediction import pace, tables
+from estrata.data.files.discovery import find_files
+from estrata.data.files.remote import fetch_beginnings
+from estrata.data.options import ReadOptions
+from estrata.data.prefetch import ahead
+from estrata.errors import JobError, suggest
+from estrata.evaluation.profile import EXPORTED
+from estrata.evaluation.scoring import export_schema
+from estrata.prediction import read_progress
+from estrata.prediction.outputs import OutputSpec
+from estrata.prediction.saved_model import SavedModel, is_saved_model, read_record, versions_under
+from estrata.prediction.signatures import SignatureCall
+from estrata.prediction.sources import open_source
+from estrata.progress import Progress
+from trainer.prediction import tables
+from trainer.prediction.drift_monitor import Watch
 from trainer.prediction.routing import routed_predictions
-from trainer.prediction.signatures import SignatureCall
-from trainer.prediction.sources import open_source
-from trainer.prediction.watching import Watch
-from trainer.progress import Progress
 from trainer.runs.outputs import column_names, require_replaceable, require_room_for_predictions
 from trainer.runs.partitions import read_index
 from trainer.runs.results import RESULT, read_result, require_result
-from trainer.settings import ReadOptions
-from trainer.streams import ahead
 
 _WATCHED_ROWS, _COMPARED_ROWS = 10_000, 200_000
 _MOST_WARNINGS = 10
@@ -64,7 +65,7 @@ def predict(
     """`copies_keys` is whether the key and any partition columns come before the predictions."""
     paths = find_files(data)
     fetch_beginnings(paths)
-    progress = Progress(pace.TITLE, pace.total_bytes(paths))
+    progress = Progress(read_progress.TITLE, read_progress.total_bytes(paths))
 
     def write(batches: Iterable[pa.RecordBatch], spec: OutputSpec | None = None) -> int:
         if spec and not copies_keys:

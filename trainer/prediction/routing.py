@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from serving.saved_model import SavedModel
+from estrata.data.prefetch import ahead
+from estrata.prediction.saved_model import SavedModel
+from estrata.progress import Progress
 from trainer.prediction import tables
-from trainer.progress import Progress
 from trainer.runs.partitions import Index, Key, folder_of, grouped, outcome_of
-from trainer.streams import ahead
 
 _MODELS_IN_MEMORY = 256
 

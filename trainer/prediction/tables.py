@@ -14,15 +14,15 @@ import pyarrow.csv
 import pyarrow.parquet
 
 from estrata import storage
-from serving.columns import matched
-from serving.outputs import OutputSpec
-from serving.saved_model import SavedModel
-from trainer.data.files import reader, together
+from estrata.columns.arrow import matched
+from estrata.data.files import reader, small_files
+from estrata.data.prefetch import ahead
+from estrata.errors import DataError
+from estrata.prediction.outputs import OutputSpec
+from estrata.prediction.read_progress import advancing, total_bytes
+from estrata.prediction.saved_model import SavedModel
+from estrata.progress import Progress
 from trainer.data.schema import Schema
-from trainer.errors import DataError
-from trainer.prediction.pace import advancing, total_bytes
-from trainer.progress import Progress
-from trainer.streams import ahead
 
 # What a spreadsheet would run: these openings, unless the cell is a number or a lone sign.
 _FORMULA = r"^\s*[=+\-@\t\r]"
@@ -61,8 +61,8 @@ def read_rows(
 def read_small_files(
     tables: Sequence[reader.Table], progress: Progress | None
 ) -> Iterator[pa.RecordBatch]:
-    for reads in together.read_together(tables, _has_only_features):
-        if (rows := together.joined(reads)).num_rows:
+    for reads in small_files.read_together(tables, _has_only_features):
+        if (rows := small_files.joined(reads)).num_rows:
             if progress:
                 progress.advance(rows.num_rows, 0)
             yield rows
@@ -137,7 +137,7 @@ def read_all(
 ) -> Iterator[pa.RecordBatch]:
     tables = open_all(schema, paths, options)
     is_empty = True
-    for run in together.bundles(paths):
+    for run in small_files.bundles(paths):
         if len(run) > 1:
             batches = read_small_files(tables[run.start : run.stop], progress)
         else:

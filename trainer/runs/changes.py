@@ -5,9 +5,9 @@ import os
 from typing import Any
 
 from estrata import storage
+from estrata.errors import JobError
 from trainer.data.preparation import provenance
-from trainer.errors import JobError
-from trainer.runs.honoured import idle_in_training
+from trainer.runs.unused_settings import idle_in_training
 from trainer.settings import Job
 
 FINAL = "eval.final"

@@ -11,13 +11,12 @@ from typing import Any
 import yaml
 
 from cloudml import kubeflow, specs
-from cloudml.errors import CloudError
 from cloudml.package import build_package, build_sdist
 from estrata import storage
+from estrata.data.files.discovery import find_files
+from estrata.data.files.formats import partition_folders
+from estrata.errors import CloudError, JobError
 from estrata.process.extras import require
-from trainer.data.files.finding import find_files
-from trainer.data.files.formats import partition_folders
-from trainer.errors import JobError
 from trainer.job import dump_job
 from trainer.runs.cloud_job import CloudJob, load_cloud_job
 from trainer.settings import Job
@@ -209,8 +208,8 @@ def _upload(vertex: Any, path: str, uri: str) -> None:
 
 def upload_model(vertex: Any, export: str, prefix: str, image: str) -> tuple[str, str]:
     """Returns the new folder that Vertex AI is to register, and where in it the model is."""
+    from estrata.prediction.saved_model import SavedModel, read_record
     from serving.marker import with_marker
-    from serving.saved_model import SavedModel, read_record
 
     def upload(path: str, uri: str) -> None:
         if os.path.basename(path) == "saved_model.pb" and read_record(export):

@@ -6,13 +6,12 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from cloudml import legacy, specs
-from cloudml.errors import CloudError
 from cloudml.settings import Cloud
-from estrata import handover
-from trainer.errors import JobError
-from trainer.evaluation.metrics import METRICS
+from estrata.errors import CloudError, JobError
+from estrata.evaluation.metrics import METRICS
+from estrata.lifecycle import handover
 from trainer.job import load_cloud, load_job, read_settings, setting_named
-from trainer.runs.honoured import idle_in_training, refuse_idle
+from trainer.runs.unused_settings import idle_in_training, refuse_idle
 from trainer.settings import Job
 
 

@@ -10,12 +10,13 @@ from typing import Any
 import pyarrow as pa
 
 from estrata import storage
-from trainer.data.manifest import FORMAT, Prepared, read_parquet
+from estrata.data.arrow_files import read_parquet
+from estrata.evaluation import scoring
+from estrata.evaluation.estimates import Estimate
+from trainer.data.manifest import FORMAT, Prepared
 from trainer.data.splitting.overlap import Comparable, comparable_rows
-from trainer.evaluation import scoring
-from trainer.evaluation.estimates import Estimate
-from trainer.evaluation.final import FinalPass
 from trainer.job import load_job
+from trainer.runs.final import FinalPass
 from trainer.runs.ownership import owning
 from trainer.runs.results import FULL_RESULT, SETTINGS, require_result
 from trainer.settings import Job
@@ -44,7 +45,7 @@ class FinishedRun:
 
     def evaluate(self) -> dict[str, Any]:
         """On the rows that the run's own figures come from."""
-        from trainer.evaluation.result import summarise  # With the report, which is slow to import.
+        from trainer.runs.result import summarise  # With the report, which is slow to import.
 
         job = self._job()
         if self.final_rows > self.manifest.rows.sample:
@@ -66,7 +67,7 @@ class FinishedRun:
         if not beam_arguments:
             figures = FinalPass(self.path, self.manifest, slices).through_export(self.export_dir)
             return {"rows": {"eval": self.manifest.rows.eval}, **figures}
-        from trainer.evaluation.full import of_prepared  # Beam takes a second to import.
+        from estrata.evaluation.full import of_prepared  # Beam takes a second to import.
 
         return of_prepared(self.path, self.export_dir, slices, beam_arguments, scratch)
 
@@ -83,7 +84,7 @@ class FinishedRun:
     @contextlib.contextmanager
     def _scratch(self, beam_arguments: Sequence[str]) -> Iterator[str]:
         """The job folder is written to only if workers elsewhere must reach the place."""
-        from trainer.data.runner import is_local
+        from estrata.data.runner import is_local
 
         if is_local(beam_arguments):
             with tempfile.TemporaryDirectory(prefix="estrata-") as folder:
@@ -104,7 +105,7 @@ class FinishedRun:
 
         With the export `against`, "changes" has this run's metrics minus that one's.
         """
-        from trainer.evaluation.new_data import NewRows, Reading  # Beam takes a second to import.
+        from trainer.runs.new_data import NewRows, Reading  # Beam takes a second to import.
 
         reading = Reading(read_options or {}, label_map or {}, beam_arguments)
         theirs = scoring.export_schema(against).features if against else ()

@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from estrata import storage
-from estrata.coordination.ledger import Ledger
-from trainer.data.files.finding import find_files
+from estrata.data.files.discovery import find_files
+from estrata.errors import JobError
+from estrata.evaluation.thresholds import rule_of
+from estrata.lifecycle.coordination.ledger import Ledger
 from trainer.data.manifest import Manifest, Prepared
 from trainer.data.preparation import provenance
-from trainer.errors import JobError
-from trainer.evaluation.thresholds import rule_of
 from trainer.job import dump_job, load_job
 from trainer.model.plan import make_plan
 from trainer.runs import warm_start
@@ -25,11 +25,11 @@ from trainer.runs.changes import (
     model_digest,
     training_changes,
 )
-from trainer.runs.honoured import idle_in_training, refuse_idle
 from trainer.runs.ownership import owning
 from trainer.runs.recognition import CHECKPOINT_FILE, named
 from trainer.runs.results import FULL_RESULT, REPORT, RESULT, SETTINGS, read_result
 from trainer.runs.tracking import MLFLOW_RUN
+from trainer.runs.unused_settings import idle_in_training, refuse_idle
 from trainer.settings import Job
 
 _DIGEST = "model_fn.json"

@@ -11,7 +11,7 @@ import pyarrow.parquet
 import yaml
 
 from estrata import storage
-from trainer.errors import JobError
+from estrata.errors import JobError
 from trainer.runs.written import head_of
 
 _LOOKED_AT_BYTES = 1 << 20

@@ -5,10 +5,9 @@ import time
 from collections.abc import Callable, Iterator
 
 from estrata import storage
-from estrata.coordination.ledger import Ledger
-from estrata.coordination.presence import Presence
-from estrata.errors import MissingRoleError
-from trainer.errors import JobError
+from estrata.errors import JobError, MissingRoleError
+from estrata.lifecycle.coordination.ledger import Ledger
+from estrata.lifecycle.coordination.presence import Presence
 from trainer.runs.recognition import recognised
 from trainer.runs.written import Written
 

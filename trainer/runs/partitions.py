@@ -12,12 +12,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from estrata import storage
-from serving.columns import spelled
-from trainer.basics import Section
+from estrata.columns.arrow import spelled
+from estrata.columns.kinds import AnyColumn, Column
+from estrata.errors import JobError
+from estrata.validation import Section
 from trainer.data.manifest import FORMAT, Source, read_stored
 from trainer.data.schema import Schema
-from trainer.errors import JobError
-from trainer.kinds import AnyColumn, Column
 from trainer.runs.results import RESULT, stored_json
 
 SEARCH_INDEX = "search.json"

@@ -11,13 +11,13 @@ from collections.abc import Iterator
 import yaml
 
 from estrata import storage
-from estrata.coordination.ledger import Ledger
+from estrata.columns.statistics import VOCABULARY_FILE
 from estrata.engines.processes import LOG_OPENING
-from trainer.data import profile
+from estrata.errors import JobError
+from estrata.evaluation import profile
+from estrata.lifecycle.coordination.ledger import Ledger
 from trainer.data.manifest import Prepared
 from trainer.data.stored import record_type
-from trainer.errors import JobError
-from trainer.kinds.statistics import VOCABULARY_FILE
 from trainer.runs.partitions import SEARCH_INDEX, folder_of, read_index, read_outcome
 from trainer.runs.results import (
     FULL_RESULT,

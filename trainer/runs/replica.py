@@ -6,8 +6,9 @@ import threading
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from estrata import handover, storage
-from trainer.errors import JobError
+from estrata import storage
+from estrata.errors import JobError
+from estrata.lifecycle import handover
 from trainer.runs.recognition import named
 from trainer.settings import Job
 

@@ -6,8 +6,8 @@ from typing import Any
 import pydantic
 
 from estrata import storage
+from estrata.errors import JobError
 from trainer.data.manifest import refuse_newer
-from trainer.errors import JobError
 
 SETTINGS = "settings.yaml"
 RESULT = "result.json"

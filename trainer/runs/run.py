@@ -9,19 +9,18 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from estrata import storage
-from estrata.coordination.ledger import Ledger
 from estrata.engines import Engine
 from estrata.engines.layout import Layout
 from estrata.engines.supervisor import RoleFailedError
-from estrata.errors import EstrataError
+from estrata.errors import EstrataError, JobError, disk_full
+from estrata.formatting import short_path
+from estrata.lifecycle.coordination.ledger import Ledger
 from trainer.data.advice import values_in_export
 from trainer.data.manifest import Manifest
-from trainer.errors import JobError, disk_full
 from trainer.runs.folder import JobFolder
 from trainer.runs.recognition import is_report
 from trainer.runs.results import REPORT, RESULT, require_result
 from trainer.runs.tracking import Tracker
-from trainer.wording import short_path
 
 # Unlike `-m`, this lets no package of the user's hide `trainer`, and no stray file hide a library.
 _TASK = [

@@ -10,19 +10,19 @@ import numpy as np
 import pyarrow as pa
 
 from estrata import storage
+from estrata.columns.kinds import KINDS
+from estrata.data.files import reader, small_files, tiny
+from estrata.data.files.discovery import find_files
+from estrata.errors import DataError, JobError
+from estrata.formatting import printable
 from trainer.data import advice
-from trainer.data.files import reader, tiny, together
-from trainer.data.files.finding import find_files
 from trainer.data.preparation.inference import infer_schema
 from trainer.data.schema import Schema
 from trainer.data.splitting import choice
 from trainer.data.splitting.sides import Placed
-from trainer.errors import DataError, JobError
 from trainer.job import validate
-from trainer.kinds import KINDS
 from trainer.runs.outputs import is_job_file, require_replaceable
 from trainer.settings import Job
-from trainer.wording import printable
 
 _LOOKED_AT_ROWS = 50_000
 _FEWEST_TO_SPLIT = 5
@@ -56,8 +56,8 @@ def _yaml_list(values: Sequence[str]) -> str:
 def _first_rows(schema: Schema, paths: Sequence[str]) -> pa.Table:
     batches: list[pa.RecordBatch] = []
     tables = (reader.Table(tiny.opened(p, schema.read_options), schema.columns) for p in paths)
-    for reads in together.read_together(tables):
-        batches.append(together.joined(reads))
+    for reads in small_files.read_together(tables):
+        batches.append(small_files.joined(reads))
         if sum(map(len, batches)) >= _LOOKED_AT_ROWS:
             break
     if not sum(map(len, batches)):

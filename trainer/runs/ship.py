@@ -4,13 +4,12 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from estrata.errors import JobError, ServingError
+from estrata.evaluation import scoring
+from estrata.evaluation.findings import NO_BETTER
 from serving import push
 from serving.check import predict_in_clean_process
-from serving.errors import ServingError
 from serving.interface import require_same_interface
-from trainer.errors import JobError
-from trainer.evaluation import scoring
-from trainer.evaluation.findings import NO_BETTER
 from trainer.runs.finished import FinishedRun
 
 Show = Callable[[str, Mapping[str, Any]], None]

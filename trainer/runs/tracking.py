@@ -10,8 +10,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from estrata import storage
-from estrata.coordination.ledger import Ledger
 from estrata.errors import EstrataError
+from estrata.lifecycle.coordination.ledger import Ledger
 from estrata.process.extras import require
 from trainer.runs.results import REPORT, RESULT
 from trainer.settings import Job
@@ -124,7 +124,7 @@ class Tracker:
             if self._client.get_run(run_id).info.status == "FINISHED":
                 return
             os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-            from trainer.evaluation.curves import read_curves
+            from estrata.evaluation.curves import read_curves
 
             param = self._mlflow.entities.Param
             fresh = [param(k, v) for k, v in _params(self._job) if k not in self._run.data.params]

@@ -5,11 +5,11 @@ import os
 import tempfile
 
 from estrata import storage
+from estrata.errors import JobError
+from estrata.evaluation.scoring import export_record
 from trainer.data.manifest import Manifest, Prepared, Start
-from trainer.data.preparation.inheriting import CannotContinueError, Inheritance
-from trainer.data.preparation.learnt import Learnt
-from trainer.errors import JobError
-from trainer.evaluation.scoring import export_record
+from trainer.data.preparation.seen_rows import Learnt
+from trainer.data.preparation.warm_start import CannotContinueError, Inheritance
 from trainer.job import load_job
 from trainer.model.plan import has_rare_ids, make_plan, plan_for
 from trainer.runs.results import SETTINGS, read_result, require_result
@@ -112,9 +112,9 @@ class EarlierRun:
             )
 
     def _carry_weights(self, draft: Prepared, now: Manifest) -> None:
-        from estrata.coordination.checkpoints import Checkpoint, pinned
+        from estrata.lifecycle.coordination.checkpoints import Checkpoint, pinned
         from trainer.model.built_in import BuiltInModel
-        from trainer.model.carrying import carry_over
+        from trainer.model.warm_start_weights import carry_over
 
         before, step = self._manifest, self._result["global_step"]
         earlier = BuiltInModel(before.table, before.statistics, self._plan)

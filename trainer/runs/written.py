@@ -16,8 +16,8 @@ import google_crc32c
 import pydantic
 
 from estrata import storage
-from estrata.coordination.ledger import Ledger
-from trainer.errors import JobError
+from estrata.errors import JobError
+from estrata.lifecycle.coordination.ledger import Ledger
 
 _RECORD = "written.json"
 _DRAFTS = r"drafts-[0-9a-f]{32}"

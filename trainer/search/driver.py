@@ -12,19 +12,18 @@ from typing import Any
 import distributed
 import pandas as pd
 
+from estrata import logging as notices
 from estrata import storage
-from estrata.errors import EstrataError
-from trainer import notices
+from estrata.data.files.discovery import find_files
+from estrata.errors import EstrataError, JobError
 from trainer.data.advice import values_in_export
-from trainer.data.files.finding import find_files
 from trainer.data.preparation import provenance
 from trainer.data.schema import Schema
-from trainer.errors import JobError
-from trainer.runs.honoured import idle_in_search, refuse_idle
 from trainer.runs.ownership import owning
 from trainer.runs.partitions import SEARCH_INDEX, Index, folder_of, outcome_of, read_index
 from trainer.runs.recognition import MODEL_FILES
 from trainer.runs.results import REPORT, RESULT
+from trainer.runs.unused_settings import idle_in_search, refuse_idle
 from trainer.runs.written import Written
 from trainer.search import results, staging
 from trainer.settings import Job

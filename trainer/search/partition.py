@@ -12,14 +12,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import scipy.stats
 
+from estrata.data.arrow_files import read_parquet
+from estrata.errors import DataError
+from estrata.evaluation import metrics
+from estrata.evaluation.scoring import outcomes_of
 from trainer.data import stored
-from trainer.data.manifest import read_parquet
 from trainer.data.schema import Schema
 from trainer.data.splitting import choice
 from trainer.data.splitting.sides import Placed, Sides
-from trainer.errors import DataError
-from trainer.evaluation import metrics
-from trainer.evaluation.scoring import outcomes_of
 from trainer.runs.recognition import named
 from trainer.search import space
 from trainer.search.trials import Trial

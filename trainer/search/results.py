@@ -11,8 +11,8 @@ import pandas as pd
 import pyarrow as pa
 
 from estrata import storage
-from trainer.evaluation import plots
-from trainer.evaluation.report import render
+from estrata.evaluation import plots
+from estrata.evaluation.report import render
 from trainer.prediction.tables import write_output
 from trainer.runs.partitions import Index, folder_of
 from trainer.runs.results import REPORT

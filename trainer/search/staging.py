@@ -10,13 +10,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from estrata import storage
-from trainer.data.files import reader
-from trainer.data.manifest import write_parquet
+from estrata.columns.column import ARRAYS
+from estrata.data.arrow_files import write_parquet
+from estrata.data.files import reader
+from estrata.errors import DataError, JobError
 from trainer.data.preparation import provenance
 from trainer.data.preparation.inference import infer_schema, read_labelled, read_options
 from trainer.data.schema import Schema
-from trainer.errors import DataError, JobError
-from trainer.kinds.column import ARRAYS
 from trainer.runs.partitions import Index, Key, folder_of, grouped, key_rows
 from trainer.settings import Job
 from trainer.tasks.task import Seen

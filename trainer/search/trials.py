@@ -15,10 +15,10 @@ import numpy as np
 import tensorflow as tf
 
 from estrata import storage
-from trainer.basics import Tensor
+from estrata.columns.statistics import Statistics
+from estrata.types import Tensor
 from trainer.data.schema import Schema
 from trainer.data.stored import Stored, weights_of
-from trainer.kinds.statistics import Statistics
 from trainer.model import export, optimizer, tables
 from trainer.model.built_in import QUANTILE_SHIFTS, SERVED, BuiltInModel, step_loss
 from trainer.model.encoding import Columns, as_arrays, from_raw

@@ -12,13 +12,13 @@ import numpy as np
 import pyarrow as pa
 
 from estrata import storage
+from estrata.errors import DataError
 from trainer.data.manifest import Prepared
 from trainer.data.stored import training_rows
-from trainer.errors import DataError
 from trainer.job import validate
 from trainer.prediction.tables import write_output
 from trainer.runs.folder import JobFolder
-from trainer.runs.honoured import idle_in_tuning, refuse_idle
+from trainer.runs.unused_settings import idle_in_tuning, refuse_idle
 from trainer.search import space
 from trainer.settings import Job
 

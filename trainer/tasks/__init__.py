@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from trainer.errors import JobError
-from trainer.kinds import Column, Number, Timestamp
+from estrata.columns.kinds import Column, Number, Timestamp
+from estrata.errors import JobError
 from trainer.tasks.classification import Classification, numbers_name_classes
 from trainer.tasks.deviance import Poisson, Tweedie
 from trainer.tasks.regression import Regression

@@ -13,12 +13,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from serving import cells
-from trainer.basics import Floats, Reals, Rows, Tensor, tf
-from trainer.errors import DataError, JobError
-from trainer.kinds import Category, Column
-from trainer.kinds.statistics import Statistics, as_floats
-from trainer.limits import MAX_CLASSES
+from estrata.columns import cells
+from estrata.columns.kinds import Category, Column
+from estrata.columns.limits import MAX_CLASSES
+from estrata.columns.statistics import Statistics, as_floats
+from estrata.errors import DataError, JobError
+from estrata.process.lazy import tf
+from estrata.types import Floats, Reals, Rows, Tensor
 from trainer.tasks import leaks
 from trainer.tasks.regression import Regression
 from trainer.tasks.task import OtherTaskError, Outcomes, Part, Seen, Slopes, Task

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 import pyarrow.compute as pc
 
-from trainer.basics import Floats, Rows, Tensor, tf
-from trainer.errors import DataError
-from trainer.kinds.statistics import Statistics
+from estrata.columns.statistics import Statistics
+from estrata.errors import DataError
+from estrata.process.lazy import tf
+from estrata.types import Floats, Rows, Tensor
 from trainer.tasks.regression import Regression
 from trainer.tasks.task import Outcomes, Seen
 

@@ -7,9 +7,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from trainer.basics import Floats
-from trainer.kinds import Column
-from trainer.kinds.statistics import as_floats, magnitude
+from estrata.columns.kinds import Column
+from estrata.columns.statistics import as_floats, magnitude
+from estrata.types import Floats
 
 _LEAK_ALONE = 0.93
 _LEAK_TOGETHER = 0.985

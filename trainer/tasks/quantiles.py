@@ -7,7 +7,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from trainer.basics import Floats, Tensor, tf
+from estrata.process.lazy import tf
+from estrata.types import Floats, Tensor
 
 # In the label's standard deviations. It is all that a lone quantile has for a band.
 _NARROWEST_BAND = 0.01

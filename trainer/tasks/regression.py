@@ -9,10 +9,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from trainer.basics import Floats, Reals, Rows, Tensor, tf
-from trainer.errors import DataError
-from trainer.kinds import Column
-from trainer.kinds.statistics import Statistics, as_floats
+from estrata.columns.kinds import Column
+from estrata.columns.statistics import Statistics, as_floats
+from estrata.errors import DataError
+from estrata.process.lazy import tf
+from estrata.types import Floats, Reals, Rows, Tensor
 from trainer.tasks import leaks, quantiles
 from trainer.tasks.task import Outcomes, Part, Seen, Slopes, Task
 

@@ -9,10 +9,11 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from trainer.basics import Floats, Reals, Rows, Tensor, tf
-from trainer.errors import DataError, JobError
-from trainer.kinds import Column
-from trainer.kinds.statistics import Statistics
+from estrata.columns.kinds import Column
+from estrata.columns.statistics import Statistics
+from estrata.errors import DataError, JobError
+from estrata.process.lazy import tf
+from estrata.types import Floats, Reals, Rows, Tensor
 
 Seen = Sequence[Collection[Any]]
 TWEEDIE_POWER = 1.5

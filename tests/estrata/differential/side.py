@@ -16,7 +16,7 @@ import traceback
 
 if sys.argv[1] == "estrata":  # Stock's side has nothing of estrata's.
     import estrata
-    from estrata import swap
+    from estrata.lifecycle import swap
 
 import tensorflow as tf
 

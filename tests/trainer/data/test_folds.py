@@ -4,10 +4,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from estrata.errors import JobError
 from tests.support import prepare, write_job
 from trainer.data.manifest import Prepared
 from trainer.data.stored import training_rows
-from trainer.errors import JobError
 from trainer.job import load_job
 from trainer.model.batches import Batches
 from trainer.model.plan import make_plan

@@ -9,15 +9,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from estrata import progress
+from estrata.data.arrow_files import read_parquet
+from estrata.data.files import formats
+from estrata.data.pipeline_progress import tallying
+from estrata.data.reserved import ROW_ID, STRATUM, WEIGHT
+from estrata.errors import DataError, JobError
+from estrata.sampling.randomness import shuffled_positions
 from tests.support import eval_rows, prepare, snapshot, trips, wait_for, write_job
-from trainer import progress
-from trainer.data.files import formats
-from trainer.data.manifest import ROW_ID, STRATUM, WEIGHT, Prepared, read_parquet
+from trainer.data.manifest import Prepared
 from trainer.data.preparation import arrange, divide
-from trainer.data.sampling.randomness import shuffled_positions
 from trainer.data.stored import record_type
-from trainer.data.tally import tallying
-from trainer.errors import DataError, JobError
 from trainer.runs.ownership import owning
 
 
@@ -173,7 +175,7 @@ def test_a_folder_of_the_users_own_files_is_left_alone(tmp_path):
     ],
 )
 def test_the_task_is_inferred_from_every_row(tmp_path, monkeypatch, labels, task, classes):
-    monkeypatch.setattr("trainer.data.files.reader._SAMPLE_ROWS", 1000)
+    monkeypatch.setattr("estrata.data.files.reader._SAMPLE_ROWS", 1000)
     schema = prepare(
         write_job(tmp_path, pd.DataFrame({"x": range(len(labels)), "y": labels}), "y")
     ).table

@@ -8,17 +8,19 @@ import pyarrow as pa
 import pytest
 import yaml
 
+from estrata.data.arrow_files import read_parquet
+from estrata.data.files import formats
+from estrata.data.reserved import ROW_ID, UNIT
+from estrata.errors import DataError, JobError
+from estrata.sampling.randomness import shuffled_positions
 from tests.support import eval_rows, prepare, trips, write_job
-from trainer.data.files import formats
-from trainer.data.manifest import ROW_ID, UNIT, Prepared, read_parquet
-from trainer.data.sampling.randomness import shuffled_positions
-from trainer.data.splitting import identity
+from trainer.data.manifest import Prepared
+from trainer.data.splitting import row_hashes
 from trainer.data.stored import record_type
-from trainer.errors import DataError, JobError
 from trainer.job import load_job
-from trainer.runs.honoured import idle_in_search, refuse_idle
 from trainer.runs.ownership import owning
 from trainer.runs.scaffold import write_job_file
+from trainer.runs.unused_settings import idle_in_search, refuse_idle
 
 START = pd.Timestamp("2024-01-01")
 
@@ -207,9 +209,9 @@ def test_a_row_keeps_its_side_when_rows_and_files_are_added_and_renamed(
 def test_lists_and_missing_cells_hash_by_value_wherever_a_batch_begins():
     lists = [[1.0, 2.0], None, [2.0, 1.0], [1.0, 2.0], [0.0], [-0.0]]
     rows = pa.record_batch({"v": lists, "t": ["a", None, "a", "a", None, None]})
-    hashes = identity.of_columns(rows, ["v", "t"])
+    hashes = row_hashes.of_columns(rows, ["v", "t"])
     assert list(pd.factorize(hashes)[0]) == [0, 1, 2, 0, 3, 3]
-    assert list(identity.of_columns(rows[2:], ["t", "v"])) == list(hashes[2:])
+    assert list(row_hashes.of_columns(rows[2:], ["t", "v"])) == list(hashes[2:])
 
 
 @pytest.mark.parametrize(("seed", "fraction"), [(0, 0.01), (1, 0.2), (2, 0.2), (3, 0.99)])

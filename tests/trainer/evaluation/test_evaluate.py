@@ -11,14 +11,16 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
+from estrata.data.arrow_files import read_parquet, write_parquet
+from estrata.data.files import formats
+from estrata.data.reserved import ROW_ID, STRATUM, WEIGHT
+from estrata.evaluation.full import of_prepared
+from estrata.sampling.strata import GROUP_FLOOR, Design
 from tests import draws
 from tests.support import estrata, eval_rows, export_of, prepare, result_of, run, trips, write_job
 from tests.trainer.data.test_prepare import shard_records
 from tests.trainer.runs.test_run import scikit_learn_metrics
-from trainer.data.files import formats
-from trainer.data.manifest import ROW_ID, STRATUM, WEIGHT, Prepared, read_parquet, write_parquet
-from trainer.data.sampling.strata import GROUP_FLOOR, Design
-from trainer.evaluation.full import of_prepared
+from trainer.data.manifest import Prepared
 from trainer.prediction.predict import predict
 from trainer.tasks.classification import log_losses
 

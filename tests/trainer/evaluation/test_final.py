@@ -11,7 +11,12 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
-from serving.saved_model import read_record
+from estrata.data.arrow_files import read_parquet
+from estrata.data.reserved import STRATUM, WEIGHT
+from estrata.evaluation.scoring import design_of
+from estrata.prediction.saved_model import read_record
+from estrata.sampling import strata
+from estrata.sampling.strata import LEFT_OUT, Design
 from tests import draws
 from tests.support import (
     estrata,
@@ -24,12 +29,9 @@ from tests.support import (
     write_job,
 )
 from tests.trainer.evaluation.test_evaluate import sample_of, values
-from trainer.data.manifest import STRATUM, WEIGHT, Prepared, read_parquet
-from trainer.data.sampling import strata
-from trainer.data.sampling.strata import LEFT_OUT, Design
-from trainer.evaluation.final import FinalPass, needs_pass
-from trainer.evaluation.scoring import design_of
+from trainer.data.manifest import Prepared
 from trainer.job import validate
+from trainer.runs.final import FinalPass, needs_pass
 from trainer.runs.finished import FinishedRun
 from trainer.tasks.task import Outcomes
 

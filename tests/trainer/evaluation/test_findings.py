@@ -6,12 +6,13 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from serving.saved_model import SavedModel
+from estrata.data.arrow_files import read_parquet
+from estrata.errors import JobError
+from estrata.evaluation import curves, importance
+from estrata.evaluation.profile import EXPORTED
+from estrata.prediction.saved_model import SavedModel
 from tests.support import estrata, export_of, result_of, trips, write_job
-from trainer.data.manifest import Prepared, read_parquet
-from trainer.data.profile import EXPORTED
-from trainer.errors import JobError
-from trainer.evaluation import curves, importance
+from trainer.data.manifest import Prepared
 from trainer.prediction.predict import predict, watch_files
 
 

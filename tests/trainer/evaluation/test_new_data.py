@@ -5,10 +5,10 @@ import json
 import pandas as pd
 import pytest
 
+from estrata.errors import DataError
 from tests.support import estrata, export_of, snapshot, trips
 from tests.trainer.evaluation.test_evaluate import values
 from tests.trainer.runs.test_run import scikit_learn_metrics
-from trainer.errors import DataError
 from trainer.prediction.predict import predict
 from trainer.runs.finished import FinishedRun
 

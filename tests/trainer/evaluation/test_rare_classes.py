@@ -8,12 +8,12 @@ import pyarrow as pa
 import pytest
 from sklearn import metrics as sk
 
-from serving.saved_model import read_record
+from estrata.errors import JobError
+from estrata.evaluation import thresholds, totals
+from estrata.prediction.saved_model import read_record
+from estrata.sampling import bins
 from tests.support import estrata, export_of, prepare, result_of, snapshot, write_job
 from trainer.data.manifest import Prepared
-from trainer.data.sampling import bins
-from trainer.errors import JobError
-from trainer.evaluation import thresholds, totals
 from trainer.job import dump_job, load_job
 from trainer.prediction.predict import predict
 from trainer.settings import Target

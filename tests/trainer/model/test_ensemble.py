@@ -7,12 +7,13 @@ import pandas as pd
 import pytest
 from sklearn.metrics import f1_score, log_loss
 
+from estrata.data.arrow_files import read_parquet
+from estrata.evaluation.scoring import outcomes_of
 from tests.draws import population
 from tests.support import estrata, prepare, result_of, trips, write_job
 from tests.trainer.model.test_model import logged, train, weights
 from trainer.data import stored
-from trainer.data.manifest import Prepared, read_parquet
-from trainer.evaluation.scoring import outcomes_of
+from trainer.data.manifest import Prepared
 from trainer.job import load_job
 from trainer.model.built_in import BuiltInModel
 from trainer.model.encoding import Columns, as_arrays, as_tensors

@@ -7,22 +7,21 @@ import pytest
 import tensorflow as tf
 from sklearn import metrics as sk
 
+from estrata.columns.kinds import Number
+from estrata.errors import DataError, JobError, ServingError
+from estrata.evaluation.metrics import headline
+from estrata.prediction.saved_model import SavedModel
 from serving.client import Client
-from serving.errors import ServingError
-from serving.saved_model import SavedModel
 from tests.servers import Server
 from tests.support import prepare, write_job
 from tests.trainer.model.test_model import train
 from trainer.data import stored
 from trainer.data.schema import Schema
-from trainer.errors import DataError, JobError
-from trainer.evaluation.metrics import headline
-from trainer.evaluation.result import result_and_report
 from trainer.job import load_job, validate
-from trainer.kinds import Number
 from trainer.prediction.predict import predict
 from trainer.runs import ship
 from trainer.runs.finished import FinishedRun
+from trainer.runs.result import result_and_report
 from trainer.runs.run import write_result
 from trainer.search.trials import Trial
 

@@ -5,14 +5,15 @@ import pyarrow as pa
 import pytest
 import tensorflow as tf
 
+from estrata.columns.kinds import Array, Category, Number
+from estrata.data.arrow_files import read_parquet
+from estrata.evaluation.scoring import outcomes_of
 from tests.support import trips, write_job
 from tests.trainer.model.test_model import train, weights
 from trainer.data import stored
-from trainer.data.manifest import Prepared, read_parquet
+from trainer.data.manifest import Prepared
 from trainer.data.schema import Schema
-from trainer.evaluation.scoring import outcomes_of
 from trainer.job import load_job, validate
-from trainer.kinds import Array, Category, Number
 from trainer.model.built_in import BuiltInModel
 from trainer.model.encoding import Columns, as_arrays, as_tensors
 from trainer.model.plan import make_plan, plan_for

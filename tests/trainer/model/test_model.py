@@ -12,13 +12,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import estrata
-from serving.columns import from_frame
+from estrata.columns.arrow import from_frame
+from estrata.columns.kinds import Timestamp
+from estrata.data.files import reader
 from tests.support import FEATURES, prepare, trips, write_job
-from trainer.data.files import reader
 from trainer.data.manifest import Prepared
 from trainer.data.stored import encode
 from trainer.job import load_job
-from trainer.kinds import Timestamp
 from trainer.model import batches, encoding, inputs, threads
 from trainer.model.batches import Batches, Share
 from trainer.model.encoding import as_arrays

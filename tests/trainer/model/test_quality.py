@@ -5,8 +5,8 @@ import pytest
 from sklearn.linear_model import Ridge
 from sklearn.metrics import mean_absolute_error
 
+from estrata.data.reserved import ROW_ID
 from tests.support import eval_rows, result_of
-from trainer.data.manifest import ROW_ID
 from trainer.job import load_job
 
 pytestmark = pytest.mark.slow

@@ -8,17 +8,20 @@ import pyarrow as pa
 import pytest
 import tensorflow as tf
 
+from estrata.columns import ids
+from estrata.columns.column import Bag
+from estrata.columns.kinds import KINDS, Category, Number
+from estrata.columns.statistics import FIRST_VALUE, MISSING, UNSEEN, Vocabulary
+from estrata.data.arrow_files import read_parquet
+from estrata.evaluation import drift, profile
+from estrata.evaluation.scoring import outcomes_of
 from tests.support import estrata, prepare, result_of, write_job
 from tests.trainer.model.test_model import train, weights
-from trainer.data import drift, profile, stored
-from trainer.data.manifest import Prepared, read_parquet
+from trainer.data import stored
+from trainer.data.manifest import Prepared
 from trainer.data.preparation import arrange, counting
 from trainer.data.schema import Schema
-from trainer.evaluation.scoring import outcomes_of
 from trainer.job import load_job
-from trainer.kinds import KINDS, Category, Number, ids
-from trainer.kinds.column import Bag
-from trainer.kinds.statistics import FIRST_VALUE, MISSING, UNSEEN, Vocabulary
 from trainer.model import tables
 from trainer.model.encoding import from_raw
 from trainer.runs.recognition import recognised
@@ -124,7 +127,7 @@ def test_shards_and_requests_give_a_value_the_same_id(tmp_path, monkeypatch, mos
 
 
 def test_only_the_items_that_a_large_vocabulary_lacks_are_unseen(tmp_path, monkeypatch):
-    monkeypatch.setattr("trainer.kinds.category.MAX_VOCABULARY", 10)
+    monkeypatch.setattr("estrata.columns.category.MAX_VOCABULARY", 10)
     cells = [f"a{row // 3}|once{row}" for row in range(3600)]
     rows = pa.table({"seen": cells, "y": np.arange(3600.0) % 7})
     column = KINDS["list"](name="seen")
@@ -186,7 +189,7 @@ def test_a_step_is_adagrad_on_its_rows_alone_and_two_servers_hold_half_each(monk
 def test_every_training_row_is_counted_and_no_other(tmp_path, monkeypatch):
     monkeypatch.setattr(arrange, "_FIT_ROWS", 3000)
     monkeypatch.setattr(counting, "_ROWS_PER_GROUP", 2500)
-    monkeypatch.setattr("trainer.data.files.formats.CHUNK_BYTES", 40_000)
+    monkeypatch.setattr("estrata.data.files.formats.CHUNK_BYTES", 40_000)
     frame = ratings(6000)
     manifest = prepare(write_job(tmp_path, frame, "y", ratings(300).assign(user="other")))
     counts = frame["user"].value_counts().sort_index().sort_values(ascending=False, kind="stable")

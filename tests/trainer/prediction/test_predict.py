@@ -10,19 +10,18 @@ import pyarrow as pa
 import pytest
 import tensorflow as tf
 
-from serving import saved_model
-from serving.columns import as_inputs, from_frame
-from serving.saved_model import DEFAULT_SIGNATURE, SavedModel
+from estrata import progress
+from estrata.columns.arrow import as_inputs, from_frame
+from estrata.columns.column import is_one_of
+from estrata.data.files import formats
+from estrata.data.files.discovery import open_file
+from estrata.data.options import ReadOptions
+from estrata.data.prefetch import ahead
+from estrata.prediction import read_progress, saved_model
+from estrata.prediction.saved_model import DEFAULT_SIGNATURE, SavedModel
 from tests.support import FEATURES, export_of, run, trips
-from trainer import progress
-from trainer.data.files import formats
-from trainer.data.files.finding import open_file
-from trainer.kinds.column import is_one_of
-from trainer.prediction import pace
 from trainer.prediction.batch import batch_predict
 from trainer.prediction.predict import predict
-from trainer.settings import ReadOptions
-from trainer.streams import ahead
 
 
 def odd_rows(count):
@@ -104,7 +103,7 @@ def test_a_long_file_tells_how_far_it_is_read(tmp_path, name):
     file = open_file(str(tmp_path / name), ReadOptions())
     batches = (data for _, data in file.chunks(formats.Split(), 100_000))
     rows = (pa.record_batch({"x": data.split()}) for data in batches)
-    done = np.cumsum([size for _, size in pace.with_bytes(rows, file)])
+    done = np.cumsum([size for _, size in read_progress.with_bytes(rows, file)])
     shares = done / (tmp_path / name).stat().st_size
     np.testing.assert_allclose(shares, np.linspace(0.1, 1, len(shares)), atol=0.2)
     assert shares[-1] == 1

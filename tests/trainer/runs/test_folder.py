@@ -13,8 +13,8 @@ import pytest
 from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 
-from estrata.coordination.ledger import Ledger
-from estrata.errors import EstrataError
+from estrata.errors import EstrataError, JobError
+from estrata.lifecycle.coordination.ledger import Ledger
 from tests.support import (
     ESTRATA,
     export_of,
@@ -27,7 +27,6 @@ from tests.support import (
 )
 from tests.trainer.model.test_model import train, weights
 from trainer.commands.__main__ import app
-from trainer.errors import JobError
 from trainer.frames import fit
 
 MINE = b"The user's own.\n"

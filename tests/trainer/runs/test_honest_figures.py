@@ -5,12 +5,12 @@ import pandas as pd
 import pytest
 from sklearn.metrics import log_loss, r2_score, root_mean_squared_error
 
-from serving.errors import ServingError
+from estrata.data.reserved import ROW_ID
+from estrata.errors import ServingError
 from tests.support import eval_rows, result_of, shared, write_job
 from tests.trainer.data.test_split import small_categories
 from trainer import task
 from trainer.commands.push import push
-from trainer.data.manifest import ROW_ID
 from trainer.prediction.predict import predict
 
 pytestmark = pytest.mark.slow

@@ -6,11 +6,11 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from estrata.columns.kinds import Category
 from tests.support import prepare, write_job
 from tests.trainer.model.test_losses import finished
 from trainer.data.manifest import Prepared
 from trainer.job import load_job
-from trainer.kinds import Category
 from trainer.runs.folder import JobFolder
 from trainer.search.staging import stage
 from trainer.tasks.classification import Binary

@@ -5,11 +5,13 @@ import json
 import numpy as np
 import pytest
 
+from estrata.data.arrow_files import read_parquet
+from estrata.data.reserved import ROW_ID
+from estrata.evaluation import scoring
 from tests.support import prepare, write_job
 from tests.trainer.data.test_split import dated, panel, plain, small_categories
-from trainer.data.manifest import ROW_ID, Prepared, read_parquet
+from trainer.data.manifest import Prepared
 from trainer.data.splitting.overlap import comparable_rows, unseen_rows
-from trainer.evaluation import scoring
 from trainer.model.export import _record
 
 

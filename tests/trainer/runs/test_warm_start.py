@@ -8,14 +8,14 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
-from serving.saved_model import SavedModel, read_record
+from estrata.errors import JobError
+from estrata.prediction.saved_model import SavedModel, read_record
 from tests.support import eval_rows, prepare, write_job
 from tests.trainer.model.test_losses import finished
 from tests.trainer.model.test_model import weights
 from trainer.data.manifest import Prepared
 from trainer.data.splitting.overlap import unseen_rows
 from trainer.data.stored import Stored, record_type, training_rows
-from trainer.errors import JobError
 from trainer.job import load_job
 from trainer.model.plan import make_plan
 

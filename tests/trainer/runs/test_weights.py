@@ -5,10 +5,10 @@ import pandas as pd
 import pytest
 from sklearn.metrics import mean_squared_error
 
-from estrata.coordination.ledger import Ledger
-from serving.saved_model import SavedModel
+from estrata.errors import DataError
+from estrata.lifecycle.coordination.ledger import Ledger
+from estrata.prediction.saved_model import SavedModel
 from tests.support import ROOT, estrata, export_of, prepare, result_of, write_job
-from trainer.errors import DataError
 
 
 def two_lines(rows, seed):

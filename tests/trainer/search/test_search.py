@@ -14,8 +14,8 @@ from sklearn.linear_model import LinearRegression
 from tests.support import ESTRATA, ROOT, estrata, result_of, shared, snapshot, wait_for, write_job
 from tests.trainer.runs.test_folder import command
 from trainer.job import load_job
-from trainer.runs.honoured import idle_in_search, refuse_idle
 from trainer.runs.partitions import folder_of
+from trainer.runs.unused_settings import idle_in_search, refuse_idle
 from trainer.search.staging import stage
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1000)]
@@ -243,7 +243,7 @@ def test_many_partitions_survive_a_killed_worker_and_an_interrupted_driver(tmp_p
 def test_a_label_that_opens_with_zeros_is_still_a_quantity_and_float32_keys_match(
     tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("trainer.data.files.reader._SAMPLE_ROWS", 50)
+    monkeypatch.setattr("estrata.data.files.reader._SAMPLE_ROWS", 50)
     frame = (
         stations([52.1])
         .astype({"station": "float32"})

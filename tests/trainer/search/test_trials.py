@@ -6,11 +6,11 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+from estrata.columns.kinds import Category, Number
+from estrata.evaluation.scoring import outcomes_of
 from trainer.data import stored
 from trainer.data.schema import Schema
-from trainer.evaluation.scoring import outcomes_of
 from trainer.job import validate
-from trainer.kinds import Category, Number
 from trainer.search import trials
 
 FEATURES = (Number(name="x"), Category(name="kind"))

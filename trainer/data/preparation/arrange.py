@@ -20,21 +20,23 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from estrata import storage
-from trainer.data import runner
-from trainer.data.files.remote import for_each_file
-from trainer.data.manifest import STRATUM, Prepared, packed, read_parquet, unpacked, write_parquet
+from estrata.columns.statistics import Statistics
+from estrata.data import runner
+from estrata.data.arrow_files import packed, read_parquet, unpacked, write_parquet
+from estrata.data.files.remote import for_each_file
+from estrata.data.pipeline_progress import Tally, tallying
+from estrata.data.reserved import STRATUM
+from estrata.evaluation.profile import profile, with_large
+from estrata.sampling.pilot import Pilot
+from estrata.sampling.strata import LEFT_OUT, Design
+from estrata.sampling.transform import StratifiedSample
+from trainer.data.manifest import Prepared
 from trainer.data.preparation.counting import Counting, candidates
 from trainer.data.preparation.divide import Division
 from trainer.data.preparation.ingest import Part, uncoded
-from trainer.data.preparation.inheriting import Inheritance
-from trainer.data.profile import profile, with_large
-from trainer.data.sampler import StratifiedSample
-from trainer.data.sampling.pilot import Pilot
-from trainer.data.sampling.strata import LEFT_OUT, Design
+from trainer.data.preparation.warm_start import Inheritance
 from trainer.data.schema import Schema
 from trainer.data.stored import Stored, encode, fit_statistics, record_type, row_bytes
-from trainer.data.tally import Tally, tallying
-from trainer.kinds.statistics import Statistics
 
 _FIT_ROWS = 250_000
 _FIT_CELLS = 10_000_000

@@ -14,13 +14,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from estrata import storage
-from trainer.basics import Rows
-from trainer.data.manifest import read_arrow, write_arrow
+from estrata.columns import ids
+from estrata.columns.column import LISTS, Labels
+from estrata.columns.kinds import Column, hashed
+from estrata.columns.limits import MAX_IDS
+from estrata.columns.statistics import Statistics, Vocabulary, as_floats
+from estrata.data.arrow_files import read_arrow, write_arrow
+from estrata.types import Rows
 from trainer.data.schema import Schema
-from trainer.kinds import Column, hashed, ids
-from trainer.kinds.column import LISTS, Labels
-from trainer.kinds.statistics import Statistics, Vocabulary, as_floats
-from trainer.limits import MAX_IDS
 
 _ROWS_PER_GROUP = 4_000_000
 _ITEMS_PER_NEW_VALUE = 4  # About, in a part's text.

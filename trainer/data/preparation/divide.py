@@ -13,18 +13,20 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from estrata import storage
-from trainer.data import runner
-from trainer.data.manifest import UNIT, Manifest, Split, packed, unpacked
+from estrata.data import runner
+from estrata.data.arrow_files import packed, unpacked
+from estrata.data.pipeline_progress import Tally, tallying
+from estrata.data.reserved import UNIT
+from estrata.errors import DataError
+from estrata.sampling.randomness import shuffled_positions
+from trainer.data.manifest import Manifest, Split
 from trainer.data.preparation.ingest import Ingested, Part
-from trainer.data.preparation.inheriting import Inheritance
-from trainer.data.sampling.randomness import shuffled_positions
+from trainer.data.preparation.warm_start import Inheritance
 from trainer.data.schema import Schema
 from trainer.data.splitting.choice import choose
 from trainer.data.splitting.folds import Folds
-from trainer.data.splitting.identity import Hashes
+from trainer.data.splitting.row_hashes import Hashes
 from trainer.data.splitting.sides import EVALUATION, GRADIENT, VALIDATION, Placed, Sides, lots
-from trainer.data.tally import Tally, tallying
-from trainer.errors import DataError
 from trainer.settings import Job
 
 T = TypeVar("T")

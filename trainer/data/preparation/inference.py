@@ -5,15 +5,16 @@ from typing import TypeVar
 
 import pyarrow as pa
 
-from serving import cells
-from serving.columns import is_text, matched
-from trainer.data.files import reader
-from trainer.data.files.columnar import Columnar
-from trainer.data.files.formats import Format, folder_values
+from estrata.columns import cells
+from estrata.columns.arrow import is_text, matched
+from estrata.columns.kinds import Array, Category, Column
+from estrata.data.files import reader
+from estrata.data.files.columnar import Columnar
+from estrata.data.files.formats import Format, folder_values
+from estrata.data.options import ReadOptions
+from estrata.errors import DataError, JobError
 from trainer.data.schema import Schema
-from trainer.errors import DataError, JobError
-from trainer.kinds import Array, Category, Column
-from trainer.settings import Job, ReadOptions, SplitBy
+from trainer.settings import Job, SplitBy
 from trainer.tasks import TASKS, infer_task
 from trainer.tasks.task import OtherTaskError, Seen
 

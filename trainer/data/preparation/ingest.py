@@ -14,22 +14,23 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from estrata import storage
-from serving.columns import decoded
-from trainer.data import pipelines, runner
-from trainer.data.files import reader, together
-from trainer.data.files.formats import RawBatch
-from trainer.data.files.remote import fetch_beginnings, for_each_file, size_of
-from trainer.data.files.tiny import TINY_BYTES
-from trainer.data.files.together import Read
-from trainer.data.manifest import ROW_ID, read_arrow, write_arrow
-from trainer.data.sampling.bins import MOST_UNBINNED, can_be_binned
-from trainer.data.sampling.strata import slice_values
+from estrata.columns.arrow import decoded
+from estrata.columns.limits import MAX_SLICE_VALUES
+from estrata.data import pipelines, runner
+from estrata.data.arrow_files import read_arrow, write_arrow
+from estrata.data.files import reader, small_files
+from estrata.data.files.formats import RawBatch
+from estrata.data.files.remote import fetch_beginnings, for_each_file, size_of
+from estrata.data.files.small_files import Read
+from estrata.data.files.tiny import TINY_BYTES
+from estrata.data.pipeline_progress import Tally, tallying
+from estrata.data.reserved import ROW_ID
+from estrata.errors import DataError
+from estrata.sampling.bins import MOST_UNBINNED, can_be_binned
+from estrata.sampling.strata import slice_values
 from trainer.data.schema import Schema
-from trainer.data.splitting import identity
+from trainer.data.splitting import row_hashes
 from trainer.data.splitting.sides import Placed
-from trainer.data.tally import Tally, tallying
-from trainer.errors import DataError
-from trainer.limits import MAX_SLICE_VALUES
 from trainer.tasks.task import Seen
 
 
@@ -92,7 +93,7 @@ def _joined(reads: Sequence[Read], paths: Sequence[str]) -> tuple[RawBatch, NDAr
         number, batch = reads[index]
         return f"{paths[number]}, {batch.place(row - int(starts[index]))}"
 
-    return RawBatch(together.joined(reads), place), starts
+    return RawBatch(small_files.joined(reads), place), starts
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,7 +107,7 @@ class _Keep:
     def _parts(self, piece: pipelines.Piece | pipelines.Bundle) -> Iterator[list[Read]]:
         if isinstance(piece, pipelines.Bundle):
             fetch_beginnings(piece.paths)
-            return together.read_together(map(self.open_table, piece.paths))
+            return small_files.read_together(map(self.open_table, piece.paths))
         coded = self.schema.coded_text
         return ([Read(0, batch)] for batch in piece.table.read(piece.split, coded=coded))
 
@@ -145,7 +146,7 @@ class _Keep:
         write_arrow(path, rows)
         sizes = np.diff(starts, append=rows.num_rows)
         filled = np.flatnonzero(sizes)
-        hashes = identity.content(self.schema, uncoded(rows.take(starts[filled])))
+        hashes = row_hashes.content(self.schema, uncoded(rows.take(starts[filled])))
         return {
             "path": path,
             "rows": rows.num_rows,

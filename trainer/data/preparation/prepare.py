@@ -6,28 +6,22 @@ from collections.abc import Callable, Mapping, Sequence
 
 import pyarrow.compute as pc
 
-from trainer.data.files import tiny
-from trainer.data.manifest import (
-    STRATUM,
-    WEIGHT,
-    Manifest,
-    Prepared,
-    RowCounts,
-    Stratum,
-    read_parquet,
-)
+from estrata.data.arrow_files import read_parquet
+from estrata.data.files import tiny
+from estrata.data.reserved import STRATUM, WEIGHT
+from estrata.data.scratch import with_scratch
+from estrata.errors import DataError, JobError
+from estrata.sampling.bins import edges_of
+from estrata.sampling.strata import Design
+from trainer.data.manifest import Manifest, Prepared, RowCounts, Stratum
 from trainer.data.preparation import provenance
 from trainer.data.preparation.arrange import Arrangement
 from trainer.data.preparation.divide import Divider
 from trainer.data.preparation.inference import infer_schema, read_labelled
 from trainer.data.preparation.ingest import Ingested, ingest
-from trainer.data.preparation.inheriting import Inheritance
-from trainer.data.sampling.bins import edges_of
-from trainer.data.sampling.strata import Design
+from trainer.data.preparation.warm_start import Inheritance
 from trainer.data.schema import Schema
-from trainer.data.scratch import with_scratch
 from trainer.data.splitting.folds import FOLDS
-from trainer.errors import DataError, JobError
 from trainer.settings import Job
 from trainer.tasks.task import Seen
 

@@ -8,8 +8,8 @@ from concurrent.futures import Future
 from typing import Any
 
 from estrata import storage
-from trainer.data.files.formats import folder_values
-from trainer.data.files.remote import Listed, for_each_file
+from estrata.data.files.formats import folder_values
+from estrata.data.files.remote import Listed, for_each_file
 from trainer.data.manifest import Manifest, Source, Split
 from trainer.settings import Job
 

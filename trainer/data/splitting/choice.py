@@ -9,13 +9,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from trainer.basics import Floats, Rows
+from estrata.columns.statistics import as_floats
+from estrata.errors import DataError
+from estrata.types import Floats, Rows
 from trainer.data.manifest import Split
 from trainer.data.schema import Schema
-from trainer.data.splitting import identity, repeats
+from trainer.data.splitting import duplicates, row_hashes
 from trainer.data.splitting.sides import Placed, Sides, has_value
-from trainer.errors import DataError
-from trainer.kinds.statistics import as_floats
 from trainer.settings import Job, SplitBy
 
 _BIRTH = re.compile(r"(?i)birth|(^|[^a-z])(dob|born|bday)($|[^a-z])")
@@ -98,8 +98,8 @@ class _Chooser:
         if not self.schema.key:
             return False
         rows, name = self.sample.rows, self.schema.key.name
-        keys = identity.of_columns(rows, [name])[has_value(rows.column(name))]
-        companions = 2 * repeats.equal_pairs(keys) * self.total / rows.num_rows**2
+        keys = row_hashes.of_columns(rows, [name])[has_value(rows.column(name))]
+        companions = 2 * duplicates.equal_pairs(keys) * self.total / rows.num_rows**2
         return companions >= _FEWEST_COMPANIONS
 
     def _groups(self, name: str) -> int:
@@ -131,7 +131,7 @@ class _Chooser:
         if not _is_near(float(is_held.mean()), self.job.data.eval_fraction, 0.4):
             raise _UnfitError(f"it would hold out {is_held.mean():.0%} of the rows")
         for name in self.schema.head.counted:
-            labels = identity.of_columns(self.sample.rows, [name])
+            labels = row_hashes.of_columns(self.sample.rows, [name])
             others = len(labels) - np.unique(labels, return_counts=True)[1].max()
             if others and len(np.unique(labels[~is_held])) < 2:
                 raise _UnfitError("it would leave one class to train on")
@@ -158,11 +158,11 @@ class _Chooser:
 
     def choose(self) -> Split:
         rows = pa.table(self.sample.rows)
-        is_natural = repeats.are_natural(self.schema, rows)
+        is_natural = duplicates.are_natural(self.schema, rows)
         plain = Split(
             seed=self.job.seed,
             repeats_are_natural=is_natural,
-            common_rows=() if is_natural else repeats.common_rows(self.schema, rows),
+            common_rows=() if is_natural else duplicates.common_rows(self.schema, rows),
         )
         if (given := self.job.data.split) and not given.column:
             return self._at_random(plain)

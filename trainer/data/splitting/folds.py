@@ -5,9 +5,9 @@ import dataclasses
 import numpy as np
 from numpy.typing import NDArray
 
-from trainer.basics import Floats
+from estrata.columns.column import ARRAYS
+from estrata.types import Floats
 from trainer.data.splitting.sides import VALIDATION, Placed, Sides
-from trainer.kinds.column import ARRAYS
 
 FOLDS = 5
 _MOST_ROWS, _MOST_CELLS = 100_000, 4_000_000

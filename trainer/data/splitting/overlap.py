@@ -10,7 +10,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from trainer.data.manifest import UNIT, Manifest, Split
+from estrata.data.reserved import UNIT
+from trainer.data.manifest import Manifest, Split
 from trainer.data.schema import Schema
 from trainer.data.splitting.sides import Placed, Sides, has_value, lots
 

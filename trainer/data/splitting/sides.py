@@ -8,14 +8,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from serving.columns import is_text
-from trainer.basics import Floats, Rows
+from estrata.columns.arrow import is_text
+from estrata.columns.statistics import as_floats
+from estrata.sampling.randomness import priorities
+from estrata.types import Floats, Rows
 from trainer.data.manifest import Split
-from trainer.data.sampling.randomness import priorities
 from trainer.data.schema import Schema
-from trainer.data.splitting import identity
-from trainer.data.splitting.identity import Hashes
-from trainer.kinds.statistics import as_floats
+from trainer.data.splitting import row_hashes
+from trainer.data.splitting.row_hashes import Hashes
 
 EVALUATION, VALIDATION, GRADIENT = range(3)
 _PERIODS = 40
@@ -64,12 +64,12 @@ class Sides:
         return as_floats(rows.column(self.split.time))
 
     def _identities(self, placed: Placed) -> Hashes:
-        found = identity.content(self.schema, placed.rows)
+        found = row_hashes.content(self.schema, placed.rows)
         if self.split.repeats_are_natural:
-            return identity.combined(found, placed.places)
+            return row_hashes.combined(found, placed.places)
         if self.split.common_rows:
             is_common = np.isin(found, np.array(self.split.common_rows, np.uint64))
-            found[is_common] = identity.combined(found[is_common], placed.places[is_common])
+            found[is_common] = row_hashes.combined(found[is_common], placed.places[is_common])
         return found
 
     def row_lots(self, placed: Placed) -> Floats:
@@ -77,7 +77,7 @@ class Sides:
 
     def _grouped(self, placed: Placed, column: str) -> Hashes:
         """A row that names no group stands alone."""
-        units = identity.of_columns(placed.rows, [column])
+        units = row_hashes.of_columns(placed.rows, [column])
         if (is_alone := ~has_value(placed.rows.column(column))).any():
             units[is_alone] = self._identities(placed.filter(is_alone))
         return units

@@ -18,7 +18,8 @@ from tensorflow.python.framework import ops
 from tensorflow.python.ops import rnn_cell, rnn_cell_impl
 from tensorflow.train import AdamOptimizer
 
-import estrata.training.graphs, for_both, helpers, modern, new_library, old_library.inner
+import for_both, helpers, modern, new_library, old_library.inner
+from estrata.lifecycle.training import graphs
 
 def is_old(module):
     return module.tf is tf
@@ -52,7 +53,7 @@ print(json.dumps({
     ],
     "pickled": pickle.loads(pickle.dumps(tf)) is tf,
     "old": [is_old(helpers), is_old(old_library.inner)],
-    "new": [is_old(each) for each in (modern, new_library, for_both, estrata.training.graphs)],
+    "new": [is_old(each) for each in (modern, new_library, for_both, graphs)],
     "real": [hasattr(real, "contrib"), hasattr(real, "placeholder"), real.__version__[0]],
 }))
 """

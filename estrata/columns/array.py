@@ -1,0 +1,258 @@
+"""Columns in which every row holds an array of one fixed shape."""
+
+import collections
+import json
+import math
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from estrata.columns import column, number
+from estrata.columns.spelling import Spelling, without_sentinels
+from estrata.columns.statistics import Channels, Statistics
+from estrata.errors import DataError
+from estrata.process.lazy import tf
+from estrata.types import Tensor
+
+_LOOKED_AT_ROWS = 1000
+_SPACED = re.compile(r"[\d.]\s+[-\d]")  # As NumPy prints an array, which is not JSON.
+_OF_NUMBERS = re.compile(r"(?:[\[\]\s,\d.eE+-]|null|NaN|Infinity)+")
+
+
+def is_nested(kind: pa.DataType) -> bool:
+    return isinstance(kind, pa.BaseExtensionType) or bool(pa.types.is_nested(kind))
+
+
+def _parse(text: str | None) -> Any:
+    try:
+        return None if text is None else np.array(json.loads(text), np.float32)
+    except (ValueError, TypeError, RecursionError):
+        return text
+
+
+def _declared_shape(values: pa.Array) -> tuple[int, ...] | None:
+    shape = getattr(values.type, "shape", None)
+    return tuple(shape) if shape else None
+
+
+def _first_shape(name: str, sample: pa.Array) -> tuple[int, ...]:
+    if declared := _declared_shape(sample):
+        return declared
+    for cell in sample.drop_null()[:1].to_pylist():
+        try:
+            shape = np.shape(_parse(cell) if isinstance(cell, str) else np.array(cell, np.float32))
+        except (ValueError, TypeError):
+            break
+        if shape and all(shape):
+            return shape
+    raise DataError(
+        f"Column {name!r} does not hold arrays of numbers with one shape. List it in data.ignore."
+    )
+
+
+def _cells(values: pa.Array) -> list[Any]:
+    return [_parse(cell) if isinstance(cell, str) else cell for cell in values.to_pylist()]
+
+
+def _as_steps(cell: Any) -> NDArray[np.float32] | None:
+    """A flat list has one number a step. A tf.Example's list of one is read as that number."""
+    try:
+        steps = np.array(cell, np.float32)
+    except (ValueError, TypeError):
+        return None
+    return steps.reshape(-1, 1) if steps.ndim < 2 else steps
+
+
+def _padded_shape(sample: pa.Array) -> tuple[int, ...] | None:
+    """For sequences whose length varies, unless so few differ that those are mistakes."""
+    if _declared_shape(sample) or isinstance(sample, pa.ExtensionArray):
+        return None
+
+    def shapes(values: pa.Array) -> list[tuple[int, ...]]:
+        found = map(_as_steps, _cells(values))
+        return [steps.shape for steps in found if steps is not None and steps.size]
+
+    sample = sample.drop_null()
+    spread = shapes(sample[:: 1 + len(sample) // _LOOKED_AT_ROWS])
+    counts = collections.Counter(spread)
+    odd_rows = len(spread) - max(counts.values(), default=0)
+    if odd_rows <= max(1, 0.02 * len(spread)) or len({shape[1:] for shape in counts}) > 1:
+        return None
+    longest = max(shape[0] for shape in shapes(sample))
+    # A power of two leaves room for longer rows than the first ones.
+    return (1 << (longest - 1).bit_length(), *spread[0][1:])
+
+
+def _padded(name: str, values: pa.Array, shape: tuple[int, ...], place: column.Place) -> pa.Array:
+    """Every row's values as float32, with NaN for the steps that it lacks."""
+    padded = np.full((len(values), *shape), np.nan, np.float32)
+    for row, cell in enumerate(_cells(values)):
+        if cell is None or ((steps := _as_steps(cell)) is not None and not steps.size):
+            continue
+        if steps is not None and steps.shape[1:] == (1,) and not steps.size % math.prod(shape[1:]):
+            steps = steps.reshape(-1, *shape[1:])
+        if steps is None or steps.shape[1:] != shape[1:]:
+            raise DataError(
+                f"{place(row)}: column {name!r}: expected steps of shape {shape[1:]}, found "
+                f"{_describe(cell)}."
+            )
+        if len(steps) > shape[0]:
+            raise DataError(
+                f"{place(row)}: column {name!r} has {len(steps)} steps, and the model takes up to "
+                f"{shape[0]}. Shorten it, or train with a longer shape in data.shapes, such as "
+                f"{[len(steps), *shape[1:]]}."
+            )
+        padded[row, : len(steps)] = steps
+    return pa.array(padded.ravel())
+
+
+def _describe(cell: Any) -> str:
+    try:
+        return str(np.array(cell, np.float32).shape)
+    except (ValueError, TypeError):
+        return "uneven lists or text"
+
+
+def _even_values(values: pa.Array, shape: tuple[int, ...]) -> pa.Array | None:
+    """The innermost values, if every row nests as `shape` does or is the same array made flat."""
+    found = []
+    while pa.types.is_nested(values.type):
+        lengths = pc.unique(pc.list_value_length(values)).to_pylist()
+        found.append(lengths[0] if len(lengths) == 1 else None)
+        values = values.flatten()
+    is_numeric = (
+        pa.types.is_floating(values.type)
+        or pa.types.is_integer(values.type)
+        or pa.types.is_boolean(values.type)
+        or pa.types.is_decimal(values.type)
+    )
+    return values if is_numeric and tuple(found) in (shape, (math.prod(shape),)) else None
+
+
+def _flatten(name: str, values: pa.Array, shape: tuple[int, ...], place: column.Place) -> pa.Array:
+    """Every row's values as float32. A missing array is all NaN."""
+
+    def wrong(row: int, found: object) -> DataError:
+        return DataError(f"{place(row)}: column {name!r}: expected shape {shape}, found {found}.")
+
+    size, declared = math.prod(shape), _declared_shape(values)
+    if declared not in (None, shape):
+        raise wrong(0, declared)
+    values = values.storage if isinstance(values, pa.ExtensionArray) else values
+    flat = np.full((len(values), size), np.nan, np.float32)
+    if is_nested(values.type) and (inner := _even_values(values.drop_null(), shape)) is not None:
+        numbers = inner.cast(pa.float32(), safe=False).to_numpy(zero_copy_only=False)
+        flat[np.asarray(values.is_valid())] = numbers.reshape(-1, size)
+    else:
+        for row, cell in enumerate(_cells(values)):
+            if cell is not None and _describe(cell) not in (str(shape), str((size,))):
+                raise wrong(row, _describe(cell))
+            flat[row] = np.array(cell, np.float32).ravel()
+    return pa.array(flat.ravel())
+
+
+def from_numpy(values: np.ndarray) -> pa.Array:
+    if values.ndim == 1:
+        return pa.array(values, from_pandas=True)
+    return pa.FixedShapeTensorArray.from_numpy_ndarray(np.ascontiguousarray(values))
+
+
+class Array(column.Column):
+    kind: str = "array"
+    is_padded: bool = False  # Rows may have fewer steps than the first axis.
+
+    form = column.ARRAYS
+    served_as = np.dtype(np.float32)
+
+    @property
+    def arrow_type(self) -> pa.DataType:
+        return pa.list_(pa.float32(), self.size)
+
+    @classmethod
+    def holds(cls, sample: pa.Array, missing: Sequence[str], date_format: str | None) -> bool:
+        """Lists and tensors; or text such as [1.5, 2, 3], unless it names a range or holds ids."""
+        if not pa.types.is_string(sample.type):
+            return is_nested(sample.type)
+        filled = sample.drop_null()
+        first = filled[:20].to_pylist()
+        shapes = {getattr(_parse(text), "shape", ()) if text[:1] == "[" else () for text in first}
+        if len(shapes) == 1 and math.prod(shapes.pop()) > 2:
+            return True
+        filled = filled[:_LOOKED_AT_ROWS]
+        listed = filled.filter(pc.starts_with(filled, "["))
+        if 10 * len(listed) <= len(filled) or not pc.match_substring(listed, ".").true_count:
+            return False
+        if not all(map(_OF_NUMBERS.fullmatch, filled.to_pylist())):
+            return False
+        texts = pc.unique(listed).to_pylist()
+        are_ranges = all(text.count(",") == 1 for text in texts) and 2 * len(texts) <= len(listed)
+        return not are_ranges and not any(_SPACED.search(text) for text in texts)
+
+    def described(self, sample: pa.Array) -> column.Column:
+        """A shape that the job gives stands."""
+        padded = _padded_shape(sample)
+        shape = self.shape or padded or _first_shape(self.name, sample)
+        if padded and len(shape) == 1:
+            shape = (*shape, 1)
+        return self.model_copy(update={"shape": shape, "is_padded": bool(padded)})
+
+    def in_kind_of(self, earlier: column.Column) -> column.Column:
+        """The earlier padding stands, whatever the longest of the new rows is."""
+        is_padded = isinstance(earlier, Array) and earlier.is_padded
+        return earlier if is_padded else super().in_kind_of(earlier)
+
+    def read(self, values: pa.Array, spellings: Sequence[str], place: column.Place) -> pa.Array:
+        flat = (_padded if self.is_padded else _flatten)(self.name, values, self.shape, place)
+        known = without_sentinels(flat, Spelling(False, None, self.missing))
+        return pa.FixedSizeListArray.from_arrays(known.fill_null(math.nan), self.size)
+
+    def fit(self, values: pa.ChunkedArray, statistics: Statistics, of_its_kind: int) -> None:
+        steps = self.stored(values.combine_chunks(), statistics).reshape(-1, self.shape[-1])
+        known = np.ma.masked_invalid(steps.astype(np.float64))
+        scale = known.std(0).filled(0)
+        statistics.arrays[self.name] = Channels(
+            mean=tuple(known.mean(0).filled(0)), scale=tuple(np.where(scale > 0, scale, 1))
+        )
+
+    def stored(self, values: pa.Array, statistics: Statistics) -> NDArray[np.float32]:
+        """Missing steps come first, so that an LSTM's last output follows the last real one."""
+        flat = values.flatten().to_numpy(zero_copy_only=False).reshape(-1, self.size)
+        if not self.is_padded:
+            return flat
+        steps = flat.reshape(-1, self.shape[0], self.size // self.shape[0])
+        order = np.argsort(~np.isnan(steps).all(2), kind="stable")
+        return np.take_along_axis(steps, order[..., None], 1).reshape(-1, self.size)
+
+    def served(self, raw: Tensor, statistics: Statistics) -> Tensor:
+        # A server feeds any shape, whatever the signature says; a default hides it from optimisers.
+        found = tf.shape(tf.compat.v1.placeholder_with_default(raw, None))[1:]
+        as_text = tf.strings.reduce_join(tf.strings.as_string(found), separator=", ")
+        expected = ", ".join(map(str, self.shape))
+        message = f"Column {self.name}: expected shape ({expected}), found (" + as_text + ")."
+        flat = tf.reshape(
+            column.checked(raw, tf.equal(as_text, expected), message), [-1, self.size]
+        )
+        flat = number.without_sentinels(flat, Spelling(False, None, self.missing))
+        if not self.is_padded:
+            return flat
+        length = self.shape[0]
+        steps = tf.reshape(flat, [-1, length, self.size // length])
+        is_real = tf.cast(~tf.reduce_all(tf.math.is_nan(steps), 2), tf.int32)
+        order = tf.math.top_k(-(is_real * length + tf.range(length)), length).indices
+        return tf.reshape(tf.gather(steps, order, batch_dims=1), [-1, self.size])
+
+    def from_example(self, feature: column.Feature) -> Tensor:
+        if self.is_padded:
+            varying = tf.io.FixedLenSequenceFeature([], tf.float32, True, math.nan)
+            flat = tf.io.parse_example(feature.records, {self.name: varying})[self.name]
+            room = self.size - tf.shape(flat)[1]
+            message = f"The feature {self.name} takes up to {self.size} numbers."
+            padding = [[0, 0], [0, column.checked(room, room >= 0, message)]]
+            return tf.reshape(tf.pad(flat, padding, constant_values=math.nan), [-1, *self.shape])
+        spec = tf.io.FixedLenFeature(self.shape, tf.float32, tf.fill(self.shape, math.nan))
+        return tf.io.parse_example(feature.records, {self.name: spec})[self.name]

@@ -1,0 +1,173 @@
+"""Arrow columns as a signature's inputs. A missing value becomes NaN or the empty string."""
+
+import collections
+import math
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from estrata.columns.nested import field_paths, field_values, objects_as_text
+from estrata.errors import ServingError
+
+Rows: TypeAlias = pa.RecordBatch | pa.Table
+Shape = tuple[int, ...]
+_TICKS_A_SECOND = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
+
+
+def matched(wanted: Iterable[str], present: Iterable[str]) -> dict[str, str]:
+    """For each wanted name, the one that is present: itself, or its only twin in another case."""
+    wanted, present = dict.fromkeys(wanted), dict.fromkeys(present)
+    twins: dict[str, tuple[list[str], list[str]]] = collections.defaultdict(lambda: ([], []))
+    for side, (names, others) in enumerate([(wanted, present), (present, wanted)]):
+        for name in names:
+            if name not in others:
+                twins[name.casefold()][side].append(name)
+    found = {name: name for name in wanted if name in present}
+    return found | {
+        ours[0]: theirs[0] for ours, theirs in twins.values() if len(ours) == len(theirs) == 1
+    }
+
+
+def is_text(kind: pa.DataType) -> bool:
+    kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+    return bool(pa.types.is_string(kind) or pa.types.is_large_string(kind))
+
+
+def decoded(column: pa.Array) -> pa.Array:
+    """Values, whatever their storage. A duration is in seconds, since writers differ in unit."""
+    if pa.types.is_dictionary(column.type):
+        column = column.dictionary_decode()
+    if pa.types.is_duration(column.type):
+        ticks = column.cast(pa.int64()).cast(pa.float64(), safe=False)
+        return pc.divide(ticks, _TICKS_A_SECOND[column.type.unit])
+    return column
+
+
+def spelled(column: pa.Array) -> pa.Array:
+    """Values as text. pandas holds whole codes with gaps as floats, and marks the gaps with NaN."""
+    if not pa.types.is_floating(column.type):
+        return column if column.type == pa.string() else column.cast(pa.string())
+    numbers = column.cast(pa.float64())
+    # Arrow would spell 17031081500.0 as 1.70310815e+10.
+    is_whole = pc.and_(pc.equal(pc.floor(numbers), numbers), pc.less(pc.abs(numbers), 2.0**63))
+    whole = pc.if_else(is_whole, numbers, None).cast(pa.int64()).cast(pa.string())
+    return pc.coalesce(whole, pc.if_else(pc.is_nan(numbers), None, column.cast(pa.string())))
+
+
+def _as_text(column: pa.Array) -> pa.Array:
+    if pa.types.is_timestamp(column.type):  # As UTC, which is what Arrow stores.
+        column = column.cast(pa.timestamp("us"), safe=False)
+    if pa.types.is_binary(column.type):
+        return column.fill_null(b"")
+    return spelled(column).fill_null("")
+
+
+def as_input(
+    name: str, column: pa.Array | pa.ChunkedArray, dtype: np.dtype[Any], shape: tuple[int, ...]
+) -> np.ndarray:
+    """`shape` is one row's, with -1 for a size that the model leaves open."""
+    if isinstance(column, pa.ChunkedArray):
+        column = column.combine_chunks()
+    column, rows = decoded(column), len(column)
+    if isinstance(column, pa.ExtensionArray):
+        column = column.storage
+    found = []
+    while pa.types.is_nested(column.type):
+        found.append(pc.unique(pc.list_value_length(column)).to_pylist())
+        column = column.flatten()
+    # A flat list of the right length is the same array; nested lists must nest as it does.
+    sizes = tuple(each[0] if len(each) == 1 else each for each in found)
+    is_one_list = len(sizes) < 2 and all(isinstance(size, int) for size in sizes)
+    flat = is_one_list and math.prod(sizes) == math.prod(shape)
+    if rows and shape and -1 not in shape and not flat and sizes != shape:
+        raise ServingError(f"Column {name!r}: expected shape {shape}, found {sizes}.")
+    try:
+        if dtype.kind == "O":
+            values = _as_text(column).to_numpy(zero_copy_only=False)
+        elif column.null_count and dtype.kind != "f":
+            raise ServingError(
+                f"Column {name!r} has missing values, which a {dtype} input cannot take."
+            )
+        else:
+            typed = column.cast(pa.from_numpy_dtype(dtype), safe=dtype.kind != "f")
+            values = typed.to_numpy(zero_copy_only=False)
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
+        raise ServingError(f"Column {name!r} cannot be sent as {dtype}: {error}") from None
+    if not rows:
+        shape = tuple(max(size, 0) for size in shape)
+    try:
+        return values.reshape(rows, *shape)
+    except ValueError:
+        raise ServingError(f"Column {name!r}: expected shape {shape}, found {sizes}.") from None
+
+
+def numpy_type(info: Any) -> np.dtype[Any]:
+    """Of a `TensorInfo`."""
+    from tensorflow.python.framework.dtypes import as_dtype
+
+    return np.dtype(as_dtype(info.dtype).as_numpy_dtype)
+
+
+def declared_shape(info: Any) -> Shape | None:
+    return None if info.tensor_shape.unknown_rank else tuple(d.size for d in info.tensor_shape.dim)
+
+
+def row_shape(info: Any) -> Shape | None:
+    return None if (shape := declared_shape(info)) is None else shape[1:]
+
+
+def as_declared(name: str, column: pa.Array | pa.ChunkedArray, info: Any) -> np.ndarray:
+    return as_input(name, column, numpy_type(info), row_shape(info) or ())
+
+
+def columns_for(inputs: Collection[str], rows: Rows) -> dict[str, pa.Array | pa.ChunkedArray]:
+    names = matched(inputs, rows.schema.names)
+    if absent := sorted(set(inputs) - set(names)):
+        raise ServingError(
+            f"The model needs the columns {absent}; the data has {rows.schema.names}."
+        )
+    return {name: rows.column(names[name]) for name in inputs}
+
+
+def as_inputs(rows: Rows, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """Builds a signature's inputs, given as `TensorInfo`, from the columns of the same names."""
+    columns = columns_for(inputs, rows)
+    return {name: as_declared(name, columns[name], info) for name, info in inputs.items()}
+
+
+def _frame_cells(values: Any) -> Any:
+    if values.dtype != object and not str(values.dtype).startswith("struct"):
+        return values
+    cells = values.to_numpy(object, na_value=None).tolist()
+    if any(isinstance(cell, dict) for cell in cells):
+        return objects_as_text(cells)
+    # By itself, Arrow refuses cells that hold arrays of two or more axes.
+    if any(getattr(cell, "ndim", 0) > 1 for cell in cells[:100]):
+        return [cell if cell is None else np.asarray(cell).tolist() for cell in cells]
+    return values
+
+
+def from_frame(frame: Any, names: Collection[str] | None = None) -> pa.Table:
+    """A DataFrame as Arrow, with the fields of its dicts as columns such as `user.age`.
+
+    With `names`, only those columns are kept, and a column of dicts that is named is JSON text.
+    """
+    own = {str(key): frame[key] for key in frame}
+    sources: dict[str, tuple[Any, tuple[str, ...]]] = {}
+    for name, values in own.items():
+        paths = field_paths(values) if values.dtype.kind in "OV" and values.dtype != "str" else []
+        is_all_fields = paths and all(isinstance(cell, dict) for cell in values.dropna())
+        if names is not None or not is_all_fields:
+            sources[name] = (values, ())
+        for path in paths:
+            if (field := ".".join(map(str, (name, *path)))) not in own:
+                sources[field] = (values, path)
+    columns = {}
+    for name in sources if names is None else matched(names, sources).values():
+        values, path = sources[name]
+        cells = objects_as_text(field_values(values, path)) if path else _frame_cells(values)
+        columns[name] = pa.array(cells, from_pandas=True)
+    return pa.table(columns)

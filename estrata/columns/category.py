@@ -1,0 +1,243 @@
+"""Columns whose values are looked up in a vocabulary: categories and booleans."""
+
+import collections
+import functools
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from estrata.columns import cells, column, ids
+from estrata.columns.arrow import spelled
+from estrata.columns.limits import MAX_CELL_BYTES, MAX_VOCABULARY
+from estrata.columns.statistics import FIRST_VALUE, MISSING, UNSEEN, Statistics
+from estrata.process.lazy import tf
+from estrata.types import Tensor
+
+ID_NAME = re.compile(r"(?i:(^|[\W_])(id|key|uuid|guid|index|no|nr)$)|[a-z]I[dD]$")
+_TOKEN = re.compile(r"(?=.*[a-z])(?=.*[A-Z])(?=.*\d)[\w+/=-]{6,}")  # Such as base 62 or 64.
+_WHOLE_CODE = re.compile(r"(-?\d+)(\.0)?")
+_MAX_ALL_VOCABULARIES = 50_000
+_ROWS_TO_STAND_APART = 50
+_BINS = 20
+_FEW_VALUES = 1000  # Up to here, updating every embedding costs less than picking out some.
+
+
+def with_other_spellings(codes: Iterable[str]) -> tuple[str, ...]:
+    """pandas writes the whole code 17 as 17.0 if another cell is empty."""
+    codes = tuple(codes)
+    wholes = filter(None, map(_WHOLE_CODE.fullmatch, codes))
+    return (*codes, *(whole[1] if whole[2] else f"{whole[1]}.0" for whole in wholes))
+
+
+@functools.lru_cache(1024)
+def _tables(coded: "Category", vocabulary: tuple[str, ...]) -> tuple[dict[str, int], ...]:
+    """Ids by exact text, and for any other text by `cells.folded`."""
+    exact = coded.ids(vocabulary)
+    for value, code in list(exact.items()):
+        exact.setdefault(with_other_spellings([value])[-1], code)
+    exact |= dict.fromkeys(("", *coded.missing), MISSING)
+    folded: dict[str, int] = {}
+    for form in ("NFC", "NFD"):  # macOS writes é as two characters.
+        normal = pa.array([unicodedata.normalize(form, value) for value in exact])
+        for fold, code in zip(cells.folded(normal, not coded.is_id), exact.values(), strict=True):
+            folded.setdefault(fold, code)
+    return exact, folded
+
+
+@functools.lru_cache(1024)
+def _has_hashes(vocabulary: tuple[str, ...]) -> bool:
+    return ids.has_hashes(pa.array(vocabulary, pa.string()))
+
+
+def _hash_table(codes: dict[str, int]) -> Any:
+    entries = tf.lookup.KeyValueTensorInitializer(
+        list(codes), list(codes.values()), tf.string, tf.int32
+    )
+    return tf.lookup.StaticHashTable(entries, UNSEEN)
+
+
+class Category(column.Column):
+    kind: str = "category"
+    form = column.CODES
+
+    @property
+    def arrow_type(self) -> pa.DataType:
+        return pa.string()
+
+    @classmethod
+    def holds(cls, sample: pa.Array, missing: Sequence[str], date_format: str | None) -> bool:
+        return True
+
+    def described(self, sample: pa.Array) -> column.Column:
+        missing = (*cells.MISSING_TEXT, *self.missing)
+        text = cells.as_text(sample, missing)
+        others = [cell for cell in pc.unique(text).drop_null()[:1000].to_pylist() if cell != "NA"]
+        codes = sum(cell.isalpha() and cell.isupper() and len(cell) <= 4 for cell in others)
+        # "NA" is a value among codes such as US and EMEA, or where blanks already mark the missing.
+        has_both = text.null_count and pc.equal(text, "NA").true_count
+        if codes * 2 <= len(others) and not has_both:
+            missing = (*missing, "NA")
+        tokens = sum(bool(_TOKEN.fullmatch(cell)) for cell in others)
+        is_id = bool(ID_NAME.search(self.name)) or 2 * tokens > max(len(others), 20)
+        return self.model_copy(update={"missing": missing, "is_id": is_id})
+
+    def looks_like_id(self, distinct: pa.Array) -> bool:
+        return True
+
+    def text(self, values: pa.Array) -> pa.Array:
+        return spelled(values) if self.is_key else super().text(values)
+
+    def parse(self, text: pa.Array, spellings: Sequence[str]) -> pa.Array:
+        too_long = pc.greater(pc.binary_length(text), MAX_CELL_BYTES)
+        return pc.if_else(too_long, None, text) if too_long.true_count else text
+
+    def complaint(self, cell: str) -> str:
+        return f"a cell in column {self.name!r} is over the limit of {MAX_CELL_BYTES:,} bytes."
+
+    def fit(self, values: pa.ChunkedArray, statistics: Statistics, of_its_kind: int) -> None:
+        counted = pa.Table.from_struct_array(pc.value_counts(values.drop_null()))
+        counted = counted.sort_by([("counts", "descending"), ("values", "ascending")])
+        folds = cells.folded(counted["values"], not self.is_id)
+        commonest: dict[str, tuple[str, int]] = {}
+        counts = collections.Counter[str]()
+        for fold, value, count in zip(folds, *counted.to_pydict().values(), strict=True):
+            usual, usual_count = commonest.setdefault(fold, (value, count))
+            # With rows enough to learn it from, "Mb" may mean something else than "MB".
+            stands_apart = count >= _ROWS_TO_STAND_APART or (count > 1 and 5 * count >= usual_count)
+            counts[value if stands_apart else usual] += count
+        most = min(MAX_VOCABULARY, max(_MAX_ALL_VOCABULARIES // of_its_kind, 100))
+        # Values seen once stand in for the unseen, so the model learns what to make of those.
+        frequent = [value for value, count in counts.most_common(most) if count > 1]
+        statistics.vocabularies[self.name] = tuple(frequent)
+
+    def ids(self, vocabulary: Sequence[str]) -> dict[str, int]:
+        return {value: FIRST_VALUE + place for place, value in enumerate(vocabulary)}
+
+    def id_count(self, statistics: Statistics) -> int:
+        return FIRST_VALUE + len(statistics.vocabularies[self.name])
+
+    def _codes(self, values: pa.Array, vocabulary: tuple[str, ...]) -> NDArray[np.int64]:
+        exact, folded = _tables(self, vocabulary)
+        text = values.cast(pa.string()).fill_null("")
+        distinct = pc.unique(text)
+        codes = np.array([exact.get(cell, UNSEEN) for cell in distinct.to_pylist()], np.int64)
+        folds = cells.folded(distinct.filter(codes == UNSEEN), not self.is_id)
+        codes[codes == UNSEEN] = [folded.get(fold, UNSEEN) for fold in folds]
+        if _has_hashes(vocabulary):
+            hashes = ids.as_hashes(distinct.filter(codes == UNSEEN)).to_pylist()
+            codes[codes == UNSEEN] = [exact.get(each, UNSEEN) for each in hashes]
+        return codes[np.asarray(pc.index_in(text, distinct))]
+
+    def stored(self, values: pa.Array, statistics: Statistics) -> NDArray[np.int64]:
+        vocabulary = statistics.vocabularies[self.name]
+        if not pa.types.is_dictionary(values.type):
+            return self._codes(values, vocabulary)
+        distinct = pa.concat_arrays([values.dictionary, pa.nulls(1, values.dictionary.type)])
+        places = values.indices.fill_null(len(values.dictionary))
+        return self._codes(distinct, vocabulary)[np.asarray(places)]
+
+    def served(self, raw: Tensor, statistics: Statistics) -> Tensor:
+        vocabulary = statistics.vocabularies[self.name]
+        exact, folded = map(_hash_table, _tables(self, vocabulary))
+        codes = exact.lookup(raw)
+        # Only the cells that are not known as they stand pay for a closer look.
+        unseen = tf.where(tf.equal(codes, UNSEEN))
+        others = tf.strings.regex_replace(tf.gather_nd(raw, unseen), cells.SPACES, " ")
+        others = tf.strings.strip(others)
+        found = exact.lookup(others)
+        folds = others if self.is_id else tf.strings.upper(others, "utf-8")
+        found = tf.where(tf.equal(found, UNSEEN), folded.lookup(folds), found)
+        if _has_hashes(vocabulary):
+            found = ids.by_served_hash(found, UNSEEN, others, exact.lookup)
+        return tf.tensor_scatter_nd_update(codes, unseen, found)
+
+    def may_hold_ids(self, values: pa.ChunkedArray, labels: column.Labels) -> bool:
+        return bool(pc.count_distinct(values).as_py() > _FEW_VALUES)
+
+    def keeps_ids(self, size: int, coverage: float) -> bool:
+        return size > _FEW_VALUES
+
+    def id_text(self, values: pa.Array) -> pa.Array:
+        return values.cast(pa.string())
+
+    def _usual_text(self, statistics: Statistics) -> list[str]:
+        """By code. A common value is known in other spellings too, such as in capitals."""
+        return [""] * FIRST_VALUE + list(statistics.vocabularies[self.name])
+
+    def stored_id_text(self, values: pa.Array, stored: Any, statistics: Statistics) -> pa.Array:
+        usual = pa.array(self._usual_text(statistics)).take(stored)
+        return pc.if_else(stored == UNSEEN, self.id_text(values), usual)
+
+    def served_id_text(self, raw: Tensor, served: Tensor, statistics: Statistics) -> Tensor:
+        usual = tf.gather(self._usual_text(statistics), served)
+        return tf.where(tf.equal(served, UNSEEN), raw, usual)
+
+    def cuts(self, values: pa.ChunkedArray) -> list[str]:
+        counted = pc.value_counts(values.drop_null().cast(pa.string()))
+        order = np.argsort(-np.asarray(counted.field("counts")), kind="stable")[:_BINS]
+        return [item["values"] for item in counted.take(order).to_pylist() if item["counts"] > 9]
+
+    def bins(self, values: pa.ChunkedArray, cuts: list[Any]) -> NDArray[np.int64]:
+        codes = Category(name=self.name, is_id=self.is_id)._codes(values, tuple(cuts))
+        return np.where(codes < FIRST_VALUE, len(cuts), codes - FIRST_VALUE)
+
+    def known(self, values: pa.ChunkedArray, statistics: Statistics) -> Any:
+        return statistics.vocabularies.get(self.name)
+
+    def publishable(self, cuts: list[Any], known: Any) -> list[Any]:
+        if known is None:
+            return cuts
+        hashes = ids.as_hashes(pa.array(cuts, pa.string())).to_pylist()
+        written = (
+            cut if cut in known else hashed for cut, hashed in zip(cuts, hashes, strict=True)
+        )
+        return [value for value in dict.fromkeys(written) if value in known]
+
+    def is_strange(self, values: pa.ChunkedArray, known: Any) -> NDArray[np.bool_]:
+        return np.equal(self._codes(values, tuple(known)), UNSEEN)
+
+    def expected_strange(self, values: pa.ChunkedArray, known: Any) -> float:
+        """Counts the rows whose value would have missed the vocabulary without that very row."""
+        counted = pc.value_counts(values.drop_null())
+        counts = np.asarray(counted.field("counts"))
+        left_out = self.is_strange(counted.field("values"), known)
+        is_marginal = counts <= counts[left_out].max(initial=1) + 1
+        return float(counts[is_marginal].sum() / len(values))
+
+
+class Boolean(Category):
+    kind: str = "boolean"
+
+    described = column.Column.described
+    complaint = column.Column.complaint
+
+    @property
+    def arrow_type(self) -> pa.DataType:
+        return pa.bool_()
+
+    @classmethod
+    def holds(cls, sample: pa.Array, missing: Sequence[str], date_format: str | None) -> bool:
+        truths = cells.parse_booleans(pc.unique(column.filled_text(sample, missing)))
+        has_both = not truths.null_count and len(pc.unique(truths)) == 2
+        return bool(has_both or pa.types.is_boolean(sample.type))
+
+    def parse(self, text: pa.Array, spellings: Sequence[str]) -> pa.Array:
+        return cells.parse_booleans(text)
+
+    def fit(self, values: pa.ChunkedArray, statistics: Statistics, of_its_kind: int) -> None:
+        statistics.vocabularies[self.name] = ("false", "true")
+
+    def ids(self, vocabulary: Sequence[str]) -> dict[str, int]:
+        falses = dict.fromkeys(cells.FALSE_WORDS, FIRST_VALUE)
+        return falses | dict.fromkeys(cells.TRUE_WORDS, FIRST_VALUE + 1)
+
+    def served(self, raw: Tensor, statistics: Statistics) -> Tensor:
+        codes = super().served(raw, statistics)
+        message = f"{self.name} takes true or false, not"
+        return column.checked(codes, tf.not_equal(codes, UNSEEN), message, raw)

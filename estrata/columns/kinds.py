@@ -1,0 +1,77 @@
+"""One class for each kind of column, and the table of them."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import pyarrow as pa
+from pydantic import BeforeValidator, SerializeAsAny
+
+from estrata.columns import cells, ids, personal_data
+from estrata.columns.array import Array
+from estrata.columns.category import Boolean, Category, with_other_spellings
+from estrata.columns.column import LISTS, Column
+from estrata.columns.lists import List
+from estrata.columns.number import Number
+from estrata.columns.statistics import as_floats
+from estrata.columns.text import Text
+from estrata.columns.timestamp import Timestamp
+from estrata.validation import one_of
+
+# From the general to the particular: a column is of the last kind that holds its values.
+KINDS: dict[str, type[Column]] = {
+    "category": Category,
+    "text": Text,
+    "timestamp": Timestamp,
+    "boolean": Boolean,
+    "number": Number,
+    "array": Array,
+    "list": List,
+}
+
+
+def _of_its_kind(stored: Any) -> Any:
+    if isinstance(stored, dict):
+        return KINDS[one_of(KINDS, stored.get("kind"))](**stored)
+    return stored
+
+
+AnyColumn = Annotated[Column, BeforeValidator(_of_its_kind), SerializeAsAny()]
+
+
+def hashed(column: Column, values: pa.Array) -> pa.Array:
+    """The values of a column's vocabulary, as an export may hold them."""
+    return ids.hashed(values, everything=isinstance(column, Text) and not column.has_placeholders)
+
+
+def hashed_vocabulary(column: Column, values: Sequence[str]) -> tuple[str, ...]:
+    return tuple(ids.without_repeats(hashed(column, pa.array(values, pa.string()))).to_pylist())
+
+
+def _has_recurring_cards(sample: pa.Array, missing: Sequence[str]) -> bool:
+    """As numbers they would be rounded, and no longer told apart."""
+    text = cells.as_text(sample[:100], (*cells.MISSING_VALUE, *missing)).drop_null()
+    found = personal_data.are_cards(as_floats(cells.parse_numbers(text, ".")))
+    filled = sample.drop_null()
+    return bool(found.sum() > 0.9 * len(found) and 2 * len(filled.unique()) <= len(filled))
+
+
+def describe(
+    name: str,
+    sample: pa.Array,
+    kind: str | None = None,
+    missing: Sequence[str] = (),
+    date_format: str | None = None,
+    is_feature: bool = False,
+) -> Column:
+    """The column that has these first values, and `missing` as more words for none.
+
+    Only a feature is taken apart into items unasked. As a label, `Action|Comedy` is one class.
+    """
+    kinds = [k for k in reversed(KINDS) if is_feature or KINDS[k].form != LISTS]
+    if not kind:
+        kind = next(k for k in kinds if KINDS[k].holds(sample, missing, date_format))
+        if kind == "number" and is_feature and _has_recurring_cards(sample, missing):
+            kind = "category"
+    return KINDS[kind](name=name, kind=kind, missing=with_other_spellings(missing)).described(
+        sample
+    )

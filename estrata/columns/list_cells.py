@@ -1,0 +1,71 @@
+"""A list as one string, as an export takes it, since a request's tensors must be rectangular."""
+
+import re
+from collections.abc import Collection
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from estrata.columns.arrow import decoded, matched, spelled
+from estrata.columns.cells import SPACES
+from estrata.errors import ServingError
+
+OUTPUT = "lists"  # Of the spellings signature: the names of the inputs that take lists.
+BETWEEN = "\x02"  # Parts the items of any list, as in Hive's text files.
+BLANKS = rf"(?:{SPACES}|\x00)+"  # TensorFlow drops a NUL from the end of a constant.
+DOUBLE_QUOTED, SINGLE_QUOTED = r'(?:[^"\\]|\\.)*', r"(?:[^'\\]|\\.)*"
+_ITEM = rf""""{DOUBLE_QUOTED}"|'{SINGLE_QUOTED}'|[-+.\deE]|null|None|nan|NaN|true|false"""
+# A list as JSON, Python or NumPy writes it, once its blanks are plain spaces.
+BRACKETED = rf"^[ {BETWEEN}]*\[(?:{_ITEM}|[ ,])*\][ {BETWEEN}]*$"
+# An escape that stands for another character than the one after the backslash.
+CODED = r"[^\\](?:\\\\)*\\[bfnrtuUx]"
+
+_ESCAPE = re.compile(r"\\(u[\da-fA-F]{4}|x[\da-fA-F]{2}|U00(?:0[\da-f]|10)[\da-f]{4}|.)", re.ASCII)
+_CONTROLS = dict(zip("bfnrt", "\b\f\n\r\t", strict=True))
+
+
+def is_list(kind: pa.DataType) -> bool:
+    checks = (pa.types.is_list, pa.types.is_large_list, pa.types.is_fixed_size_list)
+    return any(check(kind) for check in checks)
+
+
+def _character(escape: re.Match[str]) -> str:
+    code = escape[1]
+    found = chr(int(code[1:], 16)) if code[1:] else _CONTROLS.get(code, code)
+    return "\\" + found if found in "\\\"'" else found
+
+
+def _without_codes(cell: str) -> str:
+    # By way of UTF-16, which joins the two halves in which JSON writes an emoji.
+    halves = _ESCAPE.sub(_character, cell).encode("utf-16-le", "surrogatepass")
+    return halves.decode("utf-16-le", "replace")
+
+
+def as_cells(values: pa.Array) -> pa.Array:
+    """Text that an export can take apart, from Arrow lists or from text."""
+    if is_list(values.type):
+        lengths = pc.list_value_length(values).fill_null(0).to_numpy()
+        items = spelled(decoded(values.flatten())).fill_null("")
+        offsets = np.append(0, np.cumsum(lengths)).astype(np.int32)
+        return pc.binary_join(pa.ListArray.from_arrays(offsets, items), BETWEEN)
+    text = spelled(decoded(values))
+    if not pc.match_substring(text, "\\").true_count:
+        return text
+    is_bracketed = pc.match_substring_regex(
+        pc.replace_substring_regex(text, BLANKS, " "), BRACKETED
+    ).fill_null(False)
+    plain = map(_without_codes, text.filter(is_bracketed).to_pylist())
+    return pc.replace_with_mask(text, is_bracketed, pa.array(plain, pa.string()))
+
+
+def with_lists_as_cells(rows: pa.Table, names: Collection[str]) -> pa.Table:
+    for name, found in matched(names, rows.schema.names).items():
+        try:
+            text = as_cells(rows[found].combine_chunks())
+        except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+            raise ServingError(
+                f"Column {name!r} holds {rows[found].type}, not lists of text or whole numbers."
+            ) from None
+        rows = rows.set_column(rows.schema.get_field_index(found), found, text)
+    return rows

@@ -1,0 +1,152 @@
+"""Columns in which a row holds any number of values, in no order."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from estrata.columns import cells, column, list_cells, strings
+from estrata.columns.arrow import is_text
+from estrata.columns.bag import Bagged, beginning, split
+from estrata.columns.category import Category
+from estrata.columns.list_cells import BETWEEN
+from estrata.columns.number import Number
+from estrata.columns.text import Text
+from estrata.errors import DataError
+from estrata.process.lazy import tf
+from estrata.types import Tensor
+
+_SEPARATORS = (BETWEEN, "|", ";", ",")
+_QUOTED = rf""""({list_cells.DOUBLE_QUOTED})"|'({list_cells.SINGLE_QUOTED})'"""
+_PART = rf"""{_QUOTED}|None|([^ ,\[\]"']+)|[ ,\[\]]+"""
+_FEWEST_CELLS = 5
+
+
+def _without_brackets(text: Any) -> Any:
+    is_bracketed = strings.matches(text, list_cells.BRACKETED)
+    parts = strings.replaced(strings.where(is_bracketed, text, ""), _PART, rf"\1\2\3{BETWEEN}")
+    return strings.where(is_bracketed, strings.replaced(parts, r"\\(.)", r"\1"), text)
+
+
+def _filled_cells(sample: pa.Array, missing: Sequence[str]) -> pa.Array:
+    text = cells.as_text(list_cells.as_cells(sample), (*cells.MISSING_TEXT, *missing)).drop_null()
+    return strings.replaced(text, list_cells.BLANKS, " ")
+
+
+def _are_ids(items: pa.Array, lengths: np.ndarray) -> bool:
+    """Whole numbers, unless they are an array of one size with a few wrong rows to report."""
+    if strings.matches(items, r"^(-?\d+(\.0*)?|null|nan|NaN)$").false_count:
+        return False
+    sizes = np.bincount(lengths, minlength=1)
+    is_array = sizes.argmax() > 2 and sizes.max() > 0.98 * len(lengths)
+    return int(np.count_nonzero(sizes)) > 1 and not is_array
+
+
+def _mixes_freely(distinct: pa.Array, separator: str) -> bool:
+    """Whether the parts recur, and in no fixed place as those of an address or a path have."""
+    items, rows = split(distinct, separator)
+    lengths = np.bincount(rows, minlength=1)
+    if np.count_nonzero(lengths > 1) < _FEWEST_CELLS or np.ptp(lengths) == 0:
+        return False
+    codes = items.dictionary_encode().indices.to_numpy().astype(np.int64)
+    from_start = np.arange(len(rows)) - (np.cumsum(lengths) - lengths)[rows]
+
+    def varies(places: np.ndarray) -> np.ndarray:
+        taken = np.unique(codes * (len(rows) + 1) + places)
+        return np.bincount(taken // (len(rows) + 1))[codes] > 1
+
+    recurs = np.bincount(codes)[codes] > 1
+    moves = varies(from_start) & varies(lengths[rows] - from_start)
+    return bool(recurs.mean() >= 0.25 and moves[recurs].mean() >= 0.3)
+
+
+def _separator(text: pa.Array) -> str | None:
+    distinct = beginning(pc.unique(text))
+    return next((each for each in _SEPARATORS if _mixes_freely(distinct, each)), None)
+
+
+class List(Bagged):
+    kind: str = "list"
+    separator: str | None = "|"
+
+    keeps_repeats = True
+    takes_lists = True
+
+    @property
+    def item(self) -> Category:
+        return Category(name=self.name, missing=self.missing, is_id=self.is_id)
+
+    @classmethod
+    def holds(cls, sample: pa.Array, missing: Sequence[str], date_format: str | None) -> bool:
+        if list_cells.is_list(sample.type):
+            return cls._holds_lists(sample.drop_null())
+        if not is_text(sample.type):
+            return False
+        if not strings.matches(sample, rf"[\[{''.join(_SEPARATORS)}]").true_count:
+            return False
+        text = _filled_cells(sample, missing)
+        is_bracketed = strings.matches(text, list_cells.BRACKETED)
+        if is_bracketed.true_count:
+            # A tf.Example feature that has one value is read as that value, without brackets.
+            bare = text.filter(pc.invert(is_bracketed))
+            text = pa.concat_arrays([beginning(text.filter(is_bracketed)), beginning(bare)])
+            items, rows = split(_without_brackets(text))
+            if strings.matches(text, r"""^\[.*["']""").true_count:
+                return is_bracketed.true_count > len(bare) or not Text.holds(bare, missing, None)
+            return _are_ids(items, np.bincount(rows, minlength=len(text)))
+        separator = _separator(text)
+        if separator == ",":  # It also parts thousands, and clauses.
+            items = split(beginning(text), separator).values
+            if Number.holds(sample, missing, date_format) or Text.holds(items, missing, None):
+                return False
+        return separator is not None
+
+    @staticmethod
+    def _holds_lists(sample: pa.Array) -> bool:
+        kind = sample.type.value_type
+        if is_text(kind) or kind in (pa.string_view(), pa.binary(), pa.large_binary()):
+            return True
+        lengths = pc.list_value_length(sample).to_numpy()
+        is_numeric = pa.types.is_integer(kind) or pa.types.is_floating(kind)
+        if not is_numeric or len(np.unique(lengths)) < 2:
+            return False
+        return _are_ids(cells.as_text(sample.flatten()[:100_000], ()), lengths)
+
+    def described(self, sample: pa.Array) -> column.Column:
+        try:
+            text = _filled_cells(sample, self.missing)
+        except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+            raise DataError(
+                f"Column {self.name!r} holds {sample.type}, not lists of text or whole numbers. "
+                "List it in data.ignore."
+            ) from None
+        separator: str | None
+        if (
+            list_cells.is_list(sample.type)
+            or strings.matches(text, list_cells.BRACKETED).true_count
+        ):
+            separator = None if pc.match_substring(text, "|").true_count else "|"
+        else:
+            present = (each for each in _SEPARATORS if pc.match_substring(text, each).true_count)
+            separator = _separator(text) or next(present, "|")
+        parting = self.model_copy(update={"separator": separator})
+        item = self.item.described(parting.items(beginning(text)).values)
+        learnt = parting.model_copy(update={"missing": item.missing, "is_id": item.is_id})
+        return learnt.measured(text)
+
+    def text(self, values: pa.Array) -> pa.Array:
+        return cells.as_text(list_cells.as_cells(values), ("[]", *self.missing))
+
+    def parted(self, text: Any) -> Any:
+        text = _without_brackets(text)
+        return strings.replaced(text, f"[{self.separator}]", BETWEEN) if self.separator else text
+
+    def request_cells(self, raw: Tensor) -> Tensor:
+        text = tf.strings.regex_replace(super().request_cells(raw), list_cells.BLANKS, " ")
+        is_coded = strings.matches(text, list_cells.BRACKETED) & strings.matches(
+            text, list_cells.CODED
+        )
+        message = f"{self.name} takes the characters themselves, not escapes such as \\u00e9:"
+        return column.checked(text, ~is_coded, message, text)

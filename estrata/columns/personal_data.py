@@ -1,0 +1,72 @@
+"""Finds e-mail addresses and card numbers, which no export may hold in clear."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from estrata.columns import strings
+from estrata.types import Floats
+
+# Without the scripts that have no spaces, in which an address would swallow its sentence.
+_LETTERS = r"a-zA-Z\x{c0}-\x{dff}\x{1e00}-\x{1fff}"
+_ADDRESS = rf"[{_LETTERS}\d_.+%&='\x{{2019}}-]+@([{_LETTERS}\d_-]+\.)+[{_LETTERS}]{{2,}}"
+_GAP = r"[\s\x{a0}\x{2009}\x{202f}\x{2010}-\x{2015}.-]{1,3}"
+# Whole, in fours, or in the three groups of American Express. Mistyped numbers count too.
+_CARD = (
+    rf"\d{{13,}}|\d{{4,}}({_GAP}\d{{4}}){{3,}}({_GAP}\d{{3}}\b|\d*)"
+    rf"|\d{{4}}{_GAP}\d{{6}}{_GAP}\d{{4,5}}|\b[2-6]\d{{3}}({_GAP}\d{{4}}){{2}}{_GAP}\d{{1,3}}\b"
+)
+_EITHER = f"{_ADDRESS}|{_CARD}"
+# Hexadecimal tokens, and long numbers that begin as no bank's card does, such as times.
+_OTHER_ID = r"(?i)^([\da-f]{8}(-?[\da-f]{4}){6,}|[01]\d*)$"
+_LUHN_DOUBLES = np.array([0, 2, 4, 6, 8, 1, 3, 5, 7, 9])
+
+
+def with_placeholders(text: Any) -> Any:
+    """A word in the place of each, in an Arrow array or a tensor alike."""
+    if isinstance(text, pa.Array) and not strings.matches(text, _EITHER).true_count:
+        return text
+    return strings.replaced(
+        strings.replaced(text, _ADDRESS, " emailaddress "), _CARD, " cardnumber "
+    )
+
+
+def is_private(values: pa.Array) -> pa.Array:
+    """Which values are one, or contain one."""
+    found = strings.matches(values, _EITHER)
+    if not found.true_count:
+        return found
+    return pc.and_not(found, strings.matches(values, _OTHER_ID))
+
+
+def is_card(text: Any) -> Any:
+    return strings.matches(text, f"^({_CARD})$")
+
+
+def normalised(text: Any) -> Any:
+    """One spelling for an address in any letter case, and for a card number in any groups."""
+    text = strings.lowered(text)
+    cards = is_card(text)
+    digits = strings.replaced(strings.where(cards, text, ""), r"\D", "")
+    return strings.where(cards, digits, text)
+
+
+def are_cards(numbers: Floats) -> NDArray[np.bool_]:
+    """Which numbers have 13 to 16 digits and a card's first one.
+
+    Amounts also reach 13 or 14 digits, so such numbers must nearly all pass Luhn's check.
+    """
+    found = (numbers >= 2e12) & (numbers < 7e15)
+    if not found.any():
+        return found
+    candidates = numbers[found]
+    digits = candidates.astype(np.int64)[:, None] // 10 ** np.arange(16) % 10
+    first = candidates // 10 ** np.floor(np.log10(candidates))
+    is_shaped = (candidates % 1 == 0) & (first >= 2) & (first <= 6)
+    passes = (digits[:, ::2].sum(1) + _LUHN_DOUBLES[digits[:, 1::2]].sum(1)) % 10 == 0
+    are_checked = passes[is_shaped].sum() >= 0.9 * is_shaped.sum()
+    found[found] = is_shaped & (are_checked | (candidates >= 2e14))
+    return found

@@ -1,0 +1,176 @@
+"""How a column's numbers or times are written: as in training, unless its cells prove otherwise.
+
+An export tells how its training data was spelled, so a file, a DataFrame and a client all read
+the same cell alike.
+"""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from estrata.columns import cells
+from estrata.columns.arrow import is_text, matched, spelled
+from estrata.errors import ServingError
+
+SIGNATURE = "spellings"
+
+
+class Spelling(NamedTuple):
+    """`learnt` is a decimal mark or a date format, where the training data showed one."""
+
+    is_time: bool
+    learnt: str | None
+    missing: tuple[str, ...]
+    unit: str | None = None
+
+    def text(self, values: pa.Array) -> pa.Array:
+        return cells.without_unit(cells.as_text(values, self.missing), self.unit)
+
+    def parse(self, text: pa.Array, found: str | None) -> pa.Array:
+        if self.is_time:
+            return cells.parse_times(text, found or cells.ISO)
+        return cells.parse_numbers(text, found)
+
+
+class Cells(NamedTuple):
+    """Some of a column's text, and a way to say where each row is."""
+
+    text: pa.Array
+    place: Callable[[int], str]
+
+
+class Mark(NamedTuple):
+    """How to read numbers. A cell such as "1,250" is unreadable if its mark is in `doubted`."""
+
+    decimal: str = "."
+    doubted: str = ","
+
+    def parse(self, text: pa.Array) -> pa.Array:
+        if any(pc.match_substring(text, mark).true_count for mark in self.doubted):
+            is_doubted = cells.leaves_mark_in_doubt(text, self.doubted)
+            text = pc.if_else(is_doubted, pa.scalar(None, text.type), text)
+        return cells.parse_numbers(text, self.decimal)
+
+    def plain(self, text: pa.Array) -> pa.Array:
+        """Text in which each readable number has a decimal point, and no thousands separator."""
+        has_mark = pc.match_substring_regex(text, "[.,]")  # A double would round a long id.
+        return pc.coalesce(pc.if_else(has_mark, spelled(self.parse(text)), text), text)
+
+
+class AmbiguousDateError(ServingError):
+    """Nothing shows whether the day or the month comes first."""
+
+
+@functools.cache
+def sentinels(spelling: Spelling) -> pa.Array:
+    """The values that stand for a missing one, since -999 may also arrive as -999.0."""
+    words = pa.array(sorted(set(spelling.missing) - set(cells.MISSING_VALUE)), pa.string())
+    if not len(words):
+        return pa.array([], cells.TIMESTAMP if spelling.is_time else pa.float64())
+    values = pc.coalesce(spelling.parse(words, spelling.learnt), spelling.parse(words, None))
+    if spelling.is_time:
+        return values.drop_null()
+    numbers = values.drop_null().to_numpy()
+    with np.errstate(over="ignore"):
+        narrow = numbers[numbers % 1 != 0].astype(np.float32)  # As a tf.Example holds -999.9.
+    return pa.array(np.union1d(numbers, narrow))
+
+
+def without_sentinels(values: pa.Array, spelling: Spelling) -> pa.Array:
+    if not len(absent := sentinels(spelling)):
+        return values
+    is_absent = pc.is_in(values, absent.cast(values.type, safe=False))
+    return pc.if_else(is_absent, pa.scalar(None, values.type), values)
+
+
+def date_formats(name: str, pieces: Iterable[Cells], learnt: str | None) -> list[str]:
+    """Reads on until a cell settles the format. Two are left only if they agree on every cell."""
+    rivals: list[str] = []
+    doubt = None
+    for text, place in pieces:
+        if text.null_count == len(text):
+            continue
+        found = cells.date_formats(text)
+        is_other = learnt and learnt not in found
+        if learnt and is_other and cells.parse_times(text, learnt).null_count == text.null_count:
+            return [learnt]
+        if len(found) < 2:
+            if not rivals or set(found) & set(rivals):
+                return found or [learnt or cells.ISO]
+            continue
+        rivals = found
+        differs = pc.not_equal(*(cells.parse_times(text, each) for each in rivals))
+        if doubt is None and (row := pc.index(differs, True).as_py()) >= 0:
+            doubt = f"{place(row)}: the date {text[row].as_py()!r} in column {name!r}"
+    if learnt and (learnt in rivals or not rivals):
+        return [learnt]
+    if doubt:
+        raise AmbiguousDateError(
+            f"{doubt} is ambiguous. Set data.date_format to {rivals[0]!r} or {rivals[1]!r}."
+        )
+    return rivals
+
+
+def proven_mark(
+    texts: Mapping[str, pa.Array], read_on: Callable[[str], Iterable[Cells]] = lambda name: ()
+) -> str | None:
+    """The one decimal mark of a table's columns of numbers, if any cell proves it.
+
+    Where cells disagree, the commoner mark wins, and so the odd cell is the one that is refused.
+    """
+    first = [text[:5000] for text in texts.values()]
+    if proven := set().union(*map(cells.decimal_marks, first)):
+        return cells.commoner_mark(first) if len(proven) > 1 else proven.pop()
+    for name, text in texts.items():
+        if cells.has_mark_in_doubt(text):
+            for later, _ in read_on(name):
+                if cells.decimal_marks(later):
+                    return cells.commoner_mark([later])
+    return None
+
+
+def mark_fault(name: str, cell: str) -> str | None:
+    """What is wrong with a cell that was refused, if some decimal mark would make it a number."""
+    text = pa.array([cell], pa.string())
+    marks = [mark for mark in ".," if not cells.parse_numbers(text, mark).null_count]
+    if not marks:
+        return None
+    if marks[1:]:
+        return f"{cell[:80]!r} in column {name!r} leaves the decimal mark in doubt."
+    own, other = ("point", "comma") if marks == ["."] else ("comma", "point")
+    return (
+        f"{cell[:80]!r} in column {name!r} needs a decimal {own}, but the table is read with a "
+        f"decimal {other}. Write all of its numbers with one mark."
+    )
+
+
+def respelled(rows: pa.Table, spellings: Mapping[str, Spelling]) -> pa.Table:
+    """Turns the text in columns of numbers or times into values."""
+    names = matched(spellings, rows.schema.names)
+    texts = {
+        name: spellings[name].text(rows[found].combine_chunks())
+        for name, found in names.items()
+        if is_text(rows[found].type) or pa.types.is_time(rows[found].type)
+    }
+    numbers = {name: text for name, text in texts.items() if not spellings[name].is_time}
+    mark = proven_mark(numbers, lambda name: [Cells(texts[name], str)])
+    for name, text in texts.items():
+        spelling = spellings[name]
+        found = mark or spelling.learnt
+        if spelling.is_time:
+            whole = Cells(text, lambda row: f"Row {row + 1}")
+            found = next(iter(date_formats(name, [whole], spelling.learnt)), None)
+        values = spelling.parse(text, found)
+        if (row := pc.index(pc.and_(values.is_null(), text.is_valid()), True).as_py()) >= 0:
+            cell, kind = text[row].as_py(), "time" if spelling.is_time else "number"
+            fault = (name in numbers and mark_fault(name, cell)) or (
+                f"{cell[:80]!r} in column {name!r} cannot be read as a {kind} without guessing."
+            )
+            raise ServingError(f"Row {row + 1}: {fault}")
+        values = without_sentinels(values, spelling)
+        rows = rows.set_column(rows.schema.get_field_index(names[name]), names[name], values)
+    return rows

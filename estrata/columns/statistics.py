@@ -1,0 +1,140 @@
+"""What is learnt from the training rows."""
+
+import os
+
+import numpy as np
+import pyarrow as pa
+from pydantic import ConfigDict, Field
+
+from estrata.types import Floats
+from estrata.validation import Section
+
+# Ids 0 and 1 of every vocabulary; its values follow.
+UNSEEN, MISSING, FIRST_VALUE = 0, 1, 2
+VOCABULARY_FILE = r"ids-\d+\.txt"
+_MAX_KNOTS = 64
+KNOT_PER_VALUE_UP_TO = 128
+_ROWS_PER_KNOT = 16
+
+
+def as_floats(values: pa.Array | pa.ChunkedArray) -> Floats:
+    """Numbers, or seconds since 1970, with NaN for the missing."""
+    if pa.types.is_timestamp(values.type):
+        return as_floats(values.cast(pa.int64())) / 1e6
+    if values.type != pa.float64():  # A cast takes its time even if there is nothing to do.
+        values = values.cast(pa.float64(), safe=False)
+    return values.to_numpy(zero_copy_only=False)
+
+
+def as_float32(values: Floats) -> Floats:
+    """Doubles, rounded to about seven digits."""
+    with np.errstate(over="ignore"):
+        return values.astype(np.float32).astype(np.float64)
+
+
+def magnitude(values: Floats) -> float:
+    """A power of two to divide by, which loses no digit, so that sums and squares stay finite."""
+    largest = np.abs(values[np.isfinite(values)]).max(initial=0)
+    return float(np.ldexp(1.0, np.frexp(largest)[1] - 1))
+
+
+def _spread(values: Floats) -> float:
+    unit = magnitude(values)
+    spread = float((values / unit).std() * unit)
+    return spread if spread > 1e-300 else 0.0  # Its inverse must be finite.
+
+
+def _nearest(ordered: Floats, levels: Floats) -> Floats:
+    """As `np.quantile` with the method "nearest"."""
+    return ordered[np.around(levels * (len(ordered) - 1)).astype(int)]
+
+
+class Quantity(Section):
+    """A numeric input: where its piecewise-linear encoding bends, and its centre and scale."""
+
+    knots: tuple[float, ...]
+    median: float
+    mean: float
+    scale: float
+
+    @classmethod
+    def fit(cls, values: Floats) -> "Quantity":
+        known = values[np.isfinite(values)]
+        if not len(known):
+            return cls(knots=(0.0,), median=0.0, mean=0.0, scale=1.0)
+        ordered = np.sort(known)  # Every quantile is then quick to find.
+        knots = ordered[np.append(True, ordered[1:] != ordered[:-1])]
+        most = int(np.clip(len(known) // _ROWS_PER_KNOT, 2, KNOT_PER_VALUE_UP_TO))
+        if len(knots) > most:
+            levels = np.linspace(0, 1, min(most, _MAX_KNOTS))
+            knots = np.unique(_nearest(ordered, levels))
+        # One wild value must not squash the rest of the column to nothing.
+        tame = np.clip(known, *_nearest(ordered, np.array([0.001, 0.999])))
+        unit = magnitude(tame)
+        return cls(
+            knots=tuple(knots),
+            median=(ordered[[(len(known) - 1) // 2, len(known) // 2]] / 2).mean() * 2,
+            mean=(tame / unit).mean() * unit,
+            scale=_spread(tame) or _spread(known) or 1.0,
+        )
+
+    def rounded(self) -> "Quantity":
+        """To float32. Knots that become equal stay, since each has a row of weights."""
+        median, mean, *knots = as_float32(np.array([self.median, self.mean, *self.knots])).tolist()
+        return self.model_copy(update={"knots": tuple(knots), "median": median, "mean": mean})
+
+
+class Channels(Section):
+    """An array's centre and scale along its last axis."""
+
+    mean: tuple[float, ...]
+    scale: tuple[float, ...]
+
+
+class Vocabulary(Section):
+    """A large one, whose values are in a file. Any hashed buckets follow their ids."""
+
+    file: str = Field(pattern=f"^{VOCABULARY_FILE}$")
+    digest: str
+    size: int
+    buckets: int
+    common: int  # How many values have rows enough to be learnt as those of a small one are.
+    coverage: float  # The share of the values in new rows that it should have.
+    has_hashes: bool = False  # In the place of private values.
+    folder: str = Field(default="", exclude=True)  # A job folder may move.
+
+    @property
+    def path(self) -> str:
+        return os.path.join(self.folder, self.file)
+
+    def found_in(self, folder: str) -> "Vocabulary":
+        return self.model_copy(update={"folder": folder})
+
+    @property
+    def id_count(self) -> int:
+        return FIRST_VALUE + self.size + self.buckets
+
+
+class Statistics(Section):
+    """The task and each column fill in their own parts."""
+
+    model_config = ConfigDict(frozen=False)
+
+    label_mean: tuple[float, ...]  # For classes, each one's share of the rows.
+    label_scale: tuple[float, ...]
+    own_label_mean: tuple[float, ...] = ()  # If a warm start keeps an earlier `label_mean`.
+    label_quantiles: tuple[float, ...] = ()  # Each label's, at the levels of `model.quantiles`.
+    class_rows: tuple[int, ...] = ()  # Whatever their weights.
+    weight_mean: float = 1.0
+    quantities: tuple[Quantity, ...] = ()
+    vocabularies: dict[str, tuple[str, ...]] = {}
+    large: dict[str, Vocabulary] = {}
+    float32_columns: tuple[str, ...] = ()
+    arrays: dict[str, Channels] = {}
+
+    def find_files_in(self, folder: str) -> None:
+        self.large = {name: each.found_in(folder) for name, each in self.large.items()}
+
+    @property
+    def baseline(self) -> tuple[float, ...]:
+        return self.own_label_mean or self.label_mean

@@ -1,0 +1,111 @@
+"""Dates, times, months and clock times."""
+
+import contextlib
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from estrata.columns import cells, column, shortcuts, spelling, time_graph
+from estrata.columns.number import Numeric, without_sentinels
+from estrata.columns.statistics import Statistics
+from estrata.errors import DataError
+from estrata.process.lazy import tf
+from estrata.types import Tensor
+
+_DAY = 86_400.0
+
+
+def _is_dated(values: pa.Array) -> bool:
+    return bool(pa.types.is_timestamp(values.type) or pa.types.is_date(values.type))
+
+
+def _formats(times: column.Column, evidence: column.Evidence) -> list[str]:
+    text, given = times.text(evidence.samples[times.name]), evidence.date_format
+    if given and cells.parse_times(text.drop_null()[:100], given).drop_null():
+        return [given]
+    sample = spelling.Cells(text, lambda row: f"{evidence.path}, data row {row + 1}")
+    pieces = itertools.chain([sample], evidence.read_on(times))
+    try:
+        return spelling.date_formats(times.name, pieces, times.written_as)
+    except spelling.AmbiguousDateError as error:
+        raise DataError(str(error)) from None
+
+
+class Timestamp(Numeric):
+    kind: str = "timestamp"
+
+    @property
+    def arrow_type(self) -> pa.DataType:
+        return cells.TIMESTAMP
+
+    @classmethod
+    def holds(cls, sample: pa.Array, missing: Sequence[str], date_format: str | None) -> bool:
+        if _is_dated(sample) or pa.types.is_time(sample.type):
+            return True
+        if not (text := column.filled_text(sample, missing)[:5000]):
+            return False
+        formats = filter(None, [date_format, *cells.date_formats(text)])
+        return any(column.is_mostly_read(cells.parse_times(text, each), text) for each in formats)
+
+    @classmethod
+    def settle(
+        cls, columns: Sequence[column.Column], evidence: column.Evidence
+    ) -> dict[str, list[str]]:
+        found = {}
+        for each in columns:
+            sample = evidence.samples[each.name]
+            if not _is_dated(sample) and not pa.types.is_nested(sample.type):
+                found[each.name] = _formats(each, evidence)
+        return found
+
+    @classmethod
+    def presume(
+        cls, columns: Sequence[column.Column], evidence: column.Evidence
+    ) -> dict[str, list[str]]:
+        found = {each.name: [each.written_as or cells.ISO] for each in columns}
+        if given := evidence.date_format:
+            for each in columns:
+                if cells.parse_times(each.text(evidence.samples[each.name]), given).drop_null():
+                    found[each.name] = [given]
+        return found
+
+    def is_plain(self, sample: pa.Array, spellings: Sequence[str]) -> bool:
+        if list(spellings) == [cells.ISO]:
+            with contextlib.suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):
+                return bool(sample.cast(cells.TIMESTAMP))
+        return False
+
+    def parse(self, text: pa.Array, spellings: Sequence[str]) -> pa.Array:
+        return cells.parse_times(text, spellings[0] if spellings else cells.ISO)
+
+    def read(self, values: pa.Array, spellings: Sequence[str], place: column.Place) -> pa.Array:
+        if not _is_dated(values):
+            values = super().read(values, spellings, place)
+        return spelling.without_sentinels(values.cast(cells.TIMESTAMP, safe=False), self.spelling)
+
+    def served(self, raw: Tensor, statistics: Statistics) -> Tensor:
+        text = tf.strings.strip(raw)
+        seconds = time_graph.seconds(text, self.written_as)
+        is_missing = column.is_one_of(text, ("", *self.missing))
+        message = f"{self.name} takes ISO 8601 times, such as 2024-03-01T14:30:00, not"
+        seconds = column.checked(seconds, is_missing | ~tf.math.is_nan(seconds), message, text)
+        seconds = tf.where(is_missing, tf.constant(np.nan, tf.float64), seconds)
+        shortcuts.mark(shortcuts.SECONDS, raw, seconds)
+        return without_sentinels(seconds, self.spelling)
+
+    def parts(self, numbers: Any) -> dict[str, Any]:
+        days = numbers // _DAY
+        since_monday = days + 3.0
+        # The same remainders as % gives, which takes TensorFlow ten times as long.
+        return {
+            f"{self.name} (hour)": (numbers - days * _DAY) / 3600.0,
+            f"{self.name} (weekday)": since_monday - since_monday // 7.0 * 7.0,
+            f"{self.name} (day of year)": days % 365.2425,
+        }
+
+    def relation(self, earlier: column.Column, numbers: Mapping[str, Any]) -> dict[str, Any]:
+        """Such as a trip's duration."""
+        return {f"{self.name} (since {earlier.name})": numbers[self.name] - numbers[earlier.name]}

@@ -1,0 +1,1 @@
+"""File formats, the one reader, and running Beam."""

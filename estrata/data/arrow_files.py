@@ -1,0 +1,68 @@
+"""Arrow and Parquet files that estrata writes for itself, and batches as Beam elements."""
+
+import os
+from collections.abc import Collection, Sequence
+
+import pyarrow as pa
+import pyarrow.parquet
+
+from estrata import storage
+from estrata.types import Rows
+
+_ROWS_TO_JUDGE = 200
+
+
+def write_arrow(path: str, rows: pa.RecordBatch) -> None:
+    codec = None  # Later passes then touch only the cells that they need.
+    if storage.is_remote(path):
+        codec = "zstd"
+    elif not all(pa.types.is_primitive(t) or pa.types.is_dictionary(t) for t in rows.schema.types):
+        codec = "lz4"
+    options = pa.ipc.IpcWriteOptions(compression=codec, use_threads=False)
+    with (
+        storage.open_write(path) as file,
+        pa.ipc.new_file(file, rows.schema, options=options) as writer,
+    ):
+        writer.write_batch(rows)
+
+
+def read_arrow(path: str) -> pa.RecordBatch:
+    if storage.is_remote(path):
+        return pa.ipc.open_file(pa.py_buffer(storage.read_bytes(path))).get_batch(0)
+    with pa.memory_map(os.fsencode(path)) as file:
+        return pa.ipc.open_file(file).get_batch(0)
+
+
+def packed(rows: Rows) -> bytes:
+    """For a Beam element. Pickling takes many times as long for each column."""
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, rows.schema) as writer:
+        writer.write(rows)
+    return bytes(sink.getvalue())
+
+
+def unpacked(data: bytes) -> pa.Table:
+    return pa.ipc.open_stream(data).read_all()
+
+
+def read_parquet(path: str, without: Collection[str] = (), coded: Sequence[str] = ()) -> pa.Table:
+    """Text columns that are `coded` stay dictionary-encoded."""
+    source = pa.BufferReader(storage.read_bytes(path))
+    file = pyarrow.parquet.ParquetFile(source, read_dictionary=coded)
+    names = [name for name in file.schema_arrow.names if name not in without] if without else None
+    return file.read(names, use_threads=False)
+
+
+def _repeats(values: pa.Array | pa.ChunkedArray) -> bool:
+    """A dictionary of numbers that seldom repeat costs half the time, and saves no room."""
+    if not pa.types.is_primitive(values.type):
+        return True
+    return 2 * len(values[:_ROWS_TO_JUDGE].unique()) <= _ROWS_TO_JUDGE
+
+
+def write_parquet(path: str, rows: pa.Table | pa.RecordBatch) -> None:
+    with storage.open_write(path) as file:
+        coded = [name for name in rows.schema.names if _repeats(rows.column(name))]
+        pyarrow.parquet.write_table(
+            pa.table(rows), file, use_dictionary=coded, write_statistics=False
+        )

@@ -1,0 +1,150 @@
+"""Which files a path, glob or folder stands for, and the format of each."""
+
+import glob
+import itertools
+import os
+import re
+from collections.abc import Iterable
+
+from estrata import storage
+from estrata.data.files.columnar import ORC, Feather, Parquet
+from estrata.data.files.delimited import Delimited
+from estrata.data.files.formats import Format
+from estrata.data.files.gridded import Gridded, NumpyArchive
+from estrata.data.files.lakehouse import require_plain
+from estrata.data.files.magic_bytes import Content, look_into
+from estrata.data.files.records import Avro, JsonArray, JsonLines, TFRecord
+from estrata.data.files.remote import Listed, for_each_file, listed_under
+from estrata.data.options import ReadOptions
+from estrata.errors import DataError
+
+_FORMATS: dict[str, type[Format]] = {
+    **dict.fromkeys(("csv", "tsv", "tab"), Delimited),
+    **dict.fromkeys(("parquet", "pq"), Parquet),
+    **dict.fromkeys(("jsonl", "ndjson", "json"), JsonLines),
+    **dict.fromkeys(("tfrecord", "tfrecords", "tfr"), TFRecord),
+    **dict.fromkeys(("zarr", "nc", "nc4"), Gridded),
+    **dict.fromkeys(("feather", "arrow"), Feather),
+    "avro": Avro,
+    "orc": ORC,
+    "npz": NumpyArchive,
+}
+_BINARY_FORMATS = {kind.__name__: kind for kind in (Parquet, Avro, ORC, Feather, TFRecord)}
+# As Beam, Hadoop, Hive and BigQuery name the parts of their output.
+_SHARD = re.compile(
+    r"(.*-\d{5}-of-\d{5}|part-([mr]-)?\d{5}|0\d{5}_\d+|.*0{6}\d{6})"
+    r"(\.(gz|bz2|xz|zst|zlib|zz|deflate))?"
+)
+
+
+def format_of(name: str) -> type[Format] | None:
+    # Sharded names such as data.csv-00000-of-00004 keep their format.
+    suffixes = [part.partition("-")[0] for part in os.path.basename(name).lower().split(".")[1:]]
+    return next((_FORMATS[suffix] for suffix in reversed(suffixes) if suffix in _FORMATS), None)
+
+
+def _binary_format(path: str, kind: str, content: Content) -> type[Format]:
+    if kind not in _BINARY_FORMATS:
+        raise DataError(
+            f"{path} is {kind}, which cannot be read. Save the table as CSV, JSON, "
+            f"{', '.join(_BINARY_FORMATS)} or .npz."
+        )
+    if content.compression and kind != "Avro" and not content.is_tfrecord:
+        raise DataError(f"{path} is {kind} inside {content.compression}; unpack it.")
+    return _BINARY_FORMATS[kind]
+
+
+def _format_for(path: str, content: Content, encoding: str) -> type[Format]:
+    if {"xl/workbook.xml", "content.xml"} & set(content.members):
+        raise DataError(f"{path} is a spreadsheet; save it as CSV.")
+    if content.compression == "zip" and len(content.members) != 1:
+        raise DataError(
+            f"{path} holds {len(content.members)} files; unpack it, or zip one table alone."
+        )
+    named = format_of(content.members[0] if content.members else path)
+    kind = content.binary_kind
+    if named is Gridded and kind not in _BINARY_FORMATS:
+        return Gridded
+    if kind and (kind in _BINARY_FORMATS or not encoding.startswith(("utf-16", "utf-32"))):
+        return _binary_format(path, kind, content)
+    text = content.head.decode(encoding, "ignore").lstrip("\ufeff \t\r\n")
+    if named is JsonLines or (not named and re.match(r'(\[\s*)?\{\s*"|$', text)):
+        return JsonArray if re.match(r"\[|\{ *[\r\n]", text) else JsonLines
+    return named or Delimited
+
+
+def open_file(path: str, options: ReadOptions) -> Format:
+    suffix = path.lower().rpartition(".")[2]
+    if suffix in ("xlsx", "xls", "ods"):
+        raise DataError(f"{path} is a spreadsheet; save it as CSV.")
+    # These check their own content.
+    if _FORMATS.get(suffix) in (Parquet, Gridded, NumpyArchive):
+        return _FORMATS[suffix](path, options)
+    if format_of(path) is NumpyArchive:
+        return NumpyArchive(path, options)
+    content = look_into(path)
+    return _format_for(path, content, options.encoding)(path, options, content.compression)
+
+
+def find_files(patterns: Iterable[str]) -> list[str]:
+    """Expands paths, globs and folders, in a fixed order."""
+    files = []
+    for pattern in patterns:
+        matches = [pattern] if storage.exists(pattern) else []
+        if not matches and glob.has_magic(pattern):
+            # A folder called "data [old]" is meant as it is written.
+            folder = pattern
+            while folder and not storage.exists(folder) and not storage.is_remote(pattern):
+                folder = os.path.dirname(folder)
+            literal = "" if storage.is_remote(pattern) else folder
+            matches = storage.glob(glob.escape(literal) + pattern[len(literal) :])
+            # Beam writes every shard, even one with no rows. The first file must give the columns.
+            while len(matches) > 1 and _is_empty_shard(matches[0]):
+                del matches[0]
+        if not matches:
+            raise DataError(f"No such file: {pattern}")
+        for match, file in zip(matches, for_each_file(_as_file, matches), strict=True):
+            files += [file] if file else _tables_in(match)
+    # Hive's ORC files have no suffix.
+    require_plain(file for file in files if format_of(file) in (Parquet, ORC, Avro, None))
+    return list(dict.fromkeys(files))
+
+
+def _as_file(path: str) -> str | None:
+    """None for a folder of tables."""
+    if path.rstrip("/").endswith(".zarr"):
+        return path.rstrip("/")
+    if storage.is_in_bucket(path) and (file := Listed.of(path)).stat.size:  # A folder has none.
+        return file
+    return None if storage.is_folder(path) else path.rstrip("/")
+
+
+def _is_left_over(name: str) -> bool:
+    """Such as `_SUCCESS`, a failed Spark task's `_temporary`, or Excel's lock file."""
+    return any(part.startswith(("_", "~$")) and "=" not in part for part in name.split("/"))
+
+
+def _is_empty_shard(path: str) -> bool:
+    is_shard = _SHARD.fullmatch(os.path.basename(path)) and not storage.is_folder(path)
+    return bool(is_shard) and not look_into(path).head
+
+
+def _is_table(path: str) -> bool:
+    name = os.path.basename(path)
+    if format_of(name) or name.endswith(".zip"):
+        return True
+    if _SHARD.fullmatch(name):
+        return not _is_empty_shard(path)
+    # TensorBoard's logs are TFRecords too, but not of examples.
+    return "tfevents" not in name and look_into(path).binary_kind in _BINARY_FORMATS
+
+
+def _tables_in(folder: str) -> list[str]:
+    paths = [path for name, path in listed_under(folder).items() if not _is_left_over(name)]
+    tables = list(itertools.compress(paths, for_each_file(_is_table, paths)))
+    if not tables:
+        raise DataError(
+            f"{folder} holds no {', '.join('.' + s for s in _FORMATS)} file, "
+            "and no binary table under another name."
+        )
+    return tables

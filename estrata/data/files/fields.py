@@ -1,0 +1,96 @@
+"""Records of Python values as columns of text, with a column for each field of their objects."""
+
+import contextlib
+import datetime
+import decimal
+import itertools
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+import pyarrow as pa
+
+from estrata.columns.nested import field_paths, field_values
+from estrata.data.files.formats import tidy_name
+from estrata.errors import DataError
+
+Record: TypeAlias = dict[str, Any]
+NOT_TEXT = b"\xff"  # Stands for bytes, such as an image's, that no kind of column can use.
+
+
+@contextlib.contextmanager
+def limiting_depth(place: str) -> Iterator[None]:
+    try:
+        yield
+    except RecursionError:
+        raise too_deep(place) from None
+
+
+def too_deep(place: str) -> DataError:
+    return DataError(f"{place}: objects or lists are nested too deeply to read. Flatten them.")
+
+
+def _as_json(value: Any) -> int | float | str:
+    if not isinstance(value, decimal.Decimal):
+        return str(value)
+    return int(value) if value.as_tuple().exponent == 0 else float(value)
+
+
+def _as_cell(value: Any) -> str | bytes | None:
+    if value is None or isinstance(value, str):
+        return value or None
+    if type(value) in (int, float):
+        return repr(value)
+    if isinstance(value, bool | list | dict):
+        return json.dumps(value, default=_as_json)
+    if isinstance(value, bytes):
+        try:
+            return value.decode() or None
+        except UnicodeDecodeError:
+            return NOT_TEXT
+    return value.isoformat() if isinstance(value, datetime.date) else str(value)
+
+
+def _column(values: Iterable[Any]) -> pa.Array:
+    """Text, like a CSV's, so that one odd value can be reported by its place."""
+    cells = pa.array([_as_cell(value) for value in values])
+    return cells if pa.types.is_binary(cells.type) else cells.cast(pa.string())
+
+
+def _are_numbers(values: Sequence[Any]) -> bool:
+    kinds = set(map(type, values))
+    return bool(kinds & {int, float, decimal.Decimal}) and str not in kinds
+
+
+class Fields:
+    """The columns that a file's first records have."""
+
+    def __init__(self, path: str, records: Sequence[Record]) -> None:
+        self._path = path
+        # For a column such as `user.age`: the record's key, and the keys below it.
+        self.nested: dict[str, tuple[str, tuple[str, ...]]] = {}
+        names, self.objects = [], []
+        for key in dict.fromkeys(itertools.chain(*records)):
+            values = [record.get(key) for record in records]
+            with limiting_depth(f"{path}, column {key!r}"):
+                paths = field_paths(values)
+            fields = {tidy_name(".".join((key, *keys))): (key, keys) for keys in paths}
+            self.nested |= fields
+            names += [tidy_name(key), *fields]
+            if paths and all(isinstance(v, dict) or v in (None, "", []) for v in values):
+                self.objects.append(tidy_name(key))
+        self.names = list(dict.fromkeys(names))
+        self.numbers = [n for n, values in self._values(records).items() if _are_numbers(values)]
+
+    def _values(self, records: Sequence[Record]) -> dict[str, list[Any]]:
+        keys = dict.fromkeys(itertools.chain(self.names, *records))
+        columns = {tidy_name(key): [record.get(key) for record in records] for key in keys}
+        for name, (key, path) in self.nested.items():
+            # A record may also spell the field flat, as "user.age".
+            pairs = zip(columns[name], field_values(columns[tidy_name(key)], path), strict=True)
+            columns[name] = [inner if flat is None else flat for flat, inner in pairs]
+        return columns
+
+    def columns(self, records: Sequence[Record]) -> dict[str, pa.Array]:
+        with limiting_depth(self._path):
+            return {name: _column(values) for name, values in self._values(records).items()}

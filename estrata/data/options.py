@@ -1,0 +1,28 @@
+"""The options for reading a file."""
+
+import codecs
+from typing import Literal
+
+import pydantic
+from pydantic import Field
+
+from estrata.validation import Names, Section
+
+
+class ReadOptions(Section):
+    """How to read a file, where the file itself leaves doubt."""
+
+    columns: Names = ()
+    delimiter: str | None = Field(default=None, min_length=1, max_length=1)
+    decimal: Literal[".", ","] | None = None
+    date_format: str | None = None
+    encoding: str = "utf-8"
+    missing: Names = ()
+
+    @pydantic.field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, name: str) -> str:
+        try:
+            return codecs.lookup(name).name
+        except LookupError:
+            raise ValueError(f"{name!r} is not a known encoding") from None

@@ -1,0 +1,143 @@
+"""Reading files in a Beam pipeline."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import apache_beam as beam
+import numpy as np
+import pyarrow as pa
+
+from estrata.data.files import formats, reader
+from estrata.data.files.discovery import find_files
+from estrata.data.files.formats import Split
+from estrata.data.files.remote import size_of
+from estrata.data.files.small_files import bundles
+from estrata.data.options import ReadOptions
+from estrata.data.reserved import ROW_ID
+from estrata.data.runner import MOST_LOCAL_THREADS, each, reporting, running, spread_out
+
+
+class Piece(NamedTuple):
+    """A split of a file. Names sort in the order of the input."""
+
+    file_number: int
+    split_number: int
+    table: reader.Table
+    split: Split
+    size: int = 0  # About its share of the file's bytes.
+
+    @property
+    def name(self) -> str:
+        return f"{self.file_number:06d}-{self.split_number:06d}"
+
+    @property
+    def paths(self) -> Sequence[str]:
+        return [self.table.file.path]
+
+
+class Bundle(NamedTuple):
+    """Small files that follow one another, and are still to be opened."""
+
+    file_number: int
+    paths: Sequence[str]
+
+    @property
+    def name(self) -> str:
+        return f"{self.file_number:06d}-{0:06d}"
+
+    @property
+    def size(self) -> int:
+        return sum(map(size_of, self.paths))
+
+
+def reading(
+    arguments: Sequence[str], scratch: str, paths: Sequence[str]
+) -> contextlib.AbstractContextManager[beam.Pipeline]:
+    """Runs a pipeline with as many local workers as these files can keep busy."""
+    sizes = map(size_of, paths[: 4 * MOST_LOCAL_THREADS])
+    pieces = sum(1 + size // formats.CHUNK_BYTES for size in sizes)
+    return running(arguments, scratch, pieces, paths)
+
+
+class Pieces(beam.PTransform):
+    """Opens and splits files on the workers, and shares the pieces out among them.
+
+    With `bundled`, small files come as a `Bundle`.
+    """
+
+    def __init__(
+        self,
+        paths: Sequence[str],
+        open_table: Callable[[str], reader.Table],
+        scratch: str | None = None,
+        bundled: bool = False,
+    ) -> None:
+        super().__init__()
+        self._runs = bundles(paths) if bundled else [range(n, n + 1) for n in range(len(paths))]
+        self._paths, self._open_table, self._scratch = paths, open_table, scratch
+
+    def expand(self, begin: Any) -> beam.PCollection:
+        open_table, scratch, chunk_bytes = self._open_table, self._scratch, formats.CHUNK_BYTES
+
+        def split_files(run: Bundle) -> Iterator[tuple[str, Piece | Bundle]]:
+            number, (path, *more) = run
+            if more:
+                yield run.name, run
+                return
+            with reporting(scratch, f"{number:06d}") if scratch else contextlib.nullcontext():
+                if isinstance(table := open_table(path), reader.Table):
+                    table.settle()  # Once for all its pieces.
+                splits = table.file.splits(chunk_bytes * table.file.chunks_in_a_piece)
+                size = size_of(path) // max(len(splits), 1)
+                for place, split in enumerate(splits):
+                    piece = Piece(number, place, table, split, size)
+                    yield piece.name, piece
+
+        runs = [Bundle(run.start, self._paths[run.start : run.stop]) for run in self._runs]
+        return (
+            spread_out(begin, "Files", runs)
+            | "Split"
+            >> beam.FlatMap(lambda run: split_files(run)).with_output_types(tuple[str, Any])
+            | "Share" >> beam.GroupByKey()
+            | "Unkey" >> each(lambda group: group[1])
+        )
+
+
+def _read_with_ids(piece: Piece) -> Iterator[pa.RecordBatch]:
+    # A split has no more rows than lines, so its ids end before the next one's begin.
+    first = (piece.file_number << 40) + piece.split.first_line
+    for batch, _ in piece.table.read(piece.split):
+        yield batch.append_column(ROW_ID, pa.array(np.arange(first, first + batch.num_rows)))
+        first += batch.num_rows
+
+
+class ReadTable(beam.PTransform):
+    """Reads files as typed record batches, with a `ROW_ID` that no runner or retry changes.
+
+    Args:
+        paths: A path, glob or folder, or a list of them, in any format that a job accepts.
+        columns: The columns to keep. By default, all.
+        options: As under `data:` in a job file.
+    """
+
+    def __init__(
+        self,
+        paths: str | Sequence[str],
+        columns: Sequence[str] | None = None,
+        options: ReadOptions = ReadOptions(),
+    ) -> None:
+        super().__init__()
+        self._paths = find_files([paths] if isinstance(paths, str) else paths)
+        self._options = options
+        first = reader.open_file(self._paths[0], options)
+        names = list(columns or (n for n in first.names if n and n not in first.objects))
+        beginning = reader.Beginning(first, self._paths, names)
+        self._columns = beginning.with_spellings(list(map(beginning.column, beginning.samples)))
+
+    def expand(self, begin: Any) -> beam.PCollection:
+        options, columns = self._options, self._columns
+        pieces = Pieces(
+            self._paths, lambda path: reader.Table(reader.open_file(path, options), columns)
+        )
+        return begin | pieces | "Read" >> each(_read_with_ids)

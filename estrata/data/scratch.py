@@ -1,0 +1,56 @@
+"""Where a pipeline's intermediate files go: on this machine's disk, if its workers are all here."""
+
+import contextlib
+import errno
+import fcntl
+import glob
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
+
+from estrata import storage
+from estrata.data import runner
+from estrata.data.files.remote import size_of
+
+T = TypeVar("T")
+_PREFIX = "estrata-scratch-"
+_ROOM_PER_INPUT_BYTE = 4
+
+
+@contextlib.contextmanager
+def _locked(folder: str) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY | os.O_NOFOLLOW)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _remove_abandoned() -> None:
+    """A killed command leaves its folder unlocked. An empty one may not be locked yet."""
+    for folder in glob.glob(os.path.join(glob.escape(tempfile.gettempdir()), f"{_PREFIX}*")):
+        with contextlib.suppress(OSError):
+            if os.stat(folder).st_uid == os.getuid() and os.listdir(folder):
+                with _locked(folder):
+                    shutil.rmtree(folder)
+
+
+def with_scratch(
+    work: Callable[[str], T], shared: str, inputs: Sequence[str], beam_arguments: Sequence[str]
+) -> T:
+    """Calls `work` with a folder: `shared`, which every worker reaches, or a local stand-in."""
+    if not storage.is_remote(shared) or not runner.is_local(beam_arguments):
+        return work(shared)
+    _remove_abandoned()
+    needed = _ROOM_PER_INPUT_BYTE * sum(map(size_of, inputs))
+    if shutil.disk_usage(tempfile.gettempdir()).free > needed:
+        try:
+            with tempfile.TemporaryDirectory(prefix=_PREFIX) as folder, _locked(folder):
+                return work(folder)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+    return work(shared)

@@ -1,0 +1,114 @@
+"""Finding checkpoints, and keeping one alive while it is read."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+from google.protobuf import text_format
+from tensorflow.python.training.checkpoint_state_pb2 import CheckpointState
+
+from estrata import storage
+from estrata.lifecycle.coordination import paths
+from estrata.lifecycle.coordination.ledger import Ending, Ledger
+
+
+class Checkpoint(NamedTuple):
+    path: str
+    global_step: int
+
+
+def read_state(model_dir: str) -> Any:
+    """The `checkpoint` file, or None if it is absent or damaged."""
+    # TensorFlow's reader takes the size first, and the chief may rewrite the file meanwhile.
+    folder, state = paths.literal(model_dir), CheckpointState()
+    try:
+        text_format.Merge(storage.read_bytes(os.path.join(folder, "checkpoint")).decode(), state)
+    except (FileNotFoundError, IsADirectoryError, UnicodeDecodeError, text_format.ParseError):
+        return None
+    if not state.model_checkpoint_path:
+        return None
+
+    def whole(path: str) -> str:
+        return path if storage.is_remote(path) else os.path.join(folder, path)
+
+    state.model_checkpoint_path = whole(state.model_checkpoint_path)
+    state.all_model_checkpoint_paths[:] = list(map(whole, state.all_model_checkpoint_paths))
+    return state
+
+
+def located(path: str, folder: str) -> str:
+    """Prefers the folder's own copy of a checkpoint, since the folder may have been moved."""
+    own = os.path.join(folder, os.path.basename(path))
+    return own if own == path or storage.exists(f"{own}.index") else path
+
+
+def saved_steps(model_dir: str) -> list[int]:
+    names = storage.list_folder(model_dir)
+    found = [re.fullmatch(r"model\.ckpt-([0-9]+)\.index", name) for name in names]
+    return sorted(int(match[1]) for match in found if match)
+
+
+def _file_names(checkpoint: Checkpoint) -> list[str]:
+    folder, prefix = os.path.split(checkpoint.path)
+    shard = re.compile(re.escape(prefix) + r"\.data-\d{5}-of-\d{5}")
+    return [*filter(shard.fullmatch, storage.list_folder(folder)), f"{prefix}.index"]
+
+
+def size(checkpoint: Checkpoint) -> int:
+    folder = os.path.dirname(checkpoint.path)
+    return sum(storage.stat(os.path.join(folder, name)).size for name in _file_names(checkpoint))
+
+
+def latest(model_dir: str) -> Checkpoint | None:
+    """The newest checkpoint, with the step in its name: workers move the variable on mid-save."""
+    # A chief that keeps one checkpoint may replace it between the two reads.
+    for _ in range(3):
+        state = read_state(model_dir)
+        if state is None:
+            return None
+        path = located(state.model_checkpoint_path, paths.literal(model_dir))
+        if storage.exists(f"{path}.index"):
+            suffix = path.rpartition("-")[2]
+            step = suffix if suffix.isdigit() else tf.train.load_variable(path, "global_step")
+            return Checkpoint(path, int(step))
+    return None
+
+
+def standing_ending(ledger: Ledger) -> Ending | None:
+    """The recorded ending, unless the checkpoints have changed."""
+    ending = ledger.ending()
+    if ending is None:
+        return None
+    checkpoint = latest(ledger.model_dir)
+    if checkpoint is None or checkpoint.global_step != ending.global_step:
+        return None
+    if ending.checkpoint_bytes in (None, size(checkpoint)):
+        return ending
+    # The checkpoint is damaged, which matters only if an export has yet to be made from it.
+    exports = [path for path in ledger.conclusion(ending.global_step).values() if path]
+    exported = [storage.exists(os.path.join(ledger.model_dir, path)) for path in exports]
+    return ending if exported and all(exported) else None
+
+
+@contextlib.contextmanager
+def pinned(checkpoint: Checkpoint, scratch: str) -> Iterator[Checkpoint | None]:
+    """Yields a private copy that the chief will not delete, or None if it already has."""
+    folder, prefix = os.path.split(checkpoint.path)
+    copies = os.path.join(scratch, "pinned")
+    try:
+        try:
+            # The saver deletes the index first, so once that is copied the rest was whole.
+            names = _file_names(checkpoint)
+            if storage.exists(f"{checkpoint.path}.meta"):
+                names.insert(0, f"{prefix}.meta")
+            for name in names:
+                storage.copy(os.path.join(folder, name), os.path.join(copies, name))
+        except FileNotFoundError:
+            yield None
+        else:
+            yield checkpoint._replace(path=os.path.join(paths.literal(copies), prefix))
+    finally:
+        storage.remove(copies)

@@ -1,0 +1,1 @@
+"""Evaluating checkpoints, and exporting them."""

@@ -1,0 +1,243 @@
+"""Evaluates checkpoints, each at most once for an `EvalSpec`, and hands results to exporters."""
+
+import contextlib
+import copy
+import functools
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from estrata.lifecycle.coordination import checkpoints, paths
+from estrata.lifecycle.coordination.checkpoints import Checkpoint
+from estrata.lifecycle.coordination.ledger import Ending, Ledger
+from estrata.lifecycle.coordination.presence import Timing
+from estrata.lifecycle.evaluator import sample, sample_input, shares
+from estrata.lifecycle.evaluator.eval_steps import Extent
+from estrata.lifecycle.evaluator.exporting import Exporters
+from estrata.lifecycle.evaluator.passes import EvaluationCancelledError, Pass, with_context
+from estrata.lifecycle.training.identity import identify
+from estrata.lifecycle.training.inputs import accepts
+
+Outcome = tuple[dict[str, Any] | None, list[Any]]
+
+
+def _call_input_fn(
+    original: tf.estimator.Estimator, config: tf.estimator.RunConfig, input_fn: Any, mode: str
+) -> Any:
+    """A TPUEstimator's model_fn asks the original, and no copy, whether it has been given input."""
+    if accepts(input_fn, "config") and "config" not in getattr(input_fn, "keywords", {}):
+        input_fn = functools.partial(input_fn, config=copy.deepcopy(config))
+    return original._call_input_fn(input_fn, mode)
+
+
+class Evaluation:
+    """The work of one `EvalSpec`."""
+
+    def __init__(
+        self,
+        estimator: tf.estimator.Estimator,
+        spec: tf.estimator.EvalSpec,
+        ledger: Ledger,
+        scratch: str,
+    ) -> None:
+        self.estimator, self.spec = estimator, spec
+        self._ledger, self._scratch = ledger, scratch
+        self.exporters = Exporters(estimator, spec, ledger, scratch)
+        self._not_before = 0.0
+        self._last_step = 0
+        self._extent: Extent | None = None
+        if isinstance(drawn := getattr(spec.input_fn, "sample", None), sample.Sample):
+            drawn.require_current()  # Before the training, not after it.
+
+    @functools.cached_property
+    def identity(self) -> str:
+        input_fn = with_context(self.spec.input_fn, None)
+        call = functools.partial(self.estimator._call_input_fn, input_fn, "eval")
+
+        def checked() -> Any:
+            """So that no recorded result is given for a sample that would now be refused."""
+            return sample_input.find_sample(self.spec.input_fn, call)[0]
+
+        return f"{identify(self.spec.input_fn, checked)}:{self.spec.steps}"
+
+    def recorded(self, global_step: int) -> dict[str, Any] | None:
+        return self._ledger.evaluation(global_step, self.spec.name)
+
+    def has_foreign_record(self, global_step: int) -> bool:
+        """Asked only of what earlier calls left: an input may differ in each of a run's roles."""
+        evaluated = self._ledger.evaluated_input(global_step, self.spec.name)
+        return evaluated is not None and evaluated != self.identity
+
+    def delay_start(self) -> None:
+        self._not_before = time.monotonic() + self.spec.start_delay_secs
+
+    def is_rested(self) -> bool:
+        return time.monotonic() >= self._not_before
+
+    def is_due(self, global_step: int) -> bool:
+        return self.is_rested() and global_step != self._last_step
+
+    def follow(self, checkpoint: Checkpoint, keep_going: Callable[[], None]) -> None:
+        began = time.monotonic()
+        metrics = self.evaluate(checkpoint, keep_going)
+        ending = self._ledger.ending()
+        if ending is None or ending.global_step != checkpoint.global_step:
+            self.exporters.run(checkpoint, metrics)
+        self._last_step = checkpoint.global_step
+        self._not_before = began + self.spec.throttle_secs
+
+    def evaluate(
+        self,
+        checkpoint: Checkpoint,
+        keep_going: Callable[[], None],
+        records: Sequence[shares.Record] = (),
+    ) -> dict[str, Any]:
+        """Merges the `records` of shares if it can, and otherwise reads the input."""
+        if recorded := self.recorded(checkpoint.global_step):
+            return recorded
+        one_pass = shares.merging(self.spec, records) or Pass(self.spec, keep_going)
+        one_pass.extent = self._extent
+        metrics: dict[str, Any] = one_pass.run(self.estimator, checkpoint.path)
+        self._extent = one_pass.extent
+        step = checkpoint.global_step
+        self._ledger.record_evaluation(step, metrics, self.spec.name, self.identity)
+        return metrics
+
+    def is_shared(self, ending: Ending) -> bool:
+        """An input_fn that is cheap to read whole may say so, with `shared = False`."""
+        return getattr(self.spec.input_fn, "shared", True) and not self.recorded(ending.global_step)
+
+    def share(
+        self, checkpoint: Checkpoint, keep_going: Callable[[], None], index: int, count: int
+    ) -> shares.Record:
+        one_pass = shares.Share(self.spec, keep_going, index, count)
+        return one_pass.record(self.estimator, checkpoint.path)
+
+
+class Measurement:
+    """The pass of one `MeasuringExporter`."""
+
+    def __init__(self, exporter: shares.MeasuringExporter, evaluation: Evaluation) -> None:
+        self._exporter, self._exporters = exporter, evaluation.exporters
+        self._measure = functools.partial(exporter.measure, evaluation.estimator)
+
+    def is_due(self, ending: Ending) -> bool:
+        return self._exporter in self._exporters.unconcluded(ending)
+
+    def is_shared(self, ending: Ending) -> bool:
+        return self._exporter.is_worth_sharing and self.is_due(ending)
+
+    def share(
+        self, checkpoint: Checkpoint, keep_going: Callable[[], None], index: int, count: int
+    ) -> shares.Record:
+        return shares.or_refusal(lambda: self._measure(checkpoint, keep_going, index, count))
+
+    def conclude(
+        self, checkpoint: Checkpoint, keep_going: Callable[[], None], records: list[shares.Record]
+    ) -> None:
+        if not records or "refused" in records[0]:
+            records = [self._measure(checkpoint, keep_going, 0, 1)]
+        self._exporter.receive(checkpoint, records)
+
+
+class Evaluations:
+    """The evaluator's work, which the chief does when there is no evaluator."""
+
+    def __init__(
+        self,
+        estimator: tf.estimator.Estimator,
+        specs: Sequence[tf.estimator.EvalSpec],
+        config: tf.estimator.RunConfig,
+        scratch: str,
+        max_steps: int | None,
+    ) -> None:
+        self._ledger, self._scratch = Ledger(estimator.config.model_dir), scratch
+        self._max_steps = max_steps
+        own = copy.copy(estimator)
+        own._config, own._session_config = config, config.session_config
+        own._eval_distribution = None
+        own._call_input_fn = functools.partial(_call_input_fn, estimator, config)
+        self.each = [Evaluation(own, spec, self._ledger, scratch) for spec in specs]
+        self._measurements = [
+            Measurement(exporter, evaluation)
+            for evaluation in self.each
+            for exporter in evaluation.spec.exporters
+            if isinstance(exporter, shares.MeasuringExporter)
+        ]
+        # A plan names these by their places.
+        self.last_passes: list[Evaluation | Measurement] = [*self.each, *self._measurements]
+        for evaluation in self.each[1:]:  # Stock has a lone process evaluate its one spec at once.
+            evaluation.delay_start()
+        self.on_batch: Callable[[], None] = lambda: None
+
+    def delay_start(self) -> None:
+        self.each[0].delay_start()
+
+    def has_foreign_record(self, global_step: int) -> bool:
+        return any(evaluation.has_foreign_record(global_step) for evaluation in self.each)
+
+    def forget_foreign_records(self) -> None:
+        """Of the newest checkpoint, which is the only one that this call may evaluate again."""
+        if newest := checkpoints.latest(self._ledger.model_dir):
+            for evaluation in self.each:
+                if evaluation.has_foreign_record(newest.global_step):
+                    self._ledger.forget_evaluation(newest.global_step, evaluation.spec.name)
+
+    def follow(self, cancelled: Callable[[int], bool], in_step: bool = False) -> None:
+        """Evaluates and exports the newest checkpoint, if it is new and the throttle allows.
+
+        Unless `in_step` with training, it works on a copy, since the chief may delete it.
+        """
+        if not any(each.is_rested() for each in self.each):
+            return
+        newest = checkpoints.latest(self._ledger.model_dir)
+        if newest is None or not 0 < newest.global_step < (self._max_steps or float("inf")):
+            return
+        if not (due := [each for each in self.each if each.is_due(newest.global_step)]):
+            return
+
+        timing = Timing.for_folder(self._ledger.model_dir)
+        is_cancelled = timing.sparing(functools.partial(cancelled, newest.global_step))
+
+        def keep_going() -> None:
+            self.on_batch()
+            if is_cancelled():
+                raise EvaluationCancelledError
+
+        pinned = checkpoints.pinned(newest, self._scratch)
+        holding = contextlib.nullcontext(newest) if in_step else pinned
+        with contextlib.suppress(EvaluationCancelledError), holding as checkpoint:
+            if checkpoint is not None:
+                for evaluation in due:
+                    evaluation.follow(checkpoint, keep_going)
+
+    def final_checkpoint(self, ending: Ending) -> Checkpoint:
+        path = tf.io.gfile.join(paths.literal(self._ledger.model_dir), ending.checkpoint)
+        return Checkpoint(path, ending.global_step)
+
+    def conclude(self, ending: Ending, plan: shares.Plan | None = None) -> None:
+        checkpoint = self.final_checkpoint(ending)
+        for place, measurement in enumerate(self._measurements, len(self.each)):
+            if measurement.is_due(ending):
+                measurement.conclude(checkpoint, self.on_batch, plan.records(place) if plan else [])
+        for place, evaluation in enumerate(self.each):
+            records = plan.records(place) if plan else ()
+            metrics = evaluation.evaluate(checkpoint, self.on_batch, records)
+            evaluation.exporters.conclude(checkpoint, metrics, ending)
+
+    def outcome(self, ending: Ending) -> Outcome | None:
+        """The final metrics and exports, if all of them are there."""
+        found: dict[str, Any] = {}
+        for evaluation in self.each:
+            metrics = evaluation.recorded(ending.global_step)
+            if metrics is None or evaluation.exporters.unconcluded(ending):
+                return None
+            found = found or dict(metrics)
+            if len(self.each) > 1 and evaluation.spec.name:
+                found |= {f"{evaluation.spec.name}/{name}": x for name, x in metrics.items()}
+        exports = []
+        for evaluation in self.each:
+            exports += evaluation.exporters.results(ending)
+        return found, exports

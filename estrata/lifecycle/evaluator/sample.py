@@ -1,0 +1,130 @@
+"""An evaluation sample that `estrata sample` drew."""
+
+import contextlib
+import contextvars
+import dataclasses
+import functools
+import os
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from estrata import storage
+from estrata.errors import EstrataError, ModelError
+from estrata.lifecycle.coordination import reports
+from estrata.lifecycle.training.inputs import call_with_accepted
+from estrata.sampling import staleness
+from estrata.sampling.sample_files import MANIFEST
+
+FORMAT = 1
+
+
+class Part(NamedTuple):
+    """A file of the sample. Those of a stratum are random parts of what was drawn from it."""
+
+    path: str
+    rows: int
+
+
+class Stratum(NamedTuple):
+    rows: int  # In the whole set.
+    parts: list[Part]
+
+    @property
+    def weight(self) -> float:
+        return self.rows / sum(part.rows for part in self.parts)
+
+
+class Sample:
+    """The folder that `estrata sample` wrote.
+
+    Attributes:
+        rows: The rows of the whole evaluation set.
+        size: The rows that were drawn.
+        filenames: The files of drawn records.
+    """
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self.folder = storage.absolute(os.fspath(folder))
+        stored = self._manifest = storage.read_json(os.path.join(self.folder, MANIFEST))
+
+        def parts(listed: list[dict[str, Any]]) -> list[Part]:
+            return [Part(os.path.join(self.folder, each["name"]), each["rows"]) for each in listed]
+
+        try:
+            if stored["strata"] and stored["format"] > FORMAT:
+                raise ModelError(f"{self.folder} was written by a newer estrata; upgrade.")
+            self.strata = [Stratum(each["rows"], parts(each["files"])) for each in stored["strata"]]
+            # A few of the rows again: in one file, and then divided between several.
+            self.probe = parts(stored["probe"])
+        except (TypeError, KeyError):
+            raise NoSampleError(
+                f"{self.folder} holds no sample. `estrata sample DATA -o DIR` draws one."
+            ) from None
+        self.parts = [part for stratum in self.strata for part in stratum.parts]
+        self.rows = sum(stratum.rows for stratum in self.strata)
+        self.size = sum(part.rows for part in self.parts)
+        self.filenames = [part.path for part in self.parts]
+
+    def require_current(self) -> None:
+        """Raises if the data has changed since the draw."""
+        if not self._manifest.get("data"):
+            return
+        changes = staleness.changes(os.path.join(self.folder, MANIFEST), self._manifest)
+        if changes is None:
+            reports.warn(
+                f"The data of the sample in {self.folder} cannot be reached from here, so the "
+                "metrics are those of the data as it was when the sample was drawn."
+            )
+        elif changes:
+            more = f", and {len(changes) - 1:,} more files differ" if changes[1:] else ""
+            raise ModelError(
+                f"The sample in {self.folder} is older than its data: {changes[0]}{more}. Its "
+                "metrics would be those of the old data. Run `estrata sample` again."
+            )
+
+    def input_fn(self, read: Callable[..., Any]) -> Callable[..., Any]:
+        """An `EvalSpec`'s input. `estrata.train_and_evaluate` weights its metrics to the whole set.
+
+        Args:
+            read: From a list of file names to a `Dataset` of batches, as an `input_fn` returns. It
+                may also take `mode`, `params` and `config`. It must read each record once.
+        """
+
+        def input_fn(mode: Any = None, params: Any = None, config: Any = None) -> Any:
+            if (request := _request.get(None)) is None:
+                raise ModelError(
+                    "A sample's rows need their weights, so its input_fn works only in an "
+                    "EvalSpec given to estrata.train_and_evaluate, or in the estimator.evaluate of "
+                    "a program that `python -m estrata` runs."
+                )
+            request.sample = self
+            reader = functools.partial(read, request.paths or list(self.filenames))
+            return call_with_accepted(reader, mode=mode, params=params, config=config)
+
+        vars(input_fn)["sample"] = self
+        return input_fn
+
+
+class NoSampleError(EstrataError):
+    pass
+
+
+@dataclasses.dataclass
+class Request:
+    """Asks a sample's input_fn, however it is wrapped, for some files, and learns its sample."""
+
+    paths: list[str] | None
+    sample: Sample | None = None
+
+
+_request = contextvars.ContextVar[Request]("request")
+
+
+@contextlib.contextmanager
+def requested(paths: list[str] | None = None) -> Iterator[Request]:
+    """Lets a sample's input_fn be called, on the promise that its weights are applied."""
+    token = _request.set(Request(paths))
+    try:
+        yield _request.get()
+    finally:
+        _request.reset(token)

@@ -1,0 +1,156 @@
+"""The whole set's metrics, with 95% intervals, from the sums over each file of a sample."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from scipy.special import stdtrit
+
+from estrata.lifecycle.coordination import reports
+from estrata.lifecycle.evaluator.accumulators import (
+    BOTTOMS,
+    ROW_LOSSES,
+    ROWS,
+    TOPS,
+    Accumulators,
+    Totals,
+    pooled_loss,
+    rebatched,
+)
+from estrata.lifecycle.evaluator.sample import Stratum
+from estrata.lifecycle.evaluator.sample_input import Reading
+from estrata.lifecycle.training import graphs
+
+# A slope is measured over this share of the whole set: small, but well above float32's noise.
+_STEP = 0.002
+_UNSEEN_ROWS = 2
+# Where the ranges of shares, percentages, errors and correlations end.
+_FLOORS, _CEILINGS = (0, -1), (1, 100)
+_ROUNDING = 1e-5
+
+
+def margins(strata: Sequence[Stratum], influence: np.ndarray) -> np.ndarray:
+    """Half a 95% interval for each metric, from [files, metrics] of how a typical row moves it.
+
+    A stratum's files are random groups, so their spread gives its variance (Wolter, Introduction
+    to Variance Estimation, chapter 2). Degrees of freedom are Satterthwaite's.
+    """
+    variances, freedoms, first = [], [], 0
+    largest, unseen = np.zeros(influence.shape[1]), 0.0
+    for stratum in strata:
+        sizes = np.array([part.rows for part in stratum.parts])
+        own, first = influence[first : first + len(sizes)], first + len(sizes)
+        # One group shows no spread about its own mean; its spread about zero errs on the wide side.
+        centre = sizes @ own / sizes.sum() if len(sizes) > 1 else 0
+        freedoms.append(max(len(sizes) - 1, 1))
+        of_a_row = sizes @ (own - centre) ** 2 / freedoms[-1]
+        variances.append(stratum.rows * (stratum.weight - 1) * of_a_row)
+        if stratum.weight > 1:
+            largest = np.maximum(largest, np.abs(own).max(0))
+        unseen += stratum.rows * (stratum.weight - 1) / sum(each.rows for each in strata)
+    variance = np.sum(variances, 0)
+    shares = np.array(variances) / np.where(variance > 0, variance, 1)
+    freedom = 1 / np.maximum((1 / np.array(freedoms)) @ shares**2, 1e-9)
+    # A stratum that happened to show no extreme row adds little variance, though it may hide one.
+    return np.hypot(stdtrit(freedom, 0.975) * np.sqrt(variance), _UNSEEN_ROWS * unseen * largest)
+
+
+def _within_range(
+    low: float, high: float, of_files: Callable[[], np.ndarray]
+) -> tuple[float, float]:
+    """Cuts an interval at a floor or ceiling of its metric, which its name would not tell.
+
+    One file varies far more than the whole sample does. So a limit that the interval crosses, but
+    that the metric of no single file crosses, is one that the metric cannot cross.
+    """
+    for floor in _FLOORS:
+        if low < floor < high and np.nanmin(of_files()) >= floor - _ROUNDING:
+            low = floor
+    for ceiling in _CEILINGS:
+        if low < ceiling < high and np.nanmax(of_files()) <= ceiling * (1 + _ROUNDING):
+            high = ceiling
+    return low, high
+
+
+def estimate(
+    strata: Sequence[Stratum], totals: Totals, values: Callable[[Totals], dict[str, Any]]
+) -> dict[str, Any]:
+    """`totals` has a row for each file of the strata, and `values` gives any totals' metrics."""
+    weights = np.array([stratum.weight for stratum in strata for _ in stratum.parts])
+    sizes = [part.rows for stratum in strata for part in stratum.parts]
+    whole = {name: weights @ each for name, each in totals.items()}
+    found = values(whole)
+    scalars = [
+        name
+        for name, value in found.items()
+        if np.ndim(value) == 0 and np.asarray(value).dtype.kind in "fiu" and name != "global_step"
+    ]
+    more_rows = max(_STEP * sum(stratum.rows for stratum in strata), 1.0)
+    influence = np.zeros((len(sizes), len(scalars)))
+    for file in np.flatnonzero(weights > 1):
+        scale = more_rows / sizes[file]
+        moved = values({name: whole[name] + scale * totals[name][file] for name in whole})
+        influence[file] = [(float(moved[n]) - float(found[n])) / more_rows for n in scalars]
+
+    @functools.cache
+    def of_each_file() -> list[dict[str, Any]]:
+        """As if the whole set were like that file. A trace of the rest keeps off 0 / 0."""
+        rows = sum(stratum.rows for stratum in strata)
+        return [
+            values({name: rows / size * totals[name][file] + 1e-9 * whole[name] for name in whole})
+            for file, size in enumerate(sizes)
+        ]
+
+    def of_files(name: str) -> np.ndarray:
+        return np.array([each[name] for each in (found, *of_each_file())], np.float64)
+
+    for name, margin in zip(scalars, margins(strata, influence), strict=True):
+        value = found[name]
+        low, high = _within_range(value - margin, value + margin, functools.partial(of_files, name))
+        # Rounding may have left the estimate itself just outside.
+        found[f"{name}/low"] = np.float32(min(low, value))
+        found[f"{name}/high"] = np.float32(max(high, value))
+    return found
+
+
+def _agree(first: np.ndarray, second: np.ndarray) -> bool:
+    return bool(np.allclose(first, second, rtol=1e-4, atol=1e-6, equal_nan=True))
+
+
+def _by_batch(probe: Totals) -> set[str]:
+    """The sums that change when the same rows come in other batches, and not merely by chance."""
+    return {
+        name
+        for name, (whole, again, *parts) in probe.items()
+        if _agree(whole, again) and not _agree(whole, np.sum(parts, 0))
+    }
+
+
+def weighted_metrics(
+    sums: Accumulators, session: graphs.Session, totals: Totals, reading: Reading
+) -> dict[str, Any]:
+    sample, files = reading.sample, len(reading.sample.parts)
+    by_batch = _by_batch({name: each[files:] for name, each in totals.items()})
+    if sums.loss_is_sum:
+        whole_batches = np.ceil(sample.rows / reading.batch_size(session))
+        totals = rebatched(totals, totals[ROWS] * whole_batches / sample.rows)
+    left_out = {*sums.not_sums, *(n for n in sums.metrics if sums.variables_of(n) & by_batch)}
+    is_pooled = TOPS in totals and by_batch.isdisjoint([TOPS, BOTTOMS])
+    if ROW_LOSSES in by_batch and not sums.loss_is_sum and not is_pooled:
+        left_out.add("loss")
+    if left_out:
+        reports.warn(
+            "These metrics are not sums over rows, so they cannot be weighted to the whole "
+            f"evaluation set, and are left out: {', '.join(sorted(left_out))}"
+        )
+    kept = [name for name in sums.metrics if name not in left_out]
+    drawn = {name: each[:files] for name, each in totals.items()}
+
+    def values(whole: Totals) -> dict[str, Any]:
+        found = sums.values(session, whole, kept)
+        if is_pooled and "loss" in found:
+            found["loss"] = np.float32(pooled_loss(whole))
+        return found
+
+    return estimate(sample.strata, drawn, values)

@@ -1,0 +1,122 @@
+"""A script's own call of `Estimator.evaluate`, which the trainers that make it share.
+
+Scripts often evaluate on the chief alone, or in a loop on the evaluator. So a call is known by its
+place in the script, and a role evaluates by itself if the chief does not make that call.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from estrata import storage
+from estrata.lifecycle.cluster import CHIEF, Role
+from estrata.lifecycle.coordination import checkpoints, identities, ledger
+from estrata.lifecycle.coordination.checkpoints import Checkpoint
+from estrata.lifecycle.coordination.ledger import Ending
+from estrata.lifecycle.evaluator import shares
+from estrata.lifecycle.evaluator.passes import Pass, with_context
+from estrata.lifecycle.roles.script import ELSEWHERE, Script, State
+from estrata.lifecycle.roles.sharing import Sharing
+from estrata.lifecycle.training import damage, identity
+
+Metrics = dict[str, Any]
+
+
+class EvaluateCall:
+    """It is its own one pass, to `Sharing`."""
+
+    def __init__(
+        self,
+        estimator: tf.estimator.Estimator,
+        spec: tf.estimator.EvalSpec,
+        checkpoint_path: str | None,
+    ) -> None:
+        self._estimator, self._spec, self._path = estimator, spec, checkpoint_path
+        self.on_batch: Callable[[], None] = lambda: None
+        self.last_passes = [self]
+        self._hooks_are_due = bool(spec.hooks)
+
+    def final_checkpoint(self, ending: Ending) -> Checkpoint:
+        return Checkpoint(ending.checkpoint, ending.global_step)
+
+    def is_shared(self, ending: Ending) -> bool:
+        """With no checkpoint, each role would draw weights of its own."""
+        if self._spec.hooks:  # The script may go on to use what they have collected.
+            return False
+        return bool(ending.checkpoint and getattr(self._spec.input_fn, "shared", True))
+
+    def share(
+        self, checkpoint: Checkpoint, keep_going: Callable[[], None], index: int, count: int
+    ) -> shares.Record:
+        one_pass = shares.Share(self._spec, keep_going, index, count)
+        return one_pass.record(self._estimator, checkpoint.path)
+
+    def _build_input(self) -> Any:
+        return self._estimator._call_input_fn(with_context(self._spec.input_fn, None), "eval")
+
+    def alone(self, one_pass: Pass | None = None) -> Metrics:
+        with damage.naming_damaged_files([self._build_input]):
+            one_pass = one_pass or Pass(self._spec, self.on_batch)
+            metrics: Metrics = one_pass.run(self._estimator, self._path)
+        return metrics
+
+    def run(self, roles: Script) -> Metrics:
+        asked = [self._estimator.config.model_dir, self._spec.name, self._spec.steps, self._path]
+        place, key = roles.count_call("evaluate", asked)
+        with roles.call(key):
+            if roles.cluster.role.is_chief:
+                return self._lead(roles, key)
+            self._follow(roles, key, place)
+            record = roles.journal.read(key)
+        if not record:
+            return self.alone()
+        self._run_hooks()
+        return ledger.decode_metrics(record["metrics"])
+
+    def _run_hooks(self) -> None:
+        """In a role that takes the chief's metrics, the script's hooks still see every row."""
+        if self._hooks_are_due:
+            self._hooks_are_due = False
+            one_pass = Pass(self._spec, self.on_batch)
+            one_pass.is_reported = False
+            self.alone(one_pass)
+
+    def _outline(self) -> str:
+        return identities.outline(identity.identify(self._spec.input_fn, self._build_input))
+
+    def _lead(self, roles: Script, key: str) -> Metrics:
+        record = roles.journal.read(key)
+        if not (record and roles.is_restart):
+            roles.await_roles(to_train=False)
+        # Only a call that training has gone on from cannot be made again.
+        is_past = record and roles.journal.read(f"{roles.trains + 1}-train")
+        if record and (roles.is_restart or (is_past and record["input"] == self._outline())):
+            self._run_hooks()
+            return ledger.decode_metrics(record["metrics"])
+        if not self._path and (newest := checkpoints.latest(self._estimator.config.model_dir)):
+            self._path = newest.path
+        roles.presence.note(plan=self._path)
+        plan = Sharing(self, roles.peers).lead(Ending(0, self._path or "", "", None))
+        metrics = self.alone(plan and shares.merging(self._spec, plan.records(0)))
+        roles.journal.write(key, metrics=ledger.encode_metrics(metrics), input=self._outline())
+        if plan:
+            storage.discard(plan.folder)
+        return metrics
+
+    def _follow(self, roles: Script, key: str, place: str) -> None:
+        sharing = Sharing(self, roles.peers)
+
+        def done(state: State) -> bool:
+            if state.get("finished") or state["trains"] > roles.trains:
+                return True
+            if state["call"] != key:
+                has_made = state["counts"].get(place, 0) >= roles.counts[place]
+                return state["call"] == ELSEWHERE or (state["trains"] == roles.trains and has_made)
+            if (leader := roles.peers.live(Role(CHIEF))) and leader.state["sharing"]:
+                sharing.take_part(leader, Ending(0, leader.state["plan"], "", None))
+            if state["shared"]:  # The chief's own pass is under way.
+                self._run_hooks()
+            return False
+
+        roles.follow(done, needs_chief=False)

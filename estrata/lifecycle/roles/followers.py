@@ -1,0 +1,189 @@
+"""Workers, parameter servers and the evaluator, which all take their cue from the chief."""
+
+import time
+from collections.abc import Callable
+
+from estrata.lifecycle.cluster import CHIEF, Role
+from estrata.lifecycle.coordination.ledger import Ending
+from estrata.lifecycle.coordination.peers import Peers, Sigterm
+from estrata.lifecycle.coordination.presence import Member
+from estrata.lifecycle.evaluator.evaluator import Evaluations, Outcome
+from estrata.lifecycle.roles.attempts import GATHERING, STARTING, STOPPING, Attempt
+from estrata.lifecycle.roles.sharing import Sharing
+from estrata.lifecycle.training.inputs import ResumePoint
+from estrata.lifecycle.training.loop import INTERRUPTED, Trainer
+
+FindEnding = Callable[[], Ending | None]
+_CHIEF = Role(CHIEF)
+_TOLD_TO_STOP = "told"
+
+
+class _EndingWatch:
+    """Gives the ending, and reads the store for it no more often than is of use."""
+
+    def __init__(self, peers: Peers, find_ending: FindEnding) -> None:
+        self._find_now, self._find_seldom = find_ending, peers.timing.sparing(find_ending, polls=3)
+        self._declared: Ending | None = None
+        self._has_seen_chief = False
+
+    def __call__(self, chief: Member | None) -> Ending | None:
+        has_left, self._has_seen_chief = self._has_seen_chief and not chief, bool(chief)
+        if chief and chief.state.get("ended"):
+            self._declared = self._declared or self._find_now()
+            return self._declared
+        self._declared = None
+        if chief and "attempt" in chief.state:
+            return None
+        return self._find_now() if has_left else self._find_seldom()
+
+
+def serve_variables(peers: Peers, sigterm: Sigterm, find_ending: FindEnding) -> None:
+    sigterm.deferred = True
+    presence = peers.presence
+    leave_by, ending_of = float("inf"), _EndingWatch(peers, find_ending)
+
+    def done(chief: Member | None) -> bool:
+        nonlocal leave_by
+        attempt = chief and chief.state.get("attempt")
+        if sigterm.received:
+            # Stay until the chief has saved what this process holds.
+            if not presence.state.get("leaving"):
+                presence.announce(leaving=True)
+                leave_by = time.monotonic() + peers.timing.silence
+            is_joined = chief and attempt == presence.state.get("attempt")
+            is_needed = chief and is_joined and chief.state["phase"] != GATHERING
+            if not is_needed or time.monotonic() > leave_by:
+                sigterm.honour()
+        elif attempt and attempt != presence.state.get("attempt"):
+            presence.announce(attempt=attempt)
+        return ending_of(chief) is not None
+
+    peers.follow_chief(done)
+
+
+class _WorkerAttempt(Attempt):
+    def _chief(self) -> Member | None:
+        chief = self.peers.live(_CHIEF)
+        return chief if chief and chief.state.get("attempt") == self.name else None
+
+    def lost_roles(self) -> list[Role]:
+        return [] if self._chief() else [_CHIEF]
+
+    def _phase(self) -> str | None:
+        chief = self._chief()
+        return chief.state["phase"] if chief else None
+
+    def before_session(self) -> None:
+        if self.cluster.uses_ps:  # The chief creates the variables.
+            self.peers.follow_chief(lambda _: self._phase() != STARTING)
+            self.check()
+
+    def session_ready(self, global_step: int) -> int | None:
+        """Only the chief knows where `steps` end. Under all-reduce its vote stops the others."""
+        self.sigterm.deferred = True
+        chief = self._chief()
+        max_steps: int | None = chief.state.get("max_steps") if chief else None
+        return max_steps or self.trainer.spec.max_steps
+
+    def reason_to_stop(self) -> str | None:
+        if self.sigterm.received:
+            return INTERRUPTED
+        return _TOLD_TO_STOP if self._phase() == STOPPING else None
+
+
+def work(
+    trainer: Trainer,
+    peers: Peers,
+    sigterm: Sigterm,
+    find_ending: FindEnding,
+    start_server: Callable[[], None],
+) -> None:
+    presence, cluster = peers.presence, peers.cluster
+    presence.note(input=trainer.input.fingerprint, identity=trainer.input.identify())
+    ending_of = _EndingWatch(peers, find_ending)
+
+    def done(chief: Member | None) -> bool:
+        ending = ending_of(chief)
+        if chief is None or "attempt" not in chief.state or chief.state.get("ended"):
+            return ending is not None
+        state = chief.state
+        if state["attempt"] != presence.state.get("attempt"):
+            presence.announce(attempt=state["attempt"], done=None, batches=0)
+        if state["phase"] == GATHERING or presence.state["done"]:
+            return False
+        if cluster.uses_all_reduce and presence.id not in state["members"]:
+            return False  # The others are about to restart, and will then gather again.
+        if state["phase"] == STOPPING:
+            presence.announce(done=_TOLD_TO_STOP)
+            return False
+        start_server()
+        plan = state["plan"]
+        trainer.input.since = plan["since"]
+        position = max(state["positions"][cluster.trainer_index], presence.state["batches"])
+        resume = ResumePoint(plan["global_step"], position, plan["exact"])
+        attempt = _WorkerAttempt(trainer, peers, sigterm, state["attempt"])
+        attempt.container = plan["container"]
+        attempt.form_ring(state["ports"])
+        reason = attempt.run(plan["shard"], resume)
+        presence.announce(done=None if reason == INTERRUPTED else reason)
+        if cluster.uses_all_reduce:
+            _outlast_chief(attempt, find_ending)
+            return True
+        sigterm.honour()
+        return False
+
+    peers.follow_chief(done)
+
+
+def _outlast_chief(attempt: _WorkerAttempt, find_ending: FindEnding) -> None:
+    """Only the chief knows whether training has ended, or all must restart."""
+    attempt.peers.follow_chief(
+        lambda chief: bool(attempt.lost_roles() or (chief and chief.state.get("ended")))
+    )
+    if find_ending() is None:
+        attempt.sigterm.honour()
+        attempt.restart([_CHIEF])
+
+
+def share(sharing: Sharing, peers: Peers, sigterm: Sigterm, ending: Ending | None) -> None:
+    """A worker's last duty. It has none if the chief has gone, or if it is asked to leave."""
+    if sigterm.received or ending is None:
+        return
+    sigterm.deferred = False
+    peers.follow_chief(lambda chief: chief is None or "sharing" in chief.state)
+    if chief := peers.live(_CHIEF):
+        sharing.take_part(chief, ending)
+
+
+def evaluate(evaluations: Evaluations, peers: Peers, find_ending: FindEnding) -> Outcome:
+    sharing = Sharing(evaluations, peers)
+    evaluations.delay_start()
+    outcomes: list[Outcome] = []
+    ending_of = _EndingWatch(peers, find_ending)
+
+    def is_delegate() -> bool:
+        chief = peers.live(_CHIEF)
+        return chief is not None and chief.state.get("evaluator") == peers.presence.id
+
+    def cancelled(global_step: int) -> bool:
+        ending = ending_of(peers.live(_CHIEF))
+        return ending is not None and sharing.makes_needless(global_step, ending)
+
+    follow = peers.timing.sparing(lambda: evaluations.follow(cancelled), polls=2)
+
+    def done(chief: Member | None) -> bool:
+        if (ending := ending_of(chief)) is None:
+            if is_delegate():
+                follow()
+            return False
+        if chief and evaluations.outcome(ending) is None:
+            if not chief.state.get("shared"):
+                sharing.take_part(chief, ending)
+            elif is_delegate():
+                evaluations.conclude(ending, sharing.plan_of(chief))
+        if outcome := evaluations.outcome(ending):
+            outcomes.append(outcome)
+        return bool(outcomes)
+
+    peers.follow_chief(done)
+    return outcomes[0]

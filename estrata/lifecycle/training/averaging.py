@@ -1,0 +1,156 @@
+"""A strategy under which a `model_fn` trains as one process would on all trainers' batches.
+
+`MultiWorkerMirroredStrategy` cannot be used for this. It scales the loss for some optimizers and
+not others, and stalls when one trainer runs out of rows.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from estrata.errors import ModelError
+from estrata.lifecycle.training import combined_loss, graphs, interception
+from estrata.lifecycle.training.exchanges import Exchanges, Value, parts_of
+from estrata.lifecycle.training.ring import Ring
+
+with tf.Graph().as_default():
+    _SingleReplica: Any = type(tf.distribute.get_strategy().extended)
+
+
+def _differs(tensor: tf.Tensor) -> bool:
+    """Whether a tensor is a source of differences between trainers."""
+    return graphs.is_batch(tensor) or any(
+        word in tensor.op.type for word in ("Random", "TruncatedNormal")
+    )
+
+
+class _Crossing(_SingleReplica):
+    """TensorFlow's default, one-replica behaviour, except that reductions cross trainers."""
+
+    def __init__(self, strategy: "Strategy", ring: Ring) -> None:
+        super().__init__(strategy)
+        self.exchanges = Exchanges(ring)
+        self._has_reduced = False
+
+    _scope = tf.distribute.StrategyExtended._scope
+
+    def adopt(self, spec: tf.estimator.EstimatorSpec) -> None:
+        train_op = graphs.as_op(spec.train_op)
+        if tf.compat.v1.trainable_variables() and not self._keeps_weights_equal(train_op):
+            raise ModelError(
+                "The train_op uses no optimizer, and changes the variables by more than a "
+                "gradient, so the trainers' weights would drift apart. Use an optimizer, pass the "
+                "changes through tf.distribute.get_replica_context().all_reduce, or add a ps."
+            )
+        self.exchanges.connect([train_op])
+
+    def _keeps_weights_equal(self, train_op: tf.Operation) -> bool:
+        return self._has_reduced
+
+    def _create_variable(self, next_creator: Callable[..., Any], **kwargs: Any) -> Any:
+        kwargs.pop("colocate_with", None)
+        return next_creator(**kwargs)
+
+    def variable_created_in_scope(self, variable: tf.Variable) -> bool:
+        return True
+
+    def _reduce_to(self, reduce_op: Any, value: Any, destinations: Any, options: Any) -> Any:
+        return self._batch_reduce_to(reduce_op, [(value, destinations)], options)[0]
+
+    def _batch_reduce_to(self, reduce_op: Any, pairs: Any, options: Any) -> list[Value]:
+        pairs = list(pairs)
+        values = [
+            x if isinstance(x, tf.IndexedSlices) else tf.convert_to_tensor(x) for x, _ in pairs
+        ]
+        is_update = all(isinstance(destination, tf.Variable) for _, destination in pairs)
+        reduced = self._reduce(values, reduce_op == tf.distribute.ReduceOp.SUM, is_update)
+        self.exchanges.connect(part.op for part in parts_of(reduced))
+        self._has_reduced |= bool(values)
+        return reduced
+
+    def _reduce(self, values: list[Value], is_sum: bool, is_update: bool) -> list[Value]:
+        raise NotImplementedError
+
+
+class _AsStock(_Crossing):
+    """Each trainer is a replica, so optimizers, heads and losses scale as in any strategy."""
+
+    def __init__(self, strategy: "Strategy", ring: Ring) -> None:
+        super().__init__(strategy, ring)
+        self._size = ring.size
+
+    @property
+    def _num_replicas_in_sync(self) -> int:
+        return self._size
+
+    def _reduce(self, values: list[Value], is_sum: bool, is_update: bool) -> list[Value]:
+        return self.exchanges.add(values, lambda: 1 if is_sum else 1 / self._size)
+
+
+class _AsOneProcess(_Crossing):
+    """The `model_fn` sees one replica, and gradients that are those of the combined batch."""
+
+    def __init__(self, strategy: "Strategy", ring: Ring, fixed_rows: int | None) -> None:
+        super().__init__(strategy, ring)
+        self._fixed_rows = fixed_rows
+        self._has_combined = self._is_reported_loss_summed = False
+        interception.install()
+
+    def adopt(self, spec: tf.estimator.EstimatorSpec) -> None:
+        super().adopt(spec)
+        self._is_reported_loss_summed = graphs.is_summed(spec.loss)
+
+    def combine_gradients(self, differentiate: Callable[..., Any], losses: Any, seeds: Any) -> Any:
+        """Takes the place of `differentiate(losses, seeds)`."""
+        terms = [tf.convert_to_tensor(loss) for loss in tf.nest.flatten(losses)]
+        factors = [None] * len(terms) if seeds is None else tf.nest.flatten(seeds)
+        with terms[0].graph.as_default():
+            weighted = [x if k is None else x * k for x, k in zip(terms, factors, strict=True)]
+            loss = tf.add_n([tf.reduce_sum(x) if x.shape.rank else x for x in weighted])
+        starts = combined_loss.starts_of_gradient(loss, self.exchanges, self._fixed_rows)
+        if not starts:
+            return differentiate(losses, seeds)
+        gradients = differentiate([tensor for tensor, _ in starts], [seed for _, seed in starts])
+        flat = tf.nest.flatten(gradients)
+        averaged = iter(self.exchanges.average([x for x in flat if x is not None]))
+        self._has_combined = True
+        return tf.nest.pack_sequence_as(
+            gradients, [x if x is None else next(averaged) for x in flat]
+        )
+
+    def _are_combined(self, values: Sequence[Value]) -> bool:
+        """Whether they come from exchanges, and from nothing that differs between trainers."""
+        links = self.exchanges.links
+        behind = graphs.feeding(parts_of(values), links)
+        return not any(map(_differs, behind)) and any(tensor.op in links for tensor in behind)
+
+    def _keeps_weights_equal(self, train_op: tf.Operation) -> bool:
+        """A hand-written optimizer reduces nothing, and need not: its gradients are combined."""
+        if self._has_reduced:
+            return True
+        links, step = self.exchanges.links, graphs.upstream([train_op])
+        updates = {op for v in tf.compat.v1.trainable_variables() for op in graphs.updates(v)}
+        behind = graphs.feeding([x for op in updates & step for x in op.inputs], links)
+        return not step.isdisjoint(links) and not any(map(_differs, behind))
+
+    def _reduce(self, values: list[Value], is_sum: bool, is_update: bool) -> list[Value]:
+        if self._has_combined and self._are_combined(values):
+            return values
+
+        def weight() -> float:
+            if is_update:  # A gradient that was worked out by hand goes by the reported loss.
+                is_summed = is_sum and self._is_reported_loss_summed and not self._has_combined
+                return 1 if is_summed else self.exchanges.share
+            return 1 if is_sum else self.exchanges.share
+
+        return self.exchanges.add(values, weight)
+
+
+class Strategy(tf.compat.v1.distribute.Strategy):
+    def __init__(self, ring: Ring, fixed_rows: int | None, scales_as_stock: bool) -> None:
+        super().__init__(
+            _AsStock(self, ring) if scales_as_stock else _AsOneProcess(self, ring, fixed_rows)
+        )
+        # Estimator sets this under a strategy. TensorFlow 1's optimizers then scale a mean loss.
+        self._scale_loss_for_estimator = scales_as_stock

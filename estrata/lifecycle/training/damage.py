@@ -1,0 +1,67 @@
+"""Finds the file behind a `DataLossError`, which TensorFlow does not name."""
+
+import concurrent.futures
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from estrata.lifecycle.training import sources
+
+_THREADS = 8
+
+
+def _first_damaged(reader: sources.Reader) -> str | None:
+    """Reads the files through, until one fails."""
+    dataset = tf.data.TFRecordDataset if "TFRecord" in reader.type else tf.data.TextLineDataset
+    with tf.Graph().as_default() as graph:
+        name = tf.compat.v1.placeholder(tf.string, [])
+        count = dataset(name, reader.compression).batch(256).reduce(0, lambda n, _: n + 1)
+
+    def is_damaged(path: str) -> bool:
+        try:
+            session.run(count, {name: path})
+        except tf.errors.OpError as error:
+            return isinstance(error, tf.errors.DataLossError)
+        return False
+
+    paths = sorted({path for each in reader.names for path in sources.paths(each)})
+    with (
+        tf.compat.v1.Session(graph=graph) as session,
+        concurrent.futures.ThreadPoolExecutor(_THREADS) as pool,
+    ):
+        found = next(itertools.compress(paths, pool.map(is_damaged, paths)), None)
+        pool.shutdown(cancel_futures=True)
+    return found
+
+
+def _explanation(build_input: Callable[[], Any]) -> str | None:
+    with tf.Graph().as_default() as graph:
+        tf.compat.v1.train.create_global_step()
+        build_input()
+    for reader in sources.of_graph(graph).readers:
+        has_checksums = "TFRecord" in reader.type or reader.compression
+        if has_checksums and (path := _first_damaged(reader)):
+            return (
+                f"{path} is corrupt or cut short, or is not what the input_fn reads it as: a "
+                f"{reader.type} with compression_type={reader.compression!r}. Write the file "
+                "again, or leave it out."
+            )
+    return None
+
+
+@contextlib.contextmanager
+def naming_damaged_files(build_inputs: Sequence[Callable[[], Any]]) -> Iterator[None]:
+    try:
+        yield
+    except tf.errors.DataLossError as error:
+        tf.get_logger().warning("Some data is damaged. Reading the input's files to find which.")
+        for build_input in build_inputs:
+            message = None
+            with contextlib.suppress(Exception):  # It must not hide the first error.
+                message = _explanation(build_input)
+            if message:
+                raise tf.errors.DataLossError(None, None, message) from error
+        raise

@@ -1,0 +1,303 @@
+"""One trainer's session, from restore to the last step, under the stock `Estimator.train`."""
+
+import contextlib
+import copy
+import dataclasses
+import re
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol
+
+import tensorflow as tf
+
+from estrata.errors import ModelError
+from estrata.lifecycle.training import graphs, summaries, sync_replicas, warm_start
+from estrata.lifecycle.training.allreduce import Lockstep
+from estrata.lifecycle.training.graphs import Session
+from estrata.lifecycle.training.inputs import Discards, ResumePoint, TrainingInput
+from estrata.lifecycle.training.ring import Ring
+from estrata.lifecycle.training.saving import Checkpointer, saves_into
+
+MAX_STEPS = "max_steps"
+EXHAUSTED = "input_exhausted"
+STOPPED = "stopped"
+INTERRUPTED = "interrupted"
+_UPDATES = ("AssignSub", "AssignAdd", "ResourceScatter", "StatefulPartitioned")
+
+
+class AttemptLostError(Exception):
+    """A role that held part of the training state is gone, so all must restore a checkpoint."""
+
+
+class Team(Protocol):
+    """The other roles, as one trainer's loop sees them."""
+
+    name: str
+    ring: Ring | None
+    container: str
+
+    def before_session(self) -> None: ...
+
+    def is_short_handed(self) -> bool:
+        """Whether some trainer has stopped taking steps, or this one should."""
+
+    def session_ready(self, global_step: int) -> int | None:
+        """Returns the step to stop at."""
+
+    def after_step(self, batches: int) -> str | None:
+        """Reports this trainer's position, and returns a reason to stop if there is one."""
+
+    def await_others(self, reason: str, keep_saving: Callable[[], bool]) -> str:
+        """Returns the job's reason for stopping, once no other trainer will update a variable."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Trainer:
+    """What stays the same over this process's attempts to train."""
+
+    estimator: tf.estimator.Estimator
+    spec: tf.estimator.TrainSpec
+    input: TrainingInput
+    config: tf.estimator.RunConfig
+    watchers: Sequence[tf.estimator.SessionRunHook] = ()  # Hooks that are not the user's.
+
+    def train(
+        self, team: Team, shard: bool, resume: ResumePoint, checkpointer: Checkpointer | None = None
+    ) -> str:
+        """Trains until something ends it, and returns what did."""
+        loop = _Loop(self, team, shard, resume, checkpointer)
+        start = warm_start.settings(self.estimator, self.config.model_dir)
+        summaries.spool(self.config.model_dir)
+        own = copy.copy(self.estimator)
+        tf.compat.v1.estimator.Estimator.__init__(
+            own, loop.model_fn, config=self.config, warm_start_from=start
+        )
+        with loop.cleanup, _explaining_a_dead_train_op():
+            own.train(loop.input_fn, hooks=[*loop.with_one_saver(self.spec.hooks), *self.watchers])
+        return loop.reason or STOPPED
+
+
+@contextlib.contextmanager
+def _explaining_a_dead_train_op() -> Iterator[None]:
+    """Stock skips such an op in silence. Here the step that is read after it has no value."""
+    try:
+        yield
+    except tf.errors.InvalidArgumentError as error:
+        if not re.search(r"Retval\[\d+\] does not have value", error.message):
+            raise
+        raise ModelError(
+            "TensorFlow skipped the train_op, or a tensor that a hook fetches, because it depends "
+            "on a branch of a tf.cond or tf.while_loop that did not run. Stock Estimator skips "
+            "such a train_op in silence, and its global step stays where it was."
+        ) from error
+
+
+def _has_new_keras_optimizer() -> bool:
+    """Known by its variables, since a model_fn shows only its train_op."""
+    names = {re.sub(r".*/|_\d+$", "", v.op.name) for v in tf.compat.v1.global_variables()}
+    return "iteration" in names and bool(names & {"learning_rate", "current_learning_rate"})
+
+
+def _check_learning(train_op: tf.Operation, has_hooks: bool) -> None:
+    if has_hooks and not _has_new_keras_optimizer():
+        return  # A hook may run the updates, as those of a GAN do.
+    writers = []
+    for variable in tf.compat.v1.trainable_variables():
+        writers += graphs.writers(variable)
+    has_updates = any(op.type.startswith(_UPDATES) for op in writers)
+    if has_updates and graphs.upstream([train_op]).isdisjoint(writers):
+        raise ModelError(
+            "The train_op updates no trainable variable, so the model would never learn. The "
+            "optimizers in tf.keras.optimizers do this under Estimator: use the one of the same "
+            "name in tf.keras.optimizers.legacy, or one from tf.compat.v1.train."
+        )
+
+
+def _step_after(train_op: tf.Operation) -> tf.Tensor:
+    """The global step once the train op has run. It advances the step if nothing else does."""
+    step = tf.compat.v1.train.get_global_step()
+    writers = graphs.writers(step)
+    # What adds to it outside the train op is run by a hook, or by a thread of the optimizer's.
+    is_counted = any(op.type.startswith("AssignAdd") for op in writers)
+    if not is_counted and graphs.upstream([train_op]).isdisjoint(writers):
+        with tf.control_dependencies([train_op]):
+            train_op = tf.group(step.assign_add(1, read_value=False))
+    with tf.control_dependencies([train_op]):
+        return step.read_value()
+
+
+class _Loop(tf.estimator.SessionRunHook):
+    """The last hook to run, so it sees every other hook's request to stop."""
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        team: Team,
+        shard: bool,
+        resume: ResumePoint,
+        checkpointer: Checkpointer | None,
+    ) -> None:
+        self._trainer, self._team, self._checkpointer = trainer, team, checkpointer
+        self._shard, self._resume = shard, resume
+        self._batches = resume.batches
+        self._has_session = self._mid_step = False
+        self._scope = contextlib.ExitStack()
+        self.cleanup = contextlib.ExitStack()
+        self._has_own_saver = False
+        self._first = _First(self._count_batch, self._await_others)
+        self._lockstep: Lockstep | None = None
+        self._discards: Discards | None = None
+        self.reason: str | None = None
+        if team.ring:
+            self._lockstep = Lockstep(team.ring, trainer.input.first_batch)
+
+    def with_one_saver(self, hooks: Sequence[Any]) -> list[Any]:
+        """A saver hook of the user's takes the place of estrata's, and runs on the chief only."""
+        model_dir = self._trainer.config.model_dir
+        savers = [hook for hook in hooks if saves_into(hook, model_dir)]
+        if not self._checkpointer:
+            return [hook for hook in hooks if hook not in savers]
+        if savers and not self._has_own_saver:
+            self._has_own_saver = True
+            self.cleanup.enter_context(self._checkpointer.following(savers[0]))
+        return list(hooks)
+
+    def input_fn(self, params: Any, input_context: tf.distribute.InputContext | None = None) -> Any:
+        """A TPUEstimator insists on `params`. The user's own reach the user's functions."""
+        if self._team.container:
+            graph = tf.compat.v1.get_default_graph()
+            self._scope.enter_context(graph.container(self._team.container))
+        batches, self._discards = self._trainer.input.build(
+            self._shard, self._resume, input_context
+        )
+        return self._lockstep.stage(batches) if self._lockstep else batches
+
+    def model_fn(self, features: Any, labels: Any, mode: str) -> tf.estimator.EstimatorSpec:
+        config, model_fn = self._trainer.input.config, self._trainer.estimator._call_model_fn
+        arguments = (features, labels, mode, copy.deepcopy(config))
+        if self._lockstep:
+            # Held open until begin(), because hooks written for a strategy expect its scope.
+            own = self._trainer.estimator.config.train_distribute
+            strategy = self._lockstep.strategy(scales_as_stock=own is not None)
+            self._scope.enter_context(strategy.scope())
+            spec = strategy.extended.call_for_each_replica(model_fn, arguments)
+            if sync_replicas.token_queues():
+                raise ModelError(
+                    "SyncReplicasOptimizer needs a ps. Without one the trainers already average "
+                    "their gradients at every step: use the optimizer that it wraps, or add a ps."
+                )
+            self._lockstep.adopt(spec)
+        else:
+            spec = model_fn(*arguments)
+        self._train_op = graphs.as_op(spec.train_op)
+        hooks = self.with_one_saver(spec.training_hooks)
+        chief_hooks = self.with_one_saver(spec.training_chief_hooks) if config.is_chief else []
+        all_hooks = [*self._trainer.spec.hooks, *spec.training_hooks, *spec.training_chief_hooks]
+        _check_learning(self._train_op, bool(all_hooks))
+        if self._checkpointer:
+            self._checkpointer.scaffold = spec.scaffold
+        hooks.append(self)
+        if sync_replicas.token_queues():
+            hooks.append(sync_replicas.SpareTokens(self._team.name, self._team.is_short_handed))
+        return spec._replace(training_chief_hooks=(self._first, *chief_hooks), training_hooks=hooks)
+
+    def begin(self) -> None:
+        # Only now, since hooks add operations too, and the seeds of theirs depend on the count.
+        self._step_after = _step_after(self._train_op)
+        self._global_step = tf.compat.v1.train.get_global_step()
+        if self._checkpointer:
+            self._checkpointer.begin()
+        self._scope.close()
+        self._step_now = tf.identity(self._global_step)
+        self._team.before_session()
+
+    def after_create_session(self, session: Session, coord: tf.train.Coordinator) -> None:
+        if self._has_session:
+            # TensorFlow would carry on by itself, reading from row 0, or retry for ever.
+            raise AttemptLostError("the connection to another role broke")
+        self._has_session = True
+        if self._lockstep:
+            self._lockstep.start(session)
+        step = int(session.run(self._step_now))
+        if self._checkpointer:
+            self._checkpointer.start(session, step)
+        self._max_steps = self._team.session_ready(step)
+        if self._decide(session, step, self._team.after_step(self._batches)):
+            coord.request_stop()
+
+    def before_run(self, run_context: Any) -> tf.estimator.SessionRunArgs:
+        self._mid_step = True
+        return tf.estimator.SessionRunArgs(self._step_after)
+
+    def _count_batch(self) -> None:
+        if self._mid_step:
+            self._mid_step = False
+            strategy = self._trainer.config.train_distribute
+            self._batches += strategy.num_replicas_in_sync if strategy else 1
+            self._teams_reason = self._team.after_step(self._batches)
+
+    def after_run(self, run_context: Any, run_values: Any) -> None:
+        self._count_batch()
+        step, reason = int(run_values.results), self._teams_reason
+        if self._save_if_due(run_context.session, step) or run_context.stop_requested:
+            reason = STOPPED
+        if self._decide(run_context.session, step, reason):
+            run_context.request_stop()
+
+    def _save_if_due(self, session: Session, step: int) -> bool:
+        saver = self._checkpointer
+        return bool(saver and saver.is_due(step) and saver.save(session, step))
+
+    def _decide(self, session: Session, step: int, reason: str | None) -> str | None:
+        if self._max_steps is not None and step >= self._max_steps:
+            reason = MAX_STEPS
+        if self._discards and reason is None:
+            self._discards.before_step(session)
+        if self._lockstep:
+            stop = reason in (MAX_STEPS, STOPPED)
+            vote = self._lockstep.vote(session, stop, reason == INTERRUPTED)
+            if vote.stop:
+                reason = MAX_STEPS if reason == MAX_STEPS else STOPPED
+            elif vote.interrupted or not vote.rows:
+                reason = INTERRUPTED if vote.interrupted else EXHAUSTED
+        self.reason = reason
+        return reason
+
+    def _settle_reason(self, session: Session) -> str:
+        if self.reason is None and self._lockstep:
+            self._decide(session, int(session.run(self._step_now)), STOPPED)
+        # The end of the input cuts a step short, with no call to after_run.
+        return self.reason or (EXHAUSTED if self._mid_step else STOPPED)
+
+    def _await_others(self, session: Session) -> None:
+        next_look = time.monotonic()
+
+        def keep_saving() -> bool:
+            nonlocal next_look
+            if time.monotonic() < next_look:
+                return False
+            next_look = time.monotonic() + 0.5
+            return self._save_if_due(session, int(session.run(self._step_now)))
+
+        self.reason = self._team.await_others(self._settle_reason(session), keep_saving)
+
+    def end(self, session: Session) -> None:
+        self.reason = self._settle_reason(session)
+        if not self._checkpointer:
+            return
+        step = int(session.run(self._step_now))
+        untrained = not self._resume.global_step and not any(self._checkpointer.positions())
+        if untrained and self.reason == EXHAUSTED:
+            raise ModelError("The training input_fn gave no rows, so there is no model to export.")
+        if step or self.reason != INTERRUPTED:
+            self._checkpointer.end(session, step)
+
+
+class _First(tf.estimator.SessionRunHook):
+    """Runs before the chief's other hooks, since one of them may save."""
+
+    def __init__(self, after_run: Callable[[], None], end: Callable[[Session], None]) -> None:
+        self._after_run, self.end = after_run, end
+
+    def after_run(self, run_context: Any, run_values: Any) -> None:
+        self._after_run()

@@ -1,0 +1,112 @@
+"""Notices a loop of `train(steps=N)` that never gets past the first rows of its input."""
+
+import contextlib
+import hashlib
+import itertools
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from estrata import storage
+from estrata.lifecycle.coordination import reports
+from estrata.lifecycle.training import graphs, identity
+
+_READS = ("IteratorGetNext", "QueueDequeue", "OptionalGetValue")
+_MOST_SECS = 5
+# By folder: the last call's input and first batch, and the inputs that have been looked into.
+_last_calls: dict[str, tuple[str, str]] = {}
+_judged: set[tuple[str, str]] = set()
+
+
+def digest(arrays: list[Any]) -> str:
+    found = hashlib.sha256()
+    for array in map(np.asarray, arrays):
+        found.update(repr(array.tolist()).encode() if array.dtype == object else array.tobytes())
+    return found.hexdigest()
+
+
+class _Epoch:
+    """One pass over an input, whose `repeat` is fed a count of 1."""
+
+    def __init__(self, session: graphs.Session) -> None:
+        self._session, self._deadline = session, time.monotonic() + _MOST_SECS
+        ops = session.graph.get_operations()
+        self._once = {op.inputs[1]: 1 for op in ops if op.type == "RepeatDataset"}
+        self._once |= {op.inputs[4]: 1 for op in ops if op.type.startswith("ShuffleAndRepeat")}
+        self.shuffles = [op for op in ops if op.type.startswith("Shuffle")]
+
+    def is_longer(self, dataset: tf.data.Dataset, elements: int) -> bool:
+        iterator = tf.compat.v1.data.make_initializable_iterator(dataset.skip(elements))
+        self._session.run(iterator.initializer, self._once)
+        time_left = max(int(1000 * (self._deadline - time.monotonic())), 1)
+        options = tf.compat.v1.RunOptions(timeout_in_ms=time_left)
+        with contextlib.suppress(tf.errors.OutOfRangeError):
+            self._session.run(tf.group(graphs.tensors_in(iterator.get_next())), options=options)
+            return True
+        return False
+
+    def mixes_only_neighbours(self, shuffle: tf.Operation) -> bool:
+        parts = zip(*map(shuffle.get_attr, ["output_shapes", "output_types"]), strict=True)
+        structure = tuple(itertools.starmap(tf.TensorSpec, parts))
+        dataset = tf.data.experimental.from_variant(shuffle.inputs[0], structure)
+        return self.is_longer(dataset, 2 * int(self._session.run(shuffle.inputs[1])))
+
+
+def _leaves_rows_out(build: Callable[[], Any], batches: int, begins_alike: bool) -> bool:
+    """Reads some of a dataset. Of any other input, only the first batches tell."""
+    with tf.Graph().as_default(), identity.random_state_kept():
+        tf.compat.v1.train.create_global_step()
+        dataset = build()
+        if not isinstance(dataset, tf.data.Dataset):
+            return begins_alike
+        with tf.compat.v1.Session() as session:
+            session.run(tf.compat.v1.tables_initializer())
+            epoch = _Epoch(session)
+            is_local = epoch.shuffles and all(map(epoch.mixes_only_neighbours, epoch.shuffles))
+            # An epoch's steps are often counted without its short last batch.
+            return bool(begins_alike or is_local) and epoch.is_longer(dataset, batches + 1)
+
+
+class FirstBatch(tf.estimator.SessionRunHook):
+    """Fetches what the first step reads anyway. It adds no operation, which would change seeds."""
+
+    _digest: str | None = None
+    steps = 0
+
+    def before_run(self, run_context: Any) -> tf.estimator.SessionRunArgs | None:
+        if self._digest is not None:
+            return None
+        step = graphs.upstream(map(graphs.as_op, tf.nest.flatten(run_context.original_args[0])))
+        reads = [op for op in step if op.type.startswith(_READS) and op.graph.is_fetchable(op)]
+        tensors = [x for op in sorted(reads, key=lambda op: op.name) for x in op.outputs]
+        return tf.estimator.SessionRunArgs([x for x in tensors if x.dtype.is_numpy_compatible])
+
+    def after_run(self, run_context: Any, run_values: Any) -> None:
+        self.steps += 1
+        if self._digest is None:
+            self._digest = digest(run_values.results) if run_values.results else ""
+
+    def warn_if_reread(
+        self, model_dir: str, input_id: str, build: Callable[[], Any], batches: int
+    ) -> None:
+        """For a call that stopped after some `batches` of the input that `build` makes."""
+        folder = storage.absolute(model_dir)
+        last_id, last_digest = _last_calls.get(folder, ("", ""))
+        _last_calls[folder] = input_id, self._digest or ""
+        rereads = bool(self._digest) and self._digest == last_digest
+        if (folder, input_id) in _judged:
+            return
+        # An input with Python in it has another id each time: to read it might use rows up.
+        if input_id == last_id:
+            _judged.add((folder, input_id))
+            with contextlib.suppress(Exception):  # A warning is not worth a failure.
+                rereads = _leaves_rows_out(build, batches, rereads)
+        if rereads:
+            reports.tell(
+                "Each call of train() starts its input again, so this loop rereads the same first "
+                "rows, and never trains on those that one call does not reach. Shuffle the whole "
+                "input with no seed, or call train_and_evaluate, which reads on."
+            )

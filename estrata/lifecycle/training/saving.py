@@ -1,0 +1,128 @@
+"""The chief's checkpoints, each with a note of how far every trainer had read."""
+
+import contextlib
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from estrata import storage
+from estrata.lifecycle.coordination import checkpoints, paths
+from estrata.lifecycle.coordination.ledger import Ledger
+from estrata.lifecycle.training.graphs import Session
+
+
+def saves_into(hook: Any, model_dir: str) -> bool:
+    """Whether a hook of the user's writes the model's checkpoints."""
+    if not isinstance(hook, tf.estimator.CheckpointSaverHook):
+        return False
+    folders = (os.fspath(hook._checkpoint_dir), model_dir)
+    own, wanted = (storage.absolute(paths.literal(folder)).rstrip("/") for folder in folders)
+    return own == wanted
+
+
+class Checkpointer:
+    """Saves on the `RunConfig`'s schedule, in every mode, and calls the user's listeners.
+
+    Unlike the stock hook it does not save on start: that would rewrite in place the only good
+    checkpoint, or offer an untrained one for evaluation.
+    """
+
+    def __init__(
+        self,
+        config: tf.estimator.RunConfig,
+        listeners: Sequence[tf.estimator.CheckpointSaverListener],
+        positions: Callable[[], list[int]],
+        saved_step: int | None,
+        on_multiples: bool,
+    ) -> None:
+        self._on_multiples = on_multiples
+        self._config, self._listeners, self.positions = config, listeners, positions
+        self._model_dir = config.model_dir
+        self._ledger = Ledger(config.model_dir)
+        self._saved_step = saved_step
+        self._has_started = self._follows_hook = False
+        self.scaffold: Any = None
+
+    @contextlib.contextmanager
+    def following(self, hook: tf.estimator.CheckpointSaverHook) -> Iterator[None]:
+        """Leaves the saving to the user's own hook, as stock Estimator does."""
+        self._follows_hook, own = True, hook._listeners
+        self._listeners = [listener for listener in self._listeners if listener not in own]
+        hook._listeners = [*own, _Saves(self)]
+        try:
+            yield
+        finally:
+            hook._listeners = own
+
+    def begin(self) -> None:
+        for listener in self._listeners:
+            listener.begin()
+
+    def start(self, session: Session, step: int) -> None:
+        self._last_step, self._last_time = step, time.monotonic()
+        self._has_started = True
+        if self._config.checkpoint_save_graph_def and not self._follows_hook:
+            tf.io.write_graph(session.graph, self._model_dir, "graph.pbtxt")
+            tf.compat.v1.summary.FileWriterCache.get(self._model_dir).add_graph(session.graph)
+
+    def is_due(self, step: int) -> bool:
+        steps, seconds = self._config.save_checkpoints_steps, self._config.save_checkpoints_secs
+        if self._follows_hook:
+            return False
+        if steps and self._on_multiples:
+            return bool(step // steps > self._last_step // steps)
+        if steps:
+            return bool(step >= self._last_step + steps)
+        return bool(seconds and time.monotonic() - self._last_time >= seconds)
+
+    def save(self, session: Session, step: int) -> bool:
+        """Returns whether a listener asks to stop training."""
+        if step == self._saved_step:
+            return False
+        self.before_save(session, step)
+        saver = (
+            self.scaffold.saver or session.graph.get_collection(tf.compat.v1.GraphKeys.SAVERS)[0]
+        )
+        with storage.rewriting(os.path.join(self._model_dir, "checkpoint")):
+            path = saver.save(
+                session,
+                os.path.join(paths.literal(self._model_dir), "model.ckpt"),
+                global_step=step,
+                write_meta_graph=self._config.checkpoint_save_graph_def,
+            )
+        tf.get_logger().info("Saved %s", path)
+        return self.after_save(session, step)
+
+    def before_save(self, session: Session, step: int) -> None:
+        if not self._has_started:  # The user's hook saves on start.
+            return
+        for listener in self._listeners:
+            listener.before_save(session, step)
+        # Read first: a position may lag the checkpoint, repeating rows, but must never lead it.
+        self._ledger.record_positions(step, self.positions())
+
+    def after_save(self, session: Session, step: int) -> bool:
+        self._saved_step = step
+        if not self._has_started:
+            return False
+        # Any checkpoint that is still there may be the one to resume from.
+        kept = checkpoints.saved_steps(self._model_dir)
+        self._ledger.drop_positions_before(self._last_step, kept)
+        self._last_step, self._last_time = step, time.monotonic()
+        stops = [listener.after_save(session, step) for listener in self._listeners]
+        return any(stops)
+
+    def end(self, session: Session, step: int) -> None:
+        if not self._follows_hook:
+            self.save(session, step)
+        for listener in self._listeners:
+            listener.end(session, step)
+        tf.compat.v1.summary.FileWriterCache.get(self._model_dir).flush()
+
+
+class _Saves(tf.estimator.CheckpointSaverListener):
+    def __init__(self, checkpointer: Checkpointer) -> None:
+        self.before_save, self.after_save = checkpointer.before_save, checkpointer.after_save

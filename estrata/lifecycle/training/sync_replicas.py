@@ -1,0 +1,61 @@
+"""Lets a job with a `SyncReplicasOptimizer` end.
+
+Its steps wait for a token, which comes once every trainer has sent a gradient. So whoever is last
+to learn of the end waits for ever, and so does the chief's thread that applies the gradients.
+"""
+
+import contextlib
+import threading
+from collections.abc import Callable
+
+import tensorflow as tf
+
+from estrata.lifecycle.training.graphs import Session
+
+_LOOK_SECS = 0.05
+
+
+def token_queues() -> list[tf.Operation]:
+    operations = tf.compat.v1.get_default_graph().get_operations()
+    queues = [op for op in operations if op.type == "FIFOQueueV2"]
+    return [op for op in queues if op.get_attr("shared_name") == b"sync_token_q"]
+
+
+class SpareTokens(tf.estimator.SessionRunHook):
+    """Hands out tokens in the place of trainers that have left."""
+
+    def __init__(self, attempt: str, is_short_handed: Callable[[], bool]) -> None:
+        self._is_short_handed = is_short_handed
+        self._may_close = threading.Event()
+        step = tf.compat.v1.train.get_global_step()
+        queues = token_queues()
+        self._refills = []
+        for op in queues:
+            with tf.device(op.device):
+                size = tf.raw_ops.QueueSizeV2(handle=op.outputs[0])
+                token = tf.raw_ops.QueueEnqueueV2(handle=op.outputs[0], components=[step.value()])
+            self._refills.append((size, token))
+        # A ps outlives an attempt, which leaves its queue closed and its gradients half gathered.
+        operations = tf.compat.v1.get_default_graph().get_operations()
+        for op in [*queues, *(op for op in operations if "ConditionalAccumulator" in op.type)]:
+            name = op.get_attr("shared_name") + attempt.encode()
+            op._set_attr("shared_name", tf.compat.v1.AttrValue(s=name))
+
+    def after_create_session(self, session: Session, coord: tf.train.Coordinator) -> None:
+        threading.Thread(target=self._hand_out, args=(session, coord), daemon=True).start()
+
+    def before_run(self, run_context: object) -> None:
+        self._may_close.set()
+
+    def end(self, session: Session) -> None:
+        self._may_close.set()
+
+    def _hand_out(self, session: Session, coord: tf.train.Coordinator) -> None:
+        while not coord.wait_for_stop(_LOOK_SECS):
+            with contextlib.suppress(tf.errors.OpError):  # The step itself reports a lost ps.
+                for size, token in self._refills if self._is_short_handed() else []:
+                    if not session.run(size):
+                        session.run(token)
+        # A session with no step to take is told to stop before its hooks have ended.
+        self._may_close.wait()
+        session.close()  # Otherwise TensorFlow waits two minutes for the chief's thread.

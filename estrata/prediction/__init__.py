@@ -1,0 +1,1 @@
+"""Any SavedModel as a predictor of rows."""

@@ -1,0 +1,129 @@
+"""A model's outputs as columns. Every route to a prediction makes its table here."""
+
+import dataclasses
+import functools
+import json
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from estrata.columns.arrow import Rows, decoded, matched, spelled
+
+OUTPUT_SPEC = "output_spec"  # The output of the spellings signature that has one, as JSON.
+_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
+_DECIMAL = re.compile(r"-?(0|[1-9][0-9]{0,14})(\.0|\.[0-9]{0,14}[1-9])?")
+
+
+def quantile_name(level: float) -> str:
+    return f"quantile_{np.format_float_positional(level)}"
+
+
+@dataclasses.dataclass(frozen=True)
+class OutputSpec:
+    """What each position of an estrata export's outputs means.
+
+    `label_is_text` says that the training data stored the label as strings, so that a class such
+    as "1" is no number.
+    """
+
+    labels: tuple[str, ...]
+    classes: tuple[str, ...] = ()
+    quantiles: tuple[float, ...] = ()
+    key: str | None = None
+    label_is_text: bool = False
+
+    @classmethod
+    def from_schema(cls, schema: Mapping[str, Any]) -> "OutputSpec":
+        """From a job's schema, as an export of any release records it."""
+        return cls(
+            tuple(label["name"] for label in schema["labels"]),
+            tuple(schema.get("classes", ())),
+            tuple(schema.get("quantiles", ())),
+            schema["key"]["name"] if schema.get("key") else None,
+            schema.get("label_is_text", False),
+        )
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> "OutputSpec":
+        told = json.loads(text)
+        labels, classes, quantiles = (tuple(told[n]) for n in ("labels", "classes", "quantiles"))
+        return cls(labels, classes, quantiles, told["key"], told["label_is_text"])
+
+    def to_json(self) -> str:
+        return json.dumps(dataclasses.asdict(self))
+
+    @functools.cached_property
+    def class_values(self) -> pa.Array:
+        """The classes in the label's own type. A code such as 007 is text."""
+        text = pa.array(self.classes, pa.string())
+        if self.label_is_text:
+            return text
+        if sorted(name.lower() for name in self.classes) == ["false", "true"]:
+            return pc.equal(pc.utf8_lower(text), "true")
+        for pattern, kind in ((_INTEGER, pa.int64()), (_DECIMAL, pa.float64())):
+            if all(map(pattern.fullmatch, self.classes)):
+                return text.cast(kind)
+        return text
+
+    @property
+    def _quantities(self) -> list[str]:
+        """The outputs that have a value for each label."""
+        return ["prediction", *map(quantile_name, self.quantiles)]
+
+    @functools.cached_property
+    def schema(self) -> pa.Schema:
+        """Of the columns, without the key."""
+        if self.classes:
+            probabilities = {f"probability_{name}": pa.float32() for name in self.classes}
+            return pa.schema({"prediction": self.class_values.type, **probabilities})
+        names = self._quantities
+        if len(self.labels) > 1:
+            names = [f"{name}_{label}" for name in names for label in self.labels]
+        return pa.schema(dict.fromkeys(names, pa.float64()))
+
+    def columns(self, outputs: Mapping[str, np.ndarray]) -> pa.RecordBatch:
+        """From the outputs of the default signature."""
+        if self.classes:
+            predicted = pa.array(outputs["prediction"], pa.binary())
+            places = pc.index_in(predicted, pa.array(self.classes, pa.binary()))
+            columns = [self.class_values.take(places), *outputs["probabilities"].T]
+        else:
+            by_label = [outputs[name].reshape(-1, len(self.labels)).T for name in self._quantities]
+            columns = list(np.concatenate(by_label))
+        return pa.record_batch(columns, self.schema)
+
+    def with_key(self, columns: Rows, rows: Rows) -> Rows:
+        """Puts the key of the rows first, as text, if they have it."""
+        if not self.key or not (found := matched([self.key], rows.schema.names)):
+            return columns
+        key = rows.column(found[self.key])
+        key = key.combine_chunks() if isinstance(key, pa.ChunkedArray) else key
+        text = spelled(decoded(key))
+        return columns.add_column(0, self.key, pc.if_else(pc.equal(text, ""), None, text))
+
+
+def as_column(name: str, values: np.ndarray, row_shape: tuple[int, ...] | None) -> pa.Array:
+    """Any model's output, one cell a row. `row_shape` is what its signature declares.
+
+    As for TF Serving, a name that ends in `_bytes` marks what is not text.
+    """
+    if values.shape[1:] == (1,) and -1 not in (row_shape or ()):
+        values = values[:, 0]
+    if values.dtype != object:
+        flat = values.ravel()
+        column = pa.array(
+            flat if flat.dtype.kind in "biu" or flat.itemsize > 2 else flat.astype("f")
+        )
+    elif name.endswith("_bytes"):
+        column = pa.array(values.ravel(), pa.binary())
+    else:
+        column = pa.array([v.decode(errors="backslashreplace") for v in values.flat], pa.string())
+    for axis in range(values.ndim - 1, 0, -1):
+        offsets = np.arange(math.prod(values.shape[:axis]) + 1) * values.shape[axis]
+        column = pa.ListArray.from_arrays(offsets.astype(np.int32), column)
+    return column

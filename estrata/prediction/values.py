@@ -1,0 +1,164 @@
+"""A column's cells in the type that a model asks for. Text is passed on as it is written."""
+
+import contextlib
+import json
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from estrata.columns import cells
+from estrata.columns.arrow import Shape, decoded, is_text, spelled
+from estrata.errors import ServingError
+from estrata.prediction.examples import serialized
+
+
+class Values(NamedTuple):
+    """Every row's values, end to end. A missing cell has none, and the shape (0,)."""
+
+    flat: np.ndarray
+    starts: np.ndarray
+    shapes: list[Shape]
+
+    def of_rows(self, start: int, end: int) -> np.ndarray:
+        return self.flat[self.starts[start] : self.starts[end]]
+
+
+class Reading(NamedTuple):
+    """`shape` is one row's, or None for any. `place` names a row's cell in its file."""
+
+    dtype: np.dtype[Any]
+    shape: Shape | None
+    fills_gaps: bool  # With NaN or the empty string, where the type has one.
+    place: Callable[[int], str]
+
+
+def _listed(cell: Any, reading: Reading) -> Any:
+    """Text files write a list as JSON. Where the model takes one string, so might a user."""
+    if not isinstance(cell, str) or not cell.lstrip().startswith("["):
+        return cell
+    try:
+        found = json.loads(cell)
+    except (ValueError, RecursionError):
+        return cell
+    takes_one = reading.shape is None or set(reading.shape) <= {1}
+    if (
+        reading.dtype.kind == "O"
+        and takes_one
+        and not all(isinstance(v, str | list) for v in found)
+    ):
+        return cell
+    return found
+
+
+def _as_leaf(value: Any) -> Any:
+    return json.dumps(value) if isinstance(value, int | float) else value
+
+
+def _flattened(column: pa.Array, reading: Reading) -> tuple[pa.Array, list[Shape]]:
+    """The innermost values and each row's shape, with (0,) for a missing cell."""
+    is_nested = pa.types.is_nested(column.type)
+    may_hold_lists = is_text(column.type) and (reading.shape != () or reading.dtype.kind != "O")
+    if not is_nested and not (may_hold_lists and pc.match_substring(column, "[").true_count):
+        return column.drop_null(), [() if v else (0,) for v in column.is_valid().to_pylist()]
+    leaves: list[Any] = []
+    shapes = []
+    for row, cell in enumerate(column.to_pylist()):
+        cell = cell if is_nested else _listed(cell, reading)
+        array = np.array([] if cell is None else cell, object)
+        own = array.ravel().tolist()
+        if any(isinstance(value, list | dict) for value in own):
+            raise ServingError(f"{reading.place(row)} holds uneven lists or an object.")
+        leaves += own if is_nested else map(_as_leaf, own)
+        shapes.append(array.shape)
+    kind = column.type
+    while pa.types.is_nested(kind) and hasattr(kind, "value_type"):
+        kind = kind.value_type
+    return decoded(pa.array(leaves, kind)), shapes
+
+
+def _numbers(leaves: pa.Array, reading: Reading) -> pa.Array:
+    wanted = pa.from_numpy_dtype(np.float32 if reading.dtype == np.float16 else reading.dtype)
+    is_float = reading.dtype.kind == "f"
+    if not is_text(leaves.type):
+        if pa.types.is_temporal(leaves.type):
+            raise ValueError("A time has no one number.")
+        return leaves.cast(wanted, safe=not is_float)
+    text = pc.utf8_trim_whitespace(leaves.cast(pa.string()))
+    text = pc.replace_substring_regex(text, r"(?i)^true$", "1")
+    text = pc.replace_substring_regex(text, r"(?i)^false$", "0")
+    if not is_float:  # pandas writes 17 as 17.0 if another cell is empty.
+        whole = pc.replace_substring_regex(text, r"^\+?(-?\d+)(\.0)?$", r"\1")
+        with contextlib.suppress(pa.ArrowInvalid):
+            return whole.cast(wanted)  # Not by way of a double, which would round a long id.
+    numbers = cells.parse_numbers(text, None)
+    if numbers.null_count > text.null_count:
+        raise ValueError("Not a number.")
+    return numbers.cast(wanted, safe=not is_float)
+
+
+def _converted(leaves: pa.Array, reading: Reading) -> np.ndarray:
+    if reading.dtype.kind == "O":
+        is_bytes = pa.types.is_binary(leaves.type) or pa.types.is_large_binary(leaves.type)
+        as_bytes = (leaves if is_bytes else spelled(leaves)).cast(pa.large_binary())
+        return np.asarray(as_bytes.fill_null(b"").to_numpy(zero_copy_only=False))
+    numbers = _numbers(leaves, reading)
+    if numbers.null_count and reading.dtype.kind != "f":
+        raise ValueError("Only floats can be missing.")
+    return np.asarray(numbers.to_numpy(zero_copy_only=False), reading.dtype)
+
+
+def _first_unreadable(leaves: pa.Array, reading: Reading) -> int:
+    low, high = 0, len(leaves)
+    while high - low > 1:
+        middle = (low + high) // 2
+        try:
+            _converted(leaves[low:middle], reading)
+            low = middle
+        except (ValueError, pa.ArrowException):
+            high = middle
+    return low
+
+
+def _with_gaps_marked(column: pa.Array, reading: Reading) -> pa.Array:
+    """Null where a number is missing. NaN is a value to a float, but pandas' gap to the rest."""
+    if is_text(column.type) and reading.dtype.kind != "O":
+        return cells.as_text(column, cells.MISSING_VALUE)
+    if pa.types.is_floating(column.type) and reading.dtype.kind != "f":
+        return pc.if_else(pc.is_nan(column), None, column)
+    return column
+
+
+def as_examples(columns: Mapping[str, Values], rows: int) -> list[bytes]:
+    """A serialized `tf.Example` for each row."""
+    return [
+        serialized({name: values.of_rows(row, row + 1) for name, values in columns.items()})
+        for row in range(rows)
+    ]
+
+
+def values_of(column: pa.Array, reading: Reading) -> Values:
+    column = column.storage if isinstance(column, pa.ExtensionArray) else decoded(column)
+    leaves, shapes = _flattened(_with_gaps_marked(column, reading), reading)
+    starts = np.cumsum([0, *map(math.prod, shapes)])
+    try:
+        flat = _converted(leaves, reading) if len(leaves) else np.empty(0, reading.dtype)
+    except (ValueError, pa.ArrowException):
+        leaf = _first_unreadable(leaves, reading)
+        row = int(np.searchsorted(starts, leaf, "right")) - 1
+        raise ServingError(
+            f"{reading.place(row)} holds {str(leaves[leaf].as_py())[:80]!r}, but the model takes "
+            f"{'text' if reading.dtype.kind == 'O' else reading.dtype}."
+        ) from None
+    gap: Any = {"f": math.nan, "O": b""}.get(reading.dtype.kind)
+    is_fixed = reading.shape is None or -1 not in reading.shape
+    if reading.fills_gaps and gap is not None and is_fixed and (0,) in shapes:
+        shape = reading.shape or ()
+        gaps = starts[:-1][np.diff(starts) == 0]
+        flat = np.insert(flat, np.repeat(gaps, math.prod(shape)), gap)
+        shapes = [found if math.prod(found) else shape for found in shapes]
+        starts = np.cumsum([0, *map(math.prod, shapes)])
+    return Values(flat, starts, shapes)

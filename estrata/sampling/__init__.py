@@ -1,0 +1,1 @@
+"""Stratified sampling: strata, the pilot model, the Beam transform and a stored sample."""

@@ -1,0 +1,72 @@
+"""The ranges into which a slice column of many numbers or times is cut."""
+
+import datetime
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from estrata.columns.statistics import as_floats
+from estrata.types import Floats
+
+MISSING = "(missing)"
+MOST_UNBINNED = 32  # So that hours, and days of the month, keep a slice each.
+_BINS = 5
+_DAY = 86400
+
+
+def can_be_binned(values: pa.Array | pa.ChunkedArray) -> bool:
+    return bool(pa.types.is_floating(values.type) or pa.types.is_timestamp(values.type))
+
+
+def _rounded(edges: Floats, gap: float, is_time: bool) -> Floats:
+    if is_time:
+        unit = next((unit for unit in (_DAY, 3600, 60) if gap >= 4 * unit), 1)
+        return np.round(edges / unit) * unit
+    digits = 1 - int(np.floor(np.log10(gap)))
+    return np.array([round(float(edge), digits) for edge in edges])
+
+
+def edges_of(values: pa.Array | pa.ChunkedArray, weights: Floats) -> tuple[float, ...]:
+    """Round numbers near the quintiles. Each is the top of its bin."""
+    numbers = as_floats(values)
+    known = np.isfinite(numbers)
+    distinct, places = np.unique(numbers[known], return_inverse=True)
+    if len(distinct) < 2:
+        return tuple(distinct.tolist()) or (0.0,)
+    shares = np.cumsum(np.bincount(places, weights[known])) / weights[known].sum()
+    cuts = np.searchsorted(shares, np.arange(1, _BINS) / _BINS)
+    edges = distinct[np.unique(np.minimum(cuts, len(distinct) - 2))]
+    gap = np.diff(np.unique([distinct[0], *edges, distinct[-1]])).min()
+    rounded = _rounded(edges, gap, pa.types.is_timestamp(values.type))
+    # A value that many rows share must stay in its bin.
+    is_common = np.bincount(places)[np.searchsorted(distinct, edges)] > len(places) / 20
+    return tuple(np.unique(np.where(is_common, edges, rounded)).tolist())
+
+
+def _spelt(edge: float, is_time: bool) -> str:
+    if not is_time:
+        return repr(edge).removesuffix(".0")
+    time = datetime.datetime(1970, 1, 1) + datetime.timedelta(seconds=edge)
+    return time.isoformat(" ").removesuffix(" 00:00:00")
+
+
+def names_of(edges: Sequence[float], is_time: bool) -> list[str]:
+    """In order, and then that of the missing."""
+    spelt = [_spelt(edge, is_time) for edge in edges]
+    between = [f"over {low}, up to {high}" for low, high in itertools.pairwise(spelt)]
+    return [f"up to {spelt[0]}", *between, f"over {spelt[-1]}", MISSING]
+
+
+def place_of(name: str, edges: Sequence[float]) -> int:
+    """Where a bin comes, whether it is of numbers or of times."""
+    names = names_of(edges, is_time=False)
+    return (names if name in names else names_of(edges, is_time=True)).index(name)
+
+
+def binned(values: pa.Array | pa.ChunkedArray, edges: Sequence[float]) -> pa.Array:
+    """The name of each value's bin."""
+    numbers = as_floats(values)
+    places = np.where(np.isnan(numbers), len(edges) + 1, np.searchsorted(edges, numbers))
+    return pa.array(names_of(edges, pa.types.is_timestamp(values.type))).take(places)

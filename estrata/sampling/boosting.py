@@ -1,0 +1,224 @@
+"""Gradient-boosted oblivious trees, a forest for each fold. Pure NumPy.
+
+All the nodes at one depth of an oblivious tree ask the same question (Prokhorenkova et al.,
+"CatBoost", 2018), so the answers spell a leaf's number and a graph needs no branch to serve it.
+Splits and leaves take Newton steps (Chen and Guestrin, "XGBoost", 2016).
+"""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from estrata.types import Reals
+from trainer.tasks.task import Slopes
+
+DEPTH = 6
+LEAVES = 2**DEPTH
+_RATE = 0.25
+_L2 = 1.0
+_PATIENCE = 25
+_MOST_BINS, _FEWEST_BINS, _ROWS_PER_BIN = 128, 16, 20
+_MOST_IDS = 64
+_CHUNK_CELLS = 2**17
+# A tree's questions are chosen on a part of the table, for speed and for variety.
+_ROW_SHARE, _MOST_ROWS = 0.6, 6000
+_COLUMN_SHARE, _FEWEST_COLUMNS, _MOST_COLUMNS = 0.6, 4, 20
+
+Places = NDArray[np.intp]
+
+
+class Forest(NamedTuple):
+    """Question `q` is whether `low[q] <= values[columns[q]] <= high[q]`."""
+
+    columns: NDArray[np.int32]
+    low: Reals
+    high: Reals
+    questions: NDArray[np.int32]  # [DEPTH, trees]; the first answer is the leaf's highest bit.
+    leaves: Reals  # [trees * LEAVES, outputs], to add up.
+
+
+def outputs_of(forest: Forest, values: Reals) -> Reals:
+    """[rows, outputs], from [columns, rows] values as `boost` takes them."""
+    trees, width = forest.questions.shape[1], forest.leaves.shape[1]
+    first_leaves = np.arange(trees)[:, None] * LEAVES
+    found = np.empty((values.shape[1], width), np.float32)
+    for start in range(0, len(found), length := max(_CHUNK_CELLS // (trees * width), 32)):
+        asked = values[forest.columns, start : start + length]
+        answers = ((forest.low[:, None] <= asked) & (asked <= forest.high[:, None])).view(np.uint8)
+        leaf = functools.reduce(lambda leaf, bit: leaf + leaf + bit, answers[forest.questions])
+        found[start : start + length] = forest.leaves.take(leaf + first_leaves, 0).sum(0)
+    return found
+
+
+def _cuts(values: Reals) -> Reals:
+    """The upper ends of bins, halfway between two values. The missing have a bin of their own."""
+    known = np.sort(values[values > -np.inf])
+    distinct = np.unique(known)
+    most = int(np.clip(len(values) // _ROWS_PER_BIN, _FEWEST_BINS, _MOST_BINS))
+    below = np.arange(len(distinct))
+    if len(distinct) > most:
+        below = np.unique(np.searchsorted(distinct, known[np.arange(most) * len(known) // most]))
+    below = below[below < len(distinct) - 1]
+    missing = [-np.inf] if len(known) < len(values) else []
+    return np.concatenate([missing, distinct[below] / 2 + distinct[below + 1] / 2, [np.inf]])
+
+
+class _Binned:
+    """A question for each bin: of a quantity, "this bin or lower?", and of an id, "this one?"."""
+
+    def __init__(self, values: Reals, quantities: int) -> None:
+        self.bins: np.ndarray = np.empty(values.shape, np.uint8)
+        lows, highs = [], []
+        for column, own in enumerate(values):
+            if column < quantities:
+                high = _cuts(own)
+                low = np.full(len(high), -np.inf)
+                self.bins[column] = np.searchsorted(high, own)
+            else:
+                ids, places, counts = np.unique(own, return_inverse=True, return_counts=True)
+                order = np.argsort(-counts, kind="stable")
+                low = high = np.append(ids[order[:_MOST_IDS]], -1.0)  # The last is never asked.
+                self.bins[column] = np.minimum(np.argsort(order), _MOST_IDS)[places]
+            lows.append(low)
+            highs.append(high)
+        self.sizes = np.array([len(high) for high in highs])
+        self.starts = np.cumsum(self.sizes) - self.sizes
+        self.columns = np.repeat(np.arange(len(values)), self.sizes)
+        self.low, self.high = np.concatenate(lows), np.concatenate(highs)
+        self.quantities = quantities
+
+    def answers(self, question: int) -> NDArray[np.bool_]:
+        column = self.columns[question]
+        own, asked = self.bins[column], int(question - self.starts[column])
+        return np.asarray(own <= asked if column < self.quantities else own == asked)
+
+
+def _grow(
+    table: _Binned, rows: Places, columns: Places, slope: Reals, curvature: Reals
+) -> tuple[list[int], NDArray[np.uint8]]:
+    """The questions that most lower the loss of these rows, and the leaf of every row."""
+    sizes = table.sizes[columns]
+    ends, width = np.cumsum(sizes), int(sizes.sum())
+    questions = np.arange(width) + np.repeat(table.starts[columns] - ends + sizes, sizes)
+    cells = table.bins[columns].take(rows, 1) + (ends - sizes)[:, None]
+    ordered = int(sizes[columns < table.quantities].sum())
+    earlier = np.repeat(np.arange(len(columns)), sizes)[:ordered]
+    terms = np.stack([slope[rows], curvature[rows]])
+
+    def sums(places: Places, terms: Reals, leaves: int) -> Reals:
+        """[2, leaves, questions], over the rows that answer yes."""
+        repeated = np.tile(terms, len(columns))
+        found = np.stack([np.bincount(places.ravel(), each, leaves * width) for each in repeated])
+        found = found.reshape(2, leaves, width)
+        totals = found[..., : sizes[0]].sum(-1, keepdims=True)
+        found[..., :ordered] = found[..., :ordered].cumsum(-1) - totals * earlier
+        found[..., -1:] = totals  # In the place of a question that is never asked.
+        return found.astype(np.float32)
+
+    yes = sums(cells, terms, 1)
+    chosen, leaf = [], np.zeros(table.bins.shape[1], np.uint8)
+    for depth in range(DEPTH):
+        no = yes[..., -1:] - yes
+        gains = (yes[0] ** 2 / (np.abs(yes[1]) + _L2) + no[0] ** 2 / (np.abs(no[1]) + _L2)).sum(0)
+        gains[ends - 1] = -1
+        chosen.append(int(questions[gains.argmax()]))
+        answers = table.answers(chosen[-1])
+        if depth < DEPTH - 1:  # Only the smaller side is summed; the other is what is left.
+            side = int(2 * np.count_nonzero(answers) < len(answers))
+            few = np.flatnonzero(answers[rows] == side)
+            places = cells.take(few, 1) + leaf[rows[few]].astype(np.intp) * width
+            part = sums(places, terms.take(few, 1), 2**depth)
+            halves = [yes - part, part] if side else [part, yes - part]
+            yes = np.stack(halves, 2).reshape(2, -1, width)
+        leaf = leaf * np.uint8(2) + answers
+    return chosen, leaf
+
+
+class _Fold:
+    """One forest as it grows."""
+
+    def __init__(self, learns: Reals, judges: Reals, outputs: int, slopes: Slopes) -> None:
+        self._learns, self._learnt = learns[:, None], np.flatnonzero(learns)
+        self._judges, self._slopes = judges, slopes
+        self.outputs = np.zeros((len(learns), outputs), np.float32)
+        self._slope, self._curvature = slopes(self.outputs)
+
+    def add_tree(
+        self, table: _Binned, random: np.random.Generator
+    ) -> tuple[list[int], Reals, float]:
+        """Its questions, its leaves, and the change in the loss of the rows left out."""
+        slope, curvature = self._slope * self._learns, self._curvature * self._learns
+        count, outputs = len(table.sizes), slope.shape[1]
+        wanted = int(np.clip(round(_COLUMN_SHARE * count), _FEWEST_COLUMNS, _MOST_COLUMNS))
+        columns = np.sort(random.permutation(count)[:wanted])
+        # One output, likelier if it is further off, chooses the questions. Leaves serve them all.
+        errors = np.einsum("ro,ro->o", slope, slope).astype(np.float64) + 1e-30
+        lead = random.choice(outputs, p=errors / errors.sum())
+        # Rows that are far off are likelier too, and count for less (Ibragimov and Gusev, 2019).
+        sizes = np.abs(slope[self._learnt, lead])
+        sizes += sizes.mean() + 1e-30
+        chances = np.minimum(sizes * (min(_ROW_SHARE * len(sizes), _MOST_ROWS) / sizes.sum()), 1)
+        drawn = np.flatnonzero(random.random(len(chances), np.float32) < chances)
+        rows, scales = self._learnt[drawn], np.zeros(len(slope), np.float32)
+        scales[rows] = 1 / chances[drawn]
+        questions, leaf = _grow(
+            table, rows, columns, slope[:, lead] * scales, curvature[:, lead] * scales
+        )
+        leaf = leaf.astype(np.intp)
+        slopes, curvatures = (
+            np.column_stack([np.bincount(leaf, each, LEAVES) for each in terms.T])
+            for terms in (slope, curvature)
+        )
+        leaves = (-_RATE * slopes / (curvatures + _L2)).astype(np.float32)
+        step, before = leaves.take(leaf, 0), self._slope
+        self.outputs += step
+        self._slope, self._curvature = self._slopes(self.outputs)
+        # The trapezoid rule, so that a task need give only its derivatives.
+        change = np.einsum("r,ro->", self._judges, (before + self._slope) * step) / 2
+        return questions, leaves, float(change)
+
+
+def boost(
+    values: Reals,
+    quantities: int,
+    slopes: Slopes,
+    outputs: int,
+    weights: Reals,
+    held_out: NDArray[np.bool_],
+    rounds: int,
+    seed: int,
+) -> tuple[Forest, Reals]:
+    """The mean of the folds' forests, and each row's outputs from the forest that never saw it.
+
+    `values` is [columns, rows]: the quantities, with -inf for the missing, and then ids.
+    `held_out` is [folds, rows]. All forests end at the round that is best for the rows left out.
+    """
+    table, random = _Binned(values, quantities), np.random.default_rng(seed)
+    folds = [_Fold(weights * ~own, weights * own, outputs, slopes) for own in held_out]
+    questions, leaves = [], []
+    unseen = np.zeros((len(weights), outputs), np.float32)
+    loss, best_loss, best_round = 0.0, 0.0, 0
+    for done in range(1, rounds + 1):
+        for fold in folds:
+            asked, found, change = fold.add_tree(table, random)
+            questions.append(asked)
+            leaves.append(found / len(folds))
+            loss += change
+        if loss < best_loss or done == 1:
+            best_loss, best_round = loss, done
+            for fold, own in zip(folds, held_out, strict=True):
+                np.copyto(unseen, fold.outputs, where=own[:, None])
+        elif done - best_round >= _PATIENCE:
+            break
+    trees = best_round * len(folds)
+    used, places = np.unique(np.transpose(questions[:trees]), return_inverse=True)
+    forest = Forest(
+        table.columns[used].astype(np.int32),
+        table.low[used],
+        table.high[used],
+        places.reshape(DEPTH, trees).astype(np.int32),
+        np.concatenate(leaves[:trees]),
+    )
+    return forest, unseen

@@ -1,0 +1,275 @@
+"""Stratified sampling of Arrow record batches in Beam.
+
+Each row gets a random priority from its id and the seed, and each stratum gives the rows with the
+smallest priorities. That choice does not depend on how rows are batched, ordered or retried.
+"""
+
+import dataclasses
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from typing import Any, Literal, NamedTuple
+
+import apache_beam as beam
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from estrata.columns.statistics import as_floats
+from estrata.data.arrow_files import packed, unpacked
+from estrata.data.files.reader import plain
+from estrata.data.reserved import ROW_ID, STRATUM, WEIGHT
+from estrata.sampling.allocation import allocate, ideal_sizes
+from estrata.sampling.randomness import priorities
+from estrata.sums import Moments, added_up
+from estrata.types import Floats
+
+_PRIORITY = "__priority__"
+
+Allocation = Literal["proportional", "equal", "neyman"]
+Strata = str | Callable[[pa.RecordBatch], Any]
+PerStratum = Mapping[Any, float] | Callable[[Any], float]
+
+# A partial result keeps this many rows per stratum, and twice the share that the rows it has seen
+# would earn. Shares only shrink as rows are added, so the chance of keeping too few is below 1e-9.
+_SPARE_ROWS = 64
+_FANOUT = 8
+_NO_BOUND = np.iinfo(np.uint64).max
+
+
+def _stratum_of(batch: pa.RecordBatch, strata: Strata) -> pa.Array:
+    values = batch.column(strata) if isinstance(strata, str) else strata(batch)
+    # NaN equals nothing, so it cannot name a stratum.
+    return plain(values if isinstance(values, pa.Array) else pa.array(values))
+
+
+def _coded(values: pa.Array) -> tuple[NDArray[np.int32], list[Hashable]]:
+    encoded = values.dictionary_encode(null_encoding="encode")
+    return encoded.indices.to_numpy(), encoded.dictionary.to_pylist()
+
+
+def _integer_ids(ids: pa.Array) -> NDArray[np.integer]:
+    if ids.null_count:
+        raise ValueError("The row id column has missing values.")
+    if pa.types.is_integer(ids.type):
+        return ids.to_numpy()
+    import pandas as pd
+
+    return pd.util.hash_array(
+        ids.cast(pa.string()).to_numpy(zero_copy_only=False), categorize=False
+    )
+
+
+def _lookup(table: PerStratum | float, stratum: Hashable) -> float:
+    if isinstance(table, Mapping):
+        return table[stratum]
+    return table(stratum) if callable(table) else table
+
+
+@dataclasses.dataclass
+class _Candidates:
+    """Per stratum, its count and every row whose priority is below its bound."""
+
+    counts: dict[Hashable, int]
+    bounds: dict[Hashable, int]
+    spreads: dict[Hashable, float]
+    rows: pa.Table
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"rows": packed(self.rows)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, rows=unpacked(state["rows"]))
+
+
+class _Ranking(NamedTuple):
+    """The candidates by stratum, and then by priority."""
+
+    places: NDArray[np.int64]
+    strata: NDArray[np.int64]
+    priorities: NDArray[np.uint64]
+    ranks: NDArray[np.int64]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Draw:
+    size: int
+    strata: Strata
+    allocation: Allocation
+    floor: PerStratum | float
+    row_id: str
+    seed: int
+
+    def candidates(
+        self, batch: pa.RecordBatch, spread: PerStratum | None
+    ) -> Iterator[tuple[int, _Candidates]]:
+        """Reduces a batch to its candidates, under one of several keys so that none is hot."""
+        if not batch.num_rows:
+            return
+        if self.row_id not in batch.schema.names:
+            raise ValueError(
+                f"Rows need a unique id in the column {self.row_id!r}; ReadTable adds one."
+            )
+        strata = _stratum_of(batch, self.strata)
+        codes, names = _coded(strata)
+        priority = priorities(_integer_ids(batch.column(self.row_id)), self.seed)
+        counts = dict(zip(names, np.bincount(codes).tolist(), strict=True))
+        spreads = {name: _lookup(1.0 if spread is None else spread, name) for name in names}
+        kept = _Candidates(counts, {}, spreads, pa.table({}))
+        # Priorities are uniform, so a bound that keeps about enough rows needs no sorting.
+        for name, needed in zip(*self._needed(kept), strict=True):
+            kept.bounds[name] = min(int(1.5 * needed / counts[name] * 2**64), _NO_BOUND)
+        places = np.flatnonzero(
+            priority < np.array([kept.bounds[name] for name in names], np.uint64)[codes]
+        )
+        rows = pa.table(batch).drop_columns(
+            [n for n in (STRATUM, WEIGHT) if n in batch.schema.names]
+        )
+        kept.rows = (
+            rows.append_column(STRATUM, strata)
+            .append_column(_PRIORITY, pa.array(priority))
+            .take(places)
+        )
+        yield int(priority[0]) % _FANOUT, kept
+
+    def merge(self, parts: Iterable[_Candidates | None]) -> _Candidates | None:
+        merged = None
+        for part in filter(None, parts):
+            if merged is not None:
+                counts = added_up([merged.counts, part.counts])
+                bounds = {
+                    n: min(c.bounds.get(n, _NO_BOUND) for c in (merged, part)) for n in counts
+                }
+                rows = pa.concat_tables([merged.rows, part.rows], promote_options="default")
+                part = self._pruned(
+                    _Candidates(counts, bounds, merged.spreads | part.spreads, rows)
+                )
+            merged = part
+        return merged
+
+    def _plan(self, kept: _Candidates) -> tuple[list[Hashable], Floats, Floats, Floats]:
+        if len(kept.counts) > self.size:
+            raise ValueError(
+                f"A sample of {self.size:,} rows cannot cover {len(kept.counts):,} strata."
+            )
+        names = sorted(kept.counts, key=lambda name: (name is None, name))
+        counts = np.array([kept.counts[name] for name in names], np.float64)
+        demand = counts * [kept.spreads[name] for name in names]
+        floors = np.array([_lookup(self.floor, name) for name in names], np.float64)
+        return names, counts, np.ones_like(counts) if self.allocation == "equal" else demand, floors
+
+    @staticmethod
+    def _rank(rows: pa.Table, names: list[Hashable]) -> _Ranking:
+        local_codes, local_names = _coded(rows[STRATUM].combine_chunks())
+        index = {name: i for i, name in enumerate(names)}
+        code_of = np.array([index[name] for name in local_names], np.min_scalar_type(len(names)))
+        codes = code_of[local_codes]
+        priority = rows[_PRIORITY].to_numpy()
+        order = np.argsort(priority)
+        order = order[np.argsort(codes[order], kind="stable")]
+        sizes = np.bincount(codes, minlength=len(names))
+        ranks = np.arange(len(codes)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+        return _Ranking(order, codes[order], priority[order], ranks)
+
+    def _needed(self, kept: _Candidates) -> tuple[list[Hashable], Floats]:
+        names, counts, demand, floors = self._plan(kept)
+        share = ideal_sizes(counts, demand, np.zeros_like(counts), self.size)
+        return names, np.ceil(np.maximum(2 * share, floors)) + _SPARE_ROWS
+
+    def _pruned(self, kept: _Candidates) -> _Candidates:
+        names, needed = self._needed(kept)
+        ranking = self._rank(kept.rows, names)
+        bounds = np.array([kept.bounds.get(name, _NO_BOUND) for name in names], np.uint64)
+        first_dropped = ranking.ranks == needed[ranking.strata]
+        np.minimum.at(bounds, ranking.strata[first_dropped], ranking.priorities[first_dropped])
+        rows = kept.rows.take(ranking.places[ranking.priorities < bounds[ranking.strata]])
+        return _Candidates(
+            kept.counts, dict(zip(names, bounds.tolist(), strict=True)), kept.spreads, rows
+        )
+
+    def finish(self, kept: _Candidates) -> pa.RecordBatch:
+        names, counts, demand, floors = self._plan(kept)
+        drawn = allocate(counts, demand, floors, self.size)
+        ranking = self._rank(kept.rows, names)
+        chosen = ranking.ranks < drawn[ranking.strata]
+        if len(np.unique(ranking.priorities)) < kept.rows.num_rows or chosen.sum() < drawn.sum():
+            raise ValueError(f"The column {self.row_id!r} repeats, so it cannot identify rows.")
+        sample = kept.rows.take(ranking.places[chosen]).drop_columns([_PRIORITY])
+        sample = sample.append_column(WEIGHT, pa.array((counts / drawn)[ranking.strata[chosen]]))
+        return sample.combine_chunks().to_batches()[0]
+
+
+def _moments(batch: pa.RecordBatch, strata: Strata, column: str) -> dict[Hashable, Moments]:
+    codes, names = _coded(_stratum_of(batch, strata))
+    values = as_floats(batch.column(column))
+    codes, values = codes[np.isfinite(values)], values[np.isfinite(values)]
+    counts = np.bincount(codes, minlength=len(names))
+    means = np.bincount(codes, values, len(names)) / np.maximum(counts, 1)
+    variances = np.bincount(codes, (values - means[codes]) ** 2, len(names)) / np.maximum(counts, 1)
+    return dict(zip(names, map(Moments, counts, means, variances), strict=True))
+
+
+def _spreads(moments: dict[Hashable, Moments]) -> dict[Hashable, float]:
+    # Rounded, so that the order in which a runner added the rows cannot move the allocation.
+    return {name: float(f"{np.sqrt(each.variance):.5g}") for name, each in moments.items()}
+
+
+class StratifiedSample(beam.PTransform):
+    """Draws exactly `size` rows, or all if there are fewer, from a collection of record batches.
+
+    The result is one batch, or none for no rows. It has two more columns: `STRATUM`, and `WEIGHT`,
+    the number of rows that each stands for.
+
+    Args:
+        size: Rows to draw. Memory is proportional to this, plus 100 rows a stratum.
+        strata: A column name, or a function from a batch to each row's stratum.
+        allocation: Stratum sizes follow their row counts, are equal, or follow count times spread.
+        spread: For Neyman allocation. Each stratum's standard deviation, as a mapping or function;
+            or a column to measure it on, which makes the runner store and reread the input.
+        floor: The fewest rows from a stratum, as a number, mapping or function. Two rows are the
+            fewest that show a variance.
+        row_id: A column that is unique to each row. Equal rows with different ids are drawn
+            independently. `ReadTable` supplies the default.
+        seed: The same seed and ids give the same sample.
+    """
+
+    def __init__(
+        self,
+        size: int,
+        strata: Strata,
+        allocation: Allocation = "proportional",
+        spread: str | PerStratum | None = None,
+        floor: PerStratum | float = 2,
+        row_id: str = ROW_ID,
+        seed: int = 0,
+    ) -> None:
+        super().__init__()
+        if size < 1:
+            raise ValueError(f"size must be at least 1, not {size!r}.")
+        if allocation not in ("proportional", "equal", "neyman"):
+            raise ValueError(
+                f"allocation must be proportional, equal or neyman, not {allocation!r}."
+            )
+        if (allocation == "neyman") != (spread is not None):
+            raise ValueError("Give spread with Neyman allocation, and only with it.")
+        self.size, self.strata, self.allocation, self.spread = size, strata, allocation, spread
+        self.floor, self.row_id, self.seed = floor, row_id, seed
+
+    def expand(self, batches: beam.PCollection) -> beam.PCollection:
+        spread: Any = self.spread
+        if isinstance(spread, str):
+            spreads = (
+                batches
+                | "Moments" >> beam.Map(_moments, self.strata, spread).with_output_types(Any)
+                | "AddUp" >> beam.CombineGlobally(lambda parts: added_up(parts))
+                | "Spreads" >> beam.Map(lambda moments: _spreads(moments))
+            )
+            spread = beam.pvalue.AsSingleton(spreads)
+        draw = _Draw(self.size, self.strata, self.allocation, self.floor, self.row_id, self.seed)
+        return (
+            batches
+            | "Candidates"
+            >> beam.FlatMap(draw.candidates, spread).with_output_types(tuple[int, Any])
+            | "MergeSome" >> beam.CombinePerKey(lambda parts: draw.merge(parts))
+            | "Unkey" >> beam.Values()
+            | "MergeAll" >> beam.CombineGlobally(lambda parts: draw.merge(parts)).without_defaults()
+            | "Draw" >> beam.Map(draw.finish)
+        )

@@ -1,0 +1,217 @@
+"""Which of a warm start's rows the earlier run trained on, by hashes of what the shards hold."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Collection, Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from estrata import storage
+from estrata.columns.column import ARRAYS, CODES, LISTS, NUMBERS
+from estrata.columns.statistics import FIRST_VALUE, UNSEEN, as_float32
+from estrata.data.arrow_files import read_parquet
+from estrata.data.reserved import WEIGHT
+from estrata.sampling.randomness import mix
+from trainer.data import stored
+from trainer.data.manifest import Manifest, Prepared
+from trainer.data.schema import Schema
+from trainer.data.splitting.row_hashes import Hashes, combined
+
+Mask = NDArray[np.bool_]
+# Of the earlier rows that a run set aside, so that the next warm start knows them too.
+_SET_ASIDE = "learnt.bin"
+# Of the rows that any earlier run trained on, as the first of those runs saw them.
+_ANCESTORS = "ancestors.bin"
+_HASH = np.dtype("<u8")
+_FEW = 0.01
+_FEWEST_NEW_ROWS = 100
+
+
+def _shards(prepared: Prepared, manifest: Manifest) -> Iterator[stored.Stored]:
+    dtype, rows = stored.record_type(manifest.table), manifest.gradient_rows
+    for index, first in enumerate(range(0, rows, manifest.shard_rows)):
+        count = min(manifest.shard_rows, rows - first)
+        yield stored.Stored.read(prepared.shard(index), dtype, 0, count)
+
+
+def _validation(prepared: Prepared, manifest: Manifest) -> stored.Stored:
+    dtype = stored.record_type(manifest.table)
+    return stored.Stored.read(prepared.shard(-1), dtype, 0, manifest.rows.validation)
+
+
+def _id_counts(manifest: Manifest) -> tuple[int, ...]:
+    """Of each of a row's codes, and then of each of its lists."""
+    schema, statistics = manifest.table, manifest.statistics
+    return (
+        *(column.id_count(statistics) for column in schema.in_form(CODES)),
+        *(statistics.large[name].id_count for name in schema.id_columns),
+        *(column.id_count(statistics) for column in schema.in_form(LISTS)),
+    )
+
+
+def _hashes(
+    rows: stored.Stored, schema: Schema, id_counts: Sequence[int], rounded: Collection[str]
+) -> Hashes:
+    """As a run with these `id_counts` saw the rows: an id added since then counts as unseen."""
+    records, first_list = rows.records, rows.records[CODES].shape[1]
+    total = np.zeros(len(records), np.uint64)
+    for codes, count in zip(records[CODES].T, id_counts[:first_list], strict=True):
+        total = combined(total, np.where(codes < count, codes, UNSEEN))
+    numbers = (
+        as_float32(values) if column.name in rounded else values
+        for column, values in zip(schema.in_form(NUMBERS), records[NUMBERS].T, strict=True)
+    )
+    for values in itertools.chain(numbers, records[ARRAYS].T, records["labels"].T):
+        # Zero and NaN each have several bit patterns.
+        plain = np.where(np.isnan(values), np.nan, values.astype(np.float64) + 0.0)
+        total = combined(total, plain.view(np.uint64))
+    for count, (ids, lengths) in zip(id_counts[first_list:], rows.bags(), strict=True):
+        is_known = (ids >= FIRST_VALUE) & (ids < count)
+        running = np.append(np.uint64(0), np.cumsum(mix(ids.astype(np.uint64)) * is_known))
+        ends = np.cumsum(lengths)
+        total = combined(total, running[ends] - running[ends - lengths])
+    return total
+
+
+@dataclasses.dataclass(frozen=True)
+class Learnt:
+    """The rows that gave the earlier run its gradients."""
+
+    prepared: Prepared
+    manifest: Manifest
+    has_folds: bool
+    rounded: Collection[str]  # The new run's `float32_columns`, which may be more.
+
+    @functools.cached_property
+    def id_counts(self) -> tuple[int, ...]:
+        return _id_counts(self.manifest)
+
+    def _hashes(self, rows: stored.Stored) -> Hashes:
+        return _hashes(rows, self.manifest.table, self.id_counts, self.rounded)
+
+    def _inherited_file(self) -> str | None:
+        """Of the hashes of learnt rows that no shard holds."""
+        return _SET_ASIDE if self.manifest.start and self.manifest.start.learnt_rows else None
+
+    def with_ancestors(self) -> "Learnt":
+        """Also the rows of the runs that this one continued."""
+        if not self.manifest.start or self.manifest.start.first_id_counts is None:
+            return self
+        return _WithAncestors(self.prepared, self.manifest, self.has_folds, self.rounded)
+
+    def save_as_ancestors(self, prepared: Prepared) -> None:
+        known = self._rows[0]
+        distinct = known[np.append(True, known[1:] != known[:-1])]
+        storage.write_bytes(prepared.start(_ANCESTORS), distinct.astype(_HASH).tobytes())
+
+    @functools.cached_property
+    def _rows(self) -> tuple[Hashes, NDArray[np.uint8]]:
+        """Their hashes in order, and with folds, each one's fold."""
+        hashes, folds = [], []
+        validation = [_validation(self.prepared, self.manifest)] if self.has_folds else []
+        for rows in itertools.chain(validation, _shards(self.prepared, self.manifest)):
+            hashes.append(self._hashes(rows))
+            if self.has_folds:
+                folds.append(rows.records["fold"].flatten())
+        if name := self._inherited_file():
+            hashes.append(np.frombuffer(storage.read_bytes(self.prepared.start(name)), _HASH))
+            folds.append(np.zeros(len(hashes[-1]), np.uint8))
+        joined = np.concatenate(hashes)
+        if not self.has_folds:
+            joined.sort()
+            return joined, np.zeros(0, np.uint8)
+        order = np.argsort(joined, kind="stable")
+        return joined[order], np.concatenate(folds)[order]
+
+    def _found(self, rows: stored.Stored) -> tuple[NDArray[np.intp], Mask]:
+        """Each row's first place among the hashes, and whether it is there."""
+        known, wanted = self._rows[0], self._hashes(rows)
+        places = np.minimum(np.searchsorted(known, wanted), len(known) - 1)
+        return places, known[places] == wanted
+
+    def _share_of(self, sample: pa.Table, manifest: Manifest) -> tuple[float, float]:
+        """The share of a run's evaluation rows that equal one of these, and the sample's size."""
+        weights = sample[WEIGHT].to_numpy()
+        _, is_known = self._found(stored.encode(manifest.table, manifest.statistics, sample))
+        return np.average(is_known, weights=weights), weights.sum() ** 2 / (weights @ weights)
+
+    @functools.cached_property
+    def _by_chance(self) -> tuple[float, float]:
+        """Its own evaluation rows show how often a new row equals an old one."""
+        return self._share_of(read_parquet(self.prepared.sample_path()), self.manifest)
+
+    def share_trained_on(self, prepared: Prepared, manifest: Manifest) -> float:
+        """Of another run's evaluation rows. It is 0 where chance explains the equal rows."""
+        found, count = self._share_of(read_parquet(prepared.sample_path()), manifest)
+        usual, usual_count = self._by_chance
+        pooled = (found * count + usual * usual_count) / (count + usual_count)
+        noise = np.sqrt(max(pooled * (1 - pooled), 0) * (1 / count + 1 / usual_count))
+        # How often rows repeat also changes with the data.
+        allowed = usual + 3 * noise + _FEW + min(usual, 1 - usual) / 4
+        return float((found - usual) / (1 - usual)) if found > allowed else 0.0
+
+    def restore_folds(self, prepared: Prepared, manifest: Manifest) -> None:
+        """Returns each row to its fold, whose member is the only one that has not learnt it."""
+        for index, rows in enumerate(_shards(prepared, manifest)):
+            (places, is_known), records = self._found(rows), rows.records.copy()
+            records["fold"][is_known, 0] = self._rows[1][places[is_known]]
+            rows._replace(records=records).write(prepared.shard(index))
+
+    def _matched(self, prepared: Prepared, manifest: Manifest) -> list[Mask]:
+        """For each shard, its rows that are among these. One of these matches one row at most."""
+        known = self._rows[0]
+        is_taken, masks = np.zeros(len(known) + 1, bool), []
+        for rows in _shards(prepared, manifest):
+            wanted = self._hashes(rows)
+            order = np.argsort(wanted)
+            wanted = wanted[order]
+            first, end = (np.searchsorted(known, wanted, side) for side in ("left", "right"))
+            taken = np.append(0, np.cumsum(is_taken))
+            copies_before = np.arange(len(wanted)) - np.searchsorted(wanted, wanted)
+            places = first + taken[end] - taken[first] + copies_before
+            is_taken[places[places < end]] = True
+            masks.append(np.zeros(len(wanted), bool))
+            masks[-1][order] = places < end
+        return masks
+
+    def set_aside(self, prepared: Prepared, manifest: Manifest) -> int:
+        """Takes these rows out of another run's shards, and returns how many there were."""
+        masks = self._matched(prepared, manifest)
+        count = sum(int(mask.sum()) for mask in masks)
+        # Where new rows often equal old ones, a match means something only if all are matched.
+        is_sure = self._by_chance[0] <= _FEW or count >= (1 - _FEW) * len(self._rows[0])
+        is_worth = count > _FEW * manifest.gradient_rows
+        if not (is_sure and is_worth) or manifest.gradient_rows - count < _FEWEST_NEW_ROWS:
+            return 0
+        id_counts = _id_counts(manifest)
+        pending: list[stored.Stored] = []
+        hashes, written, size = [], 0, manifest.shard_rows
+        for rows, mask in zip(_shards(prepared, manifest), masks, strict=True):
+            hashes.append(_hashes(rows.take(mask), manifest.table, id_counts, self.rounded))
+            kept = stored.Stored.joined([*pending, rows.take(~mask)])
+            if len(kept.records) >= size:
+                kept.take(np.arange(size)).write(prepared.shard(written))
+                kept, written = kept.take(slice(size, None)), written + 1
+            pending = [kept]
+        for index in range(written, len(masks)):
+            for path in (prepared.shard(index), f"{prepared.shard(index)}.values"):
+                storage.remove_file(path)
+        if len(pending[0].records):
+            pending[0].write(prepared.shard(written))
+        storage.write_bytes(
+            prepared.start(_SET_ASIDE), np.concatenate(hashes).astype(_HASH).tobytes()
+        )
+        return count
+
+
+class _WithAncestors(Learnt):
+    @functools.cached_property
+    def id_counts(self) -> tuple[int, ...]:
+        assert self.manifest.start and self.manifest.start.first_id_counts is not None
+        return self.manifest.start.first_id_counts
+
+    def _inherited_file(self) -> str:
+        return _ANCESTORS

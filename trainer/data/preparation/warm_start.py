@@ -1,0 +1,135 @@
+"""What a warm start's data takes over from the earlier run, because its weights assume it.
+
+Vocabularies only grow at their ends, so every value keeps its id.
+"""
+
+import dataclasses
+
+import numpy as np
+import pyarrow as pa
+
+from estrata.columns import cells, personal_data
+from estrata.columns.column import NUMBERS
+from estrata.columns.kinds import Column, hashed_vocabulary
+from estrata.columns.limits import MAX_VOCABULARY
+from estrata.columns.statistics import Statistics
+from estrata.errors import JobError
+from estrata.formatting import first_few
+from trainer.data.manifest import Manifest, Split
+from trainer.data.schema import Schema
+from trainer.settings import Job, SplitBy
+
+
+class CannotContinueError(JobError):
+    """Its argument is the reason."""
+
+    def __str__(self) -> str:
+        return f"model.warm_start: that run cannot be continued, since {self.args[0]}"
+
+
+def _names(columns: tuple[Column, ...]) -> list[str]:
+    return [column.name for column in columns]
+
+
+def _grown(column: Column, known: tuple[str, ...], found: tuple[str, ...]) -> tuple[str, ...]:
+    """Another spelling of a known value, such as in capitals, goes on meaning that value."""
+
+    def folded(values: tuple[str, ...]) -> list[str]:
+        return cells.folded(pa.array(values, pa.string()), not column.is_id)
+
+    known = hashed_vocabulary(column, known)  # Those of 0.2.0 are all in clear.
+    taken = set(folded(known))
+    more = [value for value, fold in zip(found, folded(found), strict=True) if fold not in taken]
+    return (*known, *more[: max(MAX_VOCABULARY - len(known), 0)])
+
+
+def _with_cards_rounded(schema: Schema, before: Statistics, fitted: Statistics) -> Statistics:
+    """The earlier knots may be card numbers, or the new rows the first to have any."""
+    quantities, rounded = list(before.quantities), list(before.float32_columns)
+    for place, column in enumerate(schema.in_form(NUMBERS)):
+        if not column.is_amount or column.name in rounded:
+            continue
+        # Only for their cards are numbers this large rounded.
+        has_cards = column.name in fitted.float32_columns
+        has_cards &= fitted.quantities[place].knots[-1] > 2**24
+        if has_cards or personal_data.are_cards(np.array(quantities[place].knots)).any():
+            quantities[place] = quantities[place].rounded()
+            rounded.append(column.name)
+    changed = {"quantities": tuple(quantities), "float32_columns": tuple(rounded)}
+    return before.model_copy(update=changed)
+
+
+@dataclasses.dataclass(frozen=True)
+class Inheritance:
+    earlier: Manifest
+    earlier_job: Job
+
+    def job(self, job: Job) -> Job:
+        """With the earlier task and split, where they would be inferred."""
+        table, data, split = self.earlier.table, job.data, self.earlier.split
+        if job.stated_task not in (None, table.task):
+            raise CannotContinueError(f"its task is {table.task}, not {job.stated_task}.")
+        if list(data.label) != _names(table.labels):
+            raise CannotContinueError(
+                f"it predicts {_names(table.labels)}, not {list(data.label)}."
+            )
+        if split and not data.split:
+            data = data.model_copy(update={"split": SplitBy.model_validate(split.setting)})
+        return job.model_copy(update={"task": table.task, "data": data})
+
+    def columns(self, job: Job, inferred: Schema) -> Schema:
+        """In the earlier order, and of the earlier kinds, whatever these rows would suggest."""
+        table, own = self.earlier.table, {column.name: column for column in inferred.features}
+        if absent := [repr(name) for name in _names(table.features) if name not in own]:
+            raise CannotContinueError(f"it reads {first_few(absent)}, and this job does not.")
+        if added := [repr(name) for name in own if name not in _names(table.features)]:
+            raise CannotContinueError(
+                f"it has no weights for {first_few(added)}. List new columns in data.ignore, or "
+                "train afresh."
+            )
+        features = []
+        for before in table.features:
+            now = own[before.name]
+            if before.name not in {*job.data.kinds, *job.data.shapes}:
+                now = now.in_kind_of(before)
+            for what in ("kind", "shape", "unit"):
+                if (was := getattr(before, what)) != getattr(now, what):
+                    raise CannotContinueError(
+                        f"the {what} of {before.name!r} was {was!r} and is now "
+                        f"{getattr(now, what)!r}."
+                    )
+            kept = before.model_dump(include={"is_id", "has_placeholders"})
+            features.append(now.model_copy(update=kept))
+        return inferred.model_copy(update={"features": tuple(features)})
+
+    def labels(self, schema: Schema) -> Schema:
+        """`schema` has what all the new rows show."""
+        table = self.earlier.table
+        if added := [repr(name) for name in schema.classes if name not in table.classes]:
+            raise CannotContinueError(f"it has no output for the class {first_few(added)}.")
+        return schema.model_copy(update={"classes": table.classes})
+
+    def split(self, job: Job, chosen: Split) -> Split:
+        """Rows that were trained on stay out of the evaluation rows, if the rule is the same."""
+        before = self.earlier.split
+        if not before or before.setting != chosen.setting:
+            return chosen
+        kept = {"seed", "repeats_are_natural", "common_rows"}
+        if before.cut is not None and chosen.cut is not None:
+            if not chosen.time:
+                keeps_cut = job.data.eval_fraction == self.earlier_job.data.eval_fraction
+            else:
+                keeps_cut = chosen.cut < before.cut and not (job.data.split or SplitBy()).start
+            if keeps_cut:
+                kept |= {"cut", "start"}
+        return chosen.model_copy(update={name: getattr(before, name) for name in kept})
+
+    def statistics(self, schema: Schema, fitted: Statistics) -> Statistics:
+        before = _with_cards_rounded(schema, self.earlier.statistics, fitted)
+        kept = ("label_mean", "label_scale", "quantities", "float32_columns", "arrays")
+        vocabularies = {
+            c.name: _grown(c, before.vocabularies[c.name], fitted.vocabularies[c.name])
+            for c in schema.named(list(before.vocabularies))
+        }
+        own = {"vocabularies": vocabularies, "own_label_mean": fitted.label_mean}
+        return fitted.model_copy(update={name: getattr(before, name) for name in kept} | own)

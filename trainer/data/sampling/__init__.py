@@ -1,1 +1,0 @@
-"""Strata, and how many rows each gives."""

@@ -1,1 +1,0 @@
-"""Metrics with intervals, the full evaluation pass, and the report."""

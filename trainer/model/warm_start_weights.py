@@ -1,0 +1,89 @@
+"""A warm start's first weights: those that an earlier run served, with rows for any new ids.
+
+A new id begins as a copy of its column's unseen id, so training starts from the same predictions.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from numpy.typing import NDArray
+
+from estrata import storage
+from estrata.columns.statistics import UNSEEN
+from estrata.types import Tensor
+from trainer.data.manifest import Prepared
+from trainer.model import tables
+from trainer.model.built_in import SERVED, BuiltInModel
+
+_FLOAT = np.dtype("<f4")
+_WEIGHTS, _TABLES, _SQUARES = "weights.bin", "tables.bin", "table-squares.bin"
+
+
+def _sources(before: Sequence[int], now: Sequence[int]) -> NDArray[np.intp]:
+    """Each row's earlier place, for columns whose ids follow one another and have these counts."""
+    firsts, places = np.cumsum([0, *before]), [np.zeros(0, np.intp)]
+    for first, had, has in zip(firsts[:-1], before, now, strict=True):
+        ids = np.arange(has)
+        places.append(first + np.where(ids < had, ids, UNSEEN))
+    return np.concatenate(places)
+
+
+def _flat_weights(served: np.ndarray, earlier: BuiltInModel, model: BuiltInModel) -> np.ndarray:
+    """Of the whole vector, only the rows of the categories' ids can have moved."""
+    network, quantities = earlier.network, earlier.encoder.quantity_count
+    (count,) = model.network.members or (1,)
+    members = served.reshape(-1, sum(network.sizes))[:count]
+    parts = np.split(members, np.cumsum(network.sizes)[:-1], 1)
+    if "ids" in network.names:
+        place = network.names.index("ids")
+        counts = ([quantities, *m.encoder.code_counts, quantities] for m in (earlier, model))
+        rows = parts[place].reshape(count, *network.shapes[place])
+        parts[place] = rows[:, _sources(*counts)].reshape(count, -1)
+    return np.hstack(parts)
+
+
+def carry_over(checkpoint: str, earlier: BuiltInModel, model: BuiltInModel, to: Prepared) -> None:
+    """Writes them into the job folder, which from then on does without the earlier one."""
+    read = tf.train.load_checkpoint(checkpoint).get_tensor
+
+    def write(name: str, values: np.ndarray) -> None:
+        storage.write_bytes(to.start(name), values.astype(_FLOAT, copy=False).tobytes())
+
+    write(_WEIGHTS, _flat_weights(read(SERVED), earlier, model))
+    if not model.layout.rows:
+        return
+    size = model.layout.row_size
+    sources = _sources(earlier.encoder.sparse_counts, model.encoder.sparse_counts)
+    write(_TABLES, read(tables.SERVED)[sources, :size])
+    # With Adagrad's sums a known id moves as little as its rows so far warrant, and a new one fast.
+    squares = read(tables.SQUARES)[sources, :size]
+    is_new = np.isin(sources, np.add(earlier.layout.firsts, UNSEEN))
+    is_new[np.add(model.layout.firsts, UNSEEN)] = False
+    squares[is_new] = 0
+    write(_SQUARES, squares)
+
+
+def begin_from_carried(model: BuiltInModel, prepared: Prepared) -> None:
+    """The files are read only by a role that trains."""
+    size = model.layout.row_size
+
+    def read_rows(name: str, first: Any, count: Any) -> np.ndarray:
+        with storage.open_read(prepared.start(name)) as file:
+            file.seek(int(first) * size * _FLOAT.itemsize)
+            data = file.read(int(count) * size * _FLOAT.itemsize)
+        return np.frombuffer(data, _FLOAT).reshape(count, size)
+
+    def first_values(first: Tensor, count: Tensor) -> tuple[Tensor, Tensor]:
+        weights, squares = (
+            tf.numpy_function(functools.partial(read_rows, name), [first, count], tf.float32)
+            for name in (_TABLES, _SQUARES)
+        )
+        return weights, tf.maximum(squares, model.layout.first_values(first, count)[1])
+
+    model.first_weights = lambda: np.frombuffer(
+        storage.read_bytes(prepared.start(_WEIGHTS)), _FLOAT
+    )
+    model.first_table_values = first_values

@@ -1,0 +1,75 @@
+"""Watches rows on their way to an export, for how they differ from its training rows."""
+
+import os
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from estrata.columns.arrow import decoded
+from estrata.evaluation import drift
+from estrata.evaluation.profile import EXPORTED, read_profile
+from trainer.data.schema import Schema
+
+_FEWEST_ROWS = 500
+
+
+class Watch:
+    """Keeps a random part of the rows, so that its time and memory do not grow with them."""
+
+    def __init__(
+        self, export_dir: str, schema: Schema, most_rows: int, ignored: Collection[str] = ()
+    ) -> None:
+        assets = os.path.join(export_dir, "assets")
+        outlines = read_profile(os.path.join(export_dir, EXPORTED), assets) or {}
+        self.outlines = {name: each for name, each in outlines.items() if name not in ignored}
+        self.rows = 0
+        self._schema, self._random = schema, np.random.default_rng(0)
+        # Rows of over 100 cells count for more.
+        self._most = max(most_rows * 100 // max(schema.cells_per_row, 100), _FEWEST_ROWS)
+        self._kept: list[pa.RecordBatch] = []
+        self._chance = 1.0
+
+    @property
+    def kept_rows(self) -> int:
+        return sum(batch.num_rows for batch in self._kept)
+
+    def _thinned(self, rows: pa.RecordBatch, chance: float) -> list[pa.RecordBatch]:
+        if chance == 1:
+            return [rows]
+        count = self._random.binomial(rows.num_rows, chance)
+        return [rows.take(self._random.choice(rows.num_rows, count, False))] if count else []
+
+    def add(self, rows: pa.RecordBatch) -> None:
+        self.rows += rows.num_rows
+        if not self.outlines:
+            return
+        for kept in self._thinned(rows, self._chance):
+            self._kept.append(pa.record_batch(list(map(decoded, kept.columns)), kept.schema.names))
+        while self.kept_rows > self._most:
+            self._chance /= 2
+            self._kept = self._thinned(pa.concat_batches(self._kept), 0.5)
+
+    def passing(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        for rows in batches:
+            self.add(rows)
+            yield rows
+
+    def _units(self, rows: pa.Table) -> Any:
+        """Rows that share a key, such as one person's, are not separate evidence."""
+        if not (key := self._schema.key) or key.name not in rows.schema.names:
+            return None
+        keys = rows[key.name].combine_chunks()
+        return np.where(keys.is_null(), -1 - np.arange(len(keys)), key.levels(keys))
+
+    def changes(self, of_distributions: bool = True) -> list[drift.Change]:
+        """At most one for each column, the largest first. Distributions take most of the time."""
+        if not self._kept:
+            return []
+        rows = pa.table(pa.concat_batches(self._kept))
+        weights, outlines = np.ones(rows.num_rows), self.outlines
+        if not of_distributions:
+            outlines = {name: outline.without_bins() for name, outline in outlines.items()}
+        observed = drift.observe(self._schema, outlines, rows, weights)
+        return drift.one_for_each_column(drift.changes(observed, weights, self._units(rows)))
