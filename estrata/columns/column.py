@@ -17,7 +17,7 @@ from estrata.columns.statistics import Statistics
 from estrata.errors import DataError
 from estrata.process.lazy import tf
 from estrata.types import Floats, Tensor
-from estrata.validation import Section
+from estrata.validation import FrozenModel
 
 # The forms in which a column reaches the model, each a field of the stored rows.
 NUMBERS, CODES, ARRAYS, LISTS = "numbers", "codes", "arrays", "lists"
@@ -83,7 +83,7 @@ class Bag(NamedTuple):
         return Bag(rows.values, tf.gather(self.lengths, places))
 
 
-class Column(Section, abc.ABC):
+class Column(FrozenModel, abc.ABC):
     name: str
     kind: str
     missing: tuple[str, ...] = ()

@@ -7,7 +7,7 @@ import pyarrow as pa
 from pydantic import ConfigDict, Field
 
 from estrata.types import Floats
-from estrata.validation import Section
+from estrata.validation import FrozenModel
 
 # Ids 0 and 1 of every vocabulary; its values follow.
 UNSEEN, MISSING, FIRST_VALUE = 0, 1, 2
@@ -49,7 +49,7 @@ def _nearest(ordered: Floats, levels: Floats) -> Floats:
     return ordered[np.around(levels * (len(ordered) - 1)).astype(int)]
 
 
-class Quantity(Section):
+class Quantity(FrozenModel):
     """A numeric input: where its piecewise-linear encoding bends, and its centre and scale."""
 
     knots: tuple[float, ...]
@@ -84,14 +84,14 @@ class Quantity(Section):
         return self.model_copy(update={"knots": tuple(knots), "median": median, "mean": mean})
 
 
-class Channels(Section):
+class Channels(FrozenModel):
     """An array's centre and scale along its last axis."""
 
     mean: tuple[float, ...]
     scale: tuple[float, ...]
 
 
-class Vocabulary(Section):
+class Vocabulary(FrozenModel):
     """A large one, whose values are in a file. Any hashed buckets follow their ids."""
 
     file: str = Field(pattern=f"^{VOCABULARY_FILE}$")
@@ -115,7 +115,7 @@ class Vocabulary(Section):
         return FIRST_VALUE + self.size + self.buckets
 
 
-class Statistics(Section):
+class Statistics(FrozenModel):
     """The task and each column fill in their own parts."""
 
     model_config = ConfigDict(frozen=False)

@@ -6,10 +6,10 @@ from typing import Literal
 import pydantic
 from pydantic import Field
 
-from estrata.validation import Names, Section
+from estrata.validation import FrozenModel, Names
 
 
-class ReadOptions(Section):
+class ReadOptions(FrozenModel):
     """How to read a file, where the file itself leaves doubt."""
 
     columns: Names = ()

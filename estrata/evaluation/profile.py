@@ -11,7 +11,7 @@ from estrata.columns import ids, personal_data
 from estrata.columns.kinds import Column
 from estrata.columns.statistics import Statistics, Vocabulary, as_float32, as_floats
 from estrata.types import Floats
-from estrata.validation import Section
+from estrata.validation import FrozenModel
 from trainer.data import advice
 from trainer.data.schema import Schema
 
@@ -20,7 +20,7 @@ _IN_STEP = 0.95  # A rank correlation.
 _ROWS_TO_CORRELATE = 50_000
 
 
-class Outline(Section):
+class Outline(FrozenModel):
     model_config = ConfigDict(extra="ignore")  # Release 0.1.0 also noted `is_text`.
 
     cuts: list[Any]

@@ -8,20 +8,20 @@ import pydantic
 from estrata import storage
 from estrata.columns.statistics import Statistics
 from estrata.errors import JobError
-from estrata.validation import Section
+from estrata.validation import FrozenModel
 from trainer.data.schema import Schema
 
 FORMAT = 1
 
 
-class Source(Section):
+class Source(FrozenModel):
     path: str
     size: int
     modified_ns: int
     digest: str | None
 
 
-class RowCounts(Section):
+class RowCounts(FrozenModel):
     train: int
     eval: int
     sample: int
@@ -29,13 +29,13 @@ class RowCounts(Section):
     validation: int  # Of the training rows: they choose the weights, and get no gradient.
 
 
-class Stratum(Section):
+class Stratum(FrozenModel):
     number: int
     group: str
     relative_loss: float | None
 
 
-class Split(Section):
+class Split(FrozenModel):
     """How rows were given their sides: by time, else by group, else at random."""
 
     time: str | None = None
@@ -80,7 +80,7 @@ class Split(Section):
         return " ".join([opening, *self.notes])
 
 
-class Start(Section):
+class Start(FrozenModel):
     """The run that a warm start continues."""
 
     folder: str
@@ -96,7 +96,7 @@ class Start(Section):
     first_id_counts: tuple[int, ...] | None = None
 
 
-class Manifest(Section):
+class Manifest(FrozenModel):
     format: int = FORMAT
     settings: dict[str, Any]
     sources: dict[str, tuple[Source, ...]]
@@ -133,7 +133,7 @@ class Manifest(Section):
         return stated | {"description": split.description}
 
 
-Stored = TypeVar("Stored", bound=Section)
+Stored = TypeVar("Stored", bound=FrozenModel)
 
 
 def refuse_newer(stored: Any, where: str) -> None:

@@ -15,7 +15,7 @@ from estrata.data.options import ReadOptions
 from estrata.errors import DataError
 from estrata.prediction.outputs import OutputSpec
 from estrata.types import Floats, Rows
-from estrata.validation import Section
+from estrata.validation import FrozenModel
 from trainer.settings import LossName, TaskName
 from trainer.tasks import LOSSES, TASKS, Task
 from trainer.tasks.task import TWEEDIE_POWER, Seen
@@ -23,7 +23,7 @@ from trainer.tasks.task import TWEEDIE_POWER, Seen
 _HEAVIEST = 1e30
 
 
-class Schema(Section):
+class Schema(FrozenModel):
     task: TaskName
     features: tuple[AnyColumn, ...]
     labels: tuple[AnyColumn, ...]

@@ -15,7 +15,7 @@ from estrata import storage
 from estrata.columns.arrow import spelled
 from estrata.columns.kinds import AnyColumn, Column
 from estrata.errors import JobError
-from estrata.validation import Section
+from estrata.validation import FrozenModel
 from trainer.data.manifest import FORMAT, Source, read_stored
 from trainer.data.schema import Schema
 from trainer.runs.results import RESULT, stored_json
@@ -29,7 +29,7 @@ _FIELDS: dict[str, dict[str, type]] = {
 }
 
 
-class Index(Section):
+class Index(FrozenModel):
     """What `search.json` holds."""
 
     format: int = FORMAT

@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, Posi
 from cloudml.settings import Cloud
 from estrata.columns.kinds import KINDS
 from estrata.data.options import ReadOptions
-from estrata.validation import Names, Section, one_of
+from estrata.validation import FrozenModel, Names, one_of
 from trainer.tasks import LOSSES, TASKS
 from trainer.tasks.quantiles import output_name
 from trainer.tasks.regression import Regression
@@ -21,7 +21,7 @@ Kind = Annotated[str, AfterValidator(lambda name: one_of(KINDS, name))]
 Activation = Literal["relu", "tanh", "elu", "swish"]
 
 
-class SplitBy(Section):
+class SplitBy(FrozenModel):
     """`data.split`. With no column it is written as `random`."""
 
     time: str | None = None
@@ -110,7 +110,7 @@ class Data(ReadOptions):
 Share = Annotated[float, Field(gt=0, le=1)]
 
 
-class Target(Section):
+class Target(FrozenModel):
     precision: Share | None = None
     recall: Share | None = None
 
@@ -134,7 +134,7 @@ def _a_threshold(given: Any, parse: pydantic.ValidatorFunctionWrapHandler) -> An
 Threshold = Annotated[Literal["auto", "f1"] | Share | Target, pydantic.WrapValidator(_a_threshold)]
 
 
-class Eval(Section):
+class Eval(FrozenModel):
     sample_size: int = Field(default=10_000, ge=10)
     slices: Names = ()
     strata: Literal["loss", "label"] = "loss"
@@ -143,7 +143,7 @@ class Eval(Section):
     final: Literal["auto", "full", "sample"] = "auto"
 
 
-class Train(Section):
+class Train(FrozenModel):
     batch_size: PositiveInt | None = None
     epochs: PositiveFloat | None = None
     max_steps: PositiveInt | None = None
@@ -175,7 +175,7 @@ def _a_count_or_folds(given: Any, parse: pydantic.ValidatorFunctionWrapHandler) 
 Members = Annotated[PositiveInt | Literal["folds"], pydantic.WrapValidator(_a_count_or_folds)]
 
 
-class Model(Section):
+class Model(FrozenModel):
     loss: LossName | None = None
     tweedie_power: float = Field(default=TWEEDIE_POWER, gt=1, lt=2)
     quantiles: Levels = ()
@@ -206,7 +206,7 @@ class Model(Section):
         return source if source.endswith(".py") else None
 
 
-class Space(Section):
+class Space(FrozenModel):
     """Ranges are [lowest, highest]; lists are choices."""
 
     layers: tuple[PositiveInt, PositiveInt] = (1, 3)
@@ -223,7 +223,7 @@ class Space(Section):
         return bounds
 
 
-class Search(Section):
+class Search(FrozenModel):
     partition: Names = ()
     coordinates: tuple[str, str] | None = None
     time: str | None = None
@@ -240,12 +240,12 @@ class Search(Section):
         return self
 
 
-class Tracking(Section):
+class Tracking(FrozenModel):
     mlflow: str
     experiment: str | None = None
 
 
-class Job(Section):
+class Job(FrozenModel):
     task: TaskName | None = None
     data: Data
     eval: Eval = Eval()
