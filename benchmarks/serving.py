@@ -12,7 +12,6 @@ import tensorflow as tf
 from tensorflow_serving.apis import predict_pb2
 
 from benchmarks.common import REPEATS, print_table
-from estrata.data.arrow_files import read_parquet
 from estrata.prediction.saved_model import SavedModel
 from examples.flights import write_demo
 from serving.tensors import to_proto
@@ -63,7 +62,7 @@ def main(folder: Path) -> None:
     estrata("run", write_demo(folder), "--job-dir", folder / "run", "--set", "train.epochs=1")
     prepared = Prepared(str(folder / "run"))
     model = tf.saved_model.load(str(export_of(folder / "run")))
-    columns = raw_columns(prepared.require_manifest().table, read_parquet(prepared.sample_path()))
+    columns = raw_columns(prepared.require_manifest().table, prepared.read_sample())
     rows = []
     with (
         Server(f"--model_base_path={folder}/run/export/final") as server,

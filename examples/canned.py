@@ -14,9 +14,7 @@ import pandas as pd
 import tensorflow as tf
 
 import estrata
-from estrata.data.arrow_files import read_parquet
-from estrata.data.reserved import ROW_ID
-from trainer.data.manifest import Prepared
+from trainer.data.manifest import ROW_ID, Prepared, read_parquet
 from trainer.job import load_job
 from trainer.model.inputs import sample_input_fn
 

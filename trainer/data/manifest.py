@@ -3,10 +3,13 @@
 import os
 from typing import Any, TypeVar
 
+import pyarrow as pa
 import pydantic
 
 from estrata import storage
 from estrata.columns.statistics import Statistics
+from estrata.data.arrow_files import read_parquet
+from estrata.data.reserved import ROW_ID, STRATUM
 from estrata.errors import JobError
 from estrata.validation import FrozenModel
 from trainer.data.schema import Schema
@@ -158,7 +161,7 @@ def read_stored(kind: type[Stored], path: str, remedy: str) -> Stored | None:
 
 
 class Prepared:
-    """The paths under `DIR/prepared`."""
+    """The files under `DIR/prepared`: their paths, and how to read them."""
 
     def __init__(self, job_dir: str) -> None:
         self.folder = os.path.join(job_dir, "prepared")
@@ -186,6 +189,16 @@ class Prepared:
         if final and self.require_manifest().settings.get("eval.stop_after is set"):
             return second
         return os.path.join(self.folder, "sample.parquet")
+
+    def read_sample(self, final: bool = False) -> pa.Table:
+        """The sample's rows, with each one's stratum and weight."""
+        return read_parquet(self.sample_path(final))
+
+    def read_eval_file(self, manifest: Manifest, index: int) -> pa.Table:
+        """One file of evaluation rows, with only the columns that scoring needs."""
+        # Intervals group rows by the split's units, or by row number in a folder with no split.
+        unused = [STRATUM, ROW_ID] if manifest.split else [STRATUM]
+        return read_parquet(self.eval_file(index), unused, list(manifest.table.coded_text))
 
     def manifest(self) -> Manifest | None:
         remedy = "Move it away, and run the job again with --restart."

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 import estrata
-from estrata.data.arrow_files import read_parquet
 from estrata.data.reserved import WEIGHT
 from estrata.errors import JobError
 from estrata.evaluation import thresholds
@@ -50,7 +49,7 @@ def _model_fn(
 ) -> Any:
     @functools.cache
     def mean_weight() -> float:
-        sample = read_parquet(prepared.sample_path())
+        sample = prepared.read_sample()
         return float(inputs.sample_weights(manifest.table, sample).mean())
 
     def model_fn(

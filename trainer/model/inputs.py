@@ -13,7 +13,6 @@ import tensorflow as tf
 
 from estrata.columns.arrow import as_input
 from estrata.columns.column import LISTS, Bag
-from estrata.data.arrow_files import read_parquet
 from estrata.data.reserved import WEIGHT
 from estrata.errors import JobError
 from estrata.lifecycle.training.inputs import ResumePoint
@@ -239,7 +238,7 @@ def sample_input_fn(
     def input_fn() -> tf.data.Dataset:
         prepared = Prepared(job_dir)
         schema = prepared.require_manifest().table
-        sample = read_parquet(prepared.sample_path())
+        sample = prepared.read_sample()
         features = raw_columns(schema, sample) | {weight_column: sample_weights(schema, sample)}
         labels = schema.head.truth(sample).astype(schema.head.label_dtypes[1])
         graph = weakref.ref(tf.compat.v1.get_default_graph())

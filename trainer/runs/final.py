@@ -11,8 +11,6 @@ import numpy as np
 import pyarrow as pa
 
 from estrata import storage
-from estrata.data.arrow_files import read_parquet
-from estrata.data.reserved import ROW_ID, STRATUM
 from estrata.errors import JobError
 from estrata.evaluation import totals
 from estrata.lifecycle.coordination.ledger import Ledger
@@ -69,12 +67,10 @@ class FinalPass:
         self._note_path = Ledger(job_dir).path(_NOTE)
 
     def share(self, score: Score, index: int = 0, count: int = 1) -> totals.Totals:
-        files = map(self._prepared.eval_file, range(index, self._manifest.eval_files, count))
-        coded = list(self._manifest.table.coded_text)
-        unused = [STRATUM, ROW_ID] if self._manifest.split else [STRATUM]  # A split gives units.
+        files = range(index, self._manifest.eval_files, count)
 
-        def of_file(path: str) -> totals.Totals:
-            if not (rows := read_parquet(path, unused, coded)).num_rows:
+        def of_file(number: int) -> totals.Totals:
+            if not (rows := self._prepared.read_eval_file(self._manifest, number)).num_rows:
                 return {}
             return totals.of_rows(self._manifest, self._slices, rows, score(rows))
 
@@ -105,7 +101,7 @@ class FinalPass:
 
     def evidence(self, score: Score) -> list[Any]:
         """The sample's scores by the road that the shares took, to hold against the export's."""
-        rows = read_parquet(self._prepared.sample_path(final=True)).take(self._checked_rows())
+        rows = self._prepared.read_sample(final=True).take(self._checked_rows())
         return list(_answers(self._manifest.table.head.outcomes(rows, score(rows))).tolist())
 
     def _subject(self, global_step: int) -> list[int]:

@@ -10,7 +10,6 @@ from typing import Any
 import pyarrow as pa
 
 from estrata import storage
-from estrata.data.arrow_files import read_parquet
 from estrata.evaluation import scoring
 from estrata.evaluation.estimates import Estimate
 from trainer.data.manifest import FORMAT, Prepared
@@ -31,7 +30,7 @@ class FinishedRun:
 
     @functools.cached_property
     def sample(self) -> pa.Table:
-        return read_parquet(Prepared(self.path).sample_path(final=True))
+        return Prepared(self.path).read_sample(final=True)
 
     def _job(self) -> Job:
         return load_job(os.path.join(self.path, SETTINGS))

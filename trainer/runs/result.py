@@ -5,7 +5,6 @@ from typing import Any
 
 import pyarrow as pa
 
-from estrata.data.arrow_files import read_parquet
 from estrata.evaluation import drift, summary
 from estrata.evaluation.findings import findings
 from estrata.evaluation.importance import importance
@@ -33,7 +32,7 @@ def result_and_report(
 
     prepared = Prepared(job_dir)
     manifest = prepared.require_manifest()
-    sample = read_parquet(prepared.sample_path(final=True))
+    sample = prepared.read_sample(final=True)
     with contextlib.closing(SavedModel(export_dir)) as model:
         outcomes = manifest.table.head.outcomes(sample, model.run_rows(sample))
         importances = importance(model, manifest, sample, outcomes)

@@ -8,7 +8,6 @@ import pyarrow as pa
 import pytest
 import yaml
 
-from estrata.data.arrow_files import read_parquet
 from estrata.data.files import formats
 from estrata.data.reserved import ROW_ID, UNIT
 from estrata.errors import DataError, JobError
@@ -269,7 +268,7 @@ def test_a_folder_from_before_splits_keeps_its_shuffle(tmp_path, overrides):
     with owning(str(tmp_path / "run"), "run") as written:
         written.write("prepared/manifest.json", json.dumps(stored).encode())
     manifest = prepare(job, overrides=["eval.sample_size=100", *overrides])
-    sample = read_parquet(Prepared(str(tmp_path / "run")).sample_path())
+    sample = Prepared(str(tmp_path / "run")).read_sample()
     expected = np.flatnonzero(shuffled_positions(np.arange(500), 500, 0) < 100)
     assert sorted(sample[ROW_ID].to_pylist()) == list(expected)
     assert manifest.stated_split["rule"] == "random"

@@ -30,7 +30,7 @@ PLOTS_OF_THE_POSITIVE = "Precision and recall", "ROC curve", "Calibration"
 
 
 def sample_of(job_dir, final=False):
-    return read_parquet(Prepared(str(job_dir)).sample_path(final)).to_pandas()
+    return Prepared(str(job_dir)).read_sample(final).to_pandas()
 
 
 def full_pass(job_dir, slices=(), beam=()):

@@ -6,7 +6,6 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from estrata.data.arrow_files import read_parquet
 from estrata.errors import JobError
 from estrata.evaluation import curves, importance
 from estrata.evaluation.profile import EXPORTED
@@ -92,7 +91,7 @@ def test_of_many_columns_the_likeliest_are_shuffled_alone_and_the_rest_together(
 ):
     job_dir = finished("regression") / "run"
     prepared, model = Prepared(str(job_dir)), SavedModel(str(export_of(job_dir)))
-    manifest, sample = prepared.require_manifest(), read_parquet(prepared.sample_path())
+    manifest, sample = prepared.require_manifest(), prepared.read_sample()
     monkeypatch.setattr(importance, "_ALL_UP_TO", 3)
     monkeypatch.setattr(importance, "_SHORT_LIST", 1)
     outcomes = manifest.table.head.outcomes(sample, model.run_rows(sample))

@@ -7,7 +7,6 @@ import pandas as pd
 import pytest
 from sklearn.metrics import f1_score, log_loss
 
-from estrata.data.arrow_files import read_parquet
 from estrata.evaluation.scoring import outcomes_of
 from tests.draws import population
 from tests.support import estrata, prepare, result_of, trips, write_job
@@ -42,7 +41,7 @@ def whole(tmp_path_factory):
 def test_the_export_is_what_was_evaluated_and_its_threshold_is_from_rows_left_out(whole):
     _, run, metrics, export = whole
     prepared = Prepared(str(run))
-    manifest, rows = prepared.require_manifest(), read_parquet(prepared.sample_path())
+    manifest, rows = prepared.require_manifest(), prepared.read_sample()
     served = outcomes_of(export, manifest.table, rows)
     assert log_loss(served.truth, served.predicted) == pytest.approx(metrics["log_loss"], rel=1e-4)
     assert metrics["auc"] > 0.9
@@ -113,7 +112,7 @@ def test_quantiles_are_calibrated_on_the_folds(tmp_path):
     job = write_job(tmp_path, trips(1000), "fare", trips(1000, 1), model=model)
     _, (export,) = train(job, tmp_path / "run", "train.max_steps=100", "data.split=random")
     prepared = Prepared(str(tmp_path / "run"))
-    rows = read_parquet(prepared.sample_path())
+    rows = prepared.read_sample()
     served = outcomes_of(export.decode(), prepared.require_manifest().table, rows)
     below = (served.truth < served.quantiles[:, 0]).mean(0)
     assert below == pytest.approx([0.1, 0.9], abs=0.05)

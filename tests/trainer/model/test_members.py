@@ -6,7 +6,6 @@ import pytest
 import tensorflow as tf
 
 from estrata.columns.kinds import Array, Category, Number
-from estrata.data.arrow_files import read_parquet
 from estrata.evaluation.scoring import outcomes_of
 from tests.support import trips, write_job
 from tests.trainer.model.test_model import train, weights
@@ -80,7 +79,7 @@ def test_a_member_trains_as_it_would_alone_and_the_export_is_the_members_mean(tm
     assert np.abs(others - first).mean() > 0.01
 
     prepared = Prepared(str(tmp_path / "one"))
-    manifest, rows = prepared.require_manifest(), read_parquet(prepared.sample_path())
+    manifest, rows = prepared.require_manifest(), prepared.read_sample()
     schema, statistics = manifest.table, manifest.statistics
     lone = BuiltInModel(schema, statistics, make_plan(load_job(str(job)), manifest))
     *columns, _ = as_tensors(as_arrays(stored.encode(schema, statistics, rows)))

@@ -12,7 +12,6 @@ from estrata.columns import ids
 from estrata.columns.column import Bag
 from estrata.columns.kinds import KINDS, Category, Number
 from estrata.columns.statistics import FIRST_VALUE, MISSING, UNSEEN, Vocabulary
-from estrata.data.arrow_files import read_parquet
 from estrata.evaluation import drift, profile
 from estrata.evaluation.scoring import outcomes_of
 from tests.support import estrata, prepare, result_of, write_job
@@ -223,7 +222,7 @@ def test_ids_are_learnt_and_an_export_carries_its_vocabularies(trained, tmp_path
     job, metrics, export = trained
     assert metrics["rmse"] < 1.45 * NOISE, "without the users or the films it would be over 1.1"
     prepared = Prepared(str(job.parent / "run"))
-    schema, rows = prepared.require_manifest().table, read_parquet(prepared.sample_path())
+    schema, rows = prepared.require_manifest().table, prepared.read_sample()
     moved = shutil.copytree(export, tmp_path / "moved")
     (job.parent / "run/prepared/vocabularies").rename(tmp_path / "away")
     served = outcomes_of(str(moved), schema, rows)
@@ -256,7 +255,7 @@ def test_a_trial_trains_tables_too(trained, tmp_path):
     held_out = np.tile(np.arange(count) < 500, (2, 1))
     trial = Trial(load_job(str(trained[0])), schema, manifest.statistics, rows, held_out)
     trial.export({}, str(tmp_path))
-    served = outcomes_of(str(tmp_path), schema, read_parquet(prepared.sample_path()))
+    served = outcomes_of(str(tmp_path), schema, prepared.read_sample())
     for outcomes in (trial.outcomes, served):
         assert np.sqrt(np.mean((outcomes.predicted - outcomes.truth) ** 2)) < 1.6 * NOISE
 

@@ -5,7 +5,6 @@ import json
 import numpy as np
 import pytest
 
-from estrata.data.arrow_files import read_parquet
 from estrata.data.reserved import ROW_ID
 from estrata.evaluation import scoring
 from tests.support import prepare, write_job
@@ -18,7 +17,7 @@ from trainer.model.export import _record
 class Trained:
     def __init__(self, folder, frame, evaluation=None, seed=0, **data):
         self.manifest = prepare(write_job(folder, frame, "y", evaluation, data, seed=seed))
-        self.sample = read_parquet(Prepared(str(folder / "run")).sample_path())
+        self.sample = Prepared(str(folder / "run")).read_sample()
         self.held_out = self.sample[ROW_ID].to_numpy() if evaluation is None else []
         self.trained_on = np.setdiff1d(np.arange(len(frame)), self.held_out)
         schema = {"schema": self.manifest.table.model_dump(mode="json")}

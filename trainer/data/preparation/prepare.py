@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping, Sequence
 
 import pyarrow.compute as pc
 
-from estrata.data.arrow_files import read_parquet
 from estrata.data.files import tiny
 from estrata.data.reserved import STRATUM, WEIGHT
 from estrata.data.scratch import with_scratch
@@ -153,7 +152,7 @@ def _prepare(
     on_stage("Shuffling, and drawing the evaluation sample")
     arrangement.run(2 if job.eval.stop_after else 1, beam_arguments)
     design = arrangement.design
-    sample = read_parquet(prepared.sample_path())
+    sample = prepared.read_sample()
     numbers = sorted(pc.unique(sample[STRATUM]).to_pylist())
     return Manifest(
         settings=settings,

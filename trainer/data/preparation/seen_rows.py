@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from estrata import storage
 from estrata.columns.column import ARRAYS, CODES, LISTS, NUMBERS
 from estrata.columns.statistics import FIRST_VALUE, UNSEEN, as_float32
-from estrata.data.arrow_files import read_parquet
 from estrata.data.reserved import WEIGHT
 from estrata.sampling.randomness import mix
 from trainer.data import stored
@@ -141,11 +140,11 @@ class Learnt:
     @functools.cached_property
     def _by_chance(self) -> tuple[float, float]:
         """Its own evaluation rows show how often a new row equals an old one."""
-        return self._share_of(read_parquet(self.prepared.sample_path()), self.manifest)
+        return self._share_of(self.prepared.read_sample(), self.manifest)
 
     def share_trained_on(self, prepared: Prepared, manifest: Manifest) -> float:
         """Of another run's evaluation rows. It is 0 where chance explains the equal rows."""
-        found, count = self._share_of(read_parquet(prepared.sample_path()), manifest)
+        found, count = self._share_of(prepared.read_sample(), manifest)
         usual, usual_count = self._by_chance
         pooled = (found * count + usual * usual_count) / (count + usual_count)
         noise = np.sqrt(max(pooled * (1 - pooled), 0) * (1 / count + 1 / usual_count))
