@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import scipy  # It loads scipy.special on first use.
 from numpy.typing import NDArray
 
-from estrata.evaluation import metrics
+from estrata.evaluation import metrics, stratified
 from estrata.evaluation.intervals import Bounds, Noise, for_new_data, in_logarithm, wilson
 from estrata.evaluation.jackknife import summed
 from estrata.evaluation.metrics import Linearised, Mask
@@ -30,11 +29,6 @@ class Estimate(NamedTuple):
     high: float
     new_data_low: float
     new_data_high: float
-
-
-def _unseen_per_row(weights: Floats) -> float:
-    """How many unseen rows a typical sampled row stands for."""
-    return float(weights @ (weights - 1) / (weights.sum() or 1))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,25 +60,10 @@ class Sample:
         return np.unique(self.strata, return_inverse=True)[1]
 
     def variance(self, influence: Floats) -> tuple[float, float]:
-        """The variance of a weighted total, and its degrees of freedom.
-
-        Cochran, Sampling Techniques (1977), equations 5.12 and 5.16 (Satterthwaite's). In
-        double sampling the strata's sizes are estimates too, which adds a term (compare 12.24).
-        """
-        codes, terms = self._codes, self.weights * influence
-        drawn = np.bincount(codes)
-        unsampled = 1 - drawn / np.bincount(codes, self.weights)
-        # One row shows no spread about its own mean; its spread about zero errs on the wide side.
-        centres = np.where(drawn > 1, np.bincount(codes, terms) / drawn, 0)
-        freedom = np.maximum(drawn - 1, 1)
-        squares = np.bincount(codes, (terms - centres[codes]) ** 2)
-        parts = np.maximum(unsampled, 0) * drawn / freedom * squares
-        means = np.bincount(codes, terms) / np.bincount(codes, self.weights)
-        of_sizes = float((self.weights * (self.part_weights - 1)) @ means[codes] ** 2)
-        if not parts.any():
-            return of_sizes, np.inf
-        total = float(parts.sum()) + of_sizes
-        return total, float(1 / ((parts / total) ** 2 / freedom).sum())
+        """The variance of a weighted total, and its degrees of freedom."""
+        return stratified.variance(
+            influence, self._codes, self.weights, part_weights=self.part_weights
+        )
 
     def margins(
         self, influence: Floats, pools: Sequence[Mask], least: float = 0.0
@@ -95,14 +74,13 @@ class Sample:
         one. So the second allows for two rows of a pool's typical weight that are as influential
         as its most influential one that was drawn by chance, and at least `least`.
         """
-        variance, freedom = self.variance(influence)
-        plain = float(scipy.special.stdtrit(freedom, 0.975) * np.sqrt(variance))
+        plain = stratified.margin(*self.variance(influence))
         # Where a part's every row was taken, the rows outside the part are all that is hidden.
         by_chance = self.weights > self.part_weights
-        hidden = 2 * float(np.abs(influence * (self.part_weights - 1)).max(initial=0))
+        hidden = stratified.MISSED_ROWS * np.abs(influence * (self.part_weights - 1)).max(initial=0)
         for pool in pools:
             largest = np.abs(influence[pool & by_chance]).max(initial=least)
-            hidden = max(hidden, 2 * largest * _unseen_per_row(self.weights[pool]))
+            hidden = max(hidden, stratified.missed_rows_margin(largest, self.weights[pool]))
         return plain, float(np.hypot(plain, hidden))
 
     def noise(self, influence: Floats, rows: Any = _ALL) -> Noise:
@@ -131,7 +109,7 @@ class Sample:
         metric, value, weights = found.metric, found.value, self.weights[np.any(pools, 0)]
         if not (weights > 1).any():
             return [(value, value)] * 2
-        unseen = _unseen_per_row(weights) / weights.sum()
+        unseen = stratified.unseen_per_row(weights) / weights.sum()
         if metric.scale == "proportion":
             if (spread := value * (1 - value)) <= 1e-12:
                 return [wilson(value, 3.84 * unseen)] * 2

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from scipy.special import stdtrit
 
+from estrata.evaluation import stratified
 from estrata.lifecycle.coordination import reports
 from estrata.lifecycle.evaluator.accumulators import (
     BOTTOMS,
@@ -24,36 +24,22 @@ from estrata.lifecycle.training import graphs
 
 # A slope is measured over this share of the whole set: small, but well above float32's noise.
 _STEP = 0.002
-_UNSEEN_ROWS = 2
 # Where the ranges of shares, percentages, errors and correlations end.
 _FLOORS, _CEILINGS = (0, -1), (1, 100)
 _ROUNDING = 1e-5
 
 
 def margins(strata: Sequence[Stratum], influence: np.ndarray) -> np.ndarray:
-    """Half a 95% interval for each metric, from [files, metrics] of how a typical row moves it.
-
-    A stratum's files are random groups, so their spread gives its variance (Wolter, Introduction
-    to Variance Estimation, chapter 2). Degrees of freedom are Satterthwaite's.
-    """
-    variances, freedoms, first = [], [], 0
-    largest, unseen = np.zeros(influence.shape[1]), 0.0
-    for stratum in strata:
-        sizes = np.array([part.rows for part in stratum.parts])
-        own, first = influence[first : first + len(sizes)], first + len(sizes)
-        # One group shows no spread about its own mean; its spread about zero errs on the wide side.
-        centre = sizes @ own / sizes.sum() if len(sizes) > 1 else 0
-        freedoms.append(max(len(sizes) - 1, 1))
-        of_a_row = sizes @ (own - centre) ** 2 / freedoms[-1]
-        variances.append(stratum.rows * (stratum.weight - 1) * of_a_row)
-        if stratum.weight > 1:
-            largest = np.maximum(largest, np.abs(own).max(0))
-        unseen += stratum.rows * (stratum.weight - 1) / sum(each.rows for each in strata)
-    variance = np.sum(variances, 0)
-    shares = np.array(variances) / np.where(variance > 0, variance, 1)
-    freedom = 1 / np.maximum((1 / np.array(freedoms)) @ shares**2, 1e-9)
-    # A stratum that happened to show no extreme row adds little variance, though it may hide one.
-    return np.hypot(stdtrit(freedom, 0.975) * np.sqrt(variance), _UNSEEN_ROWS * unseen * largest)
+    """Half a 95% interval for each metric. `influence` is [files, metrics], per row of the file."""
+    codes = np.array([code for code, stratum in enumerate(strata) for _ in stratum.parts])
+    weights = np.array([stratum.weight for stratum in strata])[codes]
+    sizes = np.array([part.rows for stratum in strata for part in stratum.parts])
+    found = []
+    for of_metric in influence.T:
+        plain = stratified.margin(*stratified.variance(of_metric, codes, weights, sizes=sizes))
+        largest = np.abs(of_metric[weights > 1]).max(initial=0)
+        found.append(np.hypot(plain, stratified.missed_rows_margin(largest, weights, sizes)))
+    return np.array(found)
 
 
 def _within_range(
