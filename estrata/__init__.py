@@ -47,7 +47,7 @@ def train_and_evaluate(
     try:
         script.release_idle_roles()
         with nesting.inside(trains=True), guards.training_spec(train_spec) as checked:
-            return run_role.play(estimator, checked, eval_spec)
+            return run_role.train_and_evaluate(estimator, checked, eval_spec)
     except Exception as error:
         reports.report_failure(error)
         raise

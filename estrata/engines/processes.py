@@ -20,7 +20,7 @@ exec 3<&0 </dev/null
 (trap '' TERM INT HUP; read _ <&3; kill -s KILL 0) >/dev/null 2>&1 &
 exec "$@" 3<&-
 """
-LOG_OPENING = b"estrata: the output of "
+LOG_HEADER = b"estrata: the output of "
 _TAIL_BYTES = 16_000
 _TAIL_LINES = 60
 
@@ -32,11 +32,11 @@ def own_log(wanted: str) -> str:
     path, numbers = wanted, itertools.count(2)
     while True:
         with contextlib.suppress(FileExistsError), open(path, "xb") as log:
-            log.write(LOG_OPENING + os.fsencode(os.path.basename(stem)) + b"\n")
+            log.write(LOG_HEADER + os.fsencode(os.path.basename(stem)) + b"\n")
             return path
         if os.path.isfile(path):
             with open(path, "rb") as found:
-                if found.read(len(LOG_OPENING)) == LOG_OPENING:
+                if found.read(len(LOG_HEADER)) == LOG_HEADER:
                     return path
         path = f"{stem}.{next(numbers)}{suffix}"
 

@@ -17,12 +17,12 @@ from typing import Any, TypeVar
 from estrata import storage
 from estrata.engines import functions
 from estrata.engines.layout import reserved_port
-from estrata.engines.processes import LOG_OPENING, Child
+from estrata.engines.processes import LOG_HEADER, Child
 from estrata.engines.supervisor import RoleFailedError, Supervisor
 from estrata.engines.work import Work
 from estrata.errors import EstrataError
 from estrata.lifecycle.cluster import Role
-from estrata.lifecycle.coordination.ledger import MODEL_DIR_NOTE
+from estrata.lifecycle.coordination.ledger import MODEL_DIR_FILE
 
 T = TypeVar("T")
 Report = dict[str, Any]
@@ -40,7 +40,7 @@ def _status(supervisor: Supervisor, role: Role) -> Report:
 
 def _end_of(log: str) -> bytes:
     with open(log, "rb") as file:
-        file.readline(len(LOG_OPENING) + 100)
+        file.readline(len(LOG_HEADER) + 100)
         cut = max(0, os.path.getsize(log) - file.tell() - _MOST_LOG_BYTES)
         file.seek(cut, os.SEEK_CUR)
         return (b"estrata: %d bytes left out\n" % cut if cut else b"") + file.read()
@@ -78,7 +78,7 @@ def play_slot(
         addresses = dict(zip(work.layout.roles, all_gather(f"{host}:{port}"), strict=True))
         note = os.path.join(scratch, "model_dir.json")
         environment = work.layout.environment(role, addresses)
-        environment |= {**work.environment, MODEL_DIR_NOTE: note}
+        environment |= {**work.environment, MODEL_DIR_FILE: note}
         command = [sys.executable if word == work.python else word for word in work.command]
         if work.function:
             command.append(functions.write_request(scratch, work.function))
@@ -121,7 +121,7 @@ def raise_failure(reports: Sequence[Report], logs: Sequence[str]) -> None:
         if "failure" in report
     ]
     if failures:
-        raise min(failures, key=lambda failure: failure.is_echo)
+        raise min(failures, key=lambda failure: failure.is_caused_by_peer)
 
 
 def ticking(action: Callable[[], T], on_tick: Callable[[], None], cancel: Callable[[], None]) -> T:

@@ -21,7 +21,7 @@ _KILLED_IN_A_SHELL = {
 class RoleFailedError(EstrataError):
     """A role exited with an error, or was killed too often. `output` is the end of its log.
 
-    `explanation` and `is_echo` are from the role's own report, if it made one.
+    `explanation` and `is_caused_by_peer` are from the role's own report, if it made one.
     """
 
     role: str
@@ -29,7 +29,7 @@ class RoleFailedError(EstrataError):
     log: str
     output: str
     explanation: str | None = None
-    is_echo: bool = False
+    is_caused_by_peer: bool = False
 
     def __str__(self) -> str:
         return f"{self.role} {self.what}. The end of {self.log}:\n\n{self.output}"
@@ -43,7 +43,7 @@ def _is_error(code: int | None) -> bool:
 def _failure(role: Role, child: processes.Child, what: str) -> RoleFailedError:
     report = child.report()
     return RoleFailedError(
-        str(role), what, child.log, child.tail(), report.explanation, report.is_echo
+        str(role), what, child.log, child.tail(), report.explanation, report.is_caused_by_peer
     )
 
 
@@ -67,7 +67,7 @@ class Supervisor:
         deadline = time.monotonic() + 5
         while True:
             failed = {r: c for r, c in self._running.items() if _is_error(c.poll())}
-            causes = {r: c for r, c in failed.items() if not c.report().is_echo}
+            causes = {r: c for r, c in failed.items() if not c.report().is_caused_by_peer}
             if causes or time.monotonic() > deadline:
                 role, child = next(iter((causes or failed).items()))
                 raise _failure(role, child, f"exited with {child.poll()}")

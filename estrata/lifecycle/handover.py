@@ -56,19 +56,19 @@ def trial_arguments() -> list[str]:
     return [flag, folder.rstrip("/")] if flag and folder else []
 
 
-def note_call(model_dir: str, metrics: Mapping[str, Any] | None, exports: Sequence[Any]) -> None:
+def record_call(model_dir: str, metrics: Mapping[str, Any] | None, exports: Sequence[Any]) -> None:
     global _last_call
     _last_call = _Call(model_dir, dict(metrics or {}), list(exports))
 
 
-def note_evaluation(model_dir: str, metrics: Mapping[str, Any]) -> None:
+def record_evaluation(model_dir: str, metrics: Mapping[str, Any]) -> None:
     """A script's last `evaluate` gives a trial's metric, unless a `train_and_evaluate` has."""
     global _last_call
     if not _last_call.model_dir or _last_call.is_evaluation:
         _last_call = _Call(model_dir, dict(metrics), [], is_evaluation=True)
 
 
-def note_own_exports(estimator_module: Any) -> None:
+def watch_exports(estimator_module: Any) -> None:
     """Many scripts have no exporter, and export after the call."""
     stock = estimator_module.Estimator.export_saved_model
 

@@ -43,7 +43,7 @@ def _tell(what: str) -> None:
     message = f"{what}, {_UNCHANGED}."
     if len(read_cluster().trainers) > 1 and not has_own_server:
         message += " Every role ran the whole program."
-    reports.tell(message, to_launcher=is_chief())
+    reports.print_once(message, to_launcher=is_chief())
 
 
 def _watch_servers(server_lib: Any) -> None:

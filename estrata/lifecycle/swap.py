@@ -35,7 +35,7 @@ def install() -> None:
     own_loops.install()
     if os.environ.get(handover.MODEL_DIR):
         wrapt.register_post_import_hook(
-            handover.note_own_exports, "tensorflow_estimator.python.estimator.estimator"
+            handover.watch_exports, "tensorflow_estimator.python.estimator.estimator"
         )
 
 
@@ -76,7 +76,7 @@ def _swap_call(training: Any) -> None:
     def train_and_evaluate(estimator: Any, train_spec: Any, eval_spec: Any) -> Any:
         global _has_returned
         cluster = read_cluster()
-        reports.tell(NOTICE, to_launcher=cluster.role.is_chief)
+        reports.print_once(NOTICE, to_launcher=cluster.role.is_chief)
         _require_ps(cluster)
         outcome = estrata.train_and_evaluate(estimator, train_spec, eval_spec)
         if cluster.role.type == PS:
@@ -102,7 +102,7 @@ def _swap_methods(module: Any) -> None:
                 script.exit_idle_role()
             return guards.train(functools.partial(stock_train, self), *arguments, **named)
         cluster = read_cluster()
-        reports.tell(METHODS_NOTICE, to_launcher=cluster.role.is_chief)
+        reports.print_once(METHODS_NOTICE, to_launcher=cluster.role.is_chief)
         _require_ps(cluster)
         methods.train(self, cluster, *arguments, **named)
         return self
@@ -117,7 +117,7 @@ def _swap_methods(module: Any) -> None:
             return guards.evaluate(functools.partial(stock_evaluate, own), own, *arguments, **named)
         cluster = read_cluster()
         metrics = methods.evaluate(self, cluster, *arguments, **named)
-        handover.note_evaluation(self.config.model_dir, metrics)
+        handover.record_evaluation(self.config.model_dir, metrics)
         return metrics
 
     @functools.wraps(stock_predict)
@@ -178,5 +178,5 @@ def _end_with_the_chief(cluster: Cluster, timing: Timing) -> NoReturn:
     with contextlib.suppress(OSError):
         while time.monotonic() < deadline:
             socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
-            time.sleep(timing.beat)
+            time.sleep(timing.heartbeat)
     script.exit_idle_role()

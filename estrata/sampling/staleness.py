@@ -87,7 +87,7 @@ def describe_data(patterns: Sequence[str], data: Sequence[str]) -> dict[str, Any
     folders = [each for each in patterns if each not in files and storage.is_folder(each)]
     versions = versions_of([each for each in patterns if each not in folders])
     for folder in folders:
-        with storage.unchanging(folder):
+        with storage.cached_listing(folder):
             versions |= versions_of([folder])
     return {"data": list(data), "patterns": list(patterns), "versions": versions}
 

@@ -31,7 +31,7 @@ def is_in_bucket(path: str) -> bool:
     return path.startswith("gs://")
 
 
-def is_safe_to_look_for(text: str) -> bool:
+def is_safe_to_probe(text: str) -> bool:
     """For text that may be no path: to look for any other URL would be to call its host."""
     is_stored = text.startswith(("gs://", "file://", "ram://"))
     return text.isprintable() and (is_stored or not is_remote(text))
@@ -71,7 +71,7 @@ def _store(path: str) -> Store:
 
 def require_reachable(path: str) -> None:
     """Refuses a kind of URI that nothing here could open. It makes no request."""
-    if not is_safe_to_look_for(path):
+    if not is_safe_to_probe(path):
         _store(path)
 
 
@@ -84,14 +84,14 @@ def open_write(path: str) -> contextlib.AbstractContextManager[IO[bytes]]:
     return _store(path).open_write(path)
 
 
-def rewriting(path: str) -> contextlib.AbstractContextManager[None]:
+def rate_limited_write(path: str) -> contextlib.AbstractContextManager[None]:
     """Waits until the store will take another write to this file, which TensorFlow is to make."""
-    return _store(path).rewriting(path)
+    return _store(path).rate_limited_write(path)
 
 
-def unchanging(folder: str) -> contextlib.AbstractContextManager[None]:
+def cached_listing(folder: str) -> contextlib.AbstractContextManager[None]:
     """For a block that asks much about a folder and writes nothing: one listing answers it all."""
-    return _store(folder).unchanging(folder)
+    return _store(folder).cached_listing(folder)
 
 
 def read_bytes(path: str) -> bytes:
@@ -118,14 +118,14 @@ def write_json(path: str, value: Any) -> None:
     write_bytes(path, json.dumps(value, indent=1).encode() + b"\n")
 
 
-def post(path: str, value: Any, seconds: float) -> None:
+def write_status(path: str, value: Any, seconds: float) -> None:
     """Writes a small JSON file that others poll. A request is made again after `seconds`."""
-    _store(path).post(path, json.dumps(value), seconds)
+    _store(path).write_status(path, json.dumps(value), seconds)
 
 
-def posts(folder: str, prefix: str, seconds: float) -> dict[str, Any]:
+def read_statuses(folder: str, prefix: str, seconds: float) -> dict[str, Any]:
     """The JSON files whose names start so, which a bucket tells in one request."""
-    found = _store(folder).posts(folder, prefix, seconds)
+    found = _store(folder).read_statuses(folder, prefix, seconds)
     return {
         name: json.loads(text) if text else read_json(os.path.join(folder, name))
         for name, text in found.items()

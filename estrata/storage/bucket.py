@@ -238,7 +238,7 @@ class BucketStore(Store):
         self._written_at: dict[str, float] = {}
 
     @contextlib.contextmanager
-    def rewriting(self, path: str) -> Iterator[None]:
+    def rate_limited_write(self, path: str) -> Iterator[None]:
         since = time.monotonic() - _SECS_BETWEEN_WRITES
         time.sleep(max(0, self._written_at.get(path, since) - since))
         yield
@@ -248,7 +248,7 @@ class BucketStore(Store):
         self._written_at[path] = time.monotonic()
 
     @contextlib.contextmanager
-    def unchanging(self, folder: str) -> Iterator[None]:
+    def cached_listing(self, folder: str) -> Iterator[None]:
         token = _remembered.set(_listing_with(folder) or _Listing(folder))
         try:
             yield
@@ -270,16 +270,16 @@ class BucketStore(Store):
             self._upload(spool.name, path)
 
     def _upload(self, local: str, path: str) -> None:
-        with self.rewriting(path), _object(path) as blob:
+        with self.rate_limited_write(path), _object(path) as blob:
             blob.upload_from_filename(local, checksum="crc32c", **_CALL)
 
-    def post(self, path: str, text: str, seconds: float) -> None:
-        with self.rewriting(path), _object(path) as blob:
+    def write_status(self, path: str, text: str, seconds: float) -> None:
+        with self.rate_limited_write(path), _object(path) as blob:
             if len(text) <= _LONGEST_POST:
                 blob.metadata = {_POST: text}  # A listing has this, but not the content.
             blob.upload_from_string(text, timeout=seconds, retry=_RETRY)
 
-    def posts(self, folder: str, prefix: str, seconds: float) -> dict[str, str | None]:
+    def read_statuses(self, folder: str, prefix: str, seconds: float) -> dict[str, str | None]:
         found = _listed(folder, prefix, delimiter="/", timeout=seconds)
         return {name: (blob.metadata or {}).get(_POST) for name, blob in found.items() if blob}
 
@@ -289,7 +289,11 @@ class BucketStore(Store):
         elif reader is not self:
             super().copy(source, target, reader)
         else:
-            with self.rewriting(target), _object(source) as original, _object(target) as copy:
+            with (
+                self.rate_limited_write(target),
+                _object(source) as original,
+                _object(target) as copy,
+            ):
                 token = copy.rewrite(original, **_CALL)[0]
                 while token:
                     token = copy.rewrite(original, token, **_CALL)[0]

@@ -65,10 +65,10 @@ class Store(abc.ABC):
         with reader.open_read(source) as reading, self.open_write(target) as writing:
             shutil.copyfileobj(reading, writing, 1 << 23)
 
-    def rewriting(self, path: str) -> contextlib.AbstractContextManager[None]:
+    def rate_limited_write(self, path: str) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
-    def unchanging(self, folder: str) -> contextlib.AbstractContextManager[None]:
+    def cached_listing(self, folder: str) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
     def remove_if_empty(self, folder: str) -> None:
@@ -97,10 +97,10 @@ class Store(abc.ABC):
                 for below in self.paths_matching(child, pattern if first == "**" else rest):
                     yield f"{name}/{below}"
 
-    def post(self, path: str, text: str, seconds: float) -> None:
+    def write_status(self, path: str, text: str, seconds: float) -> None:
         self.write_bytes(path, text.encode())
 
-    def posts(self, folder: str, prefix: str, seconds: float) -> dict[str, str | None]:
+    def read_statuses(self, folder: str, prefix: str, seconds: float) -> dict[str, str | None]:
         """None stands for a file that has to be read."""
         return {name: None for name in self.names(folder) if name.startswith(prefix)}
 

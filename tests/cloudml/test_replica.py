@@ -20,7 +20,7 @@ def export(folder, graph):
     pathlib.Path(folder, "saved_model.pb").write_text(graph)
     return folder.encode()
 def call(*exports):
-    handover.note_call("run", {"auc": 0.75, "global_step": 9, "curve": b"x"}, exports)
+    handover.record_call("run", {"auc": 0.75, "global_step": 9, "curve": b"x"}, exports)
 """
 
 

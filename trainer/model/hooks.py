@@ -183,7 +183,7 @@ class StopWhenStale(tf.estimator.SessionRunHook):
     def __init__(self, model_dir: str, evaluations: int) -> None:
         self._ledger, self._evaluations = Ledger(model_dir), evaluations
         self._losses: dict[int, float] = {}
-        self._is_known_stale = Timing.for_folder(model_dir).sparing(self._is_stale, polls=10)
+        self._is_known_stale = Timing.for_folder(model_dir).throttled(self._is_stale, polls=10)
 
     def after_run(self, run_context: Any, run_values: Any) -> None:
         if self._is_known_stale():

@@ -134,7 +134,7 @@ class JobFolder:
 
     def _is_trained(self) -> bool:
         has_state = storage.exists(self.written.path("checkpoint"))
-        return bool(self.written.names(_MODEL)) or (has_state and any(self.ledger.noted_steps()))
+        return bool(self.written.names(_MODEL)) or (has_state and any(self.ledger.position_steps()))
 
     def _discard_training(self, keeps_tracking: bool) -> None:
         self.written.remove_named([RESULT, REPORT, FULL_RESULT])
@@ -160,7 +160,7 @@ class JobFolder:
         """The ledger counts each trainer's runs of steps, whose length the settings decide."""
         before = make_plan(self._stored_job() or self.job, manifest).steps_per_run
         now = make_plan(self.job, manifest).steps_per_run
-        for step in self.ledger.noted_steps() if before != now else []:
+        for step in self.ledger.position_steps() if before != now else []:
             _, runs = self.ledger.positions(step)
             self.ledger.record_positions(step, [count * before // now for count in runs])
 

@@ -28,7 +28,7 @@ def owning(folder: str, command: str) -> Iterator[Written]:
     try:
         presence.claim(folder)
         presence.stop_watching()
-        presence.forget_the_dead()
+        presence.remove_dead_members()
         written = Written(folder)
         written.begin(recognised(folder, command), is_new=owner is None)
         storage.write_json(ledger.path(_COMMAND), command)

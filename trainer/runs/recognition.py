@@ -12,7 +12,7 @@ import yaml
 
 from estrata import storage
 from estrata.columns.statistics import VOCABULARY_FILE
-from estrata.engines.processes import LOG_OPENING
+from estrata.engines.processes import LOG_HEADER
 from estrata.errors import JobError
 from estrata.evaluation import profile
 from estrata.lifecycle.coordination.ledger import Ledger
@@ -110,7 +110,7 @@ def _prepared(folder: str) -> Iterator[str]:
 
 def _checkpoints(folder: str) -> Iterator[str]:
     # A step's positions are noted before its checkpoint is saved, and the state after.
-    noted = Ledger(folder).noted_steps()
+    noted = Ledger(folder).position_steps()
     steps = set(map(str, noted))
     state = _head(folder, "checkpoint")
     if noted and state.startswith(b"model_checkpoint_path:"):
@@ -160,7 +160,7 @@ def _of_run(folder: str) -> Iterator[str]:
             yield REPORT
     for name in named(folder, "logs", r"(chief|evaluator|(worker|ps)-\d+)\.log"):
         head = _head(folder, name)
-        if not head or head.startswith(LOG_OPENING) or re.search(_ROLE_OUTPUT, head):
+        if not head or head.startswith(LOG_HEADER) or re.search(_ROLE_OUTPUT, head):
             yield name
 
 
@@ -189,5 +189,5 @@ def _of_search(folder: str) -> Iterator[str]:
 
 def recognised(folder: str, command: str) -> set[str]:
     names = _of_search(folder) if command == "search" else _of_run(folder)
-    with storage.unchanging(folder):
+    with storage.cached_listing(folder):
         return {name for name in names if storage.is_plain_file(os.path.join(folder, name))}

@@ -106,7 +106,7 @@ class Written:
 
     def _adopt(self, recognised: Iterable[str]) -> None:
         files = self._record.files
-        with storage.unchanging(self.folder):
+        with storage.cached_listing(self.folder):
             names = [
                 name
                 for name in set(recognised) - self._record.theirs
@@ -119,7 +119,7 @@ class Written:
     def begin(self, recognised: set[str], is_new: bool) -> None:
         """`is_new` says that no command has used the folder, so nothing in it is ours."""
         record = self._record
-        with storage.unchanging(self.folder):
+        with storage.cached_listing(self.folder):
             record.files = {n: s for n, s in record.files.items() if storage.exists(self.path(n))}
             if not record.is_settled and not is_new:
                 self._adopt(recognised)
@@ -150,7 +150,7 @@ class Written:
     def _owned(self, names: Iterable[str]) -> list[str]:
         if not (noted := list(filter(self.once_owned, names))):
             return []
-        with storage.unchanging(self.folder):
+        with storage.cached_listing(self.folder):
             return list(filter(self.owns, noted))
 
     def require_free(self, names: Iterable[str], folders: Iterable[str] = ()) -> None:
@@ -160,7 +160,7 @@ class Written:
             while folder:
                 needed.add(folder)
                 folder = os.path.dirname(folder)
-        with storage.unchanging(self.folder):
+        with storage.cached_listing(self.folder):
             candidates = [name for name in names if not self.owns(name)]
             candidates += [name for name in needed if not storage.is_folder(self.path(name))]
             taken = sorted(

@@ -65,7 +65,7 @@ class Call:
 
         It could not train again, since the other roles have left.
         """
-        note, last = self._ledger.open_call(), checkpoints.standing_ending(self._ledger)
+        note, last = self._ledger.open_call(), checkpoints.valid_ending(self._ledger)
         if note and last and last.time != note["ended_before"] and self._looks_made(last):
             # With a new date, so that roles which have started again take it for this run's.
             renewed = max(int(time.time()), last.time + 1)
@@ -81,15 +81,15 @@ class Call:
         self._ledger.close_call()
 
     def _looks_made(self, ending: Ending) -> bool:
-        outlines = map(identities.outline, ending.inputs or [])
-        return self._is_in_place(ending) and identities.outline(self._identify()) in outlines
+        outlines = map(identities.digest_part, ending.inputs or [])
+        return self._is_in_place(ending) and identities.digest_part(self._identify()) in outlines
 
     def is_reached(self, ending: Ending) -> bool:
         return self._max_steps is not None and self._max_steps <= ending.global_step
 
     def ending(self) -> Ending | None:
         """The ending that stands for this call. Later calls may have trained on from it."""
-        last = checkpoints.standing_ending(self._ledger)
+        last = checkpoints.valid_ending(self._ledger)
         if last and (self.is_reached(last) or self._made(last)):
             return last
         earlier = self._ledger.earlier_ending(self.number)

@@ -77,7 +77,7 @@ def latest(model_dir: str) -> Checkpoint | None:
     return None
 
 
-def standing_ending(ledger: Ledger) -> Ending | None:
+def valid_ending(ledger: Ledger) -> Ending | None:
     """The recorded ending, unless the checkpoints have changed."""
     ending = ledger.ending()
     if ending is None:

@@ -1,27 +1,29 @@
-"""The text by which a record names an input: `OUTLINE[+PROOF][/EVALUATION]`.
+"""The string that identifies an input in stored records: `DIGEST[+DATES][/EVALUATION]`.
 
-Two inputs with one outline look alike, which is enough for a killed run to find its place. They are
-the same only if their proofs agree too. An input that allows no proof gets a random one.
+DIGEST covers the input's operations and data, though only samples of large files. A killed run
+resumes its position if DIGEST is unchanged. A finished call is skipped only if the whole string is:
+DATES covers the modification times of large files, and EVALUATION the evaluation inputs. An input
+that cannot be verified, such as a generator, gets random DATES, so it never matches.
 """
 
 import uuid
 
-_UNPROVEN = "+unproven-"
+_UNVERIFIABLE = "+unproven-"
 
 
-def with_proof(outline: str, proof: str) -> str:
-    return f"{outline}+{proof}" if proof else outline
+def with_dates(digest: str, dates: str) -> str:
+    return f"{digest}+{dates}" if dates else digest
 
 
-def unproven(outline: str) -> str:
-    return f"{outline}{_UNPROVEN}{uuid.uuid4().hex}"
+def unverifiable(digest: str) -> str:
+    return f"{digest}{_UNVERIFIABLE}{uuid.uuid4().hex}"
 
 
-def is_unproven(identity: str) -> bool:
-    return _UNPROVEN in identity
+def is_unverifiable(identity: str) -> bool:
+    return _UNVERIFIABLE in identity
 
 
-def of_call(training: str, evaluation: str) -> str:
+def with_evaluation(training: str, evaluation: str) -> str:
     return f"{training}/{evaluation}"
 
 
@@ -29,5 +31,5 @@ def training_part(identity: str) -> str:
     return identity.partition("/")[0]
 
 
-def outline(identity: str) -> str:
+def digest_part(identity: str) -> str:
     return training_part(identity).partition("+")[0]

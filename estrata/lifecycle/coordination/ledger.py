@@ -16,7 +16,7 @@ from estrata.lifecycle.coordination import identities
 
 FOLDER = ".estrata"
 # Names a file in which the chief tells an engine where the ledger is.
-MODEL_DIR_NOTE = "ESTRATA_MODEL_DIR_NOTE"
+MODEL_DIR_FILE = "ESTRATA_MODEL_DIR_NOTE"
 _INPUT = ":input"  # Stands among an evaluation's metrics, and says what was evaluated.
 
 
@@ -157,7 +157,7 @@ class Ledger:
     def record_progress(self, progress: Mapping[str, Any]) -> None:
         storage.write_json(self.path("progress.json"), progress)
 
-    def noted_steps(self) -> list[int]:
+    def position_steps(self) -> list[int]:
         """The steps that have positions, which are noted before each attempt and each save."""
         return self._steps("positions")
 
@@ -181,7 +181,7 @@ class Ledger:
         has_ended = self.ending() is not None
         if "identity" not in stored:  # Release 0.2.0 noted another digest, and 0.1.0 none.
             return not has_ended or stored.get("input", identify()) == identify()
-        part = identities.training_part if has_ended else identities.outline
+        part = identities.training_part if has_ended else identities.digest_part
         return part(stored["identity"]) == part(identify())
 
     def input_since(self) -> int:

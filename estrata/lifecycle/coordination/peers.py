@@ -43,7 +43,7 @@ class Peers:
     def may_be_alive(self, role: Role) -> bool:
         return any(member.status != "dead" for member in self._of_this_run(role))
 
-    def has_come(self, role: Role, any_call: bool = False) -> bool:
+    def has_appeared(self, role: Role, any_call: bool = False) -> bool:
         return any(member.current for member in self._of_this_run(role, any_call))
 
     def _in_later_calls(self, status: str) -> bool:
@@ -51,10 +51,10 @@ class Peers:
         ours = [m for m in self.presence.members() if self._is_ours(m) and m.status == status]
         return any(member.state.get("call", 0) > call for member in ours)
 
-    def are_ahead(self) -> bool:
+    def are_in_later_call(self) -> bool:
         """Whether a live role is in a later call, as when this one was restarted in a loop."""
         while self._in_later_calls("unproven"):  # Until its heartbeat or its silence tells.
-            self.presence.await_look()
+            self.presence.await_poll()
         return self._in_later_calls("alive")
 
     def raise_failures(self) -> None:
@@ -90,7 +90,7 @@ class Peers:
                 since, seen = time.monotonic(), now
             if time.monotonic() - since > self.timing.wait:
                 raise self.missing_error(roles, purpose)
-            self.presence.await_look()
+            self.presence.await_poll()
 
     def follow_chief(self, done: Callable[[Member | None], bool]) -> None:
         """Waits for `done`, for as long as there is a chief, whose own waits are bounded."""
@@ -127,7 +127,7 @@ class Sigterm:
         if not self.deferred:
             raise SystemExit(EXIT_INTERRUPTED)
 
-    def honour(self) -> None:
+    def exit_if_received(self) -> None:
         self.deferred = False
         if self.received:
             raise SystemExit(EXIT_INTERRUPTED)

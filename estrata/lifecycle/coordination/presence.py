@@ -41,7 +41,7 @@ class Timing:
     """Seconds: between looks, between heartbeats, until silence is death, and the longest wait."""
 
     poll: float
-    beat: float
+    heartbeat: float
     silence: float
     wait: float
 
@@ -54,11 +54,11 @@ class Timing:
         return cls(poll, min(beat, silence / 4), silence, _seconds("ESTRATA_WAIT_SECS", 900))
 
     @property
-    def patience(self) -> float:
+    def request_timeout(self) -> float:
         """How long a heartbeat or a look may stall before it is made again."""
-        return min(2 * self.beat, self.silence / 4)
+        return min(2 * self.heartbeat, self.silence / 4)
 
-    def sparing(self, look: Callable[[], _Seen], polls: int = 1) -> Callable[[], _Seen]:
+    def throttled(self, look: Callable[[], _Seen], polls: int = 1) -> Callable[[], _Seen]:
         """Gives what `look` last saw, until that is some polls old."""
         seen: list[_Seen] = []
         next_look = 0.0
@@ -152,18 +152,20 @@ class Presence:
             else:
                 storage.remove(os.path.join(self._folder, self._file))
 
-    def note(self, **state: Any) -> None:
+    def set_state(self, **state: Any) -> None:
         """Changes the state that the next heartbeat carries."""
         self.state.update(state)
 
     def announce(self, **state: Any) -> None:
         """Changes the state and publishes it at once."""
         with self._writing:
-            self.note(**state)
+            self.set_state(**state)
             self._beat += 1
             self._beat_at = time.monotonic()
             record = {**self._origin, "beat": self._beat, "state": dict(self.state)}
-            storage.post(os.path.join(self._folder, self._file), record, self.timing.patience)
+            storage.write_status(
+                os.path.join(self._folder, self._file), record, self.timing.request_timeout
+            )
 
     def members(self, name: str | None = None) -> list[Member]:
         """The other processes, dead ones included, most recently heard last."""
@@ -172,10 +174,12 @@ class Presence:
 
     def look(self) -> None:
         with self._looking:
-            posts = storage.posts(self._folder, self._watched, self.timing.patience)
+            posts = storage.read_statuses(self._folder, self._watched, self.timing.request_timeout)
             # Nobody is silent for the time in which this process could not have heard them.
             elapsed, self._looked_at = time.monotonic() - self._looked_at, time.monotonic()
-            self._watched_secs += min(elapsed, max(self.timing.patience, 2 * self.timing.poll))
+            self._watched_secs += min(
+                elapsed, max(self.timing.request_timeout, 2 * self.timing.poll)
+            )
             members = {}
             for file, posted in posts.items():
                 record = self._newest(file, posted)
@@ -186,7 +190,7 @@ class Presence:
         with self._has_looked:
             self._has_looked.notify_all()
 
-    def await_look(self) -> None:
+    def await_poll(self) -> None:
         """Pauses until there may be news."""
         with self._has_looked:
             self._has_looked.wait(2 * self.timing.poll)
@@ -218,9 +222,9 @@ class Presence:
         return Member(name, member_id, record["state"], status, heard_at, current)
 
     def _keep_beating(self) -> None:
-        while not self._closed.wait(self._beat_at + self.timing.beat - time.monotonic()):
+        while not self._closed.wait(self._beat_at + self.timing.heartbeat - time.monotonic()):
             try:
-                if time.monotonic() >= self._beat_at + self.timing.beat:
+                if time.monotonic() >= self._beat_at + self.timing.heartbeat:
                     self.announce()
             except OSError as error:
                 _log.warning("Could not write to %s: %s", self._folder, error)
@@ -259,7 +263,7 @@ class Presence:
         if any(m.state.get("term", 0) > self.state["term"] for m in self.members(self._name)):
             raise FolderInUseError(f"Another run took over {what} while this one was silent.")
 
-    def forget_the_dead(self) -> None:
+    def remove_dead_members(self) -> None:
         for member in self.members():
             if member.status == "dead":
                 storage.remove(os.path.join(self._folder, f"{member.name}.{member.id}.json"))

@@ -65,7 +65,7 @@ def fall_back_to_whole_checkpoint(model_dir: str) -> None:
 
 def clear_cut_short_saves(ledger: Ledger) -> None:
     """Removes TensorFlow's drafts of the saves that the ledger shows estrata to have begun."""
-    prefixes = [f"model.ckpt-{step}" for step in ledger.noted_steps()]
+    prefixes = [f"model.ckpt-{step}" for step in ledger.position_steps()]
     if not prefixes:
         return
     drafted = {"checkpoint", "graph.pbtxt", *(f"{prefix}.meta" for prefix in prefixes)}

@@ -20,7 +20,7 @@ _RESERVED_BYTES = 16_384
 class Report(NamedTuple):
     notices: Sequence[str] = ()
     explanation: str | None = None  # Says all that the user needs, in place of the log.
-    is_echo: bool = False  # The role failed only because another had.
+    is_caused_by_peer: bool = False  # The role failed only because another had.
 
 
 @contextlib.contextmanager
@@ -50,14 +50,14 @@ def notify(message: str) -> None:
 
 
 @functools.cache
-def warn(message: str) -> None:
+def warn_once(message: str) -> None:
     """Says something once, in the log and through the launcher."""
     logging.getLogger("tensorflow").warning("%s", message)
     notify(message)
 
 
 @functools.cache
-def tell(message: str, to_launcher: bool = True) -> None:
+def print_once(message: str, to_launcher: bool = True) -> None:
     """Says something once, however quiet a script has made TensorFlow's log."""
     print(f"estrata: {message}", file=sys.stderr, flush=True)
     if to_launcher:
@@ -65,4 +65,4 @@ def tell(message: str, to_launcher: bool = True) -> None:
 
 
 def report_failure(error: Exception, explanation: str | None = None) -> None:
-    _update(explanation=explanation, is_echo=isinstance(error, PeerFailedError))
+    _update(explanation=explanation, is_caused_by_peer=isinstance(error, PeerFailedError))

@@ -43,7 +43,7 @@ def sample_in(folder: str) -> Sample | None:
 
 
 def _is_path(text: str) -> bool:
-    return len(text) <= _LONGEST_PATH and storage.is_safe_to_look_for(text)
+    return len(text) <= _LONGEST_PATH and storage.is_safe_to_probe(text)
 
 
 def _expanded(text: str) -> list[str]:

@@ -199,7 +199,7 @@ class Evaluations:
             return
 
         timing = Timing.for_folder(self._ledger.model_dir)
-        is_cancelled = timing.sparing(functools.partial(cancelled, newest.global_step))
+        is_cancelled = timing.throttled(functools.partial(cancelled, newest.global_step))
 
         def keep_going() -> None:
             self.on_batch()

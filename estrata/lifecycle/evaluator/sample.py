@@ -71,7 +71,7 @@ class Sample:
             return
         changes = staleness.changes(os.path.join(self.folder, MANIFEST), self._manifest)
         if changes is None:
-            reports.warn(
+            reports.warn_once(
                 f"The data of the sample in {self.folder} cannot be reached from here, so the "
                 "metrics are those of the data as it was when the sample was drawn."
             )

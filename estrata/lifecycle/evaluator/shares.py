@@ -208,5 +208,5 @@ def merging(spec: tf.estimator.EvalSpec, records: Sequence[Record]) -> Pass | No
         return _Merge(spec, _merged(records)) if records else None
     except UnshareableError as error:
         if str(error) != _NEEDLESS:
-            reports.warn(f"One process computes the evaluation, because {error}.")
+            reports.warn_once(f"One process computes the evaluation, because {error}.")
         return None

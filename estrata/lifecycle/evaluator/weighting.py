@@ -126,7 +126,7 @@ def weighted_metrics(
     if ROW_LOSSES in by_batch and not sums.loss_is_sum and not is_pooled:
         left_out.add("loss")
     if left_out:
-        reports.warn(
+        reports.warn_once(
             "These metrics are not sums over rows, so they cannot be weighted to the whole "
             f"evaluation set, and are left out: {', '.join(sorted(left_out))}"
         )

@@ -74,7 +74,7 @@ class Attempt(abc.ABC):
 
     def after_step(self, batches: int) -> str | None:
         self.batches, self._stepped_at = batches, time.monotonic()
-        self.peers.presence.note(batches=batches)
+        self.peers.presence.set_state(batches=batches)
         if self._stepped_at >= self._next_look or self.sigterm.received:
             self._next_look = self._stepped_at + self.peers.timing.poll
             self.check()
@@ -102,7 +102,7 @@ class Attempt(abc.ABC):
         except (AttemptLostError, BrokenRingError, tf.errors.OpError) as error:
             if not self._blames_cluster(error):
                 raise
-            self.sigterm.honour()
+            self.sigterm.exit_if_received()
             if self.cluster.uses_all_reduce:
                 self.restart(self.lost_roles())
             tf.get_logger().warning("Going back to the last checkpoint: %s", error)
@@ -122,7 +122,7 @@ class Attempt(abc.ABC):
         if not (self.cluster.uses_ps or self.cluster.uses_all_reduce):
             return False
         # A peer's death, or its report of an error, can show up here before it does in its file.
-        deadline = time.monotonic() + 2 * self.peers.timing.beat
+        deadline = time.monotonic() + 2 * self.peers.timing.heartbeat
         while not self.lost_roles() and time.monotonic() < deadline:
             time.sleep(self.peers.timing.poll)
         self.peers.raise_failures()
@@ -135,8 +135,8 @@ class Attempt(abc.ABC):
         timing, over = self.peers.timing, self._unwatched
         needed = self.cluster.roles(PS) or self.cluster.trainers
         trouble_since = time.monotonic()
-        while not over.wait(timing.beat):
-            if time.monotonic() - self._stepped_at < 4 * timing.beat:
+        while not over.wait(timing.heartbeat):
+            if time.monotonic() - self._stepped_at < 4 * timing.heartbeat:
                 trouble_since = time.monotonic()
                 continue
             try:

@@ -56,7 +56,7 @@ def lead(
         outcome = delegation.conclude(ending)
     finally:
         delegation.stop()
-    peers.presence.forget_the_dead()
+    peers.presence.remove_dead_members()
     for name in storage.list_folder(ledger.path("scratch")):
         if re.fullmatch("[0-9a-f]{32}", name):  # One process's own, under a random name.
             storage.remove(ledger.path("scratch", name))
@@ -93,9 +93,9 @@ def train(
             ending = goal.reach(ending)
             ledger.record_ending(ending)
             peers.presence.announce(ended=True)
-            sigterm.honour()
+            sigterm.exit_if_received()
             return ending
-        sigterm.honour()
+        sigterm.exit_if_received()
         if duty.error:
             raise duty.error
         if peers.cluster.uses_all_reduce:
@@ -208,7 +208,7 @@ class _ChiefAttempt(Attempt):
             reported = member.state.get("batches", 0) if member else 0
             positions.append(max(known, reported))
         self._positions = positions
-        self.peers.presence.note(positions=positions)  # Where a restarted worker picks up.
+        self.peers.presence.set_state(positions=positions)  # Where a restarted worker picks up.
         return positions
 
     def _positions_to_save(self) -> list[int]:

@@ -43,7 +43,7 @@ class Delegation(Duty):
             self._peers.presence.announce(evaluator=evaluator and evaluator.id)
         still_starting = (
             self._peers.cluster.expects_evaluator
-            and not self._peers.has_come(role)
+            and not self._peers.has_appeared(role)
             and time.monotonic() - self._began < self._peers.timing.silence
         )
         return not self._peers.may_be_alive(role) and not still_starting
@@ -93,5 +93,5 @@ class Delegation(Duty):
                 if (outcome := self._evaluations.outcome(ending)) is None:
                     raise EstrataError("An exporter removed the export that it had just written.")
                 break
-            self._peers.presence.await_look()
+            self._peers.presence.await_poll()
         return outcome

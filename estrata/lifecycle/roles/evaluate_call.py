@@ -83,7 +83,7 @@ class EvaluateCall:
             self.alone(one_pass)
 
     def _outline(self) -> str:
-        return identities.outline(identity.identify(self._spec.input_fn, self._build_input))
+        return identities.digest_part(identity.identify(self._spec.input_fn, self._build_input))
 
     def _lead(self, roles: Script, key: str) -> Metrics:
         record = roles.journal.read(key)
@@ -96,7 +96,7 @@ class EvaluateCall:
             return ledger.decode_metrics(record["metrics"])
         if not self._path and (newest := checkpoints.latest(self._estimator.config.model_dir)):
             self._path = newest.path
-        roles.presence.note(plan=self._path)
+        roles.presence.set_state(plan=self._path)
         plan = Sharing(self, roles.peers).lead(Ending(0, self._path or "", "", None))
         metrics = self.alone(plan and shares.merging(self._spec, plan.records(0)))
         roles.journal.write(key, metrics=ledger.encode_metrics(metrics), input=self._outline())

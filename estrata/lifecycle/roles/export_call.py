@@ -24,7 +24,7 @@ def _own_folder(base: str, cluster: Cluster) -> str:
 
 def export(stock: Callable[[], bytes], base: Any, cluster: Cluster) -> bytes:
     """A role that is catching up gets the export that it made then, of that time's checkpoint."""
-    roles = script.with_training()
+    roles = script.training_script()
     if not (roles or cluster.addresses):
         return stock()
     folder = _own_folder(os.fsdecode(base), cluster)

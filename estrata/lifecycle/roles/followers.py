@@ -22,7 +22,10 @@ class _EndingWatch:
     """Gives the ending, and reads the store for it no more often than is of use."""
 
     def __init__(self, peers: Peers, find_ending: FindEnding) -> None:
-        self._find_now, self._find_seldom = find_ending, peers.timing.sparing(find_ending, polls=3)
+        self._find_now, self._find_seldom = (
+            find_ending,
+            peers.timing.throttled(find_ending, polls=3),
+        )
         self._declared: Ending | None = None
         self._has_seen_chief = False
 
@@ -53,7 +56,7 @@ def serve_variables(peers: Peers, sigterm: Sigterm, find_ending: FindEnding) -> 
             is_joined = chief and attempt == presence.state.get("attempt")
             is_needed = chief and is_joined and chief.state["phase"] != GATHERING
             if not is_needed or time.monotonic() > leave_by:
-                sigterm.honour()
+                sigterm.exit_if_received()
         elif attempt and attempt != presence.state.get("attempt"):
             presence.announce(attempt=attempt)
         return ending_of(chief) is not None
@@ -99,7 +102,7 @@ def work(
     start_server: Callable[[], None],
 ) -> None:
     presence, cluster = peers.presence, peers.cluster
-    presence.note(input=trainer.input.fingerprint, identity=trainer.input.identify())
+    presence.set_state(input=trainer.input.fingerprint, identity=trainer.input.identify())
     ending_of = _EndingWatch(peers, find_ending)
 
     def done(chief: Member | None) -> bool:
@@ -129,7 +132,7 @@ def work(
         if cluster.uses_all_reduce:
             _outlast_chief(attempt, find_ending)
             return True
-        sigterm.honour()
+        sigterm.exit_if_received()
         return False
 
     peers.follow_chief(done)
@@ -141,7 +144,7 @@ def _outlast_chief(attempt: _WorkerAttempt, find_ending: FindEnding) -> None:
         lambda chief: bool(attempt.lost_roles() or (chief and chief.state.get("ended")))
     )
     if find_ending() is None:
-        attempt.sigterm.honour()
+        attempt.sigterm.exit_if_received()
         attempt.restart([_CHIEF])
 
 
@@ -169,7 +172,7 @@ def evaluate(evaluations: Evaluations, peers: Peers, find_ending: FindEnding) ->
         ending = ending_of(peers.live(_CHIEF))
         return ending is not None and sharing.makes_needless(global_step, ending)
 
-    follow = peers.timing.sparing(lambda: evaluations.follow(cancelled), polls=2)
+    follow = peers.timing.throttled(lambda: evaluations.follow(cancelled), polls=2)
 
     def done(chief: Member | None) -> bool:
         if (ending := ending_of(chief)) is None:

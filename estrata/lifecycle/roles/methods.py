@@ -72,7 +72,7 @@ def _calling(estimator: tf.estimator.Estimator, trains: bool) -> Iterator[None]:
 
 def _keeps_journal(estimator: tf.estimator.Estimator, cluster: Cluster) -> bool:
     """Whether there are other roles, or this one may be restarted by something but its user."""
-    if script.with_training():
+    if script.training_script():
         return True
     is_watched = bool(cluster.addresses or os.environ.get(handover.MODEL_DIR))
     return is_watched and not configs.has_private_folder(estimator.config)
@@ -117,7 +117,7 @@ def evaluate(
     path = os.fsdecode(checkpoint_path) if checkpoint_path else None
     call = EvaluateCall(_copy(local(estimator)), spec, path)
     # After a train_and_evaluate, nothing says which roles are still there.
-    is_free = nesting.has_trained and not script.with_training()
+    is_free = nesting.has_trained and not script.training_script()
     is_in_order = threading.current_thread() is threading.main_thread()
     with _calling(estimator, trains=False):
         if is_free or not is_in_order or not _keeps_journal(estimator, cluster):

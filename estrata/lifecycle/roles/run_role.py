@@ -14,7 +14,7 @@ from estrata.errors import ClusterError, ModelError
 from estrata.lifecycle import handover
 from estrata.lifecycle.cluster import CHIEF, EVALUATOR, PS, WORKER, Cluster, Role, read_cluster
 from estrata.lifecycle.coordination import calls, paths
-from estrata.lifecycle.coordination.ledger import MODEL_DIR_NOTE, Ending, Ledger
+from estrata.lifecycle.coordination.ledger import MODEL_DIR_FILE, Ending, Ledger
 from estrata.lifecycle.coordination.peers import Peers, Sigterm
 from estrata.lifecycle.coordination.presence import Presence
 from estrata.lifecycle.evaluator.evaluator import Evaluations, Outcome
@@ -56,7 +56,7 @@ def start_server(config: tf.estimator.RunConfig, cluster: Cluster) -> None:
 
 def listen(config: tf.estimator.RunConfig, peers: Peers) -> None:
     if peers.cluster.uses_all_reduce:
-        peers.presence.note(port=ring.listen(peers.cluster, configs.started_a_server(config)))
+        peers.presence.set_state(port=ring.listen(peers.cluster, configs.started_a_server(config)))
 
 
 def _check_strategy(config: tf.estimator.RunConfig, cluster: Cluster) -> None:
@@ -77,7 +77,7 @@ def prepare(estimator: tf.estimator.Estimator, cluster: Cluster) -> None:
     configs.require_shared_folder(config, cluster)
     # Stock early-stopping hooks, and a later `predict`, search this folder by pattern too.
     estimator._model_dir = paths.literal(config.model_dir)
-    if cluster.role.is_chief and (note := os.environ.get(MODEL_DIR_NOTE)):
+    if cluster.role.is_chief and (note := os.environ.get(MODEL_DIR_FILE)):
         storage.write_json(note, storage.absolute(config.model_dir))
 
 
@@ -111,7 +111,7 @@ def _input_builders(rows: TrainingInput, evaluations: Evaluations) -> list[Calla
 
 def _ending_for_follower(call: calls.Call, peers: Peers) -> Ending | None:
     """A role that was restarted after the ending has only its chief's word for it."""
-    if peers.are_ahead():
+    if peers.are_in_later_call():
         return call.catch_up() or call.ending()
     if (leader := peers.live(Role(CHIEF))) and leader.state.get("ended"):
         call.accept_ending()
@@ -123,7 +123,7 @@ def _recorded(evaluations: Evaluations, ending: Ending) -> Outcome:
     return evaluations.outcome(ending) or (evaluations.each[0].recorded(ending.global_step), [])
 
 
-def play(
+def train_and_evaluate(
     estimator: tf.estimator.Estimator,
     train_spec: tf.estimator.TrainSpec,
     eval_spec: tf.estimator.EvalSpec | Sequence[tf.estimator.EvalSpec],
@@ -133,7 +133,7 @@ def play(
     _check_arguments(estimator, train_spec, eval_specs)
     outcome = _play(estimator, train_spec, eval_specs)
     calls.count_return(estimator.config.model_dir)
-    handover.note_call(estimator.config.model_dir, *outcome)
+    handover.record_call(estimator.config.model_dir, *outcome)
     return outcome
 
 
@@ -190,7 +190,7 @@ def _play(
     naming_damage = damage.naming_damaged_files(_input_builders(rows, evaluations))
     with Sigterm().installed() as sigterm, peers.presence, naming_damage:
         find_ending = functools.partial(_ending_for_follower, call, peers)
-        if not ending and peers.are_ahead() and (passed := call.catch_up()):
+        if not ending and peers.are_in_later_call() and (passed := call.catch_up()):
             return (None, []) if role.type in (WORKER, PS) else _recorded(evaluations, passed)
         if role.type == PS:
             followers.serve_variables(peers, sigterm, find_ending)

@@ -58,7 +58,7 @@ class Script:
         # Whether the journal is known to be this very job's, with no need to compare inputs.
         self.is_restart = False
         self._began = time.monotonic()
-        self._closing = self.peers.timing.sparing(self.journal.closing, polls=4)
+        self._closing = self.peers.timing.throttled(self.journal.closing, polls=4)
         self._exits = contextlib.ExitStack()
         with contextlib.ExitStack() as exits:
             exits.enter_context(self.presence)
@@ -74,7 +74,7 @@ class Script:
             return any(member.state.get("run") == self.journal.run for member in members)
 
         while found("unproven") and not found("alive"):
-            self.presence.await_look()
+            self.presence.await_poll()
         return found("alive")
 
     @contextlib.contextmanager
@@ -112,7 +112,7 @@ class Script:
             members = [self.peers.live(role, any_call=True) for role in roles]
             if not any(member and stays(member.state) for member in members):
                 return
-            self.presence.await_look()
+            self.presence.await_poll()
 
     def _is_late(self) -> bool:
         return time.monotonic() - self._began > self.peers.timing.silence
@@ -132,7 +132,7 @@ class Script:
                     "is in. Every trainer must make the same calls of train(), in the same order."
                 )
             return False
-        return is_needed or not (self._is_late() or self.peers.has_come(role, any_call=True))
+        return is_needed or not (self._is_late() or self.peers.has_appeared(role, any_call=True))
 
     def await_roles(self, to_train: bool) -> None:
         """The chief reads no input before this: another role may still be writing its files."""
@@ -144,7 +144,7 @@ class Script:
             found = [r for r in roles if self._is_awaited(r, to_train and r in needed)]
             waited = time.monotonic() - since
             if found and waited > 2 * timing.silence:
-                reports.warn(f"The chief is waiting for {found[0]} to make the same call.")
+                reports.warn_once(f"The chief is waiting for {found[0]} to make the same call.")
             return found if to_train or waited < timing.wait - timing.silence else []
 
         self.peers.wait(missing, "to call train()")
@@ -173,7 +173,7 @@ class Script:
             if self._is_late() and not self.journal.run:
                 if not needs_chief:
                     return []
-                reports.warn(f"{self.cluster.role} is waiting for the chief in {folder}.")
+                reports.warn_once(f"{self.cluster.role} is waiting for the chief in {folder}.")
             return [_CHIEF]
 
         folder = self.peers.model_dir
@@ -193,7 +193,7 @@ class Script:
                 self.presence.announce(finished=True)
                 wait = self.peers.timing.wait
                 self._await_departure(lambda _: True, wait, self.cluster.roles(WORKER))
-                self.presence.forget_the_dead()
+                self.presence.remove_dead_members()
                 self.journal.close(None)
             elif error is None:
                 self.journal.note_end_of(self.cluster.role)
@@ -203,7 +203,7 @@ class Script:
 
 def join(model_dir: str, cluster: Cluster) -> Script:
     """A script may have many Estimators, but a ps learns of only the first that it trains."""
-    if home := with_training():
+    if home := training_script():
         return home
     _turn_from(_scripts.keys() - {model_dir})
     if model_dir not in _scripts:
@@ -211,13 +211,13 @@ def join(model_dir: str, cluster: Cluster) -> Script:
     return _scripts[model_dir]
 
 
-def with_training() -> Script | None:
+def training_script() -> Script | None:
     return next((script for script in _scripts.values() if script.trains), None)
 
 
 def release_idle_roles() -> None:
     """Has a ps and an evaluator go on to the `train_and_evaluate` that the chief has come to."""
-    if script := with_training():
+    if script := training_script():
         script.count_training()
         script.presence.announce(released=script.trains, trains=script.trains)
     else:

@@ -44,7 +44,7 @@ class Sharing:
         self._evaluations, self._peers = evaluations, peers
         self._ledger = Ledger(peers.model_dir)
         progress = itertools.count()
-        evaluations.on_batch = lambda: peers.presence.note(progress=next(progress))
+        evaluations.on_batch = lambda: peers.presence.set_state(progress=next(progress))
 
     def _places(self, ending: Ending) -> list[int]:
         passes = enumerate(self._evaluations.last_passes)
@@ -69,7 +69,7 @@ class Sharing:
         checkpoint = self._evaluations.final_checkpoint(ending)
         for place in plan.places:
             is_done = functools.partial(self._is_done, plan, place, share, ending)
-            is_known_done = self._peers.timing.sparing(is_done, polls=4)
+            is_known_done = self._peers.timing.throttled(is_done, polls=4)
 
             def keep_going(is_done: Callable[[], bool] = is_known_done) -> None:
                 self._evaluations.on_batch()
@@ -130,4 +130,4 @@ class Sharing:
                 heard, progress = time.monotonic(), member.state.get("progress")
             if time.monotonic() - heard > self._peers.timing.wait:
                 return
-            self._peers.presence.await_look()
+            self._peers.presence.await_poll()

@@ -90,7 +90,7 @@ class TrainCall:
 
     def note(self, **record: object) -> None:
         if self._script:
-            outline = identities.outline(self._rows.identify())
+            outline = identities.digest_part(self._rows.identify())
             self._script.journal.write(self._key, request=self._request, input=outline, **record)
 
     def _is_same(self, note: Record) -> bool:
@@ -98,7 +98,7 @@ class TrainCall:
         newest = checkpoints.latest(self.model_dir)
         is_saved = (newest.global_step if newest else -1) >= note.get("ended", -1)
         is_asked = is_saved and note["request"] == self._request
-        return is_asked and note["input"] == identities.outline(self._rows.identify())
+        return is_asked and note["input"] == identities.digest_part(self._rows.identify())
 
     def _decide(self, roles: Script) -> None:
         note = roles.journal.read(self._key)
@@ -110,7 +110,9 @@ class TrainCall:
         if "ended" not in note:
             self._lead(note)
         elif not roles.is_restart:
-            reports.warn("Resuming an interrupted run: the calls that it finished return at once.")
+            reports.warn_once(
+                "Resuming an interrupted run: the calls that it finished return at once."
+            )
 
     def _trainer(self, *watchers: tf.estimator.SessionRunHook) -> Trainer:
         config = configs.training_config(self._config, self._cluster)
@@ -138,7 +140,7 @@ class TrainCall:
                 self._script.presence.announce(plan=[self.model_dir, self.number])
             trainer = self._trainer(first_batch) if is_limited else self._trainer()
             ending = chief.train(trainer, peers, sigterm, Ledger(self.model_dir), Duty(), goal)
-            peers.presence.forget_the_dead()
+            peers.presence.remove_dead_members()
         if is_limited and ending.reason == MAX_STEPS:
             batches = first_batch.steps * len(self._cluster.trainers)
             rows = self._rows
@@ -172,7 +174,7 @@ class TrainCall:
             with Sigterm().installed() as sigterm, peers.presence, naming_damage:
                 run_role.listen(self._config, peers)
                 followers.work(self._trainer(), peers, sigterm, find_ending, self._start_server)
-                sigterm.honour()
+                sigterm.exit_if_received()
             return True
 
         roles.follow(done)
@@ -205,4 +207,4 @@ class TrainCall:
             peers = run_role.peers_of(self._cluster, *state["plan"])
             with Sigterm().installed() as sigterm, peers.presence:
                 followers.serve_variables(peers, sigterm, find_ending)
-                sigterm.honour()
+                sigterm.exit_if_received()

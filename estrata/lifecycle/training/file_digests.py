@@ -33,7 +33,7 @@ def _of_stored(paths: list[str]) -> Iterable[str]:
         by_folder[os.path.dirname(path)].append(path)
     for folder, inside in by_folder.items():
         is_worth_listing = len(inside) > _WORTH_LISTING
-        with storage.unchanging(folder) if is_worth_listing else contextlib.nullcontext():
+        with storage.cached_listing(folder) if is_worth_listing else contextlib.nullcontext():
             for path in inside:
                 with contextlib.suppress(FileNotFoundError):
                     size, date = storage.stat(path)

@@ -30,7 +30,7 @@ _SEED = re.compile(r"(^|/)seed2?(_\d+)?(/|$)")
 def _files_named(text: str | bytes) -> list[str]:
     """A text may be a path or a pattern, or anything else."""
     path = os.fsdecode(text)
-    if len(path) > _LONGEST_PATH or not storage.is_safe_to_look_for(path):
+    if len(path) > _LONGEST_PATH or not storage.is_safe_to_probe(path):
         return []
     has_wildcard = re.search(r"[*?\[]", path) and "**" not in path
     # A regular expression, or a lone star, would match whatever is in the working folder.
@@ -100,9 +100,9 @@ def call_and_identify(input_fn: Callable[..., Any], call: Callable[[], Any]) -> 
     except OSError:
         contents, dates, are_plain = b"", b"", False
     outline = short_digest(b"".join([*parts, contents]))
-    if not (found.are_known and are_plain and all(map(storage.is_safe_to_look_for, paths))):
-        return result, identities.unproven(outline)
-    return result, identities.with_proof(outline, short_digest(dates) if dates else "")
+    if not (found.are_known and are_plain and all(map(storage.is_safe_to_probe, paths))):
+        return result, identities.unverifiable(outline)
+    return result, identities.with_dates(outline, short_digest(dates) if dates else "")
 
 
 def short_digest(data: bytes) -> str:

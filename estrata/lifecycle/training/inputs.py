@@ -116,17 +116,17 @@ class TrainingInput:
         try:
             self._identity = self._identity or identity.identify(self.input_fn, self.build_whole)
         except Exception:  # It needs its cluster; any other error comes again in training.
-            self._identity = identities.unproven(_UNREADABLE)
-        if self._names_itself or identities.is_unproven(self._identity):
+            self._identity = identities.unverifiable(_UNREADABLE)
+        if self._names_itself or identities.is_unverifiable(self._identity):
             return self._identity
-        return identities.of_call(self._identity, self._evaluation_identity)
+        return identities.with_evaluation(self._identity, self._evaluation_identity)
 
     @functools.cached_property
     def _evaluation_identity(self) -> str:
         try:
             return self._identify_evaluation()
         except Exception:  # It comes again in the evaluation.
-            return identities.unproven(_UNREADABLE)
+            return identities.unverifiable(_UNREADABLE)
 
     def _call(self, context: tf.distribute.InputContext, resume: ResumePoint, salt: int = 0) -> Any:
         # Shares are disjoint, and a restart finds its place, only if all shuffle alike.

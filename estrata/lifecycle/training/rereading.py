@@ -105,7 +105,7 @@ class FirstBatch(tf.estimator.SessionRunHook):
             with contextlib.suppress(Exception):  # A warning is not worth a failure.
                 rereads = _leaves_rows_out(build, batches, rereads)
         if rereads:
-            reports.tell(
+            reports.print_once(
                 "Each call of train() starts its input again, so this loop rereads the same first "
                 "rows, and never trains on those that one call does not reach. Shuffle the whole "
                 "input with no seed, or call train_and_evaluate, which reads on."

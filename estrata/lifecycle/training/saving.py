@@ -86,7 +86,7 @@ class Checkpointer:
         saver = (
             self.scaffold.saver or session.graph.get_collection(tf.compat.v1.GraphKeys.SAVERS)[0]
         )
-        with storage.rewriting(os.path.join(self._model_dir, "checkpoint")):
+        with storage.rate_limited_write(os.path.join(self._model_dir, "checkpoint")):
             path = saver.save(
                 session,
                 os.path.join(paths.literal(self._model_dir), "model.ckpt"),

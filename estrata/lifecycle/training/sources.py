@@ -111,7 +111,7 @@ def of_graph(graph: tf.Graph) -> Sources:
 
 def paths(name: str) -> list[str]:
     """What a path or a pattern stands for, by TensorFlow's rules, which match hidden files too."""
-    if not storage.is_safe_to_look_for(name):
+    if not storage.is_safe_to_probe(name):
         return []
     name = name.removeprefix("file://")
     if not re.search(r"[*?\[]", name) or storage.exists(name):

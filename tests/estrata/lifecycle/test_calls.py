@@ -315,14 +315,14 @@ def test_inputs_have_one_identity_only_if_they_have_the_same_rows(tmp_path, kind
 @pytest.mark.parametrize("kind", UNPROVABLE)
 def test_an_input_in_python_only_looks_the_same(tmp_path, kind):
     found = [identity_of(UNPROVABLE[kind], n, tmp_path) for n in (1, 1, 2)]
-    first, again, other = map(identities.outline, found)
+    first, again, other = map(identities.digest_part, found)
     assert first == again != other
     assert found[0] != found[1]
 
 
 @pytest.mark.parametrize("kind", HIDDEN)
 def test_an_input_whose_files_cannot_be_checked_is_never_the_same(tmp_path, kind):
-    assert identities.is_unproven(identity_of(HIDDEN[kind], 1, tmp_path))
+    assert identities.is_unverifiable(identity_of(HIDDEN[kind], 1, tmp_path))
 
 
 def test_an_edit_anywhere_in_data_too_large_to_read_is_seen(tmp_path):
