@@ -10,11 +10,12 @@ import numpy as np
 
 from benchmarks.common import HERE, REPEATS, measure, print_table, seconds
 from benchmarks.environments import peer_python, released
+from estrata.columns.features import derive_quantities
 from estrata.evaluation.metrics import headline
 from tests.draws import population
 from tests.support import estrata, public_job, run, write_job
 from tests.trainer.data.test_prepare import shard_records
-from trainer.data.stored import derive_quantities, encode
+from trainer.data.stored import encode
 
 
 def one_seed(job: Path, seed: int) -> tuple[list[float], dict[str, float]]:
@@ -25,7 +26,7 @@ def one_seed(job: Path, seed: int) -> tuple[list[float], dict[str, float]]:
     train = shard_records(job_dir)
     evaluation = encode(schema, statistics, rows).records
     x, eval_x = (
-        np.column_stack([*derive_quantities(schema, r["numbers"].T).values(), r["codes"]])
+        np.column_stack([*derive_quantities(schema.features, r["numbers"].T).values(), r["codes"]])
         for r in (train, evaluation)
     )
     shared = {

@@ -17,6 +17,7 @@ from estrata.sampling.transform import StratifiedSample
 from examples.flights import write_demo
 from tests.support import prepare
 from trainer.data.manifest import Prepared
+from trainer.data.sampler import sampling_target
 from trainer.job import load_job
 
 COPIES = 24
@@ -77,6 +78,7 @@ def main(folder: Path) -> None:
             ]
         )
     print_table([f"Workers, on {rows:,} rows", "estrata rows/s", "stock rows/s", "ratio"], table)
-    fitting = seconds(lambda: pilots.append(Pilot(manifest.table, manifest.statistics, sample, 0)))
+    given = manifest.table.features, sampling_target(manifest.table), manifest.statistics
+    fitting = seconds(lambda: pilots.append(Pilot(*given, sample, 0)))
     scoring = sample.num_rows / seconds(lambda: pilots[0].relative_loss(sample))
     print(f"The pilot takes {fitting:.1f} s to fit, and scores {scoring:,.0f} evaluation rows/s.")

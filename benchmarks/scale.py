@@ -22,10 +22,11 @@ from benchmarks.environments import released
 from estrata.data import runner
 from estrata.data.arrow_files import read_parquet, write_parquet
 from estrata.data.reserved import STRATUM
-from estrata.sampling.strata import LEFT_OUT, Design
+from estrata.sampling.strata import LEFT_OUT
 from estrata.sampling.transform import StratifiedSample
 from tests.support import ESTRATA, result_of, run, write_job
 from trainer.data.manifest import Prepared
+from trainer.data.sampler import fit_pilot, stored_design
 
 FILE_ROWS, FILES = 9_600_000, 10
 _DISK_BYTES = 35e9
@@ -77,19 +78,19 @@ def sampling_cpu(job_dir: Path) -> tuple[float, float]:
     """
     prepared = Prepared(str(job_dir))
     manifest = prepared.require_manifest()
-    design = Design(manifest.table, **manifest.design)
+    design = stored_design(manifest)
     files = [prepared.eval_file(index) for index in range(manifest.eval_files)]
     tables = filter(len, map(read_parquet, files))
     to_fit = pa.concat_tables(itertools.islice(tables, 8))
     began = time.process_time()
-    pilot = design.pilot(manifest.statistics, to_fit, 0)
+    pilot = fit_pilot(manifest.table, design, manifest.statistics, to_fit, 0)
     scoring, drawing = time.process_time() - began, 0.0
     parts = [str(job_dir / f"part/{index}.parquet") for index in range(len(files))]
     for path, part in zip(files, parts, strict=True):
         rows = read_parquet(path).combine_chunks()
         began = time.process_time()
         if rows.num_rows:
-            design.assign(rows, manifest.statistics, pilot)
+            design.assign(rows, manifest.statistics, pilot.relative_loss)
         scored = time.process_time()
         write_parquet(part, rows.filter(rows[STRATUM].to_numpy() != LEFT_OUT))
         scoring, drawing = scoring + scored - began, drawing + time.process_time() - scored

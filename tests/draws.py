@@ -12,9 +12,9 @@ from estrata.evaluation.estimates import Sample
 from estrata.evaluation.scoring import outcomes_of
 from estrata.sampling.allocation import allocate
 from estrata.sampling.randomness import priorities
-from estrata.sampling.strata import Design
 from tests.support import export_of
 from trainer.data.manifest import Prepared
+from trainer.data.sampler import stored_design
 
 
 class Behaviour(NamedTuple):
@@ -89,5 +89,5 @@ def population(job_dir):
 
 def study(job_dir, draws):
     manifest, rows, outcomes = population(job_dir)
-    design = Design(manifest.table, **manifest.design)
+    design = stored_design(manifest)
     return behaviour(outcomes, rows[ROW_ID].to_numpy(), rows[STRATUM].to_numpy(), design, draws)

@@ -11,9 +11,9 @@ from estrata.columns.statistics import Statistics
 from estrata.data.reserved import STRATUM, UNIT, WEIGHT
 from estrata.evaluation import metrics, totals
 from estrata.evaluation.scoring import design_of
-from estrata.sampling.strata import Design
 from tests.draws import draw
 from trainer.data.manifest import Manifest
+from trainer.data.sampler import plan_design
 from trainer.data.schema import Schema
 
 
@@ -95,9 +95,9 @@ def _exact(manifest, rows, outputs):
 
 def _sampled(manifest, rows, outputs, losses, size):
     schema = manifest.table
-    design, outcomes = Design.plan(schema, size, {}), schema.head.outcomes(rows, outputs)
+    design, outcomes = plan_design(schema, size, {}), schema.head.outcomes(rows, outputs)
     strata = design.levels(losses / losses.mean())
-    if schema.head.sides > 1:
+    if len(schema.classes) == 2:
         strata = strata + 100 * outcomes.truth[:, 0].astype(np.int32)
     chosen, weights = draw(np.arange(len(strata)), strata, design, int(losses[0] * 1e6))
     sample = rows.take(chosen).append_column(STRATUM, pa.array(strata[chosen]))

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from estrata.sampling.derivatives import Derivatives
 from estrata.types import Reals
-from trainer.tasks.task import Slopes
 
 DEPTH = 6
 LEAVES = 2**DEPTH
@@ -96,7 +96,7 @@ class _Binned:
 
 
 def _grow(
-    table: _Binned, rows: Places, columns: Places, slope: Reals, curvature: Reals
+    table: _Binned, rows: Places, columns: Places, gradients: Reals, hessians: Reals
 ) -> tuple[list[int], NDArray[np.uint8]]:
     """The questions that most lower the loss of these rows, and the leaf of every row."""
     sizes = table.sizes[columns]
@@ -105,7 +105,7 @@ def _grow(
     cells = table.bins[columns].take(rows, 1) + (ends - sizes)[:, None]
     ordered = int(sizes[columns < table.quantities].sum())
     earlier = np.repeat(np.arange(len(columns)), sizes)[:ordered]
-    terms = np.stack([slope[rows], curvature[rows]])
+    terms = np.stack([gradients[rows], hessians[rows]])
 
     def sums(places: Places, terms: Reals, leaves: int) -> Reals:
         """[2, leaves, questions], over the rows that answer yes."""
@@ -139,51 +139,67 @@ def _grow(
 class _Fold:
     """One forest as it grows."""
 
-    def __init__(self, learns: Reals, judges: Reals, outputs: int, slopes: Slopes) -> None:
-        self._learns, self._learnt = learns[:, None], np.flatnonzero(learns)
-        self._judges, self._slopes = judges, slopes
-        self.outputs = np.zeros((len(learns), outputs), np.float32)
-        self._slope, self._curvature = slopes(self.outputs)
+    def __init__(
+        self,
+        training_weights: Reals,
+        validation_weights: Reals,
+        outputs: int,
+        derivatives: Derivatives,
+    ) -> None:
+        self._training_weights, self._training_rows = (
+            training_weights[:, None],
+            np.flatnonzero(training_weights),
+        )
+        self._validation_weights, self._derivatives = validation_weights, derivatives
+        self.outputs = np.zeros((len(training_weights), outputs), np.float32)
+        self._gradients, self._hessians = derivatives(self.outputs)
 
     def add_tree(
         self, table: _Binned, random: np.random.Generator
     ) -> tuple[list[int], Reals, float]:
         """Its questions, its leaves, and the change in the loss of the rows left out."""
-        slope, curvature = self._slope * self._learns, self._curvature * self._learns
-        count, outputs = len(table.sizes), slope.shape[1]
+        gradients, hessians = (
+            self._gradients * self._training_weights,
+            self._hessians * self._training_weights,
+        )
+        count, outputs = len(table.sizes), gradients.shape[1]
         wanted = int(np.clip(round(_COLUMN_SHARE * count), _FEWEST_COLUMNS, _MOST_COLUMNS))
         columns = np.sort(random.permutation(count)[:wanted])
         # One output, likelier if it is further off, chooses the questions. Leaves serve them all.
-        errors = np.einsum("ro,ro->o", slope, slope).astype(np.float64) + 1e-30
+        errors = np.einsum("ro,ro->o", gradients, gradients).astype(np.float64) + 1e-30
         lead = random.choice(outputs, p=errors / errors.sum())
         # Rows that are far off are likelier too, and count for less (Ibragimov and Gusev, 2019).
-        sizes = np.abs(slope[self._learnt, lead])
+        sizes = np.abs(gradients[self._training_rows, lead])
         sizes += sizes.mean() + 1e-30
-        chances = np.minimum(sizes * (min(_ROW_SHARE * len(sizes), _MOST_ROWS) / sizes.sum()), 1)
-        drawn = np.flatnonzero(random.random(len(chances), np.float32) < chances)
-        rows, scales = self._learnt[drawn], np.zeros(len(slope), np.float32)
-        scales[rows] = 1 / chances[drawn]
+        probabilities = np.minimum(
+            sizes * (min(_ROW_SHARE * len(sizes), _MOST_ROWS) / sizes.sum()), 1
+        )
+        drawn = np.flatnonzero(random.random(len(probabilities), np.float32) < probabilities)
+        rows, scales = self._training_rows[drawn], np.zeros(len(gradients), np.float32)
+        scales[rows] = 1 / probabilities[drawn]
         questions, leaf = _grow(
-            table, rows, columns, slope[:, lead] * scales, curvature[:, lead] * scales
+            table, rows, columns, gradients[:, lead] * scales, hessians[:, lead] * scales
         )
         leaf = leaf.astype(np.intp)
-        slopes, curvatures = (
+        gradient_sums, hessian_sums = (
             np.column_stack([np.bincount(leaf, each, LEAVES) for each in terms.T])
-            for terms in (slope, curvature)
+            for terms in (gradients, hessians)
         )
-        leaves = (-_RATE * slopes / (curvatures + _L2)).astype(np.float32)
-        step, before = leaves.take(leaf, 0), self._slope
+        leaves = (-_RATE * gradient_sums / (hessian_sums + _L2)).astype(np.float32)
+        step, before = leaves.take(leaf, 0), self._gradients
         self.outputs += step
-        self._slope, self._curvature = self._slopes(self.outputs)
+        self._gradients, self._hessians = self._derivatives(self.outputs)
         # The trapezoid rule, so that a task need give only its derivatives.
-        change = np.einsum("r,ro->", self._judges, (before + self._slope) * step) / 2
+        change = (
+            np.einsum("r,ro->", self._validation_weights, (before + self._gradients) * step) / 2
+        )
         return questions, leaves, float(change)
 
 
 def boost(
     values: Reals,
     quantities: int,
-    slopes: Slopes,
+    derivatives: Derivatives,
     outputs: int,
     weights: Reals,
     held_out: NDArray[np.bool_],
@@ -196,7 +212,7 @@ def boost(
     `held_out` is [folds, rows]. All forests end at the round that is best for the rows left out.
     """
     table, random = _Binned(values, quantities), np.random.default_rng(seed)
-    folds = [_Fold(weights * ~own, weights * own, outputs, slopes) for own in held_out]
+    folds = [_Fold(weights * ~own, weights * own, outputs, derivatives) for own in held_out]
     questions, leaves = [], []
     unseen = np.zeros((len(weights), outputs), np.float32)
     loss, best_loss, best_round = 0.0, 0.0, 0

@@ -1,20 +1,22 @@
 """A cheap model that says how hard each evaluation row is."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import pyarrow as pa
 
-from estrata.columns.column import ARRAYS, CODES
+from estrata.columns.column import ARRAYS, CODES, Column
+from estrata.columns.features import encode_column, in_form, numeric_inputs
 from estrata.columns.statistics import Statistics
 from estrata.sampling import boosting
+from estrata.sampling.targets import Target
 from estrata.types import Floats, Reals, Rows
-from trainer.data import stored
-from trainer.data.schema import Schema
 
 MOST_TREES = 300
 _ROWS = 100_000
 _CELLS, _OUTPUT_CELLS = 2_000_000, 400_000
 _TREE_OUTPUTS = 1500
-_ROWS_PER_JUDGE = 10
+_HOLD_OUT_EVERY = 10
 _PRIOR_ROWS = 20
 _LEADING_OUTPUTS = 3
 _WIDEST_SCORE, _LARGEST = 30.0, 1e150
@@ -59,54 +61,59 @@ class _Linear:
 
 
 class Pilot:
-    """Boosted trees on top of a linear model, for other rows than those that they are fitted on."""
+    """Boosted trees on top of a linear model. It should score other rows than it was fitted on."""
 
     def __init__(
         self,
-        schema: Schema,
+        features: Sequence[Column],
+        target: Target,
         statistics: Statistics,
         rows: pa.Table,
         seed: int,
         most_trees: int = MOST_TREES,
     ) -> None:
-        self._schema, self._statistics = schema.with_ids(()), statistics
-        outputs = schema.head.pilot_outputs
-        rows = rows[: min(_ROWS, _CELLS // max(len(schema.features), 1), _OUTPUT_CELLS // outputs)]
-        quantities, codes, truth = self._columns(rows)
-        slopes = schema.head.pilot_slopes(truth, statistics)
-        slope, curvature = slopes(np.zeros((len(truth), outputs), np.float32))
-        judges = np.arange(1, len(truth) + 1) % _ROWS_PER_JUDGE == 0
-        ids = max((column.id_count(statistics) for column in schema.in_form(CODES)), default=0)
-        self._linear = _Linear(quantities[:, ~judges], codes[:, ~judges], -slope[~judges], ids)
+        self._features, self._target, self._statistics = features, target, statistics
+        outputs = target.outputs
+        rows = rows[: min(_ROWS, _CELLS // max(len(features), 1), _OUTPUT_CELLS // outputs)]
+        quantities, codes = self._inputs(rows)
+        derivatives = target.derivatives(target.labels(rows), statistics)
+        gradients, hessians = derivatives(np.zeros((rows.num_rows, outputs), np.float32))
+        is_held_out = np.arange(1, rows.num_rows + 1) % _HOLD_OUT_EVERY == 0
+        is_trained = ~is_held_out
+        ids = max((column.id_count(statistics) for column in in_form(features, CODES)), default=0)
+        self._linear = _Linear(
+            quantities[:, is_trained], codes[:, is_trained], -gradients[is_trained], ids
+        )
         values, linear = self._values(quantities, codes)
-        # The trees start from as much of it as helps the rows that it has not learnt.
-        helps, costs = (-slope * linear)[judges].sum(), (curvature * linear**2)[judges].sum()
-        self._share = np.float32(np.clip(helps / (costs + 1e-30), 0, 1))
+        # The trees start from the multiple of the linear model that is best for held-out rows.
+        gain = (-gradients * linear)[is_held_out].sum()
+        cost = (hessians * linear**2)[is_held_out].sum()
+        self._share = np.float32(np.clip(gain / (cost + 1e-30), 0, 1))
         start = self._share * linear
         self._forest, _ = boosting.boost(
             values,
             len(values) - len(codes),
-            lambda added: slopes(start + added),
+            lambda added: derivatives(start + added),
             outputs,
-            np.ones(len(truth), np.float32),
-            judges[None],
+            np.ones(rows.num_rows, np.float32),
+            is_held_out[None],
             max(min(most_trees, _TREE_OUTPUTS // outputs), 1),
             seed,
         )
-        mean_losses = self._losses(rows[:20_000]).mean(0)
-        self._mean_losses = np.maximum(mean_losses, schema.head.least_pilot_loss)
+        self._mean_losses = np.maximum(self._losses(rows[:20_000]).mean(0), target.least_mean_loss)
 
-    def _columns(self, rows: Rows) -> tuple[Floats, np.ndarray, Floats]:
-        """The quantities and the codes, as [columns, rows]; and the labels."""
-        records = stored.encode(self._schema, self._statistics, rows).records
-        columns, start = list(stored.quantities_of(self._schema, records).values()), 0
-        # Of an array, the pilot sees only the mean of each of its first channels.
-        for array in self._schema.in_form(ARRAYS):
-            values = records[ARRAYS][:, start : start + array.size]
-            columns += list(values.reshape(rows.num_rows, -1, array.shape[-1])[..., :32].mean(1).T)
-            start += array.size
-        quantities = np.array(columns, np.float64).reshape(len(columns), rows.num_rows)
-        return quantities.clip(-_LARGEST, _LARGEST), records[CODES].T, records["labels"]
+    def _inputs(self, rows: Rows) -> tuple[Floats, np.ndarray]:
+        """Returns the numeric inputs and the categories' ids, each as [columns, rows]."""
+        features, statistics = self._features, self._statistics
+        numbers = numeric_inputs(features, statistics, rows)
+        # The pilot sees only the mean of each of an array's first channels.
+        for array in in_form(features, ARRAYS):
+            steps = encode_column(array, statistics, rows).reshape(len(rows), -1, array.shape[-1])
+            numbers += list(steps[..., :32].mean(1).T)
+        ids = [encode_column(column, statistics, rows) for column in in_form(features, CODES)]
+        quantities = np.array(numbers, np.float64).reshape(len(numbers), len(rows))
+        codes = np.array(ids, np.uint16).reshape(len(ids), len(rows))
+        return quantities.clip(-_LARGEST, _LARGEST), codes
 
     def _values(self, quantities: Floats, codes: np.ndarray) -> tuple[Floats, Reals]:
         """What the trees read, and the linear model's outputs."""
@@ -116,12 +123,10 @@ class Pilot:
         return np.vstack([known, *means, linear.T[:_LEADING_OUTPUTS], codes]), linear
 
     def _losses(self, rows: Rows) -> Floats:
-        quantities, codes, truth = self._columns(rows)
-        values, linear = self._values(quantities, codes)
+        values, linear = self._values(*self._inputs(rows))
         outputs = self._share * linear + boosting.outputs_of(self._forest, values)
         with np.errstate(over="ignore"):  # A wild label is then infinitely hard.
-            slope, _ = self._schema.head.pilot_slopes(truth, self._statistics)(outputs)
-            return self._schema.head.pilot_losses(slope, truth, self._statistics)
+            return self._target.losses(outputs, self._target.labels(rows), self._statistics)
 
     def relative_loss(self, rows: Rows) -> Floats:
         """Each row's loss as a multiple of the mean, averaged over outputs."""

@@ -15,17 +15,17 @@ from numpy.typing import NDArray
 
 from estrata.columns import cells
 from estrata.columns.column import NUMBERS
-from estrata.columns.kinds import Category, Column
+from estrata.columns.features import fit_features
+from estrata.columns.kinds import Column
+from estrata.columns.labels import numbers_are_classes
 from estrata.columns.limits import MAX_CLASSES
 from estrata.columns.statistics import as_floats
 from estrata.data.reserved import ROW_ID
 from estrata.sampling.pilot import MOST_TREES, Pilot
 from estrata.sampling.randomness import priorities
 from estrata.sampling.strata import GROUP_FLOOR, Design
+from estrata.sampling.targets import ClassTarget, NumericTarget, Target
 from estrata.types import Rows
-from trainer.data.schema import Schema
-from trainer.data.stored import fit_statistics
-from trainer.tasks.classification import numbers_name_classes
 
 # Each stratum takes two files, and an evaluation opens them all.
 _MOST_STRATA = 48
@@ -134,36 +134,34 @@ class ByLoss:
     ) -> None:
         self._label, self._by, self._seed = label, by, seed
         self._classes: pa.Array | None = None
-        self._schema = self._schema_for(features, survey)
+        self._target = self._target_for(survey)
         survey, _ = self._labelled(survey)
         shares = {_CELL: _shares(survey[_CELL])} if by else {}
-        if len(self._schema.classes) > 2:  # Two classes are kept apart anyway.
+        if len(self._target.classes) > 2:  # Two classes are kept apart anyway.
             shares[label.name] = _shares(survey[label.name])
-        design = Design.plan(self._schema, size, shares)
+        design = Design.plan(self._target, size, shares)
         self._design = dataclasses.replace(design, groups=design.groups[:_MOST_RARE_GROUPS])
-        self._statistics = fit_statistics(self._schema, survey[:_STATISTICS_ROWS])
+        self._statistics = self._target.fit(self._target.labels(survey[:_STATISTICS_ROWS]))
+        fit_features(features, survey[:_STATISTICS_ROWS], self._statistics)
         trees = int(np.clip(_TREES_TIMES_ROWS // rows, _FEWEST_TREES, MOST_TREES))
         halves = [survey.filter(self._halves(survey) != half) for half in (0, 1)]
         self._pilots = [
-            Pilot(self._schema, self._statistics, half if len(half) else survey, seed, trees)
+            Pilot(
+                features, self._target, self._statistics, half if len(half) else survey, seed, trees
+            )
             for half in halves
         ]
 
-    def _schema_for(self, features: Sequence[Column], survey: pa.Table) -> Schema:
+    def _target_for(self, survey: pa.Table) -> Target:
         label, values = self._label, survey[self._label.name].drop_null()
         counted = pa.Table.from_struct_array(pc.value_counts(values))
         counted = counted.sort_by([("counts", "descending"), ("values", "ascending")])
         commonest = counted["values"][:MAX_CLASSES].combine_chunks()
         spellings = commonest.cast(pa.string()).to_pylist()
-        if label.is_amount and not numbers_name_classes(spellings):
-            return Schema(task="regression", features=tuple(features), labels=(label,))
+        if label.is_amount and not numbers_are_classes(spellings):
+            return NumericTarget((label.name,))
         self._classes, self._spellings = commonest, pa.array(spellings)
-        return Schema(
-            task="classification",
-            features=tuple(features),
-            labels=(Category(name=label.name),),
-            classes=cells.in_natural_order(spellings),
-        )
+        return ClassTarget((label.name,), cells.in_natural_order(spellings))
 
     def _labelled(self, rows: pa.Table) -> tuple[pa.Table, NDArray[np.bool_]]:
         """The rows whose label the pilots know, as `Design` takes them."""
@@ -187,7 +185,7 @@ class ByLoss:
         for half, pilot in enumerate(self._pilots):
             if (own := labelled.filter(halves == half)).num_rows:
                 places = np.flatnonzero(is_known)[halves == half]
-                strata[places] = self._design.assign(own, self._statistics, pilot)
+                strata[places] = self._design.assign(own, self._statistics, pilot.relative_loss)
         return strata
 
     def spread(self, stratum: int) -> float:
@@ -204,6 +202,6 @@ class ByLoss:
         group = self._design.describe(stratum)
         if self._by and group.startswith(_CELL):
             group = self._by.describe(int(group.rpartition(" ")[2]))
-        elif group in self._schema.classes:
+        elif group in self._target.classes:
             group = f"{self._label.name} = {group}"
         return f"{group}, relative loss {self._design.relative_loss(stratum):.2g}"

@@ -6,7 +6,7 @@ the weights make the estimates unbiased however poor it is.
 """
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,13 +14,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from estrata.columns.statistics import Statistics
+from estrata.columns.statistics import Statistics, as_floats
 from estrata.data.reserved import PART_WEIGHT, ROW_ID, STRATUM, WEIGHT
 from estrata.sampling.bins import MISSING
-from estrata.sampling.pilot import Pilot
 from estrata.sampling.randomness import priorities
+from estrata.sampling.targets import Target
 from estrata.types import Floats, Rows
-from trainer.data.schema import Schema
 
 GROUP_FLOOR = 50
 _EASIEST, _HARDEST = -5, 14  # Powers of two of the mean loss.
@@ -29,6 +28,9 @@ _LEVELS, _BAND = 100, 100_000_000
 _LIGHTEST = -5  # The power of two of the mean weight at which the first band of weights starts.
 LEFT_OUT = -1  # The stratum of a row outside the random part that the sample is drawn from.
 _FEWEST_IN_PART, _PART_PER_DRAWN = 200_000, 20
+
+# Gives each row's loss as a multiple of the mean loss. A pilot does, and so can any other model.
+RelativeLoss = Callable[[Rows], Floats]
 
 
 def slice_values(rows: Rows, name: str) -> pa.Array | pa.ChunkedArray:
@@ -48,7 +50,8 @@ class Design:
         bands: How many bands of `data.weight` there are, each `band_octave` doublings wide.
     """
 
-    schema: Schema
+    target: Target
+    weight: str | None
     size: int
     groups: tuple[tuple[str, str], ...]
     group_floor: int
@@ -60,9 +63,10 @@ class Design:
     @classmethod
     def plan(
         cls,
-        schema: Schema,
+        target: Target,
         size: int,
         shares: Mapping[str, Mapping[str, float]],
+        weight: str | None = None,
         from_part_of: int = 0,
     ) -> "Design":
         """`shares` gives, for the class and slice columns, each value's share of the rows.
@@ -81,27 +85,23 @@ class Design:
                 needed = _PART_PER_DRAWN * GROUP_FLOOR / (shares[name][value] * from_part_of)
                 parts.append(min(max(needed, parts[0]), 1.0))
         bands, band_octave = (8, 2.0) if size >= 2000 else (3, 4.0)
-        if not schema.weight or size < 300:  # Too few rows to spare any for more strata.
+        if not weight or size < 300:  # Too few rows to spare any for more strata.
             bands = 1
-        return cls(schema, size, tuple(rare), floor, octave, tuple(parts), bands, band_octave)
-
-    def pilot(self, statistics: Statistics, rows: pa.Table, seed: int) -> Pilot:
-        """A part's own chance limits what better strata could gain, so it gets fewer trees."""
-        if self.parts:
-            return Pilot(self.schema, statistics, rows[:40_000], seed, most_trees=50)
-        return Pilot(self.schema, statistics, rows, seed)
+        return cls(
+            target, weight, size, tuple(rare), floor, octave, tuple(parts), bands, band_octave
+        )
 
     @property
-    def _sides(self) -> int:
-        """Large samples also separate two classes, which steadies AUC."""
-        return self.schema.head.sides if self.size >= 300 else 1
+    def _separates_classes(self) -> bool:
+        """Large samples give each of two classes its own strata, which steadies AUC."""
+        return len(self.target.classes) == 2 and self.size >= 300
 
     def _first_hard_level(self, group: Any) -> Any:
         """A rare group's rows below this level are one stratum, which has the floor.
 
         Most rows of a rare class are hard for the pilot, so its line is drawn higher.
         """
-        is_class = [False, False, *(name == self.schema.labels[0].name for name, _ in self.groups)]
+        is_class = [False, False, *(name == self.target.names[0] for name, _ in self.groups)]
         if self.group_floor < 16:  # Too few rows to spare any for more strata.
             return _LEVELS
         return np.where(np.array(is_class)[group], *self.levels(np.array([32.0, 4.0])))
@@ -121,15 +121,17 @@ class Design:
         return np.array(self.parts)[np.maximum(groups - 1, 0)]
 
     def assign(
-        self, rows: Rows, statistics: Statistics, pilot: Pilot | None, seed: int = 0
+        self, rows: Rows, statistics: Statistics, relative_loss: RelativeLoss | None, seed: int = 0
     ) -> NDArray[np.int32]:
         rare = self._rare_groups(rows)
         if not self.parts:
-            return self._strata(rows, rare, statistics, pilot)
+            return self._strata(rows, rare, statistics, relative_loss)
         chosen = priorities(rows.column(ROW_ID).to_numpy(), seed) <= self._part_of(rare) * 2.0**64
         strata = np.full(rows.num_rows, LEFT_OUT, np.int32)
         if chosen.any():
-            strata[chosen] = self._strata(rows.filter(chosen), rare[chosen], statistics, pilot)
+            strata[chosen] = self._strata(
+                rows.filter(chosen), rare[chosen], statistics, relative_loss
+            )
         return strata
 
     def for_all_rows(self, sample: pa.RecordBatch, rows: int) -> pa.RecordBatch:
@@ -147,24 +149,33 @@ class Design:
         return sample.append_column(PART_WEIGHT, pa.array(stands_for))
 
     def _strata(
-        self, rows: Rows, rare: NDArray[np.int32], statistics: Statistics, pilot: Pilot | None
+        self,
+        rows: Rows,
+        rare: NDArray[np.int32],
+        statistics: Statistics,
+        relative_loss: RelativeLoss | None,
     ) -> NDArray[np.int32]:
-        strata = self._by_label_or_loss(rows, rare, statistics, pilot)
+        strata = self._by_label_or_loss(rows, rare, statistics, relative_loss)
         if self.bands == 1:
             return strata
-        power = np.log2(np.maximum(self.schema.row_weights(rows) / statistics.weight_mean, 1e-30))
+        weights = as_floats(rows.column(self.weight))
+        power = np.log2(np.maximum(weights / statistics.weight_mean, 1e-30))
         band = np.clip((power - _LIGHTEST) // self.band_octave, 0, self.bands - 1).astype(np.int32)
         return np.where(rare, strata, strata + band * _BAND)
 
     def _by_label_or_loss(
-        self, rows: Rows, rare: NDArray[np.int32], statistics: Statistics, pilot: Pilot | None
+        self,
+        rows: Rows,
+        rare: NDArray[np.int32],
+        statistics: Statistics,
+        relative_loss: RelativeLoss | None,
     ) -> NDArray[np.int32]:
-        truth = self.schema.head.truth(rows)
-        group = np.where(rare, rare, truth[:, 0].astype(np.int32) if self._sides > 1 else 0)
-        if pilot is None:
-            level = self.schema.head.label_levels(truth, statistics, min(self.size // 10, _LEVELS))
+        truth = self.target.labels(rows)
+        group = np.where(rare, rare, truth[:, 0].astype(np.int32) if self._separates_classes else 0)
+        if relative_loss is None:
+            level = self.target.levels(truth, statistics, min(self.size // 10, _LEVELS))
             return group * _LEVELS + np.where(group < 2, level, 0)
-        level = self.levels(pilot.relative_loss(rows))
+        level = self.levels(relative_loss(rows))
         first_hard = self._first_hard_level(group)
         coarse = max(1, round(3 / self.octave))
         in_group = np.where(
@@ -180,7 +191,7 @@ class Design:
         """The pilot's loss in the middle of a stratum, as a multiple of the mean."""
         group, level = divmod(stratum % _BAND, _LEVELS)
         if group >= 2 and not level:
-            return 4.0 if self.groups[group - 2][0] == self.schema.labels[0].name else 0.7
+            return 4.0 if self.groups[group - 2][0] == self.target.names[0] else 0.7
         width = self.octave if group < 2 else max(3.0, self.octave)
         return float(2 ** (_EASIEST + level * self.octave + width / 2))
 
@@ -198,7 +209,7 @@ class Design:
         square takes every one of the very hardest.
         """
         loss = self.relative_loss(stratum)
-        variance = self.schema.head.easy_row_variance + loss + 0.05 * loss**2
+        variance = self.target.easy_row_variance + loss + 0.05 * loss**2
         return float(np.sqrt(variance) * self.relative_weight(stratum))
 
     def floor(self, stratum: int) -> int:
@@ -209,6 +220,6 @@ class Design:
         group = stratum % _BAND // _LEVELS
         if group >= 2:
             return "{} = {}".format(*self.groups[group - 2])
-        if self._sides > 1:
-            return self.schema.classes[group]
+        if self._separates_classes:
+            return self.target.classes[group]
         return "other rows" if self.groups else "all rows"

@@ -50,7 +50,7 @@ def values_in_export(schema: Schema, statistics: Statistics | None = None) -> It
             if has_hashes(pa.array(small.get(name, ()), pa.string()))
             or (name in large and large[name].has_hashes)
         ]
-    names += schema.head.counted  # The label, if it has classes.
+    names += schema.class_labels
     if names:
         yield f"The export holds values of {', '.join(map(repr, names))}."
     if hashed:

@@ -63,6 +63,11 @@ class Schema(FrozenModel):
         )
 
     @property
+    def class_labels(self) -> tuple[str, ...]:
+        """The names of the labels that hold classes."""
+        return (self.labels[0].name,) if self.task == "classification" else ()
+
+    @property
     def output_spec(self) -> OutputSpec:
         return OutputSpec.from_schema(self.model_dump(exclude={"features", "extras"}))
 

@@ -1,7 +1,5 @@
 """Training rows as the shards hold them: fixed-width records, and beside them any lists' values."""
 
-import collections
-import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,10 +9,10 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from estrata import storage
-from estrata.columns import ids, personal_data
-from estrata.columns.column import ARRAYS, CODES, LISTS, NUMBERS, Bag, Column
-from estrata.columns.kinds import hashed_vocabulary
-from estrata.columns.statistics import Quantity, Statistics, as_floats
+from estrata.columns import ids
+from estrata.columns.column import ARRAYS, CODES, LISTS, NUMBERS, Bag
+from estrata.columns.features import column_values, derive_quantities, encode_column, fit_features
+from estrata.columns.statistics import Statistics
 from estrata.errors import DataError
 from estrata.types import Floats, Rows
 from trainer.data.manifest import Manifest, Prepared
@@ -142,32 +140,23 @@ def training_rows(prepared: Prepared, manifest: Manifest, most: int) -> Stored:
     return Stored.joined(pieces)
 
 
-def _values(column: Column, rows: Rows) -> pa.Array:
-    values = rows.column(column.name)
-    return values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
-
-
-def _stored(column: Column, statistics: Statistics, rows: Rows) -> Any:
-    return column.stored(_values(column, rows), statistics)
-
-
 def encode(schema: Schema, statistics: Statistics, rows: Rows, more: Sequence[Any] = ()) -> Stored:
     """`more` are fields for the caller to fill."""
     records = np.zeros(rows.num_rows, record_type(schema, more))
     for form in _FIXED_FORMS:
         start = 0
         for column in schema.in_form(form):
-            values = _stored(column, statistics, rows).reshape(-1, column.size)
+            values = encode_column(column, statistics, rows).reshape(-1, column.size)
             records[form][:, start : start + column.size] = values
             start += column.size
             if column.name in schema.id_columns:
-                text = column.stored_id_text(_values(column, rows), values[:, 0], statistics)
+                text = column.stored_id_text(column_values(column, rows), values[:, 0], statistics)
                 place = schema.id_columns.index(column.name) - len(schema.id_columns)
                 records[CODES][:, place] = ids.stored(text, statistics.large[column.name])
     records["labels"] = schema.head.truth(rows)
     if schema.weight:
         records["weight"][:, 0] = schema.row_weights(rows) / statistics.weight_mean
-    if not (lists := [_stored(column, statistics, rows) for column in schema.in_form(LISTS)]):
+    if not (lists := [encode_column(column, statistics, rows) for column in schema.in_form(LISTS)]):
         return Stored(records)
     records["lengths"] = np.column_stack([pc.list_value_length(x).fill_null(0) for x in lists])
     by_row = np.arange(len(lists) * rows.num_rows).reshape(len(lists), -1).T.ravel()
@@ -185,32 +174,8 @@ def held_out_of(records: NDArray[Any], folds: int) -> NDArray[np.bool_]:
     return np.asarray(records["fold"] == np.arange(folds))
 
 
-def derive_quantities(schema: Schema, numbers: Any) -> dict[str, Any]:
-    """The model's numeric inputs, from a [columns, rows] float64 array or tensor alike."""
-    columns = schema.in_form(NUMBERS)
-    derived = {column.name: numbers[i] for i, column in enumerate(columns)}
-    by_kind = collections.defaultdict(list)
-    for column in columns:
-        derived |= column.parts(derived[column.name])
-        by_kind[column.kind].append(column)
-    for alike in by_kind.values():
-        for earlier, later in itertools.pairwise(alike):
-            derived |= later.relation(earlier, derived)
-    return derived
-
-
 def quantities_of(schema: Schema, records: NDArray[Any]) -> dict[str, Floats]:
-    with np.errstate(invalid="ignore"):
-        return derive_quantities(schema, records[NUMBERS].T)
-
-
-def _hide_private_values(column: Column, rows: pa.Table, statistics: Statistics) -> None:
-    """Knots and trees quote a column's numbers, so card numbers lose their last digits."""
-    name = column.name
-    if name in statistics.vocabularies:
-        statistics.vocabularies[name] = hashed_vocabulary(column, statistics.vocabularies[name])
-    elif column.is_amount and personal_data.are_cards(as_floats(rows[name])).any():
-        statistics.float32_columns += (name,)
+    return derive_quantities(schema.features, records[NUMBERS].T)
 
 
 def fit_statistics(schema: Schema, rows: pa.Table) -> Statistics:
@@ -219,10 +184,5 @@ def fit_statistics(schema: Schema, rows: pa.Table) -> Statistics:
         raise DataError(f"The weight {schema.weight.name!r} is 0 in every training row.")
     statistics = schema.head.fit(schema.head.truth(rows), weights / weights.mean())
     statistics.weight_mean = float(weights.mean())
-    of_kind = collections.Counter(column.kind for column in schema.features)
-    for column in schema.features:
-        column.fit(rows.column(column.name), statistics, of_kind[column.kind])
-        _hide_private_values(column, rows, statistics)
-    quantities = quantities_of(schema, encode(schema, statistics, rows).records)
-    statistics.quantities = tuple(map(Quantity.fit, quantities.values()))
+    fit_features(schema.features, rows, statistics)
     return statistics

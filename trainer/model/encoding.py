@@ -12,6 +12,7 @@ import tensorflow as tf
 from estrata.columns import ids as large
 from estrata.columns import shortcuts
 from estrata.columns.column import ARRAYS, CODES, LISTS, NUMBERS, Bag, grouped
+from estrata.columns.features import derive_quantities
 from estrata.columns.statistics import FIRST_VALUE, UNSEEN, Statistics
 from trainer.data import stored
 from trainer.data.schema import Schema
@@ -145,7 +146,7 @@ class Encoder:
         """[quantities, rows] each: values, with medians for the missing, and which those are."""
         values = numbers
         if len(self._quantities) > len(self._schema.in_form(NUMBERS)):
-            values = tf.stack(list(stored.derive_quantities(self._schema, numbers).values()))
+            values = tf.stack(list(derive_quantities(self._schema.features, numbers).values()))
         missing = tf.not_equal(values, values)  # Several times faster than is_nan.
         return _where(missing, self._per_quantity("median"), values), missing
 

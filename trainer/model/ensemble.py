@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from estrata.evaluation.curves import VALIDATION_LOSS
 from estrata.sampling.boosting import Forest, boost
+from estrata.sampling.derivatives import Derivatives
 from estrata.types import Reals, Tensor
 from trainer.data import stored
 from trainer.data.manifest import Manifest
@@ -22,7 +23,6 @@ from trainer.model.built_in import OVERFIT_STANDARD_ERRORS, SERVED, BuiltInModel
 from trainer.model.encoding import Columns, as_arrays, as_tensors
 from trainer.model.plan import Plan
 from trainer.model.terms import HeldInputs, Inputs
-from trainer.tasks.task import Slopes
 
 _MOST_JUDGED_ROWS, _MOST_JUDGED_CELLS = 15_000, 1_500_000
 
@@ -54,7 +54,7 @@ class Ensemble(BuiltInModel):
 
     @property
     def is_blended(self) -> bool:
-        return self._head.has_slopes
+        return self._head.has_derivatives
 
     def _blend_variable(self) -> tf.Variable:
         return _variable([0.0, 1.0], "blend")
@@ -82,8 +82,8 @@ class Ensemble(BuiltInModel):
         outputs = _blended(self.network.mean(networks), trees, self._blend_variable().read_value())
         return self._head.scores(outputs, self._statistics)
 
-    def _slopes(self, records: np.ndarray) -> Slopes:
-        return self._head.slopes(records["labels"], self._statistics)
+    def _derivatives(self, records: np.ndarray) -> Derivatives:
+        return self._head.derivatives(records["labels"], self._statistics)
 
     @functools.cached_property
     def _boosted(self) -> tuple[Forest, Reals]:
@@ -94,7 +94,7 @@ class Ensemble(BuiltInModel):
         return boost(
             np.array([*values, *records["codes"].T], np.float64),
             len(quantities),
-            self._slopes(records),
+            self._derivatives(records),
             self._head.outputs,
             stored.weights_of(records),
             stored.held_out_of(records, self._plan.members).T,
@@ -106,7 +106,7 @@ class Ensemble(BuiltInModel):
         records = self._read_rows().records[self._judged]
         trees = self._boosted[1][self._judged] if self._plan.tree_rounds else None
         with np.errstate(all="ignore"):  # The guard reports a network that has diverged.
-            found = blend(networks, trees, self._slopes(records), stored.weights_of(records))
+            found = blend(networks, trees, self._derivatives(records), stored.weights_of(records))
         return np.array(found, np.float32)
 
     def _choose_weights(self, weights: tf.Variable, table: tables.Table | None) -> Any:

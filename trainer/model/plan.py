@@ -84,7 +84,7 @@ def _has_folds(job: Job, manifest: Manifest) -> bool:
 
 
 def _tree_rounds(schema: Schema, rows: int, steps: int) -> int:
-    if not schema.head.has_slopes or not (schema.in_form(NUMBERS) or schema.in_form(CODES)):
+    if not schema.head.has_derivatives or not (schema.in_form(NUMBERS) or schema.in_form(CODES)):
         return 0
     affordable = min(_MOST_TREE_OUTPUTS, _MOST_TREE_WORK // rows) // schema.head.outputs
     wanted = round(_on_log_scale(rows, {5_000: 500, 15_000: 250}))

@@ -82,7 +82,7 @@ def _write_partitions(
 
     for path in paths:
         for rows, _ in reader.Table.with_labels(schema, path).read():
-            for name in schema.head.counted:
+            for name in schema.class_labels:
                 counted = pc.value_counts(rows.column(name).drop_null()).to_pylist()
                 seen.update({each["values"]: each["counts"] for each in counted})
                 schema.head.settled([seen], path, is_a_guess=False)  # Refuses too many at once.

@@ -6,8 +6,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from estrata.columns.kinds import Column, Number, Timestamp
+from estrata.columns.labels import numbers_are_classes
 from estrata.errors import JobError
-from trainer.tasks.classification import Classification, numbers_name_classes
+from trainer.tasks.classification import Classification
 from trainer.tasks.deviance import Poisson, Tweedie
 from trainer.tasks.regression import Regression
 from trainer.tasks.task import Task
@@ -28,4 +29,4 @@ def infer_task(labels: Sequence[Column], sample: pa.Array, kind_is_given: bool) 
     if not isinstance(label, Number):
         return Classification
     spellings = pc.unique(label.text(sample)).drop_null().to_pylist()
-    return Classification if numbers_name_classes(spellings) else Regression
+    return Classification if numbers_are_classes(spellings) else Regression

@@ -1,11 +1,9 @@
 """Predicting one of several classes, by log loss."""
 
-import dataclasses
 import difflib
-import functools
 import json
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import ClassVar
 
 import numpy as np
@@ -15,30 +13,21 @@ from numpy.typing import NDArray
 
 from estrata.columns import cells
 from estrata.columns.kinds import Category, Column
+from estrata.columns.labels import class_ids, fit_classes, numbers_are_classes
 from estrata.columns.limits import MAX_CLASSES
-from estrata.columns.statistics import Statistics, as_floats
+from estrata.columns.statistics import Statistics
 from estrata.errors import DataError, JobError
 from estrata.process.lazy import tf
-from estrata.types import Floats, Reals, Rows, Tensor
+from estrata.sampling.derivatives import Derivatives, log_loss
+from estrata.types import Floats, Rows, Tensor
 from trainer.tasks import leaks
 from trainer.tasks.regression import Regression
-from trainer.tasks.task import OtherTaskError, Outcomes, Part, Seen, Slopes, Task
+from trainer.tasks.task import OtherTaskError, Outcomes, Part, Seen, Task
 
 # Probabilities are float32, so scikit-learn clips them here too.
 _SMALLEST_PROBABILITY = float(np.finfo(np.float32).eps)
-_MOST_NUMBERED_CLASSES = 10
-_PILOT_CLASSES = 32
 _YES = re.compile("|".join([*cells.TRUE_WORDS, r"\+?0*1([.,]0*)?"]), re.IGNORECASE)
 _RARER_UNDER = 0.45  # Of two about even classes, chance would pick another in each retrain.
-
-
-def numbers_name_classes(spellings: Collection[str]) -> bool:
-    """True for two values, or for a few whole numbers that count up from 0 or 1."""
-    if len(spellings) <= 2 or not cells.parse_booleans(pa.array(list(spellings))).null_count:
-        return True
-    numbers = set(cells.parse_numbers(pa.array(list(spellings)[:100]), ".").to_pylist())
-    counted = (set(range(first, first + len(numbers))) for first in (0, 1))
-    return len(spellings) <= _MOST_NUMBERED_CLASSES and numbers in counted
 
 
 def true_classes(outcomes: Outcomes) -> NDArray[np.int64]:
@@ -90,7 +79,6 @@ class Classification(Task):
     scores_output, scores_dtype = "probabilities", "float32"
     label_dtypes = ("int32", "int64")
     verb = "classify"
-    easy_row_variance, least_pilot_loss = 0.02, 0.25
 
     @classmethod
     def of(cls, labels: tuple[Column, ...], classes: tuple[str, ...] = ()) -> Task:
@@ -100,10 +88,6 @@ class Classification(Task):
     def label_column(cls, inferred: Column, describe: Callable[[str, str], Column]) -> Column:
         """As text, so that each class keeps its spelling."""
         return Category(name=inferred.name, missing=inferred.missing, is_id=inferred.is_id)
-
-    @property
-    def counted(self) -> tuple[str, ...]:
-        return (self.labels[0].name,)
 
     def _check_count(self, classes: int, where: str) -> None:
         if classes > MAX_CLASSES:
@@ -133,7 +117,7 @@ class Classification(Task):
     def settled(self, seen: Seen, where: str, is_a_guess: bool) -> Task:
         """A sorted quantity can open with a few small numbers, and so pass for classes."""
         self._check_count(len(seen[0]), where)
-        if is_a_guess and not numbers_name_classes(seen[0]):
+        if is_a_guess and not numbers_are_classes(seen[0]):
             raise OtherTaskError(f"{where}: the label is a quantity.", Regression.name)
         return self.of(self.labels, cells.in_natural_order(list(seen[0])))
 
@@ -162,40 +146,10 @@ class Classification(Task):
         return leaks.of_classes(rows, label, features)
 
     def truth(self, rows: Rows) -> Floats:
-        places = pc.index_in(rows.column(self.labels[0].name), pa.array(self.classes))
-        return as_floats(places)[:, None]
+        return class_ids(rows, self.labels[0].name, self.classes)
 
     def fit(self, truth: Floats, weights: Floats) -> Statistics:
-        codes = truth[:, 0].astype(int)
-        counts = np.bincount(codes, weights, len(self.classes)) + 0.5
-        rows = tuple(np.bincount(codes, minlength=len(self.classes)).tolist())
-        shares = tuple(counts / counts.sum())
-        return Statistics(label_mean=shares, label_scale=(1.0,), class_rows=rows)
-
-    def label_levels(self, truth: Floats, statistics: Statistics, most: int) -> NDArray[np.int32]:
-        return truth[:, 0].astype(np.int32) % most
-
-    @property
-    def pilot_outputs(self) -> int:
-        return min(self.outputs, _PILOT_CLASSES)
-
-    def _pooled(self, truth: Floats, statistics: Statistics) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's class, and each class's share, if the rarest are one."""
-        shares = np.array(statistics.label_mean)
-        pools = np.argsort(np.argsort(-shares, kind="stable")).clip(max=_PILOT_CLASSES - 1)
-        return pools[truth.astype(int)], np.bincount(pools, shares)
-
-    def pilot_slopes(self, truth: Floats, statistics: Statistics) -> Slopes:
-        pools, shares = self._pooled(truth, statistics)
-        fewer = dataclasses.replace(self, classes=self.classes[:_PILOT_CLASSES])
-        return fewer.slopes(pools, Statistics.model_construct(label_mean=tuple(shares)))
-
-    def pilot_losses(self, slope: Reals, truth: Floats, statistics: Statistics) -> Floats:
-        # The steepest slope is that of the row's own class, and is all that its chance lacks.
-        chance = 1.0 - np.abs(slope).max(1, keepdims=True).astype(np.float64)
-        pools, shares = self._pooled(truth, statistics)
-        chance *= np.take(statistics.label_mean, truth.astype(int)) / shares[pools]
-        return -np.log(np.maximum(chance, 1e-6))
+        return fit_classes(truth, weights, len(self.classes))
 
     @property
     def outputs(self) -> int:
@@ -212,24 +166,11 @@ class Classification(Task):
         return tf.nn.sparse_softmax_cross_entropy_with_logits(classes, logits)[..., None]
 
     @property
-    def has_slopes(self) -> bool:
+    def has_derivatives(self) -> bool:
         return True
 
-    def _chances(self, outputs: Reals, log_shares: Reals) -> Reals:
-        """Of the classes that have an output."""
-        logits = outputs + log_shares
-        powers = np.exp(logits - functools.reduce(np.maximum, logits.T)[:, None])
-        return np.asarray(powers / np.einsum("ro->r", powers)[:, None])
-
-    def slopes(self, truth: Floats, statistics: Statistics) -> Slopes:
-        log_shares = np.log(statistics.label_mean).astype(np.float32)
-        is_own = (truth == np.arange(len(self.classes))[-self.outputs :]).astype(np.float32)
-
-        def at(outputs: Reals) -> tuple[Reals, Reals]:
-            chances = self._chances(outputs, log_shares)
-            return chances - is_own, chances * (1 - chances)
-
-        return at
+    def derivatives(self, truth: Floats, statistics: Statistics) -> Derivatives:
+        return log_loss(truth, statistics.label_mean)
 
     def scores(self, outputs: Tensor, statistics: Statistics) -> Tensor:
         return tf.nn.softmax(self._logits(outputs, statistics))
@@ -272,7 +213,6 @@ class Binary(Classification):
     """Two classes need one logit."""
 
     plots = ("precision_recall", "roc", "calibration", "confusion")
-    sides = 2
 
     @property
     def outputs(self) -> int:
@@ -284,9 +224,6 @@ class Binary(Classification):
 
     def losses(self, outputs: Tensor, targets: Tensor, statistics: Statistics) -> Tensor:
         return tf.nn.softplus(self._logits(outputs, statistics) * (1 - 2 * targets))
-
-    def _chances(self, outputs: Reals, log_shares: Reals) -> Reals:
-        return np.asarray(0.5 + 0.5 * np.tanh(0.5 * (outputs + (log_shares[1] - log_shares[0]))))
 
     def scores(self, outputs: Tensor, statistics: Statistics) -> Tensor:
         logits = self._logits(outputs, statistics)

@@ -7,15 +7,16 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
 from estrata.columns.kinds import Column
-from estrata.columns.statistics import Statistics, as_floats
+from estrata.columns.labels import fit_numeric_labels, numeric_labels
+from estrata.columns.statistics import Statistics
 from estrata.errors import DataError
 from estrata.process.lazy import tf
-from estrata.types import Floats, Reals, Rows, Tensor
+from estrata.sampling.derivatives import Derivatives, squared_error
+from estrata.types import Floats, Rows, Tensor
 from trainer.tasks import leaks, quantiles
-from trainer.tasks.task import Outcomes, Part, Seen, Slopes, Task
+from trainer.tasks.task import Outcomes, Part, Seen, Task
 
 # Twice the pinball loss is the absolute error at the median, so it is on the squared error's scale.
 _PINBALL_WEIGHT = 2.0
@@ -41,7 +42,6 @@ class Regression(Task):
     scores_output, scores_dtype = "prediction", "float64"
     label_dtypes = ("float32", "float64")
     verb = "regress"
-    easy_row_variance, least_pilot_loss = 0.4, 1e-12
 
     @classmethod
     def label_column(cls, inferred: Column, describe: Callable[[str, str], Column]) -> Column:
@@ -72,27 +72,14 @@ class Regression(Task):
         return leaks.of_quantity(rows, label, features)
 
     def truth(self, rows: Rows) -> Floats:
-        return np.column_stack([as_floats(rows.column(label.name)) for label in self.labels])
+        return numeric_labels(rows, [label.name for label in self.labels])
 
     def fit(self, truth: Floats, weights: Floats) -> Statistics:
-        mean = np.average(truth, 0, weights)
-        spread = np.sqrt(np.average((truth - mean) ** 2, 0, weights))
-        scale = np.where(np.ptp(truth[weights > 0], axis=0) > 0, spread, 1.0)
-        levels = quantiles.of_rows(truth, weights, self.quantiles).ravel() if self.quantiles else ()
-        return Statistics(
-            label_mean=tuple(mean), label_scale=tuple(scale), label_quantiles=tuple(levels)
-        )
-
-    def label_levels(self, truth: Floats, statistics: Statistics, most: int) -> NDArray[np.int32]:
-        spread = (truth[:, 0] - statistics.label_mean[0]) / statistics.label_scale[0]
-        return np.digitize(spread, np.linspace(-2, 3, min(most, 16) - 1)).astype(np.int32)
-
-    @property
-    def pilot_outputs(self) -> int:
-        return len(self.labels)
-
-    def pilot_losses(self, slope: Reals, truth: Floats, statistics: Statistics) -> Floats:
-        return np.square(slope, dtype=np.float64)
+        statistics = fit_numeric_labels(truth, weights)
+        if self.quantiles:
+            levels = quantiles.of_rows(truth, weights, self.quantiles)
+            statistics.label_quantiles = tuple(levels.ravel().tolist())
+        return statistics
 
     @property
     def outputs(self) -> int:
@@ -124,13 +111,11 @@ class Regression(Task):
         return losses if len(self.labels) == 1 else tf.reduce_mean(losses, -1, keepdims=True)
 
     @property
-    def has_slopes(self) -> bool:
+    def has_derivatives(self) -> bool:
         return self.loss == Regression.loss and not self.quantiles
 
-    def slopes(self, truth: Floats, statistics: Statistics) -> Slopes:
-        targets = ((truth - statistics.label_mean) / statistics.label_scale).astype(np.float32)
-        ones = np.ones_like(targets)
-        return lambda outputs: (outputs - targets, ones)
+    def derivatives(self, truth: Floats, statistics: Statistics) -> Derivatives:
+        return squared_error(truth, statistics.label_mean, statistics.label_scale)
 
     def _means(self, outputs: Tensor, statistics: Statistics) -> Tensor:
         return tf.cast(outputs, tf.float64) * statistics.label_scale + statistics.label_mean

@@ -13,13 +13,11 @@ from estrata.columns.kinds import Column
 from estrata.columns.statistics import Statistics
 from estrata.errors import DataError, JobError
 from estrata.process.lazy import tf
-from estrata.types import Floats, Reals, Rows, Tensor
+from estrata.sampling.derivatives import Derivatives
+from estrata.types import Floats, Rows, Tensor
 
 Seen = Sequence[Collection[Any]]
 TWEEDIE_POWER = 1.5
-
-# From [rows, outputs] outputs, the first and second derivatives of each row's loss.
-Slopes = Callable[[Reals], tuple[Reals, Reals]]
 
 
 class OtherTaskError(DataError):
@@ -106,9 +104,6 @@ class Task(abc.ABC):
     scores_dtype: ClassVar[str]
     label_dtypes: ClassVar[tuple[str, str]]  # For a user's model_fn, and for the sample's input_fn.
     verb: ClassVar[str]  # TF Serving's, for tf.Example requests.
-    sides: ClassVar[int] = 1  # Labels from 0 to below this may each have strata of their own.
-    easy_row_variance: ClassVar[float]  # Keeps easy rows in the sample.
-    least_pilot_loss: ClassVar[float]  # A sure pilot's small mean loss would exaggerate the rest.
 
     @classmethod
     def of(cls, labels: tuple[Column, ...], classes: tuple[str, ...] = ()) -> "Task":
@@ -118,11 +113,6 @@ class Task(abc.ABC):
     @abc.abstractmethod
     def label_column(cls, inferred: Column, describe: Callable[[str, str], Column]) -> Column:
         """How to read a label, which `describe` gives again by its name and a kind."""
-
-    @property
-    def counted(self) -> tuple[str, ...]:
-        """The labels whose rare values are sure of a place in the sample."""
-        return ()
 
     @abc.abstractmethod
     def seen_in(self, rows: Rows, place: Callable[[int], str]) -> Seen:
@@ -151,22 +141,6 @@ class Task(abc.ABC):
     def fit(self, truth: Floats, weights: Floats) -> Statistics:
         """The weights have a mean of 1."""
 
-    @abc.abstractmethod
-    def label_levels(self, truth: Floats, statistics: Statistics, most: int) -> NDArray[np.int32]:
-        """Strata by the label alone."""
-
-    @property
-    @abc.abstractmethod
-    def pilot_outputs(self) -> int: ...
-
-    def pilot_slopes(self, truth: Floats, statistics: Statistics) -> Slopes:
-        """Those of the loss that the sample's pilot learns."""
-        return self.slopes(truth, statistics)
-
-    @abc.abstractmethod
-    def pilot_losses(self, slope: Reals, truth: Floats, statistics: Statistics) -> Floats:
-        """[rows, labels], from the first of `pilot_slopes`."""
-
     @property
     @abc.abstractmethod
     def outputs(self) -> int: ...
@@ -180,12 +154,12 @@ class Task(abc.ABC):
         """[rows, 1], for training."""
 
     @property
-    def has_slopes(self) -> bool:
+    def has_derivatives(self) -> bool:
         """Whether boosted trees can join the networks, and the outputs be calibrated."""
         return False
 
-    def slopes(self, truth: Floats, statistics: Statistics) -> Slopes:
-        """Those of `losses`, or of a multiple of them, in NumPy."""
+    def derivatives(self, truth: Floats, statistics: Statistics) -> Derivatives:
+        """The gradients and hessians of `losses`, or of a multiple of them, in NumPy."""
         raise NotImplementedError
 
     @abc.abstractmethod

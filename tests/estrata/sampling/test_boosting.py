@@ -41,7 +41,7 @@ def walked(trees, row):
 
 
 @pytest.mark.parametrize("classes", ["", "ab", "abcd"])
-def test_slopes_are_the_derivatives_of_the_training_loss(classes):
+def test_gradients_and_hessians_are_those_of_the_training_loss(classes):
     task, kind = ("classification", Category) if classes else ("regression", Number)
     labels, features = (kind(name="y"),), (Number(name="x"),)
     head = Schema(task=task, features=features, labels=labels, classes=tuple(classes)).head
@@ -51,23 +51,23 @@ def test_slopes_are_the_derivatives_of_the_training_loss(classes):
     with tf.GradientTape() as tape:
         tape.watch(watched := tf.constant(outputs))
         losses = head.losses(watched, head.targets(truth, statistics), statistics)
-    slopes = head.slopes(truth, statistics)
-    first, second = slopes(outputs)
+    derivatives = head.derivatives(truth, statistics)
+    first, second = derivatives(outputs)
     multiple = 1 if classes else 2
     np.testing.assert_allclose(multiple * first, tape.gradient(losses, watched), atol=1e-5)
-    nudged = slopes(outputs + np.eye(head.outputs)[0] * 1e-3)[0]
+    nudged = derivatives(outputs + np.eye(head.outputs)[0] * 1e-3)[0]
     np.testing.assert_allclose(second[:, 0], (nudged - first)[:, 0] / 1e-3, atol=1e-3)
 
 
 def test_each_question_is_the_best_that_a_search_of_them_all_finds():
     table, rows = boosting._Binned(VALUES, 2), np.arange(0, ROWS, 2)
-    slope, curvature = truth_of(VALUES).sum(1) + NOISE, 1 + np.abs(NOISE)
-    chosen, leaves = boosting._grow(table, rows, np.arange(3), slope, curvature)
+    gradients, hessians = truth_of(VALUES).sum(1) + NOISE, 1 + np.abs(NOISE)
+    chosen, leaves = boosting._grow(table, rows, np.arange(3), gradients, hessians)
     asked = VALUES[table.columns]
     answers = (table.low[:, None] <= asked) & (asked <= table.high[:, None])
 
     def gain(leaf):
-        first, second = (np.bincount(leaf[rows], terms[rows]) for terms in (slope, curvature))
+        first, second = (np.bincount(leaf[rows], terms[rows]) for terms in (gradients, hessians))
         return (first**2 / (second + boosting._L2)).sum()
 
     leaf = np.zeros(ROWS, int)

@@ -4,10 +4,10 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+from estrata.columns.features import fit_features
 from estrata.columns.kinds import Category, Number
 from estrata.sampling.pilot import Pilot
-from trainer.data.schema import Schema
-from trainer.data.stored import fit_statistics
+from estrata.sampling.targets import ClassTarget, NumericTarget
 
 ROWS, FITTED = 12_000, 10_000
 RANDOM = np.random.default_rng(0)
@@ -17,10 +17,11 @@ FEATURES = {"a": X[0], "b": X[1], "c": X[2], "zone": np.char.add("z", ZONES.asty
 
 def losses(labels, classes=(), features=FEATURES, fitted=FITTED):
     columns = [(Category if name == "zone" else Number)(name=name) for name in features]
-    task, kind = ("classification", Category) if classes else ("regression", Number)
-    schema = Schema(task=task, features=columns, labels=(kind(name="y"),), classes=classes)
+    target = ClassTarget(("y",), classes) if classes else NumericTarget(("y",))
     rows = pa.table({**features, "y": labels})
-    pilot = Pilot(schema, fit_statistics(schema, rows[:fitted]), rows[:fitted], 0)
+    statistics = target.fit(target.labels(rows[:fitted]))
+    fit_features(columns, rows[:fitted], statistics)
+    pilot = Pilot(columns, target, statistics, rows[:fitted], 0)
     return pilot.relative_loss(rows[FITTED:])
 
 

@@ -15,12 +15,13 @@ from estrata.data.arrow_files import read_parquet, write_parquet
 from estrata.data.files import formats
 from estrata.data.reserved import ROW_ID, STRATUM, WEIGHT
 from estrata.evaluation.full import of_prepared
-from estrata.sampling.strata import GROUP_FLOOR, Design
+from estrata.sampling.strata import GROUP_FLOOR
 from tests import draws
 from tests.support import estrata, eval_rows, export_of, prepare, result_of, run, trips, write_job
 from tests.trainer.data.test_prepare import shard_records
 from tests.trainer.runs.test_run import scikit_learn_metrics
 from trainer.data.manifest import Prepared
+from trainer.data.sampler import stored_design
 from trainer.prediction.predict import predict
 from trainer.tasks.classification import log_losses
 
@@ -84,7 +85,7 @@ def test_rare_groups_get_a_floor_and_the_hardest_rows_are_all_taken(tmp_path):
     chosen, weights = draws.draw(
         rows[ROW_ID].to_numpy(),
         rows[STRATUM].to_numpy(),
-        Design(manifest.table, **manifest.design),
+        stored_design(manifest),
         1 << 32,
     )
     assert (list(rows[ROW_ID][chosen]), list(weights)) == (

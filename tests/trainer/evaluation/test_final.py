@@ -16,7 +16,7 @@ from estrata.data.reserved import STRATUM, WEIGHT
 from estrata.evaluation.scoring import design_of
 from estrata.prediction.saved_model import read_record
 from estrata.sampling import strata
-from estrata.sampling.strata import LEFT_OUT, Design
+from estrata.sampling.strata import LEFT_OUT
 from tests import draws
 from tests.support import (
     estrata,
@@ -30,6 +30,7 @@ from tests.support import (
 )
 from tests.trainer.evaluation.test_evaluate import sample_of, values
 from trainer.data.manifest import Prepared
+from trainer.data.sampler import stored_design
 from trainer.job import validate
 from trainer.runs.final import FinalPass, needs_pass
 from trainer.runs.finished import FinishedRun
@@ -200,11 +201,11 @@ def test_the_pilot_scores_a_bounded_part_and_all_of_a_rare_group(parted):
     assert dict(stands_for) == pytest.approx({"common": 59_700, "rare": 300})
 
 
-def estimates_of(design, rows, outcomes, statistics, seeds):
+def estimates_of(design, rows, outcomes, manifest, seeds):
     """The RMSE from each seed's part, and a sample of that."""
     found = []
     for seed in seeds:
-        given = design.assign(rows, statistics, None, seed)
+        given = design.assign(rows, manifest.statistics, None, seed)
         part = np.flatnonzero(given != LEFT_OUT)
         alike = SimpleNamespace(size=design.size, floor=design.floor, spread=design.relative_weight)
         chosen, weights = draws.draw(part, given[part], alike, seed + 1000)
@@ -212,7 +213,7 @@ def estimates_of(design, rows, outcomes, statistics, seeds):
         sample = sample.drop_columns([STRATUM]).append_column(
             STRATUM, pa.array(given[part[chosen]])
         )
-        sample = design_of(design.for_all_rows(sample, rows.num_rows), design.schema)
+        sample = design_of(design.for_all_rows(sample, rows.num_rows), manifest.table)
         found.append(sample.headline(outcomes.take(part[chosen]))["rmse"])
     return pd.DataFrame(found)
 
@@ -225,9 +226,9 @@ def test_a_sample_of_a_part_covers_the_truth_and_gains_from_the_weights(parted):
     # Errors that follow the label, which sets the strata, so that their sizes matter.
     outcomes = Outcomes(truth, 0.5 * truth, manifest.table.head)
     true = np.sqrt(np.average((0.5 * truth[:, 0]) ** 2, weights=rows["w"].to_numpy()))
-    design = dataclasses.replace(Design(manifest.table, **manifest.design), groups=())
+    design = dataclasses.replace(stored_design(manifest), groups=())
     found, plain = (
-        estimates_of(each, rows, outcomes, manifest.statistics, range(200))
+        estimates_of(each, rows, outcomes, manifest, range(200))
         for each in (design, dataclasses.replace(design, bands=1))
     )
     assert ((found["low"] <= true) & (true <= found["high"])).mean() >= 0.92

@@ -29,12 +29,12 @@ from estrata.data.reserved import STRATUM
 from estrata.evaluation.profile import profile, with_large
 from estrata.sampling.pilot import Pilot
 from estrata.sampling.strata import LEFT_OUT, Design
-from estrata.sampling.transform import StratifiedSample
 from trainer.data.manifest import Prepared
 from trainer.data.preparation.counting import Counting, candidates
 from trainer.data.preparation.divide import Division
 from trainer.data.preparation.ingest import Part, uncoded
 from trainer.data.preparation.warm_start import Inheritance
+from trainer.data.sampler import fit_pilot, sample_transform
 from trainer.data.schema import Schema
 from trainer.data.stored import Stored, encode, fit_statistics, record_type, row_bytes
 
@@ -125,7 +125,9 @@ class Arrangement:
         return [packed(part.numbered(chosen).append_column(_POSITION, pa.array(positions[chosen])))]
 
     def _pilot(self, statistics: Statistics, rows: pa.Table) -> Pilot | None:
-        return self.design.pilot(statistics, rows, self.seed) if self.uses_pilot else None
+        if not self.uses_pilot:
+            return None
+        return fit_pilot(self.schema, self.design, statistics, rows, self.seed)
 
     def _fit(self, pieces: Iterable[bytes]) -> Iterable[Any]:
         rows = pa.concat_tables(map(unpacked, pieces)).sort_by(_POSITION)
@@ -208,7 +210,10 @@ class Arrangement:
     def _write_eval(self, index: int, rows: pa.RecordBatch, fitted: Fitted) -> None:
         rows = uncoded(self.division.with_units((self.given_eval or self.train)[index], rows))
         seed = self.seed + (3 << 32)  # Those of the draws come before it.
-        strata = self.design.assign(rows, *fitted, seed) if rows.num_rows else np.zeros(0)
+        loss = fitted.pilot.relative_loss if fitted.pilot else None
+        strata = (
+            self.design.assign(rows, fitted.statistics, loss, seed) if len(rows) else np.zeros(0)
+        )
         rows = rows.append_column(STRATUM, pa.array(strata, pa.int32()))
         write_parquet(self.prepared.eval_file(index), rows)
         if self.design.parts:
@@ -284,9 +289,7 @@ class Arrangement:
             writes = []
             for draw, name in enumerate(["sample", "sample-final"][:draws], 1):
                 seed = self.seed + (draw << 32)
-                sampler = StratifiedSample(
-                    design.size, STRATUM, "neyman", stored["spread"], stored["floor"], seed=seed
-                )
+                sampler = sample_transform(design, stored["spread"], stored["floor"], seed)
                 write = functools.partial(stored["write"], name)
                 writes.append(rows | name >> sampler | f"Write {name}" >> beam.Map(write))
             _ = writes | beam.Flatten()  # The Dask runner computes only a pipeline's last step.

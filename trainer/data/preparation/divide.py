@@ -100,7 +100,7 @@ def _count(sides: Sides, tally: Tally, part: Part) -> _Counted:
     found = sides.of(part.placed(rows))
     storage.write_bytes(_sides_path(part), found.tobytes())
     classes: set[str] = set()
-    for name in sides.schema.head.counted:
+    for name in sides.schema.class_labels:
         classes.update(pc.unique(rows.column(name).filter(found == GRADIENT)).to_pylist())
     tally.add(part.first_row, part.rows, part.rows)
     return _Counted([int(np.count_nonzero(found == side)) for side in range(3)], classes)

@@ -77,7 +77,7 @@ class Ingested:
 
 
 def _check_limit(schema: Schema, name: str, values: int, where: str) -> None:
-    if values > MAX_SLICE_VALUES and name not in schema.head.counted:
+    if values > MAX_SLICE_VALUES and name not in schema.class_labels:
         raise DataError(
             f"{where}: the slice column {name!r} has more than {MAX_SLICE_VALUES:,} values, the "
             "limit."
@@ -180,7 +180,7 @@ def ingest(
     open_table: Callable[[str], reader.Table] | None = None,
 ) -> Ingested:
     """Once `schema.classes` is known, any other label is an error."""
-    counted = list(dict.fromkeys([*schema.head.counted, *slices]))
+    counted = list(dict.fromkeys([*schema.class_labels, *slices]))
     open_table = open_table or functools.partial(reader.Table.with_labels, schema)
     storage.remove(folder)
     size = sum(map(size_of, paths))

@@ -11,7 +11,6 @@ from estrata.data.reserved import STRATUM, WEIGHT
 from estrata.data.scratch import with_scratch
 from estrata.errors import DataError, JobError
 from estrata.sampling.bins import edges_of
-from estrata.sampling.strata import Design
 from trainer.data.manifest import Manifest, Prepared, RowCounts, Stratum
 from trainer.data.preparation import provenance
 from trainer.data.preparation.arrange import Arrangement
@@ -19,6 +18,7 @@ from trainer.data.preparation.divide import Divider
 from trainer.data.preparation.inference import infer_schema, read_labelled
 from trainer.data.preparation.ingest import Ingested, ingest
 from trainer.data.preparation.warm_start import Inheritance
+from trainer.data.sampler import design_fields, plan_design
 from trainer.data.schema import Schema
 from trainer.data.splitting.folds import FOLDS
 from trainer.settings import Job
@@ -140,7 +140,7 @@ def _prepare(
         schema,
         prepared,
         scratch,
-        Design.plan(schema, size, shares, 0 if job.eval.final == "sample" else eval_rows),
+        plan_design(schema, size, shares, 0 if job.eval.final == "sample" else eval_rows),
         job.seed,
         train=train.parts,
         given_eval=given.parts,
@@ -170,7 +170,7 @@ def _prepare(
         split=division.sides.split if division.sides else None,
         start=earlier.start if earlier else None,
         eval_files=len(pool.parts),
-        design={name: value for name, value in vars(design).items() if name != "schema"},
+        design=design_fields(design),
         slice_edges={
             name: edges_of(sample[name], sample[WEIGHT].to_numpy()) for name in sorted(pool.binned)
         },

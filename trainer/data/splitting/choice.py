@@ -130,7 +130,7 @@ class _Chooser:
         is_held = sides.is_held_out(sides.ranks(self.sample))
         if not _is_near(float(is_held.mean()), self.job.data.eval_fraction, 0.4):
             raise _UnfitError(f"it would hold out {is_held.mean():.0%} of the rows")
-        for name in self.schema.head.counted:
+        for name in self.schema.class_labels:
             labels = row_hashes.of_columns(self.sample.rows, [name])
             others = len(labels) - np.unique(labels, return_counts=True)[1].max()
             if others and len(np.unique(labels[~is_held])) < 2:

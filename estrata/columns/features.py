@@ -1,0 +1,69 @@
+"""A table's feature columns together: their statistics, and the numeric inputs they give."""
+
+import collections
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from estrata.columns import personal_data
+from estrata.columns.column import NUMBERS, Column
+from estrata.columns.kinds import hashed_vocabulary
+from estrata.columns.statistics import Quantity, Statistics, as_floats
+from estrata.types import Floats, Rows
+
+
+def in_form(features: Sequence[Column], form: str) -> list[Column]:
+    return [column for column in features if column.form == form]
+
+
+def column_values(column: Column, rows: Rows) -> pa.Array:
+    values = rows.column(column.name)
+    return values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
+
+
+def encode_column(column: Column, statistics: Statistics, rows: Rows) -> Any:
+    return column.stored(column_values(column, rows), statistics)
+
+
+def derive_quantities(features: Sequence[Column], numbers: Any) -> dict[str, Any]:
+    """Returns the numeric inputs by name: each column, its parts, and gaps between columns.
+
+    `numbers` has the encoded values of each numeric column, in float64 arrays or tensors.
+    """
+    columns = in_form(features, NUMBERS)
+    derived = {column.name: numbers[i] for i, column in enumerate(columns)}
+    by_kind = collections.defaultdict(list)
+    with np.errstate(invalid="ignore"):
+        for column in columns:
+            derived |= column.parts(derived[column.name])
+            by_kind[column.kind].append(column)
+        for alike in by_kind.values():
+            for earlier, later in itertools.pairwise(alike):
+                derived |= later.relation(earlier, derived)
+    return derived
+
+
+def numeric_inputs(features: Sequence[Column], statistics: Statistics, rows: Rows) -> list[Floats]:
+    numbers = [encode_column(column, statistics, rows) for column in in_form(features, NUMBERS)]
+    return list(derive_quantities(features, numbers).values())
+
+
+def _hide_private_values(column: Column, rows: pa.Table, statistics: Statistics) -> None:
+    """Knots and trees quote a column's numbers, so card numbers lose their last digits."""
+    name = column.name
+    if name in statistics.vocabularies:
+        statistics.vocabularies[name] = hashed_vocabulary(column, statistics.vocabularies[name])
+    elif column.is_amount and personal_data.are_cards(as_floats(rows[name])).any():
+        statistics.float32_columns += (name,)
+
+
+def fit_features(features: Sequence[Column], rows: pa.Table, statistics: Statistics) -> None:
+    """Adds the features' vocabularies, scales and knots to `statistics`."""
+    of_kind = collections.Counter(column.kind for column in features)
+    for column in features:
+        column.fit(rows.column(column.name), statistics, of_kind[column.kind])
+        _hide_private_values(column, rows, statistics)
+    statistics.quantities = tuple(map(Quantity.fit, numeric_inputs(features, statistics, rows)))
