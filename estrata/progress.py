@@ -1,14 +1,19 @@
-"""How far a long pass over rows has come, on standard error."""
+"""The progress display: a bar on a terminal, and elsewhere a plain line now and then."""
 
 import contextlib
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
 from estrata.formatting import printable
 
-# Seconds before the first line, and between lines.
+if TYPE_CHECKING:
+    from rich.console import Console
+
+# A line of text, and the fraction of the work that is done, if that is known.
+Status = tuple[str, float | None]
+# Seconds before the first update, and between updates.
 _ON_A_TERMINAL = (2.0, 0.25)
 _IN_A_LOG = (10.0, 10.0)
 _is_wanted = threading.Event()
@@ -16,7 +21,7 @@ _is_wanted = threading.Event()
 
 @contextlib.contextmanager
 def shown() -> Iterator[None]:
-    """Outside this, as in a library call, `Progress` shows nothing."""
+    """Turns `Progress` on. Outside this context, as in a library call, it shows nothing."""
     was_wanted = _is_wanted.is_set()
     _is_wanted.set()
     try:
@@ -30,87 +35,116 @@ def is_wanted() -> bool:
     return _is_wanted.is_set()
 
 
-def describe(rows: int, share: float | None, seconds: float) -> str:
-    """`share` is the part of the work that took these `seconds`, if that is known."""
+def time_left(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes}:{rest:02d} left"
+
+
+def describe(rows: int, fraction: float | None, seconds: float) -> str:
+    """The speed so far, and the time left if the `fraction` done in these `seconds` is known."""
     line = f"{rows:,} rows  {rows / seconds:,.0f} rows/s"
-    if not share:
+    if not fraction:
         return line
-    share = min(share, 1.0)
-    minutes, rest = divmod(round(seconds * (1 - share) / share), 60)
-    return f"{share:4.0%}  {line}  {minutes}:{rest:02d} left"
+    fraction = min(fraction, 1.0)
+    return f"{fraction:4.0%}  {line}  {time_left(seconds * (1 - fraction) / fraction)}"
+
+
+def _draw(statuses: Iterator[Status], console: "Console") -> None:
+    from rich import progress
+
+    if not console.is_terminal:
+        for line, _ in statuses:
+            print(line, file=console.file, flush=True)
+        return
+    bar = progress.Progress(
+        progress.BarColumn(20),
+        progress.TextColumn("{task.description}", markup=False),
+        console=console,
+        auto_refresh=False,
+        transient=True,
+        redirect_stdout=False,  # Standard output may be carrying predictions.
+        redirect_stderr=False,
+    )
+    task = bar.add_task("", total=1)
+    with contextlib.ExitStack() as stack:
+        for line, fraction in statuses:
+            if not bar.live.is_started:  # Until there is a status, another bar may be showing.
+                stack.enter_context(bar)
+            bar.update(task, description=line, completed=fraction or 0, refresh=True)
 
 
 @contextlib.contextmanager
-def _live_line() -> Iterator[Callable[[str], None]]:
-    from rich.console import Console
-    from rich.live import Live
-    from rich.text import Text
+def display(
+    get_status: Callable[[], Status | None], console: "Console", min_interval: float = 0.0
+) -> Iterator[None]:
+    """Polls `get_status` on a thread, and shows each new answer. Brief work shows nothing."""
+    has_ended = threading.Event()
 
-    # Standard output may be carrying predictions, so rich must leave it alone.
-    with Live(
-        console=Console(stderr=True),
-        auto_refresh=False,
-        transient=True,
-        redirect_stdout=False,
-        redirect_stderr=False,
-    ) as live:
-        yield lambda line: live.update(Text(line, no_wrap=True), refresh=True)
+    def new_statuses() -> Iterator[Status]:
+        wait, interval = _ON_A_TERMINAL if console.is_terminal else _IN_A_LOG
+        previous = None
+        while not has_ended.wait(wait):
+            if (status := get_status()) and status != previous:
+                yield status
+            previous, wait = status, max(interval, min_interval)
 
+    def draw() -> None:
+        # The work goes on if the pipe is closed, or the status cannot be read.
+        with contextlib.suppress(OSError):
+            _draw(new_statuses(), console)
 
-def _plain_line(line: str) -> None:
-    print(line, file=sys.stderr, flush=True)
+    thread = threading.Thread(target=draw, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        has_ended.set()
+        thread.join()
 
 
 class Progress:
-    """A context, in which any thread may call `advance`. A short one shows nothing.
+    """A context that shows a pass over rows on standard error. Any thread may call `advance`.
 
     Args:
         title: What is being done, such as "Predicting".
         total: All the work, in any unit, such as bytes or rows. Without it there is no time left.
-        look: Called before each line, to `advance` by what other processes have done.
+        poll: Called before each update, to `advance` by what other processes have done.
     """
 
     def __init__(
         self,
         title: str,
         total: float | None = None,
-        look: Callable[["Progress"], None] = lambda progress: None,
+        poll: Callable[["Progress"], None] = lambda progress: None,
     ) -> None:
-        self._title, self._total, self._look = printable(title), total, look
+        self._title, self._total, self._poll = printable(title), total, poll
         self._rows, self._done = 0, 0.0
-        self._lock, self._has_ended = threading.Lock(), threading.Event()
-        self._thread = threading.Thread(target=self._show, daemon=True)
+        self._lock, self._stack = threading.Lock(), contextlib.ExitStack()
 
     def advance(self, rows: int, work: float | None = None) -> None:
-        """`work` is in the unit of `total`. By default that is rows."""
+        """Adds finished work. `work` is in the unit of `total`, and is `rows` by default."""
         with self._lock:
             self._rows += rows
             self._done += rows if work is None else work
 
     def __enter__(self) -> "Progress":
         self._began = time.monotonic()
-        if _is_wanted.is_set() and sys.stderr:
-            self._thread.start()
+        if is_wanted():
+            from rich.console import Console
+
+            self._stack.enter_context(
+                display(lambda: (self._line(), self._fraction), Console(stderr=True))
+            )
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._has_ended.set()
-        if self._thread.is_alive():
-            self._thread.join()
+        self._stack.close()
+
+    @property
+    def _fraction(self) -> float | None:
+        return self._done / self._total if self._total else None
 
     def _line(self) -> str:
-        self._look(self)
-        share = self._done / self._total if self._total else None
-        return f"{self._title}  {describe(self._rows, share, time.monotonic() - self._began)}"
-
-    def _show(self) -> None:
-        is_terminal = sys.stderr.isatty()
-        first, between = _ON_A_TERMINAL if is_terminal else _IN_A_LOG
-        if self._has_ended.wait(first):
-            return
-        writer = _live_line() if is_terminal else contextlib.nullcontext(_plain_line)
-        # The work goes on without a reader, or a look at other processes.
-        with contextlib.suppress(OSError), writer as write:
-            write(self._line())
-            while not self._has_ended.wait(between):
-                write(self._line())
+        self._poll(self)
+        seconds = time.monotonic() - self._began
+        return f"{self._title}  {describe(self._rows, self._fraction, seconds)}"

@@ -8,9 +8,11 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeAlias, TypeVar
 from urllib.parse import urlsplit
 
-from serving import quiet  # noqa: F401
+from estrata.logging import native_log_off
 
-# isort: split
+with native_log_off():  # A client has no use for TensorFlow's notes on GPUs and compilers.
+    import tensorflow  # noqa: F401
+
 import pandas as pd
 import pyarrow as pa
 import pyarrow.csv

@@ -1,4 +1,3 @@
-import logging
 import os
 import socket
 import subprocess
@@ -9,7 +8,6 @@ import pytest
 from filelock import FileLock
 from hypothesis import HealthCheck, settings
 
-from estrata import logging as notices
 from estrata.process.environment import variables
 from estrata.process.startup import collect_garbage_less
 from tests import bucket as cloud_storage
@@ -65,13 +63,6 @@ def _own_environment(request):
     is_fresh = request.node.get_closest_marker("fresh_python")
     with variables({fork_client.FOLDER: ""} if is_fresh else {}):
         yield
-
-
-@pytest.fixture(autouse=True)
-def _warnings_are_logged(caplog):
-    """A command that an earlier test ran in this process has quietened the loggers."""
-    caplog.set_level("WARNING")
-    logging.getLogger("tensorflow").removeFilter(notices.is_error)
 
 
 @pytest.fixture

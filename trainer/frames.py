@@ -1,6 +1,8 @@
 """Jobs from a notebook, on a pandas or Spark DataFrame or a Ray Dataset."""
 
 import contextlib
+import dataclasses
+import html
 import os
 import re
 import tempfile
@@ -25,10 +27,11 @@ from estrata.data.options import ReadOptions
 from estrata.engines import Engine
 from estrata.engines.layout import Layout
 from estrata.errors import DataError, FolderInUseError, JobError
+from estrata.logging import quiet
 from estrata.process.extras import require
 from estrata.sampling.randomness import mix
-from trainer import notebook
 from trainer.commands import terminal
+from trainer.commands.training_progress import show_training
 from trainer.data.preparation.provenance import MANIFEST
 from trainer.data.splitting import row_hashes
 from trainer.job import validate
@@ -128,7 +131,7 @@ def _drop_unused_rows(written: Written) -> None:
     written.remove_named(unused)
 
 
-@notebook.quiet()
+@quiet()
 def fit(
     data: Any,
     label: str | Sequence[str],
@@ -168,7 +171,7 @@ def fit(
         else:
             folder = JobFolder(job_on(paths), job_dir, terminal.say)
         engine = Engine(_engine_of(data))
-        result = run_job(folder, Layout(workers, ps), engine, restart, terminal.TrainingProgress)
+        result = run_job(folder, Layout(workers, ps), engine, restart, show_training)
     finally:
         # Whatever kept this call out of the folder has been raised already.
         with (
@@ -191,7 +194,7 @@ def _as_file(frame: pd.DataFrame) -> Iterator[str]:
         yield path
 
 
-@notebook.quiet()
+@quiet()
 def predict(model: str, frame: pd.DataFrame) -> pd.DataFrame:
     """The predictions of `estrata predict`, on the frame's index. `model` is what that takes.
 
@@ -210,7 +213,7 @@ def predict(model: str, frame: pd.DataFrame) -> pd.DataFrame:
         return read_parquet(output).to_pandas().set_axis(frame.index)
 
 
-@notebook.quiet()
+@quiet()
 def evaluate(job_dir: str, frame: pd.DataFrame | None = None) -> pd.DataFrame:
     """A row for each metric, on a labelled frame or else on the job's own evaluation rows."""
     from trainer.runs.finished import FinishedRun
@@ -224,8 +227,20 @@ def evaluate(job_dir: str, frame: pd.DataFrame | None = None) -> pd.DataFrame:
     return table.assign(baseline=pd.DataFrame(result["baseline"]["metrics"]).loc["value"])
 
 
-def report(job_dir: str) -> notebook.Page:
+@dataclasses.dataclass(frozen=True)
+class Page:
+    """An HTML page. A notebook shows it in an iframe, so that its styles affect nothing else."""
+
+    path: str
+    text: str = dataclasses.field(repr=False)
+
+    def _repr_html_(self) -> str:
+        style = "width: 100%; height: 80vh; border: 0"
+        return f'<iframe sandbox style="{style}" srcdoc="{html.escape(self.text)}"></iframe>'
+
+
+def report(job_dir: str) -> Page:
     """A finished job's report, which a notebook shows inline."""
     require_result(job_dir := storage.absolute(os.fspath(job_dir)))
     path = os.path.join(job_dir, REPORT)
-    return notebook.Page(path, storage.read_bytes(path).decode())
+    return Page(path, storage.read_bytes(path).decode())

@@ -186,11 +186,15 @@ def test_the_warm_up_passes_under_the_smallest_max_batch_size(finished, name):
 
 
 @slow
-def test_the_client_prints_nothing():
+def test_the_client_prints_nothing_and_leaves_the_programs_own_log_on():
     environment = {name: value for name, value in os.environ.items() if not name.startswith("TF_")}
-    program = "import os, serving.client; assert 'TF_CPP_MIN_LOG_LEVEL' not in os.environ"
+    program = (
+        "import os, serving.client, tensorflow as tf\n"
+        "assert 'TF_CPP_MIN_LOG_LEVEL' not in os.environ\n"
+        "tf.get_logger().setLevel('INFO'); tf.get_logger().info('mine')"
+    )
     done = run(sys.executable, "-c", program, env=environment)
-    assert done.stdout + done.stderr == ""
+    assert done.stdout + done.stderr == "INFO:tensorflow:mine\n"
 
 
 IN_2_15 = """

@@ -1,17 +1,16 @@
 """The `estrata` command. So that `--help` is quick, a command imports its work when it runs."""
 
 import io
-import logging
 import sys
 from typing import Annotated
 
 import typer
 
 import estrata
-from estrata import logging as notices
 from estrata import progress
 from estrata.errors import USER_ERRORS, explain
 from estrata.formatting import printable
+from estrata.logging import quiet
 from estrata.process import startup
 from trainer.commands import cloud, options, serve
 from trainer.commands.batch_predict import batch_predict
@@ -52,14 +51,15 @@ def _show_version(wanted: bool) -> None:
 
 @app.callback()
 def _options(
+    context: typer.Context,
     version: Annotated[
         bool,
         typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
     ] = False,
 ) -> None:
-    # Beam and Google's clients warn, on import, about matters that the user cannot act on.
-    logging.getLogger().setLevel(logging.ERROR)
-    notices.hide_googles()
+    # The roles that these two start would inherit the silence, and their logs should be complete.
+    starts_roles = context.invoked_subcommand in ("run", "launch")
+    context.with_resource(quiet(native=not starts_roles))
 
 
 def main() -> None:

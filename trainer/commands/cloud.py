@@ -124,7 +124,6 @@ def deploy(
     """Upload a model to Vertex AI and put it on an endpoint."""
     if not staging.startswith("gs://"):
         raise CloudError(f"--staging must be a gs:// folder, not {staging!r}.")
-    options.quiet_tensorflow()
     from trainer.prediction.predict import find_export
     from trainer.runs.cloud import upload_model, vertex_api
 

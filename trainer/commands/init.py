@@ -32,7 +32,6 @@ def init(
     force: Annotated[bool, Option("--force", help="Replace an existing job file.")] = False,
 ) -> None:
     """Write a commented job file from the data."""
-    options.quiet_tensorflow()  # It reads TFRecords.
     from trainer.runs.scaffold import write_job_file
 
     kinds = dict(pair.rpartition("=")[::2] for pair in kind or [])

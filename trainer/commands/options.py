@@ -1,13 +1,10 @@
 """Options that several commands take."""
 
-import logging
-import os
 from typing import Annotated, Any
 
 from typer import Argument, Option
 from typer.core import TyperCommand, TyperOption
 
-from estrata import logging as notices
 from estrata.errors import JobError
 from estrata.prediction import lean
 
@@ -82,12 +79,6 @@ def reading(
     return found
 
 
-def quiet_tensorflow() -> None:
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    logging.getLogger("tensorflow").addFilter(notices.is_error)
-
-
 def only_run_exports() -> None:
     """For a command that trains nothing, before it imports its work."""
-    quiet_tensorflow()
     lean.begin()

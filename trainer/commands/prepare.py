@@ -9,7 +9,6 @@ def prepare(
     restart: options.Restart = False,
 ) -> None:
     """Only prepare the data, on any Beam runner."""
-    options.quiet_tensorflow()  # It reads TFRecords.
     from trainer.job import load_job
     from trainer.runs.folder import JobFolder
     from trainer.runs.run import prepare_job

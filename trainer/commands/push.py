@@ -6,7 +6,7 @@ from typer import Option
 from estrata import storage
 from estrata.errors import JobError
 from estrata.formatting import short_path
-from trainer.commands import options, terminal
+from trainer.commands import terminal
 
 
 def push(
@@ -29,7 +29,6 @@ def push(
     """Check a model, and make it the next version that a server loads."""
     if bool(job_dir) == bool(export):
         raise JobError("Name the model with either --job-dir or --export.")
-    options.quiet_tensorflow()
     from serving.push import push_export
     from trainer.prediction.predict import find_export
     from trainer.runs.ship import push_job

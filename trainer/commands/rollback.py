@@ -2,7 +2,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from trainer.commands import options, terminal
+from trainer.commands import terminal
 
 
 def rollback(
@@ -14,7 +14,6 @@ def rollback(
     ] = None,
 ) -> None:
     """Serve an earlier version again."""
-    options.quiet_tensorflow()
     from serving.push import roll_back
 
     terminal.say("Restored version {} as version {}".format(*roll_back(base_path, version)))

@@ -32,7 +32,6 @@ def sample(
     ] = None,
 ) -> None:
     """Draw an evaluation sample for your own Estimator."""
-    options.quiet_tensorflow()
     import pydantic
 
     from estrata.data.options import ReadOptions

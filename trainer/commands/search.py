@@ -19,11 +19,11 @@ def search(
     restart: options.Restart = False,
 ) -> None:
     """Tune the job's model, or one for each partition. Run it again to do what is missing."""
-    options.quiet_tensorflow()
     for module in ("distributed", "optuna", "xarray"):
         require(module, "search")
     from estrata.engines import Engine
     from estrata.engines.layout import Layout
+    from trainer.commands.training_progress import show_training
     from trainer.job import load_job
     from trainer.runs.partitions import read_index
     from trainer.runs.run import run_job
@@ -38,7 +38,7 @@ def search(
                 folder = tuned_folder(job, job_dir, terminal.say, restart, call)
         else:
             folder = tuned_folder(job, job_dir, terminal.say, restart)
-        result = run_job(folder, Layout(0, 0), Engine(), False, terminal.TrainingProgress)
+        result = run_job(folder, Layout(0, 0), Engine(), False, show_training)
         terminal.show_result(result)
         terminal.show_next_steps(result, job_dir, (job.data.eval or job.data.train)[0])
         return

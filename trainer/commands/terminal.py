@@ -4,23 +4,17 @@ import os
 import shlex
 import shutil
 import sys
-import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from rich import box
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Table
 
 from estrata.formatting import number, printable, short_path
 
-if TYPE_CHECKING:
-    from estrata.lifecycle.coordination.ledger import Ledger
-
 # Markup and emoji are off, so that column and class names print as they are.
 console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
-_PLAIN_LINE_SECS = 5.0
 _SHOWN_GROUPS = 20
 _COLUMNS_A_TABLE = 6
 _INTERVAL = "95% interval, new data"
@@ -127,59 +121,3 @@ def show_comparison(title: str, changes: Mapping[str, Any]) -> None:
         for name, change in changes.items()
     ]
     show_table(["metric", "change", _INTERVAL, "verdict"], rows)
-
-
-class TrainingProgress:
-    """A bar on a terminal; elsewhere a plain line every few seconds."""
-
-    def __init__(self, ledger: "Ledger") -> None:
-        from estrata.lifecycle.coordination.presence import Timing
-
-        self._ledger, self._poll = ledger, Timing.for_folder(ledger.model_dir).poll
-        columns = BarColumn(20), TextColumn("{task.description}", markup=False)
-        self._bar = Progress(*columns, console=console, auto_refresh=False)
-        self._task = self._bar.add_task("")
-        self._stale = ledger.progress()
-        self._next_look, self._shown = 0.0, ""
-
-    def __enter__(self) -> Callable[[], None]:
-        return self.refresh
-
-    def __exit__(self, error_type: object, *_: object) -> None:
-        if error_type is None:
-            self._next_look = 0.0
-            self.refresh()
-        if self._bar.live.is_started:
-            self._bar.stop()
-
-    def _latest_evaluation(self) -> str:
-        for step in self._ledger.evaluated_steps()[-1:]:
-            from estrata.evaluation.metrics import METRICS
-
-            metrics = self._ledger.evaluation(step) or {}
-            for name in METRICS:
-                if name in metrics:
-                    return f"  {name} {number(metrics[name])} at {step:,}"
-        return ""
-
-    def refresh(self) -> None:
-        if time.monotonic() < self._next_look:
-            return
-        self._next_look = time.monotonic() + self._poll
-        progress = self._ledger.progress()
-        if progress is None or progress == self._stale:
-            return
-        self._next_look += 0.15 if console.is_terminal else _PLAIN_LINE_SECS
-        step, steps, speed = progress["step"], progress["steps"], progress["rows_per_second"]
-        rows_left = max(steps - step, 0) * progress["batch_size"]
-        minutes, seconds = divmod(round(rows_left / max(speed, 1)), 60)
-        line = f"{step / steps:4.0%}  {speed:,.0f} rows/s  {minutes}:{seconds:02d} left"
-        line += self._latest_evaluation()
-        if console.is_terminal:
-            self._bar.start()
-            self._bar.update(
-                self._task, description=line, completed=step, total=steps, refresh=True
-            )
-        elif line != self._shown:
-            say(f"step {step:,} of {steps:,} {line}")
-        self._shown = line

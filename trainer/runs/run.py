@@ -99,9 +99,9 @@ def run_job(
     layout: Layout,
     engine: Engine,
     restart: bool,
-    watching: Callable[[Ledger], contextlib.AbstractContextManager[Tick]],
+    show_progress: Callable[[Ledger], contextlib.AbstractContextManager[None]],
 ) -> dict[str, Any]:
-    """Launches a job's roles. `watching` gives what to call, often, while they run."""
+    """Launches a job's roles inside `show_progress`, and returns what `result.json` holds."""
     engine.check()
     say, is_remote = folder.say, storage.is_remote(folder.path)
     command = [*_TASK, "--job", folder.settings_path, "--job-dir", folder.path, "--launched"]
@@ -114,18 +114,14 @@ def run_job(
             roles = ", ".join(map(str, layout.roles))
             say(f"Training with {roles}; logs are in {short_path(logs)}")
 
-        def tick() -> None:
-            refresh()
-            follow()
-
         try:
-            with watching(folder.ledger) as refresh:
+            with show_progress(folder.ledger):
                 engine.launch(
                     command,
                     layout,
                     logs,
                     on_start=prepare,
-                    on_tick=tick,
+                    on_tick=follow,
                     on_event=say,
                     shared_folder=folder.path,
                 )

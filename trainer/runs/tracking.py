@@ -12,6 +12,7 @@ from typing import Any
 from estrata import storage
 from estrata.errors import EstrataError
 from estrata.lifecycle.coordination.ledger import Ledger
+from estrata.logging import quiet
 from estrata.process.extras import require
 from trainer.runs.results import REPORT, RESULT
 from trainer.settings import Job
@@ -117,13 +118,13 @@ class Tracker:
                 _log.warning("MLflow: %s", error)
             self._next_look = time.monotonic() + _FOLLOW_SECS
 
+    @quiet()
     def finish(self, result: Mapping[str, Any]) -> None:
         """Logs whatever the run still lacks."""
         with self._explained():
             run_id = self._run.info.run_id
             if self._client.get_run(run_id).info.status == "FINISHED":
                 return
-            os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
             from estrata.evaluation.curves import read_curves
 
             param = self._mlflow.entities.Param

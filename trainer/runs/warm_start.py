@@ -7,6 +7,7 @@ import tempfile
 from estrata import storage
 from estrata.errors import JobError
 from estrata.evaluation.scoring import export_record
+from estrata.logging import quiet
 from trainer.data.manifest import Manifest, Prepared, Start
 from trainer.data.preparation.seen_rows import Learnt
 from trainer.data.preparation.warm_start import CannotContinueError, Inheritance
@@ -127,10 +128,9 @@ class EarlierRun:
                 raise CannotContinueError(f"its last checkpoint is gone from {self._folder}.")
             carry_over(copy.path, earlier, model, draft)
 
+    @quiet()  # This is the first use of TensorFlow in `estrata run`.
     def hand_on(self, draft: Prepared, manifest: Manifest) -> Manifest:
         """Completes what was prepared with `inheritance`."""
-        from serving import quiet  # noqa: F401  (The first use of TensorFlow, in `estrata run`.)
-
         rounded = manifest.statistics.float32_columns
         learnt = Learnt(self._prepared, self._manifest, self._plan.has_folds, rounded)
         ancestors = learnt.with_ancestors()

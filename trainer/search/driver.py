@@ -12,10 +12,10 @@ from typing import Any
 import distributed
 import pandas as pd
 
-from estrata import logging as notices
 from estrata import storage
 from estrata.data.files.discovery import find_files
 from estrata.errors import EstrataError, JobError
+from estrata.logging import quiet
 from trainer.data.advice import values_in_export
 from trainer.data.preparation import provenance
 from trainer.data.schema import Schema
@@ -31,11 +31,7 @@ from trainer.settings import Job
 Say = Callable[[str], None]
 _WORKER_SECS = 300
 _LINE_SECS = 5
-_WORKER_ENVIRONMENT = {
-    "TF_CPP_MIN_LOG_LEVEL": "3",
-    "TF_NUM_INTRAOP_THREADS": "1",
-    "TF_NUM_INTEROP_THREADS": "1",
-}
+_WORKER_ENVIRONMENT = {"TF_NUM_INTRAOP_THREADS": "1", "TF_NUM_INTEROP_THREADS": "1"}
 
 
 def _is_settled(folder: str) -> bool:
@@ -47,6 +43,7 @@ def _record_failure(folder: str, error: BaseException) -> None:
     storage.write_json(os.path.join(folder, RESULT), {"status": "failed", "error": cause[:2000]})
 
 
+@quiet()
 def _work(job: Job, schema: Schema, folder: str) -> None:
     """Dask runs a task again if the worker that held its result is lost; that must cost nothing."""
     if not storage.exists(os.path.join(folder, "rows")):
@@ -55,7 +52,6 @@ def _work(job: Job, schema: Schema, folder: str) -> None:
         )
     if _is_settled(folder):
         return
-    logging.getLogger("tensorflow").addFilter(notices.is_error)
     from trainer.search.partition import search_partition
 
     try:
