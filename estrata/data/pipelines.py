@@ -1,7 +1,7 @@
 """Reading files in a Beam pipeline."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import apache_beam as beam
@@ -112,13 +112,48 @@ def _read_with_ids(piece: Piece) -> Iterator[pa.RecordBatch]:
         first += batch.num_rows
 
 
+class PieceReader(NamedTuple):
+    """How `ReadTable` opens and reads files.
+
+    Attributes:
+        open_table: Opens the file at a path.
+        read: Returns the output elements for one piece of a file.
+        scratch: A folder in which workers leave their data errors, for the runner to raise.
+        bundles_small_files: Whether `read` also accepts a `Bundle`.
+    """
+
+    open_table: Callable[[str], reader.Table]
+    read: Callable[[Any], Iterable[Any]]
+    scratch: str | None = None
+    bundles_small_files: bool = False
+
+
+def _typed_batch_reader(
+    paths: Sequence[str], names: Sequence[str] | None, options: ReadOptions
+) -> PieceReader:
+    """Infers the columns' types from the first rows, and reads every file with those types."""
+    first = reader.open_file(paths[0], options)
+    names = list(names or (n for n in first.names if n and n not in first.objects))
+    beginning = reader.Beginning(first, paths, names)
+    columns = beginning.with_spellings(list(map(beginning.column, beginning.samples)))
+    return PieceReader(
+        lambda path: reader.Table(reader.open_file(path, options), columns), _read_with_ids
+    )
+
+
 class ReadTable(beam.PTransform):
-    """Reads files as typed record batches, with a `ROW_ID` that no runner or retry changes.
+    """Reads files as typed Arrow record batches, with a `ROW_ID` that no runner or retry changes.
 
     Args:
         paths: A path, glob or folder, or a list of them, in any format that a job accepts.
         columns: The columns to keep. By default, all.
-        options: As under `data:` in a job file.
+        options: How to parse the files, as under `data:` in a job file.
+        piece_reader: Your own way to open and read the files, in place of `columns` and `options`.
+            `paths` must then be a list of files.
+
+    Example:
+        with beam.Pipeline("FnApiRunner") as pipeline:
+            batches = pipeline | ReadTable("trips-*.csv", columns=["vendor", "fare"])
     """
 
     def __init__(
@@ -126,18 +161,14 @@ class ReadTable(beam.PTransform):
         paths: str | Sequence[str],
         columns: Sequence[str] | None = None,
         options: ReadOptions = ReadOptions(),
+        piece_reader: PieceReader | None = None,
     ) -> None:
         super().__init__()
-        self._paths = find_files([paths] if isinstance(paths, str) else paths)
-        self._options = options
-        first = reader.open_file(self._paths[0], options)
-        names = list(columns or (n for n in first.names if n and n not in first.objects))
-        beginning = reader.Beginning(first, self._paths, names)
-        self._columns = beginning.with_spellings(list(map(beginning.column, beginning.samples)))
+        paths = [paths] if isinstance(paths, str) else paths
+        self._paths = paths if piece_reader else find_files(paths)
+        self._reader = piece_reader or _typed_batch_reader(self._paths, columns, options)
 
     def expand(self, begin: Any) -> beam.PCollection:
-        options, columns = self._options, self._columns
-        pieces = Pieces(
-            self._paths, lambda path: reader.Table(reader.open_file(path, options), columns)
-        )
-        return begin | pieces | "Read" >> each(_read_with_ids)
+        open_table, read, scratch, bundled = self._reader
+        pieces = begin | Pieces(self._paths, open_table, scratch, bundled)
+        return pieces | "Read" >> each(read)

@@ -18,8 +18,9 @@ from estrata.errors import DataError
 from estrata.evaluation.full import figures_of
 from estrata.sampling.randomness import shuffled_positions
 from trainer.data.manifest import Manifest
+from trainer.data.parts import Part
+from trainer.data.pipelines import Ingested, ingest
 from trainer.data.preparation.divide import Division
-from trainer.data.preparation.ingest import Ingested, Part, ingest
 from trainer.data.schema import Schema
 from trainer.data.splitting.sides import Sides
 

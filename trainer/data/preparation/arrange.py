@@ -30,9 +30,9 @@ from estrata.evaluation.profile import profile, with_large
 from estrata.sampling.pilot import Pilot
 from estrata.sampling.strata import LEFT_OUT, Design
 from trainer.data.manifest import Prepared
+from trainer.data.parts import Part, uncoded
 from trainer.data.preparation.counting import Counting, candidates
 from trainer.data.preparation.divide import Division
-from trainer.data.preparation.ingest import Part, uncoded
 from trainer.data.preparation.warm_start import Inheritance
 from trainer.data.sampler import fit_pilot, sample_transform
 from trainer.data.schema import Schema

@@ -20,7 +20,8 @@ from estrata.data.reserved import UNIT
 from estrata.errors import DataError
 from estrata.sampling.randomness import shuffled_positions
 from trainer.data.manifest import Manifest, Split
-from trainer.data.preparation.ingest import Ingested, Part
+from trainer.data.parts import Part
+from trainer.data.pipelines import Ingested
 from trainer.data.preparation.warm_start import Inheritance
 from trainer.data.schema import Schema
 from trainer.data.splitting.choice import choose

@@ -12,11 +12,11 @@ from estrata.data.scratch import with_scratch
 from estrata.errors import DataError, JobError
 from estrata.sampling.bins import edges_of
 from trainer.data.manifest import Manifest, Prepared, RowCounts, Stratum
+from trainer.data.pipelines import Ingested, ingest
 from trainer.data.preparation import provenance
 from trainer.data.preparation.arrange import Arrangement
 from trainer.data.preparation.divide import Divider
 from trainer.data.preparation.inference import infer_schema, read_labelled
-from trainer.data.preparation.ingest import Ingested, ingest
 from trainer.data.preparation.warm_start import Inheritance
 from trainer.data.sampler import design_fields, plan_design
 from trainer.data.schema import Schema

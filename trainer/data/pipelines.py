@@ -1,69 +1,34 @@
-"""The first pass: parse and check every row once, and keep the labelled ones as Arrow files."""
+"""Reads a job's files with `ReadTable`: checks every row, and stores the labelled ones as parts."""
 
 import collections
 import dataclasses
 import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-import apache_beam as beam
 import numpy as np
-import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from estrata import storage
-from estrata.columns.arrow import decoded
 from estrata.columns.limits import MAX_SLICE_VALUES
 from estrata.data import pipelines, runner
-from estrata.data.arrow_files import read_arrow, write_arrow
+from estrata.data.arrow_files import write_arrow
 from estrata.data.files import reader, small_files
 from estrata.data.files.formats import RawBatch
 from estrata.data.files.remote import fetch_beginnings, for_each_file, size_of
 from estrata.data.files.small_files import Read
 from estrata.data.files.tiny import TINY_BYTES
 from estrata.data.pipeline_progress import Tally, tallying
-from estrata.data.reserved import ROW_ID
+from estrata.data.pipelines import Bundle, Piece, PieceReader, ReadTable
 from estrata.errors import DataError
 from estrata.sampling.bins import MOST_UNBINNED, can_be_binned
 from estrata.sampling.strata import slice_values
+from trainer.data.parts import Part, uncoded
 from trainer.data.schema import Schema
 from trainer.data.splitting import row_hashes
-from trainer.data.splitting.sides import Placed
 from trainer.tasks.task import Seen
-
-
-class Part(NamedTuple):
-    """A file of labelled rows, which are numbered on from `first_row`."""
-
-    path: str
-    first_row: int
-    rows: int
-    # For each input file, its first row in this part, and that row's place in the file. Places are
-    # counted on from the hash of a file's first row.
-    origins: tuple[tuple[int, int], ...] = ((0, 0),)
-
-    def coded(self) -> pa.RecordBatch:
-        """As `numbered`, but quicker: a feature's text may be dictionary-encoded."""
-        numbers = np.arange(self.first_row, self.first_row + self.rows)
-        return read_arrow(self.path).append_column(ROW_ID, pa.array(numbers))
-
-    def numbered(self, chosen: NDArray[np.bool_] | None = None) -> pa.RecordBatch:
-        rows = self.coded()
-        return uncoded(rows if chosen is None else rows.filter(chosen))
-
-    def placed(self, numbered: pa.RecordBatch) -> Placed:
-        offsets = (numbered.column(ROW_ID).to_numpy() - self.first_row).view(np.uint64)
-        starts, places = np.array(self.origins, np.uint64).T
-        files = np.searchsorted(starts, offsets, "right") - 1 if len(starts) > 1 else 0
-        return Placed(numbered, offsets + (places - starts)[files])
-
-
-def uncoded(rows: pa.RecordBatch) -> pa.RecordBatch:
-    if not any(map(pa.types.is_dictionary, rows.schema.types)):
-        return rows
-    return pa.record_batch(list(map(decoded, rows.columns)), rows.schema.names)
 
 
 @dataclasses.dataclass
@@ -104,14 +69,14 @@ class _Keep:
     open_table: Callable[[str], reader.Table]
     tally: Tally
 
-    def _parts(self, piece: pipelines.Piece | pipelines.Bundle) -> Iterator[list[Read]]:
-        if isinstance(piece, pipelines.Bundle):
+    def _parts(self, piece: Piece | Bundle) -> Iterator[list[Read]]:
+        if isinstance(piece, Bundle):
             fetch_beginnings(piece.paths)
             return small_files.read_together(map(self.open_table, piece.paths))
         coded = self.schema.coded_text
         return ([Read(0, batch)] for batch in piece.table.read(piece.split, coded=coded))
 
-    def read(self, piece: pipelines.Piece | pipelines.Bundle) -> None:
+    def read(self, piece: Piece | Bundle) -> list[None]:
         stem, notes = os.path.join(self.folder, piece.name), []
         with runner.reporting(self.folder, piece.name):
             for number, reads in enumerate(self._parts(piece)):
@@ -119,10 +84,9 @@ class _Keep:
                 self.tally.add(f"{piece.name}-{number}", note["rows"] + note["unlabelled"], 0)
         storage.write_json(f"{stem}.json", notes)
         self.tally.add(piece.name, 0, piece.size)
+        return []
 
-    def _write(
-        self, path: str, piece: pipelines.Piece | pipelines.Bundle, reads: Sequence[Read]
-    ) -> dict[str, Any]:
+    def _write(self, path: str, piece: Piece | Bundle, reads: Sequence[Read]) -> dict[str, Any]:
         batch, starts = _joined(reads, piece.paths)
         names = [label.name for label in self.schema.labels]
         labelled = functools.reduce(
@@ -192,8 +156,8 @@ def ingest(
     ):
         keep = _Keep(schema, counted, folder, open_table, tally)
         stored = runner.by_file(folder, open=open_table, keep=keep.read)
-        pieces = pipeline | pipelines.Pieces(paths, stored["open"], folder, bundled=True)
-        _ = pieces | "Ingest" >> beam.Map(stored["keep"])
+        piece_reader = PieceReader(stored["open"], stored["keep"], folder, bundles_small_files=True)
+        _ = pipeline | ReadTable(paths, piece_reader=piece_reader)
     found = Ingested(counts={name: collections.Counter() for name in counted})
     found.seen = [set() for _ in schema.labels]
     files = [name for name in storage.list_folder(folder) if name.endswith(".json")]
