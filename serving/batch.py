@@ -2,15 +2,15 @@
 
 import functools
 import threading
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import apache_beam as beam
-import numpy as np
 import pyarrow as pa
 
 from estrata.columns.arrow import as_inputs
 from estrata.prediction.row_calls import RowCalls
+from estrata.prediction.saved_model_predictor import SavedModelPredictor
+from estrata.prediction.transform import predict_batches
 
 if TYPE_CHECKING:
     from estrata.prediction.saved_model import SavedModel
@@ -30,13 +30,13 @@ def load_once(path: str) -> "SavedModel":
         return _loaded[path]
 
 
-Finish = Callable[[pa.RecordBatch, dict[str, np.ndarray]], Any]
+def _output_columns(predictor: SavedModelPredictor, name: str, rows: pa.RecordBatch) -> pa.Table:
+    signature = predictor.model.signatures[name]
+    calls = RowCalls(signature, functools.partial(predictor.model.run, name), _MOST_ROWS_A_CALL)
+    return calls.columns(as_inputs(rows, signature.inputs))
 
 
-def _with_outputs(model: "SavedModel", name: str, rows: pa.RecordBatch) -> pa.RecordBatch:
-    signature = model.signatures[name]
-    calls = RowCalls(signature, functools.partial(model.run, name), _MOST_ROWS_A_CALL)
-    outputs = calls.columns(as_inputs(rows, signature.inputs))
+def _append_columns(rows: pa.RecordBatch, outputs: pa.Table) -> pa.RecordBatch:
     for output, column in zip(outputs.column_names, outputs.columns, strict=True):
         rows = rows.append_column(output, column.combine_chunks())
     return rows
@@ -45,23 +45,12 @@ def _with_outputs(model: "SavedModel", name: str, rows: pa.RecordBatch) -> pa.Re
 class Predict(beam.PTransform):
     """Runs a SavedModel on Arrow record batches, whose columns are named as its inputs are.
 
-    Each batch comes out with the model's outputs as further columns, or as whatever `finish`
-    makes of the batch and the outputs.
+    Each batch comes out with the model's outputs as further columns.
     """
 
-    def __init__(
-        self, path: str, signature: str = "serving_default", finish: Finish | None = None
-    ) -> None:
+    def __init__(self, path: str, signature: str = "serving_default") -> None:
         super().__init__()
-        self._path, self._signature, self._finish = path, signature, finish
+        self._predict = functools.partial(_output_columns, SavedModelPredictor(path), signature)
 
     def expand(self, batches: beam.PCollection) -> beam.PCollection:
-        path, signature, finish = self._path, self._signature, self._finish
-
-        def predict(rows: Any) -> Iterator[Any]:
-            if rows.num_rows and finish:
-                yield finish(rows, load_once(path).run_rows(rows, signature))
-            elif rows.num_rows:
-                yield _with_outputs(load_once(path), signature, rows)
-
-        return batches | beam.FlatMap(predict).with_output_types(Any)
+        return batches | predict_batches(self._predict, _append_columns)

@@ -31,10 +31,10 @@ def train(job: Job, job_dir: str) -> None:
     import tensorflow as tf
 
     from trainer.model.estimator import build_experiment
+    from trainer.model.final_figures import needs_pass
     from trainer.model.hooks import DivergedError
     from trainer.model.plan import make_plan
     from trainer.model.threads import keep_small_products_on_one_thread
-    from trainer.runs.final import needs_pass
 
     tf.get_logger().setLevel("INFO")
     tf.get_logger().propagate = False  # Beam adds a root handler, which would repeat every line.

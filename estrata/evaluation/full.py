@@ -1,78 +1,66 @@
-"""A Beam pass of the export over every row, for `estrata evaluate`."""
+"""Exact figures from every row, by running a `Predictor` over the rows on Beam."""
 
+import functools
 import os
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import apache_beam as beam
-import pyarrow as pa
 
 from estrata import storage
 from estrata.data import runner
-from estrata.data.arrow_files import read_parquet
 from estrata.errors import EstrataError
 from estrata.evaluation import totals
+from estrata.prediction.predictor import Predictor
+from estrata.prediction.transform import predict_batches
 from estrata.sums import added_up
-from serving.batch import Predict
-from trainer.data.manifest import Manifest, Prepared
+from estrata.types import Rows
+from trainer.data.manifest import Manifest
 
-Read = Callable[[Any], Iterable[pa.RecordBatch]]
+_Part = TypeVar("_Part")
 
 
-def figures_of(
+def evaluate_parts(
     manifest: Manifest,
-    export_dir: str,
     slices: Sequence[str],
-    parts: Sequence[Any],
-    read: Read,
-    rows: int,
-    beam_arguments: Sequence[str],
+    predictor: Predictor,
+    parts: Sequence[_Part],
+    read: Callable[[_Part], Rows],
+    *,
+    expected_rows: int,
     scratch: str,
+    beam_arguments: Sequence[str] = (),
 ) -> dict[str, Any]:
-    """Exact figures of the `rows` that `read` finds in all the `parts`."""
+    """Scores every part, adds up their totals, and returns the figures as `result.json` has them.
+
+    Args:
+        predictor: The model. It is pickled to the workers, as are `parts` and `read`.
+        parts: The units of work, such as file names. Any worker may take any of them.
+        read: Returns the rows of one part, which must fit in memory.
+        expected_rows: The rows in all the parts. Counting any other number is an error.
+        scratch: A folder that every worker can write to.
+        beam_arguments: Beam's options. With none, the work runs on this process's threads.
+    """
     summary_path = os.path.join(scratch, "summary.json")
+    batch_totals = functools.partial(totals.of_rows, manifest, slices)
+
+    def write(merged: totals.Totals) -> None:
+        storage.write_json(summary_path, totals.summarise(manifest, merged))
+
     with runner.running(beam_arguments, scratch, len(parts)) as pipeline:
         _ = (
-            runner.spread_out(pipeline, "Files", parts)
-            | "Read" >> runner.each(read)
-            | "Score"
-            >> Predict(
-                export_dir,
-                finish=lambda rows, outputs: totals.of_rows(manifest, slices, rows, outputs),
-            )
-            | "Merge" >> beam.CombineGlobally(lambda parts: added_up(parts)).without_defaults()
-            | "Write"
-            >> beam.Map(
-                lambda sums: storage.write_json(summary_path, totals.summarise(manifest, sums))
-            )
+            runner.spread_out(pipeline, "Parts", parts)
+            | "Read" >> runner.each(lambda part: [read(part)])
+            | "Score" >> predict_batches(predictor, batch_totals)
+            | "Merge" >> beam.CombineGlobally(lambda each: added_up(each)).without_defaults()
+            | "Write" >> beam.Map(lambda merged: write(merged))
         )
     figures: dict[str, Any] = storage.read_json(summary_path)
     counted = figures["rows"]["eval"] if figures else 0
-    if counted != rows:
+    if counted != expected_rows:
         raise EstrataError(
-            f"The pass counted {counted:,} of {rows:,} evaluation rows. "
-            f"Can every Beam worker read and write {scratch}?"
+            f"The evaluation counted {counted:,} of {expected_rows:,} rows. If a job's prepared "
+            "files have changed, run it again with --restart. Otherwise check that every Beam "
+            f"worker can read and write {scratch}."
         )
     return figures
-
-
-def of_prepared(
-    job_dir: str,
-    export_dir: str,
-    slices: Sequence[str],
-    beam_arguments: Sequence[str],
-    scratch: str,
-) -> dict[str, Any]:
-    """Exact figures of a job's own evaluation rows."""
-    prepared = Prepared(job_dir)
-    manifest = prepared.require_manifest()
-    return figures_of(
-        manifest,
-        export_dir,
-        slices,
-        [prepared.eval_file(index) for index in range(manifest.eval_files)],
-        lambda path: read_parquet(path).to_batches(),
-        manifest.rows.eval,
-        beam_arguments,
-        scratch,
-    )

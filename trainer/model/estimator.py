@@ -16,12 +16,11 @@ from trainer.model import export, hooks, inputs, threads
 from trainer.model.built_in import BuiltInModel
 from trainer.model.encoding import from_raw
 from trainer.model.ensemble import Ensemble
-from trainer.model.final_export import ExactExporter
+from trainer.model.final_figures import FinalPass, needs_pass
 from trainer.model.measuring import evaluation_spec, scores_and_threshold
 from trainer.model.plan import Plan, make_plan
 from trainer.model.user import UserModel
 from trainer.model.warm_start_weights import begin_from_carried
-from trainer.runs.final import FinalPass, needs_pass
 from trainer.settings import Job
 
 
@@ -110,12 +109,8 @@ def build_experiment(job: Job, job_dir: str) -> Experiment:
     sample_input_fn: Any = inputs.sample_input_fn(job_dir)
     sample_input_fn.shared = False  # One process reads it sooner than the others could start.
     sample_input_fn.estrata_identity = "prepared"  # A new draw withdraws its evaluations.
-    exporter = export.RecordingExporter(manifest, prepared.profile_path)
-    if needs_pass(job, manifest, plan.rows):
-        final_pass = FinalPass(job_dir, manifest, job.eval.slices)
-        exporter = ExactExporter(
-            manifest, prepared.profile_path, final_pass, model.scores, rule, _left_out(model)
-        )
+    is_exact = needs_pass(job, manifest, plan.rows)
+    final_pass = FinalPass(job_dir, manifest, job.eval.slices) if is_exact else None
     return Experiment(
         tf.estimator.Estimator(_model_fn(model, prepared, manifest, plan, rule), config=config),
         tf.estimator.TrainSpec(
@@ -127,7 +122,7 @@ def build_experiment(job: Job, job_dir: str) -> Experiment:
         tf.estimator.EvalSpec(
             sample_input_fn,
             steps=None,
-            exporters=exporter,
+            exporters=export.RecordingExporter(manifest, prepared.profile_path, final_pass),
             start_delay_secs=0,
             throttle_secs=0,
         ),

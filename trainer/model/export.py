@@ -14,6 +14,7 @@ from estrata import storage
 from estrata.columns import list_cells, spelling
 from estrata.errors import JobError
 from estrata.evaluation import profile
+from estrata.lifecycle.evaluator.exporting import AmendingExporter
 from estrata.prediction.outputs import OUTPUT_SPEC
 from estrata.prediction.saved_model import DEFAULT_SIGNATURE, RECORD
 from serving.servable import WARM_UP
@@ -22,6 +23,7 @@ from trainer.data.manifest import FORMAT, Manifest
 from trainer.data.schema import Schema
 from trainer.data.splitting.overlap import record_of
 from trainer.model.examples import parse_examples
+from trainer.model.final_figures import FinalPass
 from trainer.model.measuring import THRESHOLD
 
 _EXAMPLES = "serialized_examples"
@@ -128,7 +130,7 @@ def export_model(
         )
 
 
-def _record(manifest: Manifest, metrics: dict[str, Any], final_rows: int) -> dict[str, Any]:
+def _record(manifest: Manifest, metrics: dict[str, Any]) -> dict[str, Any]:
     return {
         "global_step": int(metrics["global_step"]),
         "metrics": {
@@ -136,7 +138,7 @@ def _record(manifest: Manifest, metrics: dict[str, Any], final_rows: int) -> dic
             for name, value in metrics.items()
             if name not in ("global_step", "loss", THRESHOLD) and np.isfinite(value)
         },
-        "rows": manifest.rows.model_dump() | {"final": final_rows},
+        "rows": manifest.rows.model_dump() | {"final": manifest.rows.sample},
         "split": record_of(manifest.split) if manifest.split else None,
         "continues": list(manifest.start.ancestors) if manifest.start else [],
         # Names without folders: an export travels further than the machine's layout should.
@@ -161,10 +163,14 @@ def _with_threshold(schema: Schema, metrics: dict[str, Any]) -> Schema:
     return schema.model_copy(update={"threshold": float(metrics[THRESHOLD])})
 
 
-class RecordingExporter(tf.estimator.Exporter):
-    """A `FinalExporter`, whose extra assets are written once the final metrics are known."""
+class RecordingExporter(AmendingExporter):
+    """A `FinalExporter` that records the final metrics in the export.
 
-    def __init__(self, manifest: Manifest, profile_path: str) -> None:
+    They are the sample's, unless a `final_pass` replaces them with those of every evaluation row.
+    """
+
+    def __init__(self, manifest: Manifest, profile_path: str, final_pass: FinalPass | None) -> None:
+        self._final_pass = final_pass
         self._manifest = manifest
         self._profile_path = profile_path
 
@@ -172,9 +178,9 @@ class RecordingExporter(tf.estimator.Exporter):
     def name(self) -> str:
         return "final"
 
-    def final_figures(self, of_sample: dict[str, Any]) -> tuple[dict[str, Any], int]:
-        """The metrics to record, and how many rows they come from."""
-        return of_sample, self._manifest.rows.sample
+    def amend(self, staged_dir: str) -> None:
+        if self._final_pass:
+            self._final_pass.record_figures(staged_dir)
 
     def export(
         self,
@@ -187,6 +193,6 @@ class RecordingExporter(tf.estimator.Exporter):
         if not is_the_final_export:
             return None
         schema = _with_threshold(self._manifest.table, eval_result)
-        record = _record(self._manifest, *self.final_figures(eval_result))
+        record = _record(self._manifest, eval_result)
         outlines = profile.read_profile(self._profile_path)
         return export_model(estimator, checkpoint_path, schema, record, export_path, outlines)

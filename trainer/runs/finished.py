@@ -15,7 +15,7 @@ from estrata.evaluation.estimates import Estimate
 from trainer.data.manifest import FORMAT, Prepared
 from trainer.data.splitting.overlap import Comparable, comparable_rows
 from trainer.job import load_job
-from trainer.runs.final import FinalPass
+from trainer.model.final_figures import FinalPass
 from trainer.runs.ownership import owning
 from trainer.runs.results import FULL_RESULT, SETTINGS, require_result
 from trainer.settings import Job
@@ -48,8 +48,7 @@ class FinishedRun:
 
         job = self._job()
         if self.final_rows > self.manifest.rows.sample:
-            final_pass = FinalPass(self.path, self.manifest, job.eval.slices)
-            return final_pass.through_export(self.export_dir)
+            return FinalPass(self.path, self.manifest, job.eval.slices).run(self.export_dir)
         return summarise(job, self.manifest, self.sample, self.outcomes_of(self.export_dir))
 
     def rows_to_compare(self, reference: str) -> Comparable:
@@ -61,21 +60,13 @@ class FinishedRun:
         theirs, ours = (scoring.outcomes_of(each, self.manifest.table, rows) for each in exports)
         return scoring.design_of(rows, self.manifest.table).difference(theirs, ours)
 
-    def _every_row(self, beam_arguments: Sequence[str], scratch: str) -> dict[str, Any]:
-        slices = self._job().eval.slices
-        if not beam_arguments:
-            figures = FinalPass(self.path, self.manifest, slices).through_export(self.export_dir)
-            return {"rows": {"eval": self.manifest.rows.eval}, **figures}
-        from estrata.evaluation.full import of_prepared  # Beam takes a second to import.
-
-        return of_prepared(self.path, self.export_dir, slices, beam_arguments, scratch)
-
     def evaluate_fully(self, beam_arguments: Sequence[str]) -> dict[str, Any]:
-        """In Beam if it is given options. Returns what it writes to `result-full.json`."""
+        """Scores every evaluation row, and returns what it writes to `result-full.json`."""
+        final_pass = FinalPass(self.path, self.manifest, self._job().eval.slices)
         with owning(self.path, "run") as written, written.drafts() as drafts:
             written.require_free([FULL_RESULT])
             result = {"format": FORMAT, "export_dir": self.result["export_dir"]}
-            result |= self._every_row(beam_arguments, drafts)
+            result |= final_pass.run(self.export_dir, beam_arguments, drafts)
             storage.write_json(os.path.join(drafts, FULL_RESULT), result)
             written.publish(drafts, [FULL_RESULT])
         return result

@@ -1,5 +1,6 @@
 """Labelled files that a job has not seen, read as its own were, to measure exports on."""
 
+import contextlib
 import dataclasses
 import functools
 import os
@@ -15,7 +16,8 @@ from estrata.data.files import reader
 from estrata.data.files.discovery import find_files
 from estrata.data.reserved import ROW_ID, STRATUM, WEIGHT
 from estrata.errors import DataError
-from estrata.evaluation.full import figures_of
+from estrata.evaluation.full import evaluate_parts
+from estrata.prediction.saved_model_predictor import SavedModelPredictor
 from estrata.sampling.randomness import shuffled_positions
 from trainer.data.manifest import Manifest
 from trainer.data.parts import Part
@@ -89,17 +91,17 @@ class NewRows:
         return found
 
     def figures(self, export_dir: str) -> dict[str, Any]:
-        read = self._read
-        figures = figures_of(
-            self._manifest,
-            export_dir,
-            self._slices,
-            self._found.parts,
-            lambda part: [read(part)],
-            self._found.rows,
-            self._reading.beam_arguments,
-            self._scratch,
-        )
+        with contextlib.closing(SavedModelPredictor(export_dir)) as predictor:
+            figures = evaluate_parts(
+                self._manifest,
+                self._slices,
+                predictor,
+                self._found.parts,
+                self._read,
+                expected_rows=self._found.rows,
+                scratch=self._scratch,
+                beam_arguments=self._reading.beam_arguments,
+            )
         figures["rows"] |= {"final": self._found.rows, "unlabelled": self._found.unlabelled}
         return figures
 

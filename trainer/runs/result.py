@@ -12,7 +12,7 @@ from estrata.evaluation.profile import read_profile
 from estrata.evaluation.report import render_report
 from estrata.evaluation.scoring import design_of, threshold_of
 from trainer.data.manifest import FORMAT, Manifest, Prepared
-from trainer.runs.final import FinalPass
+from trainer.model.final_figures import FinalPass
 from trainer.settings import Job
 from trainer.tasks.task import Outcomes
 
@@ -38,8 +38,8 @@ def result_and_report(
         importances = importance(model, manifest, sample, outcomes)
     design = design_of(sample, manifest.table)
     if is_exact:
-        final_pass = FinalPass(job_dir, manifest, job.eval.slices)
-        figures = final_pass.confirmed(export_dir, global_step, outcomes)
+        figures = FinalPass(job_dir, manifest, job.eval.slices).figures(export_dir)
+        del figures["rows"]
     else:
         figures = summarise(job, manifest, sample, outcomes)
     final_rows = manifest.rows.eval if is_exact else manifest.rows.sample

@@ -40,11 +40,10 @@ class Evaluation:
         estimator: tf.estimator.Estimator,
         spec: tf.estimator.EvalSpec,
         ledger: Ledger,
-        scratch: str,
+        exporters: Exporters,
     ) -> None:
         self.estimator, self.spec = estimator, spec
-        self._ledger, self._scratch = ledger, scratch
-        self.exporters = Exporters(estimator, spec, ledger, scratch)
+        self._ledger, self.exporters = ledger, exporters
         self._not_before = 0.0
         self._last_step = 0
         self._extent: Extent | None = None
@@ -116,32 +115,6 @@ class Evaluation:
         return one_pass.record(self.estimator, checkpoint.path)
 
 
-class Measurement:
-    """The pass of one `MeasuringExporter`."""
-
-    def __init__(self, exporter: shares.MeasuringExporter, evaluation: Evaluation) -> None:
-        self._exporter, self._exporters = exporter, evaluation.exporters
-        self._measure = functools.partial(exporter.measure, evaluation.estimator)
-
-    def is_due(self, ending: Ending) -> bool:
-        return self._exporter in self._exporters.unconcluded(ending)
-
-    def is_shared(self, ending: Ending) -> bool:
-        return self._exporter.is_worth_sharing and self.is_due(ending)
-
-    def share(
-        self, checkpoint: Checkpoint, keep_going: Callable[[], None], index: int, count: int
-    ) -> shares.Record:
-        return shares.or_refusal(lambda: self._measure(checkpoint, keep_going, index, count))
-
-    def conclude(
-        self, checkpoint: Checkpoint, keep_going: Callable[[], None], records: list[shares.Record]
-    ) -> None:
-        if not records or "refused" in records[0]:
-            records = [self._measure(checkpoint, keep_going, 0, 1)]
-        self._exporter.receive(checkpoint, records)
-
-
 class Evaluations:
     """The evaluator's work, which the chief does when there is no evaluator."""
 
@@ -159,15 +132,10 @@ class Evaluations:
         own._config, own._session_config = config, config.session_config
         own._eval_distribution = None
         own._call_input_fn = functools.partial(_call_input_fn, estimator, config)
-        self.each = [Evaluation(own, spec, self._ledger, scratch) for spec in specs]
-        self._measurements = [
-            Measurement(exporter, evaluation)
-            for evaluation in self.each
-            for exporter in evaluation.spec.exporters
-            if isinstance(exporter, shares.MeasuringExporter)
-        ]
-        # A plan names these by their places.
-        self.last_passes: list[Evaluation | Measurement] = [*self.each, *self._measurements]
+        self.each: list[Evaluation] = []
+        for spec in specs:
+            exporters = Exporters(own, spec, self._ledger, scratch, lambda: self.on_batch())
+            self.each.append(Evaluation(own, spec, self._ledger, exporters))
         for evaluation in self.each[1:]:  # Stock has a lone process evaluate its one spec at once.
             evaluation.delay_start()
         self.on_batch: Callable[[], None] = lambda: None
@@ -219,9 +187,6 @@ class Evaluations:
 
     def conclude(self, ending: Ending, plan: shares.Plan | None = None) -> None:
         checkpoint = self.final_checkpoint(ending)
-        for place, measurement in enumerate(self._measurements, len(self.each)):
-            if measurement.is_due(ending):
-                measurement.conclude(checkpoint, self.on_batch, plan.records(place) if plan else [])
         for place, evaluation in enumerate(self.each):
             records = plan.records(place) if plan else ()
             metrics = evaluation.evaluate(checkpoint, self.on_batch, records)

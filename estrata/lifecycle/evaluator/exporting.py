@@ -1,10 +1,13 @@
 """Runs any `Exporter` so that each export happens once and appears whole, across restarts."""
 
+import abc
+import contextlib
 import copy
 import os
 import tempfile
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -14,6 +17,31 @@ from estrata import storage
 from estrata.lifecycle.coordination import paths
 from estrata.lifecycle.coordination.checkpoints import Checkpoint
 from estrata.lifecycle.coordination.ledger import Ending, Ledger
+
+_PROGRESS_SECS = 0.2
+
+
+class AmendingExporter(tf.estimator.Exporter):
+    """An exporter that changes its SavedModel while that is staged, before anyone can see it."""
+
+    @abc.abstractmethod
+    def amend(self, staged_dir: str) -> None: ...
+
+
+@contextlib.contextmanager
+def _reporting_progress(report: Callable[[], None]) -> Iterator[None]:
+    """Keeps the chief from taking this process for stuck, during work that has no batches."""
+    done = threading.Event()
+
+    def keep_reporting() -> None:
+        while not done.wait(_PROGRESS_SECS):
+            report()
+
+    threading.Thread(target=keep_reporting, name="estrata-progress", daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
 
 
 def publish(staged: str, target: str) -> None:
@@ -34,7 +62,9 @@ class Exporters:
         spec: tf.estimator.EvalSpec,
         ledger: Ledger,
         scratch: str,
+        report_progress: Callable[[], None],
     ) -> None:
+        self._report_progress = report_progress
         self._estimator, self._exporters, self._name = estimator, spec.exporters, spec.name
         self._returned: dict[tuple[str, int], Any] = {}
         self._ledger, self._scratch = ledger, scratch
@@ -195,6 +225,9 @@ class Exporters:
             if not storage.holds_model(target):
                 with self._stage() as stage:
                     staged = os.fsdecode(stock_export(stage, *args, **kwargs))
+                    if isinstance(exporter, AmendingExporter):
+                        with _reporting_progress(self._report_progress):
+                            exporter.amend(staged)
                     self._record_contents(exporter, staged, target)
                     self._ledger.record_exports(exporter.name, global_step, versions)
                     if not storage.holds_model(target):

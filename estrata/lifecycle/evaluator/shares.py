@@ -1,6 +1,5 @@
 """An evaluation in shares, one for each process, whose sums merge into one process's metrics."""
 
-import abc
 import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -11,7 +10,6 @@ import tensorflow as tf
 from estrata import storage
 from estrata.errors import ModelError
 from estrata.lifecycle.coordination import reports
-from estrata.lifecycle.coordination.checkpoints import Checkpoint
 from estrata.lifecycle.evaluator.accumulators import (
     CHECKSUM,
     ROW_LOSSES,
@@ -61,41 +59,6 @@ class Plan(NamedTuple):
         return found if all(found) else []
 
 
-def or_refusal(take_share: Callable[[], Record]) -> Record:
-    """A share's sums, or why there are none."""
-    try:
-        return take_share()
-    except EvaluationCancelledError:
-        raise
-    except UnshareableError as error:
-        return {"refused": str(error)}
-    except Exception as error:  # The one process meets it again, if it is the user's.
-        return {"refused": f"a share failed with {type(error).__name__}: {error}"[:500]}
-
-
-class MeasuringExporter(tf.estimator.Exporter):
-    """An exporter that needs a pass of its own over the final checkpoint, which roles share too."""
-
-    @property
-    @abc.abstractmethod
-    def is_worth_sharing(self) -> bool: ...
-
-    @abc.abstractmethod
-    def measure(
-        self,
-        estimator: tf.estimator.Estimator,
-        checkpoint: Checkpoint,
-        keep_going: Callable[[], None],
-        index: int,
-        count: int,
-    ) -> Record:
-        """One of `count` shares, as JSON. It calls `keep_going` often, and lets that raise."""
-
-    @abc.abstractmethod
-    def receive(self, checkpoint: Checkpoint, records: Sequence[Record]) -> None:
-        """Is given every share, just before the final export."""
-
-
 class Share(Pass):
     is_reported = False
     with_checksum = True
@@ -111,7 +74,16 @@ class Share(Pass):
         self._largest_batch = 0.0
 
     def record(self, estimator: tf.estimator.Estimator, checkpoint_path: str) -> Record:
-        return or_refusal(lambda: self.run(estimator, checkpoint_path))
+        """This share's sums, or the reason why the evaluation cannot be shared."""
+        try:
+            sums: Record = self.run(estimator, checkpoint_path)
+        except EvaluationCancelledError:
+            raise
+        except UnshareableError as error:
+            return {"refused": str(error)}
+        except Exception as error:  # If it is the user's, the unshared evaluation raises it again.
+            return {"refused": f"a share failed with {type(error).__name__}: {error}"[:500]}
+        return sums
 
     def read(self, call_input_fn: Callable[[], Any]) -> Any:
         try:

@@ -34,7 +34,7 @@ class EvaluateCall:
     ) -> None:
         self._estimator, self._spec, self._path = estimator, spec, checkpoint_path
         self.on_batch: Callable[[], None] = lambda: None
-        self.last_passes = [self]
+        self.each = [self]
         self._hooks_are_due = bool(spec.hooks)
 
     def final_checkpoint(self, ending: Ending) -> Checkpoint:

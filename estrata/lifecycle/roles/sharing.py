@@ -34,7 +34,7 @@ class _Evaluations(Protocol):
     on_batch: Callable[[], None]
 
     @property
-    def last_passes(self) -> Sequence[_LastPass]: ...
+    def each(self) -> Sequence[_LastPass]: ...
 
     def final_checkpoint(self, ending: Ending) -> Checkpoint: ...
 
@@ -47,7 +47,7 @@ class Sharing:
         evaluations.on_batch = lambda: peers.presence.set_state(progress=next(progress))
 
     def _places(self, ending: Ending) -> list[int]:
-        passes = enumerate(self._evaluations.last_passes)
+        passes = enumerate(self._evaluations.each)
         return [place for place, each in passes if each.is_shared(ending)]
 
     def makes_needless(self, global_step: int, ending: Ending) -> bool:
@@ -78,7 +78,7 @@ class Sharing:
 
             with contextlib.suppress(EvaluationCancelledError):
                 keep_going()
-                last_pass = self._evaluations.last_passes[place]
+                last_pass = self._evaluations.each[place]
                 record = last_pass.share(checkpoint, keep_going, share, len(plan.members))
                 keep_going(is_done)
                 plan.record(place, share, record)
@@ -87,7 +87,7 @@ class Sharing:
         if plan.is_done(place, share):
             return True
         # The evaluator may have been just finishing this very checkpoint when the plan was made.
-        if is_needless := not self._evaluations.last_passes[place].is_shared(ending):
+        if is_needless := not self._evaluations.each[place].is_shared(ending):
             plan.record(place, share, NOT_NEEDED)
         return is_needless
 

@@ -14,7 +14,6 @@ import pytest
 from estrata.data.arrow_files import read_parquet, write_parquet
 from estrata.data.files import formats
 from estrata.data.reserved import ROW_ID, STRATUM, WEIGHT
-from estrata.evaluation.full import of_prepared
 from estrata.sampling.strata import GROUP_FLOOR
 from tests import draws
 from tests.support import estrata, eval_rows, export_of, prepare, result_of, run, trips, write_job
@@ -22,6 +21,7 @@ from tests.trainer.data.test_prepare import shard_records
 from tests.trainer.runs.test_run import scikit_learn_metrics
 from trainer.data.manifest import Prepared
 from trainer.data.sampler import stored_design
+from trainer.model.final_figures import FinalPass
 from trainer.prediction.predict import predict
 from trainer.tasks.classification import log_losses
 
@@ -36,7 +36,8 @@ def sample_of(job_dir, final=False):
 
 def full_pass(job_dir, slices=(), beam=()):
     with tempfile.TemporaryDirectory() as scratch:
-        return of_prepared(str(job_dir), str(export_of(job_dir)), slices, beam, scratch)
+        final_pass = FinalPass(str(job_dir), Prepared(str(job_dir)).require_manifest(), slices)
+        return final_pass.run(str(export_of(job_dir)), beam, scratch)
 
 
 def values(metrics):

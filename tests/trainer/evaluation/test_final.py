@@ -11,8 +11,9 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
-from estrata.data.arrow_files import read_parquet
+from estrata.data.arrow_files import read_parquet, write_parquet
 from estrata.data.reserved import STRATUM, WEIGHT
+from estrata.errors import EstrataError
 from estrata.evaluation.scoring import design_of
 from estrata.prediction.saved_model import read_record
 from estrata.sampling import strata
@@ -32,7 +33,7 @@ from tests.trainer.evaluation.test_evaluate import sample_of, values
 from trainer.data.manifest import Prepared
 from trainer.data.sampler import stored_design
 from trainer.job import validate
-from trainer.runs.final import FinalPass, needs_pass
+from trainer.model.final_figures import FinalPass, needs_pass
 from trainer.runs.finished import FinishedRun
 from trainer.tasks.task import Outcomes
 
@@ -40,26 +41,40 @@ slow = pytest.mark.slow
 
 # It fails where `flag` is 1, which says nothing of the label, so no pilot finds those rows hard.
 MODEL = """
-import os, pathlib, signal
-import estrata
 import tensorflow as tf
 
 def model_fn(features, labels, mode, params, config):
     slope = tf.compat.v1.get_variable("slope", initializer=0.0)
     guess = params["label_mean"][0] + slope * features["x"]
     if mode == "infer":
-        if os.environ.get("NOTES") and os.path.exists(f"{config.model_dir}/.estrata/ending.json"):
-            role, notes = str(estrata.current_role()), pathlib.Path(os.environ["NOTES"])
-            with notes.open("a") as file:
-                print(role, file=file)
-            if role == "evaluator" and notes.read_text().count(role) == 1:
-                os.kill(os.getpid(), signal.SIGKILL)
         wrong = tf.where(features["flag"] > 5, 55.0, 0.0)
         return tf.estimator.EstimatorSpec(mode, {"prediction": guess + wrong})
     loss = tf.reduce_mean((guess - labels) ** 2)
     step = tf.compat.v1.train.get_global_step()
     train_op = tf.compat.v1.train.GradientDescentOptimizer(0.1).minimize(loss, step)
     return tf.estimator.EstimatorSpec(mode, loss=loss, train_op=train_op)
+"""
+
+
+# The evaluator scores for longer than the chief waits for a stuck role, and is then killed.
+DYING_EVALUATOR = """
+import os, pathlib, signal, time
+import estrata
+from trainer.model.final_figures import FinalPass
+
+def run(self, export_dir, stock=FinalPass.run):
+    role, notes = str(estrata.current_role()), pathlib.Path(os.environ["NOTES"])
+    published = list(pathlib.Path(self.job_dir).glob("export/final/*"))
+    with notes.open("a") as file:
+        print(role, len(published), file=file)
+    if role == "evaluator" and notes.read_text().count(role) == 1:
+        time.sleep(float(os.environ["ESTRATA_WAIT_SECS"]) + 2)
+        with notes.open("a") as file:
+            print("killed", file=file)
+        os.kill(os.getpid(), signal.SIGKILL)
+    return stock(self, export_dir)
+
+FinalPass.run = run
 """
 
 
@@ -110,26 +125,32 @@ def test_a_model_that_fails_on_thirty_easy_rows_is_found_out(flawed):
     assert found == [(rmse["value"],)]
     again = FinishedRun(str(flawed / "run")).evaluate()
     assert values(again["metrics"]) == pytest.approx(values(result["metrics"]), rel=1e-6)
-    assert "scores the sample otherwise" not in (flawed / "run/logs/chief.log").read_text()
 
 
 @slow
-def test_figures_that_the_export_does_not_bear_out_are_replaced(flawed, tmp_path):
+def test_cached_figures_are_used_only_for_the_export_that_gave_them(flawed, tmp_path):
     job_dir = shutil.copytree(flawed / "run", tmp_path / "run")
-    result, note = result_of(job_dir), job_dir / ".estrata/final.json"
-    run, noted = FinishedRun(str(job_dir)), json.loads(note.read_text())
+    run, cache = FinishedRun(str(job_dir)), job_dir / ".estrata/final.json"
     final_pass = FinalPass(run.path, run.manifest, ())
-    asked = run.export_dir, result["global_step"], run.outcomes_of(run.export_dir)
-    noted["figures"]["metrics"]["rmse"]["value"] = 0.1
-    note.write_text(json.dumps(noted))
-    assert values(final_pass.confirmed(*asked)["metrics"])["rmse"] == 0.1
-    noted["evidence"][7][0] += 0.01
-    note.write_text(json.dumps(noted))
-    found = values(final_pass.confirmed(*asked)["metrics"])
-    assert found == pytest.approx(values(result["metrics"]), rel=1e-6)
-    assert read_record(run.export_dir)["metrics"] == found
-    note.unlink()  # As for an export that was made under `final: sample`.
-    assert values(final_pass.confirmed(*asked)["metrics"]) == found
+    exact = pytest.approx(values(run.result["metrics"]), rel=1e-6)
+    cached = json.loads(cache.read_text())
+    cached["figures"]["metrics"]["rmse"]["value"] = 0.1
+    cache.write_text(json.dumps(cached))
+    assert values(final_pass.figures(run.export_dir)["metrics"])["rmse"] == 0.1
+    record = export_of(job_dir) / "assets.extra/estrata.json"
+    record.write_text(json.dumps(read_record(run.export_dir) | {"global_step": 7}))
+    assert values(final_pass.figures(run.export_dir)["metrics"]) == exact
+    cache.unlink()  # As for an export that was made under `final: sample`.
+    assert values(final_pass.figures(run.export_dir)["metrics"]) == exact
+
+
+@slow
+def test_missing_evaluation_rows_are_an_error(flawed, tmp_path):
+    run = FinishedRun(str(shutil.copytree(flawed / "run", tmp_path / "run")))
+    path = Prepared(run.path).eval_file(1)
+    write_parquet(path, read_parquet(path)[10:])
+    with pytest.raises(EstrataError, match=r"counted 299,990 of 300,000 rows.*--restart"):
+        run.evaluate()
 
 
 @slow
@@ -143,18 +164,24 @@ def test_changing_the_choice_keeps_the_model(flawed, tmp_path):
 
 
 @slow
-def test_the_chief_takes_over_the_share_of_a_role_that_dies(flawed, tmp_path, monkeypatch):
+def test_a_role_that_dies_in_the_final_pass_leaves_no_export_and_is_replaced(
+    flawed, tmp_path, monkeypatch
+):
     job_dir = shutil.copytree(flawed / "run", tmp_path / "run")
+    (tmp_path / "model.py").write_text(MODEL + DYING_EVALUATOR)
     monkeypatch.setenv("NOTES", str(tmp_path / "notes"))
+    monkeypatch.setenv("ESTRATA_WAIT_SECS", "10")
     # Enough steps for the evaluator to have started.
-    again = ["--restart", "--workers=1", "--set", "train.max_steps=500"]
+    settings = ["train.max_steps=500", f"model.model_fn={tmp_path}/model.py:model_fn"]
+    again = ["--restart", *(f"--set={setting}" for setting in settings)]
     estrata("run", flawed / "job.yaml", "--job-dir", job_dir, *again)
-    scorers = (tmp_path / "notes").read_text().split()
-    assert scorers.count("worker-0") == 1
-    assert scorers.count("evaluator") >= 1
-    assert scorers.count("chief") >= 2
-    rmse = result_of(job_dir)["metrics"]["rmse"]["value"]
-    assert rmse == pytest.approx(true_rmse(job_dir), rel=1e-6)
+    first, second, third, *_ = (tmp_path / "notes").read_text().splitlines()
+    assert (first, second) == ("evaluator 0", "killed")
+    assert third in ("chief 0", "evaluator 0")
+    (export,) = (job_dir / "export/final").iterdir()
+    metrics = values(result_of(job_dir)["metrics"])
+    assert metrics["rmse"] == pytest.approx(true_rmse(job_dir), rel=1e-6)
+    assert read_record(str(export))["metrics"] == metrics
 
 
 @pytest.mark.parametrize(
@@ -247,7 +274,6 @@ def test_the_pass_decides_by_the_threshold_of_the_export(tmp_path):
         eval={"sample_size": 200, "threshold": {"recall": 0.97}, "slices": ["zone/área"]},
     )
     estrata("run", job, "--job-dir", tmp_path / "run")
-    assert "scores the sample otherwise" not in (tmp_path / "run/logs/chief.log").read_text()
     result = result_of(tmp_path / "run")
     served = FinishedRun(str(tmp_path / "run")).evaluate_files([f"{tmp_path}/eval.csv"])
     assert result["threshold"] < 0.45

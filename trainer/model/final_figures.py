@@ -1,0 +1,90 @@
+"""A job's exact figures: its export, scored on every evaluation row."""
+
+import contextlib
+import dataclasses
+import functools
+import os
+import tempfile
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+from estrata import storage
+from estrata.lifecycle.coordination.ledger import Ledger
+from estrata.prediction.saved_model_predictor import SavedModelPredictor
+from trainer.data.manifest import Manifest, Prepared
+from trainer.settings import Job
+
+# The unit of cost is training on one row. Preparing a row costs about the same.
+_SCORING_COST = 0.4
+_STARTUP_CELLS = 50_000_000  # Starting a job costs as much as training on this many cells.
+_LARGEST_SHARE_OF_JOB = 0.1
+
+_CACHE = "final.json"
+
+
+def needs_pass(job: Job, manifest: Manifest, rows_trained_on: int) -> bool:
+    """Whether the final figures come from more rows than the sample's."""
+    rows = manifest.rows
+    if rows.eval == rows.sample or job.eval.final == "sample":
+        return False
+    startup = _STARTUP_CELLS / manifest.table.cells_per_row
+    rest_of_job = startup + rows.train + rows.eval + rows_trained_on
+    is_cheap = _SCORING_COST * rows.eval <= _LARGEST_SHARE_OF_JOB * rest_of_job
+    return job.eval.final == "full" or is_cheap
+
+
+def _record_path(export_dir: str) -> str:
+    from estrata.prediction.saved_model import RECORD
+
+    return os.path.join(export_dir, RECORD)
+
+
+@dataclasses.dataclass(frozen=True)
+class FinalPass:
+    """Scores an export on all of a job's evaluation rows."""
+
+    job_dir: str
+    manifest: Manifest
+    slices: Sequence[str]
+
+    def run(
+        self, export_dir: str, beam_arguments: Sequence[str] = (), scratch: str | None = None
+    ) -> dict[str, Any]:
+        """Returns the figures. Beam workers on other machines need a shared `scratch` folder."""
+        from estrata.evaluation.full import evaluate_parts  # Beam takes a second to import.
+
+        with (
+            contextlib.closing(SavedModelPredictor(export_dir)) as predictor,
+            tempfile.TemporaryDirectory(prefix="estrata-") as local_scratch,
+        ):
+            _ = predictor.model  # A model that does not load fails here, with a plain message.
+            return evaluate_parts(
+                self.manifest,
+                self.slices,
+                predictor,
+                range(self.manifest.eval_files),
+                functools.partial(Prepared(self.job_dir).read_eval_file, self.manifest),
+                expected_rows=self.manifest.rows.eval,
+                scratch=scratch or local_scratch,
+                beam_arguments=beam_arguments,
+            )
+
+    def record_figures(self, staged_dir: str) -> None:
+        """Puts exact metrics in a staged export's record, and caches all the figures."""
+        figures, record = self.run(staged_dir), storage.read_json(_record_path(staged_dir))
+        record["metrics"] = {name: found["value"] for name, found in figures["metrics"].items()}
+        record["rows"]["final"] = self.manifest.rows.eval
+        storage.write_json(_record_path(staged_dir), record)
+        cache = {"of": self._cache_key(staged_dir), "figures": figures}
+        storage.write_json(Ledger(self.job_dir).path(_CACHE), cache)
+
+    def figures(self, export_dir: str) -> dict[str, Any]:
+        """The cached figures, or new ones if the export or the prepared rows have changed."""
+        cache = storage.read_json(Ledger(self.job_dir).path(_CACHE))
+        is_current = cache and cache["of"] == self._cache_key(export_dir)
+        return dict(cache["figures"]) if is_current else self.run(export_dir)
+
+    def _cache_key(self, export_dir: str) -> int:
+        record = storage.read_bytes(_record_path(export_dir))
+        return zlib.crc32(record + self.manifest.model_dump_json().encode())
