@@ -12,7 +12,7 @@ from estrata.errors import CloudError
 FOLDER = "/etc/estrata"
 _DEFAULT_HOURS = 7 * 24  # As on Vertex AI.
 # `kubectl apply` copies a resource, with its archives in base64, into an annotation of 256 KiB.
-_MOST_BYTES = 180_000
+_MAX_BYTES = 180_000
 _SPOT = "cloud.google.com/gke-spot"
 
 
@@ -28,9 +28,9 @@ def _node_selector(machine: Machine, is_spot: bool) -> dict[str, str]:
 
 
 def _pod(cloud: Cloud, role: str, name: str, program: specs.Program) -> dict[str, Any]:
-    machine = cloud.machine_of(role)
+    machine = cloud.machine_for(role)
     container: dict[str, Any] = {"name": "tensorflow", "image": cloud.required("image")}
-    container |= specs.invocation(program)
+    container |= specs.container_fields(program)
     container["volumeMounts"] = [{"name": "job", "mountPath": FOLDER}]
     if machine.accelerator:
         container["resources"] = {"limits": {"nvidia.com/gpu": machine.accelerator_count}}
@@ -45,14 +45,14 @@ def _pod(cloud: Cloud, role: str, name: str, program: specs.Program) -> dict[str
         pod["tolerations"] = [{"key": _SPOT, "value": "true", "effect": "NoSchedule"}]
     if cloud.service_account:
         pod["serviceAccountName"] = cloud.service_account
-    # Istio's sidecar would outlive the role, and stand between the roles' servers.
+    # Istio's sidecar would outlive the role, and intercept the traffic between roles.
     return {"metadata": {"annotations": {"sidecar.istio.io/inject": "false"}}, "spec": pod}
 
 
 def _config_map(name: str, files: Mapping[str, str | bytes]) -> dict[str, Any]:
-    if (size := sum(map(len, files.values()))) > _MOST_BYTES:
+    if (size := sum(map(len, files.values()))) > _MAX_BYTES:
         raise CloudError(
-            f"A TFJob carries up to {_MOST_BYTES:,} bytes of files, and these have {size:,}. "
+            f"A TFJob carries up to {_MAX_BYTES:,} bytes of files, and these have {size:,}. "
             "Put the code in the image instead."
         )
     config: dict[str, Any] = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": name}}
@@ -67,7 +67,7 @@ def _config_map(name: str, files: Mapping[str, str | bytes]) -> dict[str, Any]:
 def tf_job(
     cloud: Cloud, name: str, program: specs.Program, files: Mapping[str, str | bytes]
 ) -> list[dict[str, Any]]:
-    """The program finds `files` in `FOLDER`."""
+    """Returns a ConfigMap that holds `files`, and a TFJob whose pods mount it at `FOLDER`."""
     if not re.fullmatch(r"[a-z]([a-z0-9-]{0,48}[a-z0-9])?", name):
         raise CloudError(
             f"A TFJob's name is up to 50 lower-case letters, digits and hyphens, not {name!r}."
@@ -86,7 +86,7 @@ def tf_job(
                 "template": _pod(cloud, role, name, program),
             }
     # Without a deadline, a role that runs out of memory is restarted for ever.
-    seconds = specs.seconds(cloud.timeout_hours or _DEFAULT_HOURS)
+    seconds = specs.to_seconds(cloud.timeout_hours or _DEFAULT_HOURS)
     policy = {"cleanPodPolicy": "Running", "activeDeadlineSeconds": seconds}
     job = {"apiVersion": "kubeflow.org/v1", "kind": "TFJob", "metadata": {"name": name}}
     spec = {"runPolicy": policy, "tfReplicaSpecs": replicas}

@@ -4,8 +4,6 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
-import pydantic
-
 from cloudml.settings import Cloud
 from estrata.errors import CloudError
 
@@ -88,7 +86,7 @@ def _tuning(old: dict[str, Any]) -> dict[str, Any]:
 
 
 def _settings(old: dict[str, Any], notes: list[str]) -> dict[str, Any]:
-    """Takes from `old` every field that it converts."""
+    """Returns `cloud` settings, and pops each field that it converts from `old`."""
     tier = old.pop("scaleTier", "BASIC")
     if tier not in _TIERS:
         raise CloudError(f"The scale tier {tier} cannot be converted.")
@@ -133,7 +131,7 @@ def convert(
         cloud = Cloud(**_settings(old, notes) | dict(overrides))
     except KeyError as error:
         raise CloudError(f"The trainingInput lacks {error}.") from None
-    except (pydantic.ValidationError, ValueError, TypeError, AttributeError) as error:
+    except (ValueError, TypeError, AttributeError) as error:
         raise CloudError(f"The trainingInput cannot be converted: {error}") from None
     if cloud.package and not cloud.module:
         cloud = cloud.model_copy(update={"module": "trainer.task"})
@@ -143,7 +141,7 @@ def convert(
             "and with one --job-dir for all trials. Otherwise, set cloud.package and cloud.module."
         )
     job_dir, others = cloud.split_args()
-    if job_dir and cloud.output in (None, job_dir):  # It stands for jobDir.
+    if job_dir and cloud.output in (None, job_dir):  # The flag plays the part of jobDir.
         cloud = cloud.model_copy(update={"output": job_dir, "args": others})
     for field, value in old.items():
         left = [f"{field}.{inner}" for inner in value] if isinstance(value, dict) else [field]

@@ -27,7 +27,7 @@ class Archive(NamedTuple):
 
 
 def source_folders() -> list[Path]:
-    """Where each of the installed packages is."""
+    """Returns the folder of each of estrata's top-level packages."""
     folders = []
     for package in _PACKAGES:
         spec = importlib.util.find_spec(package)
@@ -37,13 +37,13 @@ def source_folders() -> list[Path]:
 
 
 def requirements() -> list[str]:
-    """What the packages need, without the extras."""
+    """Returns estrata's requirements, without those of its extras."""
     return [line for line in importlib.metadata.requires("estrata") or [] if "extra ==" not in line]
 
 
-def _sources(folder: Path, place: str, suffixes: tuple[str, ...]) -> dict[str, bytes]:
+def _sources(folder: Path, prefix: str, suffixes: tuple[str, ...]) -> dict[str, bytes]:
     paths = [path for path in sorted(folder.rglob("*")) if path.suffix in suffixes]
-    return {f"{place}/{path.relative_to(folder).as_posix()}": path.read_bytes() for path in paths}
+    return {f"{prefix}/{path.relative_to(folder).as_posix()}": path.read_bytes() for path in paths}
 
 
 def _sdist(name: str, version: str, files: Mapping[str, bytes], **setup: Any) -> Archive:
@@ -61,13 +61,13 @@ def _sdist(name: str, version: str, files: Mapping[str, bytes], **setup: Any) ->
 
 
 def build_sdist() -> Archive:
-    """The installed estrata, laid out as its wheel is, so a user's `trainer` fits beside it."""
+    """Packs the installed estrata. As in the wheel, the name `trainer` stays free for users."""
     folders = source_folders()
     files: dict[str, bytes] = {}
     for folder in folders:
-        place = "estrata/bundled/trainer" if folder.name == "trainer" else folder.name
-        files |= _sources(folder, place, (".py", ".html"))
-    # A checkout has the alias in the first place, and an installed wheel in the second.
+        prefix = "estrata/bundled/trainer" if folder.name == "trainer" else folder.name
+        files |= _sources(folder, prefix, (".py", ".html"))
+    # A checkout keeps the alias at _ALIAS; an installed wheel keeps it as trainer.py.
     alias = files.pop(_ALIAS, None) or (folders[0].parent / "trainer.py").read_bytes()
     return _sdist(
         "estrata",
@@ -102,17 +102,17 @@ def _build_project(folder: Path) -> Archive:
         except subprocess.TimeoutExpired:
             raise CloudError(f"Building {folder} took over {_BUILD_SECS} s.") from None
         finally:
-            for made in leftovers() - earlier:
-                shutil.rmtree(made, ignore_errors=True)
+            for egg_info in leftovers() - earlier:
+                shutil.rmtree(egg_info, ignore_errors=True)
         if done.returncode:
-            said = (done.stdout + done.stderr).strip()[-2000:]
-            raise CloudError(f"cloud.package: {folder} does not build:\n\n{said}")
+            log = (done.stdout + done.stderr).strip()[-2000:]
+            raise CloudError(f"cloud.package: {folder} does not build:\n\n{log}")
         (built,) = Path(output).glob("*.tar.gz")
         return Archive(built.name, built.read_bytes())
 
 
 def build_package(path: str) -> Archive:
-    """Takes an archive, a project's folder, or the folder of a Python package, as gcloud did."""
+    """Packs a project's folder or a Python package's folder, as gcloud did, or reads an archive."""
     source = Path(path)
     if source.is_file() and path.endswith(_ARCHIVES):
         return Archive(source.name, source.read_bytes())

@@ -5,12 +5,12 @@ import shlex
 from typing import Annotated, Any, Literal
 
 import pydantic
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt, PositiveInt
+from pydantic import BeforeValidator, ConfigDict, Field, NonNegativeInt, PositiveInt
 
 from estrata.errors import CloudError
+from estrata.validation import FrozenModel, Names
 
-_Paths = Annotated[tuple[str, ...], BeforeValidator(lambda v: (v,) if isinstance(v, str) else v)]
-_Words = Annotated[
+_ShellWords = Annotated[
     tuple[str, ...], BeforeValidator(lambda v: shlex.split(v) if isinstance(v, str) else v)
 ]
 _SET_BY_THE_PLATFORM = re.compile(
@@ -18,10 +18,8 @@ _SET_BY_THE_PLATFORM = re.compile(
 )
 
 
-class _Settings(BaseModel):
-    model_config = ConfigDict(
-        frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True
-    )
+class _Settings(FrozenModel):
+    model_config = ConfigDict(coerce_numbers_to_str=True)
 
 
 class Machine(_Settings):
@@ -31,7 +29,7 @@ class Machine(_Settings):
 
 
 class Parameter(_Settings):
-    """A range, or a list of values."""
+    """A hyperparameter to tune: a range, or a list of values."""
 
     min: float | None = None
     max: float | None = None
@@ -73,9 +71,9 @@ class Cloud(_Settings):
     timeout_hours: float | None = Field(default=None, gt=0)
     beam_options: tuple[str, ...] = ()
     tuning: Tuning | None = None
-    package: _Paths = ()
+    package: Names = ()
     module: str | None = None
-    args: _Words = ()
+    args: _ShellWords = ()
     job_dir_flag: str = "--job-dir"
     tf1: bool = False
     # Never written with the other settings, since it may hold a password.
@@ -100,18 +98,17 @@ class Cloud(_Settings):
     def _settable(cls, env: dict[str, str]) -> dict[str, str]:
         for name in env:
             if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
-                raise ValueError(f"{name!r} is not a variable's name")
+                raise ValueError(f"{name!r} is not the name of an environment variable")
             if _SET_BY_THE_PLATFORM.fullmatch(name):
                 raise ValueError(f"the platform sets {name} for each replica")
         return env
 
     def split_args(self) -> tuple[str | None, tuple[str, ...]]:
-        """The value of `job_dir_flag` in `args`, with hyphens or underscores, and the others."""
+        """Returns the value that `args` gives to `job_dir_flag`, and the other arguments."""
+        wanted = self.job_dir_flag.replace("_", "-")
         for place, word in enumerate(self.args):
             flag, equals, value = word.partition("=")
-            if flag.startswith("-") and flag.replace("_", "-") == self.job_dir_flag.replace(
-                "_", "-"
-            ):
+            if flag.startswith("-") and flag.replace("_", "-") == wanted:
                 before, after = self.args[:place], self.args[place + 1 :]
                 if equals or not after:
                     return value, before + after
@@ -123,12 +120,13 @@ class Cloud(_Settings):
         return self.split_args()[0]
 
     def required(self, name: str) -> Any:
+        """Returns a setting, and raises an error if it is unset."""
         if getattr(self, name) is None:
             raise CloudError(f"The job file needs cloud.{name}, or pass --set cloud.{name}=...")
         return getattr(self, name)
 
-    def machine_of(self, role: str) -> Machine:
-        """Only trainers get the common machine's accelerators."""
+    def machine_for(self, role: str) -> Machine:
+        """Returns a role's own machine, or else `machine`, whose accelerators only trainers get."""
         common = self.machine
         if role not in ("chief", "worker"):
             common = common.model_copy(update={"accelerator": None})
@@ -136,5 +134,5 @@ class Cloud(_Settings):
 
     @property
     def replicas(self) -> dict[str, int]:
-        """In the order of Vertex AI's worker pools, where position decides the role."""
+        """Each role's count, in the order of Vertex AI's worker pools, which decides the role."""
         return {"chief": 1, "worker": self.workers, "ps": self.ps, "evaluator": int(self.evaluator)}

@@ -16,24 +16,27 @@ class Program:
     module: str | None  # None for the image's own entry point.
     arguments: Sequence[str]
     env: Mapping[str, str]
-    estrata: str | None = None
+    estrata: str | None = None  # The URI of the estrata archive to install.
     packages: Sequence[str] = ()
 
 
-def _literal(text: str) -> str:
-    """Both platforms expand $(NAME), and read $$ as $."""
+def _escape(text: str) -> str:
+    """Escapes dollar signs, since Vertex AI and Kubernetes expand $(NAME) and read $$ as $."""
     return re.sub(r"\$(?=[$(])", "$$", text)
 
 
 def _environment(program: Program) -> dict[str, Any]:
-    listed = [{"name": name, "value": _literal(value)} for name, value in program.env.items()]
+    listed = [{"name": name, "value": _escape(value)} for name, value in program.env.items()]
     return {"env": listed} if listed else {}
 
 
 def _command(module: str, program: Program) -> list[str]:
-    """Packages and arguments are the shell's parameters, so neither is ever read as its text."""
+    """Returns the command that installs the packages and then runs the module.
+
+    Paths and arguments are passed as positional parameters, so the shell never interprets them.
+    """
     steps, packages = [], []
-    if program.estrata:  # The image has all that this one needs, so it takes no network.
+    if program.estrata:  # The image has estrata's build tools, so this needs no network.
         steps.append('pip install --quiet --no-build-isolation "$1" && shift')
         packages.append(program.estrata)
     if count := len(program.packages):
@@ -46,16 +49,16 @@ def _command(module: str, program: Program) -> list[str]:
     return ["sh", "-c", " && ".join([*steps, 'exec python -m "$@"']), "sh", *mounted, module]
 
 
-def invocation(program: Program) -> dict[str, Any]:
+def container_fields(program: Program) -> dict[str, Any]:
     """A container's command, arguments and environment, on Vertex AI or Kubernetes."""
     fields = {}
     if program.module:
-        fields["command"] = list(map(_literal, _command(program.module, program)))
-    fields["args"] = list(map(_literal, program.arguments))
+        fields["command"] = list(map(_escape, _command(program.module, program)))
+    fields["args"] = list(map(_escape, program.arguments))
     return fields | _environment(program)
 
 
-def _code(image: str, program: Program) -> dict[str, Any]:
+def _code_spec(image: str, program: Program) -> dict[str, Any]:
     # Google's images install packages themselves.
     if "/vertex-ai/training/" in image and program.estrata:
         spec = {
@@ -65,32 +68,32 @@ def _code(image: str, program: Program) -> dict[str, Any]:
             "args": list(program.arguments),
         }
         return {"pythonPackageSpec": spec | _environment(program)}
-    return {"containerSpec": {"imageUri": image} | invocation(program)}
+    return {"containerSpec": {"imageUri": image} | container_fields(program)}
 
 
-def seconds(hours: float) -> int:
+def to_seconds(hours: float) -> int:
     return max(round(hours * 3600), 1)
 
 
 def _job_spec(cloud: Cloud, program: Program, output: str) -> dict[str, Any]:
     pools: list[dict[str, Any]] = []
     for role, count in cloud.replicas.items():
-        machine = cloud.machine_of(role)
+        machine = cloud.machine_for(role)
         hardware: dict[str, Any] = {"machineType": machine.type}
         if machine.accelerator:
             hardware["acceleratorType"] = machine.accelerator
             hardware["acceleratorCount"] = machine.accelerator_count
-        code = _code(cloud.required("image"), program)
+        code = _code_spec(cloud.required("image"), program)
         pool = {"machineSpec": hardware, "replicaCount": count, **code}
         pools.append(pool if count else {})
     while not pools[-1]:
         pools.pop()
-    # A role that comes back joins the others, which wait for it.
+    # A restarted role rejoins the others, so the whole job need not restart.
     scheduling: dict[str, Any] = {"restartJobOnWorkerRestart": False}
     if cloud.spot:
         scheduling["strategy"] = "SPOT"
     if cloud.timeout_hours:
-        scheduling["timeout"] = f"{seconds(cloud.timeout_hours)}s"
+        scheduling["timeout"] = f"{to_seconds(cloud.timeout_hours)}s"
     spec = {
         "workerPoolSpecs": pools,
         "scheduling": scheduling,

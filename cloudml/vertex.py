@@ -9,7 +9,6 @@ import re
 from collections.abc import Iterator
 from typing import IO, Any
 
-import google_crc32c
 import requests
 from google.api_core import exceptions
 from google.auth import exceptions as auth_exceptions
@@ -19,6 +18,7 @@ from google.cloud.storage.retry import DEFAULT_RETRY
 from google.protobuf import json_format
 
 from estrata.errors import CloudError
+from estrata.storage.checksums import crc32c
 
 _CALL_SECS = 120
 _OPERATION_SECS = 3600
@@ -29,7 +29,7 @@ _JOB_NAME = re.compile(
 
 
 def as_message(spec: dict[str, Any]) -> Any:
-    """The SDK's own type for a specification. Unknown fields and values are refused."""
+    """Converts a specification to the SDK's message type, which rejects unknown fields."""
     kind = aiplatform_v1.HyperparameterTuningJob if "studySpec" in spec else aiplatform_v1.CustomJob
     try:
         return kind.from_json(json.dumps(spec))
@@ -38,7 +38,7 @@ def as_message(spec: dict[str, Any]) -> Any:
 
 
 @contextlib.contextmanager
-def _explained(action: str) -> Iterator[None]:
+def _as_cloud_errors(action: str) -> Iterator[None]:
     try:
         yield
     except auth_exceptions.GoogleAuthError as error:
@@ -53,25 +53,23 @@ def _explained(action: str) -> Iterator[None]:
         ) from None
 
 
-def _checksum(content: IO[bytes]) -> str:
-    """As Cloud Storage spells it: CRC32C, in base64."""
-    checksum = google_crc32c.Checksum()
-    content.seek(0)
-    while block := content.read(1 << 22):
-        checksum.update(block)
-    return base64.b64encode(checksum.digest()).decode()
+def _job_kind(name: str) -> str:
+    return _CUSTOM if "/customJobs/" in name else _TUNING
 
 
 @dataclasses.dataclass(frozen=True)
 class Vertex:
-    """`emulator` is the URL of a local stand-in for Google's APIs, which gets no credentials."""
+    """A client for one project and region.
+
+    `emulator` is the URL of a local stand-in for Google's APIs. It is sent no credentials.
+    """
 
     project: str
     region: str
     emulator: str | None = None
 
     @classmethod
-    def of_job(cls, name: str, emulator: str | None = None) -> "Vertex":
+    def for_job(cls, name: str, emulator: str | None = None) -> "Vertex":
         if not (parts := _JOB_NAME.fullmatch(name)):
             raise CloudError(
                 "A job's name is projects/P/locations/R/customJobs/ID, as submit prints it, "
@@ -93,13 +91,13 @@ class Vertex:
         return AnonymousCredentials() if self.emulator else None
 
     def upload(self, content: IO[bytes], uri: str) -> None:
-        """Leaves an object alone if it has this content."""
+        """Uploads a file, unless the object already has the same checksum."""
         bucket, _, name = uri.removeprefix("gs://").partition("/")
         address = {"api_endpoint": self.emulator} if self.emulator else None
-        with _explained(f"upload {uri}"):
+        with _as_cloud_errors(f"upload {uri}"):
             client = storage.Client(self.project, self._credentials(), client_options=address)
-            checksum = _checksum(content)
-            with contextlib.suppress(exceptions.Forbidden):  # The account may only write.
+            checksum = base64.b64encode(crc32c(content)).decode()
+            with contextlib.suppress(exceptions.Forbidden):  # The account may lack read access.
                 found = client.bucket(bucket).get_blob(name, timeout=_CALL_SECS)
                 if found and found.crc32c == checksum:
                     return
@@ -109,20 +107,24 @@ class Vertex:
                 content, rewind=True, size=size, timeout=_CALL_SECS, retry=DEFAULT_RETRY
             )
 
-    def _jobs(self, verb: str, kind: str, **request: Any) -> Any:
-        with _explained(f"{verb} the job"):
+    def _call_job_service(self, verb: str, kind: str, **request: Any) -> Any:
+        with _as_cloud_errors(f"{verb} the job"):
             call = getattr(self._client(aiplatform_v1.JobServiceClient), f"{verb}_{kind}")
             return call(**request, timeout=_CALL_SECS)
 
     def submit(self, spec: dict[str, Any]) -> str:
         kind = _TUNING if "studySpec" in spec else _CUSTOM
-        return str(self._jobs("create", kind, parent=self._parent, **{kind: as_message(spec)}).name)
+        return str(
+            self._call_job_service(
+                "create", kind, parent=self._parent, **{kind: as_message(spec)}
+            ).name
+        )
 
     def status(self, name: str) -> Any:
-        return self._jobs("get", _CUSTOM if "/customJobs/" in name else _TUNING, name=name)
+        return self._call_job_service("get", _job_kind(name), name=name)
 
     def cancel(self, name: str) -> None:
-        self._jobs("cancel", _CUSTOM if "/customJobs/" in name else _TUNING, name=name)
+        self._call_job_service("cancel", _job_kind(name), name=name)
 
     def deploy(
         self,
@@ -142,7 +144,7 @@ class Vertex:
             container["ports"] = [{"container_port": 8080}]
             container["predict_route"] = "/v1/models/model:predict"
             container["health_route"] = "/v1/models/model/metadata"
-        with _explained("find the endpoint"):
+        with _as_cloud_errors("find the endpoint"):
             endpoints = self._client(aiplatform_v1.EndpointServiceClient)
             if endpoint:
                 full_name = endpoint if "/" in endpoint else f"{self._parent}/endpoints/{endpoint}"
@@ -154,12 +156,12 @@ class Vertex:
             raise CloudError(
                 f"{len(found)} endpoints are called {name!r}; choose one with --endpoint."
             )
-        with _explained("register the model"):
+        with _as_cloud_errors("register the model"):
             models = self._client(aiplatform_v1.ModelServiceClient)
             model = {"display_name": name, "artifact_uri": artifact, "container_spec": container}
             upload = models.upload_model(parent=self._parent, model=model, timeout=_CALL_SECS)
             model_name = upload.result(_OPERATION_SECS).model
-        with _explained(f"deploy the registered model {model_name}"):
+        with _as_cloud_errors(f"deploy the registered model {model_name}"):
             if not found:
                 creation = endpoints.create_endpoint(
                     parent=self._parent, endpoint={"display_name": name}, timeout=_CALL_SECS

@@ -10,7 +10,7 @@ import sys
 
 from estrata.compat import tf1
 from estrata.engines import restarts
-from estrata.errors import EstrataError
+from estrata.errors import USER_ERRORS
 from estrata.lifecycle import handover, swap
 from estrata.lifecycle.cluster import is_chief
 from estrata.process import program
@@ -21,7 +21,7 @@ def _hand_over() -> None:
     try:
         if is_expected and is_chief():
             handover.finish_program()
-    except (EstrataError, OSError) as error:
+    except USER_ERRORS as error:
         sys.exit(f"estrata error: {error}")
 
 

@@ -1,4 +1,4 @@
-"""Errors whose message is written for the person who runs the job."""
+"""The errors that users see, the exit codes, and helpers for writing their messages."""
 
 import difflib
 import errno
@@ -22,6 +22,14 @@ class MissingRoleError(EstrataError):
 
 class PeerFailedError(MissingRoleError):
     """Another role has reported an error, which is the one to show."""
+
+
+class InterruptedJobError(EstrataError):
+    """A signal stopped the job, after the chief had saved a checkpoint."""
+
+    def __init__(self, signal_number: int) -> None:
+        super().__init__("Stopped. Run the same command to resume.")
+        self.exit_code = 128 + signal_number
 
 
 class FolderInUseError(EstrataError):
@@ -56,7 +64,7 @@ EXIT_RESTART = 175
 
 
 def suggest(wrong: str, choices: Iterable[str], plural: str) -> str:
-    """Names the nearest choice, or else lists them."""
+    """Returns a sentence that suggests the choice nearest to `wrong`, or else lists them all."""
     names = {choice.lower(): choice for choice in choices}
     if close := difflib.get_close_matches(wrong.lower(), names, n=1, cutoff=0.7):
         return f"Did you mean {names[close[0]]!r}?"
@@ -69,6 +77,7 @@ def disk_full(path: str) -> OSError:
 
 
 def explain(error: Exception) -> str:
+    """Returns the message to show for one of `USER_ERRORS`."""
     if not isinstance(error, OSError) or not error.strerror:
         return str(error)
     where = f": {error.filename}" if error.filename else ""

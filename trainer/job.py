@@ -1,4 +1,4 @@
-"""Loading a job file: its overrides, its paths, and what to say of a mistake in it."""
+"""Loads a job file: applies overrides, resolves paths, and explains mistakes."""
 
 import functools
 import os
@@ -13,7 +13,7 @@ from cloudml.settings import Cloud
 from estrata import storage
 from estrata.errors import JobError, suggest
 from trainer.settings import Job
-from trainer.settings.text import as_text, override, settings_in
+from trainer.settings.text import apply_override, dump_yaml, parse_yaml
 
 
 def _keys(section: type[BaseModel], prefix: str = "") -> list[str]:
@@ -45,21 +45,24 @@ def _explain(problem: Any) -> str:
 
 
 def validate(settings: dict[str, Any], source: str = "job") -> Job:
+    """Builds a `Job`, or raises a `JobError` that starts with `source` and names one mistake."""
     try:
         return Job.model_validate(settings)
     except pydantic.ValidationError as error:
-        # A misspelt key also makes the right one missing; the suggestion says more.
+        # A misspelt key also makes the right key missing. Report the misspelling.
         problems = sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
         raise JobError(f"{source}: {_explain(problems[0])}") from None
 
 
-def read_settings(path: str) -> dict[str, Any]:
-    """A job file's settings as they are written."""
+def read_settings(path: str, overrides: Sequence[str] = ()) -> dict[str, Any]:
+    """Returns a job file's settings with the overrides applied, and not yet validated."""
     if not storage.exists(path) or storage.is_folder(path):
         raise JobError(f"No such job file: {path}. `estrata init DATA --label COLUMN` writes one.")
-    settings = settings_in(storage.read_bytes(path), path)
+    settings = parse_yaml(storage.read_bytes(path), path)
     if not isinstance(settings, dict):
         raise JobError(f"{path} is not a job file: it needs at least data.train and data.label.")
+    for assignment in overrides:
+        apply_override(settings, assignment)
     return settings
 
 
@@ -75,10 +78,21 @@ def _resolve(job_file: str, relative: str) -> str:
 
 
 def load_job(path: str, overrides: Sequence[str] = ()) -> Job:
-    """Reads a job file, applies `section.key=value` overrides, and makes its paths absolute."""
-    settings = read_settings(path)
-    for assignment in overrides:
-        override(settings, assignment)
+    """Reads and validates a job file, and makes its paths absolute.
+
+    Args:
+        path: The job file, local or on `gs://`.
+        overrides: Settings to change, each as `section.key=value`, like `--set`.
+
+    Raises:
+        JobError: The file is missing, or a setting is wrong. The message names the setting.
+
+    Example:
+        >>> job = load_job("job.yaml", ["train.epochs=5"])
+        >>> job.train.epochs
+        5.0
+    """
+    settings = read_settings(path, overrides)
     if "data" not in settings and "module" in (settings.get("cloud") or ()):
         raise JobError(
             f"{path} has no data section: it is for `estrata cloud`. To run cloud.module here, "
@@ -87,20 +101,20 @@ def load_job(path: str, overrides: Sequence[str] = ()) -> Job:
     job = validate(settings, path)
     resolve = functools.partial(_resolve, path)
     paths = {name: tuple(map(resolve, getattr(job.data, name))) for name in ("train", "eval")}
-    model = job.model
-    if model.model_fn and model.file:
-        model = model.model_copy(update={"model_fn": resolve(model.model_fn)})
-    if model.warm_start:
-        model = model.model_copy(update={"warm_start": resolve(model.warm_start)})
-    return job.model_copy(update={"data": job.data.model_copy(update=paths), "model": model})
+    model = {}
+    if job.model.model_fn and job.model.file:
+        model["model_fn"] = resolve(job.model.model_fn)
+    if job.model.warm_start:
+        model["warm_start"] = resolve(job.model.warm_start)
+    return job.updated(data=paths, model=model)
 
 
 def dump_job(job: Job) -> str:
-    return as_text(job.model_dump(mode="json", exclude_defaults=True))
+    return dump_yaml(job.model_dump(mode="json", exclude_defaults=True))
 
 
-def setting_named(name: str) -> str:
-    """The full name of a setting, given that or its last part, as tuning parameters spell it."""
+def full_setting_name(name: str) -> str:
+    """Expands a tuning parameter such as `learning-rate` to `train.learning_rate`."""
     name = name.replace("-", "_")
     keys = [key for key in _keys(Job) if not key.startswith(("cloud", "search"))]
     if name in keys or name.startswith("model.params."):
@@ -111,10 +125,8 @@ def setting_named(name: str) -> str:
 
 
 def load_cloud(path: str, overrides: Sequence[str] = ()) -> Cloud:
-    """The `cloud` section alone, which is all that a job needs to run the user's own module."""
-    written = read_settings(path)
-    for assignment in overrides:
-        override(written, assignment)
+    """Loads only the `cloud` section, which is all that running the user's own module needs."""
+    written = read_settings(path, overrides)
     settings = {}
     if "trainingInput" not in written:  # Any other unknown section is a misspelt one.
         settings = {name: value for name, value in written.items() if name not in Job.model_fields}

@@ -15,7 +15,7 @@ from estrata.errors import USER_ERRORS, JobError, disk_full, explain
 from estrata.lifecycle.coordination.reports import report_failure
 from estrata.process.startup import collect_garbage_less, import_tensorflow_with_onednn
 from trainer.data.manifest import Prepared
-from trainer.job import load_job, setting_named
+from trainer.job import full_setting_name, load_job
 from trainer.runs import replica
 from trainer.runs.folder import JobFolder
 from trainer.runs.ownership import await_preparation
@@ -68,7 +68,7 @@ def _tuned_settings(flags: Sequence[str]) -> list[str]:
         name, equals, value = word[2:].partition("=")
         if not (value := value if equals else next(words, "")):
             raise JobError(f"{word} needs a value.")
-        settings.append(f"{setting_named(name)}={value}")
+        settings.append(f"{full_setting_name(name)}={value}")
     return settings
 
 

@@ -11,17 +11,11 @@ from estrata.engines import machine, processes
 from estrata.engines.layout import reserved_port
 from estrata.engines.supervisor import Supervisor
 from estrata.engines.work import Listener, Work
-from estrata.errors import EXIT_INTERRUPTED, EstrataError
+from estrata.errors import EXIT_INTERRUPTED, InterruptedJobError
 from estrata.lifecycle.cluster import CHIEF, Role
 
 _SAVE_SECS = 60
 _UNSAVED = "The chief could not save; steps since the last checkpoint are lost."
-
-
-class InterruptedJobError(EstrataError):
-    def __init__(self, signal_number: int) -> None:
-        super().__init__("Stopped. Run the same command to resume.")
-        self.exit_code = 128 + signal_number
 
 
 @contextlib.contextmanager

@@ -276,7 +276,7 @@ def tuning(parameter, **others):
         (None, ["cloud.package=absent"], "no such file or folder"),
         (None, ["cloud.package=job.yaml"], "must be a folder with"),
         (None, ["cloud.env.TF_CONFIG=x"], "the platform sets TF_CONFIG"),
-        (None, ["cloud.env.A-B=x"], "not a variable's name"),
+        (None, ["cloud.env.A-B=x"], "not the name of an environment variable"),
         (None, ["train.epochs=2"], "train.epochs does nothing"),
         ("tfjob", ["cloud.service_account=a@p.iam.gserviceaccount.com"], "Kubernetes service"),
         ("tfjob", ["cloud.package=gs://b/p.tar.gz"], "cannot install"),

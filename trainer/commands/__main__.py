@@ -8,7 +8,7 @@ import typer
 
 import estrata
 from estrata import progress
-from estrata.errors import USER_ERRORS, explain
+from estrata.errors import USER_ERRORS, InterruptedJobError, explain
 from estrata.formatting import printable
 from estrata.logging import quiet
 from estrata.process import startup
@@ -69,16 +69,17 @@ def main() -> None:
     if "--" not in sys.argv:  # Beam's options follow it.
         startup.import_beam_for_local_use()
     if isinstance(sys.stdout, io.TextIOWrapper):
-        # A name that the terminal cannot spell is no error.
+        # Escape the characters that the terminal's encoding lacks, instead of failing.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with progress.shown():
             app(prog_name="estrata")
+    except InterruptedJobError as stop:
+        print(stop, file=sys.stderr)
+        sys.exit(stop.exit_code)
     except USER_ERRORS as error:
-        exit_code = getattr(error, "exit_code", 1)
-        opening = "Error: " if exit_code == 1 else ""
-        print(opening + printable(explain(error)), file=sys.stderr)
-        sys.exit(exit_code)
+        print(f"Error: {printable(explain(error))}", file=sys.stderr)
+        sys.exit(1)
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ Emulator = Annotated[
 ]
 
 
-def _show(notes: Sequence[str]) -> None:
+def _show_notes(notes: Sequence[str]) -> None:
     for note in notes:
         print(f"Note: {note}", file=sys.stderr)
 
@@ -31,7 +31,8 @@ def _show(notes: Sequence[str]) -> None:
 def spec(
     job_file: options.JobFile,
     kind: Annotated[
-        str | None, Option(help="custom-job, tuning-job or tfjob; by the job file if absent.")
+        str | None,
+        Option(help="custom-job, tuning-job or tfjob. By default, the job file decides."),
     ] = None,
     output: Annotated[
         str, Option("--output", "-o", help="A file, or - for standard output.")
@@ -49,7 +50,7 @@ def spec(
     else:
         require_replaceable(output, "a job's specification", is_specification)
         storage.write_bytes(output, text.encode())
-    _show(notes)
+    _show_notes(notes)
 
 
 @app.command()
@@ -69,10 +70,10 @@ def submit(
     from trainer.runs.cloud import as_yaml, checked_submission
 
     submission, notes = checked_submission(job_file, name, overrides or [], upload_data)
-    _show(notes)
+    _show_notes(notes)
     if dry_run:
         print(as_yaml([submission.spec]), end="")
-        for uri in [*submission.made, *submission.files]:
+        for uri in [*submission.generated, *submission.files]:
             print(f"# Would upload {uri}")
         return
     job_name = submission.send(emulator)
@@ -85,7 +86,7 @@ def status(job: JobName, emulator: Emulator = None) -> None:
     """Show a job's state. The exit code is 1 if it has failed."""
     from trainer.runs.cloud import vertex_api
 
-    found = vertex_api().Vertex.of_job(job, emulator).status(job)
+    found = vertex_api().Vertex.for_job(job, emulator).status(job)
     state = found.state.name.removeprefix("JOB_STATE_").lower()
     if state in ("failed", "expired"):
         raise CloudError(f"{found.display_name} has {state}: {found.error.message}")
@@ -102,7 +103,7 @@ def cancel(job: JobName, emulator: Emulator = None) -> None:
     """Cancel a job."""
     from trainer.runs.cloud import vertex_api
 
-    vertex_api().Vertex.of_job(job, emulator).cancel(job)
+    vertex_api().Vertex.for_job(job, emulator).cancel(job)
     terminal.say(f"Asked Vertex AI to cancel {job}")
 
 

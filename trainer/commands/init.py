@@ -15,10 +15,10 @@ def init(
     ],
     output: Annotated[str, Option("--output", "-o", help="The job file to write.")] = "job.yaml",
     task: Annotated[
-        str | None, Option(help="regression or classification; inferred if absent.")
+        str | None, Option(help="regression or classification. By default, inferred.")
     ] = None,
     key: Annotated[
-        str | None, Option(metavar="COLUMN", help="An id to copy to predictions.")
+        str | None, Option(metavar="COLUMN", help="An id column to copy to predictions.")
     ] = None,
     ignore: Annotated[Names, Option(metavar="COLUMN", help="A column to leave out.")] = None,
     kind: Annotated[Names, Option(metavar="COLUMN=KIND", help="Override a column's kind.")] = None,
@@ -37,6 +37,6 @@ def init(
     kinds = dict(pair.rpartition("=")[::2] for pair in kind or [])
     section = given(train=data, label=label, key=key, ignore=ignore, kinds=kinds, missing=missing)
     section |= options.reading(columns, date_format, decimal, encoding)
-    found = write_job_file(given(task=task, data=section), output, force)
-    terminal.show_table(["column", "kind", "missing", "note"], found, numbers_from=4)
+    table = write_job_file(given(task=task, data=section), output, force)
+    terminal.show_table(["column", "kind", "missing", "note"], table, numbers_from=4)
     terminal.say(f"Wrote {output}\nNext: {terminal.command('run', output, '--job-dir', 'run')}")

@@ -11,7 +11,8 @@ from trainer.commands import options
 from trainer.commands.terminal import say
 
 
-def _swapping(command: list[str], tf1: bool) -> list[str]:
+def _under_estrata(command: list[str], tf1: bool) -> list[str]:
+    """Turns `python ARGS` into `python -m estrata ARGS`."""
     python, program = split_command(command)
     if tf1 and not program:
         raise EstrataError(
@@ -35,27 +36,29 @@ def launch(
     ps: options.Ps = 0,
     engine: options.EngineName = "local",
     address: options.Address = None,
-    evaluator: Annotated[bool, Option(help="Without one, the chief evaluates.")] = True,
+    evaluator: Annotated[
+        bool, Option(help="Start an evaluator. Without one, the chief evaluates.")
+    ] = True,
     log_dir: Annotated[
         str | None,
-        Option(metavar="DIR", help="For each role's log; a new temporary folder if absent."),
+        Option(metavar="DIR", help="The folder for the roles' logs. By default, a temporary one."),
     ] = None,
-    max_restarts: Annotated[int, Option(min=0, help="How often a killed role is restarted.")] = 3,
+    max_restarts: Annotated[
+        int, Option(min=0, help="How many times to restart a killed role.")
+    ] = 3,
     swap: Annotated[
-        bool, Option(help="Whether estrata's train_and_evaluate stands in for the stock one.")
+        bool, Option(help="Replace tf.estimator.train_and_evaluate with estrata's.")
     ] = True,
-    tf1: Annotated[
-        bool, Option("--tf1", help="The script was written for TensorFlow 1, and gets its API.")
-    ] = False,
+    tf1: Annotated[bool, Option("--tf1", help="Give the script TensorFlow 1's API.")] = False,
 ) -> None:
-    """Run your own script once per role, under TF_CONFIG. It needs no edit."""
+    """Run your own script, unedited, once for each role, with TF_CONFIG set."""
     from estrata.engines import Engine
     from estrata.engines.layout import Layout
 
     if tf1 and not swap:
         raise EstrataError("--no-swap runs the command as it is, so it cannot have --tf1.")
     if swap:
-        command = _swapping(command, tf1)
+        command = _under_estrata(command, tf1)
     layout, launcher = Layout(workers, ps, evaluator), Engine(engine, address)
     launcher.check()
     logs = storage.absolute(log_dir or tempfile.mkdtemp(prefix="estrata-"))

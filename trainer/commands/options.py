@@ -15,7 +15,7 @@ Model = Annotated[
     str, Argument(metavar="SAVED_MODEL", help="An export, a folder of versions, or a job folder.")
 ]
 Signature = Annotated[
-    str | None, Option(metavar="NAME", help="The signature to call; serving_default if absent.")
+    str | None, Option(metavar="NAME", help="The signature to call. By default, serving_default.")
 ]
 JobDir = Annotated[
     str, Option("--job-dir", metavar="DIR", help="The folder that holds everything about a run.")
@@ -24,13 +24,15 @@ Overrides = Annotated[
     list[str] | None,
     Option("--set", metavar="KEY=VALUE", help="Override a setting, as in train.epochs=5."),
 ]
-Workers = Annotated[int, Option(min=0, help="Trainers besides the chief.")]
-Ps = Annotated[int, Option(min=0, help="Parameter servers. Without any, workers use all-reduce.")]
+Workers = Annotated[int, Option(min=0, help="The number of workers, besides the chief.")]
+Ps = Annotated[
+    int, Option(min=0, help="The number of parameter servers. With none, workers use all-reduce.")
+]
 EngineName = Annotated[
-    str, Option("--engine", metavar="local|spark|ray", help="What places the roles.")
+    str, Option("--engine", metavar="local|spark|ray", help="Where to run the roles.")
 ]
 Address = Annotated[
-    str | None, Option(help="The Spark master or Ray cluster; a local one is started if absent.")
+    str | None, Option(help="The Spark master or Ray cluster. By default, a local one starts.")
 ]
 Restart = Annotated[bool, Option("--restart", help="Discard the run that the job folder holds.")]
 BeamOptions = Annotated[
@@ -40,8 +42,8 @@ Data = Annotated[list[str], Argument(metavar="DATA", help="Files, globs or folde
 Columns = Annotated[
     str | None, Option(metavar="A,B,C", help="Column names, for a file with no header.")
 ]
-DateFormat = Annotated[str | None, Option(help="Such as %d/%m/%Y, where dates are ambiguous.")]
-Decimal = Annotated[str | None, Option(help="The decimal mark, where it is ambiguous.")]
+DateFormat = Annotated[str | None, Option(help="The format of ambiguous dates, such as %d/%m/%Y.")]
+Decimal = Annotated[str | None, Option(help="The decimal mark of ambiguous numbers: . or ,")]
 Encoding = Annotated[str | None, Option(help="The text encoding, if it is not UTF-8.")]
 
 
@@ -58,12 +60,14 @@ class Command(TyperCommand):
 
 
 def given(**options: Any) -> dict[str, Any]:
+    """Drops the options that the user left unset."""
     return {name: value for name, value in options.items() if value}
 
 
 def reading(
     columns: str | None, date_format: str | None, decimal: str | None, encoding: str | None
 ) -> dict[str, Any]:
+    """Checks the flags that say how to read files, and returns them as `ReadOptions` fields."""
     from pydantic import ValidationError
 
     from estrata.data.options import ReadOptions

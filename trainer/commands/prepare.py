@@ -8,7 +8,7 @@ def prepare(
     overrides: options.Overrides = None,
     restart: options.Restart = False,
 ) -> None:
-    """Only prepare the data, on any Beam runner."""
+    """Prepare a job's data without training, on any Beam runner."""
     from trainer.job import load_job
     from trainer.runs.folder import JobFolder
     from trainer.runs.run import prepare_job

@@ -13,12 +13,12 @@ def search(
     job_file: options.JobFile,
     job_dir: options.JobDir,
     scheduler: Annotated[
-        str | None, Option(metavar="ADDRESS", help="A Dask scheduler; local processes if absent.")
+        str | None, Option(metavar="ADDRESS", help="A Dask scheduler. By default, local processes.")
     ] = None,
     overrides: options.Overrides = None,
     restart: options.Restart = False,
 ) -> None:
-    """Tune the job's model, or one for each partition. Run it again to do what is missing."""
+    """Tune the job's model, or one for each partition. Run it again to resume."""
     for module in ("distributed", "optuna", "xarray"):
         require(module, "search")
     from estrata.engines import Engine
@@ -31,7 +31,7 @@ def search(
     from trainer.search.tuning import tuned_folder
 
     job, job_dir = load_job(job_file, overrides or []), storage.absolute(job_dir)
-    # A folder that release 0.1.0 began holds its one model as a partition.
+    # Release 0.1.0 stored a search with no partition as a search with one.
     if not job.search.partition and read_index(job_dir) is None:
         if scheduler:
             with calling_on(scheduler) as call:

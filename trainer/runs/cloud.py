@@ -34,12 +34,11 @@ def _default_name(job_file: str) -> str:
 
 def _with_model_file(job: Job, path: str) -> Job:
     function = str(job.model.model_fn).rpartition(":")[2]
-    model = job.model.model_copy(update={"model_fn": f"{path}:{function}"})
-    return job.model_copy(update={"model": model})
+    return job.updated(model={"model_fn": f"{path}:{function}"})
 
 
 def _uploads(path: str, uri: str) -> dict[str, str]:
-    """A Zarr store is a folder, whose hidden files count too."""
+    """Maps URIs to local files. A Zarr store is a folder, and its hidden files are needed too."""
     if not os.path.isdir(path):
         return {uri: path}
     files = [os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names]
@@ -47,12 +46,12 @@ def _uploads(path: str, uri: str) -> dict[str, str]:
 
 
 def _is_local(path: str) -> bool:
-    """/gcs is where Vertex AI mounts buckets."""
+    # Vertex AI mounts buckets under /gcs.
     return not storage.is_remote(path) and not path.startswith("/gcs/")
 
 
 def _stage(job: Job, folder: str, upload_data: bool) -> tuple[Job, dict[str, str]]:
-    """The job as replicas will see it, and the local files that it needs, by their URIs."""
+    """Returns the job with bucket paths, and the local files to upload, keyed by their URIs."""
     files, data = dict[str, str](), {}
     for role in ("train", "eval"):
         paths = list(getattr(job.data, role))
@@ -76,11 +75,11 @@ def _stage(job: Job, folder: str, upload_data: bool) -> tuple[Job, dict[str, str
     if job.model.file and not storage.is_remote(job.model.file):
         files[f"{folder}/model_fn.py"] = job.model.file
         job = _with_model_file(job, f"{folder}/model_fn.py")
-    return job.model_copy(update={"data": job.data.model_copy(update=data)}), files
+    return job.updated(data=data), files
 
 
 def _archives(packages: Sequence[str]) -> dict[str, bytes]:
-    """The local ones among the user's packages, by file name."""
+    """Builds the user's local packages, and returns their archives by file name."""
     archives: dict[str, bytes] = {}
     for path in packages:
         if storage.is_remote(path) and not path.startswith("gs://"):
@@ -94,7 +93,7 @@ def _archives(packages: Sequence[str]) -> dict[str, bytes]:
 
 
 class Submission:
-    """A checked job for Vertex AI. Nothing leaves this machine before `send`."""
+    """A job for Vertex AI and the files to upload. Nothing leaves this machine before `send`."""
 
     def __init__(self, job: CloudJob, upload_data: bool = False) -> None:
         self._cloud = cloud = job.cloud
@@ -104,39 +103,39 @@ class Submission:
         if cloud.tuning:  # Every study numbers its trials from 1, and Vertex AI resumes none.
             self.output += f"/study-{_now()}-{uuid.uuid4().hex[:4]}"
         self.staging = f"{self.output}/staging"
-        self.made: dict[str, bytes] = {}
-        self.files: dict[str, str] = {}
-        if job.ready_model:
-            staged, self.files = _stage(job.ready_model, self.staging, upload_data)
+        self.generated: dict[str, bytes] = {}  # Content by URI.
+        self.files: dict[str, str] = {}  # Local paths by URI.
+        if job.settings:
+            staged, self.files = _stage(job.settings, self.staging, upload_data)
             self._add("job.yaml", dump_job(staged).encode())
         elif upload_data:
             raise CloudError(
                 "--upload-data copies a job file's data. Give your own module gs:// paths instead."
             )
-        estrata = self._add(*build_sdist()) if job.ready_model or cloud.module else None
+        estrata = self._add(*build_sdist()) if job.settings or cloud.module else None
         packages = [path for path in cloud.package if storage.is_remote(path)]
         for name, content in _archives(cloud.package).items():
             packages.append(self._add(f"packages/{name}", content))
         program = job.program(self.staging, job.vertex_job_dir(), estrata, packages)
-        describe = specs.tuning_job if cloud.tuning else specs.custom_job
-        self.spec = describe(cloud, job.name, program, self.output)
+        make_spec = specs.tuning_job if cloud.tuning else specs.custom_job
+        self.spec = make_spec(cloud, job.name, program, self.output)
 
     def _add(self, name: str, content: bytes) -> str:
-        self.made[uri := f"{self.staging}/{name}"] = content
+        self.generated[uri := f"{self.staging}/{name}"] = content
         return uri
 
     def check(self) -> None:
-        """Raises what `send` would, before it calls anything."""
+        """Raises any error in the settings that `send` would meet, without a request."""
         self._cloud.required("project")
         self._cloud.required("region")
         vertex_api().as_message(self.spec)
 
     def send(self, emulator: str | None) -> str:
-        """Returns the job's full name."""
+        """Uploads the files, starts the job, and returns its full name."""
         vertex = vertex_api().Vertex(self._cloud.project, self._cloud.region, emulator)
         for uri, path in self.files.items():
             _upload(vertex, path, uri)
-        for uri, content in self.made.items():
+        for uri, content in self.generated.items():
             vertex.upload(io.BytesIO(content), uri)
         return vertex.submit(self.spec)
 
@@ -144,7 +143,7 @@ class Submission:
 def checked_submission(
     job_file: str, name: str | None, overrides: Sequence[str], upload_data: bool
 ) -> tuple[Submission, Sequence[str]]:
-    """Also returns notes for the user."""
+    """Returns a submission that is ready to send, and notes for the user."""
     job = load_cloud_job(job_file, name or _default_name(job_file), overrides)
     submission = Submission(job, upload_data)
     submission.check()
@@ -158,11 +157,11 @@ def _tf_job(job: CloudJob) -> list[dict[str, Any]]:
         raise CloudError(f"A TFJob's pods cannot install {remote[0]}. Name a local copy of it.")
     files: dict[str, str | bytes] = {**_archives(job.cloud.package)}
     packages = [f"{kubeflow.FOLDER}/{name}" for name in files]
-    if ready := job.ready_model:
-        if ready.model.file:
-            files["model_fn.py"] = storage.read_bytes(ready.model.file).decode()
-            ready = _with_model_file(ready, "model_fn.py")
-        files["job.yaml"] = dump_job(ready)
+    if settings := job.settings:
+        if settings.model.file:
+            files["model_fn.py"] = storage.read_bytes(settings.model.file).decode()
+            settings = _with_model_file(settings, "model_fn.py")
+        files["job.yaml"] = dump_job(settings)
     program = job.program(kubeflow.FOLDER, job.folder, None, packages)
     return kubeflow.tf_job(job.cloud, job.name, program, files)
 
@@ -186,7 +185,7 @@ def render_spec(
         note = "Every pod must be able to reach the data paths and cloud.output."
         return as_yaml(_tf_job(job)), [*job.notes, note]
     submission, notes = Submission(job), list(job.notes)
-    if submission.made:
+    if submission.generated:
         notes.append(
             f"The job needs files in {submission.staging}. `estrata cloud submit` uploads its "
             "files and starts it."
@@ -195,6 +194,7 @@ def render_spec(
 
 
 def vertex_api() -> Any:
+    """Imports `cloudml.vertex`, which needs the `vertex` extra."""
     require("google.cloud.aiplatform_v1", "vertex")
     from cloudml import vertex
 
@@ -207,14 +207,13 @@ def _upload(vertex: Any, path: str, uri: str) -> None:
 
 
 def upload_model(vertex: Any, export: str, prefix: str, image: str) -> tuple[str, str]:
-    """Returns the new folder that Vertex AI is to register, and where in it the model is."""
+    """Uploads an export. Returns the folder for Vertex AI to register, and the model's folder."""
     from estrata.prediction.saved_model import SavedModel, read_record
     from serving.marker import with_marker
 
     def upload(path: str, uri: str) -> None:
         if os.path.basename(path) == "saved_model.pb" and read_record(export):
-            with storage.open_read(path) as file:
-                vertex.upload(io.BytesIO(with_marker(file.read())), uri)
+            vertex.upload(io.BytesIO(with_marker(storage.read_bytes(path))), uri)
         else:
             _upload(vertex, path, uri)
 

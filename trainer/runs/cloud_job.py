@@ -1,4 +1,4 @@
-"""What a cloud job runs: the ready model, the user's own module, or an AI Platform config's."""
+"""What a cloud job runs: `trainer.task`, the user's own module, or an AI Platform config."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from cloudml.settings import Cloud
 from estrata.errors import CloudError, JobError
 from estrata.evaluation.metrics import METRICS
 from estrata.lifecycle import handover
-from trainer.job import load_cloud, load_job, read_settings, setting_named
+from trainer.job import full_setting_name, load_cloud, load_job, read_settings
 from trainer.runs.unused_settings import idle_in_training, refuse_idle
 from trainer.settings import Job
 
@@ -19,28 +19,28 @@ from trainer.settings import Job
 class CloudJob:
     name: str
     cloud: Cloud
-    ready_model: Job | None = None
+    settings: Job | None = None  # None if the job runs the user's own code.
     notes: Sequence[str] = ()
-    is_converted: bool = False
+    is_converted: bool = False  # Whether it came from an AI Platform config.
 
     @property
     def folder(self) -> str:
-        """An AI Platform config's jobDir is its job's own folder already."""
+        """The job's output folder. An AI Platform jobDir is one already, so no name is added."""
         output = self.cloud.required("output").rstrip("/")
         return output if self.is_converted else f"{output}/{self.name}"
 
     def vertex_job_dir(self) -> str | None:
-        """None if each replica is to take it from AIP_CHECKPOINT_DIR."""
-        if self.ready_model or (self.cloud.module and self.cloud.tuning):
+        """The job folder to pass to replicas, or None if they take it from AIP_CHECKPOINT_DIR."""
+        if self.settings or (self.cloud.module and self.cloud.tuning):
             return None
         return self.folder if self.is_converted else f"{self.folder}/checkpoints"
 
     def program(
         self, files: str, job_dir: str | None, estrata: str | None, packages: Sequence[str]
     ) -> specs.Program:
-        """`files` is the folder in which replicas find the job file."""
+        """Returns what each replica runs. `files` is the folder that holds its job file."""
         cloud, env = self.cloud, dict(self.cloud.env)
-        if self.ready_model:
+        if self.settings:
             arguments = ["--job", f"{files}/job.yaml"]
             if job_dir:
                 arguments += ["--job-dir", job_dir]
@@ -74,10 +74,12 @@ def _with_goal(cloud: Cloud) -> Cloud:
     return cloud.model_copy(update={"tuning": tuning})
 
 
-def _ready_model(job_file: str, overrides: Sequence[str]) -> Job:
+def _load_trainer_job(job_file: str, overrides: Sequence[str]) -> Job:
     job = load_job(job_file, overrides)
     tuning = job.cloud.tuning
-    refuse_idle(job, idle_in_training(job), map(setting_named, tuning.parameters if tuning else {}))
+    refuse_idle(
+        job, idle_in_training(job), map(full_setting_name, tuning.parameters if tuning else {})
+    )
     if tuning and tuning.metric not in METRICS:
         known = ", ".join(METRICS)
         raise CloudError(f"cloud.tuning.metric must be one of {known}, not {tuning.metric!r}.")
@@ -123,7 +125,7 @@ def load_cloud_job(job_file: str, name: str, overrides: Sequence[str]) -> CloudJ
         for setting in ("package", "args", "job_dir_flag", "tf1"):
             if getattr(cloud, setting) != Cloud.model_fields[setting].default:
                 raise JobError(f"cloud.{setting} needs cloud.module, such as trainer.task.")
-        job = _ready_model(job_file, overrides)
+        job = _load_trainer_job(job_file, overrides)
         return CloudJob(name, _with_goal(cloud), job)
     _check_own_module(cloud, overrides)
     return CloudJob(name, _with_goal(cloud), notes=notes, is_converted=is_converted)

@@ -1,4 +1,4 @@
-"""What Vertex AI expects of a replica: its folders, and its tuning reports."""
+"""What Vertex AI expects of a replica: its output folders, and its tuning reports."""
 
 import contextlib
 import os
@@ -16,7 +16,7 @@ _MIRROR_SECS = 30
 
 
 def job_dir(given: str | None) -> str:
-    """Vertex AI's own folders differ between trials, so a given one must be made to."""
+    """Returns the replica's job folder. Each tuning trial gets a subfolder of a given one."""
     if given:
         return os.path.join(given, os.environ.get(handover.TRIAL, ""))
     if folder := os.environ.get(handover.CHECKPOINT_DIR):
@@ -42,7 +42,7 @@ def mirroring_events(folder: str) -> Iterator[None]:
 
     def mirror() -> None:
         while not done.wait(_MIRROR_SECS):
-            with contextlib.suppress(OSError):  # The next round, or the last, makes up for it.
+            with contextlib.suppress(OSError):  # A later copy makes up for a failed one.
                 _copy_events(folder, copied)
 
     thread = threading.Thread(target=mirror, daemon=True)
@@ -56,6 +56,7 @@ def mirroring_events(folder: str) -> Iterator[None]:
 
 
 def require_room_for_model() -> None:
+    """Raises an error if AIP_MODEL_DIR holds a model that estrata did not export."""
     folder = os.environ.get(handover.MODEL_DIR)
     if not folder or not storage.exists(os.path.join(folder, "saved_model.pb")):
         return
@@ -67,6 +68,7 @@ def require_room_for_model() -> None:
 
 
 def hand_over(job: Job, folder: str, result: Mapping[str, Any]) -> None:
+    """Copies the export to AIP_MODEL_DIR, and reports a tuning trial's metrics."""
     if model_dir := os.environ.get(handover.MODEL_DIR):
         handover.copy_model(os.path.join(folder, result["export_dir"]), model_dir)
     if os.environ.get(handover.TRIAL):

@@ -1,4 +1,4 @@
-"""A run's steps, whether one command launches its roles or each is a replica."""
+"""The steps of a run, shared by `estrata run` and by cloud replicas."""
 
 import contextlib
 import os
@@ -22,8 +22,8 @@ from trainer.runs.recognition import is_report
 from trainer.runs.results import REPORT, RESULT, require_result
 from trainer.runs.tracking import Tracker
 
-# Unlike `-m`, this lets no package of the user's hide `trainer`, and no stray file hide a library.
-_TASK = [
+# With `-m`, a user's package called `trainer`, or a stray file, could shadow ours or a library.
+_ROLE_COMMAND = [
     sys.executable,
     "-c",
     "import sys; sys.path.append(sys.path.pop(0)); import estrata.process.own_packages; "
@@ -72,9 +72,14 @@ def complete(
     logged_roles: Iterable[object] = (),
     if_complete: Callable[[], None] = lambda: None,
 ) -> dict[str, Any]:
-    """Does whatever a run still lacks, and returns what `result.json` holds.
+    """Runs the steps that the folder still lacks, and returns what `result.json` holds.
 
-    `train` prepares the data and trains. It may call its argument to keep MLflow up to date.
+    Args:
+        folder: The job and its folder.
+        train: Prepares the data and trains. It may call its argument to keep MLflow up to date.
+        restart: Whether to discard the run that the folder holds.
+        logged_roles: The roles whose logs will be written in the folder.
+        if_complete: Called if there was nothing to do.
     """
     tracker = Tracker(folder.job, folder.path) if folder.job.tracking else None
     result = None if restart else folder.result()
@@ -82,9 +87,9 @@ def complete(
         with folder.owned():
             folder.require_room_to_train(logged_roles)
             folder.reconcile(restart)
-            if not (result := folder.result()):  # What changed may need no training.
+            if not (result := folder.result()):  # The change may need no retraining.
                 with tracker.running() if tracker else contextlib.nullcontext():
-                    train(tracker.follow if tracker else lambda: None)
+                    train(tracker.log_progress if tracker else lambda: None)
     if result:
         if_complete()
     else:
@@ -104,9 +109,16 @@ def run_job(
     """Launches a job's roles inside `show_progress`, and returns what `result.json` holds."""
     engine.check()
     say, is_remote = folder.say, storage.is_remote(folder.path)
-    command = [*_TASK, "--job", folder.settings_path, "--job-dir", folder.path, "--launched"]
+    command = [
+        *_ROLE_COMMAND,
+        "--job",
+        folder.settings_path,
+        "--job-dir",
+        folder.path,
+        "--launched",
+    ]
 
-    def launch(follow: Tick) -> None:
+    def launch(on_tick: Tick) -> None:
         logs = tempfile.mkdtemp(prefix="estrata-") if is_remote else f"{folder.path}/logs"
 
         def prepare() -> None:  # Local roles import TensorFlow meanwhile.
@@ -121,7 +133,7 @@ def run_job(
                     layout,
                     logs,
                     on_start=prepare,
-                    on_tick=follow,
+                    on_tick=on_tick,
                     on_event=say,
                     shared_folder=folder.path,
                 )

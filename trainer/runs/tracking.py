@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from estrata import storage
-from estrata.errors import EstrataError
+from estrata.errors import EstrataError, InterruptedJobError
 from estrata.lifecycle.coordination.ledger import Ledger
 from estrata.logging import quiet
 from estrata.process.extras import require
@@ -19,7 +19,7 @@ from trainer.settings import Job
 
 MLFLOW_RUN = "mlflow.json"
 _log = logging.getLogger(__name__)
-_FOLLOW_SECS = 5
+_POLL_SECS = 5
 
 
 def _params(job: Job) -> Iterator[tuple[str, str]]:
@@ -41,10 +41,10 @@ class Tracker:
         logging.getLogger("mlflow").setLevel(logging.ERROR)
         self._mlflow, self._job, self._settings = mlflow, job, job.tracking
         self._job_dir, self._ledger = job_dir, Ledger(job_dir)
-        self._next_look = 0.0
+        self._next_poll = 0.0
 
     @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _as_user_errors(self) -> Iterator[None]:
         try:
             yield
         except self._mlflow.MlflowException as error:
@@ -79,16 +79,16 @@ class Tracker:
         return {(key, metric.step) for key in self._run.data.metrics for metric in history(key)}
 
     def _log_metrics(self, points: Iterable[tuple[str, int, float]]) -> None:
-        """Each point is a name, a step and a value."""
+        """Logs the (name, step, value) points that the run does not have yet."""
         now, metric = int(time.time() * 1000), self._mlflow.entities.Metric
-        fresh = [
+        unlogged = [
             metric(name, float(value), now, step)
             for name, step, value in sorted(points)
             if (name, step) not in self._logged
         ]
-        if fresh:
-            self._client.log_batch(self._run.info.run_id, fresh)
-        self._logged.update((point.key, point.step) for point in fresh)
+        if unlogged:
+            self._client.log_batch(self._run.info.run_id, unlogged)
+        self._logged.update((point.key, point.step) for point in unlogged)
 
     def _log_evaluations(self) -> None:
         for step in self._ledger.evaluated_steps():
@@ -99,37 +99,41 @@ class Tracker:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        with self._explained():
+        """Marks the run as running, and as killed or failed if the block raises."""
+        with self._as_user_errors():
             run_id = self._run.info.run_id
             self._client.update_run(run_id, "RUNNING")
         try:
             yield
         except BaseException as error:
-            was_stopped = not isinstance(error, Exception) or hasattr(error, "exit_code")
+            was_stopped = isinstance(error, KeyboardInterrupt | SystemExit | InterruptedJobError)
             with contextlib.suppress(self._mlflow.MlflowException):
                 self._client.set_terminated(run_id, "KILLED" if was_stopped else "FAILED")
             raise
 
-    def follow(self) -> None:
-        if time.monotonic() >= self._next_look:
+    def log_progress(self) -> None:
+        """Logs any new evaluations, at most every few seconds."""
+        if time.monotonic() >= self._next_poll:
             try:
                 self._log_evaluations()
-            except self._mlflow.MlflowException as error:  # finish() makes up for it.
+            except self._mlflow.MlflowException as error:  # finish() logs what was missed.
                 _log.warning("MLflow: %s", error)
-            self._next_look = time.monotonic() + _FOLLOW_SECS
+            self._next_poll = time.monotonic() + _POLL_SECS
 
     @quiet()
     def finish(self, result: Mapping[str, Any]) -> None:
-        """Logs whatever the run still lacks."""
-        with self._explained():
+        """Logs any parameters, metrics, files and model that the run lacks, and ends it."""
+        with self._as_user_errors():
             run_id = self._run.info.run_id
             if self._client.get_run(run_id).info.status == "FINISHED":
                 return
             from estrata.evaluation.curves import read_curves
 
             param = self._mlflow.entities.Param
-            fresh = [param(k, v) for k, v in _params(self._job) if k not in self._run.data.params]
-            self._client.log_batch(run_id, params=fresh)
+            unlogged = [
+                param(k, v) for k, v in _params(self._job) if k not in self._run.data.params
+            ]
+            self._client.log_batch(run_id, params=unlogged)
             self._log_evaluations()
             losses = read_curves(self._job_dir)["loss"]
             self._log_metrics(("train_loss", step, loss) for step, loss in losses.items())
@@ -150,8 +154,8 @@ class Tracker:
 
         info = self._run.info
         # An earlier try may have been cut short after it had made the model's entry.
-        own = f"source_run_id = '{info.run_id}'"
-        earlier = self._client.search_logged_models([info.experiment_id], own)
+        query = f"source_run_id = '{info.run_id}'"
+        earlier = self._client.search_logged_models([info.experiment_id], query)
         if earlier:
             model = earlier[0]
         else:

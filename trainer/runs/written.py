@@ -12,12 +12,12 @@ import uuid
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
-import google_crc32c
 import pydantic
 
 from estrata import storage
 from estrata.errors import JobError
 from estrata.lifecycle.coordination.ledger import Ledger
+from estrata.storage.checksums import crc32c
 
 _RECORD = "written.json"
 _DRAFTS = r"drafts-[0-9a-f]{32}"
@@ -46,13 +46,10 @@ def head_of(path: str, size: int) -> bytes:
 
 
 def _checksum(path: str) -> str:
-    if kept := storage.checksum(path):
-        return kept
-    checksum = 0
+    if stored := storage.checksum(path):
+        return stored
     with storage.open_read(path) as file:
-        while block := file.read(1 << 22):
-            checksum = google_crc32c.extend(checksum, block)
-    return f"crc32c:{checksum:08x}"
+        return f"crc32c:{crc32c(file).hex()}"
 
 
 def _stamp(path: str) -> Stamp:

@@ -1,6 +1,7 @@
 """The sections of a job file and their settings: validated and immutable."""
 
 import datetime
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 import pydantic
@@ -19,10 +20,23 @@ TaskName = Annotated[str, AfterValidator(lambda name: one_of(TASKS, name))]
 LossName = Annotated[str, AfterValidator(lambda name: one_of(LOSSES, name))]
 Kind = Annotated[str, AfterValidator(lambda name: one_of(KINDS, name))]
 Activation = Literal["relu", "tanh", "elu", "swish"]
+_ONE_OR_MANY = BeforeValidator(lambda v: (v,) if isinstance(v, str | float | int) else v)
+
+
+def _expect(description: str) -> pydantic.WrapValidator:
+    """Gives a union one error message, in place of pydantic's one for each alternative."""
+
+    def validate(given: Any, parse: pydantic.ValidatorFunctionWrapHandler) -> Any:
+        try:
+            return parse(given)
+        except pydantic.ValidationError:
+            raise ValueError(f"it must be {description}; not {given!r}") from None
+
+    return pydantic.WrapValidator(validate)
 
 
 class SplitBy(FrozenModel):
-    """`data.split`. With no column it is written as `random`."""
+    """The setting `data.split`. A job file writes a split with no column as `random`."""
 
     time: str | None = None
     group: str | None = None
@@ -107,12 +121,14 @@ class Data(ReadOptions):
         return self
 
 
-Share = Annotated[float, Field(gt=0, le=1)]
+Fraction = Annotated[float, Field(gt=0, le=1)]
 
 
 class Target(FrozenModel):
-    precision: Share | None = None
-    recall: Share | None = None
+    """The precision or recall that `eval.threshold` should reach."""
+
+    precision: Fraction | None = None
+    recall: Fraction | None = None
 
     @pydantic.model_validator(mode="after")
     def _one_target(self) -> "Target":
@@ -121,17 +137,13 @@ class Target(FrozenModel):
         return self
 
 
-def _a_threshold(given: Any, parse: pydantic.ValidatorFunctionWrapHandler) -> Any:
-    try:
-        return parse(given)
-    except pydantic.ValidationError:
-        raise ValueError(
-            "it must be auto, f1, a probability, {precision: P} or {recall: R}, with each number "
-            f"over 0 and at most 1; not {given!r}"
-        ) from None
-
-
-Threshold = Annotated[Literal["auto", "f1"] | Share | Target, pydantic.WrapValidator(_a_threshold)]
+Threshold = Annotated[
+    Literal["auto", "f1"] | Fraction | Target,
+    _expect(
+        "auto, f1, a probability, {precision: P} or {recall: R}, with each number over 0 and at "
+        "most 1"
+    ),
+]
 
 
 class Eval(FrozenModel):
@@ -158,30 +170,19 @@ class Train(FrozenModel):
         return self
 
 
-Levels = Annotated[
+QuantileLevels = Annotated[
     tuple[Annotated[float, Field(gt=0, lt=1)], ...],
-    BeforeValidator(lambda v: (v,) if isinstance(v, str | float | int) else v),
+    _ONE_OR_MANY,
     AfterValidator(lambda levels: tuple(sorted(set(levels)))),
 ]
-
-
-def _a_count_or_folds(given: Any, parse: pydantic.ValidatorFunctionWrapHandler) -> Any:
-    try:
-        return parse(given)
-    except pydantic.ValidationError:
-        raise ValueError(f"it must be folds, or a whole number from 1; not {given!r}") from None
-
-
-Members = Annotated[PositiveInt | Literal["folds"], pydantic.WrapValidator(_a_count_or_folds)]
+Members = Annotated[PositiveInt | Literal["folds"], _expect("folds, or a whole number from 1")]
 
 
 class Model(FrozenModel):
     loss: LossName | None = None
     tweedie_power: float = Field(default=TWEEDIE_POWER, gt=1, lt=2)
-    quantiles: Levels = ()
-    hidden_units: Annotated[
-        tuple[PositiveInt, ...], BeforeValidator(lambda v: (v,) if isinstance(v, str | int) else v)
-    ] = (128, 64)
+    quantiles: QuantileLevels = ()
+    hidden_units: Annotated[tuple[PositiveInt, ...], _ONE_OR_MANY] = (128, 64)
     activation: Activation = "relu"
     numbers: Literal["embedded", "standard", "minmax"] | None = None
     shortcut: bool | None = None
@@ -196,18 +197,18 @@ class Model(FrozenModel):
 
     @property
     def networks(self) -> int:
-        """How many learn from the same rows."""
+        """The number of networks that train on the same rows."""
         return self.members if isinstance(self.members, int) else 1
 
     @property
     def file(self) -> str | None:
-        """The file of `model_fn`, unless that names a module."""
+        """The file that holds `model_fn`, or None if `model_fn` names a module."""
         source = (self.model_fn or "").rpartition(":")[0]
         return source if source.endswith(".py") else None
 
 
 class Space(FrozenModel):
-    """Ranges are [lowest, highest]; lists are choices."""
+    """The search space. A pair is a range, [lowest, highest]; the other settings list choices."""
 
     layers: tuple[PositiveInt, PositiveInt] = (1, 3)
     width: tuple[PositiveInt, PositiveInt] = (8, 96)
@@ -256,13 +257,20 @@ class Job(FrozenModel):
     tracking: Tracking | None = None
     seed: int = Field(default=0, ge=0, lt=2**31)
 
+    def updated(self, **sections: Mapping[str, Any]) -> "Job":
+        """Returns a copy with some settings replaced, unchecked, as in `model={"members": 1}`."""
+        copies = {
+            name: getattr(self, name).model_copy(update=new) for name, new in sections.items()
+        }
+        return self.model_copy(update=copies)
+
     @property
     def stated_task(self) -> str | None:
-        """Counts from 0 up would pass for classes, but a loss or a quantile says what they are."""
+        """The task, if the job states it. Setting a loss or quantiles implies regression."""
         return Regression.name if self.model.loss or self.model.quantiles else self.task
 
     @pydantic.model_validator(mode="after")
-    def _outputs_suit(self) -> "Job":
+    def _outputs_match_task(self) -> "Job":
         if self.task not in (None, self.stated_task):
             setting = "model.loss" if self.model.loss else "model.quantiles"
             raise ValueError(f"{setting} is for {self.stated_task}, but the task is {self.task}")

@@ -1,4 +1,4 @@
-"""Settings as YAML text and as `--set` assignments, before anything is known of their meaning."""
+"""Parses and writes settings as YAML, and applies `--set`. Validation comes later."""
 
 import re
 from typing import Any
@@ -35,8 +35,8 @@ class _TypedDumper(yaml.SafeDumper):
     """Quotes the text that `_TypedLoader` would take for a number."""
 
 
-for _side in (_TypedLoader, _TypedDumper):
-    _side.add_implicit_resolver(
+for _yaml_class in (_TypedLoader, _TypedDumper):
+    _yaml_class.add_implicit_resolver(
         "tag:yaml.org,2002:float",
         re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)[eE][-+]?[0-9]+$"),
         list("-+.0123456789"),
@@ -53,7 +53,8 @@ def _parse(text: str | bytes, source: str, loader: Any = _TextLoader) -> Any:
         raise JobError(f"{source} is not YAML text: {error}") from None
 
 
-def override(settings: dict[str, Any], assignment: str) -> None:
+def apply_override(settings: dict[str, Any], assignment: str) -> None:
+    """Applies one `section.key=value` in place. An empty or null value removes the key."""
     dotted, equals, text = assignment.partition("=")
     if not equals or not dotted:
         raise JobError(f"--set takes section.key=value, not {assignment!r}.")
@@ -73,7 +74,7 @@ def override(settings: dict[str, Any], assignment: str) -> None:
         settings[key] = _parse(text, "--set") if text[0] in "[{\"'" else text
 
 
-def settings_in(text: bytes, source: str) -> Any:
+def parse_yaml(text: bytes, source: str) -> Any:
     settings = _parse(text, source)
     model = settings.get("model") if isinstance(settings, dict) else None
     if isinstance(model, dict) and "params" in model:
@@ -82,5 +83,5 @@ def settings_in(text: bytes, source: str) -> Any:
     return settings
 
 
-def as_text(settings: dict[str, Any]) -> str:
+def dump_yaml(settings: dict[str, Any]) -> str:
     return yaml.dump(settings, Dumper=_TypedDumper, sort_keys=False, allow_unicode=True)
