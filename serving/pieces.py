@@ -50,14 +50,14 @@ class Pieces:
         self._model = model
         graph = model.graph_def(add_shapes=True)
         self._row_bytes = _LIVE_TENSORS * 4 * _widest_row(graph)
-        self._is_ours = DEFAULT_SIGNATURE in model.signatures and model.is_ours
+        self._is_job_export = DEFAULT_SIGNATURE in model.signatures and model.is_job_export
         self._row_values = {
             name: {alias: _row_values(info) for alias, info in signature.inputs.items()}
             for name, signature in model.signatures.items()
         }
         # An export trims, folds and matches text, and each of those ops makes a copy.
-        self._text_copies = 24 if self._is_ours else 6
-        self._splits_text = self._is_ours and any(n.op == "StringSplitV2" for n in graph.node)
+        self._text_copies = 24 if self._is_job_export else 6
+        self._splits_text = self._is_job_export and any(n.op == "StringSplitV2" for n in graph.node)
 
     def run(
         self, signature: str, inputs: Arrays, outputs: Sequence[str] = ()
@@ -67,7 +67,7 @@ class Pieces:
         worth = max((_rows_worth(array, sizes[name]) for name, array in inputs.items()), default=1)
         memory.charge(8 * worth)  # A shape such as [2**40, 0] has rows, but no value.
         memory.charge_arrays(inputs.values(), each_value=24, each_text_byte=self._text_copies)
-        if not self._is_ours or {array.shape[:1] for array in inputs.values()} != {(worth,)}:
+        if not self._is_job_export or {array.shape[:1] for array in inputs.values()} != {(worth,)}:
             memory.charge(worth * self._row_bytes + self._split_bytes(inputs.values()))
             if self._takes_records(definition) and worth:
                 memory.charge(worth * self._padded_bytes(inputs["inputs"]))
@@ -90,7 +90,7 @@ class Pieces:
         return results
 
     def _takes_records(self, definition: Any) -> bool:
-        return self._is_ours and definition.method_name != tf.saved_model.PREDICT_METHOD_NAME
+        return self._is_job_export and definition.method_name != tf.saved_model.PREDICT_METHOD_NAME
 
     def _padded_bytes(self, records: np.ndarray) -> int:
         """For each row. The export's parser pads every feature of every row to the longest list."""

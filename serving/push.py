@@ -7,17 +7,15 @@ import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
-import tensorflow as tf
-
+from estrata import storage
 from estrata.errors import ServingError
-from estrata.prediction.saved_model import files_in, reads_as_pattern
+from estrata.prediction.saved_model import reads_as_pattern, whole_versions
 from serving.check import load_in_clean_process
 from serving.interface import require_same_interface
 from serving.servable import Servable
-from serving.versions import add_version, whole_versions
+from serving.versions import add_version
 
-_RESTORES = "assets.extra/restores_version"
-gfile = tf.io.gfile
+_RESTORES = "assets.extra/restores_version"  # In a rollback's copy: the number of the original.
 
 
 class Pushed(NamedTuple):
@@ -25,25 +23,20 @@ class Pushed(NamedTuple):
     is_new: bool
 
 
-def _files(model: str) -> list[str]:
-    """Relative names, with the graph last: a server cannot load a version that lacks it."""
-    names = [path[len(model) :].lstrip("/") for path in files_in(model)]
-    names.sort(key=lambda name: name.startswith("saved_model.pb"))
-    return [name for name in names if name != _RESTORES]
+def _sources(model: str) -> dict[str, str]:
+    """The path of each file to copy, by its name in the version. The graph is last."""
+    names = storage.model_files(model)
+    return {name: os.path.join(model, name) for name in names if name != _RESTORES}
 
 
 def _digest(model: str) -> str:
     digest = hashlib.sha256()
-    for name in _files(model):
+    for name, path in _sources(model).items():
         digest.update(name.encode())
-        with gfile.GFile(os.path.join(model, name), "rb") as file:
+        with storage.open_read(path) as file:
             while block := file.read(1 << 22):
                 digest.update(block)
     return digest.hexdigest()
-
-
-def _sources(model: str) -> dict[str, str | bytes]:
-    return {name: os.path.join(model, name) for name in _files(model)}
 
 
 def _check_loads(version: int, path: str) -> None:
@@ -97,10 +90,9 @@ def roll_back(base_path: str, to_version: int | None = None) -> tuple[int, int]:
 
     def original(version: int) -> int:
         marker = os.path.join(versions.get(version, ""), _RESTORES)
-        if version not in versions or not gfile.exists(marker):
+        if version not in versions or not storage.exists(marker):
             return version
-        with gfile.GFile(marker, "rb") as file:
-            text = file.read().strip()
+        text = storage.read_bytes(marker).strip()
         return int(text) if text.isdigit() else version
 
     if not versions:
@@ -124,5 +116,6 @@ def roll_back(base_path: str, to_version: int | None = None) -> tuple[int, int]:
             f"{base_path} has no version {to_version}. Choose one of {list(versions)}."
         )
     _check_loads(to_version, versions[to_version])
-    files = {_RESTORES: str(original(to_version)).encode(), **_sources(versions[to_version])}
+    files: dict[str, str | bytes] = {_RESTORES: str(original(to_version)).encode()}
+    files |= _sources(versions[to_version])
     return to_version, add_version(base_path, files, max(versions))

@@ -19,7 +19,9 @@ from tensorflow_serving.apis import (
     regression_pb2,
 )
 
-from estrata.errors import ServingError
+from estrata import storage
+from estrata.data.files.tfrecord import tf_records
+from estrata.errors import DataError, ServingError
 from estrata.prediction.examples import parsed_inputs
 from estrata.prediction.saved_model import DEFAULT_SIGNATURE, SavedModel
 from serving import memory, tensors
@@ -200,11 +202,10 @@ class Servable:
     def warm_up(self) -> None:
         """Replays the version's recorded requests. One that fails fails the load."""
         path = os.path.join(self.model.path, WARM_UP)
-        if not tf.io.gfile.exists(path):
+        if not storage.exists(path):
             return
         try:
-            stored = tf.compat.v1.io.tf_record_iterator(path)
-            records = list(itertools.islice(stored, _MOST_WARM_UPS + 1))
+            records = list(itertools.islice(tf_records(path, None), _MOST_WARM_UPS + 1))
             if len(records) > _MOST_WARM_UPS:
                 raise RequestError(f"there are more than {_MOST_WARM_UPS} records")
             for log in map(prediction_log_pb2.PredictionLog.FromString, records):
@@ -212,5 +213,5 @@ class Servable:
                 if kind not in _REPLAYED:
                     raise RequestError(f"a record holds {kind}")
                 getattr(self, kind.removesuffix("_log"))(getattr(log, kind).request)
-        except (tf.errors.OpError, DecodeError, RequestError) as error:
+        except (OSError, DataError, DecodeError, RequestError) as error:
             raise ServingError(f"The warm-up requests in {path} failed: {error}") from None

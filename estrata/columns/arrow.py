@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 
 from estrata.columns.nested import field_paths, field_values, objects_as_text
 from estrata.errors import ServingError
+from estrata.process.lazy import tf
 
 Rows: TypeAlias = pa.RecordBatch | pa.Table
 Shape = tuple[int, ...]
@@ -106,9 +107,7 @@ def as_input(
 
 def numpy_type(info: Any) -> np.dtype[Any]:
     """Of a `TensorInfo`."""
-    from tensorflow.python.framework.dtypes import as_dtype
-
-    return np.dtype(as_dtype(info.dtype).as_numpy_dtype)
+    return np.dtype(tf.as_dtype(info.dtype).as_numpy_dtype)
 
 
 def declared_shape(info: Any) -> Shape | None:

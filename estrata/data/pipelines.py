@@ -87,7 +87,7 @@ class Pieces(beam.PTransform):
                 return
             with reporting(scratch, f"{number:06d}") if scratch else contextlib.nullcontext():
                 if isinstance(table := open_table(path), reader.Table):
-                    table.settle()  # Once for all its pieces.
+                    table.detect_spellings()  # Once for all its pieces.
                 splits = table.file.splits(chunk_bytes * table.file.chunks_in_a_piece)
                 size = size_of(path) // max(len(splits), 1)
                 for place, split in enumerate(splits):
@@ -134,7 +134,7 @@ def _typed_batch_reader(
     """Infers the columns' types from the first rows, and reads every file with those types."""
     first = reader.open_file(paths[0], options)
     names = list(names or (n for n in first.names if n and n not in first.objects))
-    beginning = reader.Beginning(first, paths, names)
+    beginning = reader.FirstRows(first, paths, names)
     columns = beginning.with_spellings(list(map(beginning.column, beginning.samples)))
     return PieceReader(
         lambda path: reader.Table(reader.open_file(path, options), columns), _read_with_ids

@@ -1,7 +1,5 @@
 """Loads any SavedModel and calls its signatures, as TF Serving does: through a session."""
 
-import concurrent.futures
-import functools
 import json
 import math
 import os
@@ -12,63 +10,41 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from tensorflow.core.protobuf import config_pb2
 
-# These are what tf.compat.v1 and tf.io.gfile offer, without the rest. See `lean`.
-from tensorflow.python.client.session import Session
-from tensorflow.python.framework.errors_impl import OpError
-from tensorflow.python.framework.ops import Graph
-from tensorflow.python.lib.io import file_io
-from tensorflow.python.saved_model.loader_impl import SavedModelLoader, get_asset_tensors
-
+from estrata import storage
 from estrata.columns.arrow import Rows, as_declared, columns_for, numpy_type
 from estrata.columns.shortcuts import Shortcuts
 from estrata.errors import ServingError
-from estrata.prediction import lean
+from estrata.prediction import threads
+from estrata.process.lazy import tf
 
 DEFAULT_SIGNATURE = "serving_default"
 RECORD = "assets.extra/estrata.json"
 _BATCH_ROWS, _BATCH_CELLS, _FEWEST_ROWS = 4096, 1 << 20, 64
-_MOST_THREADS = 8
 # A signature's inputs, each with its tensor and type, and its outputs' tensors.
 _Tensors = tuple[dict[str, tuple[str, np.dtype[Any]]], dict[str, str]]
 
 
-def is_saved_model(path: str) -> bool:
-    return any(
-        file_io.file_exists_v2(os.path.join(path, f"saved_model.{kind}"))
-        for kind in ("pb", "pbtxt")
-    )
-
-
 def versions_under(base_path: str) -> dict[int, str]:
-    """The children whose names are integers, which is all that makes a version."""
-    if not file_io.is_directory_v2(base_path):
-        return {}
-    names = [name.rstrip("/") for name in file_io.list_directory_v2(base_path)]
-    found = {int(n): os.path.join(base_path, n) for n in names if re.fullmatch("[0-9]+", n)}
-    return dict(sorted(found.items()))
+    """The numbered children of a base path, in order. Some may not be whole models yet."""
+    names = [name for name in storage.list_folder(base_path) if re.fullmatch("[0-9]+", name)]
+    return {int(name): os.path.join(base_path, name) for name in sorted(names, key=int)}
 
 
-def files_in(folder: str) -> list[str]:
-    """The sorted path of every file below a folder."""
-    paths = []
-    for parent, _, names in file_io.walk_v2(folder):
-        paths += [os.path.join(parent, name) for name in names]
-    return sorted(paths)
+def whole_versions(base_path: str) -> dict[int, str]:
+    """The versions whose SavedModel is completely written."""
+    versions = versions_under(base_path)
+    return {number: path for number, path in versions.items() if storage.holds_model(path)}
 
 
 def read_record(path: str) -> dict[str, Any] | None:
-    """The schema, metrics and data that an estrata export records about itself."""
-    if not file_io.file_exists_v2(os.path.join(path, RECORD)):
-        return None
-    with file_io.FileIO(os.path.join(path, RECORD), "rb") as file:
-        record: dict[str, Any] = json.loads(file.read())
-    return record
+    """The schema, metrics and data that a job's export records. None for any other model."""
+    record = os.path.join(path, RECORD)
+    return json.loads(storage.read_bytes(record)) if storage.exists(record) else None
 
 
 def reads_as_pattern(path: str) -> bool:
-    """TensorFlow takes the path of a model's variables for a pattern, and cannot escape one."""
+    """Whether TensorFlow would read the path as a glob. A local link avoids that; a URI raises."""
     if not re.search(r"[\[*?\\]", path):
         return False
     if "://" in path and not path.startswith("file://"):
@@ -80,20 +56,16 @@ def reads_as_pattern(path: str) -> bool:
 
 
 def cause_of(error: Exception) -> str:
-    """An error's own words, without the stack of the op that TensorFlow puts around them."""
+    """An error's message, without the op's stack trace that TensorFlow adds to it."""
     text = re.split(r"^Node: .*\n", str(getattr(error, "message", error)), flags=re.MULTILINE)[-1]
     return " ".join(text.partition("\n\t [[")[0].strip().splitlines()[:3])
 
 
-@functools.cache
-def _threads() -> concurrent.futures.Executor:
-    """Shared by every model and caller, since more threads than cores only crowd the caches."""
-    return concurrent.futures.ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_THREADS))
-
-
 class SavedModel:
+    """A loaded model. `config` is the session's `ConfigProto`."""
+
     def __init__(self, path: str, tags: Sequence[str] = ("serve",), config: Any = None) -> None:
-        if not is_saved_model(path):
+        if not storage.holds_model(path):
             raise ServingError(f"{path} is not a SavedModel: it has no saved_model.pb.")
         self.path = path
         self._calls: dict[tuple[tuple[str, ...], ...], Callable[..., Any]] = {}
@@ -104,24 +76,14 @@ class SavedModel:
             self._links = tempfile.TemporaryDirectory(prefix="estrata-")
             source = os.path.join(self._links.name, "model")
             os.symlink(os.path.abspath(path.removeprefix("file://")), source)
-        self.is_ours = file_io.file_exists_v2(os.path.join(path, RECORD))
-        if not self.is_ours:
-            lean.complete()
-        elif config is None:
-            # Its ops are too brief to share out, so each call stays on one thread. The first
-            # session sizes the pool for ops in the whole process, which may not be ours to size.
-            config = config_pb2.ConfigProto(
-                inter_op_parallelism_threads=-1,
-                intra_op_parallelism_threads=1 if lean.has_begun() else 0,
-            )
-        self._session = Session(graph=Graph(), config=config)
-        self._assets: list[str] = []
+        self._assets = os.path.join(source, "assets", "")
+        self.is_job_export = storage.exists(os.path.join(path, RECORD))
+        if self.is_job_export and config is None:
+            config = threads.session_config()
+        self._session = tf.compat.v1.Session(graph=tf.Graph(), config=config)
         try:
-            loader = SavedModelLoader(source)
-            meta_graph = loader.get_meta_graph_def_from_tags(list(tags))
-            self._assets = list(map(os.fsdecode, get_asset_tensors(source, meta_graph).values()))
-            loader.load(self._session, list(tags))
-        except (OpError, OSError, RuntimeError, ValueError, KeyError) as error:
+            meta_graph = tf.compat.v1.saved_model.load(self._session, list(tags), source)
+        except (tf.errors.OpError, OSError, RuntimeError, ValueError, KeyError) as error:
             cause = self.missing_asset_in(error) or cause_of(error)
             self.close()
             raise ServingError(f"{path} does not load: {cause}") from None
@@ -130,10 +92,9 @@ class SavedModel:
         self.signatures = {n: s for n, s in self.all_signatures.items() if not n.startswith("__")}
 
     def missing_asset_in(self, error: Exception) -> str:
-        """What to tell the user, if an error comes of a file that the model's folder lacks."""
-        for path in self._assets:
-            name = os.path.basename(path)
-            if name in str(error) and not file_io.file_exists_v2(path):
+        """Explains an error that a missing asset caused. Returns "" for any other error."""
+        for name in re.findall(re.escape(self._assets) + r"([^;\n]+(?=;)|\S+)", str(error)):
+            if not storage.exists(self._assets + name):
                 return (
                     f"its file assets/{name} is missing. Copy the model's whole folder, or export "
                     "it again."
@@ -152,7 +113,9 @@ class SavedModel:
                 if key not in self._calls:
                     # The public calls insist on a placeholder's exact shape, which TF Serving does
                     # not: it takes [2.0, 3.0] for an input declared as [?, 1].
-                    options = config_pb2.CallableOptions(feed=feeds, fetch=fetches)
+                    from tensorflow.core.protobuf.config_pb2 import CallableOptions
+
+                    options = CallableOptions(feed=feeds, fetch=fetches)
                     self._calls[key] = self._session._make_callable_from_options(options)
         values = self._calls[key](*feeds.values())
         return [np.asarray(value, object if isinstance(value, bytes) else None) for value in values]
@@ -191,7 +154,7 @@ class SavedModel:
         """Calls a signature on the columns named as its inputs, a few thousand rows at a time."""
         feeds, (_, fetched) = self._feeds(rows, signature), self._tensors_of(signature)
         size = _BATCH_ROWS
-        if self.is_ours:
+        if self.is_job_export:
             cells = sum(math.prod(values.shape[1:]) for values in feeds.values())
             size = min(max(_BATCH_CELLS // cells, _FEWEST_ROWS), size)
 
@@ -200,7 +163,7 @@ class SavedModel:
             return self._run_tensors(own, list(fetched.values()))
 
         starts = range(0, max(rows.num_rows, 1), size)
-        each = _threads().map if self.is_ours and len(starts) > 1 else map
+        each = threads.shared_pool().map if self.is_job_export and len(starts) > 1 else map
         pieces = each(run, starts)
         return dict(zip(fetched, map(np.concatenate, zip(*pieces, strict=True)), strict=True))
 

@@ -240,6 +240,13 @@ def holds_model(folder: str) -> bool:
     return any(exists(os.path.join(folder, name)) for name in _GRAPH_FILES)
 
 
+def model_files(folder: str) -> list[str]:
+    """A SavedModel's files, with any hidden asset, relative to its folder. The graph is last."""
+    names = set(_store(folder).paths_matching(folder, "**"))
+    files = sorted(name for name in names if not is_folder(os.path.join(folder, name)))
+    return sorted(files, key=lambda name: name in _GRAPH_FILES)
+
+
 def copy_model(source: str, target: str, copy: Callable[[str, str], None] = copy) -> None:
     """Copies a SavedModel's graph last, so that a folder which has the graph is whole."""
     for name in sorted(files_under(source), key=lambda name: name in _GRAPH_FILES):

@@ -11,6 +11,7 @@ import tensorflow as tf
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
 from tensorflow_serving.config import model_server_config_pb2
 
+from estrata import storage
 from estrata.errors import ServingError
 from serving.errors import RequestError
 
@@ -166,10 +167,9 @@ def read_message(path: str, kind: Any) -> Any:
     if not path:
         return kind()
     try:
-        with tf.io.gfile.GFile(path, "rb") as file:
-            return text_format.Parse(file.read().decode("utf-8-sig"), kind())
-    except (tf.errors.OpError, text_format.ParseError, UnicodeDecodeError) as error:
-        cause = getattr(error, "message", error)
+        return text_format.Parse(storage.read_bytes(path).decode("utf-8-sig"), kind())
+    except (OSError, text_format.ParseError, UnicodeDecodeError) as error:
+        cause = getattr(error, "strerror", None) or error
         if isinstance(error, text_format.ParseError) and kind.DESCRIPTOR.name == "SSLConfig":
             cause = f"line {error.GetLine()} is not valid."  # The error may quote the private key.
         raise ServingError(f"Cannot use {path}: {cause}") from None

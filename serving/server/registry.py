@@ -8,11 +8,11 @@ import time
 from collections.abc import Callable, Collection
 from typing import Any
 
-import tensorflow as tf
 from tensorflow_serving.apis import get_model_status_pb2, status_pb2
 
+from estrata import storage
 from estrata.errors import ServingError
-from estrata.prediction.saved_model import files_in, versions_under
+from estrata.prediction.saved_model import versions_under
 from serving import memory
 from serving.errors import RequestError
 from serving.servable import Servable
@@ -36,12 +36,7 @@ class _Failure:
     message: str
     attempts: int
     at: float
-    files: list[Any]
-
-
-def _files(path: str) -> list[Any]:
-    stats = {name: tf.io.gfile.stat(name) for name in files_in(path)}
-    return [(name, stat.length, stat.mtime_nsec) for name, stat in stats.items()]
+    files: dict[str, storage.Stat]
 
 
 class _Model:
@@ -54,7 +49,7 @@ class _Model:
         self.failures: dict[int, _Failure] = {}
 
     def _load(self, version: int, path: str) -> bool:
-        failure, files = self.failures.get(version), _files(path)
+        failure, files = self.failures.get(version), storage.stats_under(path)
         attempts = 0
         if failure and failure.files == files:  # Otherwise it may have been only half copied.
             attempts = failure.attempts
@@ -142,8 +137,8 @@ class Registry:
         def refresh(model: _Model) -> None:
             try:
                 model.refresh()
-            except tf.errors.OpError as error:
-                _log.error("Cannot read %s: %s", model.config.base_path, error.message)
+            except OSError as error:
+                _log.error("Cannot read %s: %s", model.config.base_path, error)
 
         with self._lock:
             self._each(refresh, self._models.values())

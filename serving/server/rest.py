@@ -151,7 +151,11 @@ class RestApi:
         with self.monitor.counting(servable.name, verb.capitalize(), "REST"):
             reply = rest_json.dumps(_infer(servable, verb, rest_json.parse(body)))
         # Another model's time may have nothing to do with the size of its request.
-        if servable.model.is_ours and verb == "predict" and time.monotonic() < began + _BRIEF_SECS:
+        if (
+            servable.model.is_job_export
+            and verb == "predict"
+            and time.monotonic() < began + _BRIEF_SECS
+        ):
             self._last_brief = (path, len(body))
         return reply
 

@@ -1,6 +1,7 @@
 """Writes and pushes that fail, race or are killed; and the MLflow model away from estrata."""
 
 import concurrent.futures
+import errno
 import os
 import signal
 import subprocess
@@ -49,15 +50,14 @@ def test_a_failed_write_leaves_the_good_file(base):
 
 
 def test_the_loser_of_two_pushes_leaves_the_winners_version(base, tmp_path, monkeypatch):
-    makedirs, won = tf.io.gfile.makedirs, []
+    copy, won = storage.copy, []
 
-    def overtaken_at_the_first_file(folder):
-        if folder.endswith("assets"):
-            monkeypatch.undo()
-            won.append(str(push.push(model(tmp_path, "won"), base).version))
-        makedirs(folder)
+    def overtaken_at_the_first_file(source, target):
+        monkeypatch.undo()
+        won.append(str(push.push(model(tmp_path, "won"), base).version))
+        copy(source, target)
 
-    monkeypatch.setattr(tf.io.gfile, "makedirs", overtaken_at_the_first_file)
+    monkeypatch.setattr(storage, "copy", overtaken_at_the_first_file)
     with pytest.raises(ServingError, match="Another push"):
         push.push(model(tmp_path, "loser"), base)
     assert (names(base), contents(f"{base}/{won[0]}")) == (won, dict.fromkeys(FILES, "won"))
@@ -82,16 +82,23 @@ def test_racing_pushes_never_mix_or_share_a_version(base, tmp_path):
         assert contents(f"{base}/{version}") == dict.fromkeys(FILES, text)
 
 
+def test_a_hidden_asset_is_pushed(base, tmp_path):
+    source = model(tmp_path, "a")
+    storage.write_bytes(f"{source}/assets/.vocabulary", b"words")
+    push.push(source, base)
+    assert storage.read_bytes(f"{base}/1/assets/.vocabulary") == b"words"
+
+
 def test_a_failed_push_removes_only_what_it_wrote(tmp_path, monkeypatch):
-    source, copy = model(tmp_path, "a"), tf.io.gfile.copy
+    source, copy = model(tmp_path, "a"), storage.copy
 
     def copy_until_the_graph(source, target):
         if source.endswith(".pb"):
             (tmp_path / "base/1/notes").write_text("mine")
-            raise tf.errors.UnavailableError(None, None, "the store is down")
+            raise OSError(errno.EIO, "the store is down")
         copy(source, target)
 
-    monkeypatch.setattr(tf.io.gfile, "copy", copy_until_the_graph)
+    monkeypatch.setattr(storage, "copy", copy_until_the_graph)
     with pytest.raises(ServingError, match="the store is down"):
         push.push(source, f"file://{tmp_path}/base")
     assert contents(str(tmp_path / "base")) == {"1/notes": "mine"}

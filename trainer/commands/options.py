@@ -6,7 +6,7 @@ from typer import Argument, Option
 from typer.core import TyperCommand, TyperOption
 
 from estrata.errors import JobError
-from estrata.prediction import lean
+from estrata.prediction import threads
 
 JobFile = Annotated[
     str, Argument(metavar="JOB_FILE", help="The job file; `estrata init` writes one.")
@@ -85,4 +85,4 @@ def reading(
 
 def only_run_exports() -> None:
     """For a command that trains nothing, before it imports its work."""
-    lean.begin()
+    threads.claim_thread_pools()

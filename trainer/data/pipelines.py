@@ -19,7 +19,6 @@ from estrata.data.files import reader, small_files
 from estrata.data.files.formats import RawBatch
 from estrata.data.files.remote import fetch_beginnings, for_each_file, size_of
 from estrata.data.files.small_files import Read
-from estrata.data.files.tiny import TINY_BYTES
 from estrata.data.pipeline_progress import Tally, tallying
 from estrata.data.pipelines import Bundle, Piece, PieceReader, ReadTable
 from estrata.errors import DataError
@@ -149,7 +148,7 @@ def ingest(
     storage.remove(folder)
     size = sum(map(size_of, paths))
     # Opening tiny files is Python's work, at which threads only hinder each other.
-    are_tiny = size < TINY_BYTES * len(paths) and not any(map(storage.is_remote, paths))
+    are_tiny = size < small_files.TINY_BYTES * len(paths) and not any(map(storage.is_remote, paths))
     with (
         tallying("Reading", size, folder) as tally,
         pipelines.reading(beam_arguments, folder, paths[:1] if are_tiny else paths) as pipeline,

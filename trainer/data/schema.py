@@ -4,18 +4,12 @@ import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
-import pyarrow as pa
-import pydantic
 
-from estrata.columns.column import CODES
-from estrata.columns.kinds import AnyColumn, Column
-from estrata.columns.spelling import Spelling
 from estrata.columns.statistics import as_floats
-from estrata.data.options import ReadOptions
+from estrata.data.table_schema import TableSchema
 from estrata.errors import DataError
 from estrata.prediction.outputs import OutputSpec
 from estrata.types import Floats, Rows
-from estrata.validation import FrozenModel
 from trainer.settings import LossName, TaskName
 from trainer.tasks import LOSSES, TASKS, Task
 from trainer.tasks.task import TWEEDIE_POWER, Seen
@@ -23,13 +17,8 @@ from trainer.tasks.task import TWEEDIE_POWER, Seen
 _HEAVIEST = 1e30
 
 
-class Schema(FrozenModel):
+class Schema(TableSchema):
     task: TaskName
-    features: tuple[AnyColumn, ...]
-    labels: tuple[AnyColumn, ...]
-    key: AnyColumn | None = None
-    weight: AnyColumn | None = None
-    extras: tuple[AnyColumn, ...] = ()  # Columns to slice or split by that are not features.
     id_columns: tuple[
         str, ...
     ] = ()  # Features with a large vocabulary. Their ids follow the codes.
@@ -41,14 +30,7 @@ class Schema(FrozenModel):
     tweedie_power: float = TWEEDIE_POWER
     quantiles: tuple[float, ...] = ()
     never_negative: tuple[str, ...] = ()  # Labels.
-    read_options: ReadOptions = ReadOptions()
-    label_map: dict[str, str] = {}
     folds: int = 0  # Of the training rows. A large table has none, nor has a folder of 0.1.0.
-
-    @pydantic.field_validator("key")
-    @classmethod
-    def _marked_as_key(cls, key: Column | None) -> Column | None:
-        return key and key.model_copy(update={"is_key": True})
 
     @property
     def head(self) -> Task:
@@ -86,24 +68,6 @@ class Schema(FrozenModel):
         scalars = tuple(column.name for column in self.named(list(names)) if column.is_scalar)
         return self.model_copy(update={"id_columns": scalars})
 
-    @property
-    def spellings(self) -> dict[str, Spelling]:
-        return {column.name: column.spelling for column in self.features if column.spelling}
-
-    @property
-    def list_names(self) -> list[str]:
-        """The features that a client must turn from lists into text."""
-        return [column.name for column in self.features if column.takes_lists]
-
-    @property
-    def columns(self) -> tuple[Column, ...]:
-        return (*self.features, *self.labels, *filter(None, [self.key, self.weight]), *self.extras)
-
-    @property
-    def cells_per_row(self) -> int:
-        """Without slice columns, which must have no say in how the model is trained."""
-        return sum(column.size for column in self.columns) - len(self.extras)
-
     def row_weights(self, rows: Rows) -> Floats:
         """How much each row counts, by `data.weight`."""
         return as_floats(rows.column(self.weight.name)) if self.weight else np.ones(rows.num_rows)
@@ -117,15 +81,3 @@ class Schema(FrozenModel):
                 f"{place(int(row))}: the weight {self.weight.name!r} is {found}. Every labelled "
                 f"row needs one from 0 to {_HEAVIEST:g}."
             )
-
-    def named(self, names: Sequence[str]) -> list[Column]:
-        columns = {column.name: column for column in self.columns}
-        return [columns[name] for name in names]
-
-    @property
-    def coded_text(self) -> set[str]:
-        """The features whose text is looked up, which is quickest once for each distinct value."""
-        return {c.name for c in self.in_form(CODES) if c.arrow_type == pa.string()}
-
-    def in_form(self, form: str) -> list[Column]:
-        return [column for column in self.features if column.form == form]

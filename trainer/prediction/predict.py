@@ -19,7 +19,7 @@ from estrata.evaluation.profile import EXPORTED
 from estrata.evaluation.scoring import export_schema
 from estrata.prediction import read_progress
 from estrata.prediction.outputs import OutputSpec
-from estrata.prediction.saved_model import SavedModel, is_saved_model, read_record, versions_under
+from estrata.prediction.saved_model import SavedModel, read_record, whole_versions
 from estrata.prediction.signatures import SignatureCall
 from estrata.prediction.sources import open_source
 from estrata.progress import Progress
@@ -36,12 +36,12 @@ _MOST_WARNINGS = 10
 
 def find_export(path: str) -> str:
     """Accepts a SavedModel, a folder of numbered versions, a job folder or a `model_dir`."""
-    if is_saved_model(path):
+    if storage.holds_model(path):
         return path
     if storage.is_folder(path) and (result := read_result(path)):
         return os.path.join(path, result["export_dir"])
-    if whole := [version for version in versions_under(path).values() if is_saved_model(version)]:
-        return whole[-1]
+    if versions := whole_versions(path):
+        return versions[max(versions)]
     if storage.exists(os.path.join(path, RESULT)):
         require_result(path)  # Says what is wrong with it.
     exports = os.path.join(path, "export")

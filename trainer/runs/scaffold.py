@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from estrata import storage
 from estrata.columns.kinds import KINDS
-from estrata.data.files import reader, small_files, tiny
+from estrata.data.files import reader, small_files
 from estrata.data.files.discovery import find_files
 from estrata.errors import DataError, JobError
 from estrata.formatting import printable
@@ -55,7 +55,7 @@ def _yaml_list(values: Sequence[str]) -> str:
 
 def _first_rows(schema: Schema, paths: Sequence[str]) -> pa.Table:
     batches: list[pa.RecordBatch] = []
-    tables = (reader.Table(tiny.opened(p, schema.read_options), schema.columns) for p in paths)
+    tables = (reader.Table(reader.open_file(p, schema.read_options), schema.columns) for p in paths)
     for reads in small_files.read_together(tables):
         batches.append(small_files.joined(reads))
         if sum(map(len, batches)) >= _LOOKED_AT_ROWS:
@@ -133,9 +133,8 @@ def write_job_file(settings: dict[str, Any], output: str, force: bool) -> list[l
         raise JobError(
             f"{output} already exists. Add --force to replace it, or name another file with -o."
         )
-    with tiny.holding(paths):
-        schema = infer_schema(job, paths)
-        rows = _first_rows(schema, paths)
+    schema = infer_schema(job, paths)
+    rows = _first_rows(schema, paths)
     ids = advice.ids(schema, rows)
     key = job.data.key or (ids[0] if ids and len(schema.features) > 1 else None)
     leaks = advice.leaks(schema, rows)

@@ -39,7 +39,7 @@ def _coordinates(job: Job, names: Sequence[str]) -> tuple[str, ...]:
     return next((pair for pair in usual if set(pair) <= set(names)), ())
 
 
-def _schema(job: Job, beginning: reader.Beginning) -> Schema:
+def _schema(job: Job, beginning: reader.FirstRows) -> Schema:
     """`beginning` has the columns that place a row. They are features only if the job says so."""
     data, time = job.data, job.search.time
     aside = [
@@ -104,7 +104,7 @@ def stage(job: Job, job_dir: str, paths: Sequence[str]) -> Index:
     first = reader.open_file(paths[0], read_options(job))
     coordinates = _coordinates(job, first.names)
     placing = dict.fromkeys([*job.search.partition, *coordinates, *filter(None, [job.search.time])])
-    beginning = reader.Beginning(first, paths, list(placing))
+    beginning = reader.FirstRows(first, paths, list(placing))
     schema, (places, class_rows) = read_labelled(
         job,
         paths[0],

@@ -55,8 +55,6 @@ class Format(abc.ABC):
     typed_numbers: Collection[str] = dataclasses.field(init=False, default=())
     # Whether the writer put space around every cell, so that it is no part of any.
     pads_cells: bool = dataclasses.field(init=False, default=False)
-    # All of a tiny file, if it is held in memory.
-    held: Sequence[RawBatch] | None = dataclasses.field(init=False, default=None)
 
     @abc.abstractmethod
     def __post_init__(self) -> None:
@@ -97,8 +95,7 @@ class Format(abc.ABC):
 
     def read(self, split: Split) -> Iterator[RawBatch]:
         """`Split()` reads the whole file."""
-        is_held = self.held is not None and split == Split()
-        for cells, place in (self.held or ()) if is_held else self.read_own(split):
+        for cells, place in self.read_own(split):
             for name, value in self.folder_cells.items():
                 column = pa.repeat(pa.scalar(value, pa.string()), len(cells))
                 cells = cells.append_column(name, column)

@@ -15,13 +15,12 @@ from estrata.columns import array, cells, spelling
 from estrata.columns.arrow import decoded, is_text, matched
 from estrata.columns.column import Evidence, Place
 from estrata.columns.kinds import Column, describe
-from estrata.data.files import tiny
 from estrata.data.files.delimited import NO_SEPARATOR, Delimited
 from estrata.data.files.discovery import open_file
 from estrata.data.files.formats import Format, RawBatch, Split
 from estrata.data.options import ReadOptions
+from estrata.data.table_schema import TableSchema
 from estrata.errors import DataError, suggest
-from trainer.data.schema import Schema
 
 # By column, the decimal marks or date formats that may be meant.
 Spellings: TypeAlias = Mapping[str, Sequence[str]]
@@ -30,7 +29,7 @@ _SAMPLE_ROWS = 50_000
 _SAMPLE_BYTES = 32 << 20
 
 
-def open_for(schema: Schema, path: str, overrides: Mapping[str, Any]) -> Format:
+def open_for(schema: TableSchema, path: str, overrides: Mapping[str, Any]) -> Format:
     """Opens a file that may, unlike the training files, have a header or leave the label out."""
     stored = schema.read_options.model_dump()
     if any(column.written_as for column in schema.columns):
@@ -175,7 +174,7 @@ def _spellings(columns: Sequence[Column], evidence: Evidence, presumed: bool = F
 
 
 @dataclasses.dataclass(frozen=True)
-class Beginning:
+class FirstRows:
     """The start of some files, which shows what their columns are."""
 
     first: Format
@@ -184,7 +183,7 @@ class Beginning:
 
     def _files(self) -> Iterator[Format]:
         yield self.first
-        yield from tiny.each_held(self.paths[1:], self.first.options)
+        yield from (open_file(path, self.first.options) for path in self.paths[1:])
 
     @functools.cached_property
     def samples(self) -> dict[str, pa.Array]:
@@ -222,15 +221,15 @@ class Table:
         self._settled: tuple[Spellings, dict[str, pa.DataType]] | None = None
 
     @classmethod
-    def with_labels(cls, schema: Schema, path: str) -> "Table":
+    def with_labels(cls, schema: TableSchema, path: str) -> "Table":
         maps = {label.name: schema.label_map for label in schema.labels}
-        return cls(tiny.opened(path, schema.read_options), schema.columns, maps)
+        return cls(open_file(path, schema.read_options), schema.columns, maps)
 
     def _unused(self, rows: pa.RecordBatch) -> list[pa.Array]:
         used = set(self._names.values())
         return [rows.column(name) for name in rows.schema.names if name not in used]
 
-    def settle(self) -> tuple[Spellings, dict[str, pa.DataType]]:
+    def detect_spellings(self) -> tuple[Spellings, dict[str, pa.DataType]]:
         """Also gives the types that the format may parse. Reading does this if need be."""
         if self._settled is None:
             spelled = {c.name: c for c in self.columns if c.spelling and c.name in self._names}
@@ -251,7 +250,7 @@ class Table:
         self, split: Split = Split(), keep_blank_rows: bool = False, coded: Collection[str] = ()
     ) -> Iterator[RawBatch]:
         """Columns of text that are `coded` may come dictionary-encoded, which is quicker."""
-        spellings, types = self.settle()
+        spellings, types = self.detect_spellings()
         types = types | {self._names[name]: _CODED for name in coded if name in self._names}
         for raw in self.file.expecting(types).read(split):
             typed = self._typed(raw, spellings, coded)

@@ -13,6 +13,7 @@ from estrata.data.files.gridded import Gridded
 from estrata.data.files.reader import Table
 from estrata.data.files.remote import size_of
 
+TINY_BYTES = 20_000
 _MOST_FILES = 1000
 _Choice = Callable[[Table], bool]
 

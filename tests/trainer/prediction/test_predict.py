@@ -1,7 +1,6 @@
 """`predict` goes round the parsing of text, and works on several threads, to the same answers."""
 
 import re
-import sys
 import threading
 
 import numpy as np
@@ -19,7 +18,7 @@ from estrata.data.options import ReadOptions
 from estrata.data.prefetch import ahead
 from estrata.prediction import read_progress, saved_model
 from estrata.prediction.saved_model import DEFAULT_SIGNATURE, SavedModel
-from tests.support import FEATURES, export_of, run, trips
+from tests.support import FEATURES, export_of, trips
 from trainer.prediction.batch import batch_predict
 from trainer.prediction.predict import predict
 
@@ -133,21 +132,3 @@ def test_a_stage_works_one_item_ahead_and_keeps_its_errors_in_order():
     assert [next(stream), next(stream)] == [1, 2]
     with pytest.raises(KeyError, match="last"):
         next(stream)
-
-
-@pytest.mark.slow
-@pytest.mark.fresh_python
-def test_a_command_imports_the_rest_of_tensorflow_only_if_it_is_asked_for(finished, tmp_path):
-    folder = finished("regression")
-    script = """
-import sys
-from trainer.commands.__main__ import app
-app(sys.argv[1:], standalone_mode=False)
-assert not {"keras", "tf_keras", "apache_beam", "matplotlib"} & set(sys.modules)
-import tensorflow as tf
-print(tf.__version__, tf.reduce_sum([1, 2]).numpy(), tf.estimator.ModeKeys.EVAL)
-"""
-    arguments = "predict", folder / "run", folder / "eval.csv", "-o", tmp_path / "out.csv"
-    printed = run(sys.executable, "-c", script, *arguments).stdout
-    assert "Wrote 1,500 predictions" in printed
-    assert f"{tf.__version__} 3 eval" in printed

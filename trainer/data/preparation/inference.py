@@ -90,7 +90,7 @@ def infer_schema(job: Job, paths: Sequence[str]) -> Schema:
         raise DataError(f"{first.path} has no column left to learn from.")
     used = [*features, *data.label, *weight]
     extras = [n for n in dict.fromkeys([*job.eval.slices, *split_by]) if n not in (*used, *key)]
-    beginning = reader.Beginning(first, paths, [*used, *extras])
+    beginning = reader.FirstRows(first, paths, [*used, *extras])
     if not beginning.samples:
         raise DataError(f"{first.path} has no rows.")
 

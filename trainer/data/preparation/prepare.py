@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping, Sequence
 
 import pyarrow.compute as pc
 
-from estrata.data.files import tiny
 from estrata.data.reserved import STRATUM, WEIGHT
 from estrata.data.scratch import with_scratch
 from estrata.errors import DataError, JobError
@@ -53,8 +52,7 @@ def _ingest_training(
         _check_labels(schema, found, where)
         return found, found.seen
 
-    with tiny.holding(paths):
-        schema, found = read_labelled(job, where, infer, read)
+    schema, found = read_labelled(job, where, infer, read)
     if inheritance:
         schema = inheritance.labels(schema)
     if found.rows < _FEWEST_ROWS:
