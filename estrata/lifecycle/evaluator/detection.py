@@ -1,7 +1,7 @@
-"""Finds out whether an input reads a sample, however it reads.
+"""Finds out whether an input reads a sample, which it can do in three ways.
 
-There are three ways in. The graph names the files; Python code opens them; or the program loaded
-the rows earlier, and the input holds them. What shows only once it runs is left to `running`.
+Its graph names the files; its Python code opens them; or the program loaded the rows earlier, and
+the input holds them. What shows only once the input runs is left to `runtime_check`.
 """
 
 import contextlib
@@ -18,19 +18,19 @@ import numpy as np
 import tensorflow as tf
 
 from estrata import storage
-from estrata.lifecycle.evaluator import in_memory_rows, runtime_check
+from estrata.lifecycle.evaluator import file_names, in_memory_rows, runtime_check
 from estrata.lifecycle.evaluator.sample import NoSampleError, Sample
-from estrata.lifecycle.evaluator.sources import Sources
+from estrata.lifecycle.training.input_graph import InputGraph
 from estrata.sampling import sample_files
 
-_MOST_PATTERNS = 100
-_LONGEST_PATH = 1024
-# What is left of a name that the graph completes.
-_NAME_PIECE = re.compile(r"(^|/)stratum-(\d\d-)?0?($|\{\})")
+_MAX_PATTERNS = 100
+_MAX_PATH_LENGTH = 1024
+# The start of a sample file's name, where the graph computes the rest.
+_NAME_PREFIX = re.compile(r"(^|/)stratum-(\d\d-)?0?($|\{\})")
 
 
-class Found(NamedTuple):
-    """An input reads the sample in `folder`. `constants` list all its files, and no others."""
+class SampleUse(NamedTuple):
+    """The sample that an input reads. `constants` name the nodes that list exactly its files."""
 
     folder: str
     constants: Sequence[str] = ()
@@ -43,29 +43,30 @@ def sample_in(folder: str) -> Sample | None:
 
 
 def _is_path(text: str) -> bool:
-    return len(text) <= _LONGEST_PATH and storage.is_safe_to_probe(text)
+    return len(text) <= _MAX_PATH_LENGTH and storage.is_safe_to_probe(text)
 
 
-def _expanded(text: str) -> list[str]:
+def _glob(text: str) -> list[str]:
     if glob.has_magic(text) and "**" not in os.path.basename(text) and _is_path(text):
         with contextlib.suppress(OSError, ValueError):
             return [text] if storage.exists(text) else storage.glob(text)
     return [text]
 
 
-def _records_in(folder: str) -> list[str]:
+def _record_files(folder: str) -> list[str]:
     names = storage.list_folder(folder)
     return [os.path.join(folder, name) for name in names if sample_files.has_record_name(name)]
 
 
-def _folder_of(paths: Iterable[str]) -> str | None:
+def _sample_folder(paths: Iterable[str]) -> str | None:
     path = next(filter(sample_files.has_record_name, paths), None)
     return os.path.dirname(storage.absolute(path)) if path else None
 
 
-def _named_by_constants(sources: Sources) -> Found | None:
+def _named_by_constants(graph: InputGraph) -> SampleUse | None:
     lookup = functools.cache(sample_in)
-    splits_text = any(each.startswith("StringSplit") for each in sources.op_types)
+    splits_text = any(each.startswith("StringSplit") for each in graph.op_types)
+    matches_files = any(each.startswith("MatchingFiles") for each in graph.op_types)
 
     def listed_in(path: str) -> str | None:
         """The sample whose manifest lists a file."""
@@ -73,60 +74,54 @@ def _named_by_constants(sources: Sources) -> Found | None:
         parts = [*sample.parts, *sample.probe] if sample else []
         return sample.folder if sample and storage.absolute(path) in dict(parts) else None
 
-    def naming(nodes: list[Any]) -> Iterator[tuple[str, str, set[str]]]:
+    def naming_nodes(nodes: list[Any]) -> Iterator[tuple[str, str, set[str]]]:
         for node in nodes:
             texts = node.attr["value"].tensor.string_val if node.op == "Const" else []
-            if not texts or (len(texts) > _MOST_PATTERNS and b"stratum-" not in b"".join(texts)):
+            if not texts or (len(texts) > _MAX_PATTERNS and b"stratum-" not in b"".join(texts)):
                 continue
             files = [os.fsdecode(text) for text in texts]
             if len(files) == 1 and splits_text and "stratum-" in files[0]:
                 files = files[0].split("," if "," in files[0] else None)
-            if sources.matches_files and len(files) <= _MOST_PATTERNS:
-                files = [path for text in files for path in _expanded(text)]
-            folder = _folder_of(files)
-            if not folder and files and _is_path(files[0]) and sources.reads_files:
+            if matches_files and len(files) <= _MAX_PATTERNS:
+                files = [path for text in files for path in _glob(text)]
+            folder = _sample_folder(files)
+            if not folder and files and _is_path(files[0]) and file_names.reads_files(graph):
                 folder = listed_in(files[0])
             if folder:
                 yield node.name, folder, set(map(storage.absolute, files))
 
-    named = list(naming(sources.nodes))
+    named = list(naming_nodes(graph.nodes))
     if not named:
-        return next((Found(folder) for _, folder, _ in naming(sources.function_nodes)), None)
+        return next(
+            (SampleUse(folder) for _, folder, _ in naming_nodes(graph.function_nodes)), None
+        )
     folder = named[0][1]
     sample = lookup(folder)
     if sample and all(files == set(sample.filenames) for _, _, files in named):
-        return Found(folder, [name for name, _, _ in named])
-    return Found(folder)
-
-
-def _python_roots(sources: Sources, input_fn: Any) -> list[Any]:
-    return [
-        *getattr(sources.graph, "_py_funcs_used_in_graph", []),
-        *sources.graph.get_collection(tf.compat.v1.GraphKeys.QUEUE_RUNNERS),
-        *([input_fn] if any(node.op == "Placeholder" for node in sources.nodes) else []),
-    ]
+        return SampleUse(folder, [name for name, _, _ in named])
+    return SampleUse(folder)
 
 
 def _texts(values: Iterable[Any]) -> Iterator[str]:
     return (os.fsdecode(x) for x in values if isinstance(x, str | os.PathLike))
 
 
-def _named_by_computing(sources: Sources, input_fn: Any) -> Found | None:
-    names, from_python = sources.computed_names()
+def _named_by_computing(graph: InputGraph, input_fn: Any) -> SampleUse | None:
+    names, from_python = file_names.computed_names(graph)
     if from_python:
-        names += _texts(in_memory_rows.reachable(_python_roots(sources, input_fn)))
-    if folder := _folder_of(names):
-        return Found(folder)
-    for node in sources.function_nodes + sources.nodes:
+        names += _texts(in_memory_rows.reachable(graph.python_objects(input_fn)))
+    if folder := _sample_folder(names):
+        return SampleUse(folder)
+    for node in graph.function_nodes + graph.nodes:
         pieces = [node.attr["template"].s] if node.op == "StringFormat" else []
         pieces += node.attr["value"].tensor.string_val[:1] if node.op == "Const" else []
-        for piece in filter(_NAME_PIECE.search, map(os.fsdecode, pieces)):
-            return Found(storage.absolute(os.path.dirname(piece)))
+        for piece in filter(_NAME_PREFIX.search, map(os.fsdecode, pieces)):
+            return SampleUse(storage.absolute(os.path.dirname(piece)))
     return None
 
 
 def _mentioned_folders(input_fn: Any) -> Iterator[str]:
-    """Other native code opens files unseen, but the program must have said where they are."""
+    """Samples that the program names anywhere, since native code can open files unobserved."""
     values = [
         *in_memory_rows.reachable([input_fn]),
         *(word.rpartition("=")[2] for word in sys.argv),
@@ -146,7 +141,7 @@ def _mentioned_folders(input_fn: Any) -> Iterator[str]:
 
 def _holds_rows_of(folder: str, tables: list[Any]) -> bool:
     if not (sample := sample_in(folder)):
-        return in_memory_rows.are_from(tables, _records_in(folder))
+        return in_memory_rows.are_from(tables, _record_files(folder))
     if all(len(table) > sample.size for table in tables):
         return False
     # The rows of strata that were taken whole, such as every fraud, may have come from the data.
@@ -156,7 +151,7 @@ def _holds_rows_of(folder: str, tables: list[Any]) -> bool:
     )
 
 
-def _source_of(tables: list[Any], folders: list[str]) -> str | None:
+def _sample_holding(tables: list[Any], folders: list[str]) -> str | None:
     for folder in folders if tables else ():
         with contextlib.suppress(OSError):
             if _holds_rows_of(folder, tables):
@@ -164,46 +159,51 @@ def _source_of(tables: list[Any], folders: list[str]) -> str | None:
     return None
 
 
-def _held(sources: Sources, input_fn: Any, folders: list[str], opened: list[str]) -> Found | None:
-    """`opened` are the sample's files that the `input_fn` opened."""
+def _held_in_memory(
+    graph: InputGraph, input_fn: Any, folders: list[str], opened: list[str]
+) -> SampleUse | None:
+    """The sample whose rows an input holds. `opened` are sample files that it has opened."""
     if not folders:
         return None
-    constants = [node.attr["value"].tensor for node in sources.constants()]
+    nodes = (*graph.nodes, *graph.function_nodes)
+    constants = [node.attr["value"].tensor for node in nodes if node.op == "Const"]
     arrays = [tf.make_ndarray(each) for each in constants if each.tensor_shape.dim]
-    tables = in_memory_rows.tables_in([*arrays, *_python_roots(sources, input_fn)])
-    if folder := _folder_of(opened):
+    tables = in_memory_rows.tables_in([*arrays, *graph.python_objects(input_fn)])
+    if folder := _sample_folder(opened):
         sample = sample_in(folder)
         # With more rows than the sample has, it may have opened a file only for its header.
         if not sample or max(map(len, tables), default=0) <= sample.size:
-            return Found(folder)
-    folder = _source_of(tables, folders)
-    return Found(folder) if folder else None
+            return SampleUse(folder)
+    folder = _sample_holding(tables, folders)
+    return SampleUse(folder) if folder else None
 
 
-def _fed(folders: list[str], reads_files: bool, value: Any) -> str | None:
+def _sample_fed(folders: list[str], reads_files: bool, value: Any) -> str | None:
     """The sample whose files or rows are fed to a placeholder."""
     array = np.atleast_1d(value)
     if reads_files and array.dtype.kind in "OSU":
-        texts = [os.fsdecode(x) for x in array.flat[:_MOST_PATTERNS] if isinstance(x, str | bytes)]
-        if folder := _folder_of(path for text in texts for path in _expanded(text)):
+        texts = [os.fsdecode(x) for x in array.flat[:_MAX_PATTERNS] if isinstance(x, str | bytes)]
+        if folder := _sample_folder(path for text in texts for path in _glob(text)):
             return folder
     with sample_files.unheard():
-        return _source_of(in_memory_rows.tables_in([array]), folders)
+        return _sample_holding(in_memory_rows.tables_in([array]), folders)
 
 
-def build(input_fn: Any, call: Callable[[], Any]) -> tuple[Any, Found | None]:
-    """What `call` builds from an `input_fn` in the default graph, and the sample that it reads."""
+def build(input_fn: Any, call: Callable[[], Any]) -> tuple[Any, SampleUse | None]:
+    """Builds an input by `call`, and returns its batches and the sample that it reads, if any."""
     opened: list[str] = []
     with sample_files.listening(opened.append):
         batches = call()
-    sources, folders = Sources(), []
+    graph, folders = InputGraph(), []
+    reads_files = file_names.reads_files(graph)
     with sample_files.unheard():
-        found = _named_by_constants(sources)
-        if sources.reads_files:
-            found = found or _named_by_computing(sources, input_fn)
+        found = _named_by_constants(graph)
+        if reads_files:
+            found = found or _named_by_computing(graph, input_fn)
         else:
             folders = sorted({*sample_files.visited, *_mentioned_folders(input_fn)})
-            found = found or _held(sources, input_fn, folders, opened)
-    placeholders = [f"{node.name}:0" for node in sources.nodes if node.op == "Placeholder"]
-    runtime_check.watch_feeds(placeholders, functools.partial(_fed, folders, sources.reads_files))
+            found = found or _held_in_memory(graph, input_fn, folders, opened)
+    runtime_check.watch_feeds(
+        graph.placeholders, functools.partial(_sample_fed, folders, reads_files)
+    )
     return batches, found

@@ -1,10 +1,8 @@
-"""The data that Python code can reach, in an order that is the same in every process.
-
-A pickle would not do: it refuses generators and locks, and differs from one process to the next.
-"""
+"""Walks the data that Python code can reach through its closures, globals and attributes."""
 
 import collections
 import contextlib
+import gc
 import inspect
 import io
 import logging
@@ -12,39 +10,33 @@ import os
 import random
 import sys
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-_MOST_OBJECTS = 100_000
-_MOST_ITEMS = 1000
-_MOST_NUMBERS = 1_000_000
+_MAX_HASHED_OBJECTS, _MAX_SEARCHED_OBJECTS = 100_000, 20_000
+_MAX_REFERENTS = 256
+_MAX_ITEMS = 1000
+_MAX_NUMBERS = 1_000_000
 _LIBRARIES = {*sys.stdlib_module_names, "keras", "numpy", "pandas", "tensorflow"}
 _LIBRARIES |= {"tensorflow_estimator", "tf_keras"}
+_SCALARS = (str, bytes, int, float, np.number, types.NoneType)
 _RANDOM_STARTS = {"_trav", "_epoch_end"}  # Of a numpy_input_fn or pandas_input_fn that shuffles.
-# These hold no rows, or state that differs in every process.
-_OPAQUE = (
-    type,
-    types.ModuleType,
+_ROWLESS = (type, types.ModuleType, types.FrameType, tf.Graph, tf.Operation, tf.Variable)
+# The state of these differs in every process.
+_UNSTABLE = (
     logging.Logger,
     random.Random,
     np.random.Generator,
     np.random.RandomState,
-    tf.Graph,
-    tf.Operation,
     tf.Tensor,
-    tf.Variable,
     tf.compat.v1.Session,
     tf.compat.v1.estimator.Estimator,
     tf.estimator.RunConfig,
     tf.estimator.SessionRunHook,
 )
-
-
-def _some(items: Any, most: int) -> Any:
-    return items[:: len(items) // most + 1]
 
 
 def _global_names(code: types.CodeType) -> list[str]:
@@ -55,44 +47,74 @@ def _global_names(code: types.CodeType) -> list[str]:
     return names
 
 
-def is_of_a_library(function: types.FunctionType) -> bool:
-    """A library's globals hold none of the program's data."""
-    return function.__globals__.get("__name__", "").partition(".")[0] in _LIBRARIES
-
-
-def _of_function(function: types.FunctionType) -> list[Any]:
-    held: list[Any] = [function.__defaults__, function.__kwdefaults__]
+def _used_by(function: types.FunctionType) -> list[Any]:
+    used: list[Any] = [function.__defaults__, function.__kwdefaults__]
     for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):  # The variable has no value yet.
-            held.append(cell.cell_contents)
-    if not is_of_a_library(function):
-        held.append(function.__code__)
-        held += [function.__globals__.get(name) for name in _global_names(function.__code__)]
-    return held
+            used.append(cell.cell_contents)
+    # A library's globals hold none of the program's data.
+    if function.__globals__.get("__name__", "").partition(".")[0] not in _LIBRARIES:
+        used.append(function.__code__)
+        used += [function.__globals__.get(name) for name in _global_names(function.__code__)]
+    return used
 
 
-def _held_by(value: Any) -> Sequence[Any]:
-    if isinstance(value, tf.__internal__.EagerTensor):
-        return [value.numpy()]
-    if isinstance(value, _OPAQUE):
+def _walk(
+    roots: Iterable[Any],
+    children: Callable[[Any], Sequence[Any]],
+    limit: int,
+    repeated: tuple[type, ...] = (),
+) -> Iterator[Any]:
+    """Yields up to `limit` objects once each, breadth first, and the `repeated` types every time.
+
+    `children` gives what an object holds, unless it is code or a TensorFlow object.
+    """
+    pending = collections.deque(roots)
+    seen: dict[int, Any] = {}  # Keeps each object alive, so that its id is not used again.
+    while pending and len(seen) < limit:
+        value = pending.popleft()
+        if isinstance(value, repeated):
+            yield value
+        elif id(value) not in seen:
+            seen[id(value)] = value
+            yield value
+            if isinstance(value, tf.__internal__.EagerTensor):
+                pending.append(value.numpy())
+            elif isinstance(value, types.FunctionType):
+                pending += _used_by(value)
+            elif isinstance(value, types.CodeType):
+                pending += [value.co_code, value.co_consts]
+            elif not isinstance(value, _ROWLESS):
+                pending += children(value)
+
+
+def reachable(roots: Iterable[Any], leaves: tuple[type, ...]) -> Iterator[Any]:
+    """The objects that the roots hold, nearest first, without looking inside `leaves`."""
+
+    def children(value: Any) -> Sequence[Any]:
+        if isinstance(value, types.GeneratorType):
+            return list(inspect.getgeneratorlocals(value).values())
+        return [] if isinstance(value, leaves) else gc.get_referents(value)[:_MAX_REFERENTS]
+
+    return _walk(roots, children, _MAX_SEARCHED_OBJECTS)
+
+
+def _stable_children(value: Any) -> Sequence[Any]:
+    if isinstance(value, _UNSTABLE):
         return []
     if isinstance(value, os.PathLike):
         return [os.fspath(value)]
     if isinstance(value, io.IOBase):
         return [getattr(value, "name", None)]
     if isinstance(value, np.ndarray):
-        numbers = value.flat[:: value.size // _MOST_NUMBERS + 1]
+        numbers = value.flat[:: value.size // _MAX_NUMBERS + 1]
         return [value.shape, numbers.tolist() if value.dtype.kind in "OSU" else numbers.tobytes()]
     if isinstance(value, list | tuple):
-        return [len(value), *_some(value, _MOST_ITEMS)]
+        return [len(value), *value[:: len(value) // _MAX_ITEMS + 1]]
     if isinstance(value, set | frozenset):
         return [sorted(item for item in value if isinstance(item, str)), len(value)]
     if isinstance(value, dict):
         return [[item for item in value.items() if item[0] not in _RANDOM_STARTS]]
-    if isinstance(value, types.FunctionType):
-        return _of_function(value)
-    if isinstance(value, types.CodeType):
-        return [value.co_code, value.co_consts]
     if isinstance(value, types.MethodType):
         return [value.__self__, value.__func__]
     if isinstance(value, types.GeneratorType):  # One that has begun is no longer the same input.
@@ -105,16 +127,13 @@ def _held_by(value: Any) -> Sequence[Any]:
 
 
 def contents(roots: Sequence[Any]) -> Iterator[str | bytes]:
-    """Yields each text as it is, and anything else as bytes. Large collections are sampled."""
-    pending = collections.deque(roots)
-    seen: dict[int, Any] = {}  # Keeps each object alive, so that its id is not used again.
-    while pending and len(seen) < _MOST_OBJECTS:
-        value = pending.popleft()
+    """The roots' data for a digest: strings as they are, and anything else as bytes.
+
+    Large collections are sampled. A pickle would not do: it refuses generators and locks, and
+    differs from one process to the next.
+    """
+    for value in _walk(roots, _stable_children, _MAX_HASHED_OBJECTS, _SCALARS):
         if isinstance(value, str | bytes):
             yield value
-        elif isinstance(value, int | float | np.number | None):
-            yield repr(value).encode()
-        elif id(value) not in seen:
-            seen[id(value)] = value
-            yield type(value).__name__.encode()
-            pending += _held_by(value)
+        else:
+            yield (repr(value) if isinstance(value, _SCALARS) else type(value).__name__).encode()

@@ -9,6 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from estrata.lifecycle.training import sources
+from estrata.lifecycle.training.input_graph import InputGraph
 
 _THREADS = 8
 
@@ -38,10 +39,11 @@ def _first_damaged(reader: sources.Reader) -> str | None:
 
 
 def _explanation(build_input: Callable[[], Any]) -> str | None:
-    with tf.Graph().as_default() as graph:
+    with tf.Graph().as_default():
         tf.compat.v1.train.create_global_step()
         build_input()
-    for reader in sources.of_graph(graph).readers:
+        readers = sources.Sources(InputGraph()).readers
+    for reader in readers:
         has_checksums = "TFRecord" in reader.type or reader.compression
         if has_checksums and (path := _first_damaged(reader)):
             return (

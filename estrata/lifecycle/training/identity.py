@@ -18,6 +18,7 @@ from estrata import storage
 from estrata.lifecycle.coordination import identities
 from estrata.lifecycle.training import closures, sources
 from estrata.lifecycle.training.file_digests import digest_files
+from estrata.lifecycle.training.input_graph import InputGraph
 
 _MOST_TEXTS = 1024
 _LONGEST_PATH = 1024
@@ -76,25 +77,16 @@ def call_and_identify(input_fn: Callable[..., Any], call: Callable[[], Any]) -> 
     It covers the operations, the data of their Python code, and the files that they name. If rows
     may come from anywhere else, as Python's may, no later identity equals it.
     """
-    graph = tf.compat.v1.get_default_graph()
-    count = len(graph.get_operations())
-    known = {function.signature.name for function in graph.as_graph_def().library.function}
+    earlier = InputGraph()
     result = call()
-    nodes = [op.node_def for op in graph.get_operations()[count:]]
-    functions = [f for f in graph.as_graph_def().library.function if f.signature.name not in known]
-    found = sources.Sources(nodes, functions)
+    graph = InputGraph(earlier)
+    found = sources.Sources(graph)
     paths = {name: sources.paths(name) for reader in found.readers for name in reader.names}
     files = {path for each in paths.values() for path in each}
     file_names = {name for name, each in paths.items() if each}
-    parts = sorted(_digest(function.node_def, file_names) for function in functions)
-    parts.append(_digest(nodes, file_names))
-    python = [
-        *getattr(graph, "_py_funcs_used_in_graph", []),
-        *graph.get_collection(tf.compat.v1.GraphKeys.QUEUE_RUNNERS),
-    ]
-    if any(node.op == "Placeholder" for node in nodes):  # A hook will feed the data.
-        python.append(input_fn)
-    parts.append(_python_digest(python, files))
+    parts = sorted(_digest(function.node_def, file_names) for function in graph.functions.values())
+    parts.append(_digest(graph.nodes, file_names))
+    parts.append(_python_digest(graph.python_objects(input_fn), files))
     try:
         contents, dates, are_plain = digest_files(files)
     except OSError:

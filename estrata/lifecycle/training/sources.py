@@ -3,23 +3,23 @@
 import collections
 import os
 import re
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from estrata import storage
+from estrata.lifecycle.training.input_graph import InputGraph, functions_called_by
 
 _READERS = re.compile(
     r"(TFRecord|TextLine|FixedLengthRecord|CSV|LMDB)Dataset(V\d)?|ReadFile|MatchingFiles(Dataset)?"
     r"|InitializeTableFromTextFile(V2)?"
 )
 # These get data from Python, a server or the session.
-_HIDING = re.compile(
+_EXTERNAL_DATA = re.compile(
     r"PyFunc|^Placeholder|^Generator|^Sql|^DataService|^Load|^Snapshot|^Restore|^Timestamp"
     r"|Queue|Reader|^RecordInput|^ImmutableConst|^Variable|^VarHandle|^IteratorFromString"
 )
-# These pick among texts or count them, and make no new one.
+# These select or count strings, and compute no new one.
 _SELECTING = re.compile(
     r"(Const|Identity|Reshape|Pack|Unpack|Concat|StridedSlice|Gather|ExpandDims|Squeeze|Shape|Size"
     r"|Maximum|RandomShuffle|MatchingFiles|\w+SeedGenerator|DummyMemoryCache)(V\d)?"
@@ -27,7 +27,7 @@ _SELECTING = re.compile(
     r"|Options|Concatenate|Zip|Range|Cache|Filter|MatchingFiles|(Parallel|Flat)?Map"
     r"|(Legacy)?(Parallel)?Interleave)Dataset(V\d)?"
 )
-_Place = tuple[str, str]  # A function's name, or "" for the graph, and a node's or argument's.
+_NodeId = tuple[str, str]  # The function's name, or "" for the graph; and the node's name.
 
 
 class Reader(NamedTuple):
@@ -38,33 +38,31 @@ class Reader(NamedTuple):
     compression: str
 
 
-def _functions_of(node: Any) -> Iterator[str]:
-    for value in node.attr.values():
-        yield from (function.name for function in (value.func, *value.list.func) if function.name)
-
-
-def _place(scope: str, tensor: str) -> _Place:
+def _node_id(scope: str, tensor: str) -> _NodeId:
     return scope, tensor.partition(":")[0]
 
 
 class Sources:
-    """Of the nodes and functions that an `input_fn` has built.
+    """Traces the files that an input reads back to the constants that name them.
 
-    `are_known` says that its rows come from nothing but its constants and its `readers`' files.
+    Attributes:
+        readers: The ops that read files.
+        are_known: Whether all its rows come from its constants and from those files.
     """
 
-    def __init__(self, nodes: list[Any], functions: list[Any]) -> None:
-        self._nodes = {("", node.name): node for node in nodes}
-        self._results = {f.signature.name: list(f.ret.values()) for f in functions}
-        for function in functions:
-            self._nodes |= {(function.signature.name, n.name): n for n in function.node_def}
+    def __init__(self, graph: InputGraph) -> None:
+        self._results = {name: list(f.ret.values()) for name, f in graph.functions.items()}
+        self._nodes = {("", node.name): node for node in graph.nodes}
+        for name, function in graph.functions.items():
+            self._nodes |= {(name, node.name): node for node in function.node_def}
         self._callers = collections.defaultdict(list)
-        for place, node in self._nodes.items():
-            for name in _functions_of(node):
-                self._callers[name].append(place)
-        types = {node.op for node in self._nodes.values()}
-        # An operation that TensorFlow lacks is a plug-in's, such as a reader of BigQuery or Kafka.
-        self.are_known = all(hasattr(tf.raw_ops, op) and not _HIDING.search(op) for op in types)
+        for node_id, node in self._nodes.items():
+            for name in functions_called_by(node):
+                self._callers[name].append(node_id)
+        # An op that TensorFlow lacks comes from a plug-in, such as a reader of BigQuery or Kafka.
+        self.are_known = all(
+            hasattr(tf.raw_ops, op) and not _EXTERNAL_DATA.search(op) for op in graph.op_types
+        )
         self.readers = [
             self._reader(scope, node)
             for (scope, _), node in self._nodes.items()
@@ -72,45 +70,44 @@ class Sources:
         ]
 
     def _reader(self, scope: str, node: Any) -> Reader:
-        names = self._texts(_place(scope, node.input[node.op.startswith("InitializeTable")]))
+        names = self._possible_strings(
+            _node_id(scope, node.input[node.op.startswith("InitializeTable")])
+        )
         has_compression = node.op.startswith(("TFRecord", "TextLine", "CSV"))
-        kinds = self._texts(_place(scope, node.input[1])) if has_compression else []
+        compressions = (
+            self._possible_strings(_node_id(scope, node.input[1])) if has_compression else []
+        )
         return Reader(
-            node.op, names, next((kind for kind in kinds if kind in ("GZIP", "ZLIB")), "")
+            node.op, names, next((each for each in compressions if each in ("GZIP", "ZLIB")), "")
         )
 
-    def _inputs(self, place: _Place) -> list[_Place]:
-        return [_place(place[0], name) for name in self._nodes[place].input if name[0] != "^"]
+    def _inputs(self, node_id: _NodeId) -> list[_NodeId]:
+        return [_node_id(node_id[0], name) for name in self._nodes[node_id].input if name[0] != "^"]
 
-    def _texts(self, start: _Place) -> list[str]:
-        """The constants that a tensor may be one of. A text from anywhere else is not known."""
-        texts: list[str] = []
+    def _possible_strings(self, start: _NodeId) -> list[str]:
+        """The string constants that can reach a tensor. Any other source clears `are_known`."""
+        strings: list[str] = []
         seen, pending = set(), [start]
         while pending:
-            if (place := pending.pop()) in seen:
+            if (node_id := pending.pop()) in seen:
                 continue
-            seen.add(place)
-            node = self._nodes.get(place)
-            if node is None and self._callers[place[0]]:  # An argument.
-                pending += [x for caller in self._callers[place[0]] for x in self._inputs(caller)]
+            seen.add(node_id)
+            node = self._nodes.get(node_id)
+            if node is None and self._callers[node_id[0]]:  # An argument.
+                pending += [x for caller in self._callers[node_id[0]] for x in self._inputs(caller)]
             elif node is None or not _SELECTING.fullmatch(node.op):
                 self.are_known = False
             elif node.op == "Const":
-                texts += map(os.fsdecode, node.attr["value"].tensor.string_val)
+                strings += map(os.fsdecode, node.attr["value"].tensor.string_val)
             else:
-                pending += self._inputs(place)
-                for name in _functions_of(node) if node.op != "FilterDataset" else ():
-                    pending += [_place(name, result) for result in self._results.get(name, [])]
-        return texts
-
-
-def of_graph(graph: tf.Graph) -> Sources:
-    definition = graph.as_graph_def()
-    return Sources(list(definition.node), list(definition.library.function))
+                pending += self._inputs(node_id)
+                for name in functions_called_by(node) if node.op != "FilterDataset" else ():
+                    pending += [_node_id(name, result) for result in self._results.get(name, [])]
+        return strings
 
 
 def paths(name: str) -> list[str]:
-    """What a path or a pattern stands for, by TensorFlow's rules, which match hidden files too."""
+    """Expands a path or pattern by TensorFlow's rules, under which hidden files match too."""
     if not storage.is_safe_to_probe(name):
         return []
     name = name.removeprefix("file://")
