@@ -3,13 +3,11 @@
 import contextlib
 import errno
 import functools
-import itertools
 import logging
 import os
 import pickle
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import apache_beam as beam
@@ -18,6 +16,7 @@ from apache_beam.options.pipeline_options import (
     PipelineOptions,
     SetupOptions,
     StandardOptions,
+    TypeOptions,
 )
 from apache_beam.portability.api import beam_provision_api_pb2
 from apache_beam.runners.portability.fn_api_runner.fn_runner import (
@@ -27,10 +26,13 @@ from apache_beam.runners.portability.fn_api_runner.fn_runner import (
 from apache_beam.runners.worker import statesampler
 
 from estrata import storage
-from estrata.errors import DataError, EstrataError, JobError, disk_full
+from estrata.errors import EstrataError, JobError, disk_full
 
 MOST_LOCAL_THREADS = 8
 _SAMPLING_MS = 4
+ALL = 0  # The key of elements that one worker is to receive together.
+
+Pairs = list[tuple[Any, Any]]
 
 
 def _local_workers(pieces: int, waits_on_store: bool) -> int:
@@ -58,6 +60,8 @@ def pipeline_options(
         standard.runner = "FnApiRunner"  # DirectRunner would first try to download Prism.
         if not any(argument.startswith("--direct_") for argument in arguments):
             direct.direct_num_workers = _local_workers(pieces, waits_on_store)
+    # Checking type hints is a tenth of a small pipeline's time, and the steps declare none.
+    options.view_as(TypeOptions).pipeline_type_check = False
     # A worker process may have the user's `trainer` first on its path.
     setup = options.view_as(SetupOptions)
     setup.beam_plugins = ["estrata.process.own_packages", *(setup.beam_plugins or [])]
@@ -139,19 +143,38 @@ def running(
         storage.discard(faults)
 
 
+def run(
+    build: Callable[[beam.Pipeline], object],
+    arguments: Sequence[str],
+    scratch: str,
+    pieces: int = 1,
+    places: Sequence[str] = (),
+) -> None:
+    with running(arguments, scratch, pieces, places) as pipeline:
+        build(pipeline)
+
+
+def save(path: str, value: object) -> None:
+    storage.write_bytes(path, pickle.dumps(value))
+
+
+def load(path: str) -> Any:
+    return pickle.loads(storage.read_bytes(path))
+
+
 @contextlib.contextmanager
 def reporting(scratch: str, order: str) -> Iterator[None]:
     try:
         yield
-    except DataError as error:
+    except EstrataError as error:
         name = f"{order}-{uuid.uuid4().hex}"
         storage.write_bytes(os.path.join(scratch, "faults", name), pickle.dumps(error))
         raise
 
 
-@functools.lru_cache(1)
+@functools.lru_cache(2)
 def _functions_in(path: str) -> dict[str, Callable[..., Any]]:
-    return dict(pickle.loads(storage.read_bytes(path)))
+    return dict(load(path))
 
 
 def _call_stored(path: str, name: str, *arguments: Any) -> Any:
@@ -164,7 +187,7 @@ def by_file(scratch: str, **functions: Callable[..., Any]) -> dict[str, Callable
     Beam would pack and unpack all of it several times for each step and worker.
     """
     path = os.path.join(scratch, f"{uuid.uuid4().hex}.pickle")
-    storage.write_bytes(path, pickle.dumps(functions))
+    save(path, functions)
     return {name: functools.partial(_call_stored, path, name) for name in functions}
 
 
@@ -175,6 +198,20 @@ def _keyed(step: Callable[[Any], Iterable[tuple[int, Any]]]) -> beam.PTransform:
 def each(work: Callable[[Any], Iterable[Any]]) -> beam.PTransform:
     # Behind a lambda, so that Beam makes no coder from annotations that it half understands.
     return beam.FlatMap(lambda item: work(item)).with_output_types(Any)
+
+
+def keys(values: Iterable[Any]) -> Pairs:
+    return [(key, None) for key in values]
+
+
+def create_keys(values: Iterable[Any]) -> beam.PTransform:
+    """Starts a pipeline with one task for each key, for `per_key` to share out."""
+    return beam.Create(keys(values), reshuffle=False)
+
+
+def per_key(step: Callable[[Any, Any], Iterable[Any] | None]) -> beam.PTransform:
+    """Waits for the steps before it, then calls `step(key, values)` for each key, on any worker."""
+    return beam.GroupByKey() | beam.FlatMap(lambda group: step(*group))
 
 
 def spread_out(pipeline: beam.Pipeline, name: str, items: Sequence[Any]) -> beam.PCollection:
@@ -220,15 +257,3 @@ def in_rounds(
             step = functools.partial(_on_group, step)
         items |= name >> (each(step) if is_last else _keyed(functools.partial(_to_one, step)))
     return items if len(steps) % 2 else None
-
-
-def in_rounds_here(
-    items: Sequence[Any], scratch: str, **steps: Callable[[Any], Iterable[Any]]
-) -> list[Any]:
-    """As `in_rounds`, on this process's threads, for steps as brief as Beam's own set-up."""
-    found = list(items)
-    with ThreadPoolExecutor(_local_workers(len(items), storage.is_remote(scratch))) as pool:
-        for place, step in enumerate(steps.values()):
-            results = [step(found)] if place % 2 else pool.map(step, found)
-            found = list(itertools.chain.from_iterable(results))
-    return found

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from estrata.columns.arrow import decoded
 from estrata.data.arrow_files import read_arrow
-from estrata.data.reserved import ROW_ID
-from trainer.data.splitting.sides import Placed
+from estrata.data.reserved import ROW_ID, UNIT
+from trainer.data.splitting.splitter import LocatedRows, Splitter
 
 
 class Part(NamedTuple):
@@ -18,7 +18,7 @@ class Part(NamedTuple):
     Attributes:
         first_row: The `ROW_ID` of its first row. Ids run on from one part to the next.
         origins: For each input file with rows here, the index of the first of them, and that row's
-            position in the input file. Positions start at the hash of a file's first row.
+            location in the input file. Locations start at the hash of a file's first row.
     """
 
     path: str
@@ -26,25 +26,36 @@ class Part(NamedTuple):
     rows: int
     origins: tuple[tuple[int, int], ...] = ((0, 0),)
 
-    def coded(self) -> pa.RecordBatch:
+    @property
+    def subsets_path(self) -> str:
+        """The file with each row's subset, a byte a row."""
+        return f"{self.path}.subsets"
+
+    def read_encoded(self) -> pa.RecordBatch:
         """Reads the rows, with `ROW_ID`. For speed, text may stay dictionary-encoded."""
         row_ids = np.arange(self.first_row, self.first_row + self.rows)
         return read_arrow(self.path).append_column(ROW_ID, pa.array(row_ids))
 
-    def numbered(self, mask: NDArray[np.bool_] | None = None) -> pa.RecordBatch:
+    def read(self, mask: NDArray[np.bool_] | None = None) -> pa.RecordBatch:
         """Reads the rows, or those that `mask` selects, with `ROW_ID`."""
-        rows = self.coded()
-        return uncoded(rows if mask is None else rows.filter(mask))
+        rows = self.read_encoded()
+        return decode_dictionaries(rows if mask is None else rows.filter(mask))
 
-    def placed(self, rows: pa.RecordBatch) -> Placed:
-        """Pairs some of this part's rows with their positions in their input files."""
+    def locate(self, rows: pa.RecordBatch) -> LocatedRows:
+        """Pairs some of this part's rows with their locations in their input files."""
         offsets = (rows.column(ROW_ID).to_numpy() - self.first_row).view(np.uint64)
-        starts, positions = np.array(self.origins, np.uint64).T
+        starts, locations = np.array(self.origins, np.uint64).T
         files = np.searchsorted(starts, offsets, "right") - 1 if len(starts) > 1 else 0
-        return Placed(rows, offsets + (positions - starts)[files])
+        return LocatedRows(rows, offsets + (locations - starts)[files])
+
+    def with_units(self, rows: pa.RecordBatch, splitter: Splitter | None) -> pa.RecordBatch:
+        """Adds the `UNIT` column to some of this part's rows, if there is a split."""
+        if not splitter:
+            return rows
+        return rows.append_column(UNIT, pa.array(splitter.units(self.locate(rows)), pa.uint64()))
 
 
-def uncoded(rows: pa.RecordBatch) -> pa.RecordBatch:
+def decode_dictionaries(rows: pa.RecordBatch) -> pa.RecordBatch:
     if not any(map(pa.types.is_dictionary, rows.schema.types)):
         return rows
     return pa.record_batch(list(map(decoded, rows.columns)), rows.schema.names)

@@ -24,7 +24,7 @@ from estrata.data.pipelines import Bundle, Piece, PieceReader, ReadTable
 from estrata.errors import DataError
 from estrata.sampling.bins import MOST_UNBINNED, can_be_binned
 from estrata.sampling.strata import slice_values
-from trainer.data.parts import Part, uncoded
+from trainer.data.parts import Part, decode_dictionaries
 from trainer.data.schema import Schema
 from trainer.data.splitting import row_hashes
 from trainer.tasks.task import Seen
@@ -109,7 +109,7 @@ class _Keep:
         write_arrow(path, rows)
         sizes = np.diff(starts, append=rows.num_rows)
         filled = np.flatnonzero(sizes)
-        hashes = row_hashes.content(self.schema, uncoded(rows.take(starts[filled])))
+        hashes = row_hashes.content(self.schema, decode_dictionaries(rows.take(starts[filled])))
         return {
             "path": path,
             "rows": rows.num_rows,

@@ -22,9 +22,8 @@ from estrata.sampling.randomness import shuffled_positions
 from trainer.data.manifest import Manifest
 from trainer.data.parts import Part
 from trainer.data.pipelines import Ingested, ingest
-from trainer.data.preparation.divide import Division
 from trainer.data.schema import Schema
-from trainer.data.splitting.sides import Sides
+from trainer.data.splitting.splitter import Splitter
 
 # What is held in memory: to pair two exports' predictions, and to cut time into periods.
 _COMPARED_ROWS, _TIMED_ROWS, _HELD_CELLS = 1_000_000, 100_000, 30_000_000
@@ -44,8 +43,8 @@ def _open(schema: Schema, options: Mapping[str, Any], path: str) -> reader.Table
     return reader.Table(reader.open_for(schema, path, options), schema.columns, maps)
 
 
-def _with_units(sides: Sides | None, part: Part) -> pa.RecordBatch:
-    return Division(0, (), sides).with_units(part, part.numbered())
+def _with_units(splitter: Splitter | None, part: Part) -> pa.RecordBatch:
+    return part.with_units(part.read(), splitter)
 
 
 class NewRows:
@@ -62,7 +61,7 @@ class NewRows:
         self._reading, self.files = reading, find_files(paths)
         self._schema = self._schema_for(more_columns)
         self._found = self._ingest()
-        self._read = functools.partial(_with_units, self._sides())
+        self._read = functools.partial(_with_units, self._splitter())
 
     def _schema_for(self, more_columns: Sequence[Column]) -> Schema:
         schema = self._manifest.table
@@ -112,13 +111,15 @@ class NewRows:
             for batch in map(read, self._found.parts)
         )
 
-    def _sides(self) -> Sides | None:
+    def _splitter(self) -> Splitter | None:
         """The job's own split says which rows are not independent."""
         if not (split := self._manifest.split):
             return None
-        sides = Sides(self._schema, split)
+        splitter = Splitter(self._schema, split)
         return (
-            sides.with_periods(self._at_random(Part.numbered, _TIMED_ROWS)) if split.time else sides
+            splitter.with_periods(self._at_random(Part.read, _TIMED_ROWS))
+            if split.time
+            else splitter
         )
 
     def sample(self) -> pa.Table:

@@ -19,7 +19,7 @@ from trainer.data import advice
 from trainer.data.preparation.inference import infer_schema
 from trainer.data.schema import Schema
 from trainer.data.splitting import choice
-from trainer.data.splitting.sides import Placed
+from trainer.data.splitting.splitter import LocatedRows
 from trainer.job import validate
 from trainer.runs.outputs import is_job_file, require_replaceable
 from trainer.settings import Job
@@ -76,7 +76,7 @@ def _split_line(job: Job, schema: Schema, key: str | None, rows: pa.Table) -> st
     undecided = "  # split: random  # or {time: COLUMN} or {group: COLUMN}; inferred from every row"
     if rows.num_rows < _FEWEST_TO_SPLIT:
         return undecided
-    sample = Placed(rows, np.arange(rows.num_rows, dtype=np.uint64))
+    sample = LocatedRows(rows, np.arange(rows.num_rows, dtype=np.uint64))
     split = choice.choose(job, schema, sample, rows.num_rows)
     times = choice.time_columns(schema)
     if split.time and (is_whole or len(times) == 1):

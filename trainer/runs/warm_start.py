@@ -10,7 +10,7 @@ from estrata.evaluation.scoring import export_record
 from estrata.logging import quiet
 from trainer.data.manifest import Manifest, Prepared, Start
 from trainer.data.preparation.seen_rows import Learnt
-from trainer.data.preparation.warm_start import CannotContinueError, Inheritance
+from trainer.data.preparation.warm_start import CannotContinueError, WarmStart
 from trainer.job import load_job
 from trainer.model.plan import has_rare_ids, make_plan, plan_for
 from trainer.runs.results import SETTINGS, read_result, require_result
@@ -62,7 +62,7 @@ class EarlierRun:
         if not (digest := _weights_digest(folder)):
             raise CannotContinueError(f"its last checkpoint is gone from {folder}.")
         self._digest, self._plan = digest, make_plan(earlier_job, self._manifest)
-        self.inheritance = Inheritance(self._manifest, earlier_job)
+        self.inheritance = WarmStart(self._manifest, earlier_job)
         self._require_same_network()
 
     def _require_same_network(self) -> None:

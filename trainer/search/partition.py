@@ -19,7 +19,7 @@ from estrata.evaluation.scoring import outcomes_of
 from trainer.data import stored
 from trainer.data.schema import Schema
 from trainer.data.splitting import choice
-from trainer.data.splitting.sides import Placed, Sides
+from trainer.data.splitting.splitter import LocatedRows, Splitter
 from trainer.runs.recognition import named
 from trainer.search import space
 from trainer.search.trials import Trial
@@ -64,9 +64,9 @@ def _split(
     if search.split_date:
         is_test = rows[search.time].to_numpy() >= np.datetime64(search.split_date)
     elif job.data.split and job.data.split.column:
-        placed = Placed(rows, np.arange(rows.num_rows, dtype=np.uint64))
-        sides = Sides(schema, choice.choose(job, schema, placed, rows.num_rows))
-        is_test = sides.is_held_out(sides.ranks(placed))
+        placed = LocatedRows(rows, np.arange(rows.num_rows, dtype=np.uint64))
+        splitter = Splitter(schema, choice.choose(job, schema, placed, rows.num_rows))
+        is_test = splitter.is_held_out(splitter.ranks(placed))
     else:
         is_test = random.permutation(rows.num_rows) < job.data.eval_fraction * rows.num_rows
     learning = rows.filter(~is_test)

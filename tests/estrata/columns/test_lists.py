@@ -265,7 +265,7 @@ def test_every_item_of_a_large_vocabulary_has_an_id(tmp_path, monkeypatch):
     column = describe("x", pa.array(cells), is_feature=True)
     rows = pa.table({"x": column.read(pa.array(cells), (), str), "y": np.arange(4550.0)})
     schema = Schema(task="regression", features=(column,), labels=(Number(name="y"),))
-    assert counting.candidates(schema, rows) == ("x",)
+    assert counting.id_candidates(schema, rows) == ("x",)
     schema, statistics = counted(schema, rows, tmp_path)
     names = ["<unseen>", "<missing>", *ids.values_of(statistics.large["x"]).to_pylist()]
     assert (schema.id_columns, column.id_count(statistics)) == ((), len(names))

@@ -18,7 +18,8 @@ from estrata.errors import DataError, JobError
 from estrata.sampling.randomness import shuffled_positions
 from tests.support import eval_rows, prepare, snapshot, trips, wait_for, write_job
 from trainer.data.manifest import Prepared
-from trainer.data.preparation import arrange, divide
+from trainer.data.preparation import shards
+from trainer.data.preparation import split as split_pipeline
 from trainer.data.stored import record_type
 from trainer.runs.ownership import owning
 
@@ -48,7 +49,7 @@ def test_every_row_is_as_likely_to_be_held_out_and_neighbours_are_independent():
 
 
 def test_each_labelled_row_goes_to_exactly_one_place_and_shards_are_shuffled(tmp_path, monkeypatch):
-    monkeypatch.setattr(arrange, "_SHARD_BYTES", 5000)
+    monkeypatch.setattr(shards, "_SHARD_BYTES", 5000)
     frame = numbered(2000)
     frame.loc[::10, "y"] = None
     manifest = prepare(write_job(tmp_path, frame, "y"))
@@ -78,7 +79,7 @@ def test_statistics_come_from_training_rows_only(tmp_path):
 
 @pytest.mark.parametrize("split", ["random", {"time": "start"}])
 def test_the_result_does_not_depend_on_splits_or_workers(tmp_path, monkeypatch, split):
-    monkeypatch.setattr(divide, "_SAMPLE_ROWS", 1500)
+    monkeypatch.setattr(split_pipeline, "_SAMPLE_ROWS", 1500)
     job = write_job(tmp_path, trips(4000), data={"split": split}, eval={"sample_size": 200})
     prepare(job, tmp_path / "one")
     monkeypatch.setattr(formats, "CHUNK_BYTES", 20_000)

@@ -97,7 +97,7 @@ def test_calibration_gives_each_quantile_its_share_of_the_weight():
 
 
 def test_only_a_label_with_no_negative_row_at_all_is_floored(tmp_path, monkeypatch):
-    monkeypatch.setattr("trainer.data.preparation.arrange._FIT_ROWS", 20)
+    monkeypatch.setattr("trainer.data.preparation.fitting._FIT_ROWS", 20)
     frame = claims(300).assign(z=np.arange(300) - 1)
     manifest = prepare(write_job(tmp_path, frame, ["y", "z"], claims(20).assign(y=-1, z=1)))
     floored, free = manifest.table.head.scores(tf.fill([1, 2], -9.0), manifest.statistics)[0]

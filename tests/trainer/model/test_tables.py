@@ -18,7 +18,7 @@ from tests.support import estrata, prepare, result_of, write_job
 from tests.trainer.model.test_model import train, weights
 from trainer.data import stored
 from trainer.data.manifest import Prepared
-from trainer.data.preparation import arrange, counting
+from trainer.data.preparation import counting, fitting
 from trainer.data.schema import Schema
 from trainer.job import load_job
 from trainer.model import tables
@@ -46,11 +46,11 @@ def ratings(rows=16_000):
 
 def counted(schema, rows, folder):
     statistics, names = stored.fit_statistics(schema, rows), [c.name for c in schema.features]
-    counter = counting.Counting(schema, str(folder), str(folder), 1, rows.num_rows)
+    counter = counting.IdCounter(schema, str(folder), str(folder), 1, rows.num_rows)
     counter.count(0, rows, names)
     for name in names:
         counter.add_up(name, 0)
-    counter.finish(names, statistics)
+    counter.write_vocabularies(names, statistics)
     return schema.with_ids(statistics.large), statistics
 
 
@@ -69,7 +69,7 @@ def test_whole_numbers_are_ids_only_if_neighbours_differ(effect, is_id):
     y = effect(x, random.normal(0, 0.4, 500)) + random.normal(size=len(x))
     features = Number(name="x"), Number(name="halves")
     schema = Schema(task="regression", features=features, labels=(Number(name="y"),))
-    found = counting.candidates(schema, pa.table({"x": x, "halves": x / 2, "y": y}))
+    found = counting.id_candidates(schema, pa.table({"x": x, "halves": x / 2, "y": y}))
     assert found == (("x",) if is_id else ())
 
 
@@ -80,8 +80,8 @@ def test_under_a_time_split_an_ids_effect_must_last(periods):
     y = effects[(time * periods).astype(int), x] + random.normal(size=len(x))
     schema = Schema(task="regression", features=(Number(name="x"),), labels=(Number(name="y"),))
     rows = pa.table({"x": x, "y": y, "time": time})
-    assert counting.candidates(schema, rows) == ("x",)
-    assert counting.candidates(schema, rows, "time") == (("x",) if periods == 1 else ())
+    assert counting.id_candidates(schema, rows) == ("x",)
+    assert counting.id_candidates(schema, rows, "time") == (("x",) if periods == 1 else ())
 
 
 def test_values_that_seldom_recur_get_no_table(tmp_path):
@@ -186,7 +186,7 @@ def test_a_step_is_adagrad_on_its_rows_alone_and_two_servers_hold_half_each(monk
 
 @pytest.mark.slow
 def test_every_training_row_is_counted_and_no_other(tmp_path, monkeypatch):
-    monkeypatch.setattr(arrange, "_FIT_ROWS", 3000)
+    monkeypatch.setattr(fitting, "_FIT_ROWS", 3000)
     monkeypatch.setattr(counting, "_ROWS_PER_GROUP", 2500)
     monkeypatch.setattr("estrata.data.files.formats.CHUNK_BYTES", 40_000)
     frame = ratings(6000)

@@ -35,7 +35,7 @@ def _digest(text: bytes) -> str:
     return hashlib.sha256(text).hexdigest()[:16]
 
 
-def candidates(schema: Schema, rows: pa.Table, time: str | None = None) -> tuple[str, ...]:
+def id_candidates(schema: Schema, rows: pa.Table, time: str | None = None) -> tuple[str, ...]:
     """The features that are worth counting, by a sample of the training rows."""
     _, places, counts = np.unique(
         schema.head.truth(rows)[:, 0], return_inverse=True, return_counts=True
@@ -49,7 +49,7 @@ def candidates(schema: Schema, rows: pa.Table, time: str | None = None) -> tuple
 
 
 @dataclasses.dataclass(frozen=True)
-class Counting:
+class IdCounter:
     schema: Schema
     scratch: str
     folder: str  # Of the vocabularies.
@@ -122,7 +122,7 @@ class Counting:
         storage.write_bytes(grown.path, text)
         return grown
 
-    def finish(self, names: Iterable[str], statistics: Statistics) -> None:
+    def write_vocabularies(self, names: Iterable[str], statistics: Statistics) -> None:
         """Writes the vocabularies that have turned out large, and notes them."""
         for column in self.schema.named(sorted(set(names), key=self._place)):
             paths = [self._path("added", column.name, group) for group in range(self.groups)]

@@ -13,11 +13,13 @@ from estrata.sampling.bins import edges_of
 from trainer.data.manifest import Manifest, Prepared, RowCounts, Stratum
 from trainer.data.pipelines import Ingested, ingest
 from trainer.data.preparation import provenance
-from trainer.data.preparation.arrange import Arrangement
-from trainer.data.preparation.divide import Divider
+from trainer.data.preparation.fitting import Fitter
 from trainer.data.preparation.inference import infer_schema, read_labelled
-from trainer.data.preparation.warm_start import Inheritance
-from trainer.data.sampler import design_fields, plan_design
+from trainer.data.preparation.shards import ShardWriter
+from trainer.data.preparation.split import SplitPipeline
+from trainer.data.preparation.warm_start import WarmStart
+from trainer.data.preparation.writing import WritePipeline
+from trainer.data.sampler import design_fields, fit_pilot, plan_design
 from trainer.data.schema import Schema
 from trainer.data.splitting.folds import FOLDS
 from trainer.settings import Job
@@ -39,13 +41,13 @@ def _ingest_training(
     paths: Sequence[str],
     folder: str,
     beam_arguments: Sequence[str],
-    inheritance: Inheritance | None,
+    warm_start: WarmStart | None,
 ) -> tuple[Schema, Ingested]:
     where = _name(paths)
 
     def infer(job: Job) -> Schema:
         schema = infer_schema(job, paths)
-        return inheritance.columns(job, schema) if inheritance else schema
+        return warm_start.columns(job, schema) if warm_start else schema
 
     def read(schema: Schema) -> tuple[Ingested, Seen]:
         found = ingest(schema, paths, job.eval.slices, folder, beam_arguments)
@@ -53,8 +55,8 @@ def _ingest_training(
         return found, found.seen
 
     schema, found = read_labelled(job, where, infer, read)
-    if inheritance:
-        schema = inheritance.labels(schema)
+    if warm_start:
+        schema = warm_start.labels(schema)
     if found.rows < _FEWEST_ROWS:
         raise DataError(
             f"{where} has {found.rows} labelled rows; training needs at least {_FEWEST_ROWS}."
@@ -85,11 +87,11 @@ def prepare(
     beam_arguments: Sequence[str],
     on_stage: Callable[[str], None],
     earlier: Manifest | None = None,
-    inheritance: Inheritance | None = None,
+    warm_start: WarmStart | None = None,
 ) -> Manifest:
     """Writes all but the manifest. After `earlier`, only the evaluation rows and the sample."""
     work = functools.partial(
-        _prepare, job, prepared, files, beam_arguments, on_stage, earlier, inheritance
+        _prepare, job, prepared, files, beam_arguments, on_stage, earlier, warm_start
     )
     return with_scratch(work, prepared.scratch, [*files["train"], *files["eval"]], beam_arguments)
 
@@ -101,29 +103,29 @@ def _prepare(
     beam_arguments: Sequence[str],
     on_stage: Callable[[str], None],
     earlier: Manifest | None,
-    inheritance: Inheritance | None,
+    warm_start: WarmStart | None,
     scratch: str,
 ) -> Manifest:
     settings = provenance.preparation_settings(job)
-    job = inheritance.job(job) if inheritance else job
+    job = warm_start.job(job) if warm_start else job
     sources = {role: provenance.describing(paths) for role, paths in files.items()}
     on_stage(f"Reading {_name(files['train'])}")
     folder = os.path.join(scratch, "train")
     if earlier:
         schema, train = _ingest_again(job, earlier, files["train"], folder, beam_arguments)
     else:
-        schema, train = _ingest_training(job, files["train"], folder, beam_arguments, inheritance)
+        schema, train = _ingest_training(job, files["train"], folder, beam_arguments, warm_start)
     given = Ingested()
     if files["eval"]:
         on_stage(f"Reading {_name(files['eval'])}")
         folder = os.path.join(scratch, "eval")
         given = ingest(schema, files["eval"], job.eval.slices, folder, beam_arguments)
         _check_labels(schema, given, _name(files["eval"]))
-    divider = Divider(job, schema, scratch, beam_arguments, inheritance)
-    division = divider.divide(train, given, earlier)
-    if division.folds:
+    split = SplitPipeline(job, schema, scratch, train, given, earlier, warm_start)
+    assignment = split.run(beam_arguments)
+    if assignment.folds:
         schema = schema.model_copy(update={"folds": FOLDS})
-    held_out = division.held_out
+    held_out = assignment.held_out
     eval_rows, size = given.rows or held_out, job.eval.sample_size
     if earlier and (train.rows - held_out, eval_rows) != (earlier.rows.train, earlier.rows.eval):
         raise JobError(
@@ -134,38 +136,38 @@ def _prepare(
     shares = {
         name: {v: n / pool.rows for v, n in counts.items()} for name, counts in pool.counts.items()
     }
-    arrangement = Arrangement(
+    design = plan_design(schema, size, shares, 0 if job.eval.final == "sample" else eval_rows)
+    uses_pilot = job.eval.strata == "loss" and eval_rows > size
+    fitter = Fitter(
         schema,
         prepared,
         scratch,
-        plan_design(schema, size, shares, 0 if job.eval.final == "sample" else eval_rows),
-        job.seed,
-        train=train.parts,
-        given_eval=given.parts,
-        division=division,
-        uses_pilot=job.eval.strata == "loss" and eval_rows > size,
-        learnt=earlier.statistics if earlier else None,
-        inheritance=inheritance,
+        train.parts,
+        assignment,
+        functools.partial(fit_pilot, schema, design, seed=job.seed) if uses_pilot else None,
+        earlier.statistics if earlier else None,
+        warm_start,
     )
+    shards = ShardWriter(fitter)
+    samples = ["sample", "sample-final"] if job.eval.stop_after else ["sample"]
     on_stage("Shuffling, and drawing the evaluation sample")
-    arrangement.run(2 if job.eval.stop_after else 1, beam_arguments)
-    design = arrangement.design
+    WritePipeline(fitter, shards, design, given.parts, samples).run(beam_arguments)
     sample = prepared.read_sample()
     numbers = sorted(pc.unique(sample[STRATUM]).to_pylist())
     return Manifest(
         settings=settings,
         sources={role: wait() for role, wait in sources.items()},
-        table=arrangement.stored_schema,
-        statistics=arrangement.fitted.statistics,
+        table=shards.schema,
+        statistics=fitter.fitted.statistics,
         rows=RowCounts(
             train=train.rows - held_out,
             eval=eval_rows,
             sample=min(size, eval_rows),
             unlabelled=train.unlabelled + given.unlabelled,
-            validation=earlier.rows.validation if earlier else division.validation,
+            validation=earlier.rows.validation if earlier else assignment.validation,
         ),
-        shard_rows=earlier.shard_rows if earlier else arrangement.shard_rows,
-        split=division.sides.split if division.sides else None,
+        shard_rows=earlier.shard_rows if earlier else shards.shard_rows,
+        split=assignment.splitter.split if assignment.splitter else None,
         start=earlier.start if earlier else None,
         eval_files=len(pool.parts),
         design=design_fields(design),
@@ -176,7 +178,7 @@ def _prepare(
             Stratum(
                 number=n,
                 group=design.describe(n),
-                relative_loss=design.relative_loss(n) if arrangement.uses_pilot else None,
+                relative_loss=design.relative_loss(n) if uses_pilot else None,
             )
             for n in numbers
         ),

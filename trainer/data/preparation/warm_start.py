@@ -60,7 +60,7 @@ def _with_cards_rounded(schema: Schema, before: Statistics, fitted: Statistics) 
 
 
 @dataclasses.dataclass(frozen=True)
-class Inheritance:
+class WarmStart:
     earlier: Manifest
     earlier_job: Job
 

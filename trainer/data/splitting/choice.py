@@ -3,7 +3,6 @@
 import dataclasses
 import datetime
 import re
-from collections.abc import Callable
 
 import numpy as np
 import pyarrow as pa
@@ -15,7 +14,7 @@ from estrata.types import Floats, Rows
 from trainer.data.manifest import Split
 from trainer.data.schema import Schema
 from trainer.data.splitting import duplicates, row_hashes
-from trainer.data.splitting.sides import Placed, Sides, has_value
+from trainer.data.splitting.splitter import LocatedRows, Splitter, has_value
 from trainer.settings import Job, SplitBy
 
 _BIRTH = re.compile(r"(?i)birth|(^|[^a-z])(dob|born|bday)($|[^a-z])")
@@ -83,15 +82,15 @@ def _is_near(share: float, fraction: float, slack: float) -> bool:
 class _Chooser:
     job: Job
     schema: Schema
-    sample: Placed
+    sample: LocatedRows
     total: int
-    evaluation: Callable[[], Rows] | None
+    evaluation: Rows | None
 
     def _suits_bands(self, time: str) -> bool:
         """Quantiles calibrated on other periods are too wide for rows from the training period."""
-        if not (self.job.model.quantiles and self.job.data.eval and self.evaluation):
+        if not self.job.model.quantiles or self.evaluation is None:
             return True
-        training, given = (as_floats(r.column(time)) for r in (self.sample.rows, self.evaluation()))
+        training, given = (as_floats(r.column(time)) for r in (self.sample.rows, self.evaluation))
         return bool((given < np.nanquantile(training, _RECENT)).mean() <= 0.5)
 
     def _key_repeats(self) -> bool:
@@ -107,7 +106,7 @@ class _Chooser:
 
     def _cut(self, split: Split, start: datetime.datetime | None) -> Split:
         fraction = self.job.data.eval_fraction
-        ranks = Sides(self.schema, split).ranks(self.sample)
+        ranks = Splitter(self.schema, split).ranks(self.sample)
         if split.time:
             cut = (start - _EPOCH).total_seconds() if start else -_nearest_cut(ranks, fraction)
             written = _written(cut, self.sample.rows.column(split.time).type)
@@ -126,8 +125,8 @@ class _Chooser:
             raise _UnfitError("the quantiles are to cover rows of data.eval, which are not later")
         if split.cut is None:
             return
-        sides = Sides(self.schema, split)
-        is_held = sides.is_held_out(sides.ranks(self.sample))
+        splitter = Splitter(self.schema, split)
+        is_held = splitter.is_held_out(splitter.ranks(self.sample))
         if not _is_near(float(is_held.mean()), self.job.data.eval_fraction, 0.4):
             raise _UnfitError(f"it would hold out {is_held.mean():.0%} of the rows")
         for name in self.schema.class_labels:
@@ -197,9 +196,9 @@ class _Chooser:
 def choose(
     job: Job,
     schema: Schema,
-    sample: Placed,
+    sample: LocatedRows,
     total: int,
-    evaluation: Callable[[], Rows] | None = None,
+    evaluation: Rows | None = None,
 ) -> Split:
-    """`sample` is drawn from `total` rows. `evaluation` gives some of those of `data.eval`."""
+    """Chooses from `sample`, drawn from `total` rows. `evaluation` is a sample of `data.eval`."""
     return _Chooser(job, schema, sample, total, evaluation).choose()

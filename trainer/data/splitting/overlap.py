@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from estrata.data.reserved import UNIT
 from trainer.data.manifest import Manifest, Split
 from trainer.data.schema import Schema
-from trainer.data.splitting.sides import Placed, Sides, has_value, lots
+from trainer.data.splitting.splitter import LocatedRows, Splitter, has_value, uniform_hashes
 
 _FEWEST_ROWS = 30
 
@@ -62,7 +62,7 @@ def _unseen_in_run(
         return none
     theirs, ours = Split.model_validate(written), manifest.split
     schema = Schema.model_validate(record["schema"])
-    sides = Sides(schema, theirs)
+    splitter = Splitter(schema, theirs)
     needed = _kinds(schema, [theirs.column] if theirs.column else None)
     if not needed <= {(column.name, str(column.arrow_type)) for column in manifest.table.columns}:
         return none
@@ -70,13 +70,13 @@ def _unseen_in_run(
         # Units hold the places of natural repeats in their files, which the rows do not.
         is_alike = theirs.repeats_are_natural == ours.repeats_are_natural
         if is_alike and has_common_rows == bool(ours.common_rows):
-            return sides.is_held_out(lots(rows[UNIT].to_numpy(), theirs.seed))
+            return splitter.is_held_out(uniform_hashes(rows[UNIT].to_numpy(), theirs.seed))
     if not theirs.column and (theirs.repeats_are_natural or has_common_rows):
         return none
     is_known = has_value(rows[theirs.column]) if theirs.column else ~none
-    placed = Placed(rows, np.zeros(rows.num_rows, np.uint64)).filter(is_known)
+    located = LocatedRows(rows, np.zeros(rows.num_rows, np.uint64)).filter(is_known)
     is_known = is_known.copy()
-    is_known[is_known] = sides.is_held_out(sides.ranks(placed))
+    is_known[is_known] = splitter.is_held_out(splitter.ranks(located))
     return is_known
 
 

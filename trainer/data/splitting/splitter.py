@@ -17,22 +17,22 @@ from trainer.data.schema import Schema
 from trainer.data.splitting import row_hashes
 from trainer.data.splitting.row_hashes import Hashes
 
-EVALUATION, VALIDATION, GRADIENT = range(3)
+EVALUATION, VALIDATION, TRAINING = range(3)
 _PERIODS = 40
 _FEWEST_PERIODS = 10
 
 
-class Placed(NamedTuple):
+class LocatedRows(NamedTuple):
     """Rows, with a number for each one's place in its file that no other file or row changes."""
 
     rows: Rows
-    places: Hashes
+    locations: Hashes
 
-    def filter(self, chosen: NDArray[np.bool_]) -> "Placed":
-        return Placed(self.rows.filter(chosen), self.places[chosen])
+    def filter(self, chosen: NDArray[np.bool_]) -> "LocatedRows":
+        return LocatedRows(self.rows.filter(chosen), self.locations[chosen])
 
 
-def lots(units: Hashes, seed: int) -> Floats:
+def uniform_hashes(units: Hashes, seed: int) -> Floats:
     """Uniform from 0 to 1. The lowest are held out."""
     return (priorities(units, seed) >> np.uint64(11)) / 2.0**53
 
@@ -44,7 +44,7 @@ def has_value(values: pa.Array | pa.ChunkedArray) -> NDArray[np.bool_]:
 
 
 @dataclasses.dataclass(frozen=True)
-class Sides:
+class Splitter:
     """Each row has a rank. The lowest are evaluation rows, and the next are validation rows.
 
     Attributes:
@@ -63,41 +63,41 @@ class Sides:
     def _times(self, rows: Rows) -> Floats:
         return as_floats(rows.column(self.split.time))
 
-    def _identities(self, placed: Placed) -> Hashes:
-        found = row_hashes.content(self.schema, placed.rows)
+    def _identities(self, located: LocatedRows) -> Hashes:
+        found = row_hashes.content(self.schema, located.rows)
         if self.split.repeats_are_natural:
-            return row_hashes.combined(found, placed.places)
+            return row_hashes.combined(found, located.locations)
         if self.split.common_rows:
             is_common = np.isin(found, np.array(self.split.common_rows, np.uint64))
-            found[is_common] = row_hashes.combined(found[is_common], placed.places[is_common])
+            found[is_common] = row_hashes.combined(found[is_common], located.locations[is_common])
         return found
 
-    def row_lots(self, placed: Placed) -> Floats:
-        return lots(self._identities(placed), self.split.seed + (1 << 31))
+    def row_uniforms(self, located: LocatedRows) -> Floats:
+        return uniform_hashes(self._identities(located), self.split.seed + (1 << 31))
 
-    def _grouped(self, placed: Placed, column: str) -> Hashes:
+    def _grouped(self, located: LocatedRows, column: str) -> Hashes:
         """A row that names no group stands alone."""
-        units = row_hashes.of_columns(placed.rows, [column])
-        if (is_alone := ~has_value(placed.rows.column(column))).any():
-            units[is_alone] = self._identities(placed.filter(is_alone))
+        units = row_hashes.of_columns(located.rows, [column])
+        if (is_alone := ~has_value(located.rows.column(column))).any():
+            units[is_alone] = self._identities(located.filter(is_alone))
         return units
 
-    def units(self, placed: Placed) -> Hashes:
+    def units(self, located: LocatedRows) -> Hashes:
         if self.periods:
-            times = self._times(placed.rows)
+            times = self._times(located.rows)
             units = np.searchsorted(self.periods, times, side="right").astype(np.uint64)
             if (is_undated := np.isnan(times)).any():
-                units[is_undated] = self._identities(placed.filter(is_undated))
+                units[is_undated] = self._identities(located.filter(is_undated))
             return units
         if self.split.group:
-            return self._grouped(placed, self.split.group)
-        return self._identities(placed)
+            return self._grouped(located, self.split.group)
+        return self._identities(located)
 
-    def ranks(self, placed: Placed) -> Floats:
+    def ranks(self, located: LocatedRows) -> Floats:
         if not self.split.time:
-            return lots(self.units(placed), self.split.seed)
+            return uniform_hashes(self.units(located), self.split.seed)
         # A row with no time cannot be shown to be later than any other, so it is trained on.
-        times = self._times(placed.rows)
+        times = self._times(located.rows)
         return np.where(np.isfinite(times), -times, np.inf)
 
     def is_held_out(self, ranks: Floats) -> NDArray[np.bool_]:
@@ -105,32 +105,32 @@ class Sides:
             return np.zeros(len(ranks), bool)
         return ranks <= (-self.split.cut if self.split.time else self.split.cut)
 
-    def of(self, placed: Placed) -> NDArray[np.int8]:
-        ranks, (last_rank, last_lot) = self.ranks(placed), self.last_validation
+    def subsets(self, located: LocatedRows) -> NDArray[np.int8]:
+        ranks, (last_rank, last_lot) = self.ranks(located), self.last_validation
         is_validation = (ranks < last_rank) & (not self.validates_by_row)
         if (is_tied := (ranks == last_rank) | self.validates_by_row).any():
-            is_validation[is_tied] = self.row_lots(placed.filter(is_tied)) <= last_lot
-        sides = np.where(is_validation, VALIDATION, GRADIENT).astype(np.int8)
-        sides[self.is_held_out(ranks)] = EVALUATION
-        return sides
+            is_validation[is_tied] = self.row_uniforms(located.filter(is_tied)) <= last_lot
+        subsets = np.where(is_validation, VALIDATION, TRAINING).astype(np.int8)
+        subsets[self.is_held_out(ranks)] = EVALUATION
+        return subsets
 
-    def with_validation(self, training: Placed, wanted: int) -> "Sides":
+    def with_validation(self, training: LocatedRows, wanted: int) -> "Splitter":
         """With about `wanted` of these training rows as validation rows."""
-        ranks, row_lots = self.ranks(training), self.row_lots(training)
-        order = np.lexsort((row_lots, ranks))
-        rank, lot = ranks[order[wanted - 1]], row_lots[order[wanted - 1]]
+        ranks, row_uniforms = self.ranks(training), self.row_uniforms(training)
+        order = np.lexsort((row_uniforms, ranks))
+        rank, lot = ranks[order[wanted - 1]], row_uniforms[order[wanted - 1]]
         if not self.split.time:  # Its last day is parted, since the latest rows are the dearest.
             if (ranks <= rank).sum() <= min(3 * wanted, len(ranks) / 2):
                 return dataclasses.replace(self, last_validation=(float(rank), 1.0))
-            lot = np.sort(row_lots)[wanted - 1]
+            lot = np.sort(row_uniforms)[wanted - 1]
         last = (float(rank), float(lot))
-        sides = dataclasses.replace(
+        splitter = dataclasses.replace(
             self, last_validation=last, validates_by_row=not self.split.time
         )
         # Copies of one row can be most of a table.
-        return sides if (sides.of(training) == GRADIENT).mean() >= 0.5 else self
+        return splitter if (splitter.subsets(training) == TRAINING).mean() >= 0.5 else self
 
-    def with_periods(self, evaluation: Rows) -> "Sides":
+    def with_periods(self, evaluation: Rows) -> "Splitter":
         """Rows that are close in time err together, so each period of them is one unit."""
         if not self.split.time:
             return self

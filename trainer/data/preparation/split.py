@@ -1,0 +1,187 @@
+"""The pipeline that splits a job's rows into evaluation, validation and training rows.
+
+It samples every part, chooses the split from those samples, and then applies it to every part.
+"""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import apache_beam as beam
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from estrata import storage
+from estrata.data import runner
+from estrata.data.arrow_files import read_arrow, write_arrow
+from estrata.data.files.remote import for_each_file
+from estrata.data.pipeline_progress import Tally, tallying
+from estrata.errors import DataError
+from trainer.data.manifest import Manifest, Split
+from trainer.data.parts import Part
+from trainer.data.pipelines import Ingested
+from trainer.data.preparation.assignment import RowAssignment
+from trainer.data.preparation.warm_start import WarmStart
+from trainer.data.schema import Schema
+from trainer.data.splitting.choice import choose
+from trainer.data.splitting.folds import Folds, suits_folds
+from trainer.data.splitting.splitter import (
+    EVALUATION,
+    TRAINING,
+    VALIDATION,
+    LocatedRows,
+    Splitter,
+    uniform_hashes,
+)
+from trainer.settings import Job
+
+_SAMPLE_ROWS = 200_000
+_SAMPLE_CELLS = 10_000_000
+_MOST_VALIDATION_ROWS = 5_000
+_MOST_VALIDATION_CELLS = 2_000_000
+_ENOUGH_LATEST_ROWS = 250
+
+
+def _sample_path(part: Part) -> str:
+    return f"{part.path}.sample"
+
+
+def _counts_path(part: Part) -> str:
+    return f"{part.path}.counts"
+
+
+def _read_sample(parts: Sequence[Part]) -> LocatedRows:
+    batches = for_each_file(read_arrow, list(map(_sample_path, parts)))
+    locations = [part.locate(rows).locations for part, rows in zip(parts, batches, strict=True)]
+    return LocatedRows(pa.Table.from_batches(batches).combine_chunks(), np.concatenate(locations))
+
+
+def _validation_rows(splitter: Splitter, training_rows: int) -> int:
+    cells = splitter.schema.cells_per_row
+    most = min(_MOST_VALIDATION_ROWS, max(_MOST_VALIDATION_CELLS // cells, 20))
+    if splitter.split.time:  # These are the latest rows, which are the most valuable to train on.
+        most = min(most, max(training_rows // 20, _ENOUGH_LATEST_ROWS))
+    return min(most, training_rows // 10) if training_rows >= 50 else 0
+
+
+@dataclasses.dataclass(frozen=True)
+class SplitPipeline:
+    """Assigns the rows of `train` to subsets.
+
+    Attributes:
+        evaluation: The rows of `data.eval`, if the job has any.
+        earlier: The manifest of a trained model. Its split is applied again, and none is chosen.
+    """
+
+    job: Job
+    schema: Schema
+    scratch: str
+    train: Ingested
+    evaluation: Ingested
+    earlier: Manifest | None = None
+    warm_start: WarmStart | None = None
+
+    def run(self, beam_arguments: Sequence[str]) -> RowAssignment:
+        if (earlier := self.earlier) and not earlier.split:
+            held_out = self.train.rows - earlier.rows.train
+            counts = (held_out, earlier.rows.validation, earlier.gradient_rows)
+            return RowAssignment(self.job.seed, counts)
+        with tallying("Splitting", self.train.rows, self.scratch) as tally:
+            build = functools.partial(self._build, tally)
+            runner.run(build, beam_arguments, self.scratch, len(self.train.parts))
+        return self._assignment()
+
+    def _build(self, tally: Tally, pipeline: beam.Pipeline) -> None:
+        apply = functools.partial(self._apply, tally)
+        steps = runner.by_file(self.scratch, sample=self._sample, choose=self._choose, apply=apply)
+        _ = (
+            pipeline
+            | runner.create_keys(range(len(self.train.parts) + len(self.evaluation.parts)))
+            | "Sample" >> runner.per_key(steps["sample"])
+            | "Choose" >> runner.per_key(steps["choose"])
+            | "Apply" >> runner.per_key(steps["apply"])
+        )
+
+    @property
+    def _splitter_path(self) -> str:
+        return os.path.join(self.scratch, "splitter.pickle")
+
+    @functools.cached_property
+    def _splitter(self) -> Splitter:
+        return runner.load(self._splitter_path)
+
+    def _sample(self, index: int, _: Any) -> runner.Pairs:
+        """Writes a uniform sample of one part."""
+        part = [*self.train.parts, *self.evaluation.parts][index]
+        total = self.train.rows if index < len(self.train.parts) else self.evaluation.rows
+        wanted = min(_SAMPLE_ROWS, max(_SAMPLE_CELLS // self.schema.cells_per_row, 200))
+        row_ids = np.arange(part.first_row, part.first_row + part.rows, dtype=np.uint64)
+        write_arrow(_sample_path(part), part.read(uniform_hashes(row_ids, 0) < wanted / total))
+        return [(runner.ALL, None)]
+
+    def _choose(self, *_: Any) -> runner.Pairs:
+        with runner.reporting(self.scratch, "split"):
+            runner.save(self._splitter_path, self._fit_splitter())
+        return runner.keys(range(len(self.train.parts)))
+
+    def _fit_splitter(self) -> Splitter:
+        sample = _read_sample(self.train.parts)
+        given = _read_sample(self.evaluation.parts).rows if self.evaluation.rows else None
+        split = self.earlier and self.earlier.split
+        split = split or choose(self.job, self.schema, sample, self.train.rows, given)
+        if self.warm_start:
+            split = self.warm_start.split(self.job, split)
+        splitter = Splitter(self.schema, split)
+        is_held_out = splitter.is_held_out(splitter.ranks(sample))
+        scale = self.train.rows / len(is_held_out)
+        wanted = _validation_rows(splitter, round(scale * int((~is_held_out).sum())))
+        if wanted and not self.job.model.model_fn:
+            training = sample.filter(~is_held_out)
+            splitter = splitter.with_validation(training, max(round(wanted / scale), 1))
+        return splitter.with_periods(sample.filter(is_held_out).rows if given is None else given)
+
+    def _apply(self, tally: Tally, index: int, _: Any) -> None:
+        """Writes the subset of each row of one part, and what the subsets hold."""
+        part = self.train.parts[index]
+        rows = part.read_encoded()
+        subsets = self._splitter.subsets(part.locate(rows))
+        storage.write_bytes(part.subsets_path, subsets.tobytes())
+        classes: list[str] = []
+        for name in self.schema.class_labels:
+            classes += pc.unique(rows.column(name).filter(subsets == TRAINING)).to_pylist()
+        runner.save(_counts_path(part), (np.bincount(subsets, minlength=3), classes))
+        tally.add(part.first_row, part.rows, part.rows)
+
+    def _assignment(self) -> RowAssignment:
+        parts, splitter, folds = self.train.parts, self._splitter, None
+        saved = for_each_file(runner.load, list(map(_counts_path, parts)))
+        part_counts, part_classes = zip(*saved, strict=True)
+        *starts, counts = np.cumsum([[0, 0, 0], *part_counts], 0).tolist()
+        rows_before = {part.first_row: start for part, start in zip(parts, starts, strict=True)}
+        if not self.earlier:
+            split = self._checked(splitter.split, counts, set().union(*part_classes))
+            splitter = dataclasses.replace(splitter, split=split)
+            if counts[VALIDATION] and suits_folds(self.schema, sum(counts) - counts[EVALUATION]):
+                sample = _read_sample(parts)
+                is_held_out = splitter.is_held_out(splitter.ranks(sample))
+                folds = Folds.fit(splitter, sample.filter(~is_held_out))
+        return RowAssignment(self.job.seed, tuple(counts), splitter, rows_before, folds)
+
+    def _checked(self, split: Split, counts: Sequence[int], trained_classes: set[str]) -> Split:
+        """Refuses a split that leaves too few rows, and notes classes with no training row."""
+        held_out, training = counts[EVALUATION], counts[VALIDATION] + counts[TRAINING]
+        if split.cut is not None and (not held_out or training < 2):
+            raise DataError(
+                f"data.split leaves {training:,} rows to train on and {held_out:,} to evaluate "
+                f"on. {split.description}"
+            )
+        if not (absent := [name for name in self.schema.classes if name not in trained_classes]):
+            return split
+        note = f"No row to learn from has the class {', '.join(map(repr, absent[:5]))}"
+        note += f", or {len(absent) - 5:,} more." if absent[5:] else "."
+        if self.job.data.split and split.column and len(trained_classes) < 2:
+            raise DataError(f"data.split leaves only one class to train on. {note}")
+        return split.model_copy(update={"notes": (*split.notes, note)})
