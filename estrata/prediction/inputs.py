@@ -10,12 +10,13 @@ import tensorflow as tf
 
 from estrata.columns.arrow import Shape, matched, row_shape
 from estrata.data.files.columnar import Columnar
+from estrata.data.files.copyable import RECORD
 from estrata.data.files.formats import Format, RawBatch
 from estrata.data.files.reader import require_columns
 from estrata.errors import DataError, ServingError
 from estrata.prediction import examples
 from estrata.prediction.saved_model import SavedModel
-from estrata.prediction.sources import RECORD, Serialized, columns_of
+from estrata.prediction.sources import Serialized, columns_of
 from estrata.prediction.values import Reading, Values, as_examples, values_of
 
 

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import pyarrow as pa
 
-from estrata.data.files.columnar import Parquet
 from estrata.data.files.formats import Format
+from estrata.data.files.parquet import Parquet
 from estrata.data.files.remote import position_of_reader, size_of
 from estrata.progress import Progress
 

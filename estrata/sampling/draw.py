@@ -19,9 +19,10 @@ from estrata.columns.arrow import matched
 from estrata.columns.column import NUMBERS
 from estrata.data import pipelines, runner
 from estrata.data.arrow_files import read_arrow, write_arrow
-from estrata.data.files.discovery import find_files
+from estrata.data.files import formats
+from estrata.data.files.copyable import Copyable
+from estrata.data.files.discovery import find_files, open_copyable
 from estrata.data.files.formats import Split
-from estrata.data.files.raw_records import Verbatim, open_verbatim
 from estrata.data.files.remote import for_each_file
 from estrata.data.files.small_files import bundles
 from estrata.data.options import ReadOptions
@@ -40,7 +41,7 @@ _FIRST_ROWS = 5000
 _SURVEY_ROWS = 200_000
 _SURVEY_CELLS = 4_000_000
 _MOST_FEATURES = 200
-_Piece = tuple[int, Verbatim, Split]  # With its file's number.
+_Piece = tuple[int, Copyable, Split]  # With its file's number.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,21 +58,21 @@ class Request:
         return 3 * self.seed
 
 
-def _named(file: Verbatim, name: str) -> str:
-    if not file.names:
+def _named(file: Copyable, name: str) -> str:
+    if not file.stored_names:
         raise DataError(f"{file.path} holds no tf.Example features, so it has no {name!r}.")
-    if not (found := matched([name], file.names)):
+    if not (found := matched([name], file.stored_names)):
         raise DataError(
-            f"{file.path} has no column {name!r}. {suggest(name, file.names, 'columns')}"
+            f"{file.path} has no column {name!r}. {suggest(name, file.stored_names, 'columns')}"
         )
     return found[name]
 
 
-def _readings(file: Verbatim, request: Request) -> tuple[list[Reading], list[Reading]]:
+def _readings(file: Copyable, request: Request) -> tuple[list[Reading], list[Reading]]:
     """For the label, if any, and each `by` column; and for the pilot's features."""
     label = [_named(file, request.label)] if request.label else []
     named = [*label, *dict.fromkeys(_named(file, name) for name in request.by)]
-    found = next(file.find(Split(), file.names if label else named)).columns
+    found = next(file.locate(Split(), file.stored_names if label else named)).columns
     first = {name: values[:_FIRST_ROWS] for name, values in found.items()}
     readings = {
         name: columns.readings_of(name, values, request.options.missing)
@@ -100,7 +101,7 @@ class Drawing:
     paths: Sequence[str]
     folder: str
     request: Request
-    first: Verbatim
+    first: Copyable
     named: Sequence[Reading]
     features: Sequence[Reading]
     scratch: str
@@ -108,14 +109,14 @@ class Drawing:
     @classmethod
     def plan(cls, paths: Sequence[str], folder: str, request: Request) -> "Drawing":
         for path in paths:
-            file = open_verbatim(path, request.options)
-            if file and any(len(found.starts) for found in file.find(Split(), [])):
+            file = open_copyable(path, request.options)
+            if file and any(len(found.starts) for found in file.locate(Split(), [])):
                 scratch = os.path.join(folder, layout.SCRATCH)
                 return cls(paths, folder, request, file, *_readings(file, request), scratch)
         raise DataError(f"{paths[0]} has no rows.")
 
-    def _open(self, number: int) -> Verbatim | None:
-        return open_verbatim(self.paths[number], self.request.options, self.first)
+    def _open(self, number: int) -> Copyable | None:
+        return open_copyable(self.paths[number], self.request.options, self.first)
 
     def _split(self, run: range) -> list[list[_Piece]]:
         """A run of small files stays together, since each part has its cost."""
@@ -123,14 +124,14 @@ class Drawing:
         for number in run:
             with runner.reporting(self.scratch, f"{number:06d}"):
                 if file := self._open(number):
-                    pieces += [(number, file, split) for split in file.splits()]
+                    pieces += [(number, file, split) for split in file.splits(formats.CHUNK_BYTES)]
         return [pieces] if len(run) > 1 else [[piece] for piece in pieces]
 
     def _read(self, piece: _Piece) -> Iterator[pa.RecordBatch]:
         number, file, split = piece
         readings = [*self.named, *self.features]
         with runner.reporting(self.scratch, f"{number:06d}-{split.start:015d}"):
-            for found, starts, lengths in file.find(split, columns.sources(readings)):
+            for found, starts, lengths in file.locate(split, columns.sources(readings)):
                 if len(starts):
                     places = {ROW_ID: (number << _PLACE_BITS) + starts, _LENGTH: lengths}
                     yield pa.record_batch(columns.read(readings, found, len(starts)) | places)

@@ -1,12 +1,18 @@
-"""The parts of Avro's specification that fastavro lacks, or needs another package for."""
+"""Avro files, read with fastavro."""
 
 import datetime
 import functools
 import io
 import uuid
+from collections.abc import Iterator
 from typing import IO, Any
 
 import pyarrow as pa
+
+from estrata.data.files.fields import Record
+from estrata.data.files.magic_bytes import open_unpacked
+from estrata.data.files.records import StreamedRecords
+from estrata.errors import DataError
 
 _EPOCH = datetime.datetime(1970, 1, 1)
 
@@ -20,8 +26,8 @@ def _uuid(data: bytes, *schemas: Any) -> uuid.UUID:
 
 
 @functools.cache
-def library() -> Any:
-    """fastavro, with those parts."""
+def _fastavro() -> Any:
+    """fastavro, with the logical types that it lacks, and zstandard by way of Arrow."""
     import fastavro
 
     def zstandard_block(stream: IO[bytes]) -> io.BytesIO:
@@ -34,3 +40,20 @@ def library() -> Any:
     readers.setdefault("long-local-timestamp-nanos", _time)
     readers.setdefault("fixed-uuid", _uuid)
     return fastavro
+
+
+class Avro(StreamedRecords):
+    def _records(self) -> Iterator[tuple[Record, int]]:
+        with open_unpacked(self.path, self.compression) as stream:
+            try:
+                for block in _fastavro().block_reader(stream):
+                    for record in block:
+                        if not isinstance(record, dict):
+                            raise ValueError(f"it holds {type(record).__name__} values")
+                        yield record, block.size // block.num_records
+            except Exception as error:  # Each of Avro's codecs has errors of its own.
+                if getattr(error, "errno", None):  # The disk or the store failed.
+                    raise
+                raise DataError(
+                    f"{self.path} is truncated, or is not an Avro file of records: {error}."
+                ) from None

@@ -1,15 +1,14 @@
-"""Formats that Arrow reads as typed columns: Parquet, ORC and Feather."""
+"""Formats that Arrow reads as typed columns: their base class, ORC and Feather."""
 
 import abc
 import contextlib
 import errno
 import json
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import IO, Any
 
 import pyarrow as pa
-import pyarrow.parquet
 
 from estrata.columns.nested import with_fields
 from estrata.data.files import extreme_times
@@ -23,11 +22,10 @@ from estrata.data.files.formats import (
     counted_from,
     tidy_name,
 )
-from estrata.data.files.remote import open_input, size_of
+from estrata.data.files.remote import open_input
 from estrata.errors import DataError
 
 _JSON_ROWS = 20_000
-_WHOLE_BYTES = 1 << 16  # Arrow reads this much anyway, to find the footer.
 
 
 def _extension(kind: pa.DataType) -> str | None:
@@ -114,57 +112,6 @@ class Columnar(Format):
                 named = self.columns(batch, first)
                 yield RawBatch(pa.record_batch(named), counted_from("row", first))
                 first += batch.num_rows
-
-
-class Parquet(Columnar):
-    """Splits are runs of row groups."""
-
-    int96_unit = "us"  # Nanoseconds end in 2262, and Spark and Hive write 9999-12-31.
-
-    def _reader(self, stream: IO[bytes]) -> Any:
-        # Arrow would call back into Python for each column, which costs more than a small file.
-        if size_of(self.path) <= _WHOLE_BYTES:
-            stream = pa.BufferReader(stream.read())
-        return pyarrow.parquet.ParquetFile(stream, coerce_int96_timestamp_unit=self.int96_unit)
-
-    def _schema(self, file: Any) -> pa.Schema:
-        return file.schema_arrow
-
-    def splits(self, chunk_bytes: int) -> list[Split]:
-        splits, start, first_row, size, rows = [], 0, 1, 0, 0
-        with self.open() as file:
-            for index in range(file.num_row_groups):
-                group = file.metadata.row_group(index)
-                size, rows = size + group.total_byte_size, rows + group.num_rows
-                if size >= chunk_bytes or index == file.num_row_groups - 1:
-                    splits.append(Split(start, index + 1 - start, first_row))
-                    start, first_row, size, rows = index + 1, first_row + rows, 0, 0
-        return splits
-
-    def _batches(self, file: Any, split: Split) -> Iterator[pa.RecordBatch]:
-        return self.batches(file, split)
-
-    def batches(
-        self, file: Any, split: Split, columns: Sequence[str] | None = None
-    ) -> Iterator[pa.RecordBatch]:
-        if not file.metadata.num_rows:
-            return
-        end = file.num_row_groups if split.length is None else split.start + split.length
-        group = file.metadata.row_group(split.start)
-        stored_row_bytes = group.total_byte_size // max(group.num_rows, 1)
-        row_bytes = max(stored_row_bytes, 8 * len(self.own_names))
-        rows = max(1, CHUNK_BYTES * self.chunks_in_a_piece // row_bytes)
-        int96 = int96_columns(file) if self.int96_unit == "us" else []
-        for batch in file.iter_batches(rows, range(split.start, end), columns, use_threads=False):
-            for name in int96:
-                if (place := batch.schema.get_field_index(name)) >= 0:
-                    times = extreme_times.from_int96(batch.column(place))
-                    batch = batch.set_column(place, batch.field(place), times)
-            yield batch
-
-
-def int96_columns(file: pyarrow.parquet.ParquetFile) -> list[str]:
-    return [column.path for column in file.schema if column.physical_type == "INT96"]
 
 
 def _in_chunks(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:

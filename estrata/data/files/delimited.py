@@ -1,5 +1,6 @@
 """CSV and its relatives, as people save them."""
 
+import codecs
 import collections
 import csv
 import functools
@@ -7,15 +8,17 @@ import io
 import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.csv
 
-from estrata.columns.arrow import is_text
+from estrata.columns.cells import as_text, parse_numbers
 from estrata.columns.limits import MAX_CELL_BYTES
-from estrata.data.files.dialect import sniff
+from estrata.data.files import dialect, header_footer
+from estrata.data.files.copyable import RECORD, Copyable, LocatedRecords, Positions, record_table
+from estrata.data.files.decimal_marks import respell_number_columns
 from estrata.data.files.formats import (
     CHUNK_BYTES,
     RawBatch,
@@ -23,14 +26,15 @@ from estrata.data.files.formats import (
     TextFormat,
     checked_names,
     count_byte,
+    line_bounds,
     tidy_name,
 )
-from estrata.data.files.header_footer import adds_up, judge_first_row, labelled_total
 from estrata.errors import DataError
 
 NO_SEPARATOR = "\x1f"  # For a file of one column, whose cells may hold any real separator.
 _HEAD_BYTES = 1 << 20
 _SNIFFED_ROWS = 200
+_NEWLINE = re.compile(rb"\r\n?|\n")
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\r?\n')
 
 csv.field_size_limit(max(csv.field_size_limit(), 16 * MAX_CELL_BYTES))
@@ -40,35 +44,23 @@ def _is_padded(cell: str) -> bool:
     return cell != cell.strip()
 
 
-def _filled(cells: list[str]) -> int:
-    return sum(bool(cell.strip()) for cell in cells)
-
-
-def _single_spaced(data: bytes) -> bytes:
-    """Drops the spaces that only line the columns up."""
-    return re.sub(rb'(?m)("[^"]*")|^ +| +(?=\r?$)|( ) +', rb"\1\2", data)
-
-
 def _filled_end(data: bytes, end: int) -> int:
     """Where the last line before `end` that is not blank ends."""
     last = len(data[:end].rstrip())
-    ending = re.compile(rb"\r\n?|\n").search(data, last, end) if last else None
+    ending = _NEWLINE.search(data, last, end) if last else None
     return ending.end() if ending else end
 
 
-def _blank_repeated_headers(rows: pa.RecordBatch) -> pa.RecordBatch:
-    """Files that were joined end to end repeat their header."""
-    if rows.num_columns < 2 or not all(map(is_text, rows.schema.types)):
-        return rows
-    blanks = np.ones(rows.num_rows, bool)
-    for place, name in enumerate(rows.schema.names):
-        if not (is_name := pc.equal(rows.column(place), pa.scalar(name, pa.string()))).true_count:
-            return rows
-        blanks &= np.asarray(is_name.fill_null(False))
-    return rows.take(pa.array(np.arange(rows.num_rows), mask=blanks))
+def filled_rows(rows: pa.RecordBatch) -> pa.Array:
+    """Which rows have any value. Spreadsheets save an empty row as a run of separators."""
+    is_filled = np.zeros(rows.num_rows, bool)
+    for column in rows.columns:
+        if not is_filled.all():
+            is_filled |= np.asarray(as_text(column, [""]).is_valid())
+    return pa.array(is_filled)
 
 
-class Delimited(TextFormat):
+class Delimited(TextFormat, Copyable):
     def __post_init__(self) -> None:
         with self.open() as stream:
             head = stream.read(_HEAD_BYTES)
@@ -84,17 +76,25 @@ class Delimited(TextFormat):
         if not text.strip():
             raise DataError(f"{self.path} has no rows, or its first line is over 1 MB long.")
         hint = _EXCEL_HINT.match(text)
-        delimiter, self.backslash = (hint[1], False) if hint else sniff(text)
+        delimiter, self.backslash = (hint[1], False) if hint else dialect.sniff(text)
         self._separate_by(self.options.delimiter or delimiter, text)
         if not (hint or self.options.delimiter) and self._is_one_column(text):
             self._separate_by(NO_SEPARATOR, text)
         self._find_header(text)
+        self._bom = codecs.BOM_UTF8 if head.startswith(codecs.BOM_UTF8) else b""
+        self._newline = ending[0] if (ending := _NEWLINE.search(head)) else b"\n"
+
+    @property
+    def may_lack_header(self) -> bool:
+        """Whether a column's name is a number, as when a row of data was taken for the header."""
+        numbers = parse_numbers(pa.array(self.own_names, pa.string()), ".")
+        return bool(numbers.null_count < len(numbers))
 
     def _separate_by(self, delimiter: str, text: str) -> None:
         self.delimiter = delimiter
         # Arrow takes a quote after padding for part of the text.
         outside_quotes = re.sub(r'"[^"]*"', '"', text) if '"' in text else ""
-        self.is_aligned = self.delimiter == " " and self._lines_up(text)
+        self.is_aligned = self.delimiter == " " and dialect.is_aligned(text)
         self.pads_quotes = self.delimiter != " " and bool(
             re.search(f'(^|{re.escape(self.delimiter)}) +"', outside_quotes, re.M)
         )
@@ -108,18 +108,10 @@ class Delimited(TextFormat):
         regular = max((count for width, count in below.items() if width > 1), default=0)
         return not below or regular < 0.8 * below.total()
 
-    @staticmethod
-    def _lines_up(text: str) -> bool:
-        """Whether a run of spaces is one separator, and not an empty cell."""
-        lines = re.sub(r'"[^"]*"', '"', text).splitlines()[:_SNIFFED_ROWS]
-        counts = [(line.count(" ") + 1, len(line.split())) for line in lines if line.strip()]
-        single, by_runs = (len(set(widths)) for widths in zip(*counts, strict=True))
-        return by_runs <= single
-
     def _rows(self, text: str, strict: bool = False) -> Iterator[tuple[int, int, list[str]]]:
         """Yields each row's first and last line, counted from 1, and its cells."""
         if self.is_aligned:
-            text = _single_spaced(text.encode()).decode()
+            text = dialect.single_spaced(text.encode()).decode()
         reader = csv.reader(
             io.StringIO(text, newline=""),
             delimiter=self.delimiter,
@@ -137,33 +129,20 @@ class Delimited(TextFormat):
     def _find_header(self, text: str) -> None:
         rows = list(itertools.islice(self._rows(text), _SNIFFED_ROWS))
         given = list(self.options.columns)
-        widths = collections.Counter(len(cells) for _, _, cells in rows)
-        width = max(widths, key=lambda w: (widths[w], w))
+        width = header_footer.usual_width(cells for *_, cells in rows)
         if given and len(given) != width:
             raise DataError(
                 f"{self.path} has {width} columns, but data.columns names {len(given)}."
             )
 
-        # A title or a note fills a cell or two; the header fills most of the widest row. Its first
-        # cell may be empty, above the row numbers that pandas and R write.
-        fullest = max(_filled(cells) for _, _, cells in rows)
-        enough = max(min(2, fullest), fullest // 2 + 1)
-
-        def begins_table(cells: list[str]) -> bool:
-            if given or cells[0].startswith("# "):
-                return len(cells) == width and _filled(cells) > 0
-            count = _filled(cells)
-            if count and not cells[0].strip():
-                count += 1
-            return count >= enough
-
-        first_line, last_line, cells = next((row for row in rows if begins_table(row[2])), rows[0])
+        start = header_footer.table_start([cells for *_, cells in rows], len(given))
+        first_line, last_line, cells = rows[start]
         cells = [cells[0].removeprefix("# "), *cells[1:]]
         written = [tidy_name(cell).lower() for cell in cells]
         is_header = not given or written == [name.lower() for name in given]
         self.own_names = checked_names(self.path, given or cells)
         above = last_line if is_header else first_line - 1
-        below = [row for row in rows if row[0] > above and _filled(row[2])]
+        below = [row for row in rows if row[0] > above and header_footer.count_filled(row[2])]
         if is_header and len(below) > 1 and self._holds_units(below):
             above = below[0][1]
         after_first = [cell for row in below[:20] for cell in row[2][1:] if cell]
@@ -172,11 +151,11 @@ class Delimited(TextFormat):
             or (is_header and any(map(_is_padded, cells)))
             or (bool(after_first) and all(map(_is_padded, after_first)))
         )
-        self.preamble = "".join(itertools.islice(io.StringIO(text, newline=""), above))
-        self.preamble_lines = above
+        self._preamble = "".join(itertools.islice(io.StringIO(text, newline=""), above))
+        self._preamble_lines = above
 
     def _holds_units(self, rows: Sequence[tuple[int, int, list[str]]]) -> bool:
-        verdict = judge_first_row([cells for _, _, cells in rows], self.options.missing)
+        verdict = header_footer.classify_first_row([row[2] for row in rows], self.options.missing)
         if verdict == "doubtful":
             line, _, cells = rows[0]
             raise DataError(
@@ -206,27 +185,27 @@ class Delimited(TextFormat):
         return _filled_end(block, end) if len(self.own_names) == 1 else end
 
     def read_own(self, split: Split) -> Iterator[RawBatch]:
-        return (batch for *_, batch in self.read_with_text(split))
+        return (batch for *_, batch in self._read_with_text(split))
 
     def _texts(self, split: Split) -> Iterator[tuple[int, int, bytes]]:
         for chunk, data in self.chunks(split, CHUNK_BYTES * self.chunks_in_a_piece):
             line, end = chunk.first_line, chunk.start + len(data)
             if chunk.start == 0:
-                data = data.removeprefix(b"\xef\xbb\xbf")[len(self.preamble.encode()) :]
-                line += self.preamble_lines
+                data = data.removeprefix(codecs.BOM_UTF8)[len(self._preamble.encode()) :]
+                line += self._preamble_lines
             start, data = end - len(data), data.removesuffix(b"\x1a")
             if len(self.own_names) == 1:  # Where a blank line between rows is a missing value.
                 data = data[: _filled_end(data, len(data))]
             if data and not data.isspace():
                 yield start, line, data
 
-    def read_with_text(self, split: Split) -> Iterator[tuple[int, int, bytes, RawBatch]]:
-        """Each batch, after the byte and line at which its text begins, and that text."""
+    def _read_with_text(self, split: Split) -> Iterator[tuple[int, int, bytes, RawBatch]]:
+        """Yields a chunk's first byte and first line, its text, and its rows."""
         for start, line, data in self._texts(split):
             cells, place = self._parse(data, line), functools.partial(self._place, data, line)
-            if (row := labelled_total(cells)) is not None:
+            if (row := header_footer.labelled_total(cells)) is not None:
                 whole = (self._parse(text, first) for _, first, text in self._texts(Split()))
-                if adds_up(cells.slice(row, 1), whole):
+                if header_footer.adds_up(cells.slice(row, 1), whole):
                     raise DataError(
                         f"{self.path}, {place(row)}: this looks like a row of totals, not of data. "
                         "Delete it; or if it is data, move it up."
@@ -236,7 +215,7 @@ class Delimited(TextFormat):
     def _parse(self, data: bytes, line: int) -> pa.RecordBatch:
         separator = re.escape(self.delimiter.encode())
         if self.is_aligned:
-            data = _single_spaced(data)
+            data = dialect.single_spaced(data)
         if self.backslash:  # Arrow drops every backslash, which would turn MySQL's \N into N.
             data = re.sub(rb'(\\[\\"\'\r\n%b])|(\\)' % separator, rb"\1\2\2", data)
         if self.pads_quotes:
@@ -259,7 +238,7 @@ class Delimited(TextFormat):
         for name, column in zip(self.own_names, table.columns, strict=True):
             if name:
                 named[name] = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
-        return _blank_repeated_headers(pa.record_batch(named))
+        return header_footer.blank_repeated_headers(pa.record_batch(named))
 
     def _read_table(self, data: bytes, likely: Mapping[str, pa.DataType]) -> pa.Table:
         types = {str(i): likely.get(name, pa.string()) for i, name in enumerate(self.own_names)}
@@ -305,10 +284,53 @@ class Delimited(TextFormat):
                     f"{len(self.own_names)}. The file may be cut short, or a cell may need quotes."
                 )
 
-    def lines_of_rows(self, data: bytes, line: int) -> list[tuple[int, int]]:
-        """Each row's first and last line in `data`, counted from 1."""
-        return [(first, last) for first, last, _ in self._rows(self.decode(data, line))]
-
     def _place(self, data: bytes, line: int, row: int) -> str:
         first, _, _ = next(itertools.islice(self._rows(self.decode(data, line)), row, None))
         return f"line {line + first - 1}"
+
+    @property
+    def layout(self) -> dict[str, Any]:
+        return {
+            "format": "CSV",
+            "compression": self.compression,
+            "columns": self.own_names,
+            "delimiter": self.delimiter,
+        }
+
+    def _row_spans(self, data: bytes, line: int, rows: int) -> tuple[Positions, Positions]:
+        """The bytes at which each row of a chunk starts and ends."""
+        bounds = line_bounds(data)
+        if len(bounds) - 1 == rows:
+            return bounds[:-1], bounds[1:]
+        lines = np.array([row[:2] for row in self._rows(self.decode(data, line))], np.int64)
+        if len(lines) != rows:
+            raise DataError(f"{self.path}, from line {line}: it is not clear where each row ends.")
+        first, last = lines.reshape(-1, 2).T
+        return bounds[first - 1], bounds[last]
+
+    def locate(self, split: Split, names: Sequence[str]) -> Iterator[LocatedRecords]:
+        if self.may_lack_header and not self.options.columns:
+            raise DataError(
+                f"{self.path}: the header has a number in it, so it may be a row of data. List "
+                "the columns' names in --columns."
+            )
+        for start, line, data, (rows, _) in self._read_with_text(split):
+            starts, ends = self._row_spans(data, line, rows.num_rows)
+            kept = np.asarray(filled_rows(rows))
+            columns = {name: rows.column(name).filter(kept) for name in names}
+            columns = respell_number_columns(columns, self.options.missing)
+            yield LocatedRecords(columns, start + starts[kept], (ends - starts)[kept])
+
+    def fetch(self, starts: Positions, lengths: Positions) -> pa.Table:
+        rows = []
+        for chunk, data in self.chunks(Split()):
+            inside = slice(*np.searchsorted(starts, [chunk.start, chunk.start + len(data)]))
+            for start, length in zip(starts[inside] - chunk.start, lengths[inside], strict=True):
+                row = data[start : start + length]
+                rows.append(row if row.endswith((b"\n", b"\r")) else row + self._newline)
+        return record_table(rows)
+
+    def write(self, path: str, records: pa.Table) -> None:
+        """The new file begins with everything that is above this file's first row."""
+        text = b"".join([self._bom, self._preamble.encode(), *records[RECORD].to_pylist()])
+        self._write_compressed(path, text.decode().encode(self.options.encoding))

@@ -59,3 +59,16 @@ def sniff(text: str) -> tuple[str, bool]:
         whole_lines = whole_lines.rpartition("\n")[0] or whole_lines
     lines = (re.sub(" +", " ", line).strip(" ") for line in re.split("[\r\n]+", whole_lines))
     return _best_dialect("\n".join(itertools.islice(filter(None, lines), _SAMPLE_LINES)))
+
+
+def single_spaced(data: bytes) -> bytes:
+    """Drops the spaces that only line the columns up."""
+    return re.sub(rb'(?m)("[^"]*")|^ +| +(?=\r?$)|( ) +', rb"\1\2", data)
+
+
+def is_aligned(text: str) -> bool:
+    """Whether a run of spaces is one separator, and not an empty cell."""
+    lines = re.sub(r'"[^"]*"', '"', text).splitlines()[:_SAMPLE_LINES]
+    counts = [(line.count(" ") + 1, len(line.split())) for line in lines if line.strip()]
+    single, by_runs = (len(set(widths)) for widths in zip(*counts, strict=True))
+    return by_runs <= single

@@ -7,14 +7,18 @@ import re
 from collections.abc import Iterable
 
 from estrata import storage
-from estrata.data.files.columnar import ORC, Feather, Parquet
+from estrata.data.files.avro import Avro
+from estrata.data.files.columnar import ORC, Feather
+from estrata.data.files.copyable import Copyable
 from estrata.data.files.delimited import Delimited
 from estrata.data.files.formats import Format
 from estrata.data.files.gridded import Gridded, NumpyArchive
+from estrata.data.files.json_records import JsonArray, JsonLines
 from estrata.data.files.lakehouse import require_plain
 from estrata.data.files.magic_bytes import Content, look_into
-from estrata.data.files.records import Avro, JsonArray, JsonLines, TFRecord
+from estrata.data.files.parquet import Parquet
 from estrata.data.files.remote import Listed, for_each_file, listed_under
+from estrata.data.files.tfrecord import SerializedRecords, TFRecord
 from estrata.data.options import ReadOptions
 from estrata.errors import DataError
 
@@ -74,6 +78,7 @@ def _format_for(path: str, content: Content, encoding: str) -> type[Format]:
 
 
 def open_file(path: str, options: ReadOptions) -> Format:
+    """Opens a file as a table, in the format that its name and first bytes show."""
     suffix = path.lower().rpartition(".")[2]
     if suffix in ("xlsx", "xls", "ods"):
         raise DataError(f"{path} is a spreadsheet; save it as CSV.")
@@ -84,6 +89,37 @@ def open_file(path: str, options: ReadOptions) -> Format:
         return NumpyArchive(path, options)
     content = look_into(path)
     return _format_for(path, content, options.encoding)(path, options, content.compression)
+
+
+def open_serialized(path: str, options: ReadOptions) -> Format:
+    """As `open_file`, but a TFRecord file's records stay serialized."""
+    # A Zarr store is a folder, which has no first bytes.
+    if format_of(path) is not Gridded and (content := look_into(path)).is_tfrecord:
+        return SerializedRecords(path, options, content.compression)
+    return open_file(path, options)
+
+
+def open_copyable(
+    path: str, options: ReadOptions, first: Copyable | None = None
+) -> Copyable | None:
+    """Opens a file whose records are to be copied into one file with those of `first`.
+
+    Returns None for an empty file, as Beam writes for a shard with no rows.
+    """
+    content = look_into(path)
+    if not content.head and not content.members:
+        return None
+    if not isinstance(file := open_serialized(path, options), Copyable):
+        raise DataError(f"{path} is not TFRecords, CSV or Parquet, so it cannot be sampled.")
+    for what, value in file.layout.items():
+        if first and value != (expected := first.layout[what]):
+            raise DataError(
+                f"{path} and {first.path} differ in their {what} ({value} and {expected}), "
+                "so their records cannot share a file. Sample files of one kind."
+            )
+    if isinstance(file, SerializedRecords) and isinstance(first, SerializedRecords):
+        file.feature_types = first.feature_types
+    return file
 
 
 def find_files(patterns: Iterable[str]) -> list[str]:

@@ -9,7 +9,7 @@ import io
 import itertools
 import unicodedata
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from typing import IO, NamedTuple
+from typing import IO, NamedTuple, TypeVar
 from urllib.parse import unquote
 
 import numpy as np
@@ -21,6 +21,7 @@ from estrata.data.files.magic_bytes import open_unpacked
 from estrata.data.options import ReadOptions
 from estrata.errors import DataError
 
+T = TypeVar("T")
 CHUNK_BYTES = 8 << 20
 _COLUMNS_PER_CHUNK, _MOST_CHUNKS = 500, 6
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
@@ -120,7 +121,23 @@ def only_batch(batches: Iterable[RawBatch]) -> RawBatch | None:
     return first[0] if len(first) == 1 else None
 
 
+def batched(
+    records: Iterable[T], size_of: Callable[[T], int], most_records: int, most_bytes: int
+) -> Iterator[tuple[list[T], Callable[[int], str]]]:
+    """Groups a stream of records. Each list comes with a function that names a record's place."""
+    batch, first, size = [], 1, 0
+    for record in records:
+        batch.append(record)
+        size += size_of(record)
+        if len(batch) == most_records or size >= most_bytes:
+            yield batch, counted_from("record", first)
+            batch, first, size = [], first + len(batch), 0
+    if batch:
+        yield batch, counted_from("record", first)
+
+
 def counted_from(word: str, first: int) -> Callable[[int], str]:
+    """Names a batch's rows by their number in the file, such as "row 12"."""
     return lambda row: f"{word} {first + row}"
 
 
@@ -129,6 +146,15 @@ def count_byte(data: bytes, byte: bytes, start: int = 0, end: int | None = None)
     if byte not in data:
         return 0
     return int(np.count_nonzero(np.frombuffer(data, np.uint8)[start:end] == ord(byte)))
+
+
+def line_bounds(data: bytes) -> np.ndarray:
+    """The offset at which each line starts, and then the length of `data`."""
+    codes = np.frombuffer(data, np.uint8)
+    is_feed = codes == ord("\n")
+    is_end = is_feed | ((codes == ord("\r")) & ~np.append(is_feed[1:], False))
+    is_end[-1] = True
+    return np.append(0, np.flatnonzero(is_end) + 1)
 
 
 def tidy_name(name: str) -> str:

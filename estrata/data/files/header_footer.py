@@ -1,15 +1,17 @@
-"""Tells the rows at a table's margins from its data: units under the header, totals at the foot."""
+"""Finds the rows of a text table that are not data: titles, headers, units and totals."""
 
+import collections
 import math
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, Literal
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from estrata.columns import cells
-from estrata.columns.arrow import decoded
+from estrata.columns.arrow import decoded, is_text
 
 _QUANTITY = re.compile(r"[-+\u2212($€£¥₹ ]*[.,]?\d[-+\d.,:/' eETZ]*[ %$€£¥₹)]*")
 _MISSING = {"", "?", "na", "n/a", "n.a.", "#n/a", "null", "none", "nan", "nat", "<na>", "\\n", "."}
@@ -74,7 +76,7 @@ def adds_up(row: pa.RecordBatch, batches: Iterable[pa.RecordBatch]) -> bool:
     return bool(equal) and {name for name, _ in equal} == {name for name, _ in totals}
 
 
-def judge_first_row(
+def classify_first_row(
     rows: Sequence[Sequence[str]], missing: Collection[str]
 ) -> Literal["data", "units", "doubtful"]:
     """A row of units has no number, though the rows below do, and its words do not recur there."""
@@ -106,3 +108,43 @@ def judge_first_row(
     # Dashes may stand for "no unit", or for a row of missing values.
     is_marked = bool(units) or (dashes > 0 and len(first) > 1)
     return "doubtful" if numeric_columns and units == words and is_marked else "data"
+
+
+def blank_repeated_headers(rows: pa.RecordBatch) -> pa.RecordBatch:
+    """Files that were joined end to end repeat their header."""
+    if rows.num_columns < 2 or not all(map(is_text, rows.schema.types)):
+        return rows
+    blanks = np.ones(rows.num_rows, bool)
+    for place, name in enumerate(rows.schema.names):
+        if not (is_name := pc.equal(rows.column(place), pa.scalar(name, pa.string()))).true_count:
+            return rows
+        blanks &= np.asarray(is_name.fill_null(False))
+    return rows.take(pa.array(np.arange(rows.num_rows), mask=blanks))
+
+
+def count_filled(cells: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
+
+
+def table_start(rows: Sequence[list[str]], named_columns: int) -> int:
+    """The first row that is not a title or a note. `named_columns` counts `data.columns`."""
+    width = usual_width(rows)
+    # A title or a note fills a cell or two; the header fills most of the widest row. Its first
+    # cell may be empty, above the row numbers that pandas and R write.
+    fullest = max(map(count_filled, rows))
+    enough = max(min(2, fullest), fullest // 2 + 1)
+
+    def begins_table(row: list[str]) -> bool:
+        count = count_filled(row)
+        if named_columns or row[0].startswith("# "):
+            return len(row) == width and count > 0
+        if count and not row[0].strip():
+            count += 1
+        return count >= enough
+
+    return next((place for place, row in enumerate(rows) if begins_table(row)), 0)
+
+
+def usual_width(rows: Iterable[list[str]]) -> int:
+    widths = collections.Counter(map(len, rows))
+    return max(widths, key=lambda width: (widths[width], width))

@@ -160,7 +160,7 @@ def open_unpacked(path: str, compression: str | None) -> Iterator[IO[bytes]]:
         yield unpacked
 
 
-def packed(data: bytes, compression: str | None, name: str) -> bytes:
+def compress(data: bytes, compression: str | None, name: str) -> bytes:
     """A file of this name that unpacks to `data`. It holds no time, so it is always the same."""
     if compression == "zip":
         file = io.BytesIO()

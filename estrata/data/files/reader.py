@@ -15,7 +15,7 @@ from estrata.columns import array, cells, spelling
 from estrata.columns.arrow import decoded, is_text, matched
 from estrata.columns.column import Evidence, Place
 from estrata.columns.kinds import Column, describe
-from estrata.data.files.delimited import NO_SEPARATOR, Delimited
+from estrata.data.files.delimited import NO_SEPARATOR, Delimited, filled_rows
 from estrata.data.files.discovery import open_file
 from estrata.data.files.formats import Format, RawBatch, Split
 from estrata.data.options import ReadOptions
@@ -117,8 +117,7 @@ def require_columns(file: Format, names: Iterable[str]) -> None:
     for name in names:
         if name not in present:
             found = [other for other in file.names if other]
-            numeric = cells.parse_numbers(pa.array(found, pa.string()), ".")
-            headerless = isinstance(file, Delimited) and numeric.null_count < len(numeric)
+            headerless = isinstance(file, Delimited) and file.may_lack_header
             hint = (
                 " If the file has no header, list the names in data.columns." if headerless else ""
             )
@@ -261,8 +260,7 @@ class Table:
         has_gaps = (typed.column(place).null_count for place in range(typed.num_columns))
         if not isinstance(self.file, Delimited) or not all(has_gaps):
             return RawBatch(typed, raw.place)
-        filled = (cells.as_text(column, [""]).is_valid() for column in raw.cells.columns)
-        return keep_rows(RawBatch(typed, raw.place), functools.reduce(pc.or_, filled))
+        return keep_rows(RawBatch(typed, raw.place), filled_rows(raw.cells))
 
     def as_presumed(self, joined: pa.RecordBatch) -> pa.RecordBatch | None:
         """The cells of whole files like this one. None if a file must settle its own spelling."""

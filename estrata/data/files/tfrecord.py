@@ -1,58 +1,193 @@
-"""A TFRecord file's records. TensorFlow's own readers would each download the file again."""
+"""TFRecord files: as a table of text cells, or as the serialized records that a model takes."""
 
-import struct
-from collections.abc import Iterator
-from typing import Any
+import functools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
-import google_crc32c
 import numpy as np
+import pyarrow as pa
+from google.protobuf.message import DecodeError
 
-from estrata.data.files.magic_bytes import has_record_length, masked, open_unpacked
+from estrata.data.files.copyable import RECORD, Copyable, LocatedRecords, Positions, record_table
+from estrata.data.files.fields import NOT_TEXT, Record
+from estrata.data.files.formats import CHUNK_BYTES, RawBatch, Split, batched
+from estrata.data.files.magic_bytes import open_unpacked
+from estrata.data.files.records import StreamedRecords
+from estrata.data.files.tfrecord_framing import FRAME_BYTES, tf_records
 from estrata.errors import DataError
+from estrata.process.lazy import tf
 
-FRAME_BYTES = 16  # Around a record: its length, and two checksums.
-_READ_BYTES = 1 << 20
-_length_at: Any = struct.Struct("<Q").unpack_from
-
-
-def _whole_records(data: bytes) -> tuple[list[bytes], list[int]]:
-    """The records that end within `data`, and where the frame of each begins; then the next's."""
-    records, starts, start, last = [], [0], 0, len(data) - FRAME_BYTES
-    while start <= last and (length := _length_at(data, start)[0]) <= last - start:
-        records.append(data[start + 12 : start + 12 + length])
-        start += length + FRAME_BYTES
-        starts.append(start)
-    return records, starts
+_FIRST_RECORDS, _RECORDS_PER_BATCH = 1000, 100_000
+_DTYPES = {"bytes_list": "string", "float_list": "float32", "int64_list": "int64"}
 
 
-def _checksums(texts: list[bytes]) -> Any:
-    return masked(np.fromiter(map(google_crc32c.value, texts), np.int64, len(texts)))
+def _parse_example(data: bytes) -> Any:
+    """A `tf.Example` has the same bytes as a `tf.SequenceExample` with only a context."""
+    return tf.train.SequenceExample.FromString(data)
 
 
-def _count_sound(data: bytes, records: list[bytes], starts: list[int]) -> int:
-    """How many records come before the first that fails a checksum."""
-    if not records:
-        return 0
-    bounds = np.array(starts)
-    words: Any = np.ndarray(len(data) - 3, "<u4", data, strides=(1,))  # One from every byte on.
-    lengths, inverse = np.unique(np.diff(bounds) - FRAME_BYTES, return_inverse=True)
-    of_lengths = _checksums([length.to_bytes(8, "little") for length in lengths.tolist()])
-    is_wrong = of_lengths[inverse] != words[bounds[:-1] + 8]
-    is_wrong |= _checksums(records) != words[bounds[1:] - 4]
-    return int(is_wrong.argmax()) if is_wrong.any() else len(records)
+def _feature_values(feature: Any) -> list[Any]:
+    kind = feature.WhichOneof("kind")
+    values = list(getattr(feature, kind).value) if kind else []
+    if kind == "bytes_list":
+        return [value.decode() for value in values]
+    if kind == "float_list":  # By way of its shortest spelling, so that 39.1 stays 39.1.
+        return [float(str(np.float32(value))) for value in values]
+    return values
 
 
-def tf_records(path: str, compression: str | None) -> Iterator[bytes]:
-    count, data, wanted = 0, b"", _READ_BYTES
-    with open_unpacked(path, compression) as stream:
-        while more := stream.read(wanted):
-            data += more
-            records, starts = _whole_records(data)
-            sound = _count_sound(data, records, starts)
-            yield from records[:sound]
-            count, data = count + sound, data[starts[sound] :]
-            if sound < len(records) or (len(data) >= 12 and not has_record_length(data)):
-                break
-            wanted = max(_READ_BYTES, len(data))
-    if data:
-        raise DataError(f"{path} is truncated or damaged at record {count + 1}.")
+def _feature_cell(feature: Any) -> Any:
+    try:
+        values = _feature_values(feature)
+    except UnicodeDecodeError:
+        return NOT_TEXT
+    return values[0] if len(values) == 1 else values or None
+
+
+def _feature_list_cell(feature_list: Any) -> Any:
+    """Floats keep their steps, and so are a sequence. Words and whole numbers are one list."""
+    try:
+        steps = list(map(_feature_values, feature_list.feature))
+    except UnicodeDecodeError:
+        return NOT_TEXT
+    values = [value for step in steps for value in step]
+    if values and isinstance(values[0], float):
+        gap = [None] * max(map(len, steps))
+        return [step or gap for step in steps]
+    return values or None
+
+
+class TFRecord(StreamedRecords):
+    """`tf.Example` or `tf.SequenceExample` records as a table. An absent feature is missing."""
+
+    def _records(self) -> Iterator[tuple[Record, int]]:
+        for number, data in enumerate(tf_records(self.path, self.compression), 1):
+            try:
+                example = _parse_example(data)
+            except (DecodeError, UnicodeDecodeError) as error:
+                raise DataError(
+                    f"{self.path}, record {number}: not a tf.Example ({error})."
+                ) from None
+            features, lists = example.context.feature, example.feature_lists.feature_list
+            record = {name: _feature_cell(features[name]) for name in sorted(features)}
+            for name in sorted(lists):
+                own_name = f"{name}.steps" if name in features else name
+                record[own_name] = _feature_list_cell(lists[name])
+            yield record, len(data)
+
+
+class _FeatureType(NamedTuple):
+    dtype: str
+    is_feature_list: bool
+
+
+def _feature_types(records: Iterable[bytes]) -> dict[str, _FeatureType]:
+    """Each feature's type in the first record that has it. Other kinds of record are skipped."""
+    found: dict[str, _FeatureType] = {}
+    for data in records:
+        try:
+            example = _parse_example(data)
+        except (DecodeError, UnicodeDecodeError):
+            continue
+        context, lists = example.context.feature, example.feature_lists.feature_list
+        features = [(name, context[name], False) for name in sorted(context)]
+        features += [(name, step, True) for name in sorted(lists) for step in lists[name].feature]
+        for name, feature, is_feature_list in features:
+            if name not in found and (kind := feature.WhichOneof("kind")):
+                found[name] = _FeatureType(_DTYPES[kind], is_feature_list)
+    return found
+
+
+def _as_lists(ragged: Any) -> pa.Array:
+    """A list for each record. The steps of a feature list are joined end to end."""
+    ragged = ragged.merge_dims(1, -1)
+    values = pa.array(ragged.values.numpy(), pa.binary() if ragged.dtype == tf.string else None)
+    return pa.ListArray.from_arrays(ragged.row_splits.numpy(), values)
+
+
+def _parse_features(
+    records: Sequence[bytes], types: Mapping[str, _FeatureType]
+) -> dict[str, pa.Array]:
+    """A column of lists for each feature. Leaves out one that cannot be parsed as its type."""
+    specs = {name: tf.io.RaggedFeature(tf.as_dtype(each.dtype)) for name, each in types.items()}
+    lists = {name: specs.pop(name) for name, each in types.items() if each.is_feature_list}
+    try:
+        serialized = tf.constant(records, tf.string) if types else None
+        parsed = tf.io.parse_example(serialized, specs) if specs else {}
+        parsed |= tf.io.parse_sequence_example(serialized, None, lists)[1] if lists else {}
+    except tf.errors.InvalidArgumentError:
+        singly = [_parse_features(records, {name: types[name]}) for name in types if len(types) > 1]
+        return {name: values for each in singly for name, values in each.items()}
+    return {name: _as_lists(ragged) for name, ragged in parsed.items()}
+
+
+class SerializedRecords(Copyable):
+    """A TFRecord file as one column of records, of any kind. Features are parsed on request."""
+
+    def __post_init__(self) -> None:
+        self.own_names = [RECORD]
+
+    def _batches(self, most_records: int, most_bytes: int) -> Iterator[tuple[list[bytes], Any]]:
+        return batched(tf_records(self.path, self.compression), len, most_records, most_bytes)
+
+    def read_own(self, split: Split) -> Iterator[RawBatch]:
+        for records, place in self._batches(_RECORDS_PER_BATCH, CHUNK_BYTES):
+            yield RawBatch(pa.record_batch({RECORD: pa.array(records, pa.binary())}), place)
+
+    @functools.cached_property
+    def feature_types(self) -> dict[str, _FeatureType]:
+        """The features of the first records."""
+        records, _ = next(self._batches(_FIRST_RECORDS, 4 * CHUNK_BYTES), ([], None))
+        return _feature_types(records)
+
+    def features(self, batch: RawBatch, names: Sequence[str]) -> dict[str, pa.Array]:
+        """Parses a batch from `read` into a column of lists for each named feature."""
+        if not names:
+            return {}
+        records = batch.cells[RECORD].to_pylist()
+        if not set(names) <= set(self.feature_types):  # A rare feature may come later.
+            self.feature_types = _feature_types(records) | self.feature_types
+        types = {name: self.feature_types[name] for name in names if name in self.feature_types}
+        columns = _parse_features(records, types)
+        for name in names:
+            if name not in columns:
+                raise self._parsing_error(batch, records, name)
+        return {name: columns[name] for name in names}
+
+    def _parsing_error(self, batch: RawBatch, records: Sequence[bytes], name: str) -> DataError:
+        for row, data in enumerate(records):
+            try:
+                _parse_example(data)
+            except (DecodeError, UnicodeDecodeError):
+                return DataError(f"{self.path}, {batch.place(row)}: not a tf.Example.")
+        if name in self.feature_types:
+            return DataError(f"{self.path}: the feature {name!r} has more than one type.")
+        found = sorted(self.feature_types)
+        return DataError(f"{self.path} has no feature {name!r}. Its first records have {found}.")
+
+    @property
+    def stored_names(self) -> list[str]:
+        return [name for name, each in self.feature_types.items() if not each.is_feature_list]
+
+    @property
+    def layout(self) -> dict[str, Any]:
+        return {"format": "TFRecord", "compression": self.compression}
+
+    def locate(self, split: Split, names: Sequence[str]) -> Iterator[LocatedRecords]:
+        types, start = {name: self.feature_types[name] for name in names}, 0
+        for records, _ in self._batches(_RECORDS_PER_BATCH, 4 * CHUNK_BYTES):
+            lengths = np.fromiter(map(len, records), np.int64) + FRAME_BYTES
+            ends = start + np.cumsum(lengths)
+            yield LocatedRecords(_parse_features(records, types), ends - lengths, lengths)
+            start = ends[-1]
+
+    def fetch(self, starts: Positions, lengths: Positions) -> pa.Table:
+        framed = []
+        with open_unpacked(self.path, self.compression) as stream:
+            for start, length in zip(starts.tolist(), lengths.tolist(), strict=True):
+                stream.seek(start)
+                framed.append(stream.read(length))
+        return record_table(framed)
+
+    def write(self, path: str, records: pa.Table) -> None:
+        self._write_compressed(path, b"".join(records[RECORD].to_pylist()))

@@ -5,8 +5,8 @@ import pytest
 
 from estrata.columns import cells
 from estrata.columns.spelling import Spelling, respelled
+from estrata.data.files.discovery import open_copyable
 from estrata.data.files.formats import Split
-from estrata.data.files.raw_records import open_verbatim
 from estrata.data.options import ReadOptions
 from estrata.errors import DataError, ServingError
 from tests.estrata.data.test_formats import rows_of, saved
@@ -91,8 +91,8 @@ def test_a_frame_has_one_mark_too():
 
 def test_a_samples_strata_are_made_from_the_numbers_that_are_meant(tmp_path):
     def found(content):
-        file = open_verbatim(str(saved(tmp_path / "rows.csv", content)), ReadOptions())
-        columns = next(file.find(Split(), ["price", "y"])).columns
+        file = open_copyable(str(saved(tmp_path / "rows.csv", content)), ReadOptions())
+        columns = next(file.locate(Split(), ["price", "y"])).columns
         return [values.cast(pa.float64()) for values in columns.values()]
 
     assert found(COMMAS) == found(POINTS)

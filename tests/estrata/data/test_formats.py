@@ -18,7 +18,7 @@ import pytest
 
 from estrata.columns.arrow import from_frame
 from estrata.columns.kinds import KINDS
-from estrata.data.files import reader, records
+from estrata.data.files import json_records, reader, records
 from estrata.data.files.discovery import find_files, open_file
 from estrata.data.files.formats import Split
 from estrata.data.options import ReadOptions
@@ -189,7 +189,7 @@ def test_a_file_that_cannot_be_read_gets_its_true_cause(tmp_path, name):
 
 
 def test_a_json_array_is_read_across_the_ends_of_its_buffer(tmp_path, monkeypatch):
-    monkeypatch.setattr(records, "CHUNK_BYTES", 70)
+    monkeypatch.setattr(json_records, "CHUNK_BYTES", 70)
     monkeypatch.setattr(records, "_RECORDS_PER_BATCH", 7)
     assert rows_of(saved(tmp_path / "rows.json", json.dumps(ROWS, indent=1))) == ROWS
 

@@ -14,9 +14,8 @@ import pyarrow.parquet
 import pytest
 import tensorflow as tf
 
-from estrata.data.files.discovery import find_files
+from estrata.data.files.discovery import find_files, open_copyable
 from estrata.data.files.formats import Split
-from estrata.data.files.raw_records import open_verbatim
 from estrata.data.options import ReadOptions
 from estrata.errors import DataError
 from estrata.prediction.sources import columns_of, open_source
@@ -45,8 +44,8 @@ def write_int96(table, path, **options):
 
 def copy_of_records(path, folder, step=1):
     """As `estrata sample` finds, fetches and writes them."""
-    file = open_verbatim(str(path), ReadOptions())
-    (found,) = file.find(Split(), file.names)
+    file = open_copyable(str(path), ReadOptions())
+    (found,) = file.locate(Split(), file.stored_names)
     file.write(str(folder / "copy"), file.fetch(found.starts[::step], found.lengths[::step]))
     return folder / "copy"
 
@@ -125,7 +124,7 @@ def test_zlib_records_are_sampled_and_predicted_and_a_cut_file_is_refused(tmp_pa
     assert list(copy.as_numpy_iterator()) == records[::13]
     joined = saved(tmp_path / "joined", path.read_bytes() * 2)
     (batch,) = open_source(str(joined), ReadOptions()).file.read(Split())
-    assert batch.cells["record"].to_pylist() == records * 2
+    assert batch.cells[0].to_pylist() == records * 2
     with pytest.raises(DataError, match="cut is truncated"):
         rows_of(saved(tmp_path / "cut", path.read_bytes()[:-2]), ignore="noise")
 

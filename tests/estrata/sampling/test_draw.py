@@ -17,7 +17,7 @@ import pytest
 import tensorflow as tf
 
 import estrata
-from estrata.data.files import raw_records
+from estrata.data.files import formats
 from estrata.data.options import ReadOptions
 from estrata.errors import DataError, JobError
 from estrata.sampling.draw import Request, draw_sample
@@ -228,7 +228,7 @@ def test_the_seed_alone_decides_the_sample(tmp_path, monkeypatch):
     assert contents(tmp_path / "a")["probe/whole.csv.gz"] != first["probe/whole.csv.gz"]
     draw(data, tmp_path / "a", size=100, label="y")
     assert contents(tmp_path / "a") == first
-    monkeypatch.setattr(raw_records, "CHUNK_BYTES", 10_000)
+    monkeypatch.setattr(formats, "CHUNK_BYTES", 10_000)
     draw(plain, tmp_path / "b", "--direct_num_workers=2", size=100, label="y")
     for name in first.keys() - {"sample.json"}:
         assert (tmp_path / "b" / name[:-3]).read_bytes() == gzip.decompress(first[name])
