@@ -7,7 +7,6 @@ scores them all, and the first draw of each pilot is checked against the real co
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -20,10 +19,10 @@ from benchmarks.own_models import CASES, Case, write_records
 from estrata.data.arrow_files import read_arrow
 from estrata.data.reserved import ROW_ID
 from estrata.lifecycle.evaluator.accumulators import Accumulators, Batch, Totals
-from estrata.lifecycle.evaluator.sample import Part, Stratum
 from estrata.lifecycle.evaluator.weighting import estimate
 from estrata.sampling.draw import Drawing, Request
 from estrata.sampling.layout import divide
+from estrata.sampling.strata import SampleFile, Stratum, drawn_strata
 from tests import draws, support
 
 ROWS, SIZE, STEPS = 160_000, 5000, 2000
@@ -75,12 +74,15 @@ def estimates(scorer: Scorer, data: Path, seed: int, count: int) -> Iterator[dic
     parts, scheme = Drawing.plan([str(data)], str(data.parent / "fit"), request).fit([])
     rows = pa.Table.from_batches(map(read_arrow, parts))
     ids, strata = rows[ROW_ID].to_numpy(), scheme.assign(rows)
-    design = SimpleNamespace(size=SIZE, spread=scheme.spread, floor=scheme.floor)
     for draw in range(count):
-        drawn, weights = draws.draw(ids, strata, design, request.draw_seed + (draw << 32))
-        divided = divide(strata[drawn], weights)
-        totals = scorer.totals([drawn[file] for stratum in divided for file in stratum.files])
-        listed = [Stratum(s.rows, [Part("", len(file)) for file in s.files]) for s in divided]
+        drawn, weights = draws.draw(ids, strata, scheme, request.draw_seed + (draw << 32))
+        listed = drawn_strata(scheme, strata[drawn], weights)
+        divided = divide(listed, strata[drawn])
+        totals = scorer.totals([drawn[file] for files in divided for file in files])
+        listed = [
+            Stratum(each.rows, each.size, [SampleFile("", len(file)) for file in files])
+            for each, files in zip(listed, divided, strict=True)
+        ]
         yield estimate(listed, totals, scorer.values)
 
 

@@ -22,11 +22,12 @@ from benchmarks.environments import released
 from estrata.data import runner
 from estrata.data.arrow_files import read_parquet, write_parquet
 from estrata.data.reserved import STRATUM
-from estrata.sampling.strata import LEFT_OUT
+from estrata.sampling.loss_strata import LEFT_OUT
 from estrata.sampling.transform import StratifiedSample
+from tests.draws import stored_design
 from tests.support import ESTRATA, result_of, run, write_job
 from trainer.data.manifest import Prepared
-from trainer.data.sampler import fit_pilot, stored_design
+from trainer.data.sampler import Sampler
 
 FILE_ROWS, FILES = 9_600_000, 10
 _DISK_BYTES = 35e9
@@ -83,7 +84,9 @@ def sampling_cpu(job_dir: Path) -> tuple[float, float]:
     tables = filter(len, map(read_parquet, files))
     to_fit = pa.concat_tables(itertools.islice(tables, 8))
     began = time.process_time()
-    pilot = fit_pilot(manifest.table, design, manifest.statistics, to_fit, 0)
+    sampler = Sampler(design, prepared, str(job_dir), 0, manifest.rows.eval, 1)
+    pilot = sampler.fit_pilot(manifest.table, manifest.statistics, to_fit)
+    assert pilot
     scoring, drawing = time.process_time() - began, 0.0
     parts = [str(job_dir / f"part/{index}.parquet") for index in range(len(files))]
     for path, part in zip(files, parts, strict=True):
@@ -99,7 +102,7 @@ def sampling_cpu(job_dir: Path) -> tuple[float, float]:
         _ = (
             runner.spread_out(pipeline, "Parts", parts)
             | runner.each(lambda part: read_parquet(part).to_batches())
-            | StratifiedSample(design.size, STRATUM, "neyman", design.spread, design.floor)
+            | StratifiedSample.from_strata(design, 0)
         )
     return scoring, drawing + time.process_time() - began
 

@@ -11,16 +11,23 @@ from estrata.evaluation import metrics
 from estrata.evaluation.estimates import Sample
 from estrata.evaluation.scoring import outcomes_of
 from estrata.sampling.allocation import allocate
+from estrata.sampling.loss_strata import LossStrata
 from estrata.sampling.randomness import priorities
 from tests.support import export_of
 from trainer.data.manifest import Prepared
-from trainer.data.sampler import stored_design
+from trainer.data.sampler import sampling_target
 
 
 class Behaviour(NamedTuple):
     gain: float  # A simple random sample's variance over this one's.
     bias: float  # In standard deviations of one estimate.
     coverage: float
+
+
+def stored_design(manifest):
+    schema, by_loss = manifest.table, manifest.strata[0].relative_loss is not None
+    weight = schema.weight and schema.weight.name
+    return LossStrata(sampling_target(schema), weight, by_loss, **manifest.design)
 
 
 def draw(ids, strata, design, seed):

@@ -11,9 +11,10 @@ from estrata.columns.statistics import Statistics
 from estrata.data.reserved import STRATUM, UNIT, WEIGHT
 from estrata.evaluation import metrics, totals
 from estrata.evaluation.scoring import design_of
+from estrata.sampling.loss_strata import LossStrata
 from tests.draws import draw
 from trainer.data.manifest import Manifest
-from trainer.data.sampler import plan_design
+from trainer.data.sampler import sampling_target
 from trainer.data.schema import Schema
 
 
@@ -95,7 +96,8 @@ def _exact(manifest, rows, outputs):
 
 def _sampled(manifest, rows, outputs, losses, size):
     schema = manifest.table
-    design, outcomes = plan_design(schema, size, {}), schema.head.outcomes(rows, outputs)
+    design = LossStrata.plan(sampling_target(schema), size, {})
+    outcomes = schema.head.outcomes(rows, outputs)
     strata = design.levels(losses / losses.mean())
     if len(schema.classes) == 2:
         strata = strata + 100 * outcomes.truth[:, 0].astype(np.int32)

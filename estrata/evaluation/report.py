@@ -47,7 +47,7 @@ def render(template: str, **values: Any) -> bytes:
 def _make_up(manifest: Manifest, sample: Sample) -> list[tuple[str, int, int, int]]:
     groups: dict[str, list[int]] = {}
     for stratum in manifest.strata:
-        groups.setdefault(stratum.group, []).append(stratum.number)
+        groups.setdefault(stratum.name, []).append(stratum.number)
     members = {group: np.isin(sample.strata, numbers) for group, numbers in groups.items()}
     return [
         (group, len(groups[group]), round(sample.weights[rows].sum()), int(rows.sum()))

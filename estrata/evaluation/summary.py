@@ -13,7 +13,7 @@ from estrata.evaluation.estimates import Estimate
 from estrata.evaluation.jackknife import GROUPS, Groups
 from estrata.evaluation.metrics import METRICS, Metric, metrics_of
 from estrata.sampling import bins
-from estrata.sampling.strata import slice_values
+from estrata.sampling.bins import slice_values
 from estrata.types import Rows
 from trainer.data.manifest import Manifest
 from trainer.tasks.task import Outcomes, Part

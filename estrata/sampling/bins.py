@@ -8,12 +8,16 @@ import numpy as np
 import pyarrow as pa
 
 from estrata.columns.statistics import as_floats
-from estrata.types import Floats
+from estrata.types import Floats, Rows
 
 MISSING = "(missing)"
 MOST_UNBINNED = 32  # So that hours, and days of the month, keep a slice each.
 _BINS = 5
 _DAY = 86400
+
+
+def slice_values(rows: Rows, name: str) -> pa.Array | pa.ChunkedArray:
+    return rows.column(name).cast(pa.string()).fill_null(MISSING)
 
 
 def can_be_binned(values: pa.Array | pa.ChunkedArray) -> bool:

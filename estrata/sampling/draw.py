@@ -30,9 +30,11 @@ from estrata.data.reserved import ROW_ID, STRATUM, WEIGHT
 from estrata.data.scratch import with_scratch
 from estrata.errors import DataError, JobError, suggest
 from estrata.sampling import columns, layout, staleness
+from estrata.sampling.column_strata import ColumnStrata
 from estrata.sampling.columns import Reading
 from estrata.sampling.randomness import priorities
-from estrata.sampling.schemes import ByColumns, ByLoss, Scheme
+from estrata.sampling.strata import SampleFile, drawn_strata
+from estrata.sampling.survey_strata import SurveyStrata
 from estrata.sampling.transform import StratifiedSample
 
 _LENGTH, _ORDER = "__length__", "__order__"
@@ -42,6 +44,7 @@ _SURVEY_ROWS = 200_000
 _SURVEY_CELLS = 4_000_000
 _MOST_FEATURES = 200
 _Piece = tuple[int, Copyable, Split]  # With its file's number.
+Scheme = ColumnStrata | SurveyStrata
 
 
 @dataclasses.dataclass(frozen=True)
@@ -166,20 +169,20 @@ class Drawing:
                     raise DataError(f"{self.first.path}: the column {column.name!r} is empty.")
         scheme: Scheme
         if totals[0] <= size:
-            scheme = ByColumns([], survey, size)
+            scheme = ColumnStrata([], survey, size)
         elif self.request.label:
             label, *by = named
-            scheme = ByLoss(
+            scheme = SurveyStrata(
                 label,
                 [reading.column for reading in self.features],
-                ByColumns(by, survey, size) if by else None,
+                ColumnStrata(by, survey, size) if by else None,
                 survey,
                 totals[0],
                 size,
                 self.request.draw_seed + 2,
             )
         else:
-            scheme = ByColumns(named, survey, size)
+            scheme = ColumnStrata(named, survey, size)
         fitted = pickle.dumps((sorted(paths), scheme))
         storage.write_bytes(os.path.join(self.scratch, "fitted.pickle"), fitted)
         return []
@@ -222,26 +225,24 @@ class Drawing:
         drawn = pa.Table.from_batches(batches)
         order = np.argsort(drawn[_ORDER].to_numpy())
         records = pa.concat_tables(tables).combine_chunks()
-        strata = layout.divide(drawn[STRATUM].to_numpy()[order], drawn[WEIGHT].to_numpy()[order])
+        numbers = drawn[STRATUM].to_numpy()[order]
+        strata = drawn_strata(scheme, numbers, drawn[WEIGHT].to_numpy()[order])
+        files = layout.divide(strata, numbers)
         earlier = [os.path.join(self.folder, name) for name in layout.own_files(self.folder)]
         for path in earlier[:1]:  # The manifest, so that a sample which has one is whole.
             storage.remove(path)
         for_each_file(storage.remove, earlier[1:])
-        rows_of: dict[str, layout.Places] = {}
+        rows_of: dict[str, layout.Indices] = {}
 
-        def planned(stem: str, places: layout.Places) -> dict[str, Any]:
+        def add_file(stem: str, rows: layout.Indices) -> SampleFile:
             name = stem + self.first.suffix
-            rows_of[os.path.join(self.folder, name)] = order[places]
-            return {"name": name, "rows": len(places)}
+            rows_of[os.path.join(self.folder, name)] = order[rows]
+            return SampleFile(name, len(rows))
 
         listed = []
-        for number, stratum in enumerate(strata):
-            files = [
-                planned(f"stratum-{number:02d}-{n:02d}", x) for n, x in enumerate(stratum.files)
-            ]
-            listed.append(
-                {"name": scheme.describe(stratum.number), "rows": stratum.rows, "files": files}
-            )
+        for index, stratum in enumerate(strata):
+            own = [add_file(f"stratum-{index:02d}-{n:02d}", x) for n, x in enumerate(files[index])]
+            listed.append(dataclasses.replace(stratum, files=own).to_json())
         manifest = {
             "format": layout.FORMAT,
             **data,
@@ -250,7 +251,7 @@ class Drawing:
             "pilot_features": columns.sources(self.features),
             "seed": self.request.seed,
             "strata": listed,
-            "probe": [planned(*each) for each in layout.probe(strata).items()],
+            "probe": [add_file(*each).to_json() for each in layout.probe(files).items()],
         }
         for_each_file(lambda path: self.first.write(path, records.take(rows_of[path])), [*rows_of])
         storage.write_json(os.path.join(self.folder, layout.MANIFEST), manifest)
@@ -270,12 +271,11 @@ class Drawing:
             strata = pa.array(scheme.assign(rows), pa.int32())
             return [rows.select([ROW_ID, _LENGTH]).append_column(STRATUM, strata)]
 
-        size, seed = self.request.size, self.request.draw_seed
         with runner.running(beam_arguments, self.scratch, len(parts), self.paths) as pipeline:
             sample = (
                 runner.spread_out(pipeline, "Parts", parts)
                 | "Assign" >> runner.each(assign)
-                | StratifiedSample(size, STRATUM, "neyman", scheme.spread, scheme.floor, seed=seed)
+                | StratifiedSample.from_strata(scheme, self.request.draw_seed)
             )
             runner.in_rounds(
                 sample,

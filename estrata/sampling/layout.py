@@ -2,7 +2,8 @@
 
 import os
 import re
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +12,7 @@ from estrata import storage
 from estrata.errors import JobError
 from estrata.sampling import sample_files
 from estrata.sampling.allocation import allocate
+from estrata.sampling.strata import Stratum
 
 MANIFEST = sample_files.MANIFEST
 FORMAT = 1
@@ -19,37 +21,35 @@ _FILES = 80
 _PROBE_ROWS = 7
 _OWN_NAME = re.compile(rf"{sample_files.RECORDS.pattern}|probe/(whole|part-\d)(\.\w+){{0,2}}")
 
-Places = NDArray[np.int64]
+Indices = NDArray[np.int64]
 
 
-class Divided(NamedTuple):
-    number: int
-    rows: int  # In the whole set.
-    files: list[Places]
+def divide(strata: Sequence[Stratum], numbers: NDArray[np.integer]) -> list[list[Indices]]:
+    """Returns the rows of each file of each stratum, given each drawn row's stratum.
 
-
-def divide(strata: NDArray[np.integer], weights: NDArray[np.float64]) -> list[Divided]:
-    """Deals out rows that are in random order within each stratum.
-
-    The spread between a stratum's files gives its variance, so one that is taken whole needs one.
+    The rows of a stratum must be in random order. The differences between its files give its
+    variance, so it needs at least two, unless it was drawn whole.
     """
-    numbers, firsts, drawn = np.unique(strata, return_index=True, return_counts=True)
-    weights = weights[firsts]
-    most = np.where(weights > 1, drawn, 1).astype(np.float64)
+    sizes = np.array([stratum.size for stratum in strata])
+    weights = np.array([stratum.weight for stratum in strata])
+    most = np.where(weights > 1, sizes, 1).astype(np.float64)
     fewest = np.minimum(most, 2)
-    files = allocate(most, drawn * (1 - 1 / weights), fewest, max(_FILES, int(fewest.sum())))
+    counts = allocate(most, sizes * (1 - 1 / weights), fewest, max(_FILES, int(fewest.sum())))
     return [
-        Divided(int(n), round(weight * size), np.array_split(np.flatnonzero(strata == n), count))
-        for n, weight, size, count in zip(numbers, weights, drawn, files, strict=True)
+        np.array_split(np.flatnonzero(numbers == stratum.number), count)
+        for stratum, count in zip(strata, counts, strict=True)
     ]
 
 
-def probe(strata: list[Divided]) -> dict[str, Places]:
-    """A few unlike rows, together and then apart, which shows what depends on batching."""
-    of_stratum = [np.concatenate(stratum.files) for stratum in strata]
-    spaced = np.linspace(0, len(strata) - 1, _PROBE_ROWS).round().astype(int)
-    wanted = [of_stratum[stratum][0] for stratum in spaced]
-    rows = np.array(list(dict.fromkeys([*wanted, *np.concatenate(of_stratum)]))[:_PROBE_ROWS])
+def probe(files: Sequence[list[Indices]]) -> dict[str, Indices]:
+    """Returns a few varied rows, in one file and again in several, by the files' names.
+
+    A metric that differs between the two depends on how rows are batched.
+    """
+    by_stratum = [np.concatenate(each) for each in files]
+    spaced = np.linspace(0, len(files) - 1, _PROBE_ROWS).round().astype(int)
+    wanted = [by_stratum[stratum][0] for stratum in spaced]
+    rows = np.array(list(dict.fromkeys([*wanted, *np.concatenate(by_stratum)]))[:_PROBE_ROWS])
     parts = [part for part in np.split(rows, [1, 2]) if len(part)]
     return {"probe/whole": rows} | {f"probe/part-{n}": part for n, part in enumerate(parts, 1)}
 

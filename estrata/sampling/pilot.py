@@ -8,7 +8,9 @@ import pyarrow as pa
 from estrata.columns.column import ARRAYS, CODES, Column
 from estrata.columns.features import encode_column, in_form, numeric_inputs
 from estrata.columns.statistics import Statistics
+from estrata.data.reserved import ROW_ID
 from estrata.sampling import boosting
+from estrata.sampling.randomness import priorities
 from estrata.sampling.targets import Target
 from estrata.types import Floats, Reals, Rows
 
@@ -131,3 +133,36 @@ class Pilot:
     def relative_loss(self, rows: Rows) -> Floats:
         """Each row's loss as a multiple of the mean, averaged over outputs."""
         return (self._losses(rows) / self._mean_losses).mean(1)
+
+
+class CrossFittedPilot:
+    """Two pilots that can score their own training rows: each half is scored by the other's pilot.
+
+    A single pilot would find the rows that it has learnt too easy.
+    """
+
+    def __init__(
+        self,
+        features: Sequence[Column],
+        target: Target,
+        statistics: Statistics,
+        rows: pa.Table,
+        seed: int,
+        most_trees: int,
+    ) -> None:
+        self._seed = seed
+        others = [rows.filter(self._halves(rows) != half) for half in (0, 1)]
+        self._pilots = [
+            Pilot(features, target, statistics, other if len(other) else rows, seed, most_trees)
+            for other in others
+        ]
+
+    def _halves(self, rows: Rows) -> np.ndarray:
+        return priorities(np.asarray(rows[ROW_ID]), self._seed) & np.uint64(1)
+
+    def relative_loss(self, rows: Rows) -> Floats:
+        losses, halves = np.empty(rows.num_rows), self._halves(rows)
+        for half, pilot in enumerate(self._pilots):
+            if (is_in_half := halves == half).any():
+                losses[is_in_half] = pilot.relative_loss(rows.filter(is_in_half))
+        return losses

@@ -19,13 +19,14 @@ from estrata.data.files.reader import plain
 from estrata.data.reserved import ROW_ID, STRATUM, WEIGHT
 from estrata.sampling.allocation import allocate, ideal_sizes
 from estrata.sampling.randomness import priorities
+from estrata.sampling.strata import Strata
 from estrata.sums import Moments, added_up
 from estrata.types import Floats
 
 _PRIORITY = "__priority__"
 
 Allocation = Literal["proportional", "equal", "neyman"]
-Strata = str | Callable[[pa.RecordBatch], Any]
+_StrataOf = str | Callable[[pa.RecordBatch], Any]
 PerStratum = Mapping[Any, float] | Callable[[Any], float]
 
 # A partial result keeps this many rows per stratum, and twice the share that the rows it has seen
@@ -35,7 +36,7 @@ _FANOUT = 8
 _NO_BOUND = np.iinfo(np.uint64).max
 
 
-def _stratum_of(batch: pa.RecordBatch, strata: Strata) -> pa.Array:
+def _stratum_of(batch: pa.RecordBatch, strata: _StrataOf) -> pa.Array:
     values = batch.column(strata) if isinstance(strata, str) else strata(batch)
     # NaN equals nothing, so it cannot name a stratum.
     return plain(values if isinstance(values, pa.Array) else pa.array(values))
@@ -92,7 +93,7 @@ class _Ranking(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class _Draw:
     size: int
-    strata: Strata
+    strata: _StrataOf
     allocation: Allocation
     floor: PerStratum | float
     row_id: str
@@ -197,7 +198,7 @@ class _Draw:
         return sample.combine_chunks().to_batches()[0]
 
 
-def _moments(batch: pa.RecordBatch, strata: Strata, column: str) -> dict[Hashable, Moments]:
+def _moments(batch: pa.RecordBatch, strata: _StrataOf, column: str) -> dict[Hashable, Moments]:
     codes, names = _coded(_stratum_of(batch, strata))
     values = as_floats(batch.column(column))
     codes, values = codes[np.isfinite(values)], values[np.isfinite(values)]
@@ -234,7 +235,7 @@ class StratifiedSample(beam.PTransform):
     def __init__(
         self,
         size: int,
-        strata: Strata,
+        strata: _StrataOf,
         allocation: Allocation = "proportional",
         spread: str | PerStratum | None = None,
         floor: PerStratum | float = 2,
@@ -252,6 +253,11 @@ class StratifiedSample(beam.PTransform):
             raise ValueError("Give spread with Neyman allocation, and only with it.")
         self.size, self.strata, self.allocation, self.spread = size, strata, allocation, spread
         self.floor, self.row_id, self.seed = floor, row_id, seed
+
+    @classmethod
+    def from_strata(cls, strata: Strata, seed: int) -> "StratifiedSample":
+        """Draws as `strata` says, from batches that have each row's stratum in `STRATUM`."""
+        return cls(strata.size, STRATUM, "neyman", strata.spread, strata.floor, seed=seed)
 
     def expand(self, batches: beam.PCollection) -> beam.PCollection:
         spread: Any = self.spread

@@ -1,7 +1,7 @@
 """The prepared data of a job folder, and what it was made from."""
 
 import os
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import pyarrow as pa
 import pydantic
@@ -11,6 +11,7 @@ from estrata.columns.statistics import Statistics
 from estrata.data.arrow_files import read_parquet
 from estrata.data.reserved import ROW_ID, STRATUM
 from estrata.errors import JobError
+from estrata.sampling.strata import Stratum
 from estrata.validation import FrozenModel
 from trainer.data.schema import Schema
 
@@ -32,10 +33,11 @@ class RowCounts(FrozenModel):
     validation: int  # Of the training rows: they choose the weights, and get no gradient.
 
 
-class Stratum(FrozenModel):
-    number: int
-    group: str
-    relative_loss: float | None
+def _read_stratum(stored: Any) -> Any:
+    try:
+        return Stratum.from_json(stored) if isinstance(stored, dict) else stored
+    except (KeyError, TypeError):
+        raise ValueError("it is not a stratum") from None
 
 
 class Split(FrozenModel):
@@ -108,8 +110,8 @@ class Manifest(FrozenModel):
     rows: RowCounts
     shard_rows: int
     eval_files: int
-    design: dict[str, Any]  # The fields of strata.Design, so that the sample can be drawn again.
-    strata: tuple[Stratum, ...]
+    design: dict[str, Any]  # The fields of LossStrata, so that the sample can be drawn again.
+    strata: tuple[Annotated[Stratum, pydantic.BeforeValidator(_read_stratum)], ...]
     split: Split | None = None  # None in folders of 0.1.0, which one shuffle divided.
     slice_edges: dict[str, tuple[float, ...]] = {}  # Of the slice columns that are binned.
     start: Start | None = None

@@ -22,8 +22,7 @@ from estrata.data.files.small_files import Read
 from estrata.data.pipeline_progress import Tally, tallying
 from estrata.data.pipelines import Bundle, Piece, PieceReader, ReadTable
 from estrata.errors import DataError
-from estrata.sampling.bins import MOST_UNBINNED, can_be_binned
-from estrata.sampling.strata import slice_values
+from estrata.sampling.bins import MOST_UNBINNED, can_be_binned, slice_values
 from trainer.data.parts import Part, decode_dictionaries
 from trainer.data.schema import Schema
 from trainer.data.splitting import row_hashes

@@ -145,7 +145,7 @@ def _holds_rows_of(folder: str, tables: list[Any]) -> bool:
     if all(len(table) > sample.size for table in tables):
         return False
     # The rows of strata that were taken whole, such as every fraud, may have come from the data.
-    whole = [part.path for each in sample.strata if each.weight == 1 for part in each.parts]
+    whole = [part.path for each in sample.strata if each.weight == 1 for part in each.files]
     return in_memory_rows.are_from(tables, sample.filenames) and not in_memory_rows.are_from(
         tables, whole
     )

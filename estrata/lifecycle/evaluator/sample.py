@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import os
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from estrata import storage
 from estrata.errors import EstrataError, ModelError
@@ -14,24 +14,9 @@ from estrata.lifecycle.coordination import reports
 from estrata.lifecycle.training.inputs import call_with_accepted
 from estrata.sampling import staleness
 from estrata.sampling.sample_files import MANIFEST
+from estrata.sampling.strata import SampleFile, Stratum
 
 FORMAT = 1
-
-
-class Part(NamedTuple):
-    """A file of the sample. Those of a stratum are random parts of what was drawn from it."""
-
-    path: str
-    rows: int
-
-
-class Stratum(NamedTuple):
-    rows: int  # In the whole set.
-    parts: list[Part]
-
-    @property
-    def weight(self) -> float:
-        return self.rows / sum(part.rows for part in self.parts)
 
 
 class Sample:
@@ -46,21 +31,17 @@ class Sample:
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder = storage.absolute(os.fspath(folder))
         stored = self._manifest = storage.read_json(os.path.join(self.folder, MANIFEST))
-
-        def parts(listed: list[dict[str, Any]]) -> list[Part]:
-            return [Part(os.path.join(self.folder, each["name"]), each["rows"]) for each in listed]
-
         try:
             if stored["strata"] and stored["format"] > FORMAT:
                 raise ModelError(f"{self.folder} was written by a newer estrata; upgrade.")
-            self.strata = [Stratum(each["rows"], parts(each["files"])) for each in stored["strata"]]
+            self.strata = [Stratum.from_json(each, self.folder) for each in stored["strata"]]
             # A few of the rows again: in one file, and then divided between several.
-            self.probe = parts(stored["probe"])
+            self.probe = [SampleFile.from_json(each, self.folder) for each in stored["probe"]]
         except (TypeError, KeyError):
             raise NoSampleError(
                 f"{self.folder} holds no sample. `estrata sample DATA -o DIR` draws one."
             ) from None
-        self.parts = [part for stratum in self.strata for part in stratum.parts]
+        self.parts = [part for stratum in self.strata for part in stratum.files]
         self.rows = sum(stratum.rows for stratum in self.strata)
         self.size = sum(part.rows for part in self.parts)
         self.filenames = [part.path for part in self.parts]

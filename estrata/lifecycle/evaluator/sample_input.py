@@ -9,9 +9,10 @@ import tensorflow as tf
 from estrata import storage
 from estrata.errors import ModelError
 from estrata.lifecycle.evaluator import detection
-from estrata.lifecycle.evaluator.sample import Part, Sample, requested
+from estrata.lifecycle.evaluator.sample import Sample, requested
 from estrata.lifecycle.training import graphs
 from estrata.sampling import sample_files
+from estrata.sampling.strata import SampleFile
 
 
 def _without_tuning(batches: tf.data.Dataset) -> tf.data.Dataset:
@@ -54,11 +55,11 @@ class Reading:
                     own = _without_tuning(call_input_fn())
                 self._initializers[part.path] = self._iterator.make_initializer(own)
 
-    def open(self, session: graphs.Session, part: Part) -> None:
+    def open(self, session: graphs.Session, part: SampleFile) -> None:
         feed = {tensor: [part.path] if rank else part.path for tensor, rank in self._feeds}
         session.run(self._initializers.get(part.path, self._iterator.initializer), feed)
 
-    def check(self, part: Part, rows: float) -> None:
+    def check(self, part: SampleFile, rows: float) -> None:
         """A reader may filter rows. But to repeat them is to bias them."""
         if rows > part.rows:
             raise ModelError(

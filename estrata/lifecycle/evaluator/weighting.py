@@ -18,9 +18,9 @@ from estrata.lifecycle.evaluator.accumulators import (
     pooled_loss,
     rebatched,
 )
-from estrata.lifecycle.evaluator.sample import Stratum
 from estrata.lifecycle.evaluator.sample_input import Reading
 from estrata.lifecycle.training import graphs
+from estrata.sampling.strata import Stratum
 
 # A slope is measured over this share of the whole set: small, but well above float32's noise.
 _STEP = 0.002
@@ -31,9 +31,9 @@ _ROUNDING = 1e-5
 
 def margins(strata: Sequence[Stratum], influence: np.ndarray) -> np.ndarray:
     """Half a 95% interval for each metric. `influence` is [files, metrics], per row of the file."""
-    codes = np.array([code for code, stratum in enumerate(strata) for _ in stratum.parts])
+    codes = np.array([code for code, stratum in enumerate(strata) for _ in stratum.files])
     weights = np.array([stratum.weight for stratum in strata])[codes]
-    sizes = np.array([part.rows for stratum in strata for part in stratum.parts])
+    sizes = np.array([part.rows for stratum in strata for part in stratum.files])
     found = []
     for of_metric in influence.T:
         plain = stratified.margin(*stratified.variance(of_metric, codes, weights, sizes=sizes))
@@ -63,8 +63,8 @@ def estimate(
     strata: Sequence[Stratum], totals: Totals, values: Callable[[Totals], dict[str, Any]]
 ) -> dict[str, Any]:
     """`totals` has a row for each file of the strata, and `values` gives any totals' metrics."""
-    weights = np.array([stratum.weight for stratum in strata for _ in stratum.parts])
-    sizes = [part.rows for stratum in strata for part in stratum.parts]
+    weights = np.array([stratum.weight for stratum in strata for _ in stratum.files])
+    sizes = [part.rows for stratum in strata for part in stratum.files]
     whole = {name: weights @ each for name, each in totals.items()}
     found = values(whole)
     scalars = [

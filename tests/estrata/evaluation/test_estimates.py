@@ -13,9 +13,11 @@ from estrata.evaluation import metrics
 from estrata.evaluation.estimates import Sample
 from estrata.evaluation.jackknife import Groups
 from estrata.evaluation.scoring import verdict
+from estrata.sampling.loss_strata import LossStrata
+from estrata.sampling.targets import NumericTarget
 from tests.draws import behaviour
 from tests.simulated import SOURCES, coverage
-from trainer.data.sampler import plan_design
+from trainer.data.sampler import sampling_target
 from trainer.data.schema import Schema
 from trainer.tasks import Classification, Regression
 from trainer.tasks.task import Outcomes
@@ -149,8 +151,7 @@ def test_slice_and_paired_intervals_cover():
 
 def test_a_useless_pilot_costs_little_and_biases_nothing():
     found = outcomes(0, 20_000)
-    column = Number(name="x")
-    design = plan_design(Schema(task="regression", features=(column,), labels=(column,)), 2000, {})
+    design = LossStrata.plan(NumericTarget(("y",)), 2000, {})
     strata = design.levels(np.random.default_rng(5).normal(size=20_000) ** 2)
     for name, seen in behaviour(found, np.arange(20_000), strata, design, 500).items():
         assert seen.gain > 0.65, name
@@ -160,10 +161,9 @@ def test_a_useless_pilot_costs_little_and_biases_nothing():
 
 def test_intervals_cover_when_a_few_large_errors_hide_among_easy_rows():
     random = np.random.default_rng(0)
-    column = Number(name="x")
     pilot_errors = random.standard_t(2.5, 2000)
     errors = pilot_errors + 6 * (np.arange(2000) % 250 == 0)
-    design = plan_design(Schema(task="regression", features=(column,), labels=(column,)), 300, {})
+    design = LossStrata.plan(NumericTarget(("y",)), 300, {})
     strata = design.levels(pilot_errors**2 / np.mean(pilot_errors**2))
     found = Outcomes(random.normal(0, 9, (2000, 1)), np.zeros((2000, 1)), Regression(()))
     found = found._replace(predicted=found.truth + errors[:, None])
@@ -178,7 +178,7 @@ def test_log_loss_is_covered_when_the_sample_holds_none_of_a_few_wrong_answers(r
     chance = np.where(np.arange(rows) < 2, 0.05, 0.9999)
     predicted = np.where(np.eye(2, dtype=bool)[truth], chance[:, None], 1 - chance[:, None])
     found = Outcomes(truth[:, None] * 1.0, predicted, schema.head)
-    strata, design = np.zeros(rows, int), plan_design(schema, size, {})
+    strata, design = np.zeros(rows, int), LossStrata.plan(sampling_target(schema), size, {})
     assert behaviour(found, np.arange(rows), strata, design, 300)["log_loss"].coverage >= 0.92
 
 

@@ -210,11 +210,10 @@ def test_parquet_keeps_its_schema_and_compression(tmp_path):
         manifest = draw(tmp_path / "d.parquet", tmp_path / "s", size=20, **settings)
         found = everything(drawn(tmp_path / "s", read))
         assert len(found) == 20 and found == [table.to_pylist()[row["id"]] for row in found]
-    assert manifest["strata"][0] | {"files": []} == {
-        "name": "y missing or rare",
-        "rows": 18,
-        "files": [],
-    }
+    assert (manifest["strata"][0]["name"], manifest["strata"][0]["rows"]) == (
+        "y missing or rare",
+        18,
+    )
 
 
 @pytest.mark.slow

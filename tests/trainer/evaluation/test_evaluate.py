@@ -20,7 +20,6 @@ from tests.support import estrata, eval_rows, export_of, prepare, result_of, run
 from tests.trainer.data.test_prepare import shard_records
 from tests.trainer.runs.test_run import scikit_learn_metrics
 from trainer.data.manifest import Prepared
-from trainer.data.sampler import stored_design
 from trainer.model.final_figures import FinalPass
 from trainer.prediction.predict import predict
 from trainer.tasks.classification import log_losses
@@ -86,7 +85,7 @@ def test_rare_groups_get_a_floor_and_the_hardest_rows_are_all_taken(tmp_path):
     chosen, weights = draws.draw(
         rows[ROW_ID].to_numpy(),
         rows[STRATUM].to_numpy(),
-        stored_design(manifest),
+        draws.stored_design(manifest),
         1 << 32,
     )
     assert (list(rows[ROW_ID][chosen]), list(weights)) == (

@@ -4,7 +4,6 @@ import dataclasses
 import json
 import shutil
 import sqlite3
-from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -16,8 +15,8 @@ from estrata.data.reserved import STRATUM, WEIGHT
 from estrata.errors import EstrataError
 from estrata.evaluation.scoring import design_of
 from estrata.prediction.saved_model import read_record
-from estrata.sampling import strata
-from estrata.sampling.strata import LEFT_OUT
+from estrata.sampling import loss_strata
+from estrata.sampling.loss_strata import LEFT_OUT
 from tests import draws
 from tests.support import (
     estrata,
@@ -31,7 +30,6 @@ from tests.support import (
 )
 from tests.trainer.evaluation.test_evaluate import sample_of, values
 from trainer.data.manifest import Prepared
-from trainer.data.sampler import stored_design
 from trainer.job import validate
 from trainer.model.final_figures import FinalPass, needs_pass
 from trainer.runs.finished import FinishedRun
@@ -213,7 +211,7 @@ def parted(tmp_path_factory):
     settings = {"sample_size": 400, "slices": ["zone"]}
     job = write_job(folder, frames[0], "y", frames[1], {"weight": "w"}, eval=settings)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(strata, "_FEWEST_IN_PART", 0)
+        patch.setattr(loss_strata, "_FEWEST_IN_PART", 0)
         prepare(job)
     return folder / "run"
 
@@ -234,13 +232,12 @@ def estimates_of(design, rows, outcomes, manifest, seeds):
     for seed in seeds:
         given = design.assign(rows, manifest.statistics, None, seed)
         part = np.flatnonzero(given != LEFT_OUT)
-        alike = SimpleNamespace(size=design.size, floor=design.floor, spread=design.relative_weight)
-        chosen, weights = draws.draw(part, given[part], alike, seed + 1000)
+        chosen, weights = draws.draw(part, given[part], design, seed + 1000)
         sample = rows.take(part[chosen]).append_column(WEIGHT, pa.array(weights))
         sample = sample.drop_columns([STRATUM]).append_column(
             STRATUM, pa.array(given[part[chosen]])
         )
-        sample = design_of(design.for_all_rows(sample, rows.num_rows), manifest.table)
+        sample = design_of(design.reweight(sample, rows.num_rows), manifest.table)
         found.append(sample.headline(outcomes.take(part[chosen]))["rmse"])
     return pd.DataFrame(found)
 
@@ -253,7 +250,7 @@ def test_a_sample_of_a_part_covers_the_truth_and_gains_from_the_weights(parted):
     # Errors that follow the label, which sets the strata, so that their sizes matter.
     outcomes = Outcomes(truth, 0.5 * truth, manifest.table.head)
     true = np.sqrt(np.average((0.5 * truth[:, 0]) ** 2, weights=rows["w"].to_numpy()))
-    design = dataclasses.replace(stored_design(manifest), groups=())
+    design = dataclasses.replace(draws.stored_design(manifest), groups=(), by_loss=False)
     found, plain = (
         estimates_of(each, rows, outcomes, manifest, range(200))
         for each in (design, dataclasses.replace(design, bands=1))

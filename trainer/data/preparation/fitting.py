@@ -40,7 +40,6 @@ class Fitter:
     """Fits on the first training positions, a uniform sample. Ids are counted over every row.
 
     Attributes:
-        fit_pilot: None if the evaluation sample needs no pilot.
         earlier_statistics: Those of a trained model. They are kept, and only the pilot is fitted.
     """
 
@@ -49,7 +48,7 @@ class Fitter:
     scratch: str
     parts: list[Part]
     assignment: RowAssignment
-    fit_pilot: Callable[[Statistics, pa.Table], Pilot] | None
+    fit_pilot: Callable[[Statistics, pa.Table], Pilot | None]
     earlier_statistics: Statistics | None = None
     warm_start: WarmStart | None = None
 
@@ -128,14 +127,14 @@ class Fitter:
         time = self.assignment.splitter.split.time if self.assignment.splitter else None
         profiles, names = None, tuple[str, ...]()
         with ThreadPoolExecutor(1) as pool:  # The other workers are idle during this step.
-            pilot = pool.submit(self.fit_pilot, statistics, rows) if self.fit_pilot else None
+            pilot = pool.submit(self.fit_pilot, statistics, rows)
             if not self.earlier_statistics:
                 profiles = profile(self.schema, statistics, rows, time)
             if self.warm_start:
                 names = tuple(self.warm_start.earlier.statistics.large)
             elif not self.earlier_statistics:
                 names = id_candidates(self.schema, rows, time)
-        fitted = Fitted(statistics, pilot.result() if pilot else None)
+        fitted = Fitted(statistics, pilot.result())
         runner.save(os.path.join(self.scratch, "sampled.pickle"), (fitted, profiles))
         return names
 

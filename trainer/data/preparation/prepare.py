@@ -4,13 +4,9 @@ import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
 
-import pyarrow.compute as pc
-
-from estrata.data.reserved import STRATUM, WEIGHT
 from estrata.data.scratch import with_scratch
 from estrata.errors import DataError, JobError
-from estrata.sampling.bins import edges_of
-from trainer.data.manifest import Manifest, Prepared, RowCounts, Stratum
+from trainer.data.manifest import Manifest, Prepared, RowCounts
 from trainer.data.pipelines import Ingested, ingest
 from trainer.data.preparation import provenance
 from trainer.data.preparation.fitting import Fitter
@@ -19,7 +15,7 @@ from trainer.data.preparation.shards import ShardWriter
 from trainer.data.preparation.split import SplitPipeline
 from trainer.data.preparation.warm_start import WarmStart
 from trainer.data.preparation.writing import WritePipeline
-from trainer.data.sampler import design_fields, fit_pilot, plan_design
+from trainer.data.sampler import Sampler
 from trainer.data.schema import Schema
 from trainer.data.splitting.folds import FOLDS
 from trainer.settings import Job
@@ -136,24 +132,20 @@ def _prepare(
     shares = {
         name: {v: n / pool.rows for v, n in counts.items()} for name, counts in pool.counts.items()
     }
-    design = plan_design(schema, size, shares, 0 if job.eval.final == "sample" else eval_rows)
-    uses_pilot = job.eval.strata == "loss" and eval_rows > size
+    sampler = Sampler.plan(job, schema, prepared, scratch, shares, eval_rows)
     fitter = Fitter(
         schema,
         prepared,
         scratch,
         train.parts,
         assignment,
-        functools.partial(fit_pilot, schema, design, seed=job.seed) if uses_pilot else None,
+        functools.partial(sampler.fit_pilot, schema),
         earlier.statistics if earlier else None,
         warm_start,
     )
     shards = ShardWriter(fitter)
-    samples = ["sample", "sample-final"] if job.eval.stop_after else ["sample"]
     on_stage("Shuffling, and drawing the evaluation sample")
-    WritePipeline(fitter, shards, design, given.parts, samples).run(beam_arguments)
-    sample = prepared.read_sample()
-    numbers = sorted(pc.unique(sample[STRATUM]).to_pylist())
+    WritePipeline(fitter, shards, sampler, given.parts).run(beam_arguments)
     return Manifest(
         settings=settings,
         sources={role: wait() for role, wait in sources.items()},
@@ -170,16 +162,5 @@ def _prepare(
         split=assignment.splitter.split if assignment.splitter else None,
         start=earlier.start if earlier else None,
         eval_files=len(pool.parts),
-        design=design_fields(design),
-        slice_edges={
-            name: edges_of(sample[name], sample[WEIGHT].to_numpy()) for name in sorted(pool.binned)
-        },
-        strata=tuple(
-            Stratum(
-                number=n,
-                group=design.describe(n),
-                relative_loss=design.relative_loss(n) if uses_pilot else None,
-            )
-            for n in numbers
-        ),
+        **sampler.manifest_fields(pool.binned),
     )

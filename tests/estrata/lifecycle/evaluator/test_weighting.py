@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from estrata.lifecycle.evaluator import weighting
-from estrata.lifecycle.evaluator.sample import Part, Stratum
+from estrata.sampling.strata import SampleFile, Stratum
 
 FILES, FILE_ROWS, ROWS = 20, 5, 10_000
-STRATA = [Stratum(ROWS, [Part("", FILE_ROWS)] * FILES)]
+STRATA = [Stratum(ROWS, FILES * FILE_ROWS, [SampleFile("", FILE_ROWS)] * FILES)]
 
 
 def interval(values):
