@@ -32,12 +32,27 @@ def train_and_evaluate(
     train_spec: "tf.estimator.TrainSpec",
     eval_spec: "tf.estimator.EvalSpec | list[tf.estimator.EvalSpec]",
 ) -> tuple[dict[str, Any] | None, list[Any]]:
-    """Plays this process's role in the job. A drop-in for `tf.estimator.train_and_evaluate`.
+    """Trains, evaluates and exports a model. A drop-in for `tf.estimator.train_and_evaluate`.
+
+    Every process of a cluster makes this call, and `TF_CONFIG` gives it its role. However training
+    ends, the last checkpoint is evaluated and exported once, and the call returns in every role.
+
+    Args:
+        estimator: Any Estimator. On a cluster, its `model_dir` must be the same for every role.
+        train_spec: The training input, `max_steps` and hooks.
+        eval_spec: An `EvalSpec`, or a list of them with different names.
 
     Returns:
-        The final metrics and each exporter's result, on the chief and the evaluator.
-        Workers and parameter servers return `(None, [])`. Of several `EvalSpec`s, the first
-        one's metrics have their own names, and each named one's are also `name/metric`.
+        The final metrics and each exporter's result, on the chief and the evaluator. Workers and
+        parameter servers get `(None, [])`. With several `EvalSpec`s, the metrics are the first
+        one's, plus each named one's as `name/metric`.
+
+    Example:
+        >>> metrics, exports = estrata.train_and_evaluate(
+        ...     estimator,
+        ...     tf.estimator.TrainSpec(train_input_fn, max_steps=1000),
+        ...     tf.estimator.EvalSpec(eval_input_fn),
+        ... )
     """
     # These import TensorFlow, which `import estrata` must not.
     from estrata.lifecycle.coordination import nesting, reports
@@ -64,7 +79,8 @@ def __getattr__(name: str) -> Any:
 compat.install()
 sample_files.watch()
 
-# Scripts build their RunConfig, which rejects many real clusters, before they call estrata.
+# Done at import, because a script builds its RunConfig before it calls estrata, and RunConfig
+# rejects many valid spellings of TF_CONFIG.
 try:
     normalise_tf_config()
 except ClusterError as error:

@@ -1,4 +1,4 @@
-"""Engines place a job's roles and supply `TF_CONFIG`. The life cycle is the same on all."""
+"""Engines start a job's roles, each with its `TF_CONFIG`: locally, on Spark or on Ray."""
 
 import dataclasses
 import importlib
@@ -12,8 +12,8 @@ from typing import Any
 from estrata.compat import tf1
 from estrata.engines import functions, local
 from estrata.engines.layout import Layout
-from estrata.engines.processes import own_log
-from estrata.engines.slots import bring_logs, raise_failure
+from estrata.engines.processes import claim_log
+from estrata.engines.slots import append_remote_logs, raise_failure
 from estrata.engines.work import Listener, Work
 from estrata.errors import EstrataError
 from estrata.process.extras import require
@@ -24,10 +24,17 @@ _PACKAGES = {"spark": "pyspark", "ray": "ray"}
 
 @dataclasses.dataclass(frozen=True)
 class Engine:
-    """`local`, `spark` or `ray`.
+    """Where a job's roles run.
 
-    `address` is a Spark master or a Ray cluster. Without one, estrata uses the session that this
-    process already has, or else starts a local one.
+    Args:
+        name: `local`, for processes on this machine, or `spark` or `ray`.
+        address: A Spark master or a Ray cluster. Without one, estrata uses the session that this
+            process already has, or else starts a local one.
+
+    Example:
+        >>> def train():
+        ...     return estrata.train_and_evaluate(make_estimator(), train_spec, eval_spec)
+        >>> metrics, exports = Engine("spark").call(train, workers=2)
     """
 
     name: str = "local"
@@ -42,14 +49,14 @@ class Engine:
             raise EstrataError("An address needs the engine spark or ray.")
 
     def _run_in_slots(self, work: Work, listener: Listener) -> dict[str, Any]:
-        """Returns the chief's report."""
+        """Runs the roles on Spark or Ray, and returns the chief's report."""
         self.check()
         backend = importlib.import_module(f"estrata.engines.{self.name}_engine")
         with backend.connected(self.address, len(work.layout.roles)) as connection:
             listener.on_start()
-            logs = [own_log(work.log(role)) for role in work.layout.roles]
+            logs = [claim_log(work.log(role)) for role in work.layout.roles]
             reports: list[dict[str, Any]] = backend.run(connection, work, listener.on_tick)
-        bring_logs(reports, logs)
+        append_remote_logs(reports, logs)
         for report in reports:
             for event in report["events"]:
                 listener.on_event(event)
@@ -70,9 +77,8 @@ class Engine:
     ) -> None:
         """Runs `command` once per role, under `TF_CONFIG`, until the chief exits.
 
-        `on_chief_output` is given each line that the chief prints to standard output, which is the
-        script's own: TensorFlow logs to standard error. If a node lacks `shared_folder`, no role
-        starts.
+        `on_chief_output` gets each line of the chief's standard output, which has no TensorFlow
+        logs. No role starts unless every node can see `shared_folder`.
 
         Raises:
             RoleFailedError: A role exited with an error, or was killed over `max_restarts` times.
@@ -96,12 +102,21 @@ class Engine:
         evaluator: bool = True,
         log_dir: str | None = None,
     ) -> Any:
-        """Calls a function once per role, each in a new process, and returns the chief's result."""
+        """Calls a function once per role, each in a new process, and returns the chief's result.
+
+        Args:
+            function: Takes no arguments. It and its result are pickled with cloudpickle.
+            workers: The number of trainers besides the chief.
+            ps: The number of parameter servers. With none, trainers use all-reduce.
+            evaluator: Whether to start an evaluator. Without one, the chief evaluates.
+            log_dir: The folder for each role's log. The default is a temporary one.
+        """
         import cloudpickle
 
         layout = Layout(workers, ps, evaluator)
         payload = cloudpickle.dumps(function)
         log_dir = os.path.abspath(log_dir or tempfile.mkdtemp(prefix="estrata-"))
+        # Before unpickling, which may import a module of the user's that needs TensorFlow 1.
         start = "import estrata; estrata.use_tf1(); " if tf1.is_on() else ""
         start += "from estrata.engines.functions import main; main()"
         command = [sys.executable, "-c", start]

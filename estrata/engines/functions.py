@@ -1,4 +1,4 @@
-"""Carries a Python function to a role's process, and the chief's result back."""
+"""Sends a pickled function to a role's process, and the chief's result back."""
 
 import os
 import pickle

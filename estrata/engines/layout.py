@@ -1,4 +1,4 @@
-"""A job's roles, and what each is told about the others."""
+"""The roles of a job, and the `TF_CONFIG` of each."""
 
 import contextlib
 import dataclasses
@@ -13,7 +13,7 @@ from estrata.lifecycle.cluster import CHIEF, EVALUATOR, PS, WORKER, Cluster, Rol
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """The roles beside the chief."""
+    """The roles that a job has besides its chief."""
 
     workers: int = 0
     ps: int = 0
@@ -33,7 +33,7 @@ class Layout:
         return roles
 
     def environment(self, role: Role, addresses: Mapping[Role, str]) -> dict[str, str]:
-        """This process's environment, with the role's cluster in place of any other."""
+        """This process's environment, with the role's `TF_CONFIG` and no `CLUSTER_SPEC`."""
         by_type: dict[str, tuple[str, ...]] = {}
         for listed in self.roles:
             if listed.type != EVALUATOR:
@@ -45,7 +45,7 @@ class Layout:
 
 @contextlib.contextmanager
 def reserved_port(host: str = "127.0.0.1") -> Iterator[int]:
-    """Holds a free port, also across restarts. A socket that never listens blocks no server."""
+    """Reserves a free port. The socket never listens, so a role's server can still bind it."""
     with socket.socket() as holder:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         holder.bind((host, 0))

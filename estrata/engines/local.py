@@ -19,7 +19,7 @@ _UNSAVED = "The chief could not save; steps since the last checkpoint are lost."
 
 
 @contextlib.contextmanager
-def _noted_signals() -> Iterator[list[int]]:
+def _recorded_signals() -> Iterator[list[int]]:
     received: list[int] = []
     on_main = threading.current_thread() is threading.main_thread()
     numbers = [signal.SIGINT, signal.SIGTERM, signal.SIGHUP] if on_main else []
@@ -40,14 +40,14 @@ def run(work: Work, listener: Listener) -> None:
         addresses = {r: f"127.0.0.1:{stack.enter_context(reserved_port())}" for r in layout.roles}
         running = {}
         for role, share in shares.items():
-            # The user's own settings win, but the GPUs that they name have been shared out.
+            # The user's own variables win, except the list of GPUs, which has been divided.
             environment = share | layout.environment(role, addresses)
             environment["CUDA_VISIBLE_DEVICES"] = share["CUDA_VISIBLE_DEVICES"]
             on_output = listener.on_chief_output if role.is_chief else None
             child = processes.Child(work.command, environment, work.log(role), on_output)
             running[role] = stack.enter_context(child)
         listener.on_start()
-        signals = stack.enter_context(_noted_signals())
+        signals = stack.enter_context(_recorded_signals())
         supervisor = Supervisor(running, work.max_restarts, listener.on_event, len(running))
         while not supervisor.has_finished(Role(CHIEF)):
             if signals:
@@ -57,12 +57,15 @@ def run(work: Work, listener: Listener) -> None:
                 raise InterruptedJobError(signals[0])
             listener.on_tick()
             time.sleep(0.05)
-        supervisor.let_others_leave()
+        supervisor.await_other_roles()
 
 
-def _stop(children: list[processes.Child], impatient: Callable[[], bool]) -> None:
+def _stop(children: list[processes.Child], is_signalled_again: Callable[[], bool]) -> None:
+    """Sends SIGTERM, and waits for the roles to save and exit."""
     for child in children:
         child.terminate()
     deadline = time.monotonic() + _SAVE_SECS
-    while processes.any_running(children) and time.monotonic() < deadline and not impatient():
+    while (
+        processes.any_running(children) and time.monotonic() < deadline and not is_signalled_again()
+    ):
         time.sleep(0.05)

@@ -21,23 +21,23 @@ def visible_gpus() -> list[str]:
 
 
 def divide_machine(layout: Layout, cores: int, gpus: Sequence[str]) -> dict[Role, dict[str, str]]:
-    """Environment variables that keep the roles from crowding one another."""
+    """The environment variables that give each role its share of the cores and GPUs."""
     trainers = [role for role in layout.roles if role.type in (CHIEF, WORKER)]
     others = len(layout.roles) - len(trainers)
     # The evaluator and the ps are mostly idle, so together they get at most a quarter.
-    light = max(1, cores // 4 // max(others, 1))
-    heavy = max(1, (cores - light * others) // len(trainers))
+    idle_cores = max(1, cores // 4 // max(others, 1))
+    trainer_cores = max(1, (cores - idle_cores * others) // len(trainers))
     shares = {}
     for role in layout.roles:
-        threads = str(heavy if role in trainers else light)
-        own: Sequence[str] = []
+        threads = str(trainer_cores if role in trainers else idle_cores)
+        own_gpus: Sequence[str] = []
         if role in trainers and gpus:
-            place = trainers.index(role)
-            own = gpus[place :: len(trainers)] or [gpus[place % len(gpus)]]
+            index = trainers.index(role)
+            own_gpus = gpus[index :: len(trainers)] or [gpus[index % len(gpus)]]
         shares[role] = {
             "TF_NUM_INTRAOP_THREADS": threads,
             "OMP_NUM_THREADS": threads,
-            "CUDA_VISIBLE_DEVICES": ",".join(own),
+            "CUDA_VISIBLE_DEVICES": ",".join(own_gpus),
             "TF_FORCE_GPU_ALLOW_GROWTH": "true",
         }
     return shares

@@ -1,4 +1,4 @@
-"""A child process, with everything it starts, that cannot outlive its parent."""
+"""Runs a role as a child process. Neither it nor its descendants can outlive the parent."""
 
 import contextlib
 import itertools
@@ -13,9 +13,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from estrata.errors import EstrataError
 from estrata.lifecycle.coordination import journal, reports
 
-# The watcher blocks on a pipe that only the parent holds. However the parent ends, the pipe
-# closes and the watcher kills the process group. The command arrives as "$@", never as shell text.
-GUARD = """
+# A background shell blocks on a pipe that only the parent holds. However the parent ends, the pipe
+# closes and that shell kills the process group. The command is passed as "$@", never as shell text.
+_GUARD = """
 exec 3<&0 </dev/null
 (trap '' TERM INT HUP; read _ <&3; kill -s KILL 0) >/dev/null 2>&1 &
 exec "$@" 3<&-
@@ -25,8 +25,13 @@ _TAIL_BYTES = 16_000
 _TAIL_LINES = 60
 
 
-def own_log(wanted: str) -> str:
-    """`chief.log`, unless its first line shows that it is not ours: then `chief.2.log`."""
+def guarded(command: Sequence[str]) -> list[str]:
+    """A command that kills its process group when its standard input closes."""
+    return ["/bin/sh", "-c", _GUARD, "estrata", *command]
+
+
+def claim_log(wanted: str) -> str:
+    """The path to log to: `chief.log`, or `chief.2.log` if estrata did not write the former."""
     os.makedirs(os.path.dirname(wanted), exist_ok=True)
     stem, suffix = os.path.splitext(wanted)
     path, numbers = wanted, itertools.count(2)
@@ -56,7 +61,7 @@ class Child:
         if shutil.which(program) is None:
             raise EstrataError(f"No such command: {command[0]}")
         self._command = list(command)
-        self.log = own_log(log)
+        self.log = claim_log(log)
         self._on_output = on_output
         self._folder = folder
         self._environment = {**environment, "PYTHONUNBUFFERED": "1"}
@@ -67,17 +72,17 @@ class Child:
         self._report_file = self._resources.enter_context(reports.reserved_file())
         self._notices_seen = 0
         start = f"{self._launch_id}/{next(self._starts)}"
-        told = {reports.VARIABLE: self._report_file, journal.LAUNCH: start}
+        variables = {reports.VARIABLE: self._report_file, journal.LAUNCH: start}
         with open(self.log, "ab") as log:
             self._log_start = log.tell()
             self._process = subprocess.Popen(
-                ["/bin/sh", "-c", GUARD, "estrata", *self._command],
-                env=self._environment | told,
+                guarded(self._command),
+                env=self._environment | variables,
                 cwd=self._folder,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE if self._on_output else log,
                 stderr=log,
-                start_new_session=True,  # Ctrl-C reaches the parent only, which orders the stop.
+                start_new_session=True,  # Ctrl-C reaches only the parent, which stops the roles.
             )
         self._relay = threading.Thread(target=self._relay_output, daemon=True)
         self._relay.start()
@@ -91,7 +96,7 @@ class Child:
                     self._on_output(line.decode(errors="replace").rstrip("\r\n"))
 
     def __exit__(self, *_: object) -> None:
-        # The watcher keeps the group's id in use, so it cannot belong to a stranger by now.
+        # The background shell keeps the group's id in use, so no other process can have taken it.
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
         assert self._process.stdin is not None
@@ -120,7 +125,7 @@ class Child:
             os.killpg(self._process.pid, signal.SIGTERM)
 
     def tail(self) -> str:
-        """The end of this start's output, from its last traceback if it has one."""
+        """The end of the output since the last restart, from the last traceback if there is one."""
         self._relay.join(1)  # The last lines may still be on their way to the log.
         with open(self.log, "rb") as log:
             log.seek(max(self._log_start, os.path.getsize(self.log) - _TAIL_BYTES))

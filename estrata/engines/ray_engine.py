@@ -1,4 +1,4 @@
-"""Roles as the workers of one Ray Train run."""
+"""Runs the roles as the workers of one Ray Train run."""
 
 import asyncio
 import contextlib
@@ -20,20 +20,20 @@ from ray.train.collective import broadcast_from_rank_zero
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from estrata import storage
-from estrata.engines.slots import Report, play_slot, ticking, too_few_slots
+from estrata.engines.slots import Report, run_slot, run_with_ticks, too_few_slots
 from estrata.engines.work import Work
 from estrata.errors import EstrataError
 from estrata.lifecycle.coordination.ledger import Ledger
 from estrata.process.environment import variables
 
 _GATHER_SECS = 900
-_REMOTE_LOOK_SECS = 10
+_REMOTE_POLL_SECS = 10
 _ledger = functools.cache(Ledger)  # It remembers which records it has read.
-_LOCAL = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+_LOCAL_VARIABLES = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
 
-class _Board:
-    """Where slots meet: Ray Train has a barrier and a broadcast, but no all-gather."""
+class _AllGather:
+    """An actor that collects a value from every slot. Ray Train has no all-gather of its own."""
 
     def __init__(self, size: int) -> None:
         self._size = size
@@ -56,12 +56,20 @@ class _Board:
 
 @contextlib.contextmanager
 def local_ray(cpus: int) -> Iterator[None]:
-    """Starts Ray on loopback, with no usage statistics and no request to a cloud's metadata."""
+    """Runs Ray on loopback, with no usage statistics and no request to a cloud's metadata server.
+
+    Args:
+        cpus: The CPUs that Ray may schedule. Each role takes one, the evaluator included.
+
+    Example:
+        >>> with local_ray(cpus=4):
+        ...     result = Engine("ray").call(train, workers=1)
+    """
     with tempfile.TemporaryDirectory(prefix="estrata-ray-") as home:
-        # Ray asks every cloud which one it is on, even with statistics off, unless this file says.
+        # Without this file Ray probes each cloud's metadata server, even with statistics off.
         bootstrap = os.path.join(home, "ray_bootstrap_config.yaml")
         storage.write_bytes(bootstrap, b"provider: {type: local}\n")
-        with variables(_LOCAL | {"HOME": home}):
+        with variables(_LOCAL_VARIABLES | {"HOME": home}):
             ray.init(
                 "local",
                 num_cpus=cpus,
@@ -78,7 +86,7 @@ def local_ray(cpus: int) -> Iterator[None]:
 
 @contextlib.contextmanager
 def connected(address: str | None, roles: int) -> Iterator[dict[str, str]]:
-    """Yields the environment that roles need on top of Ray's."""
+    """Connects to Ray or starts it, and yields the environment variables that roles need."""
     address = address or os.environ.get("RAY_ADDRESS")
     environment = {}
     with contextlib.ExitStack() as stack:
@@ -97,7 +105,7 @@ def connected(address: str | None, roles: int) -> Iterator[dict[str, str]]:
 
 
 def _copied_checkpoint(model_dir: str, step: int, folder: str) -> Any:
-    """None if the chief has since dropped it for a newer one."""
+    """A step's checkpoint, copied for Ray, or None if the chief has already deleted it."""
     with contextlib.suppress(FileNotFoundError):
         for name in storage.list_folder(model_dir):
             if name.startswith(f"model.ckpt-{step}."):
@@ -109,29 +117,33 @@ def _copied_checkpoint(model_dir: str, step: int, folder: str) -> Any:
 
 @dataclasses.dataclass
 class _Reporter:
-    """Tells Ray of each new evaluation. Every worker must make each call."""
+    """Reports each new evaluation to Ray Train, which requires every worker to make each call."""
 
     is_chief: bool
     # Ray fails a run that reports a checkpoint from a node without the run's folder.
     reaches_storage: bool
     _reported: set[int] = dataclasses.field(default_factory=set)
-    _next_look: float = 0
+    _next_poll: float = 0
 
-    def _news(self, model_dir: str, is_ending: bool) -> dict[int, dict[str, float]]:
-        if storage.is_remote(model_dir) and not is_ending and time.monotonic() < self._next_look:
+    def _new_evaluations(self, model_dir: str, is_ending: bool) -> dict[int, dict[str, float]]:
+        if storage.is_remote(model_dir) and not is_ending and time.monotonic() < self._next_poll:
             return {}
-        self._next_look = time.monotonic() + _REMOTE_LOOK_SECS
-        ledger, news = _ledger(model_dir), {}
+        self._next_poll = time.monotonic() + _REMOTE_POLL_SECS
+        ledger, evaluations = _ledger(model_dir), {}
         for name in ledger.evaluation_names()[:1]:
             for step in sorted(set(ledger.evaluated_steps(name)) - self._reported):
                 metrics = ledger.evaluation(step, name) or {}
-                news[step] = {k: x.item() for k, x in metrics.items() if isinstance(x, np.number)}
-        self._reported.update(news)
-        return news
+                evaluations[step] = {
+                    k: x.item() for k, x in metrics.items() if isinstance(x, np.number)
+                }
+        self._reported.update(evaluations)
+        return evaluations
 
     def __call__(self, model_dir: str | None, is_ending: bool) -> None:
-        news = self._news(model_dir, is_ending) if model_dir and self.is_chief else {}
-        for step, metrics in broadcast_from_rank_zero(news).items():
+        evaluations = (
+            self._new_evaluations(model_dir, is_ending) if model_dir and self.is_chief else {}
+        )
+        for step, metrics in broadcast_from_rank_zero(evaluations).items():
             if model_dir and self.is_chief and self.reaches_storage:
                 with tempfile.TemporaryDirectory() as folder:
                     ray.train.report(metrics, _copied_checkpoint(model_dir, step, folder))
@@ -139,17 +151,17 @@ class _Reporter:
                 ray.train.report(metrics)
 
 
-def _worker(work: Work, board: Any, name: str) -> None:
+def _worker(work: Work, gatherer: Any, name: str) -> None:
     index = ray.train.get_context().get_world_rank()
     attempt = broadcast_from_rank_zero(uuid.uuid4().hex)
     rounds = itertools.count()
 
     def all_gather(value: Any) -> Any:
         key = f"{attempt}-{next(rounds)}"
-        return ray.get(board.gather.remote(key, index, value), timeout=_GATHER_SECS)
+        return ray.get(gatherer.gather.remote(key, index, value), timeout=_GATHER_SECS)
 
     on_round = _Reporter(index == 0, os.path.isdir(os.path.join(work.log_dir, name)))
-    all_gather(play_slot(work, index, ray.util.get_node_ip_address(), all_gather, on_round))
+    all_gather(run_slot(work, index, ray.util.get_node_ip_address(), all_gather, on_round))
 
 
 def run(environment: dict[str, str], work: Work, on_tick: Callable[[], None]) -> list[Report]:
@@ -159,10 +171,10 @@ def run(environment: dict[str, str], work: Work, on_tick: Callable[[], None]) ->
     here = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(
         ray.get_runtime_context().get_node_id(), soft=True
     )
-    board = ray.remote(num_cpus=0, scheduling_strategy=here)(_Board).remote(roles)
+    gatherer = ray.remote(num_cpus=0, scheduling_strategy=here)(_AllGather).remote(roles)
     name = f"ray-{uuid.uuid4().hex[:8]}"
     trainer = DataParallelTrainer(
-        lambda: _worker(work, board, name),
+        lambda: _worker(work, gatherer, name),
         scaling_config=ray.train.ScalingConfig(num_workers=roles),
         run_config=ray.train.RunConfig(
             name=name,
@@ -172,10 +184,10 @@ def run(environment: dict[str, str], work: Work, on_tick: Callable[[], None]) ->
         ),
     )
     try:
-        ticking(trainer.fit, on_tick, lambda: ray.kill(board))
-        return list(ray.get(board.last.remote()))
+        run_with_ticks(trainer.fit, on_tick, lambda: ray.kill(gatherer))
+        return list(ray.get(gatherer.last.remote()))
     except ray.train.TrainingFailedError as error:
         raise EstrataError(f"The Ray Train run failed: {error}") from None
     finally:
         if ray.is_initialized():
-            ray.kill(board)
+            ray.kill(gatherer)

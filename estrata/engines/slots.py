@@ -1,6 +1,7 @@
-"""What one slot of a Spark or Ray job does: run one role, in step with the other slots.
+"""Runs one role in one slot, which is a Spark task or a Ray worker, in step with the other slots.
 
-A role gets a process of its own, because engines reuse theirs and a TensorFlow server cannot stop.
+The role gets a process of its own, because engines reuse theirs and a TensorFlow server cannot
+stop.
 """
 
 import collections
@@ -28,7 +29,7 @@ T = TypeVar("T")
 Report = dict[str, Any]
 _ROUND_SECS = 0.5
 _ROUNDS_TO_LEAVE = 20
-_MOST_LOG_BYTES = 4 << 20
+_MAX_LOG_BYTES = 4 << 20
 
 
 def _status(supervisor: Supervisor, role: Role) -> Report:
@@ -38,19 +39,21 @@ def _status(supervisor: Supervisor, role: Role) -> Report:
         return {"done": True, "failure": error.args}
 
 
-def _end_of(log: str) -> bytes:
+def _log_tail(log: str) -> bytes:
     with open(log, "rb") as file:
         file.readline(len(LOG_HEADER) + 100)
-        cut = max(0, os.path.getsize(log) - file.tell() - _MOST_LOG_BYTES)
+        cut = max(0, os.path.getsize(log) - file.tell() - _MAX_LOG_BYTES)
         file.seek(cut, os.SEEK_CUR)
         return (b"estrata: %d bytes left out\n" % cut if cut else b"") + file.read()
 
 
-def _refusal(work: Work, host: str, all_gather: Callable[[str], Sequence[str]]) -> str | None:
+def _shared_folder_error(
+    work: Work, host: str, all_gather: Callable[[str], Sequence[str]]
+) -> str | None:
     folder = work.shared_folder
     if not folder or storage.is_remote(folder):
         return None
-    # The driver has begun the logs there, which a node's own folder of that name would lack.
+    # The driver has created the logs there. A node's own folder of that name would lack them.
     is_here = os.path.exists(work.log(work.layout.roles[0]))
     lacking = sorted(set(filter(None, all_gather("" if is_here else host))))
     if not lacking:
@@ -61,24 +64,24 @@ def _refusal(work: Work, host: str, all_gather: Callable[[str], Sequence[str]]) 
     )
 
 
-def play_slot(
+def run_slot(
     work: Work,
     index: int,
     host: str,
     all_gather: Callable[[str], Sequence[str]],
     on_round: Callable[[str | None, bool], None] = lambda model_dir, is_ending: None,
 ) -> Report:
-    """A failure is returned, not raised, so that the engine does not retry a bug in user code."""
-    if refusal := _refusal(work, host, all_gather):
+    """Runs a role to its end. A failure is returned, so that the engine does not retry a bug."""
+    if refusal := _shared_folder_error(work, host, all_gather):
         return {"refusal": refusal, "events": []}
     role = work.layout.roles[index]
     output = collections.deque[str](maxlen=1000)
     events: list[str] = []
     with reserved_port(host) as port, tempfile.TemporaryDirectory(prefix="estrata-") as scratch:
         addresses = dict(zip(work.layout.roles, all_gather(f"{host}:{port}"), strict=True))
-        note = os.path.join(scratch, "model_dir.json")
+        model_dir_file = os.path.join(scratch, "model_dir.json")
         environment = work.layout.environment(role, addresses)
-        environment |= {**work.environment, MODEL_DIR_FILE: note}
+        environment |= {**work.environment, MODEL_DIR_FILE: model_dir_file}
         command = [sys.executable if word == work.python else word for word in work.command]
         if work.function:
             command.append(functions.write_request(scratch, work.function))
@@ -90,22 +93,24 @@ def play_slot(
             rounds_left = _ROUNDS_TO_LEAVE
             while rounds_left:
                 time.sleep(_ROUND_SECS)
-                own = _status(supervisor, role) | {"model_dir": storage.read_json(note)}
-                statuses = [json.loads(text) for text in all_gather(json.dumps(own))]
+                report = _status(supervisor, role) | {
+                    "model_dir": storage.read_json(model_dir_file)
+                }
+                statuses = [json.loads(text) for text in all_gather(json.dumps(report))]
                 on_round(statuses[0]["model_dir"], statuses[0]["done"])
                 if all(s["done"] for s in statuses) or any("failure" in s for s in statuses):
                     break
                 if statuses[0]["done"]:
                     rounds_left -= 1
-        if role.is_chief and work.function and own["done"] and "failure" not in own:
-            own["result"] = functions.read_result(scratch)
+        if role.is_chief and work.function and report["done"] and "failure" not in report:
+            report["result"] = functions.read_result(scratch)
         if not reaches_driver:
-            own["log"] = _end_of(log)
-    return own | {"output": list(output), "events": events}
+            report["log"] = _log_tail(log)
+    return report | {"output": list(output), "events": events}
 
 
-def bring_logs(reports: Sequence[Report], logs: Sequence[str]) -> None:
-    """Completes the driver's logs of the roles whose nodes could not write to them."""
+def append_remote_logs(reports: Sequence[Report], logs: Sequence[str]) -> None:
+    """Appends to the driver's logs the output of roles whose nodes could not write to them."""
     for report, log in zip(reports, logs, strict=True):
         if "log" in report:
             with open(log, "ab") as file:
@@ -124,7 +129,9 @@ def raise_failure(reports: Sequence[Report], logs: Sequence[str]) -> None:
         raise min(failures, key=lambda failure: failure.is_caused_by_peer)
 
 
-def ticking(action: Callable[[], T], on_tick: Callable[[], None], cancel: Callable[[], None]) -> T:
+def run_with_ticks(
+    action: Callable[[], T], on_tick: Callable[[], None], cancel: Callable[[], None]
+) -> T:
     """Runs an engine's blocking call on another thread, so that this one can show progress."""
     pool = concurrent.futures.ThreadPoolExecutor(1)
     running = pool.submit(action)

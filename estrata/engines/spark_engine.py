@@ -1,4 +1,4 @@
-"""Roles as the tasks of one Spark barrier stage."""
+"""Runs the roles as the tasks of one Spark barrier stage."""
 
 import contextlib
 import math
@@ -15,7 +15,7 @@ from typing import Any
 from pyspark import BarrierTaskContext
 from pyspark.sql import SparkSession
 
-from estrata.engines.slots import Report, play_slot, ticking, too_few_slots
+from estrata.engines.slots import Report, run_slot, run_with_ticks, too_few_slots
 from estrata.engines.work import Work
 from estrata.errors import EstrataError
 
@@ -25,7 +25,7 @@ _DYNAMIC = "spark.dynamicAllocation.enabled"
 
 
 def _slots(context: Any) -> int:
-    # Spark has no public call for this, and by itself retries a stage that cannot fit for minutes.
+    # Spark has no public call for this. Left alone, it retries an oversized stage for minutes.
     scala = context._jsc.sc()
     return int(scala.maxNumConcurrentTasks(scala.resourceProfileManager().defaultResourceProfile()))
 
@@ -38,8 +38,8 @@ def _is_dynamic(context: Any) -> bool:
     return not _is_local(context) and context.getConf().get(_DYNAMIC, "").strip().lower() == "true"
 
 
-def _most_slots(context: Any) -> int:
-    """What dynamic allocation may grow to, as far as the settings say."""
+def _max_slots(context: Any) -> int:
+    """The most slots that the settings allow dynamic allocation to reach."""
     setting = context.getConf().get
     executors = int(setting("spark.dynamicAllocation.maxExecutors", str(sys.maxsize)))
     cores = int(setting("spark.executor.cores", str(sys.maxsize)))
@@ -55,11 +55,11 @@ def _await_slots(context: Any, roles: int, seconds: float) -> None:
 
 
 @contextlib.contextmanager
-def _admitting_barrier(context: Any, roles: int) -> Iterator[None]:
+def _allowing_barrier_stage(context: Any, roles: int) -> Iterator[None]:
     """Lets a barrier stage be submitted under dynamic allocation.
 
-    Spark refuses one, since it wants the slots before it takes the stage, and adds executors only
-    for tasks that it has taken. So idle tasks ask for the executors, and hold them meanwhile.
+    Spark refuses one, because it needs the slots before it accepts the stage, but adds executors
+    only for accepted tasks. So a job of idle tasks requests the executors and holds them.
     """
     group = f"estrata-{uuid.uuid4().hex}"
     ratio = float(context.getConf().get("spark.dynamicAllocation.executorAllocationRatio", "1"))
@@ -72,7 +72,7 @@ def _admitting_barrier(context: Any, roles: int) -> Iterator[None]:
 
     holding = threading.Thread(target=hold, daemon=True)
     holding.start()
-    # The scheduler's check reads this copy. The allocator has read it already, and carries on.
+    # The scheduler checks this setting at submission. The allocator read it only at start-up.
     settings = context._jsc.sc().conf()
     try:
         _await_slots(context, roles, _GROWTH_SECS)
@@ -116,8 +116,8 @@ def connected(address: str | None, roles: int) -> Iterator[Any]:
         if not _is_dynamic(context):
             # The executors of a new application take a moment to register.
             _await_slots(context, roles, 0 if existing or _is_local(context) else _EXECUTORS_SECS)
-        elif _most_slots(context) < roles:
-            raise too_few_slots("Spark", roles, _most_slots(context))
+        elif _max_slots(context) < roles:
+            raise too_few_slots("Spark", roles, _max_slots(context))
         yield context
     finally:
         if not existing:
@@ -129,7 +129,7 @@ def _task(work: Work) -> Iterator[Report]:
     host = socket.gethostbyname(task.getTaskInfos()[task.partitionId()].address.rpartition(":")[0])
     if gpus := task.resources().get("gpu"):
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus.addresses)
-    yield play_slot(work, task.partitionId(), host, task.allGather)
+    yield run_slot(work, task.partitionId(), host, task.allGather)
 
 
 def run(context: Any, work: Work, on_tick: Callable[[], None]) -> list[Report]:
@@ -142,8 +142,8 @@ def run(context: Any, work: Work, on_tick: Callable[[], None]) -> list[Report]:
             stage = context.parallelize(range(roles), roles).barrier()
             return list(stage.mapPartitions(lambda _: _task(work)).collect())
         except Exception as error:  # Py4J wraps whatever went wrong in a Java stack trace.
-            filled = filter(str.strip, str(error).splitlines())
-            lines = [line for line in filled if not line.startswith("\tat ")]
+            nonempty = filter(str.strip, str(error).splitlines())
+            lines = [line for line in nonempty if not line.startswith("\tat ")]
             raise EstrataError("The Spark stage failed:\n" + "\n".join(lines[:40])) from None
 
     def tick() -> None:
@@ -153,5 +153,5 @@ def run(context: Any, work: Work, on_tick: Callable[[], None]) -> list[Report]:
 
     with contextlib.ExitStack() as until_submitted:
         if _is_dynamic(context):
-            until_submitted.enter_context(_admitting_barrier(context, roles))
-        return ticking(collect, tick, lambda: context.cancelJobGroup(group))
+            until_submitted.enter_context(_allowing_barrier_stage(context, roles))
+        return run_with_ticks(collect, tick, lambda: context.cancelJobGroup(group))

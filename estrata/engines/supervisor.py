@@ -36,7 +36,7 @@ class RoleFailedError(EstrataError):
 
 
 def _is_error(code: int | None) -> bool:
-    """True if the role chose to fail, so that it would fail again."""
+    """Whether an exit code is a program's own error, which a restart would only repeat."""
     return code is not None and code > 0 and code not in (EXIT_RESTART, *_KILLED_IN_A_SHELL)
 
 
@@ -57,13 +57,13 @@ class Supervisor:
         on_event: Callable[[str], None],
         role_count: int,
     ) -> None:
-        self._most_rejoins = (max_restarts + 1) * role_count
+        self._max_peer_restarts = (max_restarts + 1) * role_count
         self._running, self._max_restarts, self._on_event = running, max_restarts, on_event
         self._kills = dict.fromkeys(running, 0)
-        self._rejoins = dict.fromkeys(running, 0)
+        self._peer_restarts = dict.fromkeys(running, 0)
 
     def _raise_first_failure(self) -> None:
-        # Roles that merely report another's failure exit too, perhaps sooner: give it a moment.
+        # A role that only reports another's failure may exit first, so wait for the cause.
         deadline = time.monotonic() + 5
         while True:
             failed = {r: c for r, c in self._running.items() if _is_error(c.poll())}
@@ -74,6 +74,7 @@ class Supervisor:
             time.sleep(0.05)
 
     def has_finished(self, awaited: Role) -> bool:
+        """Polls every role, restarting or raising as needed. True once `awaited` has ended."""
         for role, child in list(self._running.items()):
             code = child.poll()
             for notice in child.new_notices():
@@ -88,14 +89,14 @@ class Supervisor:
 
     def _restart(self, role: Role, child: processes.Child, code: int) -> None:
         if code == EXIT_RESTART:  # Not this role's fault, so it has a limit of its own.
-            self._rejoins[role] += 1
-            spent = self._rejoins[role] > self._most_rejoins
+            self._peer_restarts[role] += 1
+            is_over_limit = self._peer_restarts[role] > self._max_peer_restarts
             what = "lost another trainer"
         else:
             self._kills[role] += 1
-            spent = self._kills[role] > self._max_restarts
+            is_over_limit = self._kills[role] > self._max_restarts
             what = f"was ended by signal {abs(code) % 128}"
-        if not spent:
+        if not is_over_limit:
             self._on_event(f"{role} {what}; restarting it.")
             child.restart()
         elif role.type == EVALUATOR:
@@ -104,7 +105,7 @@ class Supervisor:
         else:
             raise _failure(role, child, f"{what}, with no restart left")
 
-    def let_others_leave(self) -> None:
+    def await_other_roles(self) -> None:
         deadline = time.monotonic() + _LEAVE_SECS
         while processes.any_running(self._running.values()) and time.monotonic() < deadline:
             time.sleep(0.02)

@@ -1,4 +1,4 @@
-"""What an engine is asked to run, and whom it tells how that is going."""
+"""What an engine is asked to run, and the callbacks through which it reports progress."""
 
 import dataclasses
 import os
@@ -19,8 +19,9 @@ class Work:
     function: bytes | None = None
     shared_folder: str | None = None  # A folder of the driver's that every role needs.
     environment: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    folder: str = dataclasses.field(default_factory=os.getcwd)  # Used where it exists.
-    python: str = sys.executable  # The driver's interpreter, for which each slot puts its own.
+    # The working folder, on nodes that have it.
+    folder: str = dataclasses.field(default_factory=os.getcwd)
+    python: str = sys.executable  # The driver's interpreter. Each slot substitutes its own.
 
     def log(self, role: Role) -> str:
         return os.path.join(self.log_dir, f"{role}.log")

@@ -37,7 +37,7 @@ class Role:
 
 
 class Cluster(NamedTuple):
-    """Addresses by role type, without the evaluator, which runs no server."""
+    """The addresses of each role type, and this process's role. An evaluator has no address."""
 
     addresses: Mapping[str, tuple[str, ...]] = {}
     role: Role = Role(CHIEF)
@@ -66,12 +66,17 @@ class Cluster(NamedTuple):
         return WORKER in self.addresses and not self.uses_ps
 
     @property
+    def is_distributed(self) -> bool:
+        """Whether training involves more than one process. An evaluator does not count."""
+        return self.uses_ps or self.uses_all_reduce
+
+    @property
     def fingerprint(self) -> str:
-        """Equal for the roles of one run, and different for a run on other addresses."""
+        """A digest of the addresses, which tells this run's roles from those of another cluster."""
         return hashlib.sha256(json.dumps(self.addresses, sort_keys=True).encode()).hexdigest()[:16]
 
     def tf_config(self) -> dict[str, Any]:
-        """The one spelling of this cluster that `tf.estimator.RunConfig` reads correctly."""
+        """This cluster as `TF_CONFIG`, in the one form that `RunConfig` reads correctly."""
         if not self.addresses:
             return {}
         return {
@@ -79,6 +84,11 @@ class Cluster(NamedTuple):
             "task": {"type": self.role.type, "index": self.role.index},
             "expects_evaluator": self.expects_evaluator,
         }
+
+
+def split_address(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    return host.strip("[]"), int(port)
 
 
 def read_cluster(environ: Mapping[str, str] = os.environ) -> Cluster:
@@ -90,12 +100,22 @@ def read_cluster(environ: Mapping[str, str] = os.environ) -> Cluster:
 
 
 def current_role() -> Role:
-    """This process's role. A process on its own is the chief."""
+    """Returns this process's role, from `TF_CONFIG`. A process with no cluster is the chief.
+
+    Example:
+        >>> estrata.current_role()
+        Role(type='worker', index=0)
+    """
     return read_cluster().role
 
 
 def is_chief() -> bool:
-    """True in exactly one process of a job: the one that should publish its results."""
+    """Returns True in exactly one process of a job: the one that should publish its results.
+
+    Example:
+        >>> if estrata.is_chief():
+        ...     estimator.export_saved_model("export", serving_input_fn)
+    """
     return current_role().is_chief
 
 
@@ -103,22 +123,27 @@ def normalise_tf_config() -> None:
     """Rewrites `TF_CONFIG` so that `RunConfig` accepts it, keeping the platform's other fields.
 
     Importing estrata does this. Call it again if you set `TF_CONFIG` later than that.
+
+    Example:
+        >>> os.environ["TF_CONFIG"] = json.dumps({"cluster": cluster, "task": {"type": "master"}})
+        >>> estrata.normalise_tf_config()
+        >>> config = tf.estimator.RunConfig()
     """
     cluster = read_cluster()
     if not cluster.addresses:
         return
     original = _load("TF_CONFIG", os.environ) or _load("CLUSTER_SPEC", os.environ)
-    normal = cluster.tf_config()
-    normal["task"] = {**original.get("task", {}), **normal["task"]}
+    normalised = cluster.tf_config()
+    normalised["task"] = {**original.get("task", {}), **normalised["task"]}
     if cluster.role.type == EVALUATOR:
         import wrapt
 
         wrapt.register_post_import_hook(_hide_cluster_from_strategies, "tensorflow")
-    os.environ["TF_CONFIG"] = json.dumps({**original, **normal})
+    os.environ["TF_CONFIG"] = json.dumps({**original, **normalised})
 
 
 def _hide_cluster_from_strategies(tf: Any) -> None:
-    """RunConfig shows an evaluator no cluster. A strategy that finds one joins it, and crashes."""
+    """For an evaluator: a strategy that finds a cluster in `TF_CONFIG` joins it, and crashes."""
     resolver = tf.distribute.cluster_resolver.TFConfigClusterResolver
     resolver.cluster_spec = lambda _: tf.train.ClusterSpec({})
 
@@ -189,7 +214,7 @@ def _parse(variable: str, config: Mapping[str, Any]) -> Cluster:
     if CHIEF not in addresses:
         if WORKER not in addresses:
             raise ClusterError(f"{variable} lists no chief and no worker, so nothing would train.")
-        # Worker 0 leads, as it does for TFJob and Ray Train.
+        # Worker 0 becomes the chief, as it does under TFJob and Ray Train.
         workers = addresses.pop(WORKER)
         addresses[CHIEF] = workers[:1]
         if workers[1:]:

@@ -1,6 +1,6 @@
-"""What Vertex AI takes from a job: the model in AIP_MODEL_DIR, and a trial's metric.
+"""Delivers a job's results to Vertex AI: the model in AIP_MODEL_DIR, and a trial's metric.
 
-The chief hands both over before it exits, since Vertex AI then ends the job.
+The chief does this before it exits, because Vertex AI then ends the job.
 """
 
 import functools
@@ -18,7 +18,8 @@ from estrata.errors import EstrataError
 MODEL_DIR, CHECKPOINT_DIR, TRIAL = "AIP_MODEL_DIR", "AIP_CHECKPOINT_DIR", "CLOUD_ML_TRIAL_ID"
 # `estrata cloud` sets these for a tuning job of the user's own module.
 METRIC, JOB_DIR_FLAG = "ESTRATA_TUNING_METRIC", "ESTRATA_JOB_DIR_FLAG"
-_GRAPH, _RECEIPT = "saved_model.pb", ".estrata-copy.json"
+_GRAPH_FILE = "saved_model.pb"
+_COPY_MARKER = ".estrata-copy.json"  # Holds the digest of the graph that estrata copied.
 
 
 class _Call(NamedTuple):
@@ -29,17 +30,17 @@ class _Call(NamedTuple):
 
 
 _last_call = _Call("", {}, [])
-_own_exports: list[bytes] = []
+_script_exports: list[bytes] = []
 
 
 def copy_model(export: str, folder: str) -> None:
-    """Without a graph, the folder is no model while it holds parts of two."""
-    storage.remove(os.path.join(folder, _GRAPH))
+    """Replaces a folder's model. The graph goes first, so that a mix of two never loads."""
+    storage.remove(os.path.join(folder, _GRAPH_FILE))
     storage.copy_model(export, folder)
 
 
 def report(values: Mapping[str, Any], global_step: int, metric: str | None) -> None:
-    """Reports one metric or, if the study's is not known here, all of them."""
+    """Reports `metric` to the tuning service, or every value if `metric` is None."""
     import hypertune
 
     if metric and metric not in values:
@@ -51,7 +52,7 @@ def report(values: Mapping[str, Any], global_step: int, metric: str | None) -> N
 
 
 def trial_arguments() -> list[str]:
-    """A trial's folder is only known once it runs."""
+    """The flag that gives a program its trial's folder, which is known only at run time."""
     flag, folder = os.environ.get(JOB_DIR_FLAG), os.environ.get(CHECKPOINT_DIR)
     return [flag, folder.rstrip("/")] if flag and folder else []
 
@@ -62,26 +63,26 @@ def record_call(model_dir: str, metrics: Mapping[str, Any] | None, exports: Sequ
 
 
 def record_evaluation(model_dir: str, metrics: Mapping[str, Any]) -> None:
-    """A script's last `evaluate` gives a trial's metric, unless a `train_and_evaluate` has."""
+    """Takes a trial's metric from `evaluate`, unless `train_and_evaluate` has supplied one."""
     global _last_call
     if not _last_call.model_dir or _last_call.is_evaluation:
         _last_call = _Call(model_dir, dict(metrics), [], is_evaluation=True)
 
 
 def watch_exports(estimator_module: Any) -> None:
-    """Many scripts have no exporter, and export after the call."""
+    """Records the script's own exports: many scripts use no exporter, and export at the end."""
     stock = estimator_module.Estimator.export_saved_model
 
     @functools.wraps(stock)
-    def export_saved_model(*arguments: Any, **named: Any) -> bytes:
-        _own_exports.append(stock(*arguments, **named))
-        return _own_exports[-1]
+    def export_saved_model(*arguments: Any, **keywords: Any) -> bytes:
+        _script_exports.append(stock(*arguments, **keywords))
+        return _script_exports[-1]
 
     estimator_module.Estimator.export_saved_model = export_saved_model
 
 
 def _earlier_exports() -> list[str]:
-    """Newest first. A BestExporter makes none at the end, unless the last checkpoint is best."""
+    """The exports on disk, newest first. A BestExporter may export nothing at the end."""
     if not _last_call.model_dir:
         return []
     base = os.path.join(_last_call.model_dir, "export")
@@ -93,26 +94,27 @@ def _earlier_exports() -> list[str]:
 
 
 def _final_export() -> str | None:
-    for export in [*_last_call.exports, *reversed(_own_exports), *_earlier_exports()]:
+    for export in [*_last_call.exports, *reversed(_script_exports), *_earlier_exports()]:
         is_path = isinstance(export, bytes | str | os.PathLike)
-        if is_path and storage.exists(os.path.join(os.fsdecode(export), _GRAPH)):
+        if is_path and storage.exists(os.path.join(os.fsdecode(export), _GRAPH_FILE)):
             return os.fsdecode(export)
     return None
 
 
 def _graph_digest(folder: str) -> str:
-    return hashlib.sha256(storage.read_bytes(os.path.join(folder, _GRAPH))).hexdigest()
+    return hashlib.sha256(storage.read_bytes(os.path.join(folder, _GRAPH_FILE))).hexdigest()
 
 
-def _hand_over_model(folder: str) -> str:
-    receipt = os.path.join(folder, _RECEIPT)
-    has_model = storage.exists(os.path.join(folder, _GRAPH))
-    if has_model and storage.read_json(receipt) != _graph_digest(folder):
+def _deliver_model(folder: str) -> str:
+    marker = os.path.join(folder, _COPY_MARKER)
+    has_model = storage.exists(os.path.join(folder, _GRAPH_FILE))
+    if has_model and storage.read_json(marker) != _graph_digest(folder):
         return f"{folder} holds a model that the program put there, which is left as it is."
     if (export := _final_export()) is None:
         return f"The program exported nothing to {folder}. Give its EvalSpec a FinalExporter."
-    storage.remove(os.path.join(folder, _GRAPH))  # First, or it would look like the program's.
-    storage.write_json(receipt, _graph_digest(export))
+    # Otherwise an interruption would leave an old graph that looks like the program's own.
+    storage.remove(os.path.join(folder, _GRAPH_FILE))
+    storage.write_json(marker, _graph_digest(export))
     copy_model(export, folder)
     return f"Copied {export} to {folder}."
 
@@ -125,7 +127,7 @@ def _has_reported(metric: str | None) -> bool:
     return any(metric is None or metric in json.loads(line) for line in lines)
 
 
-def _hand_over_metric(metric: str | None) -> None:
+def _deliver_metric(metric: str | None) -> None:
     metrics = _last_call.metrics
     values = {name: x for name, x in metrics.items() if isinstance(x, numbers.Real)}
     # A program that imports hypertune may report under a name of its own, from another role.
@@ -135,8 +137,8 @@ def _hand_over_metric(metric: str | None) -> None:
 
 
 def finish_program() -> None:
-    """Does what the user's program, which has ended well, has not done itself."""
+    """After the user's program has succeeded, delivers the model and metric if it has not."""
     if folder := os.environ.get(MODEL_DIR):
-        print(f"estrata: {_hand_over_model(folder)}", file=sys.stderr, flush=True)
+        print(f"estrata: {_deliver_model(folder)}", file=sys.stderr, flush=True)
     if os.environ.get(TRIAL):
-        _hand_over_metric(os.environ.get(METRIC))
+        _deliver_metric(os.environ.get(METRIC))

@@ -1,4 +1,4 @@
-"""A program that trains without Estimator's loop is left as it is, and is told so."""
+"""Detects a program that trains without Estimator's loop, and says that estrata leaves it alone."""
 
 import contextlib
 import functools
@@ -13,33 +13,35 @@ from estrata.lifecycle.cluster import is_chief, read_cluster
 from estrata.lifecycle.coordination import nesting, reports
 from estrata.lifecycle.coordination.journal import Journal
 
-_LOOP = ("_train_model", "_train_model_default", "_train_with_estimator_spec")
+_LOOP_METHODS = ("_train_model", "_train_model_default", "_train_with_estimator_spec")
 _UNCHANGED = "so estrata has not changed how it trains, reads its input or restarts"
 has_own_server = False
-_has_told = False
+_has_warned = False
 _model_dirs: list[str] = []
 
 
 def install() -> None:
     wrapt.register_post_import_hook(_watch_servers, "tensorflow.python.training.server_lib")
     wrapt.register_post_import_hook(_watch_sessions, "tensorflow.python.client.session")
-    wrapt.register_post_import_hook(_note_folder, "tensorflow_estimator.python.estimator.estimator")
+    wrapt.register_post_import_hook(
+        _watch_estimators, "tensorflow_estimator.python.estimator.estimator"
+    )
 
 
-def _note_folder(module: Any) -> None:
+def _watch_estimators(module: Any) -> None:
     initialise = module.Estimator.__init__
 
     @functools.wraps(initialise)
-    def noting(estimator: Any, *arguments: Any, **named: Any) -> None:
-        initialise(estimator, *arguments, **named)
+    def watched_init(estimator: Any, *arguments: Any, **keywords: Any) -> None:
+        initialise(estimator, *arguments, **keywords)
         _model_dirs[:] = _model_dirs or [estimator.config.model_dir]
 
-    module.Estimator.__init__ = noting
+    module.Estimator.__init__ = watched_init
 
 
-def _tell(what: str) -> None:
-    global _has_told
-    _has_told = True
+def _warn(what: str) -> None:
+    global _has_warned
+    _has_warned = True
     message = f"{what}, {_UNCHANGED}."
     if len(read_cluster().trainers) > 1 and not has_own_server:
         message += " Every role ran the whole program."
@@ -50,18 +52,18 @@ def _watch_servers(server_lib: Any) -> None:
     initialise = server_lib.Server.__init__
 
     @functools.wraps(initialise)
-    def noting(server: Any, *arguments: Any, **named: Any) -> None:
+    def watched_init(server: Any, *arguments: Any, **keywords: Any) -> None:
         global has_own_server
-        initialise(server, *arguments, **named)
+        initialise(server, *arguments, **keywords)
         if not nesting.is_nested() and _is_own_address(server.target):
             has_own_server = True
-            _tell("The program starts TensorFlow's server itself")
+            _warn("The program starts TensorFlow's server itself")
 
-    server_lib.Server.__init__ = noting
+    server_lib.Server.__init__ = watched_init
 
 
 def _is_own_address(target: str | bytes) -> bool:
-    """By its port, since a server names its host as it likes."""
+    """Whether a target is this role's address. Only ports are compared: host names vary."""
     if not (target := os.fsdecode(target or "")):
         return False
     cluster = read_cluster()
@@ -73,16 +75,16 @@ def _watch_sessions(session: Any) -> None:
     initialise = session.BaseSession.__init__
 
     @functools.wraps(initialise)
-    def checking(own: Any, target: Any = "", *arguments: Any, **named: Any) -> None:
+    def checked_init(self: Any, target: Any = "", *arguments: Any, **keywords: Any) -> None:
         if not (nesting.is_nested() or has_own_server) and isinstance(target, str | bytes):
-            _refuse_if_unserved(target)
-        initialise(own, target, *arguments, **named)
+            _require_server(target)
+        initialise(self, target, *arguments, **keywords)
 
-    session.BaseSession.__init__ = checking
+    session.BaseSession.__init__ = checked_init
 
 
-def _refuse_if_unserved(target: str | bytes) -> None:
-    """TensorFlow would wait for ever."""
+def _require_server(target: str | bytes) -> None:
+    """Refuses a session on this role's address with no server, where TensorFlow would hang."""
     if not _is_own_address(target):
         return
     from tensorflow.python.eager import context
@@ -99,20 +101,21 @@ def _refuse_if_unserved(target: str | bytes) -> None:
         )
 
 
-def trains_itself(estimator: Any, base: type) -> bool:
-    """Whether a call of `train` must be left to the program's own loop or servers."""
-    kind = type(estimator)
-    if not all(getattr(kind, name) is getattr(base, name) for name in _LOOP):
-        _tell(f"{kind.__name__} has its own copy of Estimator's training loop")
+def has_own_loop(estimator: Any, base: type) -> bool:
+    """Whether the program has its own training loop or server, so that `train` stays stock's."""
+    estimator_class = type(estimator)
+    if not all(getattr(estimator_class, name) is getattr(base, name) for name in _LOOP_METHODS):
+        _warn(f"{estimator_class.__name__} has its own copy of Estimator's training loop")
         return True
     return has_own_server
 
 
-def tell_if_untrained() -> None:
-    """When the program has ended."""
-    if "tensorflow" in sys.modules and not (nesting.has_trained or _has_told):
-        _tell("The program never called Estimator.train or train_and_evaluate")
+def warn_if_never_trained() -> None:
+    """Called when the program has ended."""
+    if "tensorflow" in sys.modules and not (nesting.has_trained or _has_warned):
+        _warn("The program never called Estimator.train or train_and_evaluate")
         cluster = read_cluster()
-        if _model_dirs and not cluster.role.is_chief:  # The chief may be waiting in such a call.
+        # The chief may be waiting for this role to call train().
+        if _model_dirs and not cluster.role.is_chief:
             with contextlib.suppress(OSError):
-                Journal(_model_dirs[0], cluster.fingerprint).note_end_of(cluster.role)
+                Journal(_model_dirs[0], cluster.fingerprint).record_end_of(cluster.role)

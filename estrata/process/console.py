@@ -1,8 +1,8 @@
-"""The `estrata` console script. It cannot live in `trainer`, a name that the user's may hide."""
+"""The `estrata` console script. It is not in `trainer`, which a user's package may shadow."""
 
 import importlib
 
-# At the top, so that it also acts in the workers that Dask spawns: they import the script again.
+# At the top, so that it also runs in the workers that Dask spawns, which import this script.
 import estrata.process.own_packages  # noqa: F401
 
 

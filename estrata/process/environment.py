@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 
 @contextlib.contextmanager
 def variables(values: Mapping[str, str]) -> Iterator[None]:
-    """Undoes only what changed. Native threads may be reading the rest, without a lock."""
+    """Sets variables in a block. Only changed ones are restored: native threads read the rest."""
     before = dict(os.environ)
     os.environ.update(values)
     try:

@@ -6,6 +6,7 @@ from estrata.errors import EstrataError
 
 
 def require(module: str, extra: str) -> None:
+    """Raises an error that names the pip extra to install, if a module is missing."""
     try:
         found = importlib.util.find_spec(module) is not None
     except ModuleNotFoundError:

@@ -5,7 +5,7 @@ from typing import Any
 
 
 class _TensorFlowOnDemand:
-    """Columns hold their graph code too, and preparation should not wait for its import."""
+    """For modules that hold graph code but are also used without TensorFlow, such as columns."""
 
     def __getattr__(self, name: str) -> Any:
         return getattr(importlib.import_module("tensorflow"), name)

@@ -1,7 +1,7 @@
-"""Importing this makes `trainer`, `serving` and `cloudml` estrata's own, wherever the path leads.
+"""Importing this makes `trainer`, `serving` and `cloudml` resolve to estrata's own packages.
 
-Users call their package `trainer` too. Only estrata's own processes import this, never a user's
-script. It acts on import since that is all that Beam and Dask can be told to do in their workers.
+Users often call their package `trainer` too. Only estrata's own processes import this module, never
+a user's script. It acts on import because Beam and Dask can only be told to import a module.
 """
 
 import importlib.machinery

@@ -1,4 +1,4 @@
-"""Python's own command line: where the program begins in it, and running one as Python would."""
+"""Parses Python's own command line, and runs a script, module or code string as Python would."""
 
 import builtins
 import importlib.machinery
@@ -16,7 +16,7 @@ _FLAGS = re.compile(r"-(?P<plain>[^-cmWX]*)(?P<valued>[cmWX]?)(?P<value>.*)", re
 
 
 def split_command(command: Sequence[str]) -> tuple[list[str], list[str]]:
-    """The words up to Python's last flag, and its program. That is empty if there is none."""
+    """Splits a command into Python with its flags, and the program: empty if there is none."""
     is_python = [bool(_INTERPRETER.fullmatch(os.path.basename(word))) for word in command]
     if not any(is_python):
         return list(command), []
@@ -37,7 +37,7 @@ def split_command(command: Sequence[str]) -> tuple[list[str], list[str]]:
 
 
 def _put_first_on_path(folder: str, always: bool = False) -> None:
-    """In place of the working folder, which `python -m` has put there unless a flag forbade it."""
+    """Replaces the working folder, which `python -m` puts first unless -I or -P forbids it."""
     if not sys.flags.isolated and not getattr(sys.flags, "safe_path", False):
         sys.path[0] = folder
     elif always:
@@ -56,9 +56,10 @@ def _run_script(path: str, main: types.ModuleType) -> None:
 
 
 def run(program: Sequence[str]) -> None:
-    """Runs `script.py`, `-m module` or `-c code`, with its arguments, in place of `python -m`'s.
+    """Runs `script.py`, `-m module` or `-c code`, with its arguments, as `__main__`.
 
-    runpy's public functions take `__main__` away again before threads and exit handlers end.
+    runpy's public functions would restore `__main__` before the program's threads and exit handlers
+    have finished.
     """
     main = sys.modules["__main__"] = types.ModuleType("__main__")
     vars(main).update(__builtins__=builtins, __annotations__={})

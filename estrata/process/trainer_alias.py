@@ -1,6 +1,6 @@
-"""Stands for estrata's `trainer` package: a wheel installs this file as `trainer.py`.
+"""Loads estrata's bundled `trainer` package. A wheel installs this file as `trainer.py`.
 
-A package of that name comes before it, even in the same folder, and shares no file with it.
+A user's package of that name takes precedence, even in the same folder, and shares no file with it.
 """
 
 import importlib.machinery

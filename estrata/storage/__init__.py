@@ -1,4 +1,4 @@
-"""Files that may be local or in an object store. Every function raises `OSError`.
+"""File operations on local paths and object stores alike. Every failure is an `OSError`.
 
 Neither plain paths nor `gs://` need TensorFlow, so commands that only move rows do not import it.
 """
@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import IO, Any
 
 from estrata.storage.local import LocalStore
-from estrata.storage.store import DRAFT, Store, is_hidden
+from estrata.storage.store import TEMPORARY_NAME, Store, is_hidden
 from estrata.storage.store import Stat as Stat
 
 _GRAPH_FILES = ("saved_model.pb", "saved_model.pbtxt")
@@ -32,7 +32,7 @@ def is_in_bucket(path: str) -> bool:
 
 
 def is_safe_to_probe(text: str) -> bool:
-    """For text that may be no path: to look for any other URL would be to call its host."""
+    """Whether any text may be tried as a path. Trying an unknown URL would contact its host."""
     is_stored = text.startswith(("gs://", "file://", "ram://"))
     return text.isprintable() and (is_stored or not is_remote(text))
 
@@ -48,7 +48,7 @@ def renames_atomically(path: str) -> bool:
 
 @functools.cache
 def _bucket_store() -> Store:
-    # Google's clients advise a newer Python than the user may have.
+    # Google's clients warn about older versions of Python.
     warnings.filterwarnings("ignore", "You are using a Python version", FutureWarning)
     from estrata.storage.bucket import BucketStore
 
@@ -62,7 +62,7 @@ def _store(path: str) -> Store:
         return _bucket_store()
     from estrata.storage import gfile
 
-    # A script that imports tensorflow-io has more of them.
+    # A script that imports tensorflow-io registers more schemes.
     if (scheme := path.partition("://")[0]) not in gfile.schemes():
         message = f"estrata cannot reach {scheme}:// paths. Use gs://, or a mounted folder"
         raise OSError(errno.EPROTONOSUPPORT, message, path)
@@ -70,7 +70,7 @@ def _store(path: str) -> Store:
 
 
 def require_reachable(path: str) -> None:
-    """Refuses a kind of URI that nothing here could open. It makes no request."""
+    """Raises if no store supports the path's URI scheme. It makes no request."""
     if not is_safe_to_probe(path):
         _store(path)
 
@@ -80,17 +80,17 @@ def open_read(path: str) -> IO[bytes]:
 
 
 def open_write(path: str) -> contextlib.AbstractContextManager[IO[bytes]]:
-    """Opens a file that appears whole on closing. After an error, the old one is still there."""
+    """Opens a file that appears complete when it is closed. After an error the old one remains."""
     return _store(path).open_write(path)
 
 
 def rate_limited_write(path: str) -> contextlib.AbstractContextManager[None]:
-    """Waits until the store will take another write to this file, which TensorFlow is to make."""
+    """Wraps a write that TensorFlow makes, waiting first until the store accepts another."""
     return _store(path).rate_limited_write(path)
 
 
 def cached_listing(folder: str) -> contextlib.AbstractContextManager[None]:
-    """For a block that asks much about a folder and writes nothing: one listing answers it all."""
+    """Answers queries about a folder from one listing, within a block that writes nothing."""
     return _store(folder).cached_listing(folder)
 
 
@@ -119,12 +119,12 @@ def write_json(path: str, value: Any) -> None:
 
 
 def write_status(path: str, value: Any, seconds: float) -> None:
-    """Writes a small JSON file that others poll. A request is made again after `seconds`."""
+    """Writes a small JSON file that others poll. A stalled request is retried after `seconds`."""
     _store(path).write_status(path, json.dumps(value), seconds)
 
 
 def read_statuses(folder: str, prefix: str, seconds: float) -> dict[str, Any]:
-    """The JSON files whose names start so, which a bucket tells in one request."""
+    """Reads a folder's `write_status` files with a prefix. In a bucket it takes one request."""
     found = _store(folder).read_statuses(folder, prefix, seconds)
     return {
         name: json.loads(text) if text else read_json(os.path.join(folder, name))
@@ -160,7 +160,7 @@ def list_folder(path: str) -> list[str]:
 
 
 def _matches(names: Sequence[str], patterns: Sequence[str]) -> bool:
-    """By the rules of Python's `glob`: `**` crosses folders, and wildcards skip hidden names."""
+    """Matches as Python's `glob` does: `**` crosses folders, and wildcards skip hidden names."""
     if not names or not patterns:
         return not names and all(pattern == "**" for pattern in patterns)
     is_visible = patterns[0].startswith(".") or not is_hidden(names[0])
@@ -195,7 +195,7 @@ def remove(path: str) -> None:
 
 
 def remove_file(path: str) -> None:
-    """Leaves a folder of that name alone."""
+    """Removes a file if it exists, but never a folder."""
     if not is_folder(path):
         remove(path)
 
@@ -205,7 +205,7 @@ def remove_if_empty(folder: str) -> None:
 
 
 def remove_files(folder: str, names: Iterable[str]) -> None:
-    """Removes these files below a folder, drafts of them, and the folders that this empties."""
+    """Removes these files below a folder, their temporary files, and folders left empty."""
     files = {name for name in names if not os.path.isabs(name) and ".." not in name.split("/")}
     parents = {""}
     for name in files:
@@ -214,14 +214,14 @@ def remove_files(folder: str, names: Iterable[str]) -> None:
     for parent in sorted(parents, reverse=True):
         path = os.path.join(folder, parent).rstrip("/")
         for name in _store(path).names(path):
-            draft = DRAFT.fullmatch(name)
-            if os.path.join(parent, draft[1] if draft else name) in files:
+            temporary = TEMPORARY_NAME.fullmatch(name)
+            if os.path.join(parent, temporary[1] if temporary else name) in files:
                 remove_file(os.path.join(path, name))
         remove_if_empty(path)
 
 
 def discard(path: str) -> None:
-    """Clears up after an error without hiding it: a worker may still be writing there."""
+    """Removes a path, ignoring errors: for cleaning up while a worker may still be writing."""
     with contextlib.suppress(OSError):
         remove(path)
 
@@ -232,7 +232,7 @@ def files_under(folder: str) -> Iterator[str]:
 
 
 def stats_under(folder: str) -> dict[str, Stat]:
-    """Of `files_under`. A bucket tells them in one request for a thousand files."""
+    """The `Stat` of each of `files_under`. A bucket gives a thousand in one request."""
     return _store(folder).stats_under(folder)
 
 
@@ -248,6 +248,6 @@ def model_files(folder: str) -> list[str]:
 
 
 def copy_model(source: str, target: str, copy: Callable[[str, str], None] = copy) -> None:
-    """Copies a SavedModel's graph last, so that a folder which has the graph is whole."""
+    """Copies a SavedModel, its graph last, so that a folder with the graph is complete."""
     for name in sorted(files_under(source), key=lambda name: name in _GRAPH_FILES):
         copy(os.path.join(source, name), os.path.join(target, name))

@@ -1,8 +1,7 @@
-"""Cloud Storage, through Google's client.
+"""Cloud Storage, through Google's Python client.
 
-TensorFlow's client fetches 64 MiB for each open or seek, trusts a file's size for 5 s after another
-process has changed it, and lets one request stall for a minute. None of that can be set for
-estrata's own requests without changing it for the user's input too.
+TensorFlow's client fetches 64 MiB for each open or seek, caches a file's size for 5 s, and lets a
+request stall for a minute. Changing those settings would change them for the user's input too.
 """
 
 import base64
@@ -37,13 +36,13 @@ _IDLE_SECS = 20
 _RETRY = DEFAULT_RETRY.with_delay(initial=0.1, maximum=10)
 _CALL: dict[str, Any] = {"timeout": _IDLE_SECS, "retry": _RETRY}
 _SECS_BETWEEN_WRITES = 1.05  # The service takes one write a second to an object.
-_LEAST_READ, _MOST_READ_AHEAD = 1 << 16, 1 << 24
-_POST, _LONGEST_POST = "estrata", 8000  # An object's own metadata may take 8 KiB.
-_LISTED = "items(name,size,updated,generation,crc32c,metadata),prefixes,nextPageToken"
+_MIN_READ, _MAX_READ_AHEAD = 1 << 16, 1 << 24
+_STATUS_KEY, _MAX_STATUS_LENGTH = "estrata", 8000  # An object's own metadata may take 8 KiB.
+_LISTING_FIELDS = "items(name,size,updated,generation,crc32c,metadata),prefixes,nextPageToken"
 
 
 def _credentials() -> Any:
-    """Those that TensorFlow's client would use, in its order, since both reach the same files."""
+    """The credentials that TensorFlow's client would choose, since both read the same files."""
     if token := os.environ.get("GOOGLE_AUTH_TOKEN_FOR_TESTING"):
         return Credentials(token)
     try:
@@ -64,8 +63,8 @@ os.register_at_fork(after_in_child=_client.cache_clear)
 
 
 @contextlib.contextmanager
-def _reaching(path: str) -> Iterator[tuple[Any, str]]:
-    """Yields the bucket and the object's name."""
+def _request(path: str) -> Iterator[tuple[Any, str]]:
+    """Yields the bucket and the object's name, and turns the client's errors into `OSError`."""
     bucket, _, name = path.removeprefix("gs://").partition("/")
     try:
         yield _client().bucket(bucket), name
@@ -78,13 +77,13 @@ def _reaching(path: str) -> Iterator[tuple[Any, str]]:
         if not isinstance(error, requests.RequestException):
             raise
         raise OSError(errno.EIO, str(error), path) from error
-    except Exception as error:  # The client's failures have no common root.
+    except Exception as error:  # The client's errors have no common base class.
         raise OSError(errno.EIO, str(error), path) from error
 
 
 @contextlib.contextmanager
 def _object(path: str) -> Iterator[Blob]:
-    with _reaching(path) as (bucket, name):
+    with _request(path) as (bucket, name):
         if not name or name.endswith("/"):
             raise OSError(errno.ENOENT, "A folder, not a file", path)
         yield bucket.blob(name)
@@ -95,12 +94,14 @@ class _Listing:
 
     def __init__(self, folder: str) -> None:
         self.folder = folder.rstrip("/") + "/"
-        self.blobs = {self.folder + name: blob for name, blob in _listed(folder).items()}
+        self.blobs = {self.folder + name: blob for name, blob in _list_objects(folder).items()}
         self._paths = sorted(self.blobs)
 
     def below(self, folder: str, start: str, delimiter: str | None) -> dict[str, Blob | None]:
         found: dict[str, Blob | None] = {}
-        first, end = (bisect.bisect_left(self._paths, folder + start + s) for s in ("", _LAST))
+        first, end = (
+            bisect.bisect_left(self._paths, folder + start + s) for s in ("", _LAST_CHARACTER)
+        )
         for path in self._paths[first:end]:
             name = path.removeprefix(folder)
             if delimiter and delimiter in name:
@@ -110,17 +111,17 @@ class _Listing:
         return found
 
 
-_LAST = chr(0x10FFFF)
-_remembered = contextvars.ContextVar[_Listing | None]("listing", default=None)
+_LAST_CHARACTER = chr(0x10FFFF)
+_cached_listing = contextvars.ContextVar[_Listing | None]("listing", default=None)
 
 
-def _listing_with(path: str) -> _Listing | None:
-    listing = _remembered.get()
+def _listing_covering(path: str) -> _Listing | None:
+    listing = _cached_listing.get()
     return listing if listing and f"{path}/".startswith(listing.folder) else None
 
 
-def _described(path: str) -> Blob:
-    if listing := _listing_with(path):
+def _metadata(path: str) -> Blob:
+    if listing := _listing_covering(path):
         if path.endswith("/") or path not in listing.blobs:
             raise OSError(errno.ENOENT, "No such object", path)
         return listing.blobs[path]
@@ -133,30 +134,32 @@ def _stat(blob: Blob) -> Stat:
     return Stat(blob.size, round(blob.updated.timestamp() * 1000) * 1_000_000)
 
 
-def _listed(folder: str, start: str = "", **options: Any) -> dict[str, Blob | None]:
+def _list_objects(folder: str, start: str = "", **options: Any) -> dict[str, Blob | None]:
     """The objects below a folder, by relative name. With a `delimiter`, folders are None."""
-    if remembered := _listing_with(folder):
-        return remembered.below(folder.rstrip("/") + "/", start, options.get("delimiter"))
-    with contextlib.suppress(FileNotFoundError), _reaching(folder) as (bucket, name):
+    if cached := _listing_covering(folder):
+        return cached.below(folder.rstrip("/") + "/", start, options.get("delimiter"))
+    with contextlib.suppress(FileNotFoundError), _request(folder) as (bucket, name):
         prefix = f"{name.rstrip('/')}/" if name else ""
-        listing = bucket.list_blobs(prefix=prefix + start, fields=_LISTED, **_CALL | options)
+        listing = bucket.list_blobs(
+            prefix=prefix + start, fields=_LISTING_FIELDS, **_CALL | options
+        )
         found = {blob.name: blob for blob in listing} | dict.fromkeys(listing.prefixes)
         return {name.removeprefix(prefix): blob for name, blob in found.items()}
     return {}
 
 
 class _Reader(io.BufferedIOBase):
-    """Fetches the range that is asked for, and more only as far as reading has been in sequence.
+    """Fetches the requested range, and reads further ahead the longer reading stays sequential.
 
-    It stays with the version that it first read, and fails if that is replaced.
+    It is tied to the object's generation at the first read, and fails if the object is replaced.
     """
 
     def __init__(self, path: str) -> None:
         self._path = path
         self._generation: int | None = None
         self._size: int | None = None
-        self._position = self._start = self._in_sequence = 0
-        self._held = b""
+        self._position = self._start = self._sequential_bytes = 0
+        self._buffer = b""
 
     def readable(self) -> bool:
         return True
@@ -175,19 +178,19 @@ class _Reader(io.BufferedIOBase):
 
     def _known_size(self) -> int:
         if self._size is None:
-            blob = _described(self._path)
+            blob = _metadata(self._path)
             self._generation, self._size = self._generation or blob.generation, blob.size
         return self._size
 
     def _fetch(self, wanted: int | None) -> None:
         start = self._position
-        if start != self._start + len(self._held):
-            self._in_sequence = 0
-        if wanted is not None and self._in_sequence:
-            wanted = max(wanted, _LEAST_READ, min(self._in_sequence, _MOST_READ_AHEAD))
+        if start != self._start + len(self._buffer):
+            self._sequential_bytes = 0
+        if wanted is not None and self._sequential_bytes:
+            wanted = max(wanted, _MIN_READ, min(self._sequential_bytes, _MAX_READ_AHEAD))
         with _object(self._path) as blob:
             try:
-                self._held = blob.download_as_bytes(
+                self._buffer = blob.download_as_bytes(
                     start=start,
                     end=None if wanted is None else start + wanted - 1,
                     raw_download=True,
@@ -196,20 +199,20 @@ class _Reader(io.BufferedIOBase):
                     **_CALL,
                 )
             except exceptions.RequestRangeNotSatisfiable:
-                self._held = b""
+                self._buffer = b""
             except exceptions.PreconditionFailed:
                 raise OSError(errno.ESTALE, "Replaced while it was read", self._path) from None
             self._generation = self._generation or blob.generation
         self._start = start
-        self._in_sequence += len(self._held)
-        if (self._held or not start) and (wanted is None or len(self._held) < wanted):
-            self._size = start + len(self._held)
+        self._sequential_bytes += len(self._buffer)
+        if (self._buffer or not start) and (wanted is None or len(self._buffer) < wanted):
+            self._size = start + len(self._buffer)
 
     def _take(self, size: int | None) -> bytes:
         offset = self._position - self._start
         if offset < 0:
             return b""
-        taken = self._held[offset : None if size is None else offset + size]
+        taken = self._buffer[offset : None if size is None else offset + size]
         self._position += len(taken)
         return taken
 
@@ -232,7 +235,7 @@ class _Reader(io.BufferedIOBase):
 
 
 class BucketStore(Store):
-    """An upload appears whole or not at all, so it needs no draft."""
+    """An upload is atomic, so it needs no temporary file."""
 
     def __init__(self) -> None:
         self._written_at: dict[str, float] = {}
@@ -249,11 +252,11 @@ class BucketStore(Store):
 
     @contextlib.contextmanager
     def cached_listing(self, folder: str) -> Iterator[None]:
-        token = _remembered.set(_listing_with(folder) or _Listing(folder))
+        token = _cached_listing.set(_listing_covering(folder) or _Listing(folder))
         try:
             yield
         finally:
-            _remembered.reset(token)
+            _cached_listing.reset(token)
 
     def open_read(self, path: str) -> IO[bytes]:
         return cast(IO[bytes], _Reader(path))
@@ -275,13 +278,15 @@ class BucketStore(Store):
 
     def write_status(self, path: str, text: str, seconds: float) -> None:
         with self.rate_limited_write(path), _object(path) as blob:
-            if len(text) <= _LONGEST_POST:
-                blob.metadata = {_POST: text}  # A listing has this, but not the content.
+            if len(text) <= _MAX_STATUS_LENGTH:
+                blob.metadata = {_STATUS_KEY: text}  # A listing returns metadata, but no content.
             blob.upload_from_string(text, timeout=seconds, retry=_RETRY)
 
     def read_statuses(self, folder: str, prefix: str, seconds: float) -> dict[str, str | None]:
-        found = _listed(folder, prefix, delimiter="/", timeout=seconds)
-        return {name: (blob.metadata or {}).get(_POST) for name, blob in found.items() if blob}
+        found = _list_objects(folder, prefix, delimiter="/", timeout=seconds)
+        return {
+            name: (blob.metadata or {}).get(_STATUS_KEY) for name, blob in found.items() if blob
+        }
 
     def copy(self, source: str, target: str, reader: Store) -> None:
         if "://" not in source:
@@ -300,31 +305,31 @@ class BucketStore(Store):
 
     def is_plain_file(self, path: str) -> bool:
         with contextlib.suppress(FileNotFoundError):
-            return bool(_described(path))
+            return bool(_metadata(path))
         return False
 
     def is_folder(self, path: str) -> bool:
-        return bool(_listed(path, max_results=1))
+        return bool(_list_objects(path, max_results=1))
 
     def exists(self, path: str) -> bool:
         return self.is_plain_file(path) or self.is_folder(path)
 
     def stat(self, path: str) -> Stat:
         try:
-            return _stat(_described(path))
+            return _stat(_metadata(path))
         except FileNotFoundError:
             if self.is_folder(path):
                 return Stat(0, 0)
             raise
 
     def checksum(self, path: str) -> str:
-        return f"crc32c:{base64.b64decode(_described(path).crc32c).hex()}"
+        return f"crc32c:{base64.b64decode(_metadata(path).crc32c).hex()}"
 
     def names(self, folder: str) -> list[str]:
-        return list({name.rstrip("/") for name in _listed(folder, delimiter="/")} - {""})
+        return list({name.rstrip("/") for name in _list_objects(folder, delimiter="/")} - {""})
 
     def stats_under(self, folder: str) -> dict[str, Stat]:
-        found = _listed(folder)
+        found = _list_objects(folder)
         files = [name for name in found if os.path.basename(name) and not is_hidden(name)]
         return {name: _stat(found[name]) for name in sorted(files, key=lambda n: n.split("/"))}
 
@@ -334,30 +339,30 @@ class BucketStore(Store):
     def paths_matching(self, folder: str, pattern: str) -> Iterator[str]:
         is_deep = "/" in pattern or pattern == "**"
         start = re.split(r"[*?[]", pattern)[0]
-        for name in _listed(folder, start, delimiter=None if is_deep else "/"):
+        for name in _list_objects(folder, start, delimiter=None if is_deep else "/"):
             name = name.rstrip("/")
             while name:
                 yield name
                 name = name.rpartition("/")[0]
 
     def make_folder(self, path: str) -> None:
-        """A folder is there as soon as it holds a file."""
+        """Does nothing: a folder exists as soon as it holds a file."""
 
     def remove(self, path: str) -> None:
         def delete(uri: str) -> None:
-            with contextlib.suppress(FileNotFoundError), _reaching(uri) as (bucket, name):
+            with contextlib.suppress(FileNotFoundError), _request(uri) as (bucket, name):
                 if name:
                     bucket.delete_blob(name, **_CALL)
 
         folder = path.rstrip("/") + "/"
-        below = [folder + name for name in _listed(path)]
+        below = [folder + name for name in _list_objects(path)]
         delete(path)
         if below:
             with ThreadPoolExecutor(_CONNECTIONS) as pool:
                 list(pool.map(delete, below))
 
     def remove_if_empty(self, folder: str) -> None:
-        """Removes just the marker that TensorFlow made, so a file that comes meanwhile is safe."""
-        if list(_listed(folder, max_results=2)) == [""]:
-            with contextlib.suppress(FileNotFoundError), _reaching(folder) as (bucket, name):
+        """Deletes only TensorFlow's folder marker, so a file written meanwhile is safe."""
+        if list(_list_objects(folder, max_results=2)) == [""]:
+            with contextlib.suppress(FileNotFoundError), _request(folder) as (bucket, name):
                 bucket.delete_blob(name.rstrip("/") + "/", **_CALL)

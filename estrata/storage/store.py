@@ -1,4 +1,4 @@
-"""What every kind of store can do. Each raises `OSError`, and nothing of its own."""
+"""The interface of a store. `estrata.storage` documents the operations."""
 
 import abc
 import contextlib
@@ -9,7 +9,7 @@ import uuid
 from collections.abc import Iterator
 from typing import IO, NamedTuple
 
-DRAFT = re.compile(r"\.(.+)\.[0-9a-f]{8}\.tmp", re.DOTALL)
+TEMPORARY_NAME = re.compile(r"\.(.+)\.[0-9a-f]{8}\.tmp", re.DOTALL)
 
 
 class Stat(NamedTuple):
@@ -101,12 +101,12 @@ class Store(abc.ABC):
         self.write_bytes(path, text.encode())
 
     def read_statuses(self, folder: str, prefix: str, seconds: float) -> dict[str, str | None]:
-        """None stands for a file that has to be read."""
+        """Each file's text by name, or None if the caller must read the file."""
         return {name: None for name in self.names(folder) if name.startswith(prefix)}
 
 
 class RenamingStore(Store):
-    """Writes a hidden draft, which replaces the file only if nothing goes wrong."""
+    """Writes to a hidden temporary file, and renames it into place if the write succeeds."""
 
     @abc.abstractmethod
     def _create(self, path: str) -> IO[bytes]: ...
@@ -131,14 +131,14 @@ class RenamingStore(Store):
     def open_write(self, path: str) -> Iterator[IO[bytes]]:
         folder, name = os.path.split(path)
         self.make_folder(folder or ".")
-        draft = os.path.join(folder, f".{name}.{uuid.uuid4().hex[:8]}.tmp")
+        temporary = os.path.join(folder, f".{name}.{uuid.uuid4().hex[:8]}.tmp")
         try:
-            with self._create(draft) as file:
+            with self._create(temporary) as file:
                 yield file
-            self._rename(draft, path)
+            self._rename(temporary, path)
         except BaseException as error:
-            if isinstance(error, OSError) and error.filename in (None, draft):
+            if isinstance(error, OSError) and error.filename in (None, temporary):
                 error.filename = path
             with contextlib.suppress(OSError):
-                self.remove(draft)
+                self.remove(temporary)
             raise

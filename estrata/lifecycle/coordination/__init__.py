@@ -1,1 +1,1 @@
-"""What roles tell each other, through small files in the model folder."""
+"""How the roles of a job coordinate: through small files in `model_dir/.estrata`."""

@@ -1,8 +1,8 @@
-"""Whether a call of `train_and_evaluate` has been made before, and so has nothing left to train.
+"""Decides whether a call of `train_and_evaluate` has already finished, in this or an earlier run.
 
-A call is known by its place among its process's calls for a folder, its `max_steps` and its inputs.
-So a second call in a loop trains again, while a script that is run again skips what it had done,
-if its inputs are shown to be the same.
+A call is identified by its number among the process's calls for a `model_dir`, its `max_steps` and
+its inputs. So the second call of a loop trains again, while a script that is run again skips the
+calls that it finished, if their inputs are provably unchanged.
 """
 
 import collections
@@ -11,17 +11,16 @@ import dataclasses
 import time
 from collections.abc import Callable, Iterator
 
-import psutil
-
 from estrata import storage
 from estrata.lifecycle.coordination import checkpoints, identities
 from estrata.lifecycle.coordination.ledger import Ending, Ledger
+from estrata.lifecycle.coordination.presence import process_start_time
 
 _returned: collections.Counter[str] = collections.Counter()
 
 
 def count(model_dir: str) -> int:
-    """Of the calls for a folder that have returned, those of `train` among them."""
+    """How many calls of `train` and `train_and_evaluate` have returned for a folder."""
     return _returned[storage.absolute(model_dir)]
 
 
@@ -36,38 +35,40 @@ class Call:
     ) -> None:
         self.number = count(ledger.model_dir)
         self._ledger, self._max_steps, self._identify = ledger, max_steps, identify
-        self._recorded_before = [ledger.ending(), ledger.earlier_ending(self.number)]
-        # A slow role may get here after its chief has finished. Its start is known to a second.
-        self._run_began = float("inf") if is_chief else psutil.Process().create_time() + 1
+        self._endings_at_start = [ledger.ending(), ledger.earlier_ending(self.number)]
+        # A slow role may get here after its chief has finished, so it also compares times.
+        self._run_start = float("inf") if is_chief else process_start_time()
 
-    def _is_in_place(self, ending: Ending) -> bool:
+    def _has_same_number_and_limit(self, ending: Ending) -> bool:
         return (ending.call, ending.max_steps) == (self.number, self._max_steps)
 
-    def _made(self, ending: Ending) -> bool:
-        # An ending that has come since this run began is the word of this run's chief.
-        is_new = ending not in self._recorded_before or ending.time > self._run_began
-        return self._is_in_place(ending) and (is_new or self._identify() in (ending.inputs or []))
+    def _matches(self, ending: Ending) -> bool:
+        # An ending recorded since this run began is from this run's chief, so it is trusted.
+        is_new = ending not in self._endings_at_start or ending.time > self._run_start
+        return self._has_same_number_and_limit(ending) and (
+            is_new or self._identify() in (ending.inputs or [])
+        )
 
     def accept_ending(self) -> None:
-        """For a role whose chief says that the recorded ending is this call's."""
-        self._recorded_before = []
+        """Trusts the recorded ending, because the chief has said that it is this call's."""
+        self._endings_at_start = []
 
     def catch_up(self) -> Ending | None:
-        """The ending of this call, for a restarted role whose peers have gone on to a later one."""
+        """This call's ending, for a restarted role whose peers are already in a later call."""
         for ending in (self._ledger.ending(), self._ledger.earlier_ending(self.number)):
-            if ending and self._looks_made(ending):
+            if ending and self._probably_matches(ending):
                 return ending
         return None
 
     @contextlib.contextmanager
     def held_open(self) -> Iterator[None]:
-        """Lets a cluster's chief that is killed after training finish its call when it is back.
+        """Marks the call as open, so that a chief killed after training can still export.
 
-        It could not train again, since the other roles have left.
+        When that chief restarts it cannot train again, because the other roles have exited.
         """
-        note, last = self._ledger.open_call(), checkpoints.valid_ending(self._ledger)
-        if note and last and last.time != note["ended_before"] and self._looks_made(last):
-            # With a new date, so that roles which have started again take it for this run's.
+        marker, last = self._ledger.open_call(), checkpoints.valid_ending(self._ledger)
+        if marker and last and last.time != marker["ended_before"] and self._probably_matches(last):
+            # A new time makes roles that have restarted accept the ending as this run's.
             renewed = max(int(time.time()), last.time + 1)
             self._ledger.record_ending(dataclasses.replace(last, time=renewed))
         else:
@@ -80,20 +81,24 @@ class Call:
             raise
         self._ledger.close_call()
 
-    def _looks_made(self, ending: Ending) -> bool:
-        outlines = map(identities.digest_part, ending.inputs or [])
-        return self._is_in_place(ending) and identities.digest_part(self._identify()) in outlines
+    def _probably_matches(self, ending: Ending) -> bool:
+        """Like `_matches`, but without proof that the input is unchanged."""
+        digests = map(identities.digest_part, ending.inputs or [])
+        return (
+            self._has_same_number_and_limit(ending)
+            and identities.digest_part(self._identify()) in digests
+        )
 
     def is_reached(self, ending: Ending) -> bool:
         return self._max_steps is not None and self._max_steps <= ending.global_step
 
     def ending(self) -> Ending | None:
-        """The ending that stands for this call. Later calls may have trained on from it."""
+        """This call's ending, or None if it has yet to train. Later calls may have trained on."""
         last = checkpoints.valid_ending(self._ledger)
-        if last and (self.is_reached(last) or self._made(last)):
+        if last and (self.is_reached(last) or self._matches(last)):
             return last
         earlier = self._ledger.earlier_ending(self.number)
-        if earlier and self._made(earlier):
+        if earlier and self._matches(earlier):
             newest = checkpoints.latest(self._ledger.model_dir)
             if newest and newest.global_step >= earlier.global_step:
                 return earlier

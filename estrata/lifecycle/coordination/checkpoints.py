@@ -1,4 +1,4 @@
-"""Finding checkpoints, and keeping one alive while it is read."""
+"""Finds a folder's checkpoints, and copies one so that it cannot be deleted while it is read."""
 
 import contextlib
 import os
@@ -22,7 +22,7 @@ class Checkpoint(NamedTuple):
 
 def read_state(model_dir: str) -> Any:
     """The `checkpoint` file, or None if it is absent or damaged."""
-    # TensorFlow's reader takes the size first, and the chief may rewrite the file meanwhile.
+    # TensorFlow's own reader gets the size first, which fails if the chief then rewrites the file.
     folder, state = paths.literal(model_dir), CheckpointState()
     try:
         text_format.Merge(storage.read_bytes(os.path.join(folder, "checkpoint")).decode(), state)
@@ -31,16 +31,16 @@ def read_state(model_dir: str) -> Any:
     if not state.model_checkpoint_path:
         return None
 
-    def whole(path: str) -> str:
+    def full_path(path: str) -> str:
         return path if storage.is_remote(path) else os.path.join(folder, path)
 
-    state.model_checkpoint_path = whole(state.model_checkpoint_path)
-    state.all_model_checkpoint_paths[:] = list(map(whole, state.all_model_checkpoint_paths))
+    state.model_checkpoint_path = full_path(state.model_checkpoint_path)
+    state.all_model_checkpoint_paths[:] = list(map(full_path, state.all_model_checkpoint_paths))
     return state
 
 
-def located(path: str, folder: str) -> str:
-    """Prefers the folder's own copy of a checkpoint, since the folder may have been moved."""
+def prefer_local_copy(path: str, folder: str) -> str:
+    """The checkpoint of this name in `folder`, if there is one: the folder may have been moved."""
     own = os.path.join(folder, os.path.basename(path))
     return own if own == path or storage.exists(f"{own}.index") else path
 
@@ -63,13 +63,13 @@ def size(checkpoint: Checkpoint) -> int:
 
 
 def latest(model_dir: str) -> Checkpoint | None:
-    """The newest checkpoint, with the step in its name: workers move the variable on mid-save."""
+    """The newest checkpoint. Its step comes from its name, since workers train on during a save."""
     # A chief that keeps one checkpoint may replace it between the two reads.
     for _ in range(3):
         state = read_state(model_dir)
         if state is None:
             return None
-        path = located(state.model_checkpoint_path, paths.literal(model_dir))
+        path = prefer_local_copy(state.model_checkpoint_path, paths.literal(model_dir))
         if storage.exists(f"{path}.index"):
             suffix = path.rpartition("-")[2]
             step = suffix if suffix.isdigit() else tf.train.load_variable(path, "global_step")
@@ -78,7 +78,7 @@ def latest(model_dir: str) -> Checkpoint | None:
 
 
 def valid_ending(ledger: Ledger) -> Ending | None:
-    """The recorded ending, unless the checkpoints have changed."""
+    """The recorded ending, or None if it no longer describes the newest checkpoint."""
     ending = ledger.ending()
     if ending is None:
         return None
@@ -95,12 +95,12 @@ def valid_ending(ledger: Ledger) -> Ending | None:
 
 @contextlib.contextmanager
 def pinned(checkpoint: Checkpoint, scratch: str) -> Iterator[Checkpoint | None]:
-    """Yields a private copy that the chief will not delete, or None if it already has."""
+    """Yields a private copy of a checkpoint, or None if the chief has already deleted it."""
     folder, prefix = os.path.split(checkpoint.path)
     copies = os.path.join(scratch, "pinned")
     try:
         try:
-            # The saver deletes the index first, so once that is copied the rest was whole.
+            # The saver deletes the index first, so if it can be copied last, nothing was missing.
             names = _file_names(checkpoint)
             if storage.exists(f"{checkpoint.path}.meta"):
                 names.insert(0, f"{prefix}.meta")

@@ -1,6 +1,7 @@
-"""What one run of a script has done, so that a role which starts the script again can catch up.
+"""Records the calls that a script has finished, so that a restarted role can catch up.
 
-A run lasts until the chief's program ends. To be killed or interrupted does not end it.
+The records belong to one run, which lasts until the chief's program returns or fails. A kill or an
+interrupt does not end the run.
 """
 
 import os
@@ -8,18 +9,17 @@ import time
 import uuid
 from typing import Any
 
-import psutil
-
 from estrata import storage
 from estrata.lifecycle.coordination.ledger import Ledger
+from estrata.lifecycle.coordination.presence import process_start_time
 
-# A launcher sets this to ID/START. The id stays the same when it starts a role again.
+# A launcher sets this to ID/N, where N counts the role's restarts and ID stays the same.
 LAUNCH = "ESTRATA_LAUNCH"
 Record = dict[str, Any]
 
 
 class Journal:
-    """A call's key begins with the number of `train()` calls that had begun by then."""
+    """One file for each call. Its key starts with the number of `train()` calls begun so far."""
 
     def __init__(self, model_dir: str, cluster: str) -> None:
         self.folder = Ledger(model_dir).path("script")
@@ -34,7 +34,7 @@ class Journal:
         storage.write_json(os.path.join(self.folder, "run.json"), header)
 
     def open(self) -> bool:
-        """The chief goes on with a run, or begins one. Returns whether a launcher restarted it."""
+        """Resumes or starts a run, on the chief. Returns whether a launcher restarted the chief."""
         header = self._header()
         last = header.get("launch", "")
         is_restart = last != self._launch and last.split("/")[0] == self._launch.split("/")[0]
@@ -49,8 +49,8 @@ class Journal:
     def close(self, failure: str | None) -> None:
         self._write_header(closed=time.time(), failure=failure)
 
-    def closing(self) -> Record | None:
-        """For a role other than the chief: how its run ended, if it has."""
+    def closed_run(self) -> Record | None:
+        """For a role other than the chief: the record of how its run ended, if it has."""
         header = self._header()
         if "closed" not in header:
             return None
@@ -58,14 +58,14 @@ class Journal:
             return header if header["run"] == self.run else None
         return header if self._is_of_this_job(header["cluster"], header["closed"]) else None
 
-    def _is_of_this_job(self, cluster: str, written: float) -> bool:
-        """For a record whose run is unknown. A process's start is known to a second."""
+    def _is_of_this_job(self, cluster: str, written_at: float) -> bool:
+        """Whether a record that names no known run was written by the current job."""
         is_restarted = self._launch.partition("/")[2] not in ("", "0")
-        is_recent = written > psutil.Process().create_time() + 1
+        is_recent = written_at > process_start_time()
         return cluster == self._cluster and (is_recent or is_restarted)
 
-    def note_end_of(self, role: object) -> None:
-        """A role's program has ended well, perhaps without a call, and so outside any run."""
+    def record_end_of(self, role: object) -> None:
+        """Records that a role's program has succeeded. If it made no call, it has no run."""
         record = {"run": self.run, "cluster": self._cluster, "time": time.time()}
         storage.write_json(os.path.join(self.folder, "ended", f"{role}.json"), record)
 
@@ -86,7 +86,7 @@ class Journal:
         storage.write_json(self._path(key), record | {"run": self.run})
 
     def forget_from(self, trains: int) -> None:
-        """Keeps only the calls that came before this `train()`."""
+        """Removes the records of `train()` number `trains` and of every later call."""
         for name in storage.list_folder(os.path.join(self.folder, "calls")):
             number = name.partition("-")[0]
             if number.isdigit() and int(number) >= trains:

@@ -1,4 +1,4 @@
-"""What a job has done so far: durable facts in `<model_dir>/.estrata`, one small file each."""
+"""The ledger: what a job has done so far, as small JSON files in `<model_dir>/.estrata`."""
 
 import base64
 import dataclasses
@@ -15,17 +15,17 @@ from estrata import storage
 from estrata.lifecycle.coordination import identities
 
 FOLDER = ".estrata"
-# Names a file in which the chief tells an engine where the ledger is.
+# This variable names a file in which the chief writes its model_dir, for the engine to read.
 MODEL_DIR_FILE = "ESTRATA_MODEL_DIR_NOTE"
-_INPUT = ":input"  # Stands among an evaluation's metrics, and says what was evaluated.
+_INPUT = ":input"  # A key beside an evaluation's metrics, for the identity of its input.
 
 
 @dataclasses.dataclass(frozen=True)
 class Ending:
-    """How training ended. `checkpoint` is relative to the model folder.
+    """How a call's training ended. `checkpoint` is relative to the model folder.
 
-    `call` counts the calls that the process had made before, and `inputs` identifies what each
-    trainer read. Release 0.1.0 recorded neither. A call of `train` lists no inputs.
+    `call` is the number of earlier calls in the process. `inputs` has the identity of each
+    trainer's input, and is empty for a call of `train`. Release 0.1.0 recorded neither.
     """
 
     global_step: int
@@ -63,21 +63,25 @@ def decode_metrics(stored: Mapping[str, Any]) -> dict[str, Any]:
     return {name: _decode(value) for name, value in stored.items() if name != _INPUT}
 
 
-def _evaluations(name: str | None) -> tuple[str, ...]:
+def _evaluations_folder(name: str | None) -> tuple[str, ...]:
     return ("evaluations", f"eval_{quote(name, safe='')}") if name else ("evaluations",)
 
 
-def _holds(value: Any, kind: Any) -> bool:
+def _exports_folder(exporter: str) -> tuple[str, ...]:
+    return "exports", quote(exporter, safe="")
+
+
+def _is_dict_of(value: Any, kind: Any) -> bool:
     return isinstance(value, dict) and all(isinstance(item, kind) for item in value.values())
 
 
-# What tells a record from a stray file with a record's name.
+# A check for each folder, so that a stray file with a record's name is ignored.
 _IS_RECORD: dict[str, Callable[[Any], bool]] = {
     "positions": lambda value: isinstance(value, list) and set(map(type, value)) == {int},
     "calls": lambda value: isinstance(value, dict) and {"call", "checkpoint"} <= value.keys(),
-    "evaluations": lambda value: _holds(value, dict) and "global_step" in value,
-    "exports": lambda value: _holds(value, str) and "".join(value.values()).isdigit(),
-    "concluded": lambda value: _holds(value, str | None) and bool(value),
+    "evaluations": lambda value: _is_dict_of(value, dict) and "global_step" in value,
+    "exports": lambda value: _is_dict_of(value, str) and "".join(value.values()).isdigit(),
+    "concluded": lambda value: _is_dict_of(value, str | None) and bool(value),
 }
 
 
@@ -111,21 +115,21 @@ class Ledger:
         storage.write_json(self.path("ending.json"), dataclasses.asdict(ending))
 
     def open_call(self) -> dict[str, Any] | None:
-        """What a cluster's chief noted as it began its call, unless that returned or failed."""
+        """The marker of a call that a cluster's chief began, until that returns or fails."""
         return storage.read_json(self.path("open-call.json")) or None
 
-    def record_open_call(self, note: Mapping[str, Any]) -> None:
-        storage.write_json(self.path("open-call.json"), note)
+    def record_open_call(self, marker: Mapping[str, Any]) -> None:
+        storage.write_json(self.path("open-call.json"), marker)
 
     def close_call(self) -> None:
         storage.remove_file(self.path("open-call.json"))
 
     def earlier_ending(self, call: int) -> Ending | None:
-        """The ending of a call that a later call has trained on from."""
+        """The archived ending of a call, once a later call has trained further."""
         stored = self._read(call, "calls")
         return Ending(**stored) if stored else None
 
-    def _keep_earlier_calls(self, global_step: int, call: int) -> None:
+    def _archive_ending(self, global_step: int, call: int) -> None:
         if (last := self.ending()) and last.call < call and last.inputs != []:
             storage.write_json(self.path("calls", f"{last.call}.json"), dataclasses.asdict(last))
         for number in self._steps("calls"):
@@ -134,58 +138,57 @@ class Ledger:
                 storage.remove(self.path("calls", f"{number}.json"))
 
     def reopen(self, global_step: int, call: int = 0) -> None:
-        """Readies the job to train on from a step, and drops facts about later or lost ones."""
-        self._keep_earlier_calls(global_step, call)
+        """Prepares to train on from a step, by removing the ending and records of later steps."""
+        self._archive_ending(global_step, call)
         for name in self.evaluation_names():
-            for step in self.evaluated_steps(name):
-                if step > global_step:
-                    self.forget_evaluation(step, name)
-        for folder in ("positions", "concluded"):
-            for step in self._steps(folder):
-                if step > global_step or (folder == "concluded" and step == global_step):
-                    storage.remove(self.path(folder, f"{step}.json"))
+            self._remove_after(global_step, *_evaluations_folder(name))
+        self._remove_after(global_step, "positions")
+        self._remove_after(global_step - 1, "concluded")
         for exporter in storage.list_folder(self.path("exports")):
-            for step in self._steps("exports", exporter):
-                if step > global_step:
-                    storage.remove(self.path("exports", exporter, f"{step}.json"))
+            self._remove_after(global_step, "exports", exporter)
         storage.remove_file(self.path("ending.json"))
 
+    def _remove_after(self, global_step: int, *folder: str) -> None:
+        for step in self._steps(*folder):
+            if step > global_step:
+                storage.remove(self.path(*folder, f"{step}.json"))
+
     def progress(self) -> dict[str, Any] | None:
-        """What the trainer last said about its progress, for whoever is watching."""
+        """The chief's latest report of its progress, for display."""
         return storage.read_json(self.path("progress.json")) or None
 
     def record_progress(self, progress: Mapping[str, Any]) -> None:
         storage.write_json(self.path("progress.json"), progress)
 
     def position_steps(self) -> list[int]:
-        """The steps that have positions, which are noted before each attempt and each save."""
+        """The steps at which positions were recorded: before each attempt and each save."""
         return self._steps("positions")
 
     def positions(self, global_step: int) -> tuple[int, list[int]]:
-        """The last step, up to this one, at which each trainer's count of batches was noted."""
+        """The last recorded step up to this one, and the batches each trainer had read by then."""
         step = max((s for s in self._steps("positions") if s <= global_step), default=0)
         return step, self._read(step, "positions") or []
 
     def record_positions(self, global_step: int, positions: list[int]) -> None:
         storage.write_json(self.path("positions", f"{global_step}.json"), positions)
 
-    def positions_are_in(self, identify: Callable[[], str], global_step: int) -> bool:
-        """Whether the positions at a step count this input.
+    def positions_match_input(self, identify: Callable[[], str], global_step: int) -> bool:
+        """Whether the positions recorded at a step are positions in the current input.
 
-        A call that was cut short goes on in an input that looks the same. One that ended is gone
-        on from only in an input that is shown to be the same.
+        After an interrupted call it is enough that the input's digest is unchanged. After a
+        finished call the input must be provably the same.
         """
         stored = storage.read_json(self.path("input.json")) or {}
         if stored.get("since", 0) > global_step:
             return False
         has_ended = self.ending() is not None
-        if "identity" not in stored:  # Release 0.2.0 noted another digest, and 0.1.0 none.
+        if "identity" not in stored:  # Release 0.2.0 stored another digest, and 0.1.0 none.
             return not has_ended or stored.get("input", identify()) == identify()
         part = identities.training_part if has_ended else identities.digest_part
         return part(stored["identity"]) == part(identify())
 
     def input_since(self) -> int:
-        """The step at which the input last began at its first row."""
+        """The global step at which the input last started from its first row."""
         return int((storage.read_json(self.path("input.json")) or {}).get("since", 0))
 
     def record_input(self, identity: str, since: int) -> None:
@@ -197,21 +200,21 @@ class Ledger:
                 storage.remove(self.path("positions", f"{step}.json"))
 
     def evaluation_names(self) -> list[str | None]:
-        """Of the `EvalSpec`s that have a record."""
+        """The names of the `EvalSpec`s that have a recorded evaluation."""
         folders = storage.list_folder(self.path("evaluations"))
         named = [unquote(name.removeprefix("eval_")) for name in folders if name[:5] == "eval_"]
         return [name for name in (None, *named) if self.evaluated_steps(name)]
 
     def evaluated_steps(self, name: str | None = None) -> list[int]:
-        return self._steps(*_evaluations(name))
+        return self._steps(*_evaluations_folder(name))
 
     def evaluation(self, global_step: int, name: str | None = None) -> dict[str, Any] | None:
-        stored = self._read(global_step, *_evaluations(name))
+        stored = self._read(global_step, *_evaluations_folder(name))
         return stored and decode_metrics(stored)
 
     def evaluated_input(self, global_step: int, name: str | None) -> str | None:
-        """None if there is no record. One of release 0.1.0 names no input, so it matches none."""
-        stored = self._read(global_step, *_evaluations(name))
+        """The identity of the evaluated input: None with no record, "" for a record of 0.1.0."""
+        stored = self._read(global_step, *_evaluations_folder(name))
         return stored and stored.get(_INPUT, {}).get("identity", "")
 
     def record_evaluation(
@@ -223,37 +226,31 @@ class Ledger:
     ) -> None:
         encoded = encode_metrics(metrics)
         encoded[_INPUT] = {"identity": identity}
-        storage.write_json(self.path(*_evaluations(name), f"{global_step}.json"), encoded)
+        storage.write_json(self.path(*_evaluations_folder(name), f"{global_step}.json"), encoded)
 
     def forget_evaluation(self, global_step: int, name: str | None) -> None:
-        storage.remove(self.path(*_evaluations(name), f"{global_step}.json"))
+        storage.remove(self.path(*_evaluations_folder(name), f"{global_step}.json"))
 
     def exported_steps(self, exporter: str) -> list[int]:
-        return self._steps("exports", quote(exporter, safe=""))
-
-    def _exports_path(self, exporter: str, global_step: int) -> str:
-        return self.path("exports", quote(exporter, safe=""), f"{global_step}.json")
+        return self._steps(*_exports_folder(exporter))
 
     def exports(self, exporter: str, global_step: int) -> dict[str, str]:
-        """The version that an exporter gave, or is giving, to a checkpoint, by base folder."""
-        return self._read(global_step, "exports", quote(exporter, safe="")) or {}
+        """The version number of an exporter's export of a checkpoint, by base folder."""
+        return self._read(global_step, *_exports_folder(exporter)) or {}
 
     def record_exports(self, exporter: str, global_step: int, versions: dict[str, str]) -> None:
-        storage.write_json(self._exports_path(exporter, global_step), versions)
+        storage.write_json(self.path(*_exports_folder(exporter), f"{global_step}.json"), versions)
 
     def forget_exports(self, exporter: str, global_step: int) -> None:
-        storage.remove(self._exports_path(exporter, global_step))
-
-    def _contents_path(self, exporter: str) -> str:
-        return self.path("exports", quote(exporter, safe=""), "contents.json")
+        storage.remove(self.path(*_exports_folder(exporter), f"{global_step}.json"))
 
     def export_contents(self, exporter: str) -> dict[str, dict[str, int]]:
         """The size of each file in an exporter's newest exports, by folder."""
-        stored = storage.read_json(self._contents_path(exporter))
-        return stored if _holds(stored, dict) else {}
+        stored = storage.read_json(self.path(*_exports_folder(exporter), "contents.json"))
+        return stored if _is_dict_of(stored, dict) else {}
 
     def record_export_contents(self, exporter: str, contents: dict[str, dict[str, int]]) -> None:
-        storage.write_json(self._contents_path(exporter), contents)
+        storage.write_json(self.path(*_exports_folder(exporter), "contents.json"), contents)
 
     def conclusion(self, global_step: int) -> dict[str, Any]:
         """The result of each exporter that has seen the final checkpoint."""

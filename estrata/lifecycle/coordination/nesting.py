@@ -1,24 +1,24 @@
-"""Tells a script's own calls from those that hooks, exporters and estrata make inside them."""
+"""Distinguishes a script's own Estimator calls from those made inside one, as by a hook."""
 
 import contextlib
 import threading
 from collections.abc import Iterator
 
-_threads: list[int] = []
-_trainings: list[int] = []
+_evaluating_threads: list[int] = []
+_training_threads: list[int] = []
 has_trained = False
 
 
 def is_nested() -> bool:
-    """While a model trains, every thread's calls are: an evaluation may have its own thread."""
-    return bool(_trainings) or threading.get_ident() in _threads
+    """Whether a call is under way. Training counts in every thread: it may evaluate on another."""
+    return bool(_training_threads) or threading.get_ident() in _evaluating_threads
 
 
 @contextlib.contextmanager
 def inside(trains: bool) -> Iterator[None]:
     global has_trained
     has_trained |= trains
-    open_calls = _trainings if trains else _threads
+    open_calls = _training_threads if trains else _evaluating_threads
     open_calls.append(threading.get_ident())
     try:
         yield

@@ -1,7 +1,7 @@
-"""Paths that TensorFlow can take literally.
+"""Keeps TensorFlow from reading a checkpoint's path as a glob pattern.
 
-It reads a checkpoint's path as a pattern, and has no way to escape one. So it cannot restore from
-`data [old]`, and when it drops an old checkpoint of `run?` it drops that of `run2` as well.
+TensorFlow has no way to escape a pattern. So it cannot restore from `data [old]`, and when it
+deletes an old checkpoint of `run?` it deletes that of `run2` as well.
 """
 
 import contextlib
@@ -13,12 +13,12 @@ import stat
 from estrata import storage
 from estrata.errors import EstrataError
 
-# Up to the end of the last name that holds a pattern character.
+# Matches a path up to the end of its last component that has a glob character.
 _PATTERN_PART = re.compile(r".*[\[*?\\][^/]*", re.DOTALL)
 
 
 def _links_folder() -> str:
-    # Not $TMPDIR: a ps is handed the chief's path, so all machines must spell it alike.
+    # Not $TMPDIR: the chief sends its path to each ps, so it must be the same on every machine.
     folder = f"/tmp/estrata-links-{os.getuid()}"
     os.makedirs(folder, 0o700, exist_ok=True)
     found = os.lstat(folder)
@@ -28,7 +28,7 @@ def _links_folder() -> str:
 
 
 def literal(path: str) -> str:
-    """The path itself or, if it would read as a pattern, a way to it through a symbolic link."""
+    """Returns the path or, if it has glob characters, an equivalent through a symbolic link."""
     scheme = "file://" if path.startswith("file://") else ""
     full = storage.absolute(path.removeprefix(scheme))
     if not (found := _PATTERN_PART.match(full)):

@@ -1,4 +1,4 @@
-"""The other roles of this run, bounded waits for them, and SIGTERM."""
+"""The other roles of this run: which are alive, and waits for them that always time out."""
 
 import contextlib
 import os
@@ -15,53 +15,64 @@ from estrata.lifecycle.coordination.presence import Member, Presence
 
 
 class Peers:
-    def __init__(self, presence: Presence, cluster: Cluster, model_dir: str) -> None:
-        self.presence, self.cluster, self.model_dir = presence, cluster, model_dir
-        self.timing = presence.timing
+    """This process is visible to its peers while `presence` is entered. `folder` holds its file."""
 
-    def _is_ours(self, member: Member) -> bool:
+    def __init__(self, cluster: Cluster, model_dir: str, folder: str, **state: Any) -> None:
+        self.cluster, self.model_dir = cluster, model_dir
+        self.presence = Presence(
+            folder,
+            str(cluster.role),
+            watched="" if cluster.role.is_chief else CHIEF,  # The other roles need only the chief.
+            cluster=cluster.fingerprint,
+            lone=len(cluster.addresses) <= 1,
+            **state,
+        )
+        self.timing = self.presence.timing
+
+    def _is_in_cluster(self, member: Member) -> bool:
         return bool(member.state["cluster"] == self.cluster.fingerprint)
 
     def _is_of_this_run(self, member: Member) -> bool:
-        # Vertex AI may tell a lone primary nothing about the cluster that its evaluator sees.
+        # Vertex AI may give a lone chief no cluster, although its evaluator is given one.
         is_lone_evaluator = self.cluster.role.type == EVALUATOR and len(self.cluster.addresses) == 1
         lone = is_lone_evaluator or not self.cluster.addresses
-        return self._is_ours(member) or bool(lone and member.state["lone"])
+        return self._is_in_cluster(member) or bool(lone and member.state["lone"])
 
-    def _of_this_run(self, role: Role, any_call: bool = False) -> list[Member]:
-        # In a loop of calls, a role may still be in the last one, or already in the next.
+    def _members(self, role: Role, any_call: bool = False) -> list[Member]:
+        # Ignores a role that is in another call: in a loop, it may be one behind or ahead.
         call = self.presence.state.get("call")
         members = filter(self._is_of_this_run, self.presence.members(str(role)))
         return [m for m in members if any_call or m.state.get("call") == call]
 
     def live(self, role: Role, any_call: bool = False) -> Member | None:
-        alive = [member for member in self._of_this_run(role, any_call) if member.status == "alive"]
+        """The live process of a role, if any. A chief counts once it has claimed the folder."""
+        alive = [member for member in self._members(role, any_call) if member.status == "alive"]
         if role.is_chief:
             alive = [member for member in alive if "term" in member.state]
         return max(alive, key=lambda member: (member.state.get("term", 0), member.id), default=None)
 
     def may_be_alive(self, role: Role) -> bool:
-        return any(member.status != "dead" for member in self._of_this_run(role))
+        return any(member.status != "dead" for member in self._members(role))
 
     def has_appeared(self, role: Role, any_call: bool = False) -> bool:
-        return any(member.current for member in self._of_this_run(role, any_call))
+        return any(member.was_alive for member in self._members(role, any_call))
 
-    def _in_later_calls(self, status: str) -> bool:
+    def _any_in_later_call(self, status: str) -> bool:
         call = self.presence.state.get("call", 0)
-        ours = [m for m in self.presence.members() if self._is_ours(m) and m.status == status]
+        ours = [m for m in self.presence.members() if self._is_in_cluster(m) and m.status == status]
         return any(member.state.get("call", 0) > call for member in ours)
 
     def are_in_later_call(self) -> bool:
         """Whether a live role is in a later call, as when this one was restarted in a loop."""
-        while self._in_later_calls("unproven"):  # Until its heartbeat or its silence tells.
+        while self._any_in_later_call("unknown"):  # Wait for a heartbeat or a timeout.
             self.presence.await_poll()
-        return self._in_later_calls("alive")
+        return self._any_in_later_call("alive")
 
     def raise_failures(self) -> None:
-        """Ends this role if one that the job needs has reported an error."""
+        """Raises if a trainer or ps has reported an error, or another run owns the folder."""
         for member in self.presence.members():
-            is_needed = self._is_ours(member) and member.name != EVALUATOR
-            if is_needed and member.current and "failed" in member.state:
+            is_needed = self._is_in_cluster(member) and member.name != EVALUATOR
+            if is_needed and member.was_alive and "failed" in member.state:
                 raise PeerFailedError(f"{member.name} failed with {member.state['failed']}")
         if not self.cluster.role.is_chief and self.live(Role(CHIEF)) is None:
             for member in self.presence.members(CHIEF):
@@ -82,18 +93,18 @@ class Peers:
         purpose: str,
         progress: Callable[[], object] = lambda: None,
     ) -> None:
-        """Waits until no role is missing. The limit starts again whenever `progress` changes."""
-        since, seen = time.monotonic(), progress()
+        """Waits until no role is missing. The timeout starts again whenever `progress` changes."""
+        since, last_progress = time.monotonic(), progress()
         while roles := missing():
             self.raise_failures()
-            if (now := progress()) != seen:
-                since, seen = time.monotonic(), now
+            if (now := progress()) != last_progress:
+                since, last_progress = time.monotonic(), now
             if time.monotonic() - since > self.timing.wait:
                 raise self.missing_error(roles, purpose)
             self.presence.await_poll()
 
     def follow_chief(self, done: Callable[[Member | None], bool]) -> None:
-        """Waits for `done`, for as long as there is a chief, whose own waits are bounded."""
+        """Waits until `done(chief)`. It times out only with no chief, whose own waits time out."""
         chief = Role(CHIEF)
         self.wait(
             lambda: [] if done(self.live(chief)) else [chief],
@@ -102,7 +113,7 @@ class Peers:
         )
 
     def _has_chief(self) -> bool:
-        """In this call or, if this role is ahead, in an earlier one."""
+        """Whether a chief is alive, in this call or an earlier one."""
         call = self.presence.state.get("call", 0)
         alive = [member for member in self.presence.members(CHIEF) if member.status == "alive"]
         is_behind = any(member.state.get("call", call) < call for member in alive)
@@ -116,7 +127,7 @@ def exit_now(message: str, code: int) -> NoReturn:
 
 
 class Sigterm:
-    """Exits on SIGTERM, except while `deferred`: then it only notes it, so that a role can save."""
+    """Exits on SIGTERM. While `deferred` it only sets `received`, so that a role can save first."""
 
     def __init__(self) -> None:
         self.received = self.deferred = False
@@ -145,7 +156,7 @@ class Sigterm:
 
     @classmethod
     def uninstall(cls) -> None:
-        """In a forked child, which has nothing to save: its pool would wait for it for ever."""
+        """Restores SIGTERM in a forked child. If it deferred the signal, its pool would hang."""
         if isinstance(owner := getattr(signal.getsignal(signal.SIGTERM), "__self__", None), cls):
             signal.signal(signal.SIGTERM, owner._previous)
 

@@ -1,8 +1,8 @@
-"""Who is taking part in a run, told through files in a shared folder.
+"""Tracks which processes of a run are alive, through heartbeat files in a shared folder.
 
-Every process writes one file of its own and reads the others', so nothing here needs a lock or a
-rename. A file only counts once its writer is seen to be alive, so files left by an earlier run
-can neither start nor end this one. Clocks of different machines are never compared.
+Each process writes one file of its own and reads the others', so no lock or rename is needed. A
+file counts only once its writer is seen to be alive, so the files of an earlier run cannot affect
+this one. Clocks of different machines are never compared.
 """
 
 import contextlib
@@ -25,10 +25,10 @@ from estrata.errors import EstrataError, FolderInUseError
 _log = logging.getLogger(__name__)
 _FILE = re.compile(r"[^.]+\.[0-9a-f]{24}\.json")
 _FIELDS = {"host", "space", "pid", "started", "beat", "state"}
-_Seen = TypeVar("_Seen")
+_Result = TypeVar("_Result")
 
 
-def _seconds(variable: str, default: float) -> float:
+def _seconds_from(variable: str, default: float) -> float:
     text = os.environ.get(variable, str(default))
     with contextlib.suppress(ValueError):
         if float(text) > 0:
@@ -38,55 +38,64 @@ def _seconds(variable: str, default: float) -> float:
 
 @dataclasses.dataclass(frozen=True)
 class Timing:
-    """Seconds: between looks, between heartbeats, until silence is death, and the longest wait."""
+    """The intervals and timeouts of coordination, in seconds."""
 
-    poll: float
-    heartbeat: float
-    silence: float
-    wait: float
+    poll: float  # Between reads of the other roles' files.
+    heartbeat: float  # Between writes of this role's file.
+    silence: float  # Without a heartbeat, until a role counts as dead.
+    wait: float  # The longest wait for a role that is missing or makes no progress.
 
     @classmethod
     def for_folder(cls, folder: str) -> "Timing":
-        # A store charges for each request, so a role makes one a second, and as many for the rest.
-        is_near = storage.renames_atomically(folder) or folder.startswith(("file://", "ram://"))
-        poll, beat = (0.05, 0.5) if is_near else (1.5, 3.0)
-        silence = _seconds("ESTRATA_SILENCE_SECS", 30)
-        return cls(poll, min(beat, silence / 4), silence, _seconds("ESTRATA_WAIT_SECS", 900))
+        # An object store charges for each request, so there a role makes about one a second.
+        is_local = storage.renames_atomically(folder) or folder.startswith(("file://", "ram://"))
+        poll, beat = (0.05, 0.5) if is_local else (1.5, 3.0)
+        silence = _seconds_from("ESTRATA_SILENCE_SECS", 30)
+        return cls(poll, min(beat, silence / 4), silence, _seconds_from("ESTRATA_WAIT_SECS", 900))
 
     @property
     def request_timeout(self) -> float:
-        """How long a heartbeat or a look may stall before it is made again."""
+        """How long a heartbeat or a poll may stall before it is retried."""
         return min(2 * self.heartbeat, self.silence / 4)
 
-    def throttled(self, look: Callable[[], _Seen], polls: int = 1) -> Callable[[], _Seen]:
-        """Gives what `look` last saw, until that is some polls old."""
-        seen: list[_Seen] = []
-        next_look = 0.0
+    def throttled(self, function: Callable[[], _Result], polls: int = 1) -> Callable[[], _Result]:
+        """Wraps a function so that its result is reused for this many poll intervals."""
+        cache: list[_Result] = []
+        expires_at = 0.0
 
-        def spared() -> _Seen:
-            nonlocal next_look
-            if time.monotonic() >= next_look:
-                seen[:] = [look()]
-                next_look = time.monotonic() + polls * self.poll
-            return seen[0]
+        def cached() -> _Result:
+            nonlocal expires_at
+            if time.monotonic() >= expires_at:
+                cache[:] = [function()]
+                expires_at = time.monotonic() + polls * self.poll
+            return cache[0]
 
-        return spared
+        return cached
 
 
 @dataclasses.dataclass(frozen=True)
 class Member:
-    """One process as last seen. `unproven` means not yet seen to be either alive or dead."""
+    """Another process, as of the last poll."""
 
     name: str
     id: str
     state: dict[str, Any]
-    status: Literal["alive", "unproven", "dead"]
+    status: Literal["alive", "unknown", "dead"]
     heard_at: float
-    current: bool  # It was alive at some time since this process began to watch.
+    was_alive: bool  # At some time since this process began to poll.
+
+
+def process_start_time() -> float:
+    """An upper bound on the time when this process started, which is known only to a second."""
+    return float(psutil.Process().create_time()) + 1
+
+
+def describe_failure(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}"[:2000]
 
 
 def _process_space() -> str:
-    """Equal for two processes only if they can see each other's process ids."""
+    """Identifies the PID namespace: equal for processes that can see each other's ids."""
     try:
         with open("/proc/sys/kernel/random/boot_id") as boot:
             return boot.read().strip() + os.readlink("/proc/self/ns/pid")
@@ -94,8 +103,8 @@ def _process_space() -> str:
         return uuid.uuid4().hex
 
 
-def _start_ticks(pid: int) -> float | None:
-    """When a running process began, counted from boot so that clock changes do not matter."""
+def _start_after_boot(pid: int) -> float | None:
+    """When a running process started, counted from boot so that clock changes do not matter."""
     try:
         process = psutil.Process(pid)
         if process.status() == psutil.STATUS_ZOMBIE:
@@ -106,9 +115,9 @@ def _start_ticks(pid: int) -> float | None:
 
 
 class Presence:
-    """This process's file, kept fresh by one thread, while another reads those of `watched` names.
+    """Publishes this process's `state`, and reads that of those whose names start with `watched`.
 
-    They are two so that a read which stalls cannot hold up a heartbeat.
+    Writing and reading have a thread each, so that a stalled read cannot delay a heartbeat.
     """
 
     def __init__(self, folder: str, name: str, watched: str = "", **state: Any) -> None:
@@ -121,43 +130,47 @@ class Presence:
             "host": socket.gethostname(),
             "space": _process_space(),
             "pid": os.getpid(),
-            "started": _start_ticks(os.getpid()),
+            "started": _start_after_boot(os.getpid()),
         }
         self._beat = 0
         self._records: dict[str, Any] = {}
         self._members: dict[str, Member] = {}
-        self._first_look = True
-        self._beat_at = self._looked_at = time.monotonic()
+        self._is_first_poll = True
+        self._beat_at = self._polled_at = time.monotonic()
         self._watched_secs = 0.0
-        self._writing, self._looking = threading.Lock(), threading.Lock()
-        self._has_looked = threading.Condition()
-        self._closed, self._unwatched = threading.Event(), threading.Event()
-        self._beats = threading.Thread(target=self._keep_beating, name="estrata-beat", daemon=True)
-        self._looks = threading.Thread(target=self._keep_looking, name="estrata-look", daemon=True)
+        self._writing, self._polling = threading.Lock(), threading.Lock()
+        self._has_polled = threading.Condition()
+        self._closed, self._stop_polling = threading.Event(), threading.Event()
+        self._heartbeat_thread = threading.Thread(
+            target=self._send_heartbeats, name="estrata-beat", daemon=True
+        )
+        self._poll_thread = threading.Thread(
+            target=self._keep_polling, name="estrata-poll", daemon=True
+        )
 
     def __enter__(self) -> "Presence":
         self.announce()
-        self.look()
-        self._beats.start()
-        self._looks.start()
+        self.poll()
+        self._heartbeat_thread.start()
+        self._poll_thread.start()
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         self._closed.set()
         self.stop_watching()
-        self._beats.join(self.timing.silence)
+        self._heartbeat_thread.join(self.timing.silence)
         with contextlib.suppress(OSError):
             if isinstance(error, Exception) and not isinstance(error, FolderInUseError):
-                self.announce(failed=f"{type(error).__name__}: {error}"[:2000])
+                self.announce(failed=describe_failure(error))
             else:
                 storage.remove(os.path.join(self._folder, self._file))
 
     def set_state(self, **state: Any) -> None:
-        """Changes the state that the next heartbeat carries."""
+        """Updates the state, which the next heartbeat publishes."""
         self.state.update(state)
 
     def announce(self, **state: Any) -> None:
-        """Changes the state and publishes it at once."""
+        """Updates the state and publishes it at once."""
         with self._writing:
             self.set_state(**state)
             self._beat += 1
@@ -172,56 +185,60 @@ class Presence:
         found = [member for member in self._members.values() if name in (None, member.name)]
         return sorted(found, key=lambda member: (member.heard_at, member.id))
 
-    def look(self) -> None:
-        with self._looking:
-            posts = storage.read_statuses(self._folder, self._watched, self.timing.request_timeout)
-            # Nobody is silent for the time in which this process could not have heard them.
-            elapsed, self._looked_at = time.monotonic() - self._looked_at, time.monotonic()
+    def poll(self) -> None:
+        with self._polling:
+            statuses = storage.read_statuses(
+                self._folder, self._watched, self.timing.request_timeout
+            )
+            # Time in which this process could not poll does not count as the others' silence.
+            elapsed, self._polled_at = time.monotonic() - self._polled_at, time.monotonic()
             self._watched_secs += min(
                 elapsed, max(self.timing.request_timeout, 2 * self.timing.poll)
             )
             members = {}
-            for file, posted in posts.items():
-                record = self._newest(file, posted)
+            for file, found in statuses.items():
+                record = self._newest(file, found)
                 if record and file != self._file and _FILE.fullmatch(file):
-                    members[file] = self._judge(file, record)
+                    members[file] = self._to_member(file, record)
                     self._records[file] = record
-            self._members, self._first_look = members, False
-        with self._has_looked:
-            self._has_looked.notify_all()
+            self._members, self._is_first_poll = members, False
+        with self._has_polled:
+            self._has_polled.notify_all()
 
     def await_poll(self) -> None:
-        """Pauses until there may be news."""
-        with self._has_looked:
-            self._has_looked.wait(2 * self.timing.poll)
+        """Blocks until the next poll, or for at most two poll intervals."""
+        with self._has_polled:
+            self._has_polled.wait(2 * self.timing.poll)
 
     def stop_watching(self) -> None:
-        self._unwatched.set()
+        self._stop_polling.set()
 
-    def _newest(self, file: str, posted: Any) -> dict[str, Any] | None:
-        """A write that stalled, and was made again, may land after a later one."""
+    def _newest(self, file: str, found: Any) -> dict[str, Any] | None:
+        """The later of the known and the found record. A stalled write may land after its retry."""
         known: dict[str, Any] | None = self._records.get(file)
-        if not isinstance(posted, dict) or not posted.keys() >= _FIELDS:
+        if not isinstance(found, dict) or not found.keys() >= _FIELDS:
             return known
-        return known if known and known["beat"] > posted["beat"] else posted
+        return known if known and known["beat"] > found["beat"] else found
 
-    def _judge(self, file: str, record: dict[str, Any]) -> Member:
+    def _to_member(self, file: str, record: dict[str, Any]) -> Member:
         name, member_id, _ = file.split(".")
         before, now = self._members.get(file), self._watched_secs
-        changed = record != self._records.get(file)
-        heard_at = now if changed or before is None else before.heard_at
-        current = (changed and not self._first_look) or (before is not None and before.current)
-        gone = "failed" in record["state"]
-        if not gone and record["space"] == self._origin["space"]:
-            started = _start_ticks(record["pid"])
-            gone = started is None or abs(started - record["started"]) > 2
-            current = current or not gone
-        status: Literal["alive", "unproven", "dead"] = "alive" if current else "unproven"
-        if gone or now - heard_at > self.timing.silence:
+        has_changed = record != self._records.get(file)
+        heard_at = now if has_changed or before is None else before.heard_at
+        was_alive = (has_changed and not self._is_first_poll) or (
+            before is not None and before.was_alive
+        )
+        is_gone = "failed" in record["state"]
+        if not is_gone and record["space"] == self._origin["space"]:
+            started = _start_after_boot(record["pid"])
+            is_gone = started is None or abs(started - record["started"]) > 2
+            was_alive = was_alive or not is_gone
+        status: Literal["alive", "unknown", "dead"] = "alive" if was_alive else "unknown"
+        if is_gone or now - heard_at > self.timing.silence:
             status = "dead"
-        return Member(name, member_id, record["state"], status, heard_at, current)
+        return Member(name, member_id, record["state"], status, heard_at, was_alive)
 
-    def _keep_beating(self) -> None:
+    def _send_heartbeats(self) -> None:
         while not self._closed.wait(self._beat_at + self.timing.heartbeat - time.monotonic()):
             try:
                 if time.monotonic() >= self._beat_at + self.timing.heartbeat:
@@ -229,22 +246,23 @@ class Presence:
             except OSError as error:
                 _log.warning("Could not write to %s: %s", self._folder, error)
 
-    def _keep_looking(self) -> None:
-        while not self._unwatched.wait(self.timing.poll):
+    def _keep_polling(self) -> None:
+        while not self._stop_polling.wait(self.timing.poll):
             try:
-                self.look()
+                self.poll()
             except OSError as error:
                 _log.warning("Could not read %s: %s", self._folder, error)
-                if time.monotonic() - self._looked_at > self.timing.wait:
-                    self._members = {}  # So that a store which stays down ends every wait.
+                if time.monotonic() - self._polled_at > self.timing.wait:
+                    self._members = {}  # So that every wait ends if the store stays down.
 
     def claim(self, what: str, pause: Callable[[float], None] = time.sleep) -> None:
         """Becomes the only live process of this name, or raises `FolderInUseError`.
 
         Each claimant publishes its file before it reads the others', so of any two at least one
-        sees the other. A holder always wins; between claimants the smaller id does.
+        sees the other. The current holder, which has a `term`, always wins; otherwise the smaller
+        id does. The winner takes the next term.
         """
-        self.look()
+        self.poll()
         while rivals := [rival for rival in self.members(self._name) if rival.status != "dead"]:
             for rival in rivals:
                 if rival.status == "alive" and ("term" in rival.state or rival.id < self.id):
@@ -258,8 +276,8 @@ class Presence:
         self.announce(term=max(terms, default=0) + 1)
 
     def check_claim(self, what: str) -> None:
-        """Raises if this process was taken for dead, say while suspended, and was replaced."""
-        self.look()
+        """Raises if another process has taken over, as after this one was suspended for long."""
+        self.poll()
         if any(m.state.get("term", 0) > self.state["term"] for m in self.members(self._name)):
             raise FolderInUseError(f"Another run took over {what} while this one was silent.")
 

@@ -1,4 +1,4 @@
-"""What a role tells the launcher that started it, in a file that the launcher names."""
+"""Messages from a role to the launcher that started it, through a file that the launcher names."""
 
 import contextlib
 import functools
@@ -19,13 +19,13 @@ _RESERVED_BYTES = 16_384
 
 class Report(NamedTuple):
     notices: Sequence[str] = ()
-    explanation: str | None = None  # Says all that the user needs, in place of the log.
+    explanation: str | None = None  # An error message to show in place of the role's log.
     is_caused_by_peer: bool = False  # The role failed only because another had.
 
 
 @contextlib.contextmanager
 def reserved_file() -> Iterator[str]:
-    """Takes its space now, so that a role can still report a full disk."""
+    """Creates a report file at its full size, so that a role can still report a full disk."""
     with tempfile.NamedTemporaryFile(prefix="estrata-report-", buffering=0) as file:
         file.write(b"{}".ljust(_RESERVED_BYTES))
         yield file.name
@@ -44,21 +44,21 @@ def _update(**changes: Any) -> None:
 
 
 def notify(message: str) -> None:
-    """Has the launcher show a message that should not be lost in a log."""
+    """Asks the launcher to show a message, which would be easy to miss in the role's log."""
     if path := os.environ.get(VARIABLE):
         _update(notices=[*read(path).notices, message])
 
 
 @functools.cache
 def warn_once(message: str) -> None:
-    """Says something once, in the log and through the launcher."""
+    """Logs a warning and sends it to the launcher, once for each message."""
     logging.getLogger("tensorflow").warning("%s", message)
     notify(message)
 
 
 @functools.cache
 def print_once(message: str, to_launcher: bool = True) -> None:
-    """Says something once, however quiet a script has made TensorFlow's log."""
+    """Prints a message once, even if the script has silenced TensorFlow's log."""
     print(f"estrata: {message}", file=sys.stderr, flush=True)
     if to_launcher:
         notify(message)

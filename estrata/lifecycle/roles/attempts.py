@@ -1,7 +1,7 @@
-"""What the chief and the workers share: one attempt to train, and what to do when it is lost.
+"""One attempt to train, as the chief and the workers both run it, and recovery when it is lost.
 
-An attempt lasts from one restore of the variables until they are saved or lost. The chief names
-each attempt afresh, and the other roles join it by repeating that name.
+An attempt lasts from a restore of the variables until they are saved for the last time, or lost.
+The chief gives each attempt a random name, and the other roles join by announcing that name.
 """
 
 import abc
@@ -13,7 +13,7 @@ from typing import Any
 import tensorflow as tf
 
 from estrata.errors import EXIT_RESTART, EstrataError
-from estrata.lifecycle.cluster import PS, Role
+from estrata.lifecycle.cluster import PS, Role, split_address
 from estrata.lifecycle.coordination import reports
 from estrata.lifecycle.coordination.peers import Peers, Sigterm, exit_now
 from estrata.lifecycle.training import server
@@ -22,6 +22,8 @@ from estrata.lifecycle.training.loop import AttemptLostError, Trainer
 from estrata.lifecycle.training.ring import BrokenRingError, Ring
 from estrata.lifecycle.training.saving import Checkpointer
 
+# The phases of an attempt, which the chief announces: it waits for the roles to join, creates the
+# variables, trains, and waits for the workers' last steps.
 GATHERING, STARTING, TRAINING, STOPPING = "gathering", "starting", "training", "stopping"
 
 _CONNECTION_ERRORS = (
@@ -36,25 +38,25 @@ class Attempt(abc.ABC):
         self.trainer, self.peers, self.sigterm, self.name = trainer, peers, sigterm, name
         self.cluster = peers.cluster
         self.batches = 0
-        self.container = ""  # Under which a server keeps the variables.
+        self.container = ""  # The resource container in which a ps keeps the variables.
         self.ring: Ring | None = None
         self._stepped_at = time.monotonic()
-        self._next_look = 0.0
+        self._next_check = 0.0
         self._reason: str | None = None
-        self._unwatched = threading.Event()
+        self._stop_watchdog = threading.Event()
 
     @abc.abstractmethod
     def lost_roles(self) -> list[Role]:
-        """The roles without which this attempt cannot go on, and that have died or restarted."""
+        """The roles that this attempt needs, and that have died or restarted."""
 
     @abc.abstractmethod
     def reason_to_stop(self) -> str | None: ...
 
     def form_ring(self, ports: list[Any]) -> None:
-        """Takes the port that each trainer listens on, if they train by all-reduce."""
+        """Sets up the all-reduce ring, if there is one, from the port of each trainer."""
         cluster = self.cluster
         if cluster.uses_all_reduce:
-            hosts = [server.split_address(cluster.address(role))[0] for role in cluster.trainers]
+            hosts = [split_address(cluster.address(role))[0] for role in cluster.trainers]
             addresses = list(zip(hosts, ports, strict=True))
             self.ring = Ring(self.name, addresses, cluster.trainer_index, self.peers.timing.wait)
 
@@ -64,8 +66,13 @@ class Attempt(abc.ABC):
     def is_short_handed(self) -> bool:
         return bool(self.lost_roles() or self.reason_to_stop())
 
+    def session_ready(self, global_step: int) -> int | None:
+        self.sigterm.deferred = True  # From here on there are steps to save before exiting.
+        return self.start_training(global_step)
+
     @abc.abstractmethod
-    def session_ready(self, global_step: int) -> int | None: ...
+    def start_training(self, global_step: int) -> int | None:
+        """Called just before the first step. Returns the step to stop at."""
 
     def check(self) -> None:
         self.peers.raise_failures()
@@ -75,53 +82,55 @@ class Attempt(abc.ABC):
     def after_step(self, batches: int) -> str | None:
         self.batches, self._stepped_at = batches, time.monotonic()
         self.peers.presence.set_state(batches=batches)
-        if self._stepped_at >= self._next_look or self.sigterm.received:
-            self._next_look = self._stepped_at + self.peers.timing.poll
+        if self._stepped_at >= self._next_check or self.sigterm.received:
+            self._next_check = self._stepped_at + self.peers.timing.poll
             self.check()
             self._reason = self.reason_to_stop()
         return self._reason
 
     def await_others(self, reason: str, keep_saving: Callable[[], bool]) -> str:
         if self.cluster.uses_all_reduce:
-            # The last vote is in. Hooks and Session.close can take seconds more, and a trainer
-            # that exits meanwhile has finished, not been lost.
-            self._unwatched.set()
+            # All trainers have agreed to stop. Hooks and Session.close can take seconds more, and a
+            # trainer that exits meanwhile must not be taken for lost.
+            self._stop_watchdog.set()
         return reason
 
     def run(
         self, shard: bool, resume: ResumePoint, saver: Checkpointer | None = None
     ) -> str | None:
         """Returns why training stopped, or None if the attempt was lost and another can follow."""
-        if self.cluster.uses_ps or self.cluster.uses_all_reduce:
-            threading.Thread(target=self._watch, daemon=True).start()
+        if self.cluster.is_distributed:
+            threading.Thread(target=self._watchdog, daemon=True).start()
         try:
             reason = self.trainer.train(self, shard, resume, saver)
-            if self.ring:  # Not after an error, which the others must hear of before they hang up.
+            # After an error it stays open, so that the others read the error before they see a
+            # hang-up.
+            if self.ring:
                 self.ring.opened.close()
             return reason
         except (AttemptLostError, BrokenRingError, tf.errors.OpError) as error:
-            if not self._blames_cluster(error):
+            if not self._is_caused_by_lost_role(error):
                 raise
             self.sigterm.exit_if_received()
             if self.cluster.uses_all_reduce:
-                self.restart(self.lost_roles())
+                self.exit_to_restart(self.lost_roles())
             tf.get_logger().warning("Going back to the last checkpoint: %s", error)
             return None
         finally:
-            self._unwatched.set()
+            self._stop_watchdog.set()
 
-    def restart(self, lost: list[Role]) -> None:
-        # The main thread may be waiting for a peer inside TensorFlow, where nothing reaches it.
+    def exit_to_restart(self, lost: list[Role]) -> None:
+        # The main thread may be blocked inside TensorFlow, where no exception reaches it.
         exit_now(
             f"{self.cluster.role} lost {', '.join(map(str, lost)) or 'another trainer'}. "
             "All-reduce trainers restart together: start this role again and it resumes.",
             EXIT_RESTART,
         )
 
-    def _blames_cluster(self, error: Exception) -> bool:
-        if not (self.cluster.uses_ps or self.cluster.uses_all_reduce):
+    def _is_caused_by_lost_role(self, error: Exception) -> bool:
+        if not self.cluster.is_distributed:
             return False
-        # A peer's death, or its report of an error, can show up here before it does in its file.
+        # A peer's death or failure can break a step before its heartbeat file shows it.
         deadline = time.monotonic() + 2 * self.peers.timing.heartbeat
         while not self.lost_roles() and time.monotonic() < deadline:
             time.sleep(self.peers.timing.poll)
@@ -130,12 +139,12 @@ class Attempt(abc.ABC):
             return True
         return bool(self.lost_roles()) or isinstance(error, (AttemptLostError, *_CONNECTION_ERRORS))
 
-    def _watch(self) -> None:
-        """Bounds the waits that happen inside TensorFlow."""
-        timing, over = self.peers.timing, self._unwatched
+    def _watchdog(self) -> None:
+        """Ends the process if a step is blocked inside TensorFlow by a role that is gone."""
+        timing, stopped = self.peers.timing, self._stop_watchdog
         needed = self.cluster.roles(PS) or self.cluster.trainers
         trouble_since = time.monotonic()
-        while not over.wait(timing.heartbeat):
+        while not stopped.wait(timing.heartbeat):
             if time.monotonic() - self._stepped_at < 4 * timing.heartbeat:
                 trouble_since = time.monotonic()
                 continue
@@ -147,13 +156,13 @@ class Attempt(abc.ABC):
             lost = self.lost_roles()
             if lost and self.sigterm.received:
                 exit_now(f"{self.cluster.role} cannot save without {lost[0]}.", EXIT_RESTART)
-            if lost and self.cluster.uses_all_reduce and not over.is_set():
-                self.restart(lost)
-            cut_off = lost or [
+            if lost and self.cluster.uses_all_reduce and not stopped.is_set():
+                self.exit_to_restart(lost)
+            unreachable = lost or [
                 r for r in needed if not server.is_reachable(self.cluster.address(r))
             ]
-            if not cut_off:
+            if not unreachable:
                 trouble_since = time.monotonic()
-            elif time.monotonic() - trouble_since > timing.wait and not over.is_set():
-                purpose = f"to answer on {self.cluster.address(cut_off[0])}"
-                exit_now(str(self.peers.missing_error(cut_off, purpose)), 1)
+            elif time.monotonic() - trouble_since > timing.wait and not stopped.is_set():
+                purpose = f"to answer on {self.cluster.address(unreachable[0])}"
+                exit_now(str(self.peers.missing_error(unreachable, purpose)), 1)

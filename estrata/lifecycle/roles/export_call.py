@@ -1,4 +1,4 @@
-"""A script's own export on a cluster, where every role may make it, and make it again."""
+"""A script's own `export_saved_model` call, which every role may make, and repeat on restart."""
 
 import os
 import time
@@ -12,8 +12,8 @@ from estrata.lifecycle.cluster import EVALUATOR, PS, Cluster, Role
 from estrata.lifecycle.roles import script
 
 
-def _own_folder(base: str, cluster: Cluster) -> str:
-    """An export is named by its second, and roles return together. So each has its own seconds."""
+def _unique_folder(base: str, cluster: Cluster) -> str:
+    """A timestamped folder that no other role can pick: each role has its own set of seconds."""
     roles = [*cluster.trainers, Role(EVALUATOR), *cluster.roles(PS)]
     second = int(time.time())
     second += (roles.index(cluster.role) - second) % len(roles)
@@ -23,19 +23,19 @@ def _own_folder(base: str, cluster: Cluster) -> str:
 
 
 def export(stock: Callable[[], bytes], base: Any, cluster: Cluster) -> bytes:
-    """A role that is catching up gets the export that it made then, of that time's checkpoint."""
-    roles = script.training_script()
-    if not (roles or cluster.addresses):
+    """Calls the stock export. A restarted role gets back the export that it made before."""
+    run = script.training_script()
+    if not (run or cluster.addresses):
         return stock()
-    folder = _own_folder(os.fsdecode(base), cluster)
-    if roles:
-        _, key = roles.count_call(f"export-{cluster.role}", os.fsdecode(base))
-        if earlier := roles.journal.read(key).get("folder"):
+    folder = _unique_folder(os.fsdecode(base), cluster)
+    if run:
+        _, key = run.count_call(f"export-{cluster.role}", os.fsdecode(base))
+        if earlier := run.journal.read(key).get("folder"):
             if storage.holds_model(earlier):
                 return os.fsencode(earlier)
             parent, name = os.path.split(earlier)
             storage.remove(os.path.join(parent, f"temp-{name}"))
-        roles.journal.write(key, folder=folder)
+        run.journal.write(key, folder=folder)
     name_by_time = export_lib.get_timestamped_export_dir
     export_lib.get_timestamped_export_dir = lambda _: os.fsencode(folder)
     try:

@@ -1,4 +1,4 @@
-"""Workers, parameter servers and the evaluator, which all take their cue from the chief."""
+"""The workers, parameter servers and evaluator, each of which follows the chief's announcements."""
 
 import time
 from collections.abc import Callable
@@ -15,41 +15,42 @@ from estrata.lifecycle.training.loop import INTERRUPTED, Trainer
 
 FindEnding = Callable[[], Ending | None]
 _CHIEF = Role(CHIEF)
-_TOLD_TO_STOP = "told"
+_STOPPED_BY_CHIEF = "told"
 
 
 class _EndingWatch:
-    """Gives the ending, and reads the store for it no more often than is of use."""
+    """Returns the ending, if any. It reads storage only when the chief's state allows for one."""
 
     def __init__(self, peers: Peers, find_ending: FindEnding) -> None:
-        self._find_now, self._find_seldom = (
+        self._find_now, self._find_throttled = (
             find_ending,
             peers.timing.throttled(find_ending, polls=3),
         )
-        self._declared: Ending | None = None
+        self._announced: Ending | None = None
         self._has_seen_chief = False
 
     def __call__(self, chief: Member | None) -> Ending | None:
         has_left, self._has_seen_chief = self._has_seen_chief and not chief, bool(chief)
         if chief and chief.state.get("ended"):
-            self._declared = self._declared or self._find_now()
-            return self._declared
-        self._declared = None
+            self._announced = self._announced or self._find_now()
+            return self._announced
+        self._announced = None
         if chief and "attempt" in chief.state:
             return None
-        return self._find_now() if has_left else self._find_seldom()
+        return self._find_now() if has_left else self._find_throttled()
 
 
 def serve_variables(peers: Peers, sigterm: Sigterm, find_ending: FindEnding) -> None:
+    """Runs a ps: joins each of the chief's attempts, until training ends."""
     sigterm.deferred = True
     presence = peers.presence
-    leave_by, ending_of = float("inf"), _EndingWatch(peers, find_ending)
+    leave_by, current_ending = float("inf"), _EndingWatch(peers, find_ending)
 
     def done(chief: Member | None) -> bool:
         nonlocal leave_by
         attempt = chief and chief.state.get("attempt")
         if sigterm.received:
-            # Stay until the chief has saved what this process holds.
+            # Stay until the chief has saved the variables that this ps holds.
             if not presence.state.get("leaving"):
                 presence.announce(leaving=True)
                 leave_by = time.monotonic() + peers.timing.silence
@@ -59,7 +60,7 @@ def serve_variables(peers: Peers, sigterm: Sigterm, find_ending: FindEnding) -> 
                 sigterm.exit_if_received()
         elif attempt and attempt != presence.state.get("attempt"):
             presence.announce(attempt=attempt)
-        return ending_of(chief) is not None
+        return current_ending(chief) is not None
 
     peers.follow_chief(done)
 
@@ -81,9 +82,8 @@ class _WorkerAttempt(Attempt):
             self.peers.follow_chief(lambda _: self._phase() != STARTING)
             self.check()
 
-    def session_ready(self, global_step: int) -> int | None:
-        """Only the chief knows where `steps` end. Under all-reduce its vote stops the others."""
-        self.sigterm.deferred = True
+    def start_training(self, global_step: int) -> int | None:
+        # Only the chief knows where `steps=N` ends. Under all-reduce its vote stops the others.
         chief = self._chief()
         max_steps: int | None = chief.state.get("max_steps") if chief else None
         return max_steps or self.trainer.spec.max_steps
@@ -91,7 +91,7 @@ class _WorkerAttempt(Attempt):
     def reason_to_stop(self) -> str | None:
         if self.sigterm.received:
             return INTERRUPTED
-        return _TOLD_TO_STOP if self._phase() == STOPPING else None
+        return _STOPPED_BY_CHIEF if self._phase() == STOPPING else None
 
 
 def work(
@@ -101,12 +101,13 @@ def work(
     find_ending: FindEnding,
     start_server: Callable[[], None],
 ) -> None:
+    """Runs a worker: joins each of the chief's attempts and trains in it, until training ends."""
     presence, cluster = peers.presence, peers.cluster
     presence.set_state(input=trainer.input.fingerprint, identity=trainer.input.identify())
-    ending_of = _EndingWatch(peers, find_ending)
+    current_ending = _EndingWatch(peers, find_ending)
 
     def done(chief: Member | None) -> bool:
-        ending = ending_of(chief)
+        ending = current_ending(chief)
         if chief is None or "attempt" not in chief.state or chief.state.get("ended"):
             return ending is not None
         state = chief.state
@@ -115,9 +116,9 @@ def work(
         if state["phase"] == GATHERING or presence.state["done"]:
             return False
         if cluster.uses_all_reduce and presence.id not in state["members"]:
-            return False  # The others are about to restart, and will then gather again.
+            return False  # The others are about to restart, and will then let this one join.
         if state["phase"] == STOPPING:
-            presence.announce(done=_TOLD_TO_STOP)
+            presence.announce(done=_STOPPED_BY_CHIEF)
             return False
         start_server()
         plan = state["plan"]
@@ -130,7 +131,7 @@ def work(
         reason = attempt.run(plan["shard"], resume)
         presence.announce(done=None if reason == INTERRUPTED else reason)
         if cluster.uses_all_reduce:
-            _outlast_chief(attempt, find_ending)
+            _await_chief_decision(attempt, find_ending)
             return True
         sigterm.exit_if_received()
         return False
@@ -138,18 +139,18 @@ def work(
     peers.follow_chief(done)
 
 
-def _outlast_chief(attempt: _WorkerAttempt, find_ending: FindEnding) -> None:
-    """Only the chief knows whether training has ended, or all must restart."""
+def _await_chief_decision(attempt: _WorkerAttempt, find_ending: FindEnding) -> None:
+    """Waits to learn from the chief whether training has ended or every trainer must restart."""
     attempt.peers.follow_chief(
         lambda chief: bool(attempt.lost_roles() or (chief and chief.state.get("ended")))
     )
     if find_ending() is None:
         attempt.sigterm.exit_if_received()
-        attempt.restart([_CHIEF])
+        attempt.exit_to_restart([_CHIEF])
 
 
 def share(sharing: Sharing, peers: Peers, sigterm: Sigterm, ending: Ending | None) -> None:
-    """A worker's last duty. It has none if the chief has gone, or if it is asked to leave."""
+    """Evaluates a worker's share of the last evaluation, unless it or the chief is leaving."""
     if sigterm.received or ending is None:
         return
     sigterm.deferred = False
@@ -159,23 +160,24 @@ def share(sharing: Sharing, peers: Peers, sigterm: Sigterm, ending: Ending | Non
 
 
 def evaluate(evaluations: Evaluations, peers: Peers, find_ending: FindEnding) -> Outcome:
+    """Runs the evaluator: evaluates new checkpoints while the chief delegates that to it."""
     sharing = Sharing(evaluations, peers)
     evaluations.delay_start()
     outcomes: list[Outcome] = []
-    ending_of = _EndingWatch(peers, find_ending)
+    current_ending = _EndingWatch(peers, find_ending)
 
     def is_delegate() -> bool:
         chief = peers.live(_CHIEF)
         return chief is not None and chief.state.get("evaluator") == peers.presence.id
 
     def cancelled(global_step: int) -> bool:
-        ending = ending_of(peers.live(_CHIEF))
+        ending = current_ending(peers.live(_CHIEF))
         return ending is not None and sharing.makes_needless(global_step, ending)
 
     follow = peers.timing.throttled(lambda: evaluations.follow(cancelled), polls=2)
 
     def done(chief: Member | None) -> bool:
-        if (ending := ending_of(chief)) is None:
+        if (ending := current_ending(chief)) is None:
             if is_delegate():
                 follow()
             return False

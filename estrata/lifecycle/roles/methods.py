@@ -1,4 +1,4 @@
-"""What a script's own calls of an Estimator's methods do, alone and on a cluster."""
+"""What replaces `Estimator.train` and `Estimator.evaluate` when a script calls them itself."""
 
 import contextlib
 import copy
@@ -23,37 +23,37 @@ from estrata.lifecycle.training import configs
 _Estimator = tf.compat.v1.estimator.Estimator
 
 
-def _count(name: str, steps: Any) -> int | None:
-    """Scripts from Python 2 divide to get it."""
+def _checked_steps(name: str, steps: Any) -> int | None:
+    """Rounds a step count up, since scripts written for Python 2 get it by dividing."""
     if steps is not None and steps <= 0:
         raise ValueError(f"Must specify {name} > 0, given: {steps}")
     return None if steps is None or math.isinf(steps) else math.ceil(steps)
 
 
-def _plain_class(kind: type) -> type:
-    """A subclass's `train` and `evaluate` are under way, and must not run a second time."""
+def _without_overrides(estimator_class: type) -> type:
+    """The class with the base's `train` and `evaluate`: its own are running, and must not recur."""
     methods = {name: getattr(_Estimator, name) for name in ("train", "evaluate")}
-    if all(getattr(kind, name) is method for name, method in methods.items()):
-        return kind
-    return type(kind.__name__, (kind,), methods)
+    if all(getattr(estimator_class, name) is method for name, method in methods.items()):
+        return estimator_class
+    return type(estimator_class.__name__, (estimator_class,), methods)
 
 
 def _copy(estimator: tf.estimator.Estimator) -> tf.estimator.Estimator:
-    own = copy.copy(estimator)
-    own.__class__ = _plain_class(type(estimator))
+    copied = copy.copy(estimator)
+    copied.__class__ = _without_overrides(type(estimator))
     # A TPUEstimator's model_fn asks the original whether it has been given input.
-    own._call_input_fn = estimator._call_input_fn
-    return own
+    copied._call_input_fn = estimator._call_input_fn
+    return copied
 
 
 def local(estimator: tf.estimator.Estimator) -> tf.estimator.Estimator:
-    """The Estimator, or a copy whose sessions are in this process and wait for no other role."""
+    """The Estimator or, on a cluster, a copy whose sessions run in this process alone."""
     if not estimator.config.cluster_spec:
         return estimator
-    own = _copy(estimator)
-    own._config = configs.local_config(estimator.config)
-    own._session_config, own._eval_distribution = own._config.session_config, None
-    return own
+    copied = _copy(estimator)
+    copied._config = configs.local_config(estimator.config)
+    copied._session_config, copied._eval_distribution = copied._config.session_config, None
+    return copied
 
 
 @contextlib.contextmanager
@@ -65,17 +65,18 @@ def _calling(estimator: tf.estimator.Estimator, trains: bool) -> Iterator[None]:
         reports.report_failure(error)
         raise
     finally:
-        # An input that was only looked at would have a TPUEstimator mistake its next export.
+        # Otherwise estrata's extra input_fn call makes a TPUEstimator take an export for a
+        # prediction.
         if getattr(estimator, "_is_input_fn_invoked", None):
             estimator._is_input_fn_invoked = None
 
 
-def _keeps_journal(estimator: tf.estimator.Estimator, cluster: Cluster) -> bool:
-    """Whether there are other roles, or this one may be restarted by something but its user."""
+def _needs_journal(estimator: tf.estimator.Estimator, cluster: Cluster) -> bool:
+    """Whether this process has peers, or may be restarted by a platform or a launcher."""
     if script.training_script():
         return True
-    is_watched = bool(cluster.addresses or os.environ.get(handover.MODEL_DIR))
-    return is_watched and not configs.has_private_folder(estimator.config)
+    may_restart = bool(cluster.addresses or os.environ.get(handover.MODEL_DIR))
+    return may_restart and not configs.has_private_folder(estimator.config)
 
 
 def train(
@@ -90,17 +91,16 @@ def train(
 ) -> None:
     if steps is not None and max_steps is not None:
         raise ValueError("Can not provide both steps and max_steps.")
-    steps, max_steps = _count("steps", steps), _count("max_steps", max_steps)
+    steps, max_steps = _checked_steps("steps", steps), _checked_steps("max_steps", max_steps)
     spec = tf.estimator.TrainSpec(input_fn, max_steps, hooks, saving_listeners)
-    has_trainers = cluster.uses_ps or cluster.uses_all_reduce
-    keeps_journal = _keeps_journal(estimator, cluster)
-    if cluster.role.type == EVALUATOR and not (keeps_journal or has_trainers):
-        script.exit_idle_role()  # It could never find the chief, which does not need it.
+    joins_peers = _needs_journal(estimator, cluster) or cluster.is_distributed
+    if cluster.role.type == EVALUATOR and not joins_peers:
+        script.exit_idle_role()  # With a private model_dir it could never find the chief.
     with _calling(estimator, trains=True), guards.training_spec(spec) as checked:
         run_role.prepare(estimator, cluster)
         model_dir = estimator.config.model_dir
-        roles = script.join(model_dir, cluster) if keeps_journal or has_trainers else None
-        TrainCall(_copy(estimator), checked, steps, cluster, roles).run()
+        run = script.join(model_dir, cluster) if joins_peers else None
+        TrainCall(_copy(estimator), checked, steps, cluster, run).run()
 
 
 def evaluate(
@@ -113,13 +113,17 @@ def evaluate(
     checkpoint_path: Any = None,
     name: str | None = None,
 ) -> dict[str, Any]:
-    spec = ExactSteps(input_fn, _count("steps", steps), name or None, hooks)
+    spec = ExactSteps(input_fn, _checked_steps("steps", steps), name or None, hooks)
     path = os.fsdecode(checkpoint_path) if checkpoint_path else None
     call = EvaluateCall(_copy(local(estimator)), spec, path)
-    # After a train_and_evaluate, nothing says which roles are still there.
-    is_free = nesting.has_trained and not script.training_script()
-    is_in_order = threading.current_thread() is threading.main_thread()
+    # After a train_and_evaluate it is unknown which roles still run, so each evaluates alone.
+    follows_train_and_evaluate = nesting.has_trained and not script.training_script()
+    is_main_thread = threading.current_thread() is threading.main_thread()
     with _calling(estimator, trains=False):
-        if is_free or not is_in_order or not _keeps_journal(estimator, cluster):
+        if (
+            follows_train_and_evaluate
+            or not is_main_thread
+            or not _needs_journal(estimator, cluster)
+        ):
             return call.alone()
         return call.run(script.join(estimator.config.model_dir, cluster))

@@ -1,10 +1,10 @@
-"""Sets this process up for its role, and plays it."""
+"""`train_and_evaluate` for one process: sets it up for its role, and runs that role."""
 
 import contextlib
 import functools
 import os
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -16,7 +16,6 @@ from estrata.lifecycle.cluster import CHIEF, EVALUATOR, PS, WORKER, Cluster, Rol
 from estrata.lifecycle.coordination import calls, paths
 from estrata.lifecycle.coordination.ledger import MODEL_DIR_FILE, Ending, Ledger
 from estrata.lifecycle.coordination.peers import Peers, Sigterm
-from estrata.lifecycle.coordination.presence import Presence
 from estrata.lifecycle.evaluator.evaluator import Evaluations, Outcome
 from estrata.lifecycle.evaluator.passes import with_context
 from estrata.lifecycle.roles import chief, followers
@@ -35,9 +34,7 @@ def _check_arguments(estimator: object, train_spec: object, eval_specs: list[Any
     ):
         if not isinstance(value, expected):
             raise TypeError(f"{name} must be a tf.estimator.{expected.__name__}, not {value!r}.")
-    exporters = []
-    for spec in eval_specs:
-        exporters += [exporter.name for exporter in spec.exporters]
+    exporters = [exporter.name for spec in eval_specs for exporter in spec.exporters]
     for what, names in (
         ("EvalSpec", [s.name or None for s in eval_specs]),
         ("exporter", exporters),
@@ -54,7 +51,7 @@ def start_server(config: tf.estimator.RunConfig, cluster: Cluster) -> None:
     server.start_server(cluster, proto, config.protocol)
 
 
-def listen(config: tf.estimator.RunConfig, peers: Peers) -> None:
+def listen_for_all_reduce(config: tf.estimator.RunConfig, peers: Peers) -> None:
     if peers.cluster.uses_all_reduce:
         peers.presence.set_state(port=ring.listen(peers.cluster, configs.started_a_server(config)))
 
@@ -71,46 +68,50 @@ def _check_strategy(config: tf.estimator.RunConfig, cluster: Cluster) -> None:
 
 
 def prepare(estimator: tf.estimator.Estimator, cluster: Cluster) -> None:
-    """Before any call that trains."""
+    """Checks the config and sets up the Estimator's folder, before any call that trains."""
     config = estimator.config
     _check_strategy(config, cluster)
     configs.require_shared_folder(config, cluster)
-    # Stock early-stopping hooks, and a later `predict`, search this folder by pattern too.
+    # Stock early-stopping hooks and a later `predict` also read this path as a glob pattern.
     estimator._model_dir = paths.literal(config.model_dir)
-    if cluster.role.is_chief and (note := os.environ.get(MODEL_DIR_FILE)):
-        storage.write_json(note, storage.absolute(config.model_dir))
+    if cluster.role.is_chief and (file := os.environ.get(MODEL_DIR_FILE)):
+        storage.write_json(file, storage.absolute(config.model_dir))
 
 
-def peers_of(cluster: Cluster, model_dir: str, call: int) -> Peers:
-    """This process takes part in the call for as long as it holds their `presence` open."""
-    presence = Presence(
-        Ledger(model_dir).path("members"),
-        str(cluster.role),
-        watched="" if cluster.role.is_chief else CHIEF,
-        cluster=cluster.fingerprint,
-        call=call,
-        lone=len(cluster.addresses) <= 1,
-    )
-    return Peers(presence, cluster, model_dir)
+def peers_in_call(cluster: Cluster, model_dir: str, call: int) -> Peers:
+    return Peers(cluster, model_dir, Ledger(model_dir).path("members"), call=call)
 
 
-def _identify_all(evaluations: Evaluations) -> str:
+@contextlib.contextmanager
+def taking_part(peers: Peers, build_inputs: Sequence[Callable[[], Any]]) -> Iterator[Sigterm]:
+    """Joins a call: handles SIGTERM, sends heartbeats, and names the file in a `DataLossError`."""
+    with (
+        Sigterm().installed() as sigterm,
+        peers.presence,
+        damage.naming_damaged_files(build_inputs),
+    ):
+        yield sigterm
+
+
+def _identify_evaluations(evaluations: Evaluations) -> str:
     named = [(each.spec.name or None, each.identity) for each in evaluations.each]
     return identity.short_digest(repr(named).encode())
 
 
-def _input_builders(rows: TrainingInput, evaluations: Evaluations) -> list[Callable[[], Any]]:
+def _input_builders(
+    training_input: TrainingInput, evaluations: Evaluations
+) -> list[Callable[[], Any]]:
     of_evaluations = [
         functools.partial(
             each.estimator._call_input_fn, with_context(each.spec.input_fn, None), "eval"
         )
         for each in evaluations.each
     ]
-    return [rows.build_whole, *of_evaluations]
+    return [training_input.build_whole, *of_evaluations]
 
 
 def _ending_for_follower(call: calls.Call, peers: Peers) -> Ending | None:
-    """A role that was restarted after the ending has only its chief's word for it."""
+    """This call's ending, for a role other than the chief. A restarted one trusts its chief."""
     if peers.are_in_later_call():
         return call.catch_up() or call.ending()
     if (leader := peers.live(Role(CHIEF))) and leader.state.get("ended"):
@@ -118,8 +119,8 @@ def _ending_for_follower(call: calls.Call, peers: Peers) -> Ending | None:
     return call.ending()
 
 
-def _recorded(evaluations: Evaluations, ending: Ending) -> Outcome:
-    """Of a call that later calls have trained on from."""
+def _recorded_outcome(evaluations: Evaluations, ending: Ending) -> Outcome:
+    """The metrics and exports of a finished call, after later calls have trained further."""
     return evaluations.outcome(ending) or (evaluations.each[0].recorded(ending.global_step), [])
 
 
@@ -131,13 +132,13 @@ def train_and_evaluate(
     # An EvalSpec is a tuple too.
     eval_specs = list(eval_spec) if type(eval_spec) in (list, tuple) else [eval_spec]
     _check_arguments(estimator, train_spec, eval_specs)
-    outcome = _play(estimator, train_spec, eval_specs)
+    outcome = _run_role(estimator, train_spec, eval_specs)
     calls.count_return(estimator.config.model_dir)
     handover.record_call(estimator.config.model_dir, *outcome)
     return outcome
 
 
-def _play(
+def _run_role(
     estimator: tf.estimator.Estimator,
     train_spec: tf.estimator.TrainSpec,
     eval_specs: list[tf.estimator.EvalSpec],
@@ -145,7 +146,7 @@ def _play(
     cluster, config = read_cluster(), estimator.config
     role, ledger = cluster.role, Ledger(config.model_dir)
     prepare(estimator, cluster)
-    serve = functools.partial(start_server, config, cluster)
+    start_own_server = functools.partial(start_server, config, cluster)
     scratch = ledger.path("scratch", uuid.uuid4().hex)
     evaluations = Evaluations(
         estimator,
@@ -154,18 +155,18 @@ def _play(
         scratch,
         train_spec.max_steps,
     )
-    rows = TrainingInput(
+    training_input = TrainingInput(
         estimator,
         train_spec,
         configs.role_config(config, cluster),
         cluster,
-        functools.partial(_identify_all, evaluations),
+        functools.partial(_identify_evaluations, evaluations),
     )
-    call = calls.Call(ledger, train_spec.max_steps, rows.identify, role.is_chief)
+    call = calls.Call(ledger, train_spec.max_steps, training_input.identify, role.is_chief)
 
-    # A finished job is only read.
+    # A call that has already finished returns its recorded result.
     ending = call.ending()
-    holds_call_open = not ending and (cluster.uses_ps or cluster.uses_all_reduce)
+    holds_call_open = not ending and cluster.is_distributed
     if role.is_chief and not holds_call_open and ledger.open_call():
         ledger.close_call()
     if ending and role.type in (WORKER, PS):
@@ -177,41 +178,40 @@ def _play(
             ending.global_step,
         )
     if ending and ending != ledger.ending():
-        return _recorded(evaluations, ending)
+        return _recorded_outcome(evaluations, ending)
     if ending and evaluations.has_foreign_record(ending.global_step):
-        if role.type == EVALUATOR:  # The chief evaluates again. This role cannot tell when it has.
+        # The evaluation input has changed, so the chief evaluates again, at a time unknown here.
+        if role.type == EVALUATOR:
             return None, []
     elif ending and (outcome := evaluations.outcome(ending)):
         return outcome
 
-    peers = peers_of(cluster, config.model_dir, call.number)
+    peers = peers_in_call(cluster, config.model_dir, call.number)
     if role.type == PS:
-        serve()
-    naming_damage = damage.naming_damaged_files(_input_builders(rows, evaluations))
-    with Sigterm().installed() as sigterm, peers.presence, naming_damage:
+        start_own_server()
+    with taking_part(peers, _input_builders(training_input, evaluations)) as sigterm:
         find_ending = functools.partial(_ending_for_follower, call, peers)
         if not ending and peers.are_in_later_call() and (passed := call.catch_up()):
-            return (None, []) if role.type in (WORKER, PS) else _recorded(evaluations, passed)
+            return (
+                (None, []) if role.type in (WORKER, PS) else _recorded_outcome(evaluations, passed)
+            )
         if role.type == PS:
             followers.serve_variables(peers, sigterm, find_ending)
             return None, []
         if role.type == EVALUATOR:
             return followers.evaluate(evaluations, peers, find_ending)
         trainer = Trainer(
-            estimator,
-            train_spec,
-            rows,
-            configs.training_config(config, cluster),
+            estimator, train_spec, training_input, configs.training_config(config, cluster)
         )
         if role.type == WORKER:
-            listen(config, peers)
-            followers.work(trainer, peers, sigterm, find_ending, serve)
+            listen_for_all_reduce(config, peers)
+            followers.work(trainer, peers, sigterm, find_ending, start_own_server)
             followers.share(Sharing(evaluations, peers), peers, sigterm, find_ending())
             return None, []
         peers.presence.claim(config.model_dir)
-        listen(config, peers)
+        listen_for_all_reduce(config, peers)
         evaluations.forget_foreign_records()
-        serve()
+        start_own_server()
         delegation = Delegation(evaluations, peers, sigterm)
         with call.held_open() if holds_call_open else contextlib.nullcontext():
             return chief.lead(trainer, delegation, peers, sigterm, call)

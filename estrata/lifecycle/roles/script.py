@@ -1,7 +1,7 @@
-"""Keeps the roles of a script that calls `train()` and `evaluate()` at the same call.
+"""Keeps the roles in step when a script calls `train()` and `evaluate()` itself.
 
-Each role is present from its first call until its program ends, and says which call it is in. The
-chief decides what each call does, and writes the result in the journal. The others take its word.
+From its first call until its program ends, each role announces which call it is in. The chief
+decides what each call does, and writes the result in the journal, where the others read it.
 """
 
 import contextlib
@@ -19,18 +19,18 @@ from estrata.lifecycle.cluster import CHIEF, EVALUATOR, PS, WORKER, Cluster, Rol
 from estrata.lifecycle.coordination import reports
 from estrata.lifecycle.coordination.journal import Journal
 from estrata.lifecycle.coordination.peers import Peers, exit_now
-from estrata.lifecycle.coordination.presence import Presence
+from estrata.lifecycle.coordination.presence import describe_failure
 from estrata.lifecycle.training.identity import short_digest
 
 State = dict[str, Any]
-ELSEWHERE = "elsewhere"  # The call of a role that has turned to other work.
+ELSEWHERE = "elsewhere"  # Announced as the call by a role that has moved to another model_dir.
 _CHIEF, _EVALUATOR = Role(CHIEF), Role(EVALUATOR)
-# By the folder in which the roles meet, which from the first train() on is that call's.
+# By model_dir. From the first train() on, the roles use that call's folder for every call.
 _scripts: dict[str, "Script"] = {}
 
 
-def _place_in_script() -> list[tuple[str, int]]:
-    """The lines that led here, from the program's first."""
+def _call_stack() -> list[tuple[str, int]]:
+    """The file and line of each frame from here up to the start of the user's program."""
     lines, frame = [], inspect.currentframe()
     while frame := frame and frame.f_back:
         if frame.f_globals.get("__name__") == "estrata.process.program":
@@ -40,25 +40,19 @@ def _place_in_script() -> list[tuple[str, int]]:
 
 
 class Script:
+    """This role's part in one run of the script."""
+
     def __init__(self, model_dir: str, cluster: Cluster) -> None:
         self.cluster, self.journal = cluster, Journal(model_dir, cluster.fingerprint)
-        self.presence = Presence(
-            os.path.join(self.journal.folder, "members"),
-            str(cluster.role),
-            watched="" if cluster.role.is_chief else CHIEF,
-            cluster=cluster.fingerprint,
-            lone=len(cluster.addresses) <= 1,
-            call=None,
-            trains=0,
-            counts={},
-        )
-        self.peers = Peers(self.presence, cluster, model_dir)
-        self.trains = 0
-        self.counts = Counter[str]()  # Of other calls since the last train(), by their place.
-        # Whether the journal is known to be this very job's, with no need to compare inputs.
+        members = os.path.join(self.journal.folder, "members")
+        self.peers = Peers(cluster, model_dir, members, call=None, trains=0, counts={})
+        self.presence = self.peers.presence
+        self.trains = 0  # The calls of train() begun so far.
+        self.counts = Counter[str]()  # Other calls since the last train(), by place in the script.
+        # True if the journal is certainly this job's, so that inputs need not be compared.
         self.is_restart = False
-        self._began = time.monotonic()
-        self._closing = self.peers.timing.throttled(self.journal.closing, polls=4)
+        self._started_at = time.monotonic()
+        self._closed_run = self.peers.timing.throttled(self.journal.closed_run, polls=4)
         self._exits = contextlib.ExitStack()
         with contextlib.ExitStack() as exits:
             exits.enter_context(self.presence)
@@ -73,7 +67,7 @@ class Script:
             members = [m for m in self.presence.members() if m.status == status]
             return any(member.state.get("run") == self.journal.run for member in members)
 
-        while found("unproven") and not found("alive"):
+        while found("unknown") and not found("alive"):
             self.presence.await_poll()
         return found("alive")
 
@@ -85,8 +79,9 @@ class Script:
             yield
         finally:
             self.presence.announce(call=None, plan=None)
-        if self.cluster.role.is_chief:  # What the script does next may remove the result.
-            self._await_departure(
+        # Wait for the others to read the result, which the script's next lines may remove.
+        if self.cluster.role.is_chief:
+            self._wait_while(
                 lambda state: state["call"] == key, self.peers.timing.silence, self._followers
             )
 
@@ -95,8 +90,8 @@ class Script:
         self.counts.clear()
 
     def count_call(self, kind: str, arguments: object) -> tuple[str, str]:
-        """Returns the call's place in the script, and its key in the journal."""
-        place = short_digest(repr([arguments, _place_in_script()]).encode())[:12]
+        """Returns a digest of the call's arguments and place in the script, and its journal key."""
+        place = short_digest(repr([arguments, _call_stack()]).encode())[:12]
         self.counts[place] += 1
         return place, f"{self.trains}-{kind}-{place}-{self.counts[place]}"
 
@@ -104,25 +99,26 @@ class Script:
     def _followers(self) -> list[Role]:
         return [*self.cluster.roles(WORKER), _EVALUATOR]
 
-    def _await_departure(
-        self, stays: Callable[[State], bool], seconds: float, roles: Sequence[Role]
+    def _wait_while(
+        self, condition: Callable[[State], bool], seconds: float, roles: Sequence[Role]
     ) -> None:
         deadline = time.monotonic() + seconds
         while time.monotonic() < deadline:
             members = [self.peers.live(role, any_call=True) for role in roles]
-            if not any(member and stays(member.state) for member in members):
+            if not any(member and condition(member.state) for member in members):
                 return
             self.presence.await_poll()
 
-    def _is_late(self) -> bool:
-        return time.monotonic() - self._began > self.peers.timing.silence
+    def _is_past_startup(self) -> bool:
+        return time.monotonic() - self._started_at > self.peers.timing.silence
 
     def _is_awaited(self, role: Role, is_needed: bool) -> bool:
-        """Whether the chief should wait for a role, which `is_needed` if it must take part."""
+        """Whether the chief should wait for a role. `is_needed` means that it must take part."""
         member, key = self.peers.live(role, any_call=True), self.presence.state["call"]
         if member:
             call = member.state["call"]
-            if role.type != WORKER:  # It has stopped at its first call, or has work of its own.
+            # A ps or evaluator waits in its first call, or has work of its own.
+            if role.type != WORKER:
                 return False
             return call != key if is_needed else call is None
         if self.journal.has_ended(role):
@@ -132,10 +128,12 @@ class Script:
                     "is in. Every trainer must make the same calls of train(), in the same order."
                 )
             return False
-        return is_needed or not (self._is_late() or self.peers.has_appeared(role, any_call=True))
+        return is_needed or not (
+            self._is_past_startup() or self.peers.has_appeared(role, any_call=True)
+        )
 
     def await_roles(self, to_train: bool) -> None:
-        """The chief reads no input before this: another role may still be writing its files."""
+        """Waits for the other roles to reach this call: they may be writing its input files."""
         needed = [*self.cluster.roles(WORKER), *self.cluster.roles(PS)]
         roles = [*needed, _EVALUATOR] if self.cluster.expects_evaluator else needed
         since, timing = time.monotonic(), self.peers.timing
@@ -150,13 +148,13 @@ class Script:
         self.peers.wait(missing, "to call train()")
 
     def chief(self) -> State | None:
-        """What the chief says of itself, or said last if its program has ended."""
+        """The chief's announced state. Once its program has ended, that has `finished` set."""
         member = self.peers.live(_CHIEF, any_call=True)
         state = member.state if member and "run" in member.state else None
-        if not member and (closing := self._closing()):
-            if closing["failure"]:
-                raise PeerFailedError(f"chief failed with {closing['failure']}")
-            state = {"run": closing["run"], "finished": True}
+        if not member and (closed_run := self._closed_run()):
+            if closed_run["failure"]:
+                raise PeerFailedError(f"chief failed with {closed_run['failure']}")
+            state = {"run": closed_run["run"], "finished": True}
         if state and self.journal.run != state["run"]:
             if self.journal.run:
                 exit_now("The chief has begun a new run: start this role again.", EXIT_RESTART)
@@ -165,12 +163,12 @@ class Script:
         return state
 
     def follow(self, done: Callable[[State], bool], needs_chief: bool = True) -> None:
-        """Waits for `done` of the chief's state, for as long as there is a chief."""
+        """Waits until `done(chief's state)`. It times out only while there is no chief."""
 
         def missing() -> list[Role]:
             if state := self.chief():
                 return [] if done(state) else [_CHIEF]
-            if self._is_late() and not self.journal.run:
+            if self._is_past_startup() and not self.journal.run:
                 if not needs_chief:
                     return []
                 reports.warn_once(f"{self.cluster.role} is waiting for the chief in {folder}.")
@@ -184,28 +182,29 @@ class Script:
         )
 
     def leave(self, error: BaseException | None = None) -> None:
-        """The program has ended. An error that is no `Exception` has only interrupted it."""
+        """Records how the program ended. After an interrupt, the run stays open to be resumed."""
         try:
             if isinstance(error, Exception) and self.cluster.role.is_chief:
-                self.journal.close(f"{type(error).__name__}: {error}"[:2000])
+                self.journal.close(describe_failure(error))
             elif error is None and self.cluster.role.is_chief:
-                # The job ends with the chief, and the others may be writing predictions or exports.
+                # The job ends when the chief exits, so wait for workers that still predict or
+                # export.
                 self.presence.announce(finished=True)
                 wait = self.peers.timing.wait
-                self._await_departure(lambda _: True, wait, self.cluster.roles(WORKER))
+                self._wait_while(lambda _: True, wait, self.cluster.roles(WORKER))
                 self.presence.remove_dead_members()
                 self.journal.close(None)
             elif error is None:
-                self.journal.note_end_of(self.cluster.role)
+                self.journal.record_end_of(self.cluster.role)
         finally:
             self._exits.__exit__(type(error) if error else None, error, None)
 
 
 def join(model_dir: str, cluster: Cluster) -> Script:
-    """A script may have many Estimators, but a ps learns of only the first that it trains."""
-    if home := training_script():
-        return home
-    _turn_from(_scripts.keys() - {model_dir})
+    """Joins the run. All Estimators share the first trained one's, the only one that a ps sees."""
+    if current := training_script():
+        return current
+    _mark_elsewhere(_scripts.keys() - {model_dir})
     if model_dir not in _scripts:
         _scripts[model_dir] = Script(model_dir, cluster)
     return _scripts[model_dir]
@@ -216,15 +215,15 @@ def training_script() -> Script | None:
 
 
 def release_idle_roles() -> None:
-    """Has a ps and an evaluator go on to the `train_and_evaluate` that the chief has come to."""
+    """Lets a ps or evaluator that waits in `train()` go on to the chief's `train_and_evaluate`."""
     if script := training_script():
         script.count_training()
         script.presence.announce(released=script.trains, trains=script.trains)
     else:
-        _turn_from(_scripts.keys())
+        _mark_elsewhere(_scripts.keys())
 
 
-def _turn_from(folders: Iterable[str]) -> None:
+def _mark_elsewhere(folders: Iterable[str]) -> None:
     for folder in folders:
         _scripts[folder].presence.announce(call=ELSEWHERE)
 
@@ -235,7 +234,7 @@ def leave(error: BaseException | None = None) -> None:
 
 
 def exit_idle_role() -> NoReturn:
-    """Like a stock ps, which is killed, it runs no `finally` block and no exit handler."""
+    """Exits with 0, running no `finally` block or exit handler, like a stock ps that is killed."""
     leave()
     logging.shutdown()
     sys.stdout.flush()

@@ -1,1 +1,1 @@
-"""One trainer's work: the loop, its input, saving, all-reduce and the server."""
+"""What one trainer runs: the training loop, its input, checkpoints, all-reduce and the server."""

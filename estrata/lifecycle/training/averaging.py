@@ -108,7 +108,7 @@ class _AsOneProcess(_Crossing):
         with terms[0].graph.as_default():
             weighted = [x if k is None else x * k for x, k in zip(terms, factors, strict=True)]
             loss = tf.add_n([tf.reduce_sum(x) if x.shape.rank else x for x in weighted])
-        starts = combined_loss.starts_of_gradient(loss, self.exchanges, self._fixed_rows)
+        starts = combined_loss.gradient_seeds(loss, self.exchanges, self._fixed_rows)
         if not starts:
             return differentiate(losses, seeds)
         gradients = differentiate([tensor for tensor, _ in starts], [seed for _, seed in starts])

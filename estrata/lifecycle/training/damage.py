@@ -1,4 +1,4 @@
-"""Finds the file behind a `DataLossError`, which TensorFlow does not name."""
+"""Finds the corrupt input file behind a `DataLossError`, which TensorFlow does not name."""
 
 import concurrent.futures
 import contextlib
@@ -8,14 +8,14 @@ from typing import Any
 
 import tensorflow as tf
 
-from estrata.lifecycle.training import sources
+from estrata.lifecycle.training import identity, sources
 from estrata.lifecycle.training.input_graph import InputGraph
 
 _THREADS = 8
 
 
 def _first_damaged(reader: sources.Reader) -> str | None:
-    """Reads the files through, until one fails."""
+    """Reads a reader's files to their ends, and returns the first that is corrupt."""
     dataset = tf.data.TFRecordDataset if "TFRecord" in reader.type else tf.data.TextLineDataset
     with tf.Graph().as_default() as graph:
         name = tf.compat.v1.placeholder(tf.string, [])
@@ -39,8 +39,7 @@ def _first_damaged(reader: sources.Reader) -> str | None:
 
 
 def _explanation(build_input: Callable[[], Any]) -> str | None:
-    with tf.Graph().as_default():
-        tf.compat.v1.train.create_global_step()
+    with identity.scratch_graph():
         build_input()
         readers = sources.Sources(InputGraph()).readers
     for reader in readers:
@@ -56,6 +55,7 @@ def _explanation(build_input: Callable[[], Any]) -> str | None:
 
 @contextlib.contextmanager
 def naming_damaged_files(build_inputs: Sequence[Callable[[], Any]]) -> Iterator[None]:
+    """Raises a `DataLossError` again with the file's name, if one of the inputs has it."""
     try:
         yield
     except tf.errors.DataLossError as error:

@@ -1,4 +1,4 @@
-"""Questions about a graph that a `model_fn` or `input_fn` has built."""
+"""Functions that inspect the graph that a `model_fn` or `input_fn` has built."""
 
 import re
 from collections.abc import Container, Iterable
@@ -11,14 +11,14 @@ Session: TypeAlias = tf.compat.v1.Session
 _READS = {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape", "Identity"}
 _SOURCES = ("IteratorGetNext", "Placeholder", "QueueDequeue", "OptionalGetValue")
 _SUMS = {"Sum", "L2Loss"}
-# A sum stays one through these, whichever of their inputs it is.
+# Applied to a sum over rows, these operations give a sum over rows.
 _LINEAR = {"Add", "AddV2", "AddN", "Sub", "Neg", "Cast", "Identity", "Reshape", "Squeeze", "Pack"}
 _LINEAR |= {"Select", "SelectV2"}
 _PRODUCTS = {"Mul", "RealDiv", "DivNoNan"}
 
 
 def upstream(roots: Iterable[tf.Operation], through_control: bool = True) -> set[tf.Operation]:
-    """Every operation that runs when the roots do; or, if not through control, that feeds them."""
+    """The roots and every operation that they depend on, by data or, optionally, by control."""
     seen: set[tf.Operation] = set()
     pending = list(roots)
     while pending:
@@ -32,7 +32,7 @@ def upstream(roots: Iterable[tf.Operation], through_control: bool = True) -> set
 
 
 def operands(tensor: tf.Tensor) -> list[tf.Tensor]:
-    """What a tensor is computed from. A custom gradient passes its arguments on beside it."""
+    """The inputs of a tensor. Each output of a custom gradient's IdentityN has just one."""
     inputs = list(tensor.op.inputs)
     return [inputs[tensor.value_index]] if tensor.op.type == "IdentityN" else inputs
 
@@ -42,7 +42,7 @@ def is_batch(tensor: tf.Tensor) -> bool:
 
 
 def feeding(roots: Iterable[tf.Tensor], ends: Container[tf.Operation]) -> list[tf.Tensor]:
-    """The roots and what they are computed from, back to the batch or to `ends`, inputs first."""
+    """The roots and their inputs, back to the batch or to `ends`, in topological order."""
     seen = set()
     ordered, pending = [], [(root, False) for root in roots]
     while pending:
@@ -72,7 +72,7 @@ def users(variable: tf.Variable) -> list[tf.Operation]:
 
 
 def writers(variable: tf.Variable) -> list[tf.Operation]:
-    """Operations that change a variable, or may, in TensorFlow 1's branches and loops too."""
+    """Operations that may change a variable, also inside TensorFlow 1's branches and loops."""
     found, pending = [], users(variable)
     handles = {mirror.op for mirror in getattr(variable, "values", [variable])}
     while pending:
@@ -86,15 +86,20 @@ def writers(variable: tf.Variable) -> list[tf.Operation]:
 
 
 def _only_reads(op: tf.Operation, handles: Container[tf.Operation]) -> bool:
-    """A branch, loop or function lists the variables that it leaves alone."""
+    """Whether a branch, loop or function call lists these variables as read-only."""
     listed = op.node_def.attr.get("_read_only_resource_inputs")
     places = {place for place, tensor in enumerate(op.inputs) if tensor.op in handles}
     return listed is not None and places <= set(listed.list.i)
 
 
 def updates(variable: tf.Variable) -> list[tf.Operation]:
-    """Operations that are seen to assign to a variable."""
+    """The `writers` that certainly assign to a variable."""
     return [op for op in writers(variable) if re.search("Assign|Scatter|Apply", op.type)]
+
+
+def static_shape(tensor: tf.Tensor) -> list[int | None]:
+    """The shape as plain integers, even in TensorFlow 1 mode. Empty if the rank is unknown."""
+    return tensor.shape.as_list() if tensor.shape.rank else []
 
 
 def tensors_in(structure: Any) -> list[tf.Tensor]:
@@ -102,12 +107,12 @@ def tensors_in(structure: Any) -> list[tf.Tensor]:
 
 
 def batch_rows(batch: Any) -> tf.Tensor:
-    """The rows in a batch: the leading dimension of its labels, or else of its features."""
+    """The number of rows in a batch: the first dimension of its labels, or else its features."""
     labels_first = batch[::-1] if isinstance(batch, tuple) else batch
     for leaf in tf.nest.flatten(labels_first):
         if isinstance(leaf, tf.RaggedTensor):
             return leaf.nrows(tf.int64)
-        # A scalar, or a tensor that is always empty, is no column of the rows.
+        # A scalar, or a tensor that is always empty, says nothing about the number of rows.
         if tf.is_tensor(leaf) and leaf.shape.rank != 0 and leaf.shape[:1] != [0]:
             return tf.concat([tf.shape(leaf, tf.int64), [1]], 0)[0]
     return tf.constant(1, tf.int64)
@@ -126,7 +131,7 @@ def fixed_rows(batch: Any) -> int | None:
     return sizes.pop() if len(sizes) == 1 else None
 
 
-def _needs_rows(tensor: tf.Tensor) -> bool:
+def _depends_on_batch(tensor: tf.Tensor) -> bool:
     return any(op.type.startswith(_SOURCES) for op in upstream([tensor.op], False))
 
 
@@ -135,15 +140,15 @@ def _holds_scalars(tensor: tf.Tensor) -> bool:
 
 
 def _terms(losses: Iterable[tf.Operation]) -> list[tf.Operation]:
-    """What losses add up, apart from constant factors and from penalties on variables alone."""
-    terms, pending = [], [op for op in losses if _needs_rows(op.outputs[0])]
+    """The terms that losses add up, ignoring constant factors and penalties on variables."""
+    terms, pending = [], [op for op in losses if _depends_on_batch(op.outputs[0])]
     while pending:
         op = pending.pop()
-        parts = [x.op for x in op.inputs if x.dtype.is_floating and _needs_rows(x)]
+        parts = [x.op for x in op.inputs if x.dtype.is_floating and _depends_on_batch(x)]
         is_scaled = op.type == "Mul" and len(parts) == 1
         # A sum of scalars, or of a list of them, only adds losses up.
-        totals_losses = op.type == "Sum" and _holds_scalars(op.inputs[0])
-        if parts and (op.type in _LINEAR or is_scaled or totals_losses):
+        adds_losses = op.type == "Sum" and _holds_scalars(op.inputs[0])
+        if parts and (op.type in _LINEAR or is_scaled or adds_losses):
             pending += parts
         else:
             terms.append(op)
@@ -157,11 +162,13 @@ def _is_per_row(tensor: tf.Tensor) -> bool:
         axes = tf.get_static_value(op.inputs[1])
         return axes is not None and 0 not in axes and bool(tensor.shape.rank)
     if op.type in _PRODUCTS and tensor.shape.rank != 0:
-        return all(_is_per_row(x) for x in op.inputs if x.dtype.is_floating and _needs_rows(x))
+        return all(
+            _is_per_row(x) for x in op.inputs if x.dtype.is_floating and _depends_on_batch(x)
+        )
     return tensor.shape.rank != 0
 
 
 def is_summed(loss: Any) -> bool:
-    """Whether a loss is a sum over the rows of its batch, and no mean. A penalty may be added."""
+    """Whether a loss is a sum over its batch's rows, not a mean. It may include a penalty."""
     terms = _terms([as_op(loss)])
     return bool(terms) and all(op.type in _SUMS and _is_per_row(op.inputs[0]) for op in terms)

@@ -1,6 +1,7 @@
-"""Tells one input from another without reading a row of it, since reading may use rows up.
+"""Computes an input's identity without reading a row, since reading may consume rows.
 
-A doubt counts as a difference: a different input is read from its start, as stock Estimator would.
+When in doubt, two inputs are different: a different input is read from its first row, as stock
+Estimator would read it. `coordination.identities` describes the format.
 """
 
 import contextlib
@@ -20,18 +21,18 @@ from estrata.lifecycle.training import closures, sources
 from estrata.lifecycle.training.file_digests import digest_files
 from estrata.lifecycle.training.input_graph import InputGraph
 
-_MOST_TEXTS = 1024
-_LONGEST_PATH = 1024
+_MAX_TEXTS = 1024
+_MAX_PATH_LENGTH = 1024
 # These attributes hold names, which depend on what else the process has built.
-_NAMING = re.compile(r"_.*|metadata|container|shared_name|token")
-# TensorFlow makes these from the number of operations that the graph already had.
+_NAME_ATTRIBUTES = re.compile(r"_.*|metadata|container|shared_name|token")
+# TensorFlow derives these seeds from the number of operations already in the graph.
 _SEED = re.compile(r"(^|/)seed2?(_\d+)?(/|$)")
 
 
 def _files_named(text: str | bytes) -> list[str]:
-    """A text may be a path or a pattern, or anything else."""
+    """The files that a string names, if it happens to be a path or a glob pattern."""
     path = os.fsdecode(text)
-    if len(path) > _LONGEST_PATH or not storage.is_safe_to_probe(path):
+    if len(path) > _MAX_PATH_LENGTH or not storage.is_safe_to_probe(path):
         return []
     has_wildcard = re.search(r"[*?\[]", path) and "**" not in path
     # A regular expression, or a lone star, would match whatever is in the working folder.
@@ -45,17 +46,17 @@ def _files_named(text: str | bytes) -> list[str]:
 
 
 def _digest(nodes: Iterable[Any], file_names: Collection[str]) -> bytes:
-    """Of what the nodes do. Their names depend on what else the process has built."""
+    """A digest of what the nodes compute, without their names, which vary from run to run."""
     digest = hashlib.sha256()
     for node in nodes:
         digest.update(node.op.encode())
-        for key in sorted(key for key in node.attr if not _NAMING.fullmatch(key)):
+        for key in sorted(key for key in node.attr if not _NAME_ATTRIBUTES.fullmatch(key)):
             digest.update(node.attr[key].s)  # Such as the regular expression of a filter.
         if node.op == "Const" and not _SEED.search(node.name):
             tensor = node.attr["value"].tensor
             for text in tensor.string_val:
-                own = os.path.basename(text) if os.fsdecode(text) in file_names else text
-                digest.update(b"%d %s" % (len(own), own))
+                value = os.path.basename(text) if os.fsdecode(text) in file_names else text
+                digest.update(b"%d %s" % (len(value), value))
             if not tensor.string_val:
                 digest.update(tensor.SerializeToString(deterministic=True))
     return digest.digest()
@@ -64,7 +65,7 @@ def _digest(nodes: Iterable[Any], file_names: Collection[str]) -> bytes:
 def _python_digest(roots: list[Any], files: set[str]) -> bytes:
     digest, texts = hashlib.sha256(), set[str]()
     for part in closures.contents(roots):
-        if isinstance(part, str) and part not in texts and len(texts) < _MOST_TEXTS:
+        if isinstance(part, str) and part not in texts and len(texts) < _MAX_TEXTS:
             texts.add(part)
             files.update(_files_named(part))
         digest.update(part.encode(errors="replace") if isinstance(part, str) else part)
@@ -72,10 +73,10 @@ def _python_digest(roots: list[Any], files: set[str]) -> bytes:
 
 
 def call_and_identify(input_fn: Callable[..., Any], call: Callable[[], Any]) -> tuple[Any, str]:
-    """What `call` builds from an `input_fn` in the default graph, and the identity of that.
+    """Runs `call`, which calls `input_fn`, and returns its result and the input's identity.
 
-    It covers the operations, the data of their Python code, and the files that they name. If rows
-    may come from anywhere else, as Python's may, no later identity equals it.
+    The identity covers the new operations in the default graph, the data that their Python code
+    holds, and the files that they name. If rows may come from anywhere else, it is unverifiable.
     """
     earlier = InputGraph()
     result = call()
@@ -88,13 +89,13 @@ def call_and_identify(input_fn: Callable[..., Any], call: Callable[[], Any]) -> 
     parts.append(_digest(graph.nodes, file_names))
     parts.append(_python_digest(graph.python_objects(input_fn), files))
     try:
-        contents, dates, are_plain = digest_files(files)
+        contents, dates, are_regular = digest_files(files)
     except OSError:
-        contents, dates, are_plain = b"", b"", False
-    outline = short_digest(b"".join([*parts, contents]))
-    if not (found.are_known and are_plain and all(map(storage.is_safe_to_probe, paths))):
-        return result, identities.unverifiable(outline)
-    return result, identities.with_dates(outline, short_digest(dates) if dates else "")
+        contents, dates, are_regular = b"", b"", False
+    digest = short_digest(b"".join([*parts, contents]))
+    if not (found.are_known and are_regular and all(map(storage.is_safe_to_probe, paths))):
+        return result, identities.unverifiable(digest)
+    return result, identities.with_dates(digest, short_digest(dates) if dates else "")
 
 
 def short_digest(data: bytes) -> str:
@@ -102,20 +103,24 @@ def short_digest(data: bytes) -> str:
 
 
 @contextlib.contextmanager
-def random_state_kept() -> Iterator[None]:
-    """Keeps an extra call of an `input_fn` from changing what a seeded script draws next."""
-    pythons, numpys = random.getstate(), np.random.get_state()
+def scratch_graph() -> Iterator[tf.Graph]:
+    """A new default graph for an extra call of an `input_fn`.
+
+    Python's and NumPy's random states are restored after it, so a seeded script is not affected.
+    """
+    python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
-        yield
+        with tf.Graph().as_default() as graph:
+            tf.compat.v1.train.create_global_step()
+            yield graph
     finally:
-        random.setstate(pythons)
-        np.random.set_state(numpys)
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
 
 
 def identify(input_fn: Callable[..., Any], call: Callable[[], Any]) -> str:
     """The identity of the input that `call` builds from an `input_fn`, in a graph of its own."""
-    if own := getattr(input_fn, "estrata_identity", None):
-        return str(own)
-    with tf.Graph().as_default(), random_state_kept():
-        tf.compat.v1.train.create_global_step()
+    if value := getattr(input_fn, "estrata_identity", None):
+        return str(value)
+    with scratch_graph():
         return call_and_identify(input_fn, call)[1]

@@ -1,4 +1,4 @@
-"""Gives each trainer its own share of a user's training input, from where it last stopped."""
+"""Gives each trainer its own shard of the training input, starting where it last stopped."""
 
 import contextlib
 import copy
@@ -22,10 +22,10 @@ _UNREADABLE = "unreadable"
 
 
 class ResumePoint(NamedTuple):
-    """Passed as `resume_point` to an `input_fn` that can seek, in place of skipping batches.
+    """Passed as `resume_point` to an `input_fn` that can seek, so that no batch is skipped.
 
-    `batches` is how many this trainer had read. If the number of trainers has changed since,
-    it is a safe share of what all had read, and `exact` is false.
+    `batches` is how many this trainer had read. If the number of trainers has changed since, it is
+    a lower bound that loses no row, and `exact` is false.
     """
 
     global_step: int = 0
@@ -38,7 +38,7 @@ def accepts(function: Callable[..., Any], name: str) -> bool:
 
 
 def call_with_accepted(function: Callable[..., Any], **offered: Any) -> Any:
-    """Passes the arguments that a function names, leaving those that a `partial` has bound."""
+    """Calls a function with the arguments that it declares, except those bound by a `partial`."""
     bound = getattr(function, "keywords", {})
     return function(**{k: v for k, v in offered.items() if accepts(function, k) and k not in bound})
 
@@ -51,7 +51,7 @@ def in_order(dataset: tf.data.Dataset) -> tf.data.Dataset:
 
 @contextlib.contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """Seeds what is built meanwhile, unless the user has seeded the graph or now does."""
+    """Sets the graph's seed within the block, unless the user sets one before it or inside it."""
     graph = tf.compat.v1.get_default_graph()
     is_unseeded = graph.seed is None
     if is_unseeded:
@@ -64,18 +64,19 @@ def seeded(seed: int) -> Iterator[None]:
 
 
 class Discards:
-    """Shards and skips an input that is only tensors, by reading the unwanted batches."""
+    """Shards and skips an input that is not a `Dataset`, by reading batches and dropping them."""
 
     def __init__(self, batch: Any, first: int, between: int) -> None:
         self._read = tf.group(graphs.tensors_in(batch))
-        self._due = first
+        self._next_count = first
         self._between = between
 
     def before_step(self, session: tf.compat.v1.Session) -> None:
-        with contextlib.suppress(tf.errors.OutOfRangeError):  # The step itself will meet the end.
-            for _ in range(self._due):
+        # The training step will raise it again.
+        with contextlib.suppress(tf.errors.OutOfRangeError):
+            for _ in range(self._next_count):
                 session.run(self._read)
-        self._due = self._between
+        self._next_count = self._between
 
 
 def _saves_iterator() -> bool:
@@ -84,6 +85,8 @@ def _saves_iterator() -> bool:
 
 
 class TrainingInput:
+    """The `input_fn` of a `TrainSpec`, as one trainer of a cluster calls it."""
+
     def __init__(
         self,
         estimator: tf.estimator.Estimator,
@@ -96,14 +99,14 @@ class TrainingInput:
         self._seeds = seeds
         self.input_fn, self.config, self.cluster = spec.input_fn, config, cluster
         self._estimator, self._spec = estimator, spec
-        # The step at which the input last began at its first row. Each such pass shuffles afresh.
+        # The step at which the input last started from its first row. It varies the shuffle.
         self.since = 0
-        # An input_fn whose data is guarded in some other way may name itself.
+        # An input_fn may supply its own identity, if it checks its data in another way.
         self._identity: str | None = getattr(spec.input_fn, "estrata_identity", None)
-        self._names_itself = self._identity is not None
+        self._has_own_identity = self._identity is not None
         self._identify_evaluation = identify_evaluation
         saver = tf.data.experimental.CheckpointInputPipelineHook
-        self._keeps_own_place = any(isinstance(hook, saver) for hook in spec.hooks)
+        self._saves_own_position = any(isinstance(hook, saver) for hook in spec.hooks)
 
     def build_whole(self) -> Any:
         """The input as a lone trainer sees it."""
@@ -112,12 +115,12 @@ class TrainingInput:
         return lone._call(tf.distribute.InputContext(), ResumePoint())
 
     def identify(self) -> str:
-        """Of the whole input, so that any role can tell, and of what the call evaluates."""
+        """The identity of the unsharded input, the same in every role, and of the evaluations."""
         try:
             self._identity = self._identity or identity.identify(self.input_fn, self.build_whole)
-        except Exception:  # It needs its cluster; any other error comes again in training.
+        except Exception:  # It may need its cluster. Any other error recurs in training.
             self._identity = identities.unverifiable(_UNREADABLE)
-        if self._names_itself or identities.is_unverifiable(self._identity):
+        if self._has_own_identity or identities.is_unverifiable(self._identity):
             return self._identity
         return identities.with_evaluation(self._identity, self._evaluation_identity)
 
@@ -125,11 +128,11 @@ class TrainingInput:
     def _evaluation_identity(self) -> str:
         try:
             return self._identify_evaluation()
-        except Exception:  # It comes again in the evaluation.
+        except Exception:  # The error recurs in the evaluation.
             return identities.unverifiable(_UNREADABLE)
 
     def _call(self, context: tf.distribute.InputContext, resume: ResumePoint, salt: int = 0) -> Any:
-        # Shares are disjoint, and a restart finds its place, only if all shuffle alike.
+        # Shards are disjoint, and a restart finds its position, only if all use the same seed.
         name = os.path.basename(self.config.model_dir.rstrip("/"))
         name += f"/{self.since}" if self.since else ""
 
@@ -150,19 +153,20 @@ class TrainingInput:
     def build(
         self, shard: bool, resume: ResumePoint, context: tf.distribute.InputContext | None = None
     ) -> tuple[Any, Discards | None]:
+        """Builds this trainer's input. Unless it is a `Dataset`, it comes with `Discards`."""
         count = len(self.cluster.trainers)
         index = self.cluster.trainer_index
         # Trainers that may all be reading every row should at least differ in their order.
         salt = index if self.fingerprint == _UNREADABLE else 0
         seeks = accepts(self.input_fn, "resume_point")
-        own_context = context or tf.distribute.InputContext(count, index, count)
-        call = functools.partial(self._call, own_context, resume, salt)
+        input_context = context or tf.distribute.InputContext(count, index, count)
+        call = functools.partial(self._call, input_context, resume, salt)
         if self._identity is None and count == 1 and not (context or seeks):
             # Saves a second call of the input_fn, which may be slow or have effects.
             result, self._identity = identity.call_and_identify(self.input_fn, call)
         else:
             result = call()
-        skipped = 0 if seeks or self._keeps_own_place or _saves_iterator() else resume.batches
+        skipped = 0 if seeks or self._saves_own_position or _saves_iterator() else resume.batches
         stride, offset = (count, index) if shard else (1, 0)
         if not isinstance(result, tf.data.Dataset):
             return result, Discards(result, skipped * stride + offset, stride - 1)
@@ -172,10 +176,9 @@ class TrainingInput:
     def _first_batch(
         self, build: Callable[[], tuple[Any, Discards | None]]
     ) -> list[np.ndarray] | None:
-        """Reads in a graph of its own."""
-        with tf.Graph().as_default() as graph, identity.random_state_kept():
+        """Reads one batch in a separate graph. Returns None if the input is empty."""
+        with identity.scratch_graph() as graph:
             graph.seed = self.config.tf_random_seed
-            tf.compat.v1.train.create_global_step()
             (batch, discards), start, values = build(), [], None
             if isinstance(batch, tf.data.Dataset):
                 iterator = tf.compat.v1.data.make_initializable_iterator(in_order(batch))
@@ -202,9 +205,10 @@ class TrainingInput:
 
     @functools.cached_property
     def fingerprint(self) -> str | None:
-        """Equal on all trainers only if all would read the same rows, and so need sharding.
+        """A digest of this trainer's first batch, or None if the input needs no sharding.
 
-        An `input_fn` that picks its own share, by whatever means, must not be sharded again.
+        Trainers with equal digests would read the same rows. An `input_fn` that picks its own
+        shard, by whatever means, gives different digests, and must not be sharded again.
         """
         if len(self.cluster.trainers) == 1 or accepts(self.input_fn, "input_context"):
             return None
@@ -216,6 +220,7 @@ class TrainingInput:
 
 
 def needs_sharding(fingerprints: Sequence[str | None]) -> bool:
+    """Whether every trainer would read the same rows, given each one's `fingerprint`."""
     if _UNREADABLE in fingerprints:
         tf.get_logger().warning(
             "The input needs a hook to start, so estrata cannot shard it. Return a "

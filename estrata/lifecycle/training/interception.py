@@ -1,7 +1,7 @@
-"""Gives an all-reduce strategy the gradients that a `model_fn` takes of its variables.
+"""Patches `tf.gradients` and `GradientTape` so that all-reduce can combine their results.
 
-An optimizer reduces them too late: by then they may be clipped, and the loss is not known. Outside
-that strategy's scope, and in other threads, these functions do what they did.
+The optimizer's own reduction comes too late: by then the gradients may be clipped, and the loss is
+unknown. Outside the all-reduce strategy's scope, and in other threads, the patches do nothing.
 """
 
 import functools
@@ -27,11 +27,15 @@ def _are_variables(sources: Any) -> bool:
 
 def _combining_gradients(original: Callable[..., Any]) -> Callable[..., Any]:
     def gradients(ys: Any, xs: Any, grad_ys: Any = None, *more: Any, **options: Any) -> Any:
-        def own(ys: Any, grad_ys: Any) -> Any:
+        def local_gradients(ys: Any, grad_ys: Any) -> Any:
             return original(ys, xs, grad_ys, *more, **options)
 
         combine = _combiner()
-        return combine(own, ys, grad_ys) if combine and _are_variables(xs) else own(ys, grad_ys)
+        return (
+            combine(local_gradients, ys, grad_ys)
+            if combine and _are_variables(xs)
+            else local_gradients(ys, grad_ys)
+        )
 
     return gradients
 
@@ -39,20 +43,25 @@ def _combining_gradients(original: Callable[..., Any]) -> Callable[..., Any]:
 def _combining_tape(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def gradient(
-        self: Any, target: Any, sources: Any, output_gradients: Any = None, *more: Any, **named: Any
+        self: Any,
+        target: Any,
+        sources: Any,
+        output_gradients: Any = None,
+        *more: Any,
+        **keywords: Any,
     ) -> Any:
-        def own(ys: Any, grad_ys: Any) -> Any:
-            return original(self, ys, sources, grad_ys, *more, **named)
+        def local_gradients(ys: Any, grad_ys: Any) -> Any:
+            return original(self, ys, sources, grad_ys, *more, **keywords)
 
         if (combine := _combiner()) and _are_variables(sources):
-            return combine(own, target, output_gradients)
-        return own(target, output_gradients)
+            return combine(local_gradients, target, output_gradients)
+        return local_gradients(target, output_gradients)
 
     return gradient
 
 
-def _unfolded(original: Callable[..., Any]) -> Callable[..., Any]:
-    """TensorFlow makes a constant of a size that it knows, which would hide that it counts rows."""
+def _without_constant_folding(original: Callable[..., Any]) -> Callable[..., Any]:
+    """Keeps `tf.shape` and `tf.size` as operations: a constant would hide that it counts rows."""
 
     def measure(input: Any, name: Any = None, optimize: bool = True, **options: Any) -> Any:
         return original(input, name, optimize=optimize and not _combiner(), **options)
@@ -64,5 +73,5 @@ def _unfolded(original: Callable[..., Any]) -> Callable[..., Any]:
 def install() -> None:
     gradients_util._GradientsHelper = _combining_gradients(gradients_util._GradientsHelper)
     tf.GradientTape.gradient = _combining_tape(tf.GradientTape.gradient)
-    array_ops.shape_internal = _unfolded(array_ops.shape_internal)
-    array_ops.size_internal = _unfolded(array_ops.size_internal)
+    array_ops.shape_internal = _without_constant_folding(array_ops.shape_internal)
+    array_ops.size_internal = _without_constant_folding(array_ops.size_internal)

@@ -159,7 +159,7 @@ class _Loop(tf.estimator.SessionRunHook):
             return [hook for hook in hooks if hook not in savers]
         if savers and not self._has_own_saver:
             self._has_own_saver = True
-            self.cleanup.enter_context(self._checkpointer.following(savers[0]))
+            self.cleanup.enter_context(self._checkpointer.deferring_to(savers[0]))
         return list(hooks)
 
     def input_fn(self, params: Any, input_context: tf.distribute.InputContext | None = None) -> Any:

@@ -1,4 +1,4 @@
-"""Notices a loop of `train(steps=N)` that never gets past the first rows of its input."""
+"""Warns of a loop of `train(steps=N)` that never gets past the first rows of its input."""
 
 import contextlib
 import hashlib
@@ -15,10 +15,10 @@ from estrata.lifecycle.coordination import reports
 from estrata.lifecycle.training import graphs, identity
 
 _READS = ("IteratorGetNext", "QueueDequeue", "OptionalGetValue")
-_MOST_SECS = 5
-# By folder: the last call's input and first batch, and the inputs that have been looked into.
+_MAX_SECS = 5
+# By model_dir: the last call's input identity and first batch, and the inputs already checked.
 _last_calls: dict[str, tuple[str, str]] = {}
-_judged: set[tuple[str, str]] = set()
+_checked: set[tuple[str, str]] = set()
 
 
 def digest(arrays: list[Any]) -> str:
@@ -29,10 +29,10 @@ def digest(arrays: list[Any]) -> str:
 
 
 class _Epoch:
-    """One pass over an input, whose `repeat` is fed a count of 1."""
+    """Reads one epoch of an input, by feeding a count of 1 to each `repeat`."""
 
     def __init__(self, session: graphs.Session) -> None:
-        self._session, self._deadline = session, time.monotonic() + _MOST_SECS
+        self._session, self._deadline = session, time.monotonic() + _MAX_SECS
         ops = session.graph.get_operations()
         self._once = {op.inputs[1]: 1 for op in ops if op.type == "RepeatDataset"}
         self._once |= {op.inputs[4]: 1 for op in ops if op.type.startswith("ShuffleAndRepeat")}
@@ -48,30 +48,31 @@ class _Epoch:
             return True
         return False
 
-    def mixes_only_neighbours(self, shuffle: tf.Operation) -> bool:
+    def has_small_buffer(self, shuffle: tf.Operation) -> bool:
         parts = zip(*map(shuffle.get_attr, ["output_shapes", "output_types"]), strict=True)
         structure = tuple(itertools.starmap(tf.TensorSpec, parts))
         dataset = tf.data.experimental.from_variant(shuffle.inputs[0], structure)
         return self.is_longer(dataset, 2 * int(self._session.run(shuffle.inputs[1])))
 
 
-def _leaves_rows_out(build: Callable[[], Any], batches: int, begins_alike: bool) -> bool:
-    """Reads some of a dataset. Of any other input, only the first batches tell."""
-    with tf.Graph().as_default(), identity.random_state_kept():
-        tf.compat.v1.train.create_global_step()
+def _leaves_rows_out(build: Callable[[], Any], batches: int, has_same_first_batch: bool) -> bool:
+    """Whether each call misses the same rows. Only a `Dataset` is read to find out."""
+    with identity.scratch_graph():
         dataset = build()
         if not isinstance(dataset, tf.data.Dataset):
-            return begins_alike
+            return has_same_first_batch
         with tf.compat.v1.Session() as session:
             session.run(tf.compat.v1.tables_initializer())
             epoch = _Epoch(session)
-            is_local = epoch.shuffles and all(map(epoch.mixes_only_neighbours, epoch.shuffles))
+            shuffles_locally = epoch.shuffles and all(map(epoch.has_small_buffer, epoch.shuffles))
             # An epoch's steps are often counted without its short last batch.
-            return bool(begins_alike or is_local) and epoch.is_longer(dataset, batches + 1)
+            return bool(has_same_first_batch or shuffles_locally) and epoch.is_longer(
+                dataset, batches + 1
+            )
 
 
 class FirstBatch(tf.estimator.SessionRunHook):
-    """Fetches what the first step reads anyway. It adds no operation, which would change seeds."""
+    """Takes a digest of the first step's batch. It adds no operation, which would change seeds."""
 
     _digest: str | None = None
     steps = 0
@@ -92,16 +93,17 @@ class FirstBatch(tf.estimator.SessionRunHook):
     def warn_if_reread(
         self, model_dir: str, input_id: str, build: Callable[[], Any], batches: int
     ) -> None:
-        """For a call that stopped after some `batches` of the input that `build` makes."""
+        """Called after `train` has stopped `batches` into the input that `build` makes."""
         folder = storage.absolute(model_dir)
         last_id, last_digest = _last_calls.get(folder, ("", ""))
         _last_calls[folder] = input_id, self._digest or ""
         rereads = bool(self._digest) and self._digest == last_digest
-        if (folder, input_id) in _judged:
+        if (folder, input_id) in _checked:
             return
-        # An input with Python in it has another id each time: to read it might use rows up.
+        # An input with Python code has a new id each time, and is never read: that may consume
+        # rows.
         if input_id == last_id:
-            _judged.add((folder, input_id))
+            _checked.add((folder, input_id))
             with contextlib.suppress(Exception):  # A warning is not worth a failure.
                 rereads = _leaves_rows_out(build, batches, rereads)
         if rereads:

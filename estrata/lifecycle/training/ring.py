@@ -18,8 +18,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from estrata.errors import ClusterError
-from estrata.lifecycle.cluster import Cluster
-from estrata.lifecycle.training.server import is_loopback, split_address
+from estrata.lifecycle.cluster import Cluster, split_address
+from estrata.lifecycle.training.server import is_loopback
 
 Arrays = Sequence[np.ndarray]
 

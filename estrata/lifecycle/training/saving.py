@@ -1,4 +1,4 @@
-"""The chief's checkpoints, each with a note of how far every trainer had read."""
+"""Saves the chief's checkpoints, each with a record of how far every trainer had read."""
 
 import contextlib
 import os
@@ -19,15 +19,15 @@ def saves_into(hook: Any, model_dir: str) -> bool:
     if not isinstance(hook, tf.estimator.CheckpointSaverHook):
         return False
     folders = (os.fspath(hook._checkpoint_dir), model_dir)
-    own, wanted = (storage.absolute(paths.literal(folder)).rstrip("/") for folder in folders)
-    return own == wanted
+    actual, wanted = (storage.absolute(paths.literal(folder)).rstrip("/") for folder in folders)
+    return actual == wanted
 
 
 class Checkpointer:
-    """Saves on the `RunConfig`'s schedule, in every mode, and calls the user's listeners.
+    """Saves on the `RunConfig`'s schedule, and calls the user's listeners.
 
-    Unlike the stock hook it does not save on start: that would rewrite in place the only good
-    checkpoint, or offer an untrained one for evaluation.
+    Unlike the stock hook, it does not save before the first step. That would overwrite the only
+    good checkpoint in place, or offer an untrained one for evaluation.
     """
 
     def __init__(
@@ -43,19 +43,22 @@ class Checkpointer:
         self._model_dir = config.model_dir
         self._ledger = Ledger(config.model_dir)
         self._saved_step = saved_step
-        self._has_started = self._follows_hook = False
+        self._has_started = self._user_hook_saves = False
         self.scaffold: Any = None
 
     @contextlib.contextmanager
-    def following(self, hook: tf.estimator.CheckpointSaverHook) -> Iterator[None]:
+    def deferring_to(self, hook: tf.estimator.CheckpointSaverHook) -> Iterator[None]:
         """Leaves the saving to the user's own hook, as stock Estimator does."""
-        self._follows_hook, own = True, hook._listeners
-        self._listeners = [listener for listener in self._listeners if listener not in own]
-        hook._listeners = [*own, _Saves(self)]
+        self._user_hook_saves = True
+        hook_listeners = hook._listeners
+        self._listeners = [
+            listener for listener in self._listeners if listener not in hook_listeners
+        ]
+        hook._listeners = [*hook_listeners, _SaveListener(self)]
         try:
             yield
         finally:
-            hook._listeners = own
+            hook._listeners = hook_listeners
 
     def begin(self) -> None:
         for listener in self._listeners:
@@ -64,13 +67,13 @@ class Checkpointer:
     def start(self, session: Session, step: int) -> None:
         self._last_step, self._last_time = step, time.monotonic()
         self._has_started = True
-        if self._config.checkpoint_save_graph_def and not self._follows_hook:
+        if self._config.checkpoint_save_graph_def and not self._user_hook_saves:
             tf.io.write_graph(session.graph, self._model_dir, "graph.pbtxt")
             tf.compat.v1.summary.FileWriterCache.get(self._model_dir).add_graph(session.graph)
 
     def is_due(self, step: int) -> bool:
         steps, seconds = self._config.save_checkpoints_steps, self._config.save_checkpoints_secs
-        if self._follows_hook:
+        if self._user_hook_saves:
             return False
         if steps and self._on_multiples:
             return bool(step // steps > self._last_step // steps)
@@ -101,7 +104,7 @@ class Checkpointer:
             return
         for listener in self._listeners:
             listener.before_save(session, step)
-        # Read first: a position may lag the checkpoint, repeating rows, but must never lead it.
+        # Before the save: a position may lag the checkpoint, which repeats rows, but never lead it.
         self._ledger.record_positions(step, self.positions())
 
     def after_save(self, session: Session, step: int) -> bool:
@@ -116,13 +119,13 @@ class Checkpointer:
         return any(stops)
 
     def end(self, session: Session, step: int) -> None:
-        if not self._follows_hook:
+        if not self._user_hook_saves:
             self.save(session, step)
         for listener in self._listeners:
             listener.end(session, step)
         tf.compat.v1.summary.FileWriterCache.get(self._model_dir).flush()
 
 
-class _Saves(tf.estimator.CheckpointSaverListener):
+class _SaveListener(tf.estimator.CheckpointSaverListener):
     def __init__(self, checkpointer: Checkpointer) -> None:
         self.before_save, self.after_save = checkpointer.before_save, checkpointer.after_save

@@ -10,15 +10,10 @@ import psutil
 import tensorflow as tf
 
 from estrata.errors import ClusterError
-from estrata.lifecycle.cluster import Cluster
+from estrata.lifecycle.cluster import Cluster, split_address
 
 # A server cannot be stopped, so a later call in the same process reuses it.
 _servers: dict[str, tf.distribute.Server] = {}
-
-
-def split_address(address: str) -> tuple[str, int]:
-    host, _, port = address.rpartition(":")
-    return host.strip("[]"), int(port)
 
 
 def is_reachable(address: str) -> bool:

@@ -1,7 +1,7 @@
-"""TensorBoard's event files in a bucket.
+"""Writes TensorBoard's event files to a bucket.
 
-TensorFlow uploads the whole file at each flush, several times in a writer's first second. The
-service refuses that, so the file is written here and uploaded at the rate that it allows.
+TensorFlow uploads the whole file at each flush, several times in a writer's first second, which
+exceeds Cloud Storage's rate limit. So the file is written locally, and uploaded less often.
 """
 
 import os
@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from estrata import storage
 
-_FLUSH_SECS = 120  # As stock's writer.
+_FLUSH_SECS = 120  # The same as the stock writer's.
 
 
 class _SpooledWriter(tf.compat.v1.summary.FileWriter):
@@ -21,7 +21,7 @@ class _SpooledWriter(tf.compat.v1.summary.FileWriter):
         self._folder, self._spool = folder, tempfile.TemporaryDirectory(prefix="estrata-events-")
         self._uploaded: dict[str, int] = {}
         self._flushed_at = time.monotonic()
-        with tf.Graph().as_default():  # It refuses to be made in eager mode.
+        with tf.Graph().as_default():  # FileWriter cannot be created in eager mode.
             super().__init__(self._spool.name)
 
     def get_logdir(self) -> str:
@@ -46,7 +46,7 @@ class _SpooledWriter(tf.compat.v1.summary.FileWriter):
 
 
 def spool(folder: str) -> None:
-    """Has every hook that writes summaries to this folder do so through one local file."""
+    """Makes every hook that writes summaries to a bucket's folder share one local file."""
     writers = tf.compat.v1.summary.FileWriterCache._cache  # It has no public way to add one.
     if storage.is_in_bucket(folder) and folder not in writers:
         writers[folder] = _SpooledWriter(folder)

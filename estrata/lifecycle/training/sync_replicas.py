@@ -1,7 +1,7 @@
-"""Lets a job with a `SyncReplicasOptimizer` end.
+"""Lets a job with a `SyncReplicasOptimizer` end without hanging.
 
-Its steps wait for a token, which comes once every trainer has sent a gradient. So whoever is last
-to learn of the end waits for ever, and so does the chief's thread that applies the gradients.
+Each step waits for a token, which is issued once every trainer has sent a gradient. So the last
+trainer to learn of the end would wait for ever, as would the chief's thread that applies gradients.
 """
 
 import contextlib
@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from estrata.lifecycle.training.graphs import Session
 
-_LOOK_SECS = 0.05
+_POLL_SECS = 0.05
 
 
 def token_queues() -> list[tf.Operation]:
@@ -22,7 +22,7 @@ def token_queues() -> list[tf.Operation]:
 
 
 class SpareTokens(tf.estimator.SessionRunHook):
-    """Hands out tokens in the place of trainers that have left."""
+    """Supplies tokens once some trainer has stopped, so that the others do not wait for it."""
 
     def __init__(self, attempt: str, is_short_handed: Callable[[], bool]) -> None:
         self._is_short_handed = is_short_handed
@@ -35,14 +35,15 @@ class SpareTokens(tf.estimator.SessionRunHook):
                 size = tf.raw_ops.QueueSizeV2(handle=op.outputs[0])
                 token = tf.raw_ops.QueueEnqueueV2(handle=op.outputs[0], components=[step.value()])
             self._refills.append((size, token))
-        # A ps outlives an attempt, which leaves its queue closed and its gradients half gathered.
+        # The last attempt left its queue closed and its accumulators half full on the ps: use new
+        # ones.
         operations = tf.compat.v1.get_default_graph().get_operations()
         for op in [*queues, *(op for op in operations if "ConditionalAccumulator" in op.type)]:
             name = op.get_attr("shared_name") + attempt.encode()
             op._set_attr("shared_name", tf.compat.v1.AttrValue(s=name))
 
     def after_create_session(self, session: Session, coord: tf.train.Coordinator) -> None:
-        threading.Thread(target=self._hand_out, args=(session, coord), daemon=True).start()
+        threading.Thread(target=self._supply_tokens, args=(session, coord), daemon=True).start()
 
     def before_run(self, run_context: object) -> None:
         self._may_close.set()
@@ -50,8 +51,8 @@ class SpareTokens(tf.estimator.SessionRunHook):
     def end(self, session: Session) -> None:
         self._may_close.set()
 
-    def _hand_out(self, session: Session, coord: tf.train.Coordinator) -> None:
-        while not coord.wait_for_stop(_LOOK_SECS):
+    def _supply_tokens(self, session: Session, coord: tf.train.Coordinator) -> None:
+        while not coord.wait_for_stop(_POLL_SECS):
             with contextlib.suppress(tf.errors.OpError):  # The step itself reports a lost ps.
                 for size, token in self._refills if self._is_short_handed() else []:
                     if not session.run(size):

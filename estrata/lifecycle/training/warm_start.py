@@ -10,23 +10,23 @@ from estrata.lifecycle.coordination import checkpoints, paths
 
 
 def _holds_checkpoint(source: str) -> bool:
-    if tf.io.gfile.isdir(source):
+    if storage.is_folder(source):
         return tf.train.latest_checkpoint(source) is not None
     # A checkpoint of TensorFlow's first format is one file.
-    return bool(tf.io.gfile.exists(f"{source}.index") or tf.io.gfile.exists(source))
+    return storage.exists(f"{source}.index") or storage.exists(source)
 
 
 def settings(
     estimator: tf.estimator.Estimator, model_dir: str
 ) -> tf.estimator.WarmStartSettings | None:
-    """An export stands for its variables, as it does in `warm_start_from=FOLDER`."""
+    """The Estimator's settings, checked, and with a SavedModel replaced by its variables."""
     # Estimator has no public way to read its warm-start settings back.
     given = estimator._warm_start_settings
     if not given or checkpoints.latest(model_dir):
         return given
     named = os.fsdecode(given.ckpt_to_initialize_from)
     source = paths.literal(named)
-    if tf.io.gfile.exists(os.path.join(source, "variables", "variables.index")):
+    if storage.exists(os.path.join(source, "variables", "variables.index")):
         source = os.path.join(source, "variables", "variables")
     elif not _holds_checkpoint(source):
         versions = [name for name in storage.list_folder(named) if name.isdecimal()]

@@ -88,7 +88,7 @@ def test_a_damaged_last_checkpoint_is_trained_again_only_if_the_export_needs_it(
 def test_with_no_whole_checkpoint_the_error_says_what_to_do(model):
     for path in model.glob("*.index"):
         truncate(path)
-    with pytest.raises(EstrataError, match="no whole checkpoint"):
+    with pytest.raises(EstrataError, match="no intact checkpoint"):
         train(model, 6)
     (model / "checkpoint").unlink()
     assert train(model, 2)[0] == 11
