@@ -39,8 +39,9 @@ from trainer.runs.folder import JobFolder
 from trainer.runs.ownership import owning
 from trainer.runs.results import REPORT, SETTINGS, require_result, stored_json
 from trainer.runs.run import run_job
-from trainer.runs.unused_settings import idle_in_training, refuse_idle
-from trainer.runs.written import Written
+from trainer.runs.unused_settings import reject_unused, unused_in_training
+from trainer.runs.written import WrittenFiles
+from trainer.settings import Job
 
 
 def _engine_of(data: Any) -> str:
@@ -77,7 +78,7 @@ def _write(data: Any, folder: str) -> None:
 
 
 def _hashable(column: pa.Array) -> pa.Array:
-    """As floats or text, since a float would lose some digits of a large integer or a time."""
+    """Converts a column for hashing. Integers and times become text, to keep all their digits."""
     if array.is_nested(column.type):
         return pa.array([zlib.crc32(repr(cell).encode()) for cell in column.to_pylist()])
     if pa.types.is_floating(column.type):
@@ -87,7 +88,7 @@ def _hashable(column: pa.Array) -> pa.Array:
 
 
 def _digest(paths: Sequence[str]) -> str:
-    """The same for the same rows, in any order and any files."""
+    """Hashes the files' rows, regardless of their order and of how they are split into files."""
     total = 0
     for path in paths:
         for batch, _ in reader.open_file(path, ReadOptions()).read(Split()):
@@ -96,36 +97,43 @@ def _digest(paths: Sequence[str]) -> str:
     return f"{total % 2**64:016x}"
 
 
-def _stage(data: Any, written: Written, role: str) -> list[str]:
-    """Engines promise no order of rows, so a second call keeps the files of the first."""
+def _stage(data: Any, written: WrittenFiles, role: str) -> list[str]:
+    """Writes rows to the job folder, and returns their files.
+
+    An engine may write the same rows in another order each time. So that a job can resume, the
+    files of an earlier call are reused if they hold the same rows.
+    """
 
     def files_of(name: object) -> list[str]:
         pattern = rf"input/{role}/{re.escape(str(name))}/.*\.parquet"
         return list(map(written.path, written.names(pattern)))
 
-    fresh = uuid.uuid4().hex
+    rows_id = uuid.uuid4().hex
     with written.drafts() as drafts:
-        _write(data, folder := os.path.join(drafts, "input", role, fresh))
+        _write(data, folder := os.path.join(drafts, "input", role, rows_id))
         digest = _digest(find_files([folder]))
-        for note in written.names(rf"input/{role}/\w+\.json"):
-            earlier = files_of(stored_json(written.folder, note))
+        for pointer in written.names(rf"input/{role}/\w+\.json"):
+            earlier = files_of(stored_json(written.folder, pointer))
             if earlier and _digest(earlier) == digest:
                 return earlier
-        storage.write_json(os.path.join(drafts, f"input/{role}/{digest}.json"), fresh)
+        storage.write_json(os.path.join(drafts, f"input/{role}/{digest}.json"), rows_id)
         written.publish(drafts)
-    return files_of(fresh)
+    return files_of(rows_id)
 
 
-def _drop_unused_rows(written: Written) -> None:
-    """Keeps the rows that the folder's run names, by their folder's name, which survives a move."""
+def _drop_unused_rows(written: WrittenFiles) -> None:
+    """Removes staged rows that the folder's run does not use.
+
+    Rows are matched by their folder's name and not its path, since a job folder may be moved.
+    """
     records = [
         path for path in map(written.path, (SETTINGS, MANIFEST)) if storage.is_plain_file(path)
     ]
     in_use = b"".join(map(storage.read_bytes, records)).decode(errors="replace")
     unused = []
     for name in written.names("input/.*"):
-        is_note = name.count("/") == 2
-        rows = stored_json(written.folder, name) if is_note else name.split("/")[2]
+        is_pointer = name.count("/") == 2
+        rows = stored_json(written.folder, name) if is_pointer else name.split("/")[2]
         if rows not in in_use:
             unused.append(name)
     written.remove_named(unused)
@@ -143,10 +151,25 @@ def fit(
     restart: bool = False,
     trials: int = 0,
 ) -> dict[str, Any]:
-    """Runs a job on the engine that holds `data`, and returns what `result.json` holds.
+    """Trains, evaluates and exports a model, as `estrata run` does. The same call resumes.
 
-    The rows are written once to `job_dir`, which every node must be able to reach. `settings` has
-    the sections of a job file. Calling again with the same rows resumes. `trials` tunes first.
+    Args:
+        data: A pandas or Spark DataFrame, or a Ray Dataset. The job runs on that engine.
+        label: The column to predict, or several for a regression.
+        job_dir: The job folder. The rows are written there, so every node must reach it.
+        evaluation: Rows to evaluate on. By default, some rows of `data` are held out.
+        workers: The number of workers, besides the chief.
+        ps: The number of parameter servers. With none, workers use all-reduce.
+        settings: The sections of a job file, as a dict.
+        restart: Whether to discard the run that `job_dir` holds.
+        trials: How many settings to try before the run. It needs the `search` extra.
+
+    Returns:
+        What `result.json` holds.
+
+    Example:
+        >>> result = fit(homes, "price", "runs/homes", settings={"eval": {"slices": ["town"]}})
+        >>> rmse = result["metrics"]["rmse"]["value"]
     """
     job_dir = storage.absolute(os.fspath(job_dir))
     settings = dict(settings or {})
@@ -154,26 +177,26 @@ def fit(
         require("optuna", "search")
         settings["search"] = {**settings.get("search", {}), "trials": trials}
 
-    def job_on(paths: Mapping[str, Any]) -> Any:
+    def make_job(paths: Mapping[str, Any]) -> Job:
         section = {**settings.get("data", {}), "label": label, **paths}
         return validate(settings | {"data": section}, "settings")
 
     frames = {"train": data} | ({} if evaluation is None else {"eval": evaluation})
-    job = job_on(dict.fromkeys(frames, job_dir))  # Finds a mistake before the rows are written.
-    refuse_idle(job, idle_in_training(job))
+    job = make_job(dict.fromkeys(frames, job_dir))  # Finds a mistake before the rows are written.
+    reject_unused(job, unused_in_training(job))
     try:
         with owning(job_dir, "run") as written:
             paths = {role: _stage(rows, written, role) for role, rows in frames.items()}
         if trials:
-            from trainer.search.tuning import tuned_folder
+            from trainer.search.tuning import tune
 
-            folder, restart = tuned_folder(job_on(paths), job_dir, terminal.say, restart), False
+            folder, restart = tune(make_job(paths), job_dir, terminal.say, restart), False
         else:
-            folder = JobFolder(job_on(paths), job_dir, terminal.say)
+            folder = JobFolder(make_job(paths), job_dir, terminal.say)
         engine = Engine(_engine_of(data))
         result = run_job(folder, Layout(workers, ps), engine, restart, show_training)
     finally:
-        # Whatever kept this call out of the folder has been raised already.
+        # If the folder cannot be locked, the code above has raised that error already.
         with (
             contextlib.suppress(FolderInUseError, JobError, OSError),
             owning(job_dir, "run") as written,
@@ -185,7 +208,7 @@ def fit(
 
 @contextlib.contextmanager
 def _as_file(frame: pd.DataFrame) -> Iterator[str]:
-    """So that a frame is read just as a file is."""
+    """Yields a temporary file of the frame, so that it is read exactly as files are."""
     if not isinstance(frame, pd.DataFrame):
         raise DataError(f"Expected a pandas DataFrame, not {type(frame).__name__}.")
     with tempfile.TemporaryDirectory(prefix="estrata-") as folder:
@@ -196,26 +219,46 @@ def _as_file(frame: pd.DataFrame) -> Iterator[str]:
 
 @quiet()
 def predict(model: str, frame: pd.DataFrame) -> pd.DataFrame:
-    """The predictions of `estrata predict`, on the frame's index. `model` is what that takes.
+    """Predicts every row of a DataFrame.
 
-    The key is not repeated, so that `frame.join` takes the answer.
+    Args:
+        model: An export, a folder of versions, or a job folder.
+        frame: The rows. They need no label.
+
+    Returns:
+        The columns of `estrata predict` except the key, with the frame's index.
+
+    Example:
+        >>> homes.join(predict("runs/homes", homes))
     """
     from estrata.evaluation.scoring import export_schema
-    from trainer.prediction import predict as of_files
+    from trainer.prediction import predict as file_prediction
 
     model = os.fspath(model)
     with _as_file(frame) as path:
         if frame.empty:
-            columns = export_schema(of_files.find_export(model)).output_spec.schema
+            columns = export_schema(file_prediction.find_export(model)).output_spec.schema
             return columns.empty_table().to_pandas().set_axis(frame.index)
         output = os.path.join(os.path.dirname(path), "predictions.parquet")
-        of_files.predict(model, [path], output, {}, terminal.warn, copies_keys=False)
+        file_prediction.predict(model, [path], output, {}, terminal.warn, copies_keys=False)
         return read_parquet(output).to_pandas().set_axis(frame.index)
 
 
 @quiet()
 def evaluate(job_dir: str, frame: pd.DataFrame | None = None) -> pd.DataFrame:
-    """A row for each metric, on a labelled frame or else on the job's own evaluation rows."""
+    """Returns a finished job's metrics.
+
+    Args:
+        job_dir: The job folder.
+        frame: Labelled rows to score. By default, the job's stored result is returned.
+
+    Returns:
+        A row for each metric, with its `value`, its 95% interval from `new_data_low` to
+        `new_data_high`, and the `baseline` that a constant prediction scores.
+
+    Example:
+        >>> rmse = evaluate("runs/homes", new_homes).loc["rmse", "value"]
+    """
     from trainer.runs.finished import FinishedRun
 
     run = FinishedRun(storage.absolute(os.fspath(job_dir)))
@@ -240,7 +283,14 @@ class Page:
 
 
 def report(job_dir: str) -> Page:
-    """A finished job's report, which a notebook shows inline."""
+    """Returns a finished job's report, which a notebook shows inline.
+
+    Args:
+        job_dir: The job folder.
+
+    Example:
+        >>> report("runs/homes")
+    """
     require_result(job_dir := storage.absolute(os.fspath(job_dir)))
     path = os.path.join(job_dir, REPORT)
     return Page(path, storage.read_bytes(path).decode())

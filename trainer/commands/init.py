@@ -32,7 +32,7 @@ def init(
     force: Annotated[bool, Option("--force", help="Replace an existing job file.")] = False,
 ) -> None:
     """Write a commented job file from the data."""
-    from trainer.runs.scaffold import write_job_file
+    from trainer.runs.job_template import write_job_file
 
     kinds = dict(pair.rpartition("=")[::2] for pair in kind or [])
     section = given(train=data, label=label, key=key, ignore=ignore, kinds=kinds, missing=missing)

@@ -27,17 +27,17 @@ def search(
     from trainer.job import load_job
     from trainer.runs.partitions import read_index
     from trainer.runs.run import run_job
-    from trainer.search.driver import calling_on, run_search
-    from trainer.search.tuning import tuned_folder
+    from trainer.search.driver import dask_caller, run_search
+    from trainer.search.tuning import tune
 
     job, job_dir = load_job(job_file, overrides or []), storage.absolute(job_dir)
     # Release 0.1.0 stored a search with no partition as a search with one.
     if not job.search.partition and read_index(job_dir) is None:
         if scheduler:
-            with calling_on(scheduler) as call:
-                folder = tuned_folder(job, job_dir, terminal.say, restart, call)
+            with dask_caller(scheduler) as call:
+                folder = tune(job, job_dir, terminal.say, restart, call)
         else:
-            folder = tuned_folder(job, job_dir, terminal.say, restart)
+            folder = tune(job, job_dir, terminal.say, restart)
         result = run_job(folder, Layout(0, 0), Engine(), False, show_training)
         terminal.show_result(result)
         terminal.show_next_steps(result, job_dir, (job.data.eval or job.data.train)[0])

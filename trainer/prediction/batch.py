@@ -26,7 +26,7 @@ from estrata.prediction.sources import open_source
 from serving.batch import load_once
 from trainer.prediction import tables
 from trainer.prediction.predict import find_export
-from trainer.runs.recognition import named
+from trainer.runs.recognition import list_matching
 
 DONE = "_SUCCESS"
 # How to open a file, and how to predict a piece of it.
@@ -134,8 +134,8 @@ def batch_predict(
             pieces = pipelines.Pieces(paths, open_table, folder, bundled=is_by_schema)
             _ = pipeline | pieces | "Predict" >> beam.Map(lambda piece: write(piece, tally))
     except BaseException:
-        for name in named(folder, "", parts):
+        for name in list_matching(folder, "", parts):
             storage.discard(os.path.join(folder, name))
         raise
     storage.write_bytes(os.path.join(folder, DONE), b"")
-    return len(named(folder, "", parts))
+    return len(list_matching(folder, "", parts))

@@ -12,14 +12,20 @@ from estrata.data.prefetch import ahead
 from estrata.prediction.saved_model import SavedModel
 from estrata.progress import Progress
 from trainer.prediction import tables
-from trainer.runs.partitions import Index, Key, folder_of, grouped, outcome_of
+from trainer.runs.partitions import (
+    Key,
+    SearchIndex,
+    group_by_partition,
+    partition_folder,
+    partition_result,
+)
 
 _MODELS_IN_MEMORY = 256
 
 
 def routed_predictions(
     job_dir: str,
-    index: Index,
+    index: SearchIndex,
     paths: Sequence[str],
     options: Mapping[str, Any],
     warn: Callable[[str], None],
@@ -34,15 +40,15 @@ def routed_predictions(
 
     @functools.lru_cache(_MODELS_IN_MEMORY)
     def model_of(key: Key) -> SavedModel | None:
-        folder = folder_of(job_dir, key)
-        is_done = outcome_of(folder)["status"] == "done"
+        folder = partition_folder(job_dir, key)
+        is_done = partition_result(folder)["status"] == "done"
         return SavedModel(os.path.join(folder, "model")) if is_done else None
 
-    stored_keys = {key: index.keys[own[0]] for key, own in grouped(index.key_rows, keys)}
+    stored_keys = {key: index.keys[own[0]] for key, own in group_by_partition(index.key_rows, keys)}
     unserved = 0
     for rows in ahead(tables.read_all(to_read, paths, options, progress)):
         places, pieces = np.full(rows.num_rows, -1), []
-        for key, own in grouped(rows, keys):
+        for key, own in group_by_partition(rows, keys):
             if model := model_of(stored_keys.get(key, key)):
                 places[own] = places.max() + 1 + np.arange(len(own))
                 pieces.append(spec.columns(model.run_rows(rows.take(own))))

@@ -7,7 +7,7 @@ from typing import Any
 from estrata import storage
 from estrata.errors import JobError
 from trainer.data.preparation import provenance
-from trainer.runs.unused_settings import idle_in_training
+from trainer.runs.unused_settings import unused_in_training
 from trainer.settings import Job
 
 FINAL = "eval.final"
@@ -48,7 +48,7 @@ def model_digest(job: Job) -> str | None:
 
 def training_changes(stored: Job, stored_digest: str | None, job: Job) -> list[str]:
     changed = provenance.changed_settings(_training_settings(stored), _training_settings(job))
-    found = provenance.apart_from(changed, idle_in_training(job))
+    found = provenance.apart_from(changed, unused_in_training(job))
     is_same_file = stored_digest == model_digest(job)
     if not is_same_file and not provenance.apart_from(found, harmless_settings(job)):
         found.append("the file of model.model_fn has changed")

@@ -11,7 +11,7 @@ from estrata.errors import CloudError, JobError
 from estrata.evaluation.metrics import METRICS
 from estrata.lifecycle import handover
 from trainer.job import full_setting_name, load_cloud, load_job, read_settings
-from trainer.runs.unused_settings import idle_in_training, refuse_idle
+from trainer.runs.unused_settings import reject_unused, unused_in_training
 from trainer.settings import Job
 
 
@@ -77,8 +77,8 @@ def _with_goal(cloud: Cloud) -> Cloud:
 def _load_trainer_job(job_file: str, overrides: Sequence[str]) -> Job:
     job = load_job(job_file, overrides)
     tuning = job.cloud.tuning
-    refuse_idle(
-        job, idle_in_training(job), map(full_setting_name, tuning.parameters if tuning else {})
+    reject_unused(
+        job, unused_in_training(job), map(full_setting_name, tuning.parameters if tuning else {})
     )
     if tuning and tuning.metric not in METRICS:
         known = ", ".join(METRICS)

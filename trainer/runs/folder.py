@@ -26,10 +26,10 @@ from trainer.runs.changes import (
     training_changes,
 )
 from trainer.runs.ownership import owning
-from trainer.runs.recognition import CHECKPOINT_FILE, named
+from trainer.runs.recognition import CHECKPOINT_FILE, list_matching
 from trainer.runs.results import FULL_RESULT, REPORT, RESULT, SETTINGS, read_result
 from trainer.runs.tracking import MLFLOW_RUN
-from trainer.runs.unused_settings import idle_in_training, refuse_idle
+from trainer.runs.unused_settings import reject_unused, unused_in_training
 from trainer.settings import Job
 
 _DIGEST = "model_fn.json"
@@ -45,7 +45,7 @@ class JobFolder:
     beam_arguments: Sequence[str] = ()
 
     def __post_init__(self) -> None:
-        refuse_idle(self.job, idle_in_training(self.job))
+        reject_unused(self.job, unused_in_training(self.job))
         self.path = storage.absolute(self.path).rstrip("/")
         self.prepared = Prepared(self.path)
         self.ledger = Ledger(self.path)
@@ -81,7 +81,7 @@ class JobFolder:
         manifest = self.prepared.manifest()
         found = provenance.changes(manifest, self.job, self.files) if manifest else []
         found += warm_start.changes(manifest, self.job) if manifest else []
-        return provenance.apart_from(found, idle_in_training(self.job))
+        return provenance.apart_from(found, unused_in_training(self.job))
 
     def _stored_job(self) -> Job | None:
         try:
@@ -119,17 +119,27 @@ class JobFolder:
     def require_room_to_train(self, roles: Iterable[object]) -> None:
         """Refuses if a file that is not ours stands where training, or a role's log, goes."""
         logs = [] if storage.is_remote(self.path) else [f"logs/{role}.log" for role in roles]
-        names = [RESULT, REPORT, "checkpoint", *named(self.path, "", CHECKPOINT_FILE), *logs]
+        names = [
+            RESULT,
+            REPORT,
+            "checkpoint",
+            *list_matching(self.path, "", CHECKPOINT_FILE),
+            *logs,
+        ]
         self.written.require_free(names, ["eval", "export/final"])
 
     def _require_room_to_prepare(self) -> None:
-        names = named(self.path, "prepared", r"(manifest|profile)\.json|sample(-final)?\.parquet")
-        names += named(self.path, "prepared/train", r"(validation|shard-\d{5})\.bin")
-        names += named(self.path, "prepared/eval", r"part-\d{5}\.parquet")
+        names = list_matching(
+            self.path, "prepared", r"(manifest|profile)\.json|sample(-final)?\.parquet"
+        )
+        names += list_matching(self.path, "prepared/train", r"(validation|shard-\d{5})\.bin")
+        names += list_matching(self.path, "prepared/eval", r"part-\d{5}\.parquet")
         self.written.require_free(names, ["prepared/train", "prepared/eval"])
 
     def _has_damaged_settings(self) -> bool:
-        was_ours = self.written.once_owned(SETTINGS) or self.written.once_owned(provenance.MANIFEST)
+        was_ours = self.written.is_recorded(SETTINGS) or self.written.is_recorded(
+            provenance.MANIFEST
+        )
         return was_ours and storage.is_plain_file(self.settings_path) and self._stored_job() is None
 
     def _is_trained(self) -> bool:

@@ -1,4 +1,4 @@
-"""What `-o` may replace: an earlier output of the same kind, and never an input."""
+"""Guards `-o`: it may replace an earlier output of the same kind, and nothing else."""
 
 import csv
 import io
@@ -12,9 +12,9 @@ import yaml
 
 from estrata import storage
 from estrata.errors import JobError
-from trainer.runs.written import head_of
+from trainer.runs.written import read_head
 
-_LOOKED_AT_BYTES = 1 << 20
+_HEAD_BYTES = 1 << 20
 
 
 def _real(path: str) -> str:
@@ -25,6 +25,7 @@ def _real(path: str) -> str:
 def require_replaceable(
     output: str, kind: str, is_of_kind: Callable[[str], bool], data: Iterable[str] = ()
 ) -> None:
+    """Raises an error if `output` is among the `data`, or is a file of another `kind`."""
     target = _real(output)
     # A Zarr store is a folder.
     if any(os.path.join(target, "").startswith(os.path.join(_real(path), "")) for path in data):
@@ -40,18 +41,18 @@ def require_replaceable(
 
 def _documents(path: str) -> list[dict[str, Any]]:
     try:
-        documents = list(yaml.load_all(head_of(path, _LOOKED_AT_BYTES), yaml.BaseLoader))
+        documents = list(yaml.load_all(read_head(path, _HEAD_BYTES), yaml.BaseLoader))
     except yaml.YAMLError:
         return []
     return [document for document in documents if isinstance(document, dict)]
 
 
 def is_job_file(path: str) -> bool:
-    """A job folder's `settings.yaml` is the record of its run, so it does not count."""
+    """Whether this is a job file, other than a job folder's own `settings.yaml`."""
     folder, name = os.path.split(path)
     if name == "settings.yaml" and storage.exists(os.path.join(folder, ".estrata")):
         return False
-    if head_of(path, 64).startswith(b"# An estrata job."):
+    if read_head(path, 64).startswith(b"# An estrata job."):
         return True
     sections = [document.get("data") for document in _documents(path)]
     return any(isinstance(data, dict) and {"train", "label"} & set(data) for data in sections)
@@ -65,8 +66,8 @@ def is_specification(path: str) -> bool:
 
 
 def column_names(path: str) -> list[str]:
-    """Of a CSV or Parquet file. Any other has none."""
-    head = head_of(path, _LOOKED_AT_BYTES)
+    """Returns the column names of a CSV or Parquet file, or none if it cannot be read."""
+    head = read_head(path, _HEAD_BYTES)
     try:
         if head.startswith(b"PAR1"):
             with storage.open_read(path) as file:
@@ -89,7 +90,11 @@ def _is_predictions(path: str) -> bool:
 def require_room_for_predictions(
     output: str, data: Iterable[str], record: Mapping[str, Any]
 ) -> None:
-    """`record` is the export's. It names the job's data, whose label may be called `prediction`."""
+    """Raises an error unless predictions may be written to `output`.
+
+    Training data with a label called `prediction` looks like predictions. The export's `record`
+    lists the job's data files, so those are protected too.
+    """
 
     def is_earlier_output(path: str) -> bool:
         found = (os.path.basename(path), storage.stat(path).size)

@@ -1,4 +1,4 @@
-"""Who may use a job folder: one command at a time, while any other replicas wait."""
+"""Locks a job folder for one command at a time. Other replicas wait for its data."""
 
 import contextlib
 import time
@@ -9,14 +9,14 @@ from estrata.errors import JobError, MissingRoleError
 from estrata.lifecycle.coordination.ledger import Ledger
 from estrata.lifecycle.coordination.presence import Presence
 from trainer.runs.recognition import recognised
-from trainer.runs.written import Written
+from trainer.runs.written import WrittenFiles
 
 _OWNER, _COMMAND = "owner", "command.json"
 
 
 @contextlib.contextmanager
-def owning(folder: str, command: str) -> Iterator[Written]:
-    """Keeps other runs out of a folder, and keeps the record of what is written there."""
+def owning(folder: str, command: str) -> Iterator[WrittenFiles]:
+    """Locks a folder against other runs, and yields the record of the files written there."""
     ledger = Ledger(folder)
     owner = storage.read_json(ledger.path(_COMMAND))
     if owner not in (None, command):
@@ -29,7 +29,7 @@ def owning(folder: str, command: str) -> Iterator[Written]:
         presence.claim(folder)
         presence.stop_watching()
         presence.remove_dead_members()
-        written = Written(folder)
+        written = WrittenFiles(folder)
         written.begin(recognised(folder, command), is_new=owner is None)
         storage.write_json(ledger.path(_COMMAND), command)
         is_settled = command != "search"  # Dask's workers may outlive a stopped search.
@@ -37,22 +37,22 @@ def owning(folder: str, command: str) -> Iterator[Written]:
             yield written
             is_settled = True
         finally:
-            with contextlib.suppress(OSError):  # The next command makes up for it.
+            with contextlib.suppress(OSError):  # The next command records what this one missed.
                 written.end(recognised(folder, command), is_settled)
     finally:
         presence.__exit__(None, None, None)
 
 
 def await_preparation(job_dir: str, is_ready: Callable[[], bool]) -> None:
-    """Waits for as long as someone owns the folder, and a bounded time when no one does."""
+    """Waits until the data is ready. It times out only while no one holds the folder's lock."""
     if is_ready():
         return
     with Presence(Ledger(job_dir).path(_OWNER), "waiting", watched="run") as presence:
-        heard = time.monotonic()
+        last_seen = time.monotonic()
         while not is_ready():
             if any(owner.status == "alive" for owner in presence.members("run")):
-                heard = time.monotonic()
-            if time.monotonic() - heard > presence.timing.wait:
+                last_seen = time.monotonic()
+            if time.monotonic() - last_seen > presence.timing.wait:
                 raise MissingRoleError(
                     f"Waited {presence.timing.wait:g} s for the chief to prepare the data in "
                     f"{job_dir}."

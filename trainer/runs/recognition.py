@@ -1,6 +1,6 @@
-"""Which files in a folder its own manifest, checkpoint state, ledger and results vouch for.
+"""Finds the files in a folder that estrata wrote, from its manifest, checkpoints and results.
 
-This is how files that a role, a killed command or release 0.1.0 wrote come into the record.
+`WrittenFiles` uses this to record what a role, a killed command or release 0.1.0 wrote.
 """
 
 import contextlib
@@ -18,7 +18,12 @@ from estrata.evaluation import profile
 from estrata.lifecycle.coordination.ledger import Ledger
 from trainer.data.manifest import Prepared
 from trainer.data.stored import record_type
-from trainer.runs.partitions import SEARCH_INDEX, folder_of, read_index, read_outcome
+from trainer.runs.partitions import (
+    SEARCH_INDEX,
+    partition_folder,
+    read_index,
+    read_partition_result,
+)
 from trainer.runs.results import (
     FULL_RESULT,
     REPORT,
@@ -28,7 +33,7 @@ from trainer.runs.results import (
     is_result,
     stored_json,
 )
-from trainer.runs.written import head_of
+from trainer.runs.written import read_head
 from trainer.tasks import TASKS
 
 CHECKPOINT_FILE = r"model\.ckpt-(\d+)\.(index|meta|data-\d{5}-of-\d{5})"
@@ -41,27 +46,27 @@ MODEL_FILES = (
     profile.EXPORTED,
     "assets.extra/tf_serving_warmup_requests",
 )
-_PAGE_POLICY = b"default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+_CONTENT_SECURITY_POLICY = b"default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _ROLE_OUTPUT = rb"tensorflow[:/]|/trainer/task\.py|^estrata error: "
-_LOOKED_AT_BYTES = 1 << 16
+_HEAD_BYTES = 1 << 16
 
 
 def _head(folder: str, name: str) -> bytes:
     path = os.path.join(folder, name)
-    return head_of(path, _LOOKED_AT_BYTES) if storage.is_plain_file(path) else b""
+    return read_head(path, _HEAD_BYTES) if storage.is_plain_file(path) else b""
 
 
-def named(folder: str, inside: str, pattern: str) -> list[str]:
-    """The entries of a subfolder whose names match, relative to the folder."""
-    names = storage.list_folder(os.path.join(folder, inside))
-    return [os.path.join(inside, name) for name in names if re.fullmatch(pattern, name)]
+def list_matching(folder: str, subfolder: str, pattern: str) -> list[str]:
+    """Lists a subfolder's entries that match a regular expression, relative to `folder`."""
+    names = storage.list_folder(os.path.join(folder, subfolder))
+    return [os.path.join(subfolder, name) for name in names if re.fullmatch(pattern, name)]
 
 
 def is_report(folder: str) -> bool:
     head = _head(folder, REPORT)
     titles = ["Search for", *(f"{name.capitalize()} of" for name in TASKS)]
     is_titled = any(f"<title>{title} ".encode() in head for title in titles)
-    return head.startswith(b"<!doctype html>") and is_titled and _PAGE_POLICY in head
+    return head.startswith(b"<!doctype html>") and is_titled and _CONTENT_SECURITY_POLICY in head
 
 
 def _is_parquet(folder: str, name: str) -> bool:
@@ -69,17 +74,17 @@ def _is_parquet(folder: str, name: str) -> bool:
 
 
 def _has_our_settings(folder: str) -> bool:
-    """No person spells YAML just as the library does."""
+    """Whether `settings.yaml` is formatted exactly as PyYAML writes it, unlike a person's file."""
     if not _head(folder, SETTINGS).startswith((b"task:", b"data:")):
         return False
     text = storage.read_bytes(os.path.join(folder, SETTINGS))
     with contextlib.suppress(yaml.YAMLError):
-        again = yaml.safe_dump(yaml.safe_load(text), sort_keys=False, allow_unicode=True)
-        return again.encode() == text
+        dumped = yaml.safe_dump(yaml.safe_load(text), sort_keys=False, allow_unicode=True)
+        return dumped.encode() == text
     return False
 
 
-def _prepared(folder: str) -> Iterator[str]:
+def _prepared_files(folder: str) -> Iterator[str]:
     prepared = Prepared(folder)
     try:
         manifest = prepared.manifest()
@@ -98,8 +103,8 @@ def _prepared(folder: str) -> Iterator[str]:
     for vocabulary in manifest.statistics.large.values():
         yield f"prepared/vocabularies/{vocabulary.file}"
     if manifest.start:
-        carried = r"(weights|tables|table-squares|learnt|ancestors)\.bin"
-        yield from named(folder, "prepared/start", carried)
+        warm_start_files = r"(weights|tables|table-squares|learnt|ancestors)\.bin"
+        yield from list_matching(folder, "prepared/start", warm_start_files)
     rows, width = manifest.gradient_rows, record_type(manifest.table).itemsize
     sizes = [min(manifest.shard_rows, rows - at) for at in range(0, rows, manifest.shard_rows)]
     for index, size in enumerate([manifest.rows.validation, *sizes], -1):
@@ -108,45 +113,51 @@ def _prepared(folder: str) -> Iterator[str]:
             yield f"prepared/train/{os.path.basename(path)}"
 
 
-def _checkpoints(folder: str) -> Iterator[str]:
-    # A step's positions are noted before its checkpoint is saved, and the state after.
-    noted = Ledger(folder).position_steps()
-    steps = set(map(str, noted))
+def _checkpoint_files(folder: str) -> Iterator[str]:
+    # The ledger records a step before its checkpoint is saved; the `checkpoint` file, after.
+    saved_steps = Ledger(folder).position_steps()
+    steps = set(map(str, saved_steps))
     state = _head(folder, "checkpoint")
-    if noted and state.startswith(b"model_checkpoint_path:"):
+    if saved_steps and state.startswith(b"model_checkpoint_path:"):
         yield "checkpoint"
         steps.update(re.findall(r'model\.ckpt-(\d+)"', state.decode(errors="replace")))
-    for name in named(folder, "", CHECKPOINT_FILE):
+    for name in list_matching(folder, "", CHECKPOINT_FILE):
         if re.split(r"[-.]", name)[2] in steps:
             yield name
-    for inside in ("", "eval"):
-        for name in named(folder, inside, r"events\.out\.tfevents\.\d+\..+") if noted else []:
+    for subfolder in ("", "eval"):
+        for name in (
+            list_matching(folder, subfolder, r"events\.out\.tfevents\.\d+\..+")
+            if saved_steps
+            else []
+        ):
             if b"brain.Event" in _head(folder, name)[:64]:
                 yield name
 
 
-def _exports(folder: str) -> Iterator[str]:
+def _export_files(folder: str) -> Iterator[str]:
     ledger = Ledger(folder)
-    for name in named(ledger.path(), "exports/final", r"\d+\.json"):
+    for name in list_matching(ledger.path(), "exports/final", r"\d+\.json"):
         versions = stored_json(ledger.path(), name)
         if isinstance(versions, dict) and "export/final" in versions:
             export = f"export/final/{versions['export/final']}"
             yield from (f"{export}/{file}" for file in MODEL_FILES)
-            yield from named(folder, f"{export}/assets", VOCABULARY_FILE)
-            yield from named(folder, f"{export}/variables", r"variables\.data-\d{5}-of-\d{5}")
+            yield from list_matching(folder, f"{export}/assets", VOCABULARY_FILE)
+            yield from list_matching(
+                folder, f"{export}/variables", r"variables\.data-\d{5}-of-\d{5}"
+            )
 
 
-def _inputs(folder: str) -> Iterator[str]:
+def _input_files(folder: str) -> Iterator[str]:
     parts = r"_SUCCESS|(rows|[0-9a-f]{32}|part-\d+-[0-9a-f-]{36}-c\d+(\.\w+)?)\.parquet"
     for role in ("input/train", "input/eval"):
-        for note in named(folder, role, r"[0-9a-f]{16}\.json"):
-            if re.fullmatch(r"[0-9a-f]{32}", rows := str(stored_json(folder, note))):
-                yield note
-                yield from named(folder, f"{role}/{rows}", parts)
+        for pointer in list_matching(folder, role, r"[0-9a-f]{16}\.json"):
+            if re.fullmatch(r"[0-9a-f]{32}", rows := str(stored_json(folder, pointer))):
+                yield pointer
+                yield from list_matching(folder, f"{role}/{rows}", parts)
 
 
-def _of_run(folder: str) -> Iterator[str]:
-    for part in (_prepared, _checkpoints, _exports, _inputs):
+def _run_files(folder: str) -> Iterator[str]:
+    for part in (_prepared_files, _checkpoint_files, _export_files, _input_files):
         yield from part(folder)
     if _has_our_settings(folder):
         yield SETTINGS
@@ -158,13 +169,13 @@ def _of_run(folder: str) -> Iterator[str]:
             yield FULL_RESULT
         if is_report(folder):
             yield REPORT
-    for name in named(folder, "logs", r"(chief|evaluator|(worker|ps)-\d+)\.log"):
+    for name in list_matching(folder, "logs", r"(chief|evaluator|(worker|ps)-\d+)\.log"):
         head = _head(folder, name)
         if not head or head.startswith(LOG_HEADER) or re.search(_ROLE_OUTPUT, head):
             yield name
 
 
-def _of_search(folder: str) -> Iterator[str]:
+def _search_files(folder: str) -> Iterator[str]:
     try:
         index = read_index(folder)
     except JobError:
@@ -173,11 +184,11 @@ def _of_search(folder: str) -> Iterator[str]:
         return
     yield SEARCH_INDEX
     for key in index.keys:
-        partition = folder_of("", key)
-        rows = named(folder, f"{partition}/rows", r"\d{5}\.parquet")
+        partition = partition_folder("", key)
+        rows = list_matching(folder, f"{partition}/rows", r"\d{5}\.parquet")
         yield from (name for name in rows if _is_parquet(folder, name))
         yield from (f"{partition}/model/{name}" for name in MODEL_FILES)
-        if read_outcome(os.path.join(folder, partition)):
+        if read_partition_result(os.path.join(folder, partition)):
             yield f"{partition}/{RESULT}"
     if b'"output","status"' in _head(folder, "results.csv").partition(b"\n")[0]:
         yield "results.csv"
@@ -188,6 +199,7 @@ def _of_search(folder: str) -> Iterator[str]:
 
 
 def recognised(folder: str, command: str) -> set[str]:
-    names = _of_search(folder) if command == "search" else _of_run(folder)
+    """Returns the names of the files that `command`, "run" or "search", has written."""
+    names = _search_files(folder) if command == "search" else _run_files(folder)
     with storage.cached_listing(folder):
         return {name for name in names if storage.is_plain_file(os.path.join(folder, name))}

@@ -9,7 +9,7 @@ from typing import Any
 from estrata import storage
 from estrata.errors import JobError
 from estrata.lifecycle import handover
-from trainer.runs.recognition import named
+from trainer.runs.recognition import list_matching
 from trainer.settings import Job
 
 _MIRROR_SECS = 30
@@ -28,7 +28,7 @@ def _copy_events(folder: str, copied: dict[str, int]) -> None:
     if not (target := os.environ.get("AIP_TENSORBOARD_LOG_DIR")):
         return
     for source, run in ((folder, "train"), (os.path.join(folder, "eval"), "eval")):
-        for name in named(source, "", r"events\.out\..*"):
+        for name in list_matching(source, "", r"events\.out\..*"):
             path = os.path.join(source, name)
             if (size := storage.stat(path).size) != copied.get(path):
                 storage.copy(path, os.path.join(target, run, name))

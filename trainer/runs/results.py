@@ -1,4 +1,4 @@
-"""The results that a job folder holds, and whether they are whole."""
+"""Reads a job folder's result files, and checks that they are complete."""
 
 import os
 from typing import Any
@@ -42,7 +42,7 @@ class _Result(_FullResult):
     drift: Any
 
 
-def _fits(model: type[pydantic.BaseModel], stored: Any) -> bool:
+def _is_valid(model: type[pydantic.BaseModel], stored: Any) -> bool:
     try:
         model.model_validate(stored)
     except pydantic.ValidationError:
@@ -51,20 +51,21 @@ def _fits(model: type[pydantic.BaseModel], stored: Any) -> bool:
 
 
 def is_full_result(stored: Any) -> bool:
-    return _fits(_FullResult, stored)
+    return _is_valid(_FullResult, stored)
 
 
 def is_result(stored: Any) -> bool:
-    return _fits(_Result, stored) and {"train", "eval", "sample"} <= stored["rows"].keys()
+    return _is_valid(_Result, stored) and {"train", "eval", "sample"} <= stored["rows"].keys()
 
 
 def stored_json(folder: str, name: str) -> Any:
+    """Reads a JSON file. Returns None for a missing or damaged file, a link or a folder."""
     path = os.path.join(folder, name)
     return storage.read_json(path) if storage.is_plain_file(path) else None
 
 
 def read_result(job_dir: str) -> dict[str, Any] | None:
-    """The result of a complete run: one that is whole, and whose export is still there."""
+    """Returns `result.json`, or None if it is missing or damaged, or its export is gone."""
     result: dict[str, Any] = stored_json(job_dir, RESULT)
     refuse_newer(result, job_dir)
     if not is_result(result):

@@ -1,8 +1,8 @@
-"""The record of what estrata wrote in a folder. Nothing else there is removed or replaced.
+"""Records the files that estrata writes in a folder, so that it never touches anyone else's.
 
-A file is noted before it is moved into place. What other processes write, such as checkpoints, is
-noted when the command ends, or by the next command if this one was killed: `recognition`
-says which files those are.
+A file is recorded before it is moved into place. Files that other processes write, such as
+checkpoints, are recorded when the command ends, or by the next command if this one was killed.
+`recognition` finds those files.
 """
 
 import contextlib
@@ -22,25 +22,27 @@ from estrata.storage.checksums import crc32c
 _RECORD = "written.json"
 _DRAFTS = r"drafts-[0-9a-f]{32}"
 _HEAD_BYTES = 16
-_AT_ONCE = 16
-# Training appends to these, or writes them anew, in place.
-_REWRITTEN = r"checkpoint|model\.ckpt-.*|logs/.*|(eval/)?events\..*"
+_THREADS = 16
+# Training appends to these files, or overwrites them.
+_CHANGED_IN_PLACE = r"checkpoint|model\.ckpt-.*|logs/.*|(eval/)?events\..*"
 
 
 class Stamp(pydantic.BaseModel):
+    """What identifies a file's content."""
+
     size: int
     modified_ns: int
-    head: str
+    head: str  # The first bytes, in hex.
     checksum: str  # In the form that a bucket keeps, so that a folder can be moved to one.
 
 
 class _Record(pydantic.BaseModel):
     files: dict[str, list[Stamp]] = {}  # Two stamps while a file is being replaced.
     theirs: set[str] = set()  # Files that look like ours, but were there before the command.
-    is_settled: bool = False
+    is_settled: bool = False  # Whether the last command recorded all that it wrote.
 
 
-def head_of(path: str, size: int) -> bytes:
+def read_head(path: str, size: int) -> bytes:
     with storage.open_read(path) as file:
         return file.read(size)
 
@@ -53,22 +55,22 @@ def _checksum(path: str) -> str:
 
 
 def _stamp(path: str) -> Stamp:
-    head = head_of(path, _HEAD_BYTES).hex()
+    head = read_head(path, _HEAD_BYTES).hex()
     return Stamp(**storage.stat(path)._asdict(), head=head, checksum=_checksum(path))
 
 
-def _stamp_if_there(path: str) -> Stamp | None:
+def _stamp_if_exists(path: str) -> Stamp | None:
     with contextlib.suppress(FileNotFoundError):
         return _stamp(path)
     return None
 
 
 def _matches(stamp: Stamp, path: str) -> bool:
-    """A file that was only moved, copied or touched is the same file."""
+    """Whether a file still has the stamp's content. Moving or touching it changes nothing."""
     size, modified_ns = storage.stat(path)
     is_checkpoint = os.path.basename(path).startswith(("checkpoint", "model.ckpt-"))
-    if is_checkpoint and size < stamp.size:  # One that was cut short is still ours.
-        return stamp.head.startswith(head_of(path, _HEAD_BYTES).hex())
+    if is_checkpoint and size < stamp.size:  # A truncated checkpoint is still ours.
+        return stamp.head.startswith(read_head(path, _HEAD_BYTES).hex())
     if size != stamp.size:
         return False
     return modified_ns == stamp.modified_ns or _checksum(path) == stamp.checksum
@@ -82,8 +84,8 @@ def _move(source: str, target: str) -> None:
         os.replace(source, target)
 
 
-class Written:
-    """Names are relative to the folder. Only the folder's owner may use this."""
+class WrittenFiles:
+    """The files that estrata wrote in a folder, by relative name. Get one from `owning`."""
 
     def __init__(self, folder: str) -> None:
         self.folder, self._ledger = folder, Ledger(folder)
@@ -102,19 +104,21 @@ class Written:
             self._saved = content
 
     def _adopt(self, recognised: Iterable[str]) -> None:
+        """Records files that another process wrote for us."""
         files = self._record.files
         with storage.cached_listing(self.folder):
             names = [
                 name
                 for name in set(recognised) - self._record.theirs
-                if name not in files or (re.fullmatch(_REWRITTEN, name) and not self.owns(name))
+                if name not in files
+                or (re.fullmatch(_CHANGED_IN_PLACE, name) and not self.owns(name))
             ]
-        with ThreadPoolExecutor(_AT_ONCE) as pool:
-            stamps = pool.map(_stamp_if_there, map(self.path, names))
+        with ThreadPoolExecutor(_THREADS) as pool:
+            stamps = pool.map(_stamp_if_exists, map(self.path, names))
             files.update({name: [s] for name, s in zip(names, stamps, strict=True) if s})
 
     def begin(self, recognised: set[str], is_new: bool) -> None:
-        """`is_new` says that no command has used the folder, so nothing in it is ours."""
+        """Starts a command. In a folder that `is_new` to estrata, no file can be ours."""
         record = self._record
         with storage.cached_listing(self.folder):
             record.files = {n: s for n, s in record.files.items() if storage.exists(self.path(n))}
@@ -128,30 +132,33 @@ class Written:
         self._save()
 
     def end(self, recognised: set[str], is_settled: bool) -> None:
+        """Ends a command. `is_settled` is false if its processes may still write files."""
         self._adopt(recognised)
         self._record.is_settled = is_settled
         self._save()
 
     def owns(self, name: str) -> bool:
+        """Whether estrata wrote this file, and no one has changed it since."""
         stamps, path = self._record.files.get(name, []), self.path(name)
         return (
             bool(stamps) and storage.is_plain_file(path) and any(_matches(s, path) for s in stamps)
         )
 
-    def once_owned(self, name: str) -> bool:
+    def is_recorded(self, name: str) -> bool:
         return name in self._record.files
 
     def names(self, pattern: str) -> list[str]:
+        """Lists our files whose names match a regular expression."""
         return self._owned(sorted(n for n in self._record.files if re.fullmatch(pattern, n)))
 
     def _owned(self, names: Iterable[str]) -> list[str]:
-        if not (noted := list(filter(self.once_owned, names))):
+        if not (recorded := list(filter(self.is_recorded, names))):
             return []
         with storage.cached_listing(self.folder):
-            return list(filter(self.owns, noted))
+            return list(filter(self.owns, recorded))
 
     def require_free(self, names: Iterable[str], folders: Iterable[str] = ()) -> None:
-        """Refuses unless each name is unused or ours, and no file stands where a folder must."""
+        """Raises an error if someone else's file has one of these file or folder names."""
         names, needed = set(names), set()
         for folder in {*folders, *map(os.path.dirname, names)}:
             while folder:
@@ -167,30 +174,30 @@ class Written:
             )
         if taken:
             more = f" (and {len(taken) - 1} more, such as {taken[1]!r})" if taken[1:] else ""
-            what = "is damaged or was changed" if self.once_owned(taken[0]) else "is not estrata's"
+            what = "is damaged or was changed" if self.is_recorded(taken[0]) else "is not estrata's"
             raise JobError(
                 f"{self.folder} holds {taken[0]!r}, which {what}{more}, and this command must "
                 "write there. Move it away and run the command again, or choose another --job-dir."
             )
 
     def remove(self, pattern: str) -> None:
-        """Removes our files of these names, and the folders that this leaves empty."""
+        """Removes our files that match a regular expression, and any folders left empty."""
         self.remove_named(self.names(pattern))
 
     def remove_named(self, names: Iterable[str]) -> None:
         names = self._owned(names)
-        with ThreadPoolExecutor(_AT_ONCE) as pool:
+        with ThreadPoolExecutor(_THREADS) as pool:
             list(pool.map(storage.remove, map(self.path, names)))
         for name in names:
             del self._record.files[name]
-            with contextlib.suppress(OSError):  # Not empty, or a store, which has no folders.
+            with contextlib.suppress(OSError):  # Not empty, or in a bucket, which has no folders.
                 while name := os.path.dirname(name):
                     os.rmdir(self.path(name))
         self._save()
 
     @contextlib.contextmanager
     def drafts(self) -> Iterator[str]:
-        """A new folder in which to make files, laid out as they are to be published."""
+        """Yields a temporary folder. Write files there under their final names, then `publish`."""
         folder = self._ledger.path(f"drafts-{uuid.uuid4().hex}")
         try:
             yield folder
@@ -202,7 +209,7 @@ class Written:
         names = list(storage.files_under(drafts) if names is None else names)
         self.require_free(names)
         sources, files = [os.path.join(drafts, name) for name in names], self._record.files
-        with ThreadPoolExecutor(_AT_ONCE) as pool:
+        with ThreadPoolExecutor(_THREADS) as pool:
             stamps = dict(zip(names, pool.map(_stamp, sources), strict=True))
             for name, stamp in stamps.items():
                 files[name] = [stamp, *files.get(name, [])]

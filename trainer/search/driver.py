@@ -1,4 +1,4 @@
-"""`estrata search`: stages the partitions, and has Dask work through those that are missing."""
+"""`estrata search`: splits the data into partitions, and tunes the unfinished ones on Dask."""
 
 import collections
 import contextlib
@@ -20,22 +20,28 @@ from trainer.data.advice import values_in_export
 from trainer.data.preparation import provenance
 from trainer.data.schema import Schema
 from trainer.runs.ownership import owning
-from trainer.runs.partitions import SEARCH_INDEX, Index, folder_of, outcome_of, read_index
+from trainer.runs.partitions import (
+    SEARCH_INDEX,
+    SearchIndex,
+    partition_folder,
+    partition_result,
+    read_index,
+)
 from trainer.runs.recognition import MODEL_FILES
 from trainer.runs.results import REPORT, RESULT
-from trainer.runs.unused_settings import idle_in_search, refuse_idle
-from trainer.runs.written import Written
+from trainer.runs.unused_settings import reject_unused, unused_in_search
+from trainer.runs.written import WrittenFiles
 from trainer.search import results, staging
 from trainer.settings import Job
 
 Say = Callable[[str], None]
-_WORKER_SECS = 300
+_WORKER_WAIT_SECS = 300
 _LINE_SECS = 5
 _WORKER_ENVIRONMENT = {"TF_NUM_INTRAOP_THREADS": "1", "TF_NUM_INTEROP_THREADS": "1"}
 
 
-def _is_settled(folder: str) -> bool:
-    return outcome_of(folder)["status"] in ("done", "empty")
+def _is_finished(folder: str) -> bool:
+    return partition_result(folder)["status"] in ("done", "empty")
 
 
 def _record_failure(folder: str, error: BaseException) -> None:
@@ -44,19 +50,19 @@ def _record_failure(folder: str, error: BaseException) -> None:
 
 
 @quiet()
-def _work(job: Job, schema: Schema, folder: str) -> None:
-    """Dask runs a task again if the worker that held its result is lost; that must cost nothing."""
+def _search_on_worker(job: Job, schema: Schema, folder: str) -> None:
+    """Searches one partition, unless it is finished: Dask reruns the tasks of a lost worker."""
     if not storage.exists(os.path.join(folder, "rows")):
         raise JobError(
             f"A Dask worker cannot see {folder}. The job folder must be on shared storage."
         )
-    if _is_settled(folder):
+    if _is_finished(folder):
         return
     from trainer.search.partition import search_partition
 
     try:
         storage.write_json(os.path.join(folder, RESULT), search_partition(job, schema, folder))
-    except Exception as error:  # One partition's trouble must not stop the rest.
+    except Exception as error:  # One partition's failure must not stop the rest.
         _record_failure(folder, error)
 
 
@@ -76,50 +82,55 @@ def _client(scheduler: str | None, partitions: int) -> Iterator[Any]:
         )
         try:
             client = stack.enter_context(distributed.Client(cluster, timeout=30))
-            client.wait_for_workers(1, _WORKER_SECS)
+            client.wait_for_workers(1, _WORKER_WAIT_SECS)
         except (OSError, ValueError) as error:
             raise EstrataError(f"Cannot use the Dask cluster at {scheduler}: {error}") from None
         yield client
 
 
-def _completions(client: Any, futures: list[Any]) -> Iterator[Any]:
-    pending, staffed_at = set(futures), time.monotonic()
+def _as_completed(client: Any, futures: list[Any]) -> Iterator[Any]:
+    """Yields futures as they finish, and gives up on a cluster that stays without workers."""
+    pending, had_worker_at = set(futures), time.monotonic()
     while pending:
         try:
             done, pending = distributed.wait(pending, _LINE_SECS, "FIRST_COMPLETED")
         except distributed.TimeoutError:
             if client.nthreads():
-                staffed_at = time.monotonic()
-            elif time.monotonic() - staffed_at > _WORKER_SECS:
+                had_worker_at = time.monotonic()
+            elif time.monotonic() - had_worker_at > _WORKER_WAIT_SECS:
                 raise EstrataError(
-                    f"The Dask cluster has had no worker for {_WORKER_SECS} s."
+                    f"The Dask cluster has had no worker for {_WORKER_WAIT_SECS} s."
                 ) from None
         else:
-            staffed_at = time.monotonic()
+            had_worker_at = time.monotonic()
             yield from done
 
 
 def _search(job: Job, schema: Schema, folders: list[str], scheduler: str | None, say: Say) -> None:
     with _client(scheduler, len(folders)) as client:
-        futures = {client.submit(_work, job, schema, path, pure=False): path for path in folders}
+        futures = {
+            client.submit(_search_on_worker, job, schema, path, pure=False): path
+            for path in folders
+        }
         next_line = time.monotonic()
-        for count, future in enumerate(_completions(client, list(futures)), 1):
+        for count, future in enumerate(_as_completed(client, list(futures)), 1):
             try:
                 future.result()
             except distributed.KilledWorker as error:  # Several workers in turn died on it.
-                if not _is_settled(futures[future]):
+                if not _is_finished(futures[future]):
                     _record_failure(futures[future], error)
             if time.monotonic() >= next_line or count == len(folders):
                 next_line = time.monotonic() + _LINE_SECS
                 say(f"{count:,} of {len(folders):,} partitions")
 
 
-def _staged(job: Job, written: Written, paths: list[str], say: Say) -> Index:
+def _stage_once(job: Job, written: WrittenFiles, paths: list[str], say: Say) -> SearchIndex:
+    """Writes the partitions' rows, or checks that those already written are this job's."""
     job_dir = written.folder
     if index := read_index(job_dir):
-        changes = list(provenance.changed_settings(index.settings, staging.settings_of(job)))
+        changes = list(provenance.changed_settings(index.settings, staging.search_settings(job)))
         changes += provenance.changed_files(index.sources, {"train": paths})
-        if changes := provenance.apart_from(changes, idle_in_search(job)):
+        if changes := provenance.apart_from(changes, unused_in_search(job)):
             raise JobError(
                 f"{job_dir} holds a search with other data or settings: "
                 f"{'; '.join(changes[:5])}. Choose another --job-dir."
@@ -134,34 +145,34 @@ def _staged(job: Job, written: Written, paths: list[str], say: Say) -> Index:
     return index
 
 
-def _make_room(written: Written, folders: list[str]) -> None:
-    made = [RESULT, *(f"model/{name}" for name in MODEL_FILES)]
-    names = [f"partitions/{os.path.basename(path)}/{name}" for path in folders for name in made]
+def _clear_outputs(written: WrittenFiles, folders: list[str]) -> None:
+    outputs = [RESULT, *(f"model/{name}" for name in MODEL_FILES)]
+    names = [f"partitions/{os.path.basename(path)}/{name}" for path in folders for name in outputs]
     written.require_free(names)
     written.remove_named(names)
 
 
 @contextlib.contextmanager
-def calling_on(scheduler: str) -> Iterator[Callable[..., Any]]:
-    """Yields what calls a function, with some arguments, on a Dask cluster."""
+def dask_caller(scheduler: str) -> Iterator[Callable[..., Any]]:
+    """Yields `call(function, *arguments)`, which runs the function on a Dask cluster."""
     with _client(scheduler, 1) as client:
 
         def call(*task: Any) -> Any:
-            return next(_completions(client, [client.submit(*task, pure=False)])).result()
+            return next(_as_completed(client, [client.submit(*task, pure=False)])).result()
 
         yield call
 
 
 def run_search(job: Job, job_dir: str, scheduler: str | None, say: Say) -> pd.DataFrame:
-    """Returns each metric's median over the partitions, with a row for each label."""
-    refuse_idle(job, idle_in_search(job))
+    """Runs a partitioned search. Returns each metric's median, with a row for each label."""
+    reject_unused(job, unused_in_search(job))
     paths = find_files(job.data.train)
     with owning(job_dir, "search") as written:
         written.require_free(["results.csv", "results.nc", REPORT], ["partitions"])
-        index = _staged(job, written, paths, say)
-        folders = [folder_of(job_dir, key) for key in index.keys]
-        missing = [folder for folder in folders if not _is_settled(folder)]
-        _make_room(written, missing)
+        index = _stage_once(job, written, paths, say)
+        folders = [partition_folder(job_dir, key) for key in index.keys]
+        missing = [folder for folder in folders if not _is_finished(folder)]
+        _clear_outputs(written, missing)
         say(
             f"{len(folders):,} partitions, {len(missing):,} to search, with {job.search.trials} "
             "trials each"
@@ -170,16 +181,16 @@ def run_search(job: Job, job_dir: str, scheduler: str | None, say: Say) -> pd.Da
             say(line)
         if missing:
             _search(job, index.table, missing, scheduler, say)
-        outcomes = list(map(outcome_of, folders))
-        counts = dict(collections.Counter(outcome["status"] for outcome in outcomes).most_common())
+        outcomes = list(map(partition_result, folders))
+        counts = dict(collections.Counter(result["status"] for result in outcomes).most_common())
         with written.drafts() as drafts:
             medians = results.write_results(drafts, index, outcomes, counts)
             written.publish(drafts)
     say(", ".join(f"{count:,} {status}" for status, count in counts.items()))
-    causes = [outcome["error"] for outcome in outcomes if "error" in outcome]
+    errors = [result["error"] for result in outcomes if "error" in result]
     if "done" not in counts:
-        cause = causes[0] if causes else "None has a labelled row."
+        cause = errors[0] if errors else "None has a labelled row."
         raise EstrataError(f"No partition has a model. {cause}")
-    if causes:
-        say(f"The first failure: {causes[0]}")
+    if errors:
+        say(f"The first failure: {errors[0]}")
     return medians

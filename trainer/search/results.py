@@ -14,16 +14,16 @@ from estrata import storage
 from estrata.evaluation import plots
 from estrata.evaluation.report import render
 from trainer.prediction.tables import write_output
-from trainer.runs.partitions import Index, folder_of
+from trainer.runs.partitions import SearchIndex, partition_folder
 from trainer.runs.results import REPORT
 
-_PARTS = ("validation_", "test_")
+_METRIC_PREFIXES = ("validation_", "test_")
 _SETTINGS = ["layers", "width", "learning_rate", "activation", "batch_size", "run_settings"]
 _LISTED_ROWS = 300
 
 
-def _keys(index: Index) -> pd.DataFrame:
-    """A row for each partition: its values and its coordinates."""
+def _keys(index: SearchIndex) -> pd.DataFrame:
+    """Returns a row for each partition, with its key and its coordinates."""
     columns = {}
     for name, values in index.key_rows.to_pandas().items():
         is_whole = values.dtype.kind == "f" and (values % 1 == 0).all()
@@ -33,31 +33,31 @@ def _keys(index: Index) -> pd.DataFrame:
     return pd.DataFrame(columns, pd.RangeIndex(len(index.keys)))
 
 
-def _measures(index: Index, outcomes: Sequence[dict[str, Any]]) -> pd.DataFrame:
-    """Indexed by partition number and output."""
+def _metrics_table(index: SearchIndex, results: Sequence[dict[str, Any]]) -> pd.DataFrame:
+    """Returns the settings and metrics, indexed by partition number and label."""
     rows = {}
-    for number, (key, outcome) in enumerate(zip(index.keys, outcomes, strict=True)):
-        model = os.path.join(folder_of("", key), "model")
-        settings = outcome.get("run_settings")
+    for number, (key, result) in enumerate(zip(index.keys, results, strict=True)):
+        model = os.path.join(partition_folder("", key), "model")
+        settings = result.get("run_settings")
         for label in index.table.labels:
-            row = rows[number, label.name] = {"status": outcome["status"]}
-            row |= outcome.get("settings", {})
-            row |= {f"{part}_rows": count for part, count in outcome.get("rows", {}).items()}
+            row = rows[number, label.name] = {"status": result["status"]}
+            row |= result.get("settings", {})
+            row |= {f"{part}_rows": count for part, count in result.get("rows", {}).items()}
             for part in ("validation", "test"):
-                for name, value in outcome.get(part, {}).get(label.name, {}).items():
+                for name, value in result.get(part, {}).get(label.name, {}).items():
                     row[f"{part}_{name}"] = value
-            row["model"] = model if outcome["status"] == "done" else ""
-            row["error"] = outcome.get("error", "")
+            row["model"] = model if result["status"] == "done" else ""
+            row["error"] = result.get("error", "")
             row["run_settings"] = json.dumps(settings) if settings else ""
-    places = pd.MultiIndex.from_tuples(rows, names=["partition", "output"])
-    frame = pd.DataFrame(list(rows.values()), places)
-    return frame.astype({name: float for name in frame if name.startswith(_PARTS)})
+    row_index = pd.MultiIndex.from_tuples(rows, names=["partition", "output"])
+    frame = pd.DataFrame(list(rows.values()), row_index)
+    return frame.astype({name: float for name in frame if name.startswith(_METRIC_PREFIXES)})
 
 
 def _write_dataset(
-    path: str, keys: pd.DataFrame, measures: pd.DataFrame, dimensions: list[str]
+    path: str, keys: pd.DataFrame, metrics: pd.DataFrame, dimensions: list[str]
 ) -> None:
-    dataset = measures.fillna({"activation": ""} if "activation" in measures else {}).to_xarray()
+    dataset = metrics.fillna({"activation": ""} if "activation" in metrics else {}).to_xarray()
     for name in list(dataset):
         if name in (*_SETTINGS, "status", "model", "error") or name.endswith("_rows"):
             dataset[name] = dataset[name].isel(output=0, drop=True)
@@ -65,7 +65,7 @@ def _write_dataset(
     for name in keys:  # NetCDF allows neither a slash nor a second variable of the same name.
         names[name] = name.replace("/", "_") + ("_" if name in dataset.variables else "")
     dataset = dataset.assign_coords({names[n]: ("partition", keys[n].to_numpy()) for n in keys})
-    # Partitions that fill most of a grid go back onto it.
+    # Unless the grid would be nearly empty, the partition columns become its dimensions.
     grid, axes = keys[dimensions], [names[name] for name in dimensions]
     if axes and grid.notna().all().all() and grid.nunique().prod() <= 20 * len(keys):
         if len(axes) == 1:
@@ -78,10 +78,12 @@ def _write_dataset(
         storage.copy(local, path)
 
 
-def _maps(index: Index, keys: pd.DataFrame, measures: pd.DataFrame, metric: str) -> plots.Plots:
+def _maps(
+    index: SearchIndex, keys: pd.DataFrame, metrics: pd.DataFrame, metric: str
+) -> plots.Plots:
     figures = plots.Plots()
-    for label in index.table.labels[:12] if metric in measures else ():
-        values = measures[metric].xs(label.name, level="output")
+    for label in index.table.labels[:12] if metric in metrics else ():
+        values = metrics[metric].xs(label.name, level="output")
         title = f"{metric.replace('_', ' ')} of {label.name}"
         if not index.coordinate_names:
             with figures.add(title, metric, "partitions") as axes:
@@ -98,27 +100,32 @@ def _maps(index: Index, keys: pd.DataFrame, measures: pd.DataFrame, metric: str)
 
 
 def write_results(
-    folder: str, index: Index, outcomes: Sequence[dict[str, Any]], counts: dict[str, int]
+    folder: str, index: SearchIndex, results: Sequence[dict[str, Any]], counts: dict[str, int]
 ) -> pd.DataFrame:
-    """`counts` has the number of partitions of each status. Returns the metrics' medians."""
-    keys, measures = _keys(index), _measures(index, outcomes)
-    table = keys.join(measures.reset_index("output"), lsuffix="_")
+    """Writes the table, the dataset and the report, and returns the metrics' medians.
+
+    `counts` is the number of partitions with each status.
+    """
+    keys, metrics = _keys(index), _metrics_table(index, results)
+    table = keys.join(metrics.reset_index("output"), lsuffix="_")
     rows = pa.Table.from_pandas(table.convert_dtypes(), preserve_index=False)
     write_output(os.path.join(folder, "results.csv"), rows.to_batches())
     dimensions = [column.name for column in index.partition_columns]
-    _write_dataset(os.path.join(folder, "results.nc"), keys, measures, dimensions)
+    _write_dataset(os.path.join(folder, "results.nc"), keys, metrics, dimensions)
 
     metric = index.table.head.loss_metric
-    mapped = f"test_{metric}" if f"test_{metric}" in measures else f"validation_{metric}"
-    shown = [name for name in table if name.startswith(_PARTS) and not name.endswith("_rows")]
-    medians = measures[shown].groupby("output", sort=False).median()
+    plotted = f"test_{metric}" if f"test_{metric}" in metrics else f"validation_{metric}"
+    shown = [
+        name for name in table if name.startswith(_METRIC_PREFIXES) and not name.endswith("_rows")
+    ]
+    medians = metrics[shown].groupby("output", sort=False).median()
     others = [name for name in shown if not name.endswith(metric)]
     listed = table.drop(columns=["model", "run_settings", *others])[:_LISTED_ROWS].convert_dtypes()
     page = render(
         "search.html",
         labels=[label.name for label in index.table.labels],
         counts=counts,
-        plots=_maps(index, keys, measures, mapped),
+        plots=_maps(index, keys, metrics, plotted),
         medians=medians.reset_index(),
         table=listed.astype(object).where(listed.notna(), ""),
         total=len(table),

@@ -1,6 +1,6 @@
 """A search with no partition: trials of the job's own model, and then a run of the best.
 
-Trials are judged on the job's validation rows, so the evaluation rows have no part in the choice.
+Trials are scored on the job's validation rows, so the evaluation rows have no part in the choice.
 """
 
 import json
@@ -18,21 +18,21 @@ from trainer.data.stored import training_rows
 from trainer.job import validate
 from trainer.prediction.tables import write_output
 from trainer.runs.folder import JobFolder
-from trainer.runs.unused_settings import idle_in_tuning, refuse_idle
+from trainer.runs.unused_settings import reject_unused, unused_in_tuning
 from trainer.search import space
 from trainer.settings import Job
 
 TRIALS = "trials.csv"
-_NOTE = "tuning.json"
-_MOST_CELLS = 10_000_000
-_WIDTHS = (32, 256)
+_STATE = "tuning.json"
+_MAX_CELLS = 10_000_000
+_DEFAULT_WIDTHS = (32, 256)
 # Calls a function with some arguments, here or on a cluster.
 Call = Callable[..., Any]
-Tried = dict[str, Any]
+TrialRecord = dict[str, Any]
 
 
-def _as_run(job: Job) -> Job:
-    """The job with what `search` says of its rows and its numbers put where `run` looks."""
+def _as_run_settings(job: Job) -> Job:
+    """Copies the search's time split and scaling to `data.split` and `model.numbers`."""
     settings, search = job.model_dump(exclude_unset=True), job.search
     if search.time:
         settings["data"]["split"] = {"time": search.time, "from": search.split_date}
@@ -41,7 +41,7 @@ def _as_run(job: Job) -> Job:
     return validate(settings, "the job")
 
 
-def _with(job: Job, settings: dict[str, dict[str, Any]]) -> Job:
+def _with_settings(job: Job, settings: dict[str, dict[str, Any]]) -> Job:
     sections = {
         name: getattr(job, name).model_validate(getattr(job, name).model_dump() | values)
         for name, values in settings.items()
@@ -54,8 +54,8 @@ def _validation_losses(job: Job, job_dir: str) -> list[float]:
 
     prepared = Prepared(job_dir)
     manifest = prepared.require_manifest()
-    most = max(_MOST_CELLS // manifest.table.cells_per_row, 1000)
-    rows = training_rows(prepared, manifest, most)
+    max_rows = max(_MAX_CELLS // manifest.table.cells_per_row, 1000)
+    rows = training_rows(prepared, manifest, max_rows)
     is_held_out = np.arange(len(rows.records)) < manifest.rows.validation
     held_out = np.tile(is_held_out, (job.model.networks, 1))
     trial = Trial(job, manifest.table, manifest.statistics, rows, held_out)
@@ -63,52 +63,53 @@ def _validation_losses(job: Job, job_dir: str) -> list[float]:
 
 
 def _ask(study: Any, job: Job) -> tuple[Any, dict[str, dict[str, Any]]]:
-    """What `search.space` leaves unsaid suits the job's model, not a partition's small one."""
+    """Draws a trial. The default space is for small partitions, so width and batch size differ."""
     ranges = job.search.space
     if "width" not in ranges.model_fields_set:
-        ranges = ranges.model_copy(update={"width": _WIDTHS})
-    settings = space.suggest(asked := study.ask(), ranges)
+        ranges = ranges.model_copy(update={"width": _DEFAULT_WIDTHS})
+    settings = space.suggest(optuna_trial := study.ask(), ranges)
     if "batch_size" not in ranges.model_fields_set:
         del settings["train"]["batch_size"]
-    return asked, settings
+    return optuna_trial, settings
 
 
-def _compared(losses: list[float], defaults: list[float]) -> dict[str, float]:
+def _compare(losses: list[float], defaults: list[float]) -> dict[str, float]:
+    """Returns the mean loss, and the standard error of its change from the defaults' loss."""
     changes = np.subtract(losses, defaults)
     return {"loss": float(np.mean(losses)), "noise": float(changes.std() / len(changes) ** 0.5)}
 
 
-def _best(trials: list[Tried]) -> int:
-    """The defaults stay unless a trial beats them by more than its standard error."""
+def _best_trial(trials: list[TrialRecord]) -> int:
+    """Returns 0, the defaults, unless a trial beats them by more than its standard error."""
     defaults = np.nan_to_num(trials[0]["loss"], nan=np.inf)
-    clear = [n for n, trial in enumerate(trials) if trial["loss"] + trial["noise"] < defaults]
-    return min(clear, key=lambda number: trials[number]["loss"], default=0)
+    better = [n for n, trial in enumerate(trials) if trial["loss"] + trial["noise"] < defaults]
+    return min(better, key=lambda number: trials[number]["loss"], default=0)
 
 
-def _try_the_rest(folder: JobFolder, note: dict[str, Any], call: Call) -> None:
-    """The sampler is seeded, so it asks again for the trials that the note already has."""
-    job, trials = folder.job, note["trials"]
-    study = space.study(job.seed, job.search.trials)
+def _run_missing_trials(folder: JobFolder, state: dict[str, Any], call: Call) -> None:
+    """Replays the recorded trials to the seeded sampler, and runs the rest."""
+    job, trials = folder.job, state["trials"]
+    study = space.create_study(job.seed, job.search.trials)
     for number in range(job.search.trials + 1):
-        asked, settings = _ask(study, job) if number else (None, {})
+        optuna_trial, settings = _ask(study, job) if number else (None, {})
         if number == len(trials):
-            losses = call(_validation_losses, _with(job, settings), folder.path)
-            defaults = note.setdefault("default_losses", losses)
-            trials.append({"settings": settings, **_compared(losses, defaults)})
-            storage.write_json(folder.ledger.path(_NOTE), note)
+            losses = call(_validation_losses, _with_settings(job, settings), folder.path)
+            defaults = state.setdefault("default_losses", losses)
+            trials.append({"settings": settings, **_compare(losses, defaults)})
+            storage.write_json(folder.ledger.path(_STATE), state)
             name = f"Trial {number} of {job.search.trials}" if number else "The defaults"
             folder.say(f"{name}: validation loss {trials[number]['loss']:.4g}")
-        if asked:
-            study.tell(asked, np.nan_to_num(trials[number]["loss"], nan=np.inf))
+        if optuna_trial:
+            study.tell(optuna_trial, np.nan_to_num(trials[number]["loss"], nan=np.inf))
 
 
-def _write_trials(folder: JobFolder, trials: list[Tried]) -> None:
+def _write_trials(folder: JobFolder, trials: list[TrialRecord]) -> None:
     rows = [
         {
             "trial": number,
             "validation_loss": trial["loss"],
             "standard_error_of_change": trial["noise"],
-            "chosen": number == _best(trials),
+            "chosen": number == _best_trial(trials),
             "run_settings": json.dumps(trial["settings"]),
         }
         for number, trial in enumerate(trials)
@@ -118,8 +119,8 @@ def _write_trials(folder: JobFolder, trials: list[Tried]) -> None:
         folder.written.publish(drafts)
 
 
-def _folder_of_best(folder: JobFolder, trials: list[Tried]) -> JobFolder:
-    job = _with(folder.job, trials[_best(trials)]["settings"])
+def _folder_for_best(folder: JobFolder, trials: list[TrialRecord]) -> JobFolder:
+    job = _with_settings(folder.job, trials[_best_trial(trials)]["settings"])
     return JobFolder(job, folder.path, folder.say, folder.beam_arguments)
 
 
@@ -127,31 +128,31 @@ def _call_here(function: Callable[..., Any], *arguments: Any) -> Any:
     return function(*arguments)
 
 
-def tuned_folder(
+def tune(
     job: Job, job_dir: str, say: Callable[[str], None], restart: bool, call: Call = _call_here
 ) -> JobFolder:
-    """Does the trials that are missing, and gives the folder in which to run the best."""
-    refuse_idle(job, idle_in_tuning(job))
-    folder = JobFolder(_as_run(job), job_dir, say)
-    shaping = {"search", "train", "model"}
-    settings = folder.job.model_dump(mode="json", include=shaping, exclude_defaults=True)
-    note = None if restart else storage.read_json(folder.ledger.path(_NOTE))
-    if not isinstance(note, dict) or note.get("settings") != settings:
-        note = {"settings": settings, "trials": []}
-    is_done = len(note["trials"]) > folder.job.search.trials
-    if is_done and (best := _folder_of_best(folder, note["trials"])).is_ready():
+    """Runs any missing trials, and returns the job folder with the best trial's settings."""
+    reject_unused(job, unused_in_tuning(job))
+    folder = JobFolder(_as_run_settings(job), job_dir, say)
+    sections = {"search", "train", "model"}
+    settings = folder.job.model_dump(mode="json", include=sections, exclude_defaults=True)
+    state = None if restart else storage.read_json(folder.ledger.path(_STATE))
+    if not isinstance(state, dict) or state.get("settings") != settings:
+        state = {"settings": settings, "trials": []}
+    is_done = len(state["trials"]) > folder.job.search.trials
+    if is_done and (best := _folder_for_best(folder, state["trials"])).is_ready():
         return best
-    if not folder.is_ready():  # Any trials were on other data.
-        note = {"settings": settings, "trials": []}
+    if not folder.is_ready():  # Any recorded trials used other data.
+        state = {"settings": settings, "trials": []}
     with folder.owned():
         folder.written.require_free([TRIALS])
         folder.reconcile(restart)
-        storage.write_json(folder.ledger.path(_NOTE), note)
+        storage.write_json(folder.ledger.path(_STATE), state)
         if not folder.prepare().rows.validation:
-            raise DataError("There are too few training rows to set any aside for judging trials.")
-        _try_the_rest(folder, note, call)
-        _write_trials(folder, note["trials"])
-    best = _folder_of_best(folder, note["trials"])
-    chosen = note["trials"][_best(note["trials"])]["settings"]
+            raise DataError("There are too few training rows to hold any out for scoring trials.")
+        _run_missing_trials(folder, state, call)
+        _write_trials(folder, state["trials"])
+    best = _folder_for_best(folder, state["trials"])
+    chosen = state["trials"][_best_trial(state["trials"])]["settings"]
     folder.say(f"Chose {json.dumps(chosen)}" if chosen else "No trial clearly beat the defaults.")
     return best

@@ -17,9 +17,9 @@ from trainer.data.manifest import Prepared
 from trainer.data.splitting import row_hashes
 from trainer.data.stored import record_type
 from trainer.job import load_job
+from trainer.runs.job_template import write_job_file
 from trainer.runs.ownership import owning
-from trainer.runs.scaffold import write_job_file
-from trainer.runs.unused_settings import idle_in_search, refuse_idle
+from trainer.runs.unused_settings import reject_unused, unused_in_search
 
 START = pd.Timestamp("2024-01-01")
 
@@ -242,7 +242,7 @@ def test_a_partitioned_search_refuses_a_split_that_it_would_not_make(tmp_path):
     search = {"partition": "zone/área", "time": "start", "split_date": "2024-03-01"}
     job = load_job(str(write_job(tmp_path, trips(10), data=data, search=search)))
     with pytest.raises(JobError, match=r"data\.split does nothing"):
-        refuse_idle(job, idle_in_search(job))
+        reject_unused(job, unused_in_search(job))
 
 
 def mark_as_trained(job_dir):

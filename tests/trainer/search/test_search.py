@@ -14,8 +14,8 @@ from sklearn.linear_model import LinearRegression
 from tests.support import ESTRATA, ROOT, estrata, result_of, shared, snapshot, wait_for, write_job
 from tests.trainer.runs.test_folder import command
 from trainer.job import load_job
-from trainer.runs.partitions import folder_of
-from trainer.runs.unused_settings import idle_in_search, refuse_idle
+from trainer.runs.partitions import partition_folder
+from trainer.runs.unused_settings import reject_unused, unused_in_search
 from trainer.search.staging import stage
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1000)]
@@ -117,7 +117,7 @@ def test_a_grid_stages_the_same_rows_as_its_table(tmp_path, store):
             (
                 index.keys,
                 [(column.name, column.kind) for column in index.table.columns],
-                pd.read_parquet(f"{folder_of(str(tmp_path / f'{name}-run'), ('2',))}/rows"),
+                pd.read_parquet(f"{partition_folder(str(tmp_path / f'{name}-run'), ('2',))}/rows"),
             )
         )
     assert staged[0][:2] == staged[1][:2]
@@ -271,8 +271,8 @@ def test_a_partition_is_tested_on_the_rows_that_its_split_holds_out(tmp_path, se
     assert load_job(str(path)).data.split.time == "time"
     quick = ["search.partition=station", "search.trials=1", "train.max_steps=20"]
     job = load_job(str(path), [*quick, *settings])
-    refuse_idle(job, idle_in_search(job))
+    reject_unused(job, unused_in_search(job))
     index = stage(job, job_dir := str(tmp_path / "run"), job.data.train)
-    result = search_partition(job, index.table, folder_of(job_dir, index.keys[0]))
+    result = search_partition(job, index.table, partition_folder(job_dir, index.keys[0]))
     assert result["rows"]["test"] in tested
     assert (result["test"]["y"]["rmse"] > 35) == bool(job.data.split.time)
