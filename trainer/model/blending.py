@@ -1,4 +1,4 @@
-"""How much the networks and the trees each count, by the rows that they left out. Pure NumPy."""
+"""Fits the blend of networks and trees on their out-of-fold outputs. Pure NumPy."""
 
 from collections.abc import Callable
 
@@ -7,14 +7,14 @@ import numpy as np
 from estrata.sampling.derivatives import Derivatives
 from estrata.types import Reals
 
-# Rows that are all predicted rightly would ask for certainty without end.
-_SCALES = (0.05, 1.25)
-_HALVINGS = 10
+# Without an upper bound, perfectly predicted rows would drive the scale to infinity.
+_SCALE_RANGE = (0.05, 1.25)
+_BISECTIONS = 10
 
 
-def _lowest(gradient: Callable[[float], float], low: float, high: float) -> float:
-    """Where a convex function with this gradient is lowest."""
-    for _ in range(_HALVINGS):
+def _minimise(gradient: Callable[[float], float], low: float, high: float) -> float:
+    """Finds the minimum of a convex function by bisection on its gradient."""
+    for _ in range(_BISECTIONS):
         middle = (low + high) / 2
         low, high = (low, middle) if gradient(middle) > 0 else (middle, high)
     return (low + high) / 2
@@ -23,7 +23,7 @@ def _lowest(gradient: Callable[[float], float], low: float, high: float) -> floa
 def blend(
     networks: Reals, trees: Reals | None, derivatives: Derivatives, weights: Reals
 ) -> tuple[float, float]:
-    """The trees' share of the outputs, and the scale of the whole, that give the least loss.
+    """Returns the trees' weight in the blend, and the blend's scale, that minimise the loss.
 
     Outputs of zero predict the baseline, so the scale is a temperature (Guo et al., "On
     Calibration of Modern Neural Networks", 2017) that also shrinks a model of noise to a constant.
@@ -33,14 +33,16 @@ def blend(
         return float(np.einsum("r,ro,ro->", weights, derivatives(outputs)[0], direction))
 
     def best_scale(outputs: Reals) -> float:
-        return _lowest(lambda scale: gradient_along(outputs, scale * outputs), *_SCALES)
+        return _minimise(lambda scale: gradient_along(outputs, scale * outputs), *_SCALE_RANGE)
 
     if trees is None:
         return 0.0, best_scale(networks)
-    gap = trees - networks
+    difference = trees - networks
 
     def best_share(scale: float) -> float:
-        return _lowest(lambda share: gradient_along(gap, scale * (networks + share * gap)), 0, 1)
+        return _minimise(
+            lambda share: gradient_along(difference, scale * (networks + share * difference)), 0, 1
+        )
 
-    share = best_share(best_scale(networks + 0.5 * gap))
-    return share, best_scale(networks + share * gap)
+    share = best_share(best_scale(networks + 0.5 * difference))
+    return share, best_scale(networks + share * difference)

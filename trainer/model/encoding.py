@@ -1,6 +1,7 @@
 """The graph from raw columns to the network's inputs, shared by training, evaluation and serving.
 
-`from_raw` gives the form that the training shards already hold; `encode` goes on from there.
+`from_raw` converts a request to `Columns`, the form that training shards are stored in.
+`Encoder` converts `Columns` to the network's inputs.
 """
 
 from collections.abc import Mapping
@@ -21,7 +22,7 @@ from trainer.model.terms import Inputs
 # Standardised values grow only logarithmically past this, so one wild value cannot swamp a row.
 _LINEAR_RANGE = 8.0
 # Knots and values are shrunk by a power of two, so that no gap between two doubles overflows.
-_SHRINK, _FAR = 1 / 16, 5e307
+_SHRINK, _HUGE = 1 / 16, 5e307
 
 
 class Columns(NamedTuple):
@@ -37,7 +38,7 @@ class Columns(NamedTuple):
     bags: tuple[Bag, ...]  # One for each column of the form `LISTS`.
 
     def after(self, first: "Columns") -> "Columns":
-        """The rows of `first`, and then these."""
+        """Returns the rows of `first`, followed by these rows."""
         return Columns(
             tf.concat([first.numbers, self.numbers], 1),
             tf.concat([first.codes, self.codes], 1),
@@ -55,7 +56,7 @@ class Columns(NamedTuple):
 
 
 def as_arrays(rows: stored.Stored) -> tuple[Any, ...]:
-    """The fields of `Columns`, and then the labels."""
+    """Returns the fields of `Columns` as NumPy arrays, followed by the labels."""
     records = rows.records
     codes = records["codes"].T.astype(np.int32, order="C")
     numbers, arrays = records["numbers"].T.copy(), records["arrays"].copy()
@@ -67,7 +68,7 @@ def as_tensors(arrays: Any) -> Any:
 
 
 class Encoded(NamedTuple):
-    """[quantities, rows] each, but for `ids`, which is [category columns, rows].
+    """Each field is [quantities, rows], except `ids`, which is [category columns, rows].
 
     A quantity's embedding lies `fractions` of the way from the table row `knots` to the next knot.
     """
@@ -79,6 +80,7 @@ class Encoded(NamedTuple):
 
 
 def from_raw(schema: Schema, statistics: Statistics, raw: Mapping[str, tf.Tensor]) -> Columns:
+    """Parses raw features, as a client sends them, into numbers and category ids."""
     found: dict[str, Any] = {}
     for first, *others in grouped(schema.features, lambda each: each.serving_group(statistics)):
         if others:
@@ -116,6 +118,9 @@ def from_raw(schema: Schema, statistics: Statistics, raw: Mapping[str, tf.Tensor
 class Encoder:
     """Maps every input to a row of one embedding table.
 
+    A quantity is a number column, or a number derived from a timestamp. Its knots are the
+    breakpoints of its piecewise-linear embedding.
+
     The table holds every quantity's first knot, then every quantity's second, and so on, padded
     to a common count; then each one's row for a missing value; then each category column's ids;
     then a row for each quantity, to multiply its standardised value.
@@ -130,10 +135,10 @@ class Encoder:
         self.code_counts = [column.id_count(statistics) for column in schema.in_form(CODES)]
         self.bag_counts = [column.id_count(statistics) for column in schema.in_form(LISTS)]
         self.id_counts = {name: statistics.large[name].id_count for name in schema.id_columns}
-        for place, column in enumerate(schema.in_form(CODES)):
+        for position, column in enumerate(schema.in_form(CODES)):
             if column.name in self.id_counts:  # Its rarer values are left to the sparse tables.
-                most = FIRST_VALUE + statistics.large[column.name].common
-                self.code_counts[place] = min(self.code_counts[place], most)
+                max_count = FIRST_VALUE + statistics.large[column.name].common
+                self.code_counts[position] = min(self.code_counts[position], max_count)
         self.sparse_counts = [*self.id_counts.values(), *self.bag_counts]
         self.arrays = {column: statistics.arrays[column.name] for column in schema.in_form(ARRAYS)}
         self.input_count = self.quantity_count + len(self.code_counts)
@@ -143,7 +148,7 @@ class Encoder:
             self.dense_shapes.append((len(self._quantities),))
 
     def quantities(self, numbers: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """[quantities, rows] each: values, with medians for the missing, and which those are."""
+        """Returns the values, with medians imputed, and a missing mask: [quantities, rows] each."""
         values = numbers
         if len(self._quantities) > len(self._schema.in_form(NUMBERS)):
             values = tf.stack(list(derive_quantities(self._schema.features, numbers).values()))
@@ -154,6 +159,7 @@ class Encoder:
         return np.array([getattr(quantity, field) for quantity in self._quantities]).reshape(-1, 1)
 
     def standardised(self, values: tf.Tensor) -> tf.Tensor:
+        """Centres and scales [quantities, rows] values, and compresses outliers."""
         centre, scale = self._per_quantity("mean"), self._per_quantity("scale")
         if self._numbers == "minmax":
             halves = np.array([(q.knots[0], q.knots[-1]) for q in self._quantities]) / 2
@@ -165,7 +171,7 @@ class Encoder:
         return linear + tf.sign(scores) * tf.math.log(1 + tf.abs(scores - linear))
 
     def standardised_arrays(self, joined: tf.Tensor) -> list[tf.Tensor]:
-        """[rows, *shape] for each array column, with zero for the missing."""
+        """Returns [rows, *shape] for each array column, with zero for missing values."""
         found, start = [], 0
         for column, channels in self.arrays.items():
             values = tf.reshape(joined[:, start : start + column.size], [-1, *column.shape])
@@ -176,6 +182,7 @@ class Encoder:
         return found
 
     def encode(self, columns: Columns) -> Encoded:
+        """Finds each number's place between its knots, and each category's table row."""
         count, padded = self.quantity_count, self.padded_knots
         first_ids = (
             count * (padded + 1) + np.cumsum([0, *self.code_counts], dtype=np.int32)[:-1, None]
@@ -190,44 +197,46 @@ class Encoder:
             return Encoded(ids[:0], tf.cast(ids[:0], tf.float32), tf.cast(ids[:0], tf.float32), ids)
         values, missing = self.quantities(columns.numbers)
         # One more knot, far below the rest, catches whatever is below the first real one.
-        knots = np.full((count, padded + 1), _FAR)
-        knots[:, 0] = -_FAR
-        for own_knots, quantity in zip(knots, self._quantities, strict=True):
-            own_knots[1 : 1 + len(quantity.knots)] = np.multiply(quantity.knots, _SHRINK)
+        knots = np.full((count, padded + 1), _HUGE)
+        knots[:, 0] = -_HUGE
+        for row, quantity in zip(knots, self._quantities, strict=True):
+            row[1 : 1 + len(quantity.knots)] = np.multiply(quantity.knots, _SHRINK)
         with np.errstate(divide="ignore", over="ignore"):
-            gaps = np.diff(knots, append=_FAR)
-            slopes = np.where((gaps > 1e-300) & (gaps < _FAR / 2), 1 / gaps, 0)
-        inside = tf.clip_by_value(values * _SHRINK, -_FAR / 4, _FAR / 4)
-        above = tf.searchsorted(knots, inside, side="right") - 1
-        own = np.arange(count, dtype=np.int32)[:, None]
-        places = above + own * (padded + 1)
+            gaps = np.diff(knots, append=_HUGE)
+            slopes = np.where((gaps > 1e-300) & (gaps < _HUGE / 2), 1 / gaps, 0)
+        clipped = tf.clip_by_value(values * _SHRINK, -_HUGE / 4, _HUGE / 4)
+        above = tf.searchsorted(knots, clipped, side="right") - 1
+        quantity_index = np.arange(count, dtype=np.int32)[:, None]
+        places = above + quantity_index * (padded + 1)
         # As complex numbers, a knot and its slope take one look-up between them.
         found = tf.gather(np.stack([knots, slopes], -1).view(np.complex128).ravel(), places)
-        fractions = (inside - tf.math.real(found)) * tf.math.imag(found)
-        absent = tf.cast(missing, tf.int32)
-        knot = tf.maximum(tf.maximum(above - 1, 0), absent * padded)
-        fractions = tf.cast(fractions, tf.float32) * tf.cast(1 - absent, tf.float32)
-        return Encoded(knot * count + own, fractions, self.standardised(values), ids)
+        fractions = (clipped - tf.math.real(found)) * tf.math.imag(found)
+        is_missing = tf.cast(missing, tf.int32)
+        knot = tf.maximum(tf.maximum(above - 1, 0), is_missing * padded)
+        fractions = tf.cast(fractions, tf.float32) * tf.cast(1 - is_missing, tf.float32)
+        return Encoded(knot * count + quantity_index, fractions, self.standardised(values), ids)
 
     def inputs(self, columns: Columns) -> Inputs:
         encoded, count = self.encode(columns), self.quantity_count
         first_value_row = count * self.padded_knots + self.id_rows - count
         value_rows = first_value_row + tf.range(count)[:, None] + tf.zeros_like(encoded.knots)
         lower, upper = 1 - encoded.fractions, encoded.fractions
-        whole = tf.ones_like(encoded.ids, tf.float32)
+        ones = tf.ones_like(encoded.ids, tf.float32)
         dense = self.standardised_arrays(columns.arrays)
         if self._quantities and not count:
             dense.append(tf.transpose(self.standardised(self.quantities(columns.numbers)[0])))
         return Inputs(
             tf.concat([encoded.knots, encoded.knots + count, value_rows, encoded.ids], 0),
-            tf.concat([lower, upper, encoded.values, whole], 0),
+            tf.concat([lower, upper, encoded.values, ones], 0),
             tuple(dense),
             (*(Bag(x, tf.ones_like(x)) for x in self.large_ids(columns).values()), *columns.bags),
         )
 
     def large_ids(self, columns: Columns) -> dict[str, tf.Tensor]:
         first = len(self.code_counts)
-        return {name: columns.codes[first + place] for place, name in enumerate(self.id_counts)}
+        return {
+            name: columns.codes[first + position] for position, name in enumerate(self.id_counts)
+        }
 
 
 def _where(condition: tf.Tensor, column: np.ndarray, otherwise: tf.Tensor) -> tf.Tensor:

@@ -1,7 +1,7 @@
 """The default model of a small or medium table: a network and a forest for each fold.
 
-Every row is left out by one network and one forest. Those rows stop each network, end the
-boosting, blend the two kinds and calibrate the blend.
+Every row is held out from one network and one forest. These out-of-fold predictions decide each
+network's early stopping, the number of trees, and the blend of the two and its calibration.
 """
 
 import functools
@@ -24,7 +24,7 @@ from trainer.model.encoding import Columns, as_arrays, as_tensors
 from trainer.model.plan import Plan
 from trainer.model.terms import HeldInputs, Inputs
 
-_MOST_JUDGED_ROWS, _MOST_JUDGED_CELLS = 15_000, 1_500_000
+_MAX_SCORED_ROWS, _MAX_SCORED_CELLS = 15_000, 1_500_000
 
 
 def _variable(value: Any, name: str) -> tf.Variable:
@@ -41,13 +41,13 @@ class Ensemble(BuiltInModel):
         self._schema, self._read_rows = manifest.table, functools.cache(read_rows)
         self._validation_rows = manifest.rows.validation
         cells = self._schema.cells_per_row + self._head.outputs
-        most = min(manifest.rows.train, _MOST_JUDGED_ROWS, _MOST_JUDGED_CELLS // cells)
-        self._judged = slice(max(most, self._validation_rows))
+        max_rows = min(manifest.rows.train, _MAX_SCORED_ROWS, _MAX_SCORED_CELLS // cells)
+        self._scored_rows = slice(max(max_rows, self._validation_rows))
 
     def training_batches(
         self, inputs: Inputs | HeldInputs, targets: Tensor, row_weights: Tensor, tickets: Tensor
     ) -> tf.data.Dataset:
-        """`row_weights` is [rows, members]."""
+        """As in `BuiltInModel`, but `row_weights` is [rows, members]."""
         by_step = tf.reshape(row_weights, [-1, tickets.shape[1], self._plan.members])
         ones, members = tf.ones_like(row_weights[:, 0]), tf.transpose(by_step, [0, 2, 1])
         return tf.data.Dataset.from_tensors(self.batch(inputs, targets, ones, tickets, members))
@@ -64,7 +64,7 @@ class Ensemble(BuiltInModel):
         return _variable(lambda: tf.zeros(shape), "validation_outputs")
 
     def validation_scores(self) -> Tensor:
-        """Of the validation rows, by the members that did not learn from them."""
+        """Returns the validation rows' out-of-fold scores."""
         return self._head.scores(self._validation_variable().read_value(), self._statistics)
 
     def scores(self, columns: Columns, config: tf.estimator.RunConfig) -> Tensor:
@@ -87,10 +87,10 @@ class Ensemble(BuiltInModel):
 
     @functools.cached_property
     def _boosted(self) -> tuple[Forest, Reals]:
-        """A function of the rows and the seed alone, so a resumed run grows the same trees."""
+        """The forest and its out-of-fold outputs. A resumed run grows the very same trees."""
         records = self._read_rows().records
         quantities = stored.quantities_of(self._schema, records).values()
-        values = [np.where(np.isnan(own), -np.inf, own) for own in quantities]
+        values = [np.where(np.isnan(column), -np.inf, column) for column in quantities]
         return boost(
             np.array([*values, *records["codes"].T], np.float64),
             len(quantities),
@@ -103,76 +103,77 @@ class Ensemble(BuiltInModel):
         )
 
     def _fit_blend(self, networks: Reals) -> np.ndarray:
-        records = self._read_rows().records[self._judged]
-        trees = self._boosted[1][self._judged] if self._plan.tree_rounds else None
+        records = self._read_rows().records[self._scored_rows]
+        trees = self._boosted[1][self._scored_rows] if self._plan.tree_rounds else None
         with np.errstate(all="ignore"):  # The guard reports a network that has diverged.
-            found = blend(networks, trees, self._derivatives(records), stored.weights_of(records))
-        return np.array(found, np.float32)
+            fitted = blend(networks, trees, self._derivatives(records), stored.weights_of(records))
+        return np.array(fitted, np.float32)
 
     def _choose_weights(self, weights: tf.Variable, table: tables.Table | None) -> Any:
-        """At a checkpoint: stops each network, and then fits all that follows from that."""
-        judged = self._read_rows().take(self._judged)
-        networks, curve = self._stop_each(weights, table, judged)
+        """Returns the op that, at a checkpoint, picks each network's weights and fits the rest."""
+        scored = self._read_rows().take(self._scored_rows)
+        networks, curve = self._stop_early(weights, table, scored)
         if self.is_blended:
-            return tf.raw_ops.MergeSummary(inputs=[curve, self._join(networks)])
+            return tf.raw_ops.MergeSummary(inputs=[curve, self._blend_with_trees(networks)])
         if not self._head.quantiles:
             return curve
         shifts = self._head.quantile_shifts(
             self._head.scores(networks, self._statistics),
-            tf.constant(judged.records["labels"].copy()),
-            tf.constant(stored.weights_of(judged.records)),
+            tf.constant(scored.records["labels"].copy()),
+            tf.constant(stored.weights_of(scored.records)),
             self._statistics,
         )
         with tf.control_dependencies([self._quantile_shifts().assign(shifts, read_value=False)]):
             return tf.identity(curve)
 
-    def _join(self, networks: Tensor) -> Tensor:
-        """Stores the trees and the blend, and gives the blend's summary."""
-        mix = tf.ensure_shape(tf.numpy_function(self._fit_blend, [networks], tf.float32), [2])
-        trees, stores = None, [self._blend_variable().assign(mix, read_value=False)]
+    def _blend_with_trees(self, networks: Tensor) -> Tensor:
+        """Stores the trees and the blend in their variables, and returns the blend's summary."""
+        mixture = tf.ensure_shape(tf.numpy_function(self._fit_blend, [networks], tf.float32), [2])
+        trees, assignments = None, [self._blend_variable().assign(mixture, read_value=False)]
         if self._plan.tree_rounds:
-            held: Any = forest.variables(self._head.outputs)
-            with tf.control_dependencies([mix]):  # Or two threads might boost at once.
+            variables: Any = forest.variables(self._head.outputs)
+            with tf.control_dependencies([mixture]):  # Or two threads might boost at once.
                 *grown, trees = tf.numpy_function(
-                    lambda: [*self._boosted[0], self._boosted[1][self._judged]],
+                    lambda: [*self._boosted[0], self._boosted[1][self._scored_rows]],
                     [],
-                    [*(variable.dtype for variable in held), tf.float32],
+                    [*(variable.dtype for variable in variables), tf.float32],
                 )
-            stores += [v.assign(x, read_value=False) for v, x in zip(held, grown, strict=True)]
-        validation = _blended(networks, trees, mix)[: self._validation_rows]
-        stores.append(self._validation_variable().assign(validation, read_value=False))
-        with tf.control_dependencies(stores):
-            return tf.raw_ops.ScalarSummary(tags=["blend/trees", "blend/scale"], values=mix)
+            assignments += [
+                v.assign(x, read_value=False) for v, x in zip(variables, grown, strict=True)
+            ]
+        validation = _blended(networks, trees, mixture)[: self._validation_rows]
+        assignments.append(self._validation_variable().assign(validation, read_value=False))
+        with tf.control_dependencies(assignments):
+            return tf.raw_ops.ScalarSummary(tags=["blend/trees", "blend/scale"], values=mixture)
 
-    def _left_out(
+    def _out_of_fold_outputs(
         self, weights: Tensor, table: tables.Table | None, inputs: Inputs, held_out: np.ndarray
     ) -> Tensor:
-        """Each row's outputs by the network that left it out, which is the only one to be run."""
-        lone, places, outputs = self.network._replace(members=()), [], []
-        for member, own in enumerate(tf.split(weights, self._plan.members)):
+        """Runs each row through only the network that held it out."""
+        single_network, indices, outputs = self.network._replace(members=()), [], []
+        for member, vector in enumerate(tf.split(weights, self._plan.members)):
             if len(rows := np.flatnonzero(held_out[:, member])):
-                places.append(tf.constant(rows, tf.int32))
-                taken = inputs.take(places[-1])
-                outputs.append(
-                    lone(own, taken, table.pooled(taken.bags)[member] if table else None)
-                )
-        return tf.dynamic_stitch(places, outputs)
+                indices.append(tf.constant(rows, tf.int32))
+                fold_inputs = inputs.take(indices[-1])
+                pooled = table.pooled(fold_inputs.bags)[member] if table else None
+                outputs.append(single_network(vector, fold_inputs, pooled))
+        return tf.dynamic_stitch(indices, outputs)
 
-    def _stop_each(
-        self, weights: tf.Variable, table: tables.Table | None, judged: stored.Stored
+    def _stop_early(
+        self, weights: tf.Variable, table: tables.Table | None, scored: stored.Stored
     ) -> tuple[Tensor, Tensor]:
         """Serves each network's newest weights, unless its fold shows that they have overfitted.
 
-        Gives the rows' outputs by those weights, and the summary of the validation curve.
+        Returns the rows' out-of-fold outputs with those weights, and the validation summary.
         """
         members = self._plan.members
-        *columns, labels = as_tensors(as_arrays(judged))
+        *columns, labels = as_tensors(as_arrays(scored))
         inputs, targets = self.encode(Columns(*columns), labels)
-        row_weights = stored.weights_of(judged.records)
-        held_out = stored.held_out_of(judged.records, members)
+        row_weights = stored.weights_of(scored.records)
+        held_out = stored.held_out_of(scored.records, members)
         folds, rows = held_out.argmax(1), len(held_out)
         newest = tf.identity(weights.read_value())
-        outputs = self._left_out(newest, table, inputs, held_out)
+        outputs = self._out_of_fold_outputs(newest, table, inputs, held_out)
         losses = self._head.losses(outputs, targets, self._statistics)
         best, kept_tables = self._zeros("best_weights"), tables.Kept.of(table, has_best=True)
         best_losses = _variable(lambda: tf.fill([rows, 1], 1e15), "best_losses")
@@ -182,9 +183,9 @@ class Ensemble(BuiltInModel):
         excess = (losses - best_losses) * row_weights[:, None]
         mean_excess = tf.math.unsorted_segment_sum(excess, folds, members) / counts
         squares = tf.square(excess - tf.gather(mean_excess, folds))
-        noise = tf.sqrt(tf.math.unsorted_segment_sum(squares, folds, members)) / counts
+        standard_error = tf.sqrt(tf.math.unsorted_segment_sum(squares, folds, members)) / counts
 
-        def of_members(is_newest: Tensor) -> Tensor:
+        def choose_per_member(is_newest: Tensor) -> Tensor:
             each = (tf.reshape(vector, [members, -1]) for vector in (newest, best))
             return tf.reshape(tf.where(is_newest, *each), [-1])
 
@@ -195,7 +196,7 @@ class Ensemble(BuiltInModel):
 
         is_better = tf.gather(mean_excess < 0, folds)
         new_best = (
-            of_members(mean_excess < 0),
+            choose_per_member(mean_excess < 0),
             tf.where(is_better, losses, best_losses),
             tf.where(is_better, outputs, best_outputs),
         )
@@ -204,12 +205,12 @@ class Ensemble(BuiltInModel):
             remember = [variable.assign(value, read_value=False) for variable, value in pairs]
         with tf.control_dependencies([*remember, kept_tables.remember(mean_excess < 0)]):
             tf.compat.v1.add_to_collection(hooks.REMEMBER_BEST, summary())
-        serves_newest = mean_excess <= OVERFIT_STANDARD_ERRORS * noise
-        choose = self._zeros(SERVED).assign(of_members(serves_newest), read_value=False)
+        serves_newest = mean_excess <= OVERFIT_STANDARD_ERRORS * standard_error
+        choose = self._zeros(SERVED).assign(choose_per_member(serves_newest), read_value=False)
         with tf.control_dependencies([choose, kept_tables.serve(serves_newest)]):
             return tf.where(tf.gather(serves_newest, folds), outputs, best_outputs), summary()
 
 
-def _blended(networks: Tensor, trees: Tensor | None, mix: Tensor) -> Tensor:
-    share, scale = tf.unstack(mix)
+def _blended(networks: Tensor, trees: Tensor | None, mixture: Tensor) -> Tensor:
+    share, scale = tf.unstack(mixture)
     return scale * (networks if trees is None else networks + share * (trees - networks))

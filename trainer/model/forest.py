@@ -6,12 +6,12 @@ import tensorflow as tf
 from estrata.sampling.boosting import DEPTH, LEAVES, Forest
 from estrata.types import Tensor
 
-# Rows are taken so many at a time that the leaves which they reach hold this many numbers.
+# Rows are scored in chunks, so that the gathered leaf values hold at most this many numbers.
 _CHUNK_CELLS = 2**19
 
 
 def variables(outputs: int) -> Forest:
-    """Empty at first, since only boosting shows how many trees there are."""
+    """Creates the forest's variables. They start empty, since boosting decides the tree count."""
 
     def empty(name: str, dtype: type, *shape: int | None) -> tf.Variable:
         value: np.ndarray = np.zeros([size or 0 for size in shape], np.dtype(dtype))
@@ -27,26 +27,30 @@ def variables(outputs: int) -> Forest:
 
 
 def outputs(forest: Forest, values: Tensor) -> Tensor:
-    """[rows, outputs], from [columns, rows] values as `boost` takes them."""
+    """Returns the forest's [rows, outputs] for [columns, rows] values, as `boost` takes them."""
     columns, low, high, questions, leaves = map(tf.convert_to_tensor, forest)
     trees, rows, width = tf.shape(questions)[1], tf.shape(values)[1], leaves.shape[1]
     by_depth, first_leaves = tf.unstack(questions), tf.range(trees)[:, None] * LEAVES
     low, high = low[:, None], high[:, None]
-    length = tf.maximum(_CHUNK_CELLS // tf.maximum(trees * width, 1), 32)
+    chunk_rows = tf.maximum(_CHUNK_CELLS // tf.maximum(trees * width, 1), 32)
 
-    def add_chunk(index: Tensor, found: tf.TensorArray) -> tuple[Tensor, tf.TensorArray]:
-        asked = tf.gather(values[:, index * length : (index + 1) * length], columns)
-        answers = tf.cast((low <= asked) & (asked <= high), tf.int8)
+    def add_chunk(index: Tensor, chunk_outputs: tf.TensorArray) -> tuple[Tensor, tf.TensorArray]:
+        inputs = tf.gather(values[:, index * chunk_rows : (index + 1) * chunk_rows], columns)
+        answers = tf.cast((low <= inputs) & (inputs <= high), tf.int8)
         leaf = tf.gather(answers, by_depth[0])
-        for own in by_depth[1:]:
-            leaf = leaf + leaf + tf.gather(answers, own)
-        reached = tf.gather(leaves, tf.cast(leaf, tf.int32) + first_leaves)
-        # In float32 the order of a long sum would show, and that depends on the batch's size.
-        return index + 1, found.write(index, tf.reduce_sum(tf.cast(reached, tf.float64), 0))
+        for level in by_depth[1:]:
+            leaf = leaf + leaf + tf.gather(answers, level)
+        leaf_values = tf.gather(leaves, tf.cast(leaf, tf.int32) + first_leaves)
+        # In float32, the rounding of this long sum would depend on the batch size.
+        return index + 1, chunk_outputs.write(
+            index, tf.reduce_sum(tf.cast(leaf_values, tf.float64), 0)
+        )
 
-    chunks = tf.maximum((rows + length - 1) // length, 1)
-    found = tf.TensorArray(tf.float64, chunks, element_shape=[None, width], infer_shape=False)
-    _, found = tf.while_loop(
-        lambda index, _: index < chunks, add_chunk, (0, found), parallel_iterations=1
+    chunks = tf.maximum((rows + chunk_rows - 1) // chunk_rows, 1)
+    chunk_outputs = tf.TensorArray(
+        tf.float64, chunks, element_shape=[None, width], infer_shape=False
     )
-    return tf.cast(found.concat(), tf.float32)
+    _, chunk_outputs = tf.while_loop(
+        lambda index, _: index < chunks, add_chunk, (0, chunk_outputs), parallel_iterations=1
+    )
+    return tf.cast(chunk_outputs.concat(), tf.float32)

@@ -25,20 +25,22 @@ from trainer.model.plan import Plan
 from trainer.model.terms import HeldInputs
 
 # Encoded, a cell takes up to 24 bytes.
-_MOST_HELD_CELLS = 2**22
+_MAX_CACHED_CELLS = 2**22
 
 
 class Model(Protocol):
+    """What the training input_fn needs from the built-in model or a user's."""
+
     def encode(self, columns: Columns, labels: tf.Tensor) -> tuple[Any, tf.Tensor]: ...
 
     def training_batches(
         self, inputs: Any, targets: tf.Tensor, row_weights: tf.Tensor, tickets: tf.Tensor, /
     ) -> tf.data.Dataset:
-        """What each run of the session reads, from a block's rows and [steps, lanes] tickets."""
+        """Turns a block's rows into the elements that each `Session.run` reads."""
 
 
 def array_specs(schema: Schema) -> tuple[Any, ...]:
-    """Those of what `as_arrays` gives."""
+    """Returns the `TensorSpec`s of the result of `as_arrays`."""
     dtype = stored.record_type(schema)
     bag = Bag(tf.TensorSpec([None], tf.int32), tf.TensorSpec([None], tf.int32))
     return (
@@ -51,14 +53,14 @@ def array_specs(schema: Schema) -> tuple[Any, ...]:
 
 
 def validation_arrays(prepared: Prepared, manifest: Manifest) -> tuple[Any, ...]:
-    """Those of `as_arrays`, and then the weights."""
+    """Returns the validation rows as `as_arrays` does, followed by their weights."""
     dtype = stored.record_type(manifest.table)
     rows = stored.Stored.read(prepared.shard(-1), dtype, 0, manifest.rows.validation)
     return *as_arrays(rows), stored.weights_of(rows.records)
 
 
 def _training_weights(records: np.ndarray, plan: Plan) -> np.ndarray:
-    """With folds, each row has one for every member."""
+    """Returns the rows' weights: [rows], or with folds [rows, members], zero if held out."""
     weights = stored.weights_of(records)
     if not plan.has_folds:
         return weights
@@ -69,19 +71,21 @@ def _arrays(rows: stored.Stored, plan: Plan) -> tuple[Any, ...]:
     return *as_arrays(rows), _training_weights(rows.records, plan)
 
 
-def _generated(
+def _from_generator(
     generate: Callable[[], Iterator[Any]],
     signature: Any,
-    batches_of: Callable[..., tf.data.Dataset],
+    to_batches: Callable[..., tf.data.Dataset],
 ) -> tf.data.Dataset:
     # The encoding has no Python control flow for AutoGraph to convert, slowly.
-    plain = tf.autograph.experimental.do_not_convert(batches_of)
-    return tf.data.Dataset.from_generator(generate, output_signature=signature).flat_map(plain)
+    unconverted = tf.autograph.experimental.do_not_convert(to_batches)
+    return tf.data.Dataset.from_generator(generate, output_signature=signature).flat_map(
+        unconverted
+    )
 
 
 @dataclasses.dataclass(frozen=True)
-class _Feed:
-    """Two ways to the same batches."""
+class _TrainingData:
+    """Builds a trainer's dataset. `streamed` and `cached` give the same batches."""
 
     model: Model
     batches: Batches
@@ -108,16 +112,16 @@ class _Feed:
             for block in self.batches.blocks(self.first_step):
                 yield _arrays(block.rows, self.batches.plan), block.tickets
 
-        def of_block(rows: Any, tickets: tf.Tensor) -> tf.data.Dataset:
+        def block_to_batches(rows: Any, tickets: tf.Tensor) -> tf.data.Dataset:
             return self.model.training_batches(*self._encoded(rows), tickets)
 
-        return _generated(blocks, (self._row_specs, self._ticket_spec), of_block)
+        return _from_generator(blocks, (self._row_specs, self._ticket_spec), block_to_batches)
 
-    def held(self) -> tf.data.Dataset:
-        """Reads and encodes every row once, and takes each block's from memory."""
+    def cached(self) -> tf.data.Dataset:
+        """Reads and encodes every row once, and gathers each block from memory."""
         batches = dataclasses.replace(self.batches, is_numbered=True)
 
-        def everything() -> Iterator[Any]:
+        def all_rows() -> Iterator[Any]:
             manifest = batches.manifest
             rows = stored.training_rows(batches.prepared, manifest, manifest.gradient_rows)
             yield _arrays(rows, batches.plan)
@@ -126,26 +130,30 @@ class _Feed:
             for block in batches.blocks(self.first_step):
                 yield block.rows.records, block.tickets
 
-        def of_everything(*rows: Any) -> tf.data.Dataset:
+        def cached_to_batches(*rows: Any) -> tf.data.Dataset:
             inputs, targets, weights = self._encoded(rows)
-            if not batches.plan.dropout:  # It changes the terms from block to block.
+            if not batches.plan.dropout:  # Dropout changes the inputs of every block.
                 inputs = HeldInputs.of(inputs)
 
-            def of_block(places: tf.Tensor, tickets: tf.Tensor) -> tf.data.Dataset:
-                taken = inputs.take(places), tf.gather(targets, places), tf.gather(weights, places)
+            def block_to_batches(indices: tf.Tensor, tickets: tf.Tensor) -> tf.data.Dataset:
+                taken = (
+                    inputs.take(indices),
+                    tf.gather(targets, indices),
+                    tf.gather(weights, indices),
+                )
                 return self.model.training_batches(*taken, tickets)
 
-            places = tf.TensorSpec([None], tf.int32)
-            return _generated(blocks, (places, self._ticket_spec), of_block)
+            indices = tf.TensorSpec([None], tf.int32)
+            return _from_generator(blocks, (indices, self._ticket_spec), block_to_batches)
 
-        return _generated(everything, self._row_specs, of_everything)
+        return _from_generator(all_rows, self._row_specs, cached_to_batches)
 
 
 def training_input_fn(
-    prepared: Prepared, manifest: Manifest, plan: Plan, model: Model, may_hold: bool
+    prepared: Prepared, manifest: Manifest, plan: Plan, model: Model, may_cache: bool
 ) -> Callable[..., tf.data.Dataset]:
-    """`may_hold` is for a model whose `encode` gives `Inputs`."""
-    fits = manifest.rows.train * manifest.table.cells_per_row <= _MOST_HELD_CELLS
+    """Returns the training input_fn. With `may_cache`, `model.encode` must return `Inputs`."""
+    fits = manifest.rows.train * manifest.table.cells_per_row <= _MAX_CACHED_CELLS
 
     def input_fn(
         config: tf.estimator.RunConfig,
@@ -164,9 +172,9 @@ def training_input_fn(
             first_step = resume_point.batches * plan.steps_per_run
         else:
             first_step = resume_point.global_step // share.trainers
-        feed = _Feed(model, batches, first_step)
-        rereads = plan.steps >= 2 * plan.steps_per_epoch * share.trainers
-        dataset = feed.held() if may_hold and fits and rereads else feed.streamed()
+        data = _TrainingData(model, batches, first_step)
+        has_several_epochs = plan.steps >= 2 * plan.steps_per_epoch * share.trainers
+        dataset = data.cached() if may_cache and fits and has_several_epochs else data.streamed()
         options = tf.data.Options()
         options.autotune.enabled = False
         options.experimental_optimization.apply_default_optimizations = False
@@ -179,7 +187,7 @@ def training_input_fn(
 
 
 def raw_columns(schema: Schema, rows: pa.Table) -> dict[str, np.ndarray]:
-    """The features as a client would send them."""
+    """Returns the features as a client would send them."""
     return {
         column.name: as_input(column.name, rows.column(column.name), column.served_as, column.shape)
         for column in schema.features
@@ -200,17 +208,17 @@ def _ignores_feature(graph: tf.Graph, names: list[str], name: str) -> bool:
     return False
 
 
-def _in_batches(
+def _batched_dataset(
     features: dict[str, np.ndarray], labels: np.ndarray, size: int, check: Callable[[], None]
 ) -> tf.data.Dataset:
-    """Alike columns leave Python as one array, since each array costs the graph several ops."""
+    """Stacks columns of one type and shape, since each generated array costs several ops."""
     groups = collections.defaultdict(list)
     for name, values in features.items():
         groups[values.dtype, values.shape].append(name)
     arrays = *(np.stack([features[n] for n in names], 1) for names in groups.values()), labels
 
-    def parted(*batch: tf.Tensor) -> tuple[dict[str, tf.Tensor], tf.Tensor]:
-        columns = [column for alike in batch[:-1] for column in tf.unstack(alike, axis=1)]
+    def unstack_columns(*batch: tf.Tensor) -> tuple[dict[str, tf.Tensor], tf.Tensor]:
+        columns = [column for stacked in batch[:-1] for column in tf.unstack(stacked, axis=1)]
         return dict(zip(itertools.chain(*groups.values()), columns, strict=True)), batch[-1]
 
     def batches() -> Iterator[tuple[np.ndarray, ...]]:
@@ -221,18 +229,28 @@ def _in_batches(
     return tf.data.Dataset.from_generator(
         batches,
         output_signature=tuple(tf.TensorSpec([None, *x.shape[1:]], x.dtype) for x in arrays),
-    ).map(tf.autograph.experimental.do_not_convert(parted))
+    ).map(tf.autograph.experimental.do_not_convert(unstack_columns))
 
 
 def sample_input_fn(
     job_dir: str, batch_size: int = 4096, weight_column: str = WEIGHT
 ) -> Callable[[], tf.data.Dataset]:
-    """An input_fn over a prepared job's evaluation sample, for any Estimator.
+    """Returns an input_fn over a prepared job's evaluation sample, for any Estimator.
 
     Features are the raw columns by name: float64 numbers with NaN for the missing, and otherwise
-    strings with "" for the missing. `weight_column` holds the number of evaluation rows that each
-    row stands for, times its `data.weight`. A model_fn that ignores it is refused.
-    Labels are [rows, labels]: float64 values, or int64 positions in the sorted classes.
+    strings with "" for the missing. Labels are [rows, labels]: float64 values, or int64 positions
+    in the sorted classes.
+
+    Args:
+        job_dir: The folder of a job that `estrata prepare` or `estrata run` has prepared.
+        batch_size: The rows in each batch.
+        weight_column: The name of an extra feature. It holds the number of evaluation rows that
+            each row stands for, times its `data.weight`. Metrics that ignore it would be biased,
+            so the input_fn raises an error if the model_fn does not use it.
+
+    Example:
+        >>> estimator = tf.estimator.LinearRegressor(columns, weight_column="weight")
+        >>> estimator.evaluate(sample_input_fn("run", weight_column="weight"))
     """
 
     def input_fn() -> tf.data.Dataset:
@@ -244,15 +262,15 @@ def sample_input_fn(
         graph = weakref.ref(tf.compat.v1.get_default_graph())
 
         def check() -> None:  # When the first batch is read, and so after the model_fn has run.
-            if not np.ptp(sample[WEIGHT].to_numpy()) or (built := graph()) is None:
+            if not np.ptp(sample[WEIGHT].to_numpy()) or (graph_in_use := graph()) is None:
                 return
-            if _ignores_feature(built, list(features), weight_column):
+            if _ignores_feature(graph_in_use, list(features), weight_column):
                 raise JobError(
                     f"The model_fn ignores the feature {weight_column!r}, so its metrics on the "
                     "sample would be biased. Pass it as their weights, or as a canned "
                     "Estimator's weight_column."
                 )
 
-        return _in_batches(features, labels, batch_size, check)
+        return _batched_dataset(features, labels, batch_size, check)
 
     return input_fn

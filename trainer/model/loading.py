@@ -1,4 +1,4 @@
-"""Finds the user's own model_fn."""
+"""Loads the user's own model_fn."""
 
 import importlib
 import os
@@ -12,11 +12,11 @@ from estrata.errors import JobError
 
 
 def load_model_fn(reference: str) -> Callable[..., Any]:
-    """Finds `file.py:function` or `package.module:function`."""
+    """Loads `file.py:function` or `package.module:function`."""
     source, _, name = reference.rpartition(":")
     if source.endswith(".py"):
         if not storage.is_remote(source):
-            sys.path.insert(0, os.path.dirname(source))  # As for a script, to find its neighbours.
+            sys.path.insert(0, os.path.dirname(source))  # So that it can import files beside it.
         module = sys.modules["estrata_user_model"] = types.ModuleType("estrata_user_model")
         module.__file__, names = source, vars(module)
         exec(compile(storage.read_bytes(source), source, "exec"), names)

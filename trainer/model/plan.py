@@ -14,15 +14,15 @@ from trainer.settings import Job
 
 _LEARNING_RATE = 4e-3
 _SUMMARY_STEPS = 100
-# Over a whole run, weight decay alone would shrink a weight by about e to this power.
+# Over a whole run, weight decay alone would shrink a weight by about exp(-_TOTAL_DECAY).
 _TOTAL_DECAY = 1.5
 _SMALL_ROWS = 100_000
-_WARM = 1 / 3  # A warm start's share of the usual epochs, and of the usual rate.
-# Where ids are this rare, they hold most of what there is to learn, and one pass learns them.
+_WARM_START_FACTOR = 1 / 3  # It scales the default epochs and learning rate.
+# With fewer rows per id than this, the ids carry most of the signal and one epoch learns them.
 _ROWS_PER_RARE_ID, _STEPS_WITH_RARE_IDS = 50, 4000
-_FEWEST_ROUNDS = 50
-# Bounds on rounds times outputs, which is the trees' size, and on that times rows, their work.
-_MOST_TREE_OUTPUTS, _MOST_TREE_WORK = 3000, 25_000_000
+_MIN_ROUNDS = 50
+# Limits on the forest's size (rounds * outputs) and on its cost (rounds * outputs * rows).
+_MAX_TREE_OUTPUTS, _MAX_TREE_WORK = 3000, 25_000_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Plan:
     steps_per_epoch: int
     steps: int
     steps_per_run: int
-    steps_per_block: int  # Whose rows are encoded together.
+    steps_per_block: int  # The rows of this many steps are encoded together.
     checkpoint_steps: int
     summary_steps: int
     validation_steps: int
@@ -46,12 +46,12 @@ class Plan:
     shortcut: bool
     members: int
     seed: int
-    has_folds: bool = False  # Each member leaves out a fold, and every training row is learnt.
+    has_folds: bool = False  # Each member leaves out a fold, and every training row is used.
     tree_rounds: int = 0
 
     @property
     def rows(self) -> int:
-        """How many it trains on, counting each time."""
+        """The number of rows trained on, over all epochs."""
         return self.steps * self.batch_size
 
 
@@ -59,7 +59,8 @@ def _round_up(value: float, unit: int) -> int:
     return max(1, math.ceil(value / unit)) * unit
 
 
-def _on_log_scale(rows: int, points: dict[int, float]) -> float:
+def _interpolate_log(rows: int, points: dict[int, float]) -> float:
+    """Interpolates between {rows: value} points, on a log scale for both."""
     known_rows, values = np.log(list(points.items())).T
     return float(np.exp(np.interp(np.log(rows), known_rows, values)))
 
@@ -77,49 +78,53 @@ def _has_folds(job: Job, manifest: Manifest) -> bool:
         )
     if job.model.members is not None:
         return job.model.members == "folds"
-    if manifest.start:  # Only a member that has left a fold out can be judged on it.
+    if manifest.start:  # Only a member that never trained on a fold can be validated on it.
         return bool(schema.folds) and manifest.start.has_folds
-    # A job that says how long to train has a budget, which five members would break.
+    # A job that sets its length has a time budget, which five members would exceed.
     return bool(schema.folds) and not (job.train.epochs or job.train.max_steps)
 
 
 def _tree_rounds(schema: Schema, rows: int, steps: int) -> int:
     if not schema.head.has_derivatives or not (schema.in_form(NUMBERS) or schema.in_form(CODES)):
         return 0
-    affordable = min(_MOST_TREE_OUTPUTS, _MOST_TREE_WORK // rows) // schema.head.outputs
-    wanted = round(_on_log_scale(rows, {5_000: 500, 15_000: 250}))
+    affordable = min(_MAX_TREE_OUTPUTS, _MAX_TREE_WORK // rows) // schema.head.outputs
+    wanted = round(_interpolate_log(rows, {5_000: 500, 15_000: 250}))
     rounds = min(wanted, affordable, rows // 2, steps)
-    return rounds if rounds >= _FEWEST_ROUNDS else 0
+    return rounds if rounds >= _MIN_ROUNDS else 0
 
 
 def make_plan(job: Job, manifest: Manifest) -> Plan:
+    """Returns the plan for a prepared job, with folds and trees if they apply."""
     schema, rows = manifest.table, manifest.rows.train
-    if manifest.start and job.model.weight_decay is None:  # A short run's would undo the weights.
-        model = job.model.model_copy(update={"weight_decay": manifest.start.weight_decay})
-        job = job.model_copy(update={"model": model})
+    if manifest.start and job.model.weight_decay is None:
+        # The default decay of a short run is strong enough to erase the carried weights.
+        job = job.updated(model={"weight_decay": manifest.start.weight_decay})
     if not _has_folds(job, manifest):
         return plan_for(job, schema, manifest.statistics, manifest.gradient_rows)
     plan = plan_for(job, schema, manifest.statistics, rows)
-    # A warm start takes few steps, but its trees are grown anew.
+    # A warm start takes few steps, but grows its trees from scratch.
     rounds = _tree_rounds(schema, rows, rows if manifest.start else plan.steps)
     return dataclasses.replace(plan, members=schema.folds, has_folds=True, tree_rounds=rounds)
 
 
 def plan_for(job: Job, schema: Schema, statistics: Statistics, rows: int) -> Plan:
+    """Fills in the defaults for training on `rows` rows, without folds."""
     train, model = job.train, job.model
-    default_batch = _on_log_scale(rows, {1_000: 32, 30_000: 256, 500_000: 256, 8_000_000: 1024})
+    default_batch = _interpolate_log(rows, {1_000: 32, 30_000: 256, 500_000: 256, 8_000_000: 1024})
     batch_size = train.batch_size or 2 ** round(math.log2(default_batch))
     steps_per_epoch = math.ceil(rows / batch_size)
-    default_epochs = _on_log_scale(
+    default_epochs = _interpolate_log(
         rows, {100: 100, 300: 80, 5_000: 30, 30_000: 15, 300_000: 20, 30_000_000: 1}
     )
     if model.warm_start:
-        default_epochs = 1 if has_rare_ids(statistics, rows) else max(default_epochs * _WARM, 1)
+        default_epochs = (
+            1 if has_rare_ids(statistics, rows) else max(default_epochs * _WARM_START_FACTOR, 1)
+        )
     elif has_rare_ids(statistics, rows):
         default_epochs = min(default_epochs, math.ceil(_STEPS_WITH_RARE_IDS / steps_per_epoch))
     steps = train.max_steps or math.ceil((train.epochs or round(default_epochs)) * steps_per_epoch)
     if model.warm_start and has_rare_ids(statistics, rows) and steps > steps_per_epoch:
-        steps -= steps % steps_per_epoch  # In a part of an epoch, rare ids would meet rows again.
+        steps -= steps % steps_per_epoch  # In a partial epoch, rare ids would overfit.
     # About ten points on the learning curve, but never more than a few minutes' work at risk.
     default_checkpoint = min(max(steps / 10, 300), 10_000_000 / batch_size)
     checkpoint_steps = train.checkpoint_steps or _round_up(default_checkpoint, _SUMMARY_STEPS)
@@ -127,7 +132,9 @@ def plan_for(job: Job, schema: Schema, statistics: Statistics, rows: int) -> Pla
     boundary = math.gcd(checkpoint_steps, _SUMMARY_STEPS)
     longest = min(train.steps_per_run, max(1, 2**23 // (batch_size * schema.cells_per_row)))
     steps_per_run = max(n for n in range(1, min(longest, boundary) + 1) if boundary % n == 0)
-    learning_rate = train.learning_rate or _LEARNING_RATE * (_WARM if model.warm_start else 1)
+    learning_rate = train.learning_rate or _LEARNING_RATE * (
+        _WARM_START_FACTOR if model.warm_start else 1
+    )
     decay = min(2 * _TOTAL_DECAY / (learning_rate * steps), _LEARNING_RATE / learning_rate)
     inputs = len(statistics.quantities) + len(statistics.vocabularies)
     # Dropping one input of a handful would leave too little to predict from.

@@ -1,4 +1,7 @@
-"""An array of several axes is a sequence along its first. A vector goes to the MLP as it is."""
+"""Encodes sequence columns with an LSTM.
+
+An array of two or more axes is a sequence along its first axis. A vector goes straight to the MLP.
+"""
 
 import math
 
@@ -8,12 +11,12 @@ from estrata.types import Tensor
 
 
 def width(shape: tuple[int, ...], units: int) -> int:
-    """How many inputs an array gives the MLP."""
+    """Returns the number of MLP inputs that an array of this shape produces."""
     return math.prod(shape[1:]) + units if len(shape) > 1 else shape[0]
 
 
 def encode(values: Tensor, kernel: Tensor, bias: Tensor) -> Tensor:
-    """An LSTM's last output, and the mean of the steps.
+    """Returns an LSTM's last output, joined with the mean of the time steps.
 
     The mean carries what does not depend on order, which an LSTM would need many rows to learn.
     """

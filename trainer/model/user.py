@@ -1,4 +1,4 @@
-"""A user's model_fn as a job's model."""
+"""Wraps a user's model_fn as a job's model."""
 
 from typing import Any
 
@@ -19,8 +19,8 @@ from trainer.model.plan import Plan
 from trainer.settings import Job
 
 
-def _steps_by_itself(spec: tf.estimator.EstimatorSpec) -> bool:
-    """Whether running the train op is the whole of a step, and counts as one."""
+def _train_op_is_whole_step(spec: tf.estimator.EstimatorSpec) -> bool:
+    """Whether the spec has no hooks, and its train op advances the global step exactly once."""
     counters = graphs.writers(tf.compat.v1.train.get_global_step())
     counts = len(graphs.upstream([graphs.as_op(spec.train_op)]).intersection(counters))
     return counts == 1 and not (spec.training_hooks or spec.training_chief_hooks)
@@ -34,16 +34,16 @@ class UserModel:
         self._model_fn = load_model_fn(job.model.model_fn)
         self._schema = manifest.table
         self._encoder = Encoder(manifest.table, manifest.statistics)
-        self._coded = [column.name for column in self._schema.in_form(CODES)]
-        self._bagged = [column.name for column in self._schema.in_form(LISTS)]
-        self._quantities = list(quantities_of(self._schema, np.zeros(0, record_type(self._schema))))
-        counts = dict(zip(self._coded, self._encoder.code_counts, strict=True))
+        self._categories = [column.name for column in self._schema.in_form(CODES)]
+        self._lists = [column.name for column in self._schema.in_form(LISTS)]
+        self._numbers = list(quantities_of(self._schema, np.zeros(0, record_type(self._schema))))
+        counts = dict(zip(self._categories, self._encoder.code_counts, strict=True))
         self._params = {
-            "numbers": self._quantities,
+            "numbers": self._numbers,
             "categories": {
                 name: self._encoder.id_counts.get(name, n) for name, n in counts.items()
             },
-            "lists": dict(zip(self._bagged, self._encoder.bag_counts, strict=True)),
+            "lists": dict(zip(self._lists, self._encoder.bag_counts, strict=True)),
             "arrays": {column.name: column.shape for column in self._encoder.arrays},
             "classes": list(self._schema.classes),
             "label_mean": list(manifest.statistics.label_mean),
@@ -55,14 +55,14 @@ class UserModel:
         }
 
     def _features(self, columns: Columns) -> dict[str, tf.Tensor]:
-        large = self._encoder.large_ids(columns)
-        features = {name: large.get(name, columns.codes[i]) for i, name in enumerate(self._coded)}
-        if self._quantities:
+        ids = self._encoder.large_ids(columns)
+        features = {
+            name: ids.get(name, columns.codes[i]) for i, name in enumerate(self._categories)
+        }
+        if self._numbers:
             values = self._encoder.standardised(self._encoder.quantities(columns.numbers)[0])
-            features |= zip(
-                self._quantities, tf.unstack(values, len(self._quantities)), strict=True
-            )
-        for name, bag in zip(self._bagged, columns.bags, strict=True):
+            features |= zip(self._numbers, tf.unstack(values, len(self._numbers)), strict=True)
+        for name, bag in zip(self._lists, columns.bags, strict=True):
             features[name] = bag.ragged().with_row_splits_dtype(tf.int64)
         arrays = self._encoder.standardised_arrays(columns.arrays)
         return features | {c.name: x for c, x in zip(self._encoder.arrays, arrays, strict=True)}
@@ -74,13 +74,13 @@ class UserModel:
     def training_batches(
         self, columns: Columns, labels: tf.Tensor, weights: tf.Tensor, tickets: tf.Tensor
     ) -> tf.data.Dataset:
-        """One for each step, without its padding. Features are made for the whole block at once."""
+        """Returns a batch for each step, without padding. The block's features are made at once."""
         is_real = tickets > 0
-        real = tf.where(tf.reshape(is_real, [-1]))[:, 0]
-        features = self._features(columns.take(real))
+        real_rows = tf.where(tf.reshape(is_real, [-1]))[:, 0]
+        features = self._features(columns.take(real_rows))
         if self._schema.weight:
-            features[self._schema.weight.name] = tf.gather(weights, real)
-        block = features, tf.gather(labels, real)
+            features[self._schema.weight.name] = tf.gather(weights, real_rows)
+        block = features, tf.gather(labels, real_rows)
         counts = tf.math.count_nonzero(is_real, 1)
         ends = tf.cumsum(counts)
 
@@ -109,7 +109,7 @@ class UserModel:
 
     def train(self, features: Any, labels: Any, config: tf.estimator.RunConfig) -> Training:
         if weight := self._schema.weight:
-            # All the features come from one op, so this one tells whether the weights are used.
+            # All features come from one op. A separate op shows whether the weights are used.
             weights = features[weight.name] = tf.identity(features[weight.name])
         spec = self._call(features, labels, tf.estimator.ModeKeys.TRAIN, config)
         if weight and weights.op not in graphs.upstream([graphs.as_op(spec.train_op)]):
@@ -121,19 +121,19 @@ class UserModel:
         loss = tf.where(tf.size(labels) > 0, spec.loss, 0.0)
         with tf.control_dependencies([spec.train_op]):
             step = tf.compat.v1.train.get_global_step().read_value()
-        is_bare = threads.is_alone(config) and _steps_by_itself(spec)
-        return Training(spec._replace(loss=loss), tf.reshape(loss, [1]), step, is_bare)
+        needs_no_hooks = threads.is_alone(config) and _train_op_is_whole_step(spec)
+        return Training(spec._replace(loss=loss), tf.reshape(loss, [1]), step, needs_no_hooks)
 
     def scores(self, columns: Columns, config: tf.estimator.RunConfig) -> tf.Tensor:
         spec = self._call(self._features(columns), None, tf.estimator.ModeKeys.PREDICT, config)
         key, width = self._schema.head.scores_output, len(self._schema.head.score_names)
-        found = spec.predictions
-        if isinstance(found, dict):
-            found = found.get(key, found.get("predictions"))
-        is_flat = found is not None and found.shape.rank == 1 and width == 1
-        if found is None or not (is_flat or found.shape.is_compatible_with([None, width])):
+        output = spec.predictions
+        if isinstance(output, dict):
+            output = output.get(key, output.get("predictions"))
+        is_flat = output is not None and output.shape.rank == 1 and width == 1
+        if output is None or not (is_flat or output.shape.is_compatible_with([None, width])):
             raise JobError(
                 f"model.model_fn must predict {key!r} with shape [rows, {width}], not "
                 f"{spec.predictions}."
             )
-        return tf.cast(tf.reshape(found, [-1, width]), self._schema.head.scores_dtype)
+        return tf.cast(tf.reshape(output, [-1, width]), self._schema.head.scores_dtype)

@@ -22,31 +22,31 @@ _FLOAT = np.dtype("<f4")
 _WEIGHTS, _TABLES, _SQUARES = "weights.bin", "tables.bin", "table-squares.bin"
 
 
-def _sources(before: Sequence[int], now: Sequence[int]) -> NDArray[np.intp]:
-    """Each row's earlier place, for columns whose ids follow one another and have these counts."""
-    firsts, places = np.cumsum([0, *before]), [np.zeros(0, np.intp)]
-    for first, had, has in zip(firsts[:-1], before, now, strict=True):
-        ids = np.arange(has)
-        places.append(first + np.where(ids < had, ids, UNSEEN))
-    return np.concatenate(places)
+def _source_rows(before: Sequence[int], now: Sequence[int]) -> NDArray[np.intp]:
+    """Maps each row of the new table to a row of the old one, given each column's id counts."""
+    offsets, rows = np.cumsum([0, *before]), [np.zeros(0, np.intp)]
+    for first, old_count, new_count in zip(offsets[:-1], before, now, strict=True):
+        ids = np.arange(new_count)
+        rows.append(first + np.where(ids < old_count, ids, UNSEEN))
+    return np.concatenate(rows)
 
 
 def _flat_weights(served: np.ndarray, earlier: BuiltInModel, model: BuiltInModel) -> np.ndarray:
-    """Of the whole vector, only the rows of the categories' ids can have moved."""
+    """Converts the earlier flat weights to the new layout. Only categories' rows can move."""
     network, quantities = earlier.network, earlier.encoder.quantity_count
     (count,) = model.network.members or (1,)
     members = served.reshape(-1, sum(network.sizes))[:count]
     parts = np.split(members, np.cumsum(network.sizes)[:-1], 1)
     if "ids" in network.names:
-        place = network.names.index("ids")
+        position = network.names.index("ids")
         counts = ([quantities, *m.encoder.code_counts, quantities] for m in (earlier, model))
-        rows = parts[place].reshape(count, *network.shapes[place])
-        parts[place] = rows[:, _sources(*counts)].reshape(count, -1)
+        rows = parts[position].reshape(count, *network.shapes[position])
+        parts[position] = rows[:, _source_rows(*counts)].reshape(count, -1)
     return np.hstack(parts)
 
 
 def carry_over(checkpoint: str, earlier: BuiltInModel, model: BuiltInModel, to: Prepared) -> None:
-    """Writes them into the job folder, which from then on does without the earlier one."""
+    """Writes the first weights to the job folder, which then no longer needs the earlier run."""
     read = tf.train.load_checkpoint(checkpoint).get_tensor
 
     def write(name: str, values: np.ndarray) -> None:
@@ -56,9 +56,9 @@ def carry_over(checkpoint: str, earlier: BuiltInModel, model: BuiltInModel, to: 
     if not model.layout.rows:
         return
     size = model.layout.row_size
-    sources = _sources(earlier.encoder.sparse_counts, model.encoder.sparse_counts)
+    sources = _source_rows(earlier.encoder.sparse_counts, model.encoder.sparse_counts)
     write(_TABLES, read(tables.SERVED)[sources, :size])
-    # With Adagrad's sums a known id moves as little as its rows so far warrant, and a new one fast.
+    # Known ids keep Adagrad's accumulators and so move slowly. New ids start afresh.
     squares = read(tables.SQUARES)[sources, :size]
     is_new = np.isin(sources, np.add(earlier.layout.firsts, UNSEEN))
     is_new[np.add(model.layout.firsts, UNSEEN)] = False
@@ -67,7 +67,7 @@ def carry_over(checkpoint: str, earlier: BuiltInModel, model: BuiltInModel, to: 
 
 
 def begin_from_carried(model: BuiltInModel, prepared: Prepared) -> None:
-    """The files are read only by a role that trains."""
+    """Makes the model start from the carried weights. Only a role that trains reads the files."""
     size = model.layout.row_size
 
     def read_rows(name: str, first: Any, count: Any) -> np.ndarray:

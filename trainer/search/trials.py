@@ -1,7 +1,7 @@
 """One trial: the built-in model, with members for each fold, trained without an Estimator.
 
-Every size is an argument of the traced function, so a process traces once for each depth and
-activation, and does not grow from one trial to the next.
+Every size is an argument of the traced training function. So a process traces it once for each
+depth and activation, and its memory does not grow from one trial to the next.
 """
 
 import functools
@@ -33,13 +33,13 @@ _BLOCK_CELLS = 2**22
 
 @functools.cache
 def _state(thread: int) -> optimizer.State:
-    """A thread's trials share these, since TensorFlow never frees the whole of a variable."""
+    """The optimizer's variables. A thread's trials reuse them, since each new variable leaks."""
     return optimizer.State(*(tf.Variable([], shape=[None]) for _ in optimizer.State._fields))
 
 
 @functools.cache
 def _table_state(thread: int) -> tuple[tf.Variable, ...]:
-    """As `tables.Learner` lists them."""
+    """The sparse tables' variables: the weights, Adagrad's accumulators, and the pass."""
     return *(tf.Variable([[]], shape=[None, None]) for _ in range(2)), tf.Variable(-1)
 
 
@@ -49,16 +49,16 @@ def _learner(layout: tables.Layout, state: tuple[tf.Variable, ...]) -> tables.Le
 
 
 @functools.cache
-def _stepper(head: Task) -> Any:
+def _train_function(head: Task) -> Any:
     def take_steps(
-        states: Any, network: Network, fitted: Any, batch: Any, schedule: Any, sparse: Any
+        states: Any, network: Network, label_stats: Any, batch: Any, schedule: Any, sparse: Any
     ) -> Tensor:
         (state, table_state), run = states, None
         if sparse:
             layout, lanes, passes = sparse
             run = tables.Run(_learner(layout, table_state), batch["lookups"], lanes, lanes, passes)
         loss = functools.partial(
-            step_loss, head, Statistics.model_construct(**fitted), network, batch
+            step_loss, head, Statistics.model_construct(**label_stats), network, batch
         )
         rates, decays = schedule
         return optimizer.take_steps(state, network.members, loss, rates, decays, run)
@@ -67,21 +67,29 @@ def _stepper(head: Task) -> Any:
 
 
 def _call_for_any_size(function: Any, state: Any, *arguments: Any) -> None:
-    """Only text, the ranks of numbers and how they are nested choose the graph."""
+    """Calls a `tf.function` with all sizes unknown, so that only ranks and strings retrace it."""
     values = tf.nest.map_structure(
         lambda x: x if isinstance(x, str) else tf.convert_to_tensor(x), arguments
     )
     specs = tf.nest.map_structure(
         lambda x: x if isinstance(x, str) else tf.TensorSpec([None] * x.ndim, x.dtype), values
     )
-    # The tables' step has a branch, which in that executor waits for ever on a worker's one thread.
+    # The single-threaded executor is faster, but hangs on the `tf.cond` of the sparse tables.
     _, table_state = state
     with tf.experimental.function_executor_type("" if table_state else "SINGLE_THREADED_EXECUTOR"):
         function.get_concrete_function(state, *specs)(state, *values)
 
 
 class Trial:
-    """`held_out` is [members, rows], and true where a member must not learn from a row."""
+    """Trains a model with the job's settings, and scores it on the held-out rows.
+
+    `held_out` is [members, rows], and true where a member must not train on a row.
+
+    Attributes:
+        outcomes: The labels and predictions of the rows that some member held out.
+        row_weights: Those rows' weights, scaled to a mean of 1.
+        losses: Those rows' weighted losses. `loss` is their mean.
+    """
 
     def __init__(
         self,
@@ -99,28 +107,30 @@ class Trial:
         row_weights = weights_of(rows.records)
         self._weights, self._table = self._train(inputs, targets, row_weights, ~held_out)
         # Each row is predicted only by the members that did not learn from it.
-        judged = np.flatnonzero(held_out.any(0))
-        outputs = self._model.outputs(self._weights, self._table, inputs.take(tf.constant(judged)))
-        scores = np.reshape(
-            schema.head.scores(outputs, statistics), (len(held_out), len(judged), -1)
+        scored_rows = np.flatnonzero(held_out.any(0))
+        outputs = self._model.outputs(
+            self._weights, self._table, inputs.take(tf.constant(scored_rows))
         )
-        predicted = np.einsum(
-            "mr,mro->ro", held_out[:, judged] / held_out[:, judged].sum(0), scores
-        )
-        self._saved = {SERVED: self._weights, "global_step": np.int64(self._plan.steps)}
+        scores = schema.head.scores(outputs, statistics)
+        scores = np.reshape(scores, (len(held_out), len(scored_rows), -1))
+        averaging = held_out[:, scored_rows] / held_out[:, scored_rows].sum(0)
+        predicted = np.einsum("mr,mro->ro", averaging, scores)
+        self._checkpoint_values = {SERVED: self._weights, "global_step": np.int64(self._plan.steps)}
         if self._table:
-            self._saved[tables.SERVED] = self._table.shards[0]
+            self._checkpoint_values[tables.SERVED] = self._table.shards[0]
         if schema.quantiles:
-            fitting = predicted, truth[judged], row_weights[judged], statistics
-            shifts = self._saved[QUANTILE_SHIFTS] = schema.head.quantile_shifts(*fitting)
+            calibration = predicted, truth[scored_rows], row_weights[scored_rows], statistics
+            shifts = self._checkpoint_values[QUANTILE_SHIFTS] = schema.head.quantile_shifts(
+                *calibration
+            )
             predicted = schema.head.shifted(predicted, shifts, statistics).numpy()
-        self.outcomes = schema.head.scored(truth[judged], predicted)
-        self.row_weights = row_weights[judged] / row_weights[judged].mean()
+        self.outcomes = schema.head.scored(truth[scored_rows], predicted)
+        self.row_weights = row_weights[scored_rows] / row_weights[scored_rows].mean()
         self.losses = schema.head.score_losses(self.outcomes, statistics) * self.row_weights
         self.loss = float(self.losses.mean())
 
     def _train(
-        self, inputs: Inputs, targets: Tensor, row_weights: np.ndarray, learns: np.ndarray
+        self, inputs: Inputs, targets: Tensor, row_weights: np.ndarray, in_training: np.ndarray
     ) -> tuple[Tensor, tables.Table | None]:
         plan, model, count = self._plan, self._model, len(targets)
         state = _state(threading.get_ident())
@@ -130,37 +140,47 @@ class Trial:
         table_state = _table_state(threading.get_ident()) if model.layout.rows else ()
         if table_state:
             table_state[-1].assign(-1)
-        member_weights = (learns / learns.mean(1, keepdims=True)).astype(np.float32)
-        fitted = {n: np.array(getattr(self._statistics, n)) for n in ("label_mean", "label_scale")}
+        member_weights = (in_training / in_training.mean(1, keepdims=True)).astype(np.float32)
+        label_stats = {
+            n: np.array(getattr(self._statistics, n)) for n in ("label_mean", "label_scale")
+        }
         random = np.random.default_rng(plan.seed)
         epochs = math.ceil(plan.steps * plan.batch_size / count)
         order = np.concatenate([random.permutation(count) for _ in range(epochs)])
         order = order[: plan.steps * plan.batch_size].reshape(plan.steps, plan.batch_size)
         cells_per_step = plan.batch_size * (self._schema.cells_per_row + plan.members)
-        length = max(1, _BLOCK_CELLS // cells_per_step)
-        for done in range(0, plan.steps, length):
-            rows = order[done : done + length]
-            places = tf.constant(rows.ravel())
+        steps_per_block = max(1, _BLOCK_CELLS // cells_per_step)
+        for first_step in range(0, plan.steps, steps_per_block):
+            rows = order[first_step : first_step + steps_per_block]
+            indices = tf.constant(rows.ravel())
             tickets = random.integers(1, 2**32, rows.shape, np.uint32)
             weights = member_weights.take(rows, 1).swapaxes(0, 1)
             batch = model.batch(
-                inputs.take(places),
-                tf.gather(targets, places),
+                inputs.take(indices),
+                tf.gather(targets, indices),
                 row_weights[rows.ravel()],
                 tickets,
                 weights,
             )
-            schedule = optimizer.schedule(plan, tf.constant(done + 1.0 + np.arange(len(rows))))
-            stepper = _stepper(self._schema.head)
+            schedule = optimizer.schedule(
+                plan, tf.constant(first_step + 1.0 + np.arange(len(rows)))
+            )
+            train = _train_function(self._schema.head)
             sparse: Any = ()
             if table_state:
-                sparse = model.layout, plan.batch_size, model.passes(done + np.arange(len(rows)))
+                sparse = (
+                    model.layout,
+                    plan.batch_size,
+                    model.passes(first_step + np.arange(len(rows))),
+                )
             states = state, table_state
-            _call_for_any_size(stepper, states, model.network, fitted, batch, schedule, sparse)
+            _call_for_any_size(train, states, model.network, label_stats, batch, schedule, sparse)
         table = tables.Table(model.layout, (table_state[0].read_value(),)) if table_state else None
         return state.weights.read_value(), table
 
     def export(self, record: dict[str, Any], target: str) -> None:
+        """Writes the mean of the members as a SavedModel, with `record` in its assets."""
+
         def model_fn(features: Any, config: tf.estimator.RunConfig) -> tf.estimator.EstimatorSpec:
             scores = self._model.scores(from_raw(self._schema, self._statistics, features), config)
             return export.prediction_spec(self._schema, features, scores)
@@ -169,16 +189,15 @@ class Trial:
             checkpoint = os.path.join(folder, "checkpoint")
             tf.raw_ops.SaveV2(
                 prefix=checkpoint,
-                tensor_names=list(self._saved),
-                shape_and_slices=[""] * len(self._saved),
-                tensors=list(self._saved.values()),
+                tensor_names=list(self._checkpoint_values),
+                shape_and_slices=[""] * len(self._checkpoint_values),
+                tensors=list(self._checkpoint_values.values()),
             )
-            # Optimising the graphs that restore and save one variable would take longest of all.
-            plain = tf.compat.v1.ConfigProto()
-            plain.graph_options.rewrite_options.disable_meta_optimizer = True
-            config = tf.estimator.RunConfig(folder, session_config=plain)
+            # Grappler would take longer on these tiny graphs than the rest of the export.
+            unoptimised = tf.compat.v1.ConfigProto()
+            unoptimised.graph_options.rewrite_options.disable_meta_optimizer = True
+            config = tf.estimator.RunConfig(folder, session_config=unoptimised)
             estimator = tf.estimator.Estimator(model_fn, config=config)
-            staged = export.export_model(estimator, checkpoint, self._schema, record, folder)
-            storage.copy_model(
-                staged.decode(), target
-            )  # The folder may also hold the user's files.
+            export_dir = export.export_model(estimator, checkpoint, self._schema, record, folder)
+            # Copy instead of moving: the target may also hold the user's files.
+            storage.copy_model(export_dir.decode(), target)

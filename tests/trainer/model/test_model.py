@@ -100,9 +100,9 @@ def test_rows_held_in_memory_and_batches_in_parts_give_the_weights_of_the_plain_
         model={"dropout": dropout, "members": members},
     )
     with monkeypatch.context() as patch:
-        patch.delattr(inputs._Feed, "streamed")
+        patch.delattr(inputs._TrainingData, "streamed")
         train(job, tmp_path / "fast")
-    monkeypatch.setattr(inputs, "_MOST_HELD_CELLS", 0)
+    monkeypatch.setattr(inputs, "_MAX_CACHED_CELLS", 0)
     monkeypatch.setattr(threads, "_PARTS", {})
     train(job, tmp_path / "plain")
     for name in ("weights", "tables"):

@@ -42,7 +42,7 @@ def trial(schema, rows, folds=2, train=(), model=(), statistics=None):
 
 
 def test_trials_leave_nothing_behind_in_the_process():
-    counts, stepper = [], trials._stepper(CLASSES.head)
+    counts, stepper = [], trials._train_function(CLASSES.head)
     traced = stepper.experimental_get_tracing_count()
     for number in range(40):
         sizes = {"batch_size": 8 + number}, {"hidden_units": [4 + number], "activation": "elu"}
