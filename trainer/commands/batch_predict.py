@@ -12,14 +12,16 @@ def batch_predict(
         str, Option("--output", "-o", metavar="DIR", help="A new folder for the predictions.")
     ],
     beam_options: options.BeamOptions = None,
-    file_format: Annotated[str, Option("--format", help="csv or parquet.")] = "csv",
+    file_format: Annotated[
+        str, Option("--format", metavar="csv|parquet", help="The output format.")
+    ] = "csv",
     signature: options.Signature = None,
     columns: options.Columns = None,
     date_format: options.DateFormat = None,
     decimal: options.Decimal = None,
     encoding: options.Encoding = None,
 ) -> None:
-    """Predict as a Beam pipeline, for data beyond one machine."""
+    """Predict with Beam, for data too large for one machine."""
     options.only_run_exports()
     from trainer.prediction.batch import batch_predict
 

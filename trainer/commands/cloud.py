@@ -66,7 +66,7 @@ def submit(
     ] = False,
     emulator: Emulator = None,
 ) -> None:
-    """Start a job file, your own package or an AI Platform config on Vertex AI."""
+    """Start a job on Vertex AI. It takes a job file or an AI Platform config."""
     from trainer.runs.cloud import as_yaml, checked_submission
 
     submission, notes = checked_submission(job_file, name, overrides or [], upload_data)
@@ -111,15 +111,15 @@ def cancel(job: JobName, emulator: Emulator = None) -> None:
 def deploy(
     model: options.Model,
     project: Annotated[str, Option(help="The Google Cloud project.")],
-    region: Annotated[str, Option(help="Such as us-central1.")],
+    region: Annotated[str, Option(help="The region, such as us-central1.")],
     name: Annotated[str, Option(help="The name of the model and of its endpoint.")],
     image: Annotated[str, Option(help="An image built from Dockerfile.prediction.")],
     staging: Annotated[
         str, Option(metavar="gs://...", help="A folder in that region, for the model's files.")
     ],
-    endpoint: Annotated[str | None, Option(help="The id of an endpoint to use.")] = None,
-    machine_type: Annotated[str, Option(help="For each replica.")] = "n1-standard-2",
-    replicas: Annotated[int, Option(min=1, help="How many to run.")] = 1,
+    endpoint: Annotated[str | None, Option(help="The id of an existing endpoint to use.")] = None,
+    machine_type: Annotated[str, Option(help="The machine of each replica.")] = "n1-standard-2",
+    replicas: Annotated[int, Option(min=1, metavar="N", help="The number of replicas.")] = 1,
     emulator: Emulator = None,
 ) -> None:
     """Upload a model to Vertex AI and put it on an endpoint."""

@@ -13,9 +13,12 @@ def init(
     label: Annotated[
         list[str], Option(metavar="COLUMN", help="The column to predict; repeat it for several.")
     ],
-    output: Annotated[str, Option("--output", "-o", help="The job file to write.")] = "job.yaml",
+    output: Annotated[
+        str, Option("--output", "-o", metavar="FILE", help="The job file to write.")
+    ] = "job.yaml",
     task: Annotated[
-        str | None, Option(help="regression or classification. By default, inferred.")
+        str | None,
+        Option(metavar="TASK", help="regression or classification. By default, inferred."),
     ] = None,
     key: Annotated[
         str | None, Option(metavar="COLUMN", help="An id column to copy to predictions.")

@@ -44,14 +44,14 @@ def launch(
         Option(metavar="DIR", help="The folder for the roles' logs. By default, a temporary one."),
     ] = None,
     max_restarts: Annotated[
-        int, Option(min=0, help="How many times to restart a killed role.")
+        int, Option(min=0, metavar="N", help="How many times to restart a killed role.")
     ] = 3,
     swap: Annotated[
         bool, Option(help="Replace tf.estimator.train_and_evaluate with estrata's.")
     ] = True,
     tf1: Annotated[bool, Option("--tf1", help="Give the script TensorFlow 1's API.")] = False,
 ) -> None:
-    """Run your own script, unedited, once for each role, with TF_CONFIG set."""
+    """Run your own script on a cluster. Each role runs it, unedited, with TF_CONFIG set."""
     from estrata.engines import Engine
     from estrata.engines.layout import Layout
 

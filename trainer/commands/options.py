@@ -24,15 +24,16 @@ Overrides = Annotated[
     list[str] | None,
     Option("--set", metavar="KEY=VALUE", help="Override a setting, as in train.epochs=5."),
 ]
-Workers = Annotated[int, Option(min=0, help="The number of workers, besides the chief.")]
+Workers = Annotated[int, Option(min=0, metavar="N", help="Workers, besides the chief.")]
 Ps = Annotated[
-    int, Option(min=0, help="The number of parameter servers. With none, workers use all-reduce.")
+    int, Option(min=0, metavar="N", help="Parameter servers. With none, workers use all-reduce.")
 ]
 EngineName = Annotated[
     str, Option("--engine", metavar="local|spark|ray", help="Where to run the roles.")
 ]
 Address = Annotated[
-    str | None, Option(help="The Spark master or Ray cluster. By default, a local one starts.")
+    str | None,
+    Option(metavar="URL", help="The Spark master or Ray cluster. By default, a local one starts."),
 ]
 Restart = Annotated[bool, Option("--restart", help="Discard the run that the job folder holds.")]
 BeamOptions = Annotated[
@@ -42,9 +43,15 @@ Data = Annotated[list[str], Argument(metavar="DATA", help="Files, globs or folde
 Columns = Annotated[
     str | None, Option(metavar="A,B,C", help="Column names, for a file with no header.")
 ]
-DateFormat = Annotated[str | None, Option(help="The format of ambiguous dates, such as %d/%m/%Y.")]
-Decimal = Annotated[str | None, Option(help="The decimal mark of ambiguous numbers: . or ,")]
-Encoding = Annotated[str | None, Option(help="The text encoding, if it is not UTF-8.")]
+DateFormat = Annotated[
+    str | None, Option(metavar="FORMAT", help="The format of ambiguous dates, such as %d/%m/%Y.")
+]
+Decimal = Annotated[
+    str | None, Option(metavar=".|,", help="The decimal mark of ambiguous numbers.")
+]
+Encoding = Annotated[
+    str | None, Option(metavar="NAME", help="The text encoding, if it is not UTF-8.")
+]
 
 
 class Command(TyperCommand):

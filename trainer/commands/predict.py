@@ -9,7 +9,8 @@ def predict(
     model: options.Model,
     data: options.Data,
     output: Annotated[
-        str, Option("--output", "-o", help="A .csv or .parquet file, or - for standard output.")
+        str,
+        Option("--output", "-o", metavar="FILE", help="A .csv or .parquet file, or - for stdout."),
     ] = "predictions.csv",
     signature: options.Signature = None,
     columns: options.Columns = None,

@@ -26,7 +26,7 @@ def push(
         Option("--allow-signature-change", help="Push a model that breaks the live one's clients."),
     ] = False,
 ) -> None:
-    """Check a model, and make it the next version that a server loads."""
+    """Check a model, and publish it as the next served version."""
     if bool(job_dir) == bool(export):
         raise JobError("Name the model with either --job-dir or --export.")
     from serving.push import push_export

@@ -10,7 +10,10 @@ def rollback(
         str, Argument(metavar="BASE_PATH", help="The folder of numbered versions.")
     ],
     version: Annotated[
-        int | None, Option(help="The version to restore. By default, the one before the live one.")
+        int | None,
+        Option(
+            metavar="N", help="The version to restore. By default, the one before the live one."
+        ),
     ] = None,
 ) -> None:
     """Serve an earlier version again."""

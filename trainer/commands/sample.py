@@ -17,23 +17,24 @@ def sample(
         ),
     ],
     output: Annotated[str, Option("--output", "-o", metavar="DIR", help="The sample's folder.")],
-    size: Annotated[int, Option(min=10, metavar="N", help="Records to draw.")] = 10_000,
+    size: Annotated[
+        int, Option(min=10, metavar="N", help="The number of records to draw.")
+    ] = 10_000,
     by: Annotated[
-        list[str] | None, Option(metavar="COLUMN", help="Stratify by this. It may be repeated.")
+        list[str] | None,
+        Option(metavar="COLUMN", help="Stratify by this column; repeat it for several."),
     ] = None,
     label: Annotated[
-        str | None, Option(metavar="COLUMN", help="Stratify by how hard this is to predict.")
+        str | None, Option(metavar="COLUMN", help="Stratify by how hard this column is to predict.")
     ] = None,
-    seed: Annotated[int, Option(min=0, max=10**9, help="Another seed draws other records.")] = 0,
+    seed: Annotated[int, Option(min=0, max=10**9, metavar="N", help="The random seed.")] = 0,
     columns: options.Columns = None,
     encoding: options.Encoding = None,
     missing: Annotated[
-        list[str] | None, Option(metavar="WORD", help="Another word for a missing value.")
+        list[str] | None, Option(metavar="TEXT", help="Another spelling of a missing value.")
     ] = None,
 ) -> None:
     """Draw an evaluation sample for your own Estimator."""
-    import pydantic
-
     from estrata.data.options import ReadOptions
     from estrata.sampling.draw import Request, draw_sample
 
@@ -41,16 +42,11 @@ def sample(
     data = arguments[:first_option]
     if not data:
         raise JobError("Name the files to sample, before --.")
-    try:
-        reading = ReadOptions(
-            **options.reading(columns, None, None, encoding), missing=tuple(missing or ())
-        )
-    except pydantic.ValidationError:
-        raise JobError(f"{encoding!r} is not a known encoding.") from None
+    reading = ReadOptions(**options.reading(columns, None, None, encoding), missing=missing or ())
     request = Request(size, by or (), label, seed, reading)
     try:
         found = draw_sample(data, output, request, arguments[len(data) :], say)
-    except DataError as error:  # The readers speak of a job file's settings.
+    except DataError as error:  # The readers name job-file settings; here those are flags.
         raise DataError(
             re.sub(r"\bdata\.(columns|encoding|missing)\b:?", r"--\1", str(error))
         ) from None

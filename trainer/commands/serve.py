@@ -6,7 +6,7 @@ OWN_FLAGS = {"allow_extra_args": True, "ignore_unknown_options": True, "help_opt
 
 
 def serve(context: typer.Context) -> None:
-    """Serve SavedModels locally, with TF Serving's flags and protocol."""
+    """Serve SavedModels locally, as TF Serving does."""
     from serving.server.main import serve
 
     serve(context.args, estrata.__version__)
