@@ -15,7 +15,7 @@ from benchmarks.estimators import fresh_model_dir
 from benchmarks.training import set_up
 from estrata.engines import Engine
 from estrata.engines.layout import Layout
-from estrata.evaluation.metrics import headline
+from estrata.evaluation.metrics import linearise_all
 from estrata.process.environment import variables
 from tests.draws import population
 from tests.support import estrata
@@ -104,7 +104,7 @@ def main(folder: Path) -> None:
     }.items():
         estrata("run", folder / "flights.yaml", "--job-dir", folder / name, *options)
         _, evaluated, outcomes = population(folder / name)
-        errors[name] = headline(outcomes, np.ones(evaluated.num_rows))["rmse"].value
+        errors[name] = linearise_all(outcomes, np.ones(evaluated.num_rows))["rmse"].value
     print_table(
         ["Flights", "RMSE", "ratio"],
         ([name, f"{e:.2f}", f"{e / errors['one process']:.3f}"] for name, e in errors.items()),

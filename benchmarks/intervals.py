@@ -29,14 +29,16 @@ def _microseconds_a_row(action: Callable[[], object]) -> float:
 def _costs(name: str) -> list[str]:
     source, random = SOURCES[name], np.random.default_rng(0)
     manifest, (rows, outputs, _) = source.manifest, source.rows(random, BATCH)
-    outcomes = manifest.table.head.outcomes(rows, outputs)
+    outcomes = manifest.table.eval_task.outcomes(rows, outputs)
     peers = [sk.root_mean_squared_error, sk.mean_absolute_error, sk.r2_score]
     if source.classes:
         peers = [sk.average_precision_score, sk.roc_auc_score, sk.log_loss]
-    batch = totals.of_rows(manifest, (), rows, outputs)
-    earlier = added_up(totals.of_rows(manifest, (), *source.rows(random, BATCH)[:2]) for _ in "abc")
+    batch = totals.of_rows(manifest.eval_config(), rows, outputs)
+    earlier = added_up(
+        totals.of_rows(manifest.eval_config(), *source.rows(random, BATCH)[:2]) for _ in "abc"
+    )
     actions: list[Callable[[], object]] = [
-        lambda: totals.of_rows(manifest, (), rows, outputs),
+        lambda: totals.of_rows(manifest.eval_config(), rows, outputs),
         lambda: added_up([earlier, batch]),
         lambda: [peer(outcomes.truth[:, 0], outcomes.predicted[:, -1]) for peer in peers],
     ]

@@ -11,7 +11,7 @@ import numpy as np
 from benchmarks.common import HERE, REPEATS, measure, print_table, seconds
 from benchmarks.environments import peer_python, released
 from estrata.columns.features import derive_quantities
-from estrata.evaluation.metrics import headline
+from estrata.evaluation.metrics import linearise_all
 from tests.draws import population
 from tests.support import estrata, public_job, run, write_job
 from tests.trainer.data.test_prepare import shard_records
@@ -47,7 +47,8 @@ def one_seed(job: Path, seed: int) -> tuple[list[float], dict[str, float]]:
     )
     losses = schema.head.score_losses(outcomes, statistics)
     metrics = {
-        name: metric.value for name, metric in headline(outcomes, np.ones(rows.num_rows)).items()
+        name: metric.value
+        for name, metric in linearise_all(outcomes, np.ones(rows.num_rows)).items()
     }
     return [losses.mean(), their_loss, ours, theirs], metrics
 
@@ -57,8 +58,10 @@ def suite_seed(job: Path, loss: str, seed: int) -> list[float]:
     job_dir = job.parent / f"run-{seed}"
     taken = seconds(lambda: estrata("run", job, "--job-dir", job_dir, f"--set=seed={seed}"))
     manifest, rows, outcomes = population(job_dir)
-    constant = outcomes.predicting(np.tile(manifest.statistics.label_mean, (rows.num_rows, 1)))
-    ours, baseline = (headline(o, np.ones(rows.num_rows))[loss] for o in (outcomes, constant))
+    constant = outcomes.task.scored(
+        outcomes.truth, np.tile(manifest.statistics.label_mean, (rows.num_rows, 1))
+    )
+    ours, baseline = (linearise_all(o, np.ones(rows.num_rows))[loss] for o in (outcomes, constant))
     return [ours.value, baseline.value, taken]
 
 

@@ -8,12 +8,12 @@ import pyarrow as pa
 from estrata.data.arrow_files import read_parquet
 from estrata.data.reserved import ROW_ID, STRATUM
 from estrata.evaluation import metrics
-from estrata.evaluation.estimates import Sample
-from estrata.evaluation.scoring import outcomes_of
+from estrata.evaluation.estimates import SampleDesign
 from estrata.sampling.allocation import allocate
 from estrata.sampling.loss_strata import LossStrata
 from estrata.sampling.randomness import priorities
 from tests.support import export_of
+from trainer.data.exports import outcomes_of
 from trainer.data.manifest import Prepared
 from trainer.data.sampler import sampling_target
 
@@ -67,7 +67,7 @@ def behaviour(outcomes, ids, strata, design, draws):
     for seed in range(draws):
         rows, weights = draw(ids, strata, design, seed)
         ours.append(values(outcomes.take(rows), weights))
-        intervals = Sample(strata[rows], weights).headline(outcomes.take(rows))
+        intervals = SampleDesign(strata[rows], weights).estimate_all(outcomes.take(rows))
         covered.append(
             {name: e.low - 1e-12 <= truth[name] <= e.high + 1e-12 for name, e in intervals.items()}
         )

@@ -10,7 +10,6 @@ from estrata.columns.kinds import Category, Number
 from estrata.columns.statistics import Statistics
 from estrata.data.reserved import STRATUM, UNIT, WEIGHT
 from estrata.evaluation import metrics, totals
-from estrata.evaluation.scoring import design_of
 from estrata.sampling.loss_strata import LossStrata
 from tests.draws import draw
 from trainer.data.manifest import Manifest
@@ -90,21 +89,23 @@ SOURCES = {
 
 
 def _exact(manifest, rows, outputs):
-    found = totals.summarise(manifest, totals.of_rows(manifest, (), rows, outputs))["metrics"]
+    found = totals.summarise(
+        manifest.eval_config(), totals.of_rows(manifest.eval_config(), rows, outputs)
+    )["metrics"]
     return {name: (each["new_data_low"], each["new_data_high"]) for name, each in found.items()}
 
 
 def _sampled(manifest, rows, outputs, losses, size):
     schema = manifest.table
     design = LossStrata.plan(sampling_target(schema), size, {})
-    outcomes = schema.head.outcomes(rows, outputs)
+    outcomes = schema.eval_task.outcomes(rows, outputs)
     strata = design.levels(losses / losses.mean())
     if len(schema.classes) == 2:
         strata = strata + 100 * outcomes.truth[:, 0].astype(np.int32)
     chosen, weights = draw(np.arange(len(strata)), strata, design, int(losses[0] * 1e6))
     sample = rows.take(chosen).append_column(STRATUM, pa.array(strata[chosen]))
     sample = sample.append_column(WEIGHT, pa.array(weights))
-    found = design_of(sample, schema).headline(outcomes.take(chosen))
+    found = manifest.eval_config().design(sample).estimate_all(outcomes.take(chosen))
     return {name: (each.new_data_low, each.new_data_high) for name, each in found.items()}
 
 
@@ -113,7 +114,7 @@ def coverage(source, sets, rows=5000, sample=1000, truth_rows=2_000_000):
     random, manifest = np.random.default_rng(0), source.manifest
     many, outputs, _ = source.rows(random, truth_rows)
     outcomes, weights = (
-        manifest.table.head.outcomes(many, outputs),
+        manifest.table.eval_task.outcomes(many, outputs),
         manifest.table.row_weights(many),
     )
     truth = {

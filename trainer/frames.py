@@ -231,7 +231,7 @@ def predict(model: str, frame: pd.DataFrame) -> pd.DataFrame:
     Example:
         >>> homes.join(predict("runs/homes", homes))
     """
-    from estrata.evaluation.scoring import export_schema
+    from trainer.data.exports import export_schema
     from trainer.prediction import predict as file_prediction
 
     model = os.fspath(model)

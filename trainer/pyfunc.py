@@ -14,8 +14,8 @@ from estrata import storage
 from estrata.columns.arrow import from_frame
 from estrata.columns.list_cells import with_lists_as_cells
 from estrata.columns.spelling import respelled
-from estrata.evaluation.scoring import export_schema
 from estrata.prediction.saved_model import SavedModel
+from trainer.data.exports import export_schema
 
 _MLFLOW_TYPES = {"int64": "long", "bool": "boolean"}  # Where its name is not Arrow's.
 

@@ -9,9 +9,8 @@ import pyarrow as pa
 import scipy  # It loads scipy.special on first use.
 
 from estrata.columns.kinds import Column
-from estrata.evaluation.profile import Outline, Profile, bin_counts
+from estrata.evaluation.profile import ColumnProfile, Profile, bin_counts
 from estrata.types import Floats
-from trainer.data.schema import Schema
 
 DISTRIBUTION, MISSING = "distribution", "missing"
 _LEAST_DISTANCE = 0.1
@@ -20,7 +19,7 @@ _FALSE_ALARMS = 0.01  # The most, for a whole table however wide, by Bonferroni'
 _TESTS_PER_COLUMN = 24
 
 
-class Change(NamedTuple):
+class ColumnDrift(NamedTuple):
     """Shares of rows. For a distribution, `now` is the total variation distance."""
 
     column: str
@@ -42,24 +41,26 @@ class Change(NamedTuple):
         return f"{self.column!r} is {self.description}"
 
 
-class Observed(NamedTuple):
+class ObservedColumn(NamedTuple):
     """One column of the new rows, as shares of them."""
 
     column: Column
-    outline: Outline
+    profile: ColumnProfile
     bins: Floats
-    strange: float
+    unseen: float
 
 
-def observe(schema: Schema, outlines: Profile, rows: pa.Table, weights: Floats) -> list[Observed]:
+def observe(
+    columns: Sequence[Column], profile: Profile, rows: pa.Table, weights: Floats
+) -> list[ObservedColumn]:
     found, shares = [], weights / weights.sum()
-    for column in schema.columns:
-        if outline := outlines.get(column.name):
+    for column in columns:
+        if outline := profile.get(column.name):
             values, strange = rows.column(column.name), 0.0
             if outline.known is not None:
                 strange = float(shares @ outline.is_strange(column, values))
             bins = bin_counts(column, values, outline.cuts, shares)
-            found.append(Observed(column, outline, bins, strange))
+            found.append(ObservedColumn(column, outline, bins, strange))
     return found
 
 
@@ -87,15 +88,17 @@ def _telling_shares(column: Column, bins: Floats) -> Floats:
     return bins[:-1]
 
 
-def _changes_of(seen: Observed, rows: float, independence: float, bar: float) -> Iterator[Change]:
-    column, counts = seen.column, np.array(seen.outline.counts)
+def _changes_of(
+    seen: ObservedColumn, rows: float, independence: float, bar: float
+) -> Iterator[ColumnDrift]:
+    column, counts = seen.column, np.array(seen.profile.counts)
     training = counts / counts.sum()
 
     def is_real(before: Floats, now: Floats) -> bool:
         return _surprise(before, counts.sum() * independence, now, rows * independence) > bar
 
-    missing = Change(column.name, MISSING, float(training[0]), float(seen.bins[0]))
-    strange = Change(column.name, column.strange_word, seen.outline.strange_share, seen.strange)
+    missing = ColumnDrift(column.name, MISSING, float(training[0]), float(seen.bins[0]))
+    strange = ColumnDrift(column.name, column.strange_word, seen.profile.strange_share, seen.unseen)
     for change, size in (missing, missing.size), (strange, strange.now - strange.training):
         if size >= _LEAST_SHARE and is_real(np.array(change.training), np.array(change.now)):
             yield change
@@ -103,7 +106,7 @@ def _changes_of(seen: Observed, rows: float, independence: float, bar: float) ->
     if distance >= _LEAST_DISTANCE and is_real(
         _telling_shares(column, training), _telling_shares(column, seen.bins)
     ):
-        yield Change(column.name, DISTRIBUTION, 0.0, distance)
+        yield ColumnDrift(column.name, DISTRIBUTION, 0.0, distance)
 
 
 def _effective(weights: Any) -> float:
@@ -111,7 +114,9 @@ def _effective(weights: Any) -> float:
     return float(weights.sum() ** 2 / (weights @ weights))
 
 
-def changes(observed: Sequence[Observed], weights: Floats, units: Any = None) -> list[Change]:
+def detect(
+    observed: Sequence[ObservedColumn], weights: Floats, units: Any = None
+) -> list[ColumnDrift]:
     """The largest first. Rows with equal `units` count as one, as do their like in training."""
     rows, independence = _effective(weights), 1.0
     if units is not None:
@@ -122,9 +127,9 @@ def changes(observed: Sequence[Observed], weights: Floats, units: Any = None) ->
     return sorted(found, key=lambda change: -change.size)
 
 
-def one_for_each_column(found: Sequence[Change]) -> list[Change]:
+def one_for_each_column(found: Sequence[ColumnDrift]) -> list[ColumnDrift]:
     """Missing or strange values say more than the distance that they cause."""
-    telling: dict[str, Change] = {}
+    telling: dict[str, ColumnDrift] = {}
     for change in sorted(found, key=lambda change: change.what == DISTRIBUTION):
         telling.setdefault(change.column, change)
     return sorted(telling.values(), key=lambda change: -change.size)

@@ -12,8 +12,8 @@ from estrata.evaluation import metrics, stratified
 from estrata.evaluation.intervals import Bounds, Noise, for_new_data, in_logarithm, wilson
 from estrata.evaluation.jackknife import summed
 from estrata.evaluation.metrics import Linearised, Mask
+from estrata.evaluation.task import Outcomes
 from estrata.types import Floats
-from trainer.tasks.task import Outcomes
 
 _ALL = slice(None)
 _ROUNDING = 1e-5  # Two float32 models that differ by less than this share are one model.
@@ -32,7 +32,7 @@ class Estimate(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Sample:
+class SampleDesign:
     """Each row's stratum, and its weight: the stratum's size over the rows drawn from it.
 
     `row_weights` are those of `data.weight`. Rows with equal `units` are not independent.
@@ -140,16 +140,17 @@ class Sample:
         found = metrics.linearised(metric, outcomes, self.full_weights[rows])
         return self.estimate(found, rows) if found else None
 
-    def headline(self, outcomes: Outcomes) -> dict[str, Estimate]:
-        found = metrics.headline(outcomes, self.full_weights)
+    def estimate_all(self, outcomes: Outcomes) -> dict[str, Estimate]:
+        found = metrics.linearise_all(outcomes, self.full_weights)
         return {name: self.estimate(metric) for name, metric in found.items()}
 
     def difference(self, first: Outcomes, second: Outcomes) -> dict[str, Estimate]:
         """The second model's metrics minus the first's. Sharing rows cancels most of the noise."""
-        before, after = (metrics.headline(each, self.full_weights) for each in (first, second))
+        before, after = (metrics.linearise_all(each, self.full_weights) for each in (first, second))
         differences = {}
         for name, old in before.items():
-            new = after[name]
+            if (new := after.get(name)) is None:
+                continue
             change, influence = new.value - old.value, new.influence - old.influence
             influence = influence * self.row_weights
             pools = [one | other for one, other in zip(old.pools, new.pools, strict=True)]

@@ -11,18 +11,17 @@ from estrata import storage
 from estrata.data import runner
 from estrata.errors import EstrataError
 from estrata.evaluation import totals
+from estrata.evaluation.config import EvalConfig
 from estrata.prediction.predictor import Predictor
 from estrata.prediction.transform import predict_batches
 from estrata.sums import added_up
 from estrata.types import Rows
-from trainer.data.manifest import Manifest
 
 _Part = TypeVar("_Part")
 
 
 def evaluate_parts(
-    manifest: Manifest,
-    slices: Sequence[str],
+    config: EvalConfig,
     predictor: Predictor,
     parts: Sequence[_Part],
     read: Callable[[_Part], Rows],
@@ -42,10 +41,10 @@ def evaluate_parts(
         beam_arguments: Beam's options. With none, the work runs on this process's threads.
     """
     summary_path = os.path.join(scratch, "summary.json")
-    batch_totals = functools.partial(totals.of_rows, manifest, slices)
+    batch_totals = functools.partial(totals.of_rows, config)
 
     def write(merged: totals.Totals) -> None:
-        storage.write_json(summary_path, totals.summarise(manifest, merged))
+        storage.write_json(summary_path, totals.summarise(config, merged))
 
     with runner.running(beam_arguments, scratch, len(parts)) as pipeline:
         _ = (

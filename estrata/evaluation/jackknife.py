@@ -1,4 +1,4 @@
-"""Random groups of units. Totals kept by group give a jackknife in bounded memory."""
+"""Random buckets of units. Totals kept by bucket give a jackknife in bounded memory."""
 
 import math
 from typing import NamedTuple
@@ -6,12 +6,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from estrata.data.reserved import ROW_ID, UNIT
 from estrata.sampling.randomness import priorities
-from estrata.types import Floats, Rows
+from estrata.types import Floats
 
-GROUPS = 64
-_SEED = 0x6A61636B  # Not one that chose the rows, which would leave some groups empty.
+BUCKETS = 64
+_SEED = 0x6A61636B  # Not one that chose the rows, which would leave some buckets empty.
 
 
 def summed(places: NDArray[np.intp], values: Floats, least: int = 0) -> Floats:
@@ -19,33 +18,25 @@ def summed(places: NDArray[np.intp], values: Floats, least: int = 0) -> Floats:
     return np.asarray(np.bincount(places, values, least), np.float64)
 
 
-def units_of(rows: Rows) -> NDArray[np.integer]:
-    """A number that is equal for rows which are not independent."""
-    for name in (UNIT, ROW_ID):
-        if name in rows.schema.names:
-            return np.asarray(rows.column(name))
-    return np.arange(rows.num_rows)
-
-
-class Groups(NamedTuple):
-    """Each row's group, of `number`."""
+class Buckets(NamedTuple):
+    """Each row's bucket, of `number`."""
 
     codes: NDArray[np.intp]
     number: int
 
     @classmethod
-    def of(cls, rows: Rows) -> "Groups":
-        return cls((priorities(units_of(rows), _SEED) % np.uint64(GROUPS)).astype(np.intp), GROUPS)
+    def from_units(cls, units: NDArray[np.integer]) -> "Buckets":
+        return cls((priorities(units, _SEED) % np.uint64(BUCKETS)).astype(np.intp), BUCKETS)
 
     @classmethod
-    def one(cls, rows: int) -> "Groups":
+    def one(cls, rows: int) -> "Buckets":
         return cls(np.zeros(rows, np.intp), 1)
 
-    def take(self, rows: NDArray[np.intp] | slice) -> "Groups":
+    def take(self, rows: NDArray[np.intp] | slice) -> "Buckets":
         return self._replace(codes=self.codes[rows])
 
     def sums(self, values: Floats) -> Floats:
-        """From [..., rows] to [..., groups]."""
+        """From [..., rows] to [..., buckets]."""
         if self.number == 1:
             return values.sum(-1, keepdims=True)
         lines = values.reshape(math.prod(values.shape[:-1]), -1)
@@ -53,11 +44,11 @@ class Groups(NamedTuple):
         return np.reshape(sums, (*values.shape[:-1], self.number))
 
     def sums_by(self, places: NDArray[np.intp], count: int, values: Floats) -> Floats:
-        """[count, groups], where each row adds its value at its place."""
+        """[count, buckets], where each row adds its value at its place."""
         cells = places * self.number + self.codes
         return summed(cells, values, count * self.number).reshape(count, self.number)
 
 
 def without_each(sums: Floats) -> Floats:
-    """From each group's sums, along the last axis, to those of all the other groups."""
+    """From each bucket's sums, along the last axis, to those of all the other buckets."""
     return sums.sum(-1, keepdims=True) - sums

@@ -3,7 +3,7 @@
 A metric reduces weighted rows to totals, which merge in any order. Its influence values z say how
 it moves with each row's weight: to first order, its sampling error is that of the weighted total
 of z (Deville, "Variance estimation for complex statistics and estimators", 1999). Where the rows
-are too many to keep, totals by group give its value without each group, for a jackknife.
+are too many to keep, totals by bucket give its value without each bucket, for a jackknife.
 """
 
 import abc
@@ -14,15 +14,26 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from estrata.evaluation.jackknife import Groups, without_each
+from estrata.evaluation import classification
+from estrata.evaluation.classification import (
+    Binary,
+    Classification,
+    is_positive,
+    is_predicted_positive,
+)
+from estrata.evaluation.jackknife import Buckets, without_each
 from estrata.evaluation.ranks import Ranks, from_the_top
+from estrata.evaluation.regression import (
+    Poisson,
+    Regression,
+    Tweedie,
+    deviances,
+    pinball_losses,
+    predicted_quantiles,
+)
+from estrata.evaluation.task import Outcomes, Task
 from estrata.sums import Moments
 from estrata.types import Floats
-from trainer.tasks import classification
-from trainer.tasks.classification import Binary, Classification, is_positive, is_selected
-from trainer.tasks.deviance import Poisson, Tweedie, deviances
-from trainer.tasks.regression import Regression, pinball_losses, quantiles_of
-from trainer.tasks.task import Outcomes, Task
 
 Mask = NDArray[np.bool_]
 
@@ -41,7 +52,7 @@ class Metric(abc.ABC):
     miss: float = dataclasses.field(default=0.0, kw_only=True)
     # Without one, a positive metric is a loss, and any other is better when higher.
     goal: Literal["lower", "neither"] | None = dataclasses.field(default=None, kw_only=True)
-    needs: Callable[[Task], object] = dataclasses.field(default=lambda task: True, kw_only=True)
+    needs: Callable[[Any], object] = dataclasses.field(default=lambda task: True, kw_only=True)
 
     @property
     def lower_is_better(self) -> bool:
@@ -55,12 +66,12 @@ class Metric(abc.ABC):
     def applies_to(self, task: Task) -> bool:
         return isinstance(task, self.task) and bool(self.needs(task))
 
-    def totals(self, outcomes: Outcomes, weights: Floats, groups: Groups | None = None) -> Any:
+    def totals(self, outcomes: Outcomes, weights: Floats, buckets: Buckets | None = None) -> Any:
         """Two of these add up to the totals of both sets of rows."""
-        return self._totals(outcomes, weights, groups or Groups.one(len(weights)))
+        return self._totals(outcomes, weights, buckets or Buckets.one(len(weights)))
 
     @abc.abstractmethod
-    def _totals(self, outcomes: Outcomes, weights: Floats, groups: Groups) -> Any: ...
+    def _totals(self, outcomes: Outcomes, weights: Floats, buckets: Buckets) -> Any: ...
 
     @abc.abstractmethod
     def value(self, totals: Any) -> float:
@@ -68,7 +79,7 @@ class Metric(abc.ABC):
 
     @abc.abstractmethod
     def values_without(self, totals: Any) -> Floats:
-        """[groups]: the value with each group left out."""
+        """[buckets]: the value with each bucket left out."""
 
     @abc.abstractmethod
     def influence(self, outcomes: Outcomes, totals: Any) -> Floats: ...
@@ -95,15 +106,15 @@ class OfMoments(Metric):
             [term.reshape(len(term), -1).T for term in self.terms(outcomes)], dtype=float
         )
 
-    def _totals(self, outcomes: Outcomes, weights: Floats, groups: Groups) -> Moments:
-        gaps, weight = self._terms(outcomes), groups.sums(weights)
+    def _totals(self, outcomes: Outcomes, weights: Floats, buckets: Buckets) -> Moments:
+        gaps, weight = self._terms(outcomes), buckets.sums(weights)
         # Counted from one of the rows, a constant has a variance of exactly zero.
         origin = gaps[..., [weights.argmax()]]
         gaps -= origin  # In place, here and below: a fresh array costs more than its arithmetic.
         weighted = gaps * weights
-        mean = _divided(groups.sums(weighted), weight)
+        mean = _divided(buckets.sums(weighted), weight)
         weighted *= gaps
-        variance = _divided(groups.sums(weighted), weight) - mean**2
+        variance = _divided(buckets.sums(weighted), weight) - mean**2
         return Moments(weight, origin + mean, variance)
 
     @staticmethod
@@ -144,8 +155,8 @@ class Ratio(Metric):
     terms: Callable[[Outcomes], tuple[Any, Any]]
     if_empty: float = np.nan
 
-    def _totals(self, outcomes: Outcomes, weights: Floats, groups: Groups) -> Floats:
-        return np.stack([groups.sums(weights * term) for term in self.terms(outcomes)])
+    def _totals(self, outcomes: Outcomes, weights: Floats, buckets: Buckets) -> Floats:
+        return np.stack([buckets.sums(weights * term) for term in self.terms(outcomes)])
 
     def value(self, totals: Floats) -> float:
         above, below = totals.sum(1)
@@ -169,12 +180,15 @@ class Ratio(Metric):
 class MacroF1(Metric):
     """The mean F1 of the classes that occur or are predicted."""
 
-    def _totals(self, outcomes: Outcomes, weights: Floats, groups: Groups) -> Floats:
-        """[2, classes, groups]: right answers; and the mean of true and predicted rows."""
-        true, given = classification.true_classes(outcomes), classification.decisions(outcomes)
-        count = len(outcomes.task.classes)
-        both = groups.sums_by(true, count, weights) + groups.sums_by(given, count, weights)
-        return np.stack([groups.sums_by(true, count, weights * (true == given)), both / 2])
+    def _totals(self, outcomes: Outcomes, weights: Floats, buckets: Buckets) -> Floats:
+        """[2, classes, buckets]: right answers; and the mean of true and predicted rows."""
+        true, given = (
+            classification.true_classes(outcomes),
+            classification.predicted_classes(outcomes),
+        )
+        count = len(outcomes.task.score_names)
+        both = buckets.sums_by(true, count, weights) + buckets.sums_by(given, count, weights)
+        return np.stack([buckets.sums_by(true, count, weights * (true == given)), both / 2])
 
     @staticmethod
     def _mean(sums: Floats) -> Floats:
@@ -187,7 +201,10 @@ class MacroF1(Metric):
         return self._mean(without_each(totals))
 
     def influence(self, outcomes: Outcomes, totals: Floats) -> Floats:
-        true, given = classification.true_classes(outcomes), classification.decisions(outcomes)
+        true, given = (
+            classification.true_classes(outcomes),
+            classification.predicted_classes(outcomes),
+        )
         right, sizes = totals.sum(-1)
         gain, cost = _divided(1, sizes), _divided(right, 2 * sizes**2)
         return ((true == given) * gain[true] - cost[true] - cost[given]) / (sizes > 0).sum()
@@ -200,12 +217,14 @@ class OfRanks(Metric):
     def totals_key(self) -> Hashable:
         return OfRanks
 
-    def _totals(self, outcomes: Outcomes, weights: Floats, groups: Groups) -> Ranks:
-        ups = weights * is_positive(outcomes)
-        return Ranks.of(classification.positive_chances(outcomes), weights - ups, ups, groups)
+    def _totals(self, outcomes: Outcomes, weights: Floats, buckets: Buckets) -> Ranks:
+        positives = weights * is_positive(outcomes)
+        return Ranks.of(
+            classification.positive_probabilities(outcomes), weights - positives, positives, buckets
+        )
 
     @abc.abstractmethod
-    def _area(self, downs: Floats, ups: Floats) -> Floats:
+    def _area(self, negatives: Floats, positives: Floats) -> Floats:
         """Along the first axis."""
 
     @abc.abstractmethod
@@ -213,19 +232,19 @@ class OfRanks(Metric):
         """Of a negative, and of a positive, at each score."""
 
     def value(self, totals: Ranks) -> float:
-        return float(self._area(totals.downs, totals.ups))
+        return float(self._area(totals.negatives, totals.positives))
 
     def values_without(self, totals: Ranks) -> Floats:
-        downs, ups = without_each(totals.bands.weights)
-        return self._area(downs, ups)
+        negatives, positives = without_each(totals.bands.weights)
+        return self._area(negatives, positives)
 
     def influence(self, outcomes: Outcomes, totals: Ranks) -> Floats:
-        places = np.searchsorted(totals.scores, classification.positive_chances(outcomes))
+        places = np.searchsorted(totals.scores, classification.positive_probabilities(outcomes))
         of_negative, of_positive = self._slopes(totals)
         return np.where(is_positive(outcomes), of_positive[places], of_negative[places])
 
     def support(self, totals: Ranks) -> float:
-        return float(min(totals.downs.sum(), totals.ups.sum()))
+        return float(min(totals.negatives.sum(), totals.positives.sum()))
 
     def pools(self, outcomes: Outcomes) -> list[Mask]:
         return [is_positive(outcomes), ~is_positive(outcomes)]
@@ -238,28 +257,31 @@ class AreaUnderRoc(OfRanks):
     def _share_below(weights: Floats) -> Floats:
         return _divided(np.cumsum(weights, 0) - weights / 2, weights.sum(0), np.nan)
 
-    def _area(self, downs: Floats, ups: Floats) -> Floats:
-        return _divided((ups * self._share_below(downs)).sum(0), ups.sum(0), np.nan)
+    def _area(self, negatives: Floats, positives: Floats) -> Floats:
+        return _divided((positives * self._share_below(negatives)).sum(0), positives.sum(0), np.nan)
 
     def _slopes(self, totals: Ranks) -> tuple[Floats, Floats]:
         value = self.value(totals)
-        of_negative = (1 - self._share_below(totals.ups) - value) / totals.downs.sum()
-        return of_negative, (self._share_below(totals.downs) - value) / totals.ups.sum()
+        of_negative = (1 - self._share_below(totals.positives) - value) / totals.negatives.sum()
+        return of_negative, (self._share_below(totals.negatives) - value) / totals.positives.sum()
 
 
 class AveragePrecision(OfRanks):
     """The mean, over the positives, of the precision down to each one's score."""
 
-    def _area(self, downs: Floats, ups: Floats) -> Floats:
-        precisions = _divided(from_the_top(ups), from_the_top(ups + downs))
-        return _divided((ups * precisions).sum(0), ups.sum(0), np.nan)
+    def _area(self, negatives: Floats, positives: Floats) -> Floats:
+        precisions = _divided(from_the_top(positives), from_the_top(positives + negatives))
+        return _divided((positives * precisions).sum(0), positives.sum(0), np.nan)
 
     def _slopes(self, totals: Ranks) -> tuple[Floats, Floats]:
-        ups, selected = totals.ups, from_the_top(totals.ups + totals.downs)
-        precisions, pull = _divided(from_the_top(ups), selected), _divided(ups, selected)
+        positives, selected = totals.positives, from_the_top(totals.positives + totals.negatives)
+        precisions, pull = (
+            _divided(from_the_top(positives), selected),
+            _divided(positives, selected),
+        )
         # A row also moves the precision of every positive at or below its score.
         of_positive = precisions - self.value(totals) + np.cumsum(pull * (1 - precisions))
-        return -np.cumsum(pull * precisions) / ups.sum(), of_positive / ups.sum()
+        return -np.cumsum(pull * precisions) / positives.sum(), of_positive / positives.sum()
 
 
 def _errors(outcomes: Outcomes) -> Floats:
@@ -267,16 +289,16 @@ def _errors(outcomes: Outcomes) -> Floats:
 
 
 def _found(outcomes: Outcomes) -> Mask:
-    return is_selected(outcomes) & is_positive(outcomes)
+    return is_predicted_positive(outcomes) & is_positive(outcomes)
 
 
 def _is_below(outcomes: Outcomes) -> Mask:
     """[rows, labels]: at or below the highest quantile."""
-    return outcomes.truth <= quantiles_of(outcomes)[..., -1]
+    return outcomes.truth <= predicted_quantiles(outcomes)[..., -1]
 
 
 def _is_covered(outcomes: Outcomes) -> Mask:
-    return _is_below(outcomes) & (outcomes.truth >= quantiles_of(outcomes)[..., 0])
+    return _is_below(outcomes) & (outcomes.truth >= predicted_quantiles(outcomes)[..., 0])
 
 
 # Of those that apply to a task, the first matters most, and leads wherever they are shown.
@@ -306,7 +328,7 @@ METRICS: dict[str, Metric] = {
     "band_width": OfMoments(
         Regression,
         "positive",
-        lambda o: [np.ptp(quantiles_of(o), axis=-1)],
+        lambda o: [np.ptp(predicted_quantiles(o), axis=-1)],
         goal="neither",
         needs=lambda task: len(task.quantiles) > 1,
     ),
@@ -320,22 +342,27 @@ METRICS: dict[str, Metric] = {
     "pr_auc": AveragePrecision(Binary, "proportion"),
     "auc": AreaUnderRoc(Binary, "proportion"),
     "f1": Ratio(
-        Binary, "proportion", lambda o: (_found(o), 0.5 * is_selected(o) + 0.5 * is_positive(o)), 0
+        Binary,
+        "proportion",
+        lambda o: (_found(o), 0.5 * is_predicted_positive(o) + 0.5 * is_positive(o)),
+        0,
     ),
-    "precision": Ratio(Binary, "proportion", lambda o: (_found(o), is_selected(o)), 0),
+    "precision": Ratio(Binary, "proportion", lambda o: (_found(o), is_predicted_positive(o)), 0),
     "recall": Ratio(Binary, "proportion", lambda o: (_found(o), is_positive(o))),
     "macro_f1": MacroF1(Classification, "proportion", needs=lambda task: len(task.classes) > 2),
-    "accuracy": Ratio(Classification, "proportion", lambda o: (classification.is_right(o), 1)),
+    "accuracy": Ratio(Classification, "proportion", lambda o: (classification.is_correct(o), 1)),
     "log_loss": OfMoments(
         Classification, "positive", lambda o: [classification.log_losses(o)], miss=float(np.log(2))
     ),
     "false_positive_rate": Ratio(
         Binary,
         "proportion",
-        lambda o: (is_selected(o) & ~is_positive(o), ~is_positive(o)),
+        lambda o: (is_predicted_positive(o) & ~is_positive(o), ~is_positive(o)),
         goal="lower",
     ),
-    "selection_rate": Ratio(Binary, "proportion", lambda o: (is_selected(o), 1), goal="neither"),
+    "selection_rate": Ratio(
+        Binary, "proportion", lambda o: (is_predicted_positive(o), 1), goal="neither"
+    ),
 }
 
 
@@ -369,7 +396,7 @@ def linearised(metric: Metric, outcomes: Outcomes, weights: Floats) -> Linearise
     return Linearised(metric, value, influence, pools, support)
 
 
-def headline(outcomes: Outcomes, weights: Floats) -> dict[str, Linearised]:
+def linearise_all(outcomes: Outcomes, weights: Floats) -> dict[str, Linearised]:
     """The task's metrics, without any that these rows leave undefined."""
     found = {n: linearised(m, outcomes, weights) for n, m in metrics_of(outcomes.task).items()}
     return {name: each for name, each in found.items() if each}

@@ -12,10 +12,9 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from estrata.evaluation.curves import Curve
+from estrata.evaluation import classification
+from estrata.evaluation.task import Outcomes
 from estrata.types import Floats
-from trainer.tasks import classification
-from trainer.tasks.task import Outcomes
 
 BLUE, ORANGE, GREY = "#2563eb", "#ea580c", "#94a3b8"
 _MOST_CLASSES = 15
@@ -62,9 +61,18 @@ def short(text: str, most: int = 18) -> str:
     return text if len(text) <= most else text[: most - 1] + "…"
 
 
-def learning_curves(
-    plots: Plots, training: Curve, validation: Curve, evaluation: Curve, kept: int | None, loss: str
-) -> None:
+class LearningCurves(NamedTuple):
+    """Losses by step. `kept_step` is the step of `validation` whose weights the model has."""
+
+    training: Mapping[int, float]
+    validation: Mapping[int, float]
+    evaluation: Mapping[int, float]
+    kept_step: int | None = None
+    loss_title: str = "loss"
+
+
+def learning_curves(plots: Plots, curves: LearningCurves) -> None:
+    training, validation, evaluation, kept, loss = curves
     with plots.add("Learning curves", "step", loss) as axes:
         axes.plot(list(training), list(training.values()), color=GREY, label="training")
         if validation:
@@ -141,11 +149,14 @@ def _residuals(plots: Plots, outcomes: Outcomes, weights: Floats) -> None:
 
 
 def _positive(outcomes: Outcomes) -> str:
-    return short(outcomes.task.classes[classification.positive_code(outcomes.task)], 60)
+    return short(outcomes.task.decision_rule()["positive"], 60)
 
 
 def _chance(plots: Plots, outcomes: Outcomes, weights: Floats) -> None:
-    chance, truth = classification.positive_chances(outcomes), classification.is_positive(outcomes)
+    chance, truth = (
+        classification.positive_probabilities(outcomes),
+        classification.is_positive(outcomes),
+    )
     _calibration(
         plots,
         f"Calibration for {_positive(outcomes)}",
@@ -159,27 +170,27 @@ def _chance(plots: Plots, outcomes: Outcomes, weights: Floats) -> None:
 def _confidence(plots: Plots, outcomes: Outcomes, weights: Floats) -> None:
     confidence = outcomes.predicted.max(1)
     _calibration(
-        plots, "Calibration", confidence, classification.is_right(outcomes), weights, "accuracy"
+        plots, "Calibration", confidence, classification.is_correct(outcomes), weights, "accuracy"
     )
 
 
 def _selected(outcomes: Outcomes, weights: Floats) -> tuple[Floats, Floats]:
     """The weight of the negatives and of the positives that each threshold selects, as it falls."""
     positive = classification.is_positive(outcomes)
-    places = np.unique(-classification.positive_chances(outcomes), return_inverse=True)[1]
+    places = np.unique(-classification.positive_probabilities(outcomes), return_inverse=True)[1]
     downs, ups = (np.bincount(places, weights * side) for side in (~positive, positive))
     return np.cumsum(downs, dtype=float), np.cumsum(ups, dtype=float)
 
 
 def _served(outcomes: Outcomes, weights: Floats) -> tuple[float, float]:
     """The same at the export's threshold."""
-    selected = weights * classification.is_selected(outcomes)
+    selected = weights * classification.is_predicted_positive(outcomes)
     positive = classification.is_positive(outcomes)
     return float(selected @ ~positive), float(selected @ positive)
 
 
 def _mark_threshold(axes: Axes, outcomes: Outcomes, x: float, y: float) -> None:
-    threshold = 0.5 if outcomes.task.threshold is None else outcomes.task.threshold
+    threshold = outcomes.task.decision_rule()["threshold"]
     axes.plot(x, y, "o", color=ORANGE, label=f"threshold {threshold:.3g}")
 
 
@@ -209,10 +220,12 @@ def _precision_recall(plots: Plots, outcomes: Outcomes, weights: Floats) -> None
 
 
 def _confusion(plots: Plots, outcomes: Outcomes, weights: Floats) -> None:
-    classes = outcomes.task.classes
+    classes = outcomes.task.score_names
     counts = np.zeros((len(classes), len(classes)))
     np.add.at(
-        counts, (classification.true_classes(outcomes), classification.decisions(outcomes)), weights
+        counts,
+        (classification.true_classes(outcomes), classification.predicted_classes(outcomes)),
+        weights,
     )
     sizes = counts.sum(1)
     shown = np.sort(np.argsort(-sizes, kind="stable")[:_MOST_CLASSES])
@@ -235,7 +248,7 @@ def _confusion(plots: Plots, outcomes: Outcomes, weights: Floats) -> None:
 
 
 # A task names those that its report shows.
-OF_OUTCOMES = {
+TASK_PLOTS = {
     "residuals": _residuals,
     "calibration": _chance,
     "confidence": _confidence,
@@ -265,8 +278,8 @@ def slice_intervals(
             _intervals(axes, ranges, overall)
 
 
-def make_up(plots: Plots, hardness: Floats, weights: Floats) -> None:
-    bins, places = np.searchsorted([1 / 16, 1 / 4, 1, 4, 16, 64], hardness), np.arange(7)
+def sample_composition(plots: Plots, relative_losses: Floats, weights: Floats) -> None:
+    bins, places = np.searchsorted([1 / 16, 1 / 4, 1, 4, 16, 64], relative_losses), np.arange(7)
     of_the_set = 100 * np.bincount(bins, weights, len(places)) / weights.sum()
     of_the_sample = 100 * np.bincount(bins, minlength=len(places)) / len(bins)
     loss = "pilot model's loss, as a multiple of its mean"

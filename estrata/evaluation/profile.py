@@ -1,5 +1,6 @@
 """What each column looked like in the training rows, so that other rows can be compared with it."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,15 +13,13 @@ from estrata.columns.kinds import Column
 from estrata.columns.statistics import Statistics, Vocabulary, as_float32, as_floats
 from estrata.types import Floats
 from estrata.validation import FrozenModel
-from trainer.data import advice
-from trainer.data.schema import Schema
 
 EXPORTED = "assets.extra/profile.json"
 _IN_STEP = 0.95  # A rank correlation.
 _ROWS_TO_CORRELATE = 50_000
 
 
-class Outline(FrozenModel):
+class ColumnProfile(FrozenModel):
     model_config = ConfigDict(extra="ignore")  # Release 0.1.0 also noted `is_text`.
 
     cuts: list[Any]
@@ -36,12 +35,12 @@ class Outline(FrozenModel):
             found &= ids.lacks(self.large, column.row_id_text(values))
         return found
 
-    def without_bins(self) -> "Outline":
+    def without_bins(self) -> "ColumnProfile":
         missing, *filled = self.counts
         return self.model_copy(update={"cuts": [], "counts": [missing, sum(filled)]})
 
 
-Profile = dict[str, Outline]
+Profile = dict[str, ColumnProfile]
 
 
 def bin_counts(column: Column, values: pa.ChunkedArray, cuts: list[Any], weights: Any) -> Any:
@@ -57,23 +56,28 @@ def _rises_with(times: Floats, numbers: Floats) -> bool:
     )
 
 
-def _advancing(schema: Schema, rows: pa.Table, time: str | None) -> set[str]:
+def _advancing(features: Sequence[Column], rows: pa.Table, time: str | None) -> set[str]:
     """The time of a time split, and the features that tell the time too, such as a departure."""
     if time is None:
         return set()
     rows = rows[:_ROWS_TO_CORRELATE]
     times = as_floats(rows[time])
-    ordered = [column.name for column in schema.features if column.has_ordered_bins]
+    ordered = [column.name for column in features if column.has_ordered_bins]
     return {time, *(name for name in ordered if _rises_with(times, as_floats(rows[name])))}
 
 
-def profile(
-    schema: Schema, statistics: Statistics, rows: pa.Table, time: str | None = None
+def build_profile(
+    features: Sequence[Column],
+    labels: Sequence[Column],
+    statistics: Statistics,
+    rows: pa.Table,
+    time: str | None = None,
+    leaks: Mapping[str, str] | None = None,
 ) -> dict[str, Any]:
     """As it is stored. Later values of `time` are what the model is for, and so are no change."""
-    outlines, leaks = {}, advice.leaks(schema, rows)
-    advancing = _advancing(schema, rows, time)
-    for column in (*schema.features, *schema.labels):
+    outlines = {}
+    advancing = _advancing(features, rows, time)
+    for column in (*features, *labels):
         values = rows.column(column.name)
         quoted = values
         if column.is_amount and personal_data.are_cards(as_floats(values)).any():
@@ -84,21 +88,23 @@ def profile(
         cuts = column.publishable(cuts, known)
         if column.name in advancing:
             cuts, known = [], known and [known[0], None]
-        outlines[column.name] = Outline(
+        outlines[column.name] = ColumnProfile(
             cuts=cuts,
             counts=bin_counts(column, values, cuts, None).tolist(),
             known=known,
             strange_share=0.0 if known is None else column.expected_strange(values, known),
-            leak=leaks.get(column.name),
+            leak=(leaks or {}).get(column.name),
         ).model_dump(exclude_defaults=True)
     return outlines
 
 
-def with_large(schema: Schema, statistics: Statistics, stored: dict[str, Any]) -> dict[str, Any]:
+def with_large(
+    features: Sequence[Column], statistics: Statistics, stored: dict[str, Any]
+) -> dict[str, Any]:
     """Adds the large vocabularies, which are counted later. A number keeps its range."""
     more = {}
-    for column in schema.named(list(statistics.large)):
-        if not column.has_ordered_bins:
+    for column in features:
+        if column.name in statistics.large and not column.has_ordered_bins:
             outline, large = stored[column.name], statistics.large[column.name]
             filled = 1 - outline["counts"][0] / sum(outline["counts"])
             strange_share = filled * (1 - large.coverage)
@@ -116,13 +122,13 @@ def read_profile(path: str, vocabularies: str = "") -> Profile | None:
     for outline in stored.values():
         if outline.get("large"):
             outline["large"]["folder"] = vocabularies
-    return {name: Outline(**outline) for name, outline in stored.items()}
+    return {name: ColumnProfile(**outline) for name, outline in stored.items()}
 
 
-def for_export(schema: Schema, outlines: Profile) -> dict[str, Any]:
+def for_export(features: Sequence[Column], outlines: Profile) -> dict[str, Any]:
     """Only the features. An outline without `known` may name values that no vocabulary has."""
     return {
         column.name: outline.model_dump(exclude={"leak"})
-        for column in schema.features
+        for column in features
         if (outline := outlines.get(column.name)) and outline.known is not None
     }

@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 from numpy.typing import NDArray
 
-from estrata.evaluation.jackknife import Groups, summed
+from estrata.evaluation.jackknife import Buckets, summed
 from estrata.types import Floats
 
 # When totals merge, scores whose logits are this close become tied, which bounds their memory.
@@ -33,9 +33,9 @@ def _coarsened(ascending: NDArray[np.int64]) -> tuple[int, NDArray[np.int64]]:
 
 @dataclasses.dataclass(frozen=True)
 class Bands:
-    """Each group's weights, [2, bands, groups], in bands of 2**`halvings` steps of the logit.
+    """Each bucket's weights, [2, bands, buckets], in bands of 2**`halvings` steps of the logit.
 
-    They are too coarse for a metric's value, but show how it varies from group to group.
+    They are too coarse for a metric's value, but show how it varies from bucket to bucket.
     """
 
     halvings: int
@@ -57,28 +57,34 @@ class Ranks:
     """Distinct scores in ascending order, with the weight of negatives and positives at each."""
 
     scores: Floats
-    downs: Floats
-    ups: Floats
+    negatives: Floats
+    positives: Floats
     bands: Bands
 
     @classmethod
-    def of(cls, scores: Floats, downs: Floats, ups: Floats, groups: Groups) -> "Ranks":
+    def of(cls, scores: Floats, negatives: Floats, positives: Floats, buckets: Buckets) -> "Ranks":
         distinct, places = np.unique(scores, return_inverse=True)
         steps = _steps(distinct)
         halvings, numbers = _coarsened(steps)
         in_band = np.searchsorted(numbers, steps >> halvings)[places]
-        by_group = np.stack([groups.sums_by(in_band, len(numbers), w) for w in (downs, ups)])
-        bands = Bands(halvings, numbers, by_group)
-        return cls(distinct, summed(places, downs), summed(places, ups), bands)
+        by_bucket = np.stack(
+            [buckets.sums_by(in_band, len(numbers), w) for w in (negatives, positives)]
+        )
+        bands = Bands(halvings, numbers, by_bucket)
+        return cls(distinct, summed(places, negatives), summed(places, positives), bands)
 
     def __add__(self, other: "Ranks") -> "Ranks":
         steps = _steps(np.concatenate([self.scores, other.scores]))
         order = np.argsort(steps, kind="stable")  # Which merges two ascending runs in one pass.
         starts = _run_starts(steps[order])
-        downs = np.add.reduceat(np.concatenate([self.downs, other.downs])[order], starts)
-        ups = np.add.reduceat(np.concatenate([self.ups, other.ups])[order], starts)
+        negatives = np.add.reduceat(
+            np.concatenate([self.negatives, other.negatives])[order], starts
+        )
+        positives = np.add.reduceat(
+            np.concatenate([self.positives, other.positives])[order], starts
+        )
         scores = 1 / (1 + np.exp(-steps[order[starts]] * _LOGIT_STEP))
-        return Ranks(scores, downs, ups, self.bands + other.bands)
+        return Ranks(scores, negatives, positives, self.bands + other.bands)
 
 
 def from_the_top(weights: Floats) -> Floats:

@@ -1,27 +1,30 @@
-"""`report.html`: one self-contained page about a finished run."""
+"""One self-contained HTML page about an evaluation."""
 
-import dataclasses
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import jinja2
 import numpy as np
 
 from estrata.evaluation import plots
-from estrata.evaluation.curves import VALIDATION_LOSS, kept_step, read_curves
-from estrata.evaluation.drift import Change, one_for_each_column
-from estrata.evaluation.estimates import Sample
+from estrata.evaluation.drift import one_for_each_column
+from estrata.evaluation.estimates import SampleDesign
+from estrata.evaluation.evaluate import Evaluation
 from estrata.formatting import number
-from estrata.lifecycle.coordination.ledger import Ledger
-from trainer.data.manifest import Manifest
-from trainer.tasks.task import Outcomes
 
 _UNBOUNDED = 1e299
 
 
+class StratumNote(NamedTuple):
+    """The group of rows that a stratum belongs to, and its pilot loss over the mean loss."""
+
+    group: str
+    relative_loss: float | None
+
+
 def _rounded(value: float, low: float, high: float) -> str:
-    """To the digits that an interval of this width leaves meaningful."""
+    """The value, with only the digits that an interval of this width supports."""
     width = high - low
     if not (width > 1e-6 and max(width, abs(value)) < 1e12):
         return number(value)
@@ -44,62 +47,68 @@ def render(template: str, **values: Any) -> bytes:
     return pages.get_template(template).render(values).encode()
 
 
-def _make_up(manifest: Manifest, sample: Sample) -> list[tuple[str, int, int, int]]:
+def _sample_groups(
+    strata: Mapping[int, StratumNote], design: SampleDesign
+) -> list[tuple[str, int, int, int]]:
+    """Each group's name, strata, evaluation rows and sampled rows."""
     groups: dict[str, list[int]] = {}
-    for stratum in manifest.strata:
-        groups.setdefault(stratum.name, []).append(stratum.number)
-    members = {group: np.isin(sample.strata, numbers) for group, numbers in groups.items()}
+    for stratum, note in strata.items():
+        groups.setdefault(note.group, []).append(stratum)
+    members = {group: np.isin(design.strata, numbers) for group, numbers in groups.items()}
     return [
-        (group, len(groups[group]), round(sample.weights[rows].sum()), int(rows.sum()))
+        (group, len(groups[group]), round(design.weights[rows].sum()), int(rows.sum()))
         for group, rows in members.items()
     ]
 
 
-def _figures(
-    job_dir: str, manifest: Manifest, result: Mapping[str, Any], sample: Sample, outcomes: Outcomes
+def _draw_plots(
+    evaluation: Evaluation, curves: plots.LearningCurves | None, strata: Mapping[int, StratumNote]
 ) -> plots.Plots:
-    figures, head = plots.Plots(), manifest.table.head
-    ledger, curves = Ledger(job_dir), read_curves(job_dir)
-    evaluations = {step: ledger.evaluation(step) for step in ledger.evaluated_steps()}
-    plots.learning_curves(
-        figures,
-        curves["loss"],
-        curves[VALIDATION_LOSS],
-        {step: metrics["loss"] for step, metrics in evaluations.items() if metrics},
-        kept_step(curves, result["global_step"]),
-        head.curve_title,
-    )
-    plots.importance(figures, result["importance"])
-    # Scaled so that a plot's counts are still rows, whatever the unit of data.weight.
-    weights = sample.full_weights * (sample.weights.sum() / sample.full_weights.sum())
+    figures, result, design = plots.Plots(), evaluation.result, evaluation.design
+    if curves and (curves.training or curves.validation or curves.evaluation):
+        plots.learning_curves(figures, curves)
+    if "importance" in result:
+        plots.importance(figures, result["importance"])
+    # Scaled so that a plot's counts are still rows, whatever the unit of the row weights.
+    weights = design.full_weights * (design.weights.sum() / design.full_weights.sum())
     counted = weights > 0
-    task = outcomes.task
-    if result.get("threshold") is not None:
-        task = dataclasses.replace(task, threshold=result["threshold"])
-    for name in head.plots:
-        shown = outcomes.take(counted)._replace(task=task)
-        plots.OF_OUTCOMES[name](figures, shown, weights[counted])
-    metric, overall = next(iter(result["metrics"].items()))
-    for column, groups in result["slices"].items():
-        plots.slice_intervals(figures, column, metric, groups, overall["value"])
-    hardness = {stratum.number: stratum.relative_loss for stratum in manifest.strata}
-    if None not in hardness.values():
-        plots.make_up(figures, np.array([hardness[s] for s in sample.strata]), sample.weights)
+    for outcomes in evaluation.outcomes:
+        prefix, own = evaluation.config.prefix(outcomes.task), plots.Plots()
+        for name in outcomes.task.plots:
+            plots.TASK_PLOTS[name](own, outcomes.take(counted), weights[counted])
+        figures += [plot._replace(title=prefix + plot.title) for plot in own]
+        metric = next(name for name in result["metrics"] if name.startswith(prefix))
+        for column, slices in result["slices"].items():
+            plots.slice_intervals(
+                figures, column, metric, slices, result["metrics"][metric]["value"]
+            )
+    if strata and all(note.relative_loss is not None for note in strata.values()):
+        losses = np.array([strata[stratum].relative_loss for stratum in design.strata])
+        plots.sample_composition(figures, losses, design.weights)
     return figures
 
 
 def render_report(
-    job_dir: str,
-    manifest: Manifest,
-    result: Mapping[str, Any],
-    sample: Sample,
-    outcomes: Outcomes,
-    changes: Sequence[Change],
+    evaluation: Evaluation,
+    curves: plots.LearningCurves | None = None,
+    strata: Mapping[int, StratumNote] | None = None,
 ) -> bytes:
+    """The report of an evaluation, as UTF-8 HTML that needs no other file.
+
+    Args:
+        evaluation: What `evaluate` returned. The page also shows `global_step`, `export_dir`,
+            `split.description`, `rows.train` and `rows.unlabelled`, if you add them to its result.
+        curves: The losses during training.
+        strata: Describes the strata of the sample, by number.
+
+    Example:
+        pathlib.Path("report.html").write_bytes(render_report(evaluate(model, rows, config)))
+    """
+    drifts = evaluation.drifts
     return render(
         "report.html",
-        result=result,
-        plots=_figures(job_dir, manifest, result, sample, outcomes),
-        make_up=_make_up(manifest, sample),
-        changes=one_for_each_column(changes),
+        result=evaluation.result,
+        plots=_draw_plots(evaluation, curves, strata or {}),
+        sample_groups=_sample_groups(strata or {}, evaluation.design),
+        drifts=None if drifts is None else one_for_each_column(drifts),
     )

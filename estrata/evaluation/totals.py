@@ -1,36 +1,42 @@
-"""Exact figures, from totals that merge in any order: for a pass over every row, by any means."""
+"""Exact figures over any number of rows, from totals that merge in any order.
+
+Example:
+    parts = (totals.of_rows(config, batch, model(batch)) for batch in batches)
+    figures = totals.summarise(config, added_up(parts))
+"""
 
 import dataclasses
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 
 from estrata.evaluation import summary
+from estrata.evaluation.config import EvalConfig
 from estrata.evaluation.estimates import Estimate
 from estrata.evaluation.intervals import Noise, for_new_data
-from estrata.evaluation.jackknife import Groups
+from estrata.evaluation.jackknife import Buckets
 from estrata.evaluation.metrics import METRICS, Metric, share_supporting
+from estrata.evaluation.task import Outcomes
+from estrata.prediction.predictor import Outputs
 from estrata.types import Floats, Rows
-from trainer.data.manifest import Manifest
-from trainer.tasks.task import Outcomes
 
-# `added_up` merges these, and they can be pickled.
-Totals = dict[summary.Key, Any]
-_ROWS = summary.Key(())
+# These can be pickled, and `estrata.sums.added_up` merges them.
+Totals = dict[summary.FigureKey, Any]
+_ROWS = summary.FigureKey("", ("rows",))
 
 
 @dataclasses.dataclass(frozen=True)
-class _Figure:
-    """A metric's totals, each group's weight, and the number of rows that carry any."""
+class _MetricTotals:
+    """A metric's totals, each bucket's weight, and the number of rows that have a weight."""
 
     totals: Any
     weights: Floats
     rows: int
 
-    def __add__(self, other: "_Figure") -> "_Figure":
+    def __add__(self, other: "_MetricTotals") -> "_MetricTotals":
         totals = self.totals + other.totals
-        return _Figure(totals, self.weights + other.weights, self.rows + other.rows)
+        return _MetricTotals(totals, self.weights + other.weights, self.rows + other.rows)
 
     def estimate(self, metric: Metric) -> Estimate | None:
         if not self.rows or np.isnan(value := metric.value(self.totals)):
@@ -41,36 +47,34 @@ class _Figure:
         return Estimate(value, value, value, min(low, value), max(high, value))
 
 
-def of_rows(
-    manifest: Manifest, slices: Sequence[str], rows: Rows, outputs: Mapping[str, np.ndarray]
-) -> Totals:
-    """`outputs` are those of the export's default signature."""
+def of_rows(config: EvalConfig, rows: Rows, outputs: Outputs) -> Totals:
+    """The totals of one batch of labelled rows, given the model's outputs for them."""
     if not rows.num_rows:
         return {_ROWS: 0}
-    outcomes, groups = manifest.table.head.outcomes(rows, outputs), Groups.of(rows)
-    row_weights = manifest.table.row_weights(rows)
+    outcomes, row_weights = config.outcomes(rows, outputs), config.row_weights(rows)
+    all_buckets = Buckets.from_units(config.units(rows))
     latest: Outcomes | None = None
-    known: dict[Hashable, Any] = {}
+    cache: dict[Hashable, Any] = {}
 
-    def figure(metric: Metric, own: Outcomes, chosen: Any) -> _Figure:
+    def figure(metric: Metric, subset: Outcomes, chosen: Any) -> _MetricTotals:
         nonlocal latest
-        if own is not latest:  # A part's metrics come one after another, and share some work.
-            latest, weights, in_part = own, row_weights[chosen], groups.take(chosen)
-            known.clear()
-            known["rows"] = weights, in_part, in_part.sums(weights), np.count_nonzero(weights)
-        weights, in_part, *sizes = known["rows"]
-        if metric.totals_key not in known:
-            known[metric.totals_key] = metric.totals(own, weights, in_part)
-        return _Figure(known[metric.totals_key], *sizes)
+        if subset is not latest:  # A subset's metrics come one after another, and share some work.
+            latest, weights, buckets = subset, row_weights[chosen], all_buckets.take(chosen)
+            cache.clear()
+            cache["rows"] = weights, buckets, buckets.sums(weights), np.count_nonzero(weights)
+        weights, buckets, *sizes = cache["rows"]
+        if metric.totals_key not in cache:
+            cache[metric.totals_key] = metric.totals(subset, weights, buckets)
+        return _MetricTotals(cache[metric.totals_key], *sizes)
 
-    found = summary.measure(manifest, slices, rows, outcomes, np.ones(rows.num_rows), figure)
-    return found | {_ROWS: rows.num_rows}
+    totals = summary.measure(config, rows, outcomes, np.ones(rows.num_rows), figure)
+    return totals | {_ROWS: rows.num_rows}
 
 
-def summarise(manifest: Manifest, totals: Totals) -> dict[str, Any]:
+def summarise(config: EvalConfig, totals: Totals) -> dict[str, Any]:
+    """The figures of merged totals, as in `result.json`. `rows.eval` counts their rows."""
     figures = {
         key: figure.estimate(METRICS[key.metric]) if key.metric else figure
         for key, figure in totals.items()
-        if key != _ROWS
     }
-    return {"rows": {"eval": totals[_ROWS]}, **summary.summarise(manifest, figures)}
+    return {"rows": {"eval": totals[_ROWS]}, **summary.summarise(config, figures)}

@@ -113,7 +113,7 @@ def show_next_steps(result: Mapping[str, Any], job_dir: str, data: str) -> None:
 
 
 def show_comparison(title: str, changes: Mapping[str, Any]) -> None:
-    from estrata.evaluation.scoring import verdict
+    from estrata.evaluation.comparison import verdict
 
     say(f"{title} on the same rows:")
     rows = [

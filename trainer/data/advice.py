@@ -32,7 +32,7 @@ def leaks(schema: Schema, rows: pa.Table) -> dict[str, str]:
     for label in schema.labels:
         known = rows.filter(rows[label.name].is_valid())[:most]
         if len(known) >= _FEWEST_ROWS and len(pc.unique(known[label.name])) > 1:
-            found |= schema.head.leaks(known, label, features)
+            found |= schema.label_reader.leaks(known, label, features)
     return found
 
 

@@ -1,6 +1,8 @@
 """The prepared data of a job folder, and what it was made from."""
 
+import dataclasses
 import os
+from collections.abc import Sequence
 from typing import Annotated, Any, TypeVar
 
 import pyarrow as pa
@@ -11,6 +13,7 @@ from estrata.columns.statistics import Statistics
 from estrata.data.arrow_files import read_parquet
 from estrata.data.reserved import ROW_ID, STRATUM
 from estrata.errors import JobError
+from estrata.evaluation.config import EvalConfig
 from estrata.sampling.strata import Stratum
 from estrata.validation import FrozenModel
 from trainer.data.schema import Schema
@@ -127,6 +130,14 @@ class Manifest(FrozenModel):
             named = self.start.positive
         class_rows = self.statistics.class_rows or self.statistics.label_mean
         return self.model_copy(update={"table": self.table.with_positive(named, class_rows)})
+
+    def eval_config(self, slices: Sequence[str] = (), threshold: float | None = None) -> EvalConfig:
+        """What to measure of the job's exports. A result states the `threshold`."""
+        schema = self.table.model_copy(update={"threshold": threshold})
+        baseline = self.statistics.baseline + self.statistics.label_quantiles
+        task = dataclasses.replace(schema.eval_task, baseline=baseline)
+        weight = schema.weight.name if schema.weight else None
+        return EvalConfig([task], slices, weight, bin_edges=self.slice_edges)
 
     @property
     def stated_split(self) -> dict[str, Any]:

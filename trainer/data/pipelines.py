@@ -26,7 +26,7 @@ from estrata.sampling.bins import MOST_UNBINNED, can_be_binned, slice_values
 from trainer.data.parts import Part, decode_dictionaries
 from trainer.data.schema import Schema
 from trainer.data.splitting import row_hashes
-from trainer.tasks.task import Seen
+from trainer.tasks.labels import Seen
 
 
 @dataclasses.dataclass
@@ -96,7 +96,7 @@ class _Keep:
         rows, place = batch
         seen: Seen = [[] for _ in names]
         if rows.num_rows:
-            seen = self.schema.head.seen_in(rows, place)
+            seen = self.schema.label_reader.check_rows(rows, place)
             self.schema.check_weights(rows, place)
         counts, numeric = {}, [name for name in self.counted if can_be_binned(rows.column(name))]
         for name in self.counted:

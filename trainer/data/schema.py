@@ -1,18 +1,20 @@
 """What each column is, and what the job does with it."""
 
-import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
 from estrata.columns.statistics import as_floats
 from estrata.data.table_schema import TableSchema
-from estrata.errors import DataError
+from estrata.errors import DataError, JobError
+from estrata.evaluation.regression import TWEEDIE_POWER
+from estrata.evaluation.task import Task
 from estrata.prediction.outputs import OutputSpec
 from estrata.types import Floats, Rows
 from trainer.settings import LossName, TaskName
-from trainer.tasks import LOSSES, TASKS, Task
-from trainer.tasks.task import TWEEDIE_POWER, Seen
+from trainer.tasks import LOSSES, TASKS
+from trainer.tasks.head import Head
+from trainer.tasks.labels import LabelReader, Seen
 
 _HEAVIEST = 1e30
 
@@ -33,34 +35,46 @@ class Schema(TableSchema):
     folds: int = 0  # Of the training rows. A large table has none, nor has a folder of 0.1.0.
 
     @property
-    def head(self) -> Task:
-        kind = LOSSES[self.loss] if self.loss else TASKS[self.task]
-        return dataclasses.replace(
-            kind.of(self.labels, self.classes),
-            positive=self.positive,
-            threshold=self.threshold,
-            quantiles=self.quantiles,
-            never_negative=self.never_negative,
-            tweedie_power=self.tweedie_power,
-        )
+    def label_reader(self) -> LabelReader:
+        return TASKS[self.task](self.labels, self.classes, self.loss)
+
+    @property
+    def head(self) -> Head:
+        head_type = LOSSES[self.loss] if self.loss else TASKS[self.task].default_head
+        return head_type.from_schema(self)
+
+    @property
+    def eval_task(self) -> Task:
+        """What is measured of this job's exports."""
+        return self.head.task
 
     @property
     def class_labels(self) -> tuple[str, ...]:
         """The names of the labels that hold classes."""
-        return (self.labels[0].name,) if self.task == "classification" else ()
+        return self.label_reader.class_labels
 
     @property
     def output_spec(self) -> OutputSpec:
         return OutputSpec.from_schema(self.model_dump(exclude={"features", "extras"}))
 
     def with_floors(self, seen: Seen) -> "Schema":
-        """`seen` is of every training row."""
-        return self.model_copy(update={"never_negative": self.head.labels_from_zero(seen)})
+        """Marks the labels that are never negative, given what was `seen` in all training rows."""
+        return self.model_copy(
+            update={"never_negative": self.label_reader.non_negative_labels(seen)}
+        )
+
+    def check_positive(self, named: str | None) -> None:
+        """Refuses a `data.positive` that is not one of two classes."""
+        if named is not None and len(self.classes) != 2:
+            raise JobError(f"data.positive needs two classes, but the task is: {self.eval_task}.")
+        if named not in (None, *self.classes):
+            first, second = self.classes
+            raise JobError(f"data.positive must be {first!r} or {second!r}, not {named!r}.")
 
     def with_positive(self, named: str | None, class_rows: Sequence[float]) -> "Schema":
-        """`named` is `data.positive`."""
-        self.head.check_positive(named)
-        positive = self.head.default_positive(class_rows) if named is None else named
+        """Sets the positive class to the one that `data.positive` names, or else to the default."""
+        self.check_positive(named)
+        positive = self.label_reader.default_positive(class_rows) if named is None else named
         return self.model_copy(update={"positive": positive})
 
     def with_ids(self, names: Iterable[str]) -> "Schema":

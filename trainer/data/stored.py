@@ -153,7 +153,7 @@ def encode(schema: Schema, statistics: Statistics, rows: Rows, more: Sequence[An
                 text = column.stored_id_text(column_values(column, rows), values[:, 0], statistics)
                 place = schema.id_columns.index(column.name) - len(schema.id_columns)
                 records[CODES][:, place] = ids.stored(text, statistics.large[column.name])
-    records["labels"] = schema.head.truth(rows)
+    records["labels"] = schema.eval_task.truth(rows)
     if schema.weight:
         records["weight"][:, 0] = schema.row_weights(rows) / statistics.weight_mean
     if not (lists := [encode_column(column, statistics, rows) for column in schema.in_form(LISTS)]):
@@ -182,7 +182,7 @@ def fit_statistics(schema: Schema, rows: pa.Table) -> Statistics:
     weights = schema.row_weights(rows)
     if schema.weight and not weights.any():
         raise DataError(f"The weight {schema.weight.name!r} is 0 in every training row.")
-    statistics = schema.head.fit(schema.head.truth(rows), weights / weights.mean())
+    statistics = schema.head.fit(schema.eval_task.truth(rows), weights / weights.mean())
     statistics.weight_mean = float(weights.mean())
     fit_features(schema.features, rows, statistics)
     return statistics

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from estrata.columns.statistics import Statistics
-from estrata.evaluation.curves import KEPT_LOSS, VALIDATION_LOSS
+from estrata.lifecycle.curves import KEPT_LOSS, VALIDATION_LOSS
 from estrata.types import Tensor
 from trainer.data.schema import Schema
 from trainer.model import hooks, optimizer, tables, threads
@@ -16,7 +16,7 @@ from trainer.model.encoding import Columns, Encoder, as_tensors
 from trainer.model.network import Network, initial_weights
 from trainer.model.plan import Plan
 from trainer.model.terms import HeldInputs, Inputs, by_step, cut
-from trainer.tasks.task import Task
+from trainer.tasks.head import Head
 
 SERVED, QUANTILE_SHIFTS = "served_weights", "quantile_shifts"
 # The newest weights are served unless validation finds them this many standard errors worse.
@@ -24,7 +24,7 @@ OVERFIT_STANDARD_ERRORS = 1.5
 
 
 def step_loss(
-    head: Task,
+    head: Head,
     statistics: Statistics,
     network: Network,
     batch: Any,

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from estrata.evaluation.curves import VALIDATION_LOSS
+from estrata.lifecycle.curves import VALIDATION_LOSS
 from estrata.sampling.boosting import Forest, boost
 from estrata.sampling.derivatives import Derivatives
 from estrata.types import Reals, Tensor

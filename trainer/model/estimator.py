@@ -9,10 +9,9 @@ import tensorflow as tf
 import estrata
 from estrata.data.reserved import WEIGHT
 from estrata.errors import JobError
-from estrata.evaluation import thresholds
 from trainer.data.manifest import Manifest, Prepared
 from trainer.data.stored import training_rows
-from trainer.model import export, hooks, inputs, threads
+from trainer.model import export, hooks, inputs, threads, thresholds
 from trainer.model.built_in import BuiltInModel
 from trainer.model.encoding import from_raw
 from trainer.model.ensemble import Ensemble

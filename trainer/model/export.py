@@ -124,7 +124,7 @@ def export_model(
         if outlines:
             name = os.path.basename(profile.EXPORTED)
             assets[name] = os.path.join(folder, name)
-            storage.write_json(assets[name], profile.for_export(schema, outlines))
+            storage.write_json(assets[name], profile.for_export(schema.features, outlines))
         return estimator.export_saved_model(
             base, lambda: serving_inputs(schema), assets, checkpoint_path=checkpoint
         )

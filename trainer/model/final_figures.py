@@ -60,8 +60,7 @@ class FinalPass:
         ):
             _ = predictor.model  # A model that does not load fails here, with a plain message.
             return evaluate_parts(
-                self.manifest,
-                self.slices,
+                self.manifest.eval_config(self.slices),
                 predictor,
                 range(self.manifest.eval_files),
                 functools.partial(Prepared(self.job_dir).read_eval_file, self.manifest),

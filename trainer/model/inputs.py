@@ -258,7 +258,7 @@ def sample_input_fn(
         schema = prepared.require_manifest().table
         sample = prepared.read_sample()
         features = raw_columns(schema, sample) | {weight_column: sample_weights(schema, sample)}
-        labels = schema.head.truth(sample).astype(schema.head.label_dtypes[1])
+        labels = schema.eval_task.truth(sample).astype(schema.head.label_dtypes[1])
         graph = weakref.ref(tf.compat.v1.get_default_graph())
 
         def check() -> None:  # When the first batch is read, and so after the model_fn has run.

@@ -9,11 +9,11 @@ import numpy as np
 import tensorflow as tf
 
 from estrata.evaluation.metrics import metrics_of
-from estrata.evaluation.thresholds import Chooser
 from estrata.sums import added_up
 from estrata.types import Floats
 from trainer.data.manifest import Manifest
 from trainer.model.encoding import Columns, as_arrays
+from trainer.model.thresholds import Chooser
 
 # Among an evaluation's metrics, where it is not one half. NaN if no threshold will do.
 THRESHOLD = "threshold"
@@ -51,13 +51,13 @@ def evaluation_spec(
     mean_weight: float,
 ) -> tf.estimator.EstimatorSpec:
     """`mean_weight` is over all the sample's rows."""
-    head = manifest.table.head
-    metrics, totals, chosen = metrics_of(head), dict[str, Any](), list[float]()
+    head: Any = manifest.table.head
+    metrics, totals, chosen = metrics_of(head.task), dict[str, Any](), list[float]()
 
     def add(truth: Floats, scores: Floats, weights: Floats, *threshold: float) -> np.float32:
         if threshold and not chosen:
             chosen.append(float(threshold[0]))
-        task = dataclasses.replace(head, threshold=chosen[0]) if chosen else head
+        task = dataclasses.replace(head.task, threshold=chosen[0]) if chosen else head.task
         outcomes = task.scored(truth.astype(np.float64), scores.astype(np.float64))
         more = {name: metric.totals(outcomes, weights) for name, metric in metrics.items()}
         totals.update(added_up([totals, more]))

@@ -126,7 +126,7 @@ class UserModel:
 
     def scores(self, columns: Columns, config: tf.estimator.RunConfig) -> tf.Tensor:
         spec = self._call(self._features(columns), None, tf.estimator.ModeKeys.PREDICT, config)
-        key, width = self._schema.head.scores_output, len(self._schema.head.score_names)
+        key, width = self._schema.head.scores_output, len(self._schema.eval_task.score_names)
         output = spec.predictions
         if isinstance(output, dict):
             output = output.get(key, output.get("predictions"))

@@ -18,12 +18,12 @@ from estrata.data.files.remote import fetch_beginnings
 from estrata.data.options import ReadOptions
 from estrata.data.pipeline_progress import Tally, tallying
 from estrata.errors import JobError
-from estrata.evaluation.scoring import export_schema
 from estrata.prediction import read_progress
 from estrata.prediction.saved_model import SavedModel, read_record
 from estrata.prediction.signatures import SignatureCall
 from estrata.prediction.sources import open_source
 from serving.batch import load_once
+from trainer.data.exports import export_schema
 from trainer.prediction import tables
 from trainer.prediction.predict import find_export
 from trainer.runs.recognition import list_matching

@@ -63,7 +63,7 @@ class Watch:
         keys = rows[key.name].combine_chunks()
         return np.where(keys.is_null(), -1 - np.arange(len(keys)), key.levels(keys))
 
-    def changes(self, of_distributions: bool = True) -> list[drift.Change]:
+    def changes(self, of_distributions: bool = True) -> list[drift.ColumnDrift]:
         """At most one for each column, the largest first. Distributions take most of the time."""
         if not self._kept:
             return []
@@ -71,5 +71,5 @@ class Watch:
         weights, outlines = np.ones(rows.num_rows), self.outlines
         if not of_distributions:
             outlines = {name: outline.without_bins() for name, outline in outlines.items()}
-        observed = drift.observe(self._schema, outlines, rows, weights)
-        return drift.one_for_each_column(drift.changes(observed, weights, self._units(rows)))
+        observed = drift.observe(self._schema.columns, outlines, rows, weights)
+        return drift.one_for_each_column(drift.detect(observed, weights, self._units(rows)))

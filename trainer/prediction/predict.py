@@ -16,13 +16,13 @@ from estrata.data.options import ReadOptions
 from estrata.data.prefetch import ahead
 from estrata.errors import JobError, suggest
 from estrata.evaluation.profile import EXPORTED
-from estrata.evaluation.scoring import export_schema
 from estrata.prediction import read_progress
 from estrata.prediction.outputs import OutputSpec
 from estrata.prediction.saved_model import SavedModel, read_record, whole_versions
 from estrata.prediction.signatures import SignatureCall
 from estrata.prediction.sources import open_source
 from estrata.progress import Progress
+from trainer.data.exports import export_schema
 from trainer.prediction import tables
 from trainer.prediction.drift_monitor import Watch
 from trainer.prediction.routing import routed_predictions

@@ -10,8 +10,10 @@ from typing import Any
 import pyarrow as pa
 
 from estrata import storage
-from estrata.evaluation import scoring
+from estrata.evaluation.comparison import compare
 from estrata.evaluation.estimates import Estimate
+from estrata.evaluation.summary import estimate_figures
+from trainer.data.exports import export_record, export_schema, outputs_of
 from trainer.data.manifest import FORMAT, Prepared
 from trainer.data.splitting.overlap import Comparable, comparable_rows
 from trainer.job import load_job
@@ -19,7 +21,6 @@ from trainer.model.final_figures import FinalPass
 from trainer.runs.ownership import owning
 from trainer.runs.results import FULL_RESULT, SETTINGS, require_result
 from trainer.settings import Job
-from trainer.tasks.task import Outcomes
 
 
 class FinishedRun:
@@ -35,30 +36,26 @@ class FinishedRun:
     def _job(self) -> Job:
         return load_job(os.path.join(self.path, SETTINGS))
 
-    def outcomes_of(self, export_dir: str) -> Outcomes:
-        return scoring.outcomes_of(export_dir, self.manifest.table, self.sample)
-
     @property
     def final_rows(self) -> int:
         return int(self.result["rows"].get("final", self.manifest.rows.sample))
 
     def evaluate(self) -> dict[str, Any]:
         """On the rows that the run's own figures come from."""
-        from trainer.runs.result import summarise  # With the report, which is slow to import.
-
         job = self._job()
         if self.final_rows > self.manifest.rows.sample:
             return FinalPass(self.path, self.manifest, job.eval.slices).run(self.export_dir)
-        return summarise(job, self.manifest, self.sample, self.outcomes_of(self.export_dir))
+        outputs = outputs_of(self.export_dir, self.manifest.table, self.sample)
+        return estimate_figures(self.manifest.eval_config(job.eval.slices), self.sample, outputs)
 
     def rows_to_compare(self, reference: str) -> Comparable:
-        return comparable_rows(self.manifest, self.sample, scoring.export_record(reference))
+        return comparable_rows(self.manifest, self.sample, export_record(reference))
 
     def compare(self, reference: str, sample: pa.Table | None = None) -> dict[str, Estimate]:
         """This run's metrics minus the reference's, with paired intervals; on its own sample."""
         rows, exports = self.sample if sample is None else sample, (reference, self.export_dir)
-        theirs, ours = (scoring.outcomes_of(each, self.manifest.table, rows) for each in exports)
-        return scoring.design_of(rows, self.manifest.table).difference(theirs, ours)
+        theirs, ours = (outputs_of(each, self.manifest.table, rows) for each in exports)
+        return compare(self.manifest.eval_config(), rows, theirs, ours)
 
     def evaluate_fully(self, beam_arguments: Sequence[str]) -> dict[str, Any]:
         """Scores every evaluation row, and returns what it writes to `result-full.json`."""
@@ -98,7 +95,7 @@ class FinishedRun:
         from trainer.runs.new_data import NewRows, Reading  # Beam takes a second to import.
 
         reading = Reading(read_options or {}, label_map or {}, beam_arguments)
-        theirs = scoring.export_schema(against).features if against else ()
+        theirs = export_schema(against).features if against else ()
         with self._scratch(beam_arguments) as scratch:
             rows = NewRows(self.manifest, self._job().eval.slices, paths, reading, scratch, theirs)
             result = {

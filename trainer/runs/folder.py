@@ -11,12 +11,12 @@ from typing import Any
 from estrata import storage
 from estrata.data.files.discovery import find_files
 from estrata.errors import JobError
-from estrata.evaluation.thresholds import rule_of
 from estrata.lifecycle.coordination.ledger import Ledger
 from trainer.data.manifest import Manifest, Prepared
 from trainer.data.preparation import provenance
 from trainer.job import dump_job, load_job
 from trainer.model.plan import make_plan
+from trainer.model.thresholds import rule_of
 from trainer.runs import warm_start
 from trainer.runs.changes import (
     DECISION_SETTINGS,

@@ -92,8 +92,7 @@ class NewRows:
     def figures(self, export_dir: str) -> dict[str, Any]:
         with contextlib.closing(SavedModelPredictor(export_dir)) as predictor:
             figures = evaluate_parts(
-                self._manifest,
-                self._slices,
+                self._manifest.eval_config(self._slices),
                 predictor,
                 self._found.parts,
                 self._read,

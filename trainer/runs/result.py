@@ -1,69 +1,66 @@
-"""A finished run's `result.json`, from its export and its evaluation rows."""
+"""A finished run's `result.json` and report: its export's evaluation, plus the job's own facts."""
 
 import contextlib
+import dataclasses
 from typing import Any
 
-import pyarrow as pa
-
-from estrata.evaluation import drift, summary
-from estrata.evaluation.findings import findings
-from estrata.evaluation.importance import importance
+from estrata.evaluation.evaluate import evaluate
+from estrata.evaluation.importance import prediction_budget
+from estrata.evaluation.plots import LearningCurves
 from estrata.evaluation.profile import read_profile
-from estrata.evaluation.report import render_report
-from estrata.evaluation.scoring import design_of, threshold_of
-from trainer.data.manifest import FORMAT, Manifest, Prepared
+from estrata.evaluation.report import StratumNote, render_report
+from estrata.lifecycle.coordination.ledger import Ledger
+from estrata.lifecycle.curves import VALIDATION_LOSS, kept_step, read_curves
+from estrata.prediction.saved_model_predictor import SavedModelPredictor
+from trainer.data.exports import export_schema
+from trainer.data.manifest import FORMAT, Prepared
 from trainer.model.final_figures import FinalPass
 from trainer.settings import Job
-from trainer.tasks.task import Outcomes
 
 
-def summarise(job: Job, manifest: Manifest, sample: pa.Table, outcomes: Outcomes) -> dict[str, Any]:
-    design = design_of(sample, manifest.table)
-    figures = summary.measure(
-        manifest, job.eval.slices, sample, outcomes, design.weights, design.figure
+def _learning_curves(job_dir: str, global_step: int, loss_title: str) -> LearningCurves:
+    ledger, curves = Ledger(job_dir), read_curves(job_dir)
+    evaluations = {step: ledger.evaluation(step) for step in ledger.evaluated_steps()}
+    return LearningCurves(
+        training=curves["loss"],
+        validation=curves[VALIDATION_LOSS],
+        evaluation={step: metrics["loss"] for step, metrics in evaluations.items() if metrics},
+        kept_step=kept_step(curves, global_step),
+        loss_title=loss_title,
     )
-    return summary.summarise(manifest, figures)
 
 
 def result_and_report(
     job: Job, job_dir: str, export_dir: str, global_step: int, is_exact: bool = False
 ) -> tuple[dict[str, Any], bytes]:
-    from estrata.prediction.saved_model import SavedModel
-
+    """With `is_exact`, the figures come from every evaluation row instead of the sample."""
     prepared = Prepared(job_dir)
     manifest = prepared.require_manifest()
-    sample = prepared.read_sample(final=True)
-    with contextlib.closing(SavedModel(export_dir)) as model:
-        outcomes = manifest.table.head.outcomes(sample, model.run_rows(sample))
-        importances = importance(model, manifest, sample, outcomes)
-    design = design_of(sample, manifest.table)
-    if is_exact:
-        figures = FinalPass(job_dir, manifest, job.eval.slices).figures(export_dir)
-        del figures["rows"]
-    else:
-        figures = summarise(job, manifest, sample, outcomes)
-    final_rows = manifest.rows.eval if is_exact else manifest.rows.sample
+    schema, final_pass = manifest.table, FinalPass(job_dir, manifest, job.eval.slices)
+    with contextlib.closing(SavedModelPredictor(export_dir)) as model:
+        evaluation = evaluate(
+            model,
+            prepared.read_sample(final=True),
+            manifest.eval_config(job.eval.slices, export_schema(export_dir).threshold),
+            exact_figures=final_pass.figures(export_dir) if is_exact else None,
+            features=schema.features,
+            importance_budget=prediction_budget(manifest.rows.train, schema.cells_per_row),
+            profile=read_profile(prepared.profile_path, prepared.vocabularies) or {},
+            profiled_columns=schema.columns,
+        )
+    sample_metrics = evaluation.design.estimate_all(evaluation.outcomes[0])
     result = {
         "format": FORMAT,
-        "task": manifest.table.task,
-        "labels": [label.name for label in manifest.table.labels],
         "global_step": global_step,
         "export_dir": export_dir.removeprefix(job_dir).lstrip("/"),
         "split": manifest.stated_split,
-        "rows": manifest.rows.model_dump() | {"final": final_rows},
-        "threshold": threshold_of(export_dir),
-        "sample_loss": design.headline(outcomes)[manifest.table.head.loss_metric].value,
-        **figures,
+        "sample_loss": sample_metrics[schema.eval_task.loss_metric].value,
+        **evaluation.result,
+        "rows": manifest.rows.model_dump() | {"final": evaluation.result["rows"]["final"]},
     }
     if manifest.start:
         stated = {"folder", "global_step", "learnt_rows"}
         result["warm_start"] = manifest.start.model_dump(include=stated)
-    outlines = read_profile(prepared.profile_path, prepared.vocabularies) or {}
-    observed = drift.observe(manifest.table, outlines, sample, design.weights)
-    changes = drift.changes(observed, design.weights, design.units)
-    result |= {
-        "findings": findings(manifest, result, design, outcomes, observed, changes),
-        "drift": {c.column: c.now for c in changes if c.what == drift.DISTRIBUTION},
-        "importance": importances,
-    }
-    return result, render_report(job_dir, manifest, result, design, outcomes, changes)
+    curves = _learning_curves(job_dir, global_step, schema.head.curve_title)
+    strata = {each.number: StratumNote(each.name, each.relative_loss) for each in manifest.strata}
+    return result, render_report(dataclasses.replace(evaluation, result=result), curves, strata)

@@ -34,7 +34,9 @@ Tick = Callable[[], None]
 
 def _describe(manifest: Manifest) -> str:
     schema, rows = manifest.table, manifest.rows
-    text = f"{schema.head}, from {len(schema.features)} columns\n{rows.train:,} training rows, "
+    text = (
+        f"{schema.eval_task}, from {len(schema.features)} columns\n{rows.train:,} training rows, "
+    )
     text += f"{rows.eval:,} evaluation rows ({rows.sample:,} in the sample)"
     if rows.unlabelled:
         text += f"; {rows.unlabelled:,} rows have no label and are left out"

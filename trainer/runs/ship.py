@@ -5,8 +5,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from estrata.errors import JobError, ServingError
-from estrata.evaluation import scoring
+from estrata.evaluation.comparison import verdict
 from estrata.evaluation.findings import NO_BETTER
+from estrata.evaluation.summary import estimate_figures
 from serving import push
 from serving.check import predict_in_clean_process
 from serving.interface import require_same_interface
@@ -19,14 +20,10 @@ _ROUNDING = 1e-3  # Of the loss. One job differs by less from one machine or clu
 
 
 def _require_evaluated_model(run: FinishedRun) -> None:
-    export_dir, task, design = (
-        run.export_dir,
-        run.manifest.table.head,
-        scoring.design_of(run.sample, run.manifest.table),
-    )
-    outcomes = task.outcomes(run.sample, predict_in_clean_process(export_dir, run.sample))
-    loss = task.loss_metric
-    found = design.headline(outcomes)[loss].value
+    config, export_dir = run.manifest.eval_config(), run.export_dir
+    figures = estimate_figures(config, run.sample, predict_in_clean_process(export_dir, run.sample))
+    loss = config.tasks[0].loss_metric
+    found = figures["metrics"][loss]["value"]
     # The final figures may be of more rows than the sample's, which in 0.1.0 they never were.
     recorded = run.result.get("sample_loss", run.result["metrics"][loss]["value"])
     if not math.isclose(found, recorded, rel_tol=_ROUNDING, abs_tol=1e-6):
@@ -44,9 +41,9 @@ def _require_no_worse(run: FinishedRun, live: str, show: Show, say: Say) -> None
         raise ServingError(f"The model cannot be compared with {live}: {error} {_FORCE}") from None
     show(f"Compared with {live}", changes)
     say(comparable.note)
-    loss = run.manifest.table.head.loss_metric
+    loss = run.manifest.table.eval_task.loss_metric
     is_rounding = changes[loss].value <= _ROUNDING * run.result["metrics"][loss]["value"]
-    if is_rounding or scoring.verdict(loss, changes[loss]) != "worse":
+    if is_rounding or verdict(loss, changes[loss]) != "worse":
         return
     if comparable.is_fair:
         raise ServingError(f"The model's {loss} is measurably worse than that of {live}. {_FORCE}")

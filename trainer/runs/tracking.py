@@ -127,7 +127,7 @@ class Tracker:
             run_id = self._run.info.run_id
             if self._client.get_run(run_id).info.status == "FINISHED":
                 return
-            from estrata.evaluation.curves import read_curves
+            from estrata.lifecycle.curves import read_curves
 
             param = self._mlflow.entities.Param
             unlogged = [

@@ -4,13 +4,13 @@ from collections.abc import Iterable, Mapping
 
 from estrata.errors import JobError
 from trainer.settings import Eval, Job, Model, SplitBy
-from trainer.tasks.deviance import Tweedie
+from trainer.tasks.deviance import TweedieHead
 
 
 def _unused_by_loss(job: Job) -> dict[str, str]:
-    if job.model.loss == Tweedie.loss:
+    if job.model.loss == TweedieHead.loss:
         return {}
-    return {"model.tweedie_power": f"without model.loss: {Tweedie.loss}"}
+    return {"model.tweedie_power": f"without model.loss: {TweedieHead.loss}"}
 
 
 def unused_in_training(job: Job) -> dict[str, str]:

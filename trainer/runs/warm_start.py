@@ -6,8 +6,8 @@ import tempfile
 
 from estrata import storage
 from estrata.errors import JobError
-from estrata.evaluation.scoring import export_record
 from estrata.logging import quiet
+from trainer.data.exports import export_record
 from trainer.data.manifest import Manifest, Prepared, Start
 from trainer.data.preparation.seen_rows import Learnt
 from trainer.data.preparation.warm_start import CannotContinueError, WarmStart

@@ -15,8 +15,9 @@ import scipy.stats
 from estrata.data.arrow_files import read_parquet
 from estrata.errors import DataError
 from estrata.evaluation import metrics
-from estrata.evaluation.scoring import outcomes_of
+from estrata.evaluation.task import Outcomes
 from trainer.data import stored
+from trainer.data.exports import outcomes_of
 from trainer.data.schema import Schema
 from trainer.data.splitting import choice
 from trainer.data.splitting.splitter import LocatedRows, Splitter
@@ -24,7 +25,6 @@ from trainer.runs.recognition import list_matching
 from trainer.search import space
 from trainer.search.trials import Trial
 from trainer.settings import Job, Train
-from trainer.tasks.task import Outcomes
 
 _MIN_ROWS = 20
 _RANDOM_FOLDS = 5
@@ -46,7 +46,7 @@ def _metrics_by_label(
     weights, found = weights.astype(np.float64), {}
     for place, label in enumerate(schema.labels):
         own = outcomes.output(place) if len(schema.labels) > 1 else outcomes
-        headline = metrics.headline(own, weights)
+        headline = metrics.linearise_all(own, weights)
         values: dict[str, float | None] = {n: m.value for n, m in headline.items() if n != "r2"}
         if "rmse" in values:
             pair = np.hstack([own.truth, own.predicted]).T
@@ -135,7 +135,7 @@ def search_partition(job: Job, schema: Schema, folder: str) -> dict[str, Any]:
     rows = rows.filter(functools.reduce(pc.and_, (rows[name].is_valid() for name in required)))
     if not rows.num_rows:
         return {"status": "empty"}
-    if not np.isfinite(schema.head.truth(rows)).all():
+    if not np.isfinite(schema.eval_task.truth(rows)).all():
         raise DataError("A label is infinite.")
     schema.check_weights(rows, lambda _: "A row")
     # Sort, so that the result does not depend on the order of the source's rows.
@@ -143,11 +143,11 @@ def search_partition(job: Job, schema: Schema, folder: str) -> dict[str, Any]:
     rows = rows.sort_by([(name, "ascending") for name in names])
     seed = zlib.crc32(os.path.basename(folder).encode(), job.seed)
     train_rows, test, folds = _split(job, schema, rows, np.random.default_rng(seed))
-    schema = schema.with_floors(schema.head.seen_in(train_rows, lambda _: "A row"))
+    schema = schema.with_floors(schema.label_reader.check_rows(train_rows, lambda _: "A row"))
     if test.num_rows:
-        schema.head.seen_in(test, lambda _: "A test row")
+        schema.label_reader.check_rows(test, lambda _: "A test row")
     best, settings = _best_trial(job, schema, train_rows, folds, seed)
-    schema = schema.model_copy(update={"positive": best.outcomes.task.positive})
+    schema = schema.model_copy(update={"positive": best.outcomes.task.decision_rule()["positive"]})
     result = {
         "status": "done",
         "settings": settings,

@@ -113,7 +113,7 @@ def write_results(
     dimensions = [column.name for column in index.partition_columns]
     _write_dataset(os.path.join(folder, "results.nc"), keys, metrics, dimensions)
 
-    metric = index.table.head.loss_metric
+    metric = index.table.eval_task.loss_metric
     plotted = f"test_{metric}" if f"test_{metric}" in metrics else f"validation_{metric}"
     shown = [
         name for name in table if name.startswith(_METRIC_PREFIXES) and not name.endswith("_rows")

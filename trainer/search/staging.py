@@ -19,7 +19,7 @@ from trainer.data.preparation.inference import infer_schema, read_labelled, read
 from trainer.data.schema import Schema
 from trainer.runs.partitions import Key, SearchIndex, group_by_partition, key_rows, partition_folder
 from trainer.settings import Job
-from trainer.tasks.task import Seen
+from trainer.tasks.labels import Seen
 
 _BUFFER_BYTES = 256 << 20
 Coordinates = dict[Key, tuple[float | None, ...]]
@@ -86,7 +86,8 @@ def _write_partitions(
             for name in schema.class_labels:
                 counted = pc.value_counts(rows.column(name).drop_null()).to_pylist()
                 seen.update({each["values"]: each["counts"] for each in counted})
-                schema.head.settled([seen], path, is_a_guess=False)  # Refuses too many at once.
+                # Raises as soon as there are too many classes.
+                schema.label_reader.find_classes([seen], path, is_a_guess=False)
             for key, members in group_by_partition(rows, schema.named(job.search.partition)):
                 buffers[key].append(subset := rows.take(members))
                 if None in locations.get(key, (None,)):

@@ -26,7 +26,7 @@ from trainer.model.network import Network
 from trainer.model.plan import plan_for
 from trainer.model.terms import Inputs
 from trainer.settings import Job
-from trainer.tasks.task import Task
+from trainer.tasks.head import Head
 
 _BLOCK_CELLS = 2**22
 
@@ -49,7 +49,7 @@ def _learner(layout: tables.Layout, state: tuple[tf.Variable, ...]) -> tables.Le
 
 
 @functools.cache
-def _train_function(head: Task) -> Any:
+def _train_function(head: Head) -> Any:
     def take_steps(
         states: Any, network: Network, label_stats: Any, batch: Any, schedule: Any, sparse: Any
     ) -> Tensor:
@@ -124,7 +124,7 @@ class Trial:
                 *calibration
             )
             predicted = schema.head.shifted(predicted, shifts, statistics).numpy()
-        self.outcomes = schema.head.scored(truth[scored_rows], predicted)
+        self.outcomes = schema.eval_task.scored(truth[scored_rows], predicted)
         self.row_weights = row_weights[scored_rows] / row_weights[scored_rows].mean()
         self.losses = schema.head.score_losses(self.outcomes, statistics) * self.row_weights
         self.loss = float(self.losses.mean())

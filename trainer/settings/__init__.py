@@ -10,11 +10,10 @@ from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, Posi
 from cloudml.settings import Cloud
 from estrata.columns.kinds import KINDS
 from estrata.data.options import ReadOptions
+from estrata.evaluation.regression import TWEEDIE_POWER, Regression
+from estrata.prediction.outputs import quantile_name
 from estrata.validation import FrozenModel, Names, one_of
 from trainer.tasks import LOSSES, TASKS
-from trainer.tasks.quantiles import output_name
-from trainer.tasks.regression import Regression
-from trainer.tasks.task import TWEEDIE_POWER
 
 TaskName = Annotated[str, AfterValidator(lambda name: one_of(TASKS, name))]
 LossName = Annotated[str, AfterValidator(lambda name: one_of(LOSSES, name))]
@@ -267,14 +266,14 @@ class Job(FrozenModel):
     @property
     def stated_task(self) -> str | None:
         """The task, if the job states it. Setting a loss or quantiles implies regression."""
-        return Regression.name if self.model.loss or self.model.quantiles else self.task
+        return Regression.kind if self.model.loss or self.model.quantiles else self.task
 
     @pydantic.model_validator(mode="after")
     def _outputs_match_task(self) -> "Job":
         if self.task not in (None, self.stated_task):
             setting = "model.loss" if self.model.loss else "model.quantiles"
             raise ValueError(f"{setting} is for {self.stated_task}, but the task is {self.task}")
-        if self.data.key in [output_name(level) for level in self.model.quantiles]:
+        if self.data.key in [quantile_name(level) for level in self.model.quantiles]:
             raise ValueError(f"the key {self.data.key!r} is also the name of an output; rename it")
         return self
 

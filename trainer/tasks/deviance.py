@@ -1,70 +1,38 @@
-"""Counts and amounts, by the deviance of a Poisson or Tweedie distribution, with a log link.
+"""The heads for counts and amounts, trained by a Poisson or Tweedie deviance with a log link."""
 
-The formulas are those of Jørgensen, "The Theory of Dispersion Models" (1997), chapter 4.
-"""
-
-import abc
-from collections.abc import Callable
+import dataclasses
 from typing import Any
 
 import numpy as np
-import pyarrow.compute as pc
 
 from estrata.columns.statistics import Statistics
-from estrata.errors import DataError
+from estrata.evaluation import regression
+from estrata.evaluation.task import Outcomes
 from estrata.process.lazy import tf
-from estrata.types import Floats, Rows, Tensor
-from trainer.tasks.regression import Regression
-from trainer.tasks.task import Outcomes, Seen
+from estrata.types import Floats, Tensor
+from trainer.tasks.head import Head, LabelSchema
+from trainer.tasks.regression import RegressionHead
 
 _WIDEST_LOG = 30.0
-# What float32 cannot tell from zero, as a share of the mean.
-_ROUNDING = 1e-6
-
-
-def deviances(outcomes: Outcomes) -> Floats:
-    """[rows, labels].
-
-    Another model may predict 0 or less, whose deviance is infinite. That counts as a millionth of
-    the label, so that the two can still be compared.
-    """
-    from scipy.special import xlogy
-
-    task, truth, predicted = outcomes.task, outcomes.truth, outcomes.predicted
-    assert isinstance(task, Deviance)
-    mean = np.where(predicted <= 0, truth * _ROUNDING, predicted)
-    with np.errstate(divide="ignore", invalid="ignore"):
-        return np.where(mean == 0, 0.0, np.maximum(task.deviance(truth, mean, xlogy), 0))
 
 
 def _variation(statistics: Statistics) -> Tensor:
-    """In the graph, because a search feeds each partition's statistics to the same one."""
+    """The coefficient of variation. It is in the graph, since a search feeds in the statistics."""
     mean = tf.convert_to_tensor(statistics.label_mean, tf.float64)
     return tf.convert_to_tensor(statistics.label_scale, tf.float64) / mean
 
 
-class Deviance(Regression):
-    """An output is the logarithm of a multiple of the label's mean."""
+@dataclasses.dataclass(frozen=True)
+class DevianceHead(RegressionHead):
+    """A network's output is the logarithm of a multiple of the label's mean."""
 
-    @abc.abstractmethod
-    def deviance(self, truth: Tensor, mean: Tensor, xlogy: Callable[..., Any]) -> Tensor:
-        """In NumPy or in TensorFlow, given that library's `xlogy`."""
-
-    def seen_in(self, rows: Rows, place: Callable[[int], str]) -> Seen:
-        for label in self.labels:
-            values = rows.column(label.name)
-            if (row := pc.index(pc.less(values, 0), True).as_py()) >= 0:
-                raise DataError(
-                    f"{place(row)}: the label {label.name!r} is {values[row]}, but model.loss: "
-                    f"{self.loss} needs labels from 0 up."
-                )
-        return super().seen_in(rows, place)
+    task: regression.DevianceRegression
 
     def fit(self, truth: Floats, weights: Floats) -> Statistics:
-        """Where every row is zero, half an event keeps the logarithm finite."""
-        found = super().fit(truth, weights)
-        found.label_mean = tuple(mean or 0.5 / len(truth) for mean in found.label_mean)
-        return found
+        statistics = super().fit(truth, weights)
+        # If every label is zero, half an event keeps the logarithm finite.
+        statistics.label_mean = tuple(mean or 0.5 / len(truth) for mean in statistics.label_mean)
+        return statistics
 
     def _multiples(self, outputs: Tensor, statistics: Statistics) -> Tensor:
         # A label that varies little needs small steps in its logarithm.
@@ -75,31 +43,26 @@ class Deviance(Regression):
         return self._multiples(outputs, statistics) * statistics.label_mean
 
     def _mean_losses(self, outputs: Tensor, targets: Tensor, statistics: Statistics) -> Tensor:
-        """Over the variance, so that it is on the scale of the squared loss in any unit."""
+        """The deviance over the variance, which has the squared loss's scale in any unit."""
         variation = _variation(statistics)
         truth = 1 + tf.cast(targets, tf.float64) * variation
-        truth *= tf.cast(truth > _ROUNDING, tf.float64)
-        found = self.deviance(truth, self._multiples(outputs, statistics), tf.math.xlogy)
-        return tf.cast(found / variation**2, tf.float32)
+        truth *= tf.cast(truth > regression.NEARLY_ZERO, tf.float64)
+        deviances = self.task.deviance(truth, self._multiples(outputs, statistics), tf.math.xlogy)
+        return tf.cast(deviances / variation**2, tf.float32)
 
     def _mean_score_losses(self, outcomes: Outcomes, statistics: Statistics) -> Floats:
         mean = np.array(statistics.label_mean)
-        relative = Outcomes(outcomes.truth / mean, outcomes.predicted / mean, self)
-        return deviances(relative) * (mean / statistics.label_scale) ** 2
+        relative = Outcomes(outcomes.truth / mean, outcomes.predicted / mean, self.task)
+        return regression.deviances(relative) * (mean / statistics.label_scale) ** 2
 
 
-class Poisson(Deviance):
-    loss = "poisson"
-    loss_metric, loss_title = "poisson_deviance", "scaled Poisson deviance"
-
-    def deviance(self, truth: Tensor, mean: Tensor, xlogy: Callable[..., Any]) -> Tensor:
-        return 2 * (xlogy(truth, truth) - xlogy(truth, mean) - truth + mean)
+class PoissonHead(DevianceHead):
+    loss, loss_title, task_type = "poisson", "scaled Poisson deviance", regression.Poisson
 
 
-class Tweedie(Deviance):
-    loss = "tweedie"
-    loss_metric, loss_title = "tweedie_deviance", "scaled Tweedie deviance"
+class TweedieHead(DevianceHead):
+    loss, loss_title, task_type = "tweedie", "scaled Tweedie deviance", regression.Tweedie
 
-    def deviance(self, truth: Tensor, mean: Tensor, xlogy: Callable[..., Any]) -> Tensor:
-        one, two = 1 - self.tweedie_power, 2 - self.tweedie_power
-        return 2 * (truth**two / (one * two) - truth * mean**one / one + mean**two / two)
+    @classmethod
+    def from_schema(cls, schema: LabelSchema, **task_options: Any) -> Head:
+        return super().from_schema(schema, power=schema.tweedie_power, **task_options)

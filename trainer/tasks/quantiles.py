@@ -1,6 +1,6 @@
-"""Quantiles of a label: their loss, their order, and their calibration.
+"""Quantiles of a label: their baseline, their order, and their calibration.
 
-They are [..., rows, labels, levels] throughout, with the levels ascending.
+Tensors of quantiles are [..., rows, labels, levels] throughout, with the levels ascending.
 """
 
 from collections.abc import Sequence
@@ -10,25 +10,12 @@ import numpy as np
 from estrata.process.lazy import tf
 from estrata.types import Floats, Tensor
 
-# In the label's standard deviations. It is all that a lone quantile has for a band.
+# In standard deviations of the label. With one quantile only, this is the band's whole width.
 _NARROWEST_BAND = 0.01
 
 
-def level_name(level: float) -> str:
-    return np.format_float_positional(level)
-
-
-def output_name(level: float) -> str:
-    return f"quantile_{level_name(level)}"
-
-
-def pinball(errors: Tensor, levels: Tensor) -> Tensor:
-    """Of the truth minus each quantile, in NumPy or TensorFlow (Koenker and Bassett, 1978)."""
-    return abs(errors) / 2 + errors * (levels - 0.5)
-
-
 def of_rows(truth: Floats, weights: Floats, levels: Sequence[float]) -> Floats:
-    """[labels, levels]: the constants with the least pinball loss."""
+    """[labels, levels] weighted quantiles of the labels: the constants of least pinball loss."""
     found = []
     for values in truth.T:
         order = np.argsort(values)
@@ -49,10 +36,10 @@ def _bands(quantiles: Tensor, scale: Floats) -> Tensor:
 def shifts(
     quantiles: Tensor, truth: Tensor, weights: Tensor, levels: Sequence[float], scale: Floats
 ) -> Tensor:
-    """[labels, levels]: how many bands' widths to move each by, to have its share of these rows.
+    """[labels, levels] shifts, in band widths, that put each level's share of the rows below it.
 
     This is conformalized quantile regression (Romano, Patterson and Candès, 2019), for each level
-    on its own. The model must not have learnt from the rows.
+    on its own. The model must not have been trained on the rows.
     """
     misses = tf.transpose((truth[..., None] - quantiles) / _bands(quantiles, scale), [1, 2, 0])
     order, weights = tf.argsort(misses), tf.cast(weights, tf.float64)

@@ -17,6 +17,7 @@ from estrata.columns.column import LISTS
 from estrata.columns.kinds import KINDS, Category, Number, describe
 from estrata.columns.statistics import Statistics
 from estrata.evaluation.metrics import METRICS, OfMoments
+from estrata.evaluation.regression import Regression
 from tests.support import ROOT, prepare, write_job
 from tests.trainer.model.test_model import logged, train
 from trainer.data import stored
@@ -28,7 +29,7 @@ from trainer.model.encoding import from_raw
 from trainer.model.examples import parse_examples
 from trainer.model.plan import make_plan
 from trainer.runs.result import result_and_report
-from trainer.tasks import TASKS, Regression
+from trainer.tasks import TASKS
 
 # For each kind, values to learn from, and any that a request might hold.
 VALUES = {
@@ -72,7 +73,14 @@ def test_a_request_gives_what_training_would_store(kind, data):
 
 def test_nothing_else_branches_on_a_kind_or_a_task():
     names = "|".join([*KINDS, *TASKS])
-    classes = "|".join([*(kind.__name__ for kind in (*KINDS.values(), *TASKS.values())), "Binary"])
+    classes = "|".join(
+        [
+            *(kind.__name__ for kind in (*KINDS.values(), *TASKS.values())),
+            "Binary",
+            "Classification",
+            "Regression",
+        ]
+    )
     branch = re.compile(
         rf'([=!]= | in [(\[{{])"({names})"|\.(kind|task) ([=!]=|in) (?!"[a-zA-Z]")'
         rf"|isinstance\(.* ({classes})\b"
@@ -81,7 +89,7 @@ def test_nothing_else_branches_on_a_kind_or_a_task():
     found = [
         f"{path.relative_to(ROOT)}: {line.strip()}"
         for path in (ROOT / "trainer").rglob("*.py")
-        if path.parent.name not in ("kinds", "tasks")
+        if path.parent.name != "tasks"
         for line in path.read_text().splitlines()
         if branch.search(line) and "dtype.kind" not in line and "pa.types" not in line
     ]

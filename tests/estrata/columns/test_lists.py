@@ -245,12 +245,16 @@ def test_drift_sees_other_items_and_nothing_in_like_rows(kind, separator):
         return pa.table({"x": column.read(cells(words, seed), (), str), "y": np.arange(1000.0)})
 
     training = rows(WORDS, 0)
-    outlines = profile.profile(schema, stored.fit_statistics(schema, training), training)
-    outlines = {"x": profile.Outline(**outlines["x"])}
+    outlines = profile.build_profile(
+        schema.features, schema.labels, stored.fit_statistics(schema, training), training
+    )
+    outlines = {"x": profile.ColumnProfile(**outlines["x"])}
 
     def changes(words):
         weights = np.ones(1000)
-        found = drift.changes(drift.observe(schema, outlines, rows(words, 1), weights), weights)
+        found = drift.detect(
+            drift.observe(schema.columns, outlines, rows(words, 1), weights), weights
+        )
         return [change.what for change in drift.one_for_each_column(found)]
 
     assert changes(WORDS) == []

@@ -26,10 +26,12 @@ def export_profile(rows, folder, time=None):
     schema, statistics = schema_of(rows), Statistics(label_mean=(0,), label_scale=(1,))
     for column in schema.features:
         column.fit(rows[column.name], statistics, 1)
-    stored = profile.profile(schema, statistics, rows, time)
-    outlines = {name: profile.Outline(**outline) for name, outline in stored.items()}
+    stored = profile.build_profile(schema.features, schema.labels, statistics, rows, time)
+    outlines = {name: profile.ColumnProfile(**outline) for name, outline in stored.items()}
     (folder / "assets.extra").mkdir()
-    (folder / profile.EXPORTED).write_text(json.dumps(profile.for_export(schema, outlines)))
+    (folder / profile.EXPORTED).write_text(
+        json.dumps(profile.for_export(schema.features, outlines))
+    )
     return schema, statistics
 
 

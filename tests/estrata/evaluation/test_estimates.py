@@ -10,37 +10,40 @@ from sklearn import metrics as sk
 
 from estrata.columns.kinds import Number
 from estrata.evaluation import metrics
-from estrata.evaluation.estimates import Sample
-from estrata.evaluation.jackknife import Groups
-from estrata.evaluation.scoring import verdict
+from estrata.evaluation.classification import Binary, Classification
+from estrata.evaluation.comparison import verdict
+from estrata.evaluation.estimates import SampleDesign
+from estrata.evaluation.jackknife import Buckets
+from estrata.evaluation.regression import Regression
+from estrata.evaluation.task import Outcomes
 from estrata.sampling.loss_strata import LossStrata
 from estrata.sampling.targets import NumericTarget
 from tests.draws import behaviour
 from tests.simulated import SOURCES, coverage
 from trainer.data.sampler import sampling_target
 from trainer.data.schema import Schema
-from trainer.tasks import Classification, Regression
-from trainer.tasks.task import Outcomes
 
 
 def outcomes(seed, rows, classes=0, outputs=1):
     random = np.random.default_rng(seed)
     if not classes:
         truth = random.normal(1e6, 3, (rows, outputs))
-        return Outcomes(truth, truth + random.standard_t(5, truth.shape), Regression(()))
+        return Outcomes(truth, truth + random.standard_t(5, truth.shape), Regression("y"))
     truth = np.resize(np.arange(classes), rows)
     tied_logits = (random.normal(size=(rows, classes)) + np.eye(classes)[truth]).round(1)
     odds = np.exp(tied_logits)
     chances = (odds / odds.sum(1, keepdims=True)).round(12)
-    task = Classification.of((), tuple("abcd"[:classes]))
+    task = Classification("y", classes=tuple("abcd"[:classes]))
     if classes == 2:
-        task = dataclasses.replace(task, positive="ab"[seed % 2], threshold=(1 + seed % 9) / 10)
+        task = Binary(
+            "y", classes=task.classes, positive="ab"[seed % 2], threshold=(1 + seed % 9) / 10
+        )
     return Outcomes(truth[:, None] * 1.0, chances, task)
 
 
 def expected(found, weights=None):
     y, p = found.truth, found.predicted
-    if not found.task.classes:
+    if isinstance(found.task, Regression):
         functions = {
             "rmse": sk.root_mean_squared_error,
             "mae": sk.mean_absolute_error,
@@ -78,7 +81,7 @@ TASKS = st.sampled_from([(0, 1), (0, 3), (2, 1), (4, 1)])
 def test_weighted_metrics_equal_scikit_learns_and_influence_is_their_slope(seed, rows, task):
     found = outcomes(seed, rows, *task)
     weights = np.random.default_rng(seed).uniform(1, 50, rows)
-    ours = metrics.headline(found, weights)
+    ours = metrics.linearise_all(found, weights)
     theirs = expected(found, weights)
     assert {name: metric.value for name, metric in ours.items()} == pytest.approx(theirs, rel=1e-8)
     nudged = expected(found, weights + 1e-3 * (np.arange(rows) == 3))
@@ -93,7 +96,7 @@ def test_weighted_metrics_equal_scikit_learns_and_influence_is_their_slope(seed,
 def test_totals_merged_from_any_parts_equal_scikit_learn(seed, rows, task, parts, is_weighted):
     found, random = outcomes(seed, rows, *task), np.random.default_rng(seed)
     weights = random.uniform(1, 50, rows) if is_weighted else np.ones(rows)
-    groups = Groups(np.arange(rows) // 2 % 5, 6)
+    groups = Buckets(np.arange(rows) // 2 % 5, 6)
     pieces = [np.arange(part, rows, parts) for part in range(parts)]
     merged, without_first = {}, {}
     for name, metric in metrics.metrics_of(found.task).items():
@@ -108,10 +111,10 @@ def test_totals_merged_from_any_parts_equal_scikit_learn(seed, rows, task, parts
 def test_the_variance_is_the_textbooks():
     values = np.array([1.0, 2, 6, 10, 30])
     strata = np.array([0, 0, 0, 1, 1])
-    sample = Sample(strata, np.array([10.0, 10, 10, 2, 2]))
+    sample = SampleDesign(strata, np.array([10.0, 10, 10, 2, 2]))
     by_hand = (30 / 34) ** 2 * (1 - 3 / 30) * 7 / 3 + (4 / 34) ** 2 * (1 - 2 / 4) * 200 / 2
-    errors = Outcomes(values[:, None], np.zeros((5, 1)), Regression(()))
-    assert sample.variance(metrics.headline(errors, sample.weights)["mae"].influence)[
+    errors = Outcomes(values[:, None], np.zeros((5, 1)), Regression("y"))
+    assert sample.variance(metrics.linearise_all(errors, sample.weights)["mae"].influence)[
         0
     ] == pytest.approx(by_hand)
 
@@ -120,12 +123,16 @@ def test_all_rows_give_no_interval_but_a_flawless_sample_does():
     found = Outcomes(
         np.resize([0.0, 1.0], (100, 1)),
         np.resize([[0.9, 0.1], [0.1, 0.9]], (100, 2)),
-        Classification.of((), ("a", "b")),
+        Binary("y", classes=("a", "b")),
     )
-    assert Sample(np.zeros(100), np.ones(100)).headline(found)["accuracy"] == pytest.approx(
-        (1, 1, 1, 100 / 103.84, 1)
+    assert SampleDesign(np.zeros(100), np.ones(100)).estimate_all(found)[
+        "accuracy"
+    ] == pytest.approx((1, 1, 1, 100 / 103.84, 1))
+    assert (
+        0.95
+        < SampleDesign(np.zeros(100), np.full(100, 50.0)).estimate_all(found)["accuracy"].low
+        < 0.98
     )
-    assert 0.95 < Sample(np.zeros(100), np.full(100, 50.0)).headline(found)["accuracy"].low < 0.98
 
 
 def test_slice_and_paired_intervals_cover():
@@ -137,7 +144,7 @@ def test_slice_and_paired_intervals_cover():
     slices[:100] = "few"
     change = expected(second)["mae"] - expected(first)["mae"]
     of_slice = expected(first.take(slices == "some"))["mae"]
-    sample, hits = Sample(np.zeros(1000), np.full(1000, 20.0)), []
+    sample, hits = SampleDesign(np.zeros(1000), np.full(1000, 20.0)), []
     for seed in range(400):
         rows = np.random.default_rng(seed).choice(20_000, 1000, replace=False)
         paired = sample.difference(first.take(rows), second.take(rows))["mae"]
@@ -145,7 +152,7 @@ def test_slice_and_paired_intervals_cover():
         some = sample.figure(metrics.METRICS["mae"], first.take(rows).take(own), own)
         hits.append([paired.low <= change <= paired.high, some.low <= of_slice <= some.high])
     assert np.mean(hits, 0) == pytest.approx(0.95, abs=0.03)
-    alone = sample.headline(first.take(rows))["mae"]
+    alone = sample.estimate_all(first.take(rows))["mae"]
     assert paired.high - paired.low < (alone.high - alone.low) / 3
 
 
@@ -165,7 +172,7 @@ def test_intervals_cover_when_a_few_large_errors_hide_among_easy_rows():
     errors = pilot_errors + 6 * (np.arange(2000) % 250 == 0)
     design = LossStrata.plan(NumericTarget(("y",)), 300, {})
     strata = design.levels(pilot_errors**2 / np.mean(pilot_errors**2))
-    found = Outcomes(random.normal(0, 9, (2000, 1)), np.zeros((2000, 1)), Regression(()))
+    found = Outcomes(random.normal(0, 9, (2000, 1)), np.zeros((2000, 1)), Regression("y"))
     found = found._replace(predicted=found.truth + errors[:, None])
     assert behaviour(found, np.arange(2000), strata, design, 400)["rmse"].coverage >= 0.92
 
@@ -177,7 +184,7 @@ def test_log_loss_is_covered_when_the_sample_holds_none_of_a_few_wrong_answers(r
     truth = np.arange(rows) % 2
     chance = np.where(np.arange(rows) < 2, 0.05, 0.9999)
     predicted = np.where(np.eye(2, dtype=bool)[truth], chance[:, None], 1 - chance[:, None])
-    found = Outcomes(truth[:, None] * 1.0, predicted, schema.head)
+    found = Outcomes(truth[:, None] * 1.0, predicted, schema.eval_task)
     strata, design = np.zeros(rows, int), LossStrata.plan(sampling_target(schema), size, {})
     assert behaviour(found, np.arange(rows), strata, design, 300)["log_loss"].coverage >= 0.92
 
@@ -192,13 +199,13 @@ def test_intervals_for_new_data_cover_the_truth_on_both_paths(name):
 
 def test_a_verdict_needs_more_than_the_luck_of_a_few_groups():
     random, units = np.random.default_rng(3), np.arange(2000) // 200
-    first = Outcomes(np.zeros((2000, 1)), random.uniform(1, 2, (2000, 1)), Regression(()))
+    first = Outcomes(np.zeros((2000, 1)), random.uniform(1, 2, (2000, 1)), Regression("y"))
     luck = np.resize([0.3, -0.2], 10)[units, None]
     second = first._replace(predicted=first.predicted + luck)
-    alone = Sample(np.zeros(2000), np.ones(2000))
+    alone = SampleDesign(np.zeros(2000), np.ones(2000))
     grouped = dataclasses.replace(alone, units=units)
     change = grouped.difference(first, second)["mae"]
     assert (change.low > 0, verdict("mae", change)) == (True, "no clear difference")
     assert verdict("mae", alone.difference(first, second)["mae"]) == "worse"
-    one_unit = dataclasses.replace(alone, units=np.zeros(2000)).headline(first)["mae"]
+    one_unit = dataclasses.replace(alone, units=np.zeros(2000)).estimate_all(first)["mae"]
     assert 1e9 < one_unit.new_data_high < np.inf

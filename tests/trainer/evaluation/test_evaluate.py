@@ -14,6 +14,7 @@ import pytest
 from estrata.data.arrow_files import read_parquet, write_parquet
 from estrata.data.files import formats
 from estrata.data.reserved import ROW_ID, STRATUM, WEIGHT
+from estrata.evaluation.classification import log_losses
 from estrata.sampling.strata import GROUP_FLOOR
 from tests import draws
 from tests.support import estrata, eval_rows, export_of, prepare, result_of, run, trips, write_job
@@ -22,7 +23,6 @@ from tests.trainer.runs.test_run import scikit_learn_metrics
 from trainer.data.manifest import Prepared
 from trainer.model.final_figures import FinalPass
 from trainer.prediction.predict import predict
-from trainer.tasks.classification import log_losses
 
 slow = pytest.mark.slow
 HOSTILE = "<img src=x onerror=document.title='run'>$a_$"

@@ -13,7 +13,7 @@ import pytest
 from estrata.data.arrow_files import read_parquet, write_parquet
 from estrata.data.reserved import STRATUM, WEIGHT
 from estrata.errors import EstrataError
-from estrata.evaluation.scoring import design_of
+from estrata.evaluation.task import Outcomes
 from estrata.prediction.saved_model import read_record
 from estrata.sampling import loss_strata
 from estrata.sampling.loss_strata import LEFT_OUT
@@ -33,7 +33,6 @@ from trainer.data.manifest import Prepared
 from trainer.job import validate
 from trainer.model.final_figures import FinalPass, needs_pass
 from trainer.runs.finished import FinishedRun
-from trainer.tasks.task import Outcomes
 
 slow = pytest.mark.slow
 
@@ -237,8 +236,8 @@ def estimates_of(design, rows, outcomes, manifest, seeds):
         sample = sample.drop_columns([STRATUM]).append_column(
             STRATUM, pa.array(given[part[chosen]])
         )
-        sample = design_of(design.reweight(sample, rows.num_rows), manifest.table)
-        found.append(sample.headline(outcomes.take(part[chosen]))["rmse"])
+        sample = manifest.eval_config().design(design.reweight(sample, rows.num_rows))
+        found.append(sample.estimate_all(outcomes.take(part[chosen]))["rmse"])
     return pd.DataFrame(found)
 
 
@@ -246,9 +245,9 @@ def estimates_of(design, rows, outcomes, manifest, seeds):
 def test_a_sample_of_a_part_covers_the_truth_and_gains_from_the_weights(parted):
     manifest = Prepared(str(parted)).require_manifest()
     rows = read_parquet(Prepared(str(parted)).eval_file(0)).combine_chunks().to_batches()[0]
-    truth = manifest.table.head.truth(rows)
+    truth = manifest.table.eval_task.truth(rows)
     # Errors that follow the label, which sets the strata, so that their sizes matter.
-    outcomes = Outcomes(truth, 0.5 * truth, manifest.table.head)
+    outcomes = Outcomes(truth, 0.5 * truth, manifest.table.eval_task)
     true = np.sqrt(np.average((0.5 * truth[:, 0]) ** 2, weights=rows["w"].to_numpy()))
     design = dataclasses.replace(draws.stored_design(manifest), groups=(), by_loss=False)
     found, plain = (

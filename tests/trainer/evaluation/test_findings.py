@@ -7,9 +7,10 @@ import pandas as pd
 import pytest
 
 from estrata.errors import JobError
-from estrata.evaluation import curves, importance
+from estrata.evaluation import importance
 from estrata.evaluation.profile import EXPORTED
-from estrata.prediction.saved_model import SavedModel
+from estrata.lifecycle import curves
+from estrata.prediction.saved_model_predictor import SavedModelPredictor
 from tests.support import estrata, export_of, result_of, trips, write_job
 from trainer.data.manifest import Prepared
 from trainer.prediction.predict import predict, watch_files
@@ -90,12 +91,14 @@ def test_of_many_columns_the_likeliest_are_shuffled_alone_and_the_rest_together(
     finished, monkeypatch
 ):
     job_dir = finished("regression") / "run"
-    prepared, model = Prepared(str(job_dir)), SavedModel(str(export_of(job_dir)))
+    prepared, model = Prepared(str(job_dir)), SavedModelPredictor(str(export_of(job_dir)))
     manifest, sample = prepared.require_manifest(), prepared.read_sample()
     monkeypatch.setattr(importance, "_ALL_UP_TO", 3)
     monkeypatch.setattr(importance, "_SHORT_LIST", 1)
-    outcomes = manifest.table.head.outcomes(sample, model.run_rows(sample))
-    found = importance.importance(model, manifest, sample, outcomes)
+    outcomes = manifest.table.eval_task.outcomes(sample, model(sample))
+    found = importance.permutation_importance(
+        model, manifest.eval_config(), sample, outcomes, manifest.table.features, 60_000
+    )
     assert list(found["columns"]) == ["distance (km)"]
     assert (found["rest"]["columns"], found["rest"]["low"] > 0) == (3, True)
 

@@ -9,14 +9,15 @@ import pytest
 from sklearn import metrics as sk
 
 from estrata.errors import JobError
-from estrata.evaluation import thresholds, totals
+from estrata.evaluation import totals
+from estrata.evaluation.thresholds import choose_threshold
 from estrata.prediction.saved_model import read_record
 from estrata.sampling import bins
 from tests.support import estrata, export_of, prepare, result_of, snapshot, write_job
 from trainer.data.manifest import Prepared
 from trainer.job import dump_job, load_job
+from trainer.model import thresholds
 from trainer.prediction.predict import predict
-from trainer.settings import Target
 
 
 def payments(rows, seed=0):
@@ -129,14 +130,14 @@ def test_the_threshold_is_the_best_on_scikit_learns_curve(seed):
     truth, weights = random.random(400) < chances**3, random.uniform(0.1, 3, 400)
     precision, recall, _ = sk.precision_recall_curve(truth, chances, sample_weight=weights)
 
-    def reached(target, score):
-        given = chances >= thresholds.choose(target, chances, truth, weights)
+    def reached(score, **target):
+        given = chances >= choose_threshold(chances, truth, weights, **target)
         return pytest.approx(score(truth, given, sample_weight=weights))
 
-    assert reached(None, sk.f1_score) == max(2 * precision * recall / (precision + recall + 1e-30))
-    assert reached(Target(precision=0.6), sk.recall_score) == recall[precision >= 0.6].max()
-    assert reached(Target(recall=0.8), sk.recall_score) == recall[recall >= 0.8].min()
-    assert np.isnan(thresholds.choose(Target(precision=0.9), 1 - chances, truth, weights))
+    assert reached(sk.f1_score) == max(2 * precision * recall / (precision + recall + 1e-30))
+    assert reached(sk.recall_score, precision=0.6) == recall[precision >= 0.6].max()
+    assert reached(sk.recall_score, recall=0.8) == recall[recall >= 0.8].min()
+    assert np.isnan(choose_threshold(1 - chances, truth, weights, precision=0.9))
 
 
 @pytest.fixture(scope="module")
@@ -167,8 +168,9 @@ def test_the_exact_pass_weighs_rows_as_scikit_learn_does(tiny):
         "probabilities": np.column_stack([chances, 1 - chances]),
         "prediction": np.where(chances > 0.1, b"fraud", b"ok").astype(object),
     }
-    sums = totals.of_rows(tiny[2], ["shop"], pa.Table.from_pandas(frame), outputs)
-    found = totals.summarise(tiny[2], sums)["slices"]["shop"]["a"]
+    config = tiny[2].eval_config(["shop"])
+    sums = totals.of_rows(config, pa.Table.from_pandas(frame), outputs)
+    found = totals.summarise(config, sums)["slices"]["shop"]["a"]
     own = frame["shop"] == "a"
     truth, weights = frame["kind"][own] == "fraud", frame["weight"][own]
     assert found["rows"] == own.sum()

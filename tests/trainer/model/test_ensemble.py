@@ -7,11 +7,11 @@ import pandas as pd
 import pytest
 from sklearn.metrics import f1_score, log_loss
 
-from estrata.evaluation.scoring import outcomes_of
 from tests.draws import population
 from tests.support import estrata, prepare, result_of, trips, write_job
 from tests.trainer.model.test_model import logged, train, weights
 from trainer.data import stored
+from trainer.data.exports import outcomes_of
 from trainer.data.manifest import Prepared
 from trainer.job import load_job
 from trainer.model.built_in import BuiltInModel

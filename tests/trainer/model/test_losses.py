@@ -9,7 +9,7 @@ from sklearn import metrics as sk
 
 from estrata.columns.kinds import Number
 from estrata.errors import DataError, JobError, ServingError
-from estrata.evaluation.metrics import headline
+from estrata.evaluation.metrics import linearise_all
 from estrata.prediction.saved_model import SavedModel
 from serving.client import Client
 from tests.servers import Server
@@ -48,7 +48,7 @@ def test_the_metrics_equal_scikit_learns(loss, power, is_weighted):
     levels = np.sort(random.gamma(1, 2, (200, 3)), 1)
     weights = random.exponential(size=200) if is_weighted else np.ones(200)
     head = schema_of(loss=loss, tweedie_power=power, quantiles=LEVELS).head
-    found = headline(head.scored(y[:, None], np.column_stack([mean, levels])), weights)
+    found = linearise_all(head.task.scored(y[:, None], np.column_stack([mean, levels])), weights)
     pinballs = [
         sk.mean_pinball_loss(y, own, alpha=level, sample_weight=weights)
         for level, own in zip(LEVELS, levels.T, strict=True)
@@ -74,10 +74,10 @@ def test_training_lowers_the_loss_that_is_measured_and_quantiles_never_cross(los
     scores = head.scores(outputs, statistics)
     shifted = head.shifted(scores, random.normal(size=(2, 3)), statistics)
     for each in (scores, shifted):
-        assert (np.diff(head.scored(truth, each.numpy()).quantiles) >= 0).all()
+        assert (np.diff(head.task.scored(truth, each.numpy()).quantiles) >= 0).all()
     outputs[:, 2:] = np.sort(outputs[:, 2:].reshape(50, 2, 3)).reshape(50, 6)
     trained = head.losses(outputs, head.targets(truth, statistics), statistics)
-    measured = head.score_losses(head.scored(truth, scores.numpy()), statistics)
+    measured = head.score_losses(head.task.scored(truth, scores.numpy()), statistics)
     np.testing.assert_allclose(trained[:, 0], measured, rtol=1e-4)
     baseline = head.scores(tf.zeros([1, head.outputs]), statistics)
     np.testing.assert_allclose(baseline[0, :2], truth.mean(0))
@@ -107,7 +107,7 @@ def test_only_a_label_with_no_negative_row_at_all_is_floored(tmp_path, monkeypat
 def test_a_loss_makes_small_counts_a_quantity_and_refuses_negative_ones(tmp_path):
     frame = pd.DataFrame({"x": np.arange(60), "y": np.arange(60) % 3})
     job = write_job(tmp_path, frame, "y", model={"loss": "poisson"})
-    assert prepare(job).table.head.loss_metric == "poisson_deviance"
+    assert prepare(job).table.eval_task.loss_metric == "poisson_deviance"
     assert prepare(job, overrides=["model.loss=tweedie"]).table.head.loss == "tweedie"
     for setting, message in {
         "task=classification": "model.loss is for regression",
@@ -185,7 +185,9 @@ def test_a_trial_calibrates_on_its_folds_and_exports_that(tmp_path):
     job = validate({"data": {"train": "-", "label": "y"}, "train": {"max_steps": 20}})
     held_out = np.arange(900)[None] < 300
     trial = Trial(job, schema, statistics, stored.encode(schema, statistics, rows), held_out)
-    assert headline(trial.outcomes, np.ones(300))["coverage"].value == pytest.approx(0.8, abs=0.02)
+    assert linearise_all(trial.outcomes, np.ones(300))["coverage"].value == pytest.approx(
+        0.8, abs=0.02
+    )
     trial.export({}, str(tmp_path / "model"))
     columns = schema.output_spec.columns(SavedModel(str(tmp_path / "model")).run_rows(rows[:300]))
     np.testing.assert_allclose(

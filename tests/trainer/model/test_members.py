@@ -6,10 +6,10 @@ import pytest
 import tensorflow as tf
 
 from estrata.columns.kinds import Array, Category, Number
-from estrata.evaluation.scoring import outcomes_of
 from tests.support import trips, write_job
 from tests.trainer.model.test_model import train, weights
 from trainer.data import stored
+from trainer.data.exports import outcomes_of
 from trainer.data.manifest import Prepared
 from trainer.data.schema import Schema
 from trainer.job import load_job, validate

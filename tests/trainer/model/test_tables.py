@@ -13,10 +13,10 @@ from estrata.columns.column import Bag
 from estrata.columns.kinds import KINDS, Category, Number
 from estrata.columns.statistics import FIRST_VALUE, MISSING, UNSEEN, Vocabulary
 from estrata.evaluation import drift, profile
-from estrata.evaluation.scoring import outcomes_of
 from tests.support import estrata, prepare, result_of, write_job
 from tests.trainer.model.test_model import train, weights
 from trainer.data import stored
+from trainer.data.exports import outcomes_of
 from trainer.data.manifest import Prepared
 from trainer.data.preparation import counting, fitting
 from trainer.data.schema import Schema
@@ -132,9 +132,13 @@ def test_only_the_items_that_a_large_vocabulary_lacks_are_unseen(tmp_path, monke
     column = KINDS["list"](name="seen")
     schema = Schema(task="regression", features=(column,), labels=(Number(name="y"),))
     schema, statistics = counted(schema, rows, tmp_path)
-    outlines = profile.with_large(schema, statistics, profile.profile(schema, statistics, rows))
+    outlines = profile.with_large(
+        schema.features,
+        statistics,
+        profile.build_profile(schema.features, schema.labels, statistics, rows),
+    )
     outlines["seen"]["large"]["folder"] = str(tmp_path)
-    outline = profile.Outline(**outlines["seen"])
+    outline = profile.ColumnProfile(**outlines["seen"])
     assert outline.strange_share == 0.5
     asked = pa.chunked_array([["a1198|a1199", "once5", None]])
     assert outline.is_strange(column, asked).tolist() == [False, True, False]

@@ -13,7 +13,7 @@ from trainer.data.manifest import Prepared
 from trainer.job import load_job
 from trainer.runs.folder import JobFolder
 from trainer.search.staging import stage
-from trainer.tasks.classification import Binary
+from trainer.tasks.labels import ClassLabels
 
 
 def answers(classes, share, rows=300, seed=0):
@@ -28,12 +28,12 @@ def answers(classes, share, rows=300, seed=0):
 def test_one_true_and_yes_win_whichever_is_rarer(pair):
     yes, no = pair.split()
     for classes in ((yes, no), (no, yes)):
-        task = Binary((Category(name="y"),), classes)
+        task = ClassLabels((Category(name="y"),), classes)
         assert {task.default_positive(rows) for rows in ((5, 95), (95, 5))} == {yes}
 
 
 def test_otherwise_the_rarer_wins_and_chance_does_not_choose_between_even_classes():
-    task = Binary((Category(name="y"),), ("cat", "dog"))
+    task = ClassLabels((Category(name="y"),), ("cat", "dog"))
     found = [task.default_positive((cats, 100 - cats)) for cats in (40, 49, 51, 60)]
     assert found == ["cat", "dog", "dog", "dog"]
 

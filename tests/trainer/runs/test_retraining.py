@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from estrata.data.reserved import ROW_ID
-from estrata.evaluation import scoring
+from estrata.evaluation.comparison import verdict
 from tests.support import prepare, write_job
 from tests.trainer.data.test_split import dated, panel, plain, small_categories
 from trainer.data.manifest import Prepared
@@ -28,16 +28,15 @@ class Trained:
         noise = np.random.default_rng(seed).normal(0, error, rows.num_rows)
         guesses = rows["x"].to_numpy() + noise
         guesses = np.where(np.isin(rows[ROW_ID], self.trained_on), rows["y"].to_numpy(), guesses)
-        head = self.manifest.table.head
-        return head.outcomes(rows, {head.scores_output: guesses[:, None]})
+        return self.manifest.table.eval_task.outcomes(rows, {"prediction": guesses})
 
 
 def refuses(live, new, error, seed):
     rows, is_fair, _ = comparable_rows(new.manifest, new.sample, live.record)
     assert is_fair
     outcomes = live.outcomes(rows, 0.1, [seed, 0]), new.outcomes(rows, error, [seed, 1])
-    change = scoring.design_of(rows, new.manifest.table).difference(*outcomes)["rmse"]
-    return scoring.verdict("rmse", change) == "worse"
+    change = new.manifest.eval_config().design(rows).difference(*outcomes)["rmse"]
+    return verdict("rmse", change) == "worse"
 
 
 @pytest.mark.slow

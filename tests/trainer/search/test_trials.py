@@ -7,8 +7,8 @@ import pyarrow as pa
 import pytest
 
 from estrata.columns.kinds import Category, Number
-from estrata.evaluation.scoring import outcomes_of
 from trainer.data import stored
+from trainer.data.exports import outcomes_of
 from trainer.data.schema import Schema
 from trainer.job import validate
 from trainer.search import trials

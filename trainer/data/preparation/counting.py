@@ -38,7 +38,7 @@ def _digest(text: bytes) -> str:
 def id_candidates(schema: Schema, rows: pa.Table, time: str | None = None) -> tuple[str, ...]:
     """The features that are worth counting, by a sample of the training rows."""
     _, places, counts = np.unique(
-        schema.head.truth(rows)[:, 0], return_inverse=True, return_counts=True
+        schema.eval_task.truth(rows)[:, 0], return_inverse=True, return_counts=True
     )
     ranks = (np.cumsum(counts) - counts / 2)[places]  # So that no wild label decides.
     labels = Labels(ranks, None)

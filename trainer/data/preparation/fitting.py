@@ -15,8 +15,9 @@ from estrata import storage
 from estrata.columns.statistics import Statistics
 from estrata.data import runner
 from estrata.data.arrow_files import packed, unpacked
-from estrata.evaluation.profile import profile, with_large
+from estrata.evaluation.profile import build_profile, with_large
 from estrata.sampling.pilot import Pilot
+from trainer.data import advice
 from trainer.data.manifest import Prepared
 from trainer.data.parts import Part
 from trainer.data.preparation.assignment import RowAssignment
@@ -129,7 +130,9 @@ class Fitter:
         with ThreadPoolExecutor(1) as pool:  # The other workers are idle during this step.
             pilot = pool.submit(self.fit_pilot, statistics, rows)
             if not self.earlier_statistics:
-                profiles = profile(self.schema, statistics, rows, time)
+                features, labels = self.schema.features, self.schema.labels
+                leaks = advice.leaks(self.schema, rows)
+                profiles = build_profile(features, labels, statistics, rows, time, leaks)
             if self.warm_start:
                 names = tuple(self.warm_start.earlier.statistics.large)
             elif not self.earlier_statistics:
@@ -156,7 +159,7 @@ class Fitter:
         fitted, profiles = runner.load(os.path.join(self.scratch, "sampled.pickle"))
         self._counter.write_vocabularies(filter(None, names), fitted.statistics)
         if profiles is not None:
-            profiles = with_large(self.schema, fitted.statistics, profiles)
+            profiles = with_large(self.schema.features, fitted.statistics, profiles)
             storage.write_json(self.prepared.profile_path, profiles)
         runner.save(os.path.join(self.scratch, "fitted.pickle"), fitted)
         return runner.keys(next_keys)

@@ -15,8 +15,8 @@ from estrata.data.options import ReadOptions
 from estrata.errors import DataError, JobError
 from trainer.data.schema import Schema
 from trainer.settings import Job, SplitBy
-from trainer.tasks import TASKS, infer_task
-from trainer.tasks.task import OtherTaskError, Seen
+from trainer.tasks import TASKS
+from trainer.tasks.labels import OtherTaskError, Seen, infer_task
 
 Read = TypeVar("Read")
 
@@ -118,7 +118,7 @@ def infer_schema(job: Job, paths: Sequence[str]) -> Schema:
     if split.time:
         _check_time(split, learnt.get(split.time))
     return Schema(
-        task=task.name,
+        task=task.task,
         features=tuple(learnt[name] for name in features),
         labels=tuple(learnt[name] for name in data.label),
         key=Category(name=data.key) if data.key else None,
@@ -146,7 +146,7 @@ def read_labelled(
     is_a_guess = was_not_text and not job.stated_task and label.name not in job.data.kinds
     try:
         found, seen = read(schema)
-        classes = schema.head.settled(seen, where, is_a_guess).classes
+        classes = schema.label_reader.find_classes(seen, where, is_a_guess)
     except OtherTaskError as error:
         if not is_a_guess:
             raise

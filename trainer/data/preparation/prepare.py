@@ -19,7 +19,7 @@ from trainer.data.sampler import Sampler
 from trainer.data.schema import Schema
 from trainer.data.splitting.folds import FOLDS
 from trainer.settings import Job
-from trainer.tasks.task import Seen
+from trainer.tasks.labels import Seen
 
 _FEWEST_ROWS = 5
 
@@ -57,8 +57,8 @@ def _ingest_training(
         raise DataError(
             f"{where} has {found.rows} labelled rows; training needs at least {_FEWEST_ROWS}."
         )
-    schema.head.check_learnable(found.seen, where)
-    schema.head.check_positive(job.data.positive)
+    schema.label_reader.check_learnable(found.seen, where)
+    schema.check_positive(job.data.positive)
     return schema.with_floors(found.seen), found
 
 

@@ -1,0 +1,100 @@
+"""The library's entry point: from a model and labelled rows to a result."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from estrata.columns.kinds import Column
+from estrata.errors import DataError
+from estrata.evaluation import drift, findings, importance
+from estrata.evaluation.config import EvalConfig
+from estrata.evaluation.estimates import SampleDesign
+from estrata.evaluation.profile import Profile
+from estrata.evaluation.summary import estimate_figures
+from estrata.evaluation.task import Outcomes
+from estrata.prediction.predictor import Predictor
+
+
+@dataclasses.dataclass(frozen=True)
+class Evaluation:
+    """A result with the fields of `result.json`, and the scored rows that a report plots.
+
+    `drifts` is None if there was no profile to compare the rows with.
+    """
+
+    result: dict[str, Any]
+    config: EvalConfig
+    design: SampleDesign
+    outcomes: Sequence[Outcomes]
+    drifts: Sequence[drift.ColumnDrift] | None
+
+
+def evaluate(
+    model: Predictor,
+    rows: pa.Table,
+    config: EvalConfig,
+    *,
+    exact_figures: Mapping[str, Any] | None = None,
+    features: Sequence[Column] = (),
+    importance_budget: int = importance.FEWEST_PREDICTIONS,
+    profile: Profile | None = None,
+    profiled_columns: Sequence[Column] = (),
+) -> Evaluation:
+    """Measures a model on labelled rows: metrics with intervals, slices and findings.
+
+    Args:
+        model: Any function from Arrow rows to named outputs, such as a loaded SavedModel.
+        rows: The whole evaluation set, or a stratified sample of it with the columns
+            `__stratum__` and `__weight__`.
+        config: The labels, outputs, slices, weights and groups.
+        exact_figures: What `totals.summarise` gave for the whole set. These replace the estimates
+            from `rows`, which then serve only the plots, drift and importance.
+        features: Columns whose permutation importance to measure, by the first task's loss.
+        importance_budget: About how many predictions that may take.
+        profile: The training rows' profile, to check `rows` for drift.
+        profiled_columns: The columns of the profile to check. By default, `features`.
+
+    Example:
+        def model(rows):
+            return {"fare": 2.5 + 1.6 * rows["km"].to_numpy()}
+
+        evaluation = evaluate(model, trips, EvalConfig([Regression("fare")], slices=["city"]))
+        print(evaluation.result["slices"]["city"]["Oslo"]["metrics"]["rmse"])
+    """
+    if not rows.num_rows:
+        raise DataError("There are no rows to evaluate.")
+    outputs = model(rows)
+    outcomes, design = config.outcomes(rows, outputs), config.design(rows)
+    if not design.full_weights.any():
+        raise DataError(f"The weight {config.weight!r} is 0 in every row.")
+    total = exact_figures["rows"]["eval"] if exact_figures else round(design.weights.sum())
+    result = {
+        **_describe_tasks(config),
+        **(exact_figures or estimate_figures(config, rows, outputs)),
+        "rows": {
+            "eval": total,
+            "sample": len(rows),
+            "final": total if exact_figures else len(rows),
+        },
+    }
+    observed, drifts = [], None
+    if profile is not None:
+        observed = drift.observe(profiled_columns or features, profile, rows, design.weights)
+        drifts = drift.detect(observed, design.weights, design.units)
+        result["drift"] = {d.column: d.now for d in drifts if d.what == drift.DISTRIBUTION}
+    result["findings"] = findings.find(config, result, design, outcomes, observed, drifts or ())
+    if features:
+        result["importance"] = importance.permutation_importance(
+            model, config, rows, outcomes[0], features, importance_budget
+        )
+    return Evaluation(result, config, design, outcomes, drifts)
+
+
+def _describe_tasks(config: EvalConfig) -> dict[str, Any]:
+    labels = [label for task in config.tasks for label in task.labels]
+    tasks = {task.name: {"task": task.kind, **task.decision_rule()} for task in config.tasks}
+    if len(tasks) == 1:
+        return {"labels": labels, **tasks[config.tasks[0].name]}
+    return {"labels": labels, "task": "evaluation", "tasks": tasks}

@@ -1,0 +1,156 @@
+"""What is measured for a label: the base class of the tasks, and a batch of their outcomes."""
+
+import abc
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from estrata.errors import DataError, ModelError, suggest
+from estrata.prediction.predictor import Outputs
+from estrata.types import Floats, Rows
+
+
+class Outcomes(NamedTuple):
+    """One task's labels and predictions, for a batch of rows.
+
+    Attributes:
+        truth: [rows, labels] quantities, or [rows, 1] class indices.
+        predicted: [rows, labels] means, or [rows, classes] probabilities.
+        decided: [rows], the predicted class's index, which need not be the likeliest class.
+        quantiles: [rows, labels, levels], if the task has any.
+    """
+
+    truth: Floats
+    predicted: Floats
+    task: "Task"
+    decided: NDArray[np.int64] | None = None
+    quantiles: Floats | None = None
+
+    def take(self, rows: Any) -> "Outcomes":
+        decided = None if self.decided is None else self.decided[rows]
+        quantiles = None if self.quantiles is None else self.quantiles[rows]
+        return Outcomes(self.truth[rows], self.predicted[rows], self.task, decided, quantiles)
+
+    def output(self, index: int) -> "Outcomes":
+        """The outcomes of one label of a multi-output regression."""
+        truth, predicted = self.truth[:, [index]], self.predicted[:, [index]]
+        quantiles = None if self.quantiles is None else self.quantiles[:, [index]]
+        return self._replace(truth=truth, predicted=predicted, quantiles=quantiles)
+
+
+class Subset(NamedTuple):
+    """Rows that get metrics of their own, such as a slice or a class.
+
+    Attributes:
+        path: The keys under which the metrics go in a result.
+        rows: Indices into `outcomes`. None means every row.
+        metrics: From each name in the result to its name in `METRICS`. None means every metric.
+        reports_size: Whether the result also counts these rows.
+    """
+
+    path: tuple[str, ...]
+    outcomes: Outcomes
+    rows: NDArray[np.intp] | None = None
+    metrics: Mapping[str, str] | None = None
+    reports_size: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Task(abc.ABC):
+    """Pairs a label column with the model output that predicts it.
+
+    Attributes:
+        label: The label's column. A regression takes several, if one output predicts them all.
+        output: The output's name. It may be left out if the model has only one output.
+        baseline: Constant scores to compare the model with, such as the training rows' mean or
+            class shares, in the order that `scored` takes.
+    """
+
+    label: str | tuple[str, ...]
+    output: str | None = None
+    baseline: tuple[float, ...] = dataclasses.field(default=(), kw_only=True)
+
+    kind: ClassVar[str]
+    baseline_name: ClassVar[str]
+    loss_metric: ClassVar[str]  # The metric that decides which of two models is better.
+    plots: ClassVar[tuple[str, ...]]  # Keys of `plots.TASK_PLOTS`.
+
+    def __post_init__(self) -> None:
+        if not self.labels:
+            raise ValueError("A task needs a label column.")
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        return (self.label,) if isinstance(self.label, str) else tuple(self.label)
+
+    @property
+    def name(self) -> str:
+        return ",".join(self.labels)
+
+    @property
+    @abc.abstractmethod
+    def score_names(self) -> tuple[str, ...]:
+        """What each column of `Outcomes.predicted` stands for."""
+
+    @abc.abstractmethod
+    def truth(self, rows: Rows) -> Floats:
+        """`Outcomes.truth` of these rows, with NaN for a missing or unknown label."""
+
+    @abc.abstractmethod
+    def scored(self, truth: Floats, scores: Floats) -> Outcomes:
+        """Outcomes from a column of scores for each of `score_names`, and then any quantiles."""
+
+    @abc.abstractmethod
+    def outcomes(self, rows: Rows, outputs: Outputs) -> Outcomes:
+        """Outcomes from labelled rows and a model's outputs for them."""
+
+    @abc.abstractmethod
+    def subsets(self, outcomes: Outcomes) -> Iterator[Subset]:
+        """What a result reports for this task, besides all the rows and their slices."""
+
+    def baseline_outcomes(self, truth: Floats) -> Outcomes:
+        return self.scored(truth, np.broadcast_to(self.baseline, (len(truth), len(self.baseline))))
+
+    def class_counts(self, truth: Floats) -> NDArray[np.int64]:
+        """The rows of each class that a slice must hold to be judged. By default, one count."""
+        return np.array([len(truth)])
+
+    def decision_rule(self) -> dict[str, Any]:
+        """The `positive` class and its `threshold`, as a result states them."""
+        return {"positive": None, "threshold": None}
+
+    @property
+    def _valid_label(self) -> str:
+        return "a finite number"
+
+    def _checked_truth(self, rows: Rows) -> Floats:
+        truth = self.truth(rows)
+        for row, place in np.argwhere(~np.isfinite(truth))[:1]:
+            label = self.labels[place]
+            value = rows.column(label)[int(row)].as_py()
+            raise DataError(f"The label {label!r} is {value!r} in a row, not {self._valid_label}.")
+        return truth
+
+    def _scores(self, rows: Rows, outputs: Outputs, *other_widths: int) -> Floats:
+        """The task's output as [rows, columns], checked against `score_names`."""
+        if self.output is None and len(outputs) != 1:
+            raise ModelError(
+                f"Name the output that predicts {self.name!r}: one of {list(outputs)}."
+            )
+        if (name := self.output or next(iter(outputs))) not in outputs:
+            raise ModelError(
+                f"The model has no output {name!r}. {suggest(name, outputs, 'outputs')}"
+            )
+        scores, width = np.asarray(outputs[name], np.float64), len(self.score_names)
+        if scores.size not in [rows.num_rows * each for each in (width, *other_widths)]:
+            raise ModelError(
+                f"The output {name!r} has the shape {scores.shape}, but {self.name!r} needs "
+                f"{(rows.num_rows, width)}."
+            )
+        return scores.reshape(rows.num_rows, -1)
+
+    def __str__(self) -> str:
+        return f"{self.kind.capitalize()} of {', '.join(self.labels)}"

@@ -1,0 +1,86 @@
+"""`eval.threshold`: the lowest probability at which a job's export predicts the positive class.
+
+It is chosen on validation rows, which neither train the model nor evaluate it.
+"""
+
+import dataclasses
+
+import numpy as np
+from numpy.typing import NDArray
+
+from estrata.errors import JobError
+from estrata.evaluation.thresholds import choose_threshold
+from estrata.types import Floats
+from trainer.data import stored
+from trainer.data.manifest import Manifest, Prepared
+from trainer.settings import Job, Target
+
+RARE_SHARE = 0.2
+_FEWEST_OF_A_CLASS = 10
+_MOST_TRAINING_ROWS = 5_000
+_MOST_TRAINING_BYTES = 16 << 20
+
+
+@dataclasses.dataclass(frozen=True)
+class Chooser:
+    """Chooses a threshold from a model's scores on `rows`.
+
+    The labels of training rows would flatter the model. So unless the rows are held out, it
+    maximises the F1 that the probabilities predict (Lipton, Elkan and Naryanaswamy, 2014).
+    """
+
+    target: Target | None
+    positive: int
+    rows: stored.Stored
+    are_held_out: bool
+
+    def __call__(self, scores: Floats) -> float:
+        probabilities = scores[:, self.positive].astype(np.float64)
+        records = self.rows.records
+        positives = records["labels"][:, 0] == self.positive if self.are_held_out else probabilities
+        weights = stored.weights_of(records).astype(np.float64)
+        if not np.isfinite(probabilities).all() or not weights.any():
+            return np.nan
+        target = self.target.model_dump() if self.target else {}
+        return choose_threshold(probabilities, positives, weights, **target)
+
+
+def _too_few(job: Job, manifest: Manifest, counts: NDArray[np.int64]) -> JobError:
+    found = "model.model_fn trains on every training row"
+    if not job.model.model_fn:
+        found = f"they have {counts.min()} of {manifest.table.classes[counts.argmin()]!r}"
+    return JobError(
+        f"eval.threshold: a precision or a recall needs {_FEWEST_OF_A_CLASS} validation rows of "
+        f"each class, but {found}. Set it to f1, or to a number."
+    )
+
+
+def rule_of(job: Job, prepared: Prepared, manifest: Manifest) -> Chooser | float | None:
+    """A fixed threshold, a way to choose one, or None if the job needs no threshold."""
+    schema, wanted = manifest.table, job.eval.threshold
+    if schema.positive is None:
+        if wanted != "auto":
+            raise JobError(
+                f"eval.threshold needs two classes, but the task is: {schema.eval_task}."
+            )
+        return None
+    if isinstance(wanted, float):
+        return wanted
+    positive = schema.classes.index(schema.positive)
+    if wanted == "auto" and manifest.statistics.baseline[positive] >= RARE_SHARE:
+        return None
+    target, dtype = wanted if isinstance(wanted, Target) else None, stored.record_type(schema)
+    validation = stored.Stored(np.zeros(0, dtype))
+    if manifest.rows.validation:
+        validation = stored.Stored.read(prepared.shard(-1), dtype, 0, manifest.rows.validation)
+    counts = schema.eval_task.class_counts(
+        validation.records["labels"][stored.weights_of(validation.records) > 0]
+    )
+    if counts.min() >= _FEWEST_OF_A_CLASS:
+        return Chooser(target, positive, validation, are_held_out=True)
+    if target:
+        raise _too_few(job, manifest, counts)
+    most = min(_MOST_TRAINING_ROWS, max(_MOST_TRAINING_BYTES // stored.row_bytes(schema), 1))
+    rows = min(most, manifest.gradient_rows, manifest.shard_rows)
+    trained_on = stored.Stored.read(prepared.shard(0), dtype, 0, rows)
+    return Chooser(None, positive, trained_on, are_held_out=False)
