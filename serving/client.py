@@ -19,10 +19,10 @@ import pyarrow.csv
 import pyarrow.parquet
 from tensorflow_serving.apis import model_pb2
 
-from estrata.columns.arrow import as_inputs, from_frame, matched, numpy_type
+from estrata.columns.arrow import as_inputs, from_frame, match_names, numpy_type
 from estrata.columns.list_cells import with_lists_as_cells
 from estrata.columns.nested import with_fields
-from estrata.columns.spelling import respelled
+from estrata.columns.spelling import parse_text_columns
 from estrata.errors import ServingError
 from estrata.prediction.row_calls import Arrays, RowCalls, Run
 from estrata.prediction.saved_model import DEFAULT_SIGNATURE
@@ -43,14 +43,16 @@ def _read_file(path: str, types: Mapping[str, pa.DataType] | None) -> pa.Table:
         if types is None:
             return with_fields(file.read())
         parents = [name.partition(".")[0] for name in types]
-        stored = matched([*types, *parents], file.schema_arrow.names).values()
+        stored = match_names([*types, *parents], file.schema_arrow.names).values()
         return with_fields(file.read(list(stored)))
     parsing = pyarrow.csv.ParseOptions(
         delimiter="\t" if path.lower().endswith(".tsv") else ",", newlines_in_values=True
     )
     with pyarrow.csv.open_csv(path, parse_options=parsing) as header:
         wanted = dict.fromkeys(header.schema.names, pa.string()) if types is None else types
-        found = {own: wanted[name] for name, own in matched(wanted, header.schema.names).items()}
+        found = {
+            own: wanted[name] for name, own in match_names(wanted, header.schema.names).items()
+        }
     converting = pyarrow.csv.ConvertOptions(column_types=found, include_columns=list(found))
     return pyarrow.csv.read_csv(path, parse_options=parsing, convert_options=converting)
 
@@ -80,7 +82,7 @@ def _export_columns(
     spec = export.spec
     key = {spec.key: pa.string()} if spec.key else {}
     rows = _read(data, _cell_types(signature.inputs, export.spellings) | key)
-    rows = with_lists_as_cells(respelled(rows, export.spellings), export.list_names)
+    rows = with_lists_as_cells(parse_text_columns(rows, export.spellings), export.list_names)
     batches = [
         spec.columns(run(as_inputs(rows[start : start + batch_size], signature.inputs)))
         for start in range(0, rows.num_rows, batch_size)

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from estrata.columns.arrow import as_inputs, is_text, matched, numpy_type, row_shape
+from estrata.columns.arrow import as_inputs, is_text, match_names, numpy_type, row_shape
 from estrata.errors import ServingError
 from estrata.prediction.row_calls import Arrays, RowCalls
 from estrata.prediction.values import Reading, Values, as_examples, values_of
@@ -96,7 +96,7 @@ class ExampleRequests:
     def columns(self, rows: pa.Table, first_row: int) -> pa.Table:
         """The model's outputs. A column that is named as the input is holds examples already."""
         inputs = dict(self._signature.inputs)
-        if matched([self._alias], rows.column_names):
+        if match_names([self._alias], rows.column_names):
             return self._calls.columns(as_inputs(rows, inputs))
         shape = (-1, *[1] * len(row_shape(inputs.pop(self._alias)) or ()))
         while True:

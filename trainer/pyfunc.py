@@ -13,7 +13,7 @@ from cloudml import package
 from estrata import storage
 from estrata.columns.arrow import from_frame
 from estrata.columns.list_cells import with_lists_as_cells
-from estrata.columns.spelling import respelled
+from estrata.columns.spelling import parse_text_columns
 from estrata.prediction.saved_model import SavedModel
 from trainer.data.exports import export_schema
 
@@ -28,7 +28,7 @@ class _Model:
 
     def predict(self, frame: pd.DataFrame, params: Any = None) -> pd.DataFrame:
         names = [column.name for column in (*self._schema.features, self._schema.key) if column]
-        rows = respelled(from_frame(frame, names), self._schema.spellings)
+        rows = parse_text_columns(from_frame(frame, names), self._schema.spellings)
         rows = with_lists_as_cells(rows, self._schema.list_names)
         predicted = self._spec.with_key(self._spec.columns(self._model.run_rows(rows)), rows)
         return predicted.to_pandas().set_axis(frame.index)

@@ -174,7 +174,7 @@ class Array(column.Column):
         return pa.list_(pa.float32(), self.size)
 
     @classmethod
-    def holds(cls, sample: pa.Array, missing: Sequence[str], date_format: str | None) -> bool:
+    def matches(cls, sample: pa.Array, missing: Sequence[str], date_format: str | None) -> bool:
         """Lists and tensors; or text such as [1.5, 2, 3], unless it names a range or holds ids."""
         if not pa.types.is_string(sample.type):
             return is_nested(sample.type)
@@ -193,7 +193,7 @@ class Array(column.Column):
         are_ranges = all(text.count(",") == 1 for text in texts) and 2 * len(texts) <= len(listed)
         return not are_ranges and not any(_SPACED.search(text) for text in texts)
 
-    def described(self, sample: pa.Array) -> column.Column:
+    def infer_settings(self, sample: pa.Array) -> column.Column:
         """A shape that the job gives stands."""
         padded = _padded_shape(sample)
         shape = self.shape or padded or _first_shape(self.name, sample)
@@ -201,10 +201,10 @@ class Array(column.Column):
             shape = (*shape, 1)
         return self.model_copy(update={"shape": shape, "is_padded": bool(padded)})
 
-    def in_kind_of(self, earlier: column.Column) -> column.Column:
+    def keep_kind_of(self, earlier: column.Column) -> column.Column:
         """The earlier padding stands, whatever the longest of the new rows is."""
         is_padded = isinstance(earlier, Array) and earlier.is_padded
-        return earlier if is_padded else super().in_kind_of(earlier)
+        return earlier if is_padded else super().keep_kind_of(earlier)
 
     def read(self, values: pa.Array, spellings: Sequence[str], place: column.Place) -> pa.Array:
         flat = (_padded if self.is_padded else _flatten)(self.name, values, self.shape, place)
@@ -212,14 +212,14 @@ class Array(column.Column):
         return pa.FixedSizeListArray.from_arrays(known.fill_null(math.nan), self.size)
 
     def fit(self, values: pa.ChunkedArray, statistics: Statistics, of_its_kind: int) -> None:
-        steps = self.stored(values.combine_chunks(), statistics).reshape(-1, self.shape[-1])
+        steps = self.encode(values.combine_chunks(), statistics).reshape(-1, self.shape[-1])
         known = np.ma.masked_invalid(steps.astype(np.float64))
         scale = known.std(0).filled(0)
         statistics.arrays[self.name] = Channels(
             mean=tuple(known.mean(0).filled(0)), scale=tuple(np.where(scale > 0, scale, 1))
         )
 
-    def stored(self, values: pa.Array, statistics: Statistics) -> NDArray[np.float32]:
+    def encode(self, values: pa.Array, statistics: Statistics) -> NDArray[np.float32]:
         """Missing steps come first, so that an LSTM's last output follows the last real one."""
         flat = values.flatten().to_numpy(zero_copy_only=False).reshape(-1, self.size)
         if not self.is_padded:
@@ -228,7 +228,7 @@ class Array(column.Column):
         order = np.argsort(~np.isnan(steps).all(2), kind="stable")
         return np.take_along_axis(steps, order[..., None], 1).reshape(-1, self.size)
 
-    def served(self, raw: Tensor, statistics: Statistics) -> Tensor:
+    def encode_in_graph(self, raw: Tensor, statistics: Statistics) -> Tensor:
         # A server feeds any shape, whatever the signature says; a default hides it from optimisers.
         found = tf.shape(tf.compat.v1.placeholder_with_default(raw, None))[1:]
         as_text = tf.strings.reduce_join(tf.strings.as_string(found), separator=", ")
@@ -246,7 +246,7 @@ class Array(column.Column):
         order = tf.math.top_k(-(is_real * length + tf.range(length)), length).indices
         return tf.reshape(tf.gather(steps, order, batch_dims=1), [-1, self.size])
 
-    def from_example(self, feature: column.Feature) -> Tensor:
+    def from_example(self, feature: column.ExampleFeature) -> Tensor:
         if self.is_padded:
             varying = tf.io.FixedLenSequenceFeature([], tf.float32, True, math.nan)
             flat = tf.io.parse_example(feature.records, {self.name: varying})[self.name]

@@ -3,7 +3,7 @@
 import collections
 import math
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -12,13 +12,13 @@ import pyarrow.compute as pc
 from estrata.columns.nested import field_paths, field_values, objects_as_text
 from estrata.errors import ServingError
 from estrata.process.lazy import tf
+from estrata.types import Rows
 
-Rows: TypeAlias = pa.RecordBatch | pa.Table
 Shape = tuple[int, ...]
 _TICKS_A_SECOND = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
 
 
-def matched(wanted: Iterable[str], present: Iterable[str]) -> dict[str, str]:
+def match_names(wanted: Iterable[str], present: Iterable[str]) -> dict[str, str]:
     """For each wanted name, the one that is present: itself, or its only twin in another case."""
     wanted, present = dict.fromkeys(wanted), dict.fromkeys(present)
     twins: dict[str, tuple[list[str], list[str]]] = collections.defaultdict(lambda: ([], []))
@@ -37,7 +37,7 @@ def is_text(kind: pa.DataType) -> bool:
     return bool(pa.types.is_string(kind) or pa.types.is_large_string(kind))
 
 
-def decoded(column: pa.Array) -> pa.Array:
+def decode_values(column: pa.Array) -> pa.Array:
     """Values, whatever their storage. A duration is in seconds, since writers differ in unit."""
     if pa.types.is_dictionary(column.type):
         column = column.dictionary_decode()
@@ -47,7 +47,7 @@ def decoded(column: pa.Array) -> pa.Array:
     return column
 
 
-def spelled(column: pa.Array) -> pa.Array:
+def cast_to_text(column: pa.Array) -> pa.Array:
     """Values as text. pandas holds whole codes with gaps as floats, and marks the gaps with NaN."""
     if not pa.types.is_floating(column.type):
         return column if column.type == pa.string() else column.cast(pa.string())
@@ -63,7 +63,7 @@ def _as_text(column: pa.Array) -> pa.Array:
         column = column.cast(pa.timestamp("us"), safe=False)
     if pa.types.is_binary(column.type):
         return column.fill_null(b"")
-    return spelled(column).fill_null("")
+    return cast_to_text(column).fill_null("")
 
 
 def as_input(
@@ -72,7 +72,7 @@ def as_input(
     """`shape` is one row's, with -1 for a size that the model leaves open."""
     if isinstance(column, pa.ChunkedArray):
         column = column.combine_chunks()
-    column, rows = decoded(column), len(column)
+    column, rows = decode_values(column), len(column)
     if isinstance(column, pa.ExtensionArray):
         column = column.storage
     found = []
@@ -123,7 +123,7 @@ def as_declared(name: str, column: pa.Array | pa.ChunkedArray, info: Any) -> np.
 
 
 def columns_for(inputs: Collection[str], rows: Rows) -> dict[str, pa.Array | pa.ChunkedArray]:
-    names = matched(inputs, rows.schema.names)
+    names = match_names(inputs, rows.schema.names)
     if absent := sorted(set(inputs) - set(names)):
         raise ServingError(
             f"The model needs the columns {absent}; the data has {rows.schema.names}."
@@ -165,7 +165,7 @@ def from_frame(frame: Any, names: Collection[str] | None = None) -> pa.Table:
             if (field := ".".join(map(str, (name, *path)))) not in own:
                 sources[field] = (values, path)
     columns = {}
-    for name in sources if names is None else matched(names, sources).values():
+    for name in sources if names is None else match_names(names, sources).values():
         values, path = sources[name]
         cells = objects_as_text(field_values(values, path)) if path else _frame_cells(values)
         columns[name] = pa.array(cells, from_pandas=True)

@@ -62,7 +62,7 @@ def _whole(values: pa.Array | pa.ChunkedArray) -> pa.Array:
     return values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
 
 
-class Bagged(column.Column):
+class BagColumn(column.Column):
     """A row's ids are sorted. A row that has no item has the one id `MISSING`."""
 
     usual_length: int = 1
@@ -91,7 +91,7 @@ class Bagged(column.Column):
         if isinstance(text, pa.Array):
             text = text.fill_null("")
         text = strings.trimmed(strings.replaced(text, BLANKS, " "))
-        missing = cells.folded(pa.array(["", *self.missing]), ignore_case=False)
+        missing = cells.fold_text(pa.array(["", *self.missing]), ignore_case=False)
         return split(self.parted(strings.where(strings.is_one_of(text, missing), "", text)))
 
     def items(self, text: Any) -> Items:
@@ -102,7 +102,7 @@ class Bagged(column.Column):
         found = self.items(_whole(values)).once_a_row().values
         return self.item.text(found).drop_null()
 
-    def measured(self, text: pa.Array) -> "Bagged":
+    def measured(self, text: pa.Array) -> "BagColumn":
         lengths = np.bincount(self.items(beginning(text.drop_null())).rows, minlength=1)
         usual = math.ceil(np.clip(lengths, 1, MAX_ROW_IDS).mean())
         return self.model_copy(update={"usual_length": usual})
@@ -110,8 +110,8 @@ class Bagged(column.Column):
     def parse(self, text: pa.Array, spellings: Sequence[str]) -> pa.Array:
         return self.item.parse(text, spellings)
 
-    def complaint(self, cell: str) -> str:
-        return self.item.complaint(cell)
+    def parse_error(self, cell: str) -> str:
+        return self.item.parse_error(cell)
 
     def fit(self, values: pa.ChunkedArray, statistics: Statistics, of_its_kind: int) -> None:
         self.item.fit(pa.chunked_array([self.id_text(values)]), statistics, of_its_kind)
@@ -120,25 +120,25 @@ class Bagged(column.Column):
         large = statistics.large.get(self.name)
         return large.id_count if large else self.item.id_count(statistics)
 
-    def may_hold_ids(self, values: pa.ChunkedArray, labels: column.Labels) -> bool:
+    def may_hold_ids(self, values: pa.ChunkedArray, labels: column.LabelRanks) -> bool:
         return self.item.may_hold_ids(pa.chunked_array([self.id_text(values)]), labels)
 
     def keeps_ids(self, size: int, coverage: float) -> bool:
         return self.item.keeps_ids(size, coverage)
 
     def _stored_ids(self, items: pa.Array, statistics: Statistics) -> Any:
-        codes = self.item.stored(items, statistics)
+        codes = self.item.encode(items, statistics)
         if not (large := statistics.large.get(self.name)):
             return codes
-        return ids.stored(self.item.stored_id_text(items, codes, statistics), large)
+        return ids.lookup(self.item.lookup_text(items, codes, statistics), large)
 
     def _served_ids(self, items: Tensor, statistics: Statistics) -> Tensor:
-        codes = self.item.served(items, statistics)
+        codes = self.item.encode_in_graph(items, statistics)
         if not (large := statistics.large.get(self.name)):
             return codes
-        return ids.served(self.item.served_id_text(items, codes, statistics), large)
+        return ids.lookup_in_graph(self.item.lookup_text_in_graph(items, codes, statistics), large)
 
-    def stored(self, values: pa.Array, statistics: Statistics) -> pa.Array:
+    def encode(self, values: pa.Array, statistics: Statistics) -> pa.Array:
         items, rows = self.items(values)
         found = self._stored_ids(items, statistics)
         keys = (rows * _ROW + found)[found != MISSING]
@@ -160,9 +160,9 @@ class Bagged(column.Column):
         raw = tf.reshape(raw, [shape[0], tf.reduce_prod(shape[1:])])
         text = tf.strings.reduce_join(raw, 1, separator=BETWEEN)
         text = tf.strings.regex_replace(text, f"{BETWEEN}+$", "")
-        return column.checked(text, tf.strings.length(text) <= MAX_CELL_BYTES, self.complaint(""))
+        return column.checked(text, tf.strings.length(text) <= MAX_CELL_BYTES, self.parse_error(""))
 
-    def served(self, raw: Tensor, statistics: Statistics) -> column.Bag:
+    def encode_in_graph(self, raw: Tensor, statistics: Statistics) -> column.Bag:
         text = self.request_cells(raw)
         items, rows = self.items(text)
         found = tf.cast(self._served_ids(items, statistics), tf.int64)
@@ -182,7 +182,7 @@ class Bagged(column.Column):
         lengths = tf.minimum(counts, MAX_ROW_IDS)
         return column.Bag(tf.cast(kept, tf.int32), tf.cast(lengths, tf.int32))
 
-    def from_example(self, feature: column.Feature) -> Tensor:
+    def from_example(self, feature: column.ExampleFeature) -> Tensor:
         def joined(held: str, dtype: Any) -> Tensor:
             records = tf.where(feature.has[held], feature.records, "")
             found = tf.io.parse_example(records, {self.name: tf.io.VarLenFeature(dtype)})[self.name]
@@ -205,24 +205,24 @@ class Bagged(column.Column):
     def row_id_text(self, values: pa.ChunkedArray) -> pa.Array:
         return _whole(self._drawn(values))
 
-    def cuts(self, values: pa.ChunkedArray) -> list[str]:
-        return self.item.cuts(self._drawn(values))
+    def bin_edges(self, values: pa.ChunkedArray) -> list[str]:
+        return self.item.bin_edges(self._drawn(values))
 
-    def bins(self, values: pa.ChunkedArray, cuts: list[Any]) -> NDArray[np.int64]:
-        return self.item.bins(self._drawn(values), cuts)
+    def bin_indices(self, values: pa.ChunkedArray, cuts: list[Any]) -> NDArray[np.int64]:
+        return self.item.bin_indices(self._drawn(values), cuts)
 
-    def known(self, values: pa.ChunkedArray, statistics: Statistics) -> Any:
-        return self.item.known(values, statistics)
+    def domain(self, values: pa.ChunkedArray, statistics: Statistics) -> Any:
+        return self.item.domain(values, statistics)
 
-    def publishable(self, cuts: list[Any], known: Any) -> list[Any]:
-        return self.item.publishable(cuts, known)
+    def exportable_edges(self, cuts: list[Any], known: Any) -> list[Any]:
+        return self.item.exportable_edges(cuts, known)
 
-    def is_strange(self, values: pa.ChunkedArray, known: Any) -> NDArray[np.bool_]:
-        return self.item.is_strange(self._drawn(values), known)
+    def is_out_of_domain(self, values: pa.ChunkedArray, known: Any) -> NDArray[np.bool_]:
+        return self.item.is_out_of_domain(self._drawn(values), known)
 
-    def expected_strange(self, values: pa.ChunkedArray, known: Any) -> float:
+    def expected_out_of_domain(self, values: pa.ChunkedArray, known: Any) -> float:
         items, rows = self._singles(_whole(values)).once_a_row()
         if not len(items):
             return 0.0
-        of_items = self.item.expected_strange(pa.chunked_array([items]), known)
+        of_items = self.item.expected_out_of_domain(pa.chunked_array([items]), known)
         return of_items * len(np.unique(rows)) / len(values)

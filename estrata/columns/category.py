@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from estrata.columns import cells, column, ids
-from estrata.columns.arrow import spelled
+from estrata.columns.arrow import cast_to_text
 from estrata.columns.limits import MAX_CELL_BYTES, MAX_VOCABULARY
 from estrata.columns.statistics import FIRST_VALUE, MISSING, UNSEEN, Statistics
 from estrata.process.lazy import tf
@@ -37,7 +37,7 @@ def with_other_spellings(codes: Iterable[str]) -> tuple[str, ...]:
 
 @functools.lru_cache(1024)
 def _tables(coded: "Category", vocabulary: tuple[str, ...]) -> tuple[dict[str, int], ...]:
-    """Ids by exact text, and for any other text by `cells.folded`."""
+    """Ids by exact text, and for any other text by `cells.fold_text`."""
     exact = coded.ids(vocabulary)
     for value, code in list(exact.items()):
         exact.setdefault(with_other_spellings([value])[-1], code)
@@ -45,7 +45,9 @@ def _tables(coded: "Category", vocabulary: tuple[str, ...]) -> tuple[dict[str, i
     folded: dict[str, int] = {}
     for form in ("NFC", "NFD"):  # macOS writes é as two characters.
         normal = pa.array([unicodedata.normalize(form, value) for value in exact])
-        for fold, code in zip(cells.folded(normal, not coded.is_id), exact.values(), strict=True):
+        for fold, code in zip(
+            cells.fold_text(normal, not coded.is_id), exact.values(), strict=True
+        ):
             folded.setdefault(fold, code)
     return exact, folded
 
@@ -71,10 +73,10 @@ class Category(column.Column):
         return pa.string()
 
     @classmethod
-    def holds(cls, sample: pa.Array, missing: Sequence[str], date_format: str | None) -> bool:
+    def matches(cls, sample: pa.Array, missing: Sequence[str], date_format: str | None) -> bool:
         return True
 
-    def described(self, sample: pa.Array) -> column.Column:
+    def infer_settings(self, sample: pa.Array) -> column.Column:
         missing = (*cells.MISSING_TEXT, *self.missing)
         text = cells.as_text(sample, missing)
         others = [cell for cell in pc.unique(text).drop_null()[:1000].to_pylist() if cell != "NA"]
@@ -91,19 +93,19 @@ class Category(column.Column):
         return True
 
     def text(self, values: pa.Array) -> pa.Array:
-        return spelled(values) if self.is_key else super().text(values)
+        return cast_to_text(values) if self.is_key else super().text(values)
 
     def parse(self, text: pa.Array, spellings: Sequence[str]) -> pa.Array:
         too_long = pc.greater(pc.binary_length(text), MAX_CELL_BYTES)
         return pc.if_else(too_long, None, text) if too_long.true_count else text
 
-    def complaint(self, cell: str) -> str:
+    def parse_error(self, cell: str) -> str:
         return f"a cell in column {self.name!r} is over the limit of {MAX_CELL_BYTES:,} bytes."
 
     def fit(self, values: pa.ChunkedArray, statistics: Statistics, of_its_kind: int) -> None:
         counted = pa.Table.from_struct_array(pc.value_counts(values.drop_null()))
         counted = counted.sort_by([("counts", "descending"), ("values", "ascending")])
-        folds = cells.folded(counted["values"], not self.is_id)
+        folds = cells.fold_text(counted["values"], not self.is_id)
         commonest: dict[str, tuple[str, int]] = {}
         counts = collections.Counter[str]()
         for fold, value, count in zip(folds, *counted.to_pydict().values(), strict=True):
@@ -127,14 +129,14 @@ class Category(column.Column):
         text = values.cast(pa.string()).fill_null("")
         distinct = pc.unique(text)
         codes = np.array([exact.get(cell, UNSEEN) for cell in distinct.to_pylist()], np.int64)
-        folds = cells.folded(distinct.filter(codes == UNSEEN), not self.is_id)
+        folds = cells.fold_text(distinct.filter(codes == UNSEEN), not self.is_id)
         codes[codes == UNSEEN] = [folded.get(fold, UNSEEN) for fold in folds]
         if _has_hashes(vocabulary):
             hashes = ids.as_hashes(distinct.filter(codes == UNSEEN)).to_pylist()
             codes[codes == UNSEEN] = [exact.get(each, UNSEEN) for each in hashes]
         return codes[np.asarray(pc.index_in(text, distinct))]
 
-    def stored(self, values: pa.Array, statistics: Statistics) -> NDArray[np.int64]:
+    def encode(self, values: pa.Array, statistics: Statistics) -> NDArray[np.int64]:
         vocabulary = statistics.vocabularies[self.name]
         if not pa.types.is_dictionary(values.type):
             return self._codes(values, vocabulary)
@@ -142,7 +144,7 @@ class Category(column.Column):
         places = values.indices.fill_null(len(values.dictionary))
         return self._codes(distinct, vocabulary)[np.asarray(places)]
 
-    def served(self, raw: Tensor, statistics: Statistics) -> Tensor:
+    def encode_in_graph(self, raw: Tensor, statistics: Statistics) -> Tensor:
         vocabulary = statistics.vocabularies[self.name]
         exact, folded = map(_hash_table, _tables(self, vocabulary))
         codes = exact.lookup(raw)
@@ -157,7 +159,7 @@ class Category(column.Column):
             found = ids.by_served_hash(found, UNSEEN, others, exact.lookup)
         return tf.tensor_scatter_nd_update(codes, unseen, found)
 
-    def may_hold_ids(self, values: pa.ChunkedArray, labels: column.Labels) -> bool:
+    def may_hold_ids(self, values: pa.ChunkedArray, labels: column.LabelRanks) -> bool:
         return bool(pc.count_distinct(values).as_py() > _FEW_VALUES)
 
     def keeps_ids(self, size: int, coverage: float) -> bool:
@@ -170,27 +172,27 @@ class Category(column.Column):
         """By code. A common value is known in other spellings too, such as in capitals."""
         return [""] * FIRST_VALUE + list(statistics.vocabularies[self.name])
 
-    def stored_id_text(self, values: pa.Array, stored: Any, statistics: Statistics) -> pa.Array:
+    def lookup_text(self, values: pa.Array, stored: Any, statistics: Statistics) -> pa.Array:
         usual = pa.array(self._usual_text(statistics)).take(stored)
         return pc.if_else(stored == UNSEEN, self.id_text(values), usual)
 
-    def served_id_text(self, raw: Tensor, served: Tensor, statistics: Statistics) -> Tensor:
+    def lookup_text_in_graph(self, raw: Tensor, served: Tensor, statistics: Statistics) -> Tensor:
         usual = tf.gather(self._usual_text(statistics), served)
         return tf.where(tf.equal(served, UNSEEN), raw, usual)
 
-    def cuts(self, values: pa.ChunkedArray) -> list[str]:
+    def bin_edges(self, values: pa.ChunkedArray) -> list[str]:
         counted = pc.value_counts(values.drop_null().cast(pa.string()))
         order = np.argsort(-np.asarray(counted.field("counts")), kind="stable")[:_BINS]
         return [item["values"] for item in counted.take(order).to_pylist() if item["counts"] > 9]
 
-    def bins(self, values: pa.ChunkedArray, cuts: list[Any]) -> NDArray[np.int64]:
+    def bin_indices(self, values: pa.ChunkedArray, cuts: list[Any]) -> NDArray[np.int64]:
         codes = Category(name=self.name, is_id=self.is_id)._codes(values, tuple(cuts))
         return np.where(codes < FIRST_VALUE, len(cuts), codes - FIRST_VALUE)
 
-    def known(self, values: pa.ChunkedArray, statistics: Statistics) -> Any:
+    def domain(self, values: pa.ChunkedArray, statistics: Statistics) -> Any:
         return statistics.vocabularies.get(self.name)
 
-    def publishable(self, cuts: list[Any], known: Any) -> list[Any]:
+    def exportable_edges(self, cuts: list[Any], known: Any) -> list[Any]:
         if known is None:
             return cuts
         hashes = ids.as_hashes(pa.array(cuts, pa.string())).to_pylist()
@@ -199,14 +201,14 @@ class Category(column.Column):
         )
         return [value for value in dict.fromkeys(written) if value in known]
 
-    def is_strange(self, values: pa.ChunkedArray, known: Any) -> NDArray[np.bool_]:
+    def is_out_of_domain(self, values: pa.ChunkedArray, known: Any) -> NDArray[np.bool_]:
         return np.equal(self._codes(values, tuple(known)), UNSEEN)
 
-    def expected_strange(self, values: pa.ChunkedArray, known: Any) -> float:
+    def expected_out_of_domain(self, values: pa.ChunkedArray, known: Any) -> float:
         """Counts the rows whose value would have missed the vocabulary without that very row."""
         counted = pc.value_counts(values.drop_null())
         counts = np.asarray(counted.field("counts"))
-        left_out = self.is_strange(counted.field("values"), known)
+        left_out = self.is_out_of_domain(counted.field("values"), known)
         is_marginal = counts <= counts[left_out].max(initial=1) + 1
         return float(counts[is_marginal].sum() / len(values))
 
@@ -214,15 +216,15 @@ class Category(column.Column):
 class Boolean(Category):
     kind: str = "boolean"
 
-    described = column.Column.described
-    complaint = column.Column.complaint
+    infer_settings = column.Column.infer_settings
+    parse_error = column.Column.parse_error
 
     @property
     def arrow_type(self) -> pa.DataType:
         return pa.bool_()
 
     @classmethod
-    def holds(cls, sample: pa.Array, missing: Sequence[str], date_format: str | None) -> bool:
+    def matches(cls, sample: pa.Array, missing: Sequence[str], date_format: str | None) -> bool:
         truths = cells.parse_booleans(pc.unique(column.filled_text(sample, missing)))
         has_both = not truths.null_count and len(pc.unique(truths)) == 2
         return bool(has_both or pa.types.is_boolean(sample.type))
@@ -237,7 +239,7 @@ class Boolean(Category):
         falses = dict.fromkeys(cells.FALSE_WORDS, FIRST_VALUE)
         return falses | dict.fromkeys(cells.TRUE_WORDS, FIRST_VALUE + 1)
 
-    def served(self, raw: Tensor, statistics: Statistics) -> Tensor:
-        codes = super().served(raw, statistics)
+    def encode_in_graph(self, raw: Tensor, statistics: Statistics) -> Tensor:
+        codes = super().encode_in_graph(raw, statistics)
         message = f"{self.name} takes true or false, not"
         return column.checked(codes, tf.not_equal(codes, UNSEEN), message, raw)

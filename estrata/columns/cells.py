@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from estrata.columns.arrow import spelled
+from estrata.columns.arrow import cast_to_text
 
 # "NA" and "None" are left out, because they are also a country and an honest answer.
 MISSING_TEXT = ("", "?", "N/A", "n/a", "#N/A", "null", "NULL", "NaN", "nan", "<NA>", "\\N")
@@ -53,7 +53,7 @@ def _as_array(words: tuple[str, ...]) -> pa.Array:
 
 def as_text(cells: pa.Array, missing: Iterable[str]) -> pa.Array:
     """Trimmed text, with null for each missing value."""
-    text = pc.utf8_trim_whitespace(spelled(cells))
+    text = pc.utf8_trim_whitespace(cast_to_text(cells))
     is_missing = pc.is_in(text, _as_array(tuple(missing)))
     return pc.if_else(is_missing, _NO_TEXT, text) if is_missing.true_count else text
 
@@ -239,7 +239,7 @@ def date_formats(text: pa.Array) -> list[str]:
     return [best, swapped] if swapped != best and unread.get(swapped) == unread[best] else [best]
 
 
-def folded(text: pa.Array, ignore_case: bool = True) -> list[str]:
+def fold_text(text: pa.Array, ignore_case: bool = True) -> list[str]:
     """One spelling for text that differs only in its kinds of space, or in letter case."""
     spaced = pc.utf8_trim(pc.replace_substring_regex(text, SPACES, " "), " ").to_pylist()
     # Not Arrow's upper case: Python's, like TensorFlow's, makes SS of ß.

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from estrata.columns import cells
-from estrata.columns.spelling import Cells, Spelling
+from estrata.columns.spelling import Spelling, TextBatch
 from estrata.columns.statistics import Statistics
 from estrata.errors import DataError
 from estrata.process.lazy import tf
@@ -26,12 +26,12 @@ Place = Callable[[int], str]
 _MOSTLY = 0.9
 
 
-class Evidence(NamedTuple):
+class FileSample(NamedTuple):
     """What some files show of how they spell their values."""
 
     path: str
     samples: Mapping[str, pa.Array]
-    read_on: Callable[["Column"], Iterable[Cells]]
+    read_all: Callable[["Column"], Iterable[TextBatch]]
     delimiter: str | None
     typed_numbers: Collection[str]
     decimal: str | None
@@ -39,14 +39,14 @@ class Evidence(NamedTuple):
     unused: Callable[[], Iterable[pa.Array]]  # The first cells of a text table's other columns.
 
 
-class Labels(NamedTuple):
+class LabelRanks(NamedTuple):
     """Of a sample of the training rows. Under a time split, also which are in its later half."""
 
     ranks: Floats
     is_late: NDArray[np.bool_] | None
 
 
-class Feature(NamedTuple):
+class ExampleFeature(NamedTuple):
     """A column of `tf.Example` records: by type, each row's count of values and its first one.
 
     Those are only for columns of single values, of which `names` may list several that are alike:
@@ -97,7 +97,7 @@ class Column(FrozenModel, abc.ABC):
     is_amount: ClassVar[bool] = False  # A model can predict it as a number.
     takes_lists: ClassVar[bool] = False
     has_ordered_bins: ClassVar[bool] = False
-    strange_word: ClassVar[str] = "unseen"  # For a value that is outside what is `known`.
+    out_of_domain_word: ClassVar[str] = "unseen"  # For a value that is outside what is `domain`.
     served_as: ClassVar[np.dtype[Any]] = np.dtype(object)
 
     @property
@@ -108,7 +108,7 @@ class Column(FrozenModel, abc.ABC):
     def unnamed(self) -> "Column":
         return self.model_copy(update={"name": ""})
 
-    def in_kind_of(self, earlier: "Column") -> "Column":
+    def keep_kind_of(self, earlier: "Column") -> "Column":
         """This column, unless other rows have led to another kind: then the earlier one."""
         return self if self.kind == earlier.kind else earlier
 
@@ -127,10 +127,10 @@ class Column(FrozenModel, abc.ABC):
 
     @classmethod
     @abc.abstractmethod
-    def holds(cls, sample: pa.Array, missing: Sequence[str], date_format: str | None) -> bool:
+    def matches(cls, sample: pa.Array, missing: Sequence[str], date_format: str | None) -> bool:
         """Whether a column that begins with these values is of this kind."""
 
-    def described(self, sample: pa.Array) -> "Column":
+    def infer_settings(self, sample: pa.Array) -> "Column":
         """With what its first values show, such as the words that mean "missing"."""
         return self.model_copy(update={"missing": (*cells.MISSING_VALUE, *self.missing)})
 
@@ -139,31 +139,35 @@ class Column(FrozenModel, abc.ABC):
         return False
 
     @classmethod
-    def settle(cls, columns: Sequence["Column"], evidence: Evidence) -> dict[str, list[str]]:
+    def detect_spellings(
+        cls, columns: Sequence["Column"], files: FileSample
+    ) -> dict[str, list[str]]:
         """For columns of this kind, the spellings that the files may be using."""
         return {}
 
     @classmethod
-    def presume(cls, columns: Sequence["Column"], evidence: Evidence) -> dict[str, list[str]]:
+    def assume_spellings(
+        cls, columns: Sequence["Column"], files: FileSample
+    ) -> dict[str, list[str]]:
         """Spellings for many whole files at once.
 
-        A file whose every cell they can read must mean by it what it would after `settle`.
+        A cell that they can read must get the value that `detect_spellings` would give it.
         """
         return {}
 
     @classmethod
-    def with_spellings(cls, columns: Sequence["Column"], evidence: Evidence) -> list["Column"]:
+    def learn_spellings(cls, columns: Sequence["Column"], files: FileSample) -> list["Column"]:
         """Those of these columns whose spelling the training files show, with it."""
-        found, learnt = cls.settle(columns, evidence), []
+        found, learnt = cls.detect_spellings(columns, files), []
         for column in columns:
             if len(candidates := found.get(column.name, [])) == 1:
-                text = pc.unique(column.text(evidence.samples[column.name])).drop_null()
+                text = pc.unique(column.text(files.samples[column.name])).drop_null()
                 # Training files that disagree with each other say nothing about the next file.
                 if not column.parse(text, candidates).null_count:
                     learnt.append(column.model_copy(update={"written_as": candidates[0]}))
         return learnt
 
-    def is_plain(self, sample: pa.Array, spellings: Sequence[str]) -> bool:
+    def can_cast(self, sample: pa.Array, spellings: Sequence[str]) -> bool:
         """Whether a format may parse the column as `arrow_type` itself, which is quicker."""
         return False
 
@@ -174,7 +178,7 @@ class Column(FrozenModel, abc.ABC):
         """Null for a cell that cannot be read."""
         return text
 
-    def complaint(self, cell: str) -> str:
+    def parse_error(self, cell: str) -> str:
         return (
             f"{cell[:80]!r} in column {self.name!r} is not a {self.kind}. Correct it, list it in "
             "data.missing, or make the column a category in data.kinds."
@@ -191,32 +195,32 @@ class Column(FrozenModel, abc.ABC):
         parsed = self.parse(text, spellings)
         if parsed.null_count > text.null_count:
             row = pc.index(pc.and_(parsed.is_null(), text.is_valid()), True).as_py()
-            raise DataError(f"{place(row)}: {self.complaint(text[row].as_py())}")
+            raise DataError(f"{place(row)}: {self.parse_error(text[row].as_py())}")
         return parsed
 
     def fit(self, values: pa.ChunkedArray, statistics: Statistics, of_its_kind: int) -> None:
         """Adds what the training rows show to the statistics."""
 
     @abc.abstractmethod
-    def stored(self, values: pa.Array, statistics: Statistics) -> Any:
+    def encode(self, values: pa.Array, statistics: Statistics) -> Any:
         """What `read` gave, in its form: a NumPy array, or Arrow lists of int32 for `LISTS`."""
 
     @abc.abstractmethod
-    def served(self, raw: Tensor, statistics: Statistics) -> Tensor:
-        """The same as `stored` gives, from a request's values and with standard ops.
+    def encode_in_graph(self, raw: Tensor, statistics: Statistics) -> Tensor:
+        """The same as `encode` gives, from a request's values and with standard ops.
 
         For `LISTS`, that is a `Bag`.
         """
 
     def serving_group(self, statistics: Statistics) -> Hashable:
-        """Columns for which this is equal are stacked, and `served` by the first of them."""
+        """Columns with equal keys are stacked, and share one call of `encode_in_graph`."""
         return self
 
     def id_count(self, statistics: Statistics) -> int:
         """For `CODES` and `LISTS`: every id is below this."""
         raise NotImplementedError
 
-    def may_hold_ids(self, values: pa.ChunkedArray, labels: Labels) -> bool:
+    def may_hold_ids(self, values: pa.ChunkedArray, labels: LabelRanks) -> bool:
         """Whether this sample calls for counting its values in every row."""
         return False
 
@@ -232,15 +236,15 @@ class Column(FrozenModel, abc.ABC):
         """One for each row, to measure drift in."""
         return self.id_text(values.combine_chunks())
 
-    def stored_id_text(self, values: pa.Array, stored: Any, statistics: Statistics) -> pa.Array:
-        """What to look up in a large vocabulary, given what `stored` gave."""
+    def lookup_text(self, values: pa.Array, stored: Any, statistics: Statistics) -> pa.Array:
+        """What to look up in a large vocabulary, given what `encode` gave."""
         return self.id_text(values)
 
-    def served_id_text(self, raw: Tensor, served: Tensor, statistics: Statistics) -> Tensor:
-        """The same, given what `served` gave, and with "" for the missing."""
+    def lookup_text_in_graph(self, raw: Tensor, served: Tensor, statistics: Statistics) -> Tensor:
+        """The same, given what `encode_in_graph` gave, and with "" for the missing."""
         raise NotImplementedError
 
-    def from_example(self, feature: Feature) -> Tensor:
+    def from_example(self, feature: ExampleFeature) -> Tensor:
         """A request's values. An absent or empty feature is a missing value."""
         whole = tf.strings.as_string(feature.first["int64"])
         text = tf.where(feature.counts["int64"] > 0, whole, feature.first["bytes"])
@@ -255,26 +259,26 @@ class Column(FrozenModel, abc.ABC):
         """The same, from this column and the previous one of its kind."""
         return {}
 
-    def cuts(self, values: pa.ChunkedArray) -> list[Any] | None:
+    def bin_edges(self, values: pa.ChunkedArray) -> list[Any] | None:
         """What parts the training rows into bins, to measure drift in."""
         return None
 
-    def bins(self, values: pa.ChunkedArray, cuts: list[Any]) -> NDArray[np.int64]:
+    def bin_indices(self, values: pa.ChunkedArray, cuts: list[Any]) -> NDArray[np.int64]:
         """From 0 to the number of cuts. It does not matter where a missing value goes."""
         raise NotImplementedError
 
-    def known(self, values: pa.ChunkedArray, statistics: Statistics) -> Any:
+    def domain(self, values: pa.ChunkedArray, statistics: Statistics) -> Any:
         """Which values training covered, as JSON. It ships in the export."""
         return None
 
-    def publishable(self, cuts: list[Any], known: Any) -> list[Any]:
+    def exportable_edges(self, cuts: list[Any], known: Any) -> list[Any]:
         """Those of the cuts that may ship with it."""
         return cuts
 
-    def is_strange(self, values: pa.ChunkedArray, known: Any) -> NDArray[np.bool_]:
+    def is_out_of_domain(self, values: pa.ChunkedArray, known: Any) -> NDArray[np.bool_]:
         raise NotImplementedError
 
-    def expected_strange(self, values: pa.ChunkedArray, known: Any) -> float:
+    def expected_out_of_domain(self, values: pa.ChunkedArray, known: Any) -> float:
         """The share of strange values in new rows that are like these training rows."""
         raise NotImplementedError
 

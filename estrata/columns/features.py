@@ -25,7 +25,7 @@ def column_values(column: Column, rows: Rows) -> pa.Array:
 
 
 def encode_column(column: Column, statistics: Statistics, rows: Rows) -> Any:
-    return column.stored(column_values(column, rows), statistics)
+    return column.encode(column_values(column, rows), statistics)
 
 
 def derive_quantities(features: Sequence[Column], numbers: Any) -> dict[str, Any]:

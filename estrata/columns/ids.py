@@ -83,7 +83,7 @@ def has_hashes(values: pa.Array) -> bool:
     return bool(pc.starts_with(values, HASH_PREFIX).true_count)
 
 
-def hashed(values: pa.Array, everything: bool = False) -> pa.Array:
+def hash_private(values: pa.Array, everything: bool = False) -> pa.Array:
     """With a hash in the place of each private value, or else of every value."""
     if everything:
         chosen = pc.invert(pc.starts_with(values, HASH_PREFIX))
@@ -113,7 +113,7 @@ def as_lines(values: pa.Array) -> bytes:
 
 
 @functools.lru_cache(64)
-def values_of(vocabulary: Vocabulary) -> pa.Array:
+def read_vocabulary(vocabulary: Vocabulary) -> pa.Array:
     """The value at place `i` has the id `FIRST_VALUE + i`."""
     whole = pa.array([storage.read_bytes(vocabulary.path)], pa.large_string())
     values = pc.split_pattern(whole, "\n").flatten()[:-1]
@@ -125,7 +125,7 @@ def values_of(vocabulary: Vocabulary) -> pa.Array:
 @functools.lru_cache(64)
 def _by_hash(vocabulary: Vocabulary) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
     """The values' hashes in order, and the place of each."""
-    values = values_of(vocabulary)
+    values = read_vocabulary(vocabulary)
     starts = range(0, len(values), _HASHED_AT_ONCE)
     found = np.concatenate([hashes(values[i : i + _HASHED_AT_ONCE]) for i in starts])
     order = np.argsort(found)
@@ -135,13 +135,13 @@ def _by_hash(vocabulary: Vocabulary) -> tuple[NDArray[np.int32], NDArray[np.int3
 def _to_search(vocabulary: Vocabulary, wanted: pa.Array) -> tuple[pa.Array, NDArray[Any]]:
     """Values and their places. The wanted are among them, so a batch need not pay for every id."""
     if vocabulary.size <= max(_SEARCHED_WHOLE, 10 * len(wanted)):
-        return values_of(vocabulary), np.arange(vocabulary.size)
+        return read_vocabulary(vocabulary), np.arange(vocabulary.size)
     ordered, places = _by_hash(vocabulary)
     own = np.unique(hashes(wanted)).astype(np.int32)
     starts = np.searchsorted(ordered, own)
     counts = np.searchsorted(ordered, own, "right") - starts
     found = places[np.repeat(starts - np.cumsum(counts) + counts, counts) + np.arange(counts.sum())]
-    return values_of(vocabulary).take(found), found
+    return read_vocabulary(vocabulary).take(found), found
 
 
 def _places(vocabulary: Vocabulary, wanted: pa.Array) -> NDArray[np.int64]:
@@ -155,7 +155,7 @@ def _places(vocabulary: Vocabulary, wanted: pa.Array) -> NDArray[np.int64]:
     return places[np.asarray(distinct.indices)]
 
 
-def stored(text: pa.Array, vocabulary: Vocabulary) -> NDArray[np.int32]:
+def lookup(text: pa.Array, vocabulary: Vocabulary) -> NDArray[np.int32]:
     """From text, in which null is a missing value."""
     coded = text.fill_null("").dictionary_encode()
     wanted = keys(coded.dictionary).cast(pa.large_string())
@@ -170,8 +170,8 @@ def stored(text: pa.Array, vocabulary: Vocabulary) -> NDArray[np.int32]:
     return ids[np.asarray(coded.indices)]
 
 
-def lacks(vocabulary: Vocabulary, text: pa.Array) -> NDArray[np.bool_]:
-    found = stored(text, vocabulary)
+def is_unknown(vocabulary: Vocabulary, text: pa.Array) -> NDArray[np.bool_]:
+    found = lookup(text, vocabulary)
     return (found == UNSEEN) | (found >= FIRST_VALUE + vocabulary.size)
 
 
@@ -184,8 +184,8 @@ def _table(vocabulary: Vocabulary) -> Any:
     return tf.lookup.StaticHashTable(entries, -1)
 
 
-def served(text: Tensor, vocabulary: Vocabulary) -> Tensor:
-    """The same as `stored` gives, from text in which "" is a missing value."""
+def lookup_in_graph(text: Tensor, vocabulary: Vocabulary) -> Tensor:
+    """The same as `lookup` gives, from text in which "" is a missing value."""
     wanted, table = _served_keys(text), _table(vocabulary)
     places, others = table.lookup(wanted), tf.constant(UNSEEN, tf.int64)
     if vocabulary.has_hashes:

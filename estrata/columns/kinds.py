@@ -40,7 +40,9 @@ AnyColumn = Annotated[Column, BeforeValidator(_of_its_kind), SerializeAsAny()]
 
 def hashed(column: Column, values: pa.Array) -> pa.Array:
     """The values of a column's vocabulary, as an export may hold them."""
-    return ids.hashed(values, everything=isinstance(column, Text) and not column.has_placeholders)
+    return ids.hash_private(
+        values, everything=isinstance(column, Text) and not column.has_placeholders
+    )
 
 
 def hashed_vocabulary(column: Column, values: Sequence[str]) -> tuple[str, ...]:
@@ -55,7 +57,7 @@ def _has_recurring_cards(sample: pa.Array, missing: Sequence[str]) -> bool:
     return bool(found.sum() > 0.9 * len(found) and 2 * len(filled.unique()) <= len(filled))
 
 
-def describe(
+def infer_column(
     name: str,
     sample: pa.Array,
     kind: str | None = None,
@@ -69,9 +71,9 @@ def describe(
     """
     kinds = [k for k in reversed(KINDS) if is_feature or KINDS[k].form != LISTS]
     if not kind:
-        kind = next(k for k in kinds if KINDS[k].holds(sample, missing, date_format))
+        kind = next(k for k in kinds if KINDS[k].matches(sample, missing, date_format))
         if kind == "number" and is_feature and _has_recurring_cards(sample, missing):
             kind = "category"
-    return KINDS[kind](name=name, kind=kind, missing=with_other_spellings(missing)).described(
+    return KINDS[kind](name=name, kind=kind, missing=with_other_spellings(missing)).infer_settings(
         sample
     )

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from estrata.columns import cells
-from estrata.columns.arrow import spelled
+from estrata.columns.arrow import cast_to_text
 from estrata.columns.statistics import Statistics, as_floats
 from estrata.types import Floats, Rows
 
@@ -30,7 +30,7 @@ def numeric_labels(rows: Rows, names: Sequence[str]) -> Floats:
 
 def class_ids(rows: Rows, name: str, classes: Sequence[str]) -> Floats:
     """Returns each row's index in `classes`, as [rows, 1]."""
-    return as_floats(pc.index_in(spelled(rows.column(name)), pa.array(classes)))[:, None]
+    return as_floats(pc.index_in(cast_to_text(rows.column(name)), pa.array(classes)))[:, None]
 
 
 def fit_numeric_labels(labels: Floats, weights: Floats) -> Statistics:

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from estrata.columns.arrow import decoded, matched, spelled
+from estrata.columns.arrow import cast_to_text, decode_values, match_names
 from estrata.columns.cells import SPACES
 from estrata.errors import ServingError
 
@@ -46,10 +46,10 @@ def as_cells(values: pa.Array) -> pa.Array:
     """Text that an export can take apart, from Arrow lists or from text."""
     if is_list(values.type):
         lengths = pc.list_value_length(values).fill_null(0).to_numpy()
-        items = spelled(decoded(values.flatten())).fill_null("")
+        items = cast_to_text(decode_values(values.flatten())).fill_null("")
         offsets = np.append(0, np.cumsum(lengths)).astype(np.int32)
         return pc.binary_join(pa.ListArray.from_arrays(offsets, items), BETWEEN)
-    text = spelled(decoded(values))
+    text = cast_to_text(decode_values(values))
     if not pc.match_substring(text, "\\").true_count:
         return text
     is_bracketed = pc.match_substring_regex(
@@ -60,7 +60,7 @@ def as_cells(values: pa.Array) -> pa.Array:
 
 
 def with_lists_as_cells(rows: pa.Table, names: Collection[str]) -> pa.Table:
-    for name, found in matched(names, rows.schema.names).items():
+    for name, found in match_names(names, rows.schema.names).items():
         try:
             text = as_cells(rows[found].combine_chunks())
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError):

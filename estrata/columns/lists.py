@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from estrata.columns import cells, column, list_cells, strings
 from estrata.columns.arrow import is_text
-from estrata.columns.bag import Bagged, beginning, split
+from estrata.columns.bag import BagColumn, beginning, split
 from estrata.columns.category import Category
 from estrata.columns.list_cells import BETWEEN
 from estrata.columns.number import Number
@@ -67,7 +67,7 @@ def _separator(text: pa.Array) -> str | None:
     return next((each for each in _SEPARATORS if _mixes_freely(distinct, each)), None)
 
 
-class List(Bagged):
+class List(BagColumn):
     kind: str = "list"
     separator: str | None = "|"
 
@@ -79,7 +79,7 @@ class List(Bagged):
         return Category(name=self.name, missing=self.missing, is_id=self.is_id)
 
     @classmethod
-    def holds(cls, sample: pa.Array, missing: Sequence[str], date_format: str | None) -> bool:
+    def matches(cls, sample: pa.Array, missing: Sequence[str], date_format: str | None) -> bool:
         if list_cells.is_list(sample.type):
             return cls._holds_lists(sample.drop_null())
         if not is_text(sample.type):
@@ -94,12 +94,12 @@ class List(Bagged):
             text = pa.concat_arrays([beginning(text.filter(is_bracketed)), beginning(bare)])
             items, rows = split(_without_brackets(text))
             if strings.matches(text, r"""^\[.*["']""").true_count:
-                return is_bracketed.true_count > len(bare) or not Text.holds(bare, missing, None)
+                return is_bracketed.true_count > len(bare) or not Text.matches(bare, missing, None)
             return _are_ids(items, np.bincount(rows, minlength=len(text)))
         separator = _separator(text)
         if separator == ",":  # It also parts thousands, and clauses.
             items = split(beginning(text), separator).values
-            if Number.holds(sample, missing, date_format) or Text.holds(items, missing, None):
+            if Number.matches(sample, missing, date_format) or Text.matches(items, missing, None):
                 return False
         return separator is not None
 
@@ -114,7 +114,7 @@ class List(Bagged):
             return False
         return _are_ids(cells.as_text(sample.flatten()[:100_000], ()), lengths)
 
-    def described(self, sample: pa.Array) -> column.Column:
+    def infer_settings(self, sample: pa.Array) -> column.Column:
         try:
             text = _filled_cells(sample, self.missing)
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
@@ -132,7 +132,7 @@ class List(Bagged):
             present = (each for each in _SEPARATORS if pc.match_substring(text, each).true_count)
             separator = _separator(text) or next(present, "|")
         parting = self.model_copy(update={"separator": separator})
-        item = self.item.described(parting.items(beginning(text)).values)
+        item = self.item.infer_settings(parting.items(beginning(text)).values)
         learnt = parting.model_copy(update={"missing": item.missing, "is_id": item.is_id})
         return learnt.measured(text)
 

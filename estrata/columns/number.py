@@ -74,22 +74,26 @@ def _act_as_ids(numbers: Floats, labels: Floats) -> bool:
 
 
 def _written_as_text(
-    columns: Sequence[column.Column], evidence: column.Evidence
+    columns: Sequence[column.Column], files: column.FileSample
 ) -> dict[str, decimals.Written]:
     return {
         each.name: decimals.Written(each, isinstance(each, Number) and each.has_thousands)
         for each in columns
-        if is_text(evidence.samples[each.name].type) and each.name not in evidence.typed_numbers
+        if is_text(files.samples[each.name].type) and each.name not in files.typed_numbers
     }
 
 
-def _as_spellings(marks: Mapping[str, spelling.Mark]) -> dict[str, list[str]]:
+def _as_spellings(marks: Mapping[str, spelling.DecimalMark]) -> dict[str, list[str]]:
     """A mark, and then what is in doubt, if anything is."""
     return {name: list(filter(None, mark)) for name, mark in marks.items()}
 
 
-def _as_mark(spellings: Sequence[str]) -> spelling.Mark:
-    return spelling.Mark(spellings[0], "".join(spellings[1:])) if spellings else spelling.Mark()
+def _as_mark(spellings: Sequence[str]) -> spelling.DecimalMark:
+    return (
+        spelling.DecimalMark(spellings[0], "".join(spellings[1:]))
+        if spellings
+        else spelling.DecimalMark()
+    )
 
 
 def without_sentinels(values: Tensor, written: spelling.Spelling) -> Tensor:
@@ -106,7 +110,7 @@ class Numeric(column.Column):
 
     form = column.NUMBERS
     has_ordered_bins = True
-    strange_word = "out of range"
+    out_of_domain_word = "out of range"
 
     @property
     def spelling(self) -> spelling.Spelling:
@@ -116,19 +120,19 @@ class Numeric(column.Column):
     def text(self, values: pa.Array) -> pa.Array:
         return self.spelling.text(values)
 
-    def stored(self, values: pa.Array, statistics: Statistics) -> Floats:
+    def encode(self, values: pa.Array, statistics: Statistics) -> Floats:
         return as_floats(values)
 
-    def cuts(self, values: pa.ChunkedArray) -> list[float]:
+    def bin_edges(self, values: pa.ChunkedArray) -> list[float]:
         known = as_floats(values)[np.isfinite(as_floats(values))]
         if (bins := min(_BINS, len(known) // _ROWS_PER_BIN)) < 2:
             return []
         return np.unique(np.quantile(known / 2, np.arange(1, bins) / bins) * 2).tolist()
 
-    def bins(self, values: pa.ChunkedArray, cuts: list[Any]) -> NDArray[np.int64]:
+    def bin_indices(self, values: pa.ChunkedArray, cuts: list[Any]) -> NDArray[np.int64]:
         return np.searchsorted(cuts, as_floats(values))
 
-    def known(self, values: pa.ChunkedArray, statistics: Statistics) -> Any:
+    def domain(self, values: pa.ChunkedArray, statistics: Statistics) -> Any:
         """The range, rounded outwards so that it does not quote the most extreme rows."""
         numbers = as_floats(values)[np.isfinite(as_floats(values))]
         if not len(numbers):
@@ -140,14 +144,14 @@ class Numeric(column.Column):
             high = max(high, math.ceil(high / step) * step)
         return [low, high]
 
-    def is_strange(self, values: pa.ChunkedArray, known: Any) -> NDArray[np.bool_]:
+    def is_out_of_domain(self, values: pa.ChunkedArray, known: Any) -> NDArray[np.bool_]:
         low, high = np.array(known, float)  # An open end becomes NaN, which nothing passes.
         numbers = as_floats(values)
         return (numbers < low) | (numbers > high)
 
-    def expected_strange(self, values: pa.ChunkedArray, known: Any) -> float:
+    def expected_out_of_domain(self, values: pa.ChunkedArray, known: Any) -> float:
         """A new row is as likely as any other to be the least or the greatest."""
-        return min(2 / len(values) + float(self.is_strange(values, known).mean()), 1.0)
+        return min(2 / len(values) + float(self.is_out_of_domain(values, known).mean()), 1.0)
 
     def levels(self, values: pa.Array) -> NDArray[np.int64]:
         if len(pc.unique(values)) <= 64:
@@ -168,7 +172,7 @@ class Number(Numeric):
         return pa.float64()
 
     @classmethod
-    def holds(cls, sample: pa.Array, missing: Sequence[str], date_format: str | None) -> bool:
+    def matches(cls, sample: pa.Array, missing: Sequence[str], date_format: str | None) -> bool:
         if pa.types.is_floating(sample.type) or pa.types.is_decimal(sample.type):
             return True
         text = column.filled_text(sample, missing)[:5000]
@@ -180,8 +184,8 @@ class Number(Numeric):
         # By either mark, since the sample may come from several files.
         return column.is_mostly_read(pc.coalesce(with_point, cells.parse_numbers(text, ",")), text)
 
-    def described(self, sample: pa.Array) -> column.Column:
-        plain = super().described(sample)
+    def infer_settings(self, sample: pa.Array) -> column.Column:
+        plain = super().infer_settings(sample)
         unit = cells.common_unit(plain.text(sample[:5000])) if is_text(sample.type) else None
         return plain.model_copy(update={"unit": unit})
 
@@ -192,54 +196,54 @@ class Number(Numeric):
         return bool(is_whole and (counts_up or ID_NAME.search(self.name)))
 
     @classmethod
-    def settle(
-        cls, columns: Sequence[column.Column], evidence: column.Evidence
+    def detect_spellings(
+        cls, columns: Sequence[column.Column], files: column.FileSample
     ) -> dict[str, list[str]]:
-        return _as_spellings(decimals.settled(_written_as_text(columns, evidence), evidence))
+        return _as_spellings(decimals.settled(_written_as_text(columns, files), files))
 
     @classmethod
-    def presume(
-        cls, columns: Sequence[column.Column], evidence: column.Evidence
+    def assume_spellings(
+        cls, columns: Sequence[column.Column], files: column.FileSample
     ) -> dict[str, list[str]]:
-        return _as_spellings(decimals.presumed(_written_as_text(columns, evidence), evidence))
+        return _as_spellings(decimals.presumed(_written_as_text(columns, files), files))
 
     @classmethod
-    def with_spellings(
-        cls, columns: Sequence[column.Column], evidence: column.Evidence
+    def learn_spellings(
+        cls, columns: Sequence[column.Column], files: column.FileSample
     ) -> list[column.Column]:
-        written = _written_as_text(columns, evidence)
-        marks = decimals.settled(written, evidence)
-        texts = {name: pc.unique(each.text(evidence)) for name, each in written.items()}
+        written = _written_as_text(columns, files)
+        marks = decimals.settled(written, files)
+        texts = {name: pc.unique(each.text(files)) for name, each in written.items()}
         # Files that disagree with each other say nothing about the next file.
         if any(marks[n].parse(text).null_count > text.null_count for n, text in texts.items()):
             return []
         learnt = [
             written[name].column.model_copy(update={"written_as": mark.decimal})
             for name, mark in marks.items()
-            if mark.doubted in ("", ".")
+            if mark.ambiguous in ("", ".")
         ]
         return [
-            each.model_copy(update={"has_thousands": decimals.has_thousands(each, evidence)})
+            each.model_copy(update={"has_thousands": decimals.has_thousands(each, files)})
             for each in learnt
         ]
 
     def _cast(self, values: pa.Array, spellings: Sequence[str]) -> pa.Array | None:
         """The quick way, where no cell needs a closer look."""
         mark = _as_mark(spellings)
-        if (mark.decimal == "." and "." not in mark.doubted) or not is_text(values.type):
+        if (mark.decimal == "." and "." not in mark.ambiguous) or not is_text(values.type):
             with contextlib.suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):
                 return values.cast(pa.float64(), safe=False)
         return None
 
-    def is_plain(self, sample: pa.Array, spellings: Sequence[str]) -> bool:
+    def can_cast(self, sample: pa.Array, spellings: Sequence[str]) -> bool:
         return self._cast(sample, spellings) is not None
 
     def parse(self, text: pa.Array, spellings: Sequence[str]) -> pa.Array:
         return _as_mark(spellings).parse(text)
 
-    def complaint(self, cell: str) -> str:
-        if not (fault := spelling.mark_fault(self.name, cell)):
-            return super().complaint(cell)
+    def parse_error(self, cell: str) -> str:
+        if not (fault := spelling.mark_error(self.name, cell)):
+            return super().parse_error(cell)
         if not cells.decimal_marks(pa.array([cell])):
             return f"{fault} Set data.decimal, or --decimal, to the mark that every file uses."
         return (
@@ -259,13 +263,13 @@ class Number(Numeric):
         if 1e-20 < largest < 2**24 and largest < 1e4 * known.std() and (known % 1).any():
             statistics.float32_columns += (self.name,)
 
-    def stored(self, values: pa.Array, statistics: Statistics) -> Floats:
+    def encode(self, values: pa.Array, statistics: Statistics) -> Floats:
         if self.name in statistics.float32_columns:
             with np.errstate(over="ignore"):
                 return as_floats(values).astype(np.float32).astype(np.float64)
         return as_floats(values)
 
-    def served(self, raw: Tensor, statistics: Statistics) -> Tensor:
+    def encode_in_graph(self, raw: Tensor, statistics: Statistics) -> Tensor:
         numbers = without_sentinels(raw, self.spelling)
         if self.name in statistics.float32_columns:
             return tf.cast(tf.cast(numbers, tf.float32), tf.float64)
@@ -274,7 +278,7 @@ class Number(Numeric):
     def serving_group(self, statistics: Statistics) -> Hashable:
         return self.unnamed, self.name in statistics.float32_columns
 
-    def may_hold_ids(self, values: pa.ChunkedArray, labels: column.Labels) -> bool:
+    def may_hold_ids(self, values: pa.ChunkedArray, labels: column.LabelRanks) -> bool:
         numbers = as_floats(values)
         is_known = np.abs(numbers) < _EXACT
         known = numbers[is_known]
@@ -297,13 +301,13 @@ class Number(Numeric):
         wholes = pa.array(np.where(is_whole, numbers, 0).astype(np.int64)).cast(pa.string())
         return pc.if_else(pa.array(is_whole, mask=np.isnan(numbers)), wholes, _NOT_WHOLE)
 
-    def served_id_text(self, raw: Tensor, served: Tensor, statistics: Statistics) -> Tensor:
+    def lookup_text_in_graph(self, raw: Tensor, served: Tensor, statistics: Statistics) -> Tensor:
         is_whole = (tf.abs(served) < _EXACT) & tf.equal(served, tf.floor(served))
         wholes = tf.cast(tf.where(is_whole, served, tf.zeros_like(served)), tf.int64)
         text = tf.where(is_whole, tf.strings.as_string(wholes), _NOT_WHOLE)
         return tf.where(tf.math.is_nan(served), "", text)
 
-    def from_example(self, feature: column.Feature) -> Tensor:
+    def from_example(self, feature: column.ExampleFeature) -> Tensor:
         """In text, a mark that may part thousands is read as the training data meant it."""
         text = tf.strings.strip(feature.first["bytes"])
         text = tf.where(column.is_one_of(text, ("", *self.missing)), "nan", text)

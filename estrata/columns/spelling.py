@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from estrata.columns import cells
-from estrata.columns.arrow import is_text, matched, spelled
+from estrata.columns.arrow import cast_to_text, is_text, match_names
 from estrata.errors import ServingError
 
 SIGNATURE = "spellings"
@@ -36,29 +36,29 @@ class Spelling(NamedTuple):
         return cells.parse_numbers(text, found)
 
 
-class Cells(NamedTuple):
+class TextBatch(NamedTuple):
     """Some of a column's text, and a way to say where each row is."""
 
     text: pa.Array
     place: Callable[[int], str]
 
 
-class Mark(NamedTuple):
-    """How to read numbers. A cell such as "1,250" is unreadable if its mark is in `doubted`."""
+class DecimalMark(NamedTuple):
+    """How to read numbers. A cell such as "1,250" is unreadable if its mark is in `ambiguous`."""
 
     decimal: str = "."
-    doubted: str = ","
+    ambiguous: str = ","
 
     def parse(self, text: pa.Array) -> pa.Array:
-        if any(pc.match_substring(text, mark).true_count for mark in self.doubted):
-            is_doubted = cells.leaves_mark_in_doubt(text, self.doubted)
-            text = pc.if_else(is_doubted, pa.scalar(None, text.type), text)
+        if any(pc.match_substring(text, mark).true_count for mark in self.ambiguous):
+            is_ambiguous = cells.leaves_mark_in_doubt(text, self.ambiguous)
+            text = pc.if_else(is_ambiguous, pa.scalar(None, text.type), text)
         return cells.parse_numbers(text, self.decimal)
 
-    def plain(self, text: pa.Array) -> pa.Array:
+    def normalise(self, text: pa.Array) -> pa.Array:
         """Text in which each readable number has a decimal point, and no thousands separator."""
         has_mark = pc.match_substring_regex(text, "[.,]")  # A double would round a long id.
-        return pc.coalesce(pc.if_else(has_mark, spelled(self.parse(text)), text), text)
+        return pc.coalesce(pc.if_else(has_mark, cast_to_text(self.parse(text)), text), text)
 
 
 class AmbiguousDateError(ServingError):
@@ -87,7 +87,7 @@ def without_sentinels(values: pa.Array, spelling: Spelling) -> pa.Array:
     return pc.if_else(is_absent, pa.scalar(None, values.type), values)
 
 
-def date_formats(name: str, pieces: Iterable[Cells], learnt: str | None) -> list[str]:
+def detect_date_formats(name: str, pieces: Iterable[TextBatch], learnt: str | None) -> list[str]:
     """Reads on until a cell settles the format. Two are left only if they agree on every cell."""
     rivals: list[str] = []
     doubt = None
@@ -115,8 +115,8 @@ def date_formats(name: str, pieces: Iterable[Cells], learnt: str | None) -> list
     return rivals
 
 
-def proven_mark(
-    texts: Mapping[str, pa.Array], read_on: Callable[[str], Iterable[Cells]] = lambda name: ()
+def detect_mark(
+    texts: Mapping[str, pa.Array], read_all: Callable[[str], Iterable[TextBatch]] = lambda name: ()
 ) -> str | None:
     """The one decimal mark of a table's columns of numbers, if any cell proves it.
 
@@ -127,13 +127,13 @@ def proven_mark(
         return cells.commoner_mark(first) if len(proven) > 1 else proven.pop()
     for name, text in texts.items():
         if cells.has_mark_in_doubt(text):
-            for later, _ in read_on(name):
+            for later, _ in read_all(name):
                 if cells.decimal_marks(later):
                     return cells.commoner_mark([later])
     return None
 
 
-def mark_fault(name: str, cell: str) -> str | None:
+def mark_error(name: str, cell: str) -> str | None:
     """What is wrong with a cell that was refused, if some decimal mark would make it a number."""
     text = pa.array([cell], pa.string())
     marks = [mark for mark in ".," if not cells.parse_numbers(text, mark).null_count]
@@ -148,26 +148,26 @@ def mark_fault(name: str, cell: str) -> str | None:
     )
 
 
-def respelled(rows: pa.Table, spellings: Mapping[str, Spelling]) -> pa.Table:
+def parse_text_columns(rows: pa.Table, spellings: Mapping[str, Spelling]) -> pa.Table:
     """Turns the text in columns of numbers or times into values."""
-    names = matched(spellings, rows.schema.names)
+    names = match_names(spellings, rows.schema.names)
     texts = {
         name: spellings[name].text(rows[found].combine_chunks())
         for name, found in names.items()
         if is_text(rows[found].type) or pa.types.is_time(rows[found].type)
     }
     numbers = {name: text for name, text in texts.items() if not spellings[name].is_time}
-    mark = proven_mark(numbers, lambda name: [Cells(texts[name], str)])
+    mark = detect_mark(numbers, lambda name: [TextBatch(texts[name], str)])
     for name, text in texts.items():
         spelling = spellings[name]
         found = mark or spelling.learnt
         if spelling.is_time:
-            whole = Cells(text, lambda row: f"Row {row + 1}")
-            found = next(iter(date_formats(name, [whole], spelling.learnt)), None)
+            whole = TextBatch(text, lambda row: f"Row {row + 1}")
+            found = next(iter(detect_date_formats(name, [whole], spelling.learnt)), None)
         values = spelling.parse(text, found)
         if (row := pc.index(pc.and_(values.is_null(), text.is_valid()), True).as_py()) >= 0:
             cell, kind = text[row].as_py(), "time" if spelling.is_time else "number"
-            fault = (name in numbers and mark_fault(name, cell)) or (
+            fault = (name in numbers and mark_error(name, cell)) or (
                 f"{cell[:80]!r} in column {name!r} cannot be read as a {kind} without guessing."
             )
             raise ServingError(f"Row {row + 1}: {fault}")

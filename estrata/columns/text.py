@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from estrata.columns import cells, column, personal_data, strings
 from estrata.columns.arrow import is_text
-from estrata.columns.bag import Bagged, Items, beginning
+from estrata.columns.bag import BagColumn, Items, beginning
 from estrata.columns.category import Category
 from estrata.columns.list_cells import BETWEEN
 from estrata.process.lazy import tf
@@ -31,7 +31,7 @@ _FEWEST_ROWS = 20
 _LONGER_THAN_AN_ADDRESS = 12  # Words.
 
 
-class Text(Bagged):
+class Text(BagColumn):
     kind: str = "text"
     # For addresses and card numbers. Without them, as in 0.2.0, a new vocabulary is all hashes.
     has_placeholders: bool = False
@@ -43,7 +43,7 @@ class Text(Bagged):
         return Category(name=self.name, is_id=True)  # Words are in lower case already.
 
     @classmethod
-    def holds(cls, sample: pa.Array, missing: Sequence[str], date_format: str | None) -> bool:
+    def matches(cls, sample: pa.Array, missing: Sequence[str], date_format: str | None) -> bool:
         """Cells of several words. The more they look like names, the less they may repeat."""
         if not is_text(sample.type):
             return False
@@ -64,7 +64,7 @@ class Text(Bagged):
             return unrepeated >= 0.5
         return bool(words >= 4 and unrepeated >= 0.95)
 
-    def described(self, sample: pa.Array) -> column.Column:
+    def infer_settings(self, sample: pa.Array) -> column.Column:
         learnt = self.model_copy(update={"missing": (*cells.MISSING_TEXT, "NA", *self.missing)})
         text = learnt.read(sample, (), lambda row: f"Data row {row + 1}")
         # Ids with spaces between them would pass for card numbers, and all become one word.

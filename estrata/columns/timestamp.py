@@ -22,14 +22,14 @@ def _is_dated(values: pa.Array) -> bool:
     return bool(pa.types.is_timestamp(values.type) or pa.types.is_date(values.type))
 
 
-def _formats(times: column.Column, evidence: column.Evidence) -> list[str]:
-    text, given = times.text(evidence.samples[times.name]), evidence.date_format
+def _formats(times: column.Column, files: column.FileSample) -> list[str]:
+    text, given = times.text(files.samples[times.name]), files.date_format
     if given and cells.parse_times(text.drop_null()[:100], given).drop_null():
         return [given]
-    sample = spelling.Cells(text, lambda row: f"{evidence.path}, data row {row + 1}")
-    pieces = itertools.chain([sample], evidence.read_on(times))
+    sample = spelling.TextBatch(text, lambda row: f"{files.path}, data row {row + 1}")
+    pieces = itertools.chain([sample], files.read_all(times))
     try:
-        return spelling.date_formats(times.name, pieces, times.written_as)
+        return spelling.detect_date_formats(times.name, pieces, times.written_as)
     except spelling.AmbiguousDateError as error:
         raise DataError(str(error)) from None
 
@@ -42,7 +42,7 @@ class Timestamp(Numeric):
         return cells.TIMESTAMP
 
     @classmethod
-    def holds(cls, sample: pa.Array, missing: Sequence[str], date_format: str | None) -> bool:
+    def matches(cls, sample: pa.Array, missing: Sequence[str], date_format: str | None) -> bool:
         if _is_dated(sample) or pa.types.is_time(sample.type):
             return True
         if not (text := column.filled_text(sample, missing)[:5000]):
@@ -51,28 +51,28 @@ class Timestamp(Numeric):
         return any(column.is_mostly_read(cells.parse_times(text, each), text) for each in formats)
 
     @classmethod
-    def settle(
-        cls, columns: Sequence[column.Column], evidence: column.Evidence
+    def detect_spellings(
+        cls, columns: Sequence[column.Column], files: column.FileSample
     ) -> dict[str, list[str]]:
         found = {}
         for each in columns:
-            sample = evidence.samples[each.name]
+            sample = files.samples[each.name]
             if not _is_dated(sample) and not pa.types.is_nested(sample.type):
-                found[each.name] = _formats(each, evidence)
+                found[each.name] = _formats(each, files)
         return found
 
     @classmethod
-    def presume(
-        cls, columns: Sequence[column.Column], evidence: column.Evidence
+    def assume_spellings(
+        cls, columns: Sequence[column.Column], files: column.FileSample
     ) -> dict[str, list[str]]:
         found = {each.name: [each.written_as or cells.ISO] for each in columns}
-        if given := evidence.date_format:
+        if given := files.date_format:
             for each in columns:
-                if cells.parse_times(each.text(evidence.samples[each.name]), given).drop_null():
+                if cells.parse_times(each.text(files.samples[each.name]), given).drop_null():
                     found[each.name] = [given]
         return found
 
-    def is_plain(self, sample: pa.Array, spellings: Sequence[str]) -> bool:
+    def can_cast(self, sample: pa.Array, spellings: Sequence[str]) -> bool:
         if list(spellings) == [cells.ISO]:
             with contextlib.suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):
                 return bool(sample.cast(cells.TIMESTAMP))
@@ -86,7 +86,7 @@ class Timestamp(Numeric):
             values = super().read(values, spellings, place)
         return spelling.without_sentinels(values.cast(cells.TIMESTAMP, safe=False), self.spelling)
 
-    def served(self, raw: Tensor, statistics: Statistics) -> Tensor:
+    def encode_in_graph(self, raw: Tensor, statistics: Statistics) -> Tensor:
         text = tf.strings.strip(raw)
         seconds = time_graph.seconds(text, self.written_as)
         is_missing = column.is_one_of(text, ("", *self.missing))

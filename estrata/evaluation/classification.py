@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from estrata.columns.arrow import spelled
+from estrata.columns.arrow import cast_to_text
 from estrata.columns.labels import class_ids
 from estrata.evaluation.task import Outcomes, Subset, Task
 from estrata.formatting import first_few
@@ -125,7 +125,7 @@ class Binary(Classification):
             scores = np.where(np.arange(2) == self.positive_index, scores, 1 - scores)
         if self.class_output is None:
             return self.scored(truth, scores)
-        names = spelled(pa.array(np.ravel(outputs[self.class_output])))
+        names = cast_to_text(pa.array(np.ravel(outputs[self.class_output])))
         decided = np.asarray(pc.equal(names, self.classes[1])).astype(np.int64)
         return Outcomes(truth, scores, self, decided)
 

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from estrata.columns.arrow import spelled
+from estrata.columns.arrow import cast_to_text
 from estrata.columns.statistics import as_floats
 from estrata.data.reserved import PART_WEIGHT, ROW_ID, STRATUM, UNIT, WEIGHT
 from estrata.errors import DataError, suggest
@@ -76,7 +76,7 @@ class EvalConfig:
         if self.group is not None:
             from pandas.util import hash_array
 
-            return np.asarray(hash_array(np.asarray(spelled(rows.column(self.group)))))
+            return np.asarray(hash_array(np.asarray(cast_to_text(rows.column(self.group)))))
         for name in (UNIT, ROW_ID):
             if name in rows.schema.names:
                 return np.asarray(rows.column(name))

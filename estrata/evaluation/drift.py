@@ -98,7 +98,9 @@ def _changes_of(
         return _surprise(before, counts.sum() * independence, now, rows * independence) > bar
 
     missing = ColumnDrift(column.name, MISSING, float(training[0]), float(seen.bins[0]))
-    strange = ColumnDrift(column.name, column.strange_word, seen.profile.strange_share, seen.unseen)
+    strange = ColumnDrift(
+        column.name, column.out_of_domain_word, seen.profile.strange_share, seen.unseen
+    )
     for change, size in (missing, missing.size), (strange, strange.now - strange.training):
         if size >= _LEAST_SHARE and is_real(np.array(change.training), np.array(change.now)):
             yield change

@@ -37,8 +37,10 @@ def _short_list(features: Sequence[Column], rows: pa.Table, predicted: Floats) -
         if not column.is_scalar or not most_varied.var():
             return np.inf
         values = rows[column.name]
-        cuts = column.cuts(values)
-        levels = column.bins(values, cuts) if cuts else column.levels(values.combine_chunks())
+        cuts = column.bin_edges(values)
+        levels = (
+            column.bin_indices(values, cuts) if cuts else column.levels(values.combine_chunks())
+        )
         return explained_by_lookup(np.where(values.is_null(), 0, levels + 1), most_varied)
 
     return [column.name for column in sorted(features, key=closeness)[-_SHORT_LIST:]]

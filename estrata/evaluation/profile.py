@@ -30,9 +30,9 @@ class ColumnProfile(FrozenModel):
     large: Vocabulary | None = None  # With the values that are too many for `known`.
 
     def is_strange(self, column: Column, values: pa.ChunkedArray) -> Any:
-        found = column.is_strange(values, self.known)
+        found = column.is_out_of_domain(values, self.known)
         if self.large:
-            found &= ids.lacks(self.large, column.row_id_text(values))
+            found &= ids.is_unknown(self.large, column.row_id_text(values))
         return found
 
     def without_bins(self) -> "ColumnProfile":
@@ -44,7 +44,9 @@ Profile = dict[str, ColumnProfile]
 
 
 def bin_counts(column: Column, values: pa.ChunkedArray, cuts: list[Any], weights: Any) -> Any:
-    bins = np.where(np.asarray(values.is_null()), 0, column.bins(values, cuts) + 1 if cuts else 1)
+    bins = np.where(
+        np.asarray(values.is_null()), 0, column.bin_indices(values, cuts) + 1 if cuts else 1
+    )
     return np.bincount(bins, weights, len(cuts) + 2)
 
 
@@ -82,17 +84,17 @@ def build_profile(
         quoted = values
         if column.is_amount and personal_data.are_cards(as_floats(values)).any():
             quoted = pa.chunked_array([as_float32(as_floats(values))])
-        if (cuts := column.cuts(quoted)) is None:
+        if (cuts := column.bin_edges(quoted)) is None:
             continue
-        known = column.known(quoted, statistics)
-        cuts = column.publishable(cuts, known)
+        known = column.domain(quoted, statistics)
+        cuts = column.exportable_edges(cuts, known)
         if column.name in advancing:
             cuts, known = [], known and [known[0], None]
         outlines[column.name] = ColumnProfile(
             cuts=cuts,
             counts=bin_counts(column, values, cuts, None).tolist(),
             known=known,
-            strange_share=0.0 if known is None else column.expected_strange(values, known),
+            strange_share=0.0 if known is None else column.expected_out_of_domain(values, known),
             leak=(leaks or {}).get(column.name),
         ).model_dump(exclude_defaults=True)
     return outlines

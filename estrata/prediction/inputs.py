@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from estrata.columns.arrow import Shape, matched, row_shape
+from estrata.columns.arrow import Shape, match_names, row_shape
 from estrata.data.files.columnar import Columnar
 from estrata.data.files.copyable import RECORD
 from estrata.data.files.formats import Format, RawBatch
@@ -70,7 +70,7 @@ class Inputs:
                     f"{self._name} takes records, but its graph does not list their features as "
                     f"parse_example does. Give it TFRecords in place of {file.path}."
                 )
-            present = matched(features, file.names)
+            present = match_names(features, file.names)
             needed = [name for name, each in features.items() if each.is_required or not present]
             require_columns(file, sorted(needed))
             if absent := sorted(set(features) - set(present)):

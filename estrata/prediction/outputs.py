@@ -12,7 +12,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from estrata.columns.arrow import Rows, decoded, matched, spelled
+from estrata.columns.arrow import cast_to_text, decode_values, match_names
+from estrata.types import Rows
 
 OUTPUT_SPEC = "output_spec"  # The output of the spellings signature that has one, as JSON.
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
@@ -99,11 +100,11 @@ class OutputSpec:
 
     def with_key(self, columns: Rows, rows: Rows) -> Rows:
         """Puts the key of the rows first, as text, if they have it."""
-        if not self.key or not (found := matched([self.key], rows.schema.names)):
+        if not self.key or not (found := match_names([self.key], rows.schema.names)):
             return columns
         key = rows.column(found[self.key])
         key = key.combine_chunks() if isinstance(key, pa.ChunkedArray) else key
-        text = spelled(decoded(key))
+        text = cast_to_text(decode_values(key))
         return columns.add_column(0, self.key, pc.if_else(pc.equal(text, ""), None, text))
 
 

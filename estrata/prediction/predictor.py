@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from estrata.columns.arrow import Rows
+from estrata.types import Rows
 
 # A model's outputs by name. Each array has one entry for each row, along its first axis.
 Outputs: TypeAlias = Mapping[str, np.ndarray]

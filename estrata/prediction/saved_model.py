@@ -12,11 +12,12 @@ from typing import Any
 import numpy as np
 
 from estrata import storage
-from estrata.columns.arrow import Rows, as_declared, columns_for, numpy_type
+from estrata.columns.arrow import as_declared, columns_for, numpy_type
 from estrata.columns.shortcuts import Shortcuts
 from estrata.errors import ServingError
 from estrata.prediction import threads
 from estrata.process.lazy import tf
+from estrata.types import Rows
 
 DEFAULT_SIGNATURE = "serving_default"
 RECORD = "assets.extra/estrata.json"

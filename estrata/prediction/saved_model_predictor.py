@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from estrata.columns.arrow import Rows
+from estrata.types import Rows
 
 if TYPE_CHECKING:
     from estrata.prediction.saved_model import SavedModel

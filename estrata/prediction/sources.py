@@ -6,7 +6,7 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from estrata.columns.arrow import is_text, matched
+from estrata.columns.arrow import is_text, match_names
 from estrata.data.files.decimal_marks import respell_numbers
 from estrata.data.files.discovery import open_serialized
 from estrata.data.files.formats import Format, RawBatch
@@ -35,7 +35,7 @@ def columns_of(
     if isinstance(file, Serialized):
         return file.features(batch, names)
     columns = dict.fromkeys(names, pa.nulls(batch.cells.num_rows))
-    for name, found in matched(names, batch.cells.schema.names).items():
+    for name, found in match_names(names, batch.cells.schema.names).items():
         column = batch.cells.column(found)
         if isinstance(file, Records) and pa.types.is_binary(column.type):
             raise DataError(

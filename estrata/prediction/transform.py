@@ -5,8 +5,8 @@ from typing import Any, TypeVar
 
 import apache_beam as beam
 
-from estrata.columns.arrow import Rows
 from estrata.data import runner
+from estrata.types import Rows
 
 _Outputs = TypeVar("_Outputs")
 

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from estrata.columns import cells
-from estrata.columns.arrow import Shape, decoded, is_text, spelled
+from estrata.columns.arrow import Shape, cast_to_text, decode_values, is_text
 from estrata.errors import ServingError
 from estrata.prediction.examples import serialized
 
@@ -77,7 +77,7 @@ def _flattened(column: pa.Array, reading: Reading) -> tuple[pa.Array, list[Shape
     kind = column.type
     while pa.types.is_nested(kind) and hasattr(kind, "value_type"):
         kind = kind.value_type
-    return decoded(pa.array(leaves, kind)), shapes
+    return decode_values(pa.array(leaves, kind)), shapes
 
 
 def _numbers(leaves: pa.Array, reading: Reading) -> pa.Array:
@@ -103,7 +103,7 @@ def _numbers(leaves: pa.Array, reading: Reading) -> pa.Array:
 def _converted(leaves: pa.Array, reading: Reading) -> np.ndarray:
     if reading.dtype.kind == "O":
         is_bytes = pa.types.is_binary(leaves.type) or pa.types.is_large_binary(leaves.type)
-        as_bytes = (leaves if is_bytes else spelled(leaves)).cast(pa.large_binary())
+        as_bytes = (leaves if is_bytes else cast_to_text(leaves)).cast(pa.large_binary())
         return np.asarray(as_bytes.fill_null(b"").to_numpy(zero_copy_only=False))
     numbers = _numbers(leaves, reading)
     if numbers.null_count and reading.dtype.kind != "f":
@@ -141,7 +141,7 @@ def as_examples(columns: Mapping[str, Values], rows: int) -> list[bytes]:
 
 
 def values_of(column: pa.Array, reading: Reading) -> Values:
-    column = column.storage if isinstance(column, pa.ExtensionArray) else decoded(column)
+    column = column.storage if isinstance(column, pa.ExtensionArray) else decode_values(column)
     leaves, shapes = _flattened(_with_gaps_marked(column, reading), reading)
     starts = np.cumsum([0, *map(math.prod, shapes)])
     try:

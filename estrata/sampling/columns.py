@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from estrata.columns import array
 from estrata.columns.column import CODES
-from estrata.columns.kinds import Column, describe
+from estrata.columns.kinds import Column, infer_column
 from estrata.data.files.reader import plain
 from estrata.errors import DataError
 
@@ -59,7 +59,9 @@ def readings_of(name: str, sample: pa.Array, missing: Sequence[str]) -> list[Rea
             places = {f"{name}[{i}]" if width > 1 else name: _item(sample, i) for i in range(width)}
         if any(pa.types.is_nested(values.type) for values in places.values()):
             return []
-        columns = [describe(each, plain(values), None, missing) for each, values in places.items()]
+        columns = [
+            infer_column(each, plain(values), None, missing) for each, values in places.items()
+        ]
     except _UNREADABLE:
         return []
     return [Reading(name, place, column) for place, column in enumerate(columns)]

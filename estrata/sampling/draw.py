@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from estrata import storage
-from estrata.columns.arrow import matched
+from estrata.columns.arrow import match_names
 from estrata.columns.column import NUMBERS
 from estrata.data import pipelines, runner
 from estrata.data.arrow_files import read_arrow, write_arrow
@@ -64,7 +64,7 @@ class Request:
 def _named(file: Copyable, name: str) -> str:
     if not file.stored_names:
         raise DataError(f"{file.path} holds no tf.Example features, so it has no {name!r}.")
-    if not (found := matched([name], file.stored_names)):
+    if not (found := match_names([name], file.stored_names)):
         raise DataError(
             f"{file.path} has no column {name!r}. {suggest(name, file.stored_names, 'columns')}"
         )

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from estrata.columns.arrow import decoded
+from estrata.columns.arrow import decode_values
 from estrata.data.arrow_files import read_arrow
 from estrata.data.reserved import ROW_ID, UNIT
 from trainer.data.splitting.splitter import LocatedRows, Splitter
@@ -58,4 +58,4 @@ class Part(NamedTuple):
 def decode_dictionaries(rows: pa.RecordBatch) -> pa.RecordBatch:
     if not any(map(pa.types.is_dictionary, rows.schema.types)):
         return rows
-    return pa.record_batch(list(map(decoded, rows.columns)), rows.schema.names)
+    return pa.record_batch(list(map(decode_values, rows.columns)), rows.schema.names)

@@ -150,9 +150,9 @@ def encode(schema: Schema, statistics: Statistics, rows: Rows, more: Sequence[An
             records[form][:, start : start + column.size] = values
             start += column.size
             if column.name in schema.id_columns:
-                text = column.stored_id_text(column_values(column, rows), values[:, 0], statistics)
+                text = column.lookup_text(column_values(column, rows), values[:, 0], statistics)
                 place = schema.id_columns.index(column.name) - len(schema.id_columns)
-                records[CODES][:, place] = ids.stored(text, statistics.large[column.name])
+                records[CODES][:, place] = ids.lookup(text, statistics.large[column.name])
     records["labels"] = schema.eval_task.truth(rows)
     if schema.weight:
         records["weight"][:, 0] = schema.row_weights(rows) / statistics.weight_mean

@@ -85,10 +85,10 @@ def from_raw(schema: Schema, statistics: Statistics, raw: Mapping[str, tf.Tensor
     for first, *others in grouped(schema.features, lambda each: each.serving_group(statistics)):
         if others:
             names = [column.name for column in (first, *others)]
-            stacked = first.served(tf.stack([raw[name] for name in names]), statistics)
+            stacked = first.encode_in_graph(tf.stack([raw[name] for name in names]), statistics)
             found |= zip(names, tf.unstack(stacked, len(names)), strict=True)
         else:
-            found[first.name] = first.served(raw[first.name], statistics)
+            found[first.name] = first.encode_in_graph(raw[first.name], statistics)
 
     def served(form: str) -> list[tf.Tensor]:
         return [found[column.name] for column in schema.in_form(form)]
@@ -99,9 +99,9 @@ def from_raw(schema: Schema, statistics: Statistics, raw: Mapping[str, tf.Tensor
     for column in schema.named(schema.id_columns):
         values = found[column.name]
         if column.name in statistics.float32_columns:  # An id needs all of its digits.
-            values = column.served(raw[column.name], unrounded)
-        text = column.served_id_text(raw[column.name], values, statistics)
-        codes.append(large.served(text, statistics.large[column.name]))
+            values = column.encode_in_graph(raw[column.name], unrounded)
+        text = column.lookup_text_in_graph(raw[column.name], values, statistics)
+        codes.append(large.lookup_in_graph(text, statistics.large[column.name]))
     for column, code in zip(
         (*schema.in_form(CODES), *schema.named(schema.id_columns)), codes, strict=True
     ):

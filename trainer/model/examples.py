@@ -8,7 +8,7 @@ import functools
 
 import tensorflow as tf
 
-from estrata.columns.column import LISTS, Feature, checked, grouped
+from estrata.columns.column import LISTS, ExampleFeature, checked, grouped
 from trainer.data.schema import Schema
 
 
@@ -62,7 +62,7 @@ def parse_examples(schema: Schema, serialized: tf.Tensor) -> dict[str, tf.Tensor
         select = functools.partial(_gather_flat, [positions[name] for name in names])
         is_present = select(has) if group[0].form == LISTS else {}
         values = group[0].from_example(
-            Feature(serialized, is_present, select(counts), select(first), names)
+            ExampleFeature(serialized, is_present, select(counts), select(first), names)
         )
         raw |= zip(names, tf.split(values, len(names)) if names[1:] else [values], strict=True)
     return {name: raw[name] for name in positions}

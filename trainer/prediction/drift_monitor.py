@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from estrata.columns.arrow import decoded
+from estrata.columns.arrow import decode_values
 from estrata.evaluation import drift
 from estrata.evaluation.profile import EXPORTED, read_profile
 from trainer.data.schema import Schema
@@ -46,7 +46,9 @@ class Watch:
         if not self.outlines:
             return
         for kept in self._thinned(rows, self._chance):
-            self._kept.append(pa.record_batch(list(map(decoded, kept.columns)), kept.schema.names))
+            self._kept.append(
+                pa.record_batch(list(map(decode_values, kept.columns)), kept.schema.names)
+            )
         while self.kept_rows > self._most:
             self._chance /= 2
             self._kept = self._thinned(pa.concat_batches(self._kept), 0.5)

@@ -14,7 +14,7 @@ import pyarrow.csv
 import pyarrow.parquet
 
 from estrata import storage
-from estrata.columns.arrow import matched
+from estrata.columns.arrow import match_names
 from estrata.data.files import reader, small_files
 from estrata.data.prefetch import ahead
 from estrata.errors import DataError
@@ -31,7 +31,7 @@ _HARMLESS = r"^([+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?|[+-])$"
 
 def open_for_prediction(schema: Schema, path: str, options: Mapping[str, Any]) -> reader.Table:
     file = reader.open_for(schema, path, options)
-    if schema.key and matched([schema.key.name], file.names):
+    if schema.key and match_names([schema.key.name], file.names):
         return reader.Table(file, [schema.key, *schema.features])
     return reader.Table(file, schema.features)
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from estrata.columns.arrow import matched
+from estrata.columns.arrow import match_names
 from estrata.columns.kinds import Column
 from estrata.data.files import reader
 from estrata.data.files.discovery import find_files
@@ -72,7 +72,7 @@ class NewRows:
         first = reader.open_for(schema, self.files[0], self._reading.options)
         split, key = self._manifest.split, schema.key.name if schema.key else None
         is_needed = key in (*self._slices, *((split.group, split.time) if split else ()))
-        if key and not is_needed and not matched([key], first.names):
+        if key and not is_needed and not match_names([key], first.names):
             changes["key"] = None
         return schema.model_copy(update=changes)
 

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from estrata import storage
-from estrata.columns.arrow import spelled
+from estrata.columns.arrow import cast_to_text
 from estrata.columns.kinds import AnyColumn, Column
 from estrata.errors import JobError
 from estrata.validation import FrozenModel
@@ -63,9 +63,11 @@ def partition_folder(job_dir: str, key: Key) -> str:
 def _key_text(values: pa.Array) -> pa.Array:
     """Formats key values. A grid's float32 latitude becomes 52.1, as in a table, not 52.099998."""
     if not pa.types.is_floating(values.type):
-        return spelled(values)
+        return cast_to_text(values)
     narrow = values.cast(pa.float32(), safe=False)
-    return pc.if_else(pc.equal(narrow.cast(values.type), values), spelled(narrow), spelled(values))
+    return pc.if_else(
+        pc.equal(narrow.cast(values.type), values), cast_to_text(narrow), cast_to_text(values)
+    )
 
 
 def group_by_partition(

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from estrata.columns import cells, spelling
-from estrata.columns.arrow import decoded, is_text, matched
+from estrata.columns.arrow import decode_values, is_text, match_names
 from estrata.columns.kinds import Number
 from estrata.data.files.formats import Format, RawBatch
 from estrata.errors import DataError
@@ -23,39 +23,39 @@ def respell_number_columns(
     """Respells the columns of text that begin with numbers, and keeps the others."""
     first = {name: values[:_FIRST_ROWS] for name, values in columns.items()}
     with_commas = [name for name in first if pc.match_substring(first[name], ",").true_count]
-    if not any(Number.holds(first[name], missing, None) for name in with_commas):
+    if not any(Number.matches(first[name], missing, None) for name in with_commas):
         return columns
     texts = {
         name: cells.as_text(columns[name], missing)
         for name in first
-        if Number.holds(first[name], missing, None)
+        if Number.matches(first[name], missing, None)
     }
-    proven = spelling.proven_mark(texts)
-    mark = spelling.Mark(proven, "") if proven else spelling.Mark()
-    return columns | {name: mark.plain(text) for name, text in texts.items()}
+    proven = spelling.detect_mark(texts)
+    mark = spelling.DecimalMark(proven, "") if proven else spelling.DecimalMark()
+    return columns | {name: mark.normalise(text) for name, text in texts.items()}
 
 
 def respell_numbers(
     file: Format, batch: RawBatch, columns: Mapping[str, pa.Array]
 ) -> dict[str, pa.Array]:
     """Respells columns that must hold numbers. Raises for a number that could be read two ways."""
-    typed = matched(columns, file.typed_numbers)
+    typed = match_names(columns, file.typed_numbers)
     texts = {
-        name: cells.as_text(decoded(column), cells.MISSING_VALUE)
+        name: cells.as_text(decode_values(column), cells.MISSING_VALUE)
         for name, column in columns.items()
         if is_text(column.type) and name not in typed
     }
-    decimal = file.options.decimal or spelling.proven_mark(texts)
+    decimal = file.options.decimal or spelling.detect_mark(texts)
     doubted = ".," if getattr(file, "delimiter", None) == ";" else ","
-    mark = spelling.Mark(decimal, "") if decimal else spelling.Mark(".", doubted)
+    mark = spelling.DecimalMark(decimal, "") if decimal else spelling.DecimalMark(".", doubted)
     plain = {}
     for name, text in texts.items():
-        if mark.decimal == "," or "." in mark.doubted or pc.match_substring(text, ",").true_count:
+        if mark.decimal == "," or "." in mark.ambiguous or pc.match_substring(text, ",").true_count:
             is_number = pc.match_substring_regex(text, r"^[^\[]*\d")  # Not a list, nor a word.
             row = pc.index(pc.and_(is_number, mark.parse(text).is_null()), True).as_py()
-            if row >= 0 and (fault := spelling.mark_fault(name, text[row].as_py())):
+            if row >= 0 and (fault := spelling.mark_error(name, text[row].as_py())):
                 raise DataError(
                     f"{file.path}, {batch.place(row)}: {fault} --decimal sets the mark."
                 )
-            plain[name] = mark.plain(text)
+            plain[name] = mark.normalise(text)
     return plain

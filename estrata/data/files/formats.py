@@ -15,7 +15,7 @@ from urllib.parse import unquote
 import numpy as np
 import pyarrow as pa
 
-from estrata.columns.arrow import matched
+from estrata.columns.arrow import match_names
 from estrata.columns.limits import MAX_CELL_BYTES, MAX_COLUMNS
 from estrata.data.files.magic_bytes import open_unpacked
 from estrata.data.options import ReadOptions
@@ -78,7 +78,7 @@ class Format(abc.ABC):
     def fields_of(self, name: str) -> list[str]:
         """The columns that `user` stands for, such as `user.age`. A plain column has none."""
         plain = [each for each in self.names if each not in self.objects]
-        if matched([name], plain):
+        if match_names([name], plain):
             return []
         return [each for each in plain if each.casefold().startswith(f"{name.casefold()}.")]
 

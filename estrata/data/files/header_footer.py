@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from estrata.columns import cells
-from estrata.columns.arrow import decoded, is_text
+from estrata.columns.arrow import decode_values, is_text
 
 _QUANTITY = re.compile(r"[-+\u2212($€£¥₹ ]*[.,]?\d[-+\d.,:/' eETZ]*[ %$€£¥₹)]*")
 _MISSING = {"", "?", "na", "n/a", "n.a.", "#n/a", "null", "none", "nan", "nat", "<na>", "\\n", "."}
@@ -54,7 +54,7 @@ def adds_up(row: pa.RecordBatch, batches: Iterable[pa.RecordBatch]) -> bool:
     """Whether a row holds the sums of the others. `batches` are the whole file, with that row."""
 
     def numbers(column: pa.Array, mark: str) -> pa.Array:
-        return cells.parse_numbers(cells.as_text(decoded(column), ()), mark)
+        return cells.parse_numbers(cells.as_text(decode_values(column), ()), mark)
 
     totals = {
         (name, mark): total

@@ -12,9 +12,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from estrata.columns import array, cells, spelling
-from estrata.columns.arrow import decoded, is_text, matched
-from estrata.columns.column import Evidence, Place
-from estrata.columns.kinds import Column, describe
+from estrata.columns.arrow import decode_values, is_text, match_names
+from estrata.columns.column import FileSample, Place
+from estrata.columns.kinds import Column, infer_column
 from estrata.data.files.delimited import NO_SEPARATOR, Delimited, filled_rows
 from estrata.data.files.discovery import open_file
 from estrata.data.files.formats import Format, RawBatch, Split
@@ -39,7 +39,7 @@ def open_for(schema: TableSchema, path: str, overrides: Mapping[str, Any]) -> Fo
         with contextlib.suppress(DataError):
             with_header = open_file(path, options.model_copy(update={"columns": ()}))
             names = [column.name for column in schema.features]
-            if len(matched(names, with_header.names)) == len(names):
+            if len(match_names(names, with_header.names)) == len(names):
                 return with_header
         with contextlib.suppress(DataError):
             labels = [label.name for label in schema.labels]
@@ -54,14 +54,14 @@ def _open_for_one(name: str, path: str, options: ReadOptions) -> Format:
     """Lines that each hold a comma make their header look like the title of a wider table."""
     for each in (options, options.model_copy(update={"delimiter": NO_SEPARATOR})):
         with contextlib.suppress(DataError):
-            if matched([name], (file := open_file(path, each)).names):
+            if match_names([name], (file := open_file(path, each)).names):
                 return file
     return open_file(path, options)
 
 
 def plain(column: pa.Array) -> pa.Array:
     """Decoded, with null for NaN."""
-    column = decoded(column)
+    column = decode_values(column)
     if pa.types.is_floating(column.type) and (is_nan := pc.is_nan(column)).true_count:
         return pc.if_else(is_nan, pa.scalar(None, column.type), column)
     return column
@@ -91,7 +91,7 @@ def sample_columns(files: Iterable[Format], names: Sequence[str]) -> dict[str, p
     batches = ((file.path, raw.cells) for file in files if names for raw in file.read(Split()))
     for path, batch in batches:
         is_full = rows >= _SAMPLE_ROWS or size >= _SAMPLE_BYTES
-        for name, found in matched(names, batch.schema.names).items():
+        for name, found in match_names(names, batch.schema.names).items():
             if is_full and name in pieces:
                 continue
             column = plain(batch.column(found))
@@ -113,7 +113,7 @@ def sample_columns(files: Iterable[Format], names: Sequence[str]) -> dict[str, p
 
 def require_columns(file: Format, names: Iterable[str]) -> None:
     names = list(names)
-    present = matched(names, file.names)
+    present = match_names(names, file.names)
     for name in names:
         if name not in present:
             found = [other for other in file.names if other]
@@ -126,12 +126,12 @@ def require_columns(file: Format, names: Iterable[str]) -> None:
             )
 
 
-def _all_cells(column: Column, files: Iterable[Format]) -> Iterator[spelling.Cells]:
+def _all_cells(column: Column, files: Iterable[Format]) -> Iterator[spelling.TextBatch]:
     for file in files:
         for batch, place in file.read(Split()):
-            for found in matched([column.name], batch.schema.names).values():
-                text = column.text(decoded(batch.column(found)))
-                yield spelling.Cells(text, functools.partial(_in_file, file.path, place))
+            for found in match_names([column.name], batch.schema.names).values():
+                text = column.text(decode_values(batch.column(found)))
+                yield spelling.TextBatch(text, functools.partial(_in_file, file.path, place))
 
 
 def _in_file(path: str, place: Callable[[int], str], row: int) -> str:
@@ -143,9 +143,9 @@ def _evidence(
     first: Format,
     files: Callable[[], Iterable[Format]],
     unused: Callable[[], Iterable[pa.Array]] = list,
-) -> Evidence:
+) -> FileSample:
     """`first` opens `files`."""
-    return Evidence(
+    return FileSample(
         first.path,
         samples,
         lambda column: _all_cells(column, files()),
@@ -157,7 +157,7 @@ def _evidence(
     )
 
 
-def _by_kind(columns: Sequence[Column], evidence: Evidence) -> dict[type[Column], list[Column]]:
+def _by_kind(columns: Sequence[Column], evidence: FileSample) -> dict[type[Column], list[Column]]:
     found: dict[type[Column], list[Column]] = {}
     for column in columns:
         if column.name in evidence.samples:
@@ -165,10 +165,16 @@ def _by_kind(columns: Sequence[Column], evidence: Evidence) -> dict[type[Column]
     return found
 
 
-def _spellings(columns: Sequence[Column], evidence: Evidence, presumed: bool = False) -> Spellings:
+def _spellings(
+    columns: Sequence[Column], evidence: FileSample, presumed: bool = False
+) -> Spellings:
     found: dict[str, list[str]] = {}
     for kind, alike in _by_kind(columns, evidence).items():
-        found |= kind.presume(alike, evidence) if presumed else kind.settle(alike, evidence)
+        found |= (
+            kind.assume_spellings(alike, evidence)
+            if presumed
+            else kind.detect_spellings(alike, evidence)
+        )
     return found
 
 
@@ -191,7 +197,7 @@ class FirstRows:
 
     def column(self, name: str, kind: str | None = None, is_feature: bool = False) -> Column:
         options, sample = self.first.options, self.samples[name]
-        return describe(name, sample, kind, options.missing, options.date_format, is_feature)
+        return infer_column(name, sample, kind, options.missing, options.date_format, is_feature)
 
     def with_spellings(self, columns: Sequence[Column]) -> list[Column]:
         """Notes in each column how these files write it, for files that do not show theirs."""
@@ -199,7 +205,7 @@ class FirstRows:
         learnt = {
             column.name: column
             for kind, alike in _by_kind(columns, evidence).items()
-            for column in kind.with_spellings(alike, evidence)
+            for column in kind.learn_spellings(alike, evidence)
         }
         return [learnt.get(column.name, column) for column in columns]
 
@@ -214,7 +220,7 @@ class Table:
 
     def __post_init__(self) -> None:
         names = [column.name for column in self.columns]
-        self._names = matched(names, self.file.names)
+        self._names = match_names(names, self.file.names)
         if self.file.names and len(self._names) < len(names):  # A file of records may be empty.
             require_columns(self.file, names)
         self._settled: tuple[Spellings, dict[str, pa.DataType]] | None = None
@@ -240,7 +246,7 @@ class Table:
             types = {
                 self._names[name]: spelled[name].arrow_type
                 for name, sample in samples.items()
-                if spelled[name].is_plain(sample, found.get(name, ()))
+                if spelled[name].can_cast(sample, found.get(name, ()))
             }
             self._settled = found, types
         return self._settled

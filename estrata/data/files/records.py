@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 import pyarrow as pa
 
-from estrata.columns.arrow import matched
+from estrata.columns.arrow import match_names
 from estrata.data.files.fields import Fields, Record
 from estrata.data.files.formats import (
     CHUNK_BYTES,
@@ -40,7 +40,7 @@ class Records(Format):
 
     def fields_of(self, name: str) -> list[str]:
         """A column that mixes objects with other values stands for itself too."""
-        for key in matched([name], set(self.own_names) - set(self.objects)).values():
+        for key in match_names([name], set(self.own_names) - set(self.objects)).values():
             nested = self._fields.nested.items()
             fields = [field for field, (top, _) in nested if tidy_name(top) == key]
             if fields:

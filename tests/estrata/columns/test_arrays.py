@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from estrata.columns import array
 from estrata.columns.arrow import from_frame
-from estrata.columns.kinds import describe
+from estrata.columns.kinds import infer_column
 from estrata.data.files.tfrecord_framing import tf_records
 from estrata.errors import DataError, ServingError
 from serving.errors import RequestError
@@ -164,5 +164,7 @@ def test_lists_of_fractions_are_numbers_whatever_their_length(tmp_path, form, da
 
 
 def test_a_warm_start_keeps_the_earlier_padding():
-    earlier, now = (describe("x", pa.array([[0.5] * n for n in range(1, most)])) for most in (9, 5))
-    assert (earlier.shape, now.shape, now.in_kind_of(earlier).shape) == ((8, 1), (4, 1), (8, 1))
+    earlier, now = (
+        infer_column("x", pa.array([[0.5] * n for n in range(1, most)])) for most in (9, 5)
+    )
+    assert (earlier.shape, now.shape, now.keep_kind_of(earlier).shape) == ((8, 1), (4, 1), (8, 1))

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from estrata.columns.arrow import as_input
 from estrata.columns.column import LISTS
-from estrata.columns.kinds import KINDS, Category, Number, describe
+from estrata.columns.kinds import KINDS, Category, Number, infer_column
 from estrata.columns.statistics import Statistics
 from estrata.evaluation.metrics import METRICS, OfMoments
 from estrata.evaluation.regression import Regression
@@ -56,7 +56,7 @@ VALUES = {
 def test_a_request_gives_what_training_would_store(kind, data):
     learnt_from, cells = VALUES[kind]
     sample = pa.array(learnt_from * 5)
-    column = describe("x", sample, missing=["-999"])
+    column = infer_column("x", sample, missing=["-999"])
     assert column.kind == kind
     statistics = Statistics(label_mean=(), label_scale=())
     column.fit(pa.chunked_array([column.read(sample, (), str)]), statistics, 1)
@@ -64,8 +64,8 @@ def test_a_request_gives_what_training_would_store(kind, data):
     values = pa.array(asked, sample.type)
     raw = tf.constant(as_input("x", values, column.served_as, column.shape))
     np.testing.assert_allclose(
-        column.served(raw, statistics),
-        column.stored(column.read(values, (), str), statistics),
+        column.encode_in_graph(raw, statistics),
+        column.encode(column.read(values, (), str), statistics),
         rtol=1e-14,
         atol=1e-5,
     )

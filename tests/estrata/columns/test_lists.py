@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from estrata.columns import ids
 from estrata.columns.arrow import as_input
 from estrata.columns.category import FIRST_VALUE, MISSING, UNSEEN
-from estrata.columns.kinds import Number, Text, describe
+from estrata.columns.kinds import Number, Text, infer_column
 from estrata.columns.limits import MAX_CELL_BYTES, MAX_ROW_IDS
 from estrata.columns.statistics import Statistics
 from estrata.data.files import reader
@@ -41,17 +41,17 @@ def some(values, rows=200, least=0, most=4, seed=0):
 
 def fitted(kind, cells):
     sample, statistics = pa.array(cells), Statistics(label_mean=(), label_scale=())
-    column = describe("x", sample, kind, missing=["no answer"])
+    column = infer_column("x", sample, kind, missing=["no answer"])
     column.fit(pa.chunked_array([column.read(sample, (), str)]), statistics, 1)
     return column, statistics
 
 
 def stored_ids(column, statistics, cells):
-    return column.stored(column.read(pa.array(cells), (), str), statistics).to_pylist()
+    return column.encode(column.read(pa.array(cells), (), str), statistics).to_pylist()
 
 
 def served_ids(column, statistics, raw):
-    return column.served(tf.constant(raw, tf.string), statistics).ragged().to_list()
+    return column.encode_in_graph(tf.constant(raw, tf.string), statistics).ragged().to_list()
 
 
 def items_of(column, statistics, rows):
@@ -89,7 +89,7 @@ INFERRED = {
 @pytest.mark.parametrize("name", INFERRED)
 def test_the_kind_is_inferred(name):
     cells, kind = INFERRED[name]
-    assert describe("x", pa.array(cells), is_feature=True).kind == kind
+    assert infer_column("x", pa.array(cells), is_feature=True).kind == kind
 
 
 def test_a_label_or_a_slice_stays_whole(tmp_path):
@@ -210,7 +210,7 @@ def test_any_text_is_served_as_it_is_stored(kind, learnt_from, others):
     column, statistics = fitted(kind, learnt_from * 2)
     cells = [*learnt_from, *map(str.swapcase, learnt_from), *others]
     read = column.read(pa.array(cells), (), str)
-    wanted = column.stored(read, statistics).to_pylist()
+    wanted = column.encode(read, statistics).to_pylist()
     assert served_ids(column, statistics, as_input("x", read, column.served_as, ())) == wanted
     plain = [place for place, cell in enumerate(cells) if cell and "\\" not in cell]
     as_written = served_ids(column, statistics, [cells[place] for place in plain])
@@ -238,7 +238,7 @@ def test_drift_sees_other_items_and_nothing_in_like_rows(kind, separator):
     def cells(words, seed):
         return pa.array([separator.join(x) for x in some(words, 1000, most=6, seed=seed)])
 
-    column = describe("x", cells(WORDS, 0), kind)
+    column = infer_column("x", cells(WORDS, 0), kind)
     schema = Schema(task="regression", features=(column,), labels=(Number(name="y"),))
 
     def rows(words, seed):
@@ -266,12 +266,12 @@ def test_every_item_of_a_large_vocabulary_has_an_id(tmp_path, monkeypatch):
     monkeypatch.setattr("estrata.columns.category.MAX_VOCABULARY", 100)
     cells = [[f"t{(row + step) % 1500}" for step in range(row % 3)] for row in range(4500)]
     cells += [["common"]] * 50
-    column = describe("x", pa.array(cells), is_feature=True)
+    column = infer_column("x", pa.array(cells), is_feature=True)
     rows = pa.table({"x": column.read(pa.array(cells), (), str), "y": np.arange(4550.0)})
     schema = Schema(task="regression", features=(column,), labels=(Number(name="y"),))
     assert counting.id_candidates(schema, rows) == ("x",)
     schema, statistics = counted(schema, rows, tmp_path)
-    names = ["<unseen>", "<missing>", *ids.values_of(statistics.large["x"]).to_pylist()]
+    names = ["<unseen>", "<missing>", *ids.read_vocabulary(statistics.large["x"]).to_pylist()]
     assert (schema.id_columns, column.id_count(statistics)) == ((), len(names))
     assert set(names[FIRST_VALUE:]) == {item for cell in cells for item in cell}
     asked = ["t1499|COMMON|t701|new", "", "N/A|t2"]

@@ -10,7 +10,7 @@ import pytest
 import tensorflow as tf
 
 from estrata.columns import ids, personal_data
-from estrata.columns.kinds import Number, describe
+from estrata.columns.kinds import Number, infer_column
 from estrata.columns.statistics import FIRST_VALUE, UNSEEN
 from tests.estrata.columns.test_lists import fitted, served_ids, stored_ids
 from tests.support import prepare, write_job
@@ -51,7 +51,7 @@ def test_ids_between_spaces_are_not_lost_as_card_numbers():
     cells = [f"{1000 + n} {2000 + n} {3000 + n} {4000 + n}" for n in range(30)]
     column, statistics = fitted("text", cells * 2)
     assert len(set(map(tuple, stored_ids(column, statistics, cells)))) == 30
-    assert describe("x", pa.array(cells), is_feature=True).kind == "category"
+    assert infer_column("x", pa.array(cells), is_feature=True).kind == "category"
 
 
 @pytest.mark.parametrize("count", [3, 1200])
@@ -59,7 +59,7 @@ def test_ids_between_spaces_are_not_lost_as_card_numbers():
 def test_a_category_has_hashes_and_still_tells_its_values_apart(tmp_path, kind, count):
     values = ["none", "Ann <ann@corp.example>", "4111 1111 1111 1111"]
     values += [f"user{n}@corp.example" for n in range(count)]
-    column = describe("x", pa.array(values), kind)
+    column = infer_column("x", pa.array(values), kind)
     schema = Schema(task="regression", features=(column,), labels=(Number(name="y"),))
     rows = pa.table({"x": values * 2, "y": np.arange(2.0 * len(values))})
     schema, statistics = counted(schema, rows, tmp_path)
@@ -77,7 +77,7 @@ def test_a_category_has_hashes_and_still_tells_its_values_apart(tmp_path, kind, 
 
 
 def test_two_values_with_one_hash_move_no_id():
-    hashes = ids.hashed(pa.array(["a@b.example", "x", "A@b.example", "c@b.example"]))
+    hashes = ids.hash_private(pa.array(["a@b.example", "x", "A@b.example", "c@b.example"]))
     found = ids.without_repeats(hashes).to_pylist()
     assert len(set(found)) == 4 and found[:2] + found[3:] == hashes.take([0, 1, 3]).to_pylist()
 

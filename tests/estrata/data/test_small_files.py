@@ -9,7 +9,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from estrata.columns.kinds import KINDS, describe
+from estrata.columns.kinds import KINDS, infer_column
 from estrata.data.files import reader, small_files
 from estrata.data.options import ReadOptions
 from estrata.errors import DataError
@@ -39,7 +39,7 @@ def outcome(batches):
 @settings(max_examples=25, deadline=None, derandomize=True)
 @given(st.lists(FILES, min_size=2, max_size=4), MARKS, MARKS, st.sampled_from([None, "%d/%m/%Y"]))
 def test_each_file_keeps_its_own_spelling(tmp_path_factory, files, first, second, date_format):
-    missing = describe("x", pa.array(["1"])).missing
+    missing = infer_column("x", pa.array(["1"])).missing
     columns = [
         KINDS["number"](name="x", written_as=first, missing=missing),
         KINDS["number"](name="y", written_as=second, missing=missing),

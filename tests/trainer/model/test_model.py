@@ -236,7 +236,7 @@ def test_the_graph_reads_times_as_pandas_does(moment, zone, separator):
         moment.isoformat(separator, "minutes"),
         moment.date().isoformat(),
     ]
-    seconds = Timestamp(name="t").served(tf.constant([*texts, ""]), None).numpy()
+    seconds = Timestamp(name="t").encode_in_graph(tf.constant([*texts, ""]), None).numpy()
     np.testing.assert_allclose(
         seconds, [*(pd.Timestamp(text).timestamp() for text in texts), np.nan], atol=1e-5, rtol=0
     )
@@ -245,7 +245,7 @@ def test_the_graph_reads_times_as_pandas_does(moment, zone, separator):
 @pytest.mark.parametrize("text", ["03/04/2024", "2024-13-01", "soon"])
 def test_the_graph_refuses_a_time_that_it_cannot_read(text):
     with pytest.raises(tf.errors.InvalidArgumentError, match="takes ISO 8601"):
-        Timestamp(name="t").served(tf.constant([text]), None)
+        Timestamp(name="t").encode_in_graph(tf.constant([text]), None)
 
 
 @pytest.fixture(scope="module")

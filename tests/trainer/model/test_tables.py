@@ -114,7 +114,11 @@ def test_shards_and_requests_give_a_value_the_same_id(tmp_path, monkeypatch, mos
 
     _, name, number = codes.T
     vocabulary = statistics.large["name"]
-    assert name[0] == name[1] == FIRST_VALUE + ids.values_of(vocabulary).to_pylist().index("v0001")
+    assert (
+        name[0]
+        == name[1]
+        == FIRST_VALUE + ids.read_vocabulary(vocabulary).to_pylist().index("v0001")
+    )
     assert name[2] == number[2] == MISSING
     assert sorted(name[7:]) == list(range(FIRST_VALUE, FIRST_VALUE + 6)) and name[6] == name[10]
     assert number[0] == number[1] == number[-1] >= FIRST_VALUE and set(number[3:7]) == {UNSEEN}
@@ -196,7 +200,7 @@ def test_every_training_row_is_counted_and_no_other(tmp_path, monkeypatch):
     frame = ratings(6000)
     manifest = prepare(write_job(tmp_path, frame, "y", ratings(300).assign(user="other")))
     counts = frame["user"].value_counts().sort_index().sort_values(ascending=False, kind="stable")
-    assert ids.values_of(manifest.statistics.large["user"]).to_pylist() == list(
+    assert ids.read_vocabulary(manifest.statistics.large["user"]).to_pylist() == list(
         counts.index[counts > 1]
     )
     assert manifest.table.id_columns == ("user", "film")
@@ -297,5 +301,5 @@ def test_a_few_values_are_found_among_very_many_even_where_hashes_collide(tmp_pa
     )
     asked = ["u17", "u5000", "nobody", "u17", "u1"]
     expected = [FIRST_VALUE + values.index(v) if v in values else UNSEEN for v in asked]
-    assert list(ids.stored(pa.array([*asked, None]), vocabulary)) == [*expected, MISSING]
-    assert not len(ids.stored(pa.array([], pa.string()), vocabulary))
+    assert list(ids.lookup(pa.array([*asked, None]), vocabulary)) == [*expected, MISSING]
+    assert not len(ids.lookup(pa.array([], pa.string()), vocabulary))

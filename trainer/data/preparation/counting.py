@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 
 from estrata import storage
 from estrata.columns import ids
-from estrata.columns.column import LISTS, Labels
+from estrata.columns.column import LISTS, LabelRanks
 from estrata.columns.kinds import Column, hashed
 from estrata.columns.limits import MAX_IDS
 from estrata.columns.statistics import Statistics, Vocabulary, as_floats
@@ -41,10 +41,10 @@ def id_candidates(schema: Schema, rows: pa.Table, time: str | None = None) -> tu
         schema.eval_task.truth(rows)[:, 0], return_inverse=True, return_counts=True
     )
     ranks = (np.cumsum(counts) - counts / 2)[places]  # So that no wild label decides.
-    labels = Labels(ranks, None)
+    labels = LabelRanks(ranks, None)
     if time:
         order = np.argsort(as_floats(rows[time]), kind="stable")
-        labels = Labels(ranks, np.argsort(order) >= len(order) / 2)
+        labels = LabelRanks(ranks, np.argsort(order) >= len(order) / 2)
     return tuple(c.name for c in schema.features if c.may_hold_ids(rows.column(c.name), labels))
 
 
@@ -107,7 +107,7 @@ class IdCounter:
         self, column: Column, known: Vocabulary, totals: pa.Table, counted: int
     ) -> Vocabulary:
         """Every value keeps its id. Only a full vocabulary has buckets, so theirs stay too."""
-        values = hashed(column, ids.values_of(known))  # Those of 0.2.0 are all in clear.
+        values = hashed(column, ids.read_vocabulary(known))  # Those of 0.2.0 are all in clear.
         totals = totals.set_column(0, "value", hashed(column, totals["value"].combine_chunks()))
         is_known, counts = np.asarray(pc.is_in(totals["value"], values)), totals["rows"].to_numpy()
         room = 0 if known.buckets else MAX_IDS - known.size

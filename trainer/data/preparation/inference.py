@@ -6,7 +6,7 @@ from typing import TypeVar
 import pyarrow as pa
 
 from estrata.columns import cells
-from estrata.columns.arrow import is_text, matched
+from estrata.columns.arrow import is_text, match_names
 from estrata.columns.kinds import Array, Category, Column
 from estrata.data.files import reader
 from estrata.data.files.columnar import Columnar
@@ -78,7 +78,7 @@ def infer_schema(job: Job, paths: Sequence[str]) -> Schema:
     named += [*weight, *split_by]
     reader.require_columns(first, named)
     # A column goes by the job's spelling of its name.
-    renamed = {found: name for name, found in matched(named, first.names).items()}
+    renamed = {found: name for name, found in match_names(named, first.names).items()}
     present = [renamed.get(name, name) for name in first.names]
     taken = {"", *data.label, *key, *weight, *ignored, *_shared_folders(first, paths)}
     # An object is used whole only where the job says so, and then its fields are not.
@@ -97,7 +97,7 @@ def infer_schema(job: Job, paths: Sequence[str]) -> Schema:
     def column(name: str) -> Column:
         if name in data.shapes:
             shaped = Array(name=name, shape=data.shapes[name], missing=data.missing)
-            return shaped.described(beginning.samples[name])
+            return shaped.infer_settings(beginning.samples[name])
         is_only_feature = name not in (*data.label, *job.eval.slices, *split_by)
         return beginning.column(name, data.kinds.get(name), is_only_feature)
 

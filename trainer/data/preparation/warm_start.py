@@ -35,7 +35,7 @@ def _grown(column: Column, known: tuple[str, ...], found: tuple[str, ...]) -> tu
     """Another spelling of a known value, such as in capitals, goes on meaning that value."""
 
     def folded(values: tuple[str, ...]) -> list[str]:
-        return cells.folded(pa.array(values, pa.string()), not column.is_id)
+        return cells.fold_text(pa.array(values, pa.string()), not column.is_id)
 
     known = hashed_vocabulary(column, known)  # Those of 0.2.0 are all in clear.
     taken = set(folded(known))
@@ -91,7 +91,7 @@ class WarmStart:
         for before in table.features:
             now = own[before.name]
             if before.name not in {*job.data.kinds, *job.data.shapes}:
-                now = now.in_kind_of(before)
+                now = now.keep_kind_of(before)
             for what in ("kind", "shape", "unit"):
                 if (was := getattr(before, what)) != getattr(now, what):
                     raise CannotContinueError(
