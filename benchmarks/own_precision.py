@@ -18,7 +18,7 @@ from benchmarks.common import print_table
 from benchmarks.own_models import CASES, Case, write_records
 from estrata.data.arrow_files import read_arrow
 from estrata.data.reserved import ROW_ID
-from estrata.lifecycle.evaluator.accumulators import Accumulators, Batch, Totals
+from estrata.lifecycle.evaluator.accumulators import Accumulators, BatchTensors, Totals
 from estrata.lifecycle.evaluator.weighting import estimate
 from estrata.sampling.draw import Drawing, Request
 from estrata.sampling.layout import divide
@@ -48,7 +48,9 @@ class Scorer:
                 pair = metric if isinstance(metric, tuple) else (metric.result(), metric.updates)
                 values[name] = pair[0]
                 updates.append(pair[1])
-            self._sums = Accumulators(values, tf.group(updates), Batch(features, labels, spec.loss))
+            self._sums = Accumulators(
+                values, tf.group(updates), BatchTensors(features, labels, spec.loss)
+            )
             self._session = tf.compat.v1.train.ChiefSessionCreator(
                 spec.scaffold, config=ONE_THREAD, checkpoint_dir=estimator.model_dir
             ).create_session()

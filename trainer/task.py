@@ -25,7 +25,7 @@ from trainer.settings import Job
 
 
 def train(job: Job, job_dir: str) -> None:
-    """Plays this process's role on prepared data. The chief ends by writing the result."""
+    """Runs this process's role on prepared data. The chief then writes the result."""
     if not job.model.model_fn:
         import_tensorflow_with_onednn()
     import tensorflow as tf
@@ -59,7 +59,7 @@ def train(job: Job, job_dir: str) -> None:
 
 
 def _tuned_settings(flags: Sequence[str]) -> list[str]:
-    """A tuning service adds `--name value` or `--name=value` for each parameter."""
+    """Turns a tuning service's `--name value` or `--name=value` flags into overrides."""
     words = iter(flags)
     settings = []
     for word in words:

@@ -31,8 +31,8 @@ class Experiment(NamedTuple):
     eval_spec: tf.estimator.EvalSpec
 
 
-def _left_out(model: BuiltInModel | UserModel) -> Callable[[], tf.Tensor] | None:
-    """For a model that learns from the validation rows, their scores by members that did not."""
+def _out_of_fold_scores(model: BuiltInModel | UserModel) -> Callable[[], tf.Tensor] | None:
+    """Out-of-fold scores of the validation rows, for an ensemble that trains on those rows."""
     if isinstance(model, Ensemble) and model.is_blended:
         return model.validation_scores
     return None
@@ -67,13 +67,14 @@ def _model_fn(
         score = functools.partial(model.scores, config=config)
         if mode == tf.estimator.ModeKeys.PREDICT:
             return export.prediction_spec(manifest.table, features, score(columns))
-        scores, threshold = scores_and_threshold(score, columns, rule, _left_out(model))
+        scores, threshold = scores_and_threshold(score, columns, rule, _out_of_fold_scores(model))
         return evaluation_spec(manifest, scores, threshold, labels, features[WEIGHT], mean_weight())
 
     return model_fn
 
 
 def build_experiment(job: Job, job_dir: str) -> Experiment:
+    """The Estimator and specs of a job whose data has been prepared in `job_dir`."""
     prepared = Prepared(job_dir)
     manifest = prepared.require_manifest()
     plan = make_plan(job, manifest)
@@ -106,8 +107,8 @@ def build_experiment(job: Job, job_dir: str) -> Experiment:
     if job.eval.stop_after:
         chief_hooks.append(hooks.StopWhenStale(job_dir, job.eval.stop_after))
     sample_input_fn: Any = inputs.sample_input_fn(job_dir)
-    sample_input_fn.shared = False  # One process reads it sooner than the others could start.
-    sample_input_fn.estrata_identity = "prepared"  # A new draw withdraws its evaluations.
+    sample_input_fn.shared = False  # One process has read it before the others could start.
+    sample_input_fn.estrata_identity = "prepared"  # Drawing a new sample drops old evaluations.
     is_exact = needs_pass(job, manifest, plan.rows)
     final_pass = FinalPass(job_dir, manifest, job.eval.slices) if is_exact else None
     return Experiment(

@@ -43,7 +43,7 @@ def serving_inputs(schema: Schema) -> tf.estimator.export.ServingInputReceiver:
     if schema.key:
         raw[schema.key.name] = tf.compat.v1.placeholder(tf.string, [None], "key")
     tf.compat.v1.add_to_collection(_EXAMPLES, examples)
-    if schema.threshold is not None:  # Chosen after the model_fn was made, so it is told here.
+    if schema.threshold is not None:  # Chosen after training, so the model_fn reads it from here.
         tf.compat.v1.add_to_collection(_THRESHOLD, schema.threshold)
     return tf.estimator.export.ServingInputReceiver(raw, raw)
 
@@ -60,34 +60,35 @@ class _Signature(tf.estimator.export.ExportOutput):
 
 
 def prediction_spec(schema: Schema, raw: Tensors, scores: tf.Tensor) -> tf.estimator.EstimatorSpec:
+    """The spec for `PREDICT` mode, with all of the export's signatures."""
     for threshold in tf.compat.v1.get_collection(_THRESHOLD):
         schema = schema.model_copy(update={"threshold": threshold})
     predictions = schema.head.predictions(scores)
     features = {column.name: raw[column.name] for column in schema.features}
-    found = {DEFAULT_SIGNATURE: _Signature(features, predictions)}
+    signatures = {DEFAULT_SIGNATURE: _Signature(features, predictions)}
     if schema.key:
         key = {schema.key.name: tf.identity(raw[schema.key.name])}
-        found["with_key"] = _Signature(raw, predictions | key)
-    # A server runs no signature without an input, and may batch it; so each row is told.
+        signatures["with_key"] = _Signature(raw, predictions | key)
+    # A server needs an input for every signature, and may batch it; so the facts fill each row.
     anything = tf.compat.v1.placeholder_with_default([""], [None])
     facts = {"spellings": json.dumps(schema.spellings), OUTPUT_SPEC: schema.output_spec.to_json()}
     if schema.list_names:
         facts[list_cells.OUTPUT] = json.dumps(schema.list_names)
-    told = {name: tf.fill(tf.shape(anything), text) for name, text in facts.items()}
-    found[spelling.SIGNATURE] = _Signature({"anything": anything}, told)
+    fact_outputs = {name: tf.fill(tf.shape(anything), text) for name, text in facts.items()}
+    signatures[spelling.SIGNATURE] = _Signature({"anything": anything}, fact_outputs)
     for examples in tf.compat.v1.get_collection(_EXAMPLES):
-        for name, answers in schema.head.example_outputs(scores).items():
+        for name, outputs in schema.head.example_outputs(scores).items():
             method = f"tensorflow/serving/{schema.head.verb}"
-            found[name] = _Signature({"inputs": examples}, answers, method)
+            signatures[name] = _Signature({"inputs": examples}, outputs, method)
     return tf.estimator.EstimatorSpec(
-        tf.estimator.ModeKeys.PREDICT, predictions, export_outputs=found
+        tf.estimator.ModeKeys.PREDICT, predictions, export_outputs=signatures
     )
 
 
 def _write_warm_up(schema: Schema, path: str) -> None:
-    """Only missing values, so that no training row ships with the model.
+    """Writes warm-up requests of missing values, so that no training row ships with the model.
 
-    And only one row a request: TF Serving fails the load if one is over its `max_batch_size`.
+    Each has one row, since TF Serving fails the load if a request is over its `max_batch_size`.
     """
     inputs = {}
     for column in schema.features:
@@ -112,19 +113,19 @@ def export_model(
     schema: Schema,
     record: dict[str, Any],
     base: str,
-    outlines: profile.Profile | None = None,
+    column_profiles: profile.Profile | None = None,
 ) -> bytes:
-    """Returns the new folder under `base`."""
+    """Exports a checkpoint with its record, warm-up and profile, to a new folder under `base`."""
     with tempfile.TemporaryDirectory() as folder:
         assets = {n: os.path.join(folder, n) for n in map(os.path.basename, (RECORD, WARM_UP))}
         record_path, warm_up_path = assets.values()
         made_by = {"estrata": estrata.__version__, "schema": schema.model_dump(mode="json")}
         storage.write_json(record_path, {"format": FORMAT} | record | made_by)
         _write_warm_up(schema, warm_up_path)
-        if outlines:
+        if column_profiles:
             name = os.path.basename(profile.EXPORTED)
             assets[name] = os.path.join(folder, name)
-            storage.write_json(assets[name], profile.for_export(schema.features, outlines))
+            storage.write_json(assets[name], profile.for_export(schema.features, column_profiles))
         return estimator.export_saved_model(
             base, lambda: serving_inputs(schema), assets, checkpoint_path=checkpoint
         )
@@ -141,7 +142,7 @@ def _record(manifest: Manifest, metrics: dict[str, Any]) -> dict[str, Any]:
         "rows": manifest.rows.model_dump() | {"final": manifest.rows.sample},
         "split": record_of(manifest.split) if manifest.split else None,
         "continues": list(manifest.start.ancestors) if manifest.start else [],
-        # Names without folders: an export travels further than the machine's layout should.
+        # File names only, so that a shared export does not reveal the machine's folders.
         "data": {
             role: [
                 {"file": os.path.basename(s.path), "size": s.size, "digest": s.digest}
@@ -194,5 +195,7 @@ class RecordingExporter(AmendingExporter):
             return None
         schema = _with_threshold(self._manifest.table, eval_result)
         record = _record(self._manifest, eval_result)
-        outlines = profile.read_profile(self._profile_path)
-        return export_model(estimator, checkpoint_path, schema, record, export_path, outlines)
+        column_profiles = profile.read_profile(self._profile_path)
+        return export_model(
+            estimator, checkpoint_path, schema, record, export_path, column_profiles
+        )

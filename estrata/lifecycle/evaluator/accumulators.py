@@ -1,7 +1,7 @@
 """Any model's metrics as float64 sums, which can be weighted, and merged between processes.
 
-An Estimator's metric is a function of variables that each batch adds to. What the batches add is
-summed here too. Loading any such sum into the variables then gives the metric's value for it.
+An Estimator's metric is a function of variables that each batch adds to. This module keeps its own
+sums of those additions. Loading any such sums into the variables gives the metric's value for them.
 """
 
 from collections.abc import Collection, Mapping
@@ -14,15 +14,15 @@ from estrata.lifecycle.evaluator import losses
 from estrata.lifecycle.training import graphs
 
 Totals = dict[str, np.ndarray]
-# Sums that are no variable's. A colon keeps their names apart from any op's.
+# Sums that belong to no variable. The colon keeps their names apart from op names.
 ROWS, BATCHES, CHECKSUM = ":rows", ":batches", ":checksum"
 BATCH_LOSSES, ROW_LOSSES, PENALTIES = ":batch_losses", ":row_losses", ":penalties"
-TOPS, BOTTOMS = ":tops", ":bottoms"  # Of a loss that is a quotient.
+NUMERATORS, DENOMINATORS = ":numerators", ":denominators"  # Of a weighted or masked mean loss.
 _ADDS = {"AssignAddVariableOp", "AssignAdd", "ResourceScatterAdd", "ScatterAdd"}
-_FLOAT32_EXACT = 2**24
+_MAX_EXACT_FLOAT32 = 2**24
 
 
-class Batch(NamedTuple):
+class BatchTensors(NamedTuple):
     """What a `model_fn` was given, and its loss."""
 
     features: Any
@@ -31,7 +31,7 @@ class Batch(NamedTuple):
 
 
 def checksum(batch: Any) -> tf.Tensor:
-    """Adds up over rows, in whatever order and batches they come."""
+    """A sum of the rows' hashes, which depends on neither their order nor their batching."""
     total = tf.constant(0, tf.int64)
     for leaf in tf.nest.flatten(batch):
         values = getattr(leaf, "flat_values", getattr(leaf, "values", leaf))
@@ -42,38 +42,44 @@ def checksum(batch: Any) -> tf.Tensor:
 
 
 def rebatched(totals: Totals, batches: np.ndarray) -> Totals:
-    """As if the same rows had come in another number of batches, each with its penalty."""
+    """The totals if the same rows had come in this many batches. Each batch adds the penalty."""
     penalty = totals[PENALTIES].sum() / totals[BATCHES].sum()
     summed = totals[BATCH_LOSSES] + penalty * (batches - totals[BATCHES])
     return totals | {BATCHES: batches, BATCH_LOSSES: summed, PENALTIES: penalty * batches}
 
 
 def pooled_loss(totals: Totals) -> float:
-    """A loss that is a quotient, as if all the rows had come in one batch."""
+    """The value of a weighted or masked mean loss, if all the rows had come in one batch."""
     penalty = totals[PENALTIES].item() / totals[BATCHES].item()
-    return float(penalty + totals[TOPS].item() / (totals[BOTTOMS].item() or 1))
+    return float(penalty + totals[NUMERATORS].item() / (totals[DENOMINATORS].item() or 1))
 
 
 def _added_by(update: tf.Operation, shape: tf.TensorShape) -> tf.Tensor:
     if "Scatter" not in update.type:
         return update.inputs[1]
-    _, places, amounts = update.inputs
-    amounts += tf.gather(tf.zeros(shape, amounts.dtype), places)  # It may be one for all places.
-    return tf.math.unsorted_segment_sum(amounts, places, shape[0])
+    _, indices, amounts = update.inputs
+    amounts += tf.gather(tf.zeros(shape, amounts.dtype), indices)  # Broadcasts a scalar.
+    return tf.math.unsorted_segment_sum(amounts, indices, shape[0])
 
 
-def _has_other_source(ops: Collection[tf.Operation]) -> bool:
+def _reads_python_or_input(ops: Collection[tf.Operation]) -> bool:
     return any("PyFunc" in op.type or op.type == "IteratorGetNext" for op in ops)
 
 
 class Accumulators:
-    """`update` evaluates a batch, and gives its rows."""
+    """Adds float64 sums to an evaluation graph.
+
+    Attributes:
+        update: Evaluates a batch, adds it to the sums, and gives its number of rows.
+        metrics: The names of the model's metrics, `loss` among them.
+        loss_is_sum: Whether a batch's loss is the sum over its rows, and not the mean.
+    """
 
     def __init__(
         self,
         values: Mapping[str, tf.Tensor],
         update: tf.Operation,
-        batch: Batch,
+        batch: BatchTensors,
         with_checksum: bool = False,
     ) -> None:
         self._values = {name: value for name, value in values.items() if name != "loss"}
@@ -82,50 +88,52 @@ class Accumulators:
         running = graphs.upstream([update])
         variables = tf.compat.v1.local_variables() + tf.compat.v1.global_variables()
         updates = {v.op: [op for op in graphs.writers(v) if op in running] for v in variables}
-        self._changing = {v.op: v for v in variables if updates[v.op]}
-        added = {op: self._increment(op, updates[op]) for op in self._changing}
-        self._added = {op: each for op, each in added.items() if each is not None}
-        self._sources = {name: self._feeding(value) for name, value in values.items()}
-        self._sources["loss"] = self._feeding(batch.loss)
+        self._updated = {v.op: v for v in variables if updates[v.op]}
+        increments = {op: self._increment(op, updates[op]) for op in self._updated}
+        self._increments = {op: each for op, each in increments.items() if each is not None}
+        self._metric_ancestors = {name: self._ancestors(value) for name, value in values.items()}
+        self._metric_ancestors["loss"] = self._ancestors(batch.loss)
 
         rows = tf.cast(graphs.batch_rows((batch.features, batch.labels)), tf.float64)
         loss = tf.where(rows > 0, tf.cast(batch.loss, tf.float64), tf.constant(0, tf.float64))
-        parts = {op.name: increment for op, increment in self._added.items()}
+        parts = {op.name: increment for op, increment in self._increments.items()}
         parts |= {ROWS: rows, BATCHES: tf.sign(rows), BATCH_LOSSES: loss, ROW_LOSSES: loss * rows}
-        terms = losses.Terms((batch.features, batch.labels))
+        terms = losses.LossTerms((batch.features, batch.labels))
         parts[PENALTIES] = parts[BATCHES] * terms.penalty(batch.loss)
         if quotient := terms.quotient(batch.loss):
-            parts[TOPS], parts[BOTTOMS] = quotient
+            parts[NUMERATORS], parts[DENOMINATORS] = quotient
         if with_checksum:
             parts[CHECKSUM] = checksum((batch.features, batch.labels))
-        self._shapes = {op.name: self._changing[op].shape for op in self._added}
+        self._shapes = {op.name: self._updated[op].shape for op in self._increments}
         with tf.control_dependencies([update, self._add_up(parts)]):
             self.update = tf.identity(rows)
-        self._loaded = {
-            op.name: tf.compat.v1.placeholder(self._changing[op].dtype.base_dtype)
-            for op in self._added
+        self._placeholders = {
+            op.name: tf.compat.v1.placeholder(self._updated[op].dtype.base_dtype)
+            for op in self._increments
         }
-        self._load = [self._changing[op].assign(self._loaded[op.name]) for op in self._added]
-        self._reads = {op.name: tf.identity(self._changing[op]) for op in self._added}
+        self._load = [
+            self._updated[op].assign(self._placeholders[op.name]) for op in self._increments
+        ]
+        self._reads = {op.name: tf.identity(self._updated[op]) for op in self._increments}
 
     @staticmethod
-    def _feeding(value: Any) -> set[tf.Operation]:
+    def _ancestors(value: Any) -> set[tf.Operation]:
         roots = map(graphs.as_op, tf.nest.flatten(value))
         return graphs.upstream(roots, through_control=False)
 
     def _increment(self, variable: tf.Operation, updates: list[tf.Operation]) -> tf.Tensor | None:
-        """What a batch adds, if that is all that it does, and earlier batches have no say in it."""
-        held = self._changing[variable]
+        """What a batch adds to a variable, or None if the variable is not a plain sum."""
+        state = self._updated[variable]
         if not all(op.type in _ADDS and op.graph.is_fetchable(op) for op in updates):
             return None
-        is_numeric = held.dtype.is_floating or held.dtype.is_integer
-        if not is_numeric or not held.shape.is_fully_defined():
+        is_numeric = state.dtype.is_floating or state.dtype.is_integer
+        if not is_numeric or not state.shape.is_fully_defined():
             return None
-        increments = [_added_by(op, held.shape) for op in updates]
-        return None if self._feeding(increments) & self._changing.keys() else tf.add_n(increments)
+        increments = [_added_by(op, state.shape) for op in updates]
+        return None if self._ancestors(increments) & self._updated.keys() else tf.add_n(increments)
 
     def _add_up(self, parts: Mapping[str, tf.Tensor]) -> tf.Operation:
-        """One op for all, and one cast for each dtype, since every op costs every batch."""
+        """Updates all the sums in one op, with one cast a dtype, since ops slow every batch."""
         by_dtype: dict[str, list[str]] = {}
         for name, part in parts.items():
             by_dtype.setdefault(part.dtype.name, []).append(name)
@@ -150,7 +158,7 @@ class Accumulators:
         return dict(zip(self._names, arrays, strict=True))
 
     def variables_of(self, metric: str) -> set[str]:
-        return {op.name for op in self._sources[metric] & self._changing.keys()}
+        return {op.name for op in self._metric_ancestors[metric] & self._updated.keys()}
 
     @property
     def not_sums(self) -> list[str]:
@@ -158,36 +166,39 @@ class Accumulators:
         found = ["loss"] if self.variables_of("loss") else []
         for name in self._values:
             has_other_state = self.variables_of(name) - self._shapes.keys()
-            if has_other_state or _has_other_source(self._sources[name]):
+            if has_other_state or _reads_python_or_input(self._metric_ancestors[name]):
                 found.append(name)
         return found
 
     @property
     def means_over_batches(self) -> list[str]:
         """The metrics that add a constant for each batch, and so depend on how rows are batched."""
-        constant = {op.name for op, x in self._added.items() if tf.get_static_value(x) is not None}
+        constant = {
+            op.name for op, x in self._increments.items() if tf.get_static_value(x) is not None
+        }
         return [name for name in self._values if self.variables_of(name) & constant]
 
     def inexact_variables(self, rows: float) -> list[str]:
-        others = [v for op, v in self._changing.items() if op not in self._added]
-        if rows <= _FLOAT32_EXACT:
+        """The float32 variables that have no float64 sum, if there are too many rows for them."""
+        others = [v for op, v in self._updated.items() if op not in self._increments]
+        if rows <= _MAX_EXACT_FLOAT32:
             return []
         return [v.op.name for v in others if v.dtype.base_dtype == tf.float32]
 
     def values(
         self, session: graphs.Session, totals: Totals, metrics: Collection[str] | None = None
     ) -> dict[str, Any]:
-        """The metrics of some totals. Those that are not sums are as the batches left them."""
+        """The metrics of some totals. A metric that is not a sum keeps its current state."""
         feed = {}
         for name, initial in self._initial.items():
             total = initial + totals[name].reshape(np.shape(initial))
-            is_whole = self._loaded[name].dtype.is_integer
-            feed[self._loaded[name]] = np.round(total) if is_whole else total
+            is_integer = self._placeholders[name].dtype.is_integer
+            feed[self._placeholders[name]] = np.round(total) if is_integer else total
         session.run(self._load, feed)
         wanted = self.metrics if metrics is None else metrics
         found = session.run({name: self._values[name] for name in wanted if name != "loss"})
         if "loss" in wanted:
-            # Estimator's own is a mean of batch means, which is right only for a batch's sum.
+            # Estimator averages the batches' losses, which overweights a short batch's mean.
             summed, count = (BATCH_LOSSES, BATCHES) if self.loss_is_sum else (ROW_LOSSES, ROWS)
             found["loss"] = np.float32(totals[summed].item() / totals[count].item())
         return dict(found)

@@ -14,26 +14,30 @@ from estrata.lifecycle.coordination.checkpoints import Checkpoint
 from estrata.lifecycle.coordination.ledger import Ending, Ledger
 from estrata.lifecycle.coordination.presence import Timing
 from estrata.lifecycle.evaluator import sample, sample_input, shares
-from estrata.lifecycle.evaluator.eval_steps import Extent
+from estrata.lifecycle.evaluator.eval_steps import InputLength
 from estrata.lifecycle.evaluator.exporting import Exporters
-from estrata.lifecycle.evaluator.passes import EvaluationCancelledError, Pass, with_context
+from estrata.lifecycle.evaluator.passes import (
+    EvaluationCancelledError,
+    EvaluationPass,
+    with_input_context,
+)
 from estrata.lifecycle.training.identity import identify
 from estrata.lifecycle.training.inputs import accepts
 
-Outcome = tuple[dict[str, Any] | None, list[Any]]
+FinalResult = tuple[dict[str, Any] | None, list[Any]]
 
 
 def _call_input_fn(
     original: tf.estimator.Estimator, config: tf.estimator.RunConfig, input_fn: Any, mode: str
 ) -> Any:
-    """A TPUEstimator's model_fn asks the original, and no copy, whether it has been given input."""
+    """Calls it on the original Estimator, which a TPUEstimator's model_fn checks for input."""
     if accepts(input_fn, "config") and "config" not in getattr(input_fn, "keywords", {}):
         input_fn = functools.partial(input_fn, config=copy.deepcopy(config))
     return original._call_input_fn(input_fn, mode)
 
 
 class Evaluation:
-    """The work of one `EvalSpec`."""
+    """Evaluates and exports checkpoints for one `EvalSpec`."""
 
     def __init__(
         self,
@@ -46,17 +50,17 @@ class Evaluation:
         self._ledger, self.exporters = ledger, exporters
         self._not_before = 0.0
         self._last_step = 0
-        self._extent: Extent | None = None
+        self._input_length: InputLength | None = None
         if isinstance(drawn := getattr(spec.input_fn, "sample", None), sample.Sample):
-            drawn.require_current()  # Before the training, not after it.
+            drawn.require_current()  # A stale sample fails now, and not after training.
 
     @functools.cached_property
     def identity(self) -> str:
-        input_fn = with_context(self.spec.input_fn, None)
+        input_fn = with_input_context(self.spec.input_fn, None)
         call = functools.partial(self.estimator._call_input_fn, input_fn, "eval")
 
         def checked() -> Any:
-            """So that no recorded result is given for a sample that would now be refused."""
+            """Raises for an unusable sample, so that no recorded result is returned for it."""
             return sample_input.find_sample(self.spec.input_fn, call)[0]
 
         return f"{identify(self.spec.input_fn, checked)}:{self.spec.steps}"
@@ -64,23 +68,28 @@ class Evaluation:
     def recorded(self, global_step: int) -> dict[str, Any] | None:
         return self._ledger.evaluation(global_step, self.spec.name)
 
-    def has_foreign_record(self, global_step: int) -> bool:
-        """Asked only of what earlier calls left: an input may differ in each of a run's roles."""
+    def has_record_of_other_input(self, global_step: int) -> bool:
+        """Whether an earlier call evaluated this step on another input.
+
+        Only for an earlier call's records: within one run, each role's input may differ.
+        """
         evaluated = self._ledger.evaluated_input(global_step, self.spec.name)
         return evaluated is not None and evaluated != self.identity
 
     def delay_start(self) -> None:
         self._not_before = time.monotonic() + self.spec.start_delay_secs
 
-    def is_rested(self) -> bool:
+    def is_delay_over(self) -> bool:
         return time.monotonic() >= self._not_before
 
     def is_due(self, global_step: int) -> bool:
-        return self.is_rested() and global_step != self._last_step
+        return self.is_delay_over() and global_step != self._last_step
 
-    def follow(self, checkpoint: Checkpoint, keep_going: Callable[[], None]) -> None:
+    def evaluate_and_export(
+        self, checkpoint: Checkpoint, check_cancelled: Callable[[], None]
+    ) -> None:
         began = time.monotonic()
-        metrics = self.evaluate(checkpoint, keep_going)
+        metrics = self.evaluate(checkpoint, check_cancelled)
         ending = self._ledger.ending()
         if ending is None or ending.global_step != checkpoint.global_step:
             self.exporters.run(checkpoint, metrics)
@@ -90,33 +99,35 @@ class Evaluation:
     def evaluate(
         self,
         checkpoint: Checkpoint,
-        keep_going: Callable[[], None],
-        records: Sequence[shares.Record] = (),
+        check_cancelled: Callable[[], None],
+        records: Sequence[shares.ShareResult] = (),
     ) -> dict[str, Any]:
         """Merges the `records` of shares if it can, and otherwise reads the input."""
         if recorded := self.recorded(checkpoint.global_step):
             return recorded
-        one_pass = shares.merging(self.spec, records) or Pass(self.spec, keep_going)
-        one_pass.extent = self._extent
+        one_pass = shares.merge_pass(self.spec, records) or EvaluationPass(
+            self.spec, check_cancelled
+        )
+        one_pass.input_length = self._input_length
         metrics: dict[str, Any] = one_pass.run(self.estimator, checkpoint.path)
-        self._extent = one_pass.extent
+        self._input_length = one_pass.input_length
         step = checkpoint.global_step
         self._ledger.record_evaluation(step, metrics, self.spec.name, self.identity)
         return metrics
 
     def is_shared(self, ending: Ending) -> bool:
-        """An input_fn that is cheap to read whole may say so, with `shared = False`."""
+        """Whether the roles should share it. A cheap input_fn opts out with `shared = False`."""
         return getattr(self.spec.input_fn, "shared", True) and not self.recorded(ending.global_step)
 
     def share(
-        self, checkpoint: Checkpoint, keep_going: Callable[[], None], index: int, count: int
-    ) -> shares.Record:
-        one_pass = shares.Share(self.spec, keep_going, index, count)
+        self, checkpoint: Checkpoint, check_cancelled: Callable[[], None], index: int, count: int
+    ) -> shares.ShareResult:
+        one_pass = shares.SharePass(self.spec, check_cancelled, index, count)
         return one_pass.record(self.estimator, checkpoint.path)
 
 
 class Evaluations:
-    """The evaluator's work, which the chief does when there is no evaluator."""
+    """Runs every `EvalSpec`: in the evaluator, or in the chief when there is no evaluator."""
 
     def __init__(
         self,
@@ -128,37 +139,38 @@ class Evaluations:
     ) -> None:
         self._ledger, self._scratch = Ledger(estimator.config.model_dir), scratch
         self._max_steps = max_steps
-        own = copy.copy(estimator)
-        own._config, own._session_config = config, config.session_config
-        own._eval_distribution = None
-        own._call_input_fn = functools.partial(_call_input_fn, estimator, config)
+        evaluating = copy.copy(estimator)
+        evaluating._config, evaluating._session_config = config, config.session_config
+        evaluating._eval_distribution = None
+        evaluating._call_input_fn = functools.partial(_call_input_fn, estimator, config)
         self.each: list[Evaluation] = []
         for spec in specs:
-            exporters = Exporters(own, spec, self._ledger, scratch, lambda: self.on_batch())
-            self.each.append(Evaluation(own, spec, self._ledger, exporters))
-        for evaluation in self.each[1:]:  # Stock has a lone process evaluate its one spec at once.
+            exporters = Exporters(evaluating, spec, self._ledger, scratch, lambda: self.on_batch())
+            self.each.append(Evaluation(evaluating, spec, self._ledger, exporters))
+        for evaluation in self.each[1:]:  # As in stock, a lone process does not delay the first.
             evaluation.delay_start()
         self.on_batch: Callable[[], None] = lambda: None
 
     def delay_start(self) -> None:
         self.each[0].delay_start()
 
-    def has_foreign_record(self, global_step: int) -> bool:
-        return any(evaluation.has_foreign_record(global_step) for evaluation in self.each)
+    def has_record_of_other_input(self, global_step: int) -> bool:
+        return any(evaluation.has_record_of_other_input(global_step) for evaluation in self.each)
 
-    def forget_foreign_records(self) -> None:
-        """Of the newest checkpoint, which is the only one that this call may evaluate again."""
+    def forget_records_of_other_inputs(self) -> None:
+        """Drops the newest checkpoint's results on other inputs. No older one is evaluated."""
         if newest := checkpoints.latest(self._ledger.model_dir):
             for evaluation in self.each:
-                if evaluation.has_foreign_record(newest.global_step):
+                if evaluation.has_record_of_other_input(newest.global_step):
                     self._ledger.forget_evaluation(newest.global_step, evaluation.spec.name)
 
-    def follow(self, cancelled: Callable[[int], bool], in_step: bool = False) -> None:
+    def evaluate_newest(self, cancelled: Callable[[int], bool], in_step: bool = False) -> None:
         """Evaluates and exports the newest checkpoint, if it is new and the throttle allows.
 
-        Unless `in_step` with training, it works on a copy, since the chief may delete it.
+        With `in_step`, training waits meanwhile. Otherwise this works on a copy of the checkpoint,
+        since the chief may delete the original.
         """
-        if not any(each.is_rested() for each in self.each):
+        if not any(each.is_delay_over() for each in self.each):
             return
         newest = checkpoints.latest(self._ledger.model_dir)
         if newest is None or not 0 < newest.global_step < (self._max_steps or float("inf")):
@@ -169,35 +181,36 @@ class Evaluations:
         timing = Timing.for_folder(self._ledger.model_dir)
         is_cancelled = timing.throttled(functools.partial(cancelled, newest.global_step))
 
-        def keep_going() -> None:
+        def check_cancelled() -> None:
             self.on_batch()
             if is_cancelled():
                 raise EvaluationCancelledError
 
         pinned = checkpoints.pinned(newest, self._scratch)
-        holding = contextlib.nullcontext(newest) if in_step else pinned
-        with contextlib.suppress(EvaluationCancelledError), holding as checkpoint:
+        kept = contextlib.nullcontext(newest) if in_step else pinned
+        with contextlib.suppress(EvaluationCancelledError), kept as checkpoint:
             if checkpoint is not None:
                 for evaluation in due:
-                    evaluation.follow(checkpoint, keep_going)
+                    evaluation.evaluate_and_export(checkpoint, check_cancelled)
 
     def final_checkpoint(self, ending: Ending) -> Checkpoint:
         path = tf.io.gfile.join(paths.literal(self._ledger.model_dir), ending.checkpoint)
         return Checkpoint(path, ending.global_step)
 
-    def conclude(self, ending: Ending, plan: shares.Plan | None = None) -> None:
+    def conclude(self, ending: Ending, plan: shares.SharingPlan | None = None) -> None:
+        """Evaluates and exports the final checkpoint, from the shares of a `plan` if any."""
         checkpoint = self.final_checkpoint(ending)
-        for place, evaluation in enumerate(self.each):
-            records = plan.records(place) if plan else ()
+        for spec_index, evaluation in enumerate(self.each):
+            records = plan.read(spec_index) if plan else ()
             metrics = evaluation.evaluate(checkpoint, self.on_batch, records)
             evaluation.exporters.conclude(checkpoint, metrics, ending)
 
-    def outcome(self, ending: Ending) -> Outcome | None:
+    def outcome(self, ending: Ending) -> FinalResult | None:
         """The final metrics and exports, if all of them are there."""
         found: dict[str, Any] = {}
         for evaluation in self.each:
             metrics = evaluation.recorded(ending.global_step)
-            if metrics is None or evaluation.exporters.unconcluded(ending):
+            if metrics is None or evaluation.exporters.unfinished(ending):
                 return None
             found = found or dict(metrics)
             if len(self.each) > 1 and evaluation.spec.name:

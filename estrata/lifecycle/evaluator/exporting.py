@@ -45,7 +45,7 @@ def _reporting_progress(report: Callable[[], None]) -> Iterator[None]:
 
 
 def publish(staged: str, target: str) -> None:
-    """Moves a SavedModel into place. Where that takes many copies, the graph file goes last."""
+    """Moves a SavedModel into place. Where it must be copied, `saved_model.pb` goes last."""
     can_rename = storage.renames_atomically(staged) and storage.renames_atomically(target)
     if can_rename and not storage.exists(target):
         storage.make_folder(os.path.dirname(target))
@@ -56,6 +56,8 @@ def publish(staged: str, target: str) -> None:
 
 
 class Exporters:
+    """The exporters of one `EvalSpec`. The ledger records each export before it is published."""
+
     def __init__(
         self,
         estimator: tf.estimator.Estimator,
@@ -81,7 +83,7 @@ class Exporters:
         inside = os.path.join(self._ledger.model_dir, "")
         return path.removeprefix(inside) if path.startswith(inside) else storage.absolute(path)
 
-    def unconcluded(self, ending: Ending) -> list[tf.estimator.Exporter]:
+    def unfinished(self, ending: Ending) -> list[tf.estimator.Exporter]:
         """The exporters that have not seen the final checkpoint, or whose last export is gone."""
         concluded = self._ledger.conclusion(ending.global_step)
 
@@ -100,7 +102,7 @@ class Exporters:
         return [exporter for exporter in self._exporters if not is_concluded(exporter)]
 
     def results(self, ending: Ending) -> list[Any]:
-        """What each returned in this process. Of another process's, only a path is known."""
+        """What each exporter returned at the end; or its path, if another process ran it."""
         concluded, results = self._ledger.conclusion(ending.global_step), []
         for exporter in self._exporters:
             path = concluded[exporter.name]
@@ -113,8 +115,9 @@ class Exporters:
             self._run(exporter, checkpoint, metrics, ending=None)
 
     def conclude(self, checkpoint: Checkpoint, metrics: dict[str, Any], ending: Ending) -> None:
+        """Gives the final checkpoint to each exporter that has not finished with it."""
         results = self._ledger.conclusion(ending.global_step)
-        for exporter in self.unconcluded(ending):
+        for exporter in self.unfinished(ending):
             result = self._run(exporter, checkpoint, metrics, ending)
             if result is not None:
                 self._returned[exporter.name, ending.global_step] = result
@@ -133,11 +136,15 @@ class Exporters:
     ) -> Any:
         self._drop_unfinished(exporter)
         if isinstance(exporter, tf.estimator.BestExporter):
-            self._remind_of_best(exporter)
+            self._restore_best_result(exporter)
         estimator = copy.copy(self._estimator)
         for method in ("export_saved_model", "experimental_export_all_saved_models"):
             stock = getattr(self._estimator, method)
-            setattr(estimator, method, self._once(stock, exporter, checkpoint.global_step, ending))
+            setattr(
+                estimator,
+                method,
+                self._export_once(stock, exporter, checkpoint.global_step, ending),
+            )
         result = exporter.export(
             estimator=estimator,
             export_path=os.path.join(self._ledger.model_dir, "export", exporter.name),
@@ -190,14 +197,14 @@ class Exporters:
                 return logged[step] | {"global_step": step} if step in logged else None
         return None
 
-    def _remind_of_best(self, exporter: tf.estimator.BestExporter) -> None:
-        """Shows it the best result so far, which may be from another process, exporting nothing."""
+    def _restore_best_result(self, exporter: tf.estimator.BestExporter) -> None:
+        """Tells a `BestExporter` the best result so far, which another process may have found."""
         base = os.path.join(self._ledger.model_dir, "export", exporter.name)
         if best := self._last_exported(exporter, base):
-            idle = copy.copy(self._estimator)
-            idle.export_saved_model = lambda *args, **kwargs: None
+            no_export = copy.copy(self._estimator)
+            no_export.export_saved_model = lambda *args, **kwargs: None
             # Not a subclass's own method, which may do more than export.
-            tf.estimator.BestExporter.export(exporter, idle, base, "", best, False)
+            tf.estimator.BestExporter.export(exporter, no_export, base, "", best, False)
 
     def _stage(self) -> tempfile.TemporaryDirectory[str]:
         """Estimator renames the folder that it exports, so that must be on a real disk."""
@@ -206,18 +213,20 @@ class Exporters:
         storage.make_folder(self._scratch)
         return tempfile.TemporaryDirectory(dir=self._scratch, ignore_cleanup_errors=True)
 
-    def _once(
+    def _export_once(
         self,
         stock_export: Callable[..., bytes],
         exporter: tf.estimator.Exporter,
         global_step: int,
         ending: Ending | None,
     ) -> Callable[..., bytes]:
+        """Wraps an export method to stage its export, and to skip one that is already there."""
+
         def export(export_dir_base: str | bytes, *args: Any, **kwargs: Any) -> bytes:
             base = os.fsdecode(export_dir_base)
             versions = self._ledger.exports(exporter.name, global_step)
             if self._relative(base) not in versions:
-                # Named from the ending, so two processes that both conclude agree on the name.
+                # The final export is named by the ending's time, so all processes agree on it.
                 stamp = ending.time if ending else int(time.time())
                 taken = [int(name) for name in storage.list_folder(base) if name.isdecimal()]
                 versions[self._relative(base)] = str(max([stamp, *(v + 1 for v in taken)]))

@@ -1,4 +1,4 @@
-"""Keeps a sample's rows out of training, and gives `Estimator.evaluate` their weights."""
+"""Refuses to train on a sample, and makes `Estimator.evaluate` weight a sample's rows."""
 
 import contextlib
 import contextvars
@@ -27,7 +27,7 @@ def _training_refusal(folder: str) -> ModelError:
     )
 
 
-# As partials, these have the signature of the input_fn that they check, to Estimator too.
+# These are partials so that Estimator sees the signature of the input_fn that they wrap.
 class _TrainingInput(functools.partial[Any]):
     def __call__(self, /, *arguments: Any, **named: Any) -> Any:
         with requested() as request:
@@ -49,8 +49,8 @@ class _EvaluationInput(functools.partial[Any]):
 
 @contextlib.contextmanager
 def training(input_fn: Any) -> Iterator[Any]:
-    """Yields the `input_fn` to train on meanwhile, which raises if it reads a sample."""
-    # An input that names itself vouches for its rows.
+    """Yields a wrapper of a training `input_fn` that raises if it reads a sample."""
+    # An input that declares its own identity is trusted.
     if _is_training.get() or hasattr(input_fn, "estrata_identity"):
         yield input_fn
         return
@@ -64,7 +64,7 @@ def training(input_fn: Any) -> Iterator[Any]:
 
 @contextlib.contextmanager
 def training_spec(spec: Any) -> Iterator[Any]:
-    if not isinstance(spec, tf.estimator.TrainSpec):  # The call says what is wrong with it.
+    if not isinstance(spec, tf.estimator.TrainSpec):  # The caller reports the wrong type.
         yield spec
         return
     with training(spec.input_fn) as checked:
@@ -72,7 +72,7 @@ def training_spec(spec: Any) -> Iterator[Any]:
 
 
 def train(stock: Callable[..., Any], /, input_fn: Any, *arguments: Any, **named: Any) -> Any:
-    """`stock` is an Estimator's own `train`."""
+    """Calls `stock`, an Estimator's own `train`, and raises if the input reads a sample."""
     with training(input_fn) as checked:
         return stock(checked, *arguments, **named)
 
@@ -87,10 +87,10 @@ def evaluate(
     checkpoint_path: str | None = None,
     name: str | None = None,
 ) -> Any:
-    """The Estimator's `stock` evaluation, unless the input is a sample's."""
-    if passes.is_running(estimator):
+    """Calls `stock`, an Estimator's own `evaluate`. A sample gets a weighted pass instead."""
+    if passes.is_pass_estimator(estimator):
         return stock(input_fn, steps, hooks, checkpoint_path, name)
     with contextlib.suppress(_IsSampleError), runtime_check.refusing_samples(sample_input.refusal):
         return stock(_EvaluationInput(input_fn), steps, hooks, checkpoint_path, name)
     spec = tf.estimator.EvalSpec(input_fn, None, name, hooks)
-    return passes.Pass(spec, lambda: None).run(estimator, checkpoint_path)
+    return passes.EvaluationPass(spec, lambda: None).run(estimator, checkpoint_path)

@@ -14,18 +14,20 @@ from tensorflow_estimator.python.estimator import estimator as stock
 
 from estrata.errors import ModelError
 from estrata.lifecycle.evaluator import eval_steps, runtime_check, sample_input, weighting
-from estrata.lifecycle.evaluator.accumulators import ROWS, Accumulators, Batch
+from estrata.lifecycle.evaluator.accumulators import ROWS, Accumulators, BatchTensors
 from estrata.lifecycle.training import graphs, summaries
 
-_LOOK_SECS = 0.2
+_CHECK_SECS = 0.2
 
 
 class EvaluationCancelledError(Exception):
     """The result no longer matters, as when training has ended with a later checkpoint."""
 
 
-def with_context(input_fn: Callable[..., Any], context: tf.distribute.InputContext | None) -> Any:
-    """Passes a share's context. For the whole input, it is passed only if there is no default."""
+def with_input_context(
+    input_fn: Callable[..., Any], context: tf.distribute.InputContext | None
+) -> Any:
+    """Binds an input_fn's `input_context`, if it has one. With None, its own default stays."""
     parameter = inspect.signature(input_fn).parameters.get("input_context")
     if parameter is None or "input_context" in getattr(input_fn, "keywords", {}):
         return input_fn
@@ -34,34 +36,37 @@ def with_context(input_fn: Callable[..., Any], context: tf.distribute.InputConte
     return functools.partial(input_fn, input_context=context or tf.distribute.InputContext())
 
 
-def is_running(estimator: tf.estimator.Estimator) -> bool:
-    """Whether this is the copy that a `Pass` evaluates."""
+def is_pass_estimator(estimator: tf.estimator.Estimator) -> bool:
+    """Whether this is the copy of the user's Estimator that an `EvaluationPass` is evaluating."""
     return "_evaluate_run" in vars(estimator)
 
 
-class Pass(tf.estimator.SessionRunHook):
-    """`keep_going` is called a few times a second, and raises to end the pass."""
+class EvaluationPass(tf.estimator.SessionRunHook):
+    """Runs `Estimator.evaluate` with its own loop over the batches, and float64 sums.
+
+    `check_cancelled` is called a few times a second, and raises to end the pass.
+    """
 
     is_reported = True
     with_checksum = False
 
-    def __init__(self, spec: tf.estimator.EvalSpec, keep_going: Callable[[], None]) -> None:
-        self.spec, self._keep_going = spec, keep_going
-        self.input_fn = with_context(spec.input_fn, None)
+    def __init__(self, spec: tf.estimator.EvalSpec, check_cancelled: Callable[[], None]) -> None:
+        self.spec, self._check_cancelled = spec, check_cancelled
+        self.input_fn = with_input_context(spec.input_fn, None)
         self.steps: int | None = spec.steps
-        self.extent: eval_steps.Extent | None = None
-        self.reading: sample_input.Reading | None = None
+        self.input_length: eval_steps.InputLength | None = None
+        self.sample_reader: sample_input.SampleReader | None = None
         self.result: Any = None
-        self.batches, self._next_look = 0, 0.0
+        self.batches, self._next_check = 0, 0.0
 
     def run(self, estimator: tf.estimator.Estimator, checkpoint_path: str | None) -> Any:
-        # Estimator lets no subclass override these, so a copy of the user's own has them wrapped.
-        own = copy.copy(estimator)
-        own._eval_distribution = None
-        own._call_input_fn = functools.partial(self._call_input_fn, own._call_input_fn)
-        own._call_model_fn = functools.partial(self._call_model_fn, own._call_model_fn)
-        own._evaluate_run = functools.partial(self._evaluate_run, own.config.session_config)
-        reported = own.evaluate(
+        # Estimator forbids overriding these in a subclass, so they are wrapped on a copy.
+        wrapped = copy.copy(estimator)
+        wrapped._eval_distribution = None
+        wrapped._call_input_fn = functools.partial(self._call_input_fn, wrapped._call_input_fn)
+        wrapped._call_model_fn = functools.partial(self._call_model_fn, wrapped._call_model_fn)
+        wrapped._evaluate_run = functools.partial(self._evaluate_run, wrapped.config.session_config)
+        reported = wrapped.evaluate(
             self.input_fn,
             hooks=self.spec.hooks,
             checkpoint_path=checkpoint_path,
@@ -70,7 +75,7 @@ class Pass(tf.estimator.SessionRunHook):
         return reported if self.is_reported else self.result
 
     def read(self, call_input_fn: Callable[[], Any]) -> Any:
-        batches, self.reading = sample_input.read(self.spec.input_fn, call_input_fn)
+        batches, self.sample_reader = sample_input.read(self.spec.input_fn, call_input_fn)
         self._length = batches.cardinality() if isinstance(batches, tf.data.Dataset) else None
         return batches
 
@@ -81,14 +86,14 @@ class Pass(tf.estimator.SessionRunHook):
         # A model_fn may take features out of its dictionary.
         given = copy.copy(features) if isinstance(features, dict) else features
         spec = original(features, labels, *others)
-        self.batch = Batch(given, labels, spec.loss)
+        self.batch = BatchTensors(given, labels, spec.loss)
         return spec
 
     def _refusal(self, folder: str) -> ModelError | None:
-        return None if self.reading else sample_input.refusal(folder)
+        return None if self.sample_reader else sample_input.refusal(folder)
 
-    def hooks(self, of_the_user: list[Any]) -> list[Any]:
-        return [*of_the_user, self]
+    def hooks(self, user_hooks: list[Any]) -> list[Any]:
+        return [*user_hooks, self]
 
     def _evaluate_run(
         self,
@@ -112,7 +117,7 @@ class Pass(tf.estimator.SessionRunHook):
             self.consume(monitored)
         if not self.is_reported:
             return {}
-        # In the order of stock's, which a script may print or write as columns.
+        # Keeps stock's order of metrics, since a script may print them as columns.
         self.result = {name: None for name in eval_dict if name in self.result} | self.result
         summaries.spool(output_dir)
         stock._write_dict_to_summary(output_dir, self.result, self.result["global_step"])
@@ -125,52 +130,52 @@ class Pass(tf.estimator.SessionRunHook):
     def after_create_session(self, session: graphs.Session, coord: Any) -> None:
         self.session = session
         self.sums.start(session)
-        if eval_steps.is_default(self.spec) and not self.reading:
-            self.extent = self.extent or eval_steps.extent_of(session, self._length)
-            self.steps = self.steps if self.extent == "endless" else None
+        if eval_steps.is_default(self.spec) and not self.sample_reader:
+            self.input_length = self.input_length or eval_steps.input_length(session, self._length)
+            self.steps = self.steps if self.input_length == "endless" else None
 
     def step(self, monitored: Any) -> float:
         """Evaluates a batch, and returns its rows."""
-        if time.monotonic() >= self._next_look:
-            self._next_look = time.monotonic() + _LOOK_SECS
-            self._keep_going()
+        if time.monotonic() >= self._next_check:
+            self._next_check = time.monotonic() + _CHECK_SECS
+            self._check_cancelled()
         rows: float = monitored.run(self.sums.update)
         self.batches += 1
         return rows
 
     def consume(self, monitored: Any) -> None:
-        """The session absorbs the error that ends the input."""
-        if self.reading:
-            self._consume_sample(monitored, self.reading)
+        """Evaluates the batches. The session swallows the `OutOfRangeError` at the input's end."""
+        if self.sample_reader:
+            self._consume_sample(monitored, self.sample_reader)
             return
         while not monitored.should_stop() and self.batches != self.steps:
             self.step(monitored)
-            if self.extent == "unknown" and self.batches == eval_steps.DEFAULT_STEPS:
-                self.result = self.finish()  # What stock reports, should there be no end.
-            if self.extent == "unknown" and self.batches == eval_steps.MOST_BATCHES_OF_DOUBT:
-                self.extent, self.steps = "endless", self.batches
+            if self.input_length == "unknown" and self.batches == eval_steps.DEFAULT_STEPS:
+                self.result = self.finish()  # Reported, as in stock, if the input is endless.
+            if self.input_length == "unknown" and self.batches == eval_steps.MAX_BATCHES_IF_UNKNOWN:
+                self.input_length, self.steps = "endless", self.batches
 
-    def _consume_sample(self, monitored: Any, sample: sample_input.Reading) -> None:
-        of_files = []
-        for part in sample.parts:
-            sample.open(self.session, part)
+    def _consume_sample(self, monitored: Any, sample_reader: sample_input.SampleReader) -> None:
+        running_totals = []
+        for part in sample_reader.parts:
+            sample_reader.open(self.session, part)
             rows = 0.0
             with contextlib.suppress(tf.errors.OutOfRangeError):
                 while not monitored.should_stop():
                     rows += self.step(monitored)
-                    sample.check(part, rows)
+                    sample_reader.check(part, rows)
                 raise ModelError("A hook ended the evaluation before the sample had been read.")
-            of_files.append(self.sums.totals(self.session))
+            running_totals.append(self.sums.totals(self.session))
         totals = {
-            name: np.diff([each[name] for each in of_files], axis=0, prepend=0)
-            for name in of_files[0]
+            name: np.diff([each[name] for each in running_totals], axis=0, prepend=0)
+            for name in running_totals[0]
         }
         _require_rows(totals[ROWS].sum())
-        self.result = weighting.weighted_metrics(self.sums, self.session, totals, sample)
+        self.result = weighting.weighted_metrics(self.sums, self.session, totals, sample_reader)
 
     def end(self, session: graphs.Session) -> None:
-        is_known = self.reading or (self.extent == "endless" and self.result)
-        if not is_known:
+        has_result = self.sample_reader or (self.input_length == "endless" and self.result)
+        if not has_result:
             self.result = self.finish()
 
     def finish(self) -> Any:

@@ -1,4 +1,4 @@
-"""Stops an input that turns to a sample only once it runs: in a generator, or fed by a hook."""
+"""Stops an input that reads a sample only at run time: in a generator, or fed by a hook."""
 
 import contextlib
 import functools
@@ -25,7 +25,7 @@ _refusers: list[Callable[[str], None]] = []
 
 
 def watch_feeds(names: Collection[str], find_folder: Callable[[Any], str | None]) -> None:
-    """`find_folder` gives the sample, if any, of the first value that a placeholder is fed."""
+    """Checks the first value fed to each placeholder. `find_folder` gives its sample, if any."""
     if names:
         _wrap_session()
         _placeholders[tf.compat.v1.get_default_graph()] = _Placeholders(set(names), find_folder)
@@ -57,7 +57,10 @@ def _is_in_py_func() -> bool:
 
 @contextlib.contextmanager
 def refusing_samples(refusal: Callable[[str], ModelError | None]) -> Iterator[None]:
-    """`refusal` gives the error for a sample's folder. Hooks and exporters may open its files."""
+    """Raises `refusal(folder)`, unless that is None, if an input reads a sample in this block.
+
+    Hooks and exporters run on the calling thread, and may open a sample's files freely.
+    """
     own_thread, errors = threading.get_ident(), []
 
     def refuse(folder: str) -> None:

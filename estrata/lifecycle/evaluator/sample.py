@@ -20,12 +20,19 @@ FORMAT = 1
 
 
 class Sample:
-    """The folder that `estrata sample` wrote.
+    """An evaluation sample: the folder that `estrata sample` wrote.
+
+    Args:
+        folder: A local path, or one in a bucket.
 
     Attributes:
         rows: The rows of the whole evaluation set.
         size: The rows that were drawn.
         filenames: The files of drawn records.
+
+    Example:
+        sample = estrata.Sample("sample")
+        eval_spec = tf.estimator.EvalSpec(sample.input_fn(read))
     """
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
@@ -35,7 +42,7 @@ class Sample:
             if stored["strata"] and stored["format"] > FORMAT:
                 raise ModelError(f"{self.folder} was written by a newer estrata; upgrade.")
             self.strata = [Stratum.from_json(each, self.folder) for each in stored["strata"]]
-            # A few of the rows again: in one file, and then divided between several.
+            # The same few rows, in one file and then in several, to find batch-dependent metrics.
             self.probe = [SampleFile.from_json(each, self.folder) for each in stored["probe"]]
         except (TypeError, KeyError):
             raise NoSampleError(
@@ -64,11 +71,14 @@ class Sample:
             )
 
     def input_fn(self, read: Callable[..., Any]) -> Callable[..., Any]:
-        """An `EvalSpec`'s input. `estrata.train_and_evaluate` weights its metrics to the whole set.
+        """Returns an `input_fn` for an `EvalSpec`, whose metrics are weighted to the whole set.
 
         Args:
             read: From a list of file names to a `Dataset` of batches, as an `input_fn` returns. It
                 may also take `mode`, `params` and `config`. It must read each record once.
+
+        Example:
+            sample.input_fn(lambda files: tf.data.TFRecordDataset(files).batch(128).map(parse))
         """
 
         def input_fn(mode: Any = None, params: Any = None, config: Any = None) -> Any:
@@ -92,7 +102,7 @@ class NoSampleError(EstrataError):
 
 @dataclasses.dataclass
 class Request:
-    """Asks a sample's input_fn, however it is wrapped, for some files, and learns its sample."""
+    """Reaches a sample's input_fn through any wrappers. That reads `paths`, and sets `sample`."""
 
     paths: list[str] | None
     sample: Sample | None = None
@@ -103,7 +113,7 @@ _request = contextvars.ContextVar[Request]("request")
 
 @contextlib.contextmanager
 def requested(paths: list[str] | None = None) -> Iterator[Request]:
-    """Lets a sample's input_fn be called, on the promise that its weights are applied."""
+    """Allows a sample's input_fn to be called. The caller must apply the weights."""
     token = _request.set(Request(paths))
     try:
         yield _request.get()

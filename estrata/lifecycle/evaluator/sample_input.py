@@ -1,4 +1,4 @@
-"""Reads a sample through the user's own input, a file at a time, so that each has its own sums."""
+"""Reads a sample through the user's own input, a file at a time, to get each file's sums."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -16,17 +16,18 @@ from estrata.sampling.strata import SampleFile
 
 
 def _without_tuning(batches: tf.data.Dataset) -> tf.data.Dataset:
-    """To optimise the pipeline for each small file would take longer than to read it."""
+    """Optimising the pipeline for each small file would take longer than reading it."""
     options = tf.data.Options()
     options.autotune.enabled = False
     options.experimental_optimization.apply_default_optimizations = False
     return batches.with_options(options)
 
 
-class Reading:
-    """`names` are the constants that list the sample's files, which are then fed one by one.
+class SampleReader:
+    """Restarts the user's dataset on one file of the sample after another.
 
-    A reader that opens its files in Python has none, and is called again for each file.
+    `names` are the constants that list the sample's files; each file's name is fed in their place.
+    An input that opens its files in Python has none, so it is built again for each file.
     """
 
     def __init__(
@@ -37,7 +38,7 @@ class Reading:
         call_input_fn: Callable[[], Any],
     ) -> None:
         self.sample = sample
-        # The probe's whole file comes twice, to tell chance from a dependence on the batches.
+        # The first probe file is read twice, to tell a random metric from a batch-dependent one.
         self.parts = [*sample.parts, *sample.probe[:1], *sample.probe]
         self._iterator = tf.compat.v1.data.make_initializable_iterator(_without_tuning(batches))
         self.batch = self._iterator.get_next()
@@ -47,20 +48,20 @@ class Reading:
                 "rows. It must read each record once: leave out drop_remainder and repeat()."
             )
         self._rows = graphs.batch_rows(self.batch)
-        self._feeds = [(_made_feedable(tensor), tensor.shape.rank) for tensor in names]
+        self._feeds = [(_make_feedable(tensor), tensor.shape.rank) for tensor in names]
         self._initializers = {}
         for part in self.parts:
             if not names:
                 with requested([part.path]), sample_files.unheard():
-                    own = _without_tuning(call_input_fn())
-                self._initializers[part.path] = self._iterator.make_initializer(own)
+                    of_file = _without_tuning(call_input_fn())
+                self._initializers[part.path] = self._iterator.make_initializer(of_file)
 
     def open(self, session: graphs.Session, part: SampleFile) -> None:
         feed = {tensor: [part.path] if rank else part.path for tensor, rank in self._feeds}
         session.run(self._initializers.get(part.path, self._iterator.initializer), feed)
 
     def check(self, part: SampleFile, rows: float) -> None:
-        """A reader may filter rows. But to repeat them is to bias them."""
+        """Raises if a file has given more rows than it holds. Filtering rows out is allowed."""
         if rows > part.rows:
             raise ModelError(
                 f"The sample's reader gave more than the {part.rows:,} records of {part.path}. It "
@@ -68,24 +69,24 @@ class Reading:
             )
 
     def batch_size(self, session: graphs.Session) -> int:
-        """Of the batches that the whole set would come in. One file may be smaller than that."""
+        """The size of the first batch from all the files, since one file may not fill a batch."""
         session.run(self._iterator.initializer)
         return int(session.run(self._rows))
 
 
-def _made_feedable(constant: tf.Tensor) -> tf.Tensor:
-    """Puts a tensor of any shape in a constant's place."""
-    readers = constant.consumers()
+def _make_feedable(constant: tf.Tensor) -> tf.Tensor:
+    """Replaces a constant by a placeholder of any shape, whose default is that constant."""
+    consumers = constant.consumers()
     feedable = tf.compat.v1.placeholder_with_default(constant, None)
-    for op in readers:
-        for place, tensor in enumerate(list(op.inputs)):
+    for op in consumers:
+        for index, tensor in enumerate(list(op.inputs)):
             if tensor is constant:
-                op._update_input(place, feedable)
+                op._update_input(index, feedable)
     return feedable
 
 
 def refusal(folder: str) -> ModelError:
-    """For an evaluation that reads the sample in a folder in a way that cannot be weighted."""
+    """The error for an evaluation that reads a sample in a way that cannot be weighted."""
     if not storage.exists(os.path.join(folder, sample_files.MANIFEST)):
         return ModelError(
             f"The evaluation input reads a sample's files, but {folder} has no "
@@ -103,7 +104,7 @@ def refusal(folder: str) -> ModelError:
 def find_sample(
     input_fn: Any, call_input_fn: Callable[[], Any]
 ) -> tuple[Any, Sample | None, Sequence[str]]:
-    """An input's batches, the sample that they are of, and the constants that list its files.
+    """Returns an input's batches, the sample that it reads, and the constants naming its files.
 
     Raises:
         ModelError: If it reads a sample that cannot be weighted, or whose data has changed.
@@ -124,12 +125,12 @@ def find_sample(
     return batches, sample, found.constants if found and found.folder == sample.folder else []
 
 
-def read(input_fn: Any, call_input_fn: Callable[[], Any]) -> tuple[Any, Reading | None]:
-    """An input's batches, and how to weight them if they are a sample's."""
+def read(input_fn: Any, call_input_fn: Callable[[], Any]) -> tuple[Any, SampleReader | None]:
+    """Returns an input's batches and, if it reads a sample, the reader that supplies them."""
     batches, sample, constants = find_sample(input_fn, call_input_fn)
     if sample is None:
         return batches, None
     graph = tf.compat.v1.get_default_graph()
     names = [graph.get_tensor_by_name(f"{name}:0") for name in constants]
-    reading = Reading(sample, batches, names, call_input_fn)
-    return reading.batch, reading
+    sample_reader = SampleReader(sample, batches, names, call_input_fn)
+    return sample_reader.batch, sample_reader

@@ -1,4 +1,4 @@
-"""An evaluation in shares, one for each process, whose sums merge into one process's metrics."""
+"""Divides an evaluation into shares, one for each process, and merges their sums."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -12,71 +12,92 @@ from estrata.errors import ModelError
 from estrata.lifecycle.coordination import reports
 from estrata.lifecycle.evaluator.accumulators import (
     CHECKSUM,
+    NUMERATORS,
     ROW_LOSSES,
     ROWS,
-    TOPS,
     Totals,
     checksum,
     pooled_loss,
     rebatched,
 )
-from estrata.lifecycle.evaluator.eval_steps import MOST_BATCHES_OF_DOUBT, is_default
-from estrata.lifecycle.evaluator.passes import EvaluationCancelledError, Pass, with_context
+from estrata.lifecycle.evaluator.eval_steps import MAX_BATCHES_IF_UNKNOWN, is_default
+from estrata.lifecycle.evaluator.passes import (
+    EvaluationCancelledError,
+    EvaluationPass,
+    with_input_context,
+)
 from estrata.lifecycle.training import graphs, inputs
 
-Record = dict[str, Any]
+ShareResult = dict[str, Any]
 _SEED = 1
-# A sample is small, and one process reads it about as soon as the others could start.
-_NEEDLESS = ""
-NOT_NEEDED: Record = {"refused": _NEEDLESS}
+# The reason for not sharing when there is nothing to warn of, as with a sample, which is small.
+_NO_WARNING = ""
+NOT_NEEDED: ShareResult = {"refused": _NO_WARNING}
 
 
 class UnshareableError(Exception):
-    """Shares would not add up to what one process finds. The message says why."""
+    """The shares' sums would differ from one process's result. The message says why."""
 
 
-class Plan(NamedTuple):
-    """Who takes each share, of which of the last passes, and where they leave their sums."""
+class SharingPlan(NamedTuple):
+    """How the chief has divided the last evaluations.
+
+    Attributes:
+        folder: Where each process writes its sums.
+        members: The id of the process that takes each share.
+        spec_indices: The indices of the `EvalSpec`s that are shared.
+    """
 
     folder: str
     members: list[str]
-    places: list[int]
+    spec_indices: list[int]
 
-    def _path(self, place: int, share: int | str) -> str:
-        return os.path.join(self.folder, f"{place}-{share}.json")
+    def _path(self, spec_index: int, share: int | str) -> str:
+        return os.path.join(self.folder, f"{spec_index}-{share}.json")
 
-    def is_done(self, place: int, share: int) -> bool:
+    def is_done(self, spec_index: int, share: int) -> bool:
         found = {os.path.join(self.folder, name) for name in storage.list_folder(self.folder)}
-        return bool(found & {self._path(place, share), self._path(place, "refused")})
+        return bool(found & {self._path(spec_index, share), self._path(spec_index, "refused")})
 
-    def record(self, place: int, share: int, record: Record) -> None:
-        storage.write_json(self._path(place, "refused" if "refused" in record else share), record)
+    def write(self, spec_index: int, share: int, record: ShareResult) -> None:
+        storage.write_json(
+            self._path(spec_index, "refused" if "refused" in record else share), record
+        )
 
-    def records(self, place: int) -> list[Record]:
-        if refusal := storage.read_json(self._path(place, "refused")):
+    def read(self, spec_index: int) -> list[ShareResult]:
+        """The sums of all the shares; or one refusal; or nothing, if a share is not done."""
+        if refusal := storage.read_json(self._path(spec_index, "refused")):
             return [refusal]
-        found = [storage.read_json(self._path(place, n)) for n in range(len(self.members))]
+        found = [storage.read_json(self._path(spec_index, n)) for n in range(len(self.members))]
         return found if all(found) else []
 
 
-class Share(Pass):
+class SharePass(EvaluationPass):
+    """Evaluates share `index` of `count`: by the input's own sharding, or every nth batch."""
+
     is_reported = False
     with_checksum = True
 
     def __init__(
-        self, spec: tf.estimator.EvalSpec, keep_going: Callable[[], None], index: int, count: int
+        self,
+        spec: tf.estimator.EvalSpec,
+        check_cancelled: Callable[[], None],
+        index: int,
+        count: int,
     ) -> None:
-        super().__init__(spec, keep_going)
+        super().__init__(spec, check_cancelled)
         self._index, self._count = index, count
         # One replica, so that a batch size worked out from the context stays as it is.
-        self.input_fn = with_context(spec.input_fn, tf.distribute.InputContext(count, index, 1))
-        self._picks_its_share = self.input_fn is not spec.input_fn
+        self.input_fn = with_input_context(
+            spec.input_fn, tf.distribute.InputContext(count, index, 1)
+        )
+        self._shards_itself = self.input_fn is not spec.input_fn
         self._largest_batch = 0.0
 
-    def record(self, estimator: tf.estimator.Estimator, checkpoint_path: str) -> Record:
+    def record(self, estimator: tf.estimator.Estimator, checkpoint_path: str) -> ShareResult:
         """This share's sums, or the reason why the evaluation cannot be shared."""
         try:
-            sums: Record = self.run(estimator, checkpoint_path)
+            sums: ShareResult = self.run(estimator, checkpoint_path)
         except EvaluationCancelledError:
             raise
         except UnshareableError as error:
@@ -89,82 +110,94 @@ class Share(Pass):
         try:
             with inputs.seeded(_SEED):  # So that every process shuffles alike.
                 batches = super().read(call_input_fn)
-        except ModelError:  # The one process raises it.
-            raise UnshareableError(_NEEDLESS) from None
-        if self.reading:
-            raise UnshareableError(_NEEDLESS)
-        if self._picks_its_share:
+        except ModelError:  # The unshared evaluation raises it again.
+            raise UnshareableError(_NO_WARNING) from None
+        if self.sample_reader:
+            raise UnshareableError(_NO_WARNING)
+        if self._shards_itself:
             return batches
         if not isinstance(batches, tf.data.Dataset):
             raise UnshareableError("its input_fn returns no Dataset, and takes no input_context")
         if self.steps is not None and not is_default(self.spec):
             batches, self.steps = batches.take(self.steps), None
         local = [tf.compat.v1.GraphKeys.LOCAL_VARIABLES]
-        self._whole = tf.compat.v1.Variable(
+        # Of all the batches, to check that every process sees the same input.
+        self._input_checksum = tf.compat.v1.Variable(
             np.int64(0), trainable=False, collections=local, use_resource=True
         )
 
         @tf.autograph.experimental.do_not_convert
-        def noted(*batch: Any) -> Any:
-            self._whole.assign_add(checksum(batch))
+        def add_to_checksum(*batch: Any) -> Any:
+            self._input_checksum.assign_add(checksum(batch))
             return batch if len(batch) > 1 else batch[0]
 
-        return inputs.in_order(batches.map(noted).shard(self._count, self._index).prefetch(1))
+        return inputs.in_order(
+            batches.map(add_to_checksum).shard(self._count, self._index).prefetch(1)
+        )
 
     def consume(self, monitored: Any) -> None:
         if self.steps is not None:
             raise UnshareableError("`steps` ends it before its input does")
-        if self._picks_its_share and graphs.has_fixed_rows(self.batch[:2]):
+        if self._shards_itself and graphs.has_fixed_rows(self.batch[:2]):
             raise UnshareableError("each share would drop its last, short batch")
         if metrics := self.sums.not_sums:
             raise UnshareableError(f"these metrics are not sums over rows: {', '.join(metrics)}")
-        if self._picks_its_share and (metrics := self.sums.means_over_batches):
+        if self._shards_itself and (metrics := self.sums.means_over_batches):
             raise UnshareableError(f"these metrics depend on the batches: {', '.join(metrics)}")
         while not monitored.should_stop():
             self._largest_batch = max(self._largest_batch, self.step(monitored))
-            if self.extent == "unknown" and self.batches * self._count >= MOST_BATCHES_OF_DOUBT:
+            if (
+                self.input_length == "unknown"
+                and self.batches * self._count >= MAX_BATCHES_IF_UNKNOWN
+            ):
                 raise UnshareableError("its input may be endless; steps=None says that it is not")
         raise UnshareableError("a hook ends it before its input does")
 
-    def finish(self) -> Record:
+    def finish(self) -> ShareResult:
         return {
             "totals": {name: x.tolist() for name, x in self.sums.totals(self.session).items()},
-            "whole": None if self._picks_its_share else int(self.session.run(self._whole)),
-            "batch": float(self._largest_batch),
+            "input_checksum": None
+            if self._shards_itself
+            else int(self.session.run(self._input_checksum)),
+            "largest_batch": float(self._largest_batch),
         }
 
 
-def _merged(records: Sequence[Record]) -> Totals:
+def _merge_totals(records: Sequence[ShareResult]) -> Totals:
     if "refused" in records[0]:
         raise UnshareableError(records[0]["refused"])
     shares = [record["totals"] for record in records]
     if any(share.keys() != shares[0].keys() for share in shares):
-        raise UnshareableError("the model_fn builds other metrics in each process")
+        raise UnshareableError("the model_fn builds different metrics in each process")
     totals = {name: np.sum([share[name] for share in shares], 0) for name in shares[0]}
     if not totals[ROWS].item():
         raise UnshareableError("no share has a row")
-    if records[0]["whole"] is not None:
-        if any(record["whole"] != totals[CHECKSUM].item() for record in records):
+    if records[0]["input_checksum"] is not None:
+        if any(record["input_checksum"] != totals[CHECKSUM].item() for record in records):
             raise UnshareableError("its input comes in another order, or differs, in each process")
         return totals
     checksums = [share[CHECKSUM][0] for share in shares if share[ROWS][0]]
     if len(set(checksums)) < len(checksums):
         raise UnshareableError("its input_fn gives the same rows for different input_contexts")
     mean_loss = totals[ROW_LOSSES].item() / totals[ROWS].item()
-    if TOPS in totals and not np.isclose(pooled_loss(totals), mean_loss, 1e-6, 0, equal_nan=True):
+    if NUMERATORS in totals and not np.isclose(
+        pooled_loss(totals), mean_loss, 1e-6, 0, equal_nan=True
+    ):
         raise UnshareableError("its loss is a weighted mean, which depends on the batches")
     # Each share ends in a short batch, where one process would have only one.
-    return rebatched(totals, np.ceil(totals[ROWS] / max(record["batch"] for record in records)))
+    return rebatched(
+        totals, np.ceil(totals[ROWS] / max(record["largest_batch"] for record in records))
+    )
 
 
-class _Merge(Pass):
-    """Gives the metrics of the shares' sums. It reads no row, so the user's hooks have no part."""
+class _MergePass(EvaluationPass):
+    """Turns the shares' sums into metrics. It reads no row, so it runs no hook of the user's."""
 
     def __init__(self, spec: tf.estimator.EvalSpec, totals: Totals) -> None:
         super().__init__(spec, lambda: None)
         self._totals = totals
 
-    def hooks(self, of_the_user: list[Any]) -> list[Any]:
+    def hooks(self, user_hooks: list[Any]) -> list[Any]:
         return [self]
 
     def consume(self, monitored: Any) -> None:
@@ -174,11 +207,13 @@ class _Merge(Pass):
         return self.sums.values(self.session, self._totals)
 
 
-def merging(spec: tf.estimator.EvalSpec, records: Sequence[Record]) -> Pass | None:
+def merge_pass(
+    spec: tf.estimator.EvalSpec, records: Sequence[ShareResult]
+) -> EvaluationPass | None:
     """The pass that merges shares, unless there are none or they would not add up."""
     try:
-        return _Merge(spec, _merged(records)) if records else None
+        return _MergePass(spec, _merge_totals(records)) if records else None
     except UnshareableError as error:
-        if str(error) != _NEEDLESS:
+        if str(error) != _NO_WARNING:
             reports.warn_once(f"One process computes the evaluation, because {error}.")
         return None

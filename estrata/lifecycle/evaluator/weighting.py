@@ -9,20 +9,20 @@ import numpy as np
 from estrata.evaluation import stratified
 from estrata.lifecycle.coordination import reports
 from estrata.lifecycle.evaluator.accumulators import (
-    BOTTOMS,
+    DENOMINATORS,
+    NUMERATORS,
     ROW_LOSSES,
     ROWS,
-    TOPS,
     Accumulators,
     Totals,
     pooled_loss,
     rebatched,
 )
-from estrata.lifecycle.evaluator.sample_input import Reading
+from estrata.lifecycle.evaluator.sample_input import SampleReader
 from estrata.lifecycle.training import graphs
 from estrata.sampling.strata import Stratum
 
-# A slope is measured over this share of the whole set: small, but well above float32's noise.
+# The finite-difference step, as a share of all rows: small, but well above float32's noise.
 _STEP = 0.002
 # Where the ranges of shares, percentages, errors and correlations end.
 _FLOORS, _CEILINGS = (0, -1), (1, 100)
@@ -42,13 +42,13 @@ def margins(strata: Sequence[Stratum], influence: np.ndarray) -> np.ndarray:
     return np.array(found)
 
 
-def _within_range(
+def _clip_to_range(
     low: float, high: float, of_files: Callable[[], np.ndarray]
 ) -> tuple[float, float]:
-    """Cuts an interval at a floor or ceiling of its metric, which its name would not tell.
+    """Clips an interval to its metric's range, which is inferred, since the metric is the user's.
 
-    One file varies far more than the whole sample does. So a limit that the interval crosses, but
-    that the metric of no single file crosses, is one that the metric cannot cross.
+    One file varies far more than the whole sample does. So if the interval crosses a usual limit
+    that no single file's metric crosses, that limit bounds the metric.
     """
     for floor in _FLOORS:
         if low < floor < high and np.nanmin(of_files()) >= floor - _ROUNDING:
@@ -62,7 +62,10 @@ def _within_range(
 def estimate(
     strata: Sequence[Stratum], totals: Totals, values: Callable[[Totals], dict[str, Any]]
 ) -> dict[str, Any]:
-    """`totals` has a row for each file of the strata, and `values` gives any totals' metrics."""
+    """The whole set's metrics, with `NAME/low` and `NAME/high` for each scalar one.
+
+    `totals` has a row for each file of the strata, and `values` turns any totals into metrics.
+    """
     weights = np.array([stratum.weight for stratum in strata for _ in stratum.files])
     sizes = [part.rows for stratum in strata for part in stratum.files]
     whole = {name: weights @ each for name, each in totals.items()}
@@ -72,16 +75,16 @@ def estimate(
         for name, value in found.items()
         if np.ndim(value) == 0 and np.asarray(value).dtype.kind in "fiu" and name != "global_step"
     ]
-    more_rows = max(_STEP * sum(stratum.rows for stratum in strata), 1.0)
+    step_rows = max(_STEP * sum(stratum.rows for stratum in strata), 1.0)
     influence = np.zeros((len(sizes), len(scalars)))
     for file in np.flatnonzero(weights > 1):
-        scale = more_rows / sizes[file]
+        scale = step_rows / sizes[file]
         moved = values({name: whole[name] + scale * totals[name][file] for name in whole})
-        influence[file] = [(float(moved[n]) - float(found[n])) / more_rows for n in scalars]
+        influence[file] = [(float(moved[n]) - float(found[n])) / step_rows for n in scalars]
 
     @functools.cache
     def of_each_file() -> list[dict[str, Any]]:
-        """As if the whole set were like that file. A trace of the rest keeps off 0 / 0."""
+        """The metrics if the whole set were like one file. A trace of the rest avoids 0 / 0."""
         rows = sum(stratum.rows for stratum in strata)
         return [
             values({name: rows / size * totals[name][file] + 1e-9 * whole[name] for name in whole})
@@ -93,7 +96,9 @@ def estimate(
 
     for name, margin in zip(scalars, margins(strata, influence), strict=True):
         value = found[name]
-        low, high = _within_range(value - margin, value + margin, functools.partial(of_files, name))
+        low, high = _clip_to_range(
+            value - margin, value + margin, functools.partial(of_files, name)
+        )
         # Rounding may have left the estimate itself just outside.
         found[f"{name}/low"] = np.float32(min(low, value))
         found[f"{name}/high"] = np.float32(max(high, value))
@@ -104,7 +109,7 @@ def _agree(first: np.ndarray, second: np.ndarray) -> bool:
     return bool(np.allclose(first, second, rtol=1e-4, atol=1e-6, equal_nan=True))
 
 
-def _by_batch(probe: Totals) -> set[str]:
+def _batch_dependent(probe: Totals) -> set[str]:
     """The sums that change when the same rows come in other batches, and not merely by chance."""
     return {
         name
@@ -114,16 +119,20 @@ def _by_batch(probe: Totals) -> set[str]:
 
 
 def weighted_metrics(
-    sums: Accumulators, session: graphs.Session, totals: Totals, reading: Reading
+    sums: Accumulators, session: graphs.Session, totals: Totals, sample_reader: SampleReader
 ) -> dict[str, Any]:
-    sample, files = reading.sample, len(reading.sample.parts)
-    by_batch = _by_batch({name: each[files:] for name, each in totals.items()})
+    """Estimates every metric that can be weighted. `totals` has a row for each file read."""
+    sample, files = sample_reader.sample, len(sample_reader.sample.parts)
+    batch_dependent = _batch_dependent({name: each[files:] for name, each in totals.items()})
     if sums.loss_is_sum:
-        whole_batches = np.ceil(sample.rows / reading.batch_size(session))
+        whole_batches = np.ceil(sample.rows / sample_reader.batch_size(session))
         totals = rebatched(totals, totals[ROWS] * whole_batches / sample.rows)
-    left_out = {*sums.not_sums, *(n for n in sums.metrics if sums.variables_of(n) & by_batch)}
-    is_pooled = TOPS in totals and by_batch.isdisjoint([TOPS, BOTTOMS])
-    if ROW_LOSSES in by_batch and not sums.loss_is_sum and not is_pooled:
+    left_out = {
+        *sums.not_sums,
+        *(n for n in sums.metrics if sums.variables_of(n) & batch_dependent),
+    }
+    is_pooled = NUMERATORS in totals and batch_dependent.isdisjoint([NUMERATORS, DENOMINATORS])
+    if ROW_LOSSES in batch_dependent and not sums.loss_is_sum and not is_pooled:
         left_out.add("loss")
     if left_out:
         reports.warn_once(

@@ -8,9 +8,9 @@ from estrata.lifecycle.coordination import checkpoints, recovery
 from estrata.lifecycle.coordination.calls import Call
 from estrata.lifecycle.coordination.ledger import Ending, Ledger
 from estrata.lifecycle.coordination.peers import Peers, Sigterm
-from estrata.lifecycle.evaluator.evaluator import Outcome
+from estrata.lifecycle.evaluator.evaluator import FinalResult
 from estrata.lifecycle.roles.chief_attempt import ChiefAttempt, Goal
-from estrata.lifecycle.roles.delegation import Delegation, Duty
+from estrata.lifecycle.roles.delegation import ChiefListener, Delegation
 from estrata.lifecycle.training.loop import INTERRUPTED, Trainer
 
 _MAX_FAILED_ATTEMPTS = 20  # In a row, with no new checkpoint.
@@ -18,7 +18,7 @@ _MAX_FAILED_ATTEMPTS = 20  # In a row, with no new checkpoint.
 
 def lead(
     trainer: Trainer, delegation: Delegation, peers: Peers, sigterm: Sigterm, call: Call
-) -> Outcome:
+) -> FinalResult:
     ledger = Ledger(peers.model_dir)
     try:
         recovery.fall_back_to_intact_checkpoint(peers.model_dir)
@@ -36,13 +36,18 @@ def lead(
 
 
 def train(
-    trainer: Trainer, peers: Peers, sigterm: Sigterm, ledger: Ledger, duty: Duty, goal: Goal
+    trainer: Trainer,
+    peers: Peers,
+    sigterm: Sigterm,
+    ledger: Ledger,
+    listener: ChiefListener,
+    goal: Goal,
 ) -> Ending:
     """Starts one attempt after another until training ends, and records the ending."""
     fingerprint = trainer.input.fingerprint
     failures, last_start = 0, None
     while failures < _MAX_FAILED_ATTEMPTS:
-        attempt = ChiefAttempt(trainer, peers, sigterm, duty, goal)
+        attempt = ChiefAttempt(trainer, peers, sigterm, listener, goal)
         attempt.gather()
         recovery.remove_partial_saves(ledger)
         start = checkpoints.latest(peers.model_dir)
@@ -56,8 +61,8 @@ def train(
             sigterm.exit_if_received()
             return ending
         sigterm.exit_if_received()
-        if duty.error:
-            raise duty.error
+        if listener.error:
+            raise listener.error
         if peers.cluster.uses_all_reduce:
             attempt.exit_to_restart([])
     raise EstrataError(

@@ -11,7 +11,7 @@ from estrata.lifecycle.coordination.ledger import Ending, Ledger
 from estrata.lifecycle.coordination.peers import Peers, Sigterm
 from estrata.lifecycle.coordination.presence import Member
 from estrata.lifecycle.roles.attempts import GATHERING, STARTING, STOPPING, TRAINING, Attempt
-from estrata.lifecycle.roles.delegation import Duty
+from estrata.lifecycle.roles.delegation import ChiefListener
 from estrata.lifecycle.training.inputs import ResumePoint, accepts, needs_sharding
 from estrata.lifecycle.training.loop import EXHAUSTED, INTERRUPTED, MAX_STEPS, STOPPED, Trainer
 from estrata.lifecycle.training.saving import Checkpointer
@@ -41,10 +41,10 @@ class Goal:
 
 class ChiefAttempt(Attempt):
     def __init__(
-        self, trainer: Trainer, peers: Peers, sigterm: Sigterm, duty: Duty, goal: Goal
+        self, trainer: Trainer, peers: Peers, sigterm: Sigterm, listener: ChiefListener, goal: Goal
     ) -> None:
         super().__init__(trainer, peers, sigterm, uuid.uuid4().hex)
-        self._duty, self._goal = duty, goal
+        self._listener, self._goal = listener, goal
         self._workers = self.cluster.roles(WORKER)
         self._essential: dict[Role, str] = {}
         self._positions: list[int] = []
@@ -145,7 +145,7 @@ class ChiefAttempt(Attempt):
         )
         saver = Checkpointer(
             self.trainer.input.config,
-            [*self.trainer.spec.saving_listeners, self._duty],
+            [*self.trainer.spec.saving_listeners, self._listener],
             self._positions_to_save,
             step if start else None,
             # An input that can seek resumes exactly, so a resumed run should save at the same
@@ -182,7 +182,7 @@ class ChiefAttempt(Attempt):
         self._goal.on_start(global_step)
         self.peers.presence.announce(phase=TRAINING, max_steps=self._goal.max_steps)
         # Not earlier, or two threads could run the user's model_fn at once.
-        self._duty.start()
+        self._listener.start()
         return self._goal.max_steps
 
     def _worker_stop_reasons(self) -> dict[Role, str | None]:
@@ -199,12 +199,12 @@ class ChiefAttempt(Attempt):
         self._read_positions()
         servers = filter(None, map(self._joined, self.cluster.roles(PS)))
         leaving = any(server.state.get("leaving") for server in servers)
-        if self.sigterm.received or leaving or self._duty.error:
+        if self.sigterm.received or leaving or self._listener.error:
             return INTERRUPTED
         return STOPPED if STOPPED in self._worker_stop_reasons().values() else None
 
     def await_others(self, reason: str, keep_saving: Callable[[], bool]) -> str:
-        self._duty.is_training = False
+        self._listener.is_training = False
         self._has_stopped = True
         if not self.cluster.uses_ps:
             return super().await_others(reason, keep_saving)

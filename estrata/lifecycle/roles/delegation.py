@@ -1,4 +1,4 @@
-"""The chief's part in evaluation: it says who evaluates, and does so when nobody else can."""
+"""The chief's part in evaluation: it chooses who evaluates, and does so if no other role can."""
 
 import threading
 import time
@@ -9,12 +9,12 @@ from estrata.errors import EstrataError
 from estrata.lifecycle.cluster import EVALUATOR, Role
 from estrata.lifecycle.coordination.ledger import Ending, Ledger
 from estrata.lifecycle.coordination.peers import Peers, Sigterm
-from estrata.lifecycle.evaluator.evaluator import Evaluations, Outcome
+from estrata.lifecycle.evaluator.evaluator import Evaluations, FinalResult
 from estrata.lifecycle.roles.sharing import Sharing
 
 
-class Duty(tf.estimator.CheckpointSaverListener):
-    """What a chief does beside training, which in a call of `train` is nothing."""
+class ChiefListener(tf.estimator.CheckpointSaverListener):
+    """Work that the chief does beside training. This base class, for `train`, does none."""
 
     is_training = False
     error: BaseException | None = None
@@ -23,20 +23,23 @@ class Duty(tf.estimator.CheckpointSaverListener):
         self.is_training = True
 
 
-class Delegation(Duty):
+class Delegation(ChiefListener):
     """Names the one process that may evaluate: a live evaluator, or else the chief."""
 
     def __init__(self, evaluations: Evaluations, peers: Peers, sigterm: Sigterm) -> None:
         self._evaluations, self._peers, self._sigterm = evaluations, peers, sigterm
         self._ledger = Ledger(peers.model_dir)
         self._sharing = Sharing(evaluations, peers)
-        # With nobody to keep waiting, training pauses for each evaluation, as it does in stock.
+        # With one trainer and no ps, training pauses for each evaluation, as it does in stock.
         self._in_step = len(peers.cluster.trainers) == 1 and not peers.cluster.uses_ps
         self._began = time.monotonic()
         self._stopping = threading.Event()
-        self._thread = threading.Thread(target=self._follow, name="estrata-evaluate", daemon=True)
+        self._thread = threading.Thread(
+            target=self._evaluate_in_background, name="estrata-evaluate", daemon=True
+        )
 
-    def _falls_to_chief(self) -> bool:
+    def _chief_must_evaluate(self) -> bool:
+        """Announces the live evaluator, and returns whether the chief must evaluate instead."""
         role = Role(EVALUATOR)
         evaluator = self._peers.live(role)
         if self._peers.presence.state.get("evaluator") != (evaluator and evaluator.id):
@@ -49,8 +52,8 @@ class Delegation(Duty):
         return not self._peers.may_be_alive(role) and not still_starting
 
     def after_save(self, session: object, global_step_value: int) -> None:
-        if self._in_step and self.is_training and self._falls_to_chief():
-            self._evaluations.follow(lambda _: self._sigterm.received, in_step=True)
+        if self._in_step and self.is_training and self._chief_must_evaluate():
+            self._evaluations.evaluate_newest(lambda _: self._sigterm.received, in_step=True)
 
     def start(self) -> None:
         super().start()
@@ -61,13 +64,13 @@ class Delegation(Duty):
         if not self._stopping.is_set():
             return False
         ending = self._ledger.ending()
-        return ending is None or self._sharing.makes_needless(global_step, ending)
+        return ending is None or self._sharing.supersedes(global_step, ending)
 
-    def _follow(self) -> None:
+    def _evaluate_in_background(self) -> None:
         try:
             while not self._stopping.wait(4 * self._peers.timing.poll):
-                if self._falls_to_chief() and not self._in_step:
-                    self._evaluations.follow(self._cancelled)
+                if self._chief_must_evaluate() and not self._in_step:
+                    self._evaluations.evaluate_newest(self._cancelled)
         except Exception as error:  # Raised again on the main thread, after a checkpoint.
             self.error = error
 
@@ -76,18 +79,19 @@ class Delegation(Duty):
         if self._thread.ident is not None:
             self._thread.join(self._peers.timing.wait)
 
-    def conclude(self, ending: Ending) -> Outcome:
+    def conclude(self, ending: Ending) -> FinalResult:
+        """Waits for the final metrics and exports, taking over from a dead or stuck evaluator."""
         self.stop()
         if self.error:
             raise self.error
         plan = self._sharing.lead(ending)
-        heard, progress = time.monotonic(), None
+        last_progress_time, progress = time.monotonic(), None
         while (outcome := self._evaluations.outcome(ending)) is None:
             evaluator = self._peers.live(Role(EVALUATOR))
             if (now := evaluator and (evaluator.id, evaluator.state.get("progress"))) != progress:
-                heard, progress = time.monotonic(), now
-            stuck = time.monotonic() - heard > self._peers.timing.wait
-            if stuck or self._falls_to_chief():
+                last_progress_time, progress = time.monotonic(), now
+            stuck = time.monotonic() - last_progress_time > self._peers.timing.wait
+            if stuck or self._chief_must_evaluate():
                 self._peers.presence.announce(evaluator=None)
                 self._evaluations.conclude(ending, plan)
                 if (outcome := self._evaluations.outcome(ending)) is None:

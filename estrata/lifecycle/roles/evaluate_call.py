@@ -1,4 +1,4 @@
-"""A script's own call of `Estimator.evaluate`, which the trainers that make it share.
+"""A script's own call of `Estimator.evaluate`, shared among the trainers that make it.
 
 Scripts often evaluate on the chief alone, or in a loop on the evaluator. So a call is known by its
 place in the script, and a role evaluates by itself if the chief does not make that call.
@@ -15,7 +15,7 @@ from estrata.lifecycle.coordination import checkpoints, identities, ledger
 from estrata.lifecycle.coordination.checkpoints import Checkpoint
 from estrata.lifecycle.coordination.ledger import Ending
 from estrata.lifecycle.evaluator import shares
-from estrata.lifecycle.evaluator.passes import Pass, with_context
+from estrata.lifecycle.evaluator.passes import EvaluationPass, with_input_context
 from estrata.lifecycle.roles.script import ELSEWHERE, Script, State
 from estrata.lifecycle.roles.sharing import Sharing
 from estrata.lifecycle.training import damage, identity
@@ -24,7 +24,7 @@ Metrics = dict[str, Any]
 
 
 class EvaluateCall:
-    """It is its own one pass, to `Sharing`."""
+    """One such call. For `Sharing`, it is both the list of evaluations and its only entry."""
 
     def __init__(
         self,
@@ -41,36 +41,41 @@ class EvaluateCall:
         return Checkpoint(ending.checkpoint, ending.global_step)
 
     def is_shared(self, ending: Ending) -> bool:
-        """With no checkpoint, each role would draw weights of its own."""
         if self._spec.hooks:  # The script may go on to use what they have collected.
             return False
+        # With no checkpoint, each role would initialise different weights.
         return bool(ending.checkpoint and getattr(self._spec.input_fn, "shared", True))
 
     def share(
-        self, checkpoint: Checkpoint, keep_going: Callable[[], None], index: int, count: int
-    ) -> shares.Record:
-        one_pass = shares.Share(self._spec, keep_going, index, count)
+        self, checkpoint: Checkpoint, check_cancelled: Callable[[], None], index: int, count: int
+    ) -> shares.ShareResult:
+        one_pass = shares.SharePass(self._spec, check_cancelled, index, count)
         return one_pass.record(self._estimator, checkpoint.path)
 
     def _build_input(self) -> Any:
-        return self._estimator._call_input_fn(with_context(self._spec.input_fn, None), "eval")
+        return self._estimator._call_input_fn(with_input_context(self._spec.input_fn, None), "eval")
 
-    def alone(self, one_pass: Pass | None = None) -> Metrics:
+    def run_alone(self, one_pass: EvaluationPass | None = None) -> Metrics:
         with damage.naming_damaged_files([self._build_input]):
-            one_pass = one_pass or Pass(self._spec, self.on_batch)
+            one_pass = one_pass or EvaluationPass(self._spec, self.on_batch)
             metrics: Metrics = one_pass.run(self._estimator, self._path)
         return metrics
 
     def run(self, roles: Script) -> Metrics:
-        asked = [self._estimator.config.model_dir, self._spec.name, self._spec.steps, self._path]
-        place, key = roles.count_call("evaluate", asked)
+        arguments = [
+            self._estimator.config.model_dir,
+            self._spec.name,
+            self._spec.steps,
+            self._path,
+        ]
+        place, key = roles.count_call("evaluate", arguments)
         with roles.call(key):
             if roles.cluster.role.is_chief:
                 return self._lead(roles, key)
             self._follow(roles, key, place)
             record = roles.journal.read(key)
         if not record:
-            return self.alone()
+            return self.run_alone()
         self._run_hooks()
         return ledger.decode_metrics(record["metrics"])
 
@@ -78,28 +83,28 @@ class EvaluateCall:
         """In a role that takes the chief's metrics, the script's hooks still see every row."""
         if self._hooks_are_due:
             self._hooks_are_due = False
-            one_pass = Pass(self._spec, self.on_batch)
+            one_pass = EvaluationPass(self._spec, self.on_batch)
             one_pass.is_reported = False
-            self.alone(one_pass)
+            self.run_alone(one_pass)
 
-    def _outline(self) -> str:
+    def _input_digest(self) -> str:
         return identities.digest_part(identity.identify(self._spec.input_fn, self._build_input))
 
     def _lead(self, roles: Script, key: str) -> Metrics:
         record = roles.journal.read(key)
         if not (record and roles.is_restart):
             roles.await_roles(to_train=False)
-        # Only a call that training has gone on from cannot be made again.
+        # A call cannot be repeated once training has continued past it, so its record is used.
         is_past = record and roles.journal.read(f"{roles.trains + 1}-train")
-        if record and (roles.is_restart or (is_past and record["input"] == self._outline())):
+        if record and (roles.is_restart or (is_past and record["input"] == self._input_digest())):
             self._run_hooks()
             return ledger.decode_metrics(record["metrics"])
         if not self._path and (newest := checkpoints.latest(self._estimator.config.model_dir)):
             self._path = newest.path
         roles.presence.set_state(plan=self._path)
         plan = Sharing(self, roles.peers).lead(Ending(0, self._path or "", "", None))
-        metrics = self.alone(plan and shares.merging(self._spec, plan.records(0)))
-        roles.journal.write(key, metrics=ledger.encode_metrics(metrics), input=self._outline())
+        metrics = self.run_alone(plan and shares.merge_pass(self._spec, plan.read(0)))
+        roles.journal.write(key, metrics=ledger.encode_metrics(metrics), input=self._input_digest())
         if plan:
             storage.discard(plan.folder)
         return metrics

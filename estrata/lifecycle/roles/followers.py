@@ -7,7 +7,7 @@ from estrata.lifecycle.cluster import CHIEF, Role
 from estrata.lifecycle.coordination.ledger import Ending
 from estrata.lifecycle.coordination.peers import Peers, Sigterm
 from estrata.lifecycle.coordination.presence import Member
-from estrata.lifecycle.evaluator.evaluator import Evaluations, Outcome
+from estrata.lifecycle.evaluator.evaluator import Evaluations, FinalResult
 from estrata.lifecycle.roles.attempts import GATHERING, STARTING, STOPPING, Attempt
 from estrata.lifecycle.roles.sharing import Sharing
 from estrata.lifecycle.training.inputs import ResumePoint
@@ -159,11 +159,11 @@ def share(sharing: Sharing, peers: Peers, sigterm: Sigterm, ending: Ending | Non
         sharing.take_part(chief, ending)
 
 
-def evaluate(evaluations: Evaluations, peers: Peers, find_ending: FindEnding) -> Outcome:
+def evaluate(evaluations: Evaluations, peers: Peers, find_ending: FindEnding) -> FinalResult:
     """Runs the evaluator: evaluates new checkpoints while the chief delegates that to it."""
     sharing = Sharing(evaluations, peers)
     evaluations.delay_start()
-    outcomes: list[Outcome] = []
+    outcomes: list[FinalResult] = []
     current_ending = _EndingWatch(peers, find_ending)
 
     def is_delegate() -> bool:
@@ -172,9 +172,9 @@ def evaluate(evaluations: Evaluations, peers: Peers, find_ending: FindEnding) ->
 
     def cancelled(global_step: int) -> bool:
         ending = current_ending(peers.live(_CHIEF))
-        return ending is not None and sharing.makes_needless(global_step, ending)
+        return ending is not None and sharing.supersedes(global_step, ending)
 
-    follow = peers.timing.throttled(lambda: evaluations.follow(cancelled), polls=2)
+    follow = peers.timing.throttled(lambda: evaluations.evaluate_newest(cancelled), polls=2)
 
     def done(chief: Member | None) -> bool:
         if (ending := current_ending(chief)) is None:

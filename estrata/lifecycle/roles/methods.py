@@ -125,5 +125,5 @@ def evaluate(
             or not is_main_thread
             or not _needs_journal(estimator, cluster)
         ):
-            return call.alone()
+            return call.run_alone()
         return call.run(script.join(estimator.config.model_dir, cluster))

@@ -16,8 +16,8 @@ from estrata.lifecycle.cluster import CHIEF, EVALUATOR, PS, WORKER, Cluster, Rol
 from estrata.lifecycle.coordination import calls, paths
 from estrata.lifecycle.coordination.ledger import MODEL_DIR_FILE, Ending, Ledger
 from estrata.lifecycle.coordination.peers import Peers, Sigterm
-from estrata.lifecycle.evaluator.evaluator import Evaluations, Outcome
-from estrata.lifecycle.evaluator.passes import with_context
+from estrata.lifecycle.evaluator.evaluator import Evaluations, FinalResult
+from estrata.lifecycle.evaluator.passes import with_input_context
 from estrata.lifecycle.roles import chief, followers
 from estrata.lifecycle.roles.delegation import Delegation
 from estrata.lifecycle.roles.sharing import Sharing
@@ -103,7 +103,7 @@ def _input_builders(
 ) -> list[Callable[[], Any]]:
     of_evaluations = [
         functools.partial(
-            each.estimator._call_input_fn, with_context(each.spec.input_fn, None), "eval"
+            each.estimator._call_input_fn, with_input_context(each.spec.input_fn, None), "eval"
         )
         for each in evaluations.each
     ]
@@ -119,7 +119,7 @@ def _ending_for_follower(call: calls.Call, peers: Peers) -> Ending | None:
     return call.ending()
 
 
-def _recorded_outcome(evaluations: Evaluations, ending: Ending) -> Outcome:
+def _recorded_outcome(evaluations: Evaluations, ending: Ending) -> FinalResult:
     """The metrics and exports of a finished call, after later calls have trained further."""
     return evaluations.outcome(ending) or (evaluations.each[0].recorded(ending.global_step), [])
 
@@ -128,7 +128,7 @@ def train_and_evaluate(
     estimator: tf.estimator.Estimator,
     train_spec: tf.estimator.TrainSpec,
     eval_spec: tf.estimator.EvalSpec | Sequence[tf.estimator.EvalSpec],
-) -> Outcome:
+) -> FinalResult:
     # An EvalSpec is a tuple too.
     eval_specs = list(eval_spec) if type(eval_spec) in (list, tuple) else [eval_spec]
     _check_arguments(estimator, train_spec, eval_specs)
@@ -142,7 +142,7 @@ def _run_role(
     estimator: tf.estimator.Estimator,
     train_spec: tf.estimator.TrainSpec,
     eval_specs: list[tf.estimator.EvalSpec],
-) -> Outcome:
+) -> FinalResult:
     cluster, config = read_cluster(), estimator.config
     role, ledger = cluster.role, Ledger(config.model_dir)
     prepare(estimator, cluster)
@@ -179,7 +179,7 @@ def _run_role(
         )
     if ending and ending != ledger.ending():
         return _recorded_outcome(evaluations, ending)
-    if ending and evaluations.has_foreign_record(ending.global_step):
+    if ending and evaluations.has_record_of_other_input(ending.global_step):
         # The evaluation input has changed, so the chief evaluates again, at a time unknown here.
         if role.type == EVALUATOR:
             return None, []
@@ -210,7 +210,7 @@ def _run_role(
             return None, []
         peers.presence.claim(config.model_dir)
         listen_for_all_reduce(config, peers)
-        evaluations.forget_foreign_records()
+        evaluations.forget_records_of_other_inputs()
         start_own_server()
         delegation = Delegation(evaluations, peers, sigterm)
         with call.held_open() if holds_call_open else contextlib.nullcontext():

@@ -1,6 +1,6 @@
 """Once training has ended, the trainers and the evaluator each take a share of the last evaluation.
 
-The chief announces a plan as `sharing`, sees that every share is done, and announces `shared`.
+The chief publishes a plan under the key `sharing`, and sets `shared` once every share is done.
 """
 
 import contextlib
@@ -16,82 +16,86 @@ from estrata.lifecycle.coordination.checkpoints import Checkpoint
 from estrata.lifecycle.coordination.ledger import Ending, Ledger
 from estrata.lifecycle.coordination.peers import Peers
 from estrata.lifecycle.coordination.presence import Member
-from estrata.lifecycle.evaluator.passes import EvaluationCancelledError
-from estrata.lifecycle.evaluator.shares import NOT_NEEDED, Plan, Record
+from estrata.lifecycle.evaluator.evaluations import EvaluationCancelledError
+from estrata.lifecycle.evaluator.shares import NOT_NEEDED, ShareResult, SharingPlan
 
 
-class _LastPass(Protocol):
+class _Evaluation(Protocol):
     def is_shared(self, ending: Ending) -> bool: ...
 
     def share(
-        self, checkpoint: Checkpoint, keep_going: Callable[[], None], index: int, count: int
-    ) -> Record: ...
+        self, checkpoint: Checkpoint, check_cancelled: Callable[[], None], index: int, count: int
+    ) -> ShareResult: ...
 
 
 class _Evaluations(Protocol):
-    """Those of a `train_and_evaluate`, or the one of an `evaluate`."""
+    """The evaluations of a `train_and_evaluate` call, or the single one of an `evaluate` call."""
 
     on_batch: Callable[[], None]
 
     @property
-    def each(self) -> Sequence[_LastPass]: ...
+    def each(self) -> Sequence[_Evaluation]: ...
 
     def final_checkpoint(self, ending: Ending) -> Checkpoint: ...
 
 
 class Sharing:
+    """One role's part in a shared evaluation: the chief calls `lead`, the others `take_part`."""
+
     def __init__(self, evaluations: _Evaluations, peers: Peers) -> None:
         self._evaluations, self._peers = evaluations, peers
         self._ledger = Ledger(peers.model_dir)
         progress = itertools.count()
         evaluations.on_batch = lambda: peers.presence.set_state(progress=next(progress))
 
-    def _places(self, ending: Ending) -> list[int]:
-        passes = enumerate(self._evaluations.each)
-        return [place for place, each in passes if each.is_shared(ending)]
+    def _shared_specs(self, ending: Ending) -> list[int]:
+        evaluations = enumerate(self._evaluations.each)
+        return [spec_index for spec_index, each in evaluations if each.is_shared(ending)]
 
-    def makes_needless(self, global_step: int, ending: Ending) -> bool:
-        """Whether an evaluation that is under way is of no more use."""
+    def supersedes(self, global_step: int, ending: Ending) -> bool:
+        """Whether a running evaluation is of an old checkpoint, or is about to be shared."""
         cluster = self._peers.cluster
-        has_company = len(cluster.trainers) > 1 or cluster.role.type == EVALUATOR
-        return global_step != ending.global_step or bool(has_company and self._places(ending))
+        has_other_roles = len(cluster.trainers) > 1 or cluster.role.type == EVALUATOR
+        return global_step != ending.global_step or bool(
+            has_other_roles and self._shared_specs(ending)
+        )
 
-    def _planned(self, announced: list[Any] | None) -> Plan | None:
+    def _parse_plan(self, announced: list[Any] | None) -> SharingPlan | None:
         if not announced:
             return None
-        name, members, places = announced
-        return Plan(self._ledger.path("scratch", name), members, places)
+        name, members, spec_indices = announced
+        return SharingPlan(self._ledger.path("scratch", name), members, spec_indices)
 
-    def plan_of(self, chief: Member) -> Plan | None:
-        return self._planned(chief.state.get("sharing"))
+    def plan_of(self, chief: Member) -> SharingPlan | None:
+        return self._parse_plan(chief.state.get("sharing"))
 
-    def _do(self, plan: Plan, share: int, ending: Ending) -> None:
+    def _evaluate_share(self, plan: SharingPlan, share: int, ending: Ending) -> None:
         checkpoint = self._evaluations.final_checkpoint(ending)
-        for place in plan.places:
-            is_done = functools.partial(self._is_done, plan, place, share, ending)
+        for spec_index in plan.spec_indices:
+            is_done = functools.partial(self._is_done, plan, spec_index, share, ending)
             is_known_done = self._peers.timing.throttled(is_done, polls=4)
 
-            def keep_going(is_done: Callable[[], bool] = is_known_done) -> None:
+            def check_cancelled(is_done: Callable[[], bool] = is_known_done) -> None:
                 self._evaluations.on_batch()
                 if is_done() or self._is_abandoned(plan):
                     raise EvaluationCancelledError
 
             with contextlib.suppress(EvaluationCancelledError):
-                keep_going()
-                last_pass = self._evaluations.each[place]
-                record = last_pass.share(checkpoint, keep_going, share, len(plan.members))
-                keep_going(is_done)
-                plan.record(place, share, record)
+                check_cancelled()
+                evaluation = self._evaluations.each[spec_index]
+                record = evaluation.share(checkpoint, check_cancelled, share, len(plan.members))
+                check_cancelled(is_done)
+                plan.write(spec_index, share, record)
 
-    def _is_done(self, plan: Plan, place: int, share: int, ending: Ending) -> bool:
-        if plan.is_done(place, share):
+    def _is_done(self, plan: SharingPlan, spec_index: int, share: int, ending: Ending) -> bool:
+        if plan.is_done(spec_index, share):
             return True
         # The evaluator may have been just finishing this very checkpoint when the plan was made.
-        if is_needless := not self._evaluations.each[place].is_shared(ending):
-            plan.record(place, share, NOT_NEEDED)
-        return is_needless
+        if is_unneeded := not self._evaluations.each[spec_index].is_shared(ending):
+            plan.write(spec_index, share, NOT_NEEDED)
+        return is_unneeded
 
-    def _is_abandoned(self, plan: Plan) -> bool:
+    def _is_abandoned(self, plan: SharingPlan) -> bool:
         if self._peers.cluster.role.is_chief:
             return False
         chief = self._peers.live(Role(CHIEF))
@@ -101,33 +105,33 @@ class Sharing:
         """Does this process's share, if the chief has given it one that is not done."""
         plan = self.plan_of(chief)
         if plan and self._peers.presence.id in plan.members:
-            self._do(plan, plan.members.index(self._peers.presence.id), ending)
+            self._evaluate_share(plan, plan.members.index(self._peers.presence.id), ending)
 
-    def lead(self, ending: Ending) -> Plan | None:
+    def lead(self, ending: Ending) -> SharingPlan | None:
         """Returns once every share is done, by its member or else by this process, the chief."""
         presence = self._peers.presence
         roles = [*self._peers.cluster.roles(WORKER), Role(EVALUATOR)]
         others = {role: member.id for role in roles if (member := self._peers.live(role))}
-        places = self._places(ending)
-        announced = [uuid.uuid4().hex, [presence.id, *others.values()], places]
-        presence.announce(sharing=announced if others and places else None)
-        if plan := self._planned(presence.state["sharing"]):
-            self._do(plan, 0, ending)
+        spec_indices = self._shared_specs(ending)
+        announced = [uuid.uuid4().hex, [presence.id, *others.values()], spec_indices]
+        presence.announce(sharing=announced if others and spec_indices else None)
+        if plan := self._parse_plan(presence.state["sharing"]):
+            self._evaluate_share(plan, 0, ending)
             for share, role in enumerate(others, 1):
-                self._await(plan, share, role)
-                self._do(plan, share, ending)
+                self._await_share(plan, share, role)
+                self._evaluate_share(plan, share, ending)
         presence.announce(shared=True)
         return plan
 
-    def _await(self, plan: Plan, share: int, role: Role) -> None:
+    def _await_share(self, plan: SharingPlan, share: int, role: Role) -> None:
         """Returns when a share is done, or its member has died or is stuck."""
-        heard, progress = time.monotonic(), None
-        while not all(plan.is_done(place, share) for place in plan.places):
+        last_progress_time, progress = time.monotonic(), None
+        while not all(plan.is_done(spec_index, share) for spec_index in plan.spec_indices):
             member = self._peers.live(role)
             if member is None or member.id != plan.members[share]:
                 return
             if member.state.get("progress") != progress:
-                heard, progress = time.monotonic(), member.state.get("progress")
-            if time.monotonic() - heard > self._peers.timing.wait:
+                last_progress_time, progress = time.monotonic(), member.state.get("progress")
+            if time.monotonic() - last_progress_time > self._peers.timing.wait:
                 return
             self._peers.presence.await_poll()

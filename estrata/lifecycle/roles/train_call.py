@@ -13,7 +13,7 @@ from estrata.lifecycle.coordination.journal import Record
 from estrata.lifecycle.coordination.ledger import Ending, Ledger
 from estrata.lifecycle.roles import chief, followers, run_role, script
 from estrata.lifecycle.roles.chief_attempt import Goal
-from estrata.lifecycle.roles.delegation import Duty
+from estrata.lifecycle.roles.delegation import ChiefListener
 from estrata.lifecycle.roles.script import Script, State
 from estrata.lifecycle.training import configs, rereading
 from estrata.lifecycle.training.inputs import TrainingInput
@@ -137,7 +137,9 @@ class TrainCall:
             if self._script:
                 self._script.presence.announce(plan=[self.model_dir, self.number])
             trainer = self._trainer(first_batch) if is_limited else self._trainer()
-            ending = chief.train(trainer, peers, sigterm, Ledger(self.model_dir), Duty(), goal)
+            ending = chief.train(
+                trainer, peers, sigterm, Ledger(self.model_dir), ChiefListener(), goal
+            )
             peers.presence.remove_dead_members()
         if is_limited and ending.reason == MAX_STEPS:
             batches = first_batch.steps * len(self._cluster.trainers)

@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 
 from estrata.lifecycle.evaluator import shares
-from estrata.lifecycle.evaluator.passes import Pass
+from estrata.lifecycle.evaluator.passes import EvaluationPass
 from tests.clusters import Roles
 from tests.estrata.lifecycle.evaluator import models
 from tests.estrata.lifecycle.evaluator.models import ROWS, batches, whole
@@ -44,9 +44,9 @@ def folder(tmp_path_factory):
 def merge(folder, spec, **params):
     estimator = models.estimator(folder, **params)
     path = estimator.latest_checkpoint()
-    each = [shares.Share(spec, lambda: None, n, 3).record(estimator, path) for n in range(3)]
-    merging = shares.merging(spec, each)
-    return merging and merging.run(estimator, path), estimator
+    each = [shares.SharePass(spec, lambda: None, n, 3).record(estimator, path) for n in range(3)]
+    merge_pass = shares.merge_pass(spec, each)
+    return merge_pass and merge_pass.run(estimator, path), estimator
 
 
 @pytest.mark.parametrize(
@@ -62,7 +62,7 @@ def merge(folder, spec, **params):
 def test_merged_shares_equal_one_process(folder, input_fn, steps, params):
     spec = tf.estimator.EvalSpec(input_fn, steps)
     merged, estimator = merge(folder, spec, **params)
-    alone = Pass(spec, lambda: None).run(estimator, estimator.latest_checkpoint())
+    alone = EvaluationPass(spec, lambda: None).run(estimator, estimator.latest_checkpoint())
     assert merged == pytest.approx(alone, rel=1e-6)
     stock = estimator.evaluate(whole, steps if steps == 5 else None)
     if not params and steps != 5:  # Stock gives the short last batch the weight of a whole one.
