@@ -20,6 +20,10 @@ from estrata.types import Rows
 _Part = TypeVar("_Part")
 
 
+class RowCountError(EstrataError):
+    """A pass counted more or fewer rows than its parts should hold."""
+
+
 def evaluate_parts(
     config: EvalConfig,
     predictor: Predictor,
@@ -33,12 +37,16 @@ def evaluate_parts(
     """Scores every part, adds up their totals, and returns the figures as `result.json` has them.
 
     Args:
+        config: The tasks, weights and slices.
         predictor: The model. It is pickled to the workers, as are `parts` and `read`.
         parts: The units of work, such as file names. Any worker may take any of them.
         read: Returns the rows of one part, which must fit in memory.
         expected_rows: The rows in all the parts. Counting any other number is an error.
         scratch: A folder that every worker can write to.
         beam_arguments: Beam's options. With none, the work runs on this process's threads.
+
+    Example:
+        evaluate_parts(config, model, paths, read_parquet, expected_rows=10**6, scratch="/tmp/eval")
     """
     summary_path = os.path.join(scratch, "summary.json")
     batch_totals = functools.partial(totals.of_rows, config)
@@ -57,9 +65,8 @@ def evaluate_parts(
     figures: dict[str, Any] = storage.read_json(summary_path)
     counted = figures["rows"]["eval"] if figures else 0
     if counted != expected_rows:
-        raise EstrataError(
-            f"The evaluation counted {counted:,} of {expected_rows:,} rows. If a job's prepared "
-            "files have changed, run it again with --restart. Otherwise check that every Beam "
-            f"worker can read and write {scratch}."
+        raise RowCountError(
+            f"The evaluation counted {counted:,} of {expected_rows:,} rows. Either their files "
+            f"have changed, or a Beam worker cannot read and write {scratch}."
         )
     return figures

@@ -15,8 +15,8 @@ from trainer.model import export, hooks, inputs, threads, thresholds
 from trainer.model.built_in import BuiltInModel
 from trainer.model.encoding import from_raw
 from trainer.model.ensemble import Ensemble
+from trainer.model.eval_metrics import evaluation_spec, scores_and_threshold
 from trainer.model.final_figures import FinalPass, needs_pass
-from trainer.model.measuring import evaluation_spec, scores_and_threshold
 from trainer.model.plan import Plan, make_plan
 from trainer.model.user import UserModel
 from trainer.model.warm_start_weights import begin_from_carried

@@ -22,12 +22,12 @@ from serving.tensors import to_proto
 from trainer.data.manifest import FORMAT, Manifest
 from trainer.data.schema import Schema
 from trainer.data.splitting.overlap import record_of
+from trainer.model.eval_metrics import THRESHOLD
 from trainer.model.examples import parse_examples
 from trainer.model.final_figures import FinalPass
-from trainer.model.measuring import THRESHOLD
 
-_EXAMPLES = "serialized_examples"
-_THRESHOLD = "threshold"
+_EXAMPLES_COLLECTION = "serialized_examples"
+_THRESHOLD_COLLECTION = "threshold"
 _PREDICT = tf.saved_model.PREDICT_METHOD_NAME
 Tensors = dict[str, tf.Tensor]
 
@@ -42,9 +42,9 @@ def serving_inputs(schema: Schema) -> tf.estimator.export.ServingInputReceiver:
     }
     if schema.key:
         raw[schema.key.name] = tf.compat.v1.placeholder(tf.string, [None], "key")
-    tf.compat.v1.add_to_collection(_EXAMPLES, examples)
+    tf.compat.v1.add_to_collection(_EXAMPLES_COLLECTION, examples)
     if schema.threshold is not None:  # Chosen after training, so the model_fn reads it from here.
-        tf.compat.v1.add_to_collection(_THRESHOLD, schema.threshold)
+        tf.compat.v1.add_to_collection(_THRESHOLD_COLLECTION, schema.threshold)
     return tf.estimator.export.ServingInputReceiver(raw, raw)
 
 
@@ -61,7 +61,7 @@ class _Signature(tf.estimator.export.ExportOutput):
 
 def prediction_spec(schema: Schema, raw: Tensors, scores: tf.Tensor) -> tf.estimator.EstimatorSpec:
     """The spec for `PREDICT` mode, with all of the export's signatures."""
-    for threshold in tf.compat.v1.get_collection(_THRESHOLD):
+    for threshold in tf.compat.v1.get_collection(_THRESHOLD_COLLECTION):
         schema = schema.model_copy(update={"threshold": threshold})
     predictions = schema.head.predictions(scores)
     features = {column.name: raw[column.name] for column in schema.features}
@@ -76,7 +76,7 @@ def prediction_spec(schema: Schema, raw: Tensors, scores: tf.Tensor) -> tf.estim
         facts[list_cells.OUTPUT] = json.dumps(schema.list_names)
     fact_outputs = {name: tf.fill(tf.shape(anything), text) for name, text in facts.items()}
     signatures[spelling.SIGNATURE] = _Signature({"anything": anything}, fact_outputs)
-    for examples in tf.compat.v1.get_collection(_EXAMPLES):
+    for examples in tf.compat.v1.get_collection(_EXAMPLES_COLLECTION):
         for name, outputs in schema.head.example_outputs(scores).items():
             method = f"tensorflow/serving/{schema.head.verb}"
             signatures[name] = _Signature({"inputs": examples}, outputs, method)

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from estrata import storage
+from estrata.errors import JobError
 from estrata.lifecycle.coordination.ledger import Ledger
 from estrata.prediction.saved_model_predictor import SavedModelPredictor
 from trainer.data.manifest import Manifest, Prepared
@@ -52,22 +53,25 @@ class FinalPass:
         self, export_dir: str, beam_arguments: Sequence[str] = (), scratch: str | None = None
     ) -> dict[str, Any]:
         """Returns the figures. Beam workers on other machines need a shared `scratch` folder."""
-        from estrata.evaluation.full import evaluate_parts  # Beam takes a second to import.
+        from estrata.evaluation.full import RowCountError, evaluate_parts  # Beam imports slowly.
 
         with (
             contextlib.closing(SavedModelPredictor(export_dir)) as predictor,
             tempfile.TemporaryDirectory(prefix="estrata-") as local_scratch,
         ):
             _ = predictor.model  # A model that does not load fails here, with a plain message.
-            return evaluate_parts(
-                self.manifest.eval_config(self.slices),
-                predictor,
-                range(self.manifest.eval_files),
-                functools.partial(Prepared(self.job_dir).read_eval_file, self.manifest),
-                expected_rows=self.manifest.rows.eval,
-                scratch=scratch or local_scratch,
-                beam_arguments=beam_arguments,
-            )
+            try:
+                return evaluate_parts(
+                    self.manifest.eval_config(self.slices),
+                    predictor,
+                    range(self.manifest.eval_files),
+                    functools.partial(Prepared(self.job_dir).read_eval_file, self.manifest),
+                    expected_rows=self.manifest.rows.eval,
+                    scratch=scratch or local_scratch,
+                    beam_arguments=beam_arguments,
+                )
+            except RowCountError as error:
+                raise JobError(f"{error} `estrata run --restart` writes them again.") from None
 
     def record_figures(self, staged_dir: str) -> None:
         """Puts exact metrics in a staged export's record, and caches all the figures."""

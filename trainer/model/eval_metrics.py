@@ -1,4 +1,4 @@
-"""The evaluator's loss and metrics, which are those of the one table, called from the graph."""
+"""The `EVAL` graph during training: it passes each batch to `estrata.evaluation`'s metrics."""
 
 import dataclasses
 import functools
@@ -15,7 +15,8 @@ from trainer.data.manifest import Manifest
 from trainer.model.encoding import Columns, as_arrays
 from trainer.model.thresholds import Chooser
 
-# Among an evaluation's metrics, where it is not one half. NaN if no threshold will do.
+# The metric that reports the decision threshold, unless that is 0.5. It is NaN if no threshold
+# reaches the job's target.
 THRESHOLD = "threshold"
 
 
@@ -25,21 +26,22 @@ def scores_and_threshold(
     rule: Chooser | float | None,
     validation_scores: Callable[[], tf.Tensor] | None = None,
 ) -> tuple[tf.Tensor, tf.Tensor | None]:
-    """A graph has one copy of the model, so the rows that choose are scored with the batch.
+    """The batch's scores, and the decision threshold for these weights.
 
-    A model that learns from the validation rows has `validation_scores` from members that did not.
+    A graph holds one copy of the model, so the rows that choose the threshold are scored along with
+    the batch. A model that trains on those rows gives out-of-fold `validation_scores` instead.
     """
     if not isinstance(rule, Chooser):
         return score(columns), None if rule is None else tf.constant(rule, tf.float64)
 
-    def chosen(scores: tf.Tensor) -> tf.Tensor:
+    def choose(scores: tf.Tensor) -> tf.Tensor:
         return tf.numpy_function(lambda own: np.float64(rule(own)), [scores], tf.float64)
 
     if validation_scores and rule.are_held_out:
-        return score(columns), chosen(validation_scores())
-    choosing, count = Columns(*as_arrays(rule.rows)[:-1]), len(rule.rows.records)
-    scores = score(columns.after(choosing))
-    return scores[count:], chosen(scores[:count])
+        return score(columns), choose(validation_scores())
+    threshold_rows, count = Columns(*as_arrays(rule.rows)[:-1]), len(rule.rows.records)
+    scores = score(columns.after(threshold_rows))
+    return scores[count:], choose(scores[:count])
 
 
 def evaluation_spec(
@@ -50,28 +52,29 @@ def evaluation_spec(
     weights: tf.Tensor,
     mean_weight: float,
 ) -> tf.estimator.EstimatorSpec:
-    """`mean_weight` is over all the sample's rows."""
+    """The spec for `EVAL` mode. `mean_weight` is the mean row weight over the whole sample."""
     head: Any = manifest.table.head
-    metrics, totals, chosen = metrics_of(head.task), dict[str, Any](), list[float]()
+    task, metrics, totals = head.task, metrics_of(head.task), dict[str, Any]()
 
-    def add(truth: Floats, scores: Floats, weights: Floats, *threshold: float) -> np.float32:
-        if threshold and not chosen:
-            chosen.append(float(threshold[0]))
-        task = dataclasses.replace(head.task, threshold=chosen[0]) if chosen else head.task
+    def add_batch(truth: Floats, scores: Floats, weights: Floats, *threshold: float) -> np.float32:
+        nonlocal task, totals
+        if threshold and not totals:  # Every batch gives the same one.
+            task = dataclasses.replace(task, threshold=float(threshold[0]))
         outcomes = task.scored(truth.astype(np.float64), scores.astype(np.float64))
-        more = {name: metric.totals(outcomes, weights) for name, metric in metrics.items()}
-        totals.update(added_up([totals, more]))
+        of_batch = {name: metric.totals(outcomes, weights) for name, metric in metrics.items()}
+        totals = added_up([totals, of_batch])
         losses = head.score_losses(outcomes, manifest.statistics) * weights
         # Scaled so that the mean over all the sample's rows is the weighted mean.
         return np.float32(losses.mean() / mean_weight)
 
     def value(name: str) -> np.float64:
-        return np.float64(chosen[0] if name == THRESHOLD else metrics[name].value(totals[name]))
+        found = task.threshold if name == THRESHOLD else metrics[name].value(totals[name])
+        return np.float64(found)
 
     names, arguments = list(metrics), [truth, scores, weights]
     if threshold is not None:
         names, arguments = [*names, THRESHOLD], [*arguments, threshold]
-    loss = tf.ensure_shape(tf.numpy_function(add, arguments, tf.float32), [])
+    loss = tf.ensure_shape(tf.numpy_function(add_batch, arguments, tf.float32), [])
     values = {n: tf.numpy_function(functools.partial(value, n), [], tf.float64) for n in names}
     return tf.estimator.EstimatorSpec(
         tf.estimator.ModeKeys.EVAL,
