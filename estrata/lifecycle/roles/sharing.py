@@ -16,7 +16,7 @@ from estrata.lifecycle.coordination.checkpoints import Checkpoint
 from estrata.lifecycle.coordination.ledger import Ending, Ledger
 from estrata.lifecycle.coordination.peers import Peers
 from estrata.lifecycle.coordination.presence import Member
-from estrata.lifecycle.evaluator.evaluations import EvaluationCancelledError
+from estrata.lifecycle.evaluator.passes import EvaluationCancelledError
 from estrata.lifecycle.evaluator.shares import NOT_NEEDED, ShareResult, SharingPlan
 
 
