@@ -115,6 +115,7 @@ setup(
         "google-cloud-storage>=2.19,<4",
         "google-crc32c>=1.5,<2",
         "jinja2>=3.1,<4",
+        "joblib>=1.3,<2",
         "matplotlib>=3.8,<4",
         "orjson>=3.9.15,<4",
         "pandas>=2.1,<4",

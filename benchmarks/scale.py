@@ -11,6 +11,7 @@ import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import psutil
@@ -98,12 +99,15 @@ def sampling_cpu(job_dir: Path) -> tuple[float, float]:
         write_parquet(part, rows.filter(rows[STRATUM].to_numpy() != LEFT_OUT))
         scoring, drawing = scoring + scored - began, drawing + time.process_time() - scored
     began = time.process_time()
-    with runner.running([], str(job_dir / "part"), len(parts)) as pipeline:
+
+    def build(pipeline: Any) -> None:
         _ = (
-            runner.spread_out(pipeline, "Parts", parts)
-            | runner.each(lambda part: read_parquet(part).to_batches())
+            pipeline
+            | runner.for_each(parts, lambda part: read_parquet(part).to_batches())
             | StratifiedSample.from_strata(design, 0)
         )
+
+    runner.run(build, [], str(job_dir / "part"), len(parts))
     return scoring, drawing + time.process_time() - began
 
 

@@ -1,6 +1,7 @@
 """Reading files in a Beam pipeline."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ import apache_beam as beam
 import numpy as np
 import pyarrow as pa
 
+from estrata.data import runner
 from estrata.data.files import formats, reader
 from estrata.data.files.discovery import find_files
 from estrata.data.files.formats import Split
@@ -15,17 +17,16 @@ from estrata.data.files.remote import size_of
 from estrata.data.files.small_files import bundles
 from estrata.data.options import ReadOptions
 from estrata.data.reserved import ROW_ID
-from estrata.data.runner import MOST_LOCAL_THREADS, each, reporting, running, spread_out
 
 
 class Piece(NamedTuple):
-    """A split of a file. Names sort in the order of the input."""
+    """The part of a file that one task reads. Names sort in the order of the input."""
 
     file_number: int
     split_number: int
     table: reader.Table
     split: Split
-    size: int = 0  # About its share of the file's bytes.
+    size: int = 0  # Its approximate share of the file's bytes.
 
     @property
     def name(self) -> str:
@@ -37,7 +38,7 @@ class Piece(NamedTuple):
 
 
 class Bundle(NamedTuple):
-    """Small files that follow one another, and are still to be opened."""
+    """Consecutive small files that one task opens and reads."""
 
     file_number: int
     paths: Sequence[str]
@@ -51,57 +52,10 @@ class Bundle(NamedTuple):
         return sum(map(size_of, self.paths))
 
 
-def reading(
-    arguments: Sequence[str], scratch: str, paths: Sequence[str]
-) -> contextlib.AbstractContextManager[beam.Pipeline]:
-    """Runs a pipeline with as many local workers as these files can keep busy."""
-    sizes = map(size_of, paths[: 4 * MOST_LOCAL_THREADS])
-    pieces = sum(1 + size // formats.CHUNK_BYTES for size in sizes)
-    return running(arguments, scratch, pieces, paths)
-
-
-class Pieces(beam.PTransform):
-    """Opens and splits files on the workers, and shares the pieces out among them.
-
-    With `bundled`, small files come as a `Bundle`.
-    """
-
-    def __init__(
-        self,
-        paths: Sequence[str],
-        open_table: Callable[[str], reader.Table],
-        scratch: str | None = None,
-        bundled: bool = False,
-    ) -> None:
-        super().__init__()
-        self._runs = bundles(paths) if bundled else [range(n, n + 1) for n in range(len(paths))]
-        self._paths, self._open_table, self._scratch = paths, open_table, scratch
-
-    def expand(self, begin: Any) -> beam.PCollection:
-        open_table, scratch, chunk_bytes = self._open_table, self._scratch, formats.CHUNK_BYTES
-
-        def split_files(run: Bundle) -> Iterator[tuple[str, Piece | Bundle]]:
-            number, (path, *more) = run
-            if more:
-                yield run.name, run
-                return
-            with reporting(scratch, f"{number:06d}") if scratch else contextlib.nullcontext():
-                if isinstance(table := open_table(path), reader.Table):
-                    table.detect_spellings()  # Once for all its pieces.
-                splits = table.file.splits(chunk_bytes * table.file.chunks_in_a_piece)
-                size = size_of(path) // max(len(splits), 1)
-                for place, split in enumerate(splits):
-                    piece = Piece(number, place, table, split, size)
-                    yield piece.name, piece
-
-        runs = [Bundle(run.start, self._paths[run.start : run.stop]) for run in self._runs]
-        return (
-            spread_out(begin, "Files", runs)
-            | "Split"
-            >> beam.FlatMap(lambda run: split_files(run)).with_output_types(tuple[str, Any])
-            | "Share" >> beam.GroupByKey()
-            | "Unkey" >> each(lambda group: group[1])
-        )
+def count_pieces(paths: Sequence[str]) -> int:
+    """Estimates how many pieces the files have, up to what local threads could share."""
+    sizes = map(size_of, paths[: 4 * runner.MOST_LOCAL_THREADS])
+    return sum(1 + size // formats.CHUNK_BYTES for size in sizes)
 
 
 def _read_with_ids(piece: Piece) -> Iterator[pa.RecordBatch]:
@@ -122,10 +76,25 @@ class PieceReader(NamedTuple):
         bundles_small_files: Whether `read` also accepts a `Bundle`.
     """
 
-    open_table: Callable[[str], reader.Table]
-    read: Callable[[Any], Iterable[Any]]
+    open_table: Callable[[str], Any]
+    read: Callable[[Any], Iterable[Any] | None]
     scratch: str | None = None
     bundles_small_files: bool = False
+
+
+def _split_files(piece_reader: PieceReader, chunk_bytes: int, files: Bundle) -> runner.Pairs:
+    """Returns a lone file's pieces, or a bundle of several files as it is, keyed by name."""
+    number, (path, *more) = files
+    if more:
+        return [(files.name, files)]
+    scratch = piece_reader.scratch
+    with runner.reporting(scratch, f"{number:06d}") if scratch else contextlib.nullcontext():
+        if isinstance(table := piece_reader.open_table(path), reader.Table):
+            table.detect_spellings()  # Once for all its pieces.
+        splits = table.file.splits(chunk_bytes * table.file.chunks_in_a_piece)
+        size = size_of(path) // max(len(splits), 1)
+    pieces = [Piece(number, index, table, split, size) for index, split in enumerate(splits)]
+    return [(piece.name, piece) for piece in pieces]
 
 
 def _typed_batch_reader(
@@ -169,6 +138,14 @@ class ReadTable(beam.PTransform):
         self._reader = piece_reader or _typed_batch_reader(self._paths, columns, options)
 
     def expand(self, begin: Any) -> beam.PCollection:
-        open_table, read, scratch, bundled = self._reader
-        pieces = begin | Pieces(self._paths, open_table, scratch, bundled)
-        return pieces | "Read" >> each(read)
+        paths, read = self._paths, self._reader.read
+        runs = [range(number, number + 1) for number in range(len(paths))]
+        if self._reader.bundles_small_files:
+            runs = bundles(paths)
+        files = [Bundle(run.start, paths[run.start : run.stop]) for run in runs]
+        split = functools.partial(_split_files, self._reader, formats.CHUNK_BYTES)
+        return (
+            begin
+            | "Split" >> runner.for_each(files, split)
+            | "Read" >> runner.per_key(lambda _, pieces: read(*pieces))
+        )

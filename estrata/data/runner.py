@@ -18,25 +18,20 @@ from apache_beam.options.pipeline_options import (
     StandardOptions,
     TypeOptions,
 )
-from apache_beam.portability.api import beam_provision_api_pb2
-from apache_beam.runners.portability.fn_api_runner.fn_runner import (
-    ExtendedProvisionInfo,
-    FnApiRunner,
-)
-from apache_beam.runners.worker import statesampler
+from apache_beam.utils.interactive_utils import is_in_ipython
 
 from estrata import storage
 from estrata.errors import EstrataError, JobError, disk_full
 
 MOST_LOCAL_THREADS = 8
-_SAMPLING_MS = 4
 ALL = 0  # The key of elements that one worker is to receive together.
+_IDLE_SECONDS = 60  # How long a notebook's pipeline process waits for the next pipeline.
 
 Pairs = list[tuple[Any, Any]]
 
 
 def _local_workers(pieces: int, waits_on_store: bool) -> int:
-    """Threads, since Arrow and NumPy release the interpreter lock."""
+    """How many threads to use. Threads suffice because Arrow and NumPy release the GIL."""
     useful = pieces if waits_on_store else min(len(os.sched_getaffinity(0)), pieces // 2)
     return max(min(useful, MOST_LOCAL_THREADS), 1)
 
@@ -75,72 +70,34 @@ def is_local(arguments: Sequence[str]) -> bool:
 
 
 def _pipeline(options: PipelineOptions) -> beam.Pipeline:
-    if options.view_as(StandardOptions).runner != "FnApiRunner":
+    is_fn_api = options.view_as(StandardOptions).runner == "FnApiRunner"
+    if not is_fn_api or options.view_as(DirectOptions).direct_running_mode != "multi_processing":
         return beam.Pipeline(options=options)
-    # Unlike other runners, it passes no option to its worker processes unless it is given them so.
-    provision = beam_provision_api_pb2.ProvisionInfo()
-    provision.pipeline_options["beam:option:beam_plugins:v1"] = options.view_as(
-        SetupOptions
-    ).beam_plugins
-    return beam.Pipeline(FnApiRunner(provision_info=ExtendedProvisionInfo(provision)), options)
+    # This runner alone gives its worker processes no options, except through `provision_info`.
+    from apache_beam.portability.api.beam_provision_api_pb2 import ProvisionInfo
+    from apache_beam.runners.portability.fn_api_runner import fn_runner
+
+    provision, plugins = ProvisionInfo(), options.view_as(SetupOptions).beam_plugins
+    provision.pipeline_options["beam:option:beam_plugins:v1"] = plugins
+    runner = fn_runner.FnApiRunner(provision_info=fn_runner.ExtendedProvisionInfo(provision))
+    return beam.Pipeline(runner, options)
 
 
-@contextlib.contextmanager
-def _as_outside_a_notebook() -> Iterator[None]:
-    """To label steps by cell, Beam loads its interactive runner, which fails beside pandas 3."""
-    stock = beam.pipeline.alter_label_if_ipython
-    beam.pipeline.alter_label_if_ipython = lambda *_: None
-    try:
-        yield
-    finally:
-        beam.pipeline.alter_label_if_ipython = stock
+def _run_outside_notebook(*arguments: Any) -> None:
+    """Calls `run` in a separate process, which later pipelines reuse.
 
-
-@contextlib.contextmanager
-def _with_prompt_stages() -> Iterator[None]:
-    """A local stage ends only when the thread that times it wakes, by default after up to 0.2 s."""
-    start = statesampler.StateSampler.__init__
-    stock, start.__defaults__ = start.__defaults__, (_SAMPLING_MS,)
-    try:
-        yield
-    finally:
-        start.__defaults__ = stock
-
-
-@contextlib.contextmanager
-def running(
-    arguments: Sequence[str], scratch: str, pieces: int = 1, places: Sequence[str] = ()
-) -> Iterator[beam.Pipeline]:
-    """Runs a pipeline, and raises what its workers left with `reporting`, which runners bury.
-
-    `places` are where it reads or writes, other than `scratch`.
+    Under IPython, building any pipeline imports Beam's DataFrame API, which fails with pandas 3.
     """
-    waits_on_store = any(map(storage.is_remote, [scratch, *places]))
-    logging.getLogger("apache_beam").setLevel(logging.ERROR)
-    # It logs a traceback for every error that it then raises.
-    logging.getLogger("apache_beam.runners.common").setLevel(logging.CRITICAL)
-    faults = os.path.join(scratch, "faults")
+    from joblib.externals.loky import get_reusable_executor
+
+    executor = get_reusable_executor(
+        1, timeout=_IDLE_SECONDS, env=dict(os.environ), initializer=os.chdir, initargs=[os.getcwd()]
+    )
     try:
-        try:
-            pipeline = _pipeline(pipeline_options(arguments, pieces, waits_on_store))
-        except (ValueError, ImportError) as error:
-            raise JobError(f"Beam cannot start: {error}") from None
-        with _as_outside_a_notebook():
-            yield pipeline
-        with _with_prompt_stages():
-            result = pipeline.run()
-        with getattr(result, "client", contextlib.nullcontext()):  # The Dask runner leaves it open.
-            state = result.wait_until_finish()
-        if state in ("FAILED", "CANCELLED"):
-            raise EstrataError(f"The Beam job ended as {state}; see its runner's log.")
-    except Exception as error:
-        for name in storage.list_folder(faults)[:1]:
-            raise pickle.loads(storage.read_bytes(os.path.join(faults, name))) from None
-        if os.strerror(errno.ENOSPC) in str(error):  # That leaves no room for a note.
-            raise disk_full(scratch) from None
+        executor.submit(run, *arguments).result()
+    except KeyboardInterrupt:
+        executor.shutdown(kill_workers=True)
         raise
-    finally:
-        storage.discard(faults)
 
 
 def run(
@@ -148,10 +105,56 @@ def run(
     arguments: Sequence[str],
     scratch: str,
     pieces: int = 1,
-    places: Sequence[str] = (),
+    paths: Sequence[str] = (),
 ) -> None:
-    with running(arguments, scratch, pieces, places) as pipeline:
+    """Builds and runs a pipeline. If it fails, raises the first error that `reporting` saved.
+
+    Args:
+        build: Adds the steps to the pipeline.
+        arguments: Beam's command-line options.
+        scratch: A folder that every worker can write to.
+        pieces: The number of tasks that can run at once, which limits the local threads.
+        paths: Other places that it reads or writes. Remote ones call for more threads.
+    """
+    if is_in_ipython():
+        return _run_outside_notebook(build, arguments, scratch, pieces, paths)
+    waits_on_store = any(map(storage.is_remote, [scratch, *paths]))
+    logging.getLogger("apache_beam").setLevel(logging.ERROR)
+    # This logger prints a traceback for every error that Beam then raises.
+    logging.getLogger("apache_beam.runners.common").setLevel(logging.CRITICAL)
+    try:
+        pipeline = _pipeline(pipeline_options(arguments, pieces, waits_on_store))
+    except (ValueError, ImportError) as error:
+        raise JobError(f"Beam cannot start: {error}") from None
+    faults = os.path.join(scratch, "faults")
+    try:
         build(pipeline)
+        result = pipeline.run()
+        with getattr(result, "client", contextlib.nullcontext()):  # The Dask runner leaves it open.
+            state = result.wait_until_finish()
+        if state in ("FAILED", "CANCELLED"):
+            raise EstrataError(f"The Beam job ended as {state}; see its runner's log.")
+    except Exception as error:
+        for name in storage.list_folder(faults)[:1]:
+            raise load(os.path.join(faults, name)) from None
+        if os.strerror(errno.ENOSPC) in str(error):  # A worker cannot save that error.
+            raise disk_full(scratch) from None
+        raise
+    finally:
+        storage.discard(faults)
+
+
+@contextlib.contextmanager
+def reporting(scratch: str, order: str) -> Iterator[None]:
+    """Saves a worker's error for `run` to raise, since runners wrap errors or only log them.
+
+    Of several errors, `run` raises the one whose `order` sorts first.
+    """
+    try:
+        yield
+    except EstrataError as error:
+        save(os.path.join(scratch, "faults", f"{order}-{uuid.uuid4().hex}"), error)
+        raise
 
 
 def save(path: str, value: object) -> None:
@@ -162,51 +165,27 @@ def load(path: str) -> Any:
     return pickle.loads(storage.read_bytes(path))
 
 
-@contextlib.contextmanager
-def reporting(scratch: str, order: str) -> Iterator[None]:
-    try:
-        yield
-    except EstrataError as error:
-        name = f"{order}-{uuid.uuid4().hex}"
-        storage.write_bytes(os.path.join(scratch, "faults", name), pickle.dumps(error))
-        raise
+_load_functions = functools.lru_cache(2)(load)
 
 
-@functools.lru_cache(2)
-def _functions_in(path: str) -> dict[str, Callable[..., Any]]:
-    return dict(load(path))
-
-
-def _call_stored(path: str, name: str, *arguments: Any) -> Any:
-    return _functions_in(path)[name](*arguments)
+def _call_saved(path: str, name: str, *arguments: Any) -> Any:
+    return _load_functions(path)[name](*arguments)
 
 
 def by_file(scratch: str, **functions: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
-    """Stand-ins for functions that hold much, such as a wide schema, and that threads may share.
+    """Saves functions to a file, and returns proxies that load them once in each process.
 
-    Beam would pack and unpack all of it several times for each step and worker.
+    Beam pickles a step's function several times for each worker, which is slow for one that holds
+    a wide schema. The functions must be safe to call from several threads.
     """
     path = os.path.join(scratch, f"{uuid.uuid4().hex}.pickle")
     save(path, functions)
-    return {name: functools.partial(_call_stored, path, name) for name in functions}
-
-
-def _keyed(step: Callable[[Any], Iterable[tuple[int, Any]]]) -> beam.PTransform:
-    return beam.FlatMap(lambda item: step(item)).with_output_types(tuple[int, Any])
-
-
-def each(work: Callable[[Any], Iterable[Any]]) -> beam.PTransform:
-    # Behind a lambda, so that Beam makes no coder from annotations that it half understands.
-    return beam.FlatMap(lambda item: work(item)).with_output_types(Any)
+    return {name: functools.partial(_call_saved, path, name) for name in functions}
 
 
 def keys(values: Iterable[Any]) -> Pairs:
+    """Pairs with no values, which ask the next `per_key` for one call for each key."""
     return [(key, None) for key in values]
-
-
-def create_keys(values: Iterable[Any]) -> beam.PTransform:
-    """Starts a pipeline with one task for each key, for `per_key` to share out."""
-    return beam.Create(keys(values), reshuffle=False)
 
 
 def per_key(step: Callable[[Any, Any], Iterable[Any] | None]) -> beam.PTransform:
@@ -214,46 +193,8 @@ def per_key(step: Callable[[Any, Any], Iterable[Any] | None]) -> beam.PTransform
     return beam.GroupByKey() | beam.FlatMap(lambda group: step(*group))
 
 
-def spread_out(pipeline: beam.Pipeline, name: str, items: Sequence[Any]) -> beam.PCollection:
-    """Each item is a unit of work that any worker may take."""
-    numbered = beam.Create(list(enumerate(items)), reshuffle=False)
-    return (
-        pipeline
-        | name >> numbered.with_output_types(tuple[int, Any])
-        | f"Share {name}" >> beam.GroupByKey()
-        | f"Unkey {name}" >> each(lambda group: group[1])
-    )
-
-
-def _on_group(work: Callable[[Any], Iterable[Any]], group: tuple[int, Any]) -> Iterator[Any]:
-    for item in group[1]:
-        yield from work(item)
-
-
-def _to_one(work: Callable[[Any], Iterable[Any]], item: Any) -> Iterator[tuple[int, Any]]:
-    return ((0, result) for result in work(item))
-
-
-def _to_many(plan: Callable[[Any], Iterable[Any]], group: tuple[int, Any]) -> Iterator[Any]:
-    return enumerate(plan(group[1]))
-
-
-def in_rounds(
-    items: beam.PCollection, **steps: Callable[[Any], Iterable[Any]]
-) -> beam.PCollection | None:
-    """Steps take turns. One works on each item, on any worker; the next is given all the results.
-
-    What that yields are the next round's items. Each step is a single function to Beam, which takes
-    10 ms to set one up. The result is what the last step yields, if that works on each item.
-    """
-    for place, (name, step) in enumerate(steps.items()):
-        is_last = place == len(steps) - 1
-        if place % 2:
-            items |= f"Wait for {name}" >> beam.GroupByKey()
-            items |= name >> _keyed(functools.partial(_to_many, step))
-            continue
-        if place:
-            items |= f"Share {name}" >> beam.GroupByKey()
-            step = functools.partial(_on_group, step)
-        items |= name >> (each(step) if is_last else _keyed(functools.partial(_to_one, step)))
-    return items if len(steps) % 2 else None
+def for_each(items: Iterable[Any], step: Callable[[Any], Iterable[Any]]) -> beam.PTransform:
+    """Starts a pipeline by calling `step(item)` for each item, on any worker."""
+    # Not `Reshuffle`, which has more steps, each of which takes 10 ms to set up.
+    numbered = beam.Create(enumerate(items), reshuffle=False).with_output_types(tuple[int, Any])
+    return numbered | per_key(lambda _, values: step(*values))

@@ -54,14 +54,16 @@ def evaluate_parts(
     def write(merged: totals.Totals) -> None:
         storage.write_json(summary_path, totals.summarise(config, merged))
 
-    with runner.running(beam_arguments, scratch, len(parts)) as pipeline:
+    def build(pipeline: beam.Pipeline) -> None:
         _ = (
-            runner.spread_out(pipeline, "Parts", parts)
-            | "Read" >> runner.each(lambda part: [read(part)])
+            pipeline
+            | "Read" >> runner.for_each(parts, lambda part: [read(part)])
             | "Score" >> predict_batches(predictor, batch_totals)
             | "Merge" >> beam.CombineGlobally(lambda each: added_up(each)).without_defaults()
             | "Write" >> beam.Map(lambda merged: write(merged))
         )
+
+    runner.run(build, beam_arguments, scratch, len(parts))
     figures: dict[str, Any] = storage.read_json(summary_path)
     counted = figures["rows"]["eval"] if figures else 0
     if counted != expected_rows:

@@ -19,7 +19,7 @@ Serialized = SerializedRecords
 
 
 class Source(NamedTuple):
-    """What `pipelines.Pieces` splits."""
+    """What `ReadTable` splits."""
 
     file: Format
 

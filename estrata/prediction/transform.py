@@ -5,7 +5,6 @@ from typing import Any, TypeVar
 
 import apache_beam as beam
 
-from estrata.data import runner
 from estrata.types import Rows
 
 _Outputs = TypeVar("_Outputs")
@@ -20,4 +19,5 @@ def predict_batches(
         if rows.num_rows:
             yield postprocess(rows, predictor(rows))
 
-    return runner.each(predict)
+    # The lambda hides the annotations, from which Beam would choose a wrong coder.
+    return beam.FlatMap(lambda rows: predict(rows))

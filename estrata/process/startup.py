@@ -8,7 +8,6 @@ import importlib
 import os
 import platform
 import sys
-import threading
 
 from estrata.process.environment import variables
 
@@ -17,16 +16,6 @@ _OBJECTS_PER_YOUNG_COLLECTION = 50_000
 _YOUNG_COLLECTIONS_PER_FULL_ONE = 20
 _SWITCH_SECONDS = 0.0002
 _M_TOP_PAD, _M_MMAP_THRESHOLD = -2, -3  # From glibc's malloc.h.
-# Beam imports these if it can, for connectors that estrata never uses and for remote runners.
-_BEAM_EXTRAS = {
-    "apache_beam.io.aws",
-    "apache_beam.io.azure",
-    "apache_beam.io.gcp",
-    "apache_beam.io.hadoopfilesystem",
-    "apitools",
-    "bson",
-    "google.api_core",
-}
 
 
 def collect_garbage_less() -> None:
@@ -53,22 +42,3 @@ def import_tensorflow_with_onednn() -> None:
     is_open = platform.machine() == "x86_64" and _ONEDNN not in os.environ
     with variables({_ONEDNN: "1"} if is_open else {}):
         importlib.import_module("tensorflow")
-
-
-class _WithoutBeamExtras:
-    """A module finder. It hides them from `import apache_beam` alone."""
-
-    _importer: int | None = None
-
-    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
-        if name == "apache_beam":
-            self._importer = threading.get_ident()
-        elif name in _BEAM_EXTRAS and self._importer == threading.get_ident():
-            beam = sys.modules.get("apache_beam")
-            if beam and not hasattr(beam, "__version__"):  # Which it sets last.
-                raise ModuleNotFoundError(f"{name} is left out", name=name)
-
-
-def import_beam_for_local_use() -> None:
-    """Beam then loads in a third of the time, whenever that is, but cannot reach a cloud runner."""
-    sys.meta_path.insert(0, _WithoutBeamExtras())

@@ -7,10 +7,10 @@ Arrow files while the strata are fitted. Then only the drawn records are fetched
 import dataclasses
 import itertools
 import os
-import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+import apache_beam as beam
 import numpy as np
 import pyarrow as pa
 
@@ -121,14 +121,15 @@ class Drawing:
     def _open(self, number: int) -> Copyable | None:
         return open_copyable(self.paths[number], self.request.options, self.first)
 
-    def _split(self, run: range) -> list[list[_Piece]]:
+    def _split(self, run: range) -> runner.Pairs:
         """A run of small files stays together, since each part has its cost."""
         pieces: list[_Piece] = []
         for number in run:
             with runner.reporting(self.scratch, f"{number:06d}"):
                 if file := self._open(number):
                     pieces += [(number, file, split) for split in file.splits(formats.CHUNK_BYTES)]
-        return [pieces] if len(run) > 1 else [[piece] for piece in pieces]
+        tasks = [pieces] if len(run) > 1 else [[piece] for piece in pieces]
+        return [((run.start, index), task) for index, task in enumerate(tasks)]
 
     def _read(self, piece: _Piece) -> Iterator[pa.RecordBatch]:
         number, file, split = piece
@@ -139,27 +140,29 @@ class Drawing:
                     places = {ROW_ID: (number << _PLACE_BITS) + starts, _LENGTH: lengths}
                     yield pa.record_batch(columns.read(readings, found, len(starts)) | places)
 
-    def _set_aside(self, pieces: list[_Piece]) -> Iterator[tuple[str, int]]:
+    def _set_aside(self, _: Any, tasks: Iterable[list[_Piece]]) -> Iterator[tuple[int, Any]]:
+        (pieces,) = tasks
         batches: Iterable[pa.RecordBatch] = itertools.chain.from_iterable(map(self._read, pieces))
         if pieces[1:] and (batches := list(batches)):
             batches = [pa.concat_batches(batches)]
         for rows in batches:
             path = os.path.join(self.scratch, f"{rows[ROW_ID][0].as_py():020d}.arrow")
             write_arrow(path, rows)
-            yield path, rows.num_rows
+            yield runner.ALL, (path, rows.num_rows)
 
-    def _count(self, parts: Iterable[tuple[str, int]]) -> list[tuple[str, int]]:
+    def _count(self, _: Any, parts: Iterable[tuple[str, int]]) -> list[tuple[str, int]]:
         rows = dict(parts)
         total = sum(rows.values())
         return [(path, total) for path in rows]
 
-    def _survey(self, part: tuple[str, int]) -> list[tuple[str, int, pa.RecordBatch]]:
-        rows = read_arrow(part[0])
-        share = min(_SURVEY_ROWS, _SURVEY_CELLS // rows.num_columns) / part[1]
+    def _survey(self, path: str, totals: Iterable[int]) -> runner.Pairs:
+        rows, (total,) = read_arrow(path), totals
+        share = min(_SURVEY_ROWS, _SURVEY_CELLS // rows.num_columns) / total
         order = priorities(rows.column(ROW_ID).to_numpy(), self.request.draw_seed + 1)
-        return [(*part, rows.append_column(_ORDER, pa.array(order)).filter(order / 2**64 <= share))]
+        rows = rows.append_column(_ORDER, pa.array(order)).filter(order / 2**64 <= share)
+        return [(runner.ALL, (path, total, rows))]
 
-    def _fit(self, surveyed: Iterable[tuple[str, int, pa.RecordBatch]]) -> list[None]:
+    def _fit(self, _: Any, surveyed: Iterable[tuple[str, int, pa.RecordBatch]]) -> None:
         paths, totals, batches = zip(*surveyed, strict=True)
         survey, size = pa.Table.from_batches(batches).sort_by(_ORDER), self.request.size
         named = [reading.column for reading in self.named]
@@ -183,42 +186,42 @@ class Drawing:
             )
         else:
             scheme = ColumnStrata(named, survey, size)
-        fitted = pickle.dumps((sorted(paths), scheme))
-        storage.write_bytes(os.path.join(self.scratch, "fitted.pickle"), fitted)
-        return []
+        runner.save(os.path.join(self.scratch, "fitted.pickle"), (sorted(paths), scheme))
 
     def fit(self, beam_arguments: Sequence[str]) -> tuple[list[str], Scheme]:
         """The Arrow files that hold every row, and the strata."""
-        with pipelines.reading(beam_arguments, self.scratch, self.paths) as pipeline:
-            runner.in_rounds(
-                runner.spread_out(pipeline, "Files", bundles(self.paths)),
-                Split=self._split,
-                Splits=list,
-                Parse=self._set_aside,
-                Count=self._count,
-                Survey=self._survey,
-                Fit=self._fit,
-            )
-        return pickle.loads(storage.read_bytes(os.path.join(self.scratch, "fitted.pickle")))
 
-    def _by_file(self, samples: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        (sample,) = samples
+        def build(pipeline: beam.Pipeline) -> None:
+            _ = (
+                pipeline
+                | "Split" >> runner.for_each(bundles(self.paths), self._split)
+                | "Parse" >> runner.per_key(self._set_aside)
+                | "Count" >> runner.per_key(self._count)
+                | "Survey" >> runner.per_key(self._survey)
+                | "Fit" >> runner.per_key(self._fit)
+            )
+
+        pieces = pipelines.count_pieces(self.paths)
+        runner.run(build, beam_arguments, self.scratch, pieces, self.paths)
+        return runner.load(os.path.join(self.scratch, "fitted.pickle"))
+
+    def _by_file(self, sample: pa.RecordBatch) -> runner.Pairs:
         sample = sample.append_column(_ORDER, pa.array(np.arange(len(sample)))).sort_by(ROW_ID)
         files = sample.column(ROW_ID).to_numpy() >> _PLACE_BITS
-        return (sample.filter(files == number) for number in np.unique(files))
+        return [(number, sample.filter(files == number)) for number in np.unique(files).tolist()]
 
-    def _fetch(self, drawn: pa.RecordBatch) -> list[tuple[pa.RecordBatch, pa.Table]]:
-        numbers, starts = np.divmod(drawn.column(ROW_ID).to_numpy(), 1 << _PLACE_BITS)
-        file = self._open(numbers[0])
+    def _fetch(self, number: int, batches: Iterable[pa.RecordBatch]) -> runner.Pairs:
+        (drawn,), file = batches, self._open(number)
+        starts = drawn.column(ROW_ID).to_numpy() % (1 << _PLACE_BITS)
         assert file
-        return [(drawn, file.fetch(starts, drawn.column(_LENGTH).to_numpy()))]
+        return [(runner.ALL, (drawn, file.fetch(starts, drawn.column(_LENGTH).to_numpy())))]
 
     def _write(
         self,
         fetched: Iterable[tuple[pa.RecordBatch, pa.Table]],
         scheme: Scheme,
         data: dict[str, Any],
-    ) -> list[None]:
+    ) -> None:
         batches, tables = zip(
             *sorted(fetched, key=lambda each: each[0][ROW_ID][0].as_py()), strict=True
         )
@@ -255,7 +258,6 @@ class Drawing:
         }
         for_each_file(lambda path: self.first.write(path, records.take(rows_of[path])), [*rows_of])
         storage.write_json(os.path.join(self.folder, layout.MANIFEST), manifest)
-        return []
 
     def draw(
         self,
@@ -271,19 +273,17 @@ class Drawing:
             strata = pa.array(scheme.assign(rows), pa.int32())
             return [rows.select([ROW_ID, _LENGTH]).append_column(STRATUM, strata)]
 
-        with runner.running(beam_arguments, self.scratch, len(parts), self.paths) as pipeline:
-            sample = (
-                runner.spread_out(pipeline, "Parts", parts)
-                | "Assign" >> runner.each(assign)
+        def build(pipeline: beam.Pipeline) -> None:
+            _ = (
+                pipeline
+                | "Assign" >> runner.for_each(parts, assign)
                 | StratifiedSample.from_strata(scheme, self.request.draw_seed)
+                | "ByFile" >> beam.FlatMap(lambda sample: self._by_file(sample))
+                | "Fetch" >> runner.per_key(self._fetch)
+                | "Write" >> runner.per_key(lambda _, fetched: self._write(fetched, scheme, data))
             )
-            runner.in_rounds(
-                sample,
-                Drawn=lambda batch: [batch],
-                ByFile=self._by_file,
-                Fetch=self._fetch,
-                Write=lambda fetched: self._write(fetched, scheme, data),
-            )
+
+        runner.run(build, beam_arguments, self.scratch, len(parts), self.paths)
 
 
 def _is_inside(path: str, folder: str) -> bool:

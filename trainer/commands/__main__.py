@@ -66,8 +66,6 @@ def main() -> None:
     startup.collect_garbage_less()
     if sys.argv[1:2] != ["serve"]:
         startup.suit_array_work()
-    if "--" not in sys.argv:  # Beam's options follow it.
-        startup.import_beam_for_local_use()
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Escape the characters that the terminal's encoding lacks, instead of failing.
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -60,7 +60,7 @@ def _joined(reads: Sequence[Read], paths: Sequence[str]) -> tuple[RawBatch, NDAr
 
 
 @dataclasses.dataclass(frozen=True)
-class _Keep:
+class _PartWriter:
     schema: Schema
     counted: Sequence[str]
     folder: str
@@ -74,7 +74,7 @@ class _Keep:
         coded = self.schema.coded_text
         return ([Read(0, batch)] for batch in piece.table.read(piece.split, coded=coded))
 
-    def read(self, piece: Piece | Bundle) -> list[None]:
+    def write_piece(self, piece: Piece | Bundle) -> None:
         stem, notes = os.path.join(self.folder, piece.name), []
         with runner.reporting(self.folder, piece.name):
             for number, reads in enumerate(self._parts(piece)):
@@ -82,7 +82,6 @@ class _Keep:
                 self.tally.add(f"{piece.name}-{number}", note["rows"] + note["unlabelled"], 0)
         storage.write_json(f"{stem}.json", notes)
         self.tally.add(piece.name, 0, piece.size)
-        return []
 
     def _write(self, path: str, piece: Piece | Bundle, reads: Sequence[Read]) -> dict[str, Any]:
         batch, starts = _joined(reads, piece.paths)
@@ -148,14 +147,13 @@ def ingest(
     size = sum(map(size_of, paths))
     # Opening tiny files is Python's work, at which threads only hinder each other.
     are_tiny = size < small_files.TINY_BYTES * len(paths) and not any(map(storage.is_remote, paths))
-    with (
-        tallying("Reading", size, folder) as tally,
-        pipelines.reading(beam_arguments, folder, paths[:1] if are_tiny else paths) as pipeline,
-    ):
-        keep = _Keep(schema, counted, folder, open_table, tally)
-        stored = runner.by_file(folder, open=open_table, keep=keep.read)
-        piece_reader = PieceReader(stored["open"], stored["keep"], folder, bundles_small_files=True)
-        _ = pipeline | ReadTable(paths, piece_reader=piece_reader)
+    pieces = pipelines.count_pieces(paths[:1] if are_tiny else paths)
+    with tallying("Reading", size, folder) as tally:
+        writer = _PartWriter(schema, counted, folder, open_table, tally)
+        steps = runner.by_file(folder, open=open_table, write=writer.write_piece)
+        piece_reader = PieceReader(steps["open"], steps["write"], folder, bundles_small_files=True)
+        read = ReadTable(paths, piece_reader=piece_reader)
+        runner.run(lambda pipeline: pipeline | read, beam_arguments, folder, pieces, paths)
     found = Ingested(counts={name: collections.Counter() for name in counted})
     found.seen = [set() for _ in schema.labels]
     files = [name for name in storage.list_folder(folder) if name.endswith(".json")]

@@ -8,7 +8,6 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-import apache_beam as beam
 import pyarrow as pa
 
 from estrata import storage
@@ -127,12 +126,12 @@ def batch_predict(
             storage.remove(path)
 
     try:
-        with (
-            tallying(read_progress.TITLE, read_progress.total_bytes(paths), folder) as tally,
-            pipelines.reading(beam_arguments, folder, paths) as pipeline,
-        ):
-            pieces = pipelines.Pieces(paths, open_table, folder, bundled=is_by_schema)
-            _ = pipeline | pieces | "Predict" >> beam.Map(lambda piece: write(piece, tally))
+        with tallying(read_progress.TITLE, read_progress.total_bytes(paths), folder) as tally:
+            predict = functools.partial(write, tally=tally)
+            piece_reader = pipelines.PieceReader(open_table, predict, folder, is_by_schema)
+            read = pipelines.ReadTable(paths, piece_reader=piece_reader)
+            pieces = pipelines.count_pieces(paths)
+            runner.run(lambda pipeline: pipeline | read, beam_arguments, folder, pieces, paths)
     except BaseException:
         for name in list_matching(folder, "", parts):
             storage.discard(os.path.join(folder, name))

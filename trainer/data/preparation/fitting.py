@@ -65,8 +65,7 @@ class Fitter:
         )
         fitted = (
             pipeline
-            | runner.create_keys(range(len(self.parts)))
-            | "SelectRows" >> runner.per_key(steps["select"])
+            | "SelectRows" >> runner.for_each(self.parts, steps["select"])
             | "Fit" >> runner.per_key(steps["fit"])
         )
         if not self._needs_counting_pass:
@@ -102,9 +101,8 @@ class Fitter:
         folder = self.prepared.vocabularies
         return IdCounter(self.schema, self.scratch, folder, parts, self._training_rows, known)
 
-    def _select_rows(self, index: int, _: Any) -> runner.Pairs:
-        part, first = self.parts[index], self.assignment.held_out
-        positions = self.assignment.positions(part)
+    def _select_rows(self, part: Part) -> runner.Pairs:
+        positions, first = self.assignment.positions(part), self.assignment.held_out
         mask = (positions >= first) & (positions < first + self._fit_rows)
         rows = part.read(mask).append_column(_POSITION, pa.array(positions[mask]))
         return [(runner.ALL, packed(rows))]

@@ -97,10 +97,10 @@ class SplitPipeline:
     def _build(self, tally: Tally, pipeline: beam.Pipeline) -> None:
         apply = functools.partial(self._apply, tally)
         steps = runner.by_file(self.scratch, sample=self._sample, choose=self._choose, apply=apply)
+        part_count = len(self.train.parts) + len(self.evaluation.parts)
         _ = (
             pipeline
-            | runner.create_keys(range(len(self.train.parts) + len(self.evaluation.parts)))
-            | "Sample" >> runner.per_key(steps["sample"])
+            | "Sample" >> runner.for_each(range(part_count), steps["sample"])
             | "Choose" >> runner.per_key(steps["choose"])
             | "Apply" >> runner.per_key(steps["apply"])
         )
@@ -113,7 +113,7 @@ class SplitPipeline:
     def _splitter(self) -> Splitter:
         return runner.load(self._splitter_path)
 
-    def _sample(self, index: int, _: Any) -> runner.Pairs:
+    def _sample(self, index: int) -> runner.Pairs:
         """Writes a uniform sample of one part."""
         part = [*self.train.parts, *self.evaluation.parts][index]
         total = self.train.rows if index < len(self.train.parts) else self.evaluation.rows
