@@ -1,4 +1,4 @@
-"""A job folder: whether what it holds belongs to this job, and making it so."""
+"""A job's folder: compares its contents with the job, discards what is stale, and prepares it."""
 
 import contextlib
 import dataclasses
@@ -12,6 +12,7 @@ from estrata import storage
 from estrata.data.files.discovery import find_files
 from estrata.errors import JobError
 from estrata.lifecycle.coordination.ledger import Ledger
+from trainer.data.changes import Change, OtherChange, describe, excluding, includes
 from trainer.data.manifest import Manifest, Prepared
 from trainer.data.preparation import provenance
 from trainer.job import dump_job, load_job
@@ -39,6 +40,8 @@ _CURVES = r"(eval/)?events\..*"
 
 @dataclasses.dataclass
 class JobFolder:
+    """A job and its folder. Call `reconcile` and then `prepare`, inside `owned`."""
+
     job: Job
     path: str
     say: Callable[[str], None] = lambda message: None
@@ -65,9 +68,8 @@ class JobFolder:
         if storage.exists(self.path) and not storage.is_folder(self.path):
             raise JobError(f"The job folder {self.path} is a file.")
         self._earlier_folder = warm_start.earlier_folder(self.job)
-        if self._earlier_folder and os.path.realpath(self._earlier_folder) == os.path.realpath(
-            self.path
-        ):
+        own_folder = os.path.realpath(self.path)
+        if self._earlier_folder and os.path.realpath(self._earlier_folder) == own_folder:
             raise JobError(
                 "model.warm_start names this job's own folder. Choose another --job-dir."
             )
@@ -77,11 +79,12 @@ class JobFolder:
             warm_start.EarlierRun(self.job, self._earlier_folder) if self._earlier_folder else None
         )
 
-    def _data_changes(self) -> list[str]:
-        manifest = self.prepared.manifest()
-        found = provenance.changes(manifest, self.job, self.files) if manifest else []
-        found += warm_start.changes(manifest, self.job) if manifest else []
-        return provenance.apart_from(found, unused_in_training(self.job))
+    def _data_changes(self) -> list[Change]:
+        if not (manifest := self.prepared.manifest()):
+            return []
+        found = provenance.changes(manifest, self.job, self.files)
+        found += warm_start.changes(manifest, self.job)
+        return excluding(found, unused_in_training(self.job))
 
     def _stored_job(self) -> Job | None:
         try:
@@ -89,11 +92,11 @@ class JobFolder:
         except JobError:
             return None
 
-    def _training_changes(self) -> list[str]:
+    def _training_changes(self) -> list[Change]:
         if (stored := self._stored_job()) is None:
-            return [f"its {SETTINGS} is damaged or gone"]
+            return [OtherChange(f"its {SETTINGS} is damaged or gone")]
         if self.job.model.members == 1 and stored.model.members is None:
-            # That changes nothing where the default is one network, as it always was in 0.1.0.
+            # `members: 1` is no change if the default was one network, as it always was in 0.1.0.
             manifest = self.prepared.manifest()
             if not manifest or not make_plan(stored, manifest).has_folds:
                 stored = stored.model_copy(
@@ -117,15 +120,10 @@ class JobFolder:
             yield
 
     def require_room_to_train(self, roles: Iterable[object]) -> None:
-        """Refuses if a file that is not ours stands where training, or a role's log, goes."""
+        """Raises if training, or a role's log, would overwrite a file of the user's."""
         logs = [] if storage.is_remote(self.path) else [f"logs/{role}.log" for role in roles]
-        names = [
-            RESULT,
-            REPORT,
-            "checkpoint",
-            *list_matching(self.path, "", CHECKPOINT_FILE),
-            *logs,
-        ]
+        checkpoints = list_matching(self.path, "", CHECKPOINT_FILE)
+        names = [RESULT, REPORT, "checkpoint", *checkpoints, *logs]
         self.written.require_free(names, ["eval", "export/final"])
 
     def _require_room_to_prepare(self) -> None:
@@ -137,9 +135,7 @@ class JobFolder:
         self.written.require_free(names, ["prepared/train", "prepared/eval"])
 
     def _has_damaged_settings(self) -> bool:
-        was_ours = self.written.is_recorded(SETTINGS) or self.written.is_recorded(
-            provenance.MANIFEST
-        )
+        was_ours = any(map(self.written.is_recorded, [SETTINGS, provenance.MANIFEST]))
         return was_ours and storage.is_plain_file(self.settings_path) and self._stored_job() is None
 
     def _is_trained(self) -> bool:
@@ -149,25 +145,25 @@ class JobFolder:
     def _discard_training(self, keeps_tracking: bool) -> None:
         self.written.remove_named([RESULT, REPORT, FULL_RESULT])
         self.written.remove(f"{_MODEL}|{_CURVES}")
-        self.ledger.reopen(-1)  # Drops the facts about every step.
+        self.ledger.reopen(-1)  # Forgets every step's records.
         storage.remove_file(self.ledger.path("progress.json"))
         if not keeps_tracking:
             storage.remove_file(self.ledger.path(MLFLOW_RUN))
 
-    def _withdraw_export(self) -> None:
+    def _discard_export(self) -> None:
         self.written.remove_named([RESULT, REPORT, FULL_RESULT])
         self.written.remove("export/.*")
-        for step in self.ledger.evaluated_steps()[-1:]:  # It holds the threshold.
+        for step in self.ledger.evaluated_steps()[-1:]:  # This one records the threshold.
             self.ledger.forget_evaluation(step, None)
         storage.remove_file(self.ledger.path(MLFLOW_RUN))
 
-    def _name_positive(self) -> None:
+    def _save_positive_class(self) -> None:
         manifest = self.prepared.manifest()
         if manifest and (named := manifest.with_positive(self.job.data.positive)) != manifest:
             self.written.write(provenance.MANIFEST, json.dumps(named.model_dump()).encode())
 
     def _convert_positions(self, manifest: Manifest) -> None:
-        """The ledger counts each trainer's runs of steps, whose length the settings decide."""
+        """Rescales the saved input positions, which are in units of `steps_per_run`."""
         before = make_plan(self._stored_job() or self.job, manifest).steps_per_run
         now = make_plan(self.job, manifest).steps_per_run
         for step in self.ledger.position_steps() if before != now else []:
@@ -175,27 +171,26 @@ class JobFolder:
             self.ledger.record_positions(step, [count * before // now for count in runs])
 
     def reconcile(self, restart: bool = False) -> None:
-        """Clears whatever does not belong to this job, but never a trained model unless told to."""
+        """Discards whatever does not match this job. A trained model goes only with `restart`."""
         manifest, data_changes = self.prepared.manifest(), self._data_changes()
-        changes = list(dict.fromkeys(data_changes + self._training_changes()))
+        changes = data_changes + [c for c in self._training_changes() if c not in data_changes]
         is_trained = self._is_trained()
         if is_trained and manifest is None:
-            changes.append("its prepared data is damaged or gone")
-        fatal = provenance.apart_from(changes, harmless_settings(self.job))
+            changes.append(OtherChange("its prepared data is damaged or gone"))
+        fatal = excluding(changes, harmless_settings(self.job))
         if fatal and is_trained and not restart:
             raise JobError(
-                f"{self.path} holds a run with other data or settings: {'; '.join(fatal[:5])}. "
+                f"{self.path} holds a run with other data or settings: {describe(fatal)}. "
                 "Choose another --job-dir, or add --restart to discard that run."
             )
-        is_decided_anew = provenance.apart_from(changes, DECISION_SETTINGS) != changes
+        has_new_decision = includes(changes, DECISION_SETTINGS)
         # A trained model keeps its class, even where today's default is the other one.
-        keeps_positive = is_trained and not restart
-        keeps_positive &= provenance.apart_from(changes, ["data.positive"]) == changes
-        if manifest and is_decided_anew and not fatal:  # Refuses while the export is still there.
+        keeps_positive = is_trained and not restart and not includes(changes, ["data.positive"])
+        if manifest and has_new_decision and not fatal:  # Raises before the export is discarded.
             decided = manifest if keeps_positive else manifest.with_positive(self.job.data.positive)
             rule_of(self.job, self.prepared, decided)
         if manifest is None or (data_changes and (restart or not is_trained)):
-            self._earlier_run()  # Refuses before anything is discarded.
+            self._earlier_run()  # Raises before anything is discarded.
         if data_changes or manifest is None:
             self._require_room_to_prepare()
         if self._has_damaged_settings():
@@ -207,19 +202,19 @@ class JobFolder:
         if restart or not is_trained:
             self._discard_training(keeps_tracking=not restart and not changes)
             if data_changes:
-                self.say(f"Preparing again: {'; '.join(data_changes[:5])}.")
+                self.say(f"Preparing again: {describe(data_changes)}.")
                 self.written.remove_named([provenance.MANIFEST])
         elif manifest:
             if data_changes:
-                self.say(f"Keeping the model, and drawing again: {'; '.join(data_changes)}.")
+                self.say(f"Keeping the model, and drawing again: {describe(data_changes)}.")
                 self._prepare(earlier=manifest)
             self._convert_positions(manifest)
-            if is_decided_anew:
+            if has_new_decision:
                 self.say("Keeping the model, and exporting it with the new threshold or class.")
-                self._withdraw_export()
+                self._discard_export()
         if not keeps_positive:
-            self._name_positive()
-        if read_result(self.path) is None or provenance.apart_from(changes, [FINAL]) != changes:
+            self._save_positive_class()
+        if read_result(self.path) is None or includes(changes, [FINAL]):
             self.written.remove_named([RESULT, REPORT])
             if not self.written.names(r"export/.*/saved_model\.pb"):
                 self.written.remove("export/.*")
@@ -235,23 +230,23 @@ class JobFolder:
         return self._prepare()
 
     def _prepare(self, earlier: Manifest | None = None) -> Manifest:
-        """After `earlier`, all that the model learns from stays."""
+        """Prepares the data. Given `earlier`, replaces only the evaluation rows and the sample."""
         from trainer.data.preparation.prepare import prepare  # Beam takes a second to import.
 
         with self.written.drafts() as drafts:
             draft = Prepared(drafts)
             continued = None if earlier else self._earlier_run()
-            inheritance = continued.inheritance if continued else None
+            inherited = continued.warm_start if continued else None
             manifest = prepare(
-                self.job, draft, self.files, self.beam_arguments, self.say, earlier, inheritance
+                self.job, draft, self.files, self.beam_arguments, self.say, earlier, inherited
             )
             if continued:
-                manifest = continued.hand_on(draft, manifest)
+                manifest = continued.finish_preparation(draft, manifest)
             positive = earlier.table.positive if earlier else self.job.data.positive
             manifest = manifest.with_positive(positive)
             if earlier:
-                self._withdraw_evaluation(earlier)
-            # The scratch goes with the drafts, by when training has begun.
+                self._discard_evaluation(earlier)
+            # Scratch files are deleted later with the drafts folder, while training runs.
             scratch = draft.scratch.removeprefix(f"{drafts}/") + "/"
             names = storage.files_under(drafts)
             self.written.publish(drafts, [name for name in names if not name.startswith(scratch)])
@@ -260,7 +255,7 @@ class JobFolder:
             self.written.publish(drafts, [provenance.MANIFEST])
         return manifest
 
-    def _withdraw_evaluation(self, manifest: Manifest) -> None:
+    def _discard_evaluation(self, manifest: Manifest) -> None:
         self.written.remove_named([RESULT, REPORT, FULL_RESULT])
         unfinished = manifest.settings | {provenance.REDRAWING: True}
         marked = manifest.model_copy(update={"settings": unfinished})

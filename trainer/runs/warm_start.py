@@ -1,4 +1,4 @@
-"""`model.warm_start`: the earlier run, whether a job can continue it, and what it hands on."""
+"""`model.warm_start`: checks that a job can continue an earlier run, and copies its weights."""
 
 import hashlib
 import os
@@ -7,16 +7,17 @@ import tempfile
 from estrata import storage
 from estrata.errors import JobError
 from estrata.logging import quiet
+from trainer.data.changes import Change, OtherChange
 from trainer.data.exports import export_record
 from trainer.data.manifest import Manifest, Prepared, Start
-from trainer.data.preparation.seen_rows import Learnt
+from trainer.data.preparation.seen_rows import SeenRows
 from trainer.data.preparation.warm_start import CannotContinueError, WarmStart
 from trainer.job import load_job
 from trainer.model.plan import has_rare_ids, make_plan, plan_for
 from trainer.runs.results import SETTINGS, read_result, require_result
 from trainer.settings import Job
 
-# Those of a plan that give the weights their shapes and their meaning.
+# The fields of a plan that decide the weights' shapes and meaning.
 _NETWORK = ("hidden_units", "activation", "numbers", "shortcut", "embedding_size", "lstm_units")
 
 
@@ -25,7 +26,7 @@ def _checkpoint(job_dir: str, global_step: int) -> str:
 
 
 def _weights_digest(job_dir: str) -> str | None:
-    """Of a finished run. A checkpoint's index holds a checksum of every tensor."""
+    """A digest of a finished run's checkpoint index, which holds a checksum of every tensor."""
     if not (result := read_result(job_dir)):
         return None
     index = f"{_checkpoint(job_dir, result['global_step'])}.index"
@@ -36,18 +37,18 @@ def earlier_folder(job: Job) -> str | None:
     return storage.absolute(job.model.warm_start).rstrip("/") if job.model.warm_start else None
 
 
-def changes(manifest: Manifest, job: Job) -> list[str]:
-    """The earlier run may move, or be deleted, once its weights have been taken."""
+def changes(manifest: Manifest, job: Job) -> list[Change]:
+    """Whether `model.warm_start` now has other weights. A moved or deleted run is no change."""
     if not (manifest.start and (folder := earlier_folder(job))):
         return []
     digest = _weights_digest(folder)
     if digest == manifest.start.digest or (digest is None and folder == manifest.start.folder):
         return []
-    return [f"model.warm_start, {folder}, is not the run that this one began from"]
+    return [OtherChange(f"model.warm_start, {folder}, is not the run that this one began from")]
 
 
 class EarlierRun:
-    """Refuses at once whatever the settings alone rule out."""
+    """The run that a job continues. Raises if the job's settings rule that out."""
 
     def __init__(self, job: Job, folder: str) -> None:
         self._job, self._folder, self._prepared = job, folder, Prepared(folder)
@@ -62,7 +63,7 @@ class EarlierRun:
         if not (digest := _weights_digest(folder)):
             raise CannotContinueError(f"its last checkpoint is gone from {folder}.")
         self._digest, self._plan = digest, make_plan(earlier_job, self._manifest)
-        self.inheritance = WarmStart(self._manifest, earlier_job)
+        self.warm_start = WarmStart(self._manifest, earlier_job)
         self._require_same_network()
 
     def _require_same_network(self) -> None:
@@ -95,7 +96,7 @@ class EarlierRun:
         )
 
     def _require_unseen_evaluation(
-        self, learnt: list[Learnt], draft: Prepared, now: Manifest
+        self, seen: list[SeenRows], draft: Prepared, now: Manifest
     ) -> None:
         assert now.start
         remedy = "Set data.eval to rows that it has not seen, or train afresh."
@@ -106,13 +107,13 @@ class EarlierRun:
                 raise CannotContinueError(
                     f"it was trained on {source.path}, which would flatter the figures. {remedy}"
                 )
-        if share := max(each.share_trained_on(draft, now) for each in learnt):
+        if share := max(each.share_trained_on(draft, now) for each in seen):
             raise CannotContinueError(
                 f"it was trained on about {share:.0%} of these evaluation rows, which would "
                 f"flatter the figures. {remedy}"
             )
 
-    def _carry_weights(self, draft: Prepared, now: Manifest) -> None:
+    def _copy_weights(self, draft: Prepared, now: Manifest) -> None:
         from estrata.lifecycle.coordination.checkpoints import Checkpoint, pinned
         from trainer.model.built_in import BuiltInModel
         from trainer.model.warm_start_weights import carry_over
@@ -129,21 +130,22 @@ class EarlierRun:
             carry_over(copy.path, earlier, model, draft)
 
     @quiet()  # This is the first use of TensorFlow in `estrata run`.
-    def hand_on(self, draft: Prepared, manifest: Manifest) -> Manifest:
-        """Completes what was prepared with `inheritance`."""
+    def finish_preparation(self, draft: Prepared, manifest: Manifest) -> Manifest:
+        """Adapts the prepared rows to what this run has seen, and writes the initial weights."""
         rounded = manifest.statistics.float32_columns
-        learnt = Learnt(self._prepared, self._manifest, self._plan.has_folds, rounded)
-        ancestors = learnt.with_ancestors()
+        seen = SeenRows(self._prepared, self._manifest, self._plan.has_folds, rounded)
+        ancestors = seen.with_ancestors()
         start = self._start(ancestors.id_counts)
         manifest = manifest.model_copy(update={"start": start})
-        self._require_unseen_evaluation([learnt, ancestors], draft, manifest)
+        self._require_unseen_evaluation([seen, ancestors], draft, manifest)
         ancestors.save_as_ancestors(draft)
-        # A rare id remembers its rows' labels, so a second look at them would only mislead.
-        remembers = has_rare_ids(manifest.statistics, manifest.rows.train)
+        # A rare id's embedding memorises its rows' labels, so a second pass over them overfits.
+        memorises = has_rare_ids(manifest.statistics, manifest.rows.train)
         if make_plan(self._job, manifest).has_folds:
-            learnt.restore_folds(draft, manifest)
-        elif remembers and self._plan.steps >= self._plan.steps_per_epoch:
-            start = start.model_copy(update={"learnt_rows": learnt.set_aside(draft, manifest)})
+            seen.restore_folds(draft, manifest)
+        elif memorises and self._plan.steps >= self._plan.steps_per_epoch:
+            removed = seen.remove_from_shards(draft, manifest)
+            start = start.model_copy(update={"learnt_rows": removed})
             manifest = manifest.model_copy(update={"start": start})
-        self._carry_weights(draft, manifest)
+        self._copy_weights(draft, manifest)
         return manifest

@@ -17,6 +17,7 @@ from estrata.data.files.discovery import find_files
 from estrata.errors import EstrataError, JobError
 from estrata.logging import quiet
 from trainer.data.advice import values_in_export
+from trainer.data.changes import changed_settings, describe, excluding
 from trainer.data.preparation import provenance
 from trainer.data.schema import Schema
 from trainer.runs.ownership import owning
@@ -128,12 +129,12 @@ def _stage_once(job: Job, written: WrittenFiles, paths: list[str], say: Say) -> 
     """Writes the partitions' rows, or checks that those already written are this job's."""
     job_dir = written.folder
     if index := read_index(job_dir):
-        changes = list(provenance.changed_settings(index.settings, staging.search_settings(job)))
+        changes = changed_settings(index.settings, staging.search_settings(job))
         changes += provenance.changed_files(index.sources, {"train": paths})
-        if changes := provenance.apart_from(changes, unused_in_search(job)):
+        if changes := excluding(changes, unused_in_search(job)):
             raise JobError(
                 f"{job_dir} holds a search with other data or settings: "
-                f"{'; '.join(changes[:5])}. Choose another --job-dir."
+                f"{describe(changes)}. Choose another --job-dir."
             )
         return index
     say(f"Reading {paths[0]}")

@@ -104,7 +104,7 @@ def _prepare(
 ) -> Manifest:
     settings = provenance.preparation_settings(job)
     job = warm_start.job(job) if warm_start else job
-    sources = {role: provenance.describing(paths) for role, paths in files.items()}
+    sources = {role: provenance.describe_in_background(paths) for role, paths in files.items()}
     on_stage(f"Reading {_name(files['train'])}")
     folder = os.path.join(scratch, "train")
     if earlier:

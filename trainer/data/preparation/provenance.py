@@ -3,23 +3,24 @@
 import os
 import threading
 import zlib
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any
 
 from estrata import storage
 from estrata.data.files.formats import folder_values
 from estrata.data.files.remote import Listed, for_each_file
+from trainer.data.changes import Change, FileChange, FileCountChange, changed_settings, excluding
 from trainer.data.manifest import Manifest, Source, Split
 from trainer.settings import Job
 
 MANIFEST = "prepared/manifest.json"
-# Among a manifest's settings while its sample is being replaced.
+# A key in a manifest's settings while its sample is being replaced. The text is a stored format.
 REDRAWING = "an unfinished draw"
 
 
 def _parts(path: str) -> list[str]:
-    """A Zarr store is one table in many files."""
+    """The files that make up an input: itself, or all those of a Zarr store."""
     if isinstance(path, Listed) or not storage.is_folder(path):
         return [path]
     return [os.path.join(path, name) for name in storage.files_under(path)]
@@ -33,7 +34,7 @@ def _stat(path: str) -> storage.Stat:
 
 
 def _stored_digest(path: str) -> str | None:
-    """From the checksums that the store keeps, if it does: they take no download."""
+    """A digest from the object store's own checksums, which need no download, if it has them."""
     stored = list(map(storage.checksum, _parts(path)))
     if None in stored:
         return None
@@ -55,8 +56,8 @@ def describe_file(path: str) -> Source:
     return Source(path=str(path), **_stat(path)._asdict(), digest=_digest(path))
 
 
-def describing(paths: Sequence[str]) -> Callable[[], tuple[Source, ...]]:
-    """Notes the files as they are now, and takes their digests while other work goes on."""
+def describe_in_background(paths: Sequence[str]) -> Callable[[], tuple[Source, ...]]:
+    """Starts to compute the files' digests, and returns a function that waits for them."""
     stats, described = for_each_file(_stat, paths), Future[list[Source]]()
 
     def describe() -> None:
@@ -68,7 +69,7 @@ def describing(paths: Sequence[str]) -> Callable[[], tuple[Source, ...]]:
     def wait() -> tuple[Source, ...]:
         sources = []
         for source, path, stat in zip(described.result(), paths, stats, strict=True):
-            # The digest of a file that has changed since may be of other rows than were read.
+            # If the file changed meanwhile, its digest may not match the rows that were read.
             digest = source.digest if _stat(path) == stat else None
             sources.append(Source(path=source.path, **stat._asdict(), digest=digest))
         return tuple(sources)
@@ -88,8 +89,11 @@ def _is_same(source: Source, path: str) -> bool:
 
 
 def preparation_settings(job: Job) -> dict[str, Any]:
-    """The settings that shape prepared data, without defaults, so that new keys change nothing."""
-    shaping: Any = {
+    """The settings that affect prepared data, as the manifest stores them.
+
+    Defaults are left out, so that a release can add a setting. The keys are a stored format.
+    """
+    included: Any = {
         "task": True,
         "seed": True,
         "eval": {"sample_size", "slices", "strata"},
@@ -99,7 +103,7 @@ def preparation_settings(job: Job) -> dict[str, Any]:
     }
     settings = job.model_dump(
         mode="json",
-        include=shaping,
+        include=included,
         exclude={"data": {"train", "eval", "positive"}, "model": {"warm_start"}},
         exclude_defaults=True,
     )
@@ -113,49 +117,31 @@ def preparation_settings(job: Job) -> dict[str, Any]:
     }
 
 
-def changed_settings(old: Any, new: Any, where: str = "") -> Iterator[str]:
-    if all(isinstance(value, dict | None) for value in (old, new)):
-        old, new = old or {}, new or {}
-        for key in dict.fromkeys([*old, *new]):
-            yield from changed_settings(old.get(key), new.get(key), f"{where}.{key}".lstrip("."))
-    elif old != new:
-        before, now = ("the default" if value is None else repr(value) for value in (old, new))
-        yield f"{where} was {before} and is now {now}"
-
-
-def apart_from(changes: Iterable[str], settings: Collection[str]) -> list[str]:
-    """The changes that are not to any of these settings."""
-    openings = tuple(name + after for name in settings for after in (" was ", "."))
-    return [change for change in changes if not change.startswith(openings)]
-
-
 def _keeps_split(manifest: Manifest, job: Job) -> bool:
-    """Writing out the split that a folder has already changes nothing."""
+    """Whether `data.split` only names the split that was inferred for this folder."""
     if not job.data.split or "split" in manifest.settings.get("data", {}):
         return False
     return job.data.split.as_written() == (manifest.split or Split()).setting
 
 
-def changes(manifest: Manifest, job: Job, files: Mapping[str, Sequence[str]]) -> list[str]:
-    settings = list(changed_settings(manifest.settings, preparation_settings(job)))
+def changes(manifest: Manifest, job: Job, files: Mapping[str, Sequence[str]]) -> list[Change]:
+    """How the job's settings and files differ from those that the data was prepared from."""
+    settings = changed_settings(manifest.settings, preparation_settings(job))
     if _keeps_split(manifest, job):
-        settings = apart_from(settings, ["data.split"])
+        settings = excluding(settings, ["data.split"])
     return [*settings, *changed_files(manifest.sources, files)]
 
 
 def changed_files(
     recorded: Mapping[str, Sequence[Source]], files: Mapping[str, Sequence[str]]
-) -> list[str]:
-    found = []
+) -> list[Change]:
+    found: list[Change] = []
     for role, paths in files.items():
         sources = recorded[role]
         if len(sources) != len(paths):
-            found.append(f"data.{role} was {len(sources)} files and is now {len(paths)}")
+            found.append(FileCountChange(role, len(sources), len(paths)))
             continue
         for source, path in zip(sources, paths, strict=True):
             if not _is_same(source, path):
-                renamed = os.path.basename(source.path) != os.path.basename(path)
-                found.append(
-                    f"{path} has replaced {source.path}" if renamed else f"{path} has changed"
-                )
+                found.append(FileChange(source.path, path))
     return found

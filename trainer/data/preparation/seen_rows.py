@@ -1,4 +1,4 @@
-"""Which of a warm start's rows the earlier run trained on, by hashes of what the shards hold."""
+"""Finds the rows of a warm start that the earlier run trained on, by hashing the shards' rows."""
 
 import dataclasses
 import functools
@@ -20,12 +20,12 @@ from trainer.data.schema import Schema
 from trainer.data.splitting.row_hashes import Hashes, combined
 
 Mask = NDArray[np.bool_]
-# Of the earlier rows that a run set aside, so that the next warm start knows them too.
-_SET_ASIDE = "learnt.bin"
-# Of the rows that any earlier run trained on, as the first of those runs saw them.
+# Hashes of the seen rows that a run removed from its shards, for the next warm start.
+_REMOVED = "learnt.bin"
+# Hashes of the rows that any earlier run trained on, by the first run's vocabularies.
 _ANCESTORS = "ancestors.bin"
 _HASH = np.dtype("<u8")
-_FEW = 0.01
+_NEGLIGIBLE = 0.01
 _FEWEST_NEW_ROWS = 100
 
 
@@ -42,7 +42,7 @@ def _validation(prepared: Prepared, manifest: Manifest) -> stored.Stored:
 
 
 def _id_counts(manifest: Manifest) -> tuple[int, ...]:
-    """Of each of a row's codes, and then of each of its lists."""
+    """The vocabulary size of each category and id column, and then of each list column."""
     schema, statistics = manifest.table, manifest.statistics
     return (
         *(column.id_count(statistics) for column in schema.in_form(CODES)),
@@ -54,7 +54,7 @@ def _id_counts(manifest: Manifest) -> tuple[int, ...]:
 def _hashes(
     rows: stored.Stored, schema: Schema, id_counts: Sequence[int], rounded: Collection[str]
 ) -> Hashes:
-    """As a run with these `id_counts` saw the rows: an id added since then counts as unseen."""
+    """Hashes rows as a run with these `id_counts` saw them: a newer id counts as unseen."""
     records, first_list = rows.records, rows.records[CODES].shape[1]
     total = np.zeros(len(records), np.uint64)
     for codes, count in zip(records[CODES].T, id_counts[:first_list], strict=True):
@@ -76,8 +76,8 @@ def _hashes(
 
 
 @dataclasses.dataclass(frozen=True)
-class Learnt:
-    """The rows that gave the earlier run its gradients."""
+class SeenRows:
+    """The rows that the earlier run trained on."""
 
     prepared: Prepared
     manifest: Manifest
@@ -92,11 +92,11 @@ class Learnt:
         return _hashes(rows, self.manifest.table, self.id_counts, self.rounded)
 
     def _inherited_file(self) -> str | None:
-        """Of the hashes of learnt rows that no shard holds."""
-        return _SET_ASIDE if self.manifest.start and self.manifest.start.learnt_rows else None
+        """The file with the hashes of seen rows that are in no shard, if there is one."""
+        return _REMOVED if self.manifest.start and self.manifest.start.learnt_rows else None
 
-    def with_ancestors(self) -> "Learnt":
-        """Also the rows of the runs that this one continued."""
+    def with_ancestors(self) -> "SeenRows":
+        """These rows, and those of all the runs that the earlier run continued."""
         if not self.manifest.start or self.manifest.start.first_id_counts is None:
             return self
         return _WithAncestors(self.prepared, self.manifest, self.has_folds, self.rounded)
@@ -108,7 +108,7 @@ class Learnt:
 
     @functools.cached_property
     def _rows(self) -> tuple[Hashes, NDArray[np.uint8]]:
-        """Their hashes in order, and with folds, each one's fold."""
+        """The rows' sorted hashes, and each one's fold if the run had folds."""
         hashes, folds = [], []
         validation = [_validation(self.prepared, self.manifest)] if self.has_folds else []
         for rows in itertools.chain(validation, _shards(self.prepared, self.manifest)):
@@ -125,42 +125,42 @@ class Learnt:
         order = np.argsort(joined, kind="stable")
         return joined[order], np.concatenate(folds)[order]
 
-    def _found(self, rows: stored.Stored) -> tuple[NDArray[np.intp], Mask]:
-        """Each row's first place among the hashes, and whether it is there."""
+    def _look_up(self, rows: stored.Stored) -> tuple[NDArray[np.intp], Mask]:
+        """Each row's first index in the sorted hashes, and whether it was found."""
         known, wanted = self._rows[0], self._hashes(rows)
         places = np.minimum(np.searchsorted(known, wanted), len(known) - 1)
         return places, known[places] == wanted
 
     def _share_of(self, sample: pa.Table, manifest: Manifest) -> tuple[float, float]:
-        """The share of a run's evaluation rows that equal one of these, and the sample's size."""
+        """The share of a run's evaluation rows that equal a seen row, and the effective size."""
         weights = sample[WEIGHT].to_numpy()
-        _, is_known = self._found(stored.encode(manifest.table, manifest.statistics, sample))
+        _, is_known = self._look_up(stored.encode(manifest.table, manifest.statistics, sample))
         return np.average(is_known, weights=weights), weights.sum() ** 2 / (weights @ weights)
 
     @functools.cached_property
     def _by_chance(self) -> tuple[float, float]:
-        """Its own evaluation rows show how often a new row equals an old one."""
+        """How often a new row equals a seen one, measured on the earlier run's evaluation rows."""
         return self._share_of(self.prepared.read_sample(), self.manifest)
 
     def share_trained_on(self, prepared: Prepared, manifest: Manifest) -> float:
-        """Of another run's evaluation rows. It is 0 where chance explains the equal rows."""
+        """The share of a new run's evaluation rows that were seen, or 0 if chance explains it."""
         found, count = self._share_of(prepared.read_sample(), manifest)
         usual, usual_count = self._by_chance
         pooled = (found * count + usual * usual_count) / (count + usual_count)
         noise = np.sqrt(max(pooled * (1 - pooled), 0) * (1 / count + 1 / usual_count))
         # How often rows repeat also changes with the data.
-        allowed = usual + 3 * noise + _FEW + min(usual, 1 - usual) / 4
+        allowed = usual + 3 * noise + _NEGLIGIBLE + min(usual, 1 - usual) / 4
         return float((found - usual) / (1 - usual)) if found > allowed else 0.0
 
     def restore_folds(self, prepared: Prepared, manifest: Manifest) -> None:
-        """Returns each row to its fold, whose member is the only one that has not learnt it."""
+        """Puts each seen row back in its fold, whose member alone has not trained on it."""
         for index, rows in enumerate(_shards(prepared, manifest)):
-            (places, is_known), records = self._found(rows), rows.records.copy()
+            (places, is_known), records = self._look_up(rows), rows.records.copy()
             records["fold"][is_known, 0] = self._rows[1][places[is_known]]
             rows._replace(records=records).write(prepared.shard(index))
 
     def _matched(self, prepared: Prepared, manifest: Manifest) -> list[Mask]:
-        """For each shard, its rows that are among these. One of these matches one row at most."""
+        """For each shard, a mask of its seen rows. A seen row matches at most one new row."""
         known = self._rows[0]
         is_taken, masks = np.zeros(len(known) + 1, bool), []
         for rows in _shards(prepared, manifest):
@@ -176,14 +176,15 @@ class Learnt:
             masks[-1][order] = places < end
         return masks
 
-    def set_aside(self, prepared: Prepared, manifest: Manifest) -> int:
-        """Takes these rows out of another run's shards, and returns how many there were."""
+    def remove_from_shards(self, prepared: Prepared, manifest: Manifest) -> int:
+        """Removes the seen rows from a new run's shards, and returns how many it removed."""
         masks = self._matched(prepared, manifest)
         count = sum(int(mask.sum()) for mask in masks)
-        # Where new rows often equal old ones, a match means something only if all are matched.
-        is_sure = self._by_chance[0] <= _FEW or count >= (1 - _FEW) * len(self._rows[0])
-        is_worth = count > _FEW * manifest.gradient_rows
-        if not (is_sure and is_worth) or manifest.gradient_rows - count < _FEWEST_NEW_ROWS:
+        # If rows often repeat by chance, matches count only when nearly all seen rows match.
+        matches_all = count >= (1 - _NEGLIGIBLE) * len(self._rows[0])
+        is_sure = self._by_chance[0] <= _NEGLIGIBLE or matches_all
+        is_worthwhile = count > _NEGLIGIBLE * manifest.gradient_rows
+        if not (is_sure and is_worthwhile) or manifest.gradient_rows - count < _FEWEST_NEW_ROWS:
             return 0
         id_counts = _id_counts(manifest)
         pending: list[stored.Stored] = []
@@ -201,12 +202,12 @@ class Learnt:
         if len(pending[0].records):
             pending[0].write(prepared.shard(written))
         storage.write_bytes(
-            prepared.start(_SET_ASIDE), np.concatenate(hashes).astype(_HASH).tobytes()
+            prepared.start(_REMOVED), np.concatenate(hashes).astype(_HASH).tobytes()
         )
         return count
 
 
-class _WithAncestors(Learnt):
+class _WithAncestors(SeenRows):
     @functools.cached_property
     def id_counts(self) -> tuple[int, ...]:
         assert self.manifest.start and self.manifest.start.first_id_counts is not None
