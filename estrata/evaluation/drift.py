@@ -1,4 +1,4 @@
-"""Compares rows with the training profile. A change counts if it is large and cannot be chance."""
+"""Compares rows with the training profile. Drift is a change that is both large and significant."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -13,14 +13,18 @@ from estrata.evaluation.profile import ColumnProfile, Profile, bin_counts
 from estrata.types import Floats
 
 DISTRIBUTION, MISSING = "distribution", "missing"
-_LEAST_DISTANCE = 0.1
-_LEAST_SHARE = 0.05
-_FALSE_ALARMS = 0.01  # The most, for a whole table however wide, by Bonferroni's inequality.
+_MIN_DISTANCE = 0.1
+_MIN_SHARE = 0.05
+_FALSE_ALARMS = 0.01  # The most for a whole table, with Bonferroni's correction.
 _TESTS_PER_COLUMN = 24
 
 
 class ColumnDrift(NamedTuple):
-    """Shares of rows. For a distribution, `now` is the total variation distance."""
+    """One way in which a column has changed.
+
+    `training` and `now` are the shares of rows that are `what`, such as missing. If `what` is
+    `DISTRIBUTION`, `now` is the total variation distance from the training rows.
+    """
 
     column: str
     what: str
@@ -42,7 +46,7 @@ class ColumnDrift(NamedTuple):
 
 
 class ObservedColumn(NamedTuple):
-    """One column of the new rows, as shares of them."""
+    """The shares of new rows in each bin of a profile, and outside its known values."""
 
     column: Column
     profile: ColumnProfile
@@ -53,65 +57,74 @@ class ObservedColumn(NamedTuple):
 def observe(
     columns: Sequence[Column], profile: Profile, rows: pa.Table, weights: Floats
 ) -> list[ObservedColumn]:
-    found, shares = [], weights / weights.sum()
+    """Counts the rows' values in each column that the profile has."""
+    observed, shares = [], weights / weights.sum()
     for column in columns:
-        if outline := profile.get(column.name):
-            values, strange = rows.column(column.name), 0.0
-            if outline.known is not None:
-                strange = float(shares @ outline.is_strange(column, values))
-            bins = bin_counts(column, values, outline.cuts, shares)
-            found.append(ObservedColumn(column, outline, bins, strange))
-    return found
+        if training := profile.get(column.name):
+            values, unseen = rows.column(column.name), 0.0
+            if training.known is not None:
+                unseen = float(shares @ training.is_strange(column, values))
+            bins = bin_counts(column, values, training.cuts, shares)
+            observed.append(ObservedColumn(column, training, bins, unseen))
+    return observed
 
 
-def _surprise(before: Floats, rows_before: float, now: Floats, rows_now: float) -> float:
-    """The largest log-likelihood ratio of "two shares differ" to "they are one share".
+def _likelihood_ratio(before: Floats, rows_before: float, now: Floats, rows_now: float) -> float:
+    """The largest log-likelihood ratio, over pairs of shares, for a test that the two are equal.
 
-    By Chernoff's bound, chance takes one such ratio over t about 2 exp(-t) of the time at most.
-    Unlike a chi-squared test, that holds for a handful of rows and for empty bins too.
+    If they are equal, Chernoff's bound says that a ratio exceeds t with probability at most about
+    2 exp(-t). Unlike a chi-squared test, this also holds for few rows and for empty bins.
     """
 
-    def fit(share: Floats) -> Floats:
+    def log_likelihood(share: Floats) -> Floats:
         share = np.clip(share, 0, 1)
         return scipy.special.xlogy(share, share) + scipy.special.xlogy(1 - share, 1 - share)
 
     rows = rows_before + rows_now
     pooled = (before * rows_before + now * rows_now) / rows
-    ratios = rows_before * fit(before) + rows_now * fit(now) - rows * fit(pooled)
+    ratios = (
+        rows_before * log_likelihood(before)
+        + rows_now * log_likelihood(now)
+        - rows * log_likelihood(pooled)
+    )
     return float(np.max(ratios))
 
 
-def _telling_shares(column: Column, bins: Floats) -> Floats:
+def _tested_shares(column: Column, bins: Floats) -> Floats:
     if column.has_ordered_bins:
         return np.concatenate([bins, np.cumsum(bins[1:])])
-    # The commonest values were picked for their luck in training, so "the rest" always grows.
+    # The named values were the commonest in training partly by luck, so the last bin, which holds
+    # all other values, always grows in new rows.
     return bins[:-1]
 
 
-def _changes_of(
-    seen: ObservedColumn, rows: float, independence: float, bar: float
+def _column_drifts(
+    new: ObservedColumn, rows: float, independence: float, critical_ratio: float
 ) -> Iterator[ColumnDrift]:
-    column, counts = seen.column, np.array(seen.profile.counts)
+    column, counts = new.column, np.array(new.profile.counts)
     training = counts / counts.sum()
 
-    def is_real(before: Floats, now: Floats) -> bool:
-        return _surprise(before, counts.sum() * independence, now, rows * independence) > bar
+    def is_significant(before: Floats, now: Floats) -> bool:
+        return (
+            _likelihood_ratio(before, counts.sum() * independence, now, rows * independence)
+            > critical_ratio
+        )
 
-    missing = ColumnDrift(column.name, MISSING, float(training[0]), float(seen.bins[0]))
-    strange = ColumnDrift(
-        column.name, column.out_of_domain_word, seen.profile.strange_share, seen.unseen
+    missing = ColumnDrift(column.name, MISSING, float(training[0]), float(new.bins[0]))
+    unseen = ColumnDrift(
+        column.name, column.out_of_domain_word, new.profile.strange_share, new.unseen
     )
-    for change, size in (missing, missing.size), (strange, strange.now - strange.training):
-        if size >= _LEAST_SHARE and is_real(np.array(change.training), np.array(change.now)):
+    for change, size in (missing, missing.size), (unseen, unseen.now - unseen.training):
+        if size >= _MIN_SHARE and is_significant(np.array(change.training), np.array(change.now)):
             yield change
-    distance = float(np.abs(training - seen.bins).sum() / 2)
-    if distance >= _LEAST_DISTANCE and is_real(
-        _telling_shares(column, training), _telling_shares(column, seen.bins)
+    distance = float(np.abs(training - new.bins).sum() / 2)
+    if distance >= _MIN_DISTANCE and is_significant(
+        _tested_shares(column, training), _tested_shares(column, new.bins)
     ):
         yield ColumnDrift(column.name, DISTRIBUTION, 0.0, distance)
 
 
-def _effective(weights: Any) -> float:
+def _effective_size(weights: Any) -> float:
     """Kish's effective sample size."""
     return float(weights.sum() ** 2 / (weights @ weights))
 
@@ -119,19 +132,26 @@ def _effective(weights: Any) -> float:
 def detect(
     observed: Sequence[ObservedColumn], weights: Floats, units: Any = None
 ) -> list[ColumnDrift]:
-    """The largest first. Rows with equal `units` count as one, as do their like in training."""
-    rows, independence = _effective(weights), 1.0
+    """Every drift in the observed columns, the largest first.
+
+    Rows with equal `units` count as one row. The training rows are assumed to repeat as often.
+    """
+    rows, independence = _effective_size(weights), 1.0
     if units is not None:
-        of_units = np.bincount(np.unique(units, return_inverse=True)[1], weights)
-        independence = _effective(of_units) / rows
-    bar = math.log(2 * _TESTS_PER_COLUMN * max(len(observed), 1) / _FALSE_ALARMS)
-    found = [change for seen in observed for change in _changes_of(seen, rows, independence, bar)]
-    return sorted(found, key=lambda change: -change.size)
+        unit_weights = np.bincount(np.unique(units, return_inverse=True)[1], weights)
+        independence = _effective_size(unit_weights) / rows
+    critical_ratio = math.log(2 * _TESTS_PER_COLUMN * max(len(observed), 1) / _FALSE_ALARMS)
+    drifts = [
+        change
+        for new in observed
+        for change in _column_drifts(new, rows, independence, critical_ratio)
+    ]
+    return sorted(drifts, key=lambda change: -change.size)
 
 
-def one_for_each_column(found: Sequence[ColumnDrift]) -> list[ColumnDrift]:
-    """Missing or strange values say more than the distance that they cause."""
-    telling: dict[str, ColumnDrift] = {}
-    for change in sorted(found, key=lambda change: change.what == DISTRIBUTION):
-        telling.setdefault(change.column, change)
-    return sorted(telling.values(), key=lambda change: -change.size)
+def one_for_each_column(drifts: Sequence[ColumnDrift]) -> list[ColumnDrift]:
+    """Keeps one drift for each column. Missing or unseen values explain more than a distance."""
+    by_column: dict[str, ColumnDrift] = {}
+    for change in sorted(drifts, key=lambda change: change.what == DISTRIBUTION):
+        by_column.setdefault(change.column, change)
+    return sorted(by_column.values(), key=lambda change: -change.size)

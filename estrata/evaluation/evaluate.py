@@ -4,10 +4,11 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from estrata.columns.kinds import Column
-from estrata.errors import DataError
+from estrata.errors import DataError, ModelError
 from estrata.evaluation import drift, findings, importance
 from estrata.evaluation.config import EvalConfig
 from estrata.evaluation.estimates import SampleDesign
@@ -67,6 +68,9 @@ def evaluate(
         raise DataError("There are no rows to evaluate.")
     outputs = model(rows)
     outcomes, design = config.outcomes(rows, outputs), config.design(rows)
+    for each in outcomes:
+        for value in each.predicted[~np.isfinite(each.predicted)][:1]:
+            raise ModelError(f"The model predicts {value} for {each.task.name!r} in a row.")
     if not design.full_weights.any():
         raise DataError(f"The weight {config.weight!r} is 0 in every row.")
     total = exact_figures["rows"]["eval"] if exact_figures else round(design.weights.sum())

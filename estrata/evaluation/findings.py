@@ -35,24 +35,24 @@ def _no_better_than_baseline(
         )
 
 
-def _never_predicted(classes: Mapping[str, Any], hint: str) -> Iterator[str]:
+def _never_predicted(classes: Mapping[str, Any]) -> Iterator[str]:
     """A class has no precision exactly when no row is predicted as it."""
     if names := [
         f"{name!r} ({figures['rows']:,} evaluation rows)"
         for name, figures in classes.items()
         if figures.get("rows") and "precision" not in figures["metrics"]
     ]:
-        yield f"The model never predicts {first_few(names)}.{hint}"
+        yield f"The model never predicts {first_few(names)}."
 
 
-def _rarely_found(classes: Mapping[str, Any], hint: str) -> Iterator[str]:
+def _rarely_found(classes: Mapping[str, Any]) -> Iterator[str]:
     names = []
     for name, figures in classes.items():
         recall = figures["metrics"].get("recall")
         if recall and "precision" in figures["metrics"] and recall["new_data_high"] < _LOW_RECALL:
             names.append(f"{recall['value']:.0%} of {name!r}")
     if names:
-        yield f"The model finds only {first_few(names)}.{hint}"
+        yield f"The model finds only {first_few(names)}."
 
 
 def _leaks(observed: Sequence[drift.ObservedColumn]) -> Iterator[str]:
@@ -61,10 +61,7 @@ def _leaks(observed: Sequence[drift.ObservedColumn]) -> Iterator[str]:
         if each.profile.leak:
             reasons.setdefault(each.profile.leak, []).append(repr(each.column.name))
     for reason, names in reasons.items():
-        yield (
-            f"{first_few(names)} may give the label away: {reason}. If that is not known when you "
-            "predict, list it in data.ignore."
-        )
+        yield f"{first_few(names)} may give the label away: {reason}."
 
 
 def _mostly(what: str, shares: Mapping[str, float]) -> Iterator[str]:
@@ -93,12 +90,11 @@ def find(
     missing = {each.column.name: each.bins[0] for each in observed}
     unseen = {o.column.name: o.unseen for o in observed if not o.column.has_ordered_bins}
     classes = result.get("classes", {})
-    hint = "" if result["positive"] is None else " eval.threshold trades precision for recall."
     messages = {
         NO_BETTER: _no_better_than_baseline(config, result, design, outcomes),
         "leak": _leaks(observed),
-        "class_never_predicted": _never_predicted(classes, hint),
-        "class_rarely_found": _rarely_found(classes, hint),
+        "class_never_predicted": _never_predicted(classes),
+        "class_rarely_found": _rarely_found(classes),
         "mostly_unseen": _mostly("a value that training saw too rarely to learn", unseen),
         "mostly_missing": _mostly("no value", missing),
         "drift": _drifted(drifts, result["labels"]),

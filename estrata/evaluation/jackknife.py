@@ -1,4 +1,4 @@
-"""Random buckets of units. Totals kept by bucket give a jackknife in bounded memory."""
+"""Hashes rows into buckets. Totals for each bucket give a jackknife in bounded memory."""
 
 import math
 from typing import NamedTuple
@@ -10,16 +10,16 @@ from estrata.sampling.randomness import priorities
 from estrata.types import Floats
 
 BUCKETS = 64
-_SEED = 0x6A61636B  # Not one that chose the rows, which would leave some buckets empty.
+_SEED = 0x6A61636B  # The sample's or the split's seed would leave some buckets empty.
 
 
-def summed(places: NDArray[np.intp], values: Floats, least: int = 0) -> Floats:
-    """The total of the values at each place."""
-    return np.asarray(np.bincount(places, values, least), np.float64)
+def segment_sum(ids: NDArray[np.intp], values: Floats, min_length: int = 0) -> Floats:
+    """The sum of the values that have each id."""
+    return np.asarray(np.bincount(ids, values, min_length), np.float64)
 
 
 class Buckets(NamedTuple):
-    """Each row's bucket, of `number`."""
+    """Each row's bucket in `codes`, and the `number` of buckets."""
 
     codes: NDArray[np.intp]
     number: int
@@ -36,19 +36,19 @@ class Buckets(NamedTuple):
         return self._replace(codes=self.codes[rows])
 
     def sums(self, values: Floats) -> Floats:
-        """From [..., rows] to [..., buckets]."""
+        """Sums [..., rows] values to [..., buckets]."""
         if self.number == 1:
             return values.sum(-1, keepdims=True)
         lines = values.reshape(math.prod(values.shape[:-1]), -1)
-        sums = [summed(self.codes, line, self.number) for line in lines]
+        sums = [segment_sum(self.codes, line, self.number) for line in lines]
         return np.reshape(sums, (*values.shape[:-1], self.number))
 
-    def sums_by(self, places: NDArray[np.intp], count: int, values: Floats) -> Floats:
-        """[count, buckets], where each row adds its value at its place."""
-        cells = places * self.number + self.codes
-        return summed(cells, values, count * self.number).reshape(count, self.number)
+    def sums_by(self, ids: NDArray[np.intp], count: int, values: Floats) -> Floats:
+        """[count, buckets] sums of the values, by id and by bucket."""
+        cells = ids * self.number + self.codes
+        return segment_sum(cells, values, count * self.number).reshape(count, self.number)
 
 
-def without_each(sums: Floats) -> Floats:
-    """From each bucket's sums, along the last axis, to those of all the other buckets."""
+def leave_one_out(sums: Floats) -> Floats:
+    """For each bucket along the last axis, the sum of all the other buckets."""
     return sums.sum(-1, keepdims=True) - sums

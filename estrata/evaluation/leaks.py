@@ -11,20 +11,22 @@ from estrata.columns.kinds import Column
 from estrata.columns.statistics import as_floats, magnitude
 from estrata.types import Floats
 
+# The shares of a label's variance that a leak explains.
 _LEAK_ALONE = 0.93
 _LEAK_TOGETHER = 0.985
 _LEAK_OF_CLASS = 0.97
-_MOST_OUTCOMES = 10
-# One value gives an outcome away if it has this share of the exceptions that chance would give it,
+_MOST_LABEL_VALUES = 10
+# A feature's value gives a label's value away if three things hold. First, its rows have at most
+# this share of the exceptions that chance would give them.
 _EXCEPTIONS = 0.02
-# if chance would do so once in e to this power,
+# Second, the probability of that happening by chance is under exp(-_SURPRISE).
 _SURPRISE = 25
-# and if it marks this much of the outcome's rows. A commonplace outcome has many harmless signs.
+# Third, it covers this share of the rows with that label. A common label has harmless signs too.
 _COVER_BY_BEING_FILLED, _COVER, _COVER_OF_MAJORITY = 0.25, 0.5, 0.9
 
 
 def explained_by_lookup(codes: NDArray[np.int64], label: Floats) -> float:
-    """The share of the label's variance that the other rows with the same code explain."""
+    """The share of the label's variance that the mean of other rows with the same code explains."""
     counts = np.bincount(codes)[codes]
     sums = np.bincount(codes, label)[codes]
     guesses = np.where(counts > 1, (sums - label) / np.maximum(counts - 1, 1), label.mean())
@@ -57,60 +59,62 @@ def _smallest_formula(numbers: Mapping[str, Floats], label: Floats) -> list[str]
     return []
 
 
-def _common_outcomes(label: pa.Array) -> dict[Any, NDArray[np.bool_]]:
-    """The rows of each of the label's commonest values."""
+def _common_label_masks(label: pa.Array) -> dict[Any, NDArray[np.bool_]]:
+    """A mask of the rows for each of the label's commonest values."""
     coded = label.dictionary_encode()
     codes = coded.indices.to_numpy()
     counts = np.bincount(codes)
-    commonest = np.argsort(-counts, kind="stable")[:_MOST_OUTCOMES]
+    commonest = np.argsort(-counts, kind="stable")[:_MOST_LABEL_VALUES]
     return {coded.dictionary[code].as_py(): codes == code for code in commonest}
 
 
-def _telling_value(
-    values: pa.Array, levels: NDArray[np.int64], label: str, outcomes: Mapping[Any, Any]
+def _leaking_value(
+    values: pa.Array, levels: NDArray[np.int64], label: str, masks: Mapping[Any, Any]
 ) -> str | None:
-    """Such as a date of cancellation, which is filled only for those who cancelled."""
+    """Describes a value that gives the label away, such as a filled date of cancellation."""
     is_filled = np.asarray(values.is_valid())
     sizes = np.append(np.bincount(levels), is_filled.sum())
-    for outcome, has_it in reversed(list(outcomes.items())):  # The rarest says most.
-        share = has_it.mean()
-        hits = np.append(np.bincount(levels, has_it), has_it[is_filled].sum())
+    for label_value, mask in reversed(list(masks.items())):  # The rarest label first.
+        share = mask.mean()
+        hits = np.append(np.bincount(levels, mask), mask[is_filled].sum())
         cover = np.full(len(sizes), _COVER_OF_MAJORITY if share > 0.5 else _COVER)
         cover[-1] = _COVER_BY_BEING_FILLED
-        tells = (
+        is_leak = (
             (sizes - hits <= _EXCEPTIONS * (1 - share) * sizes)
             & (hits >= 10)
             & (-np.log(share) * hits >= _SURPRISE)
-            & (hits >= cover * has_it.sum())
+            & (hits >= cover * mask.sum())
         )
-        for level in np.flatnonzero(tells)[-1:]:
+        for level in np.flatnonzero(is_leak)[-1:]:
             where = "filled"
             if level < len(sizes) - 1:
                 value = values[int(np.argmax(levels == level))].as_py()
                 where = "missing" if value is None else repr(str(value)[:40])
-            return f"where it is {where}, {label} is nearly always {outcome!r}"
+            return f"where it is {where}, {label} is nearly always {label_value!r}"
     return None
 
 
-def of_classes(rows: pa.Table, label: Column, features: Sequence[Column]) -> dict[str, str]:
-    outcomes = _common_outcomes(rows[label.name].combine_chunks())
-    found = {}
+def class_leaks(rows: pa.Table, label: Column, features: Sequence[Column]) -> dict[str, str]:
+    """For each feature that gives a class label away, the reason."""
+    masks = _common_label_masks(rows[label.name].combine_chunks())
+    reasons = {}
     for column in features:
         values = rows[column.name].combine_chunks()
         codes = column.levels(values)
-        if reason := _telling_value(values, codes, label.name, outcomes):
-            found[column.name] = reason
+        if reason := _leaking_value(values, codes, label.name, masks):
+            reasons[column.name] = reason
         elif all(
-            explained_by_lookup(codes, o.astype(float)) >= _LEAK_OF_CLASS for o in outcomes.values()
+            explained_by_lookup(codes, o.astype(float)) >= _LEAK_OF_CLASS for o in masks.values()
         ):
-            found[column.name] = f"it alone gives {label.name} almost exactly"
-    return found
+            reasons[column.name] = f"it alone gives {label.name} almost exactly"
+    return reasons
 
 
-def of_quantity(rows: pa.Table, label: Column, features: Sequence[Column]) -> dict[str, str]:
-    truth, found, numbers = as_floats(rows[label.name]), {}, {}
-    outcomes = _common_outcomes(rows[label.name].combine_chunks())
-    outcomes = {value: has_it for value, has_it in outcomes.items() if has_it.mean() >= 0.02}
+def numeric_leaks(rows: pa.Table, label: Column, features: Sequence[Column]) -> dict[str, str]:
+    """For each feature that gives a numeric label away, the reason."""
+    truth, reasons, numbers = as_floats(rows[label.name]), {}, {}
+    masks = _common_label_masks(rows[label.name].combine_chunks())
+    masks = {value: mask for value, mask in masks.items() if mask.mean() >= 0.02}
     truth = truth / magnitude(truth)
     for column in features:
         values = rows[column.name].combine_chunks()
@@ -124,9 +128,9 @@ def of_quantity(rows: pa.Table, label: Column, features: Sequence[Column]) -> di
             numbers[column.name] = (filled - filled.mean()) / (filled.std() or 1)
             explained = max(explained, _explained_linearly([numbers[column.name]], truth))
         if explained >= _LEAK_ALONE:
-            found[column.name] = f"it alone explains {explained:.0%} of {label.name}"
-        elif reason := _telling_value(values, codes, label.name, outcomes):
-            found[column.name] = reason
+            reasons[column.name] = f"it alone explains {explained:.0%} of {label.name}"
+        elif reason := _leaking_value(values, codes, label.name, masks):
+            reasons[column.name] = reason
     formula = _smallest_formula(dict(list(numbers.items())[:200]), truth)
     together = f"{', '.join(formula)} together give {label.name} almost exactly"
-    return dict.fromkeys(formula, together) | found
+    return dict.fromkeys(formula, together) | reasons

@@ -34,7 +34,7 @@ _STYLE: Any = {
 
 class Plot(NamedTuple):
     title: str
-    source: str
+    source: str  # A data: URL.
 
 
 class Plots(list[Plot]):
@@ -47,7 +47,7 @@ class Plots(list[Plot]):
             warnings.filterwarnings("ignore", "Glyph")
             figure = Figure((4.8, height))
             figure.subplots_adjust(left, 0.5 / height, 0.97, 1 - 0.1 / height)
-            axes = figure.add_subplot(xlabel=short(x, 50), ylabel=short(y, 40))
+            axes = figure.add_subplot(xlabel=shorten(x, 50), ylabel=shorten(y, 40))
             yield axes
             image = io.BytesIO()
             figure.savefig(image, format="svg", metadata={"Date": None, "Creator": None})
@@ -56,7 +56,7 @@ class Plots(list[Plot]):
         )
 
 
-def short(text: str, most: int = 18) -> str:
+def shorten(text: str, most: int = 18) -> str:
     text = "".join(c if c.isprintable() else " " for c in text)
     return text if len(text) <= most else text[: most - 1] + "…"
 
@@ -83,7 +83,7 @@ def learning_curves(plots: Plots, curves: LearningCurves) -> None:
             list(evaluation), list(evaluation.values()), ".-", color=BLUE, label="evaluation sample"
         )
         values = [*training.values(), *validation.values(), *evaluation.values()]
-        # Early losses may leave the frame, but no curve's ending does.
+        # Large early losses may be cut off, but every curve's last point stays visible.
         endings = [curve[max(curve)] for curve in (training, validation, evaluation) if curve]
         top = min(max(values), max(3 * float(np.median(values)), 1.5 * max(endings)))
         if kept is not None:
@@ -94,16 +94,18 @@ def learning_curves(plots: Plots, curves: LearningCurves) -> None:
         axes.legend()
 
 
-def _intervals(axes: Axes, found: Mapping[str, tuple[float, float, float]], line: float) -> None:
-    """Each name's value, low and high, from the top down."""
+def _intervals(
+    axes: Axes, estimates: Mapping[str, tuple[float, float, float]], line: float
+) -> None:
+    """Draws each (value, low, high) from the top down, and a vertical reference `line`."""
     axes.axvline(line, color=GREY, linestyle="--")
-    for place, (value, low, high) in enumerate(found.values()):
+    for place, (value, low, high) in enumerate(estimates.values()):
         axes.hlines(place, low, high, color=BLUE)
         axes.plot(value, place, "o", color=BLUE, markersize=4)
-    axes.set_yticks(range(len(found)), list(map(short, found)))
-    axes.set_ylim(len(found) - 0.5, -0.5)
-    # One vast interval runs off the edge, so that it does not squeeze the rest to dots.
-    values, lows, highs = np.array([*found.values(), (line, line, line)]).T
+    axes.set_yticks(range(len(estimates)), list(map(shorten, estimates)))
+    axes.set_ylim(len(estimates) - 0.5, -0.5)
+    # Let a very wide interval run off the edge, or it would squeeze the others to dots.
+    values, lows, highs = np.array([*estimates.values(), (line, line, line)]).T
     reach = max(np.ptp(values) / 2, 3 * np.median((highs - lows)[:-1]))
     if reach > 0:
         left, right = axes.get_xlim()
@@ -111,9 +113,9 @@ def _intervals(axes: Axes, found: Mapping[str, tuple[float, float, float]], line
     axes.locator_params("x", nbins=6)
 
 
-def importance(plots: Plots, found: Mapping[str, Any]) -> None:
-    leading = list(found["columns"].items())[:_MOST_COLUMNS]
-    unit = f"rise in {found['metric']} when shuffled (95% interval)"
+def importance(plots: Plots, estimates: Mapping[str, Any]) -> None:
+    leading = list(estimates["columns"].items())[:_MOST_COLUMNS]
+    unit = f"rise in {estimates['metric']} when shuffled (95% interval)"
     with plots.add("Columns that matter most", unit, "", _NAMES_WIDTH) as axes:
         _intervals(axes, {name: (e["value"], e["low"], e["high"]) for name, e in leading}, 0)
 
@@ -148,19 +150,19 @@ def _residuals(plots: Plots, outcomes: Outcomes, weights: Floats) -> None:
         _calibration(plots, f"Calibration of {label}", predicted, truth, weights, "mean")
 
 
-def _positive(outcomes: Outcomes) -> str:
-    return short(outcomes.task.decision_rule()["positive"], 60)
+def _positive_name(outcomes: Outcomes) -> str:
+    return shorten(outcomes.task.decision_rule()["positive"], 60)
 
 
-def _chance(plots: Plots, outcomes: Outcomes, weights: Floats) -> None:
-    chance, truth = (
+def _binary_calibration(plots: Plots, outcomes: Outcomes, weights: Floats) -> None:
+    probability, truth = (
         classification.positive_probabilities(outcomes),
         classification.is_positive(outcomes),
     )
     _calibration(
         plots,
-        f"Calibration for {_positive(outcomes)}",
-        chance,
+        f"Calibration for {_positive_name(outcomes)}",
+        probability,
         truth.astype(float),
         weights,
         "share",
@@ -174,16 +176,18 @@ def _confidence(plots: Plots, outcomes: Outcomes, weights: Floats) -> None:
     )
 
 
-def _selected(outcomes: Outcomes, weights: Floats) -> tuple[Floats, Floats]:
-    """The weight of the negatives and of the positives that each threshold selects, as it falls."""
+def _counts_by_threshold(outcomes: Outcomes, weights: Floats) -> tuple[Floats, Floats]:
+    """The weights of the false and the true positives at each threshold, from high to low."""
     positive = classification.is_positive(outcomes)
     places = np.unique(-classification.positive_probabilities(outcomes), return_inverse=True)[1]
-    downs, ups = (np.bincount(places, weights * side) for side in (~positive, positive))
-    return np.cumsum(downs, dtype=float), np.cumsum(ups, dtype=float)
+    false_positives, true_positives = (
+        np.bincount(places, weights * is_class) for is_class in (~positive, positive)
+    )
+    return np.cumsum(false_positives, dtype=float), np.cumsum(true_positives, dtype=float)
 
 
-def _served(outcomes: Outcomes, weights: Floats) -> tuple[float, float]:
-    """The same at the export's threshold."""
+def _counts_at_threshold(outcomes: Outcomes, weights: Floats) -> tuple[float, float]:
+    """The weights of the false and the true positives at the model's own threshold."""
     selected = weights * classification.is_predicted_positive(outcomes)
     positive = classification.is_positive(outcomes)
     return float(selected @ ~positive), float(selected @ positive)
@@ -195,26 +199,38 @@ def _mark_threshold(axes: Axes, outcomes: Outcomes, x: float, y: float) -> None:
 
 
 def _roc(plots: Plots, outcomes: Outcomes, weights: Floats) -> None:
-    (downs, ups), (down, up) = _selected(outcomes, weights), _served(outcomes, weights)
-    title = f"ROC curve for {_positive(outcomes)}"
-    if downs[-1] and ups[-1]:
+    false_positives, true_positives = _counts_by_threshold(outcomes, weights)
+    own_false, own_true = _counts_at_threshold(outcomes, weights)
+    title = f"ROC curve for {_positive_name(outcomes)}"
+    if false_positives[-1] and true_positives[-1]:
         with plots.add(title, "false positive rate", "true positive rate") as axes:
             axes.plot([0, 1], [0, 1], "--", color=GREY)
-            axes.plot([0, *downs / downs[-1]], [0, *ups / ups[-1]], color=BLUE)
-            _mark_threshold(axes, outcomes, down / downs[-1], up / ups[-1])
+            axes.plot(
+                [0, *false_positives / false_positives[-1]],
+                [0, *true_positives / true_positives[-1]],
+                color=BLUE,
+            )
+            _mark_threshold(
+                axes, outcomes, own_false / false_positives[-1], own_true / true_positives[-1]
+            )
             axes.legend(loc="lower right")
 
 
 def _precision_recall(plots: Plots, outcomes: Outcomes, weights: Floats) -> None:
-    (downs, ups), (down, up) = _selected(outcomes, weights), _served(outcomes, weights)
-    title = f"Precision and recall for {_positive(outcomes)}"
-    if ups[-1]:
+    false_positives, true_positives = _counts_by_threshold(outcomes, weights)
+    own_false, own_true = _counts_at_threshold(outcomes, weights)
+    title = f"Precision and recall for {_positive_name(outcomes)}"
+    if true_positives[-1]:
         with plots.add(title, "recall", "precision") as axes:
-            precision = ups / (downs + ups)
+            precision = true_positives / (false_positives + true_positives)
             axes.axhline(precision[-1], color=GREY, linestyle="--", label="by chance")
-            axes.step([0, *ups / ups[-1]], [precision[0], *precision], color=BLUE)
-            if down + up:
-                _mark_threshold(axes, outcomes, up / ups[-1], up / (down + up))
+            axes.step(
+                [0, *true_positives / true_positives[-1]], [precision[0], *precision], color=BLUE
+            )
+            if own_false + own_true:
+                _mark_threshold(
+                    axes, outcomes, own_true / true_positives[-1], own_true / (own_false + own_true)
+                )
             axes.set_ylim(0, 1.03)
             axes.legend()
 
@@ -231,7 +247,7 @@ def _confusion(plots: Plots, outcomes: Outcomes, weights: Floats) -> None:
     shown = np.sort(np.argsort(-sizes, kind="stable")[:_MOST_CLASSES])
     counts = counts[np.ix_(shown, shown)]
     shares = counts / np.maximum(sizes[shown, None], 1)
-    names = [short(classes[c], 14) for c in shown]
+    names = [shorten(classes[c], 14) for c in shown]
     title = "Confusion matrix"
     if len(shown) < len(classes):
         title += f" of the {len(shown)} largest classes"
@@ -240,17 +256,17 @@ def _confusion(plots: Plots, outcomes: Outcomes, weights: Floats) -> None:
         axes.invert_yaxis()
         middles = np.arange(len(shown)) + 0.5
         axes.set_yticks(middles, names)
-        axes.set_xticks(middles, [short(name, max(45 // len(shown), 3)) for name in names])
+        axes.set_xticks(middles, [shorten(name, max(45 // len(shown), 3)) for name in names])
         if len(shown) <= 8:
             for (y, x), count in np.ndenumerate(counts):
                 colour = "white" if shares[y, x] > 0.5 else "black"
                 axes.text(x + 0.5, y + 0.5, f"{count:,.0f}", ha="center", va="center", color=colour)
 
 
-# A task names those that its report shows.
+# `Task.plots` names the ones that a report shows.
 TASK_PLOTS = {
     "residuals": _residuals,
-    "calibration": _chance,
+    "calibration": _binary_calibration,
     "confidence": _confidence,
     "precision_recall": _precision_recall,
     "roc": _roc,
@@ -259,18 +275,22 @@ TASK_PLOTS = {
 
 
 def slice_intervals(
-    plots: Plots, column: str, metric: str, groups: Mapping[str, Any], overall: float
+    plots: Plots, column: str, metric: str, slices: Mapping[str, Any], overall: float
 ) -> None:
-    judged = [
-        n for n, group in groups.items() if not group["too_small"] and metric in group["metrics"]
+    large_enough = [
+        n for n, each in slices.items() if not each["too_small"] and metric in each["metrics"]
     ]
-    largest = sorted(judged, key=lambda name: -groups[name]["rows"])[:25]
-    found = {name: groups[name]["metrics"][metric] for name in largest}
-    # In the result's order, which is that of a number's bins.
+    largest = sorted(large_enough, key=lambda name: -slices[name]["rows"])[:25]
+    estimates = {name: slices[name]["metrics"][metric] for name in largest}
+    # Keep the result's order, so that ranges of numbers ascend.
     ranges = {
-        name: (found[name]["value"], found[name]["new_data_low"], found[name]["new_data_high"])
-        for name in groups
-        if name in found
+        name: (
+            estimates[name]["value"],
+            estimates[name]["new_data_low"],
+            estimates[name]["new_data_high"],
+        )
+        for name in slices
+        if name in estimates
     }
     title, height = f"{metric} by {column}", max(3.1, 0.19 * len(ranges))
     if ranges:
@@ -280,11 +300,11 @@ def slice_intervals(
 
 def sample_composition(plots: Plots, relative_losses: Floats, weights: Floats) -> None:
     bins, places = np.searchsorted([1 / 16, 1 / 4, 1, 4, 16, 64], relative_losses), np.arange(7)
-    of_the_set = 100 * np.bincount(bins, weights, len(places)) / weights.sum()
-    of_the_sample = 100 * np.bincount(bins, minlength=len(places)) / len(bins)
+    set_shares = 100 * np.bincount(bins, weights, len(places)) / weights.sum()
+    sample_shares = 100 * np.bincount(bins, minlength=len(places)) / len(bins)
     loss = "pilot model's loss, as a multiple of its mean"
-    with plots.add("Make-up of the sample", loss, "share of rows (%)") as axes:
-        axes.bar(places - 0.2, of_the_set, 0.4, color=GREY, label="evaluation set")
-        axes.bar(places + 0.2, of_the_sample, 0.4, color=ORANGE, label="sample")
+    with plots.add("Composition of the sample", loss, "share of rows (%)") as axes:
+        axes.bar(places - 0.2, set_shares, 0.4, color=GREY, label="evaluation set")
+        axes.bar(places + 0.2, sample_shares, 0.4, color=ORANGE, label="sample")
         axes.set_xticks(places[:-1] + 0.5, ["1/16", "1/4", "1", "4", "16", "64"])
         axes.legend()

@@ -15,25 +15,25 @@ from estrata.types import Floats
 from estrata.validation import FrozenModel
 
 EXPORTED = "assets.extra/profile.json"
-_IN_STEP = 0.95  # A rank correlation.
+_TIME_CORRELATION = 0.95  # The rank correlation at which a column counts as following the time.
 _ROWS_TO_CORRELATE = 50_000
 
 
 class ColumnProfile(FrozenModel):
-    model_config = ConfigDict(extra="ignore")  # Release 0.1.0 also noted `is_text`.
+    model_config = ConfigDict(extra="ignore")  # Release 0.1.0 also stored `is_text`.
 
-    cuts: list[Any]
-    counts: list[int]  # Of missing values, and then of each bin.
-    known: Any = None  # What `Column.known` gave.
-    strange_share: float = 0.0  # What to expect of new rows that are like the training rows.
-    leak: str | None = None
-    large: Vocabulary | None = None  # With the values that are too many for `known`.
+    cuts: list[Any]  # The bins' edges, or the commonest values.
+    counts: list[int]  # The rows with no value, and then the rows in each bin.
+    known: Any = None  # The vocabulary or the range, from `Column.known`.
+    strange_share: float = 0.0  # The share of similar new rows expected to be outside `known`.
+    leak: str | None = None  # How the column gives the label away, if it does.
+    large: Vocabulary | None = None  # The values that are too many for `known`.
 
     def is_strange(self, column: Column, values: pa.ChunkedArray) -> Any:
-        found = column.is_out_of_domain(values, self.known)
+        is_unseen = column.is_out_of_domain(values, self.known)
         if self.large:
-            found &= ids.is_unknown(self.large, column.row_id_text(values))
-        return found
+            is_unseen &= ids.is_unknown(self.large, column.row_id_text(values))
+        return is_unseen
 
     def without_bins(self) -> "ColumnProfile":
         missing, *filled = self.counts
@@ -54,12 +54,12 @@ def _rises_with(times: Floats, numbers: Floats) -> bool:
     known = np.isfinite(times) & np.isfinite(numbers)
     ranks = [np.searchsorted(np.sort(each[known]), each[known]) for each in (times, numbers)]
     return all(each.any() for each in ranks) and bool(
-        np.corrcoef(ranks[0], ranks[1])[0, 1] >= _IN_STEP
+        np.corrcoef(ranks[0], ranks[1])[0, 1] >= _TIME_CORRELATION
     )
 
 
-def _advancing(features: Sequence[Column], rows: pa.Table, time: str | None) -> set[str]:
-    """The time of a time split, and the features that tell the time too, such as a departure."""
+def _time_columns(features: Sequence[Column], rows: pa.Table, time: str | None) -> set[str]:
+    """The `time` column, and the features that rise with it, such as a date of departure."""
     if time is None:
         return set()
     rows = rows[:_ROWS_TO_CORRELATE]
@@ -76,61 +76,69 @@ def build_profile(
     time: str | None = None,
     leaks: Mapping[str, str] | None = None,
 ) -> dict[str, Any]:
-    """As it is stored. Later values of `time` are what the model is for, and so are no change."""
-    outlines = {}
-    advancing = _advancing(features, rows, time)
+    """The profile of training rows, as JSON data for `read_profile`.
+
+    Args:
+        time: The column of a split by time. Later values of it are expected, and are not drift.
+        leaks: For each column that gives the label away, the reason.
+    """
+    profile = {}
+    time_columns = _time_columns(features, rows, time)
     for column in (*features, *labels):
         values = rows.column(column.name)
-        quoted = values
+        quoted = values  # The profile quotes values, so card numbers are rounded first.
         if column.is_amount and personal_data.are_cards(as_floats(values)).any():
             quoted = pa.chunked_array([as_float32(as_floats(values))])
         if (cuts := column.bin_edges(quoted)) is None:
             continue
         known = column.domain(quoted, statistics)
         cuts = column.exportable_edges(cuts, known)
-        if column.name in advancing:
+        if column.name in time_columns:
             cuts, known = [], known and [known[0], None]
-        outlines[column.name] = ColumnProfile(
+        profile[column.name] = ColumnProfile(
             cuts=cuts,
             counts=bin_counts(column, values, cuts, None).tolist(),
             known=known,
             strange_share=0.0 if known is None else column.expected_out_of_domain(values, known),
             leak=(leaks or {}).get(column.name),
         ).model_dump(exclude_defaults=True)
-    return outlines
+    return profile
 
 
 def with_large(
     features: Sequence[Column], statistics: Statistics, stored: dict[str, Any]
 ) -> dict[str, Any]:
-    """Adds the large vocabularies, which are counted later. A number keeps its range."""
-    more = {}
+    """Adds the large vocabularies to a stored profile. A numeric column keeps its range."""
+    updated = {}
     for column in features:
         if column.name in statistics.large and not column.has_ordered_bins:
-            outline, large = stored[column.name], statistics.large[column.name]
-            filled = 1 - outline["counts"][0] / sum(outline["counts"])
+            entry, large = stored[column.name], statistics.large[column.name]
+            filled = 1 - entry["counts"][0] / sum(entry["counts"])
             strange_share = filled * (1 - large.coverage)
-            more[column.name] = outline | {
+            updated[column.name] = entry | {
                 "large": large.model_dump(),
                 "strange_share": strange_share,
             }
-    return stored | more
+    return stored | updated
 
 
 def read_profile(path: str, vocabularies: str = "") -> Profile | None:
-    """`vocabularies` is the folder of the large ones."""
+    """The stored profile, or None. `vocabularies` is the folder of the large vocabularies."""
     if (stored := storage.read_json(path)) is None:
         return None
-    for outline in stored.values():
-        if outline.get("large"):
-            outline["large"]["folder"] = vocabularies
-    return {name: ColumnProfile(**outline) for name, outline in stored.items()}
+    for entry in stored.values():
+        if entry.get("large"):
+            entry["large"]["folder"] = vocabularies
+    return {name: ColumnProfile(**entry) for name, entry in stored.items()}
 
 
-def for_export(features: Sequence[Column], outlines: Profile) -> dict[str, Any]:
-    """Only the features. An outline without `known` may name values that no vocabulary has."""
+def for_export(features: Sequence[Column], profile: Profile) -> dict[str, Any]:
+    """The part of a profile that an export may hold.
+
+    Labels are left out. So are columns without `known`, whose bins may quote private values.
+    """
     return {
-        column.name: outline.model_dump(exclude={"leak"})
+        column.name: entry.model_dump(exclude={"leak"})
         for column in features
-        if (outline := outlines.get(column.name)) and outline.known is not None
+        if (entry := profile.get(column.name)) and entry.known is not None
     }

@@ -1,11 +1,11 @@
-"""How the weight of two classes lies along a score, as totals that merge in bounded memory."""
+"""Histograms of two classes' scores, which merge in bounded memory and give the AUCs."""
 
 import dataclasses
 
 import numpy as np
 from numpy.typing import NDArray
 
-from estrata.evaluation.jackknife import Buckets, summed
+from estrata.evaluation.jackknife import Buckets, segment_sum
 from estrata.types import Floats
 
 # When totals merge, scores whose logits are this close become tied, which bounds their memory.
@@ -23,7 +23,7 @@ def _run_starts(ascending: NDArray[np.int64]) -> NDArray[np.intp]:
 
 
 def _coarsened(ascending: NDArray[np.int64]) -> tuple[int, NDArray[np.int64]]:
-    """The fewest halvings that leave few enough distinct numbers, and those numbers."""
+    """Halves the numbers until few are distinct. Returns the halvings and the distinct numbers."""
     halvings, distinct = 0, ascending[_run_starts(ascending)]
     while len(distinct) > _MOST_BANDS:
         halvings, distinct = halvings + 1, distinct >> 1
@@ -32,37 +32,39 @@ def _coarsened(ascending: NDArray[np.int64]) -> tuple[int, NDArray[np.int64]]:
 
 
 @dataclasses.dataclass(frozen=True)
-class Bands:
+class CoarseHistogram:
     """Each bucket's weights, [2, bands, buckets], in bands of 2**`halvings` steps of the logit.
 
-    They are too coarse for a metric's value, but show how it varies from bucket to bucket.
+    The bands are too coarse for a metric's value, but show how it varies between buckets.
     """
 
     halvings: int
     numbers: NDArray[np.int64]
     weights: Floats
 
-    def __add__(self, other: "Bands") -> "Bands":
+    def __add__(self, other: "CoarseHistogram") -> "CoarseHistogram":
         halvings = max(self.halvings, other.halvings)
         numbers = np.concatenate([b.numbers >> (halvings - b.halvings) for b in (self, other)])
         order = np.argsort(numbers, kind="stable")
         more, distinct = _coarsened(numbers[order])
         weights = np.concatenate([self.weights, other.weights], 1)[:, order]
         starts = _run_starts(numbers[order] >> more)
-        return Bands(halvings + more, distinct, np.add.reduceat(weights, starts, 1))
+        return CoarseHistogram(halvings + more, distinct, np.add.reduceat(weights, starts, 1))
 
 
 @dataclasses.dataclass(frozen=True)
-class Ranks:
+class ScoreHistogram:
     """Distinct scores in ascending order, with the weight of negatives and positives at each."""
 
     scores: Floats
     negatives: Floats
     positives: Floats
-    bands: Bands
+    bands: CoarseHistogram
 
     @classmethod
-    def of(cls, scores: Floats, negatives: Floats, positives: Floats, buckets: Buckets) -> "Ranks":
+    def from_scores(
+        cls, scores: Floats, negatives: Floats, positives: Floats, buckets: Buckets
+    ) -> "ScoreHistogram":
         distinct, places = np.unique(scores, return_inverse=True)
         steps = _steps(distinct)
         halvings, numbers = _coarsened(steps)
@@ -70,12 +72,12 @@ class Ranks:
         by_bucket = np.stack(
             [buckets.sums_by(in_band, len(numbers), w) for w in (negatives, positives)]
         )
-        bands = Bands(halvings, numbers, by_bucket)
-        return cls(distinct, summed(places, negatives), summed(places, positives), bands)
+        bands = CoarseHistogram(halvings, numbers, by_bucket)
+        return cls(distinct, segment_sum(places, negatives), segment_sum(places, positives), bands)
 
-    def __add__(self, other: "Ranks") -> "Ranks":
+    def __add__(self, other: "ScoreHistogram") -> "ScoreHistogram":
         steps = _steps(np.concatenate([self.scores, other.scores]))
-        order = np.argsort(steps, kind="stable")  # Which merges two ascending runs in one pass.
+        order = np.argsort(steps, kind="stable")  # A stable sort merges sorted runs in one pass.
         starts = _run_starts(steps[order])
         negatives = np.add.reduceat(
             np.concatenate([self.negatives, other.negatives])[order], starts
@@ -84,9 +86,9 @@ class Ranks:
             np.concatenate([self.positives, other.positives])[order], starts
         )
         scores = 1 / (1 + np.exp(-steps[order[starts]] * _LOGIT_STEP))
-        return Ranks(scores, negatives, positives, self.bands + other.bands)
+        return ScoreHistogram(scores, negatives, positives, self.bands + other.bands)
 
 
-def from_the_top(weights: Floats) -> Floats:
+def reverse_cumsum(weights: Floats) -> Floats:
     """The weight at or above each score."""
     return np.cumsum(weights[::-1], 0)[::-1]

@@ -10,7 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from estrata.columns.arrow import is_text
 from estrata.columns.labels import numeric_labels
+from estrata.errors import DataError
 from estrata.evaluation.task import Outcomes, Subset, Task
 from estrata.prediction.outputs import quantile_name
 from estrata.prediction.predictor import Outputs
@@ -44,6 +46,9 @@ class Regression(Task):
         return self.labels
 
     def truth(self, rows: Rows) -> Floats:
+        for label in self.labels:
+            if is_text(rows.column(label).type):
+                raise DataError(f"The label {label!r} holds text, not numbers.")
         return numeric_labels(rows, self.labels)
 
     def scored(self, truth: Floats, scores: Floats) -> Outcomes:

@@ -17,7 +17,7 @@ _UNBOUNDED = 1e299
 
 
 class StratumNote(NamedTuple):
-    """The group of rows that a stratum belongs to, and its pilot loss over the mean loss."""
+    """The name of a stratum's group of rows, and its pilot loss as a multiple of the mean."""
 
     group: str
     relative_loss: float | None
@@ -38,10 +38,10 @@ def _between(low: float, high: float) -> str:
     return f"{_rounded(low, low, high)} to {_rounded(high, low, high)}"
 
 
-def render(template: str, **values: Any) -> bytes:
-    pages = jinja2.Environment(
-        loader=jinja2.PackageLoader("estrata", "evaluation"), autoescape=True
-    )
+def render(package: str, template: str, **values: Any) -> bytes:
+    """Fills in a package's Jinja template, which may extend this package's `page.html`."""
+    loaders = [jinja2.PackageLoader(name, "") for name in (package, __package__)]
+    pages = jinja2.Environment(loader=jinja2.ChoiceLoader(loaders), autoescape=True)
     pages.filters |= {"number": number, "count": "{:,}".format}
     pages.globals |= {"rounded": _rounded, "between": _between}
     return pages.get_template(template).render(values).encode()
@@ -106,6 +106,7 @@ def render_report(
     """
     drifts = evaluation.drifts
     return render(
+        __package__,
         "report.html",
         result=evaluation.result,
         plots=_draw_plots(evaluation, curves, strata or {}),

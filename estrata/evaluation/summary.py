@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 from estrata.evaluation.config import EvalConfig
 from estrata.evaluation.estimates import Estimate
 from estrata.evaluation.jackknife import BUCKETS, Buckets
-from estrata.evaluation.metrics import METRICS, Metric, metrics_of
+from estrata.evaluation.metric_types import Metric
+from estrata.evaluation.metrics import METRICS, metrics_of
 from estrata.evaluation.task import Outcomes, Subset, Task
 from estrata.prediction.predictor import Outputs
 from estrata.sampling import bins

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from estrata.evaluation.jackknife import summed
-from estrata.evaluation.ranks import from_the_top
+from estrata.evaluation.jackknife import segment_sum
+from estrata.evaluation.ranks import reverse_cumsum
 from estrata.types import Floats
 
 _FEWEST_SELECTED = 5  # A precision over fewer rows than this is luck.
@@ -31,16 +31,18 @@ def choose_threshold(
     """
     has_weight = weights > 0
     scores, places = np.unique(probabilities[has_weight], return_inverse=True)
-    found = from_the_top(summed(places, (weights * positives)[has_weight]))
-    selected = from_the_top(summed(places, weights[has_weight]))
+    true_positives = reverse_cumsum(segment_sum(places, (weights * positives)[has_weight]))
+    selected = reverse_cumsum(segment_sum(places, weights[has_weight]))
     slack = 1 - 1e-9  # Nine of ten is 0.9, whatever the rounding.
     if recall:
-        return _just_under(scores, np.flatnonzero(found >= recall * slack * found[0])[-1])
+        return _just_under(
+            scores, np.flatnonzero(true_positives >= recall * slack * true_positives[0])[-1]
+        )
     if not precision:
-        return _just_under(scores, int(np.argmax(found / (selected + found[0]))))
-    is_enough = from_the_top(summed(places, np.ones(len(places)))) >= _FEWEST_SELECTED
-    reached = np.flatnonzero((found >= precision * slack * selected) & is_enough)
+        return _just_under(scores, int(np.argmax(true_positives / (selected + true_positives[0]))))
+    is_enough = reverse_cumsum(segment_sum(places, np.ones(len(places)))) >= _FEWEST_SELECTED
+    reached = np.flatnonzero((true_positives >= precision * slack * selected) & is_enough)
     if not len(reached):
         return np.nan
     # Of the thresholds that find the most positives, the highest has the fewest false ones.
-    return _just_under(scores, reached[found[reached] == found[reached[0]]][-1])
+    return _just_under(scores, reached[true_positives[reached] == true_positives[reached[0]]][-1])

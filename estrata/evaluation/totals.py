@@ -14,9 +14,10 @@ import numpy as np
 from estrata.evaluation import summary
 from estrata.evaluation.config import EvalConfig
 from estrata.evaluation.estimates import Estimate
-from estrata.evaluation.intervals import Noise, for_new_data
+from estrata.evaluation.intervals import Noise, new_data_interval
 from estrata.evaluation.jackknife import Buckets
-from estrata.evaluation.metrics import METRICS, Metric, share_supporting
+from estrata.evaluation.metric_types import Metric, share_supporting
+from estrata.evaluation.metrics import METRICS
 from estrata.evaluation.task import Outcomes
 from estrata.prediction.predictor import Outputs
 from estrata.types import Floats, Rows
@@ -41,9 +42,9 @@ class _MetricTotals:
     def estimate(self, metric: Metric) -> Estimate | None:
         if not self.rows or np.isnan(value := metric.value(self.totals)):
             return None
-        noise = Noise.of_jackknife(metric.values_without(self.totals)[self.weights > 0])
+        noise = Noise.from_jackknife(metric.values_without(self.totals)[self.weights > 0])
         rows = self.rows * share_supporting(metric, self.totals, self.weights.sum())
-        low, high = for_new_data(metric, value, noise, rows)
+        low, high = new_data_interval(metric, value, noise, rows)
         return Estimate(value, value, value, min(low, value), max(high, value))
 
 

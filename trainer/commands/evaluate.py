@@ -16,12 +16,14 @@ if TYPE_CHECKING:
 
 def _label_map(text: str) -> dict[str, str]:
     try:
-        found = json.loads(text)
+        label_map = json.loads(text)
     except ValueError:
-        found = None
-    if not isinstance(found, dict) or not all(isinstance(label, str) for label in found.values()):
+        label_map = None
+    if not isinstance(label_map, dict) or not all(
+        isinstance(label, str) for label in label_map.values()
+    ):
         raise JobError(f'--label-map takes JSON such as {{"yes.": "yes"}}, not {text!r}.')
-    return found
+    return label_map
 
 
 def _show_new_data(result: dict[str, Any], against: str | None) -> None:
@@ -82,8 +84,8 @@ def evaluate(
     # The shell expands `--data *.csv` into several words.
     more_files = list(itertools.takewhile(lambda w: data and not w.startswith("-"), rest or []))
     beam_options = (rest or [])[len(more_files) :]
-    reading = options.reading(columns, date_format, decimal, encoding)
-    if not data and (given := [*reading, *options.given(output=output, label_map=label_map)]):
+    read_options = options.reading(columns, date_format, decimal, encoding)
+    if not data and (given := [*read_options, *options.given(output=output, label_map=label_map)]):
         raise JobError(f"--{given[0].replace('_', '-')} applies to --data only.")
     if against and full and not data:
         raise JobError("--against compares on the sample, so it cannot be used with --full.")
@@ -98,7 +100,7 @@ def evaluate(
     run, reference = FinishedRun(storage.absolute(job_dir)), against and find_export(against)
     if data:
         files, labels = [*data, *more_files], _label_map(label_map or "{}")
-        result = run.evaluate_files(files, reference, reading, labels, beam_options)
+        result = run.evaluate_files(files, reference, read_options, labels, beam_options)
         _show_new_data(result, against)
         if output:
             storage.write_json(storage.absolute(output), result)

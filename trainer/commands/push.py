@@ -31,7 +31,7 @@ def push(
         raise JobError("Name the model with either --job-dir or --export.")
     from serving.push import push_export
     from trainer.prediction.predict import find_export
-    from trainer.runs.ship import push_job
+    from trainer.runs.push import push_job
 
     base_path = storage.absolute(to)
     if job_dir:
@@ -43,7 +43,7 @@ def push(
             terminal.show_comparison,
             terminal.say,
         )
-    else:  # No quality is compared, so the signature is all that there is to force.
+    else:  # Quality is not compared here, so --force only allows a change of signature.
         is_forced = force or allow_signature_change
         pushed = push_export(find_export(str(export)), base_path, is_forced, terminal.warn)
     where = short_path(os.path.join(base_path, str(pushed.version)))

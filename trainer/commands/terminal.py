@@ -15,8 +15,8 @@ from estrata.formatting import number, printable, short_path
 
 # Markup and emoji are off, so that column and class names print as they are.
 console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
-_SHOWN_GROUPS = 20
-_COLUMNS_A_TABLE = 6
+_SHOWN_SLICES = 20
+_COLUMNS_PER_TABLE = 6
 _INTERVAL = "95% interval, new data"
 
 
@@ -25,12 +25,12 @@ def say(message: str) -> None:
 
 
 def warn(message: str) -> None:
-    """On standard error, since predictions may be going to standard output."""
+    """Prints to standard error, since predictions may be going to standard output."""
     print(printable(message), file=sys.stderr)
 
 
 def command(*arguments: str) -> str:
-    """A command to paste, under the name that this one was run by if estrata is not on the PATH."""
+    """A command for the user to paste. It has this script's path if estrata is not on the PATH."""
     is_script = os.path.basename(sys.argv[0]) == "estrata" and not shutil.which("estrata")
     return shlex.join([short_path(sys.argv[0]) if is_script else "estrata", *arguments])
 
@@ -49,26 +49,26 @@ def show_table(
 
 
 def _interval(estimate: Mapping[str, float]) -> str:
-    if "new_data_low" not in estimate:  # Release 0.1.0 gave none.
+    if "new_data_low" not in estimate:  # Results of 0.1.0 have no such interval.
         return ""
     return f"{number(estimate['new_data_low'])} to {number(estimate['new_data_high'])}"
 
 
-def _show_groups(heading: str, groups: Mapping[str, Any], names: Sequence[str]) -> None:
-    """The first metric has its interval. Many metrics take more than one table."""
-    largest = list(groups.items())
-    if len(largest) > _SHOWN_GROUPS:
-        largest = sorted(largest, key=lambda item: -item[1]["rows"])[:_SHOWN_GROUPS]
+def _show_slices(heading: str, slices: Mapping[str, Any], names: Sequence[str]) -> None:
+    """Prints one column's slices, with the first metric's interval, in as many tables as needed."""
+    largest = list(slices.items())
+    if len(largest) > _SHOWN_SLICES:
+        largest = sorted(largest, key=lambda item: -item[1]["rows"])[:_SHOWN_SLICES]
     headings, rows = ["rows", names[0], "95% interval", *names[1:]], {}
-    for value, group in largest:
-        found = group["metrics"]
-        cells = [number(found[name]["value"]) if name in found else "" for name in names]
-        cells.insert(1, _interval(found.get(names[0], {})))
-        if group["too_small"]:
+    for value, figures in largest:
+        metrics = figures["metrics"]
+        cells = [number(metrics[name]["value"]) if name in metrics else "" for name in names]
+        cells.insert(1, _interval(metrics.get(names[0], {})))
+        if figures["too_small"]:
             cells = ["", "too few rows to judge"]
-        rows[value] = [f"{group['rows']:,}", *cells]
-    for first in range(0, len(headings), _COLUMNS_A_TABLE):
-        shown = slice(first, first + _COLUMNS_A_TABLE)
+        rows[value] = [f"{figures['rows']:,}", *cells]
+    for first in range(0, len(headings), _COLUMNS_PER_TABLE):
+        shown = slice(first, first + _COLUMNS_PER_TABLE)
         if lines := [[value, *cells[shown]] for value, cells in rows.items() if cells[shown]]:
             show_table([heading, *headings[shown]], lines)
 
@@ -77,24 +77,27 @@ def show_metrics(result: Mapping[str, Any]) -> None:
     def interval(estimate: Mapping[str, float]) -> str:
         return "too few rows to judge" if result.get("too_small") else _interval(estimate)
 
-    baseline, rows = result["baseline"], []
+    headings, rows, constants = ["metric", "model", _INTERVAL], [], {}
+    if baseline := result.get("baseline"):
+        headings.append(f"baseline ({baseline['predicts']})")
+        constants = baseline["metrics"]
     for name, estimate in result["metrics"].items():
-        constant = number(baseline["metrics"][name]["value"])
-        rows.append([name, number(estimate["value"]), interval(estimate), constant])
+        constant = [number(constants[name]["value"])] if name in constants else []
+        rows.append([name, number(estimate["value"]), interval(estimate), *constant])
     for output, metrics in result.get("outputs", {}).items():
         for name, estimate in metrics.items():
             rows.append([f"{name} of {output}", number(estimate["value"]), interval(estimate)])
     for level, metrics in result.get("quantiles", {}).items():
         below = metrics["share_below"]
         rows.append([f"share_below quantile {level}", number(below["value"]), interval(below)])
-    show_table(["metric", "model", _INTERVAL, f"baseline ({baseline['predicts']})"], rows)
+    show_table(headings, rows)
     if (positive := result.get("positive")) is not None:
         line = f"The positive class is {positive!r}"
         if (threshold := result.get("threshold")) is not None:
-            line += f", predicted from a probability of {number(threshold)} up"
+            line += f", with threshold {number(threshold)}"
         say(f"{line}.")
-    for column, groups in result["slices"].items():
-        _show_groups(column, groups, list(result["metrics"]))
+    for column, slices in result["slices"].items():
+        _show_slices(column, slices, list(result["metrics"]))
 
 
 def show_result(result: Mapping[str, Any]) -> None:

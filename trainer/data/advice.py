@@ -1,4 +1,4 @@
-"""Spots columns to think twice about: ids, leaks of the label, and values that an export holds."""
+"""Finds columns to warn about: ids, leaks of the label, and values that an export will hold."""
 
 from collections.abc import Iterator
 
@@ -15,29 +15,37 @@ _MOST_CELLS = 1_000_000
 
 
 def ids(schema: Schema, rows: pa.Table) -> list[str]:
-    found = []
+    """The features that look like row ids."""
+    names = []
     for column in schema.features:
         known = rows[column.name].combine_chunks().drop_null()
-        is_judged = column.is_scalar and len(known) >= _FEWEST_ROWS
-        if is_judged and len(pc.unique(known)) >= 0.98 * len(known) and column.looks_like_id(known):
-            found.append(column.name)
-    return found
+        is_candidate = column.is_scalar and len(known) >= _FEWEST_ROWS
+        if (
+            is_candidate
+            and len(pc.unique(known)) >= 0.98 * len(known)
+            and column.looks_like_id(known)
+        ):
+            names.append(column.name)
+    return names
 
 
 def leaks(schema: Schema, rows: pa.Table) -> dict[str, str]:
-    """For each suspect column, the reason."""
-    found: dict[str, str] = {}
+    """For each feature that may give a label away, the reason."""
+    reasons: dict[str, str] = {}
     features = [column for column in schema.features if column.is_scalar]
     most = min(_MOST_ROWS, max(_MOST_CELLS // schema.cells_per_row // len(schema.labels), 1000))
     for label in schema.labels:
         known = rows.filter(rows[label.name].is_valid())[:most]
         if len(known) >= _FEWEST_ROWS and len(pc.unique(known[label.name])) > 1:
-            found |= schema.label_reader.leaks(known, label, features)
-    return found
+            reasons |= schema.label_reader.leaks(known, label, features)
+    return reasons
 
 
 def values_in_export(schema: Schema, statistics: Statistics | None = None) -> Iterator[str]:
-    """Sentences that name the columns. A search has no statistics until it fits a partition."""
+    """Sentences that name the columns whose values an export holds.
+
+    Without `statistics`, as before a search, every text column is named.
+    """
     names = [column.name for column in schema.features if column.arrow_type == pa.string()]
     hashed = []
     if statistics:

@@ -20,19 +20,19 @@ _HEAVIEST = 1e30
 
 
 class Schema(TableSchema):
+    """A job's columns, and what it predicts. Job folders and exports store these fields."""
+
     task: TaskName
-    id_columns: tuple[
-        str, ...
-    ] = ()  # Features with a large vocabulary. Their ids follow the codes.
+    id_columns: tuple[str, ...] = ()  # Features that have a large vocabulary.
     classes: tuple[str, ...] = ()
-    label_is_text: bool = False  # A typed format stored it as strings, even if they spell numbers.
+    label_is_text: bool = False  # The file stored the label as strings, even if they spell numbers.
     positive: str | None = None
     threshold: float | None = None  # Only an export has one.
     loss: LossName | None = None
     tweedie_power: float = TWEEDIE_POWER
     quantiles: tuple[float, ...] = ()
-    never_negative: tuple[str, ...] = ()  # Labels.
-    folds: int = 0  # Of the training rows. A large table has none, nor has a folder of 0.1.0.
+    never_negative: tuple[str, ...] = ()  # Labels whose predictions are at least 0.
+    folds: int = 0  # The training rows' folds. It is 0 for a large table, and in folders of 0.1.0.
 
     @property
     def label_reader(self) -> LabelReader:
@@ -59,9 +59,8 @@ class Schema(TableSchema):
 
     def with_floors(self, seen: Seen) -> "Schema":
         """Marks the labels that are never negative, given what was `seen` in all training rows."""
-        return self.model_copy(
-            update={"never_negative": self.label_reader.non_negative_labels(seen)}
-        )
+        names = self.label_reader.non_negative_labels(seen)
+        return self.model_copy(update={"never_negative": names})
 
     def check_positive(self, named: str | None) -> None:
         """Refuses a `data.positive` that is not one of two classes."""
@@ -78,7 +77,7 @@ class Schema(TableSchema):
         return self.model_copy(update={"positive": positive})
 
     def with_ids(self, names: Iterable[str]) -> "Schema":
-        """A list's ids need no second place: they come from its large vocabulary, if it has one."""
+        """Sets `id_columns`. Lists are left out, since their items already use those ids."""
         scalars = tuple(column.name for column in self.named(list(names)) if column.is_scalar)
         return self.model_copy(update={"id_columns": scalars})
 
@@ -90,8 +89,8 @@ class Schema(TableSchema):
         weights = self.row_weights(rows)
         for row in np.flatnonzero(~((weights >= 0) & (weights < _HEAVIEST)))[:1]:
             assert self.weight
-            found = "missing" if np.isnan(weights[row]) else f"{weights[row]:g}"
+            value = "missing" if np.isnan(weights[row]) else f"{weights[row]:g}"
             raise DataError(
-                f"{place(int(row))}: the weight {self.weight.name!r} is {found}. Every labelled "
+                f"{place(int(row))}: the weight {self.weight.name!r} is {value}. Every labelled "
                 f"row needs one from 0 to {_HEAVIEST:g}."
             )

@@ -1,4 +1,4 @@
-"""A finished run's export, measured again: on its own rows or new ones, or against another."""
+"""Evaluates a finished run's export again, on its own rows or new ones, or against another."""
 
 import contextlib
 import functools
@@ -20,10 +20,19 @@ from trainer.job import load_job
 from trainer.model.final_figures import FinalPass
 from trainer.runs.ownership import owning
 from trainer.runs.results import FULL_RESULT, SETTINGS, require_result
-from trainer.settings import Job
 
 
 class FinishedRun:
+    """A job folder whose run has finished.
+
+    Args:
+        job_dir: The folder that was given to `estrata run`.
+
+    Example:
+        figures = FinishedRun("runs/fares").evaluate_files(["june-*.csv"])
+        print(figures["metrics"]["rmse"]["value"])
+    """
+
     def __init__(self, job_dir: str) -> None:
         self.path, self.result = job_dir, require_result(job_dir)
         self.export_dir = os.path.join(job_dir, self.result["export_dir"])
@@ -33,33 +42,33 @@ class FinishedRun:
     def sample(self) -> pa.Table:
         return Prepared(self.path).read_sample(final=True)
 
-    def _job(self) -> Job:
-        return load_job(os.path.join(self.path, SETTINGS))
+    @property
+    def _slices(self) -> Sequence[str]:
+        return load_job(os.path.join(self.path, SETTINGS)).eval.slices
 
     @property
     def final_rows(self) -> int:
         return int(self.result["rows"].get("final", self.manifest.rows.sample))
 
     def evaluate(self) -> dict[str, Any]:
-        """On the rows that the run's own figures come from."""
-        job = self._job()
+        """The run's final figures, computed again from the same rows."""
         if self.final_rows > self.manifest.rows.sample:
-            return FinalPass(self.path, self.manifest, job.eval.slices).run(self.export_dir)
+            return FinalPass(self.path, self.manifest, self._slices).run(self.export_dir)
         outputs = outputs_of(self.export_dir, self.manifest.table, self.sample)
-        return estimate_figures(self.manifest.eval_config(job.eval.slices), self.sample, outputs)
+        return estimate_figures(self.manifest.eval_config(self._slices), self.sample, outputs)
 
     def rows_to_compare(self, reference: str) -> Comparable:
         return comparable_rows(self.manifest, self.sample, export_record(reference))
 
-    def compare(self, reference: str, sample: pa.Table | None = None) -> dict[str, Estimate]:
-        """This run's metrics minus the reference's, with paired intervals; on its own sample."""
-        rows, exports = self.sample if sample is None else sample, (reference, self.export_dir)
+    def compare(self, reference: str, rows: pa.Table | None = None) -> dict[str, Estimate]:
+        """This run's metrics minus the `reference` export's, on `rows` or else on the sample."""
+        rows, exports = self.sample if rows is None else rows, (reference, self.export_dir)
         theirs, ours = (outputs_of(each, self.manifest.table, rows) for each in exports)
         return compare(self.manifest.eval_config(), rows, theirs, ours)
 
     def evaluate_fully(self, beam_arguments: Sequence[str]) -> dict[str, Any]:
         """Scores every evaluation row, and returns what it writes to `result-full.json`."""
-        final_pass = FinalPass(self.path, self.manifest, self._job().eval.slices)
+        final_pass = FinalPass(self.path, self.manifest, self._slices)
         with owning(self.path, "run") as written, written.drafts() as drafts:
             written.require_free([FULL_RESULT])
             result = {"format": FORMAT, "export_dir": self.result["export_dir"]}
@@ -70,7 +79,7 @@ class FinishedRun:
 
     @contextlib.contextmanager
     def _scratch(self, beam_arguments: Sequence[str]) -> Iterator[str]:
-        """The job folder is written to only if workers elsewhere must reach the place."""
+        """A temporary folder. It is inside the job folder only if remote workers need it."""
         from estrata.data.runner import is_local
 
         if is_local(beam_arguments):
@@ -88,16 +97,29 @@ class FinishedRun:
         label_map: Mapping[str, str] | None = None,
         beam_arguments: Sequence[str] = (),
     ) -> dict[str, Any]:
-        """Exact figures on other labelled files, globs or folders, shaped as in `result.json`.
+        """Returns exact figures on other labelled files, with the fields of `result.json`.
 
-        With the export `against`, "changes" has this run's metrics minus that one's.
+        Args:
+            paths: Files, globs or folders.
+            against: Another export. The result's "changes" has this run's metrics minus its.
+            read_options: Replace the job's `columns`, `date_format`, `decimal` or `encoding`.
+            label_map: More spellings of the classes, added to the job's `data.label_map`.
+            beam_arguments: Beam's pipeline options.
         """
-        from trainer.runs.new_data import NewRows, Reading  # Beam takes a second to import.
+        from trainer.runs.new_data import NewRows  # Beam takes a second to import.
 
-        reading = Reading(read_options or {}, label_map or {}, beam_arguments)
-        theirs = export_schema(against).features if against else ()
+        more_columns = export_schema(against).features if against else ()
         with self._scratch(beam_arguments) as scratch:
-            rows = NewRows(self.manifest, self._job().eval.slices, paths, reading, scratch, theirs)
+            rows = NewRows(
+                self.manifest,
+                self._slices,
+                paths,
+                scratch,
+                read_options=read_options or {},
+                label_map=label_map or {},
+                beam_arguments=beam_arguments,
+                more_columns=more_columns,
+            )
             result = {
                 "format": FORMAT,
                 **{name: self.result[name] for name in ("task", "labels", "export_dir")},

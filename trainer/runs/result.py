@@ -18,6 +18,16 @@ from trainer.model.final_figures import FinalPass
 from trainer.settings import Job
 
 
+def _add_advice(result: dict[str, Any]) -> None:
+    """Ends each finding with the setting of a job file that deals with it, if there is one."""
+    advice = {"leak": " If that is not known when you predict, list it in data.ignore."}
+    if result["positive"] is not None:
+        kinds = ("class_never_predicted", "class_rarely_found")
+        advice |= dict.fromkeys(kinds, " eval.threshold trades precision for recall.")
+    for finding in result["findings"]:
+        finding["message"] += advice.get(finding["kind"], "")
+
+
 def _learning_curves(job_dir: str, global_step: int, loss_title: str) -> LearningCurves:
     ledger, curves = Ledger(job_dir), read_curves(job_dir)
     evaluations = {step: ledger.evaluation(step) for step in ledger.evaluated_steps()}
@@ -58,6 +68,7 @@ def result_and_report(
         **evaluation.result,
         "rows": manifest.rows.model_dump() | {"final": evaluation.result["rows"]["final"]},
     }
+    _add_advice(result)
     if manifest.start:
         stated = {"folder", "global_step", "learnt_rows"}
         result["warm_start"] = manifest.start.model_dump(include=stated)

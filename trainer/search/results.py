@@ -122,6 +122,7 @@ def write_results(
     others = [name for name in shown if not name.endswith(metric)]
     listed = table.drop(columns=["model", "run_settings", *others])[:_LISTED_ROWS].convert_dtypes()
     page = render(
+        __package__,
         "search.html",
         labels=[label.name for label in index.table.labels],
         counts=counts,

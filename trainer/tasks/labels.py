@@ -123,7 +123,7 @@ class NumericLabels(LabelReader):
                 )
 
     def leaks(self, rows: pa.Table, label: Column, features: Sequence[Column]) -> dict[str, str]:
-        return leaks.of_quantity(rows, label, features)
+        return leaks.numeric_leaks(rows, label, features)
 
 
 class ClassLabels(LabelReader):
@@ -192,7 +192,7 @@ class ClassLabels(LabelReader):
                 )
 
     def leaks(self, rows: pa.Table, label: Column, features: Sequence[Column]) -> dict[str, str]:
-        return leaks.of_classes(rows, label, features)
+        return leaks.class_leaks(rows, label, features)
 
     def default_positive(self, class_rows: Sequence[float]) -> str | None:
         """1, true or yes; else the class with fewer rows, since weights often even them out."""

@@ -16,7 +16,8 @@ from estrata.columns.arrow import as_input
 from estrata.columns.column import LISTS
 from estrata.columns.kinds import KINDS, Category, Number, infer_column
 from estrata.columns.statistics import Statistics
-from estrata.evaluation.metrics import METRICS, OfMoments
+from estrata.evaluation.metric_types import MomentMetric
+from estrata.evaluation.metrics import METRICS
 from estrata.evaluation.regression import Regression
 from tests.support import ROOT, prepare, write_job
 from tests.trainer.model.test_model import logged, train
@@ -113,7 +114,7 @@ class Stars(Number):
 
 
 def test_a_new_kind_and_a_new_metric_each_take_one_place(tmp_path, monkeypatch):
-    bias = OfMoments(Regression, "below_one", lambda found: [found.predicted - found.truth])
+    bias = MomentMetric(Regression, "below_one", lambda found: [found.predicted - found.truth])
     monkeypatch.setitem(KINDS, "stars", Stars)
     monkeypatch.setitem(METRICS, "bias", bias)
     counts = np.arange(600) % 5 + 1

@@ -179,7 +179,7 @@ def test_the_report_shows_in_a_browser_with_users_text_as_text(steered, tmp_path
         "Columns that matter most",
         *(f"{plot} for {result_of(steered)['positive']}" for plot in PLOTS_OF_THE_POSITIVE),
         "Confusion matrix",
-        "Make-up of the sample",
+        "Composition of the sample",
     } <= set(images)
     assert all(source.startswith("data:image/svg+xml") for source in images.values())
     assert not [

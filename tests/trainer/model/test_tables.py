@@ -211,8 +211,8 @@ def test_every_training_row_is_counted_and_no_other(tmp_path, monkeypatch):
     (seen,) = drift.observe(
         manifest.table, {"user": outline}, pa.table({"user": new}), np.ones(1500)
     )
-    assert seen.strange == pytest.approx(1 - (counts > 1).sum() / 1500)
-    assert outline.strange_share == pytest.approx(seen.strange, abs=0.02)
+    assert seen.unseen == pytest.approx(1 - (counts > 1).sum() / 1500)
+    assert outline.strange_share == pytest.approx(seen.unseen, abs=0.02)
 
 
 @pytest.fixture(scope="module")

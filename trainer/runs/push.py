@@ -16,19 +16,19 @@ from trainer.runs.finished import FinishedRun
 Show = Callable[[str, Mapping[str, Any]], None]
 Say = Callable[[str], None]
 _FORCE = "Add --force to push it anyway."
-_ROUNDING = 1e-3  # Of the loss. One job differs by less from one machine or cluster to another.
+_ROUNDING = 1e-3  # A share of the loss. The same job varies by less between machines.
 
 
 def _require_evaluated_model(run: FinishedRun) -> None:
     config, export_dir = run.manifest.eval_config(), run.export_dir
     figures = estimate_figures(config, run.sample, predict_in_clean_process(export_dir, run.sample))
     loss = config.tasks[0].loss_metric
-    found = figures["metrics"][loss]["value"]
-    # The final figures may be of more rows than the sample's, which in 0.1.0 they never were.
+    measured = figures["metrics"][loss]["value"]
+    # Results of 0.1.0 have no `sample_loss`, but their figures come from the sample.
     recorded = run.result.get("sample_loss", run.result["metrics"][loss]["value"])
-    if not math.isclose(found, recorded, rel_tol=_ROUNDING, abs_tol=1e-6):
+    if not math.isclose(measured, recorded, rel_tol=_ROUNDING, abs_tol=1e-6):
         raise ServingError(
-            f"{export_dir} is not the model that was evaluated: its {loss} is {found:g}, not "
+            f"{export_dir} is not the model that was evaluated: its {loss} is {measured:g}, not "
             f"{recorded:g}."
         )
 
@@ -62,7 +62,10 @@ def _require_better_than_baseline(run: FinishedRun) -> None:
 def push_job(
     job_dir: str, base_path: str, force: bool, allow_signature_change: bool, show: Show, say: Say
 ) -> push.Pushed:
-    """`show` is given a title and the changes from the live version, before they are judged."""
+    """Pushes a job's export if it passes the checks.
+
+    `show(title, changes)` prints the comparison with the live version, even if the push is refused.
+    """
 
     def approve(live: str | None) -> None:
         _require_evaluated_model(run)

@@ -1,0 +1,309 @@
+"""The kinds of metric that `metrics.METRICS` is built from.
+
+A metric reduces weighted rows to totals, which merge in any order. Its interval comes in one of
+two ways. For rows in memory, a row's influence is the metric's derivative with respect to the row's
+weight (Deville, "Variance estimation for complex statistics and estimators", 1999). For more rows,
+totals are kept by bucket, and leaving out each bucket in turn gives a jackknife.
+"""
+
+import abc
+import dataclasses
+from collections.abc import Callable, Hashable
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from estrata.evaluation.classification import (
+    is_positive,
+    positive_probabilities,
+    predicted_classes,
+    true_classes,
+)
+from estrata.evaluation.jackknife import Buckets, leave_one_out
+from estrata.evaluation.ranks import ScoreHistogram, reverse_cumsum
+from estrata.evaluation.task import Outcomes, Task
+from estrata.sums import Moments
+from estrata.types import Floats
+
+Mask = NDArray[np.bool_]
+
+
+def _safe_divide(numerator: Any, denominator: Any, otherwise: float = 0.0) -> Floats:
+    return np.where(
+        denominator > 0, numerator / np.where(denominator > 0, denominator, 1), otherwise
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Metric(abc.ABC):
+    """The base class of the metrics.
+
+    Attributes:
+        task: The kind of task that it applies to.
+        scale: Its range, which decides the shape of its interval.
+        min_error_loss: The least that one misclassified row adds to a loss's total.
+        goal: By default a "positive" metric is better when lower, and any other when higher.
+        needs: A further condition on the task.
+    """
+
+    task: type[Task]
+    scale: Literal["positive", "proportion", "below_one"]
+    min_error_loss: float = dataclasses.field(default=0.0, kw_only=True)
+    goal: Literal["lower", "neither"] | None = dataclasses.field(default=None, kw_only=True)
+    needs: Callable[[Any], object] = dataclasses.field(default=lambda task: True, kw_only=True)
+
+    @property
+    def lower_is_better(self) -> bool:
+        return self.goal == "lower" or (self.scale == "positive" and not self.goal)
+
+    @property
+    def totals_key(self) -> Hashable:
+        """Metrics with equal keys share their totals."""
+        return self
+
+    def applies_to(self, task: Task) -> bool:
+        return isinstance(task, self.task) and bool(self.needs(task))
+
+    def totals(self, outcomes: Outcomes, weights: Floats, buckets: Buckets | None = None) -> Any:
+        """The rows' totals. Those of two sets of rows can be added with `+`."""
+        return self._totals(outcomes, weights, buckets or Buckets.one(len(weights)))
+
+    @abc.abstractmethod
+    def _totals(self, outcomes: Outcomes, weights: Floats, buckets: Buckets) -> Any: ...
+
+    @abc.abstractmethod
+    def value(self, totals: Any) -> float:
+        """The metric's value, or NaN if it is undefined for these rows."""
+
+    @abc.abstractmethod
+    def values_without(self, totals: Any) -> Floats:
+        """The metric's value with each bucket left out."""
+
+    @abc.abstractmethod
+    def influence(self, outcomes: Outcomes, totals: Any) -> Floats: ...
+
+    def support(self, totals: Any) -> float | None:
+        """The weight of the rows that the metric counts, or None if it counts them all."""
+        return None
+
+    def pools(self, outcomes: Outcomes) -> list[Mask]:
+        """The sets of rows that affect the metric in different ways, such as the two classes."""
+        return [np.ones(len(outcomes.truth), bool)]
+
+
+@dataclasses.dataclass(frozen=True)
+class MomentMetric(Metric):
+    """A `formula` of the means and variances of per-row `terms`, averaged over the labels.
+
+    Example:
+        MomentMetric(Regression, "positive", lambda o: [(o.predicted - o.truth) ** 4])
+    """
+
+    terms: Callable[[Outcomes], list[Floats]]
+    formula: Callable[[Any, Any], Any] = lambda mean, variance: mean[0]
+
+    def _terms(self, outcomes: Outcomes) -> Floats:
+        """The terms as [terms, labels, rows]."""
+        return np.stack(
+            [term.reshape(len(term), -1).T for term in self.terms(outcomes)], dtype=float
+        )
+
+    def _totals(self, outcomes: Outcomes, weights: Floats, buckets: Buckets) -> Moments:
+        gaps, weight = self._terms(outcomes), buckets.sums(weights)
+        # Subtracting one row's terms gives a constant a variance of exactly zero.
+        origin = gaps[..., [weights.argmax()]]
+        gaps -= origin  # In place, here and below: allocating costs more than the arithmetic.
+        weighted = gaps * weights
+        mean = _safe_divide(buckets.sums(weighted), weight)
+        weighted *= gaps
+        variance = _safe_divide(buckets.sums(weighted), weight) - mean**2
+        return Moments(weight, origin + mean, variance)
+
+    @staticmethod
+    def _pooled(totals: Moments, pool: Callable[[Floats], Floats]) -> Moments:
+        origin = totals.mean[..., [totals.weight.argmax()]]
+        gaps, weight = totals.mean - origin, pool(totals.weight)
+        mean = _safe_divide(pool(gaps * totals.weight), weight, np.nan)
+        squares = _safe_divide(pool((totals.variance + gaps**2) * totals.weight), weight, np.nan)
+        return Moments(weight, origin + mean, squares - mean**2)
+
+    def _whole(self, totals: Moments) -> Moments:
+        return self._pooled(totals, lambda sums: sums.sum(-1, keepdims=True))
+
+    def _values(self, moments: Moments) -> Floats:
+        with np.errstate(divide="ignore", invalid="ignore"):
+            values = self.formula(moments.mean, moments.variance).mean(0)
+        return np.where(np.isfinite(values), values, np.nan)
+
+    def value(self, totals: Moments) -> float:
+        return float(self._values(self._whole(totals))[0])
+
+    def values_without(self, totals: Moments) -> Floats:
+        return self._values(self._pooled(totals, leave_one_out))
+
+    def influence(self, outcomes: Outcomes, totals: Moments) -> Floats:
+        """The formula's derivative for each row, by a complex step (Squire and Trapp, 1998)."""
+        whole, step = self._whole(totals), 1e-100
+        gaps = self._terms(outcomes) - whole.mean
+        mean = whole.mean + 1j * step * gaps
+        variance = whole.variance + 1j * step * (gaps**2 - whole.variance)
+        return (self.formula(mean, variance).imag / step).mean(0) / whole.weight
+
+
+@dataclasses.dataclass(frozen=True)
+class Ratio(Metric):
+    """One weighted total over another. `terms` gives each row's numerator and denominator."""
+
+    terms: Callable[[Outcomes], tuple[Any, Any]]
+    if_empty: float = np.nan
+
+    def _totals(self, outcomes: Outcomes, weights: Floats, buckets: Buckets) -> Floats:
+        return np.stack([buckets.sums(weights * term) for term in self.terms(outcomes)])
+
+    def value(self, totals: Floats) -> float:
+        numerator, denominator = totals.sum(1)
+        return float(_safe_divide(numerator, denominator, self.if_empty))
+
+    def values_without(self, totals: Floats) -> Floats:
+        numerator, denominator = leave_one_out(totals)
+        return _safe_divide(numerator, denominator, np.nan)
+
+    def influence(self, outcomes: Outcomes, totals: Floats) -> Floats:
+        numerator, denominator = self.terms(outcomes)
+        return _safe_divide(numerator - self.value(totals) * denominator, totals[1].sum())
+
+    def support(self, totals: Floats) -> float:
+        return float(totals[1].sum())
+
+    def pools(self, outcomes: Outcomes) -> list[Mask]:
+        return [np.broadcast_to(self.terms(outcomes)[1], len(outcomes.truth)) > 0]
+
+
+class MacroF1(Metric):
+    """The mean F1 of the classes that occur or are predicted."""
+
+    def _totals(self, outcomes: Outcomes, weights: Floats, buckets: Buckets) -> Floats:
+        """[2, classes, buckets]: true positives, and the mean of actual and predicted rows."""
+        true, predicted = true_classes(outcomes), predicted_classes(outcomes)
+        count = len(outcomes.task.score_names)
+        both = buckets.sums_by(true, count, weights) + buckets.sums_by(predicted, count, weights)
+        return np.stack([buckets.sums_by(true, count, weights * (true == predicted)), both / 2])
+
+    @staticmethod
+    def _mean(sums: Floats) -> Floats:
+        return _safe_divide(_safe_divide(sums[0], sums[1]).sum(0), (sums[1] > 0).sum(0), np.nan)
+
+    def value(self, totals: Floats) -> float:
+        return float(self._mean(totals.sum(-1)))
+
+    def values_without(self, totals: Floats) -> Floats:
+        return self._mean(leave_one_out(totals))
+
+    def influence(self, outcomes: Outcomes, totals: Floats) -> Floats:
+        true, predicted = true_classes(outcomes), predicted_classes(outcomes)
+        correct, sizes = totals.sum(-1)
+        gain, cost = _safe_divide(1, sizes), _safe_divide(correct, 2 * sizes**2)
+        return ((true == predicted) * gain[true] - cost[true] - cost[predicted]) / (sizes > 0).sum()
+
+
+class RankMetric(Metric):
+    """A metric of how the positive class's probability orders the rows."""
+
+    @property
+    def totals_key(self) -> Hashable:
+        return RankMetric
+
+    def _totals(self, outcomes: Outcomes, weights: Floats, buckets: Buckets) -> ScoreHistogram:
+        positives = weights * is_positive(outcomes)
+        return ScoreHistogram.from_scores(
+            positive_probabilities(outcomes), weights - positives, positives, buckets
+        )
+
+    @abc.abstractmethod
+    def _area(self, negatives: Floats, positives: Floats) -> Floats:
+        """The metric, from the two classes' weights by ascending score along the first axis."""
+
+    @abc.abstractmethod
+    def _influence_by_score(self, totals: ScoreHistogram) -> tuple[Floats, Floats]:
+        """The influence of a negative row, and of a positive row, at each score."""
+
+    def value(self, totals: ScoreHistogram) -> float:
+        return float(self._area(totals.negatives, totals.positives))
+
+    def values_without(self, totals: ScoreHistogram) -> Floats:
+        negatives, positives = leave_one_out(totals.bands.weights)
+        return self._area(negatives, positives)
+
+    def influence(self, outcomes: Outcomes, totals: ScoreHistogram) -> Floats:
+        places = np.searchsorted(totals.scores, positive_probabilities(outcomes))
+        of_negative, of_positive = self._influence_by_score(totals)
+        return np.where(is_positive(outcomes), of_positive[places], of_negative[places])
+
+    def support(self, totals: ScoreHistogram) -> float:
+        return float(min(totals.negatives.sum(), totals.positives.sum()))
+
+    def pools(self, outcomes: Outcomes) -> list[Mask]:
+        return [is_positive(outcomes), ~is_positive(outcomes)]
+
+
+class AreaUnderRoc(RankMetric):
+    """The chance that a positive outscores a negative, with DeLong's placements as influence."""
+
+    @staticmethod
+    def _share_below(weights: Floats) -> Floats:
+        return _safe_divide(np.cumsum(weights, 0) - weights / 2, weights.sum(0), np.nan)
+
+    def _area(self, negatives: Floats, positives: Floats) -> Floats:
+        return _safe_divide(
+            (positives * self._share_below(negatives)).sum(0), positives.sum(0), np.nan
+        )
+
+    def _influence_by_score(self, totals: ScoreHistogram) -> tuple[Floats, Floats]:
+        value = self.value(totals)
+        of_negative = (1 - self._share_below(totals.positives) - value) / totals.negatives.sum()
+        return of_negative, (self._share_below(totals.negatives) - value) / totals.positives.sum()
+
+
+class AveragePrecision(RankMetric):
+    """The mean, over the positives, of the precision down to each one's score."""
+
+    def _area(self, negatives: Floats, positives: Floats) -> Floats:
+        precisions = _safe_divide(reverse_cumsum(positives), reverse_cumsum(positives + negatives))
+        return _safe_divide((positives * precisions).sum(0), positives.sum(0), np.nan)
+
+    def _influence_by_score(self, totals: ScoreHistogram) -> tuple[Floats, Floats]:
+        positives, selected = totals.positives, reverse_cumsum(totals.positives + totals.negatives)
+        precisions, pull = (
+            _safe_divide(reverse_cumsum(positives), selected),
+            _safe_divide(positives, selected),
+        )
+        # A row also moves the precision of every positive at or below its score.
+        of_positive = precisions - self.value(totals) + np.cumsum(pull * (1 - precisions))
+        return -np.cumsum(pull * precisions) / positives.sum(), of_positive / positives.sum()
+
+
+class Linearised(NamedTuple):
+    """A metric's value and each row's influence. `support` is the share of weight it counts."""
+
+    metric: Metric
+    value: float
+    influence: Floats
+    pools: list[Mask]
+    support: float
+
+
+def share_supporting(metric: Metric, totals: Any, weight: float) -> float:
+    support = metric.support(totals)
+    return 1.0 if support is None else support / weight
+
+
+def linearised(metric: Metric, outcomes: Outcomes, weights: Floats) -> Linearised | None:
+    if not weights.any():
+        return None
+    totals = metric.totals(outcomes, weights)
+    if np.isnan(value := metric.value(totals)):
+        return None
+    influence, pools = metric.influence(outcomes, totals), metric.pools(outcomes)
+    support = share_supporting(metric, totals, weights.sum())
+    return Linearised(metric, value, influence, pools, support)
