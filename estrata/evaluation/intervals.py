@@ -86,7 +86,7 @@ def log_interval(metric: Metric, value: float, down: float, up: float) -> Bounds
 def new_data_interval(metric: Metric, value: float, noise: Noise, rows: float) -> Bounds:
     """The interval for new data. `rows` sets its width for a perfect score, which has no noise."""
     if metric.scale == "proportion":
-        # Wilson's interval, at the number of rows that would give this margin (Kott and Carr, 1997).
+        # Wilson's interval, at the sample size that would give this margin (Kott and Carr, 1997).
         if (spread := value * (1 - value)) > 1e-12:
             # Wilson's interval already allows for a binomial's skew, so subtract that.
             skew = noise.skew - (1 - 2 * value) * min(noise.error, 1) / spread

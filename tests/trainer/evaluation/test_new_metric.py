@@ -16,7 +16,7 @@ from trainer.commands.evaluate import evaluate
 from trainer.commands.push import push
 from trainer.job import load_job
 from trainer.runs.result import result_and_report
-from trainer.runs.results import write_result
+from trainer.runs.run import write_result
 
 # It is undefined for the baseline, whose predictions are constant.
 CORRELATION = MomentMetric(
@@ -36,6 +36,8 @@ def test_a_new_metric_reaches_the_result_the_report_the_terminal_and_push(
     folder = shutil.copytree(finished("regression"), tmp_path / "job")
     job, job_dir = load_job(str(folder / "job.yaml")), folder / "run"
     export, step = export_of(job_dir), result_of(job_dir)["global_step"]
+    for name in "result.json", "report.html":
+        (job_dir / name).unlink()
     write_result(str(job_dir), *result_and_report(job, str(job_dir), str(export), step))
 
     result, outcomes = result_of(job_dir), draws.population(job_dir)[2]
