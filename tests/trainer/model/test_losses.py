@@ -19,7 +19,7 @@ from trainer.data import stored
 from trainer.data.schema import Schema
 from trainer.job import load_job, validate
 from trainer.prediction.predict import predict
-from trainer.runs import ship
+from trainer.runs import push
 from trainer.runs.finished import FinishedRun
 from trainer.runs.result import result_and_report
 from trainer.runs.run import write_result
@@ -173,7 +173,7 @@ def test_a_poisson_job_with_quantiles_from_training_to_the_client(tmp_path):
     brief, _ = finished(job, tmp_path / "brief", *plain)
     assert set(run.compare(brief.export_dir)) == {"poisson_deviance", "rmse", "mae", "r2"}
     with pytest.raises(ServingError, match="tweedie_deviance is measurably worse"):
-        ship._require_no_worse(brief, run.export_dir, print, print)
+        push._require_no_worse(brief, run.export_dir, print, print)
 
 
 @pytest.mark.slow
