@@ -93,7 +93,7 @@ def _digest(paths: Sequence[str]) -> str:
     for path in paths:
         for batch, _ in reader.open_file(path, ReadOptions()).read(Split()):
             cells = pa.record_batch(list(map(_hashable, batch.columns)), batch.schema.names)
-            total += int(mix(row_hashes.of_columns(cells, cells.schema.names)).sum())
+            total += int(mix(row_hashes.hash_columns(cells, cells.schema.names)).sum())
     return f"{total % 2**64:016x}"
 
 

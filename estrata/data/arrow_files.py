@@ -9,11 +9,11 @@ import pyarrow.parquet
 from estrata import storage
 from estrata.types import Rows
 
-_ROWS_TO_JUDGE = 200
+_SAMPLED_ROWS = 200
 
 
 def write_arrow(path: str, rows: pa.RecordBatch) -> None:
-    codec = None  # Later passes then touch only the cells that they need.
+    codec = None  # Uncompressed and memory-mapped, only the cells that are used are read.
     if storage.is_remote(path):
         codec = "zstd"
     elif not all(pa.types.is_primitive(t) or pa.types.is_dictionary(t) for t in rows.schema.types):
@@ -33,36 +33,36 @@ def read_arrow(path: str) -> pa.RecordBatch:
         return pa.ipc.open_file(file).get_batch(0)
 
 
-def packed(rows: Rows) -> bytes:
-    """For a Beam element. Pickling takes many times as long for each column."""
+def to_bytes(rows: Rows) -> bytes:
+    """Serialises rows as a Beam element. Pickling takes many times as long for each column."""
     sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, rows.schema) as writer:
         writer.write(rows)
     return bytes(sink.getvalue())
 
 
-def unpacked(data: bytes) -> pa.Table:
+def from_bytes(data: bytes) -> pa.Table:
     return pa.ipc.open_stream(data).read_all()
 
 
 def read_parquet(path: str, without: Collection[str] = (), coded: Sequence[str] = ()) -> pa.Table:
-    """Text columns that are `coded` stay dictionary-encoded."""
+    """Reads all columns but `without`. The text columns in `coded` stay dictionary-encoded."""
     source = pa.BufferReader(storage.read_bytes(path))
     file = pyarrow.parquet.ParquetFile(source, read_dictionary=coded)
     names = [name for name in file.schema_arrow.names if name not in without] if without else None
     return file.read(names, use_threads=False)
 
 
-def _repeats(values: pa.Array | pa.ChunkedArray) -> bool:
-    """A dictionary of numbers that seldom repeat costs half the time, and saves no room."""
+def _suits_dictionary(values: pa.Array | pa.ChunkedArray) -> bool:
+    """False for numbers that seldom repeat: a dictionary doubles their time and saves no space."""
     if not pa.types.is_primitive(values.type):
         return True
-    return 2 * len(values[:_ROWS_TO_JUDGE].unique()) <= _ROWS_TO_JUDGE
+    return 2 * len(values[:_SAMPLED_ROWS].unique()) <= _SAMPLED_ROWS
 
 
 def write_parquet(path: str, rows: pa.Table | pa.RecordBatch) -> None:
     with storage.open_write(path) as file:
-        coded = [name for name in rows.schema.names if _repeats(rows.column(name))]
+        coded = [name for name in rows.schema.names if _suits_dictionary(rows.column(name))]
         pyarrow.parquet.write_table(
             pa.table(rows), file, use_dictionary=coded, write_statistics=False
         )

@@ -1,4 +1,4 @@
-"""The progress of a pipeline. Its workers may be anywhere, so they tell it in files' names."""
+"""Shows a pipeline's progress. Workers on any machine report it in the names of empty files."""
 
 import contextlib
 import os
@@ -8,31 +8,31 @@ from typing import NamedTuple
 from estrata import progress, storage
 
 
-class Tally(NamedTuple):
-    folder: str | None  # None if nobody is watching.
+class ProgressReporter(NamedTuple):
+    folder: str | None  # None if progress is not shown.
 
     def add(self, name: object, rows: int, work: int) -> None:
-        """Work that a runner repeats has the same name, and so counts once."""
+        """Reports finished work. If a runner repeats it, the same `name` counts only once."""
         if self.folder:
             storage.write_bytes(os.path.join(self.folder, f"{name}_{rows}_{work}"), b"")
 
 
 @contextlib.contextmanager
-def tallying(title: str, total: int, scratch: str) -> Iterator[Tally]:
-    """Shows what workers add, which comes to `total` work in the end."""
+def show_progress(title: str, total: int, scratch: str) -> Iterator[ProgressReporter]:
+    """Shows the progress that workers report, out of `total` units of work."""
     if not progress.is_wanted():
-        yield Tally(None)
+        yield ProgressReporter(None)
         return
     folder, counted = os.path.join(scratch, "progress"), set[str]()
 
-    def look(shown: progress.Progress) -> None:
+    def poll(shown: progress.Progress) -> None:
         for name in set(storage.list_folder(folder)) - counted:
-            if not name.startswith("."):  # A draft.
+            if not name.startswith("."):  # A file that is still being written.
                 counted.add(name)
                 shown.advance(*map(int, name.split("_")[-2:]))
 
     try:
-        with progress.Progress(title, total, look):
-            yield Tally(folder)
+        with progress.Progress(title, total, poll):
+            yield ProgressReporter(folder)
     finally:
         storage.discard(folder)

@@ -39,7 +39,7 @@ def _local_workers(pieces: int, waits_on_store: bool) -> int:
 def pipeline_options(
     arguments: Sequence[str], pieces: int = 1, waits_on_store: bool = False
 ) -> PipelineOptions:
-    """Beam options whose default runner is local, uses the cores, and downloads nothing."""
+    """Parses Beam's options. The default runner is local, uses the cores and downloads nothing."""
     try:
         options = PipelineOptions(list(arguments))
         standard = options.view_as(StandardOptions)
@@ -74,10 +74,11 @@ def _pipeline(options: PipelineOptions) -> beam.Pipeline:
     if not is_fn_api or options.view_as(DirectOptions).direct_running_mode != "multi_processing":
         return beam.Pipeline(options=options)
     # This runner alone gives its worker processes no options, except through `provision_info`.
-    from apache_beam.portability.api.beam_provision_api_pb2 import ProvisionInfo
+    from apache_beam.portability.api import beam_provision_api_pb2
     from apache_beam.runners.portability.fn_api_runner import fn_runner
 
-    provision, plugins = ProvisionInfo(), options.view_as(SetupOptions).beam_plugins
+    provision = beam_provision_api_pb2.ProvisionInfo()
+    plugins = options.view_as(SetupOptions).beam_plugins
     provision.pipeline_options["beam:option:beam_plugins:v1"] = plugins
     runner = fn_runner.FnApiRunner(provision_info=fn_runner.ExtendedProvisionInfo(provision))
     return beam.Pipeline(runner, options)

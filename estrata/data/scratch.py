@@ -1,4 +1,4 @@
-"""Where a pipeline's intermediate files go: on this machine's disk, if its workers are all here."""
+"""Chooses the folder for a pipeline's intermediate files: a local one if the workers are local."""
 
 import contextlib
 import errno
@@ -30,7 +30,7 @@ def _locked(folder: str) -> Iterator[None]:
 
 
 def _remove_abandoned() -> None:
-    """A killed command leaves its folder unlocked. An empty one may not be locked yet."""
+    """Deletes the unlocked folders of killed commands. An empty one may be new, so it stays."""
     for folder in glob.glob(os.path.join(glob.escape(tempfile.gettempdir()), f"{_PREFIX}*")):
         with contextlib.suppress(OSError):
             if os.stat(folder).st_uid == os.getuid() and os.listdir(folder):
@@ -41,7 +41,7 @@ def _remove_abandoned() -> None:
 def with_scratch(
     work: Callable[[str], T], shared: str, inputs: Sequence[str], beam_arguments: Sequence[str]
 ) -> T:
-    """Calls `work` with a folder: `shared`, which every worker reaches, or a local stand-in."""
+    """Calls `work` with a temporary folder if that is faster and has room, else with `shared`."""
     if not storage.is_remote(shared) or not runner.is_local(beam_arguments):
         return work(shared)
     _remove_abandoned()

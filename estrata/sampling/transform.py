@@ -14,7 +14,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from estrata.columns.statistics import as_floats
-from estrata.data.arrow_files import packed, unpacked
+from estrata.data.arrow_files import from_bytes, to_bytes
 from estrata.data.files.reader import plain
 from estrata.data.reserved import ROW_ID, STRATUM, WEIGHT
 from estrata.sampling.allocation import allocate, ideal_sizes
@@ -75,10 +75,10 @@ class _Candidates:
     rows: pa.Table
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"rows": packed(self.rows)}
+        return vars(self) | {"rows": to_bytes(self.rows)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, rows=unpacked(state["rows"]))
+        vars(self).update(state, rows=from_bytes(state["rows"]))
 
 
 class _Ranking(NamedTuple):

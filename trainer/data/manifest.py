@@ -1,4 +1,4 @@
-"""The prepared data of a job folder, and what it was made from."""
+"""A job folder's prepared data, and the manifest that says what it was made from."""
 
 import dataclasses
 import os
@@ -21,7 +21,9 @@ from trainer.data.schema import Schema
 FORMAT = 1
 
 
-class Source(FrozenModel):
+class SourceFile(FrozenModel):
+    """An input file, as it was when the data was prepared."""
+
     path: str
     size: int
     modified_ns: int
@@ -33,7 +35,7 @@ class RowCounts(FrozenModel):
     eval: int
     sample: int
     unlabelled: int
-    validation: int  # Of the training rows: they choose the weights, and get no gradient.
+    validation: int  # Counted in `train` too. These rows choose the weights, and get no gradient.
 
 
 def _read_stratum(stored: Any) -> Any:
@@ -43,17 +45,17 @@ def _read_stratum(stored: Any) -> Any:
         raise ValueError("it is not a stratum") from None
 
 
-class Split(FrozenModel):
-    """How rows were given their sides: by time, else by group, else at random."""
+class SplitRule(FrozenModel):
+    """How the rows were split: by `time` if set, else by `group` if set, else at random."""
 
     time: str | None = None
-    group: str | None = None  # With a time, it only says which rows are not independent.
-    # Held out are times from this one on, or lots up to this one. None with `data.eval`.
+    group: str | None = None  # With `time`, this only says which rows are correlated.
+    # The earliest held-out time, or the highest held-out hash, from 0 to 1. None with `data.eval`.
     cut: float | None = None
-    start: str | None = None  # A time's cut, as it is written.
+    start: str | None = None  # A time split's `cut`, as text.
     seed: int = 0
-    repeats_are_natural: bool = False
-    common_rows: tuple[int, ...] = ()  # The hashes of rows whose repeats are natural even so.
+    repeats_are_natural: bool = False  # Equal rows are separate observations, and not copies.
+    common_rows: tuple[int, ...] = ()  # Hashes of very common rows, which never count as copies.
     notes: tuple[str, ...] = ()
 
     @property
@@ -68,7 +70,7 @@ class Split(FrozenModel):
 
     @property
     def setting(self) -> str | dict[str, str]:
-        """As `data.split` asks for it."""
+        """The value of `data.split` that gives this rule."""
         return {self.rule: self.column} if self.column else "random"
 
     @property
@@ -88,26 +90,28 @@ class Split(FrozenModel):
         return " ".join([opening, *self.notes])
 
 
-class Start(FrozenModel):
+class WarmStartRecord(FrozenModel):
     """The run that a warm start continues."""
 
     folder: str
-    digest: str  # Of its weights.
+    digest: str  # A digest of its weights.
     global_step: int
     weight_decay: float
     has_folds: bool
     # The split and the training files of that run, and of any that it continued in turn.
     ancestors: tuple[dict[str, Any], ...]
-    learnt_rows: int = 0  # Training rows that it has learnt already, and that no shard holds.
+    learnt_rows: int = 0  # Rows that it trained on, which were left out of the new shards.
     positive: str | None = None
-    # The vocabularies' sizes in the first of the ancestors. Release 0.2.0 noted none.
+    # The vocabulary sizes of the first ancestor. Release 0.2.0 did not record them.
     first_id_counts: tuple[int, ...] | None = None
 
 
 class Manifest(FrozenModel):
+    """The contents of `prepared/manifest.json`. Its field names are a stored format."""
+
     format: int = FORMAT
     settings: dict[str, Any]
-    sources: dict[str, tuple[Source, ...]]
+    sources: dict[str, tuple[SourceFile, ...]]
     table: Schema
     statistics: Statistics
     rows: RowCounts
@@ -115,9 +119,9 @@ class Manifest(FrozenModel):
     eval_files: int
     design: dict[str, Any]  # The fields of LossStrata, so that the sample can be drawn again.
     strata: tuple[Annotated[Stratum, pydantic.BeforeValidator(_read_stratum)], ...]
-    split: Split | None = None  # None in folders of 0.1.0, which one shuffle divided.
-    slice_edges: dict[str, tuple[float, ...]] = {}  # Of the slice columns that are binned.
-    start: Start | None = None
+    split: SplitRule | None = None  # None in folders of 0.1.0, which one shuffle split.
+    slice_edges: dict[str, tuple[float, ...]] = {}  # The bin edges of numeric slice columns.
+    start: WarmStartRecord | None = None
 
     @property
     def gradient_rows(self) -> int:
@@ -125,7 +129,7 @@ class Manifest(FrozenModel):
         return self.rows.train - self.rows.validation - learnt
 
     def with_positive(self, named: str | None) -> "Manifest":
-        """Unless one is named, a warm start has the class of the run that it continues."""
+        """Sets the positive class. If none is named, a warm start keeps the earlier run's."""
         if named is None and self.start:
             named = self.start.positive
         class_rows = self.statistics.class_rows or self.statistics.label_mean
@@ -141,15 +145,15 @@ class Manifest(FrozenModel):
 
     @property
     def stated_split(self) -> dict[str, Any]:
-        """As `result.json` has it."""
-        split = self.split or Split(
+        """The `split` field of `result.json`."""
+        split = self.split or SplitRule(
             cut=None if self.sources["eval"] else 0.0, repeats_are_natural=True
         )
         stated = {"rule": split.rule, "column": split.column, "from": split.start}
         return stated | {"description": split.description}
 
 
-Stored = TypeVar("Stored", bound=FrozenModel)
+Record = TypeVar("Record", bound=FrozenModel)
 
 
 def refuse_newer(stored: Any, where: str) -> None:
@@ -158,8 +162,8 @@ def refuse_newer(stored: Any, where: str) -> None:
         raise JobError(f"{where} was written by a newer estrata; upgrade to read it.")
 
 
-def read_stored(kind: type[Stored], path: str, remedy: str) -> Stored | None:
-    """None for a file that is absent, or may be half written."""
+def read_stored(kind: type[Record], path: str, remedy: str) -> Record | None:
+    """Reads a JSON file as `kind`. Returns None if it is absent or half written."""
     if (stored := storage.read_json(path)) is None:
         return None
     refuse_newer(stored, os.path.dirname(path))
@@ -190,14 +194,14 @@ class Prepared:
         )
 
     def start(self, name: str) -> str:
-        """A file of what a warm start took from the earlier run."""
+        """The path of a file that a warm start took from the earlier run."""
         return os.path.join(self.folder, "start", name)
 
     def eval_file(self, index: int) -> str:
         return os.path.join(self.folder, "eval", f"part-{index:05d}.parquet")
 
     def sample_path(self, final: bool = False) -> str:
-        """The final sample is a draw of its own only if the first one steers training."""
+        """The sample's path. With `eval.stop_after`, the final figures use a second sample."""
         second = os.path.join(self.folder, "sample-final.parquet")
         if final and self.require_manifest().settings.get("eval.stop_after is set"):
             return second

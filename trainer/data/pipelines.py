@@ -19,7 +19,7 @@ from estrata.data.files import reader, small_files
 from estrata.data.files.formats import RawBatch
 from estrata.data.files.remote import fetch_beginnings, for_each_file, size_of
 from estrata.data.files.small_files import Read
-from estrata.data.pipeline_progress import Tally, tallying
+from estrata.data.pipeline_progress import ProgressReporter, show_progress
 from estrata.data.pipelines import Bundle, Piece, PieceReader, ReadTable
 from estrata.errors import DataError
 from estrata.sampling.bins import MOST_UNBINNED, can_be_binned, slice_values
@@ -31,11 +31,20 @@ from trainer.tasks.labels import Seen
 
 @dataclasses.dataclass
 class Ingested:
+    """What reading a set of files found.
+
+    Attributes:
+        rows: The number of labelled rows, which the parts hold.
+        counts: The rows with each value, for class labels and slice columns.
+        binned: The slice columns with too many numbers to count, which are cut into bins.
+        seen: For each label, the values that decide its classes or its range.
+    """
+
     parts: list[Part] = dataclasses.field(default_factory=list)
     rows: int = 0
     unlabelled: int = 0
     counts: dict[str, collections.Counter[str]] = dataclasses.field(default_factory=dict)
-    binned: set[str] = dataclasses.field(default_factory=set)  # Slice columns; not counted.
+    binned: set[str] = dataclasses.field(default_factory=set)
     seen: list[set[Any]] = dataclasses.field(default_factory=list)
 
 
@@ -47,8 +56,8 @@ def _check_limit(schema: Schema, name: str, values: int, where: str) -> None:
         )
 
 
-def _joined(reads: Sequence[Read], paths: Sequence[str]) -> tuple[RawBatch, NDArray[np.int64]]:
-    """The rows, whose places now name their file; and the row at which each read begins."""
+def _concatenate(reads: Sequence[Read], paths: Sequence[str]) -> tuple[RawBatch, NDArray[np.int64]]:
+    """Returns one batch whose error messages name the file, and the row where each read begins."""
     starts = np.cumsum([0, *(len(read.batch.cells) for read in reads[:-1])])
 
     def place(row: int) -> str:
@@ -61,13 +70,15 @@ def _joined(reads: Sequence[Read], paths: Sequence[str]) -> tuple[RawBatch, NDAr
 
 @dataclasses.dataclass(frozen=True)
 class _PartWriter:
+    """Writes each piece of input as parts, and a JSON file with a summary of each part."""
+
     schema: Schema
     counted: Sequence[str]
     folder: str
     open_table: Callable[[str], reader.Table]
-    tally: Tally
+    reporter: ProgressReporter
 
-    def _parts(self, piece: Piece | Bundle) -> Iterator[list[Read]]:
+    def _read(self, piece: Piece | Bundle) -> Iterator[list[Read]]:
         if isinstance(piece, Bundle):
             fetch_beginnings(piece.paths)
             return small_files.read_together(map(self.open_table, piece.paths))
@@ -75,16 +86,18 @@ class _PartWriter:
         return ([Read(0, batch)] for batch in piece.table.read(piece.split, coded=coded))
 
     def write_piece(self, piece: Piece | Bundle) -> None:
-        stem, notes = os.path.join(self.folder, piece.name), []
+        stem, summaries = os.path.join(self.folder, piece.name), []
         with runner.reporting(self.folder, piece.name):
-            for number, reads in enumerate(self._parts(piece)):
-                notes.append(note := self._write(f"{stem}-{number:06d}.arrow", piece, reads))
-                self.tally.add(f"{piece.name}-{number}", note["rows"] + note["unlabelled"], 0)
-        storage.write_json(f"{stem}.json", notes)
-        self.tally.add(piece.name, 0, piece.size)
+            for number, reads in enumerate(self._read(piece)):
+                summaries.append(summary := self._write(f"{stem}-{number:06d}.arrow", piece, reads))
+                self.reporter.add(
+                    f"{piece.name}-{number}", summary["rows"] + summary["unlabelled"], 0
+                )
+        storage.write_json(f"{stem}.json", summaries)
+        self.reporter.add(piece.name, 0, piece.size)
 
     def _write(self, path: str, piece: Piece | Bundle, reads: Sequence[Read]) -> dict[str, Any]:
-        batch, starts = _joined(reads, piece.paths)
+        batch, starts = _concatenate(reads, piece.paths)
         names = [label.name for label in self.schema.labels]
         labelled = functools.reduce(
             pc.and_, (batch.cells.column(name).is_valid() for name in names)
@@ -100,14 +113,14 @@ class _PartWriter:
         counts, numeric = {}, [name for name in self.counted if can_be_binned(rows.column(name))]
         for name in self.counted:
             counted = pc.value_counts(slice_values(rows, name))
-            if name in numeric:  # Enough to show that it is to be binned.
+            if name in numeric:  # This many values are enough to show that it needs bins.
                 counted = counted[: MOST_UNBINNED + 1]
             _check_limit(self.schema, name, len(counted), piece.paths[reads[0].number])
             counts[name] = {item["values"]: item["counts"] for item in counted.to_pylist()}
         write_arrow(path, rows)
         sizes = np.diff(starts, append=rows.num_rows)
         filled = np.flatnonzero(sizes)
-        hashes = row_hashes.content(self.schema, decode_dictionaries(rows.take(starts[filled])))
+        hashes = row_hashes.hash_rows(self.schema, decode_dictionaries(rows.take(starts[filled])))
         return {
             "path": path,
             "rows": rows.num_rows,
@@ -122,13 +135,13 @@ class _PartWriter:
         }
 
 
-def _origins(note: dict[str, Any], places: dict[int, int]) -> tuple[tuple[int, int], ...]:
-    """`places` has each input file's next place, and is moved on."""
+def _origins(summary: dict[str, Any], locations: dict[int, int]) -> tuple[tuple[int, int], ...]:
+    """A part's `origins`. Advances `locations`, which has each input file's next location."""
     origins, start = [], 0
-    for number, rows, first_hash in note["files"]:
-        place = places.get(number, first_hash >> 1)
-        origins.append((start, place))
-        places[number], start = place + rows, start + rows
+    for number, rows, first_hash in summary["files"]:
+        location = locations.get(number, first_hash >> 1)
+        origins.append((start, location))
+        locations[number], start = location + rows, start + rows
     return tuple(origins)
 
 
@@ -140,37 +153,43 @@ def ingest(
     beam_arguments: Sequence[str],
     open_table: Callable[[str], reader.Table] | None = None,
 ) -> Ingested:
-    """Once `schema.classes` is known, any other label is an error."""
+    """Writes the labelled rows to `folder`. A label outside `schema.classes`, if set, raises."""
     counted = list(dict.fromkeys([*schema.class_labels, *slices]))
     open_table = open_table or functools.partial(reader.Table.with_labels, schema)
     storage.remove(folder)
     size = sum(map(size_of, paths))
-    # Opening tiny files is Python's work, at which threads only hinder each other.
+    # Opening a tiny file holds the GIL, so more threads would only be slower.
     are_tiny = size < small_files.TINY_BYTES * len(paths) and not any(map(storage.is_remote, paths))
     pieces = pipelines.count_pieces(paths[:1] if are_tiny else paths)
-    with tallying("Reading", size, folder) as tally:
-        writer = _PartWriter(schema, counted, folder, open_table, tally)
+    with show_progress("Reading", size, folder) as reporter:
+        writer = _PartWriter(schema, counted, folder, open_table, reporter)
         steps = runner.by_file(folder, open=open_table, write=writer.write_piece)
         piece_reader = PieceReader(steps["open"], steps["write"], folder, bundles_small_files=True)
         read = ReadTable(paths, piece_reader=piece_reader)
         runner.run(lambda pipeline: pipeline | read, beam_arguments, folder, pieces, paths)
+    return _merge_summaries(schema, counted, paths, folder)
+
+
+def _merge_summaries(
+    schema: Schema, counted: Sequence[str], paths: Sequence[str], folder: str
+) -> Ingested:
     found = Ingested(counts={name: collections.Counter() for name in counted})
     found.seen = [set() for _ in schema.labels]
     files = [name for name in storage.list_folder(folder) if name.endswith(".json")]
-    noted = for_each_file(storage.read_json, [os.path.join(folder, file) for file in files])
-    places: dict[int, int] = {}
-    for file, notes in zip(files, noted, strict=True):
-        for note in notes:
-            if note["rows"]:
-                origins = _origins(note, places)
-                found.parts.append(Part(note["path"], found.rows, note["rows"], origins))
-            for known, more in zip(found.seen, note["seen"], strict=True):
+    saved = for_each_file(storage.read_json, [os.path.join(folder, file) for file in files])
+    locations: dict[int, int] = {}
+    for file, summaries in zip(files, saved, strict=True):
+        for summary in summaries:
+            if summary["rows"]:
+                origins = _origins(summary, locations)
+                found.parts.append(Part(summary["path"], found.rows, summary["rows"], origins))
+            for known, more in zip(found.seen, summary["seen"], strict=True):
                 known.update(more)
-            found.rows += note["rows"]
-            found.unlabelled += note["unlabelled"]
-            for name, counts in note["counts"].items():
+            found.rows += summary["rows"]
+            found.unlabelled += summary["unlabelled"]
+            for name, counts in summary["counts"].items():
                 found.counts[name].update(counts)
-                if name in note["numeric"] and len(found.counts[name]) > MOST_UNBINNED:
+                if name in summary["numeric"] and len(found.counts[name]) > MOST_UNBINNED:
                     found.binned.add(name)
                 if name in found.binned:
                     found.counts[name].clear()

@@ -21,7 +21,7 @@ from serving.servable import WARM_UP
 from serving.tensors import to_proto
 from trainer.data.manifest import FORMAT, Manifest
 from trainer.data.schema import Schema
-from trainer.data.splitting.overlap import record_of
+from trainer.data.splitting.overlap import split_record
 from trainer.model.eval_metrics import THRESHOLD
 from trainer.model.examples import parse_examples
 from trainer.model.final_figures import FinalPass
@@ -140,7 +140,7 @@ def _record(manifest: Manifest, metrics: dict[str, Any]) -> dict[str, Any]:
             if name not in ("global_step", "loss", THRESHOLD) and np.isfinite(value)
         },
         "rows": manifest.rows.model_dump() | {"final": manifest.rows.sample},
-        "split": record_of(manifest.split) if manifest.split else None,
+        "split": split_record(manifest.split) if manifest.split else None,
         "continues": list(manifest.start.ancestors) if manifest.start else [],
         # File names only, so that a shared export does not reveal the machine's folders.
         "data": {

@@ -15,7 +15,7 @@ from estrata.data import pipelines, runner
 from estrata.data.files.discovery import find_files
 from estrata.data.files.remote import fetch_beginnings
 from estrata.data.options import ReadOptions
-from estrata.data.pipeline_progress import Tally, tallying
+from estrata.data.pipeline_progress import ProgressReporter, show_progress
 from estrata.errors import JobError
 from estrata.prediction import read_progress
 from estrata.prediction.saved_model import SavedModel, read_record
@@ -75,19 +75,21 @@ def _by_signature(
     return functools.partial(open_source, options=reading), predict_piece
 
 
-def _tallied(
-    batches: Iterator[pa.RecordBatch], piece: pipelines.Piece | pipelines.Bundle, tally: Tally
+def _report_progress(
+    batches: Iterator[pa.RecordBatch],
+    piece: pipelines.Piece | pipelines.Bundle,
+    reporter: ProgressReporter,
 ) -> Iterator[pa.RecordBatch]:
     if isinstance(piece, pipelines.Piece) and piece.split.length is None:  # It may take long.
         for place, (batch, size) in enumerate(read_progress.with_bytes(batches, piece.table.file)):
             yield batch
-            tally.add(f"{piece.name}-{place}", batch.num_rows, size)
+            reporter.add(f"{piece.name}-{place}", batch.num_rows, size)
         return
     rows = 0
     for batch in batches:
         rows += batch.num_rows
         yield batch
-    tally.add(piece.name, rows, piece.size)
+    reporter.add(piece.name, rows, piece.size)
 
 
 def batch_predict(
@@ -117,17 +119,19 @@ def batch_predict(
             threading.Thread(target=_warm_up, args=[export_dir]).start()
     parts = rf"part-\d{{6}}-\d{{6}}\.{file_format}"
 
-    def write(piece: pipelines.Piece | pipelines.Bundle, tally: Tally) -> None:
+    def write(piece: pipelines.Piece | pipelines.Bundle, reporter: ProgressReporter) -> None:
         path = os.path.join(folder, f"part-{piece.name}.{file_format}")
         with runner.reporting(folder, piece.name), storage.open_write(path) as stream:
-            batches = _tallied(predict_piece(piece), piece, tally)
+            batches = _report_progress(predict_piece(piece), piece, reporter)
             rows = tables.write_batches(stream, batches, file_format == "parquet")
         if not rows:
             storage.remove(path)
 
     try:
-        with tallying(read_progress.TITLE, read_progress.total_bytes(paths), folder) as tally:
-            predict = functools.partial(write, tally=tally)
+        with show_progress(
+            read_progress.TITLE, read_progress.total_bytes(paths), folder
+        ) as reporter:
+            predict = functools.partial(write, reporter=reporter)
             piece_reader = pipelines.PieceReader(open_table, predict, folder, is_by_schema)
             read = pipelines.ReadTable(paths, piece_reader=piece_reader)
             pieces = pipelines.count_pieces(paths)

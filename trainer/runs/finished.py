@@ -15,7 +15,7 @@ from estrata.evaluation.estimates import Estimate
 from estrata.evaluation.summary import estimate_figures
 from trainer.data.exports import export_record, export_schema, outputs_of
 from trainer.data.manifest import FORMAT, Prepared
-from trainer.data.splitting.overlap import Comparable, comparable_rows
+from trainer.data.splitting.overlap import ComparableRows, comparable_rows
 from trainer.job import load_job
 from trainer.model.final_figures import FinalPass
 from trainer.runs.ownership import owning
@@ -57,7 +57,7 @@ class FinishedRun:
         outputs = outputs_of(self.export_dir, self.manifest.table, self.sample)
         return estimate_figures(self.manifest.eval_config(self._slices), self.sample, outputs)
 
-    def rows_to_compare(self, reference: str) -> Comparable:
+    def rows_to_compare(self, reference: str) -> ComparableRows:
         return comparable_rows(self.manifest, self.sample, export_record(reference))
 
     def compare(self, reference: str, rows: pa.Table | None = None) -> dict[str, Estimate]:

@@ -16,7 +16,7 @@ from estrata.columns.arrow import cast_to_text
 from estrata.columns.kinds import AnyColumn, Column
 from estrata.errors import JobError
 from estrata.validation import FrozenModel
-from trainer.data.manifest import FORMAT, Source, read_stored
+from trainer.data.manifest import FORMAT, SourceFile, read_stored
 from trainer.data.schema import Schema
 from trainer.runs.results import RESULT, stored_json
 
@@ -34,7 +34,7 @@ class SearchIndex(FrozenModel):
 
     format: int = FORMAT
     settings: dict[str, Any]
-    sources: dict[str, tuple[Source, ...]]
+    sources: dict[str, tuple[SourceFile, ...]]
     table: Schema
     partition_columns: tuple[AnyColumn, ...]
     keys: tuple[Key, ...]

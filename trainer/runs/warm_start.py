@@ -9,7 +9,7 @@ from estrata.errors import JobError
 from estrata.logging import quiet
 from trainer.data.changes import Change, OtherChange
 from trainer.data.exports import export_record
-from trainer.data.manifest import Manifest, Prepared, Start
+from trainer.data.manifest import Manifest, Prepared, WarmStartRecord
 from trainer.data.preparation.seen_rows import SeenRows
 from trainer.data.preparation.warm_start import CannotContinueError, WarmStart
 from trainer.job import load_job
@@ -81,10 +81,10 @@ class EarlierRun:
             if was != now:
                 raise CannotContinueError(f"model.{name} was {was} and is now {now}.")
 
-    def _start(self, first_id_counts: tuple[int, ...]) -> Start:
+    def _start(self, first_id_counts: tuple[int, ...]) -> WarmStartRecord:
         record = export_record(os.path.join(self._folder, self._result["export_dir"]))
         own = {"split": record.get("split"), "data": {"train": record["data"]["train"]}}
-        return Start(
+        return WarmStartRecord(
             folder=self._folder,
             digest=self._digest,
             global_step=self._result["global_step"],

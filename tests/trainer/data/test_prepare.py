@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from estrata import progress
 from estrata.data.arrow_files import read_parquet
 from estrata.data.files import formats
-from estrata.data.pipeline_progress import tallying
+from estrata.data.pipeline_progress import show_progress
 from estrata.data.reserved import ROW_ID, STRATUM, WEIGHT
 from estrata.errors import DataError, JobError
 from estrata.sampling.randomness import shuffled_positions
@@ -222,10 +222,10 @@ def test_the_shuffle_is_the_feistel_network_that_earlier_folders_were_made_with(
 
 def test_workers_in_other_processes_report_their_progress(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(progress, "_IN_A_LOG", (0.01, 0.01))
-    with progress.shown(), tallying("Reading", 8, str(tmp_path)) as tally:
+    with progress.shown(), show_progress("Reading", 8, str(tmp_path)) as reporter:
         for name in ("first", "second", "second"):  # A runner may do some work twice.
             worker = multiprocessing.get_context("fork").Process(
-                target=tally.add, args=(name, 500, 3)
+                target=reporter.add, args=(name, 500, 3)
             )
             worker.start()
             worker.join(30)

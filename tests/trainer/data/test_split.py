@@ -208,9 +208,9 @@ def test_a_row_keeps_its_side_when_rows_and_files_are_added_and_renamed(
 def test_lists_and_missing_cells_hash_by_value_wherever_a_batch_begins():
     lists = [[1.0, 2.0], None, [2.0, 1.0], [1.0, 2.0], [0.0], [-0.0]]
     rows = pa.record_batch({"v": lists, "t": ["a", None, "a", "a", None, None]})
-    hashes = row_hashes.of_columns(rows, ["v", "t"])
+    hashes = row_hashes.hash_columns(rows, ["v", "t"])
     assert list(pd.factorize(hashes)[0]) == [0, 1, 2, 0, 3, 3]
-    assert list(row_hashes.of_columns(rows[2:], ["t", "v"])) == list(hashes[2:])
+    assert list(row_hashes.hash_columns(rows[2:], ["t", "v"])) == list(hashes[2:])
 
 
 @pytest.mark.parametrize(("seed", "fraction"), [(0, 0.01), (1, 0.2), (2, 0.2), (3, 0.99)])

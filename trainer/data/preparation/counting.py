@@ -1,7 +1,7 @@
-"""Counts the values of columns with many of them, over every training row.
+"""Builds the vocabularies of columns with many ids, by counting over every training row.
 
-Each part is counted alone, and its counts are grouped by a hash of the value. Each group is then
-added up alone, and keeps only its share of the largest vocabulary. So memory is bounded.
+To bound memory, each part is counted separately, and its counts are grouped by a hash of the value.
+Each group is then added up separately, and keeps only its share of the largest allowed vocabulary.
 """
 
 import dataclasses
@@ -24,7 +24,7 @@ from estrata.types import Rows
 from trainer.data.schema import Schema
 
 _ROWS_PER_GROUP = 4_000_000
-_ITEMS_PER_NEW_VALUE = 4  # About, in a part's text.
+_ITEMS_PER_NEW_VALUE = 4  # Roughly how many of a text's words there are for each distinct one.
 _IDS_PER_BUCKET = 10
 _COMMON_ROWS, _MOST_COMMON = 100, 1000
 _COMMONEST_FIRST = [("rows", "descending"), ("value", "ascending")]
@@ -36,11 +36,11 @@ def _digest(text: bytes) -> str:
 
 
 def id_candidates(schema: Schema, rows: pa.Table, time: str | None = None) -> tuple[str, ...]:
-    """The features that are worth counting, by a sample of the training rows."""
-    _, places, counts = np.unique(
+    """The features that may hold ids, judged from a sample of the training rows."""
+    _, inverse, counts = np.unique(
         schema.eval_task.truth(rows)[:, 0], return_inverse=True, return_counts=True
     )
-    ranks = (np.cumsum(counts) - counts / 2)[places]  # So that no wild label decides.
+    ranks = (np.cumsum(counts) - counts / 2)[inverse]  # Ranks, so that outliers do not decide.
     labels = LabelRanks(ranks, None)
     if time:
         order = np.argsort(as_floats(rows[time]), kind="stable")
@@ -52,10 +52,10 @@ def id_candidates(schema: Schema, rows: pa.Table, time: str | None = None) -> tu
 class IdCounter:
     schema: Schema
     scratch: str
-    folder: str  # Of the vocabularies.
+    folder: str  # Where the vocabularies are written.
     parts: int
     rows: int
-    known: Mapping[str, Vocabulary] | None = None  # A warm start's, which can only grow.
+    known: Mapping[str, Vocabulary] | None = None  # A warm start's vocabularies, to extend.
 
     @property
     def groups(self) -> int:
@@ -63,13 +63,13 @@ class IdCounter:
         return -(-self.rows * max(longest // _ITEMS_PER_NEW_VALUE, 1) // _ROWS_PER_GROUP)
 
     def _path(self, stage: str, name: str, number: int) -> str:
-        return os.path.join(self.scratch, stage, f"{self._place(name)}-{number:06d}.arrow")
+        return os.path.join(self.scratch, stage, f"{self._index(name)}-{number:06d}.arrow")
 
-    def _place(self, name: str) -> int:
+    def _index(self, name: str) -> int:
         return [column.name for column in self.schema.features].index(name)
 
     def count(self, part: int, rows: Rows, names: Sequence[str]) -> None:
-        """Writes a batch for each group."""
+        """Counts one part's values, and writes a file with one batch for each group."""
         for column in self.schema.named(names):
             counted = pc.value_counts(column.id_text(rows.column(column.name)).drop_null())
             values = ids.keys(counted.field("values")).cast(pa.large_string())
@@ -87,6 +87,7 @@ class IdCounter:
                     writer.write_batch(counts.take(own))
 
     def add_up(self, name: str, group: int) -> None:
+        """Adds up one group's counts over all the parts."""
         batches = []
         for part in range(self.parts):
             with storage.open_read(self._path("counted", name, part)) as file:
@@ -95,19 +96,19 @@ class IdCounter:
         totals = totals.aggregate([("rows", "sum")]).select(["value", "rows_sum"])
         counted = pc.sum(totals["rows_sum"], min_count=0).as_py()
         storage.write_json(self._path("added", name, group) + ".json", counted)
-        # Values seen once stand in for the unseen, so the model learns what to make of those.
+        # Values seen once share the id of unseen values, so that its embedding is trained.
         totals = totals.rename_columns(_COUNTS.names).filter(pc.field("rows") > 1)
-        # Groups differ in size by chance, and one more than the limit shows that it was passed.
+        # Keep twice an even share, as groups vary in size, and one more to detect an overflow.
         if totals.num_rows > (share := 2 * MAX_IDS // self.groups + 1):
             totals = totals.sort_by(_COMMONEST_FIRST)[:share]
         columns = [column.combine_chunks() for column in totals.columns]
         write_arrow(self._path("added", name, group), pa.record_batch(columns, _COUNTS))
 
-    def _grown(
+    def _extend(
         self, column: Column, known: Vocabulary, totals: pa.Table, counted: int
     ) -> Vocabulary:
-        """Every value keeps its id. Only a full vocabulary has buckets, so theirs stay too."""
-        values = hashed(column, ids.read_vocabulary(known))  # Those of 0.2.0 are all in clear.
+        """Appends new values. One with hash buckets is full, so the buckets keep their ids too."""
+        values = hashed(column, ids.read_vocabulary(known))  # Release 0.2.0 hashed none.
         totals = totals.set_column(0, "value", hashed(column, totals["value"].combine_chunks()))
         is_known, counts = np.asarray(pc.is_in(totals["value"], values)), totals["rows"].to_numpy()
         room = 0 if known.buckets else MAX_IDS - known.size
@@ -118,31 +119,31 @@ class IdCounter:
         coverage = (counts[is_known].sum() + added[added > 2].sum()) / max(counted, 1)
         changed = {"digest": _digest(text), "size": known.size + len(added), "coverage": coverage}
         changed["has_hashes"] = ids.has_hashes(values)
-        grown = known.found_in(self.folder).model_copy(update=changed)
-        storage.write_bytes(grown.path, text)
-        return grown
+        extended = known.found_in(self.folder).model_copy(update=changed)
+        storage.write_bytes(extended.path, text)
+        return extended
 
     def write_vocabularies(self, names: Iterable[str], statistics: Statistics) -> None:
-        """Writes the vocabularies that have turned out large, and notes them."""
-        for column in self.schema.named(sorted(set(names), key=self._place)):
+        """Writes the vocabularies that are large enough, and adds them to `statistics.large`."""
+        for column in self.schema.named(sorted(set(names), key=self._index)):
             paths = [self._path("added", column.name, group) for group in range(self.groups)]
             counted = sum(storage.read_json(f"{path}.json") for path in paths)
             totals = pa.Table.from_batches(list(map(read_arrow, paths)), _COUNTS)
             if self.known:
-                statistics.large[column.name] = self._grown(
+                statistics.large[column.name] = self._extend(
                     column, self.known[column.name], totals, counted
                 )
                 continue
             kept = totals.sort_by(_COMMONEST_FIRST)[:MAX_IDS]
             counts, is_cut = kept["rows"].to_numpy(), totals.num_rows > MAX_IDS
-            # The rows whose value would be here even without that very row.
+            # The share of rows whose value would be in the vocabulary even without that row.
             coverage = counts[counts > (counts[-1] if is_cut else 2)].sum() / max(counted, 1)
             if not column.keeps_ids(kept.num_rows, coverage):
                 continue
             values = ids.without_repeats(hashed(column, kept["value"].combine_chunks()))
             text = ids.as_lines(values)
             vocabulary = statistics.large[column.name] = Vocabulary(
-                file=f"ids-{self._place(column.name)}.txt",
+                file=f"ids-{self._index(column.name)}.txt",
                 digest=_digest(text),
                 size=kept.num_rows,
                 buckets=MAX_IDS // _IDS_PER_BUCKET if is_cut else 0,

@@ -14,7 +14,7 @@ import pyarrow as pa
 from estrata import storage
 from estrata.columns.statistics import Statistics
 from estrata.data import runner
-from estrata.data.arrow_files import packed, unpacked
+from estrata.data.arrow_files import from_bytes, to_bytes
 from estrata.evaluation.profile import build_profile, with_large
 from estrata.sampling.pilot import Pilot
 from trainer.data import advice
@@ -105,10 +105,10 @@ class Fitter:
         positions, first = self.assignment.positions(part), self.assignment.held_out
         mask = (positions >= first) & (positions < first + self._fit_rows)
         rows = part.read(mask).append_column(_POSITION, pa.array(positions[mask]))
-        return [(runner.ALL, packed(rows))]
+        return [(runner.ALL, to_bytes(rows))]
 
     def _fit(self, next_keys: range, _: Any, batches: Iterable[bytes]) -> runner.Pairs:
-        rows = pa.concat_tables(map(unpacked, batches)).sort_by(_POSITION)
+        rows = pa.concat_tables(map(from_bytes, batches)).sort_by(_POSITION)
         with runner.reporting(self.scratch, "fit"):
             names = self._fit_on_sample(rows)
         if self._needs_counting_pass:
@@ -122,7 +122,7 @@ class Fitter:
         """Saves all that the sample decides. Returns the columns whose ids are to be counted."""
         statistics = self.earlier_statistics or fit_statistics(self.schema, rows)
         if self.warm_start:
-            statistics = self.warm_start.statistics(self.schema, statistics)
+            statistics = self.warm_start.adapt_statistics(self.schema, statistics)
         time = self.assignment.splitter.split.time if self.assignment.splitter else None
         profiles, names = None, tuple[str, ...]()
         with ThreadPoolExecutor(1) as pool:  # The other workers are idle during this step.

@@ -1,4 +1,4 @@
-"""Works out a job's schema from its settings and the start of its training data."""
+"""Infers a job's schema from its settings and the first rows of its training data."""
 
 from collections.abc import Callable, Collection, Sequence
 from typing import TypeVar
@@ -18,7 +18,7 @@ from trainer.settings import Job, SplitBy
 from trainer.tasks import TASKS
 from trainer.tasks.labels import OtherTaskError, Seen, infer_task
 
-Read = TypeVar("Read")
+Result = TypeVar("Result")
 
 
 def read_options(job: Job) -> ReadOptions:
@@ -26,7 +26,7 @@ def read_options(job: Job) -> ReadOptions:
 
 
 def _shared_folders(first: Format, paths: Sequence[str]) -> list[str]:
-    """A folder that holds every file, such as `split=train`, is no feature."""
+    """The partition columns, such as `split=train`, that have one value for every file."""
     return [
         name
         for name, value in first.folder_cells.items()
@@ -34,10 +34,10 @@ def _shared_folders(first: Format, paths: Sequence[str]) -> list[str]:
     ]
 
 
-def _with_fields(
+def _expand_fields(
     first: Format, names: Sequence[str], kept_whole: Collection[str] = ()
 ) -> list[str]:
-    """Puts `user.age` and the other fields in the place of `user`."""
+    """Replaces an object's name, such as `user`, by those of its fields, such as `user.age`."""
     found = []
     for name in names:
         found += [name] if name in kept_whole else first.fields_of(name) or [name]
@@ -45,7 +45,7 @@ def _with_fields(
 
 
 def _check_time(split: SplitBy, column: Column | None) -> None:
-    """`column` is None for the key, which is read as text."""
+    """Raises unless the column can order rows. It is None for the key, which is read as text."""
     if column is None:
         raise JobError(f"data.split: {split.time!r} is the key, so it cannot also be the time.")
     if pa.types.is_timestamp(column.arrow_type) or (column.is_amount and not split.start):
@@ -58,48 +58,48 @@ def _check_time(split: SplitBy, column: Column | None) -> None:
 
 
 def _is_stored_as_text(file: Format, sample: pa.Array) -> bool:
-    """Every cell of a CSV file is text, so only a format with types can say."""
+    """False for CSV and its like, where every cell is text whatever it means."""
     return isinstance(file, Columnar) and is_text(sample.type)
 
 
 def infer_schema(job: Job, paths: Sequence[str]) -> Schema:
-    """The schema, without its classes: those need every row."""
+    """Infers the schema, except for its classes, which need a pass over every row."""
     data, options = job.data, read_options(job)
     first = reader.open_file(paths[0], options)
     key = [data.key] if data.key else []
     weight = [data.weight] if data.weight else []
     if not first.names:
         raise DataError(f"{first.path} has no rows.")
-    chosen = _with_fields(first, data.features, kept_whole=data.kinds)
-    ignored = _with_fields(first, data.ignore)
+    chosen = _expand_fields(first, data.features, kept_whole=data.kinds)
+    ignored = _expand_fields(first, data.ignore)
     named = [*data.label, *key, *chosen, *job.eval.slices, *ignored, *data.kinds, *data.shapes]
     split = data.split or SplitBy()
     split_by = [split.column] if split.column else []
     named += [*weight, *split_by]
     reader.require_columns(first, named)
-    # A column goes by the job's spelling of its name.
+    # Use the job's spelling of each column's name.
     renamed = {found: name for name, found in match_names(named, first.names).items()}
     present = [renamed.get(name, name) for name in first.names]
     taken = {"", *data.label, *key, *weight, *ignored, *_shared_folders(first, paths)}
     # An object is used whole only where the job says so, and then its fields are not.
     taken.update(name for name in first.objects if renamed.get(name) not in data.kinds)
-    taken.update(_with_fields(first, [*data.label, *key]), data.ignore)
-    taken.update(set(_with_fields(first, list(data.kinds))) - set(data.kinds))
+    taken.update(_expand_fields(first, [*data.label, *key]), data.ignore)
+    taken.update(set(_expand_fields(first, list(data.kinds))) - set(data.kinds))
     features = [name for name in chosen or present if name in data.features or name not in taken]
     if not features:
         raise DataError(f"{first.path} has no column left to learn from.")
     used = [*features, *data.label, *weight]
     extras = [n for n in dict.fromkeys([*job.eval.slices, *split_by]) if n not in (*used, *key)]
-    beginning = reader.FirstRows(first, paths, [*used, *extras])
-    if not beginning.samples:
+    first_rows = reader.FirstRows(first, paths, [*used, *extras])
+    if not first_rows.samples:
         raise DataError(f"{first.path} has no rows.")
 
     def column(name: str) -> Column:
         if name in data.shapes:
             shaped = Array(name=name, shape=data.shapes[name], missing=data.missing)
-            return shaped.infer_settings(beginning.samples[name])
+            return shaped.infer_settings(first_rows.samples[name])
         is_only_feature = name not in (*data.label, *job.eval.slices, *split_by)
-        return beginning.column(name, data.kinds.get(name), is_only_feature)
+        return first_rows.column(name, data.kinds.get(name), is_only_feature)
 
     labels = [column(name) for name in data.label]
     for found in (*labels, *map(column, {*job.eval.slices, *split_by} - set(key))):
@@ -107,29 +107,29 @@ def infer_schema(job: Job, paths: Sequence[str]) -> Schema:
             raise JobError(f"{found.name!r} holds {found.kind}s, so it can only be a feature.")
     name = labels[0].name
     task = TASKS.get(job.stated_task or "") or infer_task(
-        labels, beginning.samples[name], name in data.kinds
+        labels, first_rows.samples[name], name in data.kinds
     )
-    labels = [task.label_column(label, beginning.column) for label in labels]
+    labels = [task.label_column(label, first_rows.column) for label in labels]
     described = [*map(column, features), *labels, *map(column, extras)]
-    described += [beginning.column(name, "number") for name in weight]
-    learnt = {c.name: c for c in beginning.with_spellings(described)}
+    described += [first_rows.column(name, "number") for name in weight]
+    columns = {c.name: c for c in first_rows.with_spellings(described)}
     if split.column in data.label:
         raise JobError(f"data.split: {split.column!r} is the label, so it cannot choose the rows.")
     if split.time:
-        _check_time(split, learnt.get(split.time))
+        _check_time(split, columns.get(split.time))
     return Schema(
         task=task.task,
-        features=tuple(learnt[name] for name in features),
-        labels=tuple(learnt[name] for name in data.label),
+        features=tuple(columns[name] for name in features),
+        labels=tuple(columns[name] for name in data.label),
         key=Category(name=data.key) if data.key else None,
-        weight=learnt[data.weight] if data.weight else None,
-        extras=tuple(learnt[name] for name in extras),
+        weight=columns[data.weight] if data.weight else None,
+        extras=tuple(columns[name] for name in extras),
         loss=job.model.loss,
         tweedie_power=job.model.tweedie_power,
         quantiles=job.model.quantiles,
         read_options=options,
         label_map=data.label_map,
-        label_is_text=_is_stored_as_text(first, beginning.samples[name]),
+        label_is_text=_is_stored_as_text(first, first_rows.samples[name]),
     )
 
 
@@ -137,8 +137,8 @@ def read_labelled(
     job: Job,
     where: str,
     infer: Callable[[Job], Schema],
-    read: Callable[[Schema], tuple[Read, Seen]],
-) -> tuple[Schema, Read]:
+    read: Callable[[Schema], tuple[Result, Seen]],
+) -> tuple[Schema, Result]:
     """Reads every row, and reads again if they show that the task was inferred wrongly."""
     schema = infer(job)
     label = schema.labels[0]

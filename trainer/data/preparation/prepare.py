@@ -39,11 +39,11 @@ def _ingest_training(
     beam_arguments: Sequence[str],
     warm_start: WarmStart | None,
 ) -> tuple[Schema, Ingested]:
-    where = _name(paths)
+    where = _describe_files(paths)
 
     def infer(job: Job) -> Schema:
         schema = infer_schema(job, paths)
-        return warm_start.columns(job, schema) if warm_start else schema
+        return warm_start.adapt_features(job, schema) if warm_start else schema
 
     def read(schema: Schema) -> tuple[Ingested, Seen]:
         found = ingest(schema, paths, job.eval.slices, folder, beam_arguments)
@@ -52,7 +52,7 @@ def _ingest_training(
 
     schema, found = read_labelled(job, where, infer, read)
     if warm_start:
-        schema = warm_start.labels(schema)
+        schema = warm_start.adapt_classes(schema)
     if found.rows < _FEWEST_ROWS:
         raise DataError(
             f"{where} has {found.rows} labelled rows; training needs at least {_FEWEST_ROWS}."
@@ -62,7 +62,7 @@ def _ingest_training(
     return schema.with_floors(found.seen), found
 
 
-def _name(paths: Sequence[str]) -> str:
+def _describe_files(paths: Sequence[str]) -> str:
     return paths[0] + (f" (and {len(paths) - 1} more)" if len(paths) > 1 else "")
 
 
@@ -85,7 +85,13 @@ def prepare(
     earlier: Manifest | None = None,
     warm_start: WarmStart | None = None,
 ) -> Manifest:
-    """Writes all but the manifest. After `earlier`, only the evaluation rows and the sample."""
+    """Writes the prepared data, and returns its manifest for the caller to write.
+
+    Args:
+        files: The paths of the "train" and the "eval" files.
+        on_stage: Called with a line of text as each stage begins.
+        earlier: A trained model's manifest. Only the evaluation rows and the sample are written.
+    """
     work = functools.partial(
         _prepare, job, prepared, files, beam_arguments, on_stage, earlier, warm_start
     )
@@ -103,9 +109,9 @@ def _prepare(
     scratch: str,
 ) -> Manifest:
     settings = provenance.preparation_settings(job)
-    job = warm_start.job(job) if warm_start else job
+    job = warm_start.adapt_job(job) if warm_start else job
     sources = {role: provenance.describe_in_background(paths) for role, paths in files.items()}
-    on_stage(f"Reading {_name(files['train'])}")
+    on_stage(f"Reading {_describe_files(files['train'])}")
     folder = os.path.join(scratch, "train")
     if earlier:
         schema, train = _ingest_again(job, earlier, files["train"], folder, beam_arguments)
@@ -113,10 +119,10 @@ def _prepare(
         schema, train = _ingest_training(job, files["train"], folder, beam_arguments, warm_start)
     given = Ingested()
     if files["eval"]:
-        on_stage(f"Reading {_name(files['eval'])}")
+        on_stage(f"Reading {_describe_files(files['eval'])}")
         folder = os.path.join(scratch, "eval")
         given = ingest(schema, files["eval"], job.eval.slices, folder, beam_arguments)
-        _check_labels(schema, given, _name(files["eval"]))
+        _check_labels(schema, given, _describe_files(files["eval"]))
     split = SplitPipeline(job, schema, scratch, train, given, earlier, warm_start)
     assignment = split.run(beam_arguments)
     if assignment.folds:
@@ -125,7 +131,7 @@ def _prepare(
     eval_rows, size = given.rows or held_out, job.eval.sample_size
     if earlier and (train.rows - held_out, eval_rows) != (earlier.rows.train, earlier.rows.eval):
         raise JobError(
-            f"{_name(files['train'])} now gives other rows than the model was trained on, so the "
+            f"{_describe_files(files['train'])} now gives other rows than the model was trained on, so the "
             "sample cannot be drawn again. Add --restart to discard that run."
         )
     pool = given if files["eval"] else train

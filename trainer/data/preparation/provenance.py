@@ -11,7 +11,7 @@ from estrata import storage
 from estrata.data.files.formats import folder_values
 from estrata.data.files.remote import Listed, for_each_file
 from trainer.data.changes import Change, FileChange, FileCountChange, changed_settings, excluding
-from trainer.data.manifest import Manifest, Source, Split
+from trainer.data.manifest import Manifest, SourceFile, SplitRule
 from trainer.settings import Job
 
 MANIFEST = "prepared/manifest.json"
@@ -52,13 +52,13 @@ def _digest(path: str) -> str | None:
     return f"crc32:{checksum:08x}"
 
 
-def describe_file(path: str) -> Source:
-    return Source(path=str(path), **_stat(path)._asdict(), digest=_digest(path))
+def describe_file(path: str) -> SourceFile:
+    return SourceFile(path=str(path), **_stat(path)._asdict(), digest=_digest(path))
 
 
-def describe_in_background(paths: Sequence[str]) -> Callable[[], tuple[Source, ...]]:
+def describe_in_background(paths: Sequence[str]) -> Callable[[], tuple[SourceFile, ...]]:
     """Starts to compute the files' digests, and returns a function that waits for them."""
-    stats, described = for_each_file(_stat, paths), Future[list[Source]]()
+    stats, described = for_each_file(_stat, paths), Future[list[SourceFile]]()
 
     def describe() -> None:
         try:
@@ -66,19 +66,19 @@ def describe_in_background(paths: Sequence[str]) -> Callable[[], tuple[Source, .
         except Exception as error:
             described.set_exception(error)
 
-    def wait() -> tuple[Source, ...]:
+    def wait() -> tuple[SourceFile, ...]:
         sources = []
         for source, path, stat in zip(described.result(), paths, stats, strict=True):
             # If the file changed meanwhile, its digest may not match the rows that were read.
             digest = source.digest if _stat(path) == stat else None
-            sources.append(Source(path=source.path, **stat._asdict(), digest=digest))
+            sources.append(SourceFile(path=source.path, **stat._asdict(), digest=digest))
         return tuple(sources)
 
     threading.Thread(target=describe, daemon=True).start()  # A failed command need not wait.
     return wait
 
 
-def _is_same(source: Source, path: str) -> bool:
+def _is_same(source: SourceFile, path: str) -> bool:
     """A file that was only moved, copied or touched is the same file."""
     size, modified_ns = _stat(path)
     if size != source.size or folder_values(path) != folder_values(source.path):
@@ -121,7 +121,7 @@ def _keeps_split(manifest: Manifest, job: Job) -> bool:
     """Whether `data.split` only names the split that was inferred for this folder."""
     if not job.data.split or "split" in manifest.settings.get("data", {}):
         return False
-    return job.data.split.as_written() == (manifest.split or Split()).setting
+    return job.data.split.as_written() == (manifest.split or SplitRule()).setting
 
 
 def changes(manifest: Manifest, job: Job, files: Mapping[str, Sequence[str]]) -> list[Change]:
@@ -133,7 +133,7 @@ def changes(manifest: Manifest, job: Job, files: Mapping[str, Sequence[str]]) ->
 
 
 def changed_files(
-    recorded: Mapping[str, Sequence[Source]], files: Mapping[str, Sequence[str]]
+    recorded: Mapping[str, Sequence[SourceFile]], files: Mapping[str, Sequence[str]]
 ) -> list[Change]:
     found: list[Change] = []
     for role, paths in files.items():

@@ -17,7 +17,7 @@ from estrata.sampling.randomness import mix
 from trainer.data import stored
 from trainer.data.manifest import Manifest, Prepared
 from trainer.data.schema import Schema
-from trainer.data.splitting.row_hashes import Hashes, combined
+from trainer.data.splitting.row_hashes import Hashes, combine
 
 Mask = NDArray[np.bool_]
 # Hashes of the seen rows that a run removed from its shards, for the next warm start.
@@ -58,7 +58,7 @@ def _hashes(
     records, first_list = rows.records, rows.records[CODES].shape[1]
     total = np.zeros(len(records), np.uint64)
     for codes, count in zip(records[CODES].T, id_counts[:first_list], strict=True):
-        total = combined(total, np.where(codes < count, codes, UNSEEN))
+        total = combine(total, np.where(codes < count, codes, UNSEEN))
     numbers = (
         as_float32(values) if column.name in rounded else values
         for column, values in zip(schema.in_form(NUMBERS), records[NUMBERS].T, strict=True)
@@ -66,12 +66,12 @@ def _hashes(
     for values in itertools.chain(numbers, records[ARRAYS].T, records["labels"].T):
         # Zero and NaN each have several bit patterns.
         plain = np.where(np.isnan(values), np.nan, values.astype(np.float64) + 0.0)
-        total = combined(total, plain.view(np.uint64))
+        total = combine(total, plain.view(np.uint64))
     for count, (ids, lengths) in zip(id_counts[first_list:], rows.bags(), strict=True):
         is_known = (ids >= FIRST_VALUE) & (ids < count)
         running = np.append(np.uint64(0), np.cumsum(mix(ids.astype(np.uint64)) * is_known))
         ends = np.cumsum(lengths)
-        total = combined(total, running[ends] - running[ends - lengths])
+        total = combine(total, running[ends] - running[ends - lengths])
     return total
 
 

@@ -18,9 +18,9 @@ from estrata import storage
 from estrata.data import runner
 from estrata.data.arrow_files import read_arrow, write_arrow
 from estrata.data.files.remote import for_each_file
-from estrata.data.pipeline_progress import Tally, tallying
+from estrata.data.pipeline_progress import ProgressReporter, show_progress
 from estrata.errors import DataError
-from trainer.data.manifest import Manifest, Split
+from trainer.data.manifest import Manifest, SplitRule
 from trainer.data.parts import Part
 from trainer.data.pipelines import Ingested
 from trainer.data.preparation.assignment import RowAssignment
@@ -89,13 +89,13 @@ class SplitPipeline:
             held_out = self.train.rows - earlier.rows.train
             counts = (held_out, earlier.rows.validation, earlier.gradient_rows)
             return RowAssignment(self.job.seed, counts)
-        with tallying("Splitting", self.train.rows, self.scratch) as tally:
-            build = functools.partial(self._build, tally)
+        with show_progress("Splitting", self.train.rows, self.scratch) as reporter:
+            build = functools.partial(self._build, reporter)
             runner.run(build, beam_arguments, self.scratch, len(self.train.parts))
         return self._assignment()
 
-    def _build(self, tally: Tally, pipeline: beam.Pipeline) -> None:
-        apply = functools.partial(self._apply, tally)
+    def _build(self, reporter: ProgressReporter, pipeline: beam.Pipeline) -> None:
+        apply = functools.partial(self._apply, reporter)
         steps = runner.by_file(self.scratch, sample=self._sample, choose=self._choose, apply=apply)
         part_count = len(self.train.parts) + len(self.evaluation.parts)
         _ = (
@@ -133,7 +133,7 @@ class SplitPipeline:
         split = self.earlier and self.earlier.split
         split = split or choose(self.job, self.schema, sample, self.train.rows, given)
         if self.warm_start:
-            split = self.warm_start.split(self.job, split)
+            split = self.warm_start.adapt_split(self.job, split)
         splitter = Splitter(self.schema, split)
         is_held_out = splitter.is_held_out(splitter.ranks(sample))
         scale = self.train.rows / len(is_held_out)
@@ -143,7 +143,7 @@ class SplitPipeline:
             splitter = splitter.with_validation(training, max(round(wanted / scale), 1))
         return splitter.with_periods(sample.filter(is_held_out).rows if given is None else given)
 
-    def _apply(self, tally: Tally, index: int, _: Any) -> None:
+    def _apply(self, reporter: ProgressReporter, index: int, _: Any) -> None:
         """Writes the subset of each row of one part, and what the subsets hold."""
         part = self.train.parts[index]
         rows = part.read_encoded()
@@ -153,7 +153,7 @@ class SplitPipeline:
         for name in self.schema.class_labels:
             classes += pc.unique(rows.column(name).filter(subsets == TRAINING)).to_pylist()
         runner.save(_counts_path(part), (np.bincount(subsets, minlength=3), classes))
-        tally.add(part.first_row, part.rows, part.rows)
+        reporter.add(part.first_row, part.rows, part.rows)
 
     def _assignment(self) -> RowAssignment:
         parts, splitter, folds = self.train.parts, self._splitter, None
@@ -170,7 +170,9 @@ class SplitPipeline:
                 folds = Folds.fit(splitter, sample.filter(~is_held_out))
         return RowAssignment(self.job.seed, tuple(counts), splitter, rows_before, folds)
 
-    def _checked(self, split: Split, counts: Sequence[int], trained_classes: set[str]) -> Split:
+    def _checked(
+        self, split: SplitRule, counts: Sequence[int], trained_classes: set[str]
+    ) -> SplitRule:
         """Refuses a split that leaves too few rows, and notes classes with no training row."""
         held_out, training = counts[EVALUATION], counts[VALIDATION] + counts[TRAINING]
         if split.cut is not None and (not held_out or training < 2):

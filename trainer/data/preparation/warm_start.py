@@ -1,4 +1,4 @@
-"""What a warm start's data takes over from the earlier run, because its weights assume it.
+"""The schema, split and statistics that a warm start keeps, because its weights depend on them.
 
 Vocabularies only grow at their ends, so every value keeps its id.
 """
@@ -15,13 +15,13 @@ from estrata.columns.limits import MAX_VOCABULARY
 from estrata.columns.statistics import Statistics
 from estrata.errors import JobError
 from estrata.formatting import first_few
-from trainer.data.manifest import Manifest, Split
+from trainer.data.manifest import Manifest, SplitRule
 from trainer.data.schema import Schema
 from trainer.settings import Job, SplitBy
 
 
 class CannotContinueError(JobError):
-    """Its argument is the reason."""
+    """A job cannot continue the run in `model.warm_start`. The argument is the reason."""
 
     def __str__(self) -> str:
         return f"model.warm_start: that run cannot be continued, since {self.args[0]}"
@@ -31,25 +31,27 @@ def _names(columns: tuple[Column, ...]) -> list[str]:
     return [column.name for column in columns]
 
 
-def _grown(column: Column, known: tuple[str, ...], found: tuple[str, ...]) -> tuple[str, ...]:
-    """Another spelling of a known value, such as in capitals, goes on meaning that value."""
+def _extend_vocabulary(
+    column: Column, known: tuple[str, ...], found: tuple[str, ...]
+) -> tuple[str, ...]:
+    """Appends new values. Another spelling of a known value, such as in capitals, is not new."""
 
     def folded(values: tuple[str, ...]) -> list[str]:
         return cells.fold_text(pa.array(values, pa.string()), not column.is_id)
 
-    known = hashed_vocabulary(column, known)  # Those of 0.2.0 are all in clear.
+    known = hashed_vocabulary(column, known)  # Release 0.2.0 hashed none.
     taken = set(folded(known))
     more = [value for value, fold in zip(found, folded(found), strict=True) if fold not in taken]
     return (*known, *more[: max(MAX_VOCABULARY - len(known), 0)])
 
 
-def _with_cards_rounded(schema: Schema, before: Statistics, fitted: Statistics) -> Statistics:
-    """The earlier knots may be card numbers, or the new rows the first to have any."""
+def _round_card_numbers(schema: Schema, before: Statistics, fitted: Statistics) -> Statistics:
+    """Rounds the earlier knots of any column that holds card numbers, in the old rows or new."""
     quantities, rounded = list(before.quantities), list(before.float32_columns)
     for place, column in enumerate(schema.in_form(NUMBERS)):
         if not column.is_amount or column.name in rounded:
             continue
-        # Only for their cards are numbers this large rounded.
+        # Numbers this large are rounded only if they are card numbers.
         has_cards = column.name in fitted.float32_columns
         has_cards &= fitted.quantities[place].knots[-1] > 2**24
         if has_cards or personal_data.are_cards(np.array(quantities[place].knots)).any():
@@ -61,11 +63,13 @@ def _with_cards_rounded(schema: Schema, before: Statistics, fitted: Statistics) 
 
 @dataclasses.dataclass(frozen=True)
 class WarmStart:
+    """Each method adapts one result of preparation to the earlier run, or raises if it cannot."""
+
     earlier: Manifest
     earlier_job: Job
 
-    def job(self, job: Job) -> Job:
-        """With the earlier task and split, where they would be inferred."""
+    def adapt_job(self, job: Job) -> Job:
+        """Fills in the earlier task and split, which would otherwise be inferred."""
         table, data, split = self.earlier.table, job.data, self.earlier.split
         if job.stated_task not in (None, table.task):
             raise CannotContinueError(f"its task is {table.task}, not {job.stated_task}.")
@@ -77,8 +81,8 @@ class WarmStart:
             data = data.model_copy(update={"split": SplitBy.model_validate(split.setting)})
         return job.model_copy(update={"task": table.task, "data": data})
 
-    def columns(self, job: Job, inferred: Schema) -> Schema:
-        """In the earlier order, and of the earlier kinds, whatever these rows would suggest."""
+    def adapt_features(self, job: Job, inferred: Schema) -> Schema:
+        """Gives the features their earlier order and kinds."""
         table, own = self.earlier.table, {column.name: column for column in inferred.features}
         if absent := [repr(name) for name in _names(table.features) if name not in own]:
             raise CannotContinueError(f"it reads {first_few(absent)}, and this job does not.")
@@ -102,15 +106,15 @@ class WarmStart:
             features.append(now.model_copy(update=kept))
         return inferred.model_copy(update={"features": tuple(features)})
 
-    def labels(self, schema: Schema) -> Schema:
-        """`schema` has what all the new rows show."""
+    def adapt_classes(self, schema: Schema) -> Schema:
+        """Restores the earlier classes. `schema` must have every class of the new rows."""
         table = self.earlier.table
         if added := [repr(name) for name in schema.classes if name not in table.classes]:
             raise CannotContinueError(f"it has no output for the class {first_few(added)}.")
         return schema.model_copy(update={"classes": table.classes})
 
-    def split(self, job: Job, chosen: Split) -> Split:
-        """Rows that were trained on stay out of the evaluation rows, if the rule is the same."""
+    def adapt_split(self, job: Job, chosen: SplitRule) -> SplitRule:
+        """If the rule is unchanged, keeps its seed and cut, so no trained row is held out."""
         before = self.earlier.split
         if not before or before.setting != chosen.setting:
             return chosen
@@ -124,11 +128,11 @@ class WarmStart:
                 kept |= {"cut", "start"}
         return chosen.model_copy(update={name: getattr(before, name) for name in kept})
 
-    def statistics(self, schema: Schema, fitted: Statistics) -> Statistics:
-        before = _with_cards_rounded(schema, self.earlier.statistics, fitted)
+    def adapt_statistics(self, schema: Schema, fitted: Statistics) -> Statistics:
+        before = _round_card_numbers(schema, self.earlier.statistics, fitted)
         kept = ("label_mean", "label_scale", "quantities", "float32_columns", "arrays")
         vocabularies = {
-            c.name: _grown(c, before.vocabularies[c.name], fitted.vocabularies[c.name])
+            c.name: _extend_vocabulary(c, before.vocabularies[c.name], fitted.vocabularies[c.name])
             for c in schema.named(list(before.vocabularies))
         }
         own = {"vocabularies": vocabularies, "own_label_mean": fitted.label_mean}

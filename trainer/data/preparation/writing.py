@@ -11,7 +11,7 @@ import apache_beam as beam
 import pyarrow as pa
 
 from estrata.data import runner
-from estrata.data.pipeline_progress import Tally, tallying
+from estrata.data.pipeline_progress import ProgressReporter, show_progress
 from trainer.data.parts import Part, decode_dictionaries
 from trainer.data.preparation.fitting import Fitter
 from trainer.data.preparation.shards import ShardWriter, Span
@@ -40,16 +40,16 @@ class WritePipeline:
         work = _SCATTER_COST * (rows.total + sum(part.rows for part in self.eval_parts))
         if not fitter.earlier_statistics:
             work += rows.total - rows.held_out
-        with tallying("Shuffling", work, fitter.scratch) as tally:
-            build, places = functools.partial(self._build, tally), [fitter.prepared.folder]
+        with show_progress("Shuffling", work, fitter.scratch) as reporter:
+            build, places = functools.partial(self._build, reporter), [fitter.prepared.folder]
             runner.run(build, beam_arguments, fitter.scratch, len(fitter.parts), places)
 
-    def _build(self, tally: Tally, pipeline: beam.Pipeline) -> None:
+    def _build(self, reporter: ProgressReporter, pipeline: beam.Pipeline) -> None:
         fitter = self.fitter
         steps = runner.by_file(
             fitter.scratch,
-            scatter=functools.partial(self._scatter, tally),
-            gather=functools.partial(self._gather, tally),
+            scatter=functools.partial(self._scatter, reporter),
+            gather=functools.partial(self._gather, reporter),
         )
         eval_rows = (
             fitter.add_steps(pipeline, range(len(fitter.parts) + len(self.eval_parts)))
@@ -58,7 +58,7 @@ class WritePipeline:
         )
         self.sampler.draw(eval_rows)
 
-    def _scatter(self, tally: Tally, index: int, _: object) -> runner.Pairs:
+    def _scatter(self, reporter: ProgressReporter, index: int, _: object) -> runner.Pairs:
         """Writes a part's evaluation rows and its spill file. Returns the work for `_gather`."""
         fitter, held_out = self.fitter, self.fitter.assignment.held_out
         part = [*fitter.parts, *self.eval_parts][index]
@@ -72,17 +72,17 @@ class WritePipeline:
             if not fitter.earlier_statistics:
                 spans = self.shards.spill(index, rows, positions)
                 tasks += [((_SHARD, shard), span) for shard, span in spans.items()]
-        tally.add(f"part-{index}", part.rows, _SCATTER_COST * part.rows)
+        reporter.add(f"part-{index}", part.rows, _SCATTER_COST * part.rows)
         return tasks
 
     def _gather(
-        self, tally: Tally, task: tuple[str, int], spans: Iterable[Span]
+        self, reporter: ProgressReporter, task: tuple[str, int], spans: Iterable[Span]
     ) -> list[pa.RecordBatch]:
         """Writes a shard, or returns the rows of an evaluation file for the sampler."""
         kind, index = task
         if kind == _EVAL_FILE:
             return self.sampler.read_scored(index)
-        tally.add(f"shard-{index}", 0, self.shards.write(index, spans))
+        reporter.add(f"shard-{index}", 0, self.shards.write(index, spans))
         return []
 
     def _write_eval_file(self, index: int, part: Part, rows: pa.RecordBatch) -> runner.Pairs:

@@ -1,1 +1,1 @@
-"""Which rows are held out: the choice of a rule, and the side that it gives each row."""
+"""Choosing a rule that holds rows out, and applying it to each row."""

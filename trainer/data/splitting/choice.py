@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from estrata.columns.statistics import as_floats
 from estrata.errors import DataError
 from estrata.types import Floats, Rows
-from trainer.data.manifest import Split
+from trainer.data.manifest import SplitRule
 from trainer.data.schema import Schema
 from trainer.data.splitting import duplicates, row_hashes
 from trainer.data.splitting.splitter import LocatedRows, Splitter, has_value
@@ -20,16 +20,16 @@ from trainer.settings import Job, SplitBy
 _BIRTH = re.compile(r"(?i)birth|(^|[^a-z])(dob|born|bday)($|[^a-z])")
 _DAY = 86_400
 _EPOCH = datetime.datetime(1970, 1, 1)
-# The dates that a time of day is given when it is read without one: 1900-01-01 and 1970-01-01.
-_STAND_IN_DAYS = (-25_567, 0)
+# The dates that parsers give to a time of day with no date: 1900-01-01 and 1970-01-01.
+_PLACEHOLDER_DAYS = (-25_567, 0)
 _MOST_UNDATED = 0.1
-_RECENT = 0.9  # Of the training times.
+_RECENT = 0.9  # The quantile of the training times from which a row counts as recent.
 _FEWEST_GROUPS = 10
-_FEWEST_COMPANIONS = 0.05  # Other rows with a row's key, on average.
-_SURE_OF_BOTH_SIDES = 20
+_FEWEST_REPEATS = 0.05  # How many other rows must share a row's key, on average.
+_ENOUGH_MINORITY_ROWS = 20  # With this many, the held-out rows should have a second class.
 
 
-class _UnfitError(Exception):
+class _UnsuitableError(Exception):
     """Why a column cannot split these rows."""
 
 
@@ -38,9 +38,9 @@ def time_columns(schema: Schema) -> list[str]:
 
 
 def _event_times(schema: Schema, rows: Rows) -> list[str]:
-    """The times that may say when a row happened, likeliest first.
+    """The columns that may hold a row's event time, likeliest first.
 
-    Any other time of a row, such as a sign-up or an expiry, is that one plus a gap that varies,
+    Any other time of a row, such as a sign-up or an expiry, is the event time plus a varying gap,
     and so is more spread out.
     """
     spreads = {}
@@ -49,7 +49,7 @@ def _event_times(schema: Schema, rows: Rows) -> list[str]:
         known = times[np.isfinite(times)]
         if _BIRTH.search(name) or len(known) < (1 - _MOST_UNDATED) * len(times):
             continue
-        if not np.isin(known // _DAY, _STAND_IN_DAYS).all() and np.ptp(known):
+        if not np.isin(known // _DAY, _PLACEHOLDER_DAYS).all() and np.ptp(known):
             spreads[name] = float(np.ptp(np.quantile(known, [0.05, 0.95])))
     narrowest = min(filter(None, spreads.values()), default=0)
     return sorted(spreads, key=lambda name: max(spreads[name], 1.25 * narrowest))
@@ -63,12 +63,12 @@ def _nearest_cut(ranks: Floats, fraction: float) -> float:
         values < values[np.isfinite(values)].max(initial=-np.inf)
     )
     if not is_possible.any():
-        raise _UnfitError("it has too few different values")
+        raise _UnsuitableError("it has too few different values")
     gaps = np.abs(held - fraction * len(ranks))
     return float(values[is_possible][np.argmin(gaps[is_possible])])
 
 
-def _written(time: float, arrow_type: pa.DataType) -> str:
+def _format_time(time: float, arrow_type: pa.DataType) -> str:
     if not pa.types.is_timestamp(arrow_type):
         return f"{time:.15g}"
     return str(np.datetime64(int(time // 1), "s")).replace("T", " ").removesuffix(" 00:00:00")
@@ -86,7 +86,7 @@ class _Chooser:
     total: int
     evaluation: Rows | None
 
-    def _suits_bands(self, time: str) -> bool:
+    def _suits_quantiles(self, time: str) -> bool:
         """Quantiles calibrated on other periods are too wide for rows from the training period."""
         if not self.job.model.quantiles or self.evaluation is None:
             return True
@@ -97,47 +97,49 @@ class _Chooser:
         if not self.schema.key:
             return False
         rows, name = self.sample.rows, self.schema.key.name
-        keys = row_hashes.of_columns(rows, [name])[has_value(rows.column(name))]
-        companions = 2 * duplicates.equal_pairs(keys) * self.total / rows.num_rows**2
-        return companions >= _FEWEST_COMPANIONS
+        keys = row_hashes.hash_columns(rows, [name])[has_value(rows.column(name))]
+        repeats = 2 * duplicates.equal_pairs(keys) * self.total / rows.num_rows**2
+        return repeats >= _FEWEST_REPEATS
 
     def _groups(self, name: str) -> int:
         return len(pc.unique(self.sample.rows.column(name)).drop_null())
 
-    def _cut(self, split: Split, start: datetime.datetime | None) -> Split:
+    def _cut(self, split: SplitRule, start: datetime.datetime | None) -> SplitRule:
         fraction = self.job.data.eval_fraction
         ranks = Splitter(self.schema, split).ranks(self.sample)
         if split.time:
             cut = (start - _EPOCH).total_seconds() if start else -_nearest_cut(ranks, fraction)
-            written = _written(cut, self.sample.rows.column(split.time).type)
+            written = _format_time(cut, self.sample.rows.column(split.time).type)
             return split.model_copy(update={"cut": cut, "start": written})
-        # A cut that no data moves keeps every row on its side. Only a few units can miss by far.
+        # A fixed cut keeps each row's subset as the data grows. Move it only if it misses by far.
         held = int((ranks <= fraction).sum())
         if held <= len(ranks) - 2 and _is_near(held / len(ranks), fraction, 0.25):
             return split.model_copy(update={"cut": fraction})
         return split.model_copy(update={"cut": _nearest_cut(ranks, fraction)})
 
-    def _require_fit(self, split: Split) -> None:
-        """What an inferred split must do, beyond leaving rows on each side."""
+    def _require_suitable(self, split: SplitRule) -> None:
+        """Raises if an inferred split would give a poor evaluation."""
         if split.rule == "group" and (groups := self._groups(str(split.column))) < _FEWEST_GROUPS:
-            raise _UnfitError(f"it has only {groups} values")
-        if split.time and not self._suits_bands(split.time):
-            raise _UnfitError("the quantiles are to cover rows of data.eval, which are not later")
+            raise _UnsuitableError(f"it has only {groups} values")
+        if split.time and not self._suits_quantiles(split.time):
+            raise _UnsuitableError(
+                "the quantiles are to cover rows of data.eval, which are not later"
+            )
         if split.cut is None:
             return
         splitter = Splitter(self.schema, split)
         is_held = splitter.is_held_out(splitter.ranks(self.sample))
         if not _is_near(float(is_held.mean()), self.job.data.eval_fraction, 0.4):
-            raise _UnfitError(f"it would hold out {is_held.mean():.0%} of the rows")
+            raise _UnsuitableError(f"it would hold out {is_held.mean():.0%} of the rows")
         for name in self.schema.class_labels:
-            labels = row_hashes.of_columns(self.sample.rows, [name])
+            labels = row_hashes.hash_columns(self.sample.rows, [name])
             others = len(labels) - np.unique(labels, return_counts=True)[1].max()
             if others and len(np.unique(labels[~is_held])) < 2:
-                raise _UnfitError("it would leave one class to train on")
-            if others >= _SURE_OF_BOTH_SIDES and len(np.unique(labels[is_held])) < 2:
-                raise _UnfitError("it would leave one class to evaluate on")
+                raise _UnsuitableError("it would leave one class to train on")
+            if others >= _ENOUGH_MINORITY_ROWS and len(np.unique(labels[is_held])) < 2:
+                raise _UnsuitableError("it would leave one class to evaluate on")
 
-    def _by(self, setting: SplitBy, plain: Split) -> Split:
+    def _split_by(self, setting: SplitBy, base: SplitRule) -> SplitRule:
         group, key = setting.group, self.schema.key
         if (
             setting.time
@@ -146,29 +148,29 @@ class _Chooser:
             and self._groups(key.name) >= _FEWEST_GROUPS
         ):
             group = key.name
-        split = plain.model_copy(update={"time": setting.time, "group": group})
+        split = base.model_copy(update={"time": setting.time, "group": group})
         return split if self.job.data.eval else self._cut(split, setting.start)
 
-    def _at_random(self, plain: Split) -> Split:
+    def _at_random(self, base: SplitRule) -> SplitRule:
         try:
-            return self._by(SplitBy(), plain)
-        except _UnfitError:  # Nearly all the rows are copies of one.
-            return self._by(SplitBy(), plain.model_copy(update={"repeats_are_natural": True}))
+            return self._split_by(SplitBy(), base)
+        except _UnsuitableError:  # Nearly all the rows are copies of one.
+            return self._split_by(SplitBy(), base.model_copy(update={"repeats_are_natural": True}))
 
-    def choose(self) -> Split:
+    def choose(self) -> SplitRule:
         rows = pa.table(self.sample.rows)
-        is_natural = duplicates.are_natural(self.schema, rows)
-        plain = Split(
+        is_natural = duplicates.repeats_are_natural(self.schema, rows)
+        base = SplitRule(
             seed=self.job.seed,
             repeats_are_natural=is_natural,
             common_rows=() if is_natural else duplicates.common_rows(self.schema, rows),
         )
         if (given := self.job.data.split) and not given.column:
-            return self._at_random(plain)
+            return self._at_random(base)
         if given:
             try:
-                return self._by(given, plain)
-            except _UnfitError as why:
+                return self._split_by(given, base)
+            except _UnsuitableError as why:
                 raise DataError(
                     f"data.split: {given.column!r} cannot split the rows: {why}."
                 ) from None
@@ -178,13 +180,13 @@ class _Chooser:
         notes = []
         for setting in candidates:
             try:
-                self._require_fit(split := self._by(setting, plain))
-            except _UnfitError as why:
+                self._require_suitable(split := self._split_by(setting, base))
+            except _UnsuitableError as why:
                 notes.append(f"{setting.column!r} was not used, since {why}.")
             else:
                 break
         else:
-            split = self._at_random(plain)
+            split = self._at_random(base)
         if split.time and split.group:
             notes.append(
                 f"A {split.group!r} can be on both sides; to measure on new ones, set data.split: "
@@ -199,6 +201,6 @@ def choose(
     sample: LocatedRows,
     total: int,
     evaluation: Rows | None = None,
-) -> Split:
+) -> SplitRule:
     """Chooses from `sample`, drawn from `total` rows. `evaluation` is a sample of `data.eval`."""
     return _Chooser(job, schema, sample, total, evaluation).choose()

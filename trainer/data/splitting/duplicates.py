@@ -33,19 +33,19 @@ def _features_repeat_by_chance(schema: Schema, rows: pa.Table, combinations: np.
     """Whether independent columns with these values would be equal about as often."""
     pairs, chance = math.comb(rows.num_rows, 2), 1.0
     for column in schema.features:
-        counts = _counts(row_hashes.of_columns(rows, [column.name]))
+        counts = _counts(row_hashes.hash_columns(rows, [column.name]))
         chance *= _pairs(counts) / pairs
-        # A column that nearly names the row repeats whenever the row does, which shows nothing.
-        names_the_row = len(counts) > max(_FEW_VALUES, len(combinations) / 2)
-        if names_the_row or chance * _FEW_COMBINATIONS < 1:
+        # A nearly unique column repeats whenever the row is copied, so it is no evidence.
+        is_nearly_unique = len(counts) > max(_FEW_VALUES, len(combinations) / 2)
+        if is_nearly_unique or chance * _FEW_COMBINATIONS < 1:
             return False
     return _pairs(combinations) <= 3 * chance * pairs + 5
 
 
-def are_natural(schema: Schema, rows: pa.Table) -> bool:
+def repeats_are_natural(schema: Schema, rows: pa.Table) -> bool:
     """Whether equal rows are separate observations, which may fall on both sides."""
-    features = row_hashes.of_columns(rows, (column.name for column in schema.features))
-    labels = row_hashes.of_columns(rows, (column.name for column in schema.labels))
+    features = row_hashes.hash_columns(rows, (column.name for column in schema.features))
+    labels = row_hashes.hash_columns(rows, (column.name for column in schema.labels))
     combinations = _counts(features)
     alike, identical = _pairs(combinations), equal_pairs(features + labels)
     labels_agree = equal_pairs(labels) / max(math.comb(rows.num_rows, 2), 1)
@@ -54,7 +54,7 @@ def are_natural(schema: Schema, rows: pa.Table) -> bool:
     if labels_agree * _FEW_VALUES < 1:
         # A label with many values repeats naturally only where the features decide it.
         return 2 * identical > alike and _features_repeat_by_chance(schema, rows, combinations)
-    # Copies share their label, so equal features with other labels are no copies.
+    # Copies share their label, so rows with equal features and different labels are not copies.
     differing = alike - identical
     explained = differing * labels_agree / (1 - labels_agree)
     if differing >= max(_FEWEST_PAIRS, rows.num_rows / 100) and identical <= 5 * explained:
@@ -63,7 +63,7 @@ def are_natural(schema: Schema, rows: pa.Table) -> bool:
 
 
 def common_rows(schema: Schema, rows: pa.Table) -> tuple[int, ...]:
-    """Rows such as one of all zeros, which are so much of the table that no side can lack them."""
-    hashes, counts = np.unique(row_hashes.content(schema, rows), return_counts=True)
+    """The hashes of rows, such as all zeros, that are so common that every subset needs them."""
+    hashes, counts = np.unique(row_hashes.hash_rows(schema, rows), return_counts=True)
     fewest = max(_FEWEST_PAIRS, rows.num_rows / 100, 10 * float(np.median(counts)))
     return tuple(hashes[counts >= fewest].tolist())

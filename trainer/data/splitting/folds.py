@@ -1,4 +1,4 @@
-"""The training rows of a small or medium table in folds, which keep groups and copies whole."""
+"""Assigns a small or medium table's training rows to folds, keeping groups and copies whole."""
 
 import dataclasses
 
@@ -26,10 +26,10 @@ def suits_folds(schema: Schema, rows: int) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class Folds:
-    """Rows are cut at `edges` of their rank, and the pieces are dealt to the folds in turn.
+    """Cuts the rows' ranks at `edges`, and assigns the ranges to the folds in turn.
 
-    By time the pieces are short periods, so that every member learns from every age. Validation
-    rows are all in the first fold: its member forecasts them, as a lone network would.
+    With a time split the ranges are short periods, so every member trains on old and recent rows.
+    Validation rows are all in the first fold, whose member forecasts them as a lone network would.
     """
 
     splitter: Splitter
@@ -52,7 +52,7 @@ class Folds:
     @classmethod
     def fit(cls, splitter: Splitter, training: LocatedRows) -> "Folds | None":
         """Fits on a sample of the training rows. Returns None if the folds would be too uneven."""
-        # A few large groups or times cannot fill the folds; copies then still stay together.
+        # If a few large groups or times make the folds uneven, keep only copies together.
         for by_row in (False, True):
             folds = cls(splitter, by_row)._cut(training)
             shares = np.bincount(folds.assign(training), minlength=FOLDS) / len(training.locations)

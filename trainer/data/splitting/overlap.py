@@ -1,6 +1,6 @@
-"""Which of a job's evaluation rows another export is known not to have trained on.
+"""Finds the evaluation rows of a job that another export is known not to have trained on.
 
-An export records its rule, and nothing of any row, so the rule is applied again.
+An export records its split rule but no rows, so the rule is applied to these rows.
 """
 
 from collections.abc import Mapping
@@ -11,14 +11,14 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from estrata.data.reserved import UNIT
-from trainer.data.manifest import Manifest, Split
+from trainer.data.manifest import Manifest, SplitRule
 from trainer.data.schema import Schema
 from trainer.data.splitting.splitter import LocatedRows, Splitter, has_value, uniform_hashes
 
 _FEWEST_ROWS = 30
 
 
-class Comparable(NamedTuple):
+class ComparableRows(NamedTuple):
     """The rows to compare two models on. If not `is_fair`, they may flatter the other one."""
 
     rows: pa.Table
@@ -26,8 +26,8 @@ class Comparable(NamedTuple):
     note: str
 
 
-def record_of(split: Split) -> dict[str, Any]:
-    """Without the hashes of common rows, which guessing could undo, and the notes on classes."""
+def split_record(split: SplitRule) -> dict[str, Any]:
+    """The rule as an export stores it, without the row hashes and notes, which reveal data."""
     kept = split.model_dump(mode="json", exclude={"common_rows", "notes"})
     return kept | {"has_common_rows": bool(split.common_rows)}
 
@@ -45,7 +45,7 @@ def _has_own_files(manifest: Manifest, record: Mapping[str, Any]) -> bool:
 
 
 def unseen_rows(manifest: Manifest, rows: pa.Table, record: Mapping[str, Any]) -> NDArray[np.bool_]:
-    """`record` is the export's. A row counts as seen wherever that cannot be ruled out."""
+    """A mask of the rows that the export with this `record` certainly did not train on."""
     runs = [record, *({**record, **earlier} for earlier in record.get("continues", ()))]
     return np.all([_unseen_in_run(manifest, rows, run) for run in runs], 0)
 
@@ -60,14 +60,14 @@ def _unseen_in_run(
     has_common_rows = written.pop("has_common_rows", False)
     if written.get("cut") is None:
         return none
-    theirs, ours = Split.model_validate(written), manifest.split
+    theirs, ours = SplitRule.model_validate(written), manifest.split
     schema = Schema.model_validate(record["schema"])
     splitter = Splitter(schema, theirs)
     needed = _kinds(schema, [theirs.column] if theirs.column else None)
     if not needed <= {(column.name, str(column.arrow_type)) for column in manifest.table.columns}:
         return none
     if ours and theirs.rule == ours.rule == "random" and needed == _kinds(manifest.table):
-        # Units hold the places of natural repeats in their files, which the rows do not.
+        # A unit's hash includes a repeated row's location in its file, which is not kept here.
         is_alike = theirs.repeats_are_natural == ours.repeats_are_natural
         if is_alike and has_common_rows == bool(ours.common_rows):
             return splitter.is_held_out(uniform_hashes(rows[UNIT].to_numpy(), theirs.seed))
@@ -80,20 +80,22 @@ def _unseen_in_run(
     return is_known
 
 
-def comparable_rows(manifest: Manifest, rows: pa.Table, record: Mapping[str, Any]) -> Comparable:
+def comparable_rows(
+    manifest: Manifest, rows: pa.Table, record: Mapping[str, Any]
+) -> ComparableRows:
     unseen = rows.filter(unseen_rows(manifest, rows, record))
     count, total = unseen.num_rows, rows.num_rows
     if count == total:
         note = f"Neither model trained on these {total:,} rows"
-        if _has_own_files(manifest, record):  # A record knows only whole files.
+        if _has_own_files(manifest, record):  # An export records only whole files.
             note += ", unless they were copied from a training file"
-        return Comparable(rows, True, f"{note}.")
+        return ComparableRows(rows, True, f"{note}.")
     if count >= _FEWEST_ROWS:
         note = f"Neither model trained on these {count:,} rows; {total - count:,} are left out."
-        return Comparable(unseen, True, note)
+        return ComparableRows(unseen, True, note)
     found = f"only {count}" if count else "no"
     note = (
         f"There are {found} rows that neither model trained on, as far as their records show. All "
         f"{total:,} sampled rows are used, which may flatter the other model."
     )
-    return Comparable(rows, False, note)
+    return ComparableRows(rows, False, note)

@@ -1,4 +1,4 @@
-"""Hashes of what rows hold, equal in every process, piece and file format."""
+"""Hashes of rows' values, which are the same in every process and for every file format."""
 
 import zlib
 from collections.abc import Iterable
@@ -18,56 +18,58 @@ from trainer.data.schema import Schema
 Hashes: TypeAlias = NDArray[np.uint64]
 
 
-def combined(first: Hashes, second: NDArray[np.integer]) -> Hashes:
+def combine(first: Hashes, second: NDArray[np.integer]) -> Hashes:
     return mix(mix(first) + second.astype(np.uint64))
 
 
-def _of_distinct(values: pa.Array) -> tuple[Hashes, NDArray[np.integer]]:
-    """The hash of each distinct text, and each cell's place among them. A missing one is ""."""
+def _hash_distinct(values: pa.Array) -> tuple[Hashes, NDArray[np.integer]]:
+    """The hash of each distinct text, and each cell's index into those. Missing counts as empty."""
     import pandas as pd
 
     coded = values.dictionary_encode()
     distinct = np.append(coded.dictionary.to_numpy(zero_copy_only=False), np.array("", object))
-    places = coded.indices.fill_null(len(distinct) - 1) if coded.null_count else coded.indices
-    return pd.util.hash_array(distinct, categorize=False), places.to_numpy()
+    indices = coded.indices.fill_null(len(distinct) - 1) if coded.null_count else coded.indices
+    return pd.util.hash_array(distinct, categorize=False), indices.to_numpy()
 
 
-def _of_lists(values: pa.Array) -> Hashes:
+def _hash_lists(values: pa.Array) -> Hashes:
     lengths = pc.list_value_length(values).fill_null(0).to_numpy().astype(np.int64)
     ends = np.cumsum(lengths)
-    items = _of_cells(values.flatten())
-    items = combined(items, np.arange(1, len(items) + 1) - np.repeat(ends - lengths, lengths))
+    items = _hash_cells(values.flatten())
+    items = combine(items, np.arange(1, len(items) + 1) - np.repeat(ends - lengths, lengths))
     running = np.concatenate([np.zeros(1, np.uint64), np.cumsum(items)])
     return running[ends] - running[ends - lengths]
 
 
-def _of_cells(values: pa.Array) -> Hashes:
+def _hash_cells(values: pa.Array) -> Hashes:
     if pa.types.is_nested(values.type):
-        return _of_lists(values)
+        return _hash_lists(values)
     if is_text(values.type):
-        return np.take(*_of_distinct(values))
+        return np.take(*_hash_distinct(values))
     # Zero and NaN each have several bit patterns.
     numbers = as_floats(values) + 0.0
     numbers[np.isnan(numbers)] = np.nan
     return numbers.view(np.uint64)
 
 
-def _of_column(name: str, values: pa.Array | pa.ChunkedArray) -> Hashes:
+def _hash_column(name: str, values: pa.Array | pa.ChunkedArray) -> Hashes:
     if isinstance(values, pa.ChunkedArray):
         values = values.combine_chunks()
-    hashes, places = _of_distinct(values) if is_text(values.type) else (_of_cells(values), None)
+    hashes, indices = (
+        _hash_distinct(values) if is_text(values.type) else (_hash_cells(values), None)
+    )
     hashes = mix(mix(hashes) + np.uint64(zlib.crc32(name.encode())))
-    return hashes if places is None else hashes.take(places)
+    return hashes if indices is None else hashes.take(indices)
 
 
-def of_columns(rows: Rows, names: Iterable[str]) -> Hashes:
-    """A sum over the columns, so their order does not matter."""
+def hash_columns(rows: Rows, names: Iterable[str]) -> Hashes:
+    """Hashes each row's values in these columns. The order of the columns does not matter."""
     total = np.zeros(rows.num_rows, np.uint64)
     for name in names:
-        total += _of_column(name, rows.column(name))
+        total += _hash_column(name, rows.column(name))
     return total
 
 
-def content(schema: Schema, rows: Rows) -> Hashes:
-    """Equal for copies of a row: all that a model learns from, whatever its key or weight."""
-    return of_columns(rows, (column.name for column in (*schema.features, *schema.labels)))
+def hash_rows(schema: Schema, rows: Rows) -> Hashes:
+    """Hashes each row's features and labels, but not its key or weight."""
+    return hash_columns(rows, (column.name for column in (*schema.features, *schema.labels)))

@@ -1,4 +1,4 @@
-"""A split applied to rows: each one's side, and the unit that it is not independent of."""
+"""Applies a split to rows: gives each its subset, and its unit of correlated rows."""
 
 import dataclasses
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from estrata.columns.arrow import is_text
 from estrata.columns.statistics import as_floats
 from estrata.sampling.randomness import priorities
 from estrata.types import Floats, Rows
-from trainer.data.manifest import Split
+from trainer.data.manifest import SplitRule
 from trainer.data.schema import Schema
 from trainer.data.splitting import row_hashes
 from trainer.data.splitting.row_hashes import Hashes
@@ -23,17 +23,17 @@ _FEWEST_PERIODS = 10
 
 
 class LocatedRows(NamedTuple):
-    """Rows, with a number for each one's place in its file that no other file or row changes."""
+    """Rows, each with a number for its location in its file. Other files do not affect it."""
 
     rows: Rows
     locations: Hashes
 
-    def filter(self, chosen: NDArray[np.bool_]) -> "LocatedRows":
-        return LocatedRows(self.rows.filter(chosen), self.locations[chosen])
+    def filter(self, mask: NDArray[np.bool_]) -> "LocatedRows":
+        return LocatedRows(self.rows.filter(mask), self.locations[mask])
 
 
 def uniform_hashes(units: Hashes, seed: int) -> Floats:
-    """Uniform from 0 to 1. The lowest are held out."""
+    """Hashes each unit to a number that is uniform from 0 to 1. The lowest are held out."""
     return (priorities(units, seed) >> np.uint64(11)) / 2.0**53
 
 
@@ -45,17 +45,17 @@ def has_value(values: pa.Array | pa.ChunkedArray) -> NDArray[np.bool_]:
 
 @dataclasses.dataclass(frozen=True)
 class Splitter:
-    """Each row has a rank. The lowest are evaluation rows, and the next are validation rows.
+    """Ranks rows by time or by hash. The lowest are evaluation rows, and the next validation rows.
 
     Attributes:
-        last_validation: The highest rank of a validation row, and the lot up to which rows of just
-            that rank are taken.
-        validates_by_row: Groups are too large for that, so the lot alone decides.
+        last_validation: The highest rank of a validation row, and a threshold. A row with exactly
+            that rank is a validation row if its own hash is at most the threshold.
+        validates_by_row: Whether the threshold alone decides, because the groups are too large.
         periods: The times at which one unit of evaluation rows ends and the next begins.
     """
 
     schema: Schema
-    split: Split
+    split: SplitRule
     last_validation: tuple[float, float] = (-np.inf, -1.0)
     validates_by_row: bool = False
     periods: tuple[float, ...] = ()
@@ -64,20 +64,21 @@ class Splitter:
         return as_floats(rows.column(self.split.time))
 
     def _identities(self, located: LocatedRows) -> Hashes:
-        found = row_hashes.content(self.schema, located.rows)
+        """A hash that copies of a row share, and that rows equal by chance do not."""
+        found = row_hashes.hash_rows(self.schema, located.rows)
         if self.split.repeats_are_natural:
-            return row_hashes.combined(found, located.locations)
+            return row_hashes.combine(found, located.locations)
         if self.split.common_rows:
             is_common = np.isin(found, np.array(self.split.common_rows, np.uint64))
-            found[is_common] = row_hashes.combined(found[is_common], located.locations[is_common])
+            found[is_common] = row_hashes.combine(found[is_common], located.locations[is_common])
         return found
 
     def row_uniforms(self, located: LocatedRows) -> Floats:
         return uniform_hashes(self._identities(located), self.split.seed + (1 << 31))
 
     def _grouped(self, located: LocatedRows, column: str) -> Hashes:
-        """A row that names no group stands alone."""
-        units = row_hashes.of_columns(located.rows, [column])
+        """Each row's group, as a hash. A row with no group is its own unit."""
+        units = row_hashes.hash_columns(located.rows, [column])
         if (is_alone := ~has_value(located.rows.column(column))).any():
             units[is_alone] = self._identities(located.filter(is_alone))
         return units
@@ -106,32 +107,32 @@ class Splitter:
         return ranks <= (-self.split.cut if self.split.time else self.split.cut)
 
     def subsets(self, located: LocatedRows) -> NDArray[np.int8]:
-        ranks, (last_rank, last_lot) = self.ranks(located), self.last_validation
+        ranks, (last_rank, threshold) = self.ranks(located), self.last_validation
         is_validation = (ranks < last_rank) & (not self.validates_by_row)
         if (is_tied := (ranks == last_rank) | self.validates_by_row).any():
-            is_validation[is_tied] = self.row_uniforms(located.filter(is_tied)) <= last_lot
+            is_validation[is_tied] = self.row_uniforms(located.filter(is_tied)) <= threshold
         subsets = np.where(is_validation, VALIDATION, TRAINING).astype(np.int8)
         subsets[self.is_held_out(ranks)] = EVALUATION
         return subsets
 
     def with_validation(self, training: LocatedRows, wanted: int) -> "Splitter":
-        """With about `wanted` of these training rows as validation rows."""
+        """Returns a splitter that makes about `wanted` of these training rows validation rows."""
         ranks, row_uniforms = self.ranks(training), self.row_uniforms(training)
         order = np.lexsort((row_uniforms, ranks))
-        rank, lot = ranks[order[wanted - 1]], row_uniforms[order[wanted - 1]]
-        if not self.split.time:  # Its last day is parted, since the latest rows are the dearest.
+        rank, threshold = ranks[order[wanted - 1]], row_uniforms[order[wanted - 1]]
+        if not self.split.time:  # A time's ties are broken, to train on as many as possible.
             if (ranks <= rank).sum() <= min(3 * wanted, len(ranks) / 2):
                 return dataclasses.replace(self, last_validation=(float(rank), 1.0))
-            lot = np.sort(row_uniforms)[wanted - 1]
-        last = (float(rank), float(lot))
+            threshold = np.sort(row_uniforms)[wanted - 1]
+        last = (float(rank), float(threshold))
         splitter = dataclasses.replace(
             self, last_validation=last, validates_by_row=not self.split.time
         )
-        # Copies of one row can be most of a table.
+        # If copies of one row are most of the table, take no validation rows.
         return splitter if (splitter.subsets(training) == TRAINING).mean() >= 0.5 else self
 
     def with_periods(self, evaluation: Rows) -> "Splitter":
-        """Rows that are close in time err together, so each period of them is one unit."""
+        """Makes each period of time one unit, since nearby rows have correlated errors."""
         if not self.split.time:
             return self
         times = np.sort(self._times(evaluation))
