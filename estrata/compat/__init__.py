@@ -1,6 +1,7 @@
-"""`tf.estimator` on any TensorFlow. Whatever differs between its versions is in this package.
+"""Provides `tf.estimator` on any TensorFlow. All differences between versions are handled here.
 
-Nothing here imports TensorFlow until the program does, since it reads the environment as it loads.
+Nothing here imports TensorFlow before the program does, because TensorFlow reads its environment
+variables as it loads.
 """
 
 import contextlib
@@ -14,7 +15,7 @@ import wrapt
 from estrata.compat import api, early_logs, importing, keras2, versions
 from estrata.compat.tf1 import hint
 
-# What Estimator imports, and TensorFlow has since deleted.
+# Modules that Estimator imports and TensorFlow has deleted, with their replacements.
 _REPLACED = {
     "tensorflow.python.distribute.estimator_training": "estrata.compat.coordinator",
     "tensorflow.python.tpu.session_support": "estrata.compat.tpu",
@@ -24,13 +25,15 @@ _REPLACED = {
 
 
 def install() -> None:
-    """Acts on this process alone, whether or not it has imported TensorFlow yet."""
+    """Installs the import hooks in this process, whether or not TensorFlow is imported yet."""
     is_restoring = _has_dropped_estimator()
     if is_restoring:
         keras2.install()
         api.install()
         sys.meta_path.append(importing.Aliases(_REPLACED))  # Last, so TensorFlow's own come first.
-        sys.meta_path.insert(0, importing.Guard(early_logs.MODULES, early_logs.at_the_asked_level))
+        sys.meta_path.insert(
+            0, importing.ImportWrapper(early_logs.MODULES, early_logs.filter_notices)
+        )
         wrapt.register_post_import_hook(
             "estrata.compat.py_funcs:keep_on_the_outermost_graph",
             "tensorflow.python.ops.script_ops",
@@ -42,10 +45,10 @@ def install() -> None:
         if is_restoring:
             keras2.check()
             api.allow_estimator_exports()
-        with versions.naming_the_missing():
+        with versions.explaining_import_errors():
             yield
 
-    sys.meta_path.insert(0, importing.Guard(["tensorflow_estimator"], importing_estimator))
+    sys.meta_path.insert(0, importing.ImportWrapper(["tensorflow_estimator"], importing_estimator))
     wrapt.register_post_import_hook(
         "estrata.compat.feeding:accept_pandas_strings",
         "tensorflow_estimator.python.estimator.inputs.queues.feeding_functions",

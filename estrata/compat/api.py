@@ -1,4 +1,4 @@
-"""Puts back the names under which TensorFlow 2.15 offered Estimator."""
+"""Restores the names under which TensorFlow 2.15 exposed Estimator."""
 
 import functools
 import itertools
@@ -16,9 +16,9 @@ _TPU_MODULES = ("error_handling", "tpu_config", "tpu_context", "tpu_estimator", 
 
 
 def _api_modules() -> dict[str, str]:
-    """Each module that is a whole API, with its version: `tensorflow.compat.v1` is "v1".
+    """Maps each root of a public API to its version: `tensorflow.compat.v1` is "v1".
 
-    `tf.compat.v1` and `import tensorflow.compat.v1` are two copies of one file, with two names.
+    `tf.compat.v1` and `import tensorflow.compat.v1` load the same file twice, under two names.
     """
     modules = {"tensorflow": "v2", "tensorflow._api.v2": "v2"}
     for root, depth in itertools.product(list(modules), (1, 2)):
@@ -58,10 +58,10 @@ def _bind_input_hook(module: ModuleType) -> None:
 
 
 def allow_estimator_exports() -> None:
-    """Estimator marks its public names with TensorFlow's decorator, which has forgotten it."""
+    """Registers Estimator's API with `tf_export` again, since Estimator's decorators need it."""
     from tensorflow.python.util import tf_export
 
-    if hasattr(tf_export, "ESTIMATOR_API_NAME"):  # From an import that failed.
+    if hasattr(tf_export, "ESTIMATOR_API_NAME"):  # Already done, by an import that then failed.
         return
     tf_export.ESTIMATOR_API_NAME = "estimator"
     for table, suffix, getter in (

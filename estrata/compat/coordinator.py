@@ -1,7 +1,7 @@
-"""Stock Estimator with a strategy and a cluster, through TensorFlow's distribute coordinator.
+"""Replaces `tensorflow.python.distribute.estimator_training`, which TensorFlow has deleted.
 
-It replaces `tensorflow.python.distribute.estimator_training`, so the five public functions have
-the names and arguments that Estimator calls. estrata's own life cycle needs only the first.
+Stock Estimator calls these five public functions to run a strategy on a cluster, through
+TensorFlow's distribute coordinator. estrata's own life cycle needs only `init_run_config`.
 """
 
 import copy
@@ -11,22 +11,22 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.distribute import distribute_coordinator, distribute_coordinator_context
 
-# One client drives a cluster of bare servers; or every task runs the program.
+# Either one client drives a cluster of bare servers, or every task runs the program.
 _ONE_CLIENT = distribute_coordinator.CoordinatorMode.STANDALONE_CLIENT
 _EVERY_TASK = distribute_coordinator.CoordinatorMode.INDEPENDENT_WORKER
 
 
 def init_run_config(config: Any, tf_config: dict[str, Any]) -> None:
-    """Finishes a `RunConfig` that names a strategy."""
-    extra = config._experimental_distribute
+    """Completes the construction of a `RunConfig` that has a strategy."""
+    experimental = config._experimental_distribute
     for name in ("train_distribute", "eval_distribute"):
-        if strategy := getattr(extra, name, None):
+        if strategy := getattr(experimental, name, None):
             if getattr(config, name):
                 raise ValueError(f"Set `{name}` or `experimental_distribute.{name}`, not both.")
             setattr(config, f"_{name}", strategy)
 
     cluster = tf.train.ClusterSpec(tf_config.get("cluster", {}))
-    remote = getattr(extra, "remote_cluster", None)
+    remote = getattr(experimental, "remote_cluster", None)
     if config.train_distribute and remote:
         if cluster:
             raise ValueError(
@@ -39,7 +39,7 @@ def init_run_config(config: Any, tf_config: dict[str, Any]) -> None:
         mode = None
 
     config._distribute_coordinator_mode = mode
-    # With a coordinator, the config looks like a lone one until `_copy_for_task` gives it a role.
+    # Under a coordinator, the config has no role until `_copy_for_task` gives it one.
     config._init_distributed_setting_from_environment_var({} if mode else tf_config)
     if mode:
         config._cluster_spec = cluster
@@ -57,14 +57,14 @@ def train_and_evaluate(estimator: Any, train_spec: Any, eval_spec: Any, executor
     mode = config._distribute_coordinator_mode
 
     def train(strategy: Any) -> None:
-        own = _copy_for_task(estimator, "train", strategy)
+        task_estimator = _copy_for_task(estimator, "train", strategy)
         # One client has a thread for each worker, and a hook cannot serve several graphs.
-        hooks = train_spec.hooks if mode == _EVERY_TASK or own.config.is_chief else []
-        own.train(train_spec.input_fn, list(hooks), max_steps=train_spec.max_steps)
+        hooks = train_spec.hooks if mode == _EVERY_TASK or task_estimator.config.is_chief else []
+        task_estimator.train(train_spec.input_fn, list(hooks), max_steps=train_spec.max_steps)
 
     def evaluate(strategy: Any) -> None:
-        own = _copy_for_task(estimator, "eval", strategy)
-        executor_cls(own, train_spec, eval_spec)._start_continuous_evaluation()
+        task_estimator = _copy_for_task(estimator, "eval", strategy)
+        executor_cls(task_estimator, train_spec, eval_spec)._start_continuous_evaluation()
 
     distribute_coordinator.run_distribute_coordinator(
         train,
@@ -101,8 +101,8 @@ def _run_from_one_client(estimator: Any, phase: str, function: Callable, hooks: 
         )
 
     def run(strategy: Any) -> Any:
-        own = _copy_for_task(estimator, phase, strategy)
-        return function(own, strategy, hooks if own.config.is_chief else [])
+        task_estimator = _copy_for_task(estimator, phase, strategy)
+        return function(task_estimator, strategy, hooks if task_estimator.config.is_chief else [])
 
     return distribute_coordinator.run_distribute_coordinator(
         run, strategy, mode=_ONE_CLIENT, cluster_spec=cluster, session_config=config.session_config
@@ -110,11 +110,11 @@ def _run_from_one_client(estimator: Any, phase: str, function: Callable, hooks: 
 
 
 def _copy_for_task(estimator: Any, phase: str, strategy: Any) -> Any:
-    """A copy whose config has the role that the coordinator gave this thread."""
+    """Copies the Estimator, with the role that the coordinator gave this thread in its config."""
     task = distribute_coordinator_context.get_current_worker_context()
-    own = copy.deepcopy(estimator)
-    config = own._config
-    setattr(own, f"_{phase}_distribution", strategy)
+    task_estimator = copy.deepcopy(estimator)
+    config = task_estimator._config
+    setattr(task_estimator, f"_{phase}_distribution", strategy)
     setattr(config, f"_{phase}_distribute", strategy)
     config._distribute_coordinator_mode = None  # Or its calls would start a coordinator again.
     config._service = None
@@ -129,7 +129,7 @@ def _copy_for_task(estimator: Any, phase: str, strategy: Any) -> Any:
     config._num_ps_replicas = len(jobs.get("ps", ()))
     config._num_worker_replicas = trainers if jobs or is_evaluator else 1
     config._global_id_in_cluster = None if is_evaluator else _global_id(jobs, task)
-    return own
+    return task_estimator
 
 
 def _global_id(jobs: dict[str, Sequence], task: Any) -> int:

@@ -1,4 +1,4 @@
-"""Two of TensorFlow's native libraries announce oneDNN before they read `TF_CPP_MIN_LOG_LEVEL`."""
+"""Hides the oneDNN notices that TensorFlow prints before it reads `TF_CPP_MIN_LOG_LEVEL`."""
 
 import contextlib
 import os
@@ -15,16 +15,16 @@ _NOTICE = re.compile(rb"I\d{4} |WARNING: All log messages before absl::Initializ
 
 
 @contextlib.contextmanager
-def at_the_asked_level() -> Iterator[None]:
-    """Holds standard error back, and then passes on all but the notices."""
+def filter_notices() -> Iterator[None]:
+    """Captures standard error within the block, and then prints all of it but the notices."""
     if os.environ.get("TF_CPP_MIN_LOG_LEVEL", "0") == "0" or sys.__stderr__ is None:
         yield
         return
-    with tempfile.TemporaryFile() as held, open(os.dup(2), "wb") as stderr:
-        os.dup2(held.fileno(), 2)
+    with tempfile.TemporaryFile() as captured, open(os.dup(2), "wb") as stderr:
+        os.dup2(captured.fileno(), 2)
         try:
             yield
         finally:
             os.dup2(stderr.fileno(), 2)
-            held.seek(0)
-            stderr.writelines(line for line in held if not _NOTICE.match(line))
+            captured.seek(0)
+            stderr.writelines(line for line in captured if not _NOTICE.match(line))

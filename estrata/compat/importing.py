@@ -1,4 +1,4 @@
-"""Two finders for `sys.meta_path`: a module under another name, and code around an import."""
+"""Two finders for `sys.meta_path`: one aliases modules, and one runs code around an import."""
 
 import importlib
 import importlib.abc
@@ -11,7 +11,7 @@ from types import ModuleType
 
 
 class Aliases(importlib.abc.Loader):
-    """`import alias.child` gives the very module `target.child`, and never a second copy of it."""
+    """Makes `import alias.child` return the module `target.child` itself, never a second copy."""
 
     def __init__(self, targets: Mapping[str, str]) -> None:
         self._targets = targets
@@ -29,7 +29,7 @@ class Aliases(importlib.abc.Loader):
         return ModuleSpec(name, self, origin=real.origin, loader_state=real_name)
 
     def create_module(self, spec: ModuleSpec) -> None:
-        # Before the alias has an empty module, which the target's own imports might come upon.
+        # Import the target first, or its own imports might find the alias's empty placeholder.
         importlib.import_module(spec.loader_state)
 
     def exec_module(self, module: ModuleType) -> None:
@@ -37,8 +37,8 @@ class Aliases(importlib.abc.Loader):
         sys.modules[module.__name__] = sys.modules[module.__spec__.loader_state]
 
 
-class Guard(importlib.abc.Loader):
-    """Each attempt to import one of some modules happens within `around()`."""
+class ImportWrapper(importlib.abc.Loader):
+    """Runs every import of the named modules inside the context manager `around()`."""
 
     def __init__(
         self, names: Collection[str], around: Callable[[], AbstractContextManager]

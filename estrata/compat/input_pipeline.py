@@ -1,6 +1,6 @@
-"""`tf.data.experimental.CheckpointInputPipelineHook`, which left TensorFlow with Estimator.
+"""Replaces `tf.data.experimental.CheckpointInputPipelineHook`, which TensorFlow has deleted.
 
-This loads while TensorFlow does, so it imports the rest of TensorFlow only when it runs.
+This module is imported while TensorFlow is still loading, so its methods import TensorFlow lazily.
 """
 
 import os

@@ -1,6 +1,7 @@
-"""Makes `keras` and `tf.keras` Keras 2, as they were in TensorFlow 2.15. Estimator cannot use 3.
+"""Makes `keras` and `tf.keras` Keras 2, as in TensorFlow 2.15. Estimator cannot use Keras 3.
 
-`TF_USE_LEGACY_KERAS` would leave out `import keras`, and would reach every child process.
+Setting `TF_USE_LEGACY_KERAS` instead would not affect `import keras`, and would leak to child
+processes.
 """
 
 import importlib.util
@@ -12,13 +13,13 @@ from typing import Any
 from estrata.compat.importing import Aliases
 from estrata.errors import EstrataError
 
-# Each of TensorFlow's names for Keras is lazy, and becomes a real module when it is first used.
+# These attributes of `tf` load lazily, and become Keras 3 modules once they are used.
 _LAZY = ("keras", "initializers", "losses", "metrics", "optimizers")
 _keras3_users: list[str] = []
 
 
 def install() -> None:
-    """Changes nothing if the program already holds part of Keras 3, since the two do not mix."""
+    """Aliases `keras` to `tf_keras`, unless the program already uses Keras 3: they do not mix."""
     keras2 = importlib.util.find_spec("tf_keras")
     if keras2 is None or keras2.origin is None:
         return
@@ -49,15 +50,15 @@ def _is_within(name: object, *packages: str) -> bool:
 
 
 def _globals(module: object) -> dict[str, Any]:
-    """Not by `vars`, since reading any attribute of a lazy module may load it."""
+    """A module's dictionary. `vars` reads an attribute, which would load a lazy module."""
     return object.__getattribute__(module, "__dict__")
 
 
-def _is_of_keras3(value: object) -> bool:
+def _is_from_keras3(value: object) -> bool:
     kind = type(value)
     if issubclass(kind, ModuleType):
-        home = _globals(value).get("__file__") or ""
-        return home.startswith(sys.modules["keras"].__path__[0] + os.sep)
+        file = _globals(value).get("__file__") or ""
+        return file.startswith(sys.modules["keras"].__path__[0] + os.sep)
     if issubclass(kind, FunctionType):
         return _is_within(value.__module__, "keras")
     classes = value.__mro__ if issubclass(kind, type) else kind.__mro__  # type: ignore[attr-defined]
@@ -70,11 +71,11 @@ def _users_of_keras3() -> list[str]:
         for name, module in list(sys.modules.items())
         if issubclass(type(module), ModuleType) and not _is_within(name, "keras", "tensorflow")
         for attribute, value in list(_globals(module).items())
-        if _is_of_keras3(value)
+        if _is_from_keras3(value)
     ]
     for name, module in list(sys.modules.items()):
         if _is_within(name, "tensorflow"):
-            users += [f"tf.{each}" for each in _LAZY if _is_of_keras3(vars(module).get(each))]
+            users += [f"tf.{each}" for each in _LAZY if _is_from_keras3(vars(module).get(each))]
     return users
 
 

@@ -1,16 +1,16 @@
-"""A `MirroredStrategy` over GPUs that the machine lacks, which TensorFlow 1 ran on the CPU."""
+"""Lets a `MirroredStrategy` over missing GPUs run on the CPU, as it did in TensorFlow 1."""
 
 import functools
 from typing import Any
 
 
 def reduce_on_one_device_without_gpus(mirrored_strategy: Any) -> None:
-    """Replicas without their GPU share the CPU, where an all-reduce would wait for ever."""
+    """Avoids all-reduce between replicas that share the CPU, where it would hang."""
     extended = mirrored_strategy.MirroredExtended
     initialise = extended.__init__
 
     @functools.wraps(initialise)
-    def checking(
+    def patched_init(
         self: Any, container_strategy: Any, devices: Any = None, cross_device_ops: Any = None
     ) -> None:
         import tensorflow as tf
@@ -20,4 +20,4 @@ def reduce_on_one_device_without_gpus(mirrored_strategy: Any) -> None:
             cross_device_ops = tf.distribute.ReductionToOneDevice()
         initialise(self, container_strategy, devices, cross_device_ops)
 
-    extended.__init__ = checking
+    extended.__init__ = patched_init

@@ -1,4 +1,4 @@
-"""Which TensorFlows are tested, and what estrata says about any other."""
+"""The tested versions of TensorFlow, and the checks made on any other."""
 
 import contextlib
 import functools
@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from estrata.errors import EstrataError
 
 TESTED = ("2.15.1", "2.22.1")
-# What estrata itself needs, where that can be checked ahead. docs/architecture.md says what for.
+# The private names that estrata needs and can check in advance. See docs/architecture.md.
 PRIVATE_NAMES = (
     "tensorflow:Graph._get_control_flow_context",
     "tensorflow:Operation._add_control_inputs",
@@ -38,7 +38,7 @@ def _version() -> str:
     return tf.__version__
 
 
-def _lacking(what: object) -> EstrataError:
+def _missing_error(what: object) -> EstrataError:
     return EstrataError(
         f"TensorFlow {_version()} lacks something that Estimator needs: {what}. estrata works with "
         f"TensorFlow {' and '.join(TESTED)}: pip install tensorflow=={TESTED[-1]}"
@@ -46,7 +46,7 @@ def _lacking(what: object) -> EstrataError:
 
 
 @functools.cache
-def _say_if_untested() -> None:
+def _warn_if_untested() -> None:
     if _version() not in TESTED:
         print(
             f"estrata: TensorFlow {_version()} is untested; {' and '.join(TESTED)} are tested.",
@@ -55,7 +55,7 @@ def _say_if_untested() -> None:
 
 
 def _check_numpy() -> None:
-    """TensorFlow 2.22 imports with NumPy 1, and then cannot be fed or fetched from."""
+    """TensorFlow 2.22 imports with NumPy 1, but then fails on every feed and fetch."""
     import numpy as np
 
     if _version().startswith("2.22.") and np.__version__.startswith("1."):
@@ -66,19 +66,19 @@ def _check_numpy() -> None:
 
 
 def check() -> None:
-    _say_if_untested()
+    _warn_if_untested()
     _check_numpy()
     for name in PRIVATE_NAMES:
         try:
             pkgutil.resolve_name(name)
         except (AttributeError, ImportError) as error:
-            raise _lacking(name.replace(":", ".")) from error
+            raise _missing_error(name.replace(":", ".")) from error
 
 
 @contextlib.contextmanager
-def naming_the_missing() -> Iterator[None]:
-    """For the import of Estimator, which takes over a hundred private names from TensorFlow."""
+def explaining_import_errors() -> Iterator[None]:
+    """Wraps the import of Estimator, which needs over a hundred of TensorFlow's private names."""
     try:
         yield
     except (AttributeError, ImportError) as error:
-        raise _lacking(error) from error
+        raise _missing_error(error) from error

@@ -1,4 +1,4 @@
-"""`--tf1`: TensorFlow 1's API and behaviour, for the code that was written for them."""
+"""`--tf1`: gives code written for TensorFlow 1 its API and behaviour."""
 
 import builtins
 import sys
@@ -26,7 +26,7 @@ def use_tf1() -> None:
     for part in (classes, contrib, dropped, keras_behavior, moved):
         part.install()
     builtins.__import__ = imports.Importer(builtins.__import__)
-    # TensorFlow reads the environment as it loads, so the program chooses when that is.
+    # A hook, so that the program can still set environment variables before TensorFlow loads.
     wrapt.register_post_import_hook(_disable_v2_behavior, "tensorflow")
     if "tensorflow" in sys.modules:
         imports.rebind_earlier_imports()
@@ -37,7 +37,7 @@ def is_on() -> bool:
 
 
 def api() -> ModuleType:
-    """What the program's `import tensorflow` gives."""
+    """Turns `--tf1` on, and returns the module that `import tensorflow` then gives."""
     use_tf1()
     return namespace.api()
 
@@ -45,6 +45,6 @@ def api() -> ModuleType:
 def _disable_v2_behavior(tf: ModuleType) -> None:
     logger = tf.get_logger()
     level = logger.level
-    logger.setLevel("ERROR")  # It warns that what was asked for is deprecated.
+    logger.setLevel("ERROR")  # The call below logs a deprecation warning.
     tf.compat.v1.disable_v2_behavior()
     logger.setLevel(level)

@@ -1,4 +1,4 @@
-"""Classes that were one in 1.15, and are now two. `isinstance` would tell them apart."""
+"""Merges classes that were one in 1.15 and are now two, so that `isinstance` works as it did."""
 
 from types import ModuleType
 
@@ -6,14 +6,14 @@ import wrapt
 
 
 def install() -> None:
-    wrapt.register_post_import_hook(_unite, "tensorflow")
+    wrapt.register_post_import_hook(_merge_classes, "tensorflow")
 
 
-def _unite(tf: ModuleType) -> None:
+def _merge_classes(tf: ModuleType) -> None:
     from tensorflow.python.ops import resource_variable_ops, rnn_cell, rnn_cell_impl
 
     tf.compat.v1.Variable.register(resource_variable_ops.BaseResourceVariable)
-    # A DropoutWrapper that does not recognise an LSTM's state drops out its memory too.
+    # Otherwise DropoutWrapper does not recognise an LSTMStateTuple, and drops out the cell state.
     public = tf.compat.v1.nn.rnn_cell
     cells = {
         name: getattr(public, name)

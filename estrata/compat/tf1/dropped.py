@@ -1,6 +1,7 @@
-"""Names that Python, NumPy and PyYAML had in TensorFlow 1's day, where each has an exact successor.
+"""Restores names that Python, NumPy and PyYAML have removed, and that have exact equivalents.
 
-Only TensorFlow 1 code finds them, since other libraries tell versions apart by what is missing.
+Only TensorFlow 1 code sees them, because other libraries detect versions by which names are
+missing.
 """
 
 import collections.abc
@@ -46,10 +47,12 @@ _NEGATIVE_INFINITY = float("-inf")
 
 
 def install() -> None:
-    for module, homes in NAMES.items():
-        supply = functools.partial(moved.supply, homes, is_for=written_for.is_tensorflow_1)
-        wrapt.register_post_import_hook(supply, module)
-    # These two act only on calls that would otherwise raise.
+    for module, locations in NAMES.items():
+        hook = functools.partial(
+            moved.add_missing_names, locations, is_for=written_for.is_tensorflow_1
+        )
+        wrapt.register_post_import_hook(hook, module)
+    # These two change only calls that would otherwise raise, so all code may see them.
     wrapt.register_post_import_hook(_let_fromstring_read_bytes, "numpy")
     wrapt.register_post_import_hook(_let_yaml_load_without_a_loader, "yaml")
 

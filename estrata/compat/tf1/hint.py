@@ -1,4 +1,4 @@
-"""Says to add `--tf1` when a program dies on a name of TensorFlow 1."""
+"""Suggests `--tf1` when a program fails on a name that only TensorFlow 1 has."""
 
 import builtins
 import re
@@ -7,14 +7,14 @@ from types import TracebackType
 
 from estrata.compat.tf1 import imports, names
 
-# By the message, since AutoGraph raises a new error that has nothing else of the first.
+# Matched in the message, which is all that AutoGraph keeps when it raises the error again.
 _MISSING = [
     re.compile(r"module '(?P<module>[\w.]+)' has no attribute '(?P<name>\w+)'"),
     re.compile(r"cannot import name '(?P<name>\w+)' from '(?P<module>[\w.]+)'"),
     re.compile(r"No module named '(?P<module>[\w.]+)\.(?P<name>\w+)'"),
 ]
 # `tf.losses`, `tf.estimator` and `tf.summary` live in packages of their own.
-_HOMES = ("keras", "tensorboard", "tensorflow", "tensorflow_estimator", "tf_keras")
+_PACKAGES = ("keras", "tensorboard", "tensorflow", "tensorflow_estimator", "tf_keras")
 
 
 def install() -> None:
@@ -24,30 +24,32 @@ def install() -> None:
         kind: type[BaseException], error: BaseException, traceback: TracebackType | None
     ) -> None:
         show(kind, error, traceback)
-        _say(error, "Run it with `python -m estrata --tf1` or `estrata launch --tf1`")
+        _print_hint(error, "Run it with `python -m estrata --tf1` or `estrata launch --tf1`")
 
     sys.excepthook = show_with_hint
     if get_ipython := getattr(builtins, "get_ipython", None):
         remedy = "Restart the kernel, and call `estrata.use_tf1()` first"
-        get_ipython().events.register("post_run_cell", lambda r: _say(r.error_in_exec, remedy))
+        get_ipython().events.register(
+            "post_run_cell", lambda r: _print_hint(r.error_in_exec, remedy)
+        )
 
 
-def _say(error: BaseException | None, remedy: str) -> None:
-    if not imports.Importer.is_installed and (name := _old_name(error)):
+def _print_hint(error: BaseException | None, remedy: str) -> None:
+    if not imports.Importer.is_installed and (name := _tf1_name(error)):
         print(
             f"estrata: tf.{name} is TensorFlow 1's, so this program needs that API. {remedy}.",
             file=sys.stderr,
         )
 
 
-def _old_name(error: BaseException | None) -> str | None:
+def _tf1_name(error: BaseException | None) -> str | None:
     if not isinstance(error, AttributeError | ImportError) or "tensorflow" not in sys.modules:
         return None
     for match in filter(None, (pattern.search(str(error)) for pattern in _MISSING)):
-        home, *parts = match["module"].split(".")
-        if home not in _HOMES:
+        package, *parts = match["module"].split(".")
+        if package not in _PACKAGES:
             continue
-        # The public path is some tail of the real one, such as tensorflow._api.v2.train.
+        # The public path is a suffix of the real one, such as tensorflow._api.v2.train.
         for start in range(max(len(parts), 1)):
             if names.only_version(path := ".".join([*parts[start:], match["name"]])) == 1:
                 return path

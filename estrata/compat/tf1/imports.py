@@ -1,6 +1,6 @@
-"""Answers an `import tensorflow` statement according to the module that it stands in.
+"""Makes `import tensorflow` return TensorFlow 1's API, but only in modules written for it.
 
-`sys.modules` keeps the real TensorFlow, so `__import__` is the one place that knows who is asking.
+`sys.modules` keeps the real TensorFlow. Only `__import__` knows which module is importing it.
 """
 
 import importlib
@@ -11,15 +11,15 @@ from typing import Any
 
 from estrata.compat.tf1 import namespace, private_keras, written_for
 
-# These are the same for both APIs.
+# Subpackages that are the same in both APIs.
 _SHARED = ("compat", "compiler", "contrib", "core", "examples", "python", "tools", "tsl")
 
 
 class Importer:
     is_installed = False
 
-    def __init__(self, plain: Callable[..., ModuleType]) -> None:
-        self._plain = plain
+    def __init__(self, original: Callable[..., ModuleType]) -> None:
+        self._original = original
         Importer.is_installed = True
 
     def __call__(
@@ -32,16 +32,17 @@ class Importer:
     ) -> ModuleType:
         package, _, path = name.partition(".")
         if package not in ("tensorflow", "tensorflow_core") or level or not globals:
-            return self._plain(name, globals, locals, fromlist, level)
-        if package == "tensorflow_core" and written_for.is_tensorflow_1(globals):  # 1.15's home.
+            return self._original(name, globals, locals, fromlist, level)
+        # The real package's name in 1.15.
+        if package == "tensorflow_core" and written_for.is_tensorflow_1(globals):
             return self(name.replace("_core", "", 1), globals, locals, fromlist)
         if private_keras.has_view(name) and written_for.is_tensorflow_1(globals):
             api, view = namespace.api(), private_keras.view(name)
             return view if fromlist else api
         is_shared = path.partition(".")[0] in _SHARED or path.startswith("_")
         if (is_shared and fromlist) or not written_for.is_tensorflow_1(globals):
-            return self._plain(name, globals, locals, fromlist, level)
-        module = self._plain(name) if is_shared else _in_v1(path)
+            return self._original(name, globals, locals, fromlist, level)
+        module = self._original(name) if is_shared else _in_v1(path)
         return module if fromlist else namespace.api()
 
 
@@ -56,7 +57,7 @@ def _in_v1(path: str) -> ModuleType:
 
 
 def rebind_earlier_imports() -> None:
-    """For a program that imported TensorFlow above its `estrata.use_tf1()`."""
+    """Replaces `tf` in modules that imported TensorFlow before `estrata.use_tf1()`."""
     real = sys.modules["tensorflow"]
     for module in list(sys.modules.values()):
         if type(module) is ModuleType:

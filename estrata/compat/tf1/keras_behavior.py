@@ -1,4 +1,4 @@
-"""Where today's Keras 2 refuses what 1.15's allowed, or names variables differently."""
+"""Patches Keras 2 where it rejects what 1.15's Keras allowed, or names variables differently."""
 
 import contextlib
 import functools
@@ -20,13 +20,14 @@ def install() -> None:
         "src.layers.rnn.stacked_rnn_cells": _unscope_cells,
         "src.utils.generic_utils": _split_names_before_digits,
     }
-    for keras in ("keras", "tf_keras"):  # Its name on TensorFlow 2.15, and since.
+    # The package's names on TensorFlow 2.15, and on later versions.
+    for keras in ("keras", "tf_keras"):
         for module, patch in patches.items():
             wrapt.register_post_import_hook(functools.partial(_apply, patch), f"{keras}.{module}")
 
 
 def _apply(patch: Callable[[ModuleType], None], module: ModuleType) -> None:
-    real = sys.modules[module.__name__]  # An alias, or a module that wraps itself, is replaced.
+    real = sys.modules[module.__name__]  # An alias or a self-wrapping module has been replaced.
     if real.__name__ == module.__name__:
         patch(real)
 
@@ -39,7 +40,7 @@ def _restore_apply(base_layer: ModuleType) -> None:
 
 
 def _accept_other_shapes(functional: ModuleType) -> None:
-    """A model took any input that its layers took, whatever shape it was built for."""
+    """In 1.15 a model accepted any input that its layers did, whatever shape it was built for."""
     model = functional.Functional
     model.input_spec = model.input_spec.getter(
         lambda self: getattr(self, "_manual_input_spec", None)
@@ -62,5 +63,7 @@ def _unscope_cells(rnn: ModuleType) -> None:
 
 def _split_names_before_digits(generic_utils: ModuleType) -> None:
     """A `ConvLSTM2D` was named `conv_lst_m2d`, and so were its variables."""
-    plain = generic_utils.to_snake_case
-    vars(generic_utils)["to_snake_case"] = lambda name: plain(re.sub(r"\B(?=[A-Z]\d)", "_", name))
+    original = generic_utils.to_snake_case
+    vars(generic_utils)["to_snake_case"] = lambda name: original(
+        re.sub(r"\B(?=[A-Z]\d)", "_", name)
+    )

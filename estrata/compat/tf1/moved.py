@@ -17,11 +17,11 @@ _TRACKING = {
     "tracking": f"{_PYTHON}.trackable.autotrackable",
     "util": f"{_PYTHON}.checkpoint.checkpoint",
 }
-# Each is a package, and its modules go with it.
+# Aliases of packages, which cover their submodules too.
 PACKAGES = {
     "tensorflow.examples": "estrata.compat.tf1.examples",
     f"{_PYTHON}.training.tracking": f"{_PYTHON}.trackable",
-    **{f"{_PYTHON}.training.tracking.{name}": home for name, home in _TRACKING.items()},
+    **{f"{_PYTHON}.training.tracking.{name}": location for name, location in _TRACKING.items()},
 }
 MODULES = {
     f"{_PYTHON}.distribute.distribution_strategy_context": f"{_PYTHON}.distribute.distribute_lib",
@@ -32,10 +32,10 @@ MODULES = {
 }
 
 
-def _now_in(home: str, *names: str) -> dict[str, str]:
-    """`home` is a module under `tensorflow.python`, or else a path under `tf.`."""
-    is_public = home.partition(".")[0] == "tf"
-    prefix = f"tensorflow:compat.v1{home[2:]}." if is_public else f"{_PYTHON}.{home}:"
+def _now_in(location: str, *names: str) -> dict[str, str]:
+    """Maps names to a module under `tensorflow.python`, or to a public path starting with `tf`."""
+    is_public = location.partition(".")[0] == "tf"
+    prefix = f"tensorflow:compat.v1{location[2:]}." if is_public else f"{_PYTHON}.{location}:"
     return {name: prefix + name for name in names}
 
 
@@ -43,7 +43,7 @@ _FEATURE_COLUMN = _now_in("feature_column.feature_column_v2_types", "FeatureColu
 _FREEZING = _now_in("tf.graph_util", "convert_variables_to_constants")
 _SEQUENCE_FEATURES = _now_in("tf.keras.experimental", "SequenceFeatures")
 _BATCH_NORM = _now_in("tf.layers", "BatchNormalization", "batch_normalization")
-# For each module under `tensorflow.python`: the names that it has lost, and where they are.
+# For each module under `tensorflow.python`: the names that have left it, and their new locations.
 NAMES = {
     "data.ops.dataset_ops": _now_in("tf.data", "Options"),
     "data.util.nest": {"is_sequence": f"{_PYTHON}.data.util.nest:is_nested"},
@@ -75,7 +75,7 @@ NAMES = {
     },
     "framework.tensor_util": _now_in("ops.shape_util", "maybe_set_static_shape", "shape_tensor"),
     "layers.layers": {**_BATCH_NORM, **_now_in("tf.layers", "InputSpec")},
-    # TensorFlow's own look for these in a module that tf-keras does not have.
+    # TensorFlow's own aliases for these point to a module that tf-keras lacks.
     "layers.normalization": {
         **_BATCH_NORM,
         "BatchNorm": _BATCH_NORM["BatchNormalization"],
@@ -103,26 +103,30 @@ NAMES = {
 
 def install() -> None:
     sys.meta_path.insert(0, Aliases(PACKAGES))
-    sys.meta_path.append(Aliases(MODULES))  # Last, for a TensorFlow that still has one.
-    for module, homes in NAMES.items():
-        wrapt.register_post_import_hook(functools.partial(supply, homes), f"{_PYTHON}.{module}")
+    sys.meta_path.append(Aliases(MODULES))  # Last, so that a real module of that name wins.
+    for module, locations in NAMES.items():
+        wrapt.register_post_import_hook(
+            functools.partial(add_missing_names, locations), f"{_PYTHON}.{module}"
+        )
     # `from … import util` looks under the package's real name.
-    wrapt.register_post_import_hook(functools.partial(supply, _TRACKING), f"{_PYTHON}.trackable")
+    wrapt.register_post_import_hook(
+        functools.partial(add_missing_names, _TRACKING), f"{_PYTHON}.trackable"
+    )
 
 
-def supply(
-    homes: Mapping[str, str],
+def add_missing_names(
+    locations: Mapping[str, str],
     module: ModuleType,
     is_for: Callable[[dict[str, Any]], bool] = lambda _: True,
 ) -> None:
-    """Looks up the module's absent names in `homes`, for code whose globals `is_for` accepts."""
-    otherwise = vars(module).get("__getattr__")
+    """Resolves a module's missing names by `locations`, for callers whose globals pass `is_for`."""
+    fallback = vars(module).get("__getattr__")
 
     def look_up(name: str) -> Any:
-        if name in homes and is_for(sys._getframe(1).f_globals):
-            return pkgutil.resolve_name(homes[name])
-        if otherwise:
-            return otherwise(name)
+        if name in locations and is_for(sys._getframe(1).f_globals):
+            return pkgutil.resolve_name(locations[name])
+        if fallback:
+            return fallback(name)
         raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}")
 
     vars(module)["__getattr__"] = look_up

@@ -6,7 +6,8 @@ from types import ModuleType
 
 def _has(module: object, path: str) -> bool:
     for name in path.split("."):
-        if not isinstance(module, ModuleType):  # The rest are a class's or an object's.
+        # The remaining parts are attributes of a class or an object.
+        if not isinstance(module, ModuleType):
             return True
         if not hasattr(module, name):
             return False

@@ -13,7 +13,7 @@ VERSION = "1.15.5"
 
 
 class _TensorFlow1(ModuleType):
-    """Reads through to `tf.compat.v1`, which libraries for TensorFlow 2 must find unchanged."""
+    """A proxy for `tf.compat.v1`, which itself must stay unchanged for TensorFlow 2 libraries."""
 
     def __getattr__(self, name: str) -> Any:
         if name == "contrib":
@@ -32,11 +32,11 @@ class _TensorFlow1(ModuleType):
         return sorted({*vars(self), *dir(self.compat.v1), "contrib"})
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A function that is sent to another process takes its `tf` along."""
-        return _in_this_process, ()
+        """Makes `tf` picklable. Unpickling it turns `--tf1` on in the receiving process."""
+        return _unpickle, ()
 
 
-def _in_this_process() -> ModuleType:
+def _unpickle() -> ModuleType:
     return pkgutil.resolve_name("estrata.compat.tf1:api")()
 
 
@@ -44,7 +44,7 @@ def _in_this_process() -> ModuleType:
 def api() -> ModuleType:
     import tensorflow as tf
 
-    # Programs choose between old and new spellings by the version.
+    # Programs check the version to choose between old and new names.
     version = ModuleType("tensorflow.version")
     vars(version).update(vars(tf.compat.v1.version), VERSION=VERSION)
     module = _TensorFlow1("tensorflow", tf.__doc__)

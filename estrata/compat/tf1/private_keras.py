@@ -1,7 +1,7 @@
 """`tensorflow.python` and `tensorflow.python.keras`, as TensorFlow 1 code sees them.
 
-In 1.15, `tensorflow.python.keras` was `tf.keras`. Today it is part of an old copy, which TensorFlow
-still uses and whose layers fit no `tf.keras` model. So a program gets views of the real Keras.
+In 1.15, `tensorflow.python.keras` was `tf.keras`. Today it is a stale partial copy, whose layers do
+not work in a `tf.keras` model. So old code gets views, which are proxies for the real Keras.
 """
 
 import functools
@@ -24,8 +24,8 @@ _OPTIMIZER_MODULES = (
     *("adadelta", "adagrad", "adam", "adamax", "ftrl", "gradient_descent", "nadam"),
     *("optimizer_v2", "rmsprop"),
 )
-# Where to look first, for the modules that were renamed or split, or had a meaning of their own.
-HOMES = {
+# Where to look first for the contents of modules that have been renamed or split.
+LOCATIONS = {
     "engine": (f"{_V1}.layers", f"{_V1}.utils"),
     "engine.network": (),
     "layers.convolutional": (f"{_V1}.layers", f"{_SOURCE}.layers.convolutional.base_conv"),
@@ -62,7 +62,7 @@ def _path(name: str) -> str:
 
 def _is_keras_module(name: str) -> bool:
     path = _path(name)
-    return not path or path in HOMES or _find(f"{_SOURCE}.{path}") is not None
+    return not path or path in LOCATIONS or _find(f"{_SOURCE}.{path}") is not None
 
 
 def _find(name: str) -> Any:
@@ -73,7 +73,7 @@ def _find(name: str) -> Any:
 
 
 class _Python(ModuleType):
-    """In 1.15 it also held the whole API."""
+    """A view of `tensorflow.python`, which in 1.15 also held the whole public API."""
 
     def __getattr__(self, name: str) -> Any:
         import tensorflow as tf
@@ -89,19 +89,23 @@ class _Python(ModuleType):
 
 
 class _Keras(ModuleType):
-    def _homes(self) -> list[Any]:
+    def _locations(self) -> list[Any]:
         path = _path(self.__name__)
-        # The public names come before the source's, since some classes have a version for 1.x.
+        # Public names come before `keras.src`'s, since some classes have a separate 1.x version.
         public = [path, path.partition(".")[0]]
         names = [*(f"{_V1}.{each}" for each in public), f"{_SOURCE}.{path}"] if path else [_V1]
-        return [home for name in (*HOMES.get(path, ()), *names) if (home := _find(name))]
+        return [
+            location for name in (*LOCATIONS.get(path, ()), *names) if (location := _find(name))
+        ]
 
     def __getattr__(self, name: str) -> Any:
         if name == "__all__":
             return [each for each in dir(self) if not each.startswith("_")]
         if name.startswith("__") and name != "__version__":
             raise AttributeError(name)
-        found = [getattr(home, name) for home in self._homes() if hasattr(home, name)]
+        found = [
+            getattr(location, name) for location in self._locations() if hasattr(location, name)
+        ]
         if found and not isinstance(found[0], ModuleType):
             return found[0]
         if _is_keras_module(child := f"{self.__name__}.{name}"):
@@ -113,12 +117,12 @@ class _Keras(ModuleType):
         raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
 
     def __dir__(self) -> list[str]:
-        """Without modules, such as the source's `tf`, which `import *` must not rebind."""
+        """Leaves out modules, so that `import *` does not rebind the importer's `tf`."""
         return sorted(
             {
                 name
-                for home in self._homes()
-                for name in dir(home)
-                if not isinstance(getattr(home, name, None), ModuleType)
+                for location in self._locations()
+                for name in dir(location)
+                if not isinstance(getattr(location, name, None), ModuleType)
             }
         )

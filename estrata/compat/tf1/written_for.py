@@ -1,4 +1,4 @@
-"""Tells code for TensorFlow 1 from code for TensorFlow 2, by the names that its package uses."""
+"""Decides whether a module was written for TensorFlow 1, from the names that its package uses."""
 
 import ast
 import collections
@@ -11,20 +11,27 @@ from typing import Any
 
 from estrata.compat.tf1 import names
 
-_FOR_2 = {"keras", "tensorboard", "tensorflow", "tensorflow_estimator", "tf_keras", "tf_slim"}
-_BESIDE_ESTRATA = Path(__file__).resolve().parents[3]
+_TF2_PACKAGES = {
+    "keras",
+    "tensorboard",
+    "tensorflow",
+    "tensorflow_estimator",
+    "tf_keras",
+    "tf_slim",
+}
+_INSTALL_ROOT = Path(__file__).resolve().parents[3]
 _INSTALLED = {"site-packages", "dist-packages"}
 
 
 def is_tensorflow_1(module_globals: Mapping[str, Any]) -> bool:
     package = str(module_globals.get("__name__", "__main__")).partition(".")[0]
-    if package in _FOR_2 or package == "estrata":
+    if package in _TF2_PACKAGES or package == "estrata":
         return False
     main = getattr(sys.modules["__main__"], "__spec__", None)
     if package in ("__main__", main and main.name.partition(".")[0]):
         return True
     file = module_globals.get("__file__")  # The wrappers of a custom op have none.
-    return file is not None and _is_package_for_1(_outermost_package(file))
+    return file is not None and _is_tf1_package(_outermost_package(file))
 
 
 @functools.cache
@@ -37,22 +44,23 @@ def _outermost_package(file: str) -> Path:
 
 def _is_estratas_own(package: Path) -> bool:
     """In a wheel, `trainer` is inside `estrata`, and one beside it is the user's."""
-    if package.parent != _BESIDE_ESTRATA:
-        return package.parent == _BESIDE_ESTRATA / "estrata/bundled"
-    is_wheel = (_BESIDE_ESTRATA / "estrata/bundled").exists()
+    if package.parent != _INSTALL_ROOT:
+        return package.parent == _INSTALL_ROOT / "estrata/bundled"
+    is_wheel = (_INSTALL_ROOT / "estrata/bundled").exists()
     return package.name in ("serving", "cloudml") or (package.name == "trainer" and not is_wheel)
 
 
 @functools.cache
-def _is_package_for_1(package: Path) -> bool:
+def _is_tf1_package(package: Path) -> bool:
     if _is_estratas_own(package):
         return False
     files = package.rglob("*.py") if package.is_dir() else [package]
     used = [name for file in files for name in _names_used(file)]
     votes = collections.Counter(map(names.only_version, used))
-    if _INSTALLED.isdisjoint(package.parts):  # Part of the program, unless it plainly is not.
+    # The user's own code counts as TensorFlow 1 unless it uses only TensorFlow 2's names.
+    if _INSTALLED.isdisjoint(package.parts):
         return bool(votes[1]) or not votes[2]
-    # A library for both versions has a few old names behind a test, and many of `compat`'s.
+    # A library for both versions has a few old names behind a version check, and many in `compat`.
     return votes[1] > votes[2] + sum(name.startswith("compat.v") for name in used)
 
 
@@ -64,7 +72,7 @@ def _names_used(file: Path) -> Iterator[str]:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             nodes = list(ast.walk(ast.parse(source)))
-    except (OSError, SyntaxError, ValueError):  # Then nothing imports it.
+    except (OSError, SyntaxError, ValueError):  # Such a file cannot be imported either.
         return
     bound, imported = {}, []
     for node in nodes:

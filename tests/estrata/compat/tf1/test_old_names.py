@@ -22,7 +22,7 @@ LABELS = np.array([3, 1, 4, 5, 9, 2], np.uint8)
 # Each old name in the tables, as a statement that a program might have.
 IMPORTS = [
     *(f"import {module}" for module in (*moved.PACKAGES, *moved.MODULES)),
-    *(f"import tensorflow.python.keras.{module}" for module in private_keras.HOMES),
+    *(f"import tensorflow.python.keras.{module}" for module in private_keras.LOCATIONS),
     *(
         f"from {prefix}{module} import {name}"
         for prefix, table in (("tensorflow.python.", moved.NAMES), ("", dropped.NAMES))
