@@ -63,7 +63,7 @@ class Attempt(abc.ABC):
     def before_session(self) -> None:  # noqa: B027 - only workers have anything to wait for
         pass
 
-    def is_short_handed(self) -> bool:
+    def is_missing_trainers(self) -> bool:
         return bool(self.lost_roles() or self.reason_to_stop())
 
     def session_ready(self, global_step: int) -> int | None:

@@ -189,7 +189,7 @@ class ChiefAttempt(Attempt):
         members = {role: self._joined(role) for role in self._workers}
         return {role: m.state.get("done") if m else None for role, m in members.items()}
 
-    def is_short_handed(self) -> bool:
+    def is_missing_trainers(self) -> bool:
         has_left = any(self._worker_stop_reasons().values()) or not all(
             map(self._joined, self._workers)
         )

@@ -114,9 +114,9 @@ class TrainCall:
                 "Resuming an interrupted run: the calls that it finished return at once."
             )
 
-    def _trainer(self, *watchers: tf.estimator.SessionRunHook) -> Trainer:
+    def _trainer(self, *extra_hooks: tf.estimator.SessionRunHook) -> Trainer:
         config = configs.training_config(self._config, self._cluster)
-        return Trainer(self._estimator, self.spec, self._input, config, watchers)
+        return Trainer(self._estimator, self.spec, self._input, config, extra_hooks)
 
     def _lead(self, earlier: Record) -> None:
         goal, first_batch = _JournalledGoal(self, earlier), rereading.FirstBatch()

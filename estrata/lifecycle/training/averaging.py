@@ -18,15 +18,15 @@ with tf.Graph().as_default():
     _SingleReplica: Any = type(tf.distribute.get_strategy().extended)
 
 
-def _differs(tensor: tf.Tensor) -> bool:
-    """Whether a tensor is a source of differences between trainers."""
+def _differs_by_trainer(tensor: tf.Tensor) -> bool:
+    """Whether a tensor is the batch or a random value."""
     return graphs.is_batch(tensor) or any(
         word in tensor.op.type for word in ("Random", "TruncatedNormal")
     )
 
 
-class _Crossing(_SingleReplica):
-    """TensorFlow's default, one-replica behaviour, except that reductions cross trainers."""
+class _AllReduceExtended(_SingleReplica):
+    """TensorFlow's default one-replica strategy, except that reductions span all trainers."""
 
     def __init__(self, strategy: "Strategy", ring: Ring) -> None:
         super().__init__(strategy)
@@ -73,7 +73,7 @@ class _Crossing(_SingleReplica):
         raise NotImplementedError
 
 
-class _AsStock(_Crossing):
+class _StockScaling(_AllReduceExtended):
     """Each trainer is a replica, so optimizers, heads and losses scale as in any strategy."""
 
     def __init__(self, strategy: "Strategy", ring: Ring) -> None:
@@ -88,7 +88,7 @@ class _AsStock(_Crossing):
         return self.exchanges.add(values, lambda: 1 if is_sum else 1 / self._size)
 
 
-class _AsOneProcess(_Crossing):
+class _SingleProcessScaling(_AllReduceExtended):
     """The `model_fn` sees one replica, and gradients that are those of the combined batch."""
 
     def __init__(self, strategy: "Strategy", ring: Ring, fixed_rows: int | None) -> None:
@@ -102,7 +102,7 @@ class _AsOneProcess(_Crossing):
         self._is_reported_loss_summed = graphs.is_summed(spec.loss)
 
     def combine_gradients(self, differentiate: Callable[..., Any], losses: Any, seeds: Any) -> Any:
-        """Takes the place of `differentiate(losses, seeds)`."""
+        """Replaces `differentiate(losses, seeds)` with the gradients of the combined batch."""
         terms = [tf.convert_to_tensor(loss) for loss in tf.nest.flatten(losses)]
         factors = [None] * len(terms) if seeds is None else tf.nest.flatten(seeds)
         with terms[0].graph.as_default():
@@ -120,10 +120,12 @@ class _AsOneProcess(_Crossing):
         )
 
     def _are_combined(self, values: Sequence[Value]) -> bool:
-        """Whether they come from exchanges, and from nothing that differs between trainers."""
+        """Whether values come from exchanges, and from nothing that differs between trainers."""
         links = self.exchanges.links
-        behind = graphs.feeding(parts_of(values), links)
-        return not any(map(_differs, behind)) and any(tensor.op in links for tensor in behind)
+        upstream = graphs.feeding(parts_of(values), links)
+        return not any(map(_differs_by_trainer, upstream)) and any(
+            tensor.op in links for tensor in upstream
+        )
 
     def _keeps_weights_equal(self, train_op: tf.Operation) -> bool:
         """A hand-written optimizer reduces nothing, and need not: its gradients are combined."""
@@ -131,15 +133,15 @@ class _AsOneProcess(_Crossing):
             return True
         links, step = self.exchanges.links, graphs.upstream([train_op])
         updates = {op for v in tf.compat.v1.trainable_variables() for op in graphs.updates(v)}
-        behind = graphs.feeding([x for op in updates & step for x in op.inputs], links)
-        return not step.isdisjoint(links) and not any(map(_differs, behind))
+        upstream = graphs.feeding([x for op in updates & step for x in op.inputs], links)
+        return not step.isdisjoint(links) and not any(map(_differs_by_trainer, upstream))
 
     def _reduce(self, values: list[Value], is_sum: bool, is_update: bool) -> list[Value]:
         if self._has_combined and self._are_combined(values):
             return values
 
         def weight() -> float:
-            if is_update:  # A gradient that was worked out by hand goes by the reported loss.
+            if is_update:  # A hand-computed gradient is scaled as the reported loss is.
                 is_summed = is_sum and self._is_reported_loss_summed and not self._has_combined
                 return 1 if is_summed else self.exchanges.share
             return 1 if is_sum else self.exchanges.share
@@ -150,7 +152,9 @@ class _AsOneProcess(_Crossing):
 class Strategy(tf.compat.v1.distribute.Strategy):
     def __init__(self, ring: Ring, fixed_rows: int | None, scales_as_stock: bool) -> None:
         super().__init__(
-            _AsStock(self, ring) if scales_as_stock else _AsOneProcess(self, ring, fixed_rows)
+            _StockScaling(self, ring)
+            if scales_as_stock
+            else _SingleProcessScaling(self, ring, fixed_rows)
         )
         # Estimator sets this under a strategy. TensorFlow 1's optimizers then scale a mean loss.
         self._scale_loss_for_estimator = scales_as_stock

@@ -1,4 +1,4 @@
-"""Copies of the user's `RunConfig`, changed for this process's place in the cluster."""
+"""Copies of the user's `RunConfig`, adapted to this process's role in the cluster."""
 
 import functools
 import os
@@ -6,20 +6,22 @@ import re
 import tempfile
 from typing import Any
 
-import psutil
 import tensorflow as tf
 
 from estrata.errors import ClusterError
 from estrata.lifecycle.cluster import EVALUATOR, Cluster
 from estrata.lifecycle.coordination import paths
+from estrata.lifecycle.coordination.presence import process_start_time
 
 
-def _changed(
+def _copy_with(
     config: tf.estimator.RunConfig, tf_config: dict[str, Any], **changes: Any
 ) -> tf.estimator.RunConfig:
-    """Keeps the config's class, and whatever attributes the user has given it."""
-    unshared = dict.fromkeys(["train_distribute", "eval_distribute", "experimental_distribute"])
-    changed = config.replace(**unshared | changes)
+    """Copies a config with a new role and no strategy, keeping its class and extra attributes."""
+    no_strategies = dict.fromkeys(
+        ["train_distribute", "eval_distribute", "experimental_distribute"]
+    )
+    changed = config.replace(**no_strategies | changes)
     if tf_config or config.cluster_spec or config.task_type == EVALUATOR:
         # RunConfig has no public way to be told its role.
         changed._init_distributed_setting_from_environment_var(tf_config)
@@ -28,18 +30,18 @@ def _changed(
 
 
 def has_private_folder(config: tf.estimator.RunConfig) -> bool:
-    """An Estimator with no `model_dir` makes one, in which no other role would ever look."""
+    """Whether the Estimator was given no `model_dir`, and made one that no other role knows."""
     return _is_private(config.model_dir)
 
 
-@functools.cache  # It can be told only before the folder is used.
+@functools.cache  # The answer is reliable only before the folder is used.
 def _is_private(model_dir: str) -> bool:
     parent, name = os.path.split(model_dir)
     is_temporary = parent == tempfile.gettempdir() and re.fullmatch(r"tmp[a-z0-9_]{8}", name)
     if not (is_temporary and os.path.isdir(model_dir)):
         return False
-    # A process's start is known to a second. A folder from before then may be a shared one.
-    is_own = os.path.getmtime(model_dir) > psutil.Process().create_time() + 1
+    # A folder that is older than this process may be a shared one.
+    is_own = os.path.getmtime(model_dir) > process_start_time()
     return is_own and set(os.listdir(model_dir)) <= {"keras"}  # From model_to_estimator.
 
 
@@ -53,7 +55,7 @@ def require_shared_folder(config: tf.estimator.RunConfig, cluster: Cluster) -> N
 
 
 def started_a_server(config: tf.estimator.RunConfig) -> bool:
-    """A `MultiWorkerMirroredStrategy` made in eager mode takes the role's port for itself."""
+    """Whether a `MultiWorkerMirroredStrategy`, made in eager mode, has taken the role's port."""
     strategy = config.train_distribute
     return bool(strategy and getattr(strategy.extended, "_std_server_started", False))
 
@@ -63,7 +65,7 @@ def session_config(config: tf.estimator.RunConfig, cluster: Cluster) -> tf.compa
     proto.CopyFrom(config.session_config)
     del proto.device_filters[:]
     if cluster.role.type != EVALUATOR and cluster.uses_ps:
-        # A server has no caller's thread to run on, and aborts if it is asked to.
+        # A negative value means "use the caller's thread", which aborts a server.
         proto.inter_op_parallelism_threads = max(proto.inter_op_parallelism_threads, 0)
         # Without filters a session waits for every task in the cluster, even ones that have left.
         role = cluster.role
@@ -72,26 +74,26 @@ def session_config(config: tf.estimator.RunConfig, cluster: Cluster) -> tf.compa
 
 
 def reading_config(config: tf.estimator.RunConfig) -> tf.compat.v1.ConfigProto:
-    """For a session that only looks at the input, which may name a GPU that the machine lacks."""
-    own = config.session_config or tf.compat.v1.ConfigProto()
+    """For a session that only reads the input, which may name a GPU that the machine lacks."""
+    given = config.session_config or tf.compat.v1.ConfigProto()
     return tf.compat.v1.ConfigProto(
-        allow_soft_placement=True, device_count=own.device_count, gpu_options=own.gpu_options
+        allow_soft_placement=True, device_count=given.device_count, gpu_options=given.gpu_options
     )
 
 
 def role_config(config: tf.estimator.RunConfig, cluster: Cluster) -> tf.estimator.RunConfig:
-    """What the user's `model_fn` and `input_fn` are shown during training."""
+    """The config that the user's `model_fn` and `input_fn` receive during training."""
     if not cluster.addresses and not config.cluster_spec:
         return config
-    return _changed(config, cluster.tf_config(), session_config=session_config(config, cluster))
+    return _copy_with(config, cluster.tf_config(), session_config=session_config(config, cluster))
 
 
 def lone_config(config: tf.estimator.RunConfig) -> tf.estimator.RunConfig:
-    return _changed(config, {})
+    return _copy_with(config, {})
 
 
 def local_config(config: tf.estimator.RunConfig) -> tf.estimator.RunConfig:
-    """Keeps the role, for a script's `model_fn` to see, but has no server to connect to."""
+    """A config that keeps the role, for the `model_fn` to see, but connects to no server."""
     local = config.replace(session_config=session_config(config, Cluster()))
     local._master = local._evaluation_master = ""
     local._distribute_coordinator_mode = None
@@ -99,7 +101,7 @@ def local_config(config: tf.estimator.RunConfig) -> tf.estimator.RunConfig:
 
 
 def training_config(config: tf.estimator.RunConfig, cluster: Cluster) -> tf.estimator.RunConfig:
-    """What the training loop runs under. It saves no checkpoints, since estrata's hook does."""
+    """The config of the training loop. It saves no checkpoints, since estrata's hook does."""
     changes: dict[str, Any] = {
         "model_dir": paths.literal(config.model_dir),
         "session_config": session_config(config, cluster),
@@ -109,13 +111,13 @@ def training_config(config: tf.estimator.RunConfig, cluster: Cluster) -> tf.esti
         "session_creation_timeout_secs": 1,
     }
     if cluster.uses_ps:
-        return _changed(config, cluster.tf_config(), **changes)
+        return _copy_with(config, cluster.tf_config(), **changes)
     if not cluster.uses_all_reduce:
-        return _changed(config, {}, train_distribute=config.train_distribute, **changes)
+        return _copy_with(config, {}, train_distribute=config.train_distribute, **changes)
     # Each all-reduce trainer holds its own variables, so each creates them as a chief would.
     if not cluster.role.is_chief:
         changes |= {"save_summary_steps": None, "log_step_count_steps": None}
-    return _changed(config, {}, **changes)
+    return _copy_with(config, {}, **changes)
 
 
 def evaluation_config(config: tf.estimator.RunConfig, cluster: Cluster) -> tf.estimator.RunConfig:
@@ -123,4 +125,4 @@ def evaluation_config(config: tf.estimator.RunConfig, cluster: Cluster) -> tf.es
     tf_config = cluster.tf_config() if cluster.role.type == EVALUATOR else {}
     proto = session_config(config, Cluster())
     model_dir = paths.literal(config.model_dir)
-    return _changed(config, tf_config, model_dir=model_dir, session_config=proto)
+    return _copy_with(config, tf_config, model_dir=model_dir, session_config=proto)

@@ -1,4 +1,4 @@
-"""Operations that pass tensors between the trainers, in one order on all of them."""
+"""Graph operations that pass tensors between the trainers, in the same order on each."""
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
@@ -13,14 +13,14 @@ Value: TypeAlias = tf.Tensor | tf.IndexedSlices
 
 
 def _wide(dtype: tf.DType) -> tf.DType:
-    """NumPy has no bfloat16, and a sum would lose too much in any dtype so narrow."""
+    """Widens a 16-bit dtype: NumPy has no bfloat16, and a sum would lose too much precision."""
     return dtype if dtype.size >= 4 else tf.float32
 
 
 def through_numpy(
     function: Callable[..., Arrays], tensors: Sequence[tf.Tensor], like: Sequence[tf.Tensor] = ()
 ) -> list[tf.Tensor]:
-    """Calls a function whose results have the dtypes of `like`, or else of its arguments."""
+    """A `tf.numpy_function` whose results have the dtypes of `like`, or else of its arguments."""
     like = like or tensors
     wide = [x if x.dtype == _wide(x.dtype) else tf.cast(x, _wide(x.dtype)) for x in tensors]
     results = tf.numpy_function(function, wide, [_wide(x.dtype) for x in like])
@@ -41,13 +41,13 @@ def _weighted(array: np.ndarray, weight: float) -> np.ndarray:
 
 
 def _distinct_rows(gradient: tf.IndexedSlices) -> tuple[tf.Tensor, tf.Tensor]:
-    """Keeps a sparse gradient smaller than its table, however often a batch uses each row."""
+    """Sums a sparse gradient's repeated rows, so that it is never larger than its table."""
     rows, places = tf.unique(gradient.indices)
     return rows, tf.math.unsorted_segment_sum(gradient.values, places, tf.size(rows))
 
 
 def _is_clipped(slices: tf.Tensor) -> bool:
-    """TensorFlow clips a sparse gradient's slices as they are, so adding them up would matter."""
+    """Whether slices are clipped. TensorFlow clips them unmerged, so they must not be summed."""
     return any(
         op.type in ("L2Loss", "Square", "Abs", "Minimum", "Maximum", "ClipByValue")
         or (op.type == "Mul" and op.inputs[0].ref() == op.inputs[1].ref())
@@ -59,7 +59,7 @@ def _is_clipped(slices: tf.Tensor) -> bool:
 def with_gradient(
     results: Sequence[tf.Tensor], sources: Sequence[tf.Tensor], backward: Callable[..., Any]
 ) -> list[tf.Tensor]:
-    """The results, whose gradients reach the sources through `backward`."""
+    """Returns `results`, with a custom gradient that reaches `sources` through `backward`."""
 
     @tf.custom_gradient
     def attached(*both: tf.Tensor) -> Any:
@@ -70,16 +70,16 @@ def with_gradient(
 
 
 class Exchanges:
-    """An exchange crosses trainers once it is connected. Until then each works as if alone.
+    """Builds the exchanges. Until one is connected, it returns this trainer's own values.
 
-    So a gradient that only the chief computes, say for a summary, waits for nobody.
+    So a gradient that only the chief computes, say for a summary, waits for no other trainer.
     """
 
     def __init__(self, ring: Ring) -> None:
         self._ring = ring
         self._latest: dict[Any, tf.Operation] = {}
         self.links: dict[tf.Operation, Link | None] = {}
-        self.share = 1.0  # This trainer's part of the step's rows.
+        self.share = 1.0  # This trainer's fraction of the step's rows.
 
     def connect(self, roots: Iterable[tf.Operation]) -> None:
         """Connects the exchanges that these operations need."""
@@ -99,20 +99,20 @@ class Exchanges:
         tensors: Sequence[tf.Tensor],
         like: Sequence[tf.Tensor] = (),
     ) -> list[tf.Tensor]:
-        # An exchange holds a thread while it waits. In any order, each trainer might give all its
-        # threads to exchanges that the others have not begun.
+        # Chain the exchanges. Each blocks a thread, so in an arbitrary order trainers could
+        # deadlock, with all their threads in exchanges that the others have not begun.
         graph = tf.compat.v1.get_default_graph()
         block = (graph, graph._get_control_flow_context())
         with tf.control_dependencies([self._latest[block]] if block in self._latest else []):
             results = through_numpy(lambda *x: function(self.links[op], x), tensors, like)
         first = results[0].op
         self._latest[block] = op = first.inputs[0].op if first.type == "Cast" else first
-        # What uses the results of a function cannot be seen from here.
+        # Inside a tf.function, the consumers of the results are unknown, so connect at once.
         self.links[op] = self._ring.link() if graph.building_function else None
         return results
 
     def stack(self, tensors: Sequence[tf.Tensor]) -> tuple[list[tf.Tensor], tf.Tensor]:
-        """Each tensor of every trainer that has rows, along a new first axis; and 1 / `share`."""
+        """Stacks each tensor over the trainers that have rows. Also returns 1 / `share`."""
 
         def exchange(link: Link | None, arrays: Arrays) -> Arrays:
             if link is None:
@@ -130,7 +130,7 @@ class Exchanges:
         """The weighted sum of each value over the trainers that have rows, in one message."""
         dense: list[tf.Tensor] = []
         distinct: list[tf.Tensor] = []
-        repeated: list[tf.Tensor] = []  # The same sparse gradients, as they were taken.
+        repeated: list[tf.Tensor] = []  # The same sparse gradients, with rows not yet summed.
         for value in values:
             if isinstance(value, tf.IndexedSlices):
                 distinct += _distinct_rows(value)
@@ -142,7 +142,7 @@ class Exchanges:
 
         @functools.cache
         def clipped() -> list[bool]:
-            """Known only once the `model_fn` has used the results."""
+            """For each sparse gradient, whether the `model_fn` went on to clip it."""
             return [_is_clipped(x.values) for x in added if isinstance(x, tf.IndexedSlices)]
 
         def exchange(link: Link | None, arrays: Arrays) -> Arrays:
@@ -174,7 +174,7 @@ class Exchanges:
         return added
 
     def average(self, values: Sequence[Value]) -> list[Value]:
-        """In proportion to the trainers' rows. Dense results can be differentiated again."""
+        """The mean over trainers, weighted by their rows. Dense results are differentiable."""
         results = self.add(values, lambda: self.share)
         places = [i for i, value in enumerate(values) if not isinstance(value, tf.IndexedSlices)]
         dense = [results[i] for i in places]

@@ -93,8 +93,13 @@ def _only_reads(op: tf.Operation, handles: Container[tf.Operation]) -> bool:
 
 
 def updates(variable: tf.Variable) -> list[tf.Operation]:
-    """The `writers` that certainly assign to a variable."""
+    """The `writers` that certainly assign to a variable, in any way."""
     return [op for op in writers(variable) if re.search("Assign|Scatter|Apply", op.type)]
+
+
+def is_gradient_step(op: tf.Operation) -> bool:
+    """Whether a writer looks like a hand-written or Keras optimizer's, and not a weight load."""
+    return op.type.startswith(("AssignSub", "AssignAdd", "ResourceScatter", "StatefulPartitioned"))
 
 
 def static_shape(tensor: tf.Tensor) -> list[int | None]:

@@ -1,4 +1,4 @@
-"""One trainer's session, from restore to the last step, under the stock `Estimator.train`."""
+"""The training loop: a hook that drives one trainer's session inside stock `Estimator.train`."""
 
 import contextlib
 import copy
@@ -18,19 +18,19 @@ from estrata.lifecycle.training.inputs import Discards, ResumePoint, TrainingInp
 from estrata.lifecycle.training.ring import Ring
 from estrata.lifecycle.training.saving import Checkpointer, saves_into
 
+# Why training stopped. STOPPED is at a hook's request, and INTERRUPTED is resumed later.
 MAX_STEPS = "max_steps"
 EXHAUSTED = "input_exhausted"
 STOPPED = "stopped"
 INTERRUPTED = "interrupted"
-_UPDATES = ("AssignSub", "AssignAdd", "ResourceScatter", "StatefulPartitioned")
 
 
 class AttemptLostError(Exception):
     """A role that held part of the training state is gone, so all must restore a checkpoint."""
 
 
-class Team(Protocol):
-    """The other roles, as one trainer's loop sees them."""
+class Coordinator(Protocol):
+    """What the loop asks of the cluster. `roles.attempts.Attempt` implements it."""
 
     name: str
     ring: Ring | None
@@ -38,7 +38,7 @@ class Team(Protocol):
 
     def before_session(self) -> None: ...
 
-    def is_short_handed(self) -> bool:
+    def is_missing_trainers(self) -> bool:
         """Whether some trainer has stopped taking steps, or this one should."""
 
     def session_ready(self, global_step: int) -> int | None:
@@ -53,33 +53,39 @@ class Team(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class Trainer:
-    """What stays the same over this process's attempts to train."""
+    """The parts of training that are the same in each of this process's attempts."""
 
     estimator: tf.estimator.Estimator
     spec: tf.estimator.TrainSpec
     input: TrainingInput
     config: tf.estimator.RunConfig
-    watchers: Sequence[tf.estimator.SessionRunHook] = ()  # Hooks that are not the user's.
+    extra_hooks: Sequence[tf.estimator.SessionRunHook] = ()  # estrata's, beside the user's.
 
     def train(
-        self, team: Team, shard: bool, resume: ResumePoint, checkpointer: Checkpointer | None = None
+        self,
+        coordinator: Coordinator,
+        shard: bool,
+        resume: ResumePoint,
+        checkpointer: Checkpointer | None = None,
     ) -> str:
-        """Trains until something ends it, and returns what did."""
-        loop = _Loop(self, team, shard, resume, checkpointer)
+        """Runs one attempt, and returns why it stopped."""
+        loop = _Loop(self, coordinator, shard, resume, checkpointer)
         start = warm_start.settings(self.estimator, self.config.model_dir)
         summaries.spool(self.config.model_dir)
         own = copy.copy(self.estimator)
         tf.compat.v1.estimator.Estimator.__init__(
             own, loop.model_fn, config=self.config, warm_start_from=start
         )
-        with loop.cleanup, _explaining_a_dead_train_op():
-            own.train(loop.input_fn, hooks=[*loop.with_one_saver(self.spec.hooks), *self.watchers])
+        with loop.cleanup, _explaining_a_skipped_train_op():
+            own.train(
+                loop.input_fn, hooks=[*loop.with_one_saver(self.spec.hooks), *self.extra_hooks]
+            )
         return loop.reason or STOPPED
 
 
 @contextlib.contextmanager
-def _explaining_a_dead_train_op() -> Iterator[None]:
-    """Stock skips such an op in silence. Here the step that is read after it has no value."""
+def _explaining_a_skipped_train_op() -> Iterator[None]:
+    """Stock silently skips a train_op on a dead branch. Here fetching the step after it fails."""
     try:
         yield
     except tf.errors.InvalidArgumentError as error:
@@ -93,18 +99,18 @@ def _explaining_a_dead_train_op() -> Iterator[None]:
 
 
 def _has_new_keras_optimizer() -> bool:
-    """Known by its variables, since a model_fn shows only its train_op."""
+    """Recognises the optimizer by its variables, since a model_fn returns only a train_op."""
     names = {re.sub(r".*/|_\d+$", "", v.op.name) for v in tf.compat.v1.global_variables()}
     return "iteration" in names and bool(names & {"learning_rate", "current_learning_rate"})
 
 
-def _check_learning(train_op: tf.Operation, has_hooks: bool) -> None:
+def _require_updates(train_op: tf.Operation, has_hooks: bool) -> None:
     if has_hooks and not _has_new_keras_optimizer():
         return  # A hook may run the updates, as those of a GAN do.
     writers = []
     for variable in tf.compat.v1.trainable_variables():
         writers += graphs.writers(variable)
-    has_updates = any(op.type.startswith(_UPDATES) for op in writers)
+    has_updates = any(map(graphs.is_gradient_step, writers))
     if has_updates and graphs.upstream([train_op]).isdisjoint(writers):
         raise ModelError(
             "The train_op updates no trainable variable, so the model would never learn. The "
@@ -117,7 +123,7 @@ def _step_after(train_op: tf.Operation) -> tf.Tensor:
     """The global step once the train op has run. It advances the step if nothing else does."""
     step = tf.compat.v1.train.get_global_step()
     writers = graphs.writers(step)
-    # What adds to it outside the train op is run by a hook, or by a thread of the optimizer's.
+    # An increment outside the train op is run by a hook, or by the optimizer's own thread.
     is_counted = any(op.type.startswith("AssignAdd") for op in writers)
     if not is_counted and graphs.upstream([train_op]).isdisjoint(writers):
         with tf.control_dependencies([train_op]):
@@ -127,32 +133,32 @@ def _step_after(train_op: tf.Operation) -> tf.Tensor:
 
 
 class _Loop(tf.estimator.SessionRunHook):
-    """The last hook to run, so it sees every other hook's request to stop."""
+    """Wraps the input_fn and model_fn. As the last hook, it sees all requests to stop."""
 
     def __init__(
         self,
         trainer: Trainer,
-        team: Team,
+        coordinator: Coordinator,
         shard: bool,
         resume: ResumePoint,
         checkpointer: Checkpointer | None,
     ) -> None:
-        self._trainer, self._team, self._checkpointer = trainer, team, checkpointer
+        self._trainer, self._coordinator, self._checkpointer = trainer, coordinator, checkpointer
         self._shard, self._resume = shard, resume
         self._batches = resume.batches
         self._has_session = self._mid_step = False
         self._scope = contextlib.ExitStack()
         self.cleanup = contextlib.ExitStack()
         self._has_own_saver = False
-        self._first = _First(self._count_batch, self._await_others)
+        self._first_hook = _FirstHook(self._count_batch, self._await_others)
         self._lockstep: Lockstep | None = None
         self._discards: Discards | None = None
         self.reason: str | None = None
-        if team.ring:
-            self._lockstep = Lockstep(team.ring, trainer.input.first_batch)
+        if coordinator.ring:
+            self._lockstep = Lockstep(coordinator.ring, trainer.input.first_batch)
 
     def with_one_saver(self, hooks: Sequence[Any]) -> list[Any]:
-        """A saver hook of the user's takes the place of estrata's, and runs on the chief only."""
+        """Lets a user's saver hook replace estrata's on the chief, and removes it elsewhere."""
         model_dir = self._trainer.config.model_dir
         savers = [hook for hook in hooks if saves_into(hook, model_dir)]
         if not self._checkpointer:
@@ -163,10 +169,10 @@ class _Loop(tf.estimator.SessionRunHook):
         return list(hooks)
 
     def input_fn(self, params: Any, input_context: tf.distribute.InputContext | None = None) -> Any:
-        """A TPUEstimator insists on `params`. The user's own reach the user's functions."""
-        if self._team.container:
+        """`params` is unused, but a TPUEstimator requires it."""
+        if self._coordinator.container:
             graph = tf.compat.v1.get_default_graph()
-            self._scope.enter_context(graph.container(self._team.container))
+            self._scope.enter_context(graph.container(self._coordinator.container))
         batches, self._discards = self._trainer.input.build(
             self._shard, self._resume, input_context
         )
@@ -193,27 +199,33 @@ class _Loop(tf.estimator.SessionRunHook):
         hooks = self.with_one_saver(spec.training_hooks)
         chief_hooks = self.with_one_saver(spec.training_chief_hooks) if config.is_chief else []
         all_hooks = [*self._trainer.spec.hooks, *spec.training_hooks, *spec.training_chief_hooks]
-        _check_learning(self._train_op, bool(all_hooks))
+        _require_updates(self._train_op, bool(all_hooks))
         if self._checkpointer:
             self._checkpointer.scaffold = spec.scaffold
         hooks.append(self)
         if sync_replicas.token_queues():
-            hooks.append(sync_replicas.SpareTokens(self._team.name, self._team.is_short_handed))
-        return spec._replace(training_chief_hooks=(self._first, *chief_hooks), training_hooks=hooks)
+            hooks.append(
+                sync_replicas.SpareTokens(
+                    self._coordinator.name, self._coordinator.is_missing_trainers
+                )
+            )
+        return spec._replace(
+            training_chief_hooks=(self._first_hook, *chief_hooks), training_hooks=hooks
+        )
 
     def begin(self) -> None:
-        # Only now, since hooks add operations too, and the seeds of theirs depend on the count.
+        # Added after other hooks' operations, whose random seeds depend on the operation count.
         self._step_after = _step_after(self._train_op)
         self._global_step = tf.compat.v1.train.get_global_step()
         if self._checkpointer:
             self._checkpointer.begin()
         self._scope.close()
         self._step_now = tf.identity(self._global_step)
-        self._team.before_session()
+        self._coordinator.before_session()
 
     def after_create_session(self, session: Session, coord: tf.train.Coordinator) -> None:
         if self._has_session:
-            # TensorFlow would carry on by itself, reading from row 0, or retry for ever.
+            # TensorFlow has recreated the session. It would read from row 0, or retry for ever.
             raise AttemptLostError("the connection to another role broke")
         self._has_session = True
         if self._lockstep:
@@ -221,8 +233,8 @@ class _Loop(tf.estimator.SessionRunHook):
         step = int(session.run(self._step_now))
         if self._checkpointer:
             self._checkpointer.start(session, step)
-        self._max_steps = self._team.session_ready(step)
-        if self._decide(session, step, self._team.after_step(self._batches)):
+        self._max_steps = self._coordinator.session_ready(step)
+        if self._check_stop(session, step, self._coordinator.after_step(self._batches)):
             coord.request_stop()
 
     def before_run(self, run_context: Any) -> tf.estimator.SessionRunArgs:
@@ -234,21 +246,22 @@ class _Loop(tf.estimator.SessionRunHook):
             self._mid_step = False
             strategy = self._trainer.config.train_distribute
             self._batches += strategy.num_replicas_in_sync if strategy else 1
-            self._teams_reason = self._team.after_step(self._batches)
+            self._coordinator_reason = self._coordinator.after_step(self._batches)
 
     def after_run(self, run_context: Any, run_values: Any) -> None:
         self._count_batch()
-        step, reason = int(run_values.results), self._teams_reason
+        step, reason = int(run_values.results), self._coordinator_reason
         if self._save_if_due(run_context.session, step) or run_context.stop_requested:
             reason = STOPPED
-        if self._decide(run_context.session, step, reason):
+        if self._check_stop(run_context.session, step, reason):
             run_context.request_stop()
 
     def _save_if_due(self, session: Session, step: int) -> bool:
         saver = self._checkpointer
         return bool(saver and saver.is_due(step) and saver.save(session, step))
 
-    def _decide(self, session: Session, step: int, reason: str | None) -> str | None:
+    def _check_stop(self, session: Session, step: int, reason: str | None) -> str | None:
+        """Decides before each step whether to stop. Under all-reduce, the trainers vote."""
         if self._max_steps is not None and step >= self._max_steps:
             reason = MAX_STEPS
         if self._discards and reason is None:
@@ -263,26 +276,26 @@ class _Loop(tf.estimator.SessionRunHook):
         self.reason = reason
         return reason
 
-    def _settle_reason(self, session: Session) -> str:
+    def _final_reason(self, session: Session) -> str:
         if self.reason is None and self._lockstep:
-            self._decide(session, int(session.run(self._step_now)), STOPPED)
+            self._check_stop(session, int(session.run(self._step_now)), STOPPED)
         # The end of the input cuts a step short, with no call to after_run.
         return self.reason or (EXHAUSTED if self._mid_step else STOPPED)
 
     def _await_others(self, session: Session) -> None:
-        next_look = time.monotonic()
+        next_check = time.monotonic()
 
         def keep_saving() -> bool:
-            nonlocal next_look
-            if time.monotonic() < next_look:
+            nonlocal next_check
+            if time.monotonic() < next_check:
                 return False
-            next_look = time.monotonic() + 0.5
+            next_check = time.monotonic() + 0.5
             return self._save_if_due(session, int(session.run(self._step_now)))
 
-        self.reason = self._team.await_others(self._settle_reason(session), keep_saving)
+        self.reason = self._coordinator.await_others(self._final_reason(session), keep_saving)
 
     def end(self, session: Session) -> None:
-        self.reason = self._settle_reason(session)
+        self.reason = self._final_reason(session)
         if not self._checkpointer:
             return
         step = int(session.run(self._step_now))
@@ -293,7 +306,7 @@ class _Loop(tf.estimator.SessionRunHook):
             self._checkpointer.end(session, step)
 
 
-class _First(tf.estimator.SessionRunHook):
+class _FirstHook(tf.estimator.SessionRunHook):
     """Runs before the chief's other hooks, since one of them may save."""
 
     def __init__(self, after_run: Callable[[], None], end: Callable[[Session], None]) -> None:

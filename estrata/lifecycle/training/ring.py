@@ -1,7 +1,7 @@
-"""Arrays passed from trainer to trainer over TCP.
+"""Ring all-reduce and all-gather of NumPy arrays, over TCP.
 
-One of TensorFlow's collective ops costs more than a small model's whole step, whatever it carries,
-and all trainers must give it the same shape, which sparse gradients do not have.
+TensorFlow's collective ops are not used. One costs more than a small model's whole step, and needs
+the same shape from every trainer, which sparse gradients do not have.
 """
 
 import collections
@@ -24,7 +24,7 @@ from estrata.lifecycle.training.server import is_loopback
 Arrays = Sequence[np.ndarray]
 
 _NAME_BYTES = 64
-# Below this a sum's time goes on its hops, and above it on its bytes.
+# Below this size latency dominates a sum's time, and above it bandwidth does.
 _LARGE_BYTES = 1 << 17
 
 
@@ -33,12 +33,12 @@ class BrokenRingError(Exception):
 
 
 class _Listener:
-    """Accepts connections, and files each under the name that it opens with."""
+    """Accepts connections, and queues each under the name that it sends first."""
 
     def __init__(self, host: str, port: int) -> None:
         if is_loopback(host):
             host = "127.0.0.1" if host == "localhost" else host.removeprefix("::ffff:")
-        else:  # The name may be a service's, and no address of this machine.
+        else:  # The host may name a service, whose address is not this machine's.
             host = "::" if socket.has_dualstack_ipv6() else ""
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         self._socket = socket.create_server(
@@ -52,9 +52,9 @@ class _Listener:
         while True:
             with contextlib.suppress(ConnectionError):
                 connection, _ = self._socket.accept()
-                threading.Thread(target=self._file, args=[connection], daemon=True).start()
+                threading.Thread(target=self._enqueue, args=[connection], daemon=True).start()
 
-    def _file(self, connection: socket.socket) -> None:
+    def _enqueue(self, connection: socket.socket) -> None:
         name = b""
         with contextlib.suppress(OSError):
             name = connection.recv(_NAME_BYTES, socket.MSG_WAITALL)
@@ -90,7 +90,7 @@ def listen(cluster: Cluster, is_port_taken: bool) -> int:
 
 
 class Ring:
-    """One trainer's place among all. Each must make the same links, in the same order."""
+    """One trainer's position in the ring. All must create the same links, in the same order."""
 
     def __init__(
         self, name: str, addresses: Sequence[tuple[str, int]], index: int, timeout: float
@@ -108,14 +108,14 @@ class Ring:
     def connect(self, number: int) -> tuple[socket.socket, socket.socket]:
         """A link's connections to the next trainer, and from the one before."""
         name = f"{self._name}/{number}".encode().ljust(_NAME_BYTES)
-        outgoing = self.opened.enter_context(self._dial())
+        outgoing = self.opened.enter_context(self._connect_to_next())
         outgoing.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         outgoing.sendall(name)
         incoming = self.opened.enter_context(self._listener.take(name, self._timeout))
         incoming.settimeout(self._timeout)
         return outgoing, incoming
 
-    def _dial(self) -> socket.socket:
+    def _connect_to_next(self) -> socket.socket:
         # A platform may publish a host's name some time after the host has started.
         deadline = time.monotonic() + self._timeout
         while time.monotonic() < deadline:
@@ -126,7 +126,7 @@ class Ring:
 
 
 class Link:
-    """One series of exchanges. It has connections of its own, so that two series cannot mix."""
+    """A channel for one series of exchanges, with its own connections so that series cannot mix."""
 
     def __init__(self, ring: Ring, number: int) -> None:
         self._ring, self._number = ring, number
@@ -138,7 +138,7 @@ class Link:
             raise ConnectionError("the trainer before this one hung up")
         return received
 
-    def _swap(self, arrays: Arrays) -> list[np.ndarray]:
+    def _send_and_receive(self, arrays: Arrays) -> list[np.ndarray]:
         ring = self._ring
         if self._outgoing is None:
             self._outgoing, incoming = ring.connect(self._number)
@@ -147,7 +147,7 @@ class Link:
         sizes = np.array([array.nbytes for array in arrays], np.int64)
         message = memoryview(b"".join([sizes.data, *(array.data for array in arrays)]))
         unsent = message[self._outgoing.send(message) :]
-        # All send at once, so none may wait for room in its buffer before it reads.
+        # All trainers send at once, so a blocking send before the read would deadlock.
         sending = self._sender.submit(self._outgoing.sendall, unsent) if unsent else None
         ends = list(itertools.accumulate(self._receive(sizes.nbytes).view(np.int64).tolist()))
         body = self._receive(ends[-1])
@@ -159,7 +159,7 @@ class Link:
     def _pass_on(self, arrays: Arrays) -> list[np.ndarray]:
         """Sends flat arrays to the next trainer, and returns those of the one before."""
         try:
-            return self._swap(arrays)
+            return self._send_and_receive(arrays)
         except OSError as error:
             self._ring.is_broken = True
             raise BrokenRingError(str(error)) from error

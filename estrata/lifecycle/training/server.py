@@ -1,4 +1,4 @@
-"""TensorFlow's gRPC server, which has no authentication, kept off the network when it can be."""
+"""Starts TensorFlow's gRPC server. It has no authentication, so a local one stays on loopback."""
 
 import contextlib
 import ipaddress
@@ -59,7 +59,7 @@ def start_server(cluster: Cluster, config: tf.compat.v1.ConfigProto, protocol: s
 
 
 def confine_to_loopback(cluster: Cluster) -> None:
-    """Ties the server's socket to the loopback device if the cluster gives it such an address.
+    """Binds the server's socket to the loopback device if the cluster gives it such an address.
 
     TensorFlow listens on every interface whatever the address, and has no option for it.
     """
@@ -76,6 +76,6 @@ def confine_to_loopback(cluster: Cluster) -> None:
                 with socket.socket(fileno=os.dup(found.fd)) as listener:
                     listener.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
             elif found.raddr and not is_loopback(found.raddr[0]):
-                # It connected before the listener was tied down.
+                # This client connected before the socket was bound.
                 with contextlib.suppress(OSError), socket.socket(fileno=os.dup(found.fd)) as early:
                     early.shutdown(socket.SHUT_RDWR)

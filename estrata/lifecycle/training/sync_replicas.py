@@ -24,8 +24,8 @@ def token_queues() -> list[tf.Operation]:
 class SpareTokens(tf.estimator.SessionRunHook):
     """Supplies tokens once some trainer has stopped, so that the others do not wait for it."""
 
-    def __init__(self, attempt: str, is_short_handed: Callable[[], bool]) -> None:
-        self._is_short_handed = is_short_handed
+    def __init__(self, attempt: str, is_missing_trainers: Callable[[], bool]) -> None:
+        self._is_missing_trainers = is_missing_trainers
         self._may_close = threading.Event()
         step = tf.compat.v1.train.get_global_step()
         queues = token_queues()
@@ -54,7 +54,7 @@ class SpareTokens(tf.estimator.SessionRunHook):
     def _supply_tokens(self, session: Session, coord: tf.train.Coordinator) -> None:
         while not coord.wait_for_stop(_POLL_SECS):
             with contextlib.suppress(tf.errors.OpError):  # The step itself reports a lost ps.
-                for size, token in self._refills if self._is_short_handed() else []:
+                for size, token in self._refills if self._is_missing_trainers() else []:
                     if not session.run(size):
                         session.run(token)
         # A session with no step to take is told to stop before its hooks have ended.
