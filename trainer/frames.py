@@ -18,7 +18,7 @@ import pyarrow.feather
 
 from estrata import storage
 from estrata.columns import array
-from estrata.columns.arrow import from_frame
+from estrata.columns.arrow import from_frame, is_nested
 from estrata.data.arrow_files import read_parquet, write_parquet
 from estrata.data.files import reader
 from estrata.data.files.discovery import find_files
@@ -79,7 +79,7 @@ def _write(data: Any, folder: str) -> None:
 
 def _hashable(column: pa.Array) -> pa.Array:
     """Converts a column for hashing. Integers and times become text, to keep all their digits."""
-    if array.is_nested(column.type):
+    if is_nested(column.type):
         return pa.array([zlib.crc32(repr(cell).encode()) for cell in column.to_pylist()])
     if pa.types.is_floating(column.type):
         return column

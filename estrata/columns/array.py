@@ -12,20 +12,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from estrata.columns import column, number
+from estrata.columns import column
+from estrata.columns.arrow import flatten_lists, is_nested
 from estrata.columns.spelling import Spelling, without_sentinels
 from estrata.columns.statistics import Channels, Statistics
 from estrata.errors import DataError
 from estrata.process.lazy import tf
 from estrata.types import Tensor
 
-_LOOKED_AT_ROWS = 1000
+_INSPECTED_ROWS = 1000
 _SPACED = re.compile(r"[\d.]\s+[-\d]")  # As NumPy prints an array, which is not JSON.
 _OF_NUMBERS = re.compile(r"(?:[\[\]\s,\d.eE+-]|null|NaN|Infinity)+")
-
-
-def is_nested(kind: pa.DataType) -> bool:
-    return isinstance(kind, pa.BaseExtensionType) or bool(pa.types.is_nested(kind))
 
 
 def _parse(text: str | None) -> Any:
@@ -60,7 +57,7 @@ def _cells(values: pa.Array) -> list[Any]:
 
 
 def _as_steps(cell: Any) -> NDArray[np.float32] | None:
-    """A flat list has one number a step. A tf.Example's list of one is read as that number."""
+    """Returns a cell as [steps, ...]. A flat list has one number a step; a scalar is one step."""
     try:
         steps = np.array(cell, np.float32)
     except (ValueError, TypeError):
@@ -69,7 +66,7 @@ def _as_steps(cell: Any) -> NDArray[np.float32] | None:
 
 
 def _padded_shape(sample: pa.Array) -> tuple[int, ...] | None:
-    """For sequences whose length varies, unless so few differ that those are mistakes."""
+    """Returns a shape for sequences of varying length; None if the odd rows look like errors."""
     if _declared_shape(sample) or isinstance(sample, pa.ExtensionArray):
         return None
 
@@ -78,7 +75,7 @@ def _padded_shape(sample: pa.Array) -> tuple[int, ...] | None:
         return [steps.shape for steps in found if steps is not None and steps.size]
 
     sample = sample.drop_null()
-    spread = shapes(sample[:: 1 + len(sample) // _LOOKED_AT_ROWS])
+    spread = shapes(sample[:: 1 + len(sample) // _INSPECTED_ROWS])
     counts = collections.Counter(spread)
     odd_rows = len(spread) - max(counts.values(), default=0)
     if odd_rows <= max(1, 0.02 * len(spread)) or len({shape[1:] for shape in counts}) > 1:
@@ -89,7 +86,7 @@ def _padded_shape(sample: pa.Array) -> tuple[int, ...] | None:
 
 
 def _padded(name: str, values: pa.Array, shape: tuple[int, ...], place: column.Place) -> pa.Array:
-    """Every row's values as float32, with NaN for the steps that it lacks."""
+    """Returns all the rows' values as float32, with NaN for the steps that a row lacks."""
     padded = np.full((len(values), *shape), np.nan, np.float32)
     for row, cell in enumerate(_cells(values)):
         if cell is None or ((steps := _as_steps(cell)) is not None and not steps.size):
@@ -119,23 +116,19 @@ def _describe(cell: Any) -> str:
 
 
 def _even_values(values: pa.Array, shape: tuple[int, ...]) -> pa.Array | None:
-    """The innermost values, if every row nests as `shape` does or is the same array made flat."""
-    found = []
-    while pa.types.is_nested(values.type):
-        lengths = pc.unique(pc.list_value_length(values)).to_pylist()
-        found.append(lengths[0] if len(lengths) == 1 else None)
-        values = values.flatten()
+    """Returns the innermost numbers if every row has `shape`, whether nested or flat."""
+    values, sizes = flatten_lists(values)
     is_numeric = (
         pa.types.is_floating(values.type)
         or pa.types.is_integer(values.type)
         or pa.types.is_boolean(values.type)
         or pa.types.is_decimal(values.type)
     )
-    return values if is_numeric and tuple(found) in (shape, (math.prod(shape),)) else None
+    return values if is_numeric and sizes in (shape, (math.prod(shape),)) else None
 
 
 def _flatten(name: str, values: pa.Array, shape: tuple[int, ...], place: column.Place) -> pa.Array:
-    """Every row's values as float32. A missing array is all NaN."""
+    """Returns all the rows' values as float32. A missing array is all NaN."""
 
     def wrong(row: int, found: object) -> DataError:
         return DataError(f"{place(row)}: column {name!r}: expected shape {shape}, found {found}.")
@@ -175,7 +168,7 @@ class Array(column.Column):
 
     @classmethod
     def matches(cls, sample: pa.Array, missing: Sequence[str], date_format: str | None) -> bool:
-        """Lists and tensors; or text such as [1.5, 2, 3], unless it names a range or holds ids."""
+        """Matches lists, tensors and text such as [1.5, 2, 3], but not ranges or lists of ids."""
         if not pa.types.is_string(sample.type):
             return is_nested(sample.type)
         filled = sample.drop_null()
@@ -183,7 +176,7 @@ class Array(column.Column):
         shapes = {getattr(_parse(text), "shape", ()) if text[:1] == "[" else () for text in first}
         if len(shapes) == 1 and math.prod(shapes.pop()) > 2:
             return True
-        filled = filled[:_LOOKED_AT_ROWS]
+        filled = filled[:_INSPECTED_ROWS]
         listed = filled.filter(pc.starts_with(filled, "["))
         if 10 * len(listed) <= len(filled) or not pc.match_substring(listed, ".").true_count:
             return False
@@ -194,7 +187,7 @@ class Array(column.Column):
         return not are_ranges and not any(_SPACED.search(text) for text in texts)
 
     def infer_settings(self, sample: pa.Array) -> column.Column:
-        """A shape that the job gives stands."""
+        """Infers the shape, unless the job gave one."""
         padded = _padded_shape(sample)
         shape = self.shape or padded or _first_shape(self.name, sample)
         if padded and len(shape) == 1:
@@ -202,7 +195,7 @@ class Array(column.Column):
         return self.model_copy(update={"shape": shape, "is_padded": bool(padded)})
 
     def keep_kind_of(self, earlier: column.Column) -> column.Column:
-        """The earlier padding stands, whatever the longest of the new rows is."""
+        """Keeps an earlier run's padded length, whatever the new rows' lengths are."""
         is_padded = isinstance(earlier, Array) and earlier.is_padded
         return earlier if is_padded else super().keep_kind_of(earlier)
 
@@ -211,7 +204,7 @@ class Array(column.Column):
         known = without_sentinels(flat, Spelling(False, None, self.missing))
         return pa.FixedSizeListArray.from_arrays(known.fill_null(math.nan), self.size)
 
-    def fit(self, values: pa.ChunkedArray, statistics: Statistics, of_its_kind: int) -> None:
+    def fit(self, values: pa.ChunkedArray, statistics: Statistics, same_kind_count: int) -> None:
         steps = self.encode(values.combine_chunks(), statistics).reshape(-1, self.shape[-1])
         known = np.ma.masked_invalid(steps.astype(np.float64))
         scale = known.std(0).filled(0)
@@ -220,7 +213,7 @@ class Array(column.Column):
         )
 
     def encode(self, values: pa.Array, statistics: Statistics) -> NDArray[np.float32]:
-        """Missing steps come first, so that an LSTM's last output follows the last real one."""
+        """Moves missing steps to the front, so that an LSTM ends on the last real step."""
         flat = values.flatten().to_numpy(zero_copy_only=False).reshape(-1, self.size)
         if not self.is_padded:
             return flat
@@ -237,7 +230,7 @@ class Array(column.Column):
         flat = tf.reshape(
             column.checked(raw, tf.equal(as_text, expected), message), [-1, self.size]
         )
-        flat = number.without_sentinels(flat, Spelling(False, None, self.missing))
+        flat = without_sentinels(flat, Spelling(False, None, self.missing))
         if not self.is_padded:
             return flat
         length = self.shape[0]

@@ -1,4 +1,4 @@
-"""Arrow columns as a signature's inputs. A missing value becomes NaN or the empty string."""
+"""Helpers for Arrow columns, and their conversion to a signature's inputs."""
 
 import collections
 import math
@@ -19,7 +19,7 @@ _TICKS_A_SECOND = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
 
 
 def match_names(wanted: Iterable[str], present: Iterable[str]) -> dict[str, str]:
-    """For each wanted name, the one that is present: itself, or its only twin in another case."""
+    """Maps each wanted name to the present one: the same, or the only one in another case."""
     wanted, present = dict.fromkeys(wanted), dict.fromkeys(present)
     twins: dict[str, tuple[list[str], list[str]]] = collections.defaultdict(lambda: ([], []))
     for side, (names, others) in enumerate([(wanted, present), (present, wanted)]):
@@ -37,8 +37,37 @@ def is_text(kind: pa.DataType) -> bool:
     return bool(pa.types.is_string(kind) or pa.types.is_large_string(kind))
 
 
+def is_list(kind: pa.DataType) -> bool:
+    checks = (pa.types.is_list, pa.types.is_large_list, pa.types.is_fixed_size_list)
+    return any(check(kind) for check in checks)
+
+
+def is_nested(kind: pa.DataType) -> bool:
+    return isinstance(kind, pa.BaseExtensionType) or bool(pa.types.is_nested(kind))
+
+
+def unchunk(values: pa.Array | pa.ChunkedArray) -> pa.Array:
+    return values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
+
+
+def count_values(values: pa.ChunkedArray) -> pa.Table:
+    """Returns the distinct `values` and their `counts`, commonest first."""
+    counted = pa.Table.from_struct_array(pc.value_counts(values.drop_null()))
+    return counted.sort_by([("counts", "descending"), ("values", "ascending")])
+
+
+def flatten_lists(values: pa.Array) -> tuple[pa.Array, tuple[Any, ...]]:
+    """Returns the innermost values, and each level's length: a list of them where rows differ."""
+    sizes = []
+    while pa.types.is_nested(values.type):
+        lengths = pc.unique(pc.list_value_length(values)).to_pylist()
+        sizes.append(lengths[0] if len(lengths) == 1 else lengths)
+        values = values.flatten()
+    return values, tuple(sizes)
+
+
 def decode_values(column: pa.Array) -> pa.Array:
-    """Values, whatever their storage. A duration is in seconds, since writers differ in unit."""
+    """Expands a dictionary array, and converts a duration of any unit to seconds."""
     if pa.types.is_dictionary(column.type):
         column = column.dictionary_decode()
     if pa.types.is_duration(column.type):
@@ -48,7 +77,7 @@ def decode_values(column: pa.Array) -> pa.Array:
 
 
 def cast_to_text(column: pa.Array) -> pa.Array:
-    """Values as text. pandas holds whole codes with gaps as floats, and marks the gaps with NaN."""
+    """Casts values to text. pandas holds integers with gaps as floats, so 17.0 becomes "17"."""
     if not pa.types.is_floating(column.type):
         return column if column.type == pa.string() else column.cast(pa.string())
     numbers = column.cast(pa.float64())
@@ -69,18 +98,15 @@ def _as_text(column: pa.Array) -> pa.Array:
 def as_input(
     name: str, column: pa.Array | pa.ChunkedArray, dtype: np.dtype[Any], shape: tuple[int, ...]
 ) -> np.ndarray:
-    """`shape` is one row's, with -1 for a size that the model leaves open."""
-    if isinstance(column, pa.ChunkedArray):
-        column = column.combine_chunks()
-    column, rows = decode_values(column), len(column)
+    """Converts a column to an array for a model, with NaN or "" for a missing value.
+
+    `shape` is that of one row, with -1 for a size that the model leaves open.
+    """
+    column, rows = decode_values(unchunk(column)), len(column)
     if isinstance(column, pa.ExtensionArray):
         column = column.storage
-    found = []
-    while pa.types.is_nested(column.type):
-        found.append(pc.unique(pc.list_value_length(column)).to_pylist())
-        column = column.flatten()
+    column, sizes = flatten_lists(column)
     # A flat list of the right length is the same array; nested lists must nest as it does.
-    sizes = tuple(each[0] if len(each) == 1 else each for each in found)
     is_one_list = len(sizes) < 2 and all(isinstance(size, int) for size in sizes)
     flat = is_one_list and math.prod(sizes) == math.prod(shape)
     if rows and shape and -1 not in shape and not flat and sizes != shape:
@@ -106,7 +132,7 @@ def as_input(
 
 
 def numpy_type(info: Any) -> np.dtype[Any]:
-    """Of a `TensorInfo`."""
+    """Returns the dtype of a `TensorInfo`."""
     return np.dtype(tf.as_dtype(info.dtype).as_numpy_dtype)
 
 

@@ -1,4 +1,4 @@
-"""What lists and text share: a cell is one string, and its items are looked up as categories."""
+"""The base class of list and text columns: a cell is split into items, which are categories."""
 
 import abc
 import math
@@ -11,59 +11,56 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from estrata.columns import cells, column, ids, strings
+from estrata.columns.arrow import unchunk
 from estrata.columns.category import MISSING, Category
 from estrata.columns.limits import MAX_CELL_BYTES, MAX_ROW_IDS
-from estrata.columns.list_cells import BETWEEN, BLANKS
+from estrata.columns.list_cells import BLANKS, ITEM_SEPARATOR
 from estrata.columns.statistics import Statistics
 from estrata.process.lazy import tf
 from estrata.types import Tensor
 
 _ROW = 2**32  # A row's number times this, plus an id, sorts by row and then by id.
-_LOOKED_AT_ROWS, _LOOKED_AT_BYTES = 5000, 1 << 20
+_INSPECTED_ROWS, _INSPECTED_BYTES = 5000, 1 << 20
 
 
 class Items(NamedTuple):
-    """Every row's items in turn, and the row of each: in Arrow and NumPy, or as tensors."""
+    """All the rows' items, and the row of each. They are Arrow and NumPy arrays, or tensors."""
 
     values: Any
     rows: Any
 
-    def once_a_row(self) -> "Items":
+    def unique_by_row(self) -> "Items":
         coded = self.values.dictionary_encode()
         keys = np.unique(self.rows * _ROW + coded.indices.to_numpy())
         return Items(coded.dictionary.take(keys % _ROW), keys // _ROW)
 
 
-def split(text: Any, separator: str = BETWEEN) -> Items:
-    """Trimmed, and without the empty ones."""
+def split(text: Any, separator: str = ITEM_SEPARATOR) -> Items:
+    """Splits cells into trimmed items, and drops the empty ones."""
     if isinstance(text, pa.Array):
         parts = pc.split_pattern(text, separator)
-        values, rows = strings.trimmed(parts.flatten()), pc.list_parent_indices(parts).to_numpy()
+        values, rows = strings.strip(parts.flatten()), pc.list_parent_indices(parts).to_numpy()
         is_filled = np.asarray(pc.not_equal(values, ""))
         return Items(values.filter(is_filled), rows[is_filled].astype(np.int64))
     places, values, _ = tf.raw_ops.StringSplitV2(input=text, sep=separator)
-    values = strings.trimmed(values)
+    values = strings.strip(values)
     filled = tf.where(tf.not_equal(values, ""))[:, 0]
     return Items(tf.gather(values, filled), tf.gather(places[:, 0], filled))
 
 
-def beginning(text: pa.Array) -> pa.Array:
-    """As many of the first cells as are cheap to take apart."""
-    sizes = np.cumsum(pc.binary_length(text[:_LOOKED_AT_ROWS]).fill_null(0).to_numpy())
-    return text[: min(max(int(np.searchsorted(sizes, _LOOKED_AT_BYTES)), 50), len(sizes))]
+def first_cells(text: pa.Array) -> pa.Array:
+    """Returns as many of the first cells as are cheap to split."""
+    sizes = np.cumsum(pc.binary_length(text[:_INSPECTED_ROWS]).fill_null(0).to_numpy())
+    return text[: min(max(int(np.searchsorted(sizes, _INSPECTED_BYTES)), 50), len(sizes))]
 
 
 def _is_kept(place: Any, count: Any) -> Any:
-    """Of too many sorted ids, evenly spaced ones: the items' order has no say, and shares hold."""
+    """Thins a long row's sorted ids evenly, which keeps their shares and ignores item order."""
     return (place + 1) * MAX_ROW_IDS // count > place * MAX_ROW_IDS // count
 
 
-def _whole(values: pa.Array | pa.ChunkedArray) -> pa.Array:
-    return values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
-
-
 class BagColumn(column.Column):
-    """A row's ids are sorted. A row that has no item has the one id `MISSING`."""
+    """Encodes a row as its sorted ids. A row with no items gets the one id `MISSING`."""
 
     usual_length: int = 1
 
@@ -81,29 +78,29 @@ class BagColumn(column.Column):
     @property
     @abc.abstractmethod
     def item(self) -> Category:
-        """Learns the vocabulary and looks items up, under this column's name."""
+        """The category column that learns the vocabulary and looks up the items."""
 
     @abc.abstractmethod
-    def parted(self, text: Any) -> Any:
-        """With `BETWEEN` between the items."""
+    def mark_items(self, text: Any) -> Any:
+        """Returns the text with `ITEM_SEPARATOR` between its items."""
 
-    def _singles(self, text: Any) -> Items:
+    def _single_items(self, text: Any) -> Items:
         if isinstance(text, pa.Array):
             text = text.fill_null("")
-        text = strings.trimmed(strings.replaced(text, BLANKS, " "))
+        text = strings.strip(strings.replace(text, BLANKS, " "))
         missing = cells.fold_text(pa.array(["", *self.missing]), ignore_case=False)
-        return split(self.parted(strings.where(strings.is_one_of(text, missing), "", text)))
+        return split(self.mark_items(strings.where(strings.is_one_of(text, missing), "", text)))
 
     def items(self, text: Any) -> Items:
-        return self._singles(text)
+        return self._single_items(text)
 
     def id_text(self, values: pa.Array | pa.ChunkedArray) -> pa.Array:
-        """What the vocabulary is learnt from: each item, once for each row that has it."""
-        found = self.items(_whole(values)).once_a_row().values
+        """Returns each item once for each row that has it."""
+        found = self.items(unchunk(values)).unique_by_row().values
         return self.item.text(found).drop_null()
 
-    def measured(self, text: pa.Array) -> "BagColumn":
-        lengths = np.bincount(self.items(beginning(text.drop_null())).rows, minlength=1)
+    def with_usual_length(self, text: pa.Array) -> "BagColumn":
+        lengths = np.bincount(self.items(first_cells(text.drop_null())).rows, minlength=1)
         usual = math.ceil(np.clip(lengths, 1, MAX_ROW_IDS).mean())
         return self.model_copy(update={"usual_length": usual})
 
@@ -113,8 +110,8 @@ class BagColumn(column.Column):
     def parse_error(self, cell: str) -> str:
         return self.item.parse_error(cell)
 
-    def fit(self, values: pa.ChunkedArray, statistics: Statistics, of_its_kind: int) -> None:
-        self.item.fit(pa.chunked_array([self.id_text(values)]), statistics, of_its_kind)
+    def fit(self, values: pa.ChunkedArray, statistics: Statistics, same_kind_count: int) -> None:
+        self.item.fit(pa.chunked_array([self.id_text(values)]), statistics, same_kind_count)
 
     def id_count(self, statistics: Statistics) -> int:
         large = statistics.large.get(self.name)
@@ -126,13 +123,13 @@ class BagColumn(column.Column):
     def keeps_ids(self, size: int, coverage: float) -> bool:
         return self.item.keeps_ids(size, coverage)
 
-    def _stored_ids(self, items: pa.Array, statistics: Statistics) -> Any:
+    def _ids(self, items: pa.Array, statistics: Statistics) -> Any:
         codes = self.item.encode(items, statistics)
         if not (large := statistics.large.get(self.name)):
             return codes
         return ids.lookup(self.item.lookup_text(items, codes, statistics), large)
 
-    def _served_ids(self, items: Tensor, statistics: Statistics) -> Tensor:
+    def _ids_in_graph(self, items: Tensor, statistics: Statistics) -> Tensor:
         codes = self.item.encode_in_graph(items, statistics)
         if not (large := statistics.large.get(self.name)):
             return codes
@@ -140,7 +137,7 @@ class BagColumn(column.Column):
 
     def encode(self, values: pa.Array, statistics: Statistics) -> pa.Array:
         items, rows = self.items(values)
-        found = self._stored_ids(items, statistics)
+        found = self._ids(items, statistics)
         keys = (rows * _ROW + found)[found != MISSING]
         empty = np.flatnonzero(np.bincount(keys // _ROW, minlength=len(values)) == 0)
         keys = np.concatenate([keys, empty * _ROW + MISSING])
@@ -154,18 +151,18 @@ class BagColumn(column.Column):
         return pa.ListArray.from_arrays(offsets, (keys % _ROW).astype(np.int32))
 
     def request_cells(self, raw: Tensor) -> Tensor:
-        """One string a row. A server feeds any shape, so a row may also be a padded list."""
+        """Returns one string a row. A server accepts any shape, so a row may be a padded list."""
         raw = tf.compat.v1.placeholder_with_default(raw, None)  # Hides the shape from optimisers.
         shape = tf.shape(raw)
         raw = tf.reshape(raw, [shape[0], tf.reduce_prod(shape[1:])])
-        text = tf.strings.reduce_join(raw, 1, separator=BETWEEN)
-        text = tf.strings.regex_replace(text, f"{BETWEEN}+$", "")
+        text = tf.strings.reduce_join(raw, 1, separator=ITEM_SEPARATOR)
+        text = tf.strings.regex_replace(text, f"{ITEM_SEPARATOR}+$", "")
         return column.checked(text, tf.strings.length(text) <= MAX_CELL_BYTES, self.parse_error(""))
 
     def encode_in_graph(self, raw: Tensor, statistics: Statistics) -> column.Bag:
         text = self.request_cells(raw)
         items, rows = self.items(text)
-        found = tf.cast(self._served_ids(items, statistics), tf.int64)
+        found = tf.cast(self._ids_in_graph(items, statistics), tf.int64)
 
         def count_by_row(keys: Tensor) -> Tensor:
             return tf.math.unsorted_segment_sum(tf.ones_like(keys), keys // _ROW, tf.size(text))
@@ -188,41 +185,41 @@ class BagColumn(column.Column):
             found = tf.io.parse_example(records, {self.name: tf.io.VarLenFeature(dtype)})[self.name]
             items = found.values if dtype == tf.string else tf.strings.as_string(found.values)
             return tf.strings.unsorted_segment_join(
-                items, found.indices[:, 0], tf.size(records), BETWEEN
+                items, found.indices[:, 0], tf.size(records), ITEM_SEPARATOR
             )
 
         text = joined("bytes", tf.string) + joined("int64", tf.int64)
         message = f"The feature {self.name} takes text or whole numbers."
         return column.checked(text, ~feature.has["float"], message)
 
-    def _drawn(self, values: pa.ChunkedArray) -> pa.ChunkedArray:
-        """One item of each row, at random. Drift counts rows, which are independent."""
-        items, rows = self._singles(_whole(values)).once_a_row()
+    def _random_item(self, values: pa.ChunkedArray) -> pa.ChunkedArray:
+        """Picks one item from each row, since drift's tests need independent values."""
+        items, rows = self._single_items(unchunk(values)).unique_by_row()
         counts = np.bincount(rows, minlength=len(values))
         places = np.cumsum(counts) - 1 - np.random.default_rng(0).integers(np.maximum(counts, 1))
         return pa.chunked_array([items.take(pa.array(places, mask=counts == 0))])
 
     def row_id_text(self, values: pa.ChunkedArray) -> pa.Array:
-        return _whole(self._drawn(values))
+        return unchunk(self._random_item(values))
 
     def bin_edges(self, values: pa.ChunkedArray) -> list[str]:
-        return self.item.bin_edges(self._drawn(values))
+        return self.item.bin_edges(self._random_item(values))
 
-    def bin_indices(self, values: pa.ChunkedArray, cuts: list[Any]) -> NDArray[np.int64]:
-        return self.item.bin_indices(self._drawn(values), cuts)
+    def bin_indices(self, values: pa.ChunkedArray, edges: list[Any]) -> NDArray[np.int64]:
+        return self.item.bin_indices(self._random_item(values), edges)
 
     def domain(self, values: pa.ChunkedArray, statistics: Statistics) -> Any:
         return self.item.domain(values, statistics)
 
-    def exportable_edges(self, cuts: list[Any], known: Any) -> list[Any]:
-        return self.item.exportable_edges(cuts, known)
+    def exportable_edges(self, edges: list[Any], domain: Any) -> list[Any]:
+        return self.item.exportable_edges(edges, domain)
 
-    def is_out_of_domain(self, values: pa.ChunkedArray, known: Any) -> NDArray[np.bool_]:
-        return self.item.is_out_of_domain(self._drawn(values), known)
+    def is_out_of_domain(self, values: pa.ChunkedArray, domain: Any) -> NDArray[np.bool_]:
+        return self.item.is_out_of_domain(self._random_item(values), domain)
 
-    def expected_out_of_domain(self, values: pa.ChunkedArray, known: Any) -> float:
-        items, rows = self._singles(_whole(values)).once_a_row()
+    def expected_out_of_domain(self, values: pa.ChunkedArray, domain: Any) -> float:
+        items, rows = self._single_items(unchunk(values)).unique_by_row()
         if not len(items):
             return 0.0
-        of_items = self.item.expected_out_of_domain(pa.chunked_array([items]), known)
+        of_items = self.item.expected_out_of_domain(pa.chunked_array([items]), domain)
         return of_items * len(np.unique(rows)) / len(values)

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from estrata.columns import cells, column, ids
-from estrata.columns.arrow import cast_to_text
+from estrata.columns.arrow import cast_to_text, count_values
 from estrata.columns.limits import MAX_CELL_BYTES, MAX_VOCABULARY
 from estrata.columns.statistics import FIRST_VALUE, MISSING, UNSEEN, Statistics
 from estrata.process.lazy import tf
@@ -25,11 +25,11 @@ _WHOLE_CODE = re.compile(r"(-?\d+)(\.0)?")
 _MAX_ALL_VOCABULARIES = 50_000
 _ROWS_TO_STAND_APART = 50
 _BINS = 20
-_FEW_VALUES = 1000  # Up to here, updating every embedding costs less than picking out some.
+_FEW_VALUES = 1000  # Up to here, a dense update of the embeddings beats a sparse one.
 
 
 def with_other_spellings(codes: Iterable[str]) -> tuple[str, ...]:
-    """pandas writes the whole code 17 as 17.0 if another cell is empty."""
+    """Adds "17.0" for "17" and the reverse, since pandas writes integers with gaps as floats."""
     codes = tuple(codes)
     wholes = filter(None, map(_WHOLE_CODE.fullmatch, codes))
     return (*codes, *(whole[1] if whole[2] else f"{whole[1]}.0" for whole in wholes))
@@ -37,7 +37,7 @@ def with_other_spellings(codes: Iterable[str]) -> tuple[str, ...]:
 
 @functools.lru_cache(1024)
 def _tables(coded: "Category", vocabulary: tuple[str, ...]) -> tuple[dict[str, int], ...]:
-    """Ids by exact text, and for any other text by `cells.fold_text`."""
+    """Returns two tables of ids: by exact text, and by `cells.fold_text` for other spellings."""
     exact = coded.ids(vocabulary)
     for value, code in list(exact.items()):
         exact.setdefault(with_other_spellings([value])[-1], code)
@@ -102,9 +102,8 @@ class Category(column.Column):
     def parse_error(self, cell: str) -> str:
         return f"a cell in column {self.name!r} is over the limit of {MAX_CELL_BYTES:,} bytes."
 
-    def fit(self, values: pa.ChunkedArray, statistics: Statistics, of_its_kind: int) -> None:
-        counted = pa.Table.from_struct_array(pc.value_counts(values.drop_null()))
-        counted = counted.sort_by([("counts", "descending"), ("values", "ascending")])
+    def fit(self, values: pa.ChunkedArray, statistics: Statistics, same_kind_count: int) -> None:
+        counted = count_values(values)
         folds = cells.fold_text(counted["values"], not self.is_id)
         commonest: dict[str, tuple[str, int]] = {}
         counts = collections.Counter[str]()
@@ -113,7 +112,7 @@ class Category(column.Column):
             # With rows enough to learn it from, "Mb" may mean something else than "MB".
             stands_apart = count >= _ROWS_TO_STAND_APART or (count > 1 and 5 * count >= usual_count)
             counts[value if stands_apart else usual] += count
-        most = min(MAX_VOCABULARY, max(_MAX_ALL_VOCABULARIES // of_its_kind, 100))
+        most = min(MAX_VOCABULARY, max(_MAX_ALL_VOCABULARIES // same_kind_count, 100))
         # Values seen once stand in for the unseen, so the model learns what to make of those.
         frequent = [value for value, count in counts.most_common(most) if count > 1]
         statistics.vocabularies[self.name] = tuple(frequent)
@@ -148,7 +147,7 @@ class Category(column.Column):
         vocabulary = statistics.vocabularies[self.name]
         exact, folded = map(_hash_table, _tables(self, vocabulary))
         codes = exact.lookup(raw)
-        # Only the cells that are not known as they stand pay for a closer look.
+        # Only cells with no exact match are normalised and looked up again.
         unseen = tf.where(tf.equal(codes, UNSEEN))
         others = tf.strings.regex_replace(tf.gather_nd(raw, unseen), cells.SPACES, " ")
         others = tf.strings.strip(others)
@@ -156,7 +155,7 @@ class Category(column.Column):
         folds = others if self.is_id else tf.strings.upper(others, "utf-8")
         found = tf.where(tf.equal(found, UNSEEN), folded.lookup(folds), found)
         if _has_hashes(vocabulary):
-            found = ids.by_served_hash(found, UNSEEN, others, exact.lookup)
+            found = ids.retry_by_hash(found, UNSEEN, others, exact.lookup)
         return tf.tensor_scatter_nd_update(codes, unseen, found)
 
     def may_hold_ids(self, values: pa.ChunkedArray, labels: column.LabelRanks) -> bool:
@@ -169,46 +168,46 @@ class Category(column.Column):
         return values.cast(pa.string())
 
     def _usual_text(self, statistics: Statistics) -> list[str]:
-        """By code. A common value is known in other spellings too, such as in capitals."""
+        """Returns each id's usual spelling. Other spellings, such as capitals, share the id."""
         return [""] * FIRST_VALUE + list(statistics.vocabularies[self.name])
 
-    def lookup_text(self, values: pa.Array, stored: Any, statistics: Statistics) -> pa.Array:
-        usual = pa.array(self._usual_text(statistics)).take(stored)
-        return pc.if_else(stored == UNSEEN, self.id_text(values), usual)
+    def lookup_text(self, values: pa.Array, encoded: Any, statistics: Statistics) -> pa.Array:
+        usual = pa.array(self._usual_text(statistics)).take(encoded)
+        return pc.if_else(encoded == UNSEEN, self.id_text(values), usual)
 
-    def lookup_text_in_graph(self, raw: Tensor, served: Tensor, statistics: Statistics) -> Tensor:
-        usual = tf.gather(self._usual_text(statistics), served)
-        return tf.where(tf.equal(served, UNSEEN), raw, usual)
+    def lookup_text_in_graph(self, raw: Tensor, encoded: Tensor, statistics: Statistics) -> Tensor:
+        usual = tf.gather(self._usual_text(statistics), encoded)
+        return tf.where(tf.equal(encoded, UNSEEN), raw, usual)
 
     def bin_edges(self, values: pa.ChunkedArray) -> list[str]:
         counted = pc.value_counts(values.drop_null().cast(pa.string()))
         order = np.argsort(-np.asarray(counted.field("counts")), kind="stable")[:_BINS]
         return [item["values"] for item in counted.take(order).to_pylist() if item["counts"] > 9]
 
-    def bin_indices(self, values: pa.ChunkedArray, cuts: list[Any]) -> NDArray[np.int64]:
-        codes = Category(name=self.name, is_id=self.is_id)._codes(values, tuple(cuts))
-        return np.where(codes < FIRST_VALUE, len(cuts), codes - FIRST_VALUE)
+    def bin_indices(self, values: pa.ChunkedArray, edges: list[Any]) -> NDArray[np.int64]:
+        codes = Category(name=self.name, is_id=self.is_id)._codes(values, tuple(edges))
+        return np.where(codes < FIRST_VALUE, len(edges), codes - FIRST_VALUE)
 
     def domain(self, values: pa.ChunkedArray, statistics: Statistics) -> Any:
         return statistics.vocabularies.get(self.name)
 
-    def exportable_edges(self, cuts: list[Any], known: Any) -> list[Any]:
-        if known is None:
-            return cuts
-        hashes = ids.as_hashes(pa.array(cuts, pa.string())).to_pylist()
+    def exportable_edges(self, edges: list[Any], domain: Any) -> list[Any]:
+        if domain is None:
+            return edges
+        hashes = ids.as_hashes(pa.array(edges, pa.string())).to_pylist()
         written = (
-            cut if cut in known else hashed for cut, hashed in zip(cuts, hashes, strict=True)
+            edge if edge in domain else hashed for edge, hashed in zip(edges, hashes, strict=True)
         )
-        return [value for value in dict.fromkeys(written) if value in known]
+        return [value for value in dict.fromkeys(written) if value in domain]
 
-    def is_out_of_domain(self, values: pa.ChunkedArray, known: Any) -> NDArray[np.bool_]:
-        return np.equal(self._codes(values, tuple(known)), UNSEEN)
+    def is_out_of_domain(self, values: pa.ChunkedArray, domain: Any) -> NDArray[np.bool_]:
+        return np.equal(self._codes(values, tuple(domain)), UNSEEN)
 
-    def expected_out_of_domain(self, values: pa.ChunkedArray, known: Any) -> float:
-        """Counts the rows whose value would have missed the vocabulary without that very row."""
+    def expected_out_of_domain(self, values: pa.ChunkedArray, domain: Any) -> float:
+        """Leave-one-out: counts the rows whose value is known only thanks to that row."""
         counted = pc.value_counts(values.drop_null())
         counts = np.asarray(counted.field("counts"))
-        left_out = self.is_out_of_domain(counted.field("values"), known)
+        left_out = self.is_out_of_domain(counted.field("values"), domain)
         is_marginal = counts <= counts[left_out].max(initial=1) + 1
         return float(counts[is_marginal].sum() / len(values))
 
@@ -232,7 +231,7 @@ class Boolean(Category):
     def parse(self, text: pa.Array, spellings: Sequence[str]) -> pa.Array:
         return cells.parse_booleans(text)
 
-    def fit(self, values: pa.ChunkedArray, statistics: Statistics, of_its_kind: int) -> None:
+    def fit(self, values: pa.ChunkedArray, statistics: Statistics, same_kind_count: int) -> None:
         statistics.vocabularies[self.name] = ("false", "true")
 
     def ids(self, vocabulary: Sequence[str]) -> dict[str, int]:

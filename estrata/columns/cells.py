@@ -52,7 +52,7 @@ def _as_array(words: tuple[str, ...]) -> pa.Array:
 
 
 def as_text(cells: pa.Array, missing: Iterable[str]) -> pa.Array:
-    """Trimmed text, with null for each missing value."""
+    """Returns trimmed text, with null for each missing value."""
     text = pc.utf8_trim_whitespace(cast_to_text(cells))
     is_missing = pc.is_in(text, _as_array(tuple(missing)))
     return pc.if_else(is_missing, _NO_TEXT, text) if is_missing.true_count else text
@@ -62,7 +62,7 @@ def _where(condition: pa.Array, text: pa.Array) -> pa.Array:
     return pc.if_else(condition, text, _NO_TEXT)
 
 
-def _bare(text: pa.Array) -> pa.Array:
+def _strip_symbols(text: pa.Array) -> pa.Array:
     """Drops currency and percent signs, and spells the minus sign the plain way."""
     text = pc.replace_substring(text, "\u2212", "-")
     text = pc.replace_substring_regex(text, r"^\((.*)\)$|^(.*\d)-$", r"-\1\2")
@@ -73,9 +73,9 @@ def _bare(text: pa.Array) -> pa.Array:
 
 
 def common_unit(text: pa.Array) -> str | None:
-    """Such as the kg of "1.25 kg", if it ends every cell and they are too varied for categories."""
+    """Returns the unit that ends every cell, such as "kg", unless they look like categories."""
     if len(text) and (first := text[0].as_py()) and not any(map(str.isspace, first)):
-        return None  # As for most columns, without the cost of the pattern.
+        return None  # Most columns end here, which saves the cost of the pattern.
     distinct = pc.unique(text).drop_null()
     units = pc.extract_regex(distinct, r"^[+-]?[\d.,]+\pZ(?P<unit>[\pL°][\pL²³/]{0,7})$")
     if len(distinct) <= 10 or units.null_count or len(pc.unique(units.field(0))) > 1:
@@ -88,11 +88,12 @@ def without_unit(text: pa.Array, unit: str | None) -> pa.Array:
 
 
 def other_mark(decimal: str) -> str:
-    """The one that parts thousands."""
+    """Returns the thousands separator that goes with a decimal mark."""
     return "." if decimal == "," else ","
 
 
-def _proofs(bare: pa.Array, mark: str) -> int:
+def _count_proofs(bare: pa.Array, mark: str) -> int:
+    """Counts the cells in which `mark` can only be the decimal mark, such as "1,5"."""
     m, o = re.escape(mark), re.escape(other_mark(mark))
     proof = (
         rf"^[+-]?(\d+{m}(\d{{1,2}}|\d{{4,}})|(0|\d{{4,}}){m}\d+"
@@ -102,45 +103,49 @@ def _proofs(bare: pa.Array, mark: str) -> int:
 
 
 def decimal_marks(text: pa.Array) -> set[str]:
-    """The decimal marks that these cells prove. "1,234" and "1.234" prove nothing."""
+    """Returns the decimal marks that these cells prove. "1,234" and "1.234" prove nothing."""
     try:
         text.cast(pa.float64())
     except pa.ArrowInvalid:
-        bare = _bare(pc.unique(text))
-        return {mark for mark in ".," if _proofs(bare, mark)}
+        bare = _strip_symbols(pc.unique(text))
+        return {mark for mark in ".," if _count_proofs(bare, mark)}
     # Plain numbers can prove only a point, and mostly do so at once.
-    return {"."} if _proofs(text[:50], ".") or _proofs(pc.unique(text[50:]), ".") else set()
+    return (
+        {"."}
+        if _count_proofs(text[:50], ".") or _count_proofs(pc.unique(text[50:]), ".")
+        else set()
+    )
 
 
 def commoner_mark(texts: Sequence[pa.Array]) -> str:
-    """The decimal mark that more cells prove."""
-    bare = [_bare(text) for text in texts]
-    return max(".,", key=lambda mark: sum(_proofs(each, mark) for each in bare))
+    """Returns the decimal mark that more cells prove."""
+    bare = [_strip_symbols(text) for text in texts]
+    return max(".,", key=lambda mark: sum(_count_proofs(each, mark) for each in bare))
 
 
-def leaves_mark_in_doubt(text: pa.Array, marks: str = ".,") -> pa.Array:
-    """Which cells are a thousand times larger under one decimal mark than under the other."""
-    return pc.match_substring_regex(_bare(text), rf"^[+-]?[1-9]\d{{0,2}}[{marks}]\d{{3}}$")
+def is_ambiguous_number(text: pa.Array, marks: str = ".,") -> pa.Array:
+    """Marks the cells that are 1,000 times larger under one decimal mark than under the other."""
+    return pc.match_substring_regex(_strip_symbols(text), rf"^[+-]?[1-9]\d{{0,2}}[{marks}]\d{{3}}$")
 
 
-def has_mark_in_doubt(text: pa.Array) -> bool:
+def has_ambiguous_number(text: pa.Array) -> bool:
     distinct = pc.unique(text)
     marked = distinct.filter(pc.match_substring_regex(distinct, "[.,]"))
-    return bool(marked) and bool(leaves_mark_in_doubt(marked).true_count)
+    return bool(marked) and bool(is_ambiguous_number(marked).true_count)
 
 
 def grouped_pattern(decimal: str) -> str:
-    """Matches a number whose thousands are parted by the other mark."""
+    """Returns a pattern for numbers that have thousands separators."""
     thousands = other_mark(decimal)
     return rf"^[+-]?[1-9]\d{{0,2}}(\{thousands}\d{{2,3}})*\{thousands}\d{{3}}(\{decimal}\d*)?$"
 
 
 def parse_numbers(text: pa.Array, decimal: str | None) -> pa.Array:
-    """With no known decimal mark, a point is one, and a comma makes the cell unreadable."""
+    """Parses numbers. If `decimal` is None, it is a point, and a comma is unreadable."""
     if decimal != ",":
         with contextlib.suppress(pa.ArrowInvalid):
             return text.cast(pa.float64())
-    bare = _bare(text)
+    bare = _strip_symbols(text)
     if decimal:
         thousands = other_mark(decimal)
         is_grouped = pc.match_substring_regex(bare, grouped_pattern(decimal))
@@ -158,7 +163,7 @@ def parse_booleans(text: pa.Array) -> pa.Array:
 
 
 def _with_clocks(date_format: str) -> list[str]:
-    """Spreadsheets leave out the time at midnight, and idle seconds."""
+    """Returns a date format with each time of day, since spreadsheets omit midnight and :00."""
     if date_format == CLOCK:
         return list(CLOCKS)
     if date_format == ISO or "%H" in date_format or "%I" in date_format:
@@ -176,7 +181,7 @@ def parse_times(text: pa.Array, date_format: str) -> pa.Array:
     import pandas as pd
 
     formats = _with_clocks(date_format)
-    if "%b" in date_format:  # A file may open in May, which does not show how it names a month.
+    if "%b" in date_format:  # "May" does not show whether a file abbreviates its months.
         formats += _with_clocks(date_format.replace("%b", "%B"))
     distinct = text.dictionary_encode()
     spellings = distinct.dictionary.to_pandas()
@@ -203,7 +208,7 @@ _DATE_SHAPES = {
     r"\d\d? [A-Za-z]{3,9} \d{4}": ["%d %b %Y"],
     r"[A-Za-z]{3,9} \d\d?, \d{4}": ["%b %d, %Y"],
 }
-# Seasons such as 2012-13 and lap times such as 24:10 look the same, so one misfit rules these out.
+# Seasons such as 2012-13 and lap times such as 24:10 look the same, so every cell must fit these.
 _MONTH_AND_CLOCK_SHAPES = {
     r"\d{4}-\d\d": "%Y-%m",
     r"\d{4}/\d\d": "%Y/%m",
@@ -225,7 +230,7 @@ def _shaped_formats(distinct: pa.Array) -> Iterator[str]:
 
 
 def date_formats(text: pa.Array) -> list[str]:
-    """The format that reads the most of these cells; or two, if day and month may be swapped."""
+    """Returns the format that reads the most cells; or two, if day and month may be swapped."""
     distinct = pc.unique(text).drop_null()
     unread = {}
     for date_format in _shaped_formats(distinct):
@@ -240,14 +245,14 @@ def date_formats(text: pa.Array) -> list[str]:
 
 
 def fold_text(text: pa.Array, ignore_case: bool = True) -> list[str]:
-    """One spelling for text that differs only in its kinds of space, or in letter case."""
+    """Normalises spaces and, optionally, letter case, so that variants of a value are equal."""
     spaced = pc.utf8_trim(pc.replace_substring_regex(text, SPACES, " "), " ").to_pylist()
     # Not Arrow's upper case: Python's, like TensorFlow's, makes SS of ß.
     return [cell.upper() for cell in spaced] if ignore_case else list(spaced)
 
 
 def in_natural_order(spellings: Sequence[str]) -> tuple[str, ...]:
-    """Sorted as numbers if all are numbers, and otherwise as text."""
+    """Sorts as numbers if all are numbers, and otherwise as text."""
     numbers = parse_numbers(pa.array(spellings, pa.string()), None)
     if numbers.null_count:
         return tuple(sorted(spellings))

@@ -1,8 +1,7 @@
-"""What a kind of column provides, from a file's cells to the served graph."""
+"""The base class of every kind of column: how it is read, fitted, encoded and served."""
 
 import abc
 import math
-import re
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
@@ -21,13 +20,23 @@ from estrata.validation import FrozenModel
 
 # The forms in which a column reaches the model, each a field of the stored rows.
 NUMBERS, CODES, ARRAYS, LISTS = "numbers", "codes", "arrays", "lists"
-Place = Callable[[int], str]
+Place = Callable[[int], str]  # Says where a row is, such as "a.csv, line 12".
+# By column: a `DecimalMark`, or the date formats that fit.
+Spellings = Mapping[str, Sequence[str]]
 # Above this share of readable cells, the others are mistakes to report, not categories.
 _MOSTLY = 0.9
 
 
 class FileSample(NamedTuple):
-    """What some files show of how they spell their values."""
+    """The first rows of some files, and what else shows how they write their values.
+
+    Attributes:
+        samples: Each column's first values.
+        read_all: Yields all of a column's text, for when the first rows leave its spelling open.
+        typed_numbers: The columns that the format stores as numbers, even if they arrive as text.
+        decimal, date_format: The user's options.
+        unused: Returns the first cells of a delimited file's other columns.
+    """
 
     path: str
     samples: Mapping[str, pa.Array]
@@ -36,21 +45,26 @@ class FileSample(NamedTuple):
     typed_numbers: Collection[str]
     decimal: str | None
     date_format: str | None
-    unused: Callable[[], Iterable[pa.Array]]  # The first cells of a text table's other columns.
+    unused: Callable[[], Iterable[pa.Array]]
+
+    def text(self, column: "Column") -> pa.Array:
+        return column.text(self.samples[column.name])
 
 
 class LabelRanks(NamedTuple):
-    """Of a sample of the training rows. Under a time split, also which are in its later half."""
+    """The label's ranks in a sample. With a time split, `is_late` marks the later half."""
 
     ranks: Floats
     is_late: NDArray[np.bool_] | None
 
 
 class ExampleFeature(NamedTuple):
-    """A column of `tf.Example` records: by type, each row's count of values and its first one.
+    """One feature of a batch of `tf.Example` records. The mappings are by type, such as "int64".
 
-    Those are only for columns of single values, of which `names` may list several that are alike:
-    their rows then follow one another. For `LISTS`, `has` says which rows have a type.
+    Attributes:
+        has: For list columns, which rows hold that type.
+        counts, first: For scalar columns, each row's number of values and its first value.
+        names: The columns. The rows of several scalar columns may follow one another.
     """
 
     records: Tensor
@@ -60,6 +74,7 @@ class ExampleFeature(NamedTuple):
     names: Sequence[str]
 
     def checked(self, values: Tensor, is_valid: Tensor, kind: str) -> Tensor:
+        """Returns `values`, after a check that names the first column with an invalid row."""
         by_column = tf.reshape(is_valid, [len(self.names), tf.size(self.records)])
         messages = [f"The feature {name} takes one {kind}." for name in self.names]
         message = tf.gather(messages, tf.argmin(tf.reduce_all(by_column, 1)))
@@ -67,10 +82,7 @@ class ExampleFeature(NamedTuple):
 
 
 class Bag(NamedTuple):
-    """A column of the form `LISTS`, in int32: the ids of every row in turn, and each row's count.
-
-    A row may have none.
-    """
+    """An encoded list column, in int32: all the rows' ids, and how many each row has (maybe 0)."""
 
     ids: Tensor
     lengths: Tensor
@@ -84,12 +96,14 @@ class Bag(NamedTuple):
 
 
 class Column(FrozenModel, abc.ABC):
+    """A column's name, kind and settings. Jobs store these fields, so their names must stay."""
+
     name: str
     kind: str
     missing: tuple[str, ...] = ()
-    shape: tuple[int, ...] = ()  # Of one row's value.
+    shape: tuple[int, ...] = ()  # The shape of one row's value.
     written_as: str | None = None  # The training data's decimal mark or date format.
-    unit: str | None = None  # What followed each of its numbers.
+    unit: str | None = None  # Such as the "kg" of "1.25 kg".
     is_id: bool = False  # Ids that differ in letter case are different ids.
     is_key: bool = False  # Copied as it is, padding included.
 
@@ -97,7 +111,7 @@ class Column(FrozenModel, abc.ABC):
     is_amount: ClassVar[bool] = False  # A model can predict it as a number.
     takes_lists: ClassVar[bool] = False
     has_ordered_bins: ClassVar[bool] = False
-    out_of_domain_word: ClassVar[str] = "unseen"  # For a value that is outside what is `domain`.
+    out_of_domain_word: ClassVar[str] = "unseen"  # What reports call a value outside `domain`.
     served_as: ClassVar[np.dtype[Any]] = np.dtype(object)
 
     @property
@@ -109,7 +123,7 @@ class Column(FrozenModel, abc.ABC):
         return self.model_copy(update={"name": ""})
 
     def keep_kind_of(self, earlier: "Column") -> "Column":
-        """This column, unless other rows have led to another kind: then the earlier one."""
+        """Returns this column, or the earlier run's if that was of another kind."""
         return self if self.kind == earlier.kind else earlier
 
     @property
@@ -122,7 +136,7 @@ class Column(FrozenModel, abc.ABC):
 
     @property
     def spelling(self) -> Spelling | None:
-        """For a client, which must read this column's text as the training files were read."""
+        """How the training files wrote this column's numbers or times. The export carries it."""
         return None
 
     @classmethod
@@ -131,25 +145,21 @@ class Column(FrozenModel, abc.ABC):
         """Whether a column that begins with these values is of this kind."""
 
     def infer_settings(self, sample: pa.Array) -> "Column":
-        """With what its first values show, such as the words that mean "missing"."""
+        """Returns the column with what its first values show, such as its words for "missing"."""
         return self.model_copy(update={"missing": (*cells.MISSING_VALUE, *self.missing)})
 
     def looks_like_id(self, distinct: pa.Array) -> bool:
-        """Asked if nearly every row has a value of its own."""
+        """Whether a column whose values are nearly all distinct is a row id."""
         return False
 
     @classmethod
-    def detect_spellings(
-        cls, columns: Sequence["Column"], files: FileSample
-    ) -> dict[str, list[str]]:
-        """For columns of this kind, the spellings that the files may be using."""
+    def detect_spellings(cls, columns: Sequence["Column"], files: FileSample) -> Spellings:
+        """Returns the spellings that these files may use, for columns of this kind."""
         return {}
 
     @classmethod
-    def assume_spellings(
-        cls, columns: Sequence["Column"], files: FileSample
-    ) -> dict[str, list[str]]:
-        """Spellings for many whole files at once.
+    def assume_spellings(cls, columns: Sequence["Column"], files: FileSample) -> Spellings:
+        """Returns spellings for reading many files together, without a look at each.
 
         A cell that they can read must get the value that `detect_spellings` would give it.
         """
@@ -157,25 +167,25 @@ class Column(FrozenModel, abc.ABC):
 
     @classmethod
     def learn_spellings(cls, columns: Sequence["Column"], files: FileSample) -> list["Column"]:
-        """Those of these columns whose spelling the training files show, with it."""
+        """Returns the columns whose spelling the training files show, with it recorded."""
         found, learnt = cls.detect_spellings(columns, files), []
         for column in columns:
             if len(candidates := found.get(column.name, [])) == 1:
-                text = pc.unique(column.text(files.samples[column.name])).drop_null()
+                text = pc.unique(files.text(column)).drop_null()
                 # Training files that disagree with each other say nothing about the next file.
                 if not column.parse(text, candidates).null_count:
                     learnt.append(column.model_copy(update={"written_as": candidates[0]}))
         return learnt
 
     def can_cast(self, sample: pa.Array, spellings: Sequence[str]) -> bool:
-        """Whether a format may parse the column as `arrow_type` itself, which is quicker."""
+        """Whether the file's parser may produce `arrow_type` itself, which is quicker."""
         return False
 
     def text(self, values: pa.Array) -> pa.Array:
         return cells.as_text(values, self.missing)
 
     def parse(self, text: pa.Array, spellings: Sequence[str]) -> pa.Array:
-        """Null for a cell that cannot be read."""
+        """Converts text to `arrow_type`, with null for a cell that cannot be read."""
         return text
 
     def parse_error(self, cell: str) -> str:
@@ -185,7 +195,7 @@ class Column(FrozenModel, abc.ABC):
         )
 
     def read(self, values: pa.Array, spellings: Sequence[str], place: Place) -> pa.Array:
-        """A file's cells as `arrow_type`."""
+        """Converts a file's cells to `arrow_type`. Raises `DataError` for an unreadable one."""
         try:
             text = self.text(values)
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
@@ -198,101 +208,98 @@ class Column(FrozenModel, abc.ABC):
             raise DataError(f"{place(row)}: {self.parse_error(text[row].as_py())}")
         return parsed
 
-    def fit(self, values: pa.ChunkedArray, statistics: Statistics, of_its_kind: int) -> None:
+    def fit(self, values: pa.ChunkedArray, statistics: Statistics, same_kind_count: int) -> None:
         """Adds what the training rows show to the statistics."""
 
     @abc.abstractmethod
     def encode(self, values: pa.Array, statistics: Statistics) -> Any:
-        """What `read` gave, in its form: a NumPy array, or Arrow lists of int32 for `LISTS`."""
+        """Encodes what `read` returned: as a NumPy array, or as Arrow int32 lists for `LISTS`."""
 
     @abc.abstractmethod
     def encode_in_graph(self, raw: Tensor, statistics: Statistics) -> Tensor:
-        """The same as `encode` gives, from a request's values and with standard ops.
-
-        For `LISTS`, that is a `Bag`.
-        """
+        """Like `encode`, for a request's tensor and with standard ops. `LISTS` give a `Bag`."""
 
     def serving_group(self, statistics: Statistics) -> Hashable:
         """Columns with equal keys are stacked, and share one call of `encode_in_graph`."""
         return self
 
     def id_count(self, statistics: Statistics) -> int:
-        """For `CODES` and `LISTS`: every id is below this."""
+        """The number of ids, for `CODES` and `LISTS`."""
         raise NotImplementedError
 
     def may_hold_ids(self, values: pa.ChunkedArray, labels: LabelRanks) -> bool:
-        """Whether this sample calls for counting its values in every row."""
+        """Whether this sample suggests many ids, so that every row should be counted."""
         return False
 
     def keeps_ids(self, size: int, coverage: float) -> bool:
-        """Whether the `Vocabulary` that the count gave is worth a table."""
+        """Whether a large vocabulary of this size and coverage is worth an embedding table."""
         return False
 
     def id_text(self, values: pa.Array) -> pa.Array:
-        """What to count, with null for the missing."""
+        """Returns the values to count for a large vocabulary, as text with null for missing."""
         raise NotImplementedError
 
     def row_id_text(self, values: pa.ChunkedArray) -> pa.Array:
-        """One for each row, to measure drift in."""
+        """Like `id_text`, with exactly one value for each row. Drift is measured on these."""
         return self.id_text(values.combine_chunks())
 
-    def lookup_text(self, values: pa.Array, stored: Any, statistics: Statistics) -> pa.Array:
-        """What to look up in a large vocabulary, given what `encode` gave."""
+    def lookup_text(self, values: pa.Array, encoded: Any, statistics: Statistics) -> pa.Array:
+        """Returns the text to look up in a large vocabulary. `encoded` is from `encode`."""
         return self.id_text(values)
 
-    def lookup_text_in_graph(self, raw: Tensor, served: Tensor, statistics: Statistics) -> Tensor:
-        """The same, given what `encode_in_graph` gave, and with "" for the missing."""
+    def lookup_text_in_graph(self, raw: Tensor, encoded: Tensor, statistics: Statistics) -> Tensor:
+        """Like `lookup_text`, for tensors, and with "" for a missing value."""
         raise NotImplementedError
 
     def from_example(self, feature: ExampleFeature) -> Tensor:
-        """A request's values. An absent or empty feature is a missing value."""
+        """Returns this column's values from `tf.Example`s. An absent feature is missing."""
         whole = tf.strings.as_string(feature.first["int64"])
         text = tf.where(feature.counts["int64"] > 0, whole, feature.first["bytes"])
         is_valid = (sum(feature.counts.values()) <= 1) & tf.equal(feature.counts["float"], 0)
         return feature.checked(text, is_valid, self.kind)
 
-    def parts(self, numbers: Any) -> dict[str, Any]:
-        """More numeric inputs for the model, from stored numbers in an array or tensor alike."""
+    def derived_inputs(self, numbers: Any) -> dict[str, Any]:
+        """Returns more numeric inputs, such as a time's hour, from an array or a tensor."""
         return {}
 
-    def relation(self, earlier: "Column", numbers: Mapping[str, Any]) -> dict[str, Any]:
-        """The same, from this column and the previous one of its kind."""
+    def relative_inputs(self, earlier: "Column", numbers: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns numeric inputs that compare this column with the previous one of its kind."""
         return {}
 
     def bin_edges(self, values: pa.ChunkedArray) -> list[Any] | None:
-        """What parts the training rows into bins, to measure drift in."""
+        """Returns the edges or values that cut the training rows into bins, to measure drift."""
         return None
 
-    def bin_indices(self, values: pa.ChunkedArray, cuts: list[Any]) -> NDArray[np.int64]:
-        """From 0 to the number of cuts. It does not matter where a missing value goes."""
+    def bin_indices(self, values: pa.ChunkedArray, edges: list[Any]) -> NDArray[np.int64]:
+        """Returns each value's bin, from 0 to `len(edges)`. A missing value may get any."""
         raise NotImplementedError
 
     def domain(self, values: pa.ChunkedArray, statistics: Statistics) -> Any:
-        """Which values training covered, as JSON. It ships in the export."""
+        """Returns the range or the values that training covered, as JSON for the export."""
         return None
 
-    def exportable_edges(self, cuts: list[Any], known: Any) -> list[Any]:
-        """Those of the cuts that may ship with it."""
-        return cuts
+    def exportable_edges(self, edges: list[Any], domain: Any) -> list[Any]:
+        """Returns the edges that the export may hold, since they reveal no private value."""
+        return edges
 
-    def is_out_of_domain(self, values: pa.ChunkedArray, known: Any) -> NDArray[np.bool_]:
+    def is_out_of_domain(self, values: pa.ChunkedArray, domain: Any) -> NDArray[np.bool_]:
         raise NotImplementedError
 
-    def expected_out_of_domain(self, values: pa.ChunkedArray, known: Any) -> float:
-        """The share of strange values in new rows that are like these training rows."""
+    def expected_out_of_domain(self, values: pa.ChunkedArray, domain: Any) -> float:
+        """Estimates the share of values outside the domain, in new rows like these."""
         raise NotImplementedError
 
     def levels(self, values: pa.Array) -> NDArray[np.int64]:
-        """Equal for rows with about the same value."""
+        """Returns a number for each row, which is equal for rows with about the same value."""
         return values.dictionary_encode(null_encoding="encode").indices.to_numpy().astype(np.int64)
 
     def amounts(self, values: pa.Array) -> Floats | None:
-        """Values that could add up to a label."""
+        """Returns the values as numbers, if they could add up to a label and so leak it."""
         return None
 
 
 def grouped(columns: Iterable[Column], key: Callable[[Column], Hashable]) -> list[list[Column]]:
-    """A graph that treats each group at once does not grow with the width of a table."""
+    """Groups columns by `key`. Handling each group at once keeps a wide table's graph small."""
     groups: dict[Hashable, list[Column]] = {}
     for column in columns:
         groups.setdefault(key(column), []).append(column)
@@ -300,7 +307,7 @@ def grouped(columns: Iterable[Column], key: Callable[[Column], Hashable]) -> lis
 
 
 def filled_text(sample: pa.Array, missing: Sequence[str]) -> pa.Array:
-    """The cells that may be values of a quantity: none, if any of them is a code."""
+    """Returns the cells that are not missing; or none, if a cell is a code such as 007."""
     text = cells.as_text(sample, (*cells.MISSING_VALUE, *missing)).drop_null()
     # Leading zeros, or more digits than a double holds.
     codes = pc.match_substring_regex(pc.unique(text), r"^(0\d+|[+-]?\d{16,})$")
@@ -309,19 +316,12 @@ def filled_text(sample: pa.Array, missing: Sequence[str]) -> pa.Array:
 
 def is_mostly_read(parsed: pa.Array, text: pa.Array) -> bool:
     share = 1 - parsed.null_count / len(text)
-    # In a short file a single slip is a large share.
+    # In a short file a single typo is a large share.
     return bool(share >= _MOSTLY or (share > 0.6 and parsed.null_count == 1))
 
 
-def is_one_of(text: Tensor, words: Sequence[str]) -> Tensor:
-    """Comparing would copy every cell once for each word."""
-    if not words:
-        return tf.zeros_like(text, tf.bool)
-    return tf.strings.regex_full_match(text, "|".join(map(re.escape, words)))
-
-
 def checked(values: Tensor, is_valid: Tensor, message: Any, shown: Tensor = None) -> Tensor:
-    """Fails the request unless every row is valid, showing the first that is not."""
+    """Returns `values`, after an assertion that shows the first invalid row of `shown`."""
     data = [message] if shown is None else [message, tf.boolean_mask(shown, ~is_valid)]
     with tf.control_dependencies([tf.Assert(tf.reduce_all(is_valid), data, summarize=1)]):
         return tf.identity(values)

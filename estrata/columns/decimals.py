@@ -1,9 +1,7 @@
-"""Which decimal mark a file's numbers are read with: one for all of its columns."""
+"""Chooses the decimal mark that a file's numbers are read with: one for all its columns."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
 
-import pyarrow as pa
 import pyarrow.compute as pc
 
 from estrata.columns import cells
@@ -12,29 +10,16 @@ from estrata.columns.column import Column, FileSample
 from estrata.columns.spelling import DecimalMark, detect_mark
 from estrata.errors import DataError
 
-_IN_DOUBT = DecimalMark(".", ".,")
-
-
-class Written(NamedTuple):
-    """A column that a file holds as text, and whether training parted its thousands."""
-
-    column: Column
-    has_thousands: bool
-
-    def text(self, files: FileSample) -> pa.Array:
-        return self.column.text(files.samples[self.column.name])
-
-    def usual_mark(self, delimiter: str | None) -> DecimalMark:
-        """For a file that proves none. Semicolons are the sign of a locale with decimal commas."""
-        if not (learnt := self.column.written_as):
-            return _IN_DOUBT if delimiter == ";" else DecimalMark()
-        is_foreign = delimiter == ";" and learnt == "."
-        is_sure = self.has_thousands and not is_foreign
-        return DecimalMark(learnt, "" if is_sure else cells.other_mark(learnt))
+UNKNOWN = DecimalMark(".", ".,")  # Neither "1.250" nor "1,250" can be read.
+# The number columns that a file holds as text, each with its mark if the file proves none.
+Defaults = Mapping[Column, DecimalMark]
 
 
 def _is_contradicted(decimal: str, files: FileSample) -> bool:
-    """By a column that is not read. It may hold no numbers at all, so it can only raise doubt."""
+    """Whether an unused column shows the other mark.
+
+    Such a column may not hold numbers at all, so it can raise doubt but cannot prove a mark.
+    """
     if decimal == "." and files.delimiter == ",":
         return False  # Between commas, "1,5" is as likely a list.
     other = cells.other_mark(decimal)
@@ -45,51 +30,64 @@ def _is_contradicted(decimal: str, files: FileSample) -> bool:
     )
 
 
-def presumed(written: Mapping[str, Written], files: FileSample) -> dict[str, DecimalMark]:
-    """Marks for many files at once. Any cell that `settled` might read otherwise is unreadable."""
+def assume_marks(defaults: Defaults, files: FileSample) -> dict[str, DecimalMark]:
+    """Returns marks for many files, which refuse a cell that `detect_marks` may read otherwise."""
+    marks = {column.name: mark for column, mark in defaults.items()}
     if files.decimal:
-        return dict.fromkeys(written, DecimalMark(files.decimal, ""))
-    marks = {name: each.usual_mark(files.delimiter) for name, each in written.items()}
+        return dict.fromkeys(marks, DecimalMark(files.decimal, ""))
     decimals = {mark.decimal for mark in marks.values()}
     if len(decimals) > 1:
-        return dict.fromkeys(written, _IN_DOUBT)
+        return dict.fromkeys(marks, UNKNOWN)
     if decimals and _is_contradicted(decimal := decimals.pop(), files):
-        return dict.fromkeys(written, DecimalMark(decimal, ".,"))
+        return dict.fromkeys(marks, DecimalMark(decimal, ".,"))
     return marks
 
 
-def settled(written: Mapping[str, Written], files: FileSample) -> dict[str, DecimalMark]:
-    """The user's option decides, then the file's own cells, and then the training data."""
+def detect_marks(defaults: Defaults, files: FileSample) -> dict[str, DecimalMark]:
+    """Returns each column's mark: the user's, else what the cells prove, else the default."""
+    columns = {column.name: column for column in defaults}
     if files.decimal:
-        return dict.fromkeys(written, DecimalMark(files.decimal, ""))
-    texts = {name: each.text(files) for name, each in written.items()}
-    proven = detect_mark(texts, lambda name: files.read_all(written[name].column))
+        return dict.fromkeys(columns, DecimalMark(files.decimal, ""))
+    texts = {name: files.text(column) for name, column in columns.items()}
+    proven = detect_mark(texts, lambda name: files.read_all(columns[name]))
 
-    def mark_of(name: str) -> DecimalMark:
+    def choose(column: Column, default: DecimalMark) -> DecimalMark:
+        text = texts[column.name]
         if not proven:
-            usual = written[name].usual_mark(files.delimiter)
-            if cells.has_mark_in_doubt(texts[name]) and _is_contradicted(usual.decimal, files):
-                return usual._replace(ambiguous=".,")
-            return usual
+            if cells.has_ambiguous_number(text) and _is_contradicted(default.decimal, files):
+                return default._replace(ambiguous=".,")
+            return default
         # A list such as "1,5" must not turn another column's 1.250 into 1250.
-        is_new = proven == files.delimiter and proven != written[name].column.written_as
-        is_borrowed = is_new and proven not in cells.decimal_marks(texts[name][:5000])
+        is_new = proven == files.delimiter and proven != column.written_as
+        is_borrowed = is_new and proven not in cells.decimal_marks(text[:5000])
         return DecimalMark(proven, "." if is_borrowed else "")
 
-    return {name: mark_of(name) for name in written}
+    return {column.name: choose(column, default) for column, default in defaults.items()}
 
 
-def has_thousands(column: Column, files: FileSample) -> bool:
-    """Whether a training column parts its thousands. Raises if its files only seem to."""
+def learn_marks(defaults: Defaults, files: FileSample) -> list[Column]:
+    """Returns the columns whose mark the training files show, with that mark recorded."""
+    marks, learnt = detect_marks(defaults, files), []
+    for column in defaults:
+        mark, text = marks[column.name], pc.unique(files.text(column))
+        if mark.parse(text).null_count > text.null_count:
+            return []  # Files that disagree with each other say nothing about the next file.
+        if mark.ambiguous in ("", "."):
+            learnt.append(column.model_copy(update={"written_as": mark.decimal}))
+    return [c.model_copy(update={"has_thousands": _has_thousands(c, files)}) for c in learnt]
+
+
+def _has_thousands(column: Column, files: FileSample) -> bool:
+    """Whether a training column has thousands separators. Raises if its files mix two marks."""
     assert column.written_as
-    text = pc.unique(column.text(files.samples[column.name]))
+    text = pc.unique(files.text(column))
     other = cells.other_mark(column.written_as)
     if not pc.match_substring(text, other).true_count:
         return False
-    fractions = text.filter(cells.leaves_mark_in_doubt(text, column.written_as))
+    fractions = text.filter(cells.is_ambiguous_number(text, column.written_as))
     if len(fractions) and not cells.decimal_marks(text):
         for later, place in files.read_all(column):
-            if (row := pc.index(cells.leaves_mark_in_doubt(later, other), True).as_py()) >= 0:
+            if (row := pc.index(cells.is_ambiguous_number(later, other), True).as_py()) >= 0:
                 raise DataError(
                     f"{place(row)}: {later[row].as_py()!r} in column {column.name!r} would be in "
                     f"the thousands, and {fractions[0].as_py()!r} in the same column would not. "

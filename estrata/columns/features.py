@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from estrata.columns import personal_data
+from estrata.columns.arrow import unchunk
 from estrata.columns.column import NUMBERS, Column
 from estrata.columns.kinds import hashed_vocabulary
 from estrata.columns.statistics import Quantity, Statistics, as_floats
@@ -19,13 +20,8 @@ def in_form(features: Sequence[Column], form: str) -> list[Column]:
     return [column for column in features if column.form == form]
 
 
-def column_values(column: Column, rows: Rows) -> pa.Array:
-    values = rows.column(column.name)
-    return values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
-
-
 def encode_column(column: Column, statistics: Statistics, rows: Rows) -> Any:
-    return column.encode(column_values(column, rows), statistics)
+    return column.encode(unchunk(rows[column.name]), statistics)
 
 
 def derive_quantities(features: Sequence[Column], numbers: Any) -> dict[str, Any]:
@@ -38,11 +34,11 @@ def derive_quantities(features: Sequence[Column], numbers: Any) -> dict[str, Any
     by_kind = collections.defaultdict(list)
     with np.errstate(invalid="ignore"):
         for column in columns:
-            derived |= column.parts(derived[column.name])
+            derived |= column.derived_inputs(derived[column.name])
             by_kind[column.kind].append(column)
         for alike in by_kind.values():
             for earlier, later in itertools.pairwise(alike):
-                derived |= later.relation(earlier, derived)
+                derived |= later.relative_inputs(earlier, derived)
     return derived
 
 

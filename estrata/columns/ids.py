@@ -1,9 +1,9 @@
-"""Large vocabularies, which are files: a value on each line, the commonest first.
+"""Large vocabularies, which are text files with one value a line, the commonest first.
 
-A column that has one is stored twice: as its kind stores it, and as an id from here.
+A column with a large vocabulary is encoded twice: in its kind's usual way, and as an id from here.
 
-A vocabulary of any size holds a private value as its hash. A value that it lacks is then looked up
-again, by its hash.
+Any vocabulary, large or small, holds a private value as its hash. So a value that is not found is
+looked up again by its hash.
 """
 
 import functools
@@ -16,14 +16,14 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from estrata import storage
-from estrata.columns import cells, personal_data
+from estrata.columns import personal_data
+from estrata.columns.list_cells import BLANKS
 from estrata.columns.statistics import FIRST_VALUE, MISSING, UNSEEN, Vocabulary
 from estrata.process.lazy import tf
 from estrata.types import Tensor
 
 # pandas writes the whole code 17 as 17.0 if another cell is empty.
 _WITH_POINT = r"^(-?\d+)\.0$"
-_BREAKS = cells.SPACES.replace("[", r"[\x00", 1)
 _PRIME = 2**31 - 1
 HASH_PREFIX = "hash:"
 _SEARCHED_WHOLE = _HASHED_AT_ONCE = 200_000
@@ -31,21 +31,21 @@ _MULTIPLIERS = np.array([pow(48_271, place + 7, _PRIME) for place in range(256)]
 
 
 def keys(text: pa.Array) -> pa.Array:
-    """One spelling for each value, which fits on a line."""
+    """Normalises values so that each has one spelling, with no line break."""
     # Most ids are plain, and matching is several times faster than replacing.
     if not pc.match_substring_regex(text, r"[^!-~]|\.0$").true_count:
         return text
-    spaced = pc.utf8_trim(pc.replace_substring_regex(text, _BREAKS, " "), " ")
+    spaced = pc.utf8_trim(pc.replace_substring_regex(text, BLANKS, " "), " ")
     return pc.replace_substring_regex(spaced, _WITH_POINT, r"\1")
 
 
-def _served_keys(text: Tensor) -> Tensor:
-    spaced = tf.strings.strip(tf.strings.regex_replace(text, _BREAKS, " "))
+def _keys_in_graph(text: Tensor) -> Tensor:
+    spaced = tf.strings.strip(tf.strings.regex_replace(text, BLANKS, " "))
     return tf.strings.regex_replace(spaced, _WITH_POINT, r"\1")
 
 
 def hashes(text: pa.Array) -> NDArray[np.int64]:
-    """A weighted sum of the bytes, which TensorFlow's standard ops can repeat."""
+    """Hashes text as a weighted sum of its bytes, which standard TensorFlow ops can repeat."""
     text = text.cast(pa.large_binary())
     offsets = np.frombuffer(text.buffers()[1], np.int64)[text.offset :][: len(text) + 1]
     data = np.frombuffer(text.buffers()[2] or b"", np.uint8)[offsets[0] : offsets[-1]]
@@ -55,7 +55,7 @@ def hashes(text: pa.Array) -> NDArray[np.int64]:
     return np.diff(sums[offsets]) % _PRIME
 
 
-def _served_hashes(text: Tensor) -> Tensor:
+def _hashes_in_graph(text: Tensor) -> Tensor:
     characters = tf.strings.bytes_split(text)
     data = tf.io.decode_raw(tf.strings.reduce_join(text), tf.uint8)
     owners = characters.value_rowids()
@@ -65,16 +65,16 @@ def _served_hashes(text: Tensor) -> Tensor:
 
 
 def as_hashes(text: pa.Array) -> pa.Array:
-    """How a vocabulary would write each value, if it were private."""
+    """Returns each value as a vocabulary would write it if it were private."""
     numbers = pa.array(hashes(personal_data.normalised(keys(text.cast(pa.string())))))
     written = pc.binary_join_element_wise(HASH_PREFIX, numbers.cast(pa.string()), "")
     return written.cast(text.type)
 
 
-def by_served_hash(found: Tensor, absent: int, text: Tensor, look_up: Callable[..., Any]) -> Tensor:
-    """What `look_up` found for the text, and where that is `absent`, for its hash."""
+def retry_by_hash(found: Tensor, absent: int, text: Tensor, look_up: Callable[..., Any]) -> Tensor:
+    """Returns `found`, with each `absent` entry looked up again by the hash of its text."""
     places = tf.where(tf.equal(found, absent))
-    numbers = _served_hashes(personal_data.normalised(_served_keys(tf.gather_nd(text, places))))
+    numbers = _hashes_in_graph(personal_data.normalised(_keys_in_graph(tf.gather_nd(text, places))))
     again = look_up(HASH_PREFIX + tf.strings.as_string(numbers))
     return tf.tensor_scatter_nd_update(found, places, again)
 
@@ -84,7 +84,7 @@ def has_hashes(values: pa.Array) -> bool:
 
 
 def hash_private(values: pa.Array, everything: bool = False) -> pa.Array:
-    """With a hash in the place of each private value, or else of every value."""
+    """Replaces each private value, or else every value, with its hash."""
     if everything:
         chosen = pc.invert(pc.starts_with(values, HASH_PREFIX))
     else:
@@ -95,7 +95,7 @@ def hash_private(values: pa.Array, everything: bool = False) -> pa.Array:
 
 
 def without_repeats(values: pa.Array) -> pa.Array:
-    """A repeated hash gives way to an entry that nothing matches, so that no id moves."""
+    """Replaces a repeated hash with an entry that matches nothing, so that no id moves."""
     if not has_hashes(values):
         return values
     codes = values.dictionary_encode().indices.to_numpy()
@@ -114,7 +114,7 @@ def as_lines(values: pa.Array) -> bytes:
 
 @functools.lru_cache(64)
 def read_vocabulary(vocabulary: Vocabulary) -> pa.Array:
-    """The value at place `i` has the id `FIRST_VALUE + i`."""
+    """Returns the values. The one at index `i` has the id `FIRST_VALUE + i`."""
     whole = pa.array([storage.read_bytes(vocabulary.path)], pa.large_string())
     values = pc.split_pattern(whole, "\n").flatten()[:-1]
     if len(values) != vocabulary.size:
@@ -124,7 +124,7 @@ def read_vocabulary(vocabulary: Vocabulary) -> pa.Array:
 
 @functools.lru_cache(64)
 def _by_hash(vocabulary: Vocabulary) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
-    """The values' hashes in order, and the place of each."""
+    """Returns the values' sorted hashes, and the index of each hash's value."""
     values = read_vocabulary(vocabulary)
     starts = range(0, len(values), _HASHED_AT_ONCE)
     found = np.concatenate([hashes(values[i : i + _HASHED_AT_ONCE]) for i in starts])
@@ -133,7 +133,7 @@ def _by_hash(vocabulary: Vocabulary) -> tuple[NDArray[np.int32], NDArray[np.int3
 
 
 def _to_search(vocabulary: Vocabulary, wanted: pa.Array) -> tuple[pa.Array, NDArray[Any]]:
-    """Values and their places. The wanted are among them, so a batch need not pay for every id."""
+    """Returns the values that may match `wanted`, and their indices, to save a full scan."""
     if vocabulary.size <= max(_SEARCHED_WHOLE, 10 * len(wanted)):
         return read_vocabulary(vocabulary), np.arange(vocabulary.size)
     ordered, places = _by_hash(vocabulary)
@@ -145,7 +145,7 @@ def _to_search(vocabulary: Vocabulary, wanted: pa.Array) -> tuple[pa.Array, NDAr
 
 
 def _places(vocabulary: Vocabulary, wanted: pa.Array) -> NDArray[np.int64]:
-    """With -1 for a value that the vocabulary lacks."""
+    """Returns each wanted value's index in the vocabulary, or -1."""
     distinct = wanted.dictionary_encode()
     values, searched = _to_search(vocabulary, distinct.dictionary)
     # This way round, Arrow builds its hash table of the few values and not of the many.
@@ -156,7 +156,7 @@ def _places(vocabulary: Vocabulary, wanted: pa.Array) -> NDArray[np.int64]:
 
 
 def lookup(text: pa.Array, vocabulary: Vocabulary) -> NDArray[np.int32]:
-    """From text, in which null is a missing value."""
+    """Returns the id of each text. Null is a missing value."""
     coded = text.fill_null("").dictionary_encode()
     wanted = keys(coded.dictionary).cast(pa.large_string())
     ids = np.full(len(wanted), UNSEEN, np.int32)
@@ -176,7 +176,7 @@ def is_unknown(vocabulary: Vocabulary, text: pa.Array) -> NDArray[np.bool_]:
 
 
 def _table(vocabulary: Vocabulary) -> Any:
-    """An export copies the file into its assets."""
+    """Returns a lookup table of the file, which an export copies into its assets."""
     index = tf.lookup.TextFileIndex
     entries = tf.lookup.TextFileInitializer(
         vocabulary.path, tf.string, index.WHOLE_LINE, tf.int64, index.LINE_NUMBER, vocabulary.size
@@ -185,12 +185,12 @@ def _table(vocabulary: Vocabulary) -> Any:
 
 
 def lookup_in_graph(text: Tensor, vocabulary: Vocabulary) -> Tensor:
-    """The same as `lookup` gives, from text in which "" is a missing value."""
-    wanted, table = _served_keys(text), _table(vocabulary)
+    """Like `lookup`, for a tensor in which "" is a missing value."""
+    wanted, table = _keys_in_graph(text), _table(vocabulary)
     places, others = table.lookup(wanted), tf.constant(UNSEEN, tf.int64)
     if vocabulary.has_hashes:
-        places = by_served_hash(places, -1, wanted, table.lookup)
+        places = retry_by_hash(places, -1, wanted, table.lookup)
     if vocabulary.buckets:
-        others = FIRST_VALUE + vocabulary.size + _served_hashes(wanted) % vocabulary.buckets
+        others = FIRST_VALUE + vocabulary.size + _hashes_in_graph(wanted) % vocabulary.buckets
     ids = tf.cast(tf.where(places < 0, others, places + FIRST_VALUE), tf.int32)
     return tf.where(tf.equal(wanted, ""), MISSING, ids)

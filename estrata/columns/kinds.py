@@ -29,17 +29,17 @@ KINDS: dict[str, type[Column]] = {
 }
 
 
-def _of_its_kind(stored: Any) -> Any:
+def _load_column(stored: Any) -> Any:
     if isinstance(stored, dict):
         return KINDS[one_of(KINDS, stored.get("kind"))](**stored)
     return stored
 
 
-AnyColumn = Annotated[Column, BeforeValidator(_of_its_kind), SerializeAsAny()]
+AnyColumn = Annotated[Column, BeforeValidator(_load_column), SerializeAsAny()]
 
 
 def hashed(column: Column, values: pa.Array) -> pa.Array:
-    """The values of a column's vocabulary, as an export may hold them."""
+    """Returns a vocabulary's values as an export may hold them, with private ones hashed."""
     return ids.hash_private(
         values, everything=isinstance(column, Text) and not column.has_placeholders
     )
@@ -50,7 +50,7 @@ def hashed_vocabulary(column: Column, values: Sequence[str]) -> tuple[str, ...]:
 
 
 def _has_recurring_cards(sample: pa.Array, missing: Sequence[str]) -> bool:
-    """As numbers they would be rounded, and no longer told apart."""
+    """Whether the values are card numbers that recur. As numbers they would be rounded together."""
     text = cells.as_text(sample[:100], (*cells.MISSING_VALUE, *missing)).drop_null()
     found = personal_data.are_cards(as_floats(cells.parse_numbers(text, ".")))
     filled = sample.drop_null()
@@ -65,9 +65,9 @@ def infer_column(
     date_format: str | None = None,
     is_feature: bool = False,
 ) -> Column:
-    """The column that has these first values, and `missing` as more words for none.
+    """Returns the column that begins with `sample`. `missing` has more words for a missing value.
 
-    Only a feature is taken apart into items unasked. As a label, `Action|Comedy` is one class.
+    Only a feature can be inferred as a list or as text. As a label, `Action|Comedy` is one class.
     """
     kinds = [k for k in reversed(KINDS) if is_feature or KINDS[k].form != LISTS]
     if not kind:

@@ -1,4 +1,4 @@
-"""A list as one string, as an export takes it, since a request's tensors must be rectangular."""
+"""Writes a list as one string, which exports need because tensors must be rectangular."""
 
 import re
 from collections.abc import Collection
@@ -7,27 +7,22 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from estrata.columns.arrow import cast_to_text, decode_values, match_names
+from estrata.columns.arrow import cast_to_text, decode_values, is_list, match_names
 from estrata.columns.cells import SPACES
 from estrata.errors import ServingError
 
-OUTPUT = "lists"  # Of the spellings signature: the names of the inputs that take lists.
-BETWEEN = "\x02"  # Parts the items of any list, as in Hive's text files.
+OUTPUT = "lists"  # The output of the spellings signature that names the list inputs.
+ITEM_SEPARATOR = "\x02"  # As in Hive's text files.
 BLANKS = rf"(?:{SPACES}|\x00)+"  # TensorFlow drops a NUL from the end of a constant.
 DOUBLE_QUOTED, SINGLE_QUOTED = r'(?:[^"\\]|\\.)*', r"(?:[^'\\]|\\.)*"
 _ITEM = rf""""{DOUBLE_QUOTED}"|'{SINGLE_QUOTED}'|[-+.\deE]|null|None|nan|NaN|true|false"""
 # A list as JSON, Python or NumPy writes it, once its blanks are plain spaces.
-BRACKETED = rf"^[ {BETWEEN}]*\[(?:{_ITEM}|[ ,])*\][ {BETWEEN}]*$"
+BRACKETED = rf"^[ {ITEM_SEPARATOR}]*\[(?:{_ITEM}|[ ,])*\][ {ITEM_SEPARATOR}]*$"
 # An escape that stands for another character than the one after the backslash.
 CODED = r"[^\\](?:\\\\)*\\[bfnrtuUx]"
 
 _ESCAPE = re.compile(r"\\(u[\da-fA-F]{4}|x[\da-fA-F]{2}|U00(?:0[\da-f]|10)[\da-f]{4}|.)", re.ASCII)
 _CONTROLS = dict(zip("bfnrt", "\b\f\n\r\t", strict=True))
-
-
-def is_list(kind: pa.DataType) -> bool:
-    checks = (pa.types.is_list, pa.types.is_large_list, pa.types.is_fixed_size_list)
-    return any(check(kind) for check in checks)
 
 
 def _character(escape: re.Match[str]) -> str:
@@ -43,12 +38,12 @@ def _without_codes(cell: str) -> str:
 
 
 def as_cells(values: pa.Array) -> pa.Array:
-    """Text that an export can take apart, from Arrow lists or from text."""
+    """Converts Arrow lists, or lists written as text, to text that an export can split."""
     if is_list(values.type):
         lengths = pc.list_value_length(values).fill_null(0).to_numpy()
         items = cast_to_text(decode_values(values.flatten())).fill_null("")
         offsets = np.append(0, np.cumsum(lengths)).astype(np.int32)
-        return pc.binary_join(pa.ListArray.from_arrays(offsets, items), BETWEEN)
+        return pc.binary_join(pa.ListArray.from_arrays(offsets, items), ITEM_SEPARATOR)
     text = cast_to_text(decode_values(values))
     if not pc.match_substring(text, "\\").true_count:
         return text

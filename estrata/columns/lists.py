@@ -8,17 +8,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from estrata.columns import cells, column, list_cells, strings
-from estrata.columns.arrow import is_text
-from estrata.columns.bag import BagColumn, beginning, split
+from estrata.columns.arrow import is_list, is_text
+from estrata.columns.bag import BagColumn, first_cells, split
 from estrata.columns.category import Category
-from estrata.columns.list_cells import BETWEEN
+from estrata.columns.list_cells import ITEM_SEPARATOR
 from estrata.columns.number import Number
 from estrata.columns.text import Text
 from estrata.errors import DataError
 from estrata.process.lazy import tf
 from estrata.types import Tensor
 
-_SEPARATORS = (BETWEEN, "|", ";", ",")
+_SEPARATORS = (ITEM_SEPARATOR, "|", ";", ",")
 _QUOTED = rf""""({list_cells.DOUBLE_QUOTED})"|'({list_cells.SINGLE_QUOTED})'"""
 _PART = rf"""{_QUOTED}|None|([^ ,\[\]"']+)|[ ,\[\]]+"""
 _FEWEST_CELLS = 5
@@ -26,17 +26,19 @@ _FEWEST_CELLS = 5
 
 def _without_brackets(text: Any) -> Any:
     is_bracketed = strings.matches(text, list_cells.BRACKETED)
-    parts = strings.replaced(strings.where(is_bracketed, text, ""), _PART, rf"\1\2\3{BETWEEN}")
-    return strings.where(is_bracketed, strings.replaced(parts, r"\\(.)", r"\1"), text)
+    parts = strings.replace(
+        strings.where(is_bracketed, text, ""), _PART, rf"\1\2\3{ITEM_SEPARATOR}"
+    )
+    return strings.where(is_bracketed, strings.replace(parts, r"\\(.)", r"\1"), text)
 
 
 def _filled_cells(sample: pa.Array, missing: Sequence[str]) -> pa.Array:
     text = cells.as_text(list_cells.as_cells(sample), (*cells.MISSING_TEXT, *missing)).drop_null()
-    return strings.replaced(text, list_cells.BLANKS, " ")
+    return strings.replace(text, list_cells.BLANKS, " ")
 
 
 def _are_ids(items: pa.Array, lengths: np.ndarray) -> bool:
-    """Whole numbers, unless they are an array of one size with a few wrong rows to report."""
+    """Whether the items are whole numbers, and the rows are not mostly arrays of one size."""
     if strings.matches(items, r"^(-?\d+(\.0*)?|null|nan|NaN)$").false_count:
         return False
     sizes = np.bincount(lengths, minlength=1)
@@ -45,7 +47,7 @@ def _are_ids(items: pa.Array, lengths: np.ndarray) -> bool:
 
 
 def _mixes_freely(distinct: pa.Array, separator: str) -> bool:
-    """Whether the parts recur, and in no fixed place as those of an address or a path have."""
+    """Whether items recur at varying positions, unlike the parts of an address or a path."""
     items, rows = split(distinct, separator)
     lengths = np.bincount(rows, minlength=1)
     if np.count_nonzero(lengths > 1) < _FEWEST_CELLS or np.ptp(lengths) == 0:
@@ -63,7 +65,7 @@ def _mixes_freely(distinct: pa.Array, separator: str) -> bool:
 
 
 def _separator(text: pa.Array) -> str | None:
-    distinct = beginning(pc.unique(text))
+    distinct = first_cells(pc.unique(text))
     return next((each for each in _SEPARATORS if _mixes_freely(distinct, each)), None)
 
 
@@ -80,7 +82,7 @@ class List(BagColumn):
 
     @classmethod
     def matches(cls, sample: pa.Array, missing: Sequence[str], date_format: str | None) -> bool:
-        if list_cells.is_list(sample.type):
+        if is_list(sample.type):
             return cls._holds_lists(sample.drop_null())
         if not is_text(sample.type):
             return False
@@ -91,14 +93,14 @@ class List(BagColumn):
         if is_bracketed.true_count:
             # A tf.Example feature that has one value is read as that value, without brackets.
             bare = text.filter(pc.invert(is_bracketed))
-            text = pa.concat_arrays([beginning(text.filter(is_bracketed)), beginning(bare)])
+            text = pa.concat_arrays([first_cells(text.filter(is_bracketed)), first_cells(bare)])
             items, rows = split(_without_brackets(text))
             if strings.matches(text, r"""^\[.*["']""").true_count:
                 return is_bracketed.true_count > len(bare) or not Text.matches(bare, missing, None)
             return _are_ids(items, np.bincount(rows, minlength=len(text)))
         separator = _separator(text)
-        if separator == ",":  # It also parts thousands, and clauses.
-            items = split(beginning(text), separator).values
+        if separator == ",":  # A comma also separates thousands, and clauses.
+            items = split(first_cells(text), separator).values
             if Number.matches(sample, missing, date_format) or Text.matches(items, missing, None):
                 return False
         return separator is not None
@@ -123,25 +125,24 @@ class List(BagColumn):
                 "List it in data.ignore."
             ) from None
         separator: str | None
-        if (
-            list_cells.is_list(sample.type)
-            or strings.matches(text, list_cells.BRACKETED).true_count
-        ):
+        if is_list(sample.type) or strings.matches(text, list_cells.BRACKETED).true_count:
             separator = None if pc.match_substring(text, "|").true_count else "|"
         else:
             present = (each for each in _SEPARATORS if pc.match_substring(text, each).true_count)
             separator = _separator(text) or next(present, "|")
         parting = self.model_copy(update={"separator": separator})
-        item = self.item.infer_settings(parting.items(beginning(text)).values)
+        item = self.item.infer_settings(parting.items(first_cells(text)).values)
         learnt = parting.model_copy(update={"missing": item.missing, "is_id": item.is_id})
-        return learnt.measured(text)
+        return learnt.with_usual_length(text)
 
     def text(self, values: pa.Array) -> pa.Array:
         return cells.as_text(list_cells.as_cells(values), ("[]", *self.missing))
 
-    def parted(self, text: Any) -> Any:
+    def mark_items(self, text: Any) -> Any:
         text = _without_brackets(text)
-        return strings.replaced(text, f"[{self.separator}]", BETWEEN) if self.separator else text
+        return (
+            strings.replace(text, f"[{self.separator}]", ITEM_SEPARATOR) if self.separator else text
+        )
 
     def request_cells(self, raw: Tensor) -> Tensor:
         text = tf.strings.regex_replace(super().request_cells(raw), list_cells.BLANKS, " ")

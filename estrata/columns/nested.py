@@ -9,7 +9,7 @@ import pyarrow as pa
 
 
 def field_paths(values: Iterable[Any]) -> list[tuple[str, ...]]:
-    """The keys that lead to each innermost field of the objects among these values."""
+    """Returns the path of keys to each innermost field of the dicts among these values."""
     objects = [value for value in values if isinstance(value, dict) and value]
     keys = dict.fromkeys(itertools.chain(*objects))
     # Many keys, of which each object has few, are data and not the names of fields.
@@ -39,7 +39,7 @@ def _struct_fields(name: str, column: pa.Array) -> Iterator[tuple[str, pa.Array]
 
 
 def with_fields(rows: pa.RecordBatch | pa.Table) -> pa.RecordBatch | pa.Table:
-    """Follows each struct with its fields, as columns such as `user.age`."""
+    """Adds a column for each field of each struct, named like `user.age`."""
     if not any(map(pa.types.is_struct, rows.schema.types)):
         return rows
     stored, columns = rows.schema.names, []
@@ -51,7 +51,7 @@ def with_fields(rows: pa.RecordBatch | pa.Table) -> pa.RecordBatch | pa.Table:
 
 
 def objects_as_text(values: Sequence[Any]) -> Sequence[Any]:
-    """As a JSON file's reader spells them, if they are objects, or text mixed with other values."""
+    """Converts dicts, or values mixed with text, to JSON text, as the JSON reader does."""
     kinds = {type(value) for value in values if not isinstance(value, float) or value == value}
     if dict not in kinds and (str not in kinds or kinds <= {str, type(None)}):
         return values

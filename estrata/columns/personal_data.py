@@ -26,16 +26,14 @@ _LUHN_DOUBLES = np.array([0, 2, 4, 6, 8, 1, 3, 5, 7, 9])
 
 
 def with_placeholders(text: Any) -> Any:
-    """A word in the place of each, in an Arrow array or a tensor alike."""
+    """Replaces each address and card number with a fixed word, in an Arrow array or a tensor."""
     if isinstance(text, pa.Array) and not strings.matches(text, _EITHER).true_count:
         return text
-    return strings.replaced(
-        strings.replaced(text, _ADDRESS, " emailaddress "), _CARD, " cardnumber "
-    )
+    return strings.replace(strings.replace(text, _ADDRESS, " emailaddress "), _CARD, " cardnumber ")
 
 
 def is_private(values: pa.Array) -> pa.Array:
-    """Which values are one, or contain one."""
+    """Marks the values that contain an address or a card number."""
     found = strings.matches(values, _EITHER)
     if not found.true_count:
         return found
@@ -47,17 +45,17 @@ def is_card(text: Any) -> Any:
 
 
 def normalised(text: Any) -> Any:
-    """One spelling for an address in any letter case, and for a card number in any groups."""
-    text = strings.lowered(text)
+    """Puts an address in lower case, and removes the gaps from a card number."""
+    text = strings.lower(text)
     cards = is_card(text)
-    digits = strings.replaced(strings.where(cards, text, ""), r"\D", "")
+    digits = strings.replace(strings.where(cards, text, ""), r"\D", "")
     return strings.where(cards, digits, text)
 
 
 def are_cards(numbers: Floats) -> NDArray[np.bool_]:
-    """Which numbers have 13 to 16 digits and a card's first one.
+    """Marks the numbers that have 13 to 16 digits and begin as card numbers do.
 
-    Amounts also reach 13 or 14 digits, so such numbers must nearly all pass Luhn's check.
+    Amounts also reach 13 or 14 digits, so those count only if nearly all pass Luhn's check.
     """
     found = (numbers >= 2e12) & (numbers < 7e15)
     if not found.any():

@@ -1,7 +1,7 @@
-"""Feeds an export's graph past its parsing of text, for rows that are typed already.
+"""Feeds typed columns straight into an export's graph, skipping its parsing of text.
 
-The graph marks the tensors that may stand in for an input. What follows them is unchanged, so the
-outputs are those of a request. A graph with no marks is fed as its signature says.
+The graph marks the tensors that can be fed in place of an input. The rest of the graph is the same,
+so the outputs equal those of a request. A graph with no marks is fed through its signature.
 """
 
 import collections
@@ -11,14 +11,15 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from estrata.columns.arrow import as_input, is_text
+from estrata.columns.arrow import as_input, is_text, unchunk
+from estrata.columns.statistics import as_floats
 
-# Graph collections, each of an input and then a tensor that stands in for it, pair after pair.
+# Graph collections that hold pairs: an input, and then a tensor that can be fed in its place.
 SECONDS = "estrata/seconds"  # Since 1970, with NaN for a missing time.
-BY_VALUE = "estrata/by_value"  # Each row's is a function of that row's text alone.
+BY_VALUE = "estrata/by_value"  # Depends only on a row's text, so is computed once for each value.
 
 Arrays = dict[str, np.ndarray]
-# From tensors' values by name, and the names to fetch, to their values.
+# Runs the graph, given a feed dict and the names of the tensors to fetch.
 Run = Callable[[Mapping[str, np.ndarray], Sequence[str]], Sequence[np.ndarray]]
 
 
@@ -35,7 +36,7 @@ def _marked(meta_graph: Any, kind: str) -> dict[str, list[str]]:
 
 
 def _distinct(column: pa.Array) -> tuple[pa.Array, np.ndarray]:
-    """The values that occur, null included, and each row's place among them."""
+    """Returns the distinct values, null included, and each row's index among them."""
     if pa.types.is_dictionary(column.type):
         used, places = _distinct(column.indices)
         return column.dictionary.take(used), places
@@ -48,23 +49,20 @@ class Shortcuts:
         self._seconds, self._by_value = _marked(meta_graph, SECONDS), _marked(meta_graph, BY_VALUE)
 
     def takes(self, tensor: str, kind: pa.DataType) -> bool:
-        """Whether a column of this type can go round an input."""
+        """Whether a column of this type can skip the parsing of this input tensor."""
         if pa.types.is_timestamp(kind):
             return tensor in self._seconds
         return tensor in self._by_value and (is_text(kind) or pa.types.is_boolean(kind))
 
     def feeds(self, columns: Mapping[str, pa.Array | pa.ChunkedArray], run: Run) -> Arrays:
-        """The stand-ins' values, from columns by their input's tensor."""
+        """Returns a feed dict for the marked tensors, given columns by input tensor name."""
         feeds, texts, places = Arrays(), Arrays(), Arrays()
         for tensor, column in columns.items():
-            if isinstance(column, pa.ChunkedArray):
-                column = column.combine_chunks()
             if tensor in self._seconds:
-                ticks = column.cast(pa.timestamp("us"), safe=False).cast(pa.int64())
-                seconds = ticks.to_numpy(zero_copy_only=False) / 1e6
+                seconds = as_floats(column.cast(pa.timestamp("us"), safe=False))
                 feeds |= dict.fromkeys(self._seconds[tensor], seconds)
             else:
-                values, own_places = _distinct(column)
+                values, own_places = _distinct(unchunk(column))
                 texts[tensor] = as_input(tensor, values, np.dtype(object), ())
                 places |= dict.fromkeys(self._by_value[tensor], own_places)
         if texts:

@@ -1,12 +1,12 @@
-"""How a column's numbers or times are written: as in training, unless its cells prove otherwise.
+"""How a column's numbers or times are written: their decimal mark or date format.
 
-An export tells how its training data was spelled, so a file, a DataFrame and a client all read
-the same cell alike.
+An export carries the spelling of its training data, so a file, a DataFrame and a client all read a
+cell alike. That spelling is used unless the new cells prove another.
 """
 
 import functools
 from collections.abc import Callable, Iterable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -14,16 +14,18 @@ import pyarrow.compute as pc
 
 from estrata.columns import cells
 from estrata.columns.arrow import cast_to_text, is_text, match_names
-from estrata.errors import ServingError
+from estrata.columns.statistics import as_floats
+from estrata.errors import DataError, ServingError
+from estrata.process.lazy import tf
 
 SIGNATURE = "spellings"
 
 
 class Spelling(NamedTuple):
-    """`learnt` is a decimal mark or a date format, where the training data showed one."""
+    """A column's spelling. `written_as` is the training data's decimal mark or date format."""
 
     is_time: bool
-    learnt: str | None
+    written_as: str | None
     missing: tuple[str, ...]
     unit: str | None = None
 
@@ -37,7 +39,7 @@ class Spelling(NamedTuple):
 
 
 class TextBatch(NamedTuple):
-    """Some of a column's text, and a way to say where each row is."""
+    """Some of a column's text, and a function that says where each row is."""
 
     text: pa.Array
     place: Callable[[int], str]
@@ -51,27 +53,23 @@ class DecimalMark(NamedTuple):
 
     def parse(self, text: pa.Array) -> pa.Array:
         if any(pc.match_substring(text, mark).true_count for mark in self.ambiguous):
-            is_ambiguous = cells.leaves_mark_in_doubt(text, self.ambiguous)
+            is_ambiguous = cells.is_ambiguous_number(text, self.ambiguous)
             text = pc.if_else(is_ambiguous, pa.scalar(None, text.type), text)
         return cells.parse_numbers(text, self.decimal)
 
     def normalise(self, text: pa.Array) -> pa.Array:
-        """Text in which each readable number has a decimal point, and no thousands separator."""
+        """Rewrites each readable number with a decimal point and no thousands separator."""
         has_mark = pc.match_substring_regex(text, "[.,]")  # A double would round a long id.
         return pc.coalesce(pc.if_else(has_mark, cast_to_text(self.parse(text)), text), text)
 
 
-class AmbiguousDateError(ServingError):
-    """Nothing shows whether the day or the month comes first."""
-
-
 @functools.cache
 def sentinels(spelling: Spelling) -> pa.Array:
-    """The values that stand for a missing one, since -999 may also arrive as -999.0."""
+    """Returns the numbers or times that mean missing, so that -999 also matches -999.0."""
     words = pa.array(sorted(set(spelling.missing) - set(cells.MISSING_VALUE)), pa.string())
     if not len(words):
         return pa.array([], cells.TIMESTAMP if spelling.is_time else pa.float64())
-    values = pc.coalesce(spelling.parse(words, spelling.learnt), spelling.parse(words, None))
+    values = pc.coalesce(spelling.parse(words, spelling.written_as), spelling.parse(words, None))
     if spelling.is_time:
         return values.drop_null()
     numbers = values.drop_null().to_numpy()
@@ -80,53 +78,64 @@ def sentinels(spelling: Spelling) -> pa.Array:
     return pa.array(np.union1d(numbers, narrow))
 
 
-def without_sentinels(values: pa.Array, spelling: Spelling) -> pa.Array:
+def without_sentinels(values: Any, spelling: Spelling) -> Any:
+    """Replaces the sentinels with null in an Arrow array, or with NaN in a tensor."""
     if not len(absent := sentinels(spelling)):
         return values
-    is_absent = pc.is_in(values, absent.cast(values.type, safe=False))
-    return pc.if_else(is_absent, pa.scalar(None, values.type), values)
+    if isinstance(values, pa.Array | pa.ChunkedArray):
+        is_absent = pc.is_in(values, absent.cast(values.type, safe=False))
+        return pc.if_else(is_absent, pa.scalar(None, values.type), values)
+    listed = tf.cast(as_floats(absent), values.dtype)
+    is_absent = tf.reduce_any(tf.equal(values[..., None], listed), -1)
+    return tf.where(is_absent, tf.constant(np.nan, values.dtype), values)
 
 
-def detect_date_formats(name: str, pieces: Iterable[TextBatch], learnt: str | None) -> list[str]:
-    """Reads on until a cell settles the format. Two are left only if they agree on every cell."""
-    rivals: list[str] = []
+def detect_date_formats(
+    name: str, pieces: Iterable[TextBatch], written_as: str | None
+) -> list[str]:
+    """Reads until a cell proves the format. Returns two only if they agree on every cell."""
+    candidates: list[str] = []
     doubt = None
     for text, place in pieces:
         if text.null_count == len(text):
             continue
         found = cells.date_formats(text)
-        is_other = learnt and learnt not in found
-        if learnt and is_other and cells.parse_times(text, learnt).null_count == text.null_count:
-            return [learnt]
+        is_other = written_as and written_as not in found
+        if (
+            written_as
+            and is_other
+            and cells.parse_times(text, written_as).null_count == text.null_count
+        ):
+            return [written_as]
         if len(found) < 2:
-            if not rivals or set(found) & set(rivals):
-                return found or [learnt or cells.ISO]
+            if not candidates or set(found) & set(candidates):
+                return found or [written_as or cells.ISO]
             continue
-        rivals = found
-        differs = pc.not_equal(*(cells.parse_times(text, each) for each in rivals))
+        candidates = found
+        differs = pc.not_equal(*(cells.parse_times(text, each) for each in candidates))
         if doubt is None and (row := pc.index(differs, True).as_py()) >= 0:
             doubt = f"{place(row)}: the date {text[row].as_py()!r} in column {name!r}"
-    if learnt and (learnt in rivals or not rivals):
-        return [learnt]
+    if written_as and (written_as in candidates or not candidates):
+        return [written_as]
     if doubt:
-        raise AmbiguousDateError(
-            f"{doubt} is ambiguous. Set data.date_format to {rivals[0]!r} or {rivals[1]!r}."
+        raise DataError(
+            f"{doubt} is ambiguous. Set data.date_format to {candidates[0]!r} or {candidates[1]!r}."
         )
-    return rivals
+    return candidates
 
 
 def detect_mark(
     texts: Mapping[str, pa.Array], read_all: Callable[[str], Iterable[TextBatch]] = lambda name: ()
 ) -> str | None:
-    """The one decimal mark of a table's columns of numbers, if any cell proves it.
+    """Returns the decimal mark of a table's number columns, if any cell proves it.
 
-    Where cells disagree, the commoner mark wins, and so the odd cell is the one that is refused.
+    If cells disagree, the commoner mark wins, so that the error names the odd cell.
     """
     first = [text[:5000] for text in texts.values()]
     if proven := set().union(*map(cells.decimal_marks, first)):
         return cells.commoner_mark(first) if len(proven) > 1 else proven.pop()
     for name, text in texts.items():
-        if cells.has_mark_in_doubt(text):
+        if cells.has_ambiguous_number(text):
             for later, _ in read_all(name):
                 if cells.decimal_marks(later):
                     return cells.commoner_mark([later])
@@ -134,7 +143,7 @@ def detect_mark(
 
 
 def mark_error(name: str, cell: str) -> str | None:
-    """What is wrong with a cell that was refused, if some decimal mark would make it a number."""
+    """Explains why a cell was refused, if some decimal mark would make it a number."""
     text = pa.array([cell], pa.string())
     marks = [mark for mark in ".," if not cells.parse_numbers(text, mark).null_count]
     if not marks:
@@ -149,7 +158,7 @@ def mark_error(name: str, cell: str) -> str | None:
 
 
 def parse_text_columns(rows: pa.Table, spellings: Mapping[str, Spelling]) -> pa.Table:
-    """Turns the text in columns of numbers or times into values."""
+    """Parses the text in a table's columns of numbers or times."""
     names = match_names(spellings, rows.schema.names)
     texts = {
         name: spellings[name].text(rows[found].combine_chunks())
@@ -160,10 +169,10 @@ def parse_text_columns(rows: pa.Table, spellings: Mapping[str, Spelling]) -> pa.
     mark = detect_mark(numbers, lambda name: [TextBatch(texts[name], str)])
     for name, text in texts.items():
         spelling = spellings[name]
-        found = mark or spelling.learnt
+        found = mark or spelling.written_as
         if spelling.is_time:
             whole = TextBatch(text, lambda row: f"Row {row + 1}")
-            found = next(iter(detect_date_formats(name, [whole], spelling.learnt)), None)
+            found = next(iter(detect_date_formats(name, [whole], spelling.written_as)), None)
         values = spelling.parse(text, found)
         if (row := pc.index(pc.and_(values.is_null(), text.is_valid()), True).as_py()) >= 0:
             cell, kind = text[row].as_py(), "time" if spelling.is_time else "number"

@@ -1,4 +1,4 @@
-"""What is learnt from the training rows."""
+"""The statistics that are fitted on the training rows."""
 
 import os
 
@@ -18,7 +18,7 @@ _ROWS_PER_KNOT = 16
 
 
 def as_floats(values: pa.Array | pa.ChunkedArray) -> Floats:
-    """Numbers, or seconds since 1970, with NaN for the missing."""
+    """Returns numbers, or times as seconds since 1970, with NaN for a missing value."""
     if pa.types.is_timestamp(values.type):
         return as_floats(values.cast(pa.int64())) / 1e6
     if values.type != pa.float64():  # A cast takes its time even if there is nothing to do.
@@ -27,13 +27,13 @@ def as_floats(values: pa.Array | pa.ChunkedArray) -> Floats:
 
 
 def as_float32(values: Floats) -> Floats:
-    """Doubles, rounded to about seven digits."""
+    """Rounds doubles to float32's precision, and keeps them as doubles."""
     with np.errstate(over="ignore"):
         return values.astype(np.float32).astype(np.float64)
 
 
 def magnitude(values: Floats) -> float:
-    """A power of two to divide by, which loses no digit, so that sums and squares stay finite."""
+    """Returns a power of two near the largest value. Dividing by it keeps squares finite."""
     largest = np.abs(values[np.isfinite(values)]).max(initial=0)
     return float(np.ldexp(1.0, np.frexp(largest)[1] - 1))
 
@@ -45,7 +45,7 @@ def _spread(values: Floats) -> float:
 
 
 def _nearest(ordered: Floats, levels: Floats) -> Floats:
-    """As `np.quantile` with the method "nearest"."""
+    """Like `np.quantile` with the method "nearest", for sorted values."""
     return ordered[np.around(levels * (len(ordered) - 1)).astype(int)]
 
 
@@ -79,7 +79,7 @@ class Quantity(FrozenModel):
         )
 
     def rounded(self) -> "Quantity":
-        """To float32. Knots that become equal stay, since each has a row of weights."""
+        """Rounds to float32. Knots that become equal are kept, since each has its own weights."""
         median, mean, *knots = as_float32(np.array([self.median, self.mean, *self.knots])).tolist()
         return self.model_copy(update={"knots": tuple(knots), "median": median, "mean": mean})
 
@@ -92,16 +92,16 @@ class Channels(FrozenModel):
 
 
 class Vocabulary(FrozenModel):
-    """A large one, whose values are in a file. Any hashed buckets follow their ids."""
+    """A large vocabulary, whose values are in a file. Any hash buckets' ids follow theirs."""
 
     file: str = Field(pattern=f"^{VOCABULARY_FILE}$")
     digest: str
     size: int
     buckets: int
-    common: int  # How many values have rows enough to be learnt as those of a small one are.
-    coverage: float  # The share of the values in new rows that it should have.
-    has_hashes: bool = False  # In the place of private values.
-    folder: str = Field(default="", exclude=True)  # A job folder may move.
+    common: int  # How many values are frequent enough to be trained like a small vocabulary's.
+    coverage: float  # The expected share of new rows' values that it contains.
+    has_hashes: bool = False  # Private values are stored as hashes.
+    folder: str = Field(default="", exclude=True)  # Not stored, since a job folder may move.
 
     @property
     def path(self) -> str:
@@ -116,7 +116,7 @@ class Vocabulary(FrozenModel):
 
 
 class Statistics(FrozenModel):
-    """The task and each column fill in their own parts."""
+    """The statistics of a table. The task and each column fill in their own fields."""
 
     model_config = ConfigDict(frozen=False)
 
@@ -124,7 +124,7 @@ class Statistics(FrozenModel):
     label_scale: tuple[float, ...]
     own_label_mean: tuple[float, ...] = ()  # If a warm start keeps an earlier `label_mean`.
     label_quantiles: tuple[float, ...] = ()  # Each label's, at the levels of `model.quantiles`.
-    class_rows: tuple[int, ...] = ()  # Whatever their weights.
+    class_rows: tuple[int, ...] = ()  # Unweighted.
     weight_mean: float = 1.0
     quantities: tuple[Quantity, ...] = ()
     vocabularies: dict[str, tuple[str, ...]] = {}

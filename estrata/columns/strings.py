@@ -5,6 +5,7 @@ because a server may know another version of Unicode than training did.
 """
 
 import functools
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +13,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from estrata.columns import column
 from estrata.process.lazy import tf
 
 _CASED_BELOW = 0x2000  # Latin, Greek, Cyrillic, Armenian and Georgian.
@@ -24,7 +24,7 @@ def matches(text: Any, pattern: str) -> Any:
     return tf.strings.regex_full_match(text, rf"\C*(?:{pattern})\C*")
 
 
-def replaced(text: Any, pattern: str, rewrite: str) -> Any:
+def replace(text: Any, pattern: str, rewrite: str) -> Any:
     if not isinstance(text, pa.Array):
         return tf.strings.regex_replace(text, pattern, rewrite)
     if not matches(text, pattern).true_count:  # Several times quicker.
@@ -40,11 +40,14 @@ def where(condition: Any, chosen: Any, otherwise: Any) -> Any:
 def is_one_of(text: Any, words: Sequence[str]) -> Any:
     if isinstance(text, pa.Array):
         return pc.is_in(text, pa.array(words, pa.string()))
-    return column.is_one_of(text, words)
+    if not words:
+        return tf.zeros_like(text, tf.bool)
+    # One pattern, because tf.equal would copy every cell once for each word.
+    return tf.strings.regex_full_match(text, "|".join(map(re.escape, words)))
 
 
-def trimmed(text: Any) -> Any:
-    """For text whose only kind of space is the plain one."""
+def strip(text: Any) -> Any:
+    """Strips text whose only kind of space is the plain one."""
     return pc.ascii_trim(text, " ") if isinstance(text, pa.Array) else tf.strings.strip(text)
 
 
@@ -53,8 +56,8 @@ def _lower_case() -> list[int]:
     return [ord(chr(code).lower()[0]) for code in range(_CASED_BELOW)]
 
 
-def lowered(text: Any) -> Any:
-    """By one table: the libraries' own rules differ from each other, and TensorFlow's by locale."""
+def lower(text: Any) -> Any:
+    """Lowers text by our own table, since Arrow and TensorFlow differ, and locales do too."""
     if isinstance(text, pa.Array):
         is_wide = pc.invert(pc.string_is_ascii(text))
         wide = [cell.translate(_lower_case()) for cell in text.filter(is_wide).to_pylist()]

@@ -9,9 +9,9 @@ import pyarrow.compute as pc
 
 from estrata.columns import cells, column, personal_data, strings
 from estrata.columns.arrow import is_text
-from estrata.columns.bag import BagColumn, Items, beginning
+from estrata.columns.bag import BagColumn, Items, first_cells
 from estrata.columns.category import Category
-from estrata.columns.list_cells import BETWEEN
+from estrata.columns.list_cells import ITEM_SEPARATOR
 from estrata.process.lazy import tf
 
 _APOSTROPHES = r"['\x{2019}]"
@@ -33,7 +33,8 @@ _LONGER_THAN_AN_ADDRESS = 12  # Words.
 
 class Text(BagColumn):
     kind: str = "text"
-    # For addresses and card numbers. Without them, as in 0.2.0, a new vocabulary is all hashes.
+    # Whether e-mail addresses and card numbers become placeholder words. If they do not, as in
+    # 0.2.0, every word of a new vocabulary is hashed.
     has_placeholders: bool = False
 
     keeps_repeats = False
@@ -44,13 +45,13 @@ class Text(BagColumn):
 
     @classmethod
     def matches(cls, sample: pa.Array, missing: Sequence[str], date_format: str | None) -> bool:
-        """Cells of several words. The more they look like names, the less they may repeat."""
+        """Matches cells of several words. Short or name-like cells must also be mostly unique."""
         if not is_text(sample.type):
             return False
         text = cells.as_text(sample, (*cells.MISSING_TEXT, *missing)).drop_null()
         if len(text) < _FEWEST_ROWS:
             return False
-        first = beginning(text)[:1000]
+        first = first_cells(text)[:1000]
         spaced = pc.count_substring_regex(first, r"\S+").to_numpy()
         words = np.median(spaced + pc.count_substring_regex(first, f"[{_UNSPACED}]").to_numpy() / 2)
         if words < 3 or (words <= 5 and 2 * personal_data.is_card(first).true_count > len(first)):
@@ -68,17 +69,19 @@ class Text(BagColumn):
         learnt = self.model_copy(update={"missing": (*cells.MISSING_TEXT, "NA", *self.missing)})
         text = learnt.read(sample, (), lambda row: f"Data row {row + 1}")
         # Ids with spaces between them would pass for card numbers, and all become one word.
-        are_ids = strings.matches(beginning(text.drop_null()), r"^\d+(\s+\d+)+$")
+        are_ids = strings.matches(first_cells(text.drop_null()), r"^\d+(\s+\d+)+$")
         has_placeholders = are_ids.true_count <= are_ids.false_count
-        return learnt.model_copy(update={"has_placeholders": has_placeholders}).measured(text)
+        return learnt.model_copy(update={"has_placeholders": has_placeholders}).with_usual_length(
+            text
+        )
 
-    def parted(self, text: Any) -> Any:
-        text = strings.lowered(text)
+    def mark_items(self, text: Any) -> Any:
+        text = strings.lower(text)
         if self.has_placeholders:
             text = personal_data.with_placeholders(text)
-        text = strings.replaced(text, _APOSTROPHES, "")
-        text = strings.replaced(text, _WORDS_BY_THEMSELVES, r" \0 ")
-        return strings.replaced(text, _PUNCTUATION, BETWEEN)
+        text = strings.replace(text, _APOSTROPHES, "")
+        text = strings.replace(text, _WORDS_BY_THEMSELVES, r" \0 ")
+        return strings.replace(text, _PUNCTUATION, ITEM_SEPARATOR)
 
     def items(self, text: Any) -> Items:
         words, rows = super().items(text)

@@ -26,7 +26,7 @@ _MONTHS = ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct",
 
 
 def _civil_seconds(fields: Sequence[Tensor]) -> Tensor:
-    """Seconds since 1970, or NaN for a day or an hour that does not exist."""
+    """Returns seconds since 1970, or NaN for a day or an hour that does not exist."""
     year, month, day, hour, minute, second = fields
     is_leap = tf.equal(year % 4, 0) & (tf.not_equal(year % 100, 0) | tf.equal(year % 400, 0))
     lengths = tf.constant([0, 31, 28, 31, 30, 31, 30, 31, 31, 30, 31, 30, 31, 0], tf.float64)
@@ -54,7 +54,7 @@ def _from_iso(text: Tensor) -> Tensor:
 
 
 def _pattern(date_format: str) -> tuple[str, str] | None:
-    """A regular expression for what `cells.parse_times` reads, and the directive of each group."""
+    """Returns a regex for what `cells.parse_times` reads, and the directive of each group."""
     if date_format == cells.CLOCK:
         return _ANY_CLOCK, "HMSfp"
     directives = "".join(re.findall("%(.)", date_format))
@@ -95,9 +95,9 @@ def _from_pattern(text: Tensor, pattern: str, directives: str) -> Tensor:
     return _or_nan(fits, _civil_seconds([year, month, number("d", 1), hour, number("M"), second]))
 
 
-def seconds(text: Tensor, learnt: str | None) -> Tensor:
+def seconds(text: Tensor, written_as: str | None) -> Tensor:
     """Reads ISO 8601, or else the training data's format. Any other text gives NaN."""
     found = _from_iso(text)
-    if learnt in (None, cells.ISO) or not (pattern := _pattern(str(learnt))):
+    if written_as in (None, cells.ISO) or not (pattern := _pattern(str(written_as))):
         return found
     return tf.where(tf.math.is_nan(found), _from_pattern(text, *pattern), found)

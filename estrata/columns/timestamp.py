@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from estrata.columns import cells, column, shortcuts, spelling, time_graph
-from estrata.columns.number import Numeric, without_sentinels
+from estrata.columns import cells, column, shortcuts, spelling, strings, time_graph
+from estrata.columns.number import Numeric
 from estrata.columns.statistics import Statistics
-from estrata.errors import DataError
 from estrata.process.lazy import tf
 from estrata.types import Tensor
 
@@ -23,15 +22,12 @@ def _is_dated(values: pa.Array) -> bool:
 
 
 def _formats(times: column.Column, files: column.FileSample) -> list[str]:
-    text, given = times.text(files.samples[times.name]), files.date_format
+    text, given = files.text(times), files.date_format
     if given and cells.parse_times(text.drop_null()[:100], given).drop_null():
         return [given]
     sample = spelling.TextBatch(text, lambda row: f"{files.path}, data row {row + 1}")
     pieces = itertools.chain([sample], files.read_all(times))
-    try:
-        return spelling.detect_date_formats(times.name, pieces, times.written_as)
-    except spelling.AmbiguousDateError as error:
-        raise DataError(str(error)) from None
+    return spelling.detect_date_formats(times.name, pieces, times.written_as)
 
 
 class Timestamp(Numeric):
@@ -53,7 +49,7 @@ class Timestamp(Numeric):
     @classmethod
     def detect_spellings(
         cls, columns: Sequence[column.Column], files: column.FileSample
-    ) -> dict[str, list[str]]:
+    ) -> column.Spellings:
         found = {}
         for each in columns:
             sample = files.samples[each.name]
@@ -64,11 +60,11 @@ class Timestamp(Numeric):
     @classmethod
     def assume_spellings(
         cls, columns: Sequence[column.Column], files: column.FileSample
-    ) -> dict[str, list[str]]:
+    ) -> column.Spellings:
         found = {each.name: [each.written_as or cells.ISO] for each in columns}
         if given := files.date_format:
             for each in columns:
-                if cells.parse_times(each.text(files.samples[each.name]), given).drop_null():
+                if cells.parse_times(files.text(each), given).drop_null():
                     found[each.name] = [given]
         return found
 
@@ -89,14 +85,14 @@ class Timestamp(Numeric):
     def encode_in_graph(self, raw: Tensor, statistics: Statistics) -> Tensor:
         text = tf.strings.strip(raw)
         seconds = time_graph.seconds(text, self.written_as)
-        is_missing = column.is_one_of(text, ("", *self.missing))
+        is_missing = strings.is_one_of(text, ("", *self.missing))
         message = f"{self.name} takes ISO 8601 times, such as 2024-03-01T14:30:00, not"
         seconds = column.checked(seconds, is_missing | ~tf.math.is_nan(seconds), message, text)
         seconds = tf.where(is_missing, tf.constant(np.nan, tf.float64), seconds)
         shortcuts.mark(shortcuts.SECONDS, raw, seconds)
-        return without_sentinels(seconds, self.spelling)
+        return spelling.without_sentinels(seconds, self.spelling)
 
-    def parts(self, numbers: Any) -> dict[str, Any]:
+    def derived_inputs(self, numbers: Any) -> dict[str, Any]:
         days = numbers // _DAY
         since_monday = days + 3.0
         # The same remainders as % gives, which takes TensorFlow ten times as long.
@@ -106,6 +102,6 @@ class Timestamp(Numeric):
             f"{self.name} (day of year)": days % 365.2425,
         }
 
-    def relation(self, earlier: column.Column, numbers: Mapping[str, Any]) -> dict[str, Any]:
-        """Such as a trip's duration."""
+    def relative_inputs(self, earlier: column.Column, numbers: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the time since the previous timestamp column, such as a trip's duration."""
         return {f"{self.name} (since {earlier.name})": numbers[self.name] - numbers[earlier.name]}

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from estrata.columns import array
+from estrata.columns.arrow import is_nested
 from estrata.columns.column import CODES
 from estrata.columns.kinds import Column, infer_column
 from estrata.data.files.reader import plain
@@ -37,9 +37,7 @@ class Reading(NamedTuple):
     def values(self, found: Mapping[str, pa.Array], rows: int) -> pa.Array:
         if (values := found.get(self.source)) is not None:
             with contextlib.suppress(*_UNREADABLE):
-                values = plain(
-                    _item(values, self.place) if array.is_nested(values.type) else values
-                )
+                values = plain(_item(values, self.place) if is_nested(values.type) else values)
                 try:
                     return plain(self.column.read(values, (), str))
                 except DataError:
@@ -50,7 +48,7 @@ class Reading(NamedTuple):
 def readings_of(name: str, sample: pa.Array, missing: Sequence[str]) -> list[Reading]:
     """One for single values, several for a short vector, and none for an image or a ragged list."""
     try:
-        if not array.is_nested(sample.type):
+        if not is_nested(sample.type):
             places = {name: sample}
         else:
             lengths = set(pc.unique(pc.list_value_length(sample)).to_pylist()) - {0, None}

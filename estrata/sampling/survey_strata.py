@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from estrata.columns import cells
+from estrata.columns.arrow import count_values
 from estrata.columns.column import Column
 from estrata.columns.features import fit_features
 from estrata.columns.labels import numbers_are_classes
@@ -38,9 +39,7 @@ def _shares(values: pa.ChunkedArray) -> dict[str, float]:
 
 def _classes(label: Column, survey: pa.Table) -> pa.Array | None:
     """Returns the commonest values of a class label, or None if the label is a quantity."""
-    counted = pa.Table.from_struct_array(pc.value_counts(survey[label.name].drop_null()))
-    counted = counted.sort_by([("counts", "descending"), ("values", "ascending")])
-    commonest = counted["values"][:MAX_CLASSES].combine_chunks()
+    commonest = count_values(survey[label.name])["values"][:MAX_CLASSES].combine_chunks()
     if label.is_amount and not numbers_are_classes(commonest.cast(pa.string()).to_pylist()):
         return None
     return commonest

@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 
 from estrata import storage
 from estrata.columns import ids
+from estrata.columns.arrow import unchunk
 from estrata.columns.column import ARRAYS, CODES, LISTS, NUMBERS, Bag
-from estrata.columns.features import column_values, derive_quantities, encode_column, fit_features
+from estrata.columns.features import derive_quantities, encode_column, fit_features
 from estrata.columns.statistics import Statistics
 from estrata.errors import DataError
 from estrata.types import Floats, Rows
@@ -150,7 +151,7 @@ def encode(schema: Schema, statistics: Statistics, rows: Rows, more: Sequence[An
             records[form][:, start : start + column.size] = values
             start += column.size
             if column.name in schema.id_columns:
-                text = column.lookup_text(column_values(column, rows), values[:, 0], statistics)
+                text = column.lookup_text(unchunk(rows[column.name]), values[:, 0], statistics)
                 place = schema.id_columns.index(column.name) - len(schema.id_columns)
                 records[CODES][:, place] = ids.lookup(text, statistics.large[column.name])
     records["labels"] = schema.eval_task.truth(rows)

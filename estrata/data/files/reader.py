@@ -5,15 +5,15 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from estrata.columns import array, cells, spelling
-from estrata.columns.arrow import decode_values, is_text, match_names
-from estrata.columns.column import FileSample, Place
+from estrata.columns import cells, spelling
+from estrata.columns.arrow import decode_values, is_nested, is_text, match_names
+from estrata.columns.column import FileSample, Place, Spellings
 from estrata.columns.kinds import Column, infer_column
 from estrata.data.files.delimited import NO_SEPARATOR, Delimited, filled_rows
 from estrata.data.files.discovery import open_file
@@ -23,7 +23,6 @@ from estrata.data.table_schema import TableSchema
 from estrata.errors import DataError, suggest
 
 # By column, the decimal marks or date formats that may be meant.
-Spellings: TypeAlias = Mapping[str, Sequence[str]]
 _CODED = pa.dictionary(pa.int32(), pa.string())
 _SAMPLE_ROWS = 50_000
 _SAMPLE_BYTES = 32 << 20
@@ -72,7 +71,7 @@ def _has_values(path: str, name: str, column: pa.Array) -> bool:
         return bool(column.null_count < len(column))
     try:
         if not pa.types.is_struct(column.type) and not pa.types.is_map(column.type):
-            if not array.is_nested(column.type):
+            if not is_nested(column.type):
                 column = cells.as_text(column, cells.MISSING_TEXT)
             return bool(column.null_count < len(column))
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
@@ -168,7 +167,7 @@ def _by_kind(columns: Sequence[Column], evidence: FileSample) -> dict[type[Colum
 def _spellings(
     columns: Sequence[Column], evidence: FileSample, presumed: bool = False
 ) -> Spellings:
-    found: dict[str, list[str]] = {}
+    found: dict[str, Sequence[str]] = {}
     for kind, alike in _by_kind(columns, evidence).items():
         found |= (
             kind.assume_spellings(alike, evidence)

@@ -103,13 +103,13 @@ class Stars(Number):
     kind: str = "stars"
 
     @classmethod
-    def holds(cls, sample, missing, date_format):
+    def matches(cls, sample, missing, date_format):
         return sample.type == pa.string() and pc.all(pc.starts_with(sample, "*")).as_py()
 
     def parse(self, text, spellings):
         return pc.utf8_length(text).cast(pa.float64())
 
-    def parts(self, numbers):
+    def derived_inputs(self, numbers):
         return {f"{self.name} (odd)": numbers % 2.0}
 
 
@@ -139,13 +139,13 @@ class Letters(Category):
     form = LISTS
 
     @classmethod
-    def holds(cls, sample, missing, date_format):
+    def matches(cls, sample, missing, date_format):
         return False
 
-    def fit(self, values, statistics, of_its_kind):
+    def fit(self, values, statistics, same_kind_count):
         pass
 
-    def stored(self, values, statistics):
+    def encode(self, values, statistics):
         lists = [list((cell or "").encode()) for cell in values.to_pylist()]
         return pa.array(lists, pa.list_(pa.int32()))
 

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from estrata import progress
 from estrata.columns.arrow import as_inputs, from_frame
-from estrata.columns.column import is_one_of
+from estrata.columns.strings import is_one_of
 from estrata.data.files import formats
 from estrata.data.files.discovery import open_file
 from estrata.data.options import ReadOptions
