@@ -15,17 +15,21 @@ with native_log_off():  # A client has no use for TensorFlow's notes on GPUs and
 
 import pandas as pd
 import pyarrow as pa
-import pyarrow.csv
-import pyarrow.parquet
 from tensorflow_serving.apis import model_pb2
 
-from estrata.columns.arrow import as_inputs, from_frame, match_names, numpy_type
+from estrata.columns.arrow import as_inputs, from_frame, match_names, numpy_type, row_shape
+from estrata.columns.cells import MISSING_VALUE
 from estrata.columns.list_cells import with_lists_as_cells
-from estrata.columns.nested import with_fields
-from estrata.columns.spelling import parse_text_columns
+from estrata.columns.spelling import Spelling, parse_text_columns
+from estrata.data.files.discovery import open_file
+from estrata.data.files.formats import Split
+from estrata.data.options import ReadOptions
 from estrata.errors import ServingError
-from estrata.prediction.row_calls import Arrays, RowCalls, Run
+from estrata.prediction.input_files import SignatureFiles
+from estrata.prediction.outputs import as_columns
+from estrata.prediction.row_calls import Arrays, Run, concatenate, empty_outputs
 from estrata.prediction.saved_model import DEFAULT_SIGNATURE
+from estrata.prediction.signatures import SignaturePredictor
 from serving.errors import RequestError
 from serving.example_requests import ExampleRequests, example_input
 from serving.metadata import ExportMetadata, export_metadata
@@ -33,56 +37,32 @@ from serving.transports import Grpc, Rest
 
 T = TypeVar("T")
 Data: TypeAlias = pd.DataFrame | str | os.PathLike[str]
+_PLAIN_NUMBER = Spelling(is_time=False, learnt=".", missing=MISSING_VALUE)
 _RETRIED = ("UNAVAILABLE", "DEADLINE_EXCEEDED")
 
 
-def _read_file(path: str, types: Mapping[str, pa.DataType] | None) -> pa.Table:
-    if path.lower().endswith(".parquet"):
-        # Nanoseconds end in 2262, and Spark and Hive write 9999-12-31.
-        file = pyarrow.parquet.ParquetFile(path, coerce_int96_timestamp_unit="us")
-        if types is None:
-            return with_fields(file.read())
-        parents = [name.partition(".")[0] for name in types]
-        stored = match_names([*types, *parents], file.schema_arrow.names).values()
-        return with_fields(file.read(list(stored)))
-    parsing = pyarrow.csv.ParseOptions(
-        delimiter="\t" if path.lower().endswith(".tsv") else ",", newlines_in_values=True
-    )
-    with pyarrow.csv.open_csv(path, parse_options=parsing) as header:
-        wanted = dict.fromkeys(header.schema.names, pa.string()) if types is None else types
-        found = {
-            own: wanted[name] for name, own in match_names(wanted, header.schema.names).items()
-        }
-    converting = pyarrow.csv.ConvertOptions(column_types=found, include_columns=list(found))
-    return pyarrow.csv.read_csv(path, parse_options=parsing, convert_options=converting)
-
-
-def _read(data: Data, types: Mapping[str, pa.DataType] | None = None) -> pa.Table:
-    """The columns that `types` names, or else all. The types are for a text file's cells."""
+def _read(data: Data, names: Collection[str] | None = None) -> pa.Table:
+    """The named columns, or else all. A text file's cells stay text."""
     if isinstance(data, pd.DataFrame):
-        return from_frame(data, types)
-    try:
-        return _read_file(os.fspath(data), types)
-    except pa.ArrowInvalid as error:
-        raise ServingError(f"{os.fspath(data)}: {error}") from None
-
-
-def _cell_types(inputs: Mapping[str, Any], as_text: Collection[str]) -> dict[str, pa.DataType]:
-    return {
-        name: pa.string()
-        if name in as_text or numpy_type(info).kind == "O"
-        else pa.from_numpy_dtype(numpy_type(info))
-        for name, info in inputs.items()
-    }
+        return from_frame(data, names)
+    file = open_file(os.fspath(data), ReadOptions())
+    found = match_names(names or filter(None, file.names), file.names).values()
+    no_rows = pa.table(dict.fromkeys(found, pa.nulls(0)))
+    tables = [pa.table(cells).select(no_rows.column_names) for cells, _ in file.read(Split())]
+    return pa.concat_tables([no_rows, *tables], promote_options="default")
 
 
 def _export_columns(
     data: Data, signature: Any, run: Run, batch_size: int, export: ExportMetadata
 ) -> pa.Table:
+    """For a job's export, which tells the client how its training files spelled each column."""
     spec = export.spec
-    key = {spec.key: pa.string()} if spec.key else {}
-    rows = _read(data, _cell_types(signature.inputs, export.spellings) | key)
-    rows = with_lists_as_cells(parse_text_columns(rows, export.spellings), export.list_names)
+    rows = _read(data, [*signature.inputs, *filter(None, [spec.key])])
+    # An export of 0.1.0 lists no spellings.
+    scalars = [name for name, info in signature.inputs.items() if not row_shape(info)]
+    numbers = [name for name in scalars if numpy_type(signature.inputs[name]).kind == "f"]
+    spellings = dict.fromkeys(numbers, _PLAIN_NUMBER) | export.spellings
+    rows = with_lists_as_cells(parse_text_columns(rows, spellings), export.list_names)
     batches = [
         spec.columns(run(as_inputs(rows[start : start + batch_size], signature.inputs)))
         for start in range(0, rows.num_rows, batch_size)
@@ -90,20 +70,12 @@ def _export_columns(
     return spec.with_key(pa.Table.from_batches(batches, spec.schema), rows)
 
 
-def _signature_columns(
-    data: Data, signature: Any, run: Run, batch_size: int, examples_input: str | None
-) -> pa.Table:
-    calls = RowCalls(signature, run, batch_size)
-    rows = _read(data, None if examples_input else _cell_types(signature.inputs, ()))
-    starts = range(0, rows.num_rows, batch_size)
-    if examples_input:
-        requests = ExampleRequests(examples_input, signature, calls)
-        tables = [requests.columns(rows[at : at + batch_size], at) for at in starts]
-    else:
-        batches = (as_inputs(rows[at : at + batch_size], signature.inputs) for at in starts)
-        tables = list(map(calls.columns, batches))
-    no_rows = pa.table(dict.fromkeys(sorted(signature.outputs), pa.nulls(0)))
-    return pa.concat_tables(tables or [no_rows])
+def _named_input_outputs(data: Data, predictor: SignaturePredictor) -> Arrays:
+    if isinstance(data, pd.DataFrame):
+        return predictor(from_frame(data, predictor.inputs.named))
+    files = SignatureFiles(predictor.inputs, {})
+    parts = [batch.predict(predictor) for batch in files.read_split(files.open(os.fspath(data)))]
+    return concatenate(parts) if parts else empty_outputs(predictor.signature)
 
 
 class Client:
@@ -111,8 +83,15 @@ class Client:
 
     Args:
         address: `http://host:8501`, `grpc://host:8500`, or the same with `https` or `grpcs`.
+        model: The name under which the model is served.
+        version: The version to call. By default, the newest.
+        label: A version's label, in place of `version`.
         timeout: The deadline of each request, in seconds.
         retries: How often a request is repeated if the server is unreachable or too slow.
+
+    Example:
+        client = Client("grpc://localhost:8500", "fares", timeout=10)
+        predictions = client.predict(frame)
     """
 
     def __init__(
@@ -150,6 +129,7 @@ class Client:
         return call(*arguments)
 
     def signatures(self) -> dict[str, Any]:
+        """The served model's `SignatureDef`s, by name."""
         return dict(self._retrying(self._transport.signatures).signature_def)
 
     def _call(self, signatures: Mapping[str, Any], name: str, inputs: Arrays) -> Arrays:
@@ -162,21 +142,34 @@ class Client:
         """None if a version whose outputs mean something else was loaded meanwhile."""
         if name not in (signatures := self.signatures()):
             raise ServingError(f"The model has no signature {name!r}, only {sorted(signatures)}.")
-        if not signatures[name].inputs:
+        if not (signature := signatures[name]).inputs:
             raise ServingError(f"{name} has no input, so it cannot be given rows.")
         export, run = self._metadata(signatures), functools.partial(self._call, signatures, name)
         if not export or name not in (DEFAULT_SIGNATURE, "with_key"):
             # An export parses a feature of any type, so it would not correct a wrong guess.
-            examples_input = None if export else example_input(signatures, name)
-            return _signature_columns(data, signatures[name], run, batch_size, examples_input)
-        columns = _export_columns(data, signatures[name], run, batch_size, export)
+            if alias := None if export else example_input(signatures, name):
+                outputs = ExampleRequests(alias, signature, run, batch_size).outputs(_read(data))
+            else:
+                predictor = SignaturePredictor(name, signature, run, {}, batch_size)
+                outputs = _named_input_outputs(data, predictor)
+            return pa.table(as_columns(outputs, signature))
+        columns = _export_columns(data, signature, run, batch_size, export)
         has_positions = export.spec.classes or export.spec.labels[1:]
         return None if has_positions and export != self._metadata(self.signatures()) else columns
 
     def predict(
         self, data: Data, signature: str = DEFAULT_SIGNATURE, batch_size: int = 256
     ) -> pd.DataFrame:
-        """Takes a DataFrame, or a CSV or Parquet file. Returns the columns of `estrata predict`."""
+        """Returns the columns of `estrata predict`, on the index of `data` if it has one.
+
+        Args:
+            data: A DataFrame, or the path of a file in any format that `estrata predict` reads.
+            signature: The signature to call.
+            batch_size: The most rows in one request.
+
+        Example:
+            frame.join(client.predict(frame, batch_size=1000))
+        """
         for _ in range(1 + self._retries):
             if (table := self._columns(data, signature, batch_size)) is not None:
                 frame = table.to_pandas()

@@ -10,8 +10,9 @@ import pyarrow.compute as pc
 
 from estrata.columns.arrow import as_inputs, is_text, match_names, numpy_type, row_shape
 from estrata.errors import ServingError
-from estrata.prediction.row_calls import Arrays, RowCalls
-from estrata.prediction.values import Reading, Values, as_examples, values_of
+from estrata.prediction.predictor import RowError
+from estrata.prediction.row_calls import Arrays, RowCalls, Run, concatenate, empty_outputs
+from estrata.prediction.values import InputSpec, Values, as_examples, column_values
 from serving.errors import RequestError
 
 _TYPES: dict[str, np.dtype[Any]] = {
@@ -41,36 +42,33 @@ def example_input(signatures: Mapping[str, Any], name: str) -> str | None:
 class ExampleRequests:
     """Sends a column as floats if it can be, or else as text, until the server asks otherwise."""
 
-    def __init__(self, alias: str, signature: Any, calls: RowCalls) -> None:
-        self._alias, self._signature, self._calls = alias, signature, calls
+    def __init__(self, alias: str, signature: Any, run: Run, batch_size: int) -> None:
+        self._alias, self._signature, self._batch_size = alias, signature, batch_size
+        self._calls = RowCalls(signature, run, batch_size)
         self._types: dict[str, np.dtype[Any]] = {}
         self._required_text: set[str] = set()
         self._is_confirmed = False
 
-    def _values(self, name: str, column: pa.Array, first_row: int) -> Values:
+    def _values(self, name: str, column: pa.Array) -> Values:
         if is_text(column.type):  # A text file cannot tell an empty cell from none.
             column = column.cast(pa.string())
             column = pc.if_else(pc.equal(column, ""), None, column)
 
-        def place(row: int) -> str:
-            return f"Row {first_row + row + 1}: column {name!r}"
-
         def read(dtype: np.dtype[Any]) -> Values:
-            fills_gaps = name in self._required_text
-            return values_of(column, Reading(dtype, None, fills_gaps, place))
+            return column_values(column, InputSpec(name, dtype, None, name in self._required_text))
 
         if name in self._types:
             return read(self._types[name])
         try:
             as_floats = read(_TYPES["float"])
-        except ServingError:
+        except RowError:
             return read(_TYPES["string"])
         # A word such as NA is a gap among numbers, but may be a value to a feature of text.
         is_only_words = is_text(column.type) and not as_floats.flat.size
         return read(_TYPES["string"]) if is_only_words else as_floats
 
     def _learn(self, message: str) -> bool:
-        """Whether a refusal told something new of a feature."""
+        """Notes a feature's type from a server's error. Returns whether that was new."""
         if (found := _OTHER_TYPE.search(message)) and found[1] not in self._types:
             self._types[found[1]] = _TYPES[found[2]]
             return True
@@ -81,11 +79,11 @@ class ExampleRequests:
         return False
 
     def _confirm(self, inputs: Arrays) -> None:
-        """A name can mislead, and a model of plain text would answer for a record's bytes."""
+        """Raises if the input takes plain text, despite its name. It then accepts any bytes."""
         one_row = {name: array[:1] for name, array in inputs.items()}
         one_row[self._alias] = np.full_like(one_row[self._alias], b"no record")
         try:
-            self._calls.columns(one_row)
+            self._calls.outputs(one_row)
         except RequestError as error:
             if error.code != "INVALID_ARGUMENT":
                 raise
@@ -93,22 +91,22 @@ class ExampleRequests:
         else:
             raise ServingError(f"The model needs the column {self._alias!r}, which the data lacks.")
 
-    def columns(self, rows: pa.Table, first_row: int) -> pa.Table:
-        """The model's outputs. A column that is named as the input is holds examples already."""
+    def _send(self, rows: pa.Table) -> list[Arrays]:
+        """A column with the input's own name already holds serialized examples."""
         inputs = dict(self._signature.inputs)
         if match_names([self._alias], rows.column_names):
-            return self._calls.columns(as_inputs(rows, inputs))
+            return self._calls.outputs(as_inputs(rows, inputs))
         shape = (-1, *[1] * len(row_shape(inputs.pop(self._alias)) or ()))
         while True:
             features = {
-                name: self._values(name, column.combine_chunks(), first_row)
+                name: self._values(name, column.combine_chunks())
                 for name, column in zip(rows.column_names, rows.columns, strict=True)
                 if not pa.types.is_struct(column.type)  # Its fields are columns too.
             }
             records = np.array(as_examples(features, rows.num_rows), object).reshape(shape)
             feeds = as_inputs(rows, inputs) | {self._alias: records}
             try:
-                outputs = self._calls.columns(feeds)
+                outputs = self._calls.outputs(feeds)
                 break
             except RequestError as error:
                 if not self._learn(str(error)):
@@ -117,3 +115,12 @@ class ExampleRequests:
         if not self._is_confirmed:
             self._confirm(feeds)
         return outputs
+
+    def outputs(self, rows: pa.Table) -> Arrays:
+        parts = []
+        for start in range(0, rows.num_rows, self._batch_size):
+            try:
+                parts += self._send(rows[start : start + self._batch_size])
+            except RowError as error:
+                raise RowError(start + error.row, error.problem) from None
+        return concatenate(parts) if parts else empty_outputs(self._signature)

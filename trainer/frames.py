@@ -231,14 +231,14 @@ def predict(model: str, frame: pd.DataFrame) -> pd.DataFrame:
     Example:
         >>> homes.join(predict("runs/homes", homes))
     """
-    from trainer.data.exports import export_schema
+    from estrata.prediction.saved_model_predictor import SavedModelPredictor
     from trainer.prediction import predict as file_prediction
 
     model = os.fspath(model)
     with _as_file(frame) as path:
         if frame.empty:
-            columns = export_schema(file_prediction.find_export(model)).output_spec.schema
-            return columns.empty_table().to_pandas().set_axis(frame.index)
+            no_rows = SavedModelPredictor(file_prediction.find_export(model)).empty_columns()
+            return no_rows.to_pandas().set_axis(frame.index)
         output = os.path.join(os.path.dirname(path), "predictions.parquet")
         file_prediction.predict(model, [path], output, {}, terminal.warn, copies_keys=False)
         return read_parquet(output).to_pandas().set_axis(frame.index)

@@ -1,4 +1,4 @@
-"""An export as an MLflow model, whose `predict` takes and returns a DataFrame."""
+"""A SavedModel as an MLflow model, whose `predict` takes and returns a DataFrame."""
 
 import os
 from typing import Any
@@ -14,24 +14,24 @@ from estrata import storage
 from estrata.columns.arrow import from_frame
 from estrata.columns.list_cells import with_lists_as_cells
 from estrata.columns.spelling import parse_text_columns
-from estrata.prediction.saved_model import SavedModel
-from trainer.data.exports import export_schema
+from estrata.prediction.saved_model_predictor import SavedModelPredictor
 
-_MLFLOW_TYPES = {"int64": "long", "bool": "boolean"}  # Where its name is not Arrow's.
+_MLFLOW_TYPES = {"int64": "long", "bool": "boolean"}  # Where MLflow's name differs from Arrow's.
 
 
 class _Model:
     def __init__(self, path: str) -> None:
-        self._model = SavedModel(path)
-        self._schema = export_schema(path)
-        self._spec = self._schema.output_spec
+        self._predictor = SavedModelPredictor(path)
+        _ = self._predictor.model  # Fails now if the model does not load.
 
     def predict(self, frame: pd.DataFrame, params: Any = None) -> pd.DataFrame:
-        names = [column.name for column in (*self._schema.features, self._schema.key) if column]
-        rows = parse_text_columns(from_frame(frame, names), self._schema.spellings)
-        rows = with_lists_as_cells(rows, self._schema.list_names)
-        predicted = self._spec.with_key(self._spec.columns(self._model.run_rows(rows)), rows)
-        return predicted.to_pandas().set_axis(frame.index)
+        if schema := self._predictor.schema:
+            names = [column.name for column in (*schema.features, schema.key) if column]
+            rows = parse_text_columns(from_frame(frame, names), schema.spellings)
+            rows = with_lists_as_cells(rows, schema.list_names)
+        else:
+            rows = from_frame(frame)
+        return self._predictor.predict_columns(rows).to_pandas().set_axis(frame.index)
 
 
 def _load_pyfunc(path: str) -> _Model:
@@ -39,25 +39,31 @@ def _load_pyfunc(path: str) -> _Model:
     return _Model(path)
 
 
-def save(export_dir: str, folder: str, run_id: str, model_id: str) -> str:
-    """Writes the model into a folder, and returns where."""
-    storage.copy_model(export_dir, os.path.join(folder, "saved_model"))
-    schema = export_schema(export_dir)
+def _signature(predictor: SavedModelPredictor) -> ModelSignature | None:
+    """None unless the model is a job's export."""
+    schema, spec = predictor.schema, predictor.output_spec
+    if not schema or not spec:
+        return None
     # MLflow refuses an int64 column for a double input, and a bool or a time for a string. The
     # export takes all of these, so the signature holds callers to the names and not to a dtype.
     inputs = [ColSpec(AnyType(), column.name) for column in schema.features]
-    types = {field.name: str(field.type) for field in schema.output_spec.schema}
+    types = {field.name: str(field.type) for field in spec.schema}
     outputs = [ColSpec(_MLFLOW_TYPES.get(kind, kind), name) for name, kind in types.items()]
     if schema.key:  # MLflow drops a column that the signature does not name.
         inputs.append(ColSpec(AnyType(), schema.key.name, required=False))
         outputs.insert(0, ColSpec("string", schema.key.name, required=False))
-    signature = ModelSignature(mlflow.types.Schema(inputs), mlflow.types.Schema(outputs))
+    return ModelSignature(mlflow.types.Schema(inputs), mlflow.types.Schema(outputs))
+
+
+def save(export_dir: str, folder: str, run_id: str, model_id: str) -> str:
+    """Writes the MLflow model into a folder, and returns its path."""
+    storage.copy_model(export_dir, os.path.join(folder, "saved_model"))
     path = os.path.join(folder, "model")
     mlflow.pyfunc.save_model(
         path,
         loader_module=__name__,
         data_path=os.path.join(folder, "saved_model"),
-        signature=signature,
+        signature=_signature(SavedModelPredictor(export_dir)),
         mlflow_model=mlflow.models.Model(run_id=run_id, model_id=model_id),
         # No index has estrata, so the model carries all of its source.
         code_paths=list(map(str, package.source_folders())),

@@ -33,6 +33,11 @@ class TableSchema(FrozenModel):
         return key and key.model_copy(update={"is_key": True})
 
     @property
+    def value_maps(self) -> dict[str, dict[str, str]]:
+        """`label_map` for each label, as `reader.Table` takes it."""
+        return {label.name: self.label_map for label in self.labels}
+
+    @property
     def spellings(self) -> dict[str, Spelling]:
         return {column.name: column.spelling for column in self.features if column.spelling}
 

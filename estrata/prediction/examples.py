@@ -7,7 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
-import tensorflow as tf
+
+from estrata.process.lazy import tf
 
 _OTHER_RECORD_OPS = (
     "ParseSequenceExample",

@@ -1,27 +1,21 @@
-"""A file's rows as a signature's inputs: named ones, serialized `tf.Example`s, or both."""
+"""Rows as a signature's inputs: named tensors, serialized `tf.Example`s, or both."""
 
-import functools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
+import pyarrow as pa
 
-from estrata.columns.arrow import Shape, match_names, row_shape
-from estrata.data.files.columnar import Columnar
+from estrata.columns.arrow import Rows, Shape, columns_for, match_names, numpy_type, row_shape
 from estrata.data.files.copyable import RECORD
-from estrata.data.files.formats import Format, RawBatch
-from estrata.data.files.reader import require_columns
-from estrata.errors import DataError, ServingError
-from estrata.prediction import examples
-from estrata.prediction.saved_model import SavedModel
-from estrata.prediction.sources import Serialized, columns_of
-from estrata.prediction.values import Reading, Values, as_examples, values_of
+from estrata.errors import DataError
+from estrata.prediction.examples import Features
+from estrata.prediction.values import InputSpec, Values, as_examples, column_values
 
 
-def _fitted(found: Shape, wanted: Shape | None) -> Shape | None:
-    """The shape to feed a cell in, if it fits. A flat list stands for any array of its size."""
+def _shape_to_feed(found: Shape, wanted: Shape | None) -> Shape | None:
+    """None if a cell does not fit the input. A flat list fits any array of its size."""
     if wanted is None:
         return () if found == (1,) else found
     if len(found) == len(wanted) and all(w in (-1, f) for f, w in zip(found, wanted, strict=True)):
@@ -34,97 +28,79 @@ def _fitted(found: Shape, wanted: Shape | None) -> Shape | None:
         return None
 
 
-def _misfit(place: str, found: Shape, wanted: Shape | None) -> DataError:
-    if not math.prod(found):
-        return DataError(f"{place} has no value, and the model needs one.")
-    return DataError(f"{place} has the shape {found}, but the model takes {wanted}.")
+def _fitted_values(column: pa.Array, spec: InputSpec, is_required: bool = True) -> Values:
+    """A column's values, with the shape in which each row is fed."""
+    values, fed = column_values(column, spec), {}
+    for found in dict.fromkeys(values.shapes):
+        is_missing = not math.prod(found)
+        shape = found if is_missing and not is_required else _shape_to_feed(found, spec.shape)
+        if shape is None:
+            row = values.shapes.index(found)
+            if is_missing:
+                raise spec.error(row, "has no value, and the model needs one.")
+            raise spec.error(row, f"has the shape {found}, but the model takes {spec.shape}.")
+        fed[found] = shape
+    return values._replace(shapes=[fed[found] for found in values.shapes])
 
 
-def _place(file: Format, batch: RawBatch, name: str, row: int) -> str:
-    return f"{file.path}, {batch.place(row)}: column {name!r}"
+def _as_examples(rows: Rows, features: Features) -> list[bytes]:
+    """A feature with no column is missing in every row."""
+    present, values = match_names(features, rows.schema.names), {}
+    for name, feature in features.items():
+        # A file cannot tell empty text from no text, and a required feature accepts only the first.
+        fills_missing = feature.is_required and feature.dtype.kind == "O"
+        spec = InputSpec(name, feature.dtype, feature.shape, fills_missing)
+        column = rows.column(present[name]) if name in present else pa.nulls(rows.num_rows)
+        values[name] = _fitted_values(column, spec, feature.is_required)
+    return as_examples(values, rows.num_rows)
 
 
-class Inputs:
-    def __init__(self, model: SavedModel, name: str) -> None:
-        self._name, self._inputs = name, dict(sorted(model.signatures[name].inputs.items()))
-        self._parsed = examples.parsed_inputs(model.graph_def(), model.signatures[name])
+class SignatureInputs:
+    """What a signature takes from a table.
 
-    def _takes_records_as_they_are(self, file: Format, alias: str) -> bool:
-        """From TFRecords, or from a column of bytes that is named as the input is."""
-        return isinstance(file, Serialized) or (
-            isinstance(file, Columnar)
-            and alias in file.names
-            and alias not in (self._parsed[alias] or {})
-        )
+    Attributes:
+        named: The inputs that take the column of the same name.
+        record_inputs: The features of each input that takes serialized records. They are None if
+            the graph does not list them.
+    """
 
-    def check(self, file: Format, warn: Callable[[str], None]) -> None:
-        """Raises if the file lacks what the signature needs."""
-        if isinstance(file, Serialized) or not file.names:  # That is an empty file of records.
-            return
-        require_columns(file, [alias for alias in self._inputs if alias not in self._parsed])
-        for alias, features in self._parsed.items():
-            if self._takes_records_as_they_are(file, alias):
-                continue
-            if features is None:
-                raise DataError(
-                    f"{self._name} takes records, but its graph does not list their features as "
-                    f"parse_example does. Give it TFRecords in place of {file.path}."
-                )
-            present = match_names(features, file.names)
-            needed = [name for name, each in features.items() if each.is_required or not present]
-            require_columns(file, sorted(needed))
-            if absent := sorted(set(features) - set(present)):
-                warn(f"{file.path} has no column for {absent}, which the model takes as missing.")
-
-    def _values(
-        self, file: Format, batch: RawBatch, wanted: Mapping[str, tuple[Any, Shape | None, bool]]
-    ) -> Iterator[tuple[str, Values, Reading]]:
-        """`wanted` has each column's type and shape, and whether to fill its gaps."""
-        numbers = [name for name, (dtype, *_) in wanted.items() if dtype.kind != "O"]
-        for name, column in columns_of(file, batch, list(wanted), numbers).items():
-            place = functools.partial(_place, file, batch, name)
-            reading = Reading(*wanted[name], place)
-            try:
-                values = values_of(column, reading)
-            except ServingError as error:
-                raise DataError(str(error)) from None
-            yield name, values, reading
-
-    def _records(self, file: Format, batch: RawBatch, alias: str) -> Sequence[bytes]:
-        if self._takes_records_as_they_are(file, alias):
-            column = batch.cells[RECORD if isinstance(file, Serialized) else alias]
-            return [record or b"" for record in column.to_pylist()]
-        features, columns = self._parsed[alias] or {}, {}
-        # A file cannot tell empty text from none, and only the first would be accepted.
-        wanted = {
-            name: (f.dtype, f.shape, f.is_required and f.dtype.kind == "O")
-            for name, f in features.items()
+    def __init__(
+        self, name: str, signature: Any, record_inputs: Mapping[str, Features | None]
+    ) -> None:
+        self.signature_name, self.record_inputs = name, record_inputs
+        self._specs = {
+            alias: InputSpec(alias, numpy_type(info), row_shape(info), fills_missing=True)
+            for alias, info in sorted(signature.inputs.items())
         }
-        for name, values, reading in self._values(file, batch, wanted):
-            columns[name] = values
-            for found in dict.fromkeys(values.shapes):
-                is_left_out = not math.prod(found) and not features[name].is_required
-                if not is_left_out and _fitted(found, reading.shape) is None:
-                    raise _misfit(reading.place(values.shapes.index(found)), found, reading.shape)
-        return as_examples(columns, batch.cells.num_rows)
+        self.named = {name: spec for name, spec in self._specs.items() if name not in record_inputs}
 
-    def feeds(self, file: Format, batch: RawBatch) -> dict[str, Values]:
-        """Each input's values, with the shape in which each row is fed."""
-        rows, feeds = batch.cells.num_rows, {}
-        for alias in self._parsed:
-            shape = (1,) * len(row_shape(self._inputs[alias]) or ())
-            records = np.array(self._records(file, batch, alias), object)
-            feeds[alias] = Values(records, np.arange(rows + 1), [shape] * rows)
-        wanted = {
-            alias: (np.dtype(tf.as_dtype(info.dtype).as_numpy_dtype), row_shape(info), True)
-            for alias, info in self._inputs.items()
-            if alias not in self._parsed
-        }
-        for alias, values, reading in self._values(file, batch, wanted):
-            fitted = {}
-            for found in dict.fromkeys(values.shapes):
-                if (shape_fed := _fitted(found, reading.shape)) is None:
-                    raise _misfit(reading.place(values.shapes.index(found)), found, reading.shape)
-                fitted[found] = shape_fed
-            feeds[alias] = values._replace(shapes=[fitted[found] for found in values.shapes])
+    def record_column(self, alias: str, names: Collection[str]) -> str | None:
+        """The column that already holds an input's records: a TFRecord file's, or its namesake."""
+        if RECORD in names:
+            return RECORD
+        return alias if alias in names and alias not in (self.record_inputs[alias] or {}) else None
+
+    def features(self, alias: str, source: str) -> Features:
+        """The features from which to make an input's records. `source` names the table."""
+        if (features := self.record_inputs[alias]) is None:
+            raise DataError(
+                f"{self.signature_name} takes records, but its graph does not list their features "
+                f"as parse_example does. Give it TFRecords in place of {source}."
+            )
+        return features
+
+    def _records(self, rows: Rows, alias: str) -> Sequence[bytes]:
+        if name := self.record_column(alias, rows.schema.names):
+            return [record or b"" for record in rows.column(name).to_pylist()]
+        return _as_examples(rows, self.features(alias, "a table"))
+
+    def feeds(self, rows: Rows) -> dict[str, Values]:
+        """Each input's values. Raises `RowError` for a cell that does not fit."""
+        feeds = {}
+        for alias in self.record_inputs:
+            shape = (1,) * len(self._specs[alias].shape or ())
+            records = np.array(self._records(rows, alias), object)
+            feeds[alias] = Values(records, np.arange(len(records) + 1), [shape] * len(records))
+        for alias, column in columns_for(self.named, rows).items():
+            feeds[alias] = _fitted_values(column, self.named[alias])
         return feeds

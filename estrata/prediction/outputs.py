@@ -12,10 +12,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from estrata.columns.arrow import cast_to_text, decode_values, match_names
-from estrata.types import Rows
+from estrata.columns.arrow import Rows, match_names, row_shape
 
-OUTPUT_SPEC = "output_spec"  # The output of the spellings signature that has one, as JSON.
+OUTPUT_SPEC = "output_spec"  # The output of the spellings signature that holds it, as JSON.
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 _DECIMAL = re.compile(r"-?(0|[1-9][0-9]{0,14})(\.0|\.[0-9]{0,14}[1-9])?")
 
@@ -51,9 +50,9 @@ class OutputSpec:
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "OutputSpec":
-        told = json.loads(text)
-        labels, classes, quantiles = (tuple(told[n]) for n in ("labels", "classes", "quantiles"))
-        return cls(labels, classes, quantiles, told["key"], told["label_is_text"])
+        stored = json.loads(text)
+        labels, classes, quantiles = (tuple(stored[n]) for n in ("labels", "classes", "quantiles"))
+        return cls(labels, classes, quantiles, stored["key"], stored["label_is_text"])
 
     def to_json(self) -> str:
         return json.dumps(dataclasses.asdict(self))
@@ -78,7 +77,7 @@ class OutputSpec:
 
     @functools.cached_property
     def schema(self) -> pa.Schema:
-        """Of the columns, without the key."""
+        """The columns' names and types, without the key."""
         if self.classes:
             probabilities = {f"probability_{name}": pa.float32() for name in self.classes}
             return pa.schema({"prediction": self.class_values.type, **probabilities})
@@ -88,7 +87,7 @@ class OutputSpec:
         return pa.schema(dict.fromkeys(names, pa.float64()))
 
     def columns(self, outputs: Mapping[str, np.ndarray]) -> pa.RecordBatch:
-        """From the outputs of the default signature."""
+        """Turns the outputs of the default signature into columns."""
         if self.classes:
             predicted = pa.array(outputs["prediction"], pa.binary())
             places = pc.index_in(predicted, pa.array(self.classes, pa.binary()))
@@ -108,12 +107,14 @@ class OutputSpec:
         return columns.add_column(0, self.key, pc.if_else(pc.equal(text, ""), None, text))
 
 
-def as_column(name: str, values: np.ndarray, row_shape: tuple[int, ...] | None) -> pa.Array:
-    """Any model's output, one cell a row. `row_shape` is what its signature declares.
+def _as_column(name: str, values: np.ndarray, declared: tuple[int, ...] | None) -> pa.Array:
+    """Any model's output, one cell a row. `declared` is a row's shape in the signature.
 
     As for TF Serving, a name that ends in `_bytes` marks what is not text.
     """
-    if values.shape[1:] == (1,) and -1 not in (row_shape or ()):
+    if values.dtype == object and values.size and isinstance(values.flat[0], np.ndarray):
+        return pa.concat_arrays([_as_column(name, row[None], declared) for row in values])
+    if values.shape[1:] == (1,) and -1 not in (declared or ()):
         values = values[:, 0]
     if values.dtype != object:
         flat = values.ravel()
@@ -128,3 +129,9 @@ def as_column(name: str, values: np.ndarray, row_shape: tuple[int, ...] | None) 
         offsets = np.arange(math.prod(values.shape[:axis]) + 1) * values.shape[axis]
         column = pa.ListArray.from_arrays(offsets.astype(np.int32), column)
     return column
+
+
+def as_columns(outputs: Mapping[str, np.ndarray], signature: Any) -> pa.RecordBatch:
+    """A column for each output of any signature, in the order of their names."""
+    shapes = {name: row_shape(info) for name, info in sorted(signature.outputs.items())}
+    return pa.record_batch({name: _as_column(name, outputs[name], shapes[name]) for name in shapes})

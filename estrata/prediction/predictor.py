@@ -5,10 +5,22 @@ from typing import TypeAlias
 
 import numpy as np
 
-from estrata.types import Rows
+from estrata.columns.arrow import Rows
+from estrata.errors import DataError
 
 # A model's outputs by name. Each array has one entry for each row, along its first axis.
 Outputs: TypeAlias = Mapping[str, np.ndarray]
 
 # Takes an Arrow batch or table. A plain function is a predictor, and so is a `SavedModelPredictor`.
 Predictor: TypeAlias = Callable[[Rows], Outputs]
+
+
+class RowError(DataError):
+    """A predictor cannot take one of the rows. `row` counts from 0, within the batch."""
+
+    def __init__(self, row: int, problem: str) -> None:
+        super().__init__(row, problem)
+        self.row, self.problem = row, problem
+
+    def __str__(self) -> str:
+        return f"Row {self.row + 1}: {self.problem}"

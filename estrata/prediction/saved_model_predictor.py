@@ -1,16 +1,23 @@
 """One signature of a SavedModel as a `Predictor`."""
 
+import functools
 import threading
 import uuid
 import weakref
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
-from estrata.types import Rows
-
-if TYPE_CHECKING:
-    from estrata.prediction.saved_model import SavedModel
+from estrata.columns.arrow import Rows
+from estrata.data.table_schema import TableSchema
+from estrata.prediction.examples import parsed_inputs
+from estrata.prediction.input_files import InputFiles, SchemaFiles, SignatureFiles
+from estrata.prediction.outputs import OutputSpec, as_columns
+from estrata.prediction.row_calls import empty_outputs
+from estrata.prediction.saved_model import DEFAULT_SIGNATURE, SavedModel, read_record
+from estrata.prediction.signatures import SignaturePredictor, choose_signature
 
 _lock = threading.Lock()
 # Beam unpickles a predictor once for each of a worker's threads. Those copies share one model.
@@ -22,36 +29,86 @@ class SavedModelPredictor:
 
     Args:
         path: The SavedModel's folder: a job's export, or any other.
-        signature: The signature's name. By default the only one, or else `serving_default`.
+        signature: The signature's name. By default the only one, or else `serving_default`. If one
+            is named, a job's export is treated as any other model.
+
+    Attributes:
+        schema: The columns that a job's export was trained on. None for any other model.
+        output_spec: What the outputs of a job's export mean. None for any other model.
 
     Example:
         with contextlib.closing(SavedModelPredictor("export/1")) as predictor:
-            probabilities = predictor(pa.table({"age": [39.0]}))["probabilities"]
+            files = predictor.input_files(other_columns=["label", "country"])
+            for batch in files.read(find_files(["eval-*.tfrecord"])):
+                labels, outputs = batch.rows["label"], batch.predict(predictor)
     """
 
     def __init__(self, path: str, signature: str | None = None) -> None:
-        self.path, self._signature = path, signature
+        self.path, self._signature_name = path, signature
+        record = None if signature else read_record(path)
+        self.schema = TableSchema.from_job_schema(record["schema"]) if record else None
+        self.output_spec = OutputSpec.from_schema(record["schema"]) if record else None
         self._id = uuid.uuid4().hex
         self._model: SavedModel | None = None
+        self._call: SignaturePredictor | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_model": None}
+        return vars(self) | {"_model": None, "_call": None}
 
     @property
-    def model(self) -> "SavedModel":
-        from estrata.prediction.saved_model import SavedModel
-
+    def model(self) -> SavedModel:
         with _lock:
             self._model = self._model or _loaded.get(self._id) or SavedModel(self.path)
             _loaded[self._id] = self._model
             return self._model
 
+    @property
+    def _signature_predictor(self) -> SignaturePredictor:
+        if self._call is None:
+            name = choose_signature(model := self.model, self._signature_name)
+            signature, run = model.signatures[name], functools.partial(model.run, name)
+            record_inputs = parsed_inputs(model.graph_def(), signature)
+            self._call = SignaturePredictor(name, signature, run, record_inputs)
+        return self._call
+
+    @property
+    def signature(self) -> Any:
+        """The `SignatureDef`."""
+        if self.schema:
+            return self.model.signatures[DEFAULT_SIGNATURE]
+        return self._signature_predictor.signature
+
     def __call__(self, rows: Rows) -> dict[str, np.ndarray]:
-        return self.model.run_rows(rows, self._signature or "serving_default")
+        return self.model.run_rows(rows) if self.schema else self._signature_predictor(rows)
+
+    def predict_columns(self, rows: Rows) -> pa.RecordBatch:
+        """The columns that `estrata predict` writes for these rows."""
+        if spec := self.output_spec:
+            return spec.with_key(spec.columns(self(rows)), rows)
+        return as_columns(self(rows), self.signature)
+
+    def empty_columns(self) -> pa.Table:
+        """A table with no rows, and the columns of `predict_columns` without the key."""
+        if self.output_spec:
+            return self.output_spec.schema.empty_table()
+        return pa.table(as_columns(empty_outputs(self.signature), self.signature))
+
+    def input_files(
+        self, options: Mapping[str, Any] | None = None, other_columns: Sequence[str] = ()
+    ) -> InputFiles:
+        """A reader of files in any format, whose batches this predictor takes.
+
+        Args:
+            options: Fields of `ReadOptions`. For a job's export they override the job's own.
+            other_columns: Columns or `tf.Example` features to read too, such as labels and slices.
+        """
+        if self.schema:
+            return SchemaFiles(self.schema, options or {}, other_columns)
+        return SignatureFiles(self._signature_predictor.inputs, options or {}, other_columns)
 
     def close(self) -> None:
         """Frees the model's memory now. A later call would load it again."""
         with _lock:
             if model := _loaded.pop(self._id, None):
                 model.close()
-            self._model = None
+            self._model = self._call = None

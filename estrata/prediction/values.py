@@ -3,7 +3,7 @@
 import contextlib
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,9 +11,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from estrata.columns import cells
-from estrata.columns.arrow import Shape, cast_to_text, decode_values, is_text
-from estrata.errors import ServingError
+from estrata.columns.arrow import Shape, decoded, is_text
 from estrata.prediction.examples import serialized
+from estrata.prediction.predictor import RowError
 
 
 class Values(NamedTuple):
@@ -23,33 +23,32 @@ class Values(NamedTuple):
     starts: np.ndarray
     shapes: list[Shape]
 
-    def of_rows(self, start: int, end: int) -> np.ndarray:
+    def slice_rows(self, start: int, end: int) -> np.ndarray:
         return self.flat[self.starts[start] : self.starts[end]]
 
 
-class Reading(NamedTuple):
-    """`shape` is one row's, or None for any. `place` names a row's cell in its file."""
+class InputSpec(NamedTuple):
+    """What a model takes from one column: a named input, or a feature of a `tf.Example`."""
 
+    name: str
     dtype: np.dtype[Any]
-    shape: Shape | None
-    fills_gaps: bool  # With NaN or the empty string, where the type has one.
-    place: Callable[[int], str]
+    shape: Shape | None  # Of one row. None allows any shape.
+    fills_missing: bool  # With NaN or the empty string, where the type has one.
+
+    def error(self, row: int, problem: str) -> RowError:
+        return RowError(row, f"column {self.name!r} {problem}")
 
 
-def _listed(cell: Any, reading: Reading) -> Any:
-    """Text files write a list as JSON. Where the model takes one string, so might a user."""
+def _parse_json_list(cell: Any, spec: InputSpec) -> Any:
+    """Text files hold a list as JSON. Text such as `[1]` stays text for an input of one string."""
     if not isinstance(cell, str) or not cell.lstrip().startswith("["):
         return cell
     try:
         found = json.loads(cell)
     except (ValueError, RecursionError):
         return cell
-    takes_one = reading.shape is None or set(reading.shape) <= {1}
-    if (
-        reading.dtype.kind == "O"
-        and takes_one
-        and not all(isinstance(v, str | list) for v in found)
-    ):
+    takes_one = spec.shape is None or set(spec.shape) <= {1}
+    if spec.dtype.kind == "O" and takes_one and not all(isinstance(v, str | list) for v in found):
         return cell
     return found
 
@@ -58,20 +57,20 @@ def _as_leaf(value: Any) -> Any:
     return json.dumps(value) if isinstance(value, int | float) else value
 
 
-def _flattened(column: pa.Array, reading: Reading) -> tuple[pa.Array, list[Shape]]:
+def _flattened(column: pa.Array, spec: InputSpec) -> tuple[pa.Array, list[Shape]]:
     """The innermost values and each row's shape, with (0,) for a missing cell."""
     is_nested = pa.types.is_nested(column.type)
-    may_hold_lists = is_text(column.type) and (reading.shape != () or reading.dtype.kind != "O")
+    may_hold_lists = is_text(column.type) and (spec.shape != () or spec.dtype.kind != "O")
     if not is_nested and not (may_hold_lists and pc.match_substring(column, "[").true_count):
         return column.drop_null(), [() if v else (0,) for v in column.is_valid().to_pylist()]
     leaves: list[Any] = []
     shapes = []
     for row, cell in enumerate(column.to_pylist()):
-        cell = cell if is_nested else _listed(cell, reading)
+        cell = cell if is_nested else _parse_json_list(cell, spec)
         array = np.array([] if cell is None else cell, object)
         own = array.ravel().tolist()
         if any(isinstance(value, list | dict) for value in own):
-            raise ServingError(f"{reading.place(row)} holds uneven lists or an object.")
+            raise spec.error(row, "holds uneven lists or an object.")
         leaves += own if is_nested else map(_as_leaf, own)
         shapes.append(array.shape)
     kind = column.type
@@ -80,9 +79,9 @@ def _flattened(column: pa.Array, reading: Reading) -> tuple[pa.Array, list[Shape
     return decode_values(pa.array(leaves, kind)), shapes
 
 
-def _numbers(leaves: pa.Array, reading: Reading) -> pa.Array:
-    wanted = pa.from_numpy_dtype(np.float32 if reading.dtype == np.float16 else reading.dtype)
-    is_float = reading.dtype.kind == "f"
+def _numbers(leaves: pa.Array, spec: InputSpec) -> pa.Array:
+    wanted = pa.from_numpy_dtype(np.float32 if spec.dtype == np.float16 else spec.dtype)
+    is_float = spec.dtype.kind == "f"
     if not is_text(leaves.type):
         if pa.types.is_temporal(leaves.type):
             raise ValueError("A time has no one number.")
@@ -100,34 +99,35 @@ def _numbers(leaves: pa.Array, reading: Reading) -> pa.Array:
     return numbers.cast(wanted, safe=not is_float)
 
 
-def _converted(leaves: pa.Array, reading: Reading) -> np.ndarray:
-    if reading.dtype.kind == "O":
+def _converted(leaves: pa.Array, spec: InputSpec) -> np.ndarray:
+    if spec.dtype.kind == "O":
         is_bytes = pa.types.is_binary(leaves.type) or pa.types.is_large_binary(leaves.type)
         as_bytes = (leaves if is_bytes else cast_to_text(leaves)).cast(pa.large_binary())
         return np.asarray(as_bytes.fill_null(b"").to_numpy(zero_copy_only=False))
-    numbers = _numbers(leaves, reading)
-    if numbers.null_count and reading.dtype.kind != "f":
+    numbers = _numbers(leaves, spec)
+    if numbers.null_count and spec.dtype.kind != "f":
         raise ValueError("Only floats can be missing.")
-    return np.asarray(numbers.to_numpy(zero_copy_only=False), reading.dtype)
+    return np.asarray(numbers.to_numpy(zero_copy_only=False), spec.dtype)
 
 
-def _first_unreadable(leaves: pa.Array, reading: Reading) -> int:
+def _first_unreadable(leaves: pa.Array, spec: InputSpec) -> int:
+    """Bisects, since Arrow does not say which value it could not convert."""
     low, high = 0, len(leaves)
     while high - low > 1:
         middle = (low + high) // 2
         try:
-            _converted(leaves[low:middle], reading)
+            _converted(leaves[low:middle], spec)
             low = middle
         except (ValueError, pa.ArrowException):
             high = middle
     return low
 
 
-def _with_gaps_marked(column: pa.Array, reading: Reading) -> pa.Array:
-    """Null where a number is missing. NaN is a value to a float, but pandas' gap to the rest."""
-    if is_text(column.type) and reading.dtype.kind != "O":
+def _missing_as_null(column: pa.Array, spec: InputSpec) -> pa.Array:
+    """Marks missing numbers as null. NaN is kept for a float input, and is missing to any other."""
+    if is_text(column.type) and spec.dtype.kind != "O":
         return cells.as_text(column, cells.MISSING_VALUE)
-    if pa.types.is_floating(column.type) and reading.dtype.kind != "f":
+    if pa.types.is_floating(column.type) and spec.dtype.kind != "f":
         return pc.if_else(pc.is_nan(column), None, column)
     return column
 
@@ -135,30 +135,34 @@ def _with_gaps_marked(column: pa.Array, reading: Reading) -> pa.Array:
 def as_examples(columns: Mapping[str, Values], rows: int) -> list[bytes]:
     """A serialized `tf.Example` for each row."""
     return [
-        serialized({name: values.of_rows(row, row + 1) for name, values in columns.items()})
+        serialized({name: values.slice_rows(row, row + 1) for name, values in columns.items()})
         for row in range(rows)
     ]
 
 
-def values_of(column: pa.Array, reading: Reading) -> Values:
-    column = column.storage if isinstance(column, pa.ExtensionArray) else decode_values(column)
-    leaves, shapes = _flattened(_with_gaps_marked(column, reading), reading)
+def column_values(column: pa.Array | pa.ChunkedArray, spec: InputSpec) -> Values:
+    """Converts a column to the type of `spec`. Raises `RowError` for a cell that does not fit."""
+    if isinstance(column, pa.ChunkedArray):
+        column = column.combine_chunks()
+    column = column.storage if isinstance(column, pa.ExtensionArray) else decoded(column)
+    leaves, shapes = _flattened(_missing_as_null(column, spec), spec)
     starts = np.cumsum([0, *map(math.prod, shapes)])
     try:
-        flat = _converted(leaves, reading) if len(leaves) else np.empty(0, reading.dtype)
+        flat = _converted(leaves, spec) if len(leaves) else np.empty(0, spec.dtype)
     except (ValueError, pa.ArrowException):
-        leaf = _first_unreadable(leaves, reading)
+        leaf = _first_unreadable(leaves, spec)
         row = int(np.searchsorted(starts, leaf, "right")) - 1
-        raise ServingError(
-            f"{reading.place(row)} holds {str(leaves[leaf].as_py())[:80]!r}, but the model takes "
-            f"{'text' if reading.dtype.kind == 'O' else reading.dtype}."
-        ) from None
-    gap: Any = {"f": math.nan, "O": b""}.get(reading.dtype.kind)
-    is_fixed = reading.shape is None or -1 not in reading.shape
-    if reading.fills_gaps and gap is not None and is_fixed and (0,) in shapes:
-        shape = reading.shape or ()
+        cell, wanted = (
+            str(leaves[leaf].as_py())[:80],
+            "text" if spec.dtype.kind == "O" else spec.dtype,
+        )
+        raise spec.error(row, f"holds {cell!r}, but the model takes {wanted}.") from None
+    filler: Any = {"f": math.nan, "O": b""}.get(spec.dtype.kind)
+    is_fixed = spec.shape is None or -1 not in spec.shape
+    if spec.fills_missing and filler is not None and is_fixed and (0,) in shapes:
+        shape = spec.shape or ()
         gaps = starts[:-1][np.diff(starts) == 0]
-        flat = np.insert(flat, np.repeat(gaps, math.prod(shape)), gap)
+        flat = np.insert(flat, np.repeat(gaps, math.prod(shape)), filler)
         shapes = [found if math.prod(found) else shape for found in shapes]
         starts = np.cumsum([0, *map(math.prod, shapes)])
     return Values(flat, starts, shapes)

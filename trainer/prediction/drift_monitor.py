@@ -1,7 +1,7 @@
 """Watches rows on their way to an export, for how they differ from its training rows."""
 
 import os
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -52,11 +52,6 @@ class Watch:
         while self.kept_rows > self._most:
             self._chance /= 2
             self._kept = self._thinned(pa.concat_batches(self._kept), 0.5)
-
-    def passing(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        for rows in batches:
-            self.add(rows)
-            yield rows
 
     def _units(self, rows: pa.Table) -> Any:
         """Rows that share a key, such as one person's, are not separate evidence."""

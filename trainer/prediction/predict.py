@@ -4,23 +4,20 @@ import contextlib
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
 
 from estrata import storage
 from estrata.data.files.discovery import find_files
-from estrata.data.files.remote import fetch_beginnings
-from estrata.data.options import ReadOptions
-from estrata.data.prefetch import ahead
 from estrata.errors import JobError, suggest
 from estrata.evaluation.profile import EXPORTED
 from estrata.prediction import read_progress
+from estrata.prediction.input_files import InputBatch, SchemaFiles
 from estrata.prediction.outputs import OutputSpec
-from estrata.prediction.saved_model import SavedModel, read_record, whole_versions
-from estrata.prediction.signatures import SignatureCall
-from estrata.prediction.sources import open_source
+from estrata.prediction.saved_model import read_record, whole_versions
+from estrata.prediction.saved_model_predictor import SavedModelPredictor
 from estrata.progress import Progress
 from trainer.data.exports import export_schema
 from trainer.prediction import tables
@@ -53,6 +50,35 @@ def find_export(path: str) -> str:
     raise JobError(f"{path} is not a SavedModel, a folder of versions or a finished job folder.")
 
 
+def _require_room(output: str, paths: Sequence[str], predictor: SavedModelPredictor) -> None:
+    """Raises unless `output` is new, or holds earlier predictions."""
+    if predictor.schema:
+        require_room_for_predictions(output, paths, read_record(predictor.path) or {})
+    elif output != "-":
+        names = sorted(predictor.signature.outputs)
+        require_replaceable(
+            output, "a file of predictions", lambda path: column_names(path) == names, paths
+        )
+
+
+def _predictions(
+    predictor: SavedModelPredictor, batches: Iterable[InputBatch], warn: Callable[[str], None]
+) -> Iterator[pa.RecordBatch]:
+    """For a job's export, ends with warnings about columns that differ from its training rows."""
+    export_dir, watch = predictor.path, None
+    if predictor.schema:
+        watch = Watch(export_dir, export_schema(export_dir), _WATCHED_ROWS)
+    for batch in batches:
+        if watch:
+            watch.add(batch.rows)
+        yield batch.predict(predictor.predict_columns)
+    changes = watch.changes(of_distributions=False) if watch else []
+    for change in changes[:_MOST_WARNINGS]:
+        warn(f"Warning: {change}.")
+    if len(changes) > _MOST_WARNINGS:
+        warn(f"`estrata drift` lists {len(changes) - _MOST_WARNINGS:,} more such columns.")
+
+
 def predict(
     model_path: str,
     data: Sequence[str],
@@ -62,52 +88,34 @@ def predict(
     signature: str | None = None,
     copies_keys: bool = True,
 ) -> int:
-    """`copies_keys` is whether the key and any partition columns come before the predictions."""
+    """Writes a prediction for each row of the files, and returns their number.
+
+    With `copies_keys`, the key and any partition columns come before the predictions.
+    """
     paths = find_files(data)
-    fetch_beginnings(paths)
     progress = Progress(read_progress.TITLE, read_progress.total_bytes(paths))
-
-    def write(batches: Iterable[pa.RecordBatch], spec: OutputSpec | None = None) -> int:
-        if spec and not copies_keys:
-            batches = (batch.select(spec.schema.names) for batch in batches)
-        is_on_screen = output == "-" and sys.stdout.isatty()
-        with contextlib.nullcontext() if is_on_screen else progress:
-            return tables.write_output(output, batches)
-
+    notes: list[str] = []  # Shown once the progress bar has gone.
+    spec: OutputSpec | None
     may_be_search = storage.is_folder(model_path) and not read_result(model_path)
     if may_be_search and (index := read_index(model_path)):
         if signature:
             raise JobError("--signature needs one model, not a search's folder.")
-        learnt_from = [source.path for source in index.sources["train"]]
-        require_room_for_predictions(output, [*paths, *learnt_from], {})
-        notes: list[str] = []  # Until the line of progress has gone.
-        routed = routed_predictions(model_path, index, paths, options, notes.append, progress)
-        written = write(routed, index.table.output_spec)
-        for note in notes:
-            warn(note)
-        return written
-    export_dir = find_export(model_path)
-    if signature or not (record := read_record(export_dir)):
-        call = SignatureCall(SavedModel(export_dir), signature)
-        if output != "-":
-            require_replaceable(
-                output, "a file of predictions", lambda p: column_names(p) == call.outputs, paths
-            )
-        files = [open_source(path, ReadOptions(**options)).file for path in paths]
-        for file in files:
-            call.inputs.check(file, warn)
-        return write(call.on_files(files, progress))
-    schema = export_schema(export_dir)
-    require_room_for_predictions(output, paths, record)
-    model, watch = SavedModel(export_dir), Watch(export_dir, schema, _WATCHED_ROWS)
-    batches = watch.passing(tables.read_all(schema, paths, options, progress, schema.coded_text))
-    spec = schema.output_spec
-    written = write((tables.predictions(spec, model, rows) for rows in ahead(batches)), spec)
-    changes = watch.changes(of_distributions=False)
-    for change in changes[:_MOST_WARNINGS]:
-        warn(f"Warning: {change}.")
-    if len(changes) > _MOST_WARNINGS:
-        warn(f"`estrata drift` lists {len(changes) - _MOST_WARNINGS:,} more such columns.")
+        training_files = [source.path for source in index.sources["train"]]
+        require_room_for_predictions(output, [*paths, *training_files], {})
+        spec = index.table.output_spec
+        predicted = routed_predictions(model_path, index, paths, options, notes.append, progress)
+    else:
+        predictor = SavedModelPredictor(find_export(model_path), signature)
+        _require_room(output, paths, predictor)
+        batches = predictor.input_files(options).read(paths, progress, warn)
+        spec, predicted = predictor.output_spec, _predictions(predictor, batches, notes.append)
+    if spec and not copies_keys:
+        predicted = (batch.select(spec.schema.names) for batch in predicted)
+    is_on_screen = output == "-" and sys.stdout.isatty()
+    with contextlib.nullcontext() if is_on_screen else progress:
+        written = tables.write_output(output, predicted)
+    for note in notes:
+        warn(note)
     return written
 
 
@@ -130,8 +138,6 @@ def watch_files(
             "with. Exports of estrata 0.1.0 and of a search's partitions have none. Train the "
             "model again with `estrata run`."
         )
-    paths = find_files(data)
-    fetch_beginnings(paths)
-    for rows in tables.read_all(schema, paths, options):
-        watch.add(rows)
+    for batch in SchemaFiles(schema, options).read(find_files(data)):
+        watch.add(batch.rows)
     return watch

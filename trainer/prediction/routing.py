@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from estrata.data.prefetch import ahead
-from estrata.prediction.saved_model import SavedModel
+from estrata.prediction.input_files import SchemaFiles
+from estrata.prediction.saved_model_predictor import SavedModelPredictor
 from estrata.progress import Progress
-from trainer.prediction import tables
 from trainer.runs.partitions import (
     Key,
     SearchIndex,
@@ -34,24 +33,26 @@ def routed_predictions(
     """A row whose partition has no model keeps its place, with empty predictions."""
     schema, spec, keys = index.table, index.table.output_spec, index.partition_columns
     known = [column.name for column in (*schema.features, schema.key) if column]
-    placing = [column for column in keys if column.name not in known]
-    to_read = schema.model_copy(update={"features": (*schema.features, *placing)})
+    extras = tuple(column for column in keys if column.name not in known)
+    files = SchemaFiles(
+        schema.model_copy(update={"extras": extras}), options, [column.name for column in keys]
+    )
     copied = [column.name for column in (schema.key, *keys) if column]
 
     @functools.lru_cache(_MODELS_IN_MEMORY)
-    def model_of(key: Key) -> SavedModel | None:
+    def predictor_for(key: Key) -> SavedModelPredictor | None:
         folder = partition_folder(job_dir, key)
         is_done = partition_result(folder)["status"] == "done"
-        return SavedModel(os.path.join(folder, "model")) if is_done else None
+        return SavedModelPredictor(os.path.join(folder, "model")) if is_done else None
 
     stored_keys = {key: index.keys[own[0]] for key, own in group_by_partition(index.key_rows, keys)}
     unserved = 0
-    for rows in ahead(tables.read_all(to_read, paths, options, progress)):
+    for rows, _ in files.read(paths, progress):
         places, pieces = np.full(rows.num_rows, -1), []
         for key, own in group_by_partition(rows, keys):
-            if model := model_of(stored_keys.get(key, key)):
+            if predictor := predictor_for(stored_keys.get(key, key)):
                 places[own] = places.max() + 1 + np.arange(len(own))
-                pieces.append(spec.columns(model.run_rows(rows.take(own))))
+                pieces.append(spec.columns(predictor(rows.take(own))))
         unserved += int((places < 0).sum())
         predicted = pa.Table.from_batches(pieces, spec.schema)
         predicted = predicted.take(pa.array(places, mask=places < 0))

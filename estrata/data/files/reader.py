@@ -226,8 +226,7 @@ class Table:
 
     @classmethod
     def with_labels(cls, schema: TableSchema, path: str) -> "Table":
-        maps = {label.name: schema.label_map for label in schema.labels}
-        return cls(open_file(path, schema.read_options), schema.columns, maps)
+        return cls(open_file(path, schema.read_options), schema.columns, schema.value_maps)
 
     def _unused(self, rows: pa.RecordBatch) -> list[pa.Array]:
         used = set(self._names.values())

@@ -9,10 +9,10 @@ from estrata.data.files.discovery import open_copyable
 from estrata.data.files.formats import Split
 from estrata.data.options import ReadOptions
 from estrata.errors import DataError, ServingError
+from estrata.prediction.input_files import SchemaFiles
 from tests.estrata.data.test_formats import rows_of, saved
 from trainer.data.preparation.inference import infer_schema
 from trainer.job import validate
-from trainer.prediction.tables import read_all
 
 POINTS = "price,litres,y\n" + "".join(f"1.{410 + i},{10 + i}.25,{i}.5\n" for i in range(30))
 COMMAS = "price,litres,y\n" + "".join(f'"1,{410 + i}","{10 + i},25","{i},5"\n' for i in range(30))
@@ -23,8 +23,9 @@ def predicted_rows(folder, content, training=POINTS, data=(), **options):
     path = str(saved(folder / "train.csv", training))
     schema = infer_schema(validate({"data": {"train": path, "label": "y", **dict(data)}}), [path])
     paths = [str(saved(folder / name, content)) for name in ("new.csv", "also.csv")]
-    together = pa.Table.from_batches(read_all(schema, paths, options)).to_pylist()
-    alone = pa.Table.from_batches(read_all(schema, paths[:1], options)).to_pylist()
+    files = SchemaFiles(schema, options)
+    together = [row for rows, _ in files.read(paths) for row in rows.to_pylist()]
+    alone = [row for rows, _ in files.read(paths[:1]) for row in rows.to_pylist()]
     assert together == alone * 2
     return [list(row.values()) for row in alone]
 

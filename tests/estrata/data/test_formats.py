@@ -23,10 +23,10 @@ from estrata.data.files.discovery import find_files, open_file
 from estrata.data.files.formats import Split
 from estrata.data.options import ReadOptions
 from estrata.errors import DataError
+from estrata.prediction.input_files import SchemaFiles
 from trainer.data.preparation.inference import infer_schema
 from trainer.data.schema import Schema
 from trainer.job import validate
-from trainer.prediction.tables import read_all
 
 ROWS = [{"city": ["New York", "Oslo"][i % 2], "x": i + 0.5, "y": i / 4} for i in range(30)]
 FRAME = pd.DataFrame(ROWS)
@@ -242,7 +242,8 @@ def predicted_rows(path, second_line, **options):
     content = CSV.replace(b"\n", f"\n{second_line}\n".encode(), 1)
     features = (KINDS["category"](name="city"), KINDS["number"](name="x"))
     schema = Schema(task="regression", features=features, labels=(KINDS["number"](name="y"),))
-    return sum(map(len, read_all(schema, [str(saved(path, content))], options)))
+    batches = SchemaFiles(schema, options).read([str(saved(path, content))])
+    return sum(len(rows) for rows, _ in batches)
 
 
 @pytest.mark.parametrize("line", [",kg,m/s", ",-,EUR", "(name),[furlong],[-]", "----,---,---"])
@@ -295,7 +296,8 @@ def test_a_file_of_one_column_may_hold_commas(tmp_path, lines):
     path = saved(tmp_path / "rows.txt", "\n".join(["review", *lines]))
     labels = (KINDS["number"](name="y"),)
     schema = Schema(task="regression", features=(KINDS["text"](name="review"),), labels=labels)
-    assert [v for rows in read_all(schema, [str(path)], {}) for v in rows[0].to_pylist()] == lines
+    batches = SchemaFiles(schema, {}).read([str(path)])
+    assert [v for rows, _ in batches for v in rows[0].to_pylist()] == lines
 
 
 NESTED = [
@@ -355,7 +357,7 @@ def test_the_client_reads_the_fields_of_a_struct(tmp_path):
     from serving import client
 
     path = saved(tmp_path / "rows.parquet", NESTED_FILES["rows.parquet"])
-    rows = client._read(str(path), dict.fromkeys(["user.age", "x"]))
+    rows = client._read(str(path), ["user.age", "x"])
     assert rows.select(["user.age", "x"]).to_pylist() == only("user.age", "x")
 
 

@@ -14,11 +14,10 @@ import pyarrow.parquet
 import pytest
 import tensorflow as tf
 
-from estrata.data.files.discovery import find_files, open_copyable
+from estrata.data.files.discovery import find_files, open_copyable, open_serialized
 from estrata.data.files.formats import Split
 from estrata.data.options import ReadOptions
 from estrata.errors import DataError
-from estrata.prediction.sources import columns_of, open_source
 from tests.estrata.data.test_formats import FRAME, ROWS, avro, rows_of, saved, tfrecords
 
 TIMES = [
@@ -123,7 +122,7 @@ def test_zlib_records_are_sampled_and_predicted_and_a_cut_file_is_refused(tmp_pa
     copy = tf.data.TFRecordDataset(str(copy_of_records(path, tmp_path, step=13)), "ZLIB")
     assert list(copy.as_numpy_iterator()) == records[::13]
     joined = saved(tmp_path / "joined", path.read_bytes() * 2)
-    (batch,) = open_source(str(joined), ReadOptions()).file.read(Split())
+    (batch,) = open_serialized(str(joined), ReadOptions()).read(Split())
     assert batch.cells[0].to_pylist() == records * 2
     with pytest.raises(DataError, match="cut is truncated"):
         rows_of(saved(tmp_path / "cut", path.read_bytes()[:-2]), ignore="noise")
@@ -143,8 +142,8 @@ def test_the_feature_lists_of_a_sequence_example_are_columns(tmp_path):
     row = rows_of(path)[1]
     np.testing.assert_array_equal(row["point"], [1.5, 0, 1.5, 1, *[np.nan] * 4])
     assert (row["item"], row["word"]) == ("[1, 2]", '["a", "b"]')
-    file = open_source(path, ReadOptions()).file
-    columns = columns_of(file, next(file.read(Split())), ["item", "y"])
+    file = open_serialized(path, ReadOptions())
+    columns = file.features(next(file.read(Split())), ["item", "y"])
     assert [values[1].as_py() for values in columns.values()] == [[1, 2], [0.25]]
 
 

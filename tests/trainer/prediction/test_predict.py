@@ -101,7 +101,7 @@ def test_a_long_file_tells_how_far_it_is_read(tmp_path, name):
     pd.DataFrame({"x": numbers}).to_csv(tmp_path / name, index=False)
     file = open_file(str(tmp_path / name), ReadOptions())
     batches = (data for _, data in file.chunks(formats.Split(), 100_000))
-    rows = (pa.record_batch({"x": data.split()}) for data in batches)
+    rows = ((pa.record_batch({"x": data.split()}),) for data in batches)
     done = np.cumsum([size for _, size in read_progress.with_bytes(rows, file)])
     shares = done / (tmp_path / name).stat().st_size
     np.testing.assert_allclose(shares, np.linspace(0.1, 1, len(shares)), atol=0.2)

@@ -1,0 +1,185 @@
+"""Reads files of any format as batches for a model, with other columns such as labels.
+
+`SavedModelPredictor.input_files` chooses between the two classes here.
+"""
+
+import abc
+import bisect
+import itertools
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import pyarrow as pa
+
+from estrata.columns.arrow import Rows, match_names
+from estrata.columns.kinds import Category
+from estrata.data.files import reader, small_files
+from estrata.data.files.discovery import open_serialized
+from estrata.data.files.formats import RawBatch, Split
+from estrata.data.files.remote import fetch_beginnings
+from estrata.data.options import ReadOptions
+from estrata.data.prefetch import ahead
+from estrata.data.table_schema import TableSchema
+from estrata.errors import DataError
+from estrata.prediction.inputs import SignatureInputs
+from estrata.prediction.predictor import RowError
+from estrata.prediction.read_progress import total_bytes, with_bytes
+from estrata.prediction.signature_table import SignatureTable
+from estrata.progress import Progress
+
+T = TypeVar("T")
+
+
+class InputBatch(NamedTuple):
+    """Rows for a predictor. `place(row)` names one of them, such as "rows.csv, line 12"."""
+
+    rows: pa.RecordBatch
+    place: Callable[[int], str]
+
+    def predict(self, predictor: Callable[[Rows], T]) -> T:
+        """Calls the predictor on the rows. An error about one row names its file and line."""
+        try:
+            return predictor(self.rows)
+        except RowError as error:
+            raise DataError(f"{self.place(error.row)}: {error.problem}") from None
+
+
+def _input_batch(parts: Sequence[tuple[str, RawBatch]]) -> InputBatch:
+    """Joins batches, each given with the path of its file."""
+    batches = [batch.cells for _, batch in parts]
+    starts = [0, *itertools.accumulate(map(len, batches))]
+
+    def place(row: int) -> str:
+        number = bisect.bisect_right(starts, row) - 1
+        path, batch = parts[number]
+        return f"{path}, {batch.place(row - starts[number])}"
+
+    return InputBatch(pa.concat_batches(batches) if batches[1:] else batches[0], place)
+
+
+class InputFiles(abc.ABC):
+    """How a model's files are read. It can be pickled to a Beam worker."""
+
+    @abc.abstractmethod
+    def open(self, path: str) -> Any:
+        """Returns a table, whose `file` is the `Format`. Raises if a needed column is absent."""
+
+    @abc.abstractmethod
+    def open_all(self, paths: Sequence[str], warn: Callable[[str], None]) -> list[Any]:
+        """Opens each file, and checks what `open` alone does not."""
+
+    @abc.abstractmethod
+    def _read(self, table: Any, split: Split) -> Iterator[RawBatch]: ...
+
+    def read_split(self, table: Any, split: Split = Split()) -> Iterator[InputBatch]:
+        """Reads a part of one table, or by default all of it. No batch is empty."""
+        for batch in self._read(table, split):
+            if batch.cells.num_rows:
+                yield _input_batch([(table.file.path, batch)])
+
+    def read_small_files(self, tables: Sequence[Any]) -> Iterator[InputBatch]:
+        """Reads a bundle of small files, perhaps several to a batch."""
+        return itertools.chain.from_iterable(map(self.read_split, tables))
+
+    def read(
+        self,
+        paths: Sequence[str],
+        progress: Progress | None = None,
+        warn: Callable[[str], None] = warnings.warn,
+    ) -> Iterator[InputBatch]:
+        """Checks the files at once. Then reads them in order, one batch ahead of the caller.
+
+        `progress` is advanced by rows and by bytes.
+        """
+        fetch_beginnings(paths)
+        tables = self.open_all(paths, warn)
+        return ahead(self._read_all(tables, paths, progress or Progress("")))
+
+    def _read_all(
+        self, tables: Sequence[Any], paths: Sequence[str], progress: Progress
+    ) -> Iterator[InputBatch]:
+        is_empty = True
+        for bundle in small_files.bundles(paths):
+            first, *more = own = tables[bundle.start : bundle.stop]
+            sized: Iterable[tuple[InputBatch, int]]
+            if more:
+                sized = zip(self.read_small_files(own), itertools.repeat(0))
+            else:
+                sized = with_bytes(self.read_split(first), first.file)
+            for batch, size in sized:
+                is_empty = False
+                progress.advance(batch.rows.num_rows, size)
+                yield batch
+            if more:
+                progress.advance(0, total_bytes(paths[bundle.start : bundle.stop]))
+        if is_empty:
+            raise DataError(f"{paths[0]} has no rows.")
+
+
+def _keeps_blank_rows(table: reader.Table) -> bool:
+    """In a file with no other column than the model's, a row of empty cells is a row to predict."""
+    return len([name for name in table.file.names if name]) == len(table.columns)
+
+
+class SchemaFiles(InputFiles):
+    """For a job's export: each column is read as training read it, and the key if a file has it.
+
+    A column of `other_columns` that the job did not know is read as text.
+    """
+
+    def __init__(
+        self, schema: TableSchema, options: Mapping[str, Any], other_columns: Sequence[str] = ()
+    ) -> None:
+        self._schema, self._options = schema, options
+        known = {column.name: column for column in schema.columns}
+        self._columns = {column.name: column for column in schema.features}
+        self._columns |= {name: known.get(name) or Category(name=name) for name in other_columns}
+        self._dictionary_encoded = schema.coded_text - set(other_columns)
+
+    def open(self, path: str) -> reader.Table:
+        file, key = reader.open_for(self._schema, path, self._options), self._schema.key
+        keys = {key.name: key} if key and match_names([key.name], file.names) else {}
+        return reader.Table(file, list((keys | self._columns).values()), self._schema.value_maps)
+
+    def open_all(self, paths: Sequence[str], warn: Callable[[str], None]) -> list[reader.Table]:
+        tables = list(map(self.open, paths))
+        if len({len(table.columns) for table in tables}) > 1:
+            raise DataError("Some of the files have the key column and some do not.")
+        return tables
+
+    def _read(self, table: reader.Table, split: Split) -> Iterator[RawBatch]:
+        return table.read(split, _keeps_blank_rows(table), self._dictionary_encoded)
+
+    def read_small_files(self, tables: Sequence[reader.Table]) -> Iterator[InputBatch]:
+        for reads in small_files.read_together(tables, _keeps_blank_rows):
+            batch = _input_batch([(tables[number].file.path, raw) for number, raw in reads])
+            if batch.rows.num_rows:
+                yield batch
+
+
+class SignatureFiles(InputFiles):
+    """For any other model: cells stay as the file holds them, and the signature gives the types."""
+
+    def __init__(
+        self, inputs: SignatureInputs, options: Mapping[str, Any], other_columns: Sequence[str] = ()
+    ) -> None:
+        self._inputs, self._options = inputs, ReadOptions(**options)
+        self._other_columns = other_columns
+
+    def open(self, path: str) -> SignatureTable:
+        file = open_serialized(path, self._options)
+        return SignatureTable(file, self._inputs, self._other_columns)
+
+    def open_all(self, paths: Sequence[str], warn: Callable[[str], None]) -> list[SignatureTable]:
+        tables = list(map(self.open, paths))
+        for table in tables:
+            if absent := table.absent_features:
+                warn(
+                    f"{table.file.path} has no column for {absent}, which the model takes as "
+                    "missing."
+                )
+        return tables
+
+    def _read(self, table: SignatureTable, split: Split) -> Iterator[RawBatch]:
+        return table.read(split)
