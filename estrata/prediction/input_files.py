@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import pyarrow as pa
 
-from estrata.columns.arrow import Rows, match_names
+from estrata.columns.arrow import match_names
 from estrata.columns.kinds import Category
 from estrata.data.files import reader, small_files
 from estrata.data.files.discovery import open_serialized
@@ -27,6 +27,7 @@ from estrata.prediction.predictor import RowError
 from estrata.prediction.read_progress import total_bytes, with_bytes
 from estrata.prediction.signature_table import SignatureTable
 from estrata.progress import Progress
+from estrata.types import Rows
 
 T = TypeVar("T")
 

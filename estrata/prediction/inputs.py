@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from estrata.columns.arrow import Rows, Shape, columns_for, match_names, numpy_type, row_shape
+from estrata.columns.arrow import Shape, columns_for, match_names, numpy_type, row_shape
 from estrata.data.files.copyable import RECORD
 from estrata.errors import DataError
 from estrata.prediction.examples import Features
 from estrata.prediction.values import InputSpec, Values, as_examples, column_values
+from estrata.types import Rows
 
 
 def _shape_to_feed(found: Shape, wanted: Shape | None) -> Shape | None:

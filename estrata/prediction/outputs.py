@@ -12,7 +12,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from estrata.columns.arrow import Rows, match_names, row_shape
+from estrata.columns.arrow import cast_to_text, decode_values, match_names, row_shape
+from estrata.types import Rows
 
 OUTPUT_SPEC = "output_spec"  # The output of the spellings signature that holds it, as JSON.
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")

@@ -5,8 +5,8 @@ from typing import TypeAlias
 
 import numpy as np
 
-from estrata.columns.arrow import Rows
 from estrata.errors import DataError
+from estrata.types import Rows
 
 # A model's outputs by name. Each array has one entry for each row, along its first axis.
 Outputs: TypeAlias = Mapping[str, np.ndarray]

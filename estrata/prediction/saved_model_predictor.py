@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from estrata.columns.arrow import Rows
 from estrata.data.table_schema import TableSchema
 from estrata.prediction.examples import parsed_inputs
 from estrata.prediction.input_files import InputFiles, SchemaFiles, SignatureFiles
@@ -18,6 +17,7 @@ from estrata.prediction.outputs import OutputSpec, as_columns
 from estrata.prediction.row_calls import empty_outputs
 from estrata.prediction.saved_model import DEFAULT_SIGNATURE, SavedModel, read_record
 from estrata.prediction.signatures import SignaturePredictor, choose_signature
+from estrata.types import Rows
 
 _lock = threading.Lock()
 # Beam unpickles a predictor once for each of a worker's threads. Those copies share one model.

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from estrata.columns.arrow import Rows
 from estrata.errors import JobError, suggest
 from estrata.prediction.examples import Features
 from estrata.prediction.inputs import SignatureInputs
@@ -15,6 +14,7 @@ from estrata.prediction.row_calls import Arrays, RowCalls, Run, concatenate, emp
 from estrata.prediction.saved_model import DEFAULT_SIGNATURE, SavedModel, cause_of
 from estrata.prediction.values import Values
 from estrata.process.lazy import tf
+from estrata.types import Rows
 
 _BATCH_SIZE = 256  # Small enough for a model of images.
 

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from estrata.columns import cells
-from estrata.columns.arrow import Shape, decoded, is_text
+from estrata.columns.arrow import Shape, cast_to_text, decode_values, is_text
 from estrata.prediction.examples import serialized
 from estrata.prediction.predictor import RowError
 
@@ -144,7 +144,7 @@ def column_values(column: pa.Array | pa.ChunkedArray, spec: InputSpec) -> Values
     """Converts a column to the type of `spec`. Raises `RowError` for a cell that does not fit."""
     if isinstance(column, pa.ChunkedArray):
         column = column.combine_chunks()
-    column = column.storage if isinstance(column, pa.ExtensionArray) else decoded(column)
+    column = column.storage if isinstance(column, pa.ExtensionArray) else decode_values(column)
     leaves, shapes = _flattened(_missing_as_null(column, spec), spec)
     starts = np.cumsum([0, *map(math.prod, shapes)])
     try:
