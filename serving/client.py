@@ -37,7 +37,7 @@ from serving.transports import Grpc, Rest
 
 T = TypeVar("T")
 Data: TypeAlias = pd.DataFrame | str | os.PathLike[str]
-_PLAIN_NUMBER = Spelling(is_time=False, learnt=".", missing=MISSING_VALUE)
+_PLAIN_NUMBER = Spelling(False, ".", MISSING_VALUE)  # Not a time; a decimal point.
 _RETRIED = ("UNAVAILABLE", "DEADLINE_EXCEEDED")
 
 
