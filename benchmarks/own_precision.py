@@ -20,9 +20,9 @@ from estrata.data.arrow_files import read_arrow
 from estrata.data.reserved import ROW_ID
 from estrata.lifecycle.evaluator.accumulators import Accumulators, BatchTensors, Totals
 from estrata.lifecycle.evaluator.weighting import estimate
-from estrata.sampling.draw import Drawing, Request
 from estrata.sampling.layout import divide
 from estrata.sampling.strata import SampleFile, Stratum, drawn_strata
+from estrata.sampling.survey import SampleOptions, Survey
 from tests import draws, support
 
 ROWS, SIZE, STEPS = 160_000, 5000, 2000
@@ -72,8 +72,8 @@ class Scorer:
 
 def estimates(scorer: Scorer, data: Path, seed: int, count: int) -> Iterator[dict[str, Any]]:
     """The first is of the draw that the command makes with this seed."""
-    request = Request(SIZE, label="y", seed=seed)
-    parts, scheme = Drawing.plan([str(data)], str(data.parent / "fit"), request).fit([])
+    request = SampleOptions(SIZE, label="y", seed=seed)
+    parts, scheme = Survey.plan([str(data)], request, str(data.parent / "fit")).run([])
     rows = pa.Table.from_batches(map(read_arrow, parts))
     ids, strata = rows[ROW_ID].to_numpy(), scheme.assign(rows)
     for draw in range(count):

@@ -17,7 +17,7 @@ from benchmarks.estimators import fresh_model_dir
 from examples.flights import write_demo
 from tests.support import ESTRATA, estrata, run
 from trainer.data.manifest import Prepared
-from trainer.data.stored import Stored, record_type
+from trainer.data.stored import EncodedRows, record_type
 from trainer.job import load_job
 from trainer.model.encoding import Columns, Encoder, as_arrays, as_tensors
 from trainer.model.network import Network
@@ -38,7 +38,7 @@ def set_up(folder: Path) -> list[int]:
     encoder = Encoder(manifest.table, manifest.statistics)
     network = Network.of(encoder, plan, 1)
     *columns, labels = as_arrays(
-        Stored(np.fromfile(prepared.shard(0), record_type(manifest.table)))
+        EncodedRows(np.fromfile(prepared.shard(0), record_type(manifest.table)))
     )
     inputs = encoder.inputs(Columns(*as_tensors(columns)))
     widths = [encoder.input_count * plan.embedding_size, *plan.hidden_units, 1]

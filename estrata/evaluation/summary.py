@@ -173,7 +173,7 @@ def summarise(config: EvalConfig, figures: Mapping[FigureKey, Any]) -> dict[str,
             summary["baseline"]["metrics"] |= _prefixed(prefix, own["baseline"]["metrics"])
     for column, values in by_prefix[config.prefix(first)]["slices"].items():
         edges = config.bin_edges.get(column)
-        order = functools.partial(bins.place_of, edges=edges) if edges else str
+        order = functools.partial(bins.bin_index, edges=edges) if edges else str
         summary["slices"][column] = {
             value: _merged_slice({p: own["slices"][column][value] for p, own in by_prefix.items()})
             for value in sorted(values, key=order)

@@ -7,7 +7,10 @@ from estrata.types import Floats
 
 
 def ideal_sizes(counts: Floats, demand: Floats, floors: Floats, size: int) -> Floats:
-    """Sizes in proportion to `demand`, held between each floor and count, that sum to `size`."""
+    """Returns fractional sizes that sum to `size`, in proportion to `demand`.
+
+    Each size is kept between its stratum's floor and its row count.
+    """
     if counts.sum() <= size:
         return counts
     floors = np.minimum(floors, counts)
@@ -23,7 +26,7 @@ def ideal_sizes(counts: Floats, demand: Floats, floors: Floats, size: int) -> Fl
 
 
 def allocate(counts: Floats, demand: Floats, floors: Floats, size: int) -> NDArray[np.int64]:
-    """Whole sizes that sum to exactly `size`, or to every row if there are fewer.
+    """Returns whole sizes that sum to exactly `size`, or to every row if there are fewer.
 
     Floors that do not fit are lowered, but never below one row: every row must keep a chance.
     """

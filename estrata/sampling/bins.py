@@ -1,4 +1,4 @@
-"""The ranges into which a slice column of many numbers or times is cut."""
+"""The values of a slice column. One with many numbers or times is cut into ranges."""
 
 import datetime
 import itertools
@@ -32,45 +32,45 @@ def _rounded(edges: Floats, gap: float, is_time: bool) -> Floats:
     return np.array([round(float(edge), digits) for edge in edges])
 
 
-def edges_of(values: pa.Array | pa.ChunkedArray, weights: Floats) -> tuple[float, ...]:
-    """Round numbers near the quintiles. Each is the top of its bin."""
+def fit_edges(values: pa.Array | pa.ChunkedArray, weights: Floats) -> tuple[float, ...]:
+    """Returns round numbers near the quintiles. Each is the upper end of its bin."""
     numbers = as_floats(values)
     known = np.isfinite(numbers)
-    distinct, places = np.unique(numbers[known], return_inverse=True)
+    distinct, indices = np.unique(numbers[known], return_inverse=True)
     if len(distinct) < 2:
         return tuple(distinct.tolist()) or (0.0,)
-    shares = np.cumsum(np.bincount(places, weights[known])) / weights[known].sum()
+    shares = np.cumsum(np.bincount(indices, weights[known])) / weights[known].sum()
     cuts = np.searchsorted(shares, np.arange(1, _BINS) / _BINS)
     edges = distinct[np.unique(np.minimum(cuts, len(distinct) - 2))]
     gap = np.diff(np.unique([distinct[0], *edges, distinct[-1]])).min()
     rounded = _rounded(edges, gap, pa.types.is_timestamp(values.type))
     # A value that many rows share must stay in its bin.
-    is_common = np.bincount(places)[np.searchsorted(distinct, edges)] > len(places) / 20
+    is_common = np.bincount(indices)[np.searchsorted(distinct, edges)] > len(indices) / 20
     return tuple(np.unique(np.where(is_common, edges, rounded)).tolist())
 
 
-def _spelt(edge: float, is_time: bool) -> str:
+def _format_edge(edge: float, is_time: bool) -> str:
     if not is_time:
         return repr(edge).removesuffix(".0")
     time = datetime.datetime(1970, 1, 1) + datetime.timedelta(seconds=edge)
     return time.isoformat(" ").removesuffix(" 00:00:00")
 
 
-def names_of(edges: Sequence[float], is_time: bool) -> list[str]:
-    """In order, and then that of the missing."""
-    spelt = [_spelt(edge, is_time) for edge in edges]
-    between = [f"over {low}, up to {high}" for low, high in itertools.pairwise(spelt)]
-    return [f"up to {spelt[0]}", *between, f"over {spelt[-1]}", MISSING]
+def bin_names(edges: Sequence[float], is_time: bool) -> list[str]:
+    """Returns the bins' names in order, and last the name for missing values."""
+    shown = [_format_edge(edge, is_time) for edge in edges]
+    between = [f"over {low}, up to {high}" for low, high in itertools.pairwise(shown)]
+    return [f"up to {shown[0]}", *between, f"over {shown[-1]}", MISSING]
 
 
-def place_of(name: str, edges: Sequence[float]) -> int:
-    """Where a bin comes, whether it is of numbers or of times."""
-    names = names_of(edges, is_time=False)
-    return (names if name in names else names_of(edges, is_time=True)).index(name)
+def bin_index(name: str, edges: Sequence[float]) -> int:
+    """Returns the index of a bin's name, whether the column holds numbers or times."""
+    names = bin_names(edges, is_time=False)
+    return (names if name in names else bin_names(edges, is_time=True)).index(name)
 
 
 def binned(values: pa.Array | pa.ChunkedArray, edges: Sequence[float]) -> pa.Array:
-    """The name of each value's bin."""
+    """Returns the name of each value's bin."""
     numbers = as_floats(values)
-    places = np.where(np.isnan(numbers), len(edges) + 1, np.searchsorted(edges, numbers))
-    return pa.array(names_of(edges, pa.types.is_timestamp(values.type))).take(places)
+    indices = np.where(np.isnan(numbers), len(edges) + 1, np.searchsorted(edges, numbers))
+    return pa.array(bin_names(edges, pa.types.is_timestamp(values.type))).take(indices)

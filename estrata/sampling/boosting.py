@@ -1,8 +1,9 @@
-"""Gradient-boosted oblivious trees, a forest for each fold. Pure NumPy.
+"""Gradient-boosted oblivious trees, with a forest for each fold. Pure NumPy.
 
-All the nodes at one depth of an oblivious tree ask the same question (Prokhorenkova et al.,
-"CatBoost", 2018), so the answers spell a leaf's number and a graph needs no branch to serve it.
-Splits and leaves take Newton steps (Chen and Guestrin, "XGBoost", 2016).
+All the nodes at one depth of an oblivious tree share one split, here called a question
+(Prokhorenkova et al., "CatBoost", 2018). The answers are the bits of a leaf's number, so a graph
+needs no branch to serve the tree. Splits and leaves take Newton steps (Chen and Guestrin,
+"XGBoost", 2016).
 """
 
 import functools
@@ -26,7 +27,7 @@ _CHUNK_CELLS = 2**17
 _ROW_SHARE, _MOST_ROWS = 0.6, 6000
 _COLUMN_SHARE, _FEWEST_COLUMNS, _MOST_COLUMNS = 0.6, 4, 20
 
-Places = NDArray[np.intp]
+Indices = NDArray[np.intp]
 
 
 class Forest(NamedTuple):
@@ -39,8 +40,8 @@ class Forest(NamedTuple):
     leaves: Reals  # [trees * LEAVES, outputs], to add up.
 
 
-def outputs_of(forest: Forest, values: Reals) -> Reals:
-    """[rows, outputs], from [columns, rows] values as `boost` takes them."""
+def predict(forest: Forest, values: Reals) -> Reals:
+    """Returns [rows, outputs], from [columns, rows] values as `boost` takes them."""
     trees, width = forest.questions.shape[1], forest.leaves.shape[1]
     first_leaves = np.arange(trees)[:, None] * LEAVES
     found = np.empty((values.shape[1], width), np.float32)
@@ -52,8 +53,8 @@ def outputs_of(forest: Forest, values: Reals) -> Reals:
     return found
 
 
-def _cuts(values: Reals) -> Reals:
-    """The upper ends of bins, halfway between two values. The missing have a bin of their own."""
+def _bin_edges(values: Reals) -> Reals:
+    """Returns the bins' upper ends, halfway between values. Missing values get their own bin."""
     known = np.sort(values[values > -np.inf])
     distinct = np.unique(known)
     most = int(np.clip(len(values) // _ROWS_PER_BIN, _FEWEST_BINS, _MOST_BINS))
@@ -65,22 +66,22 @@ def _cuts(values: Reals) -> Reals:
     return np.concatenate([missing, distinct[below] / 2 + distinct[below + 1] / 2, [np.inf]])
 
 
-class _Binned:
-    """A question for each bin: of a quantity, "this bin or lower?", and of an id, "this one?"."""
+class _BinnedTable:
+    """Binned columns. A bin's question is "at most this?" for a number, or "this?" for an id."""
 
     def __init__(self, values: Reals, quantities: int) -> None:
         self.bins: np.ndarray = np.empty(values.shape, np.uint8)
         lows, highs = [], []
         for column, own in enumerate(values):
             if column < quantities:
-                high = _cuts(own)
+                high = _bin_edges(own)
                 low = np.full(len(high), -np.inf)
                 self.bins[column] = np.searchsorted(high, own)
             else:
-                ids, places, counts = np.unique(own, return_inverse=True, return_counts=True)
+                ids, indices, counts = np.unique(own, return_inverse=True, return_counts=True)
                 order = np.argsort(-counts, kind="stable")
                 low = high = np.append(ids[order[:_MOST_IDS]], -1.0)  # The last is never asked.
-                self.bins[column] = np.minimum(np.argsort(order), _MOST_IDS)[places]
+                self.bins[column] = np.minimum(np.argsort(order), _MOST_IDS)[indices]
             lows.append(low)
             highs.append(high)
         self.sizes = np.array([len(high) for high in highs])
@@ -96,9 +97,9 @@ class _Binned:
 
 
 def _grow(
-    table: _Binned, rows: Places, columns: Places, gradients: Reals, hessians: Reals
+    table: _BinnedTable, rows: Indices, columns: Indices, gradients: Reals, hessians: Reals
 ) -> tuple[list[int], NDArray[np.uint8]]:
-    """The questions that most lower the loss of these rows, and the leaf of every row."""
+    """Returns the questions that most lower the loss of `rows`, and the leaf of every row."""
     sizes = table.sizes[columns]
     ends, width = np.cumsum(sizes), int(sizes.sum())
     questions = np.arange(width) + np.repeat(table.starts[columns] - ends + sizes, sizes)
@@ -107,14 +108,14 @@ def _grow(
     earlier = np.repeat(np.arange(len(columns)), sizes)[:ordered]
     terms = np.stack([gradients[rows], hessians[rows]])
 
-    def sums(places: Places, terms: Reals, leaves: int) -> Reals:
-        """[2, leaves, questions], over the rows that answer yes."""
+    def sums(indices: Indices, terms: Reals, leaves: int) -> Reals:
+        """Sums the rows that answer yes, as [gradients and hessians, leaves, questions]."""
         repeated = np.tile(terms, len(columns))
-        found = np.stack([np.bincount(places.ravel(), each, leaves * width) for each in repeated])
+        found = np.stack([np.bincount(indices.ravel(), each, leaves * width) for each in repeated])
         found = found.reshape(2, leaves, width)
         totals = found[..., : sizes[0]].sum(-1, keepdims=True)
         found[..., :ordered] = found[..., :ordered].cumsum(-1) - totals * earlier
-        found[..., -1:] = totals  # In the place of a question that is never asked.
+        found[..., -1:] = totals  # The last question is never asked, so it holds the totals.
         return found.astype(np.float32)
 
     yes = sums(cells, terms, 1)
@@ -128,8 +129,8 @@ def _grow(
         if depth < DEPTH - 1:  # Only the smaller side is summed; the other is what is left.
             side = int(2 * np.count_nonzero(answers) < len(answers))
             few = np.flatnonzero(answers[rows] == side)
-            places = cells.take(few, 1) + leaf[rows[few]].astype(np.intp) * width
-            part = sums(places, terms.take(few, 1), 2**depth)
+            indices = cells.take(few, 1) + leaf[rows[few]].astype(np.intp) * width
+            part = sums(indices, terms.take(few, 1), 2**depth)
             halves = [yes - part, part] if side else [part, yes - part]
             yes = np.stack(halves, 2).reshape(2, -1, width)
         leaf = leaf * np.uint8(2) + answers
@@ -155,9 +156,9 @@ class _Fold:
         self._gradients, self._hessians = derivatives(self.outputs)
 
     def add_tree(
-        self, table: _Binned, random: np.random.Generator
+        self, table: _BinnedTable, random: np.random.Generator
     ) -> tuple[list[int], Reals, float]:
-        """Its questions, its leaves, and the change in the loss of the rows left out."""
+        """Returns the new tree's questions and leaves, and the change in the held-out loss."""
         gradients, hessians = (
             self._gradients * self._training_weights,
             self._hessians * self._training_weights,
@@ -165,11 +166,11 @@ class _Fold:
         count, outputs = len(table.sizes), gradients.shape[1]
         wanted = int(np.clip(round(_COLUMN_SHARE * count), _FEWEST_COLUMNS, _MOST_COLUMNS))
         columns = np.sort(random.permutation(count)[:wanted])
-        # One output, likelier if it is further off, chooses the questions. Leaves serve them all.
+        # The questions are chosen for one output, drawn in proportion to its squared gradients.
         errors = np.einsum("ro,ro->o", gradients, gradients).astype(np.float64) + 1e-30
-        lead = random.choice(outputs, p=errors / errors.sum())
-        # Rows that are far off are likelier too, and count for less (Ibragimov and Gusev, 2019).
-        sizes = np.abs(gradients[self._training_rows, lead])
+        leading = random.choice(outputs, p=errors / errors.sum())
+        # Rows with large gradients are drawn more often and weigh less (Ibragimov and Gusev, 2019).
+        sizes = np.abs(gradients[self._training_rows, leading])
         sizes += sizes.mean() + 1e-30
         probabilities = np.minimum(
             sizes * (min(_ROW_SHARE * len(sizes), _MOST_ROWS) / sizes.sum()), 1
@@ -178,7 +179,7 @@ class _Fold:
         rows, scales = self._training_rows[drawn], np.zeros(len(gradients), np.float32)
         scales[rows] = 1 / probabilities[drawn]
         questions, leaf = _grow(
-            table, rows, columns, gradients[:, lead] * scales, hessians[:, lead] * scales
+            table, rows, columns, gradients[:, leading] * scales, hessians[:, leading] * scales
         )
         leaf = leaf.astype(np.intp)
         gradient_sums, hessian_sums = (
@@ -189,7 +190,7 @@ class _Fold:
         step, before = leaves.take(leaf, 0), self._gradients
         self.outputs += step
         self._gradients, self._hessians = self._derivatives(self.outputs)
-        # The trapezoid rule, so that a task need give only its derivatives.
+        # The trapezoid rule, so that the loss itself is never needed.
         change = (
             np.einsum("r,ro->", self._validation_weights, (before + self._gradients) * step) / 2
         )
@@ -206,15 +207,20 @@ def boost(
     rounds: int,
     seed: int,
 ) -> tuple[Forest, Reals]:
-    """The mean of the folds' forests, and each row's outputs from the forest that never saw it.
+    """Fits a forest for each fold. All of them stop at the round that is best for held-out rows.
 
-    `values` is [columns, rows]: the quantities, with -inf for the missing, and then ids.
-    `held_out` is [folds, rows]. All forests end at the round that is best for the rows left out.
+    Args:
+        values: [columns, rows]: first `quantities` numeric columns, with -inf for a missing value,
+            and then columns of ids.
+        held_out: [folds, rows]: the rows that each fold does not train on.
+
+    Returns:
+        The mean of the forests, and each row's outputs from the forest that held it out.
     """
-    table, random = _Binned(values, quantities), np.random.default_rng(seed)
+    table, random = _BinnedTable(values, quantities), np.random.default_rng(seed)
     folds = [_Fold(weights * ~own, weights * own, outputs, derivatives) for own in held_out]
     questions, leaves = [], []
-    unseen = np.zeros((len(weights), outputs), np.float32)
+    out_of_fold = np.zeros((len(weights), outputs), np.float32)
     loss, best_loss, best_round = 0.0, 0.0, 0
     for done in range(1, rounds + 1):
         for fold in folds:
@@ -225,16 +231,16 @@ def boost(
         if loss < best_loss or done == 1:
             best_loss, best_round = loss, done
             for fold, own in zip(folds, held_out, strict=True):
-                np.copyto(unseen, fold.outputs, where=own[:, None])
+                np.copyto(out_of_fold, fold.outputs, where=own[:, None])
         elif done - best_round >= _PATIENCE:
             break
     trees = best_round * len(folds)
-    used, places = np.unique(np.transpose(questions[:trees]), return_inverse=True)
+    used, indices = np.unique(np.transpose(questions[:trees]), return_inverse=True)
     forest = Forest(
         table.columns[used].astype(np.int32),
         table.low[used],
         table.high[used],
-        places.reshape(DEPTH, trees).astype(np.int32),
+        indices.reshape(DEPTH, trees).astype(np.int32),
         np.concatenate(leaves[:trees]),
     )
-    return forest, unseen
+    return forest, out_of_fold

@@ -21,7 +21,7 @@ _QUANTILES = 10
 
 
 class _Levels:
-    """A column's values, or its quantiles if it has many numbers. Level 0 is for any other."""
+    """Numbers a column's values, or its quantiles if it has many. Level 0 is for any other."""
 
     def __init__(self, column: Column, survey: Rows, quantiles: int) -> None:
         self._name, self._cuts = column.name, None

@@ -1,25 +1,25 @@
 """A sample's folder: which drawn rows go in which file, and which files may be replaced."""
 
+import dataclasses
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from estrata import storage
+from estrata.data.files.remote import for_each_file
 from estrata.errors import JobError
-from estrata.sampling import sample_files
 from estrata.sampling.allocation import allocate
-from estrata.sampling.strata import Stratum
+from estrata.sampling.sample_files import FORMAT, MANIFEST, RECORDS
+from estrata.sampling.strata import SampleFile, Stratum
 
-MANIFEST = sample_files.MANIFEST
-FORMAT = 1
-SCRATCH = ".drawing"  # Also marks the files of a draw that was cut short as ours.
+SCRATCH = ".drawing"  # It also shows that the files around it are from an interrupted draw.
 _FILES = 80
 _PROBE_ROWS = 7
-_OWN_NAME = re.compile(rf"{sample_files.RECORDS.pattern}|probe/(whole|part-\d)(\.\w+){{0,2}}")
+_OWN_NAME = re.compile(rf"{RECORDS.pattern}|probe/(whole|part-\d)(\.\w+){{0,2}}")
 
 Indices = NDArray[np.int64]
 
@@ -41,7 +41,7 @@ def divide(strata: Sequence[Stratum], numbers: NDArray[np.integer]) -> list[list
     ]
 
 
-def probe(files: Sequence[list[Indices]]) -> dict[str, Indices]:
+def _probe(files: Sequence[list[Indices]]) -> dict[str, Indices]:
     """Returns a few varied rows, in one file and again in several, by the files' names.
 
     A metric that differs between the two depends on how rows are batched.
@@ -59,7 +59,7 @@ def _is_manifest(stored: Any) -> bool:
 
 
 def own_files(folder: str) -> list[str]:
-    """What an earlier draw left in the folder, its manifest first. Anything else is an error."""
+    """Returns an earlier sample's files, its manifest first. Raises if there is any other file."""
     if storage.exists(folder) and not storage.is_folder(folder):
         raise JobError(f"{folder} is a file. Name a folder for the sample.")
     stored = storage.read_json(os.path.join(folder, MANIFEST))
@@ -76,3 +76,33 @@ def own_files(folder: str) -> list[str]:
             )
         names.append(name)
     return sorted(names, key=lambda name: name != MANIFEST)
+
+
+def write_sample(
+    folder: str,
+    suffix: str,
+    write: Callable[[str, Indices], None],
+    strata: Sequence[Stratum],
+    numbers: NDArray[np.integer],
+    description: dict[str, Any],
+) -> None:
+    """Replaces any sample in `folder`. `write(path, rows)` writes some of the drawn rows."""
+    # The manifest is removed first and written last, so a folder that has one is complete.
+    earlier = [os.path.join(folder, name) for name in own_files(folder)]
+    for path in earlier[:1]:
+        storage.remove(path)
+    for_each_file(storage.remove, earlier[1:])
+    rows_by_path: dict[str, Indices] = {}
+
+    def add_file(stem: str, rows: Indices) -> SampleFile:
+        rows_by_path[os.path.join(folder, stem + suffix)] = rows
+        return SampleFile(stem + suffix, len(rows))
+
+    divided, listed = divide(strata, numbers), []
+    for index, stratum in enumerate(strata):
+        files = [add_file(f"stratum-{index:02d}-{n:02d}", x) for n, x in enumerate(divided[index])]
+        listed.append(dataclasses.replace(stratum, files=files).to_json())
+    probe = [add_file(stem, rows).to_json() for stem, rows in _probe(divided).items()]
+    for_each_file(lambda path: write(path, rows_by_path[path]), list(rows_by_path))
+    manifest = {"format": FORMAT, **description, "strata": listed, "probe": probe}
+    storage.write_json(os.path.join(folder, MANIFEST), manifest)

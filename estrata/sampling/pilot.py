@@ -1,4 +1,4 @@
-"""A cheap model that says how hard each evaluation row is."""
+"""The pilot: a cheap model whose loss on each evaluation row chooses that row's stratum."""
 
 from collections.abc import Sequence
 
@@ -30,9 +30,9 @@ def _ridge(terms: Floats, targets: Reals) -> Floats:
 
 
 class _Linear:
-    """Ridge regression on the quantities, and on the mean error at each category's value.
+    """Ridge regression on the numeric inputs, and on the mean residual of each category value.
 
-    Trees follow a slope, or tell hundreds of values apart, only in many small steps.
+    Trees would need many small steps to follow a slope, or to tell hundreds of values apart.
     """
 
     def __init__(self, quantities: Floats, codes: np.ndarray, targets: Reals, ids: int) -> None:
@@ -40,16 +40,18 @@ class _Linear:
         self._centres = known.mean(1, keepdims=True).filled(0)
         self._scales = np.maximum(known.std(1, keepdims=True).filled(1), 1 / _LARGEST)
         terms, leading = self._terms(quantities, []), targets[:, :_LEADING_OUTPUTS]
-        left = leading.T - _ridge(terms, leading).T @ terms
+        residuals = leading.T - _ridge(terms, leading).T @ terms
         self._means = []
-        for own in codes:  # Each explains what those before it have left.
-            counts = np.bincount(own, minlength=ids) + _PRIOR_ROWS
-            self._means.append(np.array([np.bincount(own, each, ids) for each in left]) / counts)
-            left -= self._means[-1].take(own, 1)
+        for column in codes:  # Each column is fitted on what the earlier ones leave.
+            counts = np.bincount(column, minlength=ids) + _PRIOR_ROWS
+            self._means.append(
+                np.array([np.bincount(column, each, ids) for each in residuals]) / counts
+            )
+            residuals -= self._means[-1].take(column, 1)
         self._weights = _ridge(self._terms(quantities, self.means(codes)), targets)
 
     def means(self, codes: np.ndarray) -> list[Floats]:
-        return [table.take(own, 1) for own, table in zip(codes, self._means, strict=True)]
+        return [table.take(column, 1) for column, table in zip(codes, self._means, strict=True)]
 
     def _terms(self, quantities: Floats, means: list[Floats]) -> Floats:
         scores = ((quantities - self._centres) / self._scales).clip(-_WIDEST_SCORE, _WIDEST_SCORE)
@@ -57,13 +59,13 @@ class _Linear:
         return np.vstack([scores, *means, np.ones(quantities.shape[1])])
 
     def outputs(self, quantities: Floats, means: list[Floats]) -> Reals:
-        # Not by BLAS, whose idle threads spin while Beam has the cores.
+        # einsum avoids BLAS, whose idle threads would take the cores from Beam's workers.
         found = np.einsum("tr,to->or", self._terms(quantities, means), self._weights)
         return np.ascontiguousarray(found.T, np.float32)
 
 
 class Pilot:
-    """Boosted trees on top of a linear model. It should score other rows than it was fitted on."""
+    """Boosted trees on top of a linear model. It should score other rows than its own."""
 
     def __init__(
         self,
@@ -86,7 +88,7 @@ class Pilot:
         self._linear = _Linear(
             quantities[:, is_trained], codes[:, is_trained], -gradients[is_trained], ids
         )
-        values, linear = self._values(quantities, codes)
+        values, linear = self._tree_inputs(quantities, codes)
         # The trees start from the multiple of the linear model that is best for held-out rows.
         gain = (-gradients * linear)[is_held_out].sum()
         cost = (hessians * linear**2)[is_held_out].sum()
@@ -117,26 +119,26 @@ class Pilot:
         codes = np.array(ids, np.uint16).reshape(len(ids), len(rows))
         return quantities.clip(-_LARGEST, _LARGEST), codes
 
-    def _values(self, quantities: Floats, codes: np.ndarray) -> tuple[Floats, Reals]:
-        """What the trees read, and the linear model's outputs."""
+    def _tree_inputs(self, quantities: Floats, codes: np.ndarray) -> tuple[Floats, Reals]:
+        """Returns the trees' input columns, and the linear model's outputs."""
         means = self._linear.means(codes)
         linear = self._linear.outputs(quantities, means)
-        known = np.fmax(quantities, -np.inf)  # That replaces NaN.
+        known = np.fmax(quantities, -np.inf)  # The trees take -inf for NaN.
         return np.vstack([known, *means, linear.T[:_LEADING_OUTPUTS], codes]), linear
 
     def _losses(self, rows: Rows) -> Floats:
-        values, linear = self._values(*self._inputs(rows))
-        outputs = self._share * linear + boosting.outputs_of(self._forest, values)
+        values, linear = self._tree_inputs(*self._inputs(rows))
+        outputs = self._share * linear + boosting.predict(self._forest, values)
         with np.errstate(over="ignore"):  # A wild label is then infinitely hard.
             return self._target.losses(outputs, self._target.labels(rows), self._statistics)
 
     def relative_loss(self, rows: Rows) -> Floats:
-        """Each row's loss as a multiple of the mean, averaged over outputs."""
+        """Returns each row's loss as a multiple of the mean loss, averaged over the labels."""
         return (self._losses(rows) / self._mean_losses).mean(1)
 
 
 class CrossFittedPilot:
-    """Two pilots that can score their own training rows: each half is scored by the other's pilot.
+    """Two pilots that can score their column training rows: each half is scored by the other's pilot.
 
     A single pilot would find the rows that it has learnt too easy.
     """

@@ -1,4 +1,4 @@
-"""Random choices that depend only on a seed and a row's identity, never on who reads the row."""
+"""Random numbers that depend only on a seed and a row's id, so any worker gets the same."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,7 +21,7 @@ def _keys(seed: int, count: int) -> NDArray[np.uint64]:
 
 
 def priorities(ids: NDArray[np.integer], seed: int) -> NDArray[np.uint64]:
-    """Uniform 64-bit numbers. Different ids never tie."""
+    """Returns a uniform 64-bit number for each id. Different ids never tie."""
     first, second = _keys(seed, 2)
     return mix(mix(ids.astype(np.uint64) ^ first) + second)
 

@@ -1,6 +1,6 @@
-"""Knows a sample's files by their names, and notices when Python code opens one.
+"""Recognises a sample's files by their names, and notices when Python code opens one.
 
-It starts with estrata and needs no TensorFlow, since a program may load its rows before all else.
+`import estrata` starts the watch, without TensorFlow, since a program may load its rows first.
 """
 
 import contextlib
@@ -14,8 +14,9 @@ from typing import Any
 import wrapt
 
 MANIFEST = "sample.json"
+FORMAT = 1
 RECORDS = re.compile(r"stratum-\d\d+-\d\d+(\.\w+){0,2}")
-# These open files in native code or in a bucket, which raises no event. Each takes the path first.
+# These open files in native code or in a bucket, with no audit event. Each takes the path first.
 _LIBRARY_OPENS = (
     ("tensorflow.python.lib.io.file_io", "FileIO.__init__"),
     ("tensorflow.python.lib.io._pywrap_record_io", "RecordIterator"),
@@ -29,7 +30,7 @@ _LIBRARY_OPENS = (
 
 # The folders that may hold a sample and that the program has looked into.
 visited: set[str] = set()
-# The sample files that it has opened on its own account, and not for an input.
+# The sample files that the program has opened outside any input function.
 loaded: set[str] = set()
 _listeners: list[Callable[[str], None]] = []
 
@@ -50,7 +51,7 @@ def _note_open(file: Any) -> None:
 
 
 def _note_listing(folder: Any) -> None:
-    """What is listed in Python is often opened by native code, which raises no event."""
+    """Notes a listed folder, since native code often opens its files with no audit event."""
     if isinstance(folder, str | bytes | os.PathLike | None):
         path = os.fsdecode(folder or ".")
         if os.path.exists(os.path.join(path, MANIFEST)):
@@ -88,7 +89,10 @@ def watch() -> None:
 
 @contextlib.contextmanager
 def listening(listener: Callable[[str], None]) -> Iterator[None]:
-    """Only the innermost listener hears of an open, from any thread. It raises to prevent it."""
+    """Calls `listener` when any thread opens a sample file. It can raise to prevent the open.
+
+    Only the innermost listener is called.
+    """
     _listeners.append(listener)
     try:
         yield
@@ -97,5 +101,5 @@ def listening(listener: Callable[[str], None]) -> Iterator[None]:
 
 
 def unheard() -> contextlib.AbstractContextManager[None]:
-    """For the opens of estrata itself, and of a reader whose rows it weights."""
+    """Ignores opens: estrata's own, and those of a reader whose rows estrata weights."""
     return listening(lambda path: None)

@@ -1,4 +1,4 @@
-"""Whether the data that a sample was drawn from is still what it was."""
+"""Checks whether the data that a sample was drawn from has changed since."""
 
 import contextlib
 import contextvars
@@ -29,7 +29,7 @@ def _for_each(work: Callable[[str], T], paths: Sequence[str]) -> dict[str, T]:
 
 
 def _suffix(path: str) -> str:
-    """The same for each shard or day of one kind of file."""
+    """Returns a file's extension with its digits masked, so that shards share one."""
     return re.sub(r"\d+", "0", os.path.splitext(path)[1])
 
 
@@ -45,7 +45,7 @@ def _matches(pattern: str) -> list[str]:
 
 
 def _listing(patterns: Sequence[str], data: Sequence[str]) -> dict[str, storage.Stat]:
-    """The files that the patterns stand for now, without a folder's notes and markers."""
+    """Returns the files that the patterns match now, without a folder's markers and notes."""
     suffixes = set(map(_suffix, data))
 
     def stats(match: str) -> dict[str, storage.Stat]:
@@ -77,7 +77,7 @@ def _checksum(path: str, stat: storage.Stat) -> str:
 
 
 def describe_data(patterns: Sequence[str], data: Sequence[str]) -> dict[str, Any]:
-    """What `sample.json` keeps of its data: the `patterns` as given, and the files they named."""
+    """Returns what `sample.json` records about its data: the patterns and their files."""
 
     def versions_of(some: Sequence[str]) -> dict[str, list[Any]]:
         stats = _listing(some, data)
@@ -93,8 +93,8 @@ def describe_data(patterns: Sequence[str], data: Sequence[str]) -> dict[str, Any
 
 
 @functools.cache
-def _answers(uri: str) -> bool:
-    """Without a network, a bucket's client would try for minutes."""
+def _is_reachable(uri: str) -> bool:
+    """Whether a bucket answers soon. Without a network, its client would retry for minutes."""
     answered = threading.Event()
 
     def ask() -> None:
@@ -114,9 +114,9 @@ def _is_same(path: str, now: storage.Stat, then: storage.Stat, checksum: str) ->
 
 
 def changes(manifest_path: str, manifest: dict[str, Any]) -> list[str] | None:
-    """What has happened to the data since the draw. None if it cannot be reached from here."""
+    """Describes each change to the data since the draw. Returns None if it cannot be reached."""
     data = manifest["data"]
-    if storage.is_remote(data[0]) and not _answers(data[0]):
+    if storage.is_remote(data[0]) and not _is_reachable(data[0]):
         return None
     try:
         now = _listing(manifest.get("patterns", data), data)

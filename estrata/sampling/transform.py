@@ -26,23 +26,23 @@ from estrata.types import Floats
 _PRIORITY = "__priority__"
 
 Allocation = Literal["proportional", "equal", "neyman"]
-_StrataOf = str | Callable[[pa.RecordBatch], Any]
+_StrataSource = str | Callable[[pa.RecordBatch], Any]
 PerStratum = Mapping[Any, float] | Callable[[Any], float]
 
-# A partial result keeps this many rows per stratum, and twice the share that the rows it has seen
-# would earn. Shares only shrink as rows are added, so the chance of keeping too few is below 1e-9.
+# For each stratum, a partial result keeps this many rows plus twice the stratum's share of the
+# sample so far. A share only shrinks as rows are added, so too few are kept with a chance of 1e-9.
 _SPARE_ROWS = 64
 _FANOUT = 8
 _NO_BOUND = np.iinfo(np.uint64).max
 
 
-def _stratum_of(batch: pa.RecordBatch, strata: _StrataOf) -> pa.Array:
+def _row_strata(batch: pa.RecordBatch, strata: _StrataSource) -> pa.Array:
     values = batch.column(strata) if isinstance(strata, str) else strata(batch)
     # NaN equals nothing, so it cannot name a stratum.
     return plain(values if isinstance(values, pa.Array) else pa.array(values))
 
 
-def _coded(values: pa.Array) -> tuple[NDArray[np.int32], list[Hashable]]:
+def _encode(values: pa.Array) -> tuple[NDArray[np.int32], list[Hashable]]:
     encoded = values.dictionary_encode(null_encoding="encode")
     return encoded.indices.to_numpy(), encoded.dictionary.to_pylist()
 
@@ -67,7 +67,7 @@ def _lookup(table: PerStratum | float, stratum: Hashable) -> float:
 
 @dataclasses.dataclass
 class _Candidates:
-    """Per stratum, its count and every row whose priority is below its bound."""
+    """For each stratum: its row count, and every row whose priority is below its bound."""
 
     counts: dict[Hashable, int]
     bounds: dict[Hashable, int]
@@ -82,9 +82,9 @@ class _Candidates:
 
 
 class _Ranking(NamedTuple):
-    """The candidates by stratum, and then by priority."""
+    """The candidates, sorted by stratum and then by priority."""
 
-    places: NDArray[np.int64]
+    indices: NDArray[np.int64]
     strata: NDArray[np.int64]
     priorities: NDArray[np.uint64]
     ranks: NDArray[np.int64]
@@ -93,7 +93,7 @@ class _Ranking(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class _Draw:
     size: int
-    strata: _StrataOf
+    strata: _StrataSource
     allocation: Allocation
     floor: PerStratum | float
     row_id: str
@@ -109,8 +109,8 @@ class _Draw:
             raise ValueError(
                 f"Rows need a unique id in the column {self.row_id!r}; ReadTable adds one."
             )
-        strata = _stratum_of(batch, self.strata)
-        codes, names = _coded(strata)
+        strata = _row_strata(batch, self.strata)
+        codes, names = _encode(strata)
         priority = priorities(_integer_ids(batch.column(self.row_id)), self.seed)
         counts = dict(zip(names, np.bincount(codes).tolist(), strict=True))
         spreads = {name: _lookup(1.0 if spread is None else spread, name) for name in names}
@@ -118,7 +118,7 @@ class _Draw:
         # Priorities are uniform, so a bound that keeps about enough rows needs no sorting.
         for name, needed in zip(*self._needed(kept), strict=True):
             kept.bounds[name] = min(int(1.5 * needed / counts[name] * 2**64), _NO_BOUND)
-        places = np.flatnonzero(
+        indices = np.flatnonzero(
             priority < np.array([kept.bounds[name] for name in names], np.uint64)[codes]
         )
         rows = pa.table(batch).drop_columns(
@@ -127,7 +127,7 @@ class _Draw:
         kept.rows = (
             rows.append_column(STRATUM, strata)
             .append_column(_PRIORITY, pa.array(priority))
-            .take(places)
+            .take(indices)
         )
         yield int(priority[0]) % _FANOUT, kept
 
@@ -140,9 +140,7 @@ class _Draw:
                     n: min(c.bounds.get(n, _NO_BOUND) for c in (merged, part)) for n in counts
                 }
                 rows = pa.concat_tables([merged.rows, part.rows], promote_options="default")
-                part = self._pruned(
-                    _Candidates(counts, bounds, merged.spreads | part.spreads, rows)
-                )
+                part = self._prune(_Candidates(counts, bounds, merged.spreads | part.spreads, rows))
             merged = part
         return merged
 
@@ -159,7 +157,7 @@ class _Draw:
 
     @staticmethod
     def _rank(rows: pa.Table, names: list[Hashable]) -> _Ranking:
-        local_codes, local_names = _coded(rows[STRATUM].combine_chunks())
+        local_codes, local_names = _encode(rows[STRATUM].combine_chunks())
         index = {name: i for i, name in enumerate(names)}
         code_of = np.array([index[name] for name in local_names], np.min_scalar_type(len(names)))
         codes = code_of[local_codes]
@@ -175,13 +173,13 @@ class _Draw:
         share = ideal_sizes(counts, demand, np.zeros_like(counts), self.size)
         return names, np.ceil(np.maximum(2 * share, floors)) + _SPARE_ROWS
 
-    def _pruned(self, kept: _Candidates) -> _Candidates:
+    def _prune(self, kept: _Candidates) -> _Candidates:
         names, needed = self._needed(kept)
         ranking = self._rank(kept.rows, names)
         bounds = np.array([kept.bounds.get(name, _NO_BOUND) for name in names], np.uint64)
         first_dropped = ranking.ranks == needed[ranking.strata]
         np.minimum.at(bounds, ranking.strata[first_dropped], ranking.priorities[first_dropped])
-        rows = kept.rows.take(ranking.places[ranking.priorities < bounds[ranking.strata]])
+        rows = kept.rows.take(ranking.indices[ranking.priorities < bounds[ranking.strata]])
         return _Candidates(
             kept.counts, dict(zip(names, bounds.tolist(), strict=True)), kept.spreads, rows
         )
@@ -193,13 +191,13 @@ class _Draw:
         chosen = ranking.ranks < drawn[ranking.strata]
         if len(np.unique(ranking.priorities)) < kept.rows.num_rows or chosen.sum() < drawn.sum():
             raise ValueError(f"The column {self.row_id!r} repeats, so it cannot identify rows.")
-        sample = kept.rows.take(ranking.places[chosen]).drop_columns([_PRIORITY])
+        sample = kept.rows.take(ranking.indices[chosen]).drop_columns([_PRIORITY])
         sample = sample.append_column(WEIGHT, pa.array((counts / drawn)[ranking.strata[chosen]]))
         return sample.combine_chunks().to_batches()[0]
 
 
-def _moments(batch: pa.RecordBatch, strata: _StrataOf, column: str) -> dict[Hashable, Moments]:
-    codes, names = _coded(_stratum_of(batch, strata))
+def _moments(batch: pa.RecordBatch, strata: _StrataSource, column: str) -> dict[Hashable, Moments]:
+    codes, names = _encode(_row_strata(batch, strata))
     values = as_floats(batch.column(column))
     codes, values = codes[np.isfinite(values)], values[np.isfinite(values)]
     counts = np.bincount(codes, minlength=len(names))
@@ -230,12 +228,17 @@ class StratifiedSample(beam.PTransform):
         row_id: A column that is unique to each row. Equal rows with different ids are drawn
             independently. `ReadTable` supplies the default.
         seed: The same seed and ids give the same sample.
+
+    Example:
+        with beam.Pipeline("FnApiRunner") as pipeline:
+            rows = pipeline | ReadTable("trips-*.csv")
+            sample = rows | StratifiedSample(10_000, "vendor", seed=1)
     """
 
     def __init__(
         self,
         size: int,
-        strata: _StrataOf,
+        strata: _StrataSource,
         allocation: Allocation = "proportional",
         spread: str | PerStratum | None = None,
         floor: PerStratum | float = 2,

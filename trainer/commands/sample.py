@@ -36,14 +36,15 @@ def sample(
 ) -> None:
     """Draw an evaluation sample for your own Estimator."""
     from estrata.data.options import ReadOptions
-    from estrata.sampling.draw import Request, draw_sample
+    from estrata.sampling.draw import draw_sample
+    from estrata.sampling.survey import SampleOptions
 
     first_option = next((n for n, each in enumerate(arguments) if each.startswith("--")), None)
     data = arguments[:first_option]
     if not data:
         raise JobError("Name the files to sample, before --.")
     reading = ReadOptions(**options.reading(columns, None, None, encoding), missing=missing or ())
-    request = Request(size, by or (), label, seed, reading)
+    request = SampleOptions(size, by or (), label, seed, reading)
     try:
         found = draw_sample(data, output, request, arguments[len(data) :], say)
     except DataError as error:  # The readers name job-file settings; here those are flags.

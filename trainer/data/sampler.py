@@ -12,7 +12,7 @@ import pyarrow as pa
 from estrata.columns.statistics import Statistics
 from estrata.data.arrow_files import read_parquet, write_parquet
 from estrata.data.reserved import STRATUM, WEIGHT
-from estrata.sampling.bins import edges_of
+from estrata.sampling.bins import fit_edges
 from estrata.sampling.loss_strata import LEFT_OUT, LossStrata
 from estrata.sampling.pilot import Pilot
 from estrata.sampling.strata import drawn_strata
@@ -117,6 +117,6 @@ class Sampler:
             "design": {k: v for k, v in design.items() if k not in ("target", "weight", "by_loss")},
             "strata": drawn_strata(self.strata, sample[STRATUM].to_numpy(), weights),
             "slice_edges": {
-                name: edges_of(sample[name], weights) for name in sorted(binned_slices)
+                name: fit_edges(sample[name], weights) for name in sorted(binned_slices)
             },
         }

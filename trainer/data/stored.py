@@ -1,4 +1,4 @@
-"""Training rows as the shards hold them: fixed-width records, and beside them any lists' values."""
+"""Encoded training rows, as the shards hold them: fixed-width records, and any lists' ids."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -23,8 +23,8 @@ _FIXED_FORMS = {NUMBERS: "<f8", CODES: "<u2", ARRAYS: "<f4"}
 _VALUE = np.dtype("<i4")
 
 
-def record_type(schema: Schema, more: Sequence[Any] = ()) -> np.dtype[Any]:
-    """A field that a job has no use for takes no room."""
+def record_type(schema: Schema, extra_fields: Sequence[Any] = ()) -> np.dtype[Any]:
+    """Returns the dtype of a record. A field that the job does not use has a size of 0."""
     lists = len(schema.in_form(LISTS))
     fields = {
         form: (form, dtype, (sum(column.size for column in schema.in_form(form)),))
@@ -40,24 +40,24 @@ def record_type(schema: Schema, more: Sequence[Any] = ()) -> np.dtype[Any]:
             ("fold", "u1", (min(schema.folds, 1),)),
             ("lengths", "<u4", (lists,)),
             ("first_value", "<i8", (min(lists, 1),)),  # In the file of values.
-            *more,
+            *extra_fields,
         ]
     )
 
 
 def row_bytes(schema: Schema) -> int:
-    """With lists of their usual lengths."""
+    """Returns the size of a row whose lists have their usual lengths."""
     values = sum(column.size for column in schema.in_form(LISTS))
     return record_type(schema).itemsize + values * _VALUE.itemsize
 
 
-def _whole(records: NDArray[Any]) -> NDArray[Any]:
-    """NumPy moves a record several times faster if it does not look at the fields."""
+def _as_bytes(records: NDArray[Any]) -> NDArray[Any]:
+    """Views records as opaque bytes, which NumPy copies several times faster."""
     return records.view(f"V{records.itemsize}")
 
 
-class Stored(NamedTuple):
-    """`values` has each row's lists one after another, with `records["lengths"]` to part them."""
+class EncodedRows(NamedTuple):
+    """Records, and in `values` their lists' ids. `records["lengths"]` has each list's length."""
 
     records: NDArray[Any]
     values: NDArray[np.int32] = np.zeros(0, _VALUE)
@@ -71,40 +71,42 @@ class Stored(NamedTuple):
         owners = np.repeat(np.tile(np.arange(columns, dtype=np.int16), rows), lengths.ravel())
         return tuple(Bag(self.values[owners == i], lengths[:, i].copy()) for i in range(columns))
 
-    def take(self, rows: Any) -> "Stored":
+    def take(self, rows: Any) -> "EncodedRows":
         if isinstance(rows, slice) and not len(self.values):
-            return Stored(self.records[rows])
+            return EncodedRows(self.records[rows])
         if not (isinstance(rows, np.ndarray) and rows.dtype.kind == "i"):  # A mask or a slice.
             rows = np.arange(len(self.records))[rows]
-        records = _whole(self.records).take(rows).view(self.records.dtype)
+        records = _as_bytes(self.records).take(rows).view(self.records.dtype)
         if not len(self.values):
-            return Stored(records)
+            return EncodedRows(records)
         lists = pa.LargeListArray.from_arrays(self._offsets(), self.values)
-        return Stored(records, lists.take(rows).values.to_numpy())
+        return EncodedRows(records, lists.take(rows).values.to_numpy())
 
     @classmethod
-    def joined(cls, pieces: Sequence["Stored"]) -> "Stored":
-        records = np.concatenate([_whole(piece.records) for piece in pieces])
+    def concatenate(cls, pieces: Sequence["EncodedRows"]) -> "EncodedRows":
+        records = np.concatenate([_as_bytes(piece.records) for piece in pieces])
         values = np.concatenate([piece.values for piece in pieces])
         return cls(records.view(pieces[0].records.dtype), values)
 
     @classmethod
-    def placed(cls, pieces: Sequence["Stored"], places: Sequence[NDArray[np.int64]]) -> "Stored":
-        """Joined, with every row at its place."""
+    def scatter(
+        cls, pieces: Sequence["EncodedRows"], positions: Sequence[NDArray[np.int64]]
+    ) -> "EncodedRows":
+        """Joins the pieces, and puts each row at its position."""
         if any(len(piece.values) for piece in pieces):
-            return cls.joined(pieces).take(np.argsort(np.concatenate(places)))
-        records = np.empty(sum(map(len, places)), pieces[0].records.dtype)
-        for piece, own in zip(pieces, places, strict=True):
-            _whole(records).put(own, _whole(piece.records))
+            return cls.concatenate(pieces).take(np.argsort(np.concatenate(positions)))
+        records = np.empty(sum(map(len, positions)), pieces[0].records.dtype)
+        for piece, own in zip(pieces, positions, strict=True):
+            _as_bytes(records).put(own, _as_bytes(piece.records))
         return cls(records)
 
-    def narrowed(self, dtype: np.dtype[Any]) -> "Stored":
-        """A view without the fields that follow those of `dtype`."""
-        parted = [
+    def drop_extra_fields(self, dtype: np.dtype[Any]) -> "EncodedRows":
+        """Returns a view without the fields that follow those of `dtype`."""
+        split = [
             ("kept", f"V{dtype.itemsize}"),
             ("rest", f"V{self.records.itemsize - dtype.itemsize}"),
         ]
-        return self._replace(records=self.records.view(parted)["kept"].view(dtype))
+        return self._replace(records=self.records.view(split)["kept"].view(dtype))
 
     def write(self, path: str) -> None:
         if len(self.values):
@@ -114,7 +116,7 @@ class Stored(NamedTuple):
             file.write(np.ascontiguousarray(self.records).view(np.uint8).data)
 
     @classmethod
-    def read(cls, path: str, dtype: np.dtype[Any], first: int, count: int) -> "Stored":
+    def read(cls, path: str, dtype: np.dtype[Any], first: int, count: int) -> "EncodedRows":
         records = _read_items(path, dtype, first, count)
         if not records["lengths"].size or not (length := int(records["lengths"].sum())):
             return cls(records)
@@ -131,19 +133,21 @@ def _read_items(path: str, dtype: np.dtype[Any], first: int, count: int) -> NDAr
     return np.frombuffer(data, dtype)
 
 
-def training_rows(prepared: Prepared, manifest: Manifest, most: int) -> Stored:
-    """The validation rows, and then up to `most` of the shuffled rest."""
+def training_rows(prepared: Prepared, manifest: Manifest, most: int) -> EncodedRows:
+    """Returns the validation rows, and then up to `most` of the shuffled training rows."""
     dtype, wanted = record_type(manifest.table), min(manifest.gradient_rows, most)
-    pieces = [Stored.read(prepared.shard(-1), dtype, 0, manifest.rows.validation)]
+    pieces = [EncodedRows.read(prepared.shard(-1), dtype, 0, manifest.rows.validation)]
     for shard, start in enumerate(range(0, wanted, manifest.shard_rows)):
         count = min(manifest.shard_rows, wanted - start)
-        pieces.append(Stored.read(prepared.shard(shard), dtype, 0, count))
-    return Stored.joined(pieces)
+        pieces.append(EncodedRows.read(prepared.shard(shard), dtype, 0, count))
+    return EncodedRows.concatenate(pieces)
 
 
-def encode(schema: Schema, statistics: Statistics, rows: Rows, more: Sequence[Any] = ()) -> Stored:
-    """`more` are fields for the caller to fill."""
-    records = np.zeros(rows.num_rows, record_type(schema, more))
+def encode(
+    schema: Schema, statistics: Statistics, rows: Rows, extra_fields: Sequence[Any] = ()
+) -> EncodedRows:
+    """Encodes rows for training. The caller fills in any `extra_fields`."""
+    records = np.zeros(rows.num_rows, record_type(schema, extra_fields))
     for form in _FIXED_FORMS:
         start = 0
         for column in schema.in_form(form):
@@ -158,24 +162,24 @@ def encode(schema: Schema, statistics: Statistics, rows: Rows, more: Sequence[An
     if schema.weight:
         records["weight"][:, 0] = schema.row_weights(rows) / statistics.weight_mean
     if not (lists := [encode_column(column, statistics, rows) for column in schema.in_form(LISTS)]):
-        return Stored(records)
+        return EncodedRows(records)
     records["lengths"] = np.column_stack([pc.list_value_length(x).fill_null(0) for x in lists])
     by_row = np.arange(len(lists) * rows.num_rows).reshape(len(lists), -1).T.ravel()
-    return Stored(records, pa.concat_arrays(lists).take(by_row).flatten().to_numpy())
+    return EncodedRows(records, pa.concat_arrays(lists).take(by_row).flatten().to_numpy())
 
 
-def weights_of(records: NDArray[Any]) -> NDArray[np.float32]:
-    """Their mean is about 1, so that the weights' unit does not change the learning rate."""
+def record_weights(records: NDArray[Any]) -> NDArray[np.float32]:
+    """Returns the weights. Their mean is about 1, so their unit leaves the learning rate alone."""
     weights: NDArray[np.float32] = records["weight"].prod(1)  # The product of none is 1.
     return weights
 
 
-def held_out_of(records: NDArray[Any], folds: int) -> NDArray[np.bool_]:
-    """[rows, folds]: true for the one fold that each row is in."""
+def fold_mask(records: NDArray[Any], folds: int) -> NDArray[np.bool_]:
+    """Returns [rows, folds], which is true for the fold that holds each row out."""
     return np.asarray(records["fold"] == np.arange(folds))
 
 
-def quantities_of(schema: Schema, records: NDArray[Any]) -> dict[str, Floats]:
+def record_quantities(schema: Schema, records: NDArray[Any]) -> dict[str, Floats]:
     return derive_quantities(schema.features, records[NUMBERS].T)
 
 

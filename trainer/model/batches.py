@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainer.data.manifest import Manifest, Prepared
-from trainer.data.stored import Stored, record_type, row_bytes
+from trainer.data.stored import EncodedRows, record_type, row_bytes
 from trainer.model.plan import Plan
 
 _WINDOW_BYTES = 32 << 20
@@ -34,7 +34,7 @@ class Block(NamedTuple):
     A ticket is a random number, or 0 for the padding that ends an epoch.
     """
 
-    rows: Stored
+    rows: EncodedRows
     tickets: NDArray[np.uint32]
 
     def steps(self, start: int, stop: int) -> "Block":
@@ -91,7 +91,7 @@ class Batches:
             first, last = steps * turn // count, steps * (turn + 1) // count
             yield _Window(epoch, (start + first) * plan.batch_size, last - first, last - first)
 
-    def _read(self, epoch: int, start: int, stop: int) -> list[Stored]:
+    def _read(self, epoch: int, start: int, stop: int) -> list[EncodedRows]:
         """Rows of an epoch's order. It begins at a random row, so lanes differ between epochs."""
         rows, shard_rows = self.manifest.gradient_rows, self.manifest.shard_rows
         random = self._random(epoch)
@@ -115,12 +115,12 @@ class Batches:
     def _dtype(self) -> np.dtype[Any]:
         return np.dtype(np.int32) if self.is_numbered else record_type(self.manifest.table)
 
-    def _piece(self, shard: int, first: int, count: int) -> Stored:
+    def _piece(self, shard: int, first: int, count: int) -> EncodedRows:
         if not self.is_numbered:
-            return Stored.read(self.prepared.shard(shard), self._dtype, first, count)
+            return EncodedRows.read(self.prepared.shard(shard), self._dtype, first, count)
         if shard >= 0:
             first += self.manifest.rows.validation + shard * self.manifest.shard_rows
-        return Stored(np.arange(first, first + count, dtype=self._dtype))
+        return EncodedRows(np.arange(first, first + count, dtype=self._dtype))
 
     def _lay_out(self, window: _Window) -> Block:
         size, (low, high) = self.plan.batch_size, self._lane_range
@@ -134,7 +134,7 @@ class Batches:
         tickets = random.integers(1, 2**32, shape, np.uint32)[low:high].T[: window.used_steps]
         lane_starts = np.arange(high - low)[:, None] * window.steps
         places = (order[low:high] + lane_starts).T[: window.used_steps]
-        padded = Stored.joined([*pieces, Stored(np.zeros(1, self._dtype))])
+        padded = EncodedRows.concatenate([*pieces, EncodedRows(np.zeros(1, self._dtype))])
         real = len(padded.records) - 1
         rows = padded.take(np.minimum(places, real).ravel())
         return Block(rows, np.where(places < real, tickets, 0))
@@ -153,7 +153,7 @@ class Batches:
             block = self._lay_out(window).steps(skipped, window.used_steps)
             if pending:
                 tickets = np.concatenate([pending.tickets, block.tickets])
-                block = Block(Stored.joined([pending.rows, block.rows]), tickets)
+                block = Block(EncodedRows.concatenate([pending.rows, block.rows]), tickets)
             start = 0
             while start + length <= len(block.tickets):
                 yield block.steps(start, start + length)

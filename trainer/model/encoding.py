@@ -55,7 +55,7 @@ class Columns(NamedTuple):
         )
 
 
-def as_arrays(rows: stored.Stored) -> tuple[Any, ...]:
+def as_arrays(rows: stored.EncodedRows) -> tuple[Any, ...]:
     """Returns the fields of `Columns` as NumPy arrays, followed by the labels."""
     records = rows.records
     codes = records["codes"].T.astype(np.int32, order="C")

@@ -35,7 +35,7 @@ class Ensemble(BuiltInModel):
     """`read_rows` gives every training row: the validation rows, and then the rest, shuffled."""
 
     def __init__(
-        self, manifest: Manifest, plan: Plan, read_rows: Callable[[], stored.Stored]
+        self, manifest: Manifest, plan: Plan, read_rows: Callable[[], stored.EncodedRows]
     ) -> None:
         super().__init__(manifest.table, manifest.statistics, plan)
         self._schema, self._read_rows = manifest.table, functools.cache(read_rows)
@@ -89,15 +89,15 @@ class Ensemble(BuiltInModel):
     def _boosted(self) -> tuple[Forest, Reals]:
         """The forest and its out-of-fold outputs. A resumed run grows the very same trees."""
         records = self._read_rows().records
-        quantities = stored.quantities_of(self._schema, records).values()
+        quantities = stored.record_quantities(self._schema, records).values()
         values = [np.where(np.isnan(column), -np.inf, column) for column in quantities]
         return boost(
             np.array([*values, *records["codes"].T], np.float64),
             len(quantities),
             self._derivatives(records),
             self._head.outputs,
-            stored.weights_of(records),
-            stored.held_out_of(records, self._plan.members).T,
+            stored.record_weights(records),
+            stored.fold_mask(records, self._plan.members).T,
             self._plan.tree_rounds,
             self._plan.seed,
         )
@@ -106,7 +106,9 @@ class Ensemble(BuiltInModel):
         records = self._read_rows().records[self._scored_rows]
         trees = self._boosted[1][self._scored_rows] if self._plan.tree_rounds else None
         with np.errstate(all="ignore"):  # The guard reports a network that has diverged.
-            fitted = blend(networks, trees, self._derivatives(records), stored.weights_of(records))
+            fitted = blend(
+                networks, trees, self._derivatives(records), stored.record_weights(records)
+            )
         return np.array(fitted, np.float32)
 
     def _choose_weights(self, weights: tf.Variable, table: tables.Table | None) -> Any:
@@ -120,7 +122,7 @@ class Ensemble(BuiltInModel):
         shifts = self._head.quantile_shifts(
             self._head.scores(networks, self._statistics),
             tf.constant(scored.records["labels"].copy()),
-            tf.constant(stored.weights_of(scored.records)),
+            tf.constant(stored.record_weights(scored.records)),
             self._statistics,
         )
         with tf.control_dependencies([self._quantile_shifts().assign(shifts, read_value=False)]):
@@ -160,7 +162,7 @@ class Ensemble(BuiltInModel):
         return tf.dynamic_stitch(indices, outputs)
 
     def _stop_early(
-        self, weights: tf.Variable, table: tables.Table | None, scored: stored.Stored
+        self, weights: tf.Variable, table: tables.Table | None, scored: stored.EncodedRows
     ) -> tuple[Tensor, Tensor]:
         """Serves each network's newest weights, unless its fold shows that they have overfitted.
 
@@ -169,8 +171,8 @@ class Ensemble(BuiltInModel):
         members = self._plan.members
         *columns, labels = as_tensors(as_arrays(scored))
         inputs, targets = self.encode(Columns(*columns), labels)
-        row_weights = stored.weights_of(scored.records)
-        held_out = stored.held_out_of(scored.records, members)
+        row_weights = stored.record_weights(scored.records)
+        held_out = stored.fold_mask(scored.records, members)
         folds, rows = held_out.argmax(1), len(held_out)
         newest = tf.identity(weights.read_value())
         outputs = self._out_of_fold_outputs(newest, table, inputs, held_out)

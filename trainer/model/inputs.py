@@ -55,19 +55,19 @@ def array_specs(schema: Schema) -> tuple[Any, ...]:
 def validation_arrays(prepared: Prepared, manifest: Manifest) -> tuple[Any, ...]:
     """Returns the validation rows as `as_arrays` does, followed by their weights."""
     dtype = stored.record_type(manifest.table)
-    rows = stored.Stored.read(prepared.shard(-1), dtype, 0, manifest.rows.validation)
-    return *as_arrays(rows), stored.weights_of(rows.records)
+    rows = stored.EncodedRows.read(prepared.shard(-1), dtype, 0, manifest.rows.validation)
+    return *as_arrays(rows), stored.record_weights(rows.records)
 
 
 def _training_weights(records: np.ndarray, plan: Plan) -> np.ndarray:
     """Returns the rows' weights: [rows], or with folds [rows, members], zero if held out."""
-    weights = stored.weights_of(records)
+    weights = stored.record_weights(records)
     if not plan.has_folds:
         return weights
-    return weights[:, None] * ~stored.held_out_of(records, plan.members)
+    return weights[:, None] * ~stored.fold_mask(records, plan.members)
 
 
-def _arrays(rows: stored.Stored, plan: Plan) -> tuple[Any, ...]:
+def _arrays(rows: stored.EncodedRows, plan: Plan) -> tuple[Any, ...]:
     return *as_arrays(rows), _training_weights(rows.records, plan)
 
 

@@ -31,14 +31,14 @@ class Chooser:
 
     target: Target | None
     positive: int
-    rows: stored.Stored
+    rows: stored.EncodedRows
     are_held_out: bool
 
     def __call__(self, scores: Floats) -> float:
         probabilities = scores[:, self.positive].astype(np.float64)
         records = self.rows.records
         positives = records["labels"][:, 0] == self.positive if self.are_held_out else probabilities
-        weights = stored.weights_of(records).astype(np.float64)
+        weights = stored.record_weights(records).astype(np.float64)
         if not np.isfinite(probabilities).all() or not weights.any():
             return np.nan
         target = self.target.model_dump() if self.target else {}
@@ -70,11 +70,11 @@ def rule_of(job: Job, prepared: Prepared, manifest: Manifest) -> Chooser | float
     if wanted == "auto" and manifest.statistics.baseline[positive] >= RARE_SHARE:
         return None
     target, dtype = wanted if isinstance(wanted, Target) else None, stored.record_type(schema)
-    validation = stored.Stored(np.zeros(0, dtype))
+    validation = stored.EncodedRows(np.zeros(0, dtype))
     if manifest.rows.validation:
-        validation = stored.Stored.read(prepared.shard(-1), dtype, 0, manifest.rows.validation)
+        validation = stored.EncodedRows.read(prepared.shard(-1), dtype, 0, manifest.rows.validation)
     counts = schema.eval_task.class_counts(
-        validation.records["labels"][stored.weights_of(validation.records) > 0]
+        validation.records["labels"][stored.record_weights(validation.records) > 0]
     )
     if counts.min() >= _FEWEST_OF_A_CLASS:
         return Chooser(target, positive, validation, are_held_out=True)
@@ -82,5 +82,5 @@ def rule_of(job: Job, prepared: Prepared, manifest: Manifest) -> Chooser | float
         raise _too_few(job, manifest, counts)
     most = min(_MOST_TRAINING_ROWS, max(_MOST_TRAINING_BYTES // stored.row_bytes(schema), 1))
     rows = min(most, manifest.gradient_rows, manifest.shard_rows)
-    trained_on = stored.Stored.read(prepared.shard(0), dtype, 0, rows)
+    trained_on = stored.EncodedRows.read(prepared.shard(0), dtype, 0, rows)
     return Chooser(None, positive, trained_on, are_held_out=False)

@@ -10,7 +10,7 @@ from estrata.errors import JobError
 from estrata.lifecycle.training import graphs
 from estrata.lifecycle.training.inputs import call_with_accepted
 from trainer.data.manifest import Manifest
-from trainer.data.stored import quantities_of, record_type
+from trainer.data.stored import record_quantities, record_type
 from trainer.model import threads
 from trainer.model.encoding import Columns, Encoder
 from trainer.model.hooks import Training
@@ -36,7 +36,9 @@ class UserModel:
         self._encoder = Encoder(manifest.table, manifest.statistics)
         self._categories = [column.name for column in self._schema.in_form(CODES)]
         self._lists = [column.name for column in self._schema.in_form(LISTS)]
-        self._numbers = list(quantities_of(self._schema, np.zeros(0, record_type(self._schema))))
+        self._numbers = list(
+            record_quantities(self._schema, np.zeros(0, record_type(self._schema)))
+        )
         counts = dict(zip(self._categories, self._encoder.code_counts, strict=True))
         self._params = {
             "numbers": self._numbers,

@@ -18,7 +18,7 @@ from estrata import storage
 from estrata.columns.statistics import Statistics
 from estrata.types import Tensor
 from trainer.data.schema import Schema
-from trainer.data.stored import Stored, weights_of
+from trainer.data.stored import EncodedRows, record_weights
 from trainer.model import export, optimizer, tables
 from trainer.model.built_in import QUANTILE_SHIFTS, SERVED, BuiltInModel, step_loss
 from trainer.model.encoding import Columns, as_arrays, from_raw
@@ -96,7 +96,7 @@ class Trial:
         job: Job,
         schema: Schema,
         statistics: Statistics,
-        rows: Stored,
+        rows: EncodedRows,
         held_out: np.ndarray,
     ) -> None:
         self.job, self._schema, self._statistics = job, schema, statistics
@@ -104,7 +104,7 @@ class Trial:
         self._model = BuiltInModel(schema, statistics, self._plan)
         *columns, truth = as_arrays(rows)
         inputs, targets = self._model.encode(Columns(*columns), truth)
-        row_weights = weights_of(rows.records)
+        row_weights = record_weights(rows.records)
         self._weights, self._table = self._train(inputs, targets, row_weights, ~held_out)
         # Each row is predicted only by the members that did not learn from it.
         scored_rows = np.flatnonzero(held_out.any(0))

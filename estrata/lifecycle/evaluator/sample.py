@@ -13,10 +13,8 @@ from estrata.errors import EstrataError, ModelError
 from estrata.lifecycle.coordination import reports
 from estrata.lifecycle.training.inputs import call_with_accepted
 from estrata.sampling import staleness
-from estrata.sampling.sample_files import MANIFEST
+from estrata.sampling.sample_files import FORMAT, MANIFEST
 from estrata.sampling.strata import SampleFile, Stratum
-
-FORMAT = 1
 
 
 class Sample:

@@ -178,8 +178,9 @@ def test_a_rows_weight_is_stored_with_it(tmp_path):
     rows = pa.table({"x": [1.0, 2.0, 3.0], "y": [0.0, 1.0, 0.0], "w": [0.5, 2.0, 8.0]})
     encoded = stored.encode(schema, stored.fit_statistics(schema, rows), rows)
     encoded.take([2, 0, 1]).write(str(tmp_path / "shard"))
-    read = stored.Stored.read(str(tmp_path / "shard"), stored.record_type(schema), 1, 2)
-    assert stored.weights_of(read.records) == pytest.approx([0.5 / 3.5, 2 / 3.5])  # Of the mean.
+    read = stored.EncodedRows.read(str(tmp_path / "shard"), stored.record_type(schema), 1, 2)
+    # As multiples of the mean.
+    assert stored.record_weights(read.records) == pytest.approx([0.5 / 3.5, 2 / 3.5])
 
 
 def served_from_examples(width):

@@ -15,7 +15,8 @@ from estrata.data.files import remote
 from estrata.data.files.discovery import find_files
 from estrata.data.files.tfrecord_framing import tf_records
 from estrata.errors import DataError
-from estrata.sampling.draw import Request, draw_sample
+from estrata.sampling.draw import draw_sample
+from estrata.sampling.survey import SampleOptions
 from tests.estrata.sampling.test_draw import write_records
 from tests.support import export_of, trips
 from tests.trainer.data.test_prepare import shard_records
@@ -67,7 +68,7 @@ def test_a_shuffle_in_the_bucket_downloads_each_row_once(bucket, tmp_path, monke
 def test_sampling_and_predicting_ask_once_for_each_file(bucket, finished, tmp_path):
     export = str(export_of(finished("regression") / "run"))
     commands = {
-        "sample": lambda data: draw_sample(data, f"{bucket.url}/s", Request(20, by=["size"])),
+        "sample": lambda data: draw_sample(data, f"{bucket.url}/s", SampleOptions(20, by=["size"])),
         "predict": lambda data: predict(export, data, str(tmp_path / "out.csv"), {}),
         "batch": lambda data: batch_predict(export, data, f"{bucket.url}/out", "csv", {}, []),
     }

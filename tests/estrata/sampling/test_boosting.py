@@ -60,7 +60,7 @@ def test_gradients_and_hessians_are_those_of_the_training_loss(classes):
 
 
 def test_each_question_is_the_best_that_a_search_of_them_all_finds():
-    table, rows = boosting._Binned(VALUES, 2), np.arange(0, ROWS, 2)
+    table, rows = boosting._BinnedTable(VALUES, 2), np.arange(0, ROWS, 2)
     gradients, hessians = truth_of(VALUES).sum(1) + NOISE, 1 + np.abs(NOISE)
     chosen, leaves = boosting._grow(table, rows, np.arange(3), gradients, hessians)
     asked = VALUES[table.columns]
@@ -87,7 +87,7 @@ def test_the_graph_walks_the_trees_and_they_learn_steps_ids_and_gaps(monkeypatch
     served = forest.outputs(trees, tf.constant(new)).numpy()
     np.testing.assert_allclose(served, [walked(trees, row) for row in new.T], atol=1e-5)
     monkeypatch.setattr(boosting, "_CHUNK_CELLS", 1)
-    np.testing.assert_allclose(boosting.outputs_of(trees, new), served, atol=1e-5)
+    np.testing.assert_allclose(boosting.predict(trees, new), served, atol=1e-5)
     assert np.abs(served - truth_of(VALUES[:, :70]))[1:].mean() < 0.02
     assert forest.outputs(trees, tf.constant(new[:, :0])).shape == (0, 2)
 

@@ -20,7 +20,8 @@ import estrata
 from estrata.data.files import formats
 from estrata.data.options import ReadOptions
 from estrata.errors import DataError, JobError
-from estrata.sampling.draw import Request, draw_sample
+from estrata.sampling.draw import draw_sample
+from estrata.sampling.survey import SampleOptions
 from tests import support
 
 
@@ -64,7 +65,7 @@ def records():
 
 
 def draw(data, folder, *beam, **settings):
-    return draw_sample([str(data)], str(folder), Request(**settings), beam)
+    return draw_sample([str(data)], str(folder), SampleOptions(**settings), beam)
 
 
 def drawn(folder, read):
@@ -177,7 +178,7 @@ def test_csv_rows_keep_their_bytes_and_their_header(tmp_path, name, codec, heade
         return found
 
     size = 200 if codec is None else 60
-    draw(tmp_path / name, tmp_path / "s", size=size, label="y", options=ReadOptions(**options))
+    draw(tmp_path / name, tmp_path / "s", size=size, label="y", read_options=ReadOptions(**options))
     assert len(set(everything(drawn(tmp_path / "s", read)))) == size
 
 
@@ -321,7 +322,7 @@ def test_files_and_folder_may_be_in_a_store(tmp_path, records):
 def test_another_word_for_missing_is_no_number(tmp_path):
     (tmp_path / "d.csv").write_text("x,z\n" + "1,a\n2,a\n-999,a\n" * 20)
     options = ReadOptions(missing=("-999",))
-    strata = draw(tmp_path / "d.csv", tmp_path / "s", size=20, by=["x"], options=options)["strata"]
+    strata = draw(tmp_path / "d.csv", tmp_path / "s", size=20, by=["x"], read_options=options)["strata"]
     assert [stratum["name"] for stratum in strata] == ["x missing or rare", "x = 1", "x = 2"]
 
 
@@ -360,4 +361,4 @@ def test_a_folder_that_cannot_be_written_is_named_before_the_work(tmp_path, monk
     (tmp_path / "d.csv").write_text("y\n1\n")
     monkeypatch.setattr(os, "makedirs", read_only)
     with pytest.raises(JobError, match=r"written to \S+/s: Read-only file system\. Name a folder"):
-        draw_sample([f"{tmp_path}/d.csv"], f"{tmp_path}/s", Request(), on_stage=pytest.fail)
+        draw_sample([f"{tmp_path}/d.csv"], f"{tmp_path}/s", SampleOptions(), on_stage=pytest.fail)

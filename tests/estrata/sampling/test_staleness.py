@@ -10,7 +10,8 @@ import tensorflow as tf
 import estrata
 from estrata import storage
 from estrata.sampling import staleness
-from estrata.sampling.draw import Request, draw_sample
+from estrata.sampling.draw import draw_sample
+from estrata.sampling.survey import SampleOptions
 from tests.estrata.lifecycle.evaluator import models
 
 ROWS = "id\n" + "".join(f"{row}\n" for row in range(100, 130))
@@ -60,7 +61,7 @@ def test_a_stale_sample_is_stopped_and_a_moved_one_is_not(tmp_path, caplog):
         return estrata.train_and_evaluate(models.estimator(tmp_path / name), *specs)[0]["loss"]
 
     (data := tmp_path / "eval.csv").write_text(ROWS)
-    manifest = draw_sample([str(data)], str(tmp_path / "sample"), Request(10))
+    manifest = draw_sample([str(data)], str(tmp_path / "sample"), SampleOptions(10))
     shutil.copytree(tmp_path / "sample", tmp_path / "released")
     released = {key: manifest[key] for key in manifest.keys() - {"patterns", "versions"}}
     (tmp_path / "released/sample.json").write_text(json.dumps(released))

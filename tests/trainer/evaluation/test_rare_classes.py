@@ -198,7 +198,7 @@ def test_a_threshold_survives_the_job_folders_settings(tiny, tmp_path, given):
 def test_bins_have_round_edges_and_keep_a_common_value_whole():
     def counts(values):
         values = pa.array(values, from_pandas=True)
-        names = bins.binned(values, bins.edges_of(values, np.ones(len(values))))
+        names = bins.binned(values, bins.fit_edges(values, np.ones(len(values))))
         return pd.Series(names.to_pylist()).value_counts().to_dict()
 
     assert counts([0.0] * 900 + list(np.linspace(1, 9, 99)) + [np.nan]) == {

@@ -259,7 +259,7 @@ def test_a_trial_trains_tables_too(trained, tmp_path):
     prepared = Prepared(str(trained[0].parent / "run"))
     manifest = prepared.require_manifest()
     schema, count = manifest.table, manifest.gradient_rows
-    rows = stored.Stored.read(prepared.shard(0), stored.record_type(schema), 0, count)
+    rows = stored.EncodedRows.read(prepared.shard(0), stored.record_type(schema), 0, count)
     held_out = np.tile(np.arange(count) < 500, (2, 1))
     trial = Trial(load_job(str(trained[0])), schema, manifest.statistics, rows, held_out)
     trial.export({}, str(tmp_path))

@@ -15,7 +15,7 @@ from tests.trainer.model.test_losses import finished
 from tests.trainer.model.test_model import weights
 from trainer.data.manifest import Prepared
 from trainer.data.splitting.overlap import unseen_rows
-from trainer.data.stored import Stored, record_type, training_rows
+from trainer.data.stored import EncodedRows, record_type, training_rows
 from trainer.job import load_job
 from trainer.model.plan import make_plan
 
@@ -83,7 +83,7 @@ def test_it_starts_from_the_earlier_predictions_and_needs_the_earlier_folder_onl
     # Only the rows that the earlier run has not learnt are left to train on.
     assert run.result["warm_start"]["learnt_rows"] == manifest.start.learnt_rows > 4500
     shard, dtype = Prepared(run.path).shard(0), record_type(manifest.table)
-    left = Stored.read(shard, dtype, 0, manifest.gradient_rows).records["labels"][:, 0]
+    left = EncodedRows.read(shard, dtype, 0, manifest.gradient_rows).records["labels"][:, 0]
     assert (pd.Series(left).isin(NEW.y).mean() > 0.9) and len(left) > 0.7 * len(NEW)
 
     # Push knows every run behind an export.

@@ -29,16 +29,16 @@ _NEGLIGIBLE = 0.01
 _FEWEST_NEW_ROWS = 100
 
 
-def _shards(prepared: Prepared, manifest: Manifest) -> Iterator[stored.Stored]:
+def _shards(prepared: Prepared, manifest: Manifest) -> Iterator[stored.EncodedRows]:
     dtype, rows = stored.record_type(manifest.table), manifest.gradient_rows
     for index, first in enumerate(range(0, rows, manifest.shard_rows)):
         count = min(manifest.shard_rows, rows - first)
-        yield stored.Stored.read(prepared.shard(index), dtype, 0, count)
+        yield stored.EncodedRows.read(prepared.shard(index), dtype, 0, count)
 
 
-def _validation(prepared: Prepared, manifest: Manifest) -> stored.Stored:
+def _validation(prepared: Prepared, manifest: Manifest) -> stored.EncodedRows:
     dtype = stored.record_type(manifest.table)
-    return stored.Stored.read(prepared.shard(-1), dtype, 0, manifest.rows.validation)
+    return stored.EncodedRows.read(prepared.shard(-1), dtype, 0, manifest.rows.validation)
 
 
 def _id_counts(manifest: Manifest) -> tuple[int, ...]:
@@ -52,7 +52,7 @@ def _id_counts(manifest: Manifest) -> tuple[int, ...]:
 
 
 def _hashes(
-    rows: stored.Stored, schema: Schema, id_counts: Sequence[int], rounded: Collection[str]
+    rows: stored.EncodedRows, schema: Schema, id_counts: Sequence[int], rounded: Collection[str]
 ) -> Hashes:
     """Hashes rows as a run with these `id_counts` saw them: a newer id counts as unseen."""
     records, first_list = rows.records, rows.records[CODES].shape[1]
@@ -88,7 +88,7 @@ class SeenRows:
     def id_counts(self) -> tuple[int, ...]:
         return _id_counts(self.manifest)
 
-    def _hashes(self, rows: stored.Stored) -> Hashes:
+    def _hashes(self, rows: stored.EncodedRows) -> Hashes:
         return _hashes(rows, self.manifest.table, self.id_counts, self.rounded)
 
     def _inherited_file(self) -> str | None:
@@ -125,7 +125,7 @@ class SeenRows:
         order = np.argsort(joined, kind="stable")
         return joined[order], np.concatenate(folds)[order]
 
-    def _look_up(self, rows: stored.Stored) -> tuple[NDArray[np.intp], Mask]:
+    def _look_up(self, rows: stored.EncodedRows) -> tuple[NDArray[np.intp], Mask]:
         """Each row's first index in the sorted hashes, and whether it was found."""
         known, wanted = self._rows[0], self._hashes(rows)
         places = np.minimum(np.searchsorted(known, wanted), len(known) - 1)
@@ -187,11 +187,11 @@ class SeenRows:
         if not (is_sure and is_worthwhile) or manifest.gradient_rows - count < _FEWEST_NEW_ROWS:
             return 0
         id_counts = _id_counts(manifest)
-        pending: list[stored.Stored] = []
+        pending: list[stored.EncodedRows] = []
         hashes, written, size = [], 0, manifest.shard_rows
         for rows, mask in zip(_shards(prepared, manifest), masks, strict=True):
             hashes.append(_hashes(rows.take(mask), manifest.table, id_counts, self.rounded))
-            kept = stored.Stored.joined([*pending, rows.take(~mask)])
+            kept = stored.EncodedRows.concatenate([*pending, rows.take(~mask)])
             if len(kept.records) >= size:
                 kept.take(np.arange(size)).write(prepared.shard(written))
                 kept, written = kept.take(slice(size, None)), written + 1

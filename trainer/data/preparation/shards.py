@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from estrata.data.files.remote import for_each_file
 from trainer.data.preparation.fitting import Fitter
 from trainer.data.schema import Schema
-from trainer.data.stored import Stored, encode, record_type, row_bytes
+from trainer.data.stored import EncodedRows, encode, record_type, row_bytes
 
 _SHARD_BYTES = 32 << 20
 _POSITION = "__position__"
@@ -73,10 +73,14 @@ class ShardWriter:
         spill_type = record_type(self.schema, _POSITION_FIELD)
         shard_type = record_type(self.schema)
         ranges = {self._spill_path(index): (first, n) for index, first, n in sorted(spans) if n}
-        pieces = for_each_file(lambda path: Stored.read(path, spill_type, *ranges[path]), [*ranges])
-        pieces = pieces or [Stored(np.zeros(0, spill_type))]
+        pieces = for_each_file(
+            lambda path: EncodedRows.read(path, spill_type, *ranges[path]), [*ranges]
+        )
+        pieces = pieces or [EncodedRows(np.zeros(0, spill_type))]
         first_position = self._shard_starts()[shard + 1]
         indices = [piece.records[_POSITION] - first_position for piece in pieces]
-        rows = Stored.placed([piece.narrowed(shard_type) for piece in pieces], indices)
+        rows = EncodedRows.scatter(
+            [piece.drop_extra_fields(shard_type) for piece in pieces], indices
+        )
         rows.write(self.fitter.prepared.shard(shard))
         return len(rows.records)

@@ -18,7 +18,8 @@ import tensorflow as tf
 import estrata
 from estrata.lifecycle.evaluator import guards, in_memory_rows
 from estrata.sampling import sample_files
-from estrata.sampling.draw import Request, draw_sample
+from estrata.sampling.draw import draw_sample
+from estrata.sampling.survey import SampleOptions
 from tests.estrata.lifecycle.evaluator import models
 from tests.support import run
 
@@ -34,7 +35,9 @@ def drawn(tmp_path_factory):
     WHOLE.to_parquet(folder / "eval.parquet")
     for kind in ("csv", "parquet"):
         with mock.patch("estrata.sampling.layout._FILES", 10):  # Each file has its cost.
-            draw_sample([f"{folder}/eval.{kind}"], f"{folder}/{kind}", Request(200, label="y"))
+            draw_sample(
+                [f"{folder}/eval.{kind}"], f"{folder}/{kind}", SampleOptions(200, label="y")
+            )
     for copy in ("copy", "parquet-copy"):
         source = folder / ("csv" if copy == "copy" else "parquet")
         shutil.copytree(source, folder / copy, ignore=shutil.ignore_patterns("*.json", "probe"))

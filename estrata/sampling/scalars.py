@@ -1,0 +1,120 @@
+"""The columns that `estrata sample` makes strata from, each with one value a row.
+
+Strata need not be exact, so a cell that cannot be read becomes null and raises no error.
+"""
+
+import contextlib
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from estrata.columns.arrow import is_nested, match_names
+from estrata.columns.column import CODES, NUMBERS
+from estrata.columns.kinds import Column, infer_column
+from estrata.data.files.copyable import Copyable
+from estrata.data.files.formats import Split
+from estrata.data.files.reader import plain
+from estrata.errors import DataError, suggest
+
+_FIRST_ROWS = 5000
+_MOST_FEATURES = 200
+_WIDEST_VECTOR = 32
+_MOST_CATEGORIES = 500
+_UNREADABLE = (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError)
+
+
+def _item(lists: pa.Array, position: int) -> pa.Array:
+    lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
+    items = lists.flatten()
+    if position == 0 and (lengths == 1).all():
+        return items
+    return items.take(pa.array(np.cumsum(lengths) - lengths + position, mask=lengths <= position))
+
+
+class Scalar(NamedTuple):
+    """A file's column of single values, or one position in its vectors."""
+
+    source: str
+    position: int
+    column: Column
+
+    def values(self, found: Mapping[str, pa.Array], rows: int) -> pa.Array:
+        if (values := found.get(self.source)) is not None:
+            with contextlib.suppress(*_UNREADABLE):
+                values = plain(_item(values, self.position) if is_nested(values.type) else values)
+                try:
+                    return plain(self.column.read(values, (), str))
+                except DataError:
+                    return plain(self.column.parse(self.column.text(values), ()))
+        return pa.nulls(rows, self.column.arrow_type)
+
+
+def _scalars(name: str, sample: pa.Array, missing: Sequence[str]) -> list[Scalar]:
+    """Returns one for single values, several for a short vector, and none for anything else."""
+    try:
+        if not is_nested(sample.type):
+            places = {name: sample}
+        else:
+            lengths = set(pc.unique(pc.list_value_length(sample)).to_pylist()) - {0, None}
+            if len(lengths) != 1 or (width := lengths.pop()) > _WIDEST_VECTOR:
+                return []
+            places = {f"{name}[{i}]" if width > 1 else name: _item(sample, i) for i in range(width)}
+        if any(pa.types.is_nested(values.type) for values in places.values()):
+            return []
+        columns = [
+            infer_column(each, plain(values), None, missing) for each, values in places.items()
+        ]
+    except _UNREADABLE:
+        return []
+    return [Scalar(name, position, column) for position, column in enumerate(columns)]
+
+
+def _is_useful(scalar: Scalar, found: Mapping[str, pa.Array]) -> bool:
+    """False for ids and free text, which would slow the pilot and tell it little."""
+    if scalar.column.form != CODES:
+        return True
+    values = scalar.values(found, len(found[scalar.source]))
+    return len(pc.unique(values)) <= max(_MOST_CATEGORIES, len(values) // 2)
+
+
+def _stored_name(file: Copyable, name: str) -> str:
+    if not file.stored_names:
+        raise DataError(f"{file.path} holds no tf.Example features, so it has no {name!r}.")
+    if not (found := match_names([name], file.stored_names)):
+        raise DataError(
+            f"{file.path} has no column {name!r}. {suggest(name, file.stored_names, 'columns')}"
+        )
+    return found[name]
+
+
+def choose_scalars(
+    file: Copyable, label: str | None, by: Sequence[str]
+) -> tuple[list[Scalar], list[Scalar]]:
+    """Returns the label, if any, followed by the `by` columns; and the pilot's features."""
+    labels = [_stored_name(file, label)] if label else []
+    named = [*labels, *dict.fromkeys(_stored_name(file, name) for name in by)]
+    found = next(file.locate(Split(), file.stored_names if label else named)).columns
+    first = {name: values[:_FIRST_ROWS] for name, values in found.items()}
+    scalars = {name: _scalars(name, first[name], file.options.missing) for name in first}
+    for name in named:
+        if len(scalars.get(name, [])) != 1:
+            raise DataError(
+                f"{file.path}: {name!r} does not hold one number or word a row, so it cannot "
+                "make strata. Name another column."
+            )
+    features = []
+    if labels:
+        column = scalars[labels[0]][0].column
+        if column.form == NUMBERS and not column.is_amount:
+            raise DataError(f"The label {labels[0]!r} is a time. To stratify by it, use --by.")
+        for name in scalars.keys() - labels:
+            features += [scalar for scalar in scalars[name] if _is_useful(scalar, first)]
+    features.sort(key=lambda scalar: (scalar.position, scalar.source))
+    return [scalars[name][0] for name in named], features[:_MOST_FEATURES]
+
+
+def source_names(scalars: Iterable[Scalar]) -> list[str]:
+    return list(dict.fromkeys(scalar.source for scalar in scalars))
