@@ -138,7 +138,7 @@ class Pilot:
 
 
 class CrossFittedPilot:
-    """Two pilots that can score their column training rows: each half is scored by the other's pilot.
+    """Two pilots that can score their own training rows: each half gets the other half's pilot.
 
     A single pilot would find the rows that it has learnt too easy.
     """

@@ -322,7 +322,9 @@ def test_files_and_folder_may_be_in_a_store(tmp_path, records):
 def test_another_word_for_missing_is_no_number(tmp_path):
     (tmp_path / "d.csv").write_text("x,z\n" + "1,a\n2,a\n-999,a\n" * 20)
     options = ReadOptions(missing=("-999",))
-    strata = draw(tmp_path / "d.csv", tmp_path / "s", size=20, by=["x"], read_options=options)["strata"]
+    strata = draw(tmp_path / "d.csv", tmp_path / "s", size=20, by=["x"], read_options=options)[
+        "strata"
+    ]
     assert [stratum["name"] for stratum in strata] == ["x missing or rare", "x = 1", "x = 2"]
 
 
