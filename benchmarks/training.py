@@ -36,7 +36,7 @@ def set_up(folder: Path) -> list[int]:
     manifest = prepared.require_manifest()
     plan = make_plan(job, manifest)
     encoder = Encoder(manifest.table, manifest.statistics)
-    network = Network.of(encoder, plan, 1)
+    network = Network.create(encoder, plan, 1)
     *columns, labels = as_arrays(
         EncodedRows(np.fromfile(prepared.shard(0), record_type(manifest.table)))
     )
@@ -45,7 +45,7 @@ def set_up(folder: Path) -> list[int]:
     np.savez(
         folder / "encoded.npz",
         rows=inputs.rows.numpy().T.copy(),
-        shares=inputs.shares.numpy().T.copy(),
+        shares=inputs.coefficients.numpy().T.copy(),
         quantities=encoder.quantity_count,
         targets=manifest.table.head.targets(labels, manifest.statistics),
         widths=widths,

@@ -43,7 +43,9 @@ def sample(
     data = arguments[:first_option]
     if not data:
         raise JobError("Name the files to sample, before --.")
-    reading = ReadOptions(**options.reading(columns, None, None, encoding), missing=missing or ())
+    reading = ReadOptions(
+        **options.reading(columns, None, None, encoding), missing=tuple(missing or ())
+    )
     request = SampleOptions(size, by or (), label, seed, reading)
     try:
         found = draw_sample(data, output, request, arguments[len(data) :], say)

@@ -1,7 +1,7 @@
 """The order in which training rows are read, and each trainer's share of them. Pure NumPy.
 
-An epoch is the shards in a seeded order, cut into windows that fit in memory. A window is laid out
-as one lane of rows for each place in a batch, and every lane is shuffled on its own. All-reduce
+An epoch is the shards in a seeded order, cut into windows that fit in memory. A window is split
+into lanes: lane i supplies row i of every batch, and is shuffled on its own. All-reduce
 trainers take some lanes each, so together they form the very batches of a lone trainer.
 Asynchronous trainers take whole steps. Either way a trainer reads only its own rows, and can
 start at any step without reading earlier ones.
@@ -22,24 +22,26 @@ from trainer.model.plan import Plan
 _WINDOW_BYTES = 32 << 20
 
 
-class Share(NamedTuple):
+class TrainerSlot(NamedTuple):
+    """Which of the trainers this is, and whether they use all-reduce."""
+
     trainer: int = 0
     trainers: int = 1
     synchronous: bool = True
 
 
 class Block(NamedTuple):
-    """The rows of some steps, in order, and a [steps, lanes] ticket for each.
+    """The rows of some steps, in order, and their [steps, lanes] seeds.
 
-    A ticket is a random number, or 0 for the padding that ends an epoch.
+    A seed is a random number, for dropout. It is 0 for the padding that ends an epoch.
     """
 
     rows: EncodedRows
-    tickets: NDArray[np.uint32]
+    row_seeds: NDArray[np.uint32]
 
     def steps(self, start: int, stop: int) -> "Block":
-        lanes = self.tickets.shape[1]
-        return Block(self.rows.take(slice(start * lanes, stop * lanes)), self.tickets[start:stop])
+        lanes = self.row_seeds.shape[1]
+        return Block(self.rows.take(slice(start * lanes, stop * lanes)), self.row_seeds[start:stop])
 
 
 class _Window(NamedTuple):
@@ -51,16 +53,18 @@ class _Window(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Batches:
+    """One trainer's training rows, as blocks of steps."""
+
     prepared: Prepared
     manifest: Manifest
     plan: Plan
-    share: Share = Share()
-    # In place of each row, its number among `stored.training_rows`.
-    is_numbered: bool = False
+    slot: TrainerSlot = TrainerSlot()
+    # Whether to give each row's index in `stored.training_rows`, instead of the row.
+    yields_indices: bool = False
 
     @property
     def _lane_range(self) -> tuple[int, int]:
-        size, (index, count, synchronous) = self.plan.batch_size, self.share
+        size, (index, count, synchronous) = self.plan.batch_size, self.slot
         return (size * index // count, size * (index + 1) // count) if synchronous else (0, size)
 
     @property
@@ -72,7 +76,7 @@ class Batches:
         return np.random.default_rng([self.plan.seed, *keys])
 
     def _windows(self) -> Iterator[_Window]:
-        plan, (index, count, synchronous) = self.plan, self.share
+        plan, (index, count, synchronous) = self.plan, self.slot
         window_steps = max(1, _WINDOW_BYTES // (row_bytes(self.manifest.table) * plan.batch_size))
         cuts = (
             np.linspace(0, plan.steps_per_epoch, -(-plan.steps_per_epoch // window_steps) + 1)
@@ -87,42 +91,42 @@ class Batches:
             if synchronous:
                 yield _Window(epoch, start * plan.batch_size, end - start, min(end - start, left))
                 continue
-            steps, turn = min(end - start, left), (index + number) % count
-            first, last = steps * turn // count, steps * (turn + 1) // count
+            steps, portion = min(end - start, left), (index + number) % count
+            first, last = steps * portion // count, steps * (portion + 1) // count
             yield _Window(epoch, (start + first) * plan.batch_size, last - first, last - first)
 
     def _read(self, epoch: int, start: int, stop: int) -> list[EncodedRows]:
-        """Rows of an epoch's order. It begins at a random row, so lanes differ between epochs."""
+        """Reads part of an epoch, which starts at a random row so that its lanes are new."""
         rows, shard_rows = self.manifest.gradient_rows, self.manifest.shard_rows
         random = self._random(epoch)
         shards = random.permutation(-(-rows // shard_rows))
         sizes = np.minimum(shard_rows, rows - shards * shard_rows)
-        if self.plan.has_folds:  # The validation rows are learnt too.
+        if self.plan.has_folds:  # The validation rows are trained on too.
             rows = self.manifest.rows.train
             shards, sizes = np.append(shards, -1), np.append(sizes, self.manifest.rows.validation)
         ends, offset = np.cumsum(sizes), int(random.integers(rows))
         pieces = []
         while start < min(stop, rows):
             row = (start + offset) % rows
-            place = int(np.searchsorted(ends, row, side="right"))
-            count = int(min(stop - start, rows - start, ends[place] - row))
-            first = int(row - ends[place] + sizes[place])
-            pieces.append(self._piece(int(shards[place]), first, count))
+            position = int(np.searchsorted(ends, row, side="right"))
+            count = int(min(stop - start, rows - start, ends[position] - row))
+            first = int(row - ends[position] + sizes[position])
+            pieces.append(self._piece(int(shards[position]), first, count))
             start += count
         return pieces
 
     @property
     def _dtype(self) -> np.dtype[Any]:
-        return np.dtype(np.int32) if self.is_numbered else record_type(self.manifest.table)
+        return np.dtype(np.int32) if self.yields_indices else record_type(self.manifest.table)
 
     def _piece(self, shard: int, first: int, count: int) -> EncodedRows:
-        if not self.is_numbered:
+        if not self.yields_indices:
             return EncodedRows.read(self.prepared.shard(shard), self._dtype, first, count)
         if shard >= 0:
             first += self.manifest.rows.validation + shard * self.manifest.shard_rows
         return EncodedRows(np.arange(first, first + count, dtype=self._dtype))
 
-    def _lay_out(self, window: _Window) -> Block:
+    def _shuffle_window(self, window: _Window) -> Block:
         size, (low, high) = self.plan.batch_size, self._lane_range
         pieces = self._read(
             window.epoch, *(window.first_row + lane * window.steps for lane in (low, high))
@@ -131,17 +135,17 @@ class Batches:
         random = self._random(window.epoch, window.first_row, 1)
         shape = (size, window.steps)
         order = random.permuted(np.broadcast_to(np.arange(window.steps), shape), axis=1)
-        tickets = random.integers(1, 2**32, shape, np.uint32)[low:high].T[: window.used_steps]
+        row_seeds = random.integers(1, 2**32, shape, np.uint32)[low:high].T[: window.used_steps]
         lane_starts = np.arange(high - low)[:, None] * window.steps
-        places = (order[low:high] + lane_starts).T[: window.used_steps]
+        indices = (order[low:high] + lane_starts).T[: window.used_steps]
         padded = EncodedRows.concatenate([*pieces, EncodedRows(np.zeros(1, self._dtype))])
         real = len(padded.records) - 1
-        rows = padded.take(np.minimum(places, real).ravel())
-        return Block(rows, np.where(places < real, tickets, 0))
+        rows = padded.take(np.minimum(indices, real).ravel())
+        return Block(rows, np.where(indices < real, row_seeds, 0))
 
     def blocks(self, first_step: int = 0) -> Iterator[Block]:
-        """This trainer's steps from `first_step` on, `steps_per_block` at a time."""
-        # A run may have stopped under another steps_per_run; the first block gets back in step.
+        """Yields this trainer's steps from `first_step` on, `steps_per_block` at a time."""
+        # A run may have stopped under another steps_per_run; a short first block realigns it.
         length = self.plan.steps_per_block - first_step % self.plan.steps_per_block
         step = 0
         pending: Block | None = None
@@ -150,14 +154,14 @@ class Batches:
             step = step + window.used_steps
             if skipped >= window.used_steps:
                 continue
-            block = self._lay_out(window).steps(skipped, window.used_steps)
+            block = self._shuffle_window(window).steps(skipped, window.used_steps)
             if pending:
-                tickets = np.concatenate([pending.tickets, block.tickets])
-                block = Block(EncodedRows.concatenate([pending.rows, block.rows]), tickets)
+                row_seeds = np.concatenate([pending.row_seeds, block.row_seeds])
+                block = Block(EncodedRows.concatenate([pending.rows, block.rows]), row_seeds)
             start = 0
-            while start + length <= len(block.tickets):
+            while start + length <= len(block.row_seeds):
                 yield block.steps(start, start + length)
                 start, length = start + length, self.plan.steps_per_block
-            pending = block.steps(start, len(block.tickets))
-        if pending and len(pending.tickets):
+            pending = block.steps(start, len(block.row_seeds))
+        if pending and len(pending.row_seeds):
             yield pending

@@ -1,4 +1,4 @@
-"""The network as a job's model: its batches, its loss, its train op and the weights it serves."""
+"""The built-in model: the network's batches, loss, train op, and choice of weights to serve."""
 
 import functools
 from collections.abc import Callable
@@ -14,8 +14,8 @@ from trainer.data.schema import Schema
 from trainer.model import hooks, optimizer, tables, threads
 from trainer.model.encoding import Columns, Encoder, as_tensors
 from trainer.model.network import Network, initial_weights
+from trainer.model.network_inputs import CachedInputs, Inputs, by_step, split
 from trainer.model.plan import Plan
-from trainer.model.terms import HeldInputs, Inputs, by_step, cut
 from trainer.tasks.head import Head
 
 SERVED, QUANTILE_SHIFTS = "served_weights", "quantile_shifts"
@@ -33,24 +33,32 @@ def step_loss(
     pooled: Tensor = None,
     parts: tuple[int, ...] = (),
 ) -> Tensor:
-    """The members' total loss at one step of a `batch`.
+    """Returns the members' total loss at one step of a `batch`.
 
-    The rows go through the network in `parts` of these sizes. They share nothing,
-    so each can have a thread.
+    The rows go through the network in `parts` of these sizes, which can run on separate threads.
     """
-    named, pooled = network.unpacked(weights), cut(pooled, parts, -2)
+    parameters, pooled = network.unpacked(weights), split(pooled, parts, -2)
     targets, row_weights = (
-        cut(tf.gather(batch[name], step), parts, -2) for name in ("targets", "weights")
+        split(tf.gather(batch[name], step), parts, -2) for name in ("targets", "weights")
     )
     totals = []
     for part, inputs in enumerate(batch["inputs"].parts(step, parts)):
-        outputs = network.outputs(named, inputs, pooled[part])
+        outputs = network.outputs(parameters, inputs, pooled[part])
         losses = head.losses(outputs, network.for_each_member(targets[part]), statistics)
         totals.append(tf.reduce_sum(losses * row_weights[part]))
     return tf.add_n(totals)
 
 
+def loss_summary(tag: str, losses: Tensor, row_weights: Tensor) -> Tensor:
+    """Returns a TensorBoard summary of the weighted mean of [rows, 1] losses."""
+    total = tf.reduce_sum(losses * row_weights[:, None])
+    mean = tf.math.divide_no_nan(total, tf.reduce_sum(row_weights))
+    return tf.raw_ops.ScalarSummary(tags=tag, values=mean)
+
+
 class BuiltInModel:
+    """Builds the training and prediction graphs of the network, for the job's model_fn."""
+
     def __init__(
         self,
         schema: Schema,
@@ -61,16 +69,16 @@ class BuiltInModel:
         self._head, self._statistics, self._plan = schema.head, statistics, plan
         self._read_validation = read_validation
         self.encoder = Encoder(schema, statistics, plan.numbers)
-        self.network = Network.of(self.encoder, plan, self._head.outputs)
-        self.layout = tables.Layout.of(
+        self.network = Network.create(self.encoder, plan, self._head.outputs)
+        self.layout = tables.Layout.create(
             self.encoder.sparse_counts,
             self.network.members,
             plan.embedding_size,
             self._head.outputs,
             plan.seed,
         )
-        self.first_weights: Callable[[], np.ndarray] | None = None  # In place of random ones.
-        self.first_table_values: tables.FirstValues | None = None  # In place of the layout's.
+        self.first_weights: Callable[[], np.ndarray] | None = None  # Set by a warm start.
+        self.first_table_values: tables.FirstValues | None = None  # Set by a warm start.
 
     def initial_weights(self) -> np.ndarray:
         if self.first_weights:
@@ -81,39 +89,44 @@ class BuiltInModel:
         return self.encoder.inputs(columns), self._head.targets(labels, self._statistics)
 
     def training_batches(
-        self, inputs: Inputs | HeldInputs, targets: Tensor, row_weights: Tensor, tickets: Tensor
+        self, inputs: Inputs | CachedInputs, targets: Tensor, row_weights: Tensor, row_seeds: Tensor
     ) -> tf.data.Dataset:
-        """One run takes all of a block's steps."""
-        return tf.data.Dataset.from_tensors(self.batch(inputs, targets, row_weights, tickets))
+        """Returns one element, since one `Session.run` takes all of a block's steps."""
+        return tf.data.Dataset.from_tensors(self.batch(inputs, targets, row_weights, row_seeds))
 
     def batch(
         self,
-        inputs: Inputs | HeldInputs,
+        inputs: Inputs | CachedInputs,
         targets: Tensor,
         row_weights: Tensor,
-        tickets: Tensor,
+        row_seeds: Tensor,
         member_weights: Tensor = None,
     ) -> Any:
-        """Several steps' rows. `member_weights`, [steps, members, lanes], makes folds of them."""
-        lanes, bags = tickets.shape[1], inputs.bags
+        """Arranges a block's rows by step.
+
+        `member_weights`, [steps, members, batch_rows], is zero where a member holds a row out.
+        """
+        batch_rows, bags = row_seeds.shape[1], inputs.bags
         if self._plan.dropout and self.encoder.input_count:
             assert isinstance(inputs, Inputs)
-            inputs = inputs._replace(shares=inputs.shares * self._dropout_mask(tickets))
-        weights = tf.where(tickets > 0, by_step(row_weights, lanes), 0.0)
+            inputs = inputs._replace(
+                coefficients=inputs.coefficients * self._dropout_mask(row_seeds)
+            )
+        weights = tf.where(row_seeds > 0, by_step(row_weights, batch_rows), 0.0)
         weights *= 1 / self._plan.batch_size
         if member_weights is not None:
             weights = weights[:, None] * member_weights
         batch = {
-            "inputs": inputs.by_step(lanes),
-            "targets": by_step(targets, lanes),
+            "inputs": inputs.by_step(batch_rows),
+            "targets": by_step(targets, batch_rows),
             "weights": weights[..., None],
         }
-        return batch | {"lookups": self.layout.by_step(bags, lanes)} if bags else batch
+        return batch | {"lookups": self.layout.by_step(bags, batch_rows)} if bags else batch
 
     def passes(self, steps: Tensor) -> Tensor:
-        """The tables' pass at these steps, from 0. A last part of an epoch joins the one before."""
-        whole = max(self._plan.steps // self._plan.steps_per_epoch, 1)
-        return tf.cast(tf.minimum(steps // self._plan.steps_per_epoch, whole - 1), tf.int32)
+        """Returns each step's epoch, from 0. A partial last epoch counts as the one before."""
+        whole_epochs = max(self._plan.steps // self._plan.steps_per_epoch, 1)
+        return tf.cast(tf.minimum(steps // self._plan.steps_per_epoch, whole_epochs - 1), tf.int32)
 
     def outputs(self, weights: Tensor, table: tables.Table | None, inputs: Inputs) -> Tensor:
         return self.network(weights, inputs, table.pooled(inputs.bags) if table else None)
@@ -121,12 +134,12 @@ class BuiltInModel:
     def _table(self, name: str) -> tables.Table | None:
         return tables.Table.zeros(name, self.layout) if self.layout.rows else None
 
-    def _dropout_mask(self, tickets: Tensor) -> Tensor:
-        """Hashes each row's ticket, so a resumed or distributed run drops the very same inputs."""
+    def _dropout_mask(self, row_seeds: Tensor) -> Tensor:
+        """Hashes each row's seed, so a resumed or distributed run drops the very same inputs."""
         random = np.random.default_rng(self._plan.seed)
         multipliers = random.integers(2**31, 2**32, self.encoder.input_count, np.uint32)
         odd_multipliers = multipliers | np.uint32(1)
-        noise = tf.reshape(tickets, [1, -1]) * odd_multipliers[:, None]  # Wraps around.
+        noise = tf.reshape(row_seeds, [1, -1]) * odd_multipliers[:, None]  # Wraps around.
         kept = noise >= np.uint32(self._plan.dropout * 2**32)
         scales = tf.cast(kept, tf.float32) / (1 - self._plan.dropout)
         knots, ids = scales[: self.encoder.quantity_count], scales[self.encoder.quantity_count :]
@@ -136,9 +149,13 @@ class BuiltInModel:
         size = self._plan.members * sum(self.network.sizes)
         return tf.Variable(lambda: tf.zeros([size]), trainable=False, name=name)
 
-    def scores(self, columns: Columns, config: tf.estimator.RunConfig) -> Tensor:
+    def _served_outputs(self, columns: Columns) -> Tensor:
         served = self._zeros(SERVED), self._table(tables.SERVED)
-        outputs = self.outputs(*served, self.encoder.inputs(columns))
+        return self.outputs(*served, self.encoder.inputs(columns))
+
+    def scores(self, columns: Columns, config: tf.estimator.RunConfig) -> Tensor:
+        """Returns the served model's predictions, averaged over the members."""
+        outputs = self._served_outputs(columns)
         scores = self.network.mean(self._head.scores(outputs, self._statistics))
         if self._head.quantiles:
             return self._head.shifted(scores, self._quantile_shifts(), self._statistics)
@@ -155,40 +172,46 @@ class BuiltInModel:
             state = optimizer.State(weights, self._zeros("adam_m"), self._zeros("adam_v"))
         start = global_step.read_value()
         count = tf.clip_by_value(plan.steps - start, 0, tf.shape(features["weights"], tf.int64)[0])
-        ahead = tf.range(count)
+        step_offsets = tf.range(count)
         if config.num_ps_replicas:  # Meanwhile the other trainers take steps too.
-            ahead *= config.num_worker_replicas
+            step_offsets *= config.num_worker_replicas
         else:  # All-reduce averages over trainers, each of which holds a part of the batch.
             features = features | {"weights": features["weights"] * config.num_worker_replicas}
-        run, begun, parts = None, [], threads.parts_of_batch(plan, config)
+        table_steps, initialised, parts = None, [], threads.batch_part_sizes(plan, config)
         if self.layout.rows:
-            learner = tables.Learner.of(
+            learner = tables.Learner.create(
                 self.layout, config.num_ps_replicas, self.first_table_values
             )
-            passes = self.passes(start + ahead) if plan.steps >= 2 * plan.steps_per_epoch else None
-            lanes = tf.shape(features["weights"])[-2]
-            run = tables.Run(learner, features["lookups"], lanes, plan.batch_size, passes)
-            begun = [learner.begin(tf.constant(0))]
-        with tf.control_dependencies(begun):
+            passes = (
+                self.passes(start + step_offsets)
+                if plan.steps >= 2 * plan.steps_per_epoch
+                else None
+            )
+            batch_rows = tf.shape(features["weights"])[-2]
+            table_steps = tables.TableSteps(
+                learner, features["lookups"], batch_rows, plan.batch_size, passes
+            )
+            initialised = [learner.begin(tf.constant(0))]
+        with tf.control_dependencies(initialised):
             totals = optimizer.take_steps(
                 state,
                 self.network.members,
                 functools.partial(
                     step_loss, self._head, self._statistics, self.network, features, parts=parts
                 ),
-                *optimizer.schedule(plan, tf.cast(start + 1 + ahead, tf.float64)),
-                run,
+                *optimizer.schedule(plan, tf.cast(start + 1 + step_offsets, tf.float64)),
+                table_steps,
             )
-        taken = tf.size(totals, tf.int64)
+        steps_taken = tf.size(totals, tf.int64)
         with tf.control_dependencies([totals]):
-            advance = global_step.assign_add(taken, read_value=False)
+            advance = global_step.assign_add(steps_taken, read_value=False)
         with tf.control_dependencies([advance]):
             losses, step = totals / plan.members, global_step.read_value()
-        choose = self._choose_weights(weights, run.learner.weights if run else None)
+        choose = self._choose_weights(weights, table_steps.learner.weights if table_steps else None)
         tf.compat.v1.add_to_collection(hooks.CHOOSE_WEIGHTS, choose)
         # The guard, not Estimator's own check, reports a loss that is not finite.
         total = tf.reduce_sum(tf.where(tf.math.is_finite(losses), losses, 0.0))
-        loss = tf.math.divide_no_nan(total, tf.cast(taken, tf.float32))
+        loss = tf.math.divide_no_nan(total, tf.cast(steps_taken, tf.float32))
         guard = hooks.DivergenceGuard(losses, step, plan)
         spec = tf.estimator.EstimatorSpec(
             "train", loss=loss, train_op=step.op, training_hooks=[guard]
@@ -200,9 +223,9 @@ class BuiltInModel:
         served = self._zeros(SERVED)
         newest = tf.identity(weights.read_value())
         shifts = self._quantile_shifts() if self._head.quantiles else None
-        kept_tables = tables.Kept.of(table, has_best=bool(self._read_validation))
+        served_tables = tables.ServedTables.create(table, has_best=bool(self._read_validation))
         if not self._read_validation:
-            return tf.group(served.assign(newest, read_value=False), kept_tables.serve(True))
+            return tf.group(served.assign(newest, read_value=False), served_tables.serve(True))
         *columns, labels, row_weights = as_tensors(self._read_validation())
         inputs, targets = self.encode(Columns(*columns), labels)
         outputs = self.network.mean(self.outputs(newest, table, inputs))
@@ -211,30 +234,25 @@ class BuiltInModel:
         best_losses = tf.Variable(lambda: tf.fill([rows, 1], 1e15), False, name="best_losses")
         excess = (losses - best_losses) * row_weights[:, None]
         mean_excess = tf.reduce_mean(excess)
-        noise = tf.math.reduce_std(excess) / rows**0.5
-        serves_newest = mean_excess <= OVERFIT_STANDARD_ERRORS * noise
-
-        def summary(tag: str, of_rows: Tensor) -> Tensor:
-            total = tf.reduce_sum(of_rows * row_weights[:, None])
-            mean = tf.math.divide_no_nan(total, tf.reduce_sum(row_weights))
-            return tf.raw_ops.ScalarSummary(tags=tag, values=mean)
-
+        standard_error = tf.math.reduce_std(excess) / rows**0.5
+        serves_newest = mean_excess <= OVERFIT_STANDARD_ERRORS * standard_error
+        summary = functools.partial(loss_summary, row_weights=row_weights)
         new_best = (
             tf.where(mean_excess < 0, newest, best),
             tf.where(mean_excess < 0, losses, best_losses),
         )
         with tf.control_dependencies(new_best):
             remember = tf.group(best.assign(new_best[0]), best_losses.assign(new_best[1]))
-        with tf.control_dependencies([remember, kept_tables.remember(mean_excess < 0)]):
+        with tf.control_dependencies([remember, served_tables.remember(mean_excess < 0)]):
             tf.compat.v1.add_to_collection(hooks.REMEMBER_BEST, summary(VALIDATION_LOSS, losses))
         chosen = tf.where(serves_newest, newest, best)
-        choose = [served.assign(chosen, read_value=False), kept_tables.serve(serves_newest)]
+        choose = [served.assign(chosen, read_value=False), served_tables.serve(serves_newest)]
         if shifts is not None:
             with tf.control_dependencies(choose):
-                outputs = self.outputs(chosen, kept_tables.served, inputs)
+                outputs = self.outputs(chosen, served_tables.served, inputs)
             scores = self._head.scores(outputs, self._statistics)
-            fitting = self.network.mean(scores), labels, row_weights, self._statistics
-            choose.append(shifts.assign(self._head.quantile_shifts(*fitting), read_value=False))
+            calibration = self.network.mean(scores), labels, row_weights, self._statistics
+            choose.append(shifts.assign(self._head.quantile_shifts(*calibration), read_value=False))
         with tf.control_dependencies(choose):
             kept = summary(KEPT_LOSS, tf.where(serves_newest, losses, best_losses))
         return tf.raw_ops.MergeSummary(inputs=[summary(VALIDATION_LOSS, losses), kept])

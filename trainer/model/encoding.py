@@ -17,7 +17,7 @@ from estrata.columns.features import derive_quantities
 from estrata.columns.statistics import FIRST_VALUE, UNSEEN, Statistics
 from trainer.data import stored
 from trainer.data.schema import Schema
-from trainer.model.terms import Inputs
+from trainer.model.network_inputs import Inputs
 
 # Standardised values grow only logarithmically past this, so one wild value cannot swamp a row.
 _LINEAR_RANGE = 8.0

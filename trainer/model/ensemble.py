@@ -19,10 +19,10 @@ from trainer.data import stored
 from trainer.data.manifest import Manifest
 from trainer.model import forest, hooks, tables
 from trainer.model.blending import blend
-from trainer.model.built_in import OVERFIT_STANDARD_ERRORS, SERVED, BuiltInModel
+from trainer.model.built_in import OVERFIT_STANDARD_ERRORS, SERVED, BuiltInModel, loss_summary
 from trainer.model.encoding import Columns, as_arrays, as_tensors
+from trainer.model.network_inputs import CachedInputs, Inputs
 from trainer.model.plan import Plan
-from trainer.model.terms import HeldInputs, Inputs
 
 _MAX_SCORED_ROWS, _MAX_SCORED_CELLS = 15_000, 1_500_000
 
@@ -45,12 +45,12 @@ class Ensemble(BuiltInModel):
         self._scored_rows = slice(max(max_rows, self._validation_rows))
 
     def training_batches(
-        self, inputs: Inputs | HeldInputs, targets: Tensor, row_weights: Tensor, tickets: Tensor
+        self, inputs: Inputs | CachedInputs, targets: Tensor, row_weights: Tensor, row_seeds: Tensor
     ) -> tf.data.Dataset:
         """As in `BuiltInModel`, but `row_weights` is [rows, members]."""
-        by_step = tf.reshape(row_weights, [-1, tickets.shape[1], self._plan.members])
+        by_step = tf.reshape(row_weights, [-1, row_seeds.shape[1], self._plan.members])
         ones, members = tf.ones_like(row_weights[:, 0]), tf.transpose(by_step, [0, 2, 1])
-        return tf.data.Dataset.from_tensors(self.batch(inputs, targets, ones, tickets, members))
+        return tf.data.Dataset.from_tensors(self.batch(inputs, targets, ones, row_seeds, members))
 
     @property
     def is_blended(self) -> bool:
@@ -70,8 +70,7 @@ class Ensemble(BuiltInModel):
     def scores(self, columns: Columns, config: tf.estimator.RunConfig) -> Tensor:
         if not self.is_blended:
             return super().scores(columns, config)
-        served = self._zeros(SERVED), self._table(tables.SERVED)
-        networks = self.outputs(*served, self.encoder.inputs(columns))
+        networks = self._served_outputs(columns)
         trees = None
         if self._plan.tree_rounds:
             values = tf.cast(columns.codes, tf.float64)
@@ -177,7 +176,10 @@ class Ensemble(BuiltInModel):
         newest = tf.identity(weights.read_value())
         outputs = self._out_of_fold_outputs(newest, table, inputs, held_out)
         losses = self._head.losses(outputs, targets, self._statistics)
-        best, kept_tables = self._zeros("best_weights"), tables.Kept.of(table, has_best=True)
+        best, served_tables = (
+            self._zeros("best_weights"),
+            tables.ServedTables.create(table, has_best=True),
+        )
         best_losses = _variable(lambda: tf.fill([rows, 1], 1e15), "best_losses")
         best_outputs = _variable(lambda: tf.zeros([rows, self._head.outputs]), "best_outputs")
 
@@ -191,11 +193,7 @@ class Ensemble(BuiltInModel):
             each = (tf.reshape(vector, [members, -1]) for vector in (newest, best))
             return tf.reshape(tf.where(is_newest, *each), [-1])
 
-        def summary() -> Tensor:
-            total = tf.reduce_sum(losses * row_weights[:, None])
-            mean = tf.math.divide_no_nan(total, row_weights.sum())
-            return tf.raw_ops.ScalarSummary(tags=VALIDATION_LOSS, values=mean)
-
+        summary = functools.partial(loss_summary, VALIDATION_LOSS, losses, row_weights)
         is_better = tf.gather(mean_excess < 0, folds)
         new_best = (
             choose_per_member(mean_excess < 0),
@@ -205,11 +203,11 @@ class Ensemble(BuiltInModel):
         with tf.control_dependencies(new_best):
             pairs = zip((best, best_losses, best_outputs), new_best, strict=True)
             remember = [variable.assign(value, read_value=False) for variable, value in pairs]
-        with tf.control_dependencies([*remember, kept_tables.remember(mean_excess < 0)]):
+        with tf.control_dependencies([*remember, served_tables.remember(mean_excess < 0)]):
             tf.compat.v1.add_to_collection(hooks.REMEMBER_BEST, summary())
         serves_newest = mean_excess <= OVERFIT_STANDARD_ERRORS * standard_error
         choose = self._zeros(SERVED).assign(choose_per_member(serves_newest), read_value=False)
-        with tf.control_dependencies([choose, kept_tables.serve(serves_newest)]):
+        with tf.control_dependencies([choose, served_tables.serve(serves_newest)]):
             return tf.where(tf.gather(serves_newest, folds), outputs, best_outputs), summary()
 
 

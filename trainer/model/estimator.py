@@ -60,7 +60,7 @@ def _model_fn(
                     f"{plan.batch_size} rows."
                 )
             spec, losses, step, needs_no_hooks = model.train(features, labels, config)
-            kind = hooks.BareStepper if needs_no_hooks else hooks.Reporter
+            kind = hooks.HooklessStepper if needs_no_hooks else hooks.Reporter
             reporter = kind(losses, step, plan, config.model_dir)
             return spec._replace(training_chief_hooks=(*spec.training_chief_hooks, reporter))
         columns = from_raw(manifest.table, manifest.statistics, features)
@@ -105,7 +105,7 @@ def build_experiment(job: Job, job_dir: str) -> Experiment:
     chooser = hooks.WeightChooser(plan, job_dir)
     chief_hooks = [chooser]
     if job.eval.stop_after:
-        chief_hooks.append(hooks.StopWhenStale(job_dir, job.eval.stop_after))
+        chief_hooks.append(hooks.EarlyStopping(job_dir, job.eval.stop_after))
     sample_input_fn: Any = inputs.sample_input_fn(job_dir)
     sample_input_fn.shared = False  # One process has read it before the others could start.
     sample_input_fn.estrata_identity = "prepared"  # Drawing a new sample drops old evaluations.

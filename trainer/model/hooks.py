@@ -1,4 +1,4 @@
-"""What watches the training loop: progress, summaries, divergence, and the choice of weights."""
+"""Training hooks: progress, summaries, divergence, early stopping, and the choice of weights."""
 
 import collections
 import time
@@ -13,20 +13,22 @@ from estrata.lifecycle.coordination.ledger import Ledger
 from estrata.lifecycle.coordination.presence import Timing
 from trainer.model.plan import Plan
 
-# Collections of ops. Any of them that gives a serialized summary has it written.
+# Collections of ops. If an op returns a serialized summary, it is written.
 CHOOSE_WEIGHTS, REMEMBER_BEST = "choose_weights", "remember_best"
 
 # Losses start near 1. One wild row can raise a single step's this high, but not many in a row.
 _DIVERGED_LOSS = 1e3
 _DIVERGED_STEPS = 20
-_BARE_SECONDS = 0.1  # A request to stop waits this long.
+_HOOKLESS_SECS = 0.1  # The longest that a request to stop can wait.
 
 
 class Training(NamedTuple):
+    """A model's training spec, and the tensors that the hooks watch."""
+
     spec: tf.estimator.EstimatorSpec
-    losses: tf.Tensor  # Of each step in this run.
-    step: tf.Tensor  # The global step after it.
-    needs_no_hooks: bool = False  # Whether a run of one step may go round them.
+    losses: tf.Tensor  # One for each step of a Session.run.
+    step: tf.Tensor  # The global step after that run.
+    needs_no_hooks: bool = False  # Whether steps may bypass the hooks.
 
 
 class DivergedError(EstrataError):
@@ -38,6 +40,8 @@ class DivergedError(EstrataError):
 
 
 class DivergenceGuard(tf.estimator.SessionRunHook):
+    """Raises `DivergedError` if the loss is not finite, or stays huge for many steps."""
+
     def __init__(self, losses: tf.Tensor, step: tf.Tensor, plan: Plan) -> None:
         self._fetches, self._plan = (losses, step), plan
         self._recent: collections.deque[float] = collections.deque(
@@ -72,11 +76,11 @@ class Reporter(tf.estimator.SessionRunHook):
 
     def after_create_session(self, session: tf.compat.v1.Session, coord: Any) -> None:
         self._writer = tf.compat.v1.summary.FileWriterCache.get(self._model_dir)
-        self._first_step = self._summarised = int(session.run(self._step_now))
+        self._first_step = self._summarised_step = int(session.run(self._step_now))
         # Tells TensorBoard to drop what a lost attempt logged after this step.
         restart = tf.compat.v1.SessionLog(status=tf.compat.v1.SessionLog.START)
         self._writer.add_session_log(restart, self._first_step + 1)
-        self._began = self._reported = time.monotonic()
+        self._began = self._reported_at = time.monotonic()
 
     def before_run(self, run_context: Any) -> tf.estimator.SessionRunArgs:
         return tf.estimator.SessionRunArgs(self._fetches)
@@ -87,9 +91,9 @@ class Reporter(tf.estimator.SessionRunHook):
     def after_run(self, run_context: Any, run_values: Any) -> None:
         losses, step = run_values.results
         self._losses.extend(losses)
-        if step // self._plan.summary_steps > self._summarised // self._plan.summary_steps:
+        if step // self._plan.summary_steps > self._summarised_step // self._plan.summary_steps:
             self._summarise(int(step))
-        if time.monotonic() - self._reported >= self._interval:
+        if time.monotonic() - self._reported_at >= self._interval:
             self._report(int(step))
 
     def _summarise(self, step: int) -> None:
@@ -100,10 +104,10 @@ class Reporter(tf.estimator.SessionRunHook):
             }
             values = [{"tag": tag, "simple_value": value} for tag, value in scalars.items()]
             self._writer.add_summary(tf.compat.v1.Summary(value=values), step)
-        self._losses, self._summarised = [], step
+        self._losses, self._summarised_step = [], step
 
     def _report(self, step: int) -> None:
-        self._reported = time.monotonic()
+        self._reported_at = time.monotonic()
         progress = {"step": step, "steps": self._plan.steps, "batch_size": self._plan.batch_size}
         Ledger(self._model_dir).record_progress(
             progress | {"rows_per_second": self._rows_per_second(step)}
@@ -116,8 +120,8 @@ class Reporter(tf.estimator.SessionRunHook):
         self._writer.flush()
 
 
-class BareStepper(Reporter):
-    """Also takes most steps itself, since a hooked step's Python costs as much as a small model's.
+class HooklessStepper(Reporter):
+    """A `Reporter` that runs most steps itself, since hooks cost as much as a small model's step.
 
     The hooks still see the steps on either side of each checkpoint and summary, and the last.
     """
@@ -128,7 +132,7 @@ class BareStepper(Reporter):
 
     def before_run(self, run_context: Any) -> tf.estimator.SessionRunArgs:
         end = min(self._step + -self._step % self._plan.steps_per_block, self._plan.steps)
-        deadline = time.monotonic() + _BARE_SECONDS
+        deadline = time.monotonic() + _HOOKLESS_SECS
         while self._step + 1 < end and time.monotonic() < deadline:
             (loss,), self._step = self._take_step()
             if np.isnan(loss):
@@ -144,7 +148,7 @@ class BareStepper(Reporter):
 class WeightChooser(tf.estimator.SessionRunHook, tf.estimator.CheckpointSaverListener):
     """Remembers the best weights at fixed steps, and chooses those to serve at each checkpoint.
 
-    Choosing leaves no trace, so how often a run is saved or stopped cannot change its model.
+    Choosing changes no training state, so the model does not depend on when checkpoints are saved.
     """
 
     def __init__(self, plan: Plan, model_dir: str) -> None:
@@ -160,36 +164,36 @@ class WeightChooser(tf.estimator.SessionRunHook, tf.estimator.CheckpointSaverLis
         self._step = tf.identity(tf.compat.v1.train.get_global_step())
 
     def after_create_session(self, session: tf.compat.v1.Session, coord: Any) -> None:
-        self._looked_at = int(session.run(self._step))
+        self._validated_step = int(session.run(self._step))
 
     def after_run(self, run_context: Any, run_values: Any) -> None:
         if self._remember:
             step = int(run_context.session.run(self._step))
-            if step // self._interval > self._looked_at // self._interval:
-                self._looked_at = step
+            if step // self._interval > self._validated_step // self._interval:
+                self._validated_step = step
                 self._run(run_context.session, self._remember, step)
 
     def before_save(self, session: tf.compat.v1.Session, global_step_value: int) -> None:
         self._run(session, self._choose, global_step_value)
 
     def end(self, session: tf.compat.v1.Session, *global_step_value: int) -> None:
-        if global_step_value:  # As a listener, which is after the last save.
+        if global_step_value:  # Called as a saver listener, after the last save.
             tf.compat.v1.summary.FileWriterCache.get(self._model_dir).flush()
 
 
-class StopWhenStale(tf.estimator.SessionRunHook):
+class EarlyStopping(tf.estimator.SessionRunHook):
     """Stops once this many evaluations in a row have failed to beat the best loss."""
 
     def __init__(self, model_dir: str, evaluations: int) -> None:
         self._ledger, self._evaluations = Ledger(model_dir), evaluations
         self._losses: dict[int, float] = {}
-        self._is_known_stale = Timing.for_folder(model_dir).throttled(self._is_stale, polls=10)
+        self._should_stop = Timing.for_folder(model_dir).throttled(self._has_plateaued, polls=10)
 
     def after_run(self, run_context: Any, run_values: Any) -> None:
-        if self._is_known_stale():
+        if self._should_stop():
             run_context.request_stop()
 
-    def _is_stale(self) -> bool:
+    def _has_plateaued(self) -> bool:
         for step in self._ledger.evaluated_steps():
             if step not in self._losses and (metrics := self._ledger.evaluation(step)):
                 self._losses[step] = metrics["loss"]

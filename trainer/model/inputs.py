@@ -19,10 +19,10 @@ from estrata.lifecycle.training.inputs import ResumePoint
 from trainer.data import stored
 from trainer.data.manifest import Manifest, Prepared
 from trainer.data.schema import Schema
-from trainer.model.batches import Batches, Share
+from trainer.model.batches import Batches, TrainerSlot
 from trainer.model.encoding import Columns, as_arrays
+from trainer.model.network_inputs import CachedInputs
 from trainer.model.plan import Plan
-from trainer.model.terms import HeldInputs
 
 # Encoded, a cell takes up to 24 bytes.
 _MAX_CACHED_CELLS = 2**22
@@ -34,7 +34,7 @@ class Model(Protocol):
     def encode(self, columns: Columns, labels: tf.Tensor) -> tuple[Any, tf.Tensor]: ...
 
     def training_batches(
-        self, inputs: Any, targets: tf.Tensor, row_weights: tf.Tensor, tickets: tf.Tensor, /
+        self, inputs: Any, targets: tf.Tensor, row_weights: tf.Tensor, row_seeds: tf.Tensor, /
     ) -> tf.data.Dataset:
         """Turns a block's rows into the elements that each `Session.run` reads."""
 
@@ -98,7 +98,7 @@ class _TrainingData:
         return *array_specs(self.batches.manifest.table), weights
 
     @property
-    def _ticket_spec(self) -> tf.TensorSpec:
+    def _row_seed_spec(self) -> tf.TensorSpec:
         return tf.TensorSpec([None, self.batches.lanes], tf.uint32)
 
     def _encoded(self, rows: Any) -> tuple[Any, tf.Tensor, tf.Tensor]:
@@ -110,16 +110,16 @@ class _TrainingData:
 
         def blocks() -> Iterator[Any]:
             for block in self.batches.blocks(self.first_step):
-                yield _arrays(block.rows, self.batches.plan), block.tickets
+                yield _arrays(block.rows, self.batches.plan), block.row_seeds
 
-        def block_to_batches(rows: Any, tickets: tf.Tensor) -> tf.data.Dataset:
-            return self.model.training_batches(*self._encoded(rows), tickets)
+        def block_to_batches(rows: Any, row_seeds: tf.Tensor) -> tf.data.Dataset:
+            return self.model.training_batches(*self._encoded(rows), row_seeds)
 
-        return _from_generator(blocks, (self._row_specs, self._ticket_spec), block_to_batches)
+        return _from_generator(blocks, (self._row_specs, self._row_seed_spec), block_to_batches)
 
     def cached(self) -> tf.data.Dataset:
         """Reads and encodes every row once, and gathers each block from memory."""
-        batches = dataclasses.replace(self.batches, is_numbered=True)
+        batches = dataclasses.replace(self.batches, yields_indices=True)
 
         def all_rows() -> Iterator[Any]:
             manifest = batches.manifest
@@ -128,23 +128,23 @@ class _TrainingData:
 
         def blocks() -> Iterator[Any]:
             for block in batches.blocks(self.first_step):
-                yield block.rows.records, block.tickets
+                yield block.rows.records, block.row_seeds
 
         def cached_to_batches(*rows: Any) -> tf.data.Dataset:
             inputs, targets, weights = self._encoded(rows)
             if not batches.plan.dropout:  # Dropout changes the inputs of every block.
-                inputs = HeldInputs.of(inputs)
+                inputs = CachedInputs.from_inputs(inputs)
 
-            def block_to_batches(indices: tf.Tensor, tickets: tf.Tensor) -> tf.data.Dataset:
+            def block_to_batches(indices: tf.Tensor, row_seeds: tf.Tensor) -> tf.data.Dataset:
                 taken = (
                     inputs.take(indices),
                     tf.gather(targets, indices),
                     tf.gather(weights, indices),
                 )
-                return self.model.training_batches(*taken, tickets)
+                return self.model.training_batches(*taken, row_seeds)
 
             indices = tf.TensorSpec([None], tf.int32)
-            return _from_generator(blocks, (indices, self._ticket_spec), block_to_batches)
+            return _from_generator(blocks, (indices, self._row_seed_spec), block_to_batches)
 
         return _from_generator(all_rows, self._row_specs, cached_to_batches)
 
@@ -160,20 +160,20 @@ def training_input_fn(
         input_context: tf.distribute.InputContext,
         resume_point: ResumePoint,
     ) -> tf.data.Dataset:
-        share = Share(
+        slot = TrainerSlot(
             input_context.input_pipeline_id,
             input_context.num_input_pipelines,
             not config.num_ps_replicas,
         )
-        batches = Batches(prepared, manifest, plan, share)
-        if share.synchronous or share.trainers == 1:
+        batches = Batches(prepared, manifest, plan, slot)
+        if slot.synchronous or slot.trainers == 1:
             first_step = resume_point.global_step
         elif resume_point.exact:
             first_step = resume_point.batches * plan.steps_per_run
         else:
-            first_step = resume_point.global_step // share.trainers
+            first_step = resume_point.global_step // slot.trainers
         data = _TrainingData(model, batches, first_step)
-        has_several_epochs = plan.steps >= 2 * plan.steps_per_epoch * share.trainers
+        has_several_epochs = plan.steps >= 2 * plan.steps_per_epoch * slot.trainers
         dataset = data.cached() if may_cache and fits and has_several_epochs else data.streamed()
         options = tf.data.Options()
         options.autotune.enabled = False

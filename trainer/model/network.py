@@ -19,9 +19,9 @@ import tensorflow as tf
 from estrata.types import Floats, Tensor
 from trainer.model import sequences
 from trainer.model.encoding import Encoder
+from trainer.model.network_inputs import Inputs
 from trainer.model.plan import Plan
 from trainer.model.tables import wide_outputs
-from trainer.model.terms import Inputs
 
 # Adam moves every weight at about the same rate, so these set how fast each kind of input learns.
 _INCREMENT_GAIN = 6.0
@@ -57,7 +57,7 @@ def _zeros(random: np.random.Generator, shape: Shape) -> Floats:
 
 
 def parameters(encoder: Encoder, plan: Plan, outputs: int) -> dict[str, tuple[Shape, Initialiser]]:
-    """Each of a member's parameters, in the order of the flat vector, which checkpoints hold."""
+    """Lists a member's parameters in the order of the flat vector, which checkpoints store."""
     width, quantities = plan.embedding_size, encoder.quantity_count
     inputs = encoder.input_count * width
     inputs += sum(sequences.width(shape, plan.lstm_units) for shape in encoder.dense_shapes)
@@ -65,7 +65,7 @@ def parameters(encoder: Encoder, plan: Plan, outputs: int) -> dict[str, tuple[Sh
     inputs += pooled
     table: dict[str, tuple[Shape, Initialiser]] = {
         "increments": ((encoder.padded_knots, quantities * width), _normal(0.1)),
-        # Ids start at zero, so one that training never meets leaves the prediction alone.
+        # Ids start at zero, so one that training never sees does not affect the prediction.
         "ids": ((encoder.id_rows, width), _zeros_then(quantities, _normal(0.7))),
     }
     widths = [inputs, *plan.hidden_units, outputs]
@@ -73,11 +73,11 @@ def parameters(encoder: Encoder, plan: Plan, outputs: int) -> dict[str, tuple[Sh
         table[f"kernel_{layer}"] = ((fan_in, fan_out), _uniform(fan_in))
         # Biases are random too: with only ids as input, every unit would start out dead.
         table[f"bias_{layer}"] = ((fan_out,), _uniform(fan_in))
-    for place, shape in enumerate(encoder.dense_shapes):
+    for index, shape in enumerate(encoder.dense_shapes):
         if len(shape) > 1:
             fan_in, gates = math.prod(shape[1:]) + plan.lstm_units, 4 * plan.lstm_units
-            table[f"lstm_kernel_{place}"] = ((fan_in, gates), _uniform(fan_in))
-            table[f"lstm_bias_{place}"] = ((gates,), _zeros)
+            table[f"lstm_kernel_{index}"] = ((fan_in, gates), _uniform(fan_in))
+            table[f"lstm_bias_{index}"] = ((gates,), _zeros)
     if plan.shortcut:
         table["shortcut"] = ((inputs, outputs), _zeros)
     table["cross"] = ((pooled, pooled), _zeros)
@@ -86,7 +86,7 @@ def parameters(encoder: Encoder, plan: Plan, outputs: int) -> dict[str, tuple[Sh
 
 
 def _first_cross(columns: int, size: int, outputs: int) -> tuple[np.ndarray, ...]:
-    """The kernel, the bias and the weights on the outputs from which the cross layer departs."""
+    """Returns the cross layer's initial kernel, bias and output weights. It learns offsets."""
     if not columns:
         return ()
     wide = wide_outputs(outputs)
@@ -98,7 +98,7 @@ def _first_cross(columns: int, size: int, outputs: int) -> tuple[np.ndarray, ...
 
 
 def initial_weights(encoder: Encoder, plan: Plan, outputs: int) -> np.ndarray:
-    """One member after another, so the first is what a lone network would be."""
+    """Initialises the members in turn, so that the first equals a single network."""
     random, table = np.random.default_rng(plan.seed), parameters(encoder, plan, outputs)
     pieces = []
     for _ in range(plan.members):
@@ -107,9 +107,10 @@ def initial_weights(encoder: Encoder, plan: Plan, outputs: int) -> np.ndarray:
 
 
 class Network(NamedTuple):
-    """Any number here may be a tensor instead, so that one graph can serve networks of any size.
+    """The network's architecture. Calling it with a flat vector of weights gives its outputs.
 
-    `members` is the shape of the leading axis, which a lone network does without.
+    Any number here may be a tensor instead, so that one graph can serve networks of any size.
+    `members` is the shape of the leading axis: (count,), or () for a single network.
     """
 
     members: Shape
@@ -118,14 +119,14 @@ class Network(NamedTuple):
     sizes: tuple[int, ...]
     activation: str
     input_count: int
-    inputs_of_terms: Tensor
-    triangle: Tensor
-    gains: Tensor
-    averaging: Tensor
+    inputs_of_terms: Tensor  # The input whose embedding each term adds to.
+    triangle: Tensor  # A lower triangle of ones, for running sums over knots.
+    gains: Tensor  # The scale of each knot's increment.
+    averaging: Tensor  # Weights that average over each quantity's knots.
     first_cross: tuple[Tensor, ...]
 
     @classmethod
-    def of(cls, encoder: Encoder, plan: Plan, outputs: int) -> "Network":
+    def create(cls, encoder: Encoder, plan: Plan, outputs: int) -> "Network":
         table = parameters(encoder, plan, outputs)
         shapes = tuple(shape for shape, _ in table.values())
         counts = np.repeat(np.array(encoder.knot_counts, np.float32), plan.embedding_size)
@@ -149,52 +150,52 @@ class Network(NamedTuple):
         )
 
     def __call__(self, weights: Tensor, inputs: Inputs, pooled: Tensor = None) -> Tensor:
-        """[*members, rows, outputs]. Every member is given the same rows.
+        """Returns [*members, rows, outputs]. Every member is given the same rows.
 
-        `pooled` is what the sparse tables make of `inputs.bags`.
+        `pooled` holds the sparse tables' embeddings of `inputs.bags`.
         """
         return self.outputs(self.unpacked(weights), inputs, pooled)
 
     def unpacked(self, weights: Tensor) -> dict[str, Tensor]:
-        """All that does not depend on the rows: the parameters, and the table of embeddings."""
+        """Splits the flat vector into named parameters, and builds the embedding table."""
         pieces = tf.split(tf.reshape(weights, [*self.members, -1]), tf.stack(self.sizes), -1)
-        named = {
+        params = {
             name: tf.reshape(piece, [*self.members, *shape])
             for name, shape, piece in zip(self.names, self.shapes, pieces, strict=True)
         }
-        return named | {"table": self._table(named)} if "ids" in named else named
+        return params | {"table": self._table(params)} if "ids" in params else params
 
-    def outputs(self, named: dict[str, Tensor], inputs: Inputs, pooled: Tensor) -> Tensor:
-        hidden = joined = self._joined(named, inputs, pooled)
-        for layer in range(sum(name.startswith("kernel") for name in named)):
+    def outputs(self, params: dict[str, Tensor], inputs: Inputs, pooled: Tensor) -> Tensor:
+        hidden = joined = self._joined(params, inputs, pooled)
+        for layer in range(sum(name.startswith("kernel") for name in params)):
             if layer:
                 hidden = _ACTIVATIONS[self.activation](hidden)
-            hidden, bias = hidden @ named[f"kernel_{layer}"], named[f"bias_{layer}"]
+            hidden, bias = hidden @ params[f"kernel_{layer}"], params[f"bias_{layer}"]
             hidden = (
                 hidden + tf.expand_dims(bias, 1) if self.members else tf.nn.bias_add(hidden, bias)
             )
         if pooled is not None:
             kernel, bias, to_outputs = self.first_cross
-            crossed = pooled * (pooled @ (named["cross"] * _CROSS_GAIN + kernel) + bias)
-            hidden += crossed @ (named["crossed"] + to_outputs)
-        return hidden + joined @ named["shortcut"] if "shortcut" in named else hidden
+            crossed = pooled * (pooled @ (params["cross"] * _CROSS_GAIN + kernel) + bias)
+            hidden += crossed @ (params["crossed"] + to_outputs)
+        return hidden + joined @ params["shortcut"] if "shortcut" in params else hidden
 
-    def mean(self, of_members: Tensor) -> Tensor:
-        return tf.reduce_mean(of_members, 0) if self.members else of_members
+    def mean(self, member_values: Tensor) -> Tensor:
+        return tf.reduce_mean(member_values, 0) if self.members else member_values
 
     def for_each_member(self, values: Tensor) -> Tensor:
-        """[*members, rows, columns], from values that the members may share."""
+        """Tiles [rows, columns] to [*members, rows, columns], unless it has that axis already."""
         if not self.members or values.shape.rank == 3:
             return values
         return tf.tile(values[None], [*self.members, 1, 1])
 
-    def _joined(self, named: dict[str, Tensor], inputs: Inputs, pooled: Tensor) -> Tensor:
-        parts = [self._embed(named["table"], inputs)] if "table" in named else []
-        for place, values in enumerate(inputs.dense):
-            if (kernel := named.get(f"lstm_kernel_{place}")) is None:
+    def _joined(self, params: dict[str, Tensor], inputs: Inputs, pooled: Tensor) -> Tensor:
+        parts = [self._embed(params["table"], inputs)] if "table" in params else []
+        for index, values in enumerate(inputs.dense):
+            if (kernel := params.get(f"lstm_kernel_{index}")) is None:
                 parts.append(values)
             else:
-                parts.append(sequences.encode(values, kernel, named[f"lstm_bias_{place}"]))
+                parts.append(sequences.encode(values, kernel, params[f"lstm_bias_{index}"]))
         if pooled is not None:
             parts.append(pooled)
         return tf.concat(list(map(self.for_each_member, parts)), -1) if parts[1:] else parts[0]
@@ -203,11 +204,11 @@ class Network(NamedTuple):
     def _width(self) -> int:
         return self.shapes[self.names.index("ids")][1]
 
-    def _table(self, named: dict[str, Tensor]) -> Tensor:
-        table, width = named["ids"] * _ID_GAIN, self._width
-        if "increments" in named:
+    def _table(self, params: dict[str, Tensor]) -> Tensor:
+        table, width = params["ids"] * _ID_GAIN, self._width
+        if "increments" in params:
             # A product with a triangle of ones is a running sum, in a third of tf.cumsum's time.
-            knots = tf.matmul(self.triangle, named["increments"] * self.gains)
+            knots = tf.matmul(self.triangle, params["increments"] * self.gains)
             knots -= tf.reduce_sum(knots * self.averaging, -2, keepdims=True)
             table = tf.concat([tf.reshape(knots, [*self.members, -1, width]), table], -2)
         if self.members:  # Side by side, so that one look-up serves them all.
@@ -216,17 +217,17 @@ class Network(NamedTuple):
 
     def _embed(self, table: Tensor, inputs: Inputs) -> Tensor:
         width = self._width
-        axis = inputs.row_axis
+        axis = inputs.example_axis
         rows = inputs.rows.shape[axis] or tf.shape(inputs.rows, tf.int64)[axis]
         count = tf.cast(self.input_count, tf.int64)
-        places = tf.expand_dims(tf.range(rows, dtype=tf.int64) * count, 1 - axis)
-        places += tf.expand_dims(self.inputs_of_terms, axis)
+        slots = tf.expand_dims(tf.range(rows, dtype=tf.int64) * count, 1 - axis)
+        slots += tf.expand_dims(self.inputs_of_terms, axis)
         # Packing the index pairs into 64 bits interleaves them far faster than tf.stack does.
-        pairs = tf.bitcast(places + tf.cast(inputs.rows, tf.int64) * 2**32, tf.int32)
+        pairs = tf.bitcast(slots + tf.cast(inputs.rows, tf.int64) * 2**32, tf.int32)
         # One op gathers, scales and adds up every embedding of the batch.
         embedded = tf.raw_ops.SparseTensorDenseMatMul(
             a_indices=tf.reshape(pairs, [-1, 2]),
-            a_values=tf.reshape(inputs.shares, [-1]),
+            a_values=tf.reshape(inputs.coefficients, [-1]),
             a_shape=[rows * count, tf.shape(table, tf.int64)[0]],
             b=table,
         )

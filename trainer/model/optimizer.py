@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from estrata.types import Tensor
 from trainer.model.plan import Plan
-from trainer.model.tables import Run
+from trainer.model.tables import TableSteps
 
 _BETA1, _BETA2 = 0.9, 0.999
 _WARM_UP = 0.03
@@ -48,7 +48,7 @@ def take_steps(
     loss_of_step: Callable[[Tensor, Tensor, Tensor], Tensor],
     rates: Tensor,
     decays: Tensor,
-    tables: Run | None = None,
+    tables: TableSteps | None = None,
 ) -> Tensor:
     """Takes a step at each rate, and returns the loss of each.
 

@@ -4,9 +4,9 @@ A row holds, for each member, an embedding and then a wide weight for each outpu
 "Wide & Deep Learning", 2016). The columns' ids follow one another in one table, which is cut into
 a shard for each parameter server.
 
-A rare id's row remembers the very labels that it has met, so in a second epoch the network would
-learn to trust it far too much. Each pass therefore begins the tables afresh, and only the rest of
-the network goes on learning (Liu et al., "Multi-Epoch Learning for Deep Click-Through Rate
+A rare id's row memorises the labels that it has seen, so in a second epoch the network would
+learn to trust it far too much. Each pass (epoch) therefore reinitialises the tables, and only the
+other weights carry over (Liu et al., "Multi-Epoch Learning for Deep Click-Through Rate
 Prediction Models", 2023).
 """
 
@@ -21,56 +21,56 @@ from estrata.columns.column import Bag
 from estrata.types import Tensor
 
 WEIGHTS, SQUARES, BEST, SERVED = "tables", "table_squares", "best_tables", "served_tables"
-# Adagrad's, for gradients that are summed over a batch's rows.
+# Adagrad's learning rate and initial accumulator, for gradients summed over a batch.
 _RATE, _FIRST_SQUARES = 0.3, 0.5
 _EMBEDDING_DEVIATION, _EMBEDDING_SQUARES = 0.03, 2.0
 # A bag of up to this many ids is their sum. A longer one is scaled to the same norm.
 _SUMMED_IDS = 4.0
-_MOST_WIDE_OUTPUTS = 32
+_MAX_WIDE_OUTPUTS = 32
 
-# The weights and Adagrad's sums that some rows begin a pass with, from the first row and the count.
+# Takes a first row and a count, and returns those rows' initial weights and Adagrad accumulators.
 FirstValues = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 def wide_outputs(outputs: int) -> int:
-    """With many classes, a weight for each would dwarf the embedding."""
-    return outputs if outputs <= _MOST_WIDE_OUTPUTS else 0
+    """Returns the wide weights in a row: none with many classes, where they would dominate it."""
+    return outputs if outputs <= _MAX_WIDE_OUTPUTS else 0
 
 
 class Lookups(NamedTuple):
-    """Each id of some rows: its row of the table, the sum that it goes into, and its share."""
+    """For each id in a batch: its table row, the pooled sum that it joins, and its coefficient."""
 
     rows: Tensor
     slots: Tensor
-    shares: Tensor
+    coefficients: Tensor
 
 
-class Steps(NamedTuple):
-    """The look-ups of several steps, and where each step's begin and end: [steps, columns]."""
+class BlockLookups(NamedTuple):
+    """The look-ups of several steps. `starts` and `ends`, [steps, columns], delimit each step's."""
 
     lookups: Lookups
     starts: Tensor
     ends: Tensor
 
     def take(self, step: Tensor) -> Lookups:
-        _, places = tf.raw_ops.RaggedRange(
+        _, indices = tf.raw_ops.RaggedRange(
             starts=tf.gather(self.starts, step), limits=tf.gather(self.ends, step), deltas=1
         )
-        return Lookups(*(tf.gather(part, places) for part in self.lookups))
+        return Lookups(*(tf.gather(part, indices) for part in self.lookups))
 
 
 class Layout(NamedTuple):
-    """As in `Network`, any number may be a tensor instead."""
+    """The shape of the sparse table. As in `Network`, any number may be a tensor instead."""
 
     firsts: tuple[int, ...]  # Each column's first row.
     rows: int
     members: tuple[int, ...]
     embedding_size: int
-    width: int  # Of a member's part of a row.
+    width: int  # Of one member's part of a row.
     seed: int
 
     @classmethod
-    def of(
+    def create(
         cls, counts: Sequence[int], members: tuple[int, ...], size: int, outputs: int, seed: int
     ) -> "Layout":
         *firsts, rows = np.cumsum([0, *counts]).tolist()
@@ -80,35 +80,39 @@ class Layout(NamedTuple):
     def row_size(self) -> int:
         return self.members[0] * self.width if self.members else self.width
 
-    def lookups(self, bags: Sequence[Bag], lanes: Tensor) -> Lookups:
-        """Column after column. Every `lanes` rows are a batch, which has sums of its own."""
+    def lookups(self, bags: Sequence[Bag], batch_rows: Tensor) -> Lookups:
+        """Lists the bags' ids, column by column. Slots start again every `batch_rows` examples."""
         parts = []
-        for place, (bag, first) in enumerate(zip(bags, self.firsts, strict=True)):
-            owners = tf.range(tf.size(bag.lengths))
-            slots = owners % tf.maximum(lanes, 1) * len(bags) + place
+        for column, (bag, first) in enumerate(zip(bags, self.firsts, strict=True)):
+            examples = tf.range(tf.size(bag.lengths))
+            slots = examples % tf.maximum(batch_rows, 1) * len(bags) + column
             lengths = tf.cast(bag.lengths, tf.float32)
-            shares = tf.math.rsqrt(tf.maximum(lengths * (1 / _SUMMED_IDS), 1.0))
-            # A row's number rises by one at each end of a row. This is faster than tf.repeat.
+            coefficients = tf.math.rsqrt(tf.maximum(lengths * (1 / _SUMMED_IDS), 1.0))
+            # Finds each id's example by counting bag ends. This is faster than tf.repeat.
             ends = tf.math.unsorted_segment_sum(
-                tf.ones_like(owners), tf.cumsum(bag.lengths), tf.size(bag.ids) + 1
+                tf.ones_like(examples), tf.cumsum(bag.lengths), tf.size(bag.ids) + 1
             )
-            owners = tf.cumsum(ends)[:-1]
-            parts.append((bag.ids + first, tf.gather(slots, owners), tf.gather(shares, owners)))
+            examples = tf.cumsum(ends)[:-1]
+            parts.append(
+                (bag.ids + first, tf.gather(slots, examples), tf.gather(coefficients, examples))
+            )
         return Lookups(*(tf.concat(part, 0) for part in zip(*parts, strict=True)))
 
-    def by_step(self, bags: Sequence[Bag], lanes: int) -> Steps:
-        counts = tf.reduce_sum(tf.reshape(tf.concat([b.lengths for b in bags], 0), [-1, lanes]), 1)
+    def by_step(self, bags: Sequence[Bag], batch_rows: int) -> BlockLookups:
+        counts = tf.reduce_sum(
+            tf.reshape(tf.concat([b.lengths for b in bags], 0), [-1, batch_rows]), 1
+        )
         ends = tf.cumsum(counts)
         starts, ends = (tf.transpose(tf.reshape(x, [len(bags), -1])) for x in (ends - counts, ends))
-        return Steps(self.lookups(bags, lanes), starts, ends)
+        return BlockLookups(self.lookups(bags, batch_rows), starts, ends)
 
     def pooled(self, values: Tensor, lookups: Lookups, rows: Tensor) -> Tensor:
-        """[*members, rows, columns * width], where `lookups.rows` are places in `values`."""
+        """Sums each bag, to [*members, rows, columns * width]. `lookups.rows` index `values`."""
         columns = len(self.firsts)
         pairs = tf.cast(lookups.slots, tf.int64) + tf.cast(lookups.rows, tf.int64) * 2**32
         sums = tf.raw_ops.SparseTensorDenseMatMul(
             a_indices=tf.bitcast(pairs, tf.int32),
-            a_values=lookups.shares,
+            a_values=lookups.coefficients,
             a_shape=[tf.cast(rows * columns, tf.int64), tf.shape(values, tf.int64)[0]],
             b=values,
         )
@@ -117,7 +121,7 @@ class Layout(NamedTuple):
         return tf.reshape(sums, [*self.members, -1, columns * self.width])
 
     def first_values(self, first: Tensor, count: Tensor) -> tuple[Tensor, Tensor]:
-        """Wide weights start at zero. Embeddings cannot, or their products would have no slope."""
+        """Wide weights start at zero. Embeddings cannot: their products would get no gradient."""
         is_embedding = tf.range(self.row_size) % self.width < self.embedding_size
         noise = tf.random.stateless_uniform([count, self.row_size], [self.seed, first], -1.0, 1.0)
         squares = tf.where(is_embedding, _EMBEDDING_SQUARES, _FIRST_SQUARES)
@@ -125,14 +129,14 @@ class Layout(NamedTuple):
         return noise * deviations, tf.tile(squares[None], [count, 1])
 
 
-def _on_its_server(op: Any) -> str:
-    """So that the same rows of every table share a server."""
+def _shard_device(op: Any) -> str:
+    """Puts shard i of every table on parameter server i."""
     shard = re.search(r"/part_(\d+)", op.name)
     return f"/job:ps/task:{shard[1]}" if shard else op.device
 
 
 class Table(NamedTuple):
-    """Consecutive rows in each shard. A checkpoint restores to any number of shards."""
+    """A table, in shards of consecutive rows. A checkpoint restores to any number of shards."""
 
     layout: Layout
     shards: tuple[tf.Variable, ...]
@@ -140,7 +144,7 @@ class Table(NamedTuple):
     @classmethod
     def zeros(cls, name: str, layout: Layout, servers: int = 0) -> "Table":
         count = min(servers, layout.rows)
-        with tf.compat.v1.device(_on_its_server):
+        with tf.compat.v1.device(_shard_device):
             variable = tf.compat.v1.get_variable(
                 name,
                 [layout.rows, layout.row_size],
@@ -152,18 +156,18 @@ class Table(NamedTuple):
         return cls(layout, tuple(variable) if count > 1 else (variable,))
 
     def spans(self) -> list[tuple[int, int]]:
-        """Each shard's first row, and its number of rows."""
+        """Returns each shard's first row and its number of rows."""
         if len(self.shards) == 1:
             return [(0, self.layout.rows)]
         counts = [shard.shape[0] for shard in self.shards]
-        return [(sum(counts[:place]), count) for place, count in enumerate(counts)]
+        return [(sum(counts[:shard]), count) for shard, count in enumerate(counts)]
 
     def shared_out(self, rows: Tensor) -> list[tuple[Tensor, Tensor]]:
-        """For each shard, which of these rows it has, and their numbers there."""
+        """For each shard, returns the indices of the `rows` that it holds, and its local rows."""
         found = []
         for first, count in self.spans():
-            places = tf.cast(tf.where((rows >= first) & (rows < first + count))[:, 0], tf.int32)
-            found.append((places, tf.gather(rows, places) - first))
+            indices = tf.cast(tf.where((rows >= first) & (rows < first + count))[:, 0], tf.int32)
+            found.append((indices, tf.gather(rows, indices) - first))
         return found
 
     def read(self, rows: Tensor) -> Tensor:
@@ -173,17 +177,17 @@ class Table(NamedTuple):
         for shard, (_, own) in zip(self.shards, parts, strict=True):
             with tf.device(shard.device):
                 values.append(shard.sparse_read(own))
-        return tf.dynamic_stitch([places for places, _ in parts], values)
+        return tf.dynamic_stitch([indices for indices, _ in parts], values)
 
     def pooled(self, bags: Sequence[Bag]) -> Tensor:
         rows = tf.size(bags[0].lengths)
         lookups = self.layout.lookups(bags, rows)
-        distinct, places = tf.unique(lookups.rows)
-        return self.layout.pooled(self.read(distinct), lookups._replace(rows=places), rows)
+        distinct, indices = tf.unique(lookups.rows)
+        return self.layout.pooled(self.read(distinct), lookups._replace(rows=indices), rows)
 
-    def choose(self, takes_first: Tensor, first: "Table", second: "Table") -> Any:
-        """Becomes a copy of one or the other."""
-        each = tf.broadcast_to(tf.reshape(takes_first, [-1]), self.layout.members or [1])
+    def choose(self, use_first: Tensor, first: "Table", second: "Table") -> Any:
+        """Returns an op that copies `first` into this table if `use_first`, or else `second`."""
+        each = tf.broadcast_to(tf.reshape(use_first, [-1]), self.layout.members or [1])
         mask, copies = tf.repeat(each, self.layout.width), []
         for shard, *others in zip(self.shards, first.shards, second.shards, strict=True):
             with tf.device(shard.device):
@@ -192,10 +196,10 @@ class Table(NamedTuple):
         return tf.group(copies)
 
 
-class Kept(NamedTuple):
+class ServedTables(NamedTuple):
     """The best tables so far and those to serve, which follow the choice of the other weights.
 
-    Each choice is one truth, or one for each member. Without tables it does nothing.
+    Each choice is one boolean, or one for each member. A model without tables gets no-ops.
     """
 
     newest: Table | None = None
@@ -203,15 +207,15 @@ class Kept(NamedTuple):
     served: Table | None = None
 
     @classmethod
-    def of(cls, newest: Table | None, has_best: bool) -> "Kept":
+    def create(cls, newest: Table | None, has_best: bool) -> "ServedTables":
         if not newest:
             return cls()
         best = Table.zeros(BEST, newest.layout, len(newest.shards)) if has_best else newest
         return cls(newest, best, Table.zeros(SERVED, newest.layout, len(newest.shards)))
 
-    def _choose(self, into: Table | None, takes_newest: Tensor) -> Any:
+    def _choose(self, into: Table | None, use_newest: Tensor) -> Any:
         if into and self.newest and self.best:
-            return into.choose(takes_newest, self.newest, self.best)
+            return into.choose(use_newest, self.newest, self.best)
         return tf.no_op()
 
     def remember(self, is_better: Tensor) -> Any:
@@ -230,14 +234,16 @@ class Learner(NamedTuple):
     first_values: FirstValues | None = None
 
     @classmethod
-    def of(cls, layout: Layout, servers: int, first_values: FirstValues | None = None) -> "Learner":
+    def create(
+        cls, layout: Layout, servers: int, first_values: FirstValues | None = None
+    ) -> "Learner":
         weights, squares = (Table.zeros(name, layout, servers) for name in (WEIGHTS, SQUARES))
         return cls(weights, squares, tf.Variable(-1, False, name="table_pass"), first_values)
 
     def begin(self, number: Tensor) -> Any:
-        """Begins this pass, unless some trainer has."""
+        """Reinitialises the tables for this pass, unless another trainer has done so."""
 
-        def afresh() -> Tensor:
+        def reinitialise() -> Tensor:
             assigned = []
             shards = zip(self.weights.shards, self.squares.shards, strict=True)
             for variables, span in zip(shards, self.weights.spans(), strict=True):
@@ -250,11 +256,11 @@ class Learner(NamedTuple):
                     with tf.device(variable.device):
                         assigned.append(variable.assign(value, read_value=False))
             with tf.control_dependencies(assigned):
-                noted = self.begun.assign(number, read_value=False)
-            with tf.control_dependencies([noted]):
+                advanced = self.begun.assign(number, read_value=False)
+            with tf.control_dependencies([advanced]):
                 return tf.constant(True)
 
-        return tf.cond(number > self.begun.read_value(), afresh, lambda: tf.constant(False))
+        return tf.cond(number > self.begun.read_value(), reinitialise, lambda: tf.constant(False))
 
     def apply(self, rows: Tensor, gradient: Tensor) -> Any:
         """An Adagrad step (Duchi et al., 2011) for these rows, which must be distinct."""
@@ -274,27 +280,34 @@ class Learner(NamedTuple):
         return tf.group(updates)
 
 
-class Run(NamedTuple):
-    """The tables' part in a run of steps. `passes` has each step's, or is None for a lone pass."""
+class TableSteps(NamedTuple):
+    """Reads and updates the tables during several steps.
+
+    `passes` holds each step's pass, or is None if training makes only one.
+    """
 
     learner: Learner
-    steps: Steps
-    lanes: Tensor
+    steps: BlockLookups
+    batch_rows: Tensor
     batch_size: Tensor
     passes: Tensor | None
 
     def read(self, step: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The step's distinct rows, their values, and `Layout.pooled`."""
+        """Returns the step's distinct table rows, their values, and the pooled embeddings."""
         table, lookups = self.learner.weights, self.steps.take(step)
-        rows, places = tf.unique(lookups.rows)
+        rows, indices = tf.unique(lookups.rows)
         begun = [] if self.passes is None else [self.learner.begin(tf.gather(self.passes, step))]
         with tf.control_dependencies(begun):
             values = table.read(rows)
-        return rows, values, table.layout.pooled(values, lookups._replace(rows=places), self.lanes)
+        return (
+            rows,
+            values,
+            table.layout.pooled(values, lookups._replace(rows=indices), self.batch_rows),
+        )
 
     def learn(self, gradient: tf.IndexedSlices, has_repeats: bool) -> Any:
         rows, values = gradient.indices, gradient.values
         if has_repeats:
-            rows, places = tf.unique(rows)
-            values = tf.math.unsorted_segment_sum(values, places, tf.size(rows))
+            rows, indices = tf.unique(rows)
+            values = tf.math.unsorted_segment_sum(values, indices, tf.size(rows))
         return self.learner.apply(rows, values * tf.cast(self.batch_size, tf.float32))

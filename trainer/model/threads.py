@@ -1,7 +1,8 @@
 """How a job's step uses a machine's cores.
 
-A small matrix product finishes sooner on one thread than it can be shared out. So a lone trainer of
-the built-in model cuts its batch into parts, and each goes forward and back on a thread of its own.
+A small matrix product is faster on one thread than split over several. So a single trainer of the
+built-in model splits its batch into parts, and runs each part's forward and backward pass on its
+own thread.
 """
 
 import contextlib
@@ -14,27 +15,27 @@ from trainer.data.schema import Schema
 from trainer.model.plan import Plan
 from trainer.settings import Job
 
-# The parts for so many rows, counting each once for every member.
+# The number of parts, by the least batch size times members.
 _PARTS = {8192: 8, 2048: 4, 256: 2}
-_FEWEST_ROWS_IN_A_PART, _HEAD_START = 32, 32
+_MIN_PART_ROWS, _HEAD_START = 32, 32
 _SHARED_MULTIPLICATIONS = 2**24
-_THREADED_BATCH = 1024  # Of a user's model_fn.
+_THREADED_BATCH = 1024  # The batch size from which a user's model_fn gets several threads.
 
 
 def is_alone(config: tf.estimator.RunConfig) -> bool:
     return bool(config.is_chief and config.num_worker_replicas == 1 and not config.num_ps_replicas)
 
 
-def parts_of_batch(plan: Plan, config: tf.estimator.RunConfig) -> tuple[int, ...]:
-    """The rows of each, or none for a batch that stays whole.
+def batch_part_sizes(plan: Plan, config: tf.estimator.RunConfig) -> tuple[int, ...]:
+    """Returns the size of each part, or () if the batch is not split.
 
-    It does not depend on the cores, so that a run gives the same weights on any number.
+    The sizes do not depend on the number of cores, so the trained weights do not either.
     """
     if not is_alone(config) or tf.config.list_physical_devices("GPU"):
         return ()
     size = plan.batch_size
-    count = next((n for least, n in _PARTS.items() if size * plan.members >= least), 1)
-    count = min(count, size // _FEWEST_ROWS_IN_A_PART)
+    count = next((n for min_rows, n in _PARTS.items() if size * plan.members >= min_rows), 1)
+    count = min(count, size // _MIN_PART_ROWS)
     if count < 2:
         return ()
     # The last part stays on the step's own thread, and so starts before the others have woken.
@@ -50,14 +51,14 @@ def session_config(
     if job.model.model_fn:
         is_threaded = plan.batch_size >= _THREADED_BATCH
     else:
-        is_threaded = min(len(parts_of_batch(plan, config)), len(os.sched_getaffinity(0))) > 1
+        is_threaded = min(len(batch_part_sizes(plan, config)), len(os.sched_getaffinity(0))) > 1
     # A small step in one part is a chain, which runs best on the caller's thread.
     proto.inter_op_parallelism_threads = 0 if is_threaded else -1
     return proto
 
 
 def keep_small_products_on_one_thread(job: Job, plan: Plan, schema: Schema) -> None:
-    """For the whole process: its first op makes the only pool, before any session can ask."""
+    """Sets the process's intra-op threads. Its first op creates the pool, so no session can."""
     widths = [schema.cells_per_row * plan.embedding_size, *plan.hidden_units]
     largest = max((m * n for m, n in itertools.pairwise(widths)), default=0)
     if not job.model.model_fn and min(plan.batch_size, 512) * largest < _SHARED_MULTIPLICATIONS:

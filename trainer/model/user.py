@@ -74,10 +74,10 @@ class UserModel:
         return columns, (labels[:, 0] if len(self._schema.labels) == 1 else labels)
 
     def training_batches(
-        self, columns: Columns, labels: tf.Tensor, weights: tf.Tensor, tickets: tf.Tensor
+        self, columns: Columns, labels: tf.Tensor, weights: tf.Tensor, row_seeds: tf.Tensor
     ) -> tf.data.Dataset:
         """Returns a batch for each step, without padding. The block's features are made at once."""
-        is_real = tickets > 0
+        is_real = row_seeds > 0
         real_rows = tf.where(tf.reshape(is_real, [-1]))[:, 0]
         features = self._features(columns.take(real_rows))
         if self._schema.weight:

@@ -23,8 +23,8 @@ from trainer.model import export, optimizer, tables
 from trainer.model.built_in import QUANTILE_SHIFTS, SERVED, BuiltInModel, step_loss
 from trainer.model.encoding import Columns, as_arrays, from_raw
 from trainer.model.network import Network
+from trainer.model.network_inputs import Inputs
 from trainer.model.plan import plan_for
-from trainer.model.terms import Inputs
 from trainer.settings import Job
 from trainer.tasks.head import Head
 
@@ -53,15 +53,17 @@ def _train_function(head: Head) -> Any:
     def take_steps(
         states: Any, network: Network, label_stats: Any, batch: Any, schedule: Any, sparse: Any
     ) -> Tensor:
-        (state, table_state), run = states, None
+        (state, table_state), table_steps = states, None
         if sparse:
-            layout, lanes, passes = sparse
-            run = tables.Run(_learner(layout, table_state), batch["lookups"], lanes, lanes, passes)
+            layout, batch_rows, passes = sparse
+            table_steps = tables.TableSteps(
+                _learner(layout, table_state), batch["lookups"], batch_rows, batch_rows, passes
+            )
         loss = functools.partial(
             step_loss, head, Statistics.model_construct(**label_stats), network, batch
         )
         rates, decays = schedule
-        return optimizer.take_steps(state, network.members, loss, rates, decays, run)
+        return optimizer.take_steps(state, network.members, loss, rates, decays, table_steps)
 
     return tf.function(take_steps, autograph=False)
 
@@ -153,13 +155,13 @@ class Trial:
         for first_step in range(0, plan.steps, steps_per_block):
             rows = order[first_step : first_step + steps_per_block]
             indices = tf.constant(rows.ravel())
-            tickets = random.integers(1, 2**32, rows.shape, np.uint32)
+            row_seeds = random.integers(1, 2**32, rows.shape, np.uint32)
             weights = member_weights.take(rows, 1).swapaxes(0, 1)
             batch = model.batch(
                 inputs.take(indices),
                 tf.gather(targets, indices),
                 row_weights[rows.ravel()],
-                tickets,
+                row_seeds,
                 weights,
             )
             schedule = optimizer.schedule(

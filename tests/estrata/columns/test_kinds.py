@@ -163,9 +163,9 @@ def test_lists_of_any_length_stay_with_their_rows_through_shards_and_batches(tmp
     manifest = prepare(job)
     plan = make_plan(load_job(str(job)), manifest)
     read = {}
-    for rows, tickets in Batches(Prepared(str(tmp_path / "run")), manifest, plan).blocks():
+    for rows, row_seeds in Batches(Prepared(str(tmp_path / "run")), manifest, plan).blocks():
         bags = [np.split(ids.astype(np.uint8), np.cumsum(counts)) for ids, counts in rows.bags()]
-        for place in np.flatnonzero(tickets):
+        for place in np.flatnonzero(row_seeds):
             texts = [bytes(bag[place]).decode() for bag in bags]
             read[int(rows.records["numbers"][place, 0])] = texts
     assert len(read) == manifest.gradient_rows

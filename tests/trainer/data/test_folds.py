@@ -66,7 +66,7 @@ def test_which_jobs_have_folds_and_that_they_read_every_row(tmp_path):
 
     plan = make_plan(job("train.epochs=1", "model.members=folds"), manifest)
     blocks = Batches(Prepared(str(tmp_path / "run")), manifest, plan).blocks()
-    read = [block.rows.records["numbers"][block.tickets.ravel() > 0, 0] for block in blocks]
+    read = [block.rows.records["numbers"][block.row_seeds.ravel() > 0, 0] for block in blocks]
     assert sorted(np.concatenate(read)) == sorted(rows["x"])
     assert len(rows) == manifest.rows.train
 

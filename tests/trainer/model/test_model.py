@@ -20,7 +20,7 @@ from trainer.data.manifest import Prepared
 from trainer.data.stored import encode
 from trainer.job import load_job
 from trainer.model import batches, encoding, inputs, threads
-from trainer.model.batches import Batches, Share
+from trainer.model.batches import Batches, TrainerSlot
 from trainer.model.encoding import as_arrays
 from trainer.model.estimator import build_experiment
 from trainer.model.inputs import raw_columns
@@ -189,7 +189,7 @@ def rows_read(source, share, first_step=0):
     blocks = list(Batches(*source, share).blocks(first_step))
     return np.concatenate(
         [
-            np.where(b.tickets > 0, b.rows.records["numbers"].reshape(b.tickets.shape), -1)
+            np.where(b.row_seeds > 0, b.rows.records["numbers"].reshape(b.row_seeds.shape), -1)
             for b in blocks
         ]
     )
@@ -197,7 +197,7 @@ def rows_read(source, share, first_step=0):
 
 def test_after_a_resume_only_the_first_block_is_short(numbered_rows):
     blocks = Batches(*numbered_rows).blocks(first_step=4)
-    assert [len(block.tickets) for block in blocks][:4] == [1, 5, 5, 5]
+    assert [len(block.row_seeds) for block in blocks][:4] == [1, 5, 5, 5]
 
 
 @pytest.mark.parametrize("window_bytes", [3000, 1 << 20])
@@ -205,20 +205,20 @@ def test_after_a_resume_only_the_first_block_is_short(numbered_rows):
 def test_trainers_read_every_row_once_an_epoch(numbered_rows, monkeypatch, trainers, window_bytes):
     monkeypatch.setattr(batches, "_WINDOW_BYTES", window_bytes)
     _, manifest, plan = numbered_rows
-    alone = rows_read(numbered_rows, Share())
+    alone = rows_read(numbered_rows, TrainerSlot())
     first, second = (epoch[epoch >= 0] for epoch in np.split(alone, 2))
     assert len(set(first)) == len(first) == manifest.gradient_rows
     assert sorted(first) == sorted(second)
     assert list(first) != list(second)
 
-    in_step = [rows_read(numbered_rows, Share(i, trainers)) for i in range(trainers)]
+    in_step = [rows_read(numbered_rows, TrainerSlot(i, trainers)) for i in range(trainers)]
     np.testing.assert_array_equal(np.hstack(in_step), alone)
 
-    apart = [rows_read(numbered_rows, Share(i, trainers, False)) for i in range(trainers)]
+    apart = [rows_read(numbered_rows, TrainerSlot(i, trainers, False)) for i in range(trainers)]
     assert sum(map(len, apart)) == plan.steps
     assert sorted(np.vstack(apart).ravel()) == sorted(alone.ravel())
     np.testing.assert_array_equal(
-        rows_read(numbered_rows, Share(0, trainers, False), 4), apart[0][4:]
+        rows_read(numbered_rows, TrainerSlot(0, trainers, False), 4), apart[0][4:]
     )
 
 
