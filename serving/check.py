@@ -1,4 +1,4 @@
-"""Loads a SavedModel in a process that knows nothing else, and has it predict.
+"""Loads a SavedModel and predicts with it in a fresh process, as a server would.
 
 python -m serving.check MODEL [ROWS.arrow OUTPUTS.npz]
 """

@@ -10,7 +10,7 @@ from estrata.prediction.examples import Features, parsed_inputs
 from estrata.prediction.outputs import OutputSpec
 from estrata.prediction.saved_model import SavedModel, read_record
 from serving import trial
-from serving.constants import constant_outputs
+from serving.constant_outputs import constant_outputs
 from serving.servable import CLASSIFY, REGRESS
 
 
@@ -19,10 +19,12 @@ class _Interface(NamedTuple):
     graph_def: Any
     spec: OutputSpec | None
     # By signature and output, the values that it lists whatever the request, such as classes.
-    listed: dict[tuple[str, str], list[Any]]
+    constants: dict[tuple[str, str], list[Any]]
 
 
-def _listed(model: SavedModel, graph_def: Any) -> Iterator[tuple[tuple[str, str], list[Any]]]:
+def _constant_values(
+    model: SavedModel, graph_def: Any
+) -> Iterator[tuple[tuple[str, str], list[Any]]]:
     for name, signature in model.signatures.items():
         if name == spelling.SIGNATURE or not (aliases := constant_outputs(graph_def, signature)):
             continue
@@ -38,7 +40,9 @@ def _interface(path: str) -> _Interface:
     spec = OutputSpec.from_schema(record["schema"]) if record else None
     with contextlib.closing(SavedModel(path)) as model:
         graph_def = model.graph_def()
-        return _Interface(model.signatures, graph_def, spec, dict(_listed(model, graph_def)))
+        return _Interface(
+            model.signatures, graph_def, spec, dict(_constant_values(model, graph_def))
+        )
 
 
 def _feature_breaks(before: Features, after: Features) -> Iterator[str]:
@@ -63,7 +67,7 @@ def _change(old: Sequence[Any], new: Sequence[Any]) -> str:
 
 
 def _meaning_breaks(before: _Interface, after: _Interface) -> Iterator[str]:
-    """Where an output keeps its type and shape, but a position in it stands for something else."""
+    """Describes outputs that keep their type and shape, but whose positions change meaning."""
     if (old := before.spec) and (new := after.spec):
         if old.labels != new.labels:
             yield f"it predicts the labels {_change(old.labels, new.labels)}"
@@ -72,8 +76,8 @@ def _meaning_breaks(before: _Interface, after: _Interface) -> Iterator[str]:
         elif old.class_values.type != new.class_values.type:
             yield f"its classes are {new.class_values.type}, not {old.class_values.type}"
         return
-    for (name, alias), was in sorted(before.listed.items()):
-        now = after.listed.get((name, alias), was)
+    for (name, alias), was in sorted(before.constants.items()):
+        now = after.constants.get((name, alias), was)
         if len(was) < 2 or len(now) != len(was) or now == was or type(now[0]) is not type(was[0]):
             continue
         # Numbers may be learnt, so only the same ones in another order are sure to be labels.

@@ -9,7 +9,7 @@ MISSING = -1e38
 
 
 def _nodes(name: str, sent: str, dtype: tf.DType) -> list[tf.compat.v1.NodeDef]:
-    """Those that make `name` from `sent`."""
+    """The nodes that compute the tensor `name` from the input `sent`."""
     with tf.Graph().as_default() as graph:
         values = tf.compat.v1.placeholder(dtype, name=sent)
         with tf.name_scope(f"{sent}_read"):

@@ -15,7 +15,7 @@ import numpy as np
 
 from serving.errors import RequestError
 
-# So small a request is not turned away because of the others.
+# A request under this size is never refused because of the others.
 _SMALL = 1 << 20
 # A failed request's values stay in its traceback, which only a collection may free.
 _WORTH_RETURNING, _WORTH_RETURNING_IF_FAILED = 64 << 20, 4 << 20
@@ -50,11 +50,11 @@ class Account:
                 return
             self._budget.spent -= self._used
         if self._used > self._worth_returning:
-            give_back()
+            release_to_system()
 
     @contextlib.contextmanager
-    def paying(self) -> Iterator[None]:
-        """Takes the charges that are made in this thread or task."""
+    def charging(self) -> Iterator[None]:
+        """Within the block, `charge` in this thread or task goes to this account."""
         self.hold()
         token = _account.set(self)
         try:
@@ -103,8 +103,8 @@ def charge_arrays(arrays: Iterable[np.ndarray], each_value: int, each_text_byte:
     charge(size)
 
 
-def give_back() -> None:
-    """Python times its collections by objects, not bytes; and glibc keeps what is freed."""
+def release_to_system() -> None:
+    """Returns freed memory to the system, which neither Python nor glibc does soon enough."""
     gc.collect()
     if hasattr(_LIBC, "malloc_trim"):
         _LIBC.malloc_trim(0)

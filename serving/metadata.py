@@ -73,9 +73,9 @@ def _spec_from_signatures(signatures: Signatures, call: Call) -> OutputSpec | No
 
 def export_metadata(signatures: Signatures, call: Call) -> ExportMetadata | None:
     """None for a model that estrata did not make."""
-    told = _ask(signatures, call, spelling.SIGNATURE)
-    if OUTPUT_SPEC in told:
-        spec: OutputSpec | None = OutputSpec.from_json(told[OUTPUT_SPEC])
+    answers = _ask(signatures, call, spelling.SIGNATURE)
+    if OUTPUT_SPEC in answers:
+        spec: OutputSpec | None = OutputSpec.from_json(answers[OUTPUT_SPEC])
     else:
         spec = _spec_from_signatures(signatures, call)
     if spec is None:
@@ -83,7 +83,7 @@ def export_metadata(signatures: Signatures, call: Call) -> ExportMetadata | None
     spellings = {
         name: Spelling(is_time, learnt, tuple(missing), unit)
         for name, (is_time, learnt, missing, unit) in json.loads(
-            told.get("spellings", "{}")
+            answers.get("spellings", "{}")
         ).items()
     }
-    return ExportMetadata(spec, spellings, json.loads(told.get(list_cells.OUTPUT, "[]")))
+    return ExportMetadata(spec, spellings, json.loads(answers.get(list_cells.OUTPUT, "[]")))

@@ -26,7 +26,7 @@ from estrata.prediction.examples import parsed_inputs
 from estrata.prediction.saved_model import DEFAULT_SIGNATURE, SavedModel
 from serving import memory, tensors
 from serving.errors import RequestError
-from serving.pieces import Pieces
+from serving.splitting import RequestSplitter
 
 WARM_UP = "assets.extra/tf_serving_warmup_requests"
 CLASSIFY, REGRESS = tf.saved_model.CLASSIFY_METHOD_NAME, tf.saved_model.REGRESS_METHOD_NAME
@@ -51,7 +51,7 @@ class Servable:
         self.version = version
         self.model = SavedModel(path, **loading)
         # A server may put a batcher in between.
-        self.call: Callable[..., dict[str, np.ndarray]] = Pieces(self.model).run
+        self.call: Callable[..., dict[str, np.ndarray]] = RequestSplitter(self.model).run
 
     def run(
         self, signature: str, inputs: Mapping[str, np.ndarray], outputs: Sequence[str] = ()

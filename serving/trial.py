@@ -35,7 +35,7 @@ _REMEDIES = {
 }
 
 
-class _Filling(NamedTuple):
+class _DummyValues(NamedTuple):
     text: bytes
     number: int
     open_size: int  # Of an axis, other than the rows', that the signature leaves open.
@@ -46,43 +46,43 @@ class _Filling(NamedTuple):
         return np.full(sizes, self.text if dtype.kind == "O" else self.number, dtype)
 
 
-# A model that refuses blanks may take ones.
-_FILLINGS = (_Filling(b"", 0, 1, False), _Filling(b"1", 1, 32, True))
+# A model that refuses zeros and empty text may accept ones.
+_DUMMY_VALUES = (_DummyValues(b"", 0, 1, False), _DummyValues(b"1", 1, 32, True))
 
 
-def _record(features: examples.Features, filling: _Filling) -> bytes:
+def _record(features: examples.Features, dummy: _DummyValues) -> bytes:
     return examples.serialized(
         {
-            name: filling.array(feature.dtype, [abs(math.prod(feature.shape))])
+            name: dummy.array(feature.dtype, [abs(math.prod(feature.shape))])
             for name, feature in features.items()
-            if feature.is_required or filling.has_optional_features
+            if feature.is_required or dummy.has_optional_features
         }
     )
 
 
 def _request(
-    signature: Any, parsed: Mapping[str, examples.Features | None], filling: _Filling
+    signature: Any, parsed: Mapping[str, examples.Features | None], dummy: _DummyValues
 ) -> dict[str, np.ndarray]:
     inputs = {}
     for alias, info in signature.inputs.items():
         shape = declared_shape(info)
         if shape is None or shape[:1] == (-1,):
             shape = (_ROWS, *(shape or ())[1:])
-        text = _record(parsed[alias] or {}, filling) if alias in parsed else filling.text
-        inputs[alias] = filling.array(numpy_type(info), shape)
+        text = _record(parsed[alias] or {}, dummy) if alias in parsed else dummy.text
+        inputs[alias] = dummy.array(numpy_type(info), shape)
         if inputs[alias].dtype == object:
             inputs[alias].fill(text)
     return inputs
 
 
-def _fault_of_model(cause: str) -> str:
+def _model_error(cause: str) -> str:
     """The cause and its remedy, or nothing if the request may be to blame."""
     found = (remedy for pattern, remedy in _REMEDIES.items() if re.search(pattern, cause))
     return next((f"{cause} {remedy}" for remedy in found), "")
 
 
 class RefusedError(ServingError):
-    """A signature did not take the made-up requests, which a real one may well pass."""
+    """A signature refused the made-up requests. It may still accept real ones."""
 
 
 def answer(
@@ -94,18 +94,18 @@ def answer(
         if not info.name or not tf.as_dtype(info.dtype).is_numpy_compatible:
             raise RefusedError("it has a tensor that is not dense, which no server can carry")
     parsed = examples.parsed_inputs(graph_def, signature)
-    for filling in _FILLINGS:
+    for dummy in _DUMMY_VALUES:
         try:
-            return model.run(name, _request(signature, parsed, filling), outputs)
+            return model.run(name, _request(signature, parsed, dummy), outputs)
         except tf.errors.OpError as error:
             cause = cause_of(error)
-            if fault := model.missing_asset_in(error) or _fault_of_model(cause):
+            if fault := model.missing_asset_in(error) or _model_error(cause):
                 raise ServingError(f"its signature {name!r} cannot answer: {fault}") from None
     raise RefusedError(f"it refuses made-up inputs ({cause[:200]})")
 
 
 def try_signatures(model: SavedModel) -> Iterator[str]:
-    """Raises if a signature can answer no request. Yields warnings of lesser faults."""
+    """Raises if a signature can answer no request. Yields a warning for each lesser problem."""
     graph_def = model.graph_def()
     for name, signature in sorted(model.signatures.items()):
         try:

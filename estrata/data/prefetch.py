@@ -1,4 +1,4 @@
-"""Lets one stage of a stream of batches work while the next does."""
+"""Reads the next batch on a thread, while the caller works on the current one."""
 
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -8,8 +8,8 @@ T = TypeVar("T")
 _END: Any = object()
 
 
-def ahead(items: Iterable[T]) -> Iterator[T]:
-    """The same items and errors in the same order, each made while the one before is in use."""
+def prefetch(items: Iterable[T]) -> Iterator[T]:
+    """Yields the same items, and raises the same errors, in order. It stays one item ahead."""
     remaining = iter(items)
     with ThreadPoolExecutor(1) as thread:
         coming = thread.submit(next, remaining, _END)

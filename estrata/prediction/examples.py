@@ -47,7 +47,7 @@ def _data_inputs(node: Any) -> list[str]:
 def _parsers(
     nodes: Sequence[Any], sources: list[str], functions: _Nodes
 ) -> Iterator[tuple[Any, _Nodes]]:
-    """Each parse op that the sources flow into, also inside functions, and the nodes beside it."""
+    """Yields each parse op that the sources flow into, with the nodes of its graph or function."""
     by_name = {node.name: node for node in nodes}
     consumers = collections.defaultdict(list)
     for node in nodes:
@@ -62,7 +62,7 @@ def _parsers(
                 continue
             called = [node.op, *sorted(value.func.name for value in node.attr.values())]
             for function in [functions[name] for name in called if name in functions]:
-                # From the end, since a conditional's first input is not its branches'.
+                # Pair them from the end: a conditional's first input goes to neither branch.
                 pairs = zip(
                     _data_inputs(node)[::-1], function.signature.input_arg[::-1], strict=False
                 )
@@ -123,7 +123,7 @@ def _features(node: Any, nodes: _Nodes) -> Features:
 
 
 def parsed_inputs(graph_def: Any, signature: Any) -> dict[str, Features | None]:
-    """By input that takes records, their features; or None if the graph does not list them."""
+    """The features of each input that takes records. They are None if the graph lists none."""
     functions = {function.signature.name: function for function in graph_def.library.function}
     parsed: dict[str, Features | None] = {}
     for alias, info in signature.inputs.items():
@@ -138,10 +138,10 @@ def parsed_inputs(graph_def: Any, signature: Any) -> dict[str, Features | None]:
     return parsed
 
 
-def _merged(each_parsers: Sequence[Features]) -> Features:
+def _merged(by_parser: Sequence[Features]) -> Features:
     """Where several ops parse one feature, the strictest says what a record must hold."""
     merged: Features = {}
-    for features in each_parsers:
+    for features in by_parser:
         for name, feature in features.items():
             merged[name] = max(merged.get(name, feature), feature, key=_strictness)
     return merged
@@ -152,7 +152,7 @@ def _strictness(feature: Feature) -> tuple[bool, bool, str]:
 
 
 def serialized(row: Mapping[str, np.ndarray]) -> bytes:
-    """One record. A feature with no value is left out."""
+    """A serialized `tf.Example`. A feature with no value is left out."""
     example = tf.train.Example()
     for name, values in row.items():
         if values.size:

@@ -4,7 +4,6 @@
 """
 
 import abc
-import bisect
 import itertools
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -18,8 +17,9 @@ from estrata.data.files import reader, small_files
 from estrata.data.files.discovery import open_serialized
 from estrata.data.files.formats import RawBatch, Split
 from estrata.data.files.remote import fetch_beginnings
+from estrata.data.files.small_files import Read
 from estrata.data.options import ReadOptions
-from estrata.data.prefetch import ahead
+from estrata.data.prefetch import prefetch
 from estrata.data.table_schema import TableSchema
 from estrata.errors import DataError
 from estrata.prediction.inputs import SignatureInputs
@@ -46,19 +46,6 @@ class InputBatch(NamedTuple):
             raise DataError(f"{self.place(error.row)}: {error.problem}") from None
 
 
-def _input_batch(parts: Sequence[tuple[str, RawBatch]]) -> InputBatch:
-    """Joins batches, each given with the path of its file."""
-    batches = [batch.cells for _, batch in parts]
-    starts = [0, *itertools.accumulate(map(len, batches))]
-
-    def place(row: int) -> str:
-        number = bisect.bisect_right(starts, row) - 1
-        path, batch = parts[number]
-        return f"{path}, {batch.place(row - starts[number])}"
-
-    return InputBatch(pa.concat_batches(batches) if batches[1:] else batches[0], place)
-
-
 class InputFiles(abc.ABC):
     """How a model's files are read. It can be pickled to a Beam worker."""
 
@@ -77,7 +64,7 @@ class InputFiles(abc.ABC):
         """Reads a part of one table, or by default all of it. No batch is empty."""
         for batch in self._read(table, split):
             if batch.cells.num_rows:
-                yield _input_batch([(table.file.path, batch)])
+                yield InputBatch(*small_files.concatenate([Read(0, batch)], [table.file.path]))
 
     def read_small_files(self, tables: Sequence[Any]) -> Iterator[InputBatch]:
         """Reads a bundle of small files, perhaps several to a batch."""
@@ -95,7 +82,7 @@ class InputFiles(abc.ABC):
         """
         fetch_beginnings(paths)
         tables = self.open_all(paths, warn)
-        return ahead(self._read_all(tables, paths, progress or Progress("")))
+        return prefetch(self._read_all(tables, paths, progress or Progress("")))
 
     def _read_all(
         self, tables: Sequence[Any], paths: Sequence[str], progress: Progress
@@ -153,8 +140,9 @@ class SchemaFiles(InputFiles):
         return table.read(split, _keeps_blank_rows(table), self._dictionary_encoded)
 
     def read_small_files(self, tables: Sequence[reader.Table]) -> Iterator[InputBatch]:
+        paths = [table.file.path for table in tables]
         for reads in small_files.read_together(tables, _keeps_blank_rows):
-            batch = _input_batch([(tables[number].file.path, raw) for number, raw in reads])
+            batch = InputBatch(*small_files.concatenate(reads, paths))
             if batch.rows.num_rows:
                 yield batch
 

@@ -110,7 +110,7 @@ class SavedModel:
     ) -> list[np.ndarray]:
         key = (tuple(feeds), tuple(fetches))
         if key not in self._calls:
-            with self._compiling:  # Takes a while, which other threads need not repeat.
+            with self._compiling:  # It is slow, so only one thread does it.
                 if key not in self._calls:
                     # The public calls insist on a placeholder's exact shape, which TF Serving does
                     # not: it takes [2.0, 3.0] for an input declared as [?, 1].

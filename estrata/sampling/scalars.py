@@ -16,7 +16,7 @@ from estrata.columns.column import CODES, NUMBERS
 from estrata.columns.kinds import Column, infer_column
 from estrata.data.files.copyable import Copyable
 from estrata.data.files.formats import Split
-from estrata.data.files.reader import plain
+from estrata.data.files.reader import nan_as_null
 from estrata.errors import DataError, suggest
 
 _FIRST_ROWS = 5000
@@ -44,11 +44,13 @@ class Scalar(NamedTuple):
     def values(self, found: Mapping[str, pa.Array], rows: int) -> pa.Array:
         if (values := found.get(self.source)) is not None:
             with contextlib.suppress(*_UNREADABLE):
-                values = plain(_item(values, self.position) if is_nested(values.type) else values)
+                values = nan_as_null(
+                    _item(values, self.position) if is_nested(values.type) else values
+                )
                 try:
-                    return plain(self.column.read(values, (), str))
+                    return nan_as_null(self.column.read(values, (), str))
                 except DataError:
-                    return plain(self.column.parse(self.column.text(values), ()))
+                    return nan_as_null(self.column.parse(self.column.text(values), ()))
         return pa.nulls(rows, self.column.arrow_type)
 
 
@@ -65,7 +67,8 @@ def _scalars(name: str, sample: pa.Array, missing: Sequence[str]) -> list[Scalar
         if any(pa.types.is_nested(values.type) for values in places.values()):
             return []
         columns = [
-            infer_column(each, plain(values), None, missing) for each, values in places.items()
+            infer_column(each, nan_as_null(values), None, missing)
+            for each, values in places.items()
         ]
     except _UNREADABLE:
         return []

@@ -17,7 +17,7 @@ from estrata import storage
 T = TypeVar("T")
 _REQUESTS_AT_ONCE = 32
 _REACH_SECS = 15
-_BLOCK_BYTES = 1 << 20
+_BLOCK_BYTES = 1 << 22
 _LEFT_OVER = re.compile(r"(^|/)(_|~\$)[^=/]*(/|$)")  # Such as _SUCCESS and _temporary/.
 
 

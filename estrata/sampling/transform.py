@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from estrata.columns.statistics import as_floats
 from estrata.data.arrow_files import from_bytes, to_bytes
-from estrata.data.files.reader import plain
+from estrata.data.files.reader import nan_as_null
 from estrata.data.reserved import ROW_ID, STRATUM, WEIGHT
 from estrata.sampling.allocation import allocate, ideal_sizes
 from estrata.sampling.randomness import priorities
@@ -39,7 +39,7 @@ _NO_BOUND = np.iinfo(np.uint64).max
 def _row_strata(batch: pa.RecordBatch, strata: _StrataSource) -> pa.Array:
     values = batch.column(strata) if isinstance(strata, str) else strata(batch)
     # NaN equals nothing, so it cannot name a stratum.
-    return plain(values if isinstance(values, pa.Array) else pa.array(values))
+    return nan_as_null(values if isinstance(values, pa.Array) else pa.array(values))
 
 
 def _encode(values: pa.Array) -> tuple[NDArray[np.int32], list[Hashable]]:

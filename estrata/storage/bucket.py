@@ -36,7 +36,6 @@ _IDLE_SECS = 20
 _RETRY = DEFAULT_RETRY.with_delay(initial=0.1, maximum=10)
 _CALL: dict[str, Any] = {"timeout": _IDLE_SECS, "retry": _RETRY}
 _SECS_BETWEEN_WRITES = 1.05  # The service takes one write a second to an object.
-_MIN_READ, _MAX_READ_AHEAD = 1 << 16, 1 << 24
 _STATUS_KEY, _MAX_STATUS_LENGTH = "estrata", 8000  # An object's own metadata may take 8 KiB.
 _LISTING_FIELDS = "items(name,size,updated,generation,crc32c,metadata),prefixes,nextPageToken"
 
@@ -149,7 +148,7 @@ def _list_objects(folder: str, start: str = "", **options: Any) -> dict[str, Blo
 
 
 class _Reader(io.BufferedIOBase):
-    """Fetches the requested range, and reads further ahead the longer reading stays sequential.
+    """Makes one request for each read, so read large blocks. `files.remote` adds read-ahead.
 
     It is tied to the object's generation at the first read, and fails if the object is replaced.
     """
@@ -158,8 +157,7 @@ class _Reader(io.BufferedIOBase):
         self._path = path
         self._generation: int | None = None
         self._size: int | None = None
-        self._position = self._start = self._sequential_bytes = 0
-        self._buffer = b""
+        self._position = 0
 
     def readable(self) -> bool:
         return True
@@ -182,15 +180,14 @@ class _Reader(io.BufferedIOBase):
             self._generation, self._size = self._generation or blob.generation, blob.size
         return self._size
 
-    def _fetch(self, wanted: int | None) -> None:
+    def read(self, size: int | None = -1) -> bytes:
         start = self._position
-        if start != self._start + len(self._buffer):
-            self._sequential_bytes = 0
-        if wanted is not None and self._sequential_bytes:
-            wanted = max(wanted, _MIN_READ, min(self._sequential_bytes, _MAX_READ_AHEAD))
+        if size == 0 or (self._size is not None and start >= self._size):
+            return b""
+        wanted = None if size is None or size < 0 else size
         with _object(self._path) as blob:
             try:
-                self._buffer = blob.download_as_bytes(
+                data: bytes = blob.download_as_bytes(
                     start=start,
                     end=None if wanted is None else start + wanted - 1,
                     raw_download=True,
@@ -199,38 +196,13 @@ class _Reader(io.BufferedIOBase):
                     **_CALL,
                 )
             except exceptions.RequestRangeNotSatisfiable:
-                self._buffer = b""
+                data = b""
             except exceptions.PreconditionFailed:
                 raise OSError(errno.ESTALE, "Replaced while it was read", self._path) from None
             self._generation = self._generation or blob.generation
-        self._start = start
-        self._sequential_bytes += len(self._buffer)
-        if (self._buffer or not start) and (wanted is None or len(self._buffer) < wanted):
-            self._size = start + len(self._buffer)
-
-    def _take(self, size: int | None) -> bytes:
-        offset = self._position - self._start
-        if offset < 0:
-            return b""
-        taken = self._buffer[offset : None if size is None else offset + size]
-        self._position += len(taken)
-        return taken
-
-    def read(self, size: int | None = -1) -> bytes:
-        size = None if size is None or size < 0 else size
-        data = self._take(size)
-        if len(data) == size or (self._size is not None and self._position >= self._size):
-            return data
-        missing = None if size is None else size - len(data)
-        self._fetch(missing)
-        return data + self._take(missing)
-
-    read1 = read
-
-    def peek(self, size: int = 0) -> bytes:
-        """Without this, `readline` would read a byte at a time."""
-        data = self.read(1) + self._take(max(size, io.DEFAULT_BUFFER_SIZE))
-        self._position -= len(data)
+        self._position += len(data)
+        if (data or not start) and (wanted is None or len(data) < wanted):
+            self._size = self._position
         return data
 
 

@@ -26,7 +26,7 @@ _READERS = 3
 _STALLED_SECS = 10
 
 
-class _Reader:
+class _MessageReceiver:
     """Receives a few messages at a time, since a message's size is known only once it is here."""
 
     def __init__(self) -> None:
@@ -53,11 +53,11 @@ class GrpcApi:
 
     def __init__(self, registry: Registry, monitor: Monitor, budget: memory.Budget) -> None:
         self._registry, self._monitor, self._budget = registry, monitor, budget
-        self._reader = _Reader()
+        self._reader = _MessageReceiver()
 
     def add_to(self, server: grpc.Server) -> None:
         def handler(kind: Any, answer: Callable[[Any], Any]) -> Any:
-            # On the wire a single request is a stream of one, which the handler reads when it will.
+            # As a stream of one message, a request is read only when the handler is ready.
             handle = functools.partial(self._handle, answer, kind)
             return grpc.stream_unary_rpc_method_handler(handle)
 
@@ -94,7 +94,7 @@ class GrpcApi:
         if not context.add_callback(account.release):
             account.release()
         try:
-            with account.paying():
+            with account.charging():
                 reply = answer(wire.parse(self._reader.read(messages, context), kind))
                 return bytes(reply.SerializeToString())
         except RequestError as error:

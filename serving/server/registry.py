@@ -105,7 +105,7 @@ class Registry:
             self._states, self._collections_due = states, 2
         if self._collections_due:  # The second is for a version that a request was still using.
             self._collections_due -= 1
-            memory.give_back()
+            memory.release_to_system()
 
     def configure(self, config: Any) -> None:
         """Applies a whole configuration, or raises and leaves the last one in force."""

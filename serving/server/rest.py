@@ -170,7 +170,7 @@ class RestApi:
             body += chunk
 
     def _needs_no_thread(self, request: web.Request, size: int) -> bool:
-        """For a lone caller's brief request, the way to a thread and back is much of its time."""
+        """Whether to answer on the event loop: a thread would slow a lone caller's brief call."""
         is_alone = self._in_flight == 1 and request.transport is self._last_connection
         self._last_connection = request.transport
         path, brief_size = self._last_brief
@@ -181,13 +181,13 @@ class RestApi:
 
     async def _serve(self, request: web.Request, account: memory.Account) -> bytes:
         def answer() -> bytes:
-            with account.paying():  # The work may outlast a request that has timed out.
+            with account.charging():  # The work may outlast a request that has timed out.
                 return self._answer(request.method, request.rel_url.raw_path, body)
 
         body = bytearray()
         self._in_flight += 1
         try:
-            with account.paying():
+            with account.charging():
                 await self._read(request, body)
             if self._needs_no_thread(request, len(body)):
                 return answer()
@@ -225,7 +225,7 @@ class RestApi:
 
     async def _handle(self, request: web.Request) -> web.Response:
         account = memory.Account(self.budget)
-        with account.paying():  # Until the reply has left.
+        with account.charging():  # Until the reply has left.
             response = await self._reply(request, account)
             if self.allows_cors:
                 response.headers.update(_CORS_HEADERS)

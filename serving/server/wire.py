@@ -35,7 +35,7 @@ def _varint(raw: bytes, place: int) -> tuple[int, int]:
 
 
 def _charge(raw: bytes, place: int, end: int, message: Any, depth: int = 0) -> None:
-    """Looks at long fields, such as an image, one by one. For the rest it assumes the worst."""
+    """Charges long fields, such as an image, one by one, and the rest at their worst case."""
     first, seen = place, 0
     while end - place > _SHORT and depth < _DEEPEST and seen < 256 + (place - first) // 128:
         seen += 1
@@ -64,4 +64,4 @@ def parse(raw: bytes, kind: Any) -> Any:
         _charge(raw, 0, len(raw), kind.DESCRIPTOR)
         return kind.FromString(raw)
     except DecodeError as error:
-        raise RequestError(f"The request is no {kind.DESCRIPTOR.name}: {error}") from None
+        raise RequestError(f"The request is not a {kind.DESCRIPTOR.name}: {error}") from None

@@ -10,6 +10,7 @@ import random
 import pytest
 
 from estrata import storage
+from estrata.data.files.remote import open_input
 
 TREE = [
     "a.csv",
@@ -82,14 +83,15 @@ def test_a_store_that_cannot_be_reached_is_refused_by_name(path):
 
 
 @pytest.mark.parametrize("size", [0, 1, 1 << 16, 700_001])
-def test_reads_and_seeks_in_a_bucket_give_the_files_bytes(bucket, size):
+@pytest.mark.parametrize("open_file", [storage.open_read, open_input])
+def test_reads_and_seeks_in_a_bucket_give_the_files_bytes(bucket, size, open_file):
     chance = random.Random(size)
     content = chance.randbytes(size)
-    with storage.open_read(bucket.put("f", content)) as remote, io.BytesIO(content) as local:
+    with open_file(bucket.put("f", content)) as remote, io.BytesIO(content) as local:
         for _ in range(150):
             calls = [
                 ("read", chance.choice([0, 1, 100, 70_000, 200_000])),
-                ("readline",),
+                ("readline", 1000 if open_file is open_input else 2),
                 ("seek", chance.randrange(size + 10)),
                 ("seek", -chance.randrange(size + 1), os.SEEK_END),
                 ("read",),
@@ -108,7 +110,7 @@ def test_a_seek_fetches_its_range_and_a_stream_takes_few_requests(bucket):
         file.seek(5 << 20)
         file.read(100_000)
     assert [request.downloaded for request in bucket.requests] == [100_000]
-    with storage.open_read(f"{bucket.url}/f.gz") as file, gzip.open(file) as unpacked:
+    with open_input(f"{bucket.url}/f.gz") as file, gzip.open(file) as unpacked:
         assert unpacked.read() == content
     assert len(bucket.requests) < 15 and bucket.downloaded < 1.01 * len(content)
 

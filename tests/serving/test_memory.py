@@ -9,7 +9,7 @@ import tensorflow as tf
 from estrata.prediction.saved_model import SavedModel
 from serving import memory
 from serving.errors import RequestError
-from serving.pieces import Pieces
+from serving.splitting import RequestSplitter
 from tests.servers import Server
 from tests.serving import loads
 from tests.support import export_of, wait_for
@@ -42,14 +42,14 @@ def test_swaps_and_costly_requests_leave_a_capped_server_as_it_was(finished, tmp
 def test_a_request_is_refused_for_its_own_size_or_deferred_for_the_others():
     def code(size):
         try:
-            with memory.Account(budget).paying():
+            with memory.Account(budget).charging():
                 memory.charge(size)
         except RequestError as error:
             return error.code
         return "OK"
 
     budget = memory.Budget(3 * loads.MB)
-    with memory.Account(budget).paying():
+    with memory.Account(budget).charging():
         memory.charge(3 * loads.MB)
         codes = [code(size * loads.MB) for size in (1, 2, 4)]
     assert codes == ["OK", "UNAVAILABLE", "RESOURCE_EXHAUSTED"]
@@ -62,7 +62,9 @@ def test_an_export_answers_in_pieces_as_it_does_at_once(finished):
         name: np.full(2500, b"", object) for name in model.signatures["serving_default"].inputs
     }
     inputs["distance (km)"] = np.linspace(0, 20, 2500)
-    found, expected = (each.run("serving_default", inputs) for each in (Pieces(model), model))
+    found, expected = (
+        each.run("serving_default", inputs) for each in (RequestSplitter(model), model)
+    )
     np.testing.assert_allclose(found["probabilities"], expected["probabilities"], atol=1e-6)
 
 
@@ -73,8 +75,8 @@ def test_another_model_is_never_split_and_is_charged_for_its_widest_tensor(tmp_p
 
     function = tf.function(centred, [tf.TensorSpec([None], name="x")], autograph=False)
     tf.saved_model.save(tf.Module(), str(tmp_path), function)
-    pieces, x = Pieces(SavedModel(str(tmp_path))), np.arange(3001, dtype=np.float32)
-    with memory.Account(memory.Budget(60 * loads.MB)).paying():
+    pieces, x = RequestSplitter(SavedModel(str(tmp_path))), np.arange(3001, dtype=np.float32)
+    with memory.Account(memory.Budget(60 * loads.MB)).charging():
         np.testing.assert_allclose(pieces.run("serving_default", {"x": x})["y"], x - 1500, atol=0.1)
         with pytest.raises(RequestError, match="over 60 MB of memory"):
             pieces.run("serving_default", {"x": np.zeros(20_000, np.float32)})

@@ -20,15 +20,15 @@ def drift(
 ) -> None:
     """Compare new rows with an export's training rows. Exits with 3 if a column has drifted."""
     options.only_run_exports()
-    from trainer.prediction.predict import watch_files
+    from trainer.prediction.predict import monitor_files
 
     reading = options.reading(columns, date_format, decimal, encoding)
-    watch = watch_files(model, data, reading, ignore or [])
-    rows = f"{watch.rows:,} rows"
-    if watch.kept_rows < watch.rows:
-        rows = f"a random {watch.kept_rows:,} of {rows}"
-    compared = f"{len(watch.outlines):,} columns, judged on {rows}"
-    if not (changes := watch.changes()):
+    monitor = monitor_files(model, data, reading, ignore or [])
+    rows = f"{monitor.rows:,} rows"
+    if monitor.kept_rows < monitor.rows:
+        rows = f"a random {monitor.kept_rows:,} of {rows}"
+    compared = f"{len(monitor.outlines):,} columns, judged on {rows}"
+    if not (changes := monitor.changes()):
         terminal.say(f"No drift in {compared}.")
         return
     terminal.say(f"Drift in {len(changes):,} of {compared}:")

@@ -59,13 +59,7 @@ def _check_limit(schema: Schema, name: str, values: int, where: str) -> None:
 def _concatenate(reads: Sequence[Read], paths: Sequence[str]) -> tuple[RawBatch, NDArray[np.int64]]:
     """Returns one batch whose error messages name the file, and the row where each read begins."""
     starts = np.cumsum([0, *(len(read.batch.cells) for read in reads[:-1])])
-
-    def place(row: int) -> str:
-        index = int(np.searchsorted(starts, row, "right")) - 1
-        number, batch = reads[index]
-        return f"{paths[number]}, {batch.place(row - int(starts[index]))}"
-
-    return RawBatch(small_files.joined(reads), place), starts
+    return small_files.concatenate(reads, paths), starts
 
 
 @dataclasses.dataclass(frozen=True)

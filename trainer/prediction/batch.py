@@ -13,10 +13,9 @@ from estrata.data.files.discovery import find_files
 from estrata.data.files.remote import fetch_beginnings
 from estrata.data.pipeline_progress import ProgressReporter, show_progress
 from estrata.errors import JobError
-from estrata.prediction import read_progress
+from estrata.prediction import output_files, read_progress
 from estrata.prediction.input_files import InputBatch, InputFiles
 from estrata.prediction.saved_model_predictor import SavedModelPredictor
-from trainer.prediction import tables
 from trainer.prediction.predict import find_export
 from trainer.runs.recognition import list_matching
 
@@ -72,7 +71,7 @@ def batch_predict(
             batches = (
                 each.predict(predictor.predict_columns) for each in _read(files, piece, reporter)
             )
-            rows = tables.write_batches(stream, batches, file_format == "parquet")
+            rows = output_files.write_batches(stream, batches, file_format == "parquet")
         if not rows:
             storage.remove(path)
 

@@ -1,4 +1,4 @@
-"""Watches rows on their way to an export, for how they differ from its training rows."""
+"""Compares the rows that an export is given with its training rows."""
 
 import os
 from collections.abc import Collection
@@ -15,8 +15,8 @@ from trainer.data.schema import Schema
 _FEWEST_ROWS = 500
 
 
-class Watch:
-    """Keeps a random part of the rows, so that its time and memory do not grow with them."""
+class DriftMonitor:
+    """Keeps a random sample of the rows, so that its time and memory are bounded."""
 
     def __init__(
         self, export_dir: str, schema: Schema, most_rows: int, ignored: Collection[str] = ()
@@ -29,29 +29,29 @@ class Watch:
         # Rows of over 100 cells count for more.
         self._most = max(most_rows * 100 // max(schema.cells_per_row, 100), _FEWEST_ROWS)
         self._kept: list[pa.RecordBatch] = []
-        self._chance = 1.0
+        self._rate = 1.0
 
     @property
     def kept_rows(self) -> int:
         return sum(batch.num_rows for batch in self._kept)
 
-    def _thinned(self, rows: pa.RecordBatch, chance: float) -> list[pa.RecordBatch]:
-        if chance == 1:
+    def _subsample(self, rows: pa.RecordBatch, rate: float) -> list[pa.RecordBatch]:
+        if rate == 1:
             return [rows]
-        count = self._random.binomial(rows.num_rows, chance)
+        count = self._random.binomial(rows.num_rows, rate)
         return [rows.take(self._random.choice(rows.num_rows, count, False))] if count else []
 
     def add(self, rows: pa.RecordBatch) -> None:
         self.rows += rows.num_rows
         if not self.outlines:
             return
-        for kept in self._thinned(rows, self._chance):
+        for kept in self._subsample(rows, self._rate):
             self._kept.append(
                 pa.record_batch(list(map(decode_values, kept.columns)), kept.schema.names)
             )
         while self.kept_rows > self._most:
-            self._chance /= 2
-            self._kept = self._thinned(pa.concat_batches(self._kept), 0.5)
+            self._rate /= 2
+            self._kept = self._subsample(pa.concat_batches(self._kept), 0.5)
 
     def _units(self, rows: pa.Table) -> Any:
         """Rows that share a key, such as one person's, are not separate evidence."""

@@ -13,21 +13,20 @@ from estrata import storage
 from estrata.data.files.discovery import find_files
 from estrata.errors import JobError, suggest
 from estrata.evaluation.profile import EXPORTED
-from estrata.prediction import read_progress
+from estrata.prediction import output_files, read_progress
 from estrata.prediction.input_files import InputBatch, SchemaFiles
 from estrata.prediction.outputs import OutputSpec
 from estrata.prediction.saved_model import read_record, whole_versions
 from estrata.prediction.saved_model_predictor import SavedModelPredictor
 from estrata.progress import Progress
 from trainer.data.exports import export_schema
-from trainer.prediction import tables
-from trainer.prediction.drift_monitor import Watch
+from trainer.prediction.drift_monitor import DriftMonitor
 from trainer.prediction.routing import routed_predictions
 from trainer.runs.outputs import column_names, require_replaceable, require_room_for_predictions
 from trainer.runs.partitions import read_index
 from trainer.runs.results import RESULT, read_result, require_result
 
-_WATCHED_ROWS, _COMPARED_ROWS = 10_000, 200_000
+_MONITORED_ROWS, _COMPARED_ROWS = 10_000, 200_000
 _MOST_WARNINGS = 10
 
 
@@ -65,14 +64,14 @@ def _predictions(
     predictor: SavedModelPredictor, batches: Iterable[InputBatch], warn: Callable[[str], None]
 ) -> Iterator[pa.RecordBatch]:
     """For a job's export, ends with warnings about columns that differ from its training rows."""
-    export_dir, watch = predictor.path, None
+    export_dir, monitor = predictor.path, None
     if predictor.schema:
-        watch = Watch(export_dir, export_schema(export_dir), _WATCHED_ROWS)
+        monitor = DriftMonitor(export_dir, export_schema(export_dir), _MONITORED_ROWS)
     for batch in batches:
-        if watch:
-            watch.add(batch.rows)
+        if monitor:
+            monitor.add(batch.rows)
         yield batch.predict(predictor.predict_columns)
-    changes = watch.changes(of_distributions=False) if watch else []
+    changes = monitor.changes(of_distributions=False) if monitor else []
     for change in changes[:_MOST_WARNINGS]:
         warn(f"Warning: {change}.")
     if len(changes) > _MOST_WARNINGS:
@@ -113,15 +112,15 @@ def predict(
         predicted = (batch.select(spec.schema.names) for batch in predicted)
     is_on_screen = output == "-" and sys.stdout.isatty()
     with contextlib.nullcontext() if is_on_screen else progress:
-        written = tables.write_output(output, predicted)
+        written = output_files.write_output(output, predicted)
     for note in notes:
         warn(note)
     return written
 
 
-def watch_files(
+def monitor_files(
     model_path: str, data: Sequence[str], options: Mapping[str, Any], ignored: Sequence[str] = ()
-) -> Watch:
+) -> DriftMonitor:
     """Reads files as `predict` does, to compare them with the export's training rows."""
     export_dir = find_export(model_path)
     schema = export_schema(export_dir)
@@ -129,15 +128,15 @@ def watch_files(
     for name in ignored:
         if name not in names:
             raise JobError(f"The model has no feature {name!r}. {suggest(name, names, 'features')}")
-    watch = Watch(export_dir, schema, _COMPARED_ROWS, ignored)
-    if not watch.outlines and storage.exists(os.path.join(export_dir, EXPORTED)):
+    monitor = DriftMonitor(export_dir, schema, _COMPARED_ROWS, ignored)
+    if not monitor.outlines and storage.exists(os.path.join(export_dir, EXPORTED)):
         raise JobError(f"{export_dir} has no column left to compare. Arrays are not compared.")
-    if not watch.outlines:
+    if not monitor.outlines:
         raise JobError(
             f"{export_dir} holds no profile of its training rows, so there is nothing to compare "
             "with. Exports of estrata 0.1.0 and of a search's partitions have none. Train the "
             "model again with `estrata run`."
         )
     for batch in SchemaFiles(schema, options).read(find_files(data)):
-        watch.add(batch.rows)
-    return watch
+        monitor.add(batch.rows)
+    return monitor

@@ -46,19 +46,19 @@ def routed_predictions(
         return SavedModelPredictor(os.path.join(folder, "model")) if is_done else None
 
     stored_keys = {key: index.keys[own[0]] for key, own in group_by_partition(index.key_rows, keys)}
-    unserved = 0
+    skipped = 0
     for rows, _ in files.read(paths, progress):
         places, pieces = np.full(rows.num_rows, -1), []
         for key, own in group_by_partition(rows, keys):
             if predictor := predictor_for(stored_keys.get(key, key)):
                 places[own] = places.max() + 1 + np.arange(len(own))
                 pieces.append(spec.columns(predictor(rows.take(own))))
-        unserved += int((places < 0).sum())
+        skipped += int((places < 0).sum())
         predicted = pa.Table.from_batches(pieces, spec.schema)
         predicted = predicted.take(pa.array(places, mask=places < 0))
         yield pa.record_batch(
             {n: rows.column(n) for n in copied if n in rows.schema.names}
             | {n: predicted[n].combine_chunks() for n in predicted.schema.names}
         )
-    if unserved:
-        warn(f"{unserved:,} rows belong to no partition with a model; their predictions are empty.")
+    if skipped:
+        warn(f"{skipped:,} rows belong to no partition with a model; their predictions are empty.")

@@ -57,7 +57,7 @@ def _first_rows(schema: Schema, paths: Sequence[str]) -> pa.Table:
     batches: list[pa.RecordBatch] = []
     tables = (reader.Table(reader.open_file(p, schema.read_options), schema.columns) for p in paths)
     for reads in small_files.read_together(tables):
-        batches.append(small_files.joined(reads))
+        batches.append(small_files.concatenate(reads, paths).cells)
         if sum(map(len, batches)) >= _LOOKED_AT_ROWS:
             break
     if not sum(map(len, batches)):

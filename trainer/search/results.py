@@ -13,7 +13,7 @@ import pyarrow as pa
 from estrata import storage
 from estrata.evaluation import plots
 from estrata.evaluation.report import render
-from trainer.prediction.tables import write_output
+from estrata.prediction.output_files import write_output
 from trainer.runs.partitions import SearchIndex, partition_folder
 from trainer.runs.results import REPORT
 

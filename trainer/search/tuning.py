@@ -13,10 +13,10 @@ import pyarrow as pa
 
 from estrata import storage
 from estrata.errors import DataError
+from estrata.prediction.output_files import write_output
 from trainer.data.manifest import Prepared
 from trainer.data.stored import training_rows
 from trainer.job import validate
-from trainer.prediction.tables import write_output
 from trainer.runs.folder import JobFolder
 from trainer.runs.unused_settings import reject_unused, unused_in_tuning
 from trainer.search import space

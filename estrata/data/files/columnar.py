@@ -69,7 +69,7 @@ class Columnar(Format):
             columns = with_fields(no_rows).schema
             kinds = dict(zip(checked_names(self.path, columns.names), columns.types, strict=True))
             self._json = [name for name, kind in kinds.items() if _extension(kind) == "arrow.json"]
-            # Those that begin so are the row numbers that pandas adds.
+            # pandas stores its row numbers under such names.
             self.own_names = ["" if name.startswith("__index_level_") else name for name in kinds]
             first = next(self._batches(file, Split()), no_rows) if self._json else no_rows
         self._fields = Fields(self.path, self._parsed(self._stored(first[:_JSON_ROWS]), 1))
@@ -99,7 +99,7 @@ class Columnar(Format):
         return records
 
     def columns(self, batch: pa.RecordBatch, first_row: int) -> dict[str, pa.Array]:
-        """Stored columns and their fields, in types that the kinds can read."""
+        """Stored columns and their fields, in types that `Column.read` takes."""
         stored = self._stored(batch)
         found = self._fields.columns(self._parsed(stored, first_row)) if self._json else {}
         found |= {name: _usable(stored[name]) for name in stored if name not in self._json}

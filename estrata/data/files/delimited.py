@@ -1,4 +1,4 @@
-"""CSV and its relatives, as people save them."""
+"""CSV and other delimited text, with the titles, padding and blank rows that people save."""
 
 import codecs
 import collections
@@ -100,7 +100,7 @@ class Delimited(TextFormat, Copyable):
         )
 
     def _is_one_column(self, text: str) -> bool:
-        """Whether a lone first cell is a header, since the lines under it make no wider table."""
+        """Whether the first line is one cell, and the lines below it form no wider table."""
         widths = (len(cells) for *_, cells in itertools.islice(self._rows(text), _SNIFFED_ROWS))
         if self.options.columns or next(widths, 0) != 1:
             return False

@@ -27,7 +27,7 @@ def _candidates(sample: str) -> list[str]:
 
 
 def _escapes(sample: str) -> list[str]:
-    """Rows can be as regular either way, so the sure signs of each rule count first."""
+    """The escape characters worth trying. Clear signs decide, since both may parse evenly."""
     edge = f"{_SEPARATORS}\n"
     if "\\" not in sample or re.search(rf'[^{edge} \\]""', sample):  # Quotes are doubled.
         return [""]

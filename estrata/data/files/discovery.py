@@ -14,10 +14,10 @@ from estrata.data.files.delimited import Delimited
 from estrata.data.files.formats import Format
 from estrata.data.files.gridded import Gridded, NumpyArchive
 from estrata.data.files.json_records import JsonArray, JsonLines
-from estrata.data.files.lakehouse import require_plain
-from estrata.data.files.magic_bytes import Content, look_into
+from estrata.data.files.lakehouse import refuse_lakehouse_tables
+from estrata.data.files.magic_bytes import Content, read_head
 from estrata.data.files.parquet import Parquet
-from estrata.data.files.remote import Listed, for_each_file, listed_under
+from estrata.data.files.remote import ListedPath, for_each_file, listed_under
 from estrata.data.files.tfrecord import SerializedRecords, TFRecord
 from estrata.data.options import ReadOptions
 from estrata.errors import DataError
@@ -87,14 +87,14 @@ def open_file(path: str, options: ReadOptions) -> Format:
         return _FORMATS[suffix](path, options)
     if format_of(path) is NumpyArchive:
         return NumpyArchive(path, options)
-    content = look_into(path)
+    content = read_head(path)
     return _format_for(path, content, options.encoding)(path, options, content.compression)
 
 
 def open_serialized(path: str, options: ReadOptions) -> Format:
     """As `open_file`, but a TFRecord file's records stay serialized."""
     # A Zarr store is a folder, which has no first bytes.
-    if format_of(path) is not Gridded and (content := look_into(path)).is_tfrecord:
+    if format_of(path) is not Gridded and (content := read_head(path)).is_tfrecord:
         return SerializedRecords(path, options, content.compression)
     return open_file(path, options)
 
@@ -106,7 +106,7 @@ def open_copyable(
 
     Returns None for an empty file, as Beam writes for a shard with no rows.
     """
-    content = look_into(path)
+    content = read_head(path)
     if not content.head and not content.members:
         return None
     if not isinstance(file := open_serialized(path, options), Copyable):
@@ -142,7 +142,7 @@ def find_files(patterns: Iterable[str]) -> list[str]:
         for match, file in zip(matches, for_each_file(_as_file, matches), strict=True):
             files += [file] if file else _tables_in(match)
     # Hive's ORC files have no suffix.
-    require_plain(file for file in files if format_of(file) in (Parquet, ORC, Avro, None))
+    refuse_lakehouse_tables(file for file in files if format_of(file) in (Parquet, ORC, Avro, None))
     return list(dict.fromkeys(files))
 
 
@@ -150,7 +150,7 @@ def _as_file(path: str) -> str | None:
     """None for a folder of tables."""
     if path.rstrip("/").endswith(".zarr"):
         return path.rstrip("/")
-    if storage.is_in_bucket(path) and (file := Listed.of(path)).stat.size:  # A folder has none.
+    if storage.is_in_bucket(path) and (file := ListedPath.of(path)).stat.size:  # A folder has none.
         return file
     return None if storage.is_folder(path) else path.rstrip("/")
 
@@ -162,7 +162,7 @@ def _is_left_over(name: str) -> bool:
 
 def _is_empty_shard(path: str) -> bool:
     is_shard = _SHARD.fullmatch(os.path.basename(path)) and not storage.is_folder(path)
-    return bool(is_shard) and not look_into(path).head
+    return bool(is_shard) and not read_head(path).head
 
 
 def _is_table(path: str) -> bool:
@@ -172,7 +172,7 @@ def _is_table(path: str) -> bool:
     if _SHARD.fullmatch(name):
         return not _is_empty_shard(path)
     # TensorBoard's logs are TFRecords too, but not of examples.
-    return "tfevents" not in name and look_into(path).binary_kind in _BINARY_FORMATS
+    return "tfevents" not in name and read_head(path).binary_kind in _BINARY_FORMATS
 
 
 def _tables_in(folder: str) -> list[str]:

@@ -20,7 +20,7 @@ def _like(times: pa.Array, microseconds: np.ndarray) -> pa.Array:
 
 
 def from_orc(times: pa.Array) -> pa.Array:
-    """Arrow reads ORC only as nanoseconds, and wraps silently. The odd fraction shows how often."""
+    """Arrow reads ORC only as nanoseconds, and wraps silently. The fraction shows how often."""
     nanoseconds = _ticks(times)
     microseconds = nanoseconds // 1000
     wrapped = np.flatnonzero(np.isin(nanoseconds % 10**9, list(_WRAPS)))

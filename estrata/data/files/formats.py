@@ -44,11 +44,13 @@ class RawBatch(NamedTuple):
 
 @dataclasses.dataclass
 class Format(abc.ABC):
+    """One file. `own_names` are its columns, and `names` adds those of partition folders."""
+
     path: str
     options: ReadOptions
     compression: str | None = None
     own_names: list[str] = dataclasses.field(init=False)
-    # Columns of nested objects. Their fields are columns too, and are used in their stead.
+    # Columns of nested objects. Their fields are columns too, and are used instead.
     objects: Sequence[str] = dataclasses.field(init=False, default=())
     # The types that columns of text are likely to hold. A format may parse them so itself.
     likely_types: Mapping[str, pa.DataType] = dataclasses.field(init=False, default_factory=dict)
@@ -59,7 +61,7 @@ class Format(abc.ABC):
 
     @abc.abstractmethod
     def __post_init__(self) -> None:
-        """Looks into the file, and sets `own_names`."""
+        """Inspects the file, and sets `own_names`."""
 
     @functools.cached_property
     def folder_cells(self) -> dict[str, str | None]:
@@ -72,7 +74,7 @@ class Format(abc.ABC):
 
     @property
     def chunks_in_a_piece(self) -> int:
-        """Every piece costs time for each of its columns, so a wide file's are larger."""
+        """How many times `CHUNK_BYTES` to read at once. A wide file's batches are larger."""
         return min(1 + len(self.own_names) // _COLUMNS_PER_CHUNK, _MOST_CHUNKS)
 
     def fields_of(self, name: str) -> list[str]:
@@ -83,6 +85,7 @@ class Format(abc.ABC):
         return [each for each in plain if each.casefold().startswith(f"{name.casefold()}.")]
 
     def expecting(self, types: Mapping[str, pa.DataType]) -> "Format":
+        """A copy with these `likely_types`."""
         file = copy.copy(self)
         file.likely_types = types
         return file
@@ -116,7 +119,7 @@ def folder_values(path: str) -> dict[str, str | None]:
 
 
 def only_batch(batches: Iterable[RawBatch]) -> RawBatch | None:
-    """None unless there is exactly one."""
+    """The one batch of a file, or None if it has none or several."""
     first = list(itertools.islice(batches, 2))
     return first[0] if len(first) == 1 else None
 
@@ -162,6 +165,7 @@ def tidy_name(name: str) -> str:
 
 
 def checked_names(path: str, names: Sequence[str]) -> list[str]:
+    """Tidies a header's names. Raises if there are too many, or if one is repeated."""
     if len(names) > MAX_COLUMNS:
         raise DataError(f"{path} has {len(names):,} columns; the limit is {MAX_COLUMNS:,}.")
     first: dict[str, int] = {}
@@ -211,7 +215,7 @@ class TextFormat(Format):
         return (block.rfind(b"\n") + 1) or (block.rfind(b"\r") + 1)
 
     def _blocks(self, chunk_bytes: int) -> Iterator[tuple[Split, bytes]]:
-        """Each run of whole rows, in a block that may go on past it."""
+        """Yields each split of whole rows, with a block that begins with them and may be longer."""
         with self.open() as stream:
             start, line, block = 0, 1, stream.read(chunk_bytes)
             while block:
@@ -225,7 +229,7 @@ class TextFormat(Format):
                 start, block = start + end, block[end:] + following
 
     def chunks(self, split: Split, chunk_bytes: int = CHUNK_BYTES) -> Iterator[tuple[Split, bytes]]:
-        """Yields runs of whole rows."""
+        """Yields chunks of whole rows, each with its own split."""
         if split.length is None:
             yield from ((own, block[: own.length]) for own, block in self._blocks(chunk_bytes))
             return

@@ -27,7 +27,7 @@ def _kind_of(folder: str) -> str | None:
 
 
 def _folders_above(paths: Iterable[str]) -> list[str]:
-    """Without partitions, which are many and hold no log."""
+    """Every ancestor folder of the paths, except partitions, which are many and hold no log."""
     found: set[str] = set()
     for folder in map(storage.absolute, set(map(os.path.dirname, paths))):
         while folder not in found and os.path.basename(folder) and not folder.endswith(":"):
@@ -36,7 +36,7 @@ def _folders_above(paths: Iterable[str]) -> list[str]:
     return sorted(folder for folder in found if "=" not in os.path.basename(folder))
 
 
-def require_plain(paths: Iterable[str]) -> None:
+def refuse_lakehouse_tables(paths: Iterable[str]) -> None:
     """Raises if any file is part of such a table, however it was named."""
     folders = _folders_above(paths)
     for folder, kind in zip(folders, for_each_file(_kind_of, folders), strict=True):

@@ -43,18 +43,20 @@ _WIDE_TEXT = re.compile(rb"\xff\xfe|\xfe\xff|\x00\x00\xfe\xff|([ -~]\x00){4}|(\x
 
 
 class Content(NamedTuple):
+    """What the start of a file shows."""
+
     compression: str | None
-    head: bytes  # Unpacked.
+    head: bytes  # The first bytes, decompressed.
     members: list[str]  # Of a zip archive.
 
     @property
     def is_tfrecord(self) -> bool:
-        """As TensorFlow reads them."""
+        """Whether it is TFRecords, with a compression that TensorFlow reads."""
         return has_record_length(self.head) and self.compression in (None, "gzip", "zlib")
 
     @property
     def binary_kind(self) -> str | None:
-        """None for text, which may well begin with the letters of a signature, as `ORCID` does."""
+        """The binary format's name. None for text, even if it begins like one, as `ORCID` does."""
         if has_record_length(self.head):
             return "TFRecord"
         if not _CONTROL.search(self.head) or _WIDE_TEXT.match(self.head):
@@ -161,7 +163,7 @@ def open_unpacked(path: str, compression: str | None) -> Iterator[IO[bytes]]:
 
 
 def compress(data: bytes, compression: str | None, name: str) -> bytes:
-    """A file of this name that unpacks to `data`. It holds no time, so it is always the same."""
+    """Compresses a file called `name`. No timestamp is stored, so the bytes are repeatable."""
     if compression == "zip":
         file = io.BytesIO()
         with zipfile.ZipFile(file, "w") as archive:
@@ -176,7 +178,7 @@ def compress(data: bytes, compression: str | None, name: str) -> bytes:
     return pa.compress(data, compression, asbytes=True) if compression else data
 
 
-def look_into(path: str) -> Content:
+def read_head(path: str) -> Content:
     with _reporting_damage(path), open_input(path) as stream:
         head = stream.read(_HEAD_BYTES)
         compression = _compression_of(head)

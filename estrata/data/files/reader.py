@@ -22,8 +22,7 @@ from estrata.data.options import ReadOptions
 from estrata.data.table_schema import TableSchema
 from estrata.errors import DataError, suggest
 
-# By column, the decimal marks or date formats that may be meant.
-_CODED = pa.dictionary(pa.int32(), pa.string())
+_DICTIONARY = pa.dictionary(pa.int32(), pa.string())
 _SAMPLE_ROWS = 50_000
 _SAMPLE_BYTES = 32 << 20
 
@@ -32,7 +31,7 @@ def open_for(schema: TableSchema, path: str, overrides: Mapping[str, Any]) -> Fo
     """Opens a file that may, unlike the training files, have a header or leave the label out."""
     stored = schema.read_options.model_dump()
     if any(column.written_as for column in schema.columns):
-        stored["decimal"] = None  # Each column knows it, and gives way to a file's own proof.
+        stored["decimal"] = None  # Each column has its own, unless the file proves another.
     options = ReadOptions(**stored | dict(overrides))
     if options.columns and "columns" not in overrides:
         with contextlib.suppress(DataError):
@@ -45,12 +44,12 @@ def open_for(schema: TableSchema, path: str, overrides: Mapping[str, Any]) -> Fo
             unlabelled = tuple(name for name in options.columns if name not in labels)
             return open_file(path, options.model_copy(update={"columns": unlabelled}))
     if len(schema.features) == 1 and not options.columns:
-        return _open_for_one(schema.features[0].name, path, options)
+        return _open_one_column(schema.features[0].name, path, options)
     return open_file(path, options)
 
 
-def _open_for_one(name: str, path: str, options: ReadOptions) -> Format:
-    """Lines that each hold a comma make their header look like the title of a wider table."""
+def _open_one_column(name: str, path: str, options: ReadOptions) -> Format:
+    """Tries it with no separator too: commas in the cells make the header look like a title."""
     for each in (options, options.model_copy(update={"delimiter": NO_SEPARATOR})):
         with contextlib.suppress(DataError):
             if match_names([name], (file := open_file(path, each)).names):
@@ -58,8 +57,8 @@ def _open_for_one(name: str, path: str, options: ReadOptions) -> Format:
     return open_file(path, options)
 
 
-def plain(column: pa.Array) -> pa.Array:
-    """Decoded, with null for NaN."""
+def nan_as_null(column: pa.Array) -> pa.Array:
+    """Decodes a column, and turns NaN into null."""
     column = decode_values(column)
     if pa.types.is_floating(column.type) and (is_nan := pc.is_nan(column)).true_count:
         return pc.if_else(is_nan, pa.scalar(None, column.type), column)
@@ -67,7 +66,7 @@ def plain(column: pa.Array) -> pa.Array:
 
 
 def _has_values(path: str, name: str, column: pa.Array) -> bool:
-    if pa.types.is_floating(column.type):  # Spelling them out would only take time.
+    if pa.types.is_floating(column.type):  # Casting floats to text would be slow.
         return bool(column.null_count < len(column))
     try:
         if not pa.types.is_struct(column.type) and not pa.types.is_map(column.type):
@@ -93,7 +92,7 @@ def sample_columns(files: Iterable[Format], names: Sequence[str]) -> dict[str, p
         for name, found in match_names(names, batch.schema.names).items():
             if is_full and name in pieces:
                 continue
-            column = plain(batch.column(found))
+            column = nan_as_null(batch.column(found))
             if name in pieces:
                 if column.type == pieces[name][0].type:
                     pieces[name].append(column)
@@ -137,13 +136,13 @@ def _in_file(path: str, place: Callable[[int], str], row: int) -> str:
     return f"{path}, {place(row)}"
 
 
-def _evidence(
+def _file_sample(
     samples: Mapping[str, pa.Array],
     first: Format,
     files: Callable[[], Iterable[Format]],
     unused: Callable[[], Iterable[pa.Array]] = list,
 ) -> FileSample:
-    """`first` opens `files`."""
+    """What the kinds of column need to find a spelling. `first` is the first of `files()`."""
     return FileSample(
         first.path,
         samples,
@@ -156,30 +155,26 @@ def _evidence(
     )
 
 
-def _by_kind(columns: Sequence[Column], evidence: FileSample) -> dict[type[Column], list[Column]]:
+def _by_kind(columns: Sequence[Column], sample: FileSample) -> dict[type[Column], list[Column]]:
     found: dict[type[Column], list[Column]] = {}
     for column in columns:
-        if column.name in evidence.samples:
+        if column.name in sample.samples:
             found.setdefault(type(column), []).append(column)
     return found
 
 
-def _spellings(
-    columns: Sequence[Column], evidence: FileSample, presumed: bool = False
-) -> Spellings:
+def _spellings(columns: Sequence[Column], sample: FileSample, assume: bool = False) -> Spellings:
     found: dict[str, Sequence[str]] = {}
-    for kind, alike in _by_kind(columns, evidence).items():
+    for kind, alike in _by_kind(columns, sample).items():
         found |= (
-            kind.assume_spellings(alike, evidence)
-            if presumed
-            else kind.detect_spellings(alike, evidence)
+            kind.assume_spellings(alike, sample) if assume else kind.detect_spellings(alike, sample)
         )
     return found
 
 
 @dataclasses.dataclass(frozen=True)
 class FirstRows:
-    """The start of some files, which shows what their columns are."""
+    """The first rows of some files, from which the kind of each named column is inferred."""
 
     first: Format
     paths: Sequence[str]
@@ -199,19 +194,19 @@ class FirstRows:
         return infer_column(name, sample, kind, options.missing, options.date_format, is_feature)
 
     def with_spellings(self, columns: Sequence[Column]) -> list[Column]:
-        """Notes in each column how these files write it, for files that do not show theirs."""
-        evidence = _evidence(self.samples, self.first, self._files)
+        """Records each column's decimal mark or date format, for later files that are ambiguous."""
+        sample = _file_sample(self.samples, self.first, self._files)
         learnt = {
             column.name: column
-            for kind, alike in _by_kind(columns, evidence).items()
-            for column in kind.learn_spellings(alike, evidence)
+            for kind, alike in _by_kind(columns, sample).items()
+            for column in kind.learn_spellings(alike, sample)
         }
         return [learnt.get(column.name, column) for column in columns]
 
 
 @dataclasses.dataclass
 class Table:
-    """One file, read as the given columns. It settles the file's own spelling of each."""
+    """One file, read as typed columns. `value_maps` replaces cells, by column, before parsing."""
 
     file: Format
     columns: Sequence[Column]
@@ -222,10 +217,11 @@ class Table:
         self._names = match_names(names, self.file.names)
         if self.file.names and len(self._names) < len(names):  # A file of records may be empty.
             require_columns(self.file, names)
-        self._settled: tuple[Spellings, dict[str, pa.DataType]] | None = None
+        self._detected: tuple[Spellings, dict[str, pa.DataType]] | None = None
 
     @classmethod
     def with_labels(cls, schema: TableSchema, path: str) -> "Table":
+        """Opens a training file, with every column of the schema."""
         return cls(open_file(path, schema.read_options), schema.columns, schema.value_maps)
 
     def _unused(self, rows: pa.RecordBatch) -> list[pa.Array]:
@@ -233,46 +229,56 @@ class Table:
         return [rows.column(name) for name in rows.schema.names if name not in used]
 
     def detect_spellings(self) -> tuple[Spellings, dict[str, pa.DataType]]:
-        """Also gives the types that the format may parse. Reading does this if need be."""
-        if self._settled is None:
+        """Finds the file's decimal mark and date formats, and the types that Arrow can parse.
+
+        `read` calls it, and the result is kept.
+        """
+        if self._detected is None:
             spelled = {c.name: c for c in self.columns if c.spelling and c.name in self._names}
             samples = sample_columns([self.file], list(spelled))
             first = itertools.islice(self.file.read(Split()), 1)
             unused = functools.cache(lambda: [c for raw in first for c in self._unused(raw.cells)])
-            evidence = _evidence(samples, self.file, lambda: [self.file], unused)
-            found = _spellings(self.columns, evidence)
+            sample = _file_sample(samples, self.file, lambda: [self.file], unused)
+            found = _spellings(self.columns, sample)
             types = {
                 self._names[name]: spelled[name].arrow_type
-                for name, sample in samples.items()
-                if spelled[name].can_cast(sample, found.get(name, ()))
+                for name, values in samples.items()
+                if spelled[name].can_cast(values, found.get(name, ()))
             }
-            self._settled = found, types
-        return self._settled
+            self._detected = found, types
+        return self._detected
 
     def read(
         self, split: Split = Split(), keep_blank_rows: bool = False, coded: Collection[str] = ()
     ) -> Iterator[RawBatch]:
-        """Columns of text that are `coded` may come dictionary-encoded, which is quicker."""
+        """Yields typed batches. The text columns in `coded` may come dictionary-encoded."""
         spellings, types = self.detect_spellings()
-        types = types | {self._names[name]: _CODED for name in coded if name in self._names}
+        types = types | {self._names[name]: _DICTIONARY for name in coded if name in self._names}
         for raw in self.file.expecting(types).read(split):
             typed = self._typed(raw, spellings, coded)
-            yield RawBatch(typed, raw.place) if keep_blank_rows else self.filled(typed, raw)
+            yield (
+                RawBatch(typed, raw.place) if keep_blank_rows else self.drop_blank_rows(typed, raw)
+            )
 
-    def filled(self, typed: pa.RecordBatch, raw: RawBatch) -> RawBatch:
-        """Spreadsheets save an empty row as a run of separators."""
+    def drop_blank_rows(self, typed: pa.RecordBatch, raw: RawBatch) -> RawBatch:
+        """Filters `typed` to the rows that have any cell in `raw`, of which it was made."""
         has_gaps = (typed.column(place).null_count for place in range(typed.num_columns))
         if not isinstance(self.file, Delimited) or not all(has_gaps):
             return RawBatch(typed, raw.place)
         return keep_rows(RawBatch(typed, raw.place), filled_rows(raw.cells))
 
-    def as_presumed(self, joined: pa.RecordBatch) -> pa.RecordBatch | None:
-        """The cells of whole files like this one. None if a file must settle its own spelling."""
+    def convert_joined(self, joined: pa.RecordBatch) -> pa.RecordBatch | None:
+        """Converts the joined cells of several files like this one, by the training spellings.
+
+        Returns None if a file may have another spelling, and so must be read by itself.
+        """
         present = set(joined.schema.names)
-        samples = {n: plain(joined.column(own)) for n, own in self._names.items() if own in present}
+        samples = {
+            n: nan_as_null(joined.column(own)) for n, own in self._names.items() if own in present
+        }
         with contextlib.suppress(DataError, pa.ArrowInvalid, pa.ArrowNotImplementedError):
-            evidence = _evidence(samples, self.file, list, lambda: self._unused(joined))
-            spellings = _spellings(self.columns, evidence, presumed=True)
+            sample = _file_sample(samples, self.file, list, lambda: self._unused(joined))
+            spellings = _spellings(self.columns, sample, assume=True)
             return self._typed(RawBatch(joined, str), spellings)
         return None
 
@@ -290,24 +296,24 @@ class Table:
             )
             values = raw.cells.column(name)
             typed[column.name] = (
-                _by_value(convert, values) if column.name in coded else convert(values)
+                _convert_distinct(convert, values) if column.name in coded else convert(values)
             )
         return pa.record_batch(typed)
 
     def _convert(
         self, column: Column, spellings: Sequence[str], place: Place, values: pa.Array
     ) -> pa.Array:
-        values = plain(values)
+        values = nan_as_null(values)
         if column.is_key and self.file.pads_cells:
             values = cells.as_text(values, ())
         for written, meaning in self.value_maps.get(column.name, {}).items():
             values = cells.as_text(values, ())
             values = pc.if_else(pc.equal(values, written), meaning, values)
-        return plain(column.read(values, spellings, place))
+        return nan_as_null(column.read(values, spellings, place))
 
 
-def _by_value(convert: Callable[[pa.Array], pa.Array], values: pa.Array) -> pa.Array:
-    """Converts each distinct text once. After a fault it converts every cell, to find the row."""
+def _convert_distinct(convert: Callable[[pa.Array], pa.Array], values: pa.Array) -> pa.Array:
+    """Converts each distinct text once. After an error it converts every cell, to find the row."""
     if is_text(values.type):
         coded = values.dictionary_encode()
         if len(coded.dictionary) <= len(coded):  # A Parquet file's can be far longer.
@@ -320,6 +326,6 @@ def _by_value(convert: Callable[[pa.Array], pa.Array], values: pa.Array) -> pa.A
 
 
 def keep_rows(batch: RawBatch, keep: pa.Array) -> RawBatch:
-    """Filters a batch, whose rows still know their place in the file."""
+    """Filters a batch. `place` still names each kept row's line in the file."""
     kept = pc.indices_nonzero(keep)
     return RawBatch(batch.cells.filter(keep), lambda row: batch.place(kept[row].as_py()))

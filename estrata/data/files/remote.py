@@ -1,4 +1,4 @@
-"""Input files in a bucket: each is asked about once, and its bytes are fetched once.
+"""Opens input files. One in a bucket is looked up once, and its bytes are downloaded once.
 
 Reading a table opens it several times: for its format, its columns, its splits and its rows.
 """
@@ -19,18 +19,18 @@ from estrata.errors import DataError
 T = TypeVar("T")
 _BLOCK_BYTES = 1 << 20
 _MOST_BLOCKS_AHEAD = 16
-_MOST_KEPT_BYTES = 8 << 30
+_MOST_CACHED_BYTES = 8 << 30
 _REQUESTS_AT_ONCE = 32
 _latest = threading.local()
 
 
-class Listed(str):
-    """A file's URI, which carries what the store said of it when the command began."""
+class ListedPath(str):
+    """A file's URI, with the size and time that the file had when the command began."""
 
     stat: storage.Stat
 
     @classmethod
-    def of(cls, path: str, stat: storage.Stat | None = None) -> "Listed":
+    def of(cls, path: str, stat: storage.Stat | None = None) -> "ListedPath":
         if isinstance(path, cls):
             return path
         listed = cls(path)
@@ -43,26 +43,26 @@ def listed_under(folder: str) -> dict[str, str]:
     if not storage.is_remote(folder):
         return {name: os.path.join(folder, name) for name in storage.files_under(folder)}
     stats = storage.stats_under(folder)
-    return {name: Listed.of(os.path.join(folder, name), stat) for name, stat in stats.items()}
+    return {name: ListedPath.of(os.path.join(folder, name), stat) for name, stat in stats.items()}
 
 
 def size_of(path: str) -> int:
-    return Listed.of(path).stat.size
+    return ListedPath.of(path).stat.size
 
 
 def for_each_file(work: Callable[[str], T], paths: Sequence[str]) -> list[T]:
-    """In order. Requests to a store wait side by side."""
+    """Maps `work` over the paths, in order. Remote files are worked on concurrently."""
     if len(paths) < 2 or not any(map(storage.is_remote, paths)):
         return list(map(work, paths))
     with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
         return list(pool.map(work, paths))
 
 
-class _Kept:
-    """Blocks in a file with no name, which goes with the process. When full, it starts afresh."""
+class _BlockCache:
+    """Downloaded blocks, in an unlinked temporary file. When it is full, it is emptied."""
 
     def __init__(self) -> None:
-        self.room = min(_MOST_KEPT_BYTES, shutil.disk_usage(tempfile.gettempdir()).free // 4)
+        self.room = min(_MOST_CACHED_BYTES, shutil.disk_usage(tempfile.gettempdir()).free // 4)
         self._descriptor, name = tempfile.mkstemp(prefix="estrata-")
         os.remove(name)
         self._places: dict[Hashable, tuple[int, int]] = {}
@@ -92,21 +92,23 @@ class _Kept:
                 os.ftruncate(self._descriptor, 0)
 
 
-_kept_by_process: dict[int, _Kept] = {}
+_cache_by_process: dict[int, _BlockCache] = {}
 _first_use = threading.Lock()
 
 
-def _kept() -> _Kept:
+def _cache() -> _BlockCache:
     with _first_use:
-        if os.getpid() not in _kept_by_process:
-            _kept_by_process[os.getpid()] = _Kept()
-        return _kept_by_process[os.getpid()]
+        if os.getpid() not in _cache_by_process:
+            _cache_by_process[os.getpid()] = _BlockCache()
+        return _cache_by_process[os.getpid()]
 
 
-class _Blocks(io.RawIOBase):
-    def __init__(self, path: Listed) -> None:
+class _CachedReader(io.RawIOBase):
+    """Reads a file in a bucket through the cache, and reads ahead while reads are sequential."""
+
+    def __init__(self, path: ListedPath) -> None:
         self._path, self._size, self._position = path, path.stat.size, 0
-        self._fetched: dict[int, bytes] = {}  # By the last request.
+        self._fetched: dict[int, bytes] = {}  # The blocks of the last request.
 
     def readable(self) -> bool:
         return True
@@ -124,11 +126,11 @@ class _Blocks(io.RawIOBase):
         return str(self._path), self._path.stat, number
 
     def _fetch(self, first: int, wanted: int) -> None:
-        # A reader that keeps going gets ever more at once, and one that stops has wasted little.
+        # Read-ahead doubles with each sequential request, so little is wasted if reading stops.
         ahead = 2 * len(self._fetched) if first - 1 in self._fetched else 1
         end = first + 1
         while end < first + min(max(wanted, ahead), _MOST_BLOCKS_AHEAD):
-            if self._key(end) in _kept():
+            if self._key(end) in _cache():
                 break
             end += 1
         start = first * _BLOCK_BYTES
@@ -142,13 +144,13 @@ class _Blocks(io.RawIOBase):
         starts = enumerate(range(0, length, _BLOCK_BYTES), first)
         self._fetched = {number: data[at : at + _BLOCK_BYTES] for number, at in starts}
         for number, block in self._fetched.items():
-            _kept().put(self._key(number), block)
+            _cache().put(self._key(number), block)
 
     def readinto(self, buffer: Any) -> int:
         if self._position >= self._size:
             return 0
         number, skipped = divmod(self._position, _BLOCK_BYTES)
-        block = self._fetched.get(number) or _kept().get(self._key(number))
+        block = self._fetched.get(number) or _cache().get(self._key(number))
         if block is None:
             self._fetch(number, -(-(skipped + len(buffer)) // _BLOCK_BYTES))
             block = self._fetched[number]
@@ -161,7 +163,7 @@ class _Blocks(io.RawIOBase):
 def open_input(path: str) -> IO[bytes]:
     stream: IO[bytes]
     if storage.is_in_bucket(path):  # Other stores' times are too coarse to tell versions apart.
-        stream = io.BufferedReader(_Blocks(Listed.of(path)), _BLOCK_BYTES // 4)
+        stream = io.BufferedReader(_CachedReader(ListedPath.of(path)), _BLOCK_BYTES // 4)
     else:
         stream = storage.open_read(path)
     _latest.stream = stream
@@ -175,7 +177,7 @@ def position_of_reader() -> int | None:
 
 
 def fetch_beginnings(paths: Sequence[str]) -> None:
-    """Spares a reader of one file after another a wait at each."""
+    """Caches each file's first block concurrently, so that opening them in turn does not wait."""
 
     def fetch(path: str) -> None:
         with open_input(path) as file:
@@ -183,5 +185,5 @@ def fetch_beginnings(paths: Sequence[str]) -> None:
 
     files = list(filter(storage.is_in_bucket, paths))
     totals = itertools.accumulate(min(size_of(path), _BLOCK_BYTES) for path in files)
-    fitting = sum(total <= _kept().room // 2 for total in totals)
+    fitting = sum(total <= _cache().room // 2 for total in totals)
     for_each_file(fetch, files[:fitting])

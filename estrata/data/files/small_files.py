@@ -1,6 +1,8 @@
-"""Many small files, whose cells are converted together, since each call to Arrow has its cost."""
+"""Reads many small files together, since each call to Arrow has a fixed cost."""
 
+import bisect
 import collections
+import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -15,16 +17,18 @@ from estrata.data.files.remote import size_of
 
 TINY_BYTES = 20_000
 _MOST_FILES = 1000
-_Choice = Callable[[Table], bool]
+_Predicate = Callable[[Table], bool]
 
 
 class Read(NamedTuple):
-    number: int  # Of its table.
+    """A typed batch, and the position of its table among those given."""
+
+    number: int
     batch: RawBatch
 
 
-class _Whole(NamedTuple):
-    """A file that came in one batch."""
+class _SmallFile(NamedTuple):
+    """A file whose raw cells came in one batch."""
 
     number: int
     table: Table
@@ -51,7 +55,7 @@ def _is_small(path: str) -> bool:
 
 
 def bundles(paths: Sequence[str]) -> list[range]:
-    """Parts the files into runs: of small ones that add up to a piece at most, or of one."""
+    """Groups consecutive small files, up to `CHUNK_BYTES` in all. A large file stands alone."""
     found: list[range] = []
     room = 0
     for number, path in enumerate(paths):
@@ -64,12 +68,12 @@ def bundles(paths: Sequence[str]) -> list[range]:
     return found
 
 
-def _presumed(alike: Sequence[_Whole]) -> dict[int, pa.RecordBatch]:
-    """By file. Halving leaves out those that must settle their own spelling."""
-    typed = alike[0].table.as_presumed(pa.concat_batches([whole.raw.cells for whole in alike]))
+def _convert_together(alike: Sequence[_SmallFile]) -> dict[int, pa.RecordBatch]:
+    """Typed cells by file number. Bisects to leave out the files that must be read alone."""
+    typed = alike[0].table.convert_joined(pa.concat_batches([small.raw.cells for small in alike]))
     if typed is None:
         half = len(alike) // 2
-        return _presumed(alike[:half]) | _presumed(alike[half:]) if half else {}
+        return _convert_together(alike[:half]) | _convert_together(alike[half:]) if half else {}
     found, start = {}, 0
     for number, _, raw in alike:
         found[number] = typed.slice(start, raw.cells.num_rows)
@@ -77,45 +81,53 @@ def _presumed(alike: Sequence[_Whole]) -> dict[int, pa.RecordBatch]:
     return found
 
 
-def _converted(wholes: Sequence[_Whole], keeps_blank_rows: _Choice) -> Iterator[list[Read]]:
+def _converted(files: Sequence[_SmallFile], keeps_blank_rows: _Predicate) -> Iterator[list[Read]]:
     by_layout = collections.defaultdict(list)
-    for whole in wholes:
-        by_layout[whole.layout].append(whole)
+    for small in files:
+        by_layout[small.layout].append(small)
     typed: dict[int, pa.RecordBatch] = {}
     for alike in by_layout.values():
-        typed |= _presumed(alike)
+        typed |= _convert_together(alike)
     reads = []
-    for number, table, raw in wholes:
+    for number, table, raw in files:
         if number not in typed:
             batches = list(table.read(Split(), keeps_blank_rows(table)))
         elif keeps_blank_rows(table):
             batches = [RawBatch(typed[number], raw.place)]
         else:
-            batches = [table.filled(typed[number], raw)]
+            batches = [table.drop_blank_rows(typed[number], raw)]
         reads += [Read(number, batch) for batch in batches]
     if reads:
         yield reads
 
 
 def read_together(
-    tables: Iterable[Table], keeps_blank_rows: _Choice = lambda table: False
+    tables: Iterable[Table], keeps_blank_rows: _Predicate = lambda table: False
 ) -> Iterator[list[Read]]:
-    """What each table's own `read` gives, in order, and in runs that come to about a piece."""
-    wholes: list[_Whole] = []
+    """The batches of each table's own `read`, in order, in lists of about `CHUNK_BYTES`."""
+    files: list[_SmallFile] = []
     size = 0
     for number, table in enumerate(tables):
         if raw := _is_small(table.file.path) and only_batch(table.file.read(Split())):
-            wholes.append(_Whole(number, table, raw))
+            files.append(_SmallFile(number, table, raw))
             size += raw.cells.get_total_buffer_size()
-        if not raw or size >= formats.CHUNK_BYTES or len(wholes) >= _MOST_FILES:
-            yield from _converted(wholes, keeps_blank_rows)
-            wholes, size = [], 0
+        if not raw or size >= formats.CHUNK_BYTES or len(files) >= _MOST_FILES:
+            yield from _converted(files, keeps_blank_rows)
+            files, size = [], 0
         if not raw:
             for batch in table.read(Split(), keeps_blank_rows(table)):
                 yield [Read(number, batch)]
-    yield from _converted(wholes, keeps_blank_rows)
+    yield from _converted(files, keeps_blank_rows)
 
 
-def joined(reads: Sequence[Read]) -> pa.RecordBatch:
+def concatenate(reads: Sequence[Read], paths: Sequence[str]) -> RawBatch:
+    """Joins batches into one, whose `place` names the file too. `paths` are the tables'."""
     batches = [read.batch.cells for read in reads]
-    return pa.concat_batches(batches) if batches[1:] else batches[0]
+    starts = [0, *itertools.accumulate(map(len, batches))]
+
+    def place(row: int) -> str:
+        index = bisect.bisect_right(starts, row) - 1
+        number, batch = reads[index]
+        return f"{paths[number]}, {batch.place(row - starts[index])}"
+
+    return RawBatch(pa.concat_batches(batches) if batches[1:] else batches[0], place)

@@ -20,7 +20,7 @@ from trainer.data import stored
 from trainer.data.advice import values_in_export
 from trainer.data.schema import Schema
 from trainer.model.encoding import from_raw
-from trainer.prediction.drift_monitor import Watch
+from trainer.prediction.drift_monitor import DriftMonitor
 
 ADDRESSES = ["ann@corp.example", "O'Neil.Zoë+tax@mail.corp-x.example", "7@163.com"]
 CARDS = ["4111111111111111", "4111 1111 1111 1111", "4111-1111-1111-1111", "3782 822463 10005"]
@@ -137,7 +137,7 @@ def test_an_export_holds_none_and_predicts_by_them(tmp_path):
     rows = run.sample.select([column.name for column in schema.features])
     others = pa.array(["eve@corp.example"] * len(rows))
     for agents, drifted in ((rows["agent"], []), (others, ["agent"])):
-        watch = Watch(run.export_dir, schema, 10_000)
+        watch = DriftMonitor(run.export_dir, schema, 10_000)
         watch.add(*rows.set_column(1, "agent", agents).combine_chunks().to_batches())
         assert [change.column for change in watch.changes()] == drifted
 

@@ -83,8 +83,8 @@ def test_sampling_and_predicting_ask_once_for_each_file(bucket, finished, tmp_pa
 @pytest.mark.parametrize("room", [0, 300, 10_000])
 def test_any_range_is_read_rightly_however_little_can_be_kept(bucket, monkeypatch, room):
     monkeypatch.setattr(remote, "_BLOCK_BYTES", 64)
-    monkeypatch.setattr(remote, "_MOST_KEPT_BYTES", room)
-    monkeypatch.setattr(remote, "_kept_by_process", {})
+    monkeypatch.setattr(remote, "_MOST_CACHED_BYTES", room)
+    monkeypatch.setattr(remote, "_cache_by_process", {})
     chance = random.Random(0)
     path = bucket.put("file", data := chance.randbytes(3000))
     for _ in range(6):

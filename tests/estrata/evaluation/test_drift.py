@@ -11,7 +11,7 @@ from estrata.columns.statistics import Statistics
 from estrata.evaluation import drift, profile
 from trainer.data import advice
 from trainer.data.schema import Schema
-from trainer.prediction.drift_monitor import Watch
+from trainer.prediction.drift_monitor import DriftMonitor
 
 DAY = 86_400
 
@@ -36,7 +36,7 @@ def export_profile(rows, folder, time=None):
 
 
 def changes(folder, schema, rows, most=200_000):
-    watch = Watch(str(folder), schema, most)
+    watch = DriftMonitor(str(folder), schema, most)
     for batch in rows.to_batches(5000):
         watch.add(batch)
     assert watch.kept_rows <= most

@@ -13,7 +13,7 @@ from estrata.lifecycle import curves
 from estrata.prediction.saved_model_predictor import SavedModelPredictor
 from tests.support import estrata, export_of, result_of, trips, write_job
 from trainer.data.manifest import Prepared
-from trainer.prediction.predict import predict, watch_files
+from trainer.prediction.predict import monitor_files, predict
 
 
 @pytest.fixture(scope="module")
@@ -145,4 +145,4 @@ def test_an_export_without_a_profile_predicts_and_says_why_it_cannot_show_drift(
     data = [str(next_week / "changed.parquet")]
     assert predict(str(export), data, str(next_week / "out.csv"), {}, pytest.fail) == 2000
     with pytest.raises(JobError, match="holds no profile of its training rows"):
-        watch_files(str(export), data, {})
+        monitor_files(str(export), data, {})

@@ -15,7 +15,7 @@ from estrata.columns.strings import is_one_of
 from estrata.data.files import formats
 from estrata.data.files.discovery import open_file
 from estrata.data.options import ReadOptions
-from estrata.data.prefetch import ahead
+from estrata.data.prefetch import prefetch
 from estrata.prediction import read_progress, saved_model
 from estrata.prediction.saved_model import DEFAULT_SIGNATURE, SavedModel
 from tests.support import FEATURES, export_of, trips
@@ -125,7 +125,7 @@ def test_a_stage_works_one_item_ahead_and_keeps_its_errors_in_order():
             yield number
         raise KeyError("last")
 
-    stream = ahead(numbers())
+    stream = prefetch(numbers())
     assert next(stream) == 0
     assert has_made[1].wait(30)
     assert not has_made[2].is_set()

@@ -9,7 +9,7 @@ from typing import Any
 
 from estrata import storage
 from estrata.data.files.formats import folder_values
-from estrata.data.files.remote import Listed, for_each_file
+from estrata.data.files.remote import ListedPath, for_each_file
 from trainer.data.changes import Change, FileChange, FileCountChange, changed_settings, excluding
 from trainer.data.manifest import Manifest, SourceFile, SplitRule
 from trainer.settings import Job
@@ -21,13 +21,13 @@ REDRAWING = "an unfinished draw"
 
 def _parts(path: str) -> list[str]:
     """The files that make up an input: itself, or all those of a Zarr store."""
-    if isinstance(path, Listed) or not storage.is_folder(path):
+    if isinstance(path, ListedPath) or not storage.is_folder(path):
         return [path]
     return [os.path.join(path, name) for name in storage.files_under(path)]
 
 
 def _stat(path: str) -> storage.Stat:
-    if isinstance(path, Listed):
+    if isinstance(path, ListedPath):
         return path.stat
     stats = list(map(storage.stat, _parts(path)))
     return storage.Stat(sum(s.size for s in stats), max((s.modified_ns for s in stats), default=0))

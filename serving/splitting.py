@@ -1,4 +1,4 @@
-"""Runs a model within a request's memory: in pieces where that is sure to give the same answer."""
+"""Keeps a model's call within a request's memory, by splitting its rows where that is safe."""
 
 import itertools
 import math
@@ -37,13 +37,13 @@ def _row_values(info: Any) -> int | None:
     return None if info.tensor_shape.unknown_rank or min(row, default=1) < 1 else math.prod(row)
 
 
-def _rows_worth(array: np.ndarray, row_values: int | None) -> int:
-    """A server feeds any shape, so one row that is sent may hold the values of many."""
+def _effective_rows(array: np.ndarray, row_values: int | None) -> int:
+    """How many rows an input costs. A server feeds any shape, so one may hold many rows' values."""
     rows = len(array) if array.ndim else 1
     return max(rows, array.size // row_values) if row_values else rows
 
 
-class Pieces:
+class RequestSplitter:
     """Only estrata's exports are split: in another model, one row may affect the others."""
 
     def __init__(self, model: SavedModel) -> None:
@@ -64,18 +64,22 @@ class Pieces:
     ) -> dict[str, np.ndarray]:
         definition = self._model.signatures[signature]
         sizes = self._row_values[signature]
-        worth = max((_rows_worth(array, sizes[name]) for name, array in inputs.items()), default=1)
-        memory.charge(8 * worth)  # A shape such as [2**40, 0] has rows, but no value.
+        rows_sent = max(
+            (_effective_rows(array, sizes[name]) for name, array in inputs.items()), default=1
+        )
+        memory.charge(8 * rows_sent)  # A shape such as [2**40, 0] has rows, but no value.
         memory.charge_arrays(inputs.values(), each_value=24, each_text_byte=self._text_copies)
-        if not self._is_job_export or {array.shape[:1] for array in inputs.values()} != {(worth,)}:
-            memory.charge(worth * self._row_bytes + self._split_bytes(inputs.values()))
-            if self._takes_records(definition) and worth:
-                memory.charge(worth * self._padded_bytes(inputs["inputs"]))
+        if not self._is_job_export or {array.shape[:1] for array in inputs.values()} != {
+            (rows_sent,)
+        }:
+            memory.charge(rows_sent * self._row_bytes + self._split_bytes(inputs.values()))
+            if self._takes_records(definition) and rows_sent:
+                memory.charge(rows_sent * self._padded_bytes(inputs["inputs"]))
             return self._call(signature, inputs, outputs)
         records = inputs["inputs"] if self._takes_records(definition) else None
         pieces = [
             self._call(signature, {name: array[rows] for name, array in inputs.items()}, outputs)
-            for rows in self._slices(worth, records, inputs)
+            for rows in self._slices(rows_sent, records, inputs)
         ]
         if len(pieces) == 1:
             return pieces[0]
@@ -93,7 +97,7 @@ class Pieces:
         return self._is_job_export and definition.method_name != tf.saved_model.PREDICT_METHOD_NAME
 
     def _padded_bytes(self, records: np.ndarray) -> int:
-        """For each row. The export's parser pads every feature of every row to the longest list."""
+        """The bytes of a parsed row. The export pads each feature to the batch's longest list."""
         features = len(self._model.signatures[DEFAULT_SIGNATURE].inputs)
         longest = max(map(len, records.flat), default=0)
         worst = 16 * (features + 4) * longest
@@ -101,14 +105,14 @@ class Pieces:
         return min(worst, _PIECE_BYTES) if longest < _USUAL_FEATURE_BYTES * features else worst
 
     def _split_bytes(self, arrays: Iterable[np.ndarray]) -> int:
-        """What taking lists and text apart may need."""
+        """The bytes that splitting lists and text into items may need."""
         if not self._splits_text:
             return 0
         texts = [array for array in arrays if array.dtype == object]
         return _SPLIT_TEXT_COPIES * sum(sum(map(len, text.flat)) for text in texts)
 
     def _slices(self, count: int, records: np.ndarray | None, inputs: Arrays) -> Iterator[slice]:
-        """Each piece takes the place of the last, so only the largest is charged for."""
+        """The rows of each call. Calls run one at a time, so only the largest is charged for."""
         start = charged = 0
         while True:
             rows = min(_PIECE_ROWS, count - start)
