@@ -75,14 +75,21 @@ def _draw(statuses: Iterator[Status], console: "Console") -> None:
 
 @contextlib.contextmanager
 def display(
-    get_status: Callable[[], Status | None], console: "Console", min_interval: float = 0.0
+    get_status: Callable[[], Status | None],
+    console: "Console",
+    min_interval: float = 0.0,
+    keep_last: bool = False,
 ) -> Iterator[None]:
-    """Polls `get_status` on a thread, and shows each new answer. Brief work shows nothing."""
+    """Polls `get_status` on a thread, and shows each new answer.
+
+    Brief work shows nothing, unless `keep_last` asks for the final status to stay on the screen.
+    """
     has_ended = threading.Event()
+    previous = None
 
     def new_statuses() -> Iterator[Status]:
+        nonlocal previous
         wait, interval = _ON_A_TERMINAL if console.is_terminal else _IN_A_LOG
-        previous = None
         while not has_ended.wait(wait):
             if (status := get_status()) and status != previous:
                 yield status
@@ -100,6 +107,9 @@ def display(
     finally:
         has_ended.set()
         thread.join()
+    # A terminal's bar has been erased, but a log may have this line already.
+    if keep_last and (status := get_status()) and (console.is_terminal or status != previous):
+        print(status[0], file=console.file, flush=True)
 
 
 class Progress:

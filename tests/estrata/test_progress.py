@@ -1,9 +1,11 @@
 import os
 import pty
 import sys
+import threading
 import time
 
 import pytest
+from rich.console import Console
 
 from estrata import progress
 
@@ -54,3 +56,13 @@ def test_a_library_call_and_a_short_run_show_nothing(capsys, monkeypatch):
     with progress.shown(), progress.Progress("Reading"):
         pass
     assert capsys.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize("is_shown_early", [False, True])
+def test_a_log_gets_the_last_status_once(capsys, monkeypatch, is_shown_early):
+    monkeypatch.setattr(progress, "_IN_A_LOG", (0.01 if is_shown_early else 60, 0.01))
+    polled = threading.Event()
+    with progress.display(lambda: polled.set() or ("done", 1.0), Console(), keep_last=True):
+        if is_shown_early:
+            polled.wait(30)
+    assert capsys.readouterr().out == "done\n"

@@ -1,7 +1,6 @@
 """Shows the progress that a job's roles record in its folder."""
 
 import contextlib
-from collections.abc import Iterator
 
 from estrata import progress
 from estrata.evaluation.metrics import METRICS
@@ -20,8 +19,7 @@ def _latest_evaluation(ledger: Ledger) -> str:
     return ""
 
 
-@contextlib.contextmanager
-def show_training(ledger: Ledger) -> Iterator[None]:
+def show_training(ledger: Ledger) -> contextlib.AbstractContextManager[None]:
     """Shows progress while the roles run, and leaves its last line on the screen."""
     from_earlier_run = ledger.progress()
 
@@ -35,7 +33,5 @@ def show_training(ledger: Ledger) -> Iterator[None]:
         line += progress.time_left(rows_left / max(speed, 1))
         return line + _latest_evaluation(ledger), step / steps
 
-    with progress.display(get_status, terminal.console, Timing.for_folder(ledger.model_dir).poll):
-        yield
-    if status := get_status():
-        terminal.say(status[0])
+    interval = Timing.for_folder(ledger.model_dir).poll
+    return progress.display(get_status, terminal.console, interval, keep_last=True)
