@@ -103,8 +103,7 @@ class Attempt(abc.ABC):
             threading.Thread(target=self._watchdog, daemon=True).start()
         try:
             reason = self.trainer.train(self, shard, resume, saver)
-            # After an error it stays open, so that the others read the error before they see a
-            # hang-up.
+            # After an error it stays open, so the others see the error before a hang-up.
             if self.ring:
                 self.ring.opened.close()
             return reason

@@ -105,9 +105,8 @@ class ChiefAttempt(Attempt):
         is_used_up = (
             earlier and has_ended and (earlier.reason == EXHAUSTED or earlier.global_step < step)
         )
-        if step and (
-            is_used_up or not ledger.positions_match_input(self.trainer.input.identify, step)
-        ):
+        identify = self.trainer.input.identify
+        if step and (is_used_up or not ledger.positions_match_input(identify, step)):
             return [0] * count, True
         if has_ended and self.trainer.input.ends_at(shard, ResumePoint(step, positions[0])):
             return [0] * count, True
@@ -121,8 +120,7 @@ class ChiefAttempt(Attempt):
         shard = needs_sharding([fingerprint, *self._of_workers("input")])
         self._positions, exact = self._starting_positions(step, shard, ledger)
         self.batches = self._positions[0]
-        # Positions first: until they are recorded, only the old ending shows that the input
-        # restarts.
+        # Positions first: until then, only the old ending shows that the input starts again.
         ledger.record_positions(step, self._positions)
         ledger.reopen(step, self.peers.presence.state["call"])
         since = ledger.input_since() if any(self._positions) else step
@@ -148,8 +146,7 @@ class ChiefAttempt(Attempt):
             [*self.trainer.spec.saving_listeners, self._listener],
             self._positions_to_save,
             step if start else None,
-            # An input that can seek resumes exactly, so a resumed run should save at the same
-            # steps.
+            # An input that seeks resumes exactly, so a resumed run should save at the same steps.
             on_multiples=accepts(self.trainer.spec.input_fn, "resume_point"),
         )
         return self.run(shard, ResumePoint(step, self.batches, exact), saver)
@@ -177,8 +174,8 @@ class ChiefAttempt(Attempt):
 
     def start_training(self, global_step: int) -> int | None:
         # The input is built by now, so identifying it needs no second call of the input_fn.
-        rows = self.trainer.input
-        Ledger(self.peers.model_dir).record_input(rows.identify(), rows.since)
+        identity, since = self.trainer.input.identify(), self.trainer.input.since
+        Ledger(self.peers.model_dir).record_input(identity, since)
         self._goal.on_start(global_step)
         self.peers.presence.announce(phase=TRAINING, max_steps=self._goal.max_steps)
         # Not earlier, or two threads could run the user's model_fn at once.
@@ -190,9 +187,8 @@ class ChiefAttempt(Attempt):
         return {role: m.state.get("done") if m else None for role, m in members.items()}
 
     def is_missing_trainers(self) -> bool:
-        has_left = any(self._worker_stop_reasons().values()) or not all(
-            map(self._joined, self._workers)
-        )
+        reasons = self._worker_stop_reasons().values()
+        has_left = any(reasons) or not all(map(self._joined, self._workers))
         return self._has_stopped or has_left or self.sigterm.received
 
     def reason_to_stop(self) -> str | None:

@@ -65,8 +65,7 @@ def _calling(estimator: tf.estimator.Estimator, trains: bool) -> Iterator[None]:
         reports.report_failure(error)
         raise
     finally:
-        # Otherwise estrata's extra input_fn call makes a TPUEstimator take an export for a
-        # prediction.
+        # After estrata's extra input_fn call, a TPUEstimator would treat an export as a predict.
         if getattr(estimator, "_is_input_fn_invoked", None):
             estimator._is_input_fn_invoked = None
 

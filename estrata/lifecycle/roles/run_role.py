@@ -119,7 +119,7 @@ def _ending_for_follower(call: calls.Call, peers: Peers) -> Ending | None:
     return call.ending()
 
 
-def _recorded_outcome(evaluations: Evaluations, ending: Ending) -> FinalResult:
+def _recorded_result(evaluations: Evaluations, ending: Ending) -> FinalResult:
     """The metrics and exports of a finished call, after later calls have trained further."""
     return evaluations.outcome(ending) or (evaluations.each[0].recorded(ending.global_step), [])
 
@@ -178,7 +178,7 @@ def _run_role(
             ending.global_step,
         )
     if ending and ending != ledger.ending():
-        return _recorded_outcome(evaluations, ending)
+        return _recorded_result(evaluations, ending)
     if ending and evaluations.has_record_of_other_input(ending.global_step):
         # The evaluation input has changed, so the chief evaluates again, at a time unknown here.
         if role.type == EVALUATOR:
@@ -193,7 +193,7 @@ def _run_role(
         find_ending = functools.partial(_ending_for_follower, call, peers)
         if not ending and peers.are_in_later_call() and (passed := call.catch_up()):
             return (
-                (None, []) if role.type in (WORKER, PS) else _recorded_outcome(evaluations, passed)
+                (None, []) if role.type in (WORKER, PS) else _recorded_result(evaluations, passed)
             )
         if role.type == PS:
             followers.serve_variables(peers, sigterm, find_ending)

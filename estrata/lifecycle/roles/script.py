@@ -187,8 +187,7 @@ class Script:
             if isinstance(error, Exception) and self.cluster.role.is_chief:
                 self.journal.close(describe_failure(error))
             elif error is None and self.cluster.role.is_chief:
-                # The job ends when the chief exits, so wait for workers that still predict or
-                # export.
+                # The job ends with the chief, so wait for workers that still predict or export.
                 self.presence.announce(finished=True)
                 wait = self.peers.timing.wait
                 self._wait_while(lambda _: True, wait, self.cluster.roles(WORKER))

@@ -100,8 +100,7 @@ class FirstBatch(tf.estimator.SessionRunHook):
         rereads = bool(self._digest) and self._digest == last_digest
         if (folder, input_id) in _checked:
             return
-        # An input with Python code has a new id each time, and is never read: that may consume
-        # rows.
+        # An input with Python code never repeats its id. Reading it again might consume rows.
         if input_id == last_id:
             _checked.add((folder, input_id))
             with contextlib.suppress(Exception):  # A warning is not worth a failure.

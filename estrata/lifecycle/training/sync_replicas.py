@@ -35,8 +35,7 @@ class SpareTokens(tf.estimator.SessionRunHook):
                 size = tf.raw_ops.QueueSizeV2(handle=op.outputs[0])
                 token = tf.raw_ops.QueueEnqueueV2(handle=op.outputs[0], components=[step.value()])
             self._refills.append((size, token))
-        # The last attempt left its queue closed and its accumulators half full on the ps: use new
-        # ones.
+        # Use new names: the last attempt left a closed queue and half-full accumulators on the ps.
         operations = tf.compat.v1.get_default_graph().get_operations()
         for op in [*queues, *(op for op in operations if "ConditionalAccumulator" in op.type)]:
             name = op.get_attr("shared_name") + attempt.encode()

@@ -55,7 +55,7 @@ loop("whole", lambda: tf.data.Dataset.range(20).repeat().batch(10), 2, steps=2)
 loop("rereading", rows, steps=10)
 open("rereading/model.ckpt-30.data-00000-of-00001", "w").close()
 loop("rereading", rows, 1, max_steps=25)
-sys.modules["estrata.lifecycle.coordination.reports"].tell.cache_clear()
+sys.modules["estrata.lifecycle.coordination.reports"].print_once.cache_clear()
 loop("buffer", lambda: tf.data.Dataset.range(1000).repeat().shuffle(50).batch(10), 2, steps=2)
 """
 OWN_LOOP = """
