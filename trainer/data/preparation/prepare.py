@@ -131,8 +131,8 @@ def _prepare(
     eval_rows, size = given.rows or held_out, job.eval.sample_size
     if earlier and (train.rows - held_out, eval_rows) != (earlier.rows.train, earlier.rows.eval):
         raise JobError(
-            f"{_describe_files(files['train'])} now gives other rows than the model was trained on, so the "
-            "sample cannot be drawn again. Add --restart to discard that run."
+            f"{_describe_files(files['train'])} now gives other rows than the model was trained "
+            "on, so the sample cannot be drawn again. Add --restart to discard that run."
         )
     pool = given if files["eval"] else train
     shares = {
