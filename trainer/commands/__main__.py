@@ -64,8 +64,6 @@ def _options(
 
 def main() -> None:
     startup.collect_garbage_less()
-    if sys.argv[1:2] != ["serve"]:
-        startup.suit_array_work()
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Escape the characters that the terminal's encoding lacks, instead of failing.
         sys.stdout.reconfigure(errors="backslashreplace")
