@@ -2,14 +2,17 @@
 
 import pickle
 
+import apache_beam as beam
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
 import tensorflow as tf
+from apache_beam.testing.util import assert_that, equal_to
 
 from estrata.errors import DataError
 from estrata.prediction.saved_model_predictor import SavedModelPredictor
+from serving.batch import Predict
 from tests.serving.test_any_model import FORMATS, ROWS, parsing, saved, written
 from tests.support import export_of, trips
 from trainer import frames
@@ -71,3 +74,11 @@ def test_a_jobs_export_gives_other_columns_from_small_files(finished, tmp_path):
     assert batch.place(13) == f"{paths[1]}, line 3"
     expected = frames.predict(predictor.path, pd.concat(map(pd.read_csv, paths)))["prediction"]
     np.testing.assert_allclose(batch.predict(predictor)["prediction"].ravel(), expected, 1e-5)
+
+
+def test_the_beam_step_appends_the_outputs_and_drops_empty_batches(models):
+    rows = pa.record_batch({"id": ["a", "b"], "point": [[1.0, 2.0], [3.0, 4.0]]})
+    with beam.Pipeline("FnApiRunner") as pipeline:
+        scored = pipeline | beam.Create([rows, rows[:0]]) | Predict(models["named"])
+        found = scored | beam.Map(lambda batch: batch.to_pydict())
+        assert_that(found, equal_to([rows.to_pydict() | {"total": [3, 7]}]))
