@@ -41,6 +41,8 @@ def quiet(native: bool = True) -> Iterator[None]:
         stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", category=FutureWarning, module="google")
         warnings.filterwarnings("ignore", "IProgress not found")
+        # Loky warns when it replaces its idle worker, although no work is lost.
+        warnings.filterwarnings("ignore", "A worker stopped while some jobs")
         if not root.handlers:  # Beam logs to the root, which would then keep a handler for good.
             root.addHandler(handler := logging.StreamHandler())
             handler.addFilter(_is_error)

@@ -16,13 +16,15 @@ _MAX_GRADIENT_NORM = 1.0
 
 
 class State(NamedTuple):
+    """The flat vector of weights, and Adam's first and second moments."""
+
     weights: tf.Variable
     first: tf.Variable
     second: tf.Variable
 
 
 def schedule(plan: Plan, steps: Tensor) -> tuple[Tensor, Tensor]:
-    """The rate and the weight decay at each of these float64 steps, which count from 1.
+    """Returns the learning rate and weight decay at these float64 steps, which count from 1.
 
     A short linear warm-up leads into a cosine (Loshchilov and Hutter, 2017).
     """
@@ -35,7 +37,7 @@ def schedule(plan: Plan, steps: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _clipped(gradient: Tensor, members: tuple[int, ...]) -> Tensor:
-    """Each member's on its own, so that it trains as it would alone."""
+    """Clips each member's gradient norm separately, so that it trains as it would alone."""
     own = tf.reshape(gradient, [*members, -1])
     squares = tf.reduce_sum(tf.square(own), 1, True) if members else 2 * tf.nn.l2_loss(own)
     factor = tf.minimum(1.0, _MAX_GRADIENT_NORM * tf.math.rsqrt(squares + 1e-30))
