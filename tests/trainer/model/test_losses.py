@@ -59,7 +59,7 @@ def test_the_metrics_equal_scikit_learns(loss, power, is_weighted):
         "coverage": np.average((levels[:, 0] <= y) & (y <= levels[:, 2]), weights=weights),
         "band_width": np.average(levels[:, 2] - levels[:, 0], weights=weights),
     }
-    assert next(iter(found)) == head.loss_metric
+    assert next(iter(found)) == head.task.loss_metric
     assert set(found) == {"rmse", "mae", "r2", *expected}
     assert {name: found[name].value for name in expected} == pytest.approx(expected, rel=1e-9)
 
