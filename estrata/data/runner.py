@@ -22,6 +22,7 @@ from apache_beam.utils.interactive_utils import is_in_ipython
 
 from estrata import storage
 from estrata.errors import EstrataError, JobError, disk_full
+from estrata.logging import quiet
 
 MOST_LOCAL_THREADS = 8
 ALL = 0  # The key of elements that one worker is to receive together.
@@ -84,6 +85,11 @@ def _pipeline(options: PipelineOptions) -> beam.Pipeline:
     return beam.Pipeline(runner, options)
 
 
+def _run_quietly(*arguments: Any) -> None:
+    with quiet():
+        run(*arguments)
+
+
 def _run_outside_notebook(*arguments: Any) -> None:
     """Calls `run` in a separate process, which later pipelines reuse.
 
@@ -95,7 +101,7 @@ def _run_outside_notebook(*arguments: Any) -> None:
         1, timeout=_IDLE_SECONDS, env=dict(os.environ), initializer=os.chdir, initargs=[os.getcwd()]
     )
     try:
-        executor.submit(run, *arguments).result()
+        executor.submit(_run_quietly, *arguments).result()
     except KeyboardInterrupt:
         executor.shutdown(kill_workers=True)
         raise
