@@ -119,12 +119,6 @@ class Evaluation:
         """Whether the roles should share it. A cheap input_fn opts out with `shared = False`."""
         return getattr(self.spec.input_fn, "shared", True) and not self.recorded(ending.global_step)
 
-    def share(
-        self, checkpoint: Checkpoint, check_cancelled: Callable[[], None], index: int, count: int
-    ) -> shares.ShareResult:
-        one_pass = shares.SharePass(self.spec, check_cancelled, index, count)
-        return one_pass.record(self.estimator, checkpoint.path)
-
 
 class Evaluations:
     """Runs every `EvalSpec`: in the evaluator, or in the chief when there is no evaluator."""

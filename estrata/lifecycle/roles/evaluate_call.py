@@ -32,7 +32,7 @@ class EvaluateCall:
         spec: tf.estimator.EvalSpec,
         checkpoint_path: str | None,
     ) -> None:
-        self._estimator, self._spec, self._path = estimator, spec, checkpoint_path
+        self.estimator, self.spec, self._path = estimator, spec, checkpoint_path
         self.on_batch: Callable[[], None] = lambda: None
         self.each = [self]
         self._hooks_are_due = bool(spec.hooks)
@@ -41,33 +41,22 @@ class EvaluateCall:
         return Checkpoint(ending.checkpoint, ending.global_step)
 
     def is_shared(self, ending: Ending) -> bool:
-        if self._spec.hooks:  # The script may go on to use what they have collected.
+        if self.spec.hooks:  # The script may go on to use what they have collected.
             return False
         # With no checkpoint, each role would initialise different weights.
-        return bool(ending.checkpoint and getattr(self._spec.input_fn, "shared", True))
-
-    def share(
-        self, checkpoint: Checkpoint, check_cancelled: Callable[[], None], index: int, count: int
-    ) -> shares.ShareResult:
-        one_pass = shares.SharePass(self._spec, check_cancelled, index, count)
-        return one_pass.record(self._estimator, checkpoint.path)
+        return bool(ending.checkpoint and getattr(self.spec.input_fn, "shared", True))
 
     def _build_input(self) -> Any:
-        return self._estimator._call_input_fn(with_input_context(self._spec.input_fn, None), "eval")
+        return self.estimator._call_input_fn(with_input_context(self.spec.input_fn, None), "eval")
 
     def run_alone(self, one_pass: EvaluationPass | None = None) -> Metrics:
         with damage.naming_damaged_files([self._build_input]):
-            one_pass = one_pass or EvaluationPass(self._spec, self.on_batch)
-            metrics: Metrics = one_pass.run(self._estimator, self._path)
+            one_pass = one_pass or EvaluationPass(self.spec, self.on_batch)
+            metrics: Metrics = one_pass.run(self.estimator, self._path)
         return metrics
 
     def run(self, roles: Script) -> Metrics:
-        arguments = [
-            self._estimator.config.model_dir,
-            self._spec.name,
-            self._spec.steps,
-            self._path,
-        ]
+        arguments = [self.estimator.config.model_dir, self.spec.name, self.spec.steps, self._path]
         place, key = roles.count_call("evaluate", arguments)
         with roles.call(key):
             if roles.cluster.role.is_chief:
@@ -83,12 +72,12 @@ class EvaluateCall:
         """In a role that takes the chief's metrics, the script's hooks still see every row."""
         if self._hooks_are_due:
             self._hooks_are_due = False
-            one_pass = EvaluationPass(self._spec, self.on_batch)
+            one_pass = EvaluationPass(self.spec, self.on_batch)
             one_pass.is_reported = False
             self.run_alone(one_pass)
 
     def _input_digest(self) -> str:
-        return identities.digest_part(identity.identify(self._spec.input_fn, self._build_input))
+        return identities.digest_part(identity.identify(self.spec.input_fn, self._build_input))
 
     def _lead(self, roles: Script, key: str) -> Metrics:
         record = roles.journal.read(key)
@@ -99,11 +88,11 @@ class EvaluateCall:
         if record and (roles.is_restart or (is_past and record["input"] == self._input_digest())):
             self._run_hooks()
             return ledger.decode_metrics(record["metrics"])
-        if not self._path and (newest := checkpoints.latest(self._estimator.config.model_dir)):
+        if not self._path and (newest := checkpoints.latest(self.estimator.config.model_dir)):
             self._path = newest.path
         roles.presence.set_state(plan=self._path)
         plan = Sharing(self, roles.peers).lead(Ending(0, self._path or "", "", None))
-        metrics = self.run_alone(plan and shares.merge_pass(self._spec, plan.read(0)))
+        metrics = self.run_alone(plan and shares.merge_pass(self.spec, plan.read(0)))
         roles.journal.write(key, metrics=ledger.encode_metrics(metrics), input=self._input_digest())
         if plan:
             storage.discard(plan.folder)

@@ -11,21 +11,22 @@ import uuid
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
+import tensorflow as tf
+
 from estrata.lifecycle.cluster import CHIEF, EVALUATOR, WORKER, Role
 from estrata.lifecycle.coordination.checkpoints import Checkpoint
 from estrata.lifecycle.coordination.ledger import Ending, Ledger
 from estrata.lifecycle.coordination.peers import Peers
 from estrata.lifecycle.coordination.presence import Member
 from estrata.lifecycle.evaluator.passes import EvaluationCancelledError
-from estrata.lifecycle.evaluator.shares import NOT_NEEDED, ShareResult, SharingPlan
+from estrata.lifecycle.evaluator.shares import NOT_NEEDED, SharePass, SharingPlan
 
 
 class _Evaluation(Protocol):
-    def is_shared(self, ending: Ending) -> bool: ...
+    estimator: tf.estimator.Estimator
+    spec: tf.estimator.EvalSpec
 
-    def share(
-        self, checkpoint: Checkpoint, check_cancelled: Callable[[], None], index: int, count: int
-    ) -> ShareResult: ...
+    def is_shared(self, ending: Ending) -> bool: ...
 
 
 class _Evaluations(Protocol):
@@ -56,9 +57,8 @@ class Sharing:
         """Whether a running evaluation is of an old checkpoint, or is about to be shared."""
         cluster = self._peers.cluster
         has_other_roles = len(cluster.trainers) > 1 or cluster.role.type == EVALUATOR
-        return global_step != ending.global_step or bool(
-            has_other_roles and self._shared_specs(ending)
-        )
+        is_old = global_step != ending.global_step
+        return is_old or (has_other_roles and bool(self._shared_specs(ending)))
 
     def _parse_plan(self, announced: list[Any] | None) -> SharingPlan | None:
         if not announced:
@@ -83,7 +83,8 @@ class Sharing:
             with contextlib.suppress(EvaluationCancelledError):
                 check_cancelled()
                 evaluation = self._evaluations.each[spec_index]
-                record = evaluation.share(checkpoint, check_cancelled, share, len(plan.members))
+                one_pass = SharePass(evaluation.spec, check_cancelled, share, len(plan.members))
+                record = one_pass.record(evaluation.estimator, checkpoint.path)
                 check_cancelled(is_done)
                 plan.write(spec_index, share, record)
 
