@@ -17,7 +17,14 @@ import pandas as pd
 import pyarrow as pa
 from tensorflow_serving.apis import model_pb2
 
-from estrata.columns.arrow import as_inputs, from_frame, match_names, numpy_type, row_shape
+from estrata.columns.arrow import (
+    as_inputs,
+    columns_for,
+    from_frame,
+    match_names,
+    numpy_type,
+    row_shape,
+)
 from estrata.columns.cells import MISSING_VALUE
 from estrata.columns.list_cells import with_lists_as_cells
 from estrata.columns.spelling import Spelling, parse_text_columns
@@ -58,6 +65,7 @@ def _export_columns(
     """For a job's export, which tells the client how its training files spelled each column."""
     spec = export.spec
     rows = _read(data, [*signature.inputs, *filter(None, [spec.key])])
+    columns_for(signature.inputs, rows)  # Raises for a missing column, even if no row is left.
     # An export of 0.1.0 lists no spellings.
     scalars = [name for name, info in signature.inputs.items() if not row_shape(info)]
     numbers = [name for name in scalars if numpy_type(signature.inputs[name]).kind == "f"]

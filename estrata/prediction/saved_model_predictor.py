@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from estrata.data.table_schema import TableSchema
+from estrata.logging import quiet
 from estrata.prediction.examples import parsed_inputs
 from estrata.prediction.input_files import InputFiles, SchemaFiles, SignatureFiles
 from estrata.prediction.outputs import OutputSpec, as_columns
@@ -57,9 +58,12 @@ class SavedModelPredictor:
 
     @property
     def model(self) -> SavedModel:
+        """The model, which is loaded now if it has not been yet."""
         with _lock:
-            self._model = self._model or _loaded.get(self._id) or SavedModel(self.path)
-            _loaded[self._id] = self._model
+            self._model = self._model or _loaded.get(self._id)
+            if self._model is None:
+                with quiet(native=False):  # TensorFlow calls loading into a session deprecated.
+                    self._model = _loaded[self._id] = SavedModel(self.path)
             return self._model
 
     @property

@@ -82,3 +82,16 @@ def test_the_beam_step_appends_the_outputs_and_drops_empty_batches(models):
         scored = pipeline | beam.Create([rows, rows[:0]]) | Predict(models["named"])
         found = scored | beam.Map(lambda batch: batch.to_pydict())
         assert_that(found, equal_to([rows.to_pydict() | {"total": [3, 7]}]))
+
+
+def test_the_beam_step_appends_the_outputs_of_either_kind_of_signature(models):
+    with beam.Pipeline("FnApiRunner") as pipeline:
+        batches = pipeline | beam.Create([pa.record_batch({"point": [[1.0, 2.0], [3.0, 4.0]]})])
+        for name, path in models.items():
+            scored = batches | name >> Predict(path) | f"{name} rows" >> beam.Map(_as_dict)
+            expected = {"point": [[1, 2], [3, 4]], "total": [3, 7]}
+            assert_that(scored, equal_to([expected]), f"check {name}")
+
+
+def _as_dict(batch):
+    return batch.to_pydict()

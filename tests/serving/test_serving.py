@@ -122,6 +122,8 @@ def test_the_client_sends_frames_and_files_and_passes_the_key_through(finished):
             Client(server.grpc, "a b").predict(frame.assign(shared="perhaps"))
         with pytest.raises(ServingError, match=r"needs the columns \['start'\]"):
             Client(server.grpc, "a b").predict(frame.drop(columns="start"))
+        with pytest.raises(ServingError, match="needs the columns"):
+            Client(server.grpc, "a b").predict(frame[[]])
         body = {
             "signature_name": "classify",
             "context": {"shared": True},

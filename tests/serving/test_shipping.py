@@ -166,3 +166,11 @@ def test_the_mlflow_model_loads_without_estrata(finished, tmp_path):
     done = run(sys.executable, "-I", "-S", "-c", WITHOUT_ESTRATA, path, libraries, cwd=tmp_path)
     expected = pyfunc._load_pyfunc(export).predict(trips(50))["prediction"].sum()
     assert float(done.stdout) == pytest.approx(expected)
+
+
+def test_pushes_to_a_bucket_leave_only_whole_versions(bucket, tmp_path):
+    base = f"{bucket.url}/base"
+    pushed = [push.push(model(tmp_path, text), base) for text in ("a", "b", "b")]
+    assert pushed == [(1, True), (2, True), (2, False)]
+    assert sorted(bucket.names("base")) == sorted(f"base/{v}/{n}" for v in "12" for n in FILES)
+    assert contents(f"{base}/2") == dict.fromkeys(FILES, "b")

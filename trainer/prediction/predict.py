@@ -107,6 +107,7 @@ def predict(
         predictor = SavedModelPredictor(find_export(model_path), signature)
         _require_room(output, paths, predictor)
         batches = predictor.input_files(options).read(paths, progress, warn)
+        _ = predictor.model  # Loads it now, so that the progress bar's speed leaves that out.
         spec, predicted = predictor.output_spec, _predictions(predictor, batches, notes.append)
     if spec and not copies_keys:
         predicted = (batch.select(spec.schema.names) for batch in predicted)
