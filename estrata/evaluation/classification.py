@@ -43,6 +43,8 @@ class Classification(Task):
             raise ValueError(f"A classification has one label column, not {self.label!r}.")
         if len({name for name in self.classes if isinstance(name, str)}) != len(self.classes):
             raise ValueError(f"The classes must be distinct strings, not {self.classes!r}.")
+        if self.baseline and len(self.baseline) != len(self.classes):
+            raise ValueError(f"baseline needs a probability for each class, not {self.baseline!r}.")
 
     @property
     def score_names(self) -> tuple[str, ...]:

@@ -63,7 +63,7 @@ def observe(
         if training := profile.get(column.name):
             values, unseen = rows.column(column.name), 0.0
             if training.known is not None:
-                unseen = float(shares @ training.is_strange(column, values))
+                unseen = float(shares @ training.is_out_of_domain(column, values))
             bins = bin_counts(column, values, training.cuts, shares)
             observed.append(ObservedColumn(column, training, bins, unseen))
     return observed

@@ -96,15 +96,15 @@ class SampleDesign:
         """The noise of the evaluation set itself, as a draw of whole units from their source."""
         weights, influence, units = self.weights[rows], influence[rows], self._unit_codes[rows]
         is_present = segment_sum(units, self.full_weights[rows]) > 0
-        influences = segment_sum(units, weights * influence)[is_present]
+        unit_totals = segment_sum(units, weights * influence)[is_present]
         # A unit's estimated total is noisy itself, which adds this much to its square.
         excess = segment_sum(units, weights * (weights - 1) * influence**2)[is_present]
-        shares = 1 - excess / np.maximum(influences**2, np.finfo(float).tiny + excess * 1e-12)
+        shares = 1 - excess / np.maximum(unit_totals**2, np.finfo(float).tiny + excess * 1e-12)
         # A unit whose rows cancel has a negative share. Leave it out, and rescale the error.
         kept = np.maximum(shares, 0)
-        noise = Noise.from_influences(influences, kept)
-        if (gross := kept @ influences**2) > 0:
-            net = max((influences**2 - excess).sum(), 0)
+        noise = Noise.from_influences(unit_totals, kept)
+        if (gross := kept @ unit_totals**2) > 0:
+            net = max((unit_totals**2 - excess).sum(), 0)
             noise = noise._replace(error=noise.error * float(np.sqrt(net / gross)) if net else 0.0)
         return noise
 

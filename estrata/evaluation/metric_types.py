@@ -274,13 +274,11 @@ class AveragePrecision(RankMetric):
 
     def _influence_by_score(self, totals: ScoreHistogram) -> tuple[Floats, Floats]:
         positives, selected = totals.positives, reverse_cumsum(totals.positives + totals.negatives)
-        precisions, pull = (
-            _safe_divide(reverse_cumsum(positives), selected),
-            _safe_divide(positives, selected),
-        )
+        precisions = _safe_divide(reverse_cumsum(positives), selected)
+        effect = _safe_divide(positives, selected)
         # A row also moves the precision of every positive at or below its score.
-        of_positive = precisions - self.value(totals) + np.cumsum(pull * (1 - precisions))
-        return -np.cumsum(pull * precisions) / positives.sum(), of_positive / positives.sum()
+        of_positive = precisions - self.value(totals) + np.cumsum(effect * (1 - precisions))
+        return -np.cumsum(effect * precisions) / positives.sum(), of_positive / positives.sum()
 
 
 class Linearised(NamedTuple):

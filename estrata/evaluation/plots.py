@@ -12,7 +12,14 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from estrata.evaluation import classification
+from estrata.evaluation.classification import (
+    is_correct,
+    is_positive,
+    is_predicted_positive,
+    positive_probabilities,
+    predicted_classes,
+    true_classes,
+)
 from estrata.evaluation.task import Outcomes
 from estrata.types import Floats
 
@@ -155,31 +162,20 @@ def _positive_name(outcomes: Outcomes) -> str:
 
 
 def _binary_calibration(plots: Plots, outcomes: Outcomes, weights: Floats) -> None:
-    probability, truth = (
-        classification.positive_probabilities(outcomes),
-        classification.is_positive(outcomes),
-    )
-    _calibration(
-        plots,
-        f"Calibration for {_positive_name(outcomes)}",
-        probability,
-        truth.astype(float),
-        weights,
-        "share",
-    )
+    title = f"Calibration for {_positive_name(outcomes)}"
+    observed = is_positive(outcomes).astype(float)
+    _calibration(plots, title, positive_probabilities(outcomes), observed, weights, "share")
 
 
 def _confidence(plots: Plots, outcomes: Outcomes, weights: Floats) -> None:
     confidence = outcomes.predicted.max(1)
-    _calibration(
-        plots, "Calibration", confidence, classification.is_correct(outcomes), weights, "accuracy"
-    )
+    _calibration(plots, "Calibration", confidence, is_correct(outcomes), weights, "accuracy")
 
 
 def _counts_by_threshold(outcomes: Outcomes, weights: Floats) -> tuple[Floats, Floats]:
     """The weights of the false and the true positives at each threshold, from high to low."""
-    positive = classification.is_positive(outcomes)
-    places = np.unique(-classification.positive_probabilities(outcomes), return_inverse=True)[1]
+    positive = is_positive(outcomes)
+    places = np.unique(-positive_probabilities(outcomes), return_inverse=True)[1]
     false_positives, true_positives = (
         np.bincount(places, weights * is_class) for is_class in (~positive, positive)
     )
@@ -188,8 +184,8 @@ def _counts_by_threshold(outcomes: Outcomes, weights: Floats) -> tuple[Floats, F
 
 def _counts_at_threshold(outcomes: Outcomes, weights: Floats) -> tuple[float, float]:
     """The weights of the false and the true positives at the model's own threshold."""
-    selected = weights * classification.is_predicted_positive(outcomes)
-    positive = classification.is_positive(outcomes)
+    selected = weights * is_predicted_positive(outcomes)
+    positive = is_positive(outcomes)
     return float(selected @ ~positive), float(selected @ positive)
 
 
@@ -205,14 +201,11 @@ def _roc(plots: Plots, outcomes: Outcomes, weights: Floats) -> None:
     if false_positives[-1] and true_positives[-1]:
         with plots.add(title, "false positive rate", "true positive rate") as axes:
             axes.plot([0, 1], [0, 1], "--", color=GREY)
+            negatives, positives = false_positives[-1], true_positives[-1]
             axes.plot(
-                [0, *false_positives / false_positives[-1]],
-                [0, *true_positives / true_positives[-1]],
-                color=BLUE,
+                [0, *false_positives / negatives], [0, *true_positives / positives], color=BLUE
             )
-            _mark_threshold(
-                axes, outcomes, own_false / false_positives[-1], own_true / true_positives[-1]
-            )
+            _mark_threshold(axes, outcomes, own_false / negatives, own_true / positives)
             axes.legend(loc="lower right")
 
 
@@ -220,17 +213,13 @@ def _precision_recall(plots: Plots, outcomes: Outcomes, weights: Floats) -> None
     false_positives, true_positives = _counts_by_threshold(outcomes, weights)
     own_false, own_true = _counts_at_threshold(outcomes, weights)
     title = f"Precision and recall for {_positive_name(outcomes)}"
-    if true_positives[-1]:
+    if positives := true_positives[-1]:
         with plots.add(title, "recall", "precision") as axes:
             precision = true_positives / (false_positives + true_positives)
             axes.axhline(precision[-1], color=GREY, linestyle="--", label="by chance")
-            axes.step(
-                [0, *true_positives / true_positives[-1]], [precision[0], *precision], color=BLUE
-            )
-            if own_false + own_true:
-                _mark_threshold(
-                    axes, outcomes, own_true / true_positives[-1], own_true / (own_false + own_true)
-                )
+            axes.step([0, *true_positives / positives], [precision[0], *precision], color=BLUE)
+            if selected := own_false + own_true:
+                _mark_threshold(axes, outcomes, own_true / positives, own_true / selected)
             axes.set_ylim(0, 1.03)
             axes.legend()
 
@@ -238,11 +227,7 @@ def _precision_recall(plots: Plots, outcomes: Outcomes, weights: Floats) -> None
 def _confusion(plots: Plots, outcomes: Outcomes, weights: Floats) -> None:
     classes = outcomes.task.score_names
     counts = np.zeros((len(classes), len(classes)))
-    np.add.at(
-        counts,
-        (classification.true_classes(outcomes), classification.predicted_classes(outcomes)),
-        weights,
-    )
+    np.add.at(counts, (true_classes(outcomes), predicted_classes(outcomes)), weights)
     sizes = counts.sum(1)
     shown = np.sort(np.argsort(-sizes, kind="stable")[:_MOST_CLASSES])
     counts = counts[np.ix_(shown, shown)]
@@ -281,17 +266,9 @@ def slice_intervals(
         n for n, each in slices.items() if not each["too_small"] and metric in each["metrics"]
     ]
     largest = sorted(large_enough, key=lambda name: -slices[name]["rows"])[:25]
-    estimates = {name: slices[name]["metrics"][metric] for name in largest}
     # Keep the result's order, so that ranges of numbers ascend.
-    ranges = {
-        name: (
-            estimates[name]["value"],
-            estimates[name]["new_data_low"],
-            estimates[name]["new_data_high"],
-        )
-        for name in slices
-        if name in estimates
-    }
+    estimates = {name: each["metrics"][metric] for name, each in slices.items() if name in largest}
+    ranges = {n: (e["value"], e["new_data_low"], e["new_data_high"]) for n, e in estimates.items()}
     title, height = f"{metric} by {column}", max(3.1, 0.19 * len(ranges))
     if ranges:
         with plots.add(title, f"{metric}, with 95% intervals", "", _NAMES_WIDTH, height) as axes:

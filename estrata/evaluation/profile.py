@@ -29,7 +29,7 @@ class ColumnProfile(FrozenModel):
     leak: str | None = None  # How the column gives the label away, if it does.
     large: Vocabulary | None = None  # The values that are too many for `known`.
 
-    def is_strange(self, column: Column, values: pa.ChunkedArray) -> Any:
+    def is_out_of_domain(self, column: Column, values: pa.ChunkedArray) -> Any:
         is_unseen = column.is_out_of_domain(values, self.known)
         if self.large:
             is_unseen &= ids.is_unknown(self.large, column.row_id_text(values))

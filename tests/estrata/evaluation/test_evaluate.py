@@ -145,6 +145,16 @@ def test_a_config_that_does_not_fit_gets_a_clear_error(frame, task, options, mes
         evaluate(model, pa.table(frame), EvalConfig([task], **options))
 
 
+@pytest.mark.parametrize(
+    "options",
+    [{"classes": (0, 1)}, {"positive": "yes"}, {"threshold": 2.0}, {"baseline": (0.3,)}],
+)
+def test_a_bad_task_is_refused_with_the_bad_value(options):
+    (value,) = options.values()
+    with pytest.raises(ValueError, match=re.escape(f"not {value!r}")):
+        Binary("late", **options)
+
+
 def test_predictions_that_are_not_finite_are_refused(frame):
     with pytest.raises(EstrataError, match="predicts nan for 'fare'"):
         evaluate(

@@ -145,7 +145,7 @@ def test_only_the_items_that_a_large_vocabulary_lacks_are_unseen(tmp_path, monke
     outline = profile.ColumnProfile(**outlines["seen"])
     assert outline.strange_share == 0.5
     asked = pa.chunked_array([["a1198|a1199", "once5", None]])
-    assert outline.is_strange(column, asked).tolist() == [False, True, False]
+    assert outline.is_out_of_domain(column, asked).tolist() == [False, True, False]
 
 
 def test_bags_are_pooled_by_step_and_by_member():
