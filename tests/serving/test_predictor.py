@@ -76,22 +76,10 @@ def test_a_jobs_export_gives_other_columns_from_small_files(finished, tmp_path):
     np.testing.assert_allclose(batch.predict(predictor)["prediction"].ravel(), expected, 1e-5)
 
 
-def test_the_beam_step_appends_the_outputs_and_drops_empty_batches(models):
+@pytest.mark.parametrize("inputs", ["examples", "named"])
+def test_the_beam_step_appends_the_outputs_and_drops_empty_batches(models, inputs):
     rows = pa.record_batch({"id": ["a", "b"], "point": [[1.0, 2.0], [3.0, 4.0]]})
     with beam.Pipeline("FnApiRunner") as pipeline:
-        scored = pipeline | beam.Create([rows, rows[:0]]) | Predict(models["named"])
+        scored = pipeline | beam.Create([rows, rows[:0]]) | Predict(models[inputs])
         found = scored | beam.Map(lambda batch: batch.to_pydict())
         assert_that(found, equal_to([rows.to_pydict() | {"total": [3, 7]}]))
-
-
-def test_the_beam_step_appends_the_outputs_of_either_kind_of_signature(models):
-    with beam.Pipeline("FnApiRunner") as pipeline:
-        batches = pipeline | beam.Create([pa.record_batch({"point": [[1.0, 2.0], [3.0, 4.0]]})])
-        for name, path in models.items():
-            scored = batches | name >> Predict(path) | f"{name} rows" >> beam.Map(_as_dict)
-            expected = {"point": [[1, 2], [3, 4]], "total": [3, 7]}
-            assert_that(scored, equal_to([expected]), f"check {name}")
-
-
-def _as_dict(batch):
-    return batch.to_pydict()
