@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -44,37 +44,15 @@ def _clipped(gradient: Tensor, members: tuple[int, ...]) -> Tensor:
     return tf.reshape(own * factor, [-1])
 
 
-def take_steps(
-    state: State,
-    members: tuple[int, ...],
-    loss_of_step: Callable[[Tensor, Tensor, Tensor], Tensor],
-    rates: Tensor,
-    decays: Tensor,
-    tables: TableSteps | None = None,
-) -> Tensor:
-    """Takes a step at each rate, and returns the loss of each.
-
-    `loss_of_step` is given the weights, the step's place in this call, and any pooled embeddings.
-    """
-    weights, count = state.weights, tf.size(rates)
-
-    def step(index: Tensor, losses: tf.TensorArray) -> tuple[Tensor, tf.TensorArray]:
-        current = tf.identity(weights.read_value())
-        if tables:
-            rows, values, pooled = tables.read(index)
-            loss = loss_of_step(current, index, pooled)
-            gradients = tf.gradients(loss, [current, values])
-            gradients[1] = tf.IndexedSlices(gradients[1], rows)
-        else:
-            loss = loss_of_step(current, index, None)
-            gradients = tf.gradients(loss, current)
-        if is_shared := tf.distribute.has_strategy():
-            gradients = tf.distribute.get_replica_context().all_reduce("MEAN", gradients)
-        learnt = [tables.learn(gradients[1], has_repeats=is_shared)] if tables else []
-        gradient = _clipped(gradients[0], members)
-        rate = tf.gather(rates, index)
-        decay = tf.gather(decays, index)
-        with tf.control_dependencies([current]):  # It need not wait for the gradient.
+def _update(state: State, gradient: Tensor, rate: Tensor, decay: Tensor) -> Tensor:
+    """Returns the new weights."""
+    weights = state.weights
+    if "/job:ps" in weights.device:  # Each tensor that is sent costs a gRPC call.
+        message = tf.concat([gradient, [rate, decay]], 0)
+        with tf.device(weights.device):
+            gradient, rate, decay = message[:-2], message[-2], message[-1]
+    with tf.device(weights.device):
+        with tf.control_dependencies([decay]):  # It need not wait for the gradient.
             decayed = tf.raw_ops.ResourceApplyGradientDescent(
                 var=weights.handle, alpha=decay, delta=weights.value()
             )
@@ -91,9 +69,43 @@ def take_steps(
                 epsilon=1e-8,
                 grad=gradient,
             )
-        with tf.control_dependencies([updated, *learnt]):
-            return index + 1, losses.write(index, loss)
+        with tf.control_dependencies([updated]):
+            return weights.read_value()
 
-    start = (0, tf.TensorArray(tf.float32, count, element_shape=[]))
-    _, losses = tf.while_loop(lambda index, _: index < count, step, start, parallel_iterations=1)
+
+def take_steps(
+    state: State,
+    members: tuple[int, ...],
+    loss_of_step: Callable[[Tensor, Tensor, Tensor], Tensor],
+    rates: Tensor,
+    decays: Tensor,
+    tables: TableSteps | None = None,
+) -> Tensor:
+    """Takes a step at each rate, and returns the loss of each.
+
+    `loss_of_step` is given the weights, the step's place in this call, and any pooled embeddings.
+    """
+    count = tf.size(rates)
+
+    def step(index: Tensor, current: Tensor, losses: tf.TensorArray) -> tuple[Any, ...]:
+        if tables:
+            rows, values, pooled = tables.read(index)
+            loss = loss_of_step(current, index, pooled)
+            gradients = tf.gradients(loss, [current, values])
+            gradients[1] = tf.IndexedSlices(gradients[1], rows)
+        else:
+            loss = loss_of_step(current, index, None)
+            gradients = tf.gradients(loss, current)
+        if is_shared := tf.distribute.has_strategy():
+            gradients = tf.distribute.get_replica_context().all_reduce("MEAN", gradients)
+        learnt = [tables.learn(gradients[1], has_repeats=is_shared)] if tables else []
+        with tf.control_dependencies([current]):
+            rate, decay = tf.gather(rates, index), tf.gather(decays, index)
+        newest = tf.identity(_update(state, _clipped(gradients[0], members), rate, decay))
+        with tf.control_dependencies([newest, *learnt]):
+            return index + 1, newest, losses.write(index, loss)
+
+    first = tf.identity(state.weights.read_value())  # The copy keeps the loop off a ps.
+    start = 0, first, tf.TensorArray(tf.float32, count, element_shape=[])
+    *_, losses = tf.while_loop(lambda index, *_: index < count, step, start, parallel_iterations=1)
     return losses.stack()

@@ -225,6 +225,20 @@ class ServedTables(NamedTuple):
         return self._choose(self.served, serves_newest)
 
 
+def _adagrad(weights: tf.Variable, squares: tf.Variable, rows: Tensor, slope: Tensor) -> list[Any]:
+    """Copying whole rows is several times faster than `SparseApplyAdagrad` on TensorFlow 2.22."""
+    put, add = tf.raw_ops.ResourceScatterUpdate, tf.raw_ops.ResourceScatterAdd
+    with tf.control_dependencies([squared := tf.square(slope)]):  # After a new pass has begun.
+        rows = tf.identity(rows)
+    sums = squares.sparse_read(rows) + squared
+    summed = put(resource=squares.handle, indices=rows, updates=sums)
+    change = -_RATE * slope * tf.math.rsqrt(sums)
+    if "/job:ps" in weights.device:  # A copy could undo another trainer's step.
+        return [summed, add(resource=weights.handle, indices=rows, updates=change)]
+    moved = weights.sparse_read(rows) + change
+    return [summed, put(resource=weights.handle, indices=rows, updates=moved)]
+
+
 class Learner(NamedTuple):
     """The tables in training. `begun` is the pass that they are in, or -1 before the first."""
 
@@ -272,11 +286,7 @@ class Learner(NamedTuple):
             self.weights.shards, self.squares.shards, parts, strict=True
         ):
             with tf.device(weights.device):
-                updates.append(
-                    tf.raw_ops.ResourceSparseApplyAdagrad(
-                        var=weights.handle, accum=squares.handle, lr=_RATE, grad=slope, indices=own
-                    )
-                )
+                updates += _adagrad(weights, squares, own, slope)
         return tf.group(updates)
 
 
