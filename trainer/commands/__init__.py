@@ -1,1 +1,1 @@
-"""The `estrata` command: one file a command, which parses, calls and prints."""
+"""The `estrata` command. Each of its commands parses, calls and prints."""

@@ -12,19 +12,16 @@ from estrata.errors import USER_ERRORS, InterruptedJobError, explain
 from estrata.formatting import printable
 from estrata.logging import quiet
 from estrata.process import startup
-from trainer.commands import cloud, options, serve
-from trainer.commands.batch_predict import batch_predict
-from trainer.commands.drift import drift
+from trainer.commands import cloud, options
 from trainer.commands.evaluate import evaluate
 from trainer.commands.init import init
 from trainer.commands.launch import launch
-from trainer.commands.predict import predict
-from trainer.commands.prepare import prepare
-from trainer.commands.push import push
-from trainer.commands.rollback import rollback
-from trainer.commands.run import run
+from trainer.commands.predict import batch_predict, drift, predict
+from trainer.commands.push import push, rollback, serve
+from trainer.commands.run import prepare, run, search
 from trainer.commands.sample import sample
-from trainer.commands.search import search
+
+_OWN_FLAGS = {"allow_extra_args": True, "ignore_unknown_options": True, "help_option_names": []}
 
 app = typer.Typer(
     help="Train, evaluate and ship TensorFlow Estimator models.",
@@ -37,7 +34,7 @@ for command in init, run, launch, prepare, evaluate, predict, search, batch_pred
     app.command()(command)
 app.command()(drift)
 app.command()(sample)
-app.command(context_settings=serve.OWN_FLAGS)(serve.serve)
+app.command(context_settings=_OWN_FLAGS)(serve)  # The server parses TF Serving's flags itself.
 app.add_typer(cloud.app, name="cloud")
 for registered in (*app.registered_commands, *cloud.app.registered_commands):
     registered.cls = options.Command

@@ -1,4 +1,3 @@
-import sys
 from collections.abc import Sequence
 from typing import Annotated
 
@@ -24,7 +23,7 @@ Emulator = Annotated[
 
 def _show_notes(notes: Sequence[str]) -> None:
     for note in notes:
-        print(f"Note: {note}", file=sys.stderr)
+        terminal.warn(f"Note: {note}")
 
 
 @app.command()

@@ -1,5 +1,4 @@
 import itertools
-import json
 import os
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -8,6 +7,7 @@ from typer import Argument, Option
 from estrata import storage
 from estrata.errors import JobError
 from estrata.formatting import short_path
+from estrata.prediction.threads import claim_thread_pools
 from trainer.commands import options, terminal
 
 if TYPE_CHECKING:
@@ -15,15 +15,12 @@ if TYPE_CHECKING:
 
 
 def _label_map(text: str) -> dict[str, str]:
+    import pydantic
+
     try:
-        label_map = json.loads(text)
-    except ValueError:
-        label_map = None
-    if not isinstance(label_map, dict) or not all(
-        isinstance(label, str) for label in label_map.values()
-    ):
-        raise JobError(f'--label-map takes JSON such as {{"yes.": "yes"}}, not {text!r}.')
-    return label_map
+        return pydantic.TypeAdapter(dict[str, str]).validate_json(text)
+    except pydantic.ValidationError:
+        raise JobError(f'--label-map takes JSON such as {{"yes.": "yes"}}, not {text!r}.') from None
 
 
 def _show_new_data(result: dict[str, Any], against: str | None) -> None:
@@ -93,7 +90,7 @@ def evaluate(
         raise JobError(f"Beam options ({beam_options[0]}) apply to --full and --data only.")
     if output and storage.exists(output):
         raise JobError(f"{output} exists already. Choose another --output.")
-    options.only_run_exports()
+    claim_thread_pools()
     from trainer.prediction.predict import find_export
     from trainer.runs.finished import FinishedRun
 

@@ -25,9 +25,7 @@ def init(
     ] = None,
     ignore: Annotated[Names, Option(metavar="COLUMN", help="A column to leave out.")] = None,
     kind: Annotated[Names, Option(metavar="COLUMN=KIND", help="Override a column's kind.")] = None,
-    missing: Annotated[
-        Names, Option(metavar="TEXT", help="Another spelling of a missing value.")
-    ] = None,
+    missing: options.Missing = None,
     columns: options.Columns = None,
     date_format: options.DateFormat = None,
     decimal: options.Decimal = None,

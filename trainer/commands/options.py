@@ -6,7 +6,6 @@ from typer import Argument, Option
 from typer.core import TyperCommand, TyperOption
 
 from estrata.errors import JobError
-from estrata.prediction import threads
 
 JobFile = Annotated[
     str, Argument(metavar="JOB_FILE", help="The job file; `estrata init` writes one.")
@@ -49,6 +48,9 @@ DateFormat = Annotated[
 Decimal = Annotated[
     str | None, Option(metavar=".|,", help="The decimal mark of ambiguous numbers.")
 ]
+Missing = Annotated[
+    list[str] | None, Option(metavar="TEXT", help="Another spelling of a missing value.")
+]
 Encoding = Annotated[
     str | None, Option(metavar="NAME", help="The text encoding, if it is not UTF-8.")
 ]
@@ -88,8 +90,3 @@ def reading(
         flag = str(fault["loc"][0]).replace("_", "-")
         raise JobError(f"--{flag}: {fault['msg'].removeprefix('Value error, ')}.") from None
     return found
-
-
-def only_run_exports() -> None:
-    """For a command that trains nothing, before it imports its work."""
-    threads.claim_thread_pools()

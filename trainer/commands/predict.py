@@ -1,8 +1,13 @@
+"""The commands that run an export on new rows."""
+
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Exit, Option
 
+from estrata.prediction.threads import claim_thread_pools
 from trainer.commands import options, terminal
+
+_DRIFTED = 3  # The exit code. 1 is an error, and 2 a mistake in the command line.
 
 
 def predict(
@@ -19,10 +24,67 @@ def predict(
     encoding: options.Encoding = None,
 ) -> None:
     """Predict every row of a file, in order."""
-    options.only_run_exports()
+    claim_thread_pools()
     from trainer.prediction.predict import predict
 
     reading = options.reading(columns, date_format, decimal, encoding)
     rows = predict(model, data, output, reading, terminal.warn, signature)
     if output != "-":
         terminal.say(f"Wrote {rows:,} predictions to {output}")
+
+
+def batch_predict(
+    model: options.Model,
+    data: Annotated[str, Argument(metavar="DATA", help="A file, glob or folder.")],
+    output: Annotated[
+        str, Option("--output", "-o", metavar="DIR", help="A new folder for the predictions.")
+    ],
+    beam_options: options.BeamOptions = None,
+    file_format: Annotated[
+        str, Option("--format", metavar="csv|parquet", help="The output format.")
+    ] = "csv",
+    signature: options.Signature = None,
+    columns: options.Columns = None,
+    date_format: options.DateFormat = None,
+    decimal: options.Decimal = None,
+    encoding: options.Encoding = None,
+) -> None:
+    """Predict with Beam, for data too large for one machine."""
+    claim_thread_pools()
+    from trainer.prediction.batch import batch_predict
+
+    reading = options.reading(columns, date_format, decimal, encoding)
+    files = batch_predict(
+        model, [data], output, file_format, reading, beam_options or [], terminal.warn, signature
+    )
+    terminal.say(f"Wrote {files:,} files to {output}")
+
+
+def drift(
+    model: options.Model,
+    data: options.Data,
+    ignore: Annotated[
+        list[str] | None, Option(metavar="COLUMN", help="A column that is expected to change.")
+    ] = None,
+    columns: options.Columns = None,
+    date_format: options.DateFormat = None,
+    decimal: options.Decimal = None,
+    encoding: options.Encoding = None,
+) -> None:
+    """Compare new rows with an export's training rows. Exits with 3 if a column has drifted."""
+    claim_thread_pools()
+    from trainer.prediction.predict import monitor_files
+
+    reading = options.reading(columns, date_format, decimal, encoding)
+    monitor = monitor_files(model, data, reading, ignore or [])
+    rows = f"{monitor.rows:,} rows"
+    if monitor.kept_rows < monitor.rows:
+        rows = f"a random {monitor.kept_rows:,} of {rows}"
+    compared = f"{len(monitor.outlines):,} columns, judged on {rows}"
+    if not (changes := monitor.changes()):
+        terminal.say(f"No drift in {compared}.")
+        return
+    terminal.say(f"Drift in {len(changes):,} of {compared}:")
+    for change in changes:
+        terminal.say(f"  {change}")
+    raise Exit(_DRIFTED)

@@ -1,8 +1,11 @@
+"""The commands that publish and serve versions of a model."""
+
 import os
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Context, Option
 
+import estrata
 from estrata import storage
 from estrata.errors import JobError
 from estrata.formatting import short_path
@@ -48,3 +51,27 @@ def push(
         pushed = push_export(find_export(str(export)), base_path, is_forced, terminal.warn)
     where = short_path(os.path.join(base_path, str(pushed.version)))
     terminal.say(f"Pushed to {where}" if pushed.is_new else f"{where} is this model already.")
+
+
+def rollback(
+    base_path: Annotated[
+        str, Argument(metavar="BASE_PATH", help="The folder of numbered versions.")
+    ],
+    version: Annotated[
+        int | None,
+        Option(
+            metavar="N", help="The version to restore. By default, the one before the live one."
+        ),
+    ] = None,
+) -> None:
+    """Serve an earlier version again."""
+    from serving.push import roll_back
+
+    terminal.say("Restored version {} as version {}".format(*roll_back(base_path, version)))
+
+
+def serve(context: Context) -> None:
+    """Serve SavedModels locally, as TF Serving does."""
+    from serving.server.main import serve
+
+    serve(context.args, estrata.__version__)

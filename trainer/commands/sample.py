@@ -30,9 +30,7 @@ def sample(
     seed: Annotated[int, Option(min=0, max=10**9, metavar="N", help="The random seed.")] = 0,
     columns: options.Columns = None,
     encoding: options.Encoding = None,
-    missing: Annotated[
-        list[str] | None, Option(metavar="TEXT", help="Another spelling of a missing value.")
-    ] = None,
+    missing: options.Missing = None,
 ) -> None:
     """Draw an evaluation sample for your own Estimator."""
     from estrata.data.options import ReadOptions
