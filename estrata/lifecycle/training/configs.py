@@ -9,9 +9,10 @@ from typing import Any
 import tensorflow as tf
 
 from estrata.errors import ClusterError
-from estrata.lifecycle.cluster import EVALUATOR, Cluster
+from estrata.lifecycle.cluster import EVALUATOR, Cluster, split_address
 from estrata.lifecycle.coordination import paths
 from estrata.lifecycle.coordination.presence import process_start_time
+from estrata.lifecycle.training.server import is_loopback
 
 
 def _copy_with(
@@ -70,6 +71,10 @@ def session_config(config: tf.estimator.RunConfig, cluster: Cluster) -> tf.compa
         # Without filters a session waits for every task in the cluster, even ones that have left.
         role = cluster.role
         proto.device_filters.extend([f"/job:{role.type}/task:{role.index}", "/job:ps"])
+    if cluster.role.type != EVALUATOR and (cluster.uses_ps or cluster.uses_all_reduce):
+        host, _ = split_address(cluster.address(cluster.role))
+        # On one machine, an idle thread that spins takes a core from the role that it waits for.
+        proto.experimental.disable_thread_spinning |= is_loopback(host)
     return proto
 
 
