@@ -54,18 +54,9 @@ def train_and_evaluate(
         ...     tf.estimator.EvalSpec(eval_input_fn),
         ... )
     """
-    # These import TensorFlow, which `import estrata` must not.
-    from estrata.lifecycle.coordination import nesting, reports
-    from estrata.lifecycle.evaluator import guards
-    from estrata.lifecycle.roles import run_role, script
+    from estrata.lifecycle.roles import run_role  # Imports TensorFlow.
 
-    try:
-        script.release_idle_roles()
-        with nesting.inside(trains=True), guards.training_spec(train_spec) as checked:
-            return run_role.train_and_evaluate(estimator, checked, eval_spec)
-    except Exception as error:
-        reports.report_failure(error)
-        raise
+    return run_role.train_and_evaluate(estimator, train_spec, eval_spec)
 
 
 def __getattr__(name: str) -> Any:

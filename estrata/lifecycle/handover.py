@@ -3,7 +3,6 @@
 The chief does this before it exits, because Vertex AI then ends the job.
 """
 
-import functools
 import hashlib
 import json
 import numbers
@@ -69,16 +68,10 @@ def record_evaluation(model_dir: str, metrics: Mapping[str, Any]) -> None:
         _last_call = _Call(model_dir, dict(metrics), [], is_evaluation=True)
 
 
-def watch_exports(estimator_module: Any) -> None:
-    """Records the script's own exports: many scripts use no exporter, and export at the end."""
-    stock = estimator_module.Estimator.export_saved_model
-
-    @functools.wraps(stock)
-    def export_saved_model(*arguments: Any, **keywords: Any) -> bytes:
-        _script_exports.append(stock(*arguments, **keywords))
-        return _script_exports[-1]
-
-    estimator_module.Estimator.export_saved_model = export_saved_model
+def record_export(stock: Any, *arguments: Any, **keywords: Any) -> bytes:
+    """Wraps the script's own exports: many scripts use no exporter, and export at the end."""
+    _script_exports.append(stock(*arguments, **keywords))
+    return _script_exports[-1]
 
 
 def _earlier_exports() -> list[str]:

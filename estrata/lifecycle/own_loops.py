@@ -1,18 +1,17 @@
 """Detects a program that trains without Estimator's loop, and says that estrata leaves it alone."""
 
 import contextlib
-import functools
 import os
 import sys
 from typing import Any
-
-import wrapt
 
 from estrata.errors import ClusterError
 from estrata.lifecycle.cluster import is_chief, read_cluster
 from estrata.lifecycle.coordination import nesting, reports
 from estrata.lifecycle.coordination.journal import Journal
+from estrata.process.patching import wrap_on_import
 
+_ESTIMATOR = "tensorflow_estimator.python.estimator.estimator"
 _LOOP_METHODS = ("_train_model", "_train_model_default", "_train_with_estimator_spec")
 _UNCHANGED = "so estrata has not changed how it trains, reads its input or restarts"
 has_own_server = False
@@ -21,22 +20,14 @@ _model_dirs: list[str] = []
 
 
 def install() -> None:
-    wrapt.register_post_import_hook(_watch_servers, "tensorflow.python.training.server_lib")
-    wrapt.register_post_import_hook(_watch_sessions, "tensorflow.python.client.session")
-    wrapt.register_post_import_hook(
-        _watch_estimators, "tensorflow_estimator.python.estimator.estimator"
-    )
+    wrap_on_import("tensorflow.python.training.server_lib", "Server.__init__", _init_server)
+    wrap_on_import("tensorflow.python.client.session", "BaseSession.__init__", _init_session)
+    wrap_on_import(_ESTIMATOR, "Estimator.__init__", _init_estimator)
 
 
-def _watch_estimators(module: Any) -> None:
-    initialise = module.Estimator.__init__
-
-    @functools.wraps(initialise)
-    def watched_init(estimator: Any, *arguments: Any, **keywords: Any) -> None:
-        initialise(estimator, *arguments, **keywords)
-        _model_dirs[:] = _model_dirs or [estimator.config.model_dir]
-
-    module.Estimator.__init__ = watched_init
+def _init_estimator(stock: Any, estimator: Any, /, *arguments: Any, **keywords: Any) -> None:
+    stock(estimator, *arguments, **keywords)
+    _model_dirs[:] = _model_dirs or [estimator.config.model_dir]
 
 
 def _warn(what: str) -> None:
@@ -48,45 +39,31 @@ def _warn(what: str) -> None:
     reports.print_once(message, to_launcher=is_chief())
 
 
-def _watch_servers(server_lib: Any) -> None:
-    initialise = server_lib.Server.__init__
-
-    @functools.wraps(initialise)
-    def watched_init(server: Any, *arguments: Any, **keywords: Any) -> None:
-        global has_own_server
-        initialise(server, *arguments, **keywords)
-        if not nesting.is_nested() and _is_own_address(server.target):
-            has_own_server = True
-            _warn("The program starts TensorFlow's server itself")
-
-    server_lib.Server.__init__ = watched_init
+def _init_server(stock: Any, server: Any, *arguments: Any, **keywords: Any) -> None:
+    global has_own_server
+    stock(server, *arguments, **keywords)
+    if not nesting.is_nested() and _is_own_address(server.target):
+        has_own_server = True
+        _warn("The program starts TensorFlow's server itself")
 
 
-def _is_own_address(target: str | bytes) -> bool:
+def _is_own_address(target: object) -> bool:
     """Whether a target is this role's address. Only ports are compared: host names vary."""
-    if not (target := os.fsdecode(target or "")):
+    if not isinstance(target, str | bytes) or not target:
         return False
-    cluster = read_cluster()
+    cluster, port = read_cluster(), os.fsdecode(target).rpartition(":")[2]
     own = cluster.addresses.get(cluster.role.type, ())[cluster.role.index :][:1]
-    return any(address.rpartition(":")[2] == target.rpartition(":")[2] for address in own)
+    return any(address.rpartition(":")[2] == port for address in own)
 
 
-def _watch_sessions(session: Any) -> None:
-    initialise = session.BaseSession.__init__
-
-    @functools.wraps(initialise)
-    def checked_init(self: Any, target: Any = "", *arguments: Any, **keywords: Any) -> None:
-        if not (nesting.is_nested() or has_own_server) and isinstance(target, str | bytes):
-            _require_server(target)
-        initialise(self, target, *arguments, **keywords)
-
-    session.BaseSession.__init__ = checked_init
+def _init_session(stock: Any, self: Any, target: Any = "", *others: Any, **keywords: Any) -> None:
+    if not (nesting.is_nested() or has_own_server) and _is_own_address(target):
+        _require_server(target)
+    stock(self, target, *others, **keywords)
 
 
 def _require_server(target: str | bytes) -> None:
     """Refuses a session on this role's address with no server, where TensorFlow would hang."""
-    if not _is_own_address(target):
-        return
     from tensorflow.python.eager import context
 
     from estrata.lifecycle.training import server
@@ -101,9 +78,9 @@ def _require_server(target: str | bytes) -> None:
         )
 
 
-def has_own_loop(estimator: Any, base: type) -> bool:
+def has_own_loop(estimator: Any) -> bool:
     """Whether the program has its own training loop or server, so that `train` stays stock's."""
-    estimator_class = type(estimator)
+    estimator_class, base = type(estimator), sys.modules[_ESTIMATOR].Estimator
     if not all(getattr(estimator_class, name) is getattr(base, name) for name in _LOOP_METHODS):
         _warn(f"{estimator_class.__name__} has its own copy of Estimator's training loop")
         return True

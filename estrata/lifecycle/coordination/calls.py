@@ -12,8 +12,10 @@ import time
 from collections.abc import Callable, Iterator
 
 from estrata import storage
+from estrata.lifecycle.cluster import CHIEF, Role
 from estrata.lifecycle.coordination import checkpoints, identities
 from estrata.lifecycle.coordination.ledger import Ending, Ledger
+from estrata.lifecycle.coordination.peers import Peers
 from estrata.lifecycle.coordination.presence import process_start_time
 
 _returned: collections.Counter[str] = collections.Counter()
@@ -35,6 +37,7 @@ class Call:
     ) -> None:
         self.number = count(ledger.model_dir)
         self._ledger, self._max_steps, self._identify = ledger, max_steps, identify
+        self._marker = ledger.path("open-call.json")
         self._endings_at_start = [ledger.ending(), ledger.earlier_ending(self.number)]
         # A slow role may get here after its chief has finished, so it also compares times.
         self._run_start = float("inf") if is_chief else process_start_time()
@@ -49,10 +52,6 @@ class Call:
             is_new or self._identify() in (ending.inputs or [])
         )
 
-    def accept_ending(self) -> None:
-        """Trusts the recorded ending, because the chief has said that it is this call's."""
-        self._endings_at_start = []
-
     def catch_up(self) -> Ending | None:
         """This call's ending, for a restarted role whose peers are already in a later call."""
         for ending in (self._ledger.ending(), self._ledger.earlier_ending(self.number)):
@@ -66,20 +65,24 @@ class Call:
 
         When that chief restarts it cannot train again, because the other roles have exited.
         """
-        marker, last = self._ledger.open_call(), checkpoints.valid_ending(self._ledger)
+        marker, last = storage.read_json(self._marker), checkpoints.valid_ending(self._ledger)
         if marker and last and last.time != marker["ended_before"] and self._probably_matches(last):
             # A new time makes roles that have restarted accept the ending as this run's.
             renewed = max(int(time.time()), last.time + 1)
             self._ledger.record_ending(dataclasses.replace(last, time=renewed))
         else:
             before = self._ledger.ending()
-            self._ledger.record_open_call({"ended_before": before and before.time})
+            storage.write_json(self._marker, {"ended_before": before and before.time})
         try:
             yield
         except Exception:
-            self._ledger.close_call()
+            storage.remove_file(self._marker)
             raise
-        self._ledger.close_call()
+        storage.remove_file(self._marker)
+
+    def close_if_open(self) -> None:
+        if storage.read_json(self._marker):
+            storage.remove_file(self._marker)
 
     def _probably_matches(self, ending: Ending) -> bool:
         """Like `_matches`, but without proof that the input is unchanged."""
@@ -103,3 +106,11 @@ class Call:
             if newest and newest.global_step >= earlier.global_step:
                 return earlier
         return None
+
+    def ending_for_follower(self, peers: Peers) -> Ending | None:
+        """This call's ending, for a role other than the chief. A restarted one trusts its chief."""
+        if peers.are_in_later_call():
+            return self.catch_up() or self.ending()
+        if (chief := peers.live(Role(CHIEF))) and chief.state.get("ended"):
+            self._endings_at_start = []
+        return self.ending()

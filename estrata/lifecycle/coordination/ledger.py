@@ -114,32 +114,19 @@ class Ledger:
     def record_ending(self, ending: Ending) -> None:
         storage.write_json(self.path("ending.json"), dataclasses.asdict(ending))
 
-    def open_call(self) -> dict[str, Any] | None:
-        """The marker of a call that a cluster's chief began, until that returns or fails."""
-        return storage.read_json(self.path("open-call.json")) or None
-
-    def record_open_call(self, marker: Mapping[str, Any]) -> None:
-        storage.write_json(self.path("open-call.json"), marker)
-
-    def close_call(self) -> None:
-        storage.remove_file(self.path("open-call.json"))
-
     def earlier_ending(self, call: int) -> Ending | None:
         """The archived ending of a call, once a later call has trained further."""
         stored = self._read(call, "calls")
         return Ending(**stored) if stored else None
 
-    def _archive_ending(self, global_step: int, call: int) -> None:
+    def reopen(self, global_step: int, call: int = 0) -> None:
+        """Prepares to train on from a step: archives the ending, and removes later records."""
         if (last := self.ending()) and last.call < call and last.inputs != []:
             storage.write_json(self.path("calls", f"{last.call}.json"), dataclasses.asdict(last))
         for number in self._steps("calls"):
             earlier = self.earlier_ending(number)
             if earlier and (number >= call or earlier.global_step > global_step):
                 storage.remove(self.path("calls", f"{number}.json"))
-
-    def reopen(self, global_step: int, call: int = 0) -> None:
-        """Prepares to train on from a step, by removing the ending and records of later steps."""
-        self._archive_ending(global_step, call)
         for name in self.evaluation_names():
             self._remove_after(global_step, *_evaluations_folder(name))
         self._remove_after(global_step, "positions")

@@ -11,14 +11,16 @@ from typing import Any, NoReturn
 
 from estrata.errors import EXIT_INTERRUPTED, FolderInUseError, MissingRoleError, PeerFailedError
 from estrata.lifecycle.cluster import CHIEF, EVALUATOR, Cluster, Role
+from estrata.lifecycle.coordination.ledger import Ledger
 from estrata.lifecycle.coordination.presence import Member, Presence
 
 
 class Peers:
-    """This process is visible to its peers while `presence` is entered. `folder` holds its file."""
+    """This process's view of a run. While `presence` is entered, it has a file in `folder`."""
 
     def __init__(self, cluster: Cluster, model_dir: str, folder: str, **state: Any) -> None:
         self.cluster, self.model_dir = cluster, model_dir
+        self.ledger, self.sigterm = Ledger(model_dir), Sigterm()
         self.presence = Presence(
             folder,
             str(cluster.role),
@@ -87,6 +89,27 @@ class Peers:
             "ESTRATA_WAIT_SECS sets the limit."
         )
 
+    def report_progress(self) -> None:
+        """Shows the chief that this role's evaluation is not stuck."""
+        self.presence.set_state(progress=self.presence.state.get("progress", 0) + 1)
+
+    def progress_of(self, role: Role) -> object:
+        member = self.live(role)
+        return member and (member.id, member.state.get("progress"))
+
+    def polls(
+        self, seconds: float, progress: Callable[[], object] = lambda: None
+    ) -> Iterator[None]:
+        """Yields now and after each poll, until `progress` has been the same for `seconds`."""
+        since, last_progress = time.monotonic(), progress()
+        while True:
+            yield
+            if (now := progress()) != last_progress:
+                since, last_progress = time.monotonic(), now
+            if time.monotonic() - since > seconds:
+                return
+            self.presence.await_poll()
+
     def wait(
         self,
         missing: Callable[[], Sequence[Role]],
@@ -94,14 +117,11 @@ class Peers:
         progress: Callable[[], object] = lambda: None,
     ) -> None:
         """Waits until no role is missing. The timeout starts again whenever `progress` changes."""
-        since, last_progress = time.monotonic(), progress()
-        while roles := missing():
+        for _ in self.polls(self.timing.wait, progress):
+            if not (roles := missing()):
+                return
             self.raise_failures()
-            if (now := progress()) != last_progress:
-                since, last_progress = time.monotonic(), now
-            if time.monotonic() - since > self.timing.wait:
-                raise self.missing_error(roles, purpose)
-            self.presence.await_poll()
+        raise self.missing_error(roles, purpose)
 
     def follow_chief(self, done: Callable[[Member | None], bool]) -> None:
         """Waits until `done(chief)`. It times out only with no chief, whose own waits time out."""
@@ -144,13 +164,13 @@ class Sigterm:
             raise SystemExit(EXIT_INTERRUPTED)
 
     @contextlib.contextmanager
-    def installed(self) -> Iterator["Sigterm"]:
+    def installed(self) -> Iterator[None]:
         if threading.current_thread() is not threading.main_thread():
-            yield self
+            yield
             return
         self._previous = signal.signal(signal.SIGTERM, self._handle) or signal.SIG_DFL
         try:
-            yield self
+            yield
         finally:
             signal.signal(signal.SIGTERM, self._previous)
 

@@ -144,15 +144,12 @@ class Presence:
         self._heartbeat_thread = threading.Thread(
             target=self._send_heartbeats, name="estrata-beat", daemon=True
         )
-        self._poll_thread = threading.Thread(
-            target=self._keep_polling, name="estrata-poll", daemon=True
-        )
 
     def __enter__(self) -> "Presence":
         self.announce()
         self.poll()
         self._heartbeat_thread.start()
-        self._poll_thread.start()
+        threading.Thread(target=self._keep_polling, name="estrata-poll", daemon=True).start()
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
@@ -225,9 +222,8 @@ class Presence:
         before, now = self._members.get(file), self._watched_secs
         has_changed = record != self._records.get(file)
         heard_at = now if has_changed or before is None else before.heard_at
-        was_alive = (has_changed and not self._is_first_poll) or (
-            before is not None and before.was_alive
-        )
+        is_beating = has_changed and not self._is_first_poll
+        was_alive = is_beating or (before is not None and before.was_alive)
         is_gone = "failed" in record["state"]
         if not is_gone and record["space"] == self._origin["space"]:
             started = _start_after_boot(record["pid"])
@@ -255,7 +251,7 @@ class Presence:
                 if time.monotonic() - self._polled_at > self.timing.wait:
                     self._members = {}  # So that every wait ends if the store stays down.
 
-    def claim(self, what: str, pause: Callable[[float], None] = time.sleep) -> None:
+    def claim(self, what: str) -> None:
         """Becomes the only live process of this name, or raises `FolderInUseError`.
 
         Each claimant publishes its file before it reads the others', so of any two at least one
@@ -271,7 +267,7 @@ class Presence:
                         f"Another run (process {record['pid']} on {record['host']}) is using "
                         f"{what}. Wait for it, stop it, or choose another folder."
                     )
-            pause(self.timing.poll)
+            time.sleep(self.timing.poll)
         terms = [rival.state.get("term", 0) for rival in self.members(self._name)]
         self.announce(term=max(terms, default=0) + 1)
 

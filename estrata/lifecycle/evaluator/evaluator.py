@@ -54,14 +54,14 @@ class Evaluation:
         if isinstance(drawn := getattr(spec.input_fn, "sample", None), sample.Sample):
             drawn.require_current()  # A stale sample fails now, and not after training.
 
+    def build_input(self) -> Any:
+        return self.estimator._call_input_fn(with_input_context(self.spec.input_fn, None), "eval")
+
     @functools.cached_property
     def identity(self) -> str:
-        input_fn = with_input_context(self.spec.input_fn, None)
-        call = functools.partial(self.estimator._call_input_fn, input_fn, "eval")
-
         def checked() -> Any:
             """Raises for an unusable sample, so that no recorded result is returned for it."""
-            return sample_input.find_sample(self.spec.input_fn, call)[0]
+            return sample_input.find_sample(self.spec.input_fn, self.build_input)[0]
 
         return f"{identify(self.spec.input_fn, checked)}:{self.spec.steps}"
 
@@ -115,9 +115,9 @@ class Evaluation:
         self._ledger.record_evaluation(step, metrics, self.spec.name, self.identity)
         return metrics
 
-    def is_shared(self, ending: Ending) -> bool:
+    def is_shared(self, final: Checkpoint) -> bool:
         """Whether the roles should share it. A cheap input_fn opts out with `shared = False`."""
-        return getattr(self.spec.input_fn, "shared", True) and not self.recorded(ending.global_step)
+        return getattr(self.spec.input_fn, "shared", True) and not self.recorded(final.global_step)
 
 
 class Evaluations:

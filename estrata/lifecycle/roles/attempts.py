@@ -13,13 +13,12 @@ from typing import Any
 import tensorflow as tf
 
 from estrata.errors import EXIT_RESTART, EstrataError
-from estrata.lifecycle.cluster import PS, Role, split_address
+from estrata.lifecycle.cluster import PS, Cluster, Role, split_address
 from estrata.lifecycle.coordination import reports
-from estrata.lifecycle.coordination.peers import Peers, Sigterm, exit_now
-from estrata.lifecycle.training import server
+from estrata.lifecycle.coordination.peers import Peers, exit_now
+from estrata.lifecycle.training import configs, ring, server
 from estrata.lifecycle.training.inputs import ResumePoint
 from estrata.lifecycle.training.loop import AttemptLostError, Trainer
-from estrata.lifecycle.training.ring import BrokenRingError, Ring
 from estrata.lifecycle.training.saving import Checkpointer
 
 # The phases of an attempt, which the chief announces: it waits for the roles to join, creates the
@@ -33,13 +32,26 @@ _CONNECTION_ERRORS = (
 )
 
 
+def start_server(config: tf.estimator.RunConfig, cluster: Cluster) -> None:
+    if not cluster.uses_ps:
+        return
+    proto = configs.session_config(config, cluster)
+    del proto.device_filters[:]
+    server.start_server(cluster, proto, config.protocol)
+
+
+def listen_for_all_reduce(config: tf.estimator.RunConfig, peers: Peers) -> None:
+    if peers.cluster.uses_all_reduce:
+        peers.presence.set_state(port=ring.listen(peers.cluster, configs.started_a_server(config)))
+
+
 class Attempt(abc.ABC):
-    def __init__(self, trainer: Trainer, peers: Peers, sigterm: Sigterm, name: str) -> None:
-        self.trainer, self.peers, self.sigterm, self.name = trainer, peers, sigterm, name
-        self.cluster = peers.cluster
+    def __init__(self, trainer: Trainer, peers: Peers, name: str) -> None:
+        self.trainer, self.peers, self.name = trainer, peers, name
+        self.cluster, self.sigterm, self.timing = peers.cluster, peers.sigterm, peers.timing
         self.batches = 0
         self.container = ""  # The resource container in which a ps keeps the variables.
-        self.ring: Ring | None = None
+        self.ring: ring.Ring | None = None
         self._stepped_at = time.monotonic()
         self._next_check = 0.0
         self._reason: str | None = None
@@ -58,7 +70,7 @@ class Attempt(abc.ABC):
         if cluster.uses_all_reduce:
             hosts = [split_address(cluster.address(role))[0] for role in cluster.trainers]
             addresses = list(zip(hosts, ports, strict=True))
-            self.ring = Ring(self.name, addresses, cluster.trainer_index, self.peers.timing.wait)
+            self.ring = ring.Ring(self.name, addresses, cluster.trainer_index, self.timing.wait)
 
     def before_session(self) -> None:  # noqa: B027 - only workers have anything to wait for
         pass
@@ -83,7 +95,7 @@ class Attempt(abc.ABC):
         self.batches, self._stepped_at = batches, time.monotonic()
         self.peers.presence.set_state(batches=batches)
         if self._stepped_at >= self._next_check or self.sigterm.received:
-            self._next_check = self._stepped_at + self.peers.timing.poll
+            self._next_check = self._stepped_at + self.timing.poll
             self.check()
             self._reason = self.reason_to_stop()
         return self._reason
@@ -107,7 +119,7 @@ class Attempt(abc.ABC):
             if self.ring:
                 self.ring.opened.close()
             return reason
-        except (AttemptLostError, BrokenRingError, tf.errors.OpError) as error:
+        except (AttemptLostError, ring.BrokenRingError, tf.errors.OpError) as error:
             if not self._is_caused_by_lost_role(error):
                 raise
             self.sigterm.exit_if_received()
@@ -130,9 +142,9 @@ class Attempt(abc.ABC):
         if not self.cluster.is_distributed:
             return False
         # A peer's death or failure can break a step before its heartbeat file shows it.
-        deadline = time.monotonic() + 2 * self.peers.timing.heartbeat
+        deadline = time.monotonic() + 2 * self.timing.heartbeat
         while not self.lost_roles() and time.monotonic() < deadline:
-            time.sleep(self.peers.timing.poll)
+            time.sleep(self.timing.poll)
         self.peers.raise_failures()
         if self.ring and self.ring.is_broken:
             return True
@@ -140,7 +152,7 @@ class Attempt(abc.ABC):
 
     def _watchdog(self) -> None:
         """Ends the process if a step is blocked inside TensorFlow by a role that is gone."""
-        timing, stopped = self.peers.timing, self._stop_watchdog
+        timing, stopped = self.timing, self._stop_watchdog
         needed = self.cluster.roles(PS) or self.cluster.trainers
         trouble_since = time.monotonic()
         while not stopped.wait(timing.heartbeat):

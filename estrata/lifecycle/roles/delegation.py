@@ -1,35 +1,27 @@
-"""The chief's part in evaluation: it chooses who evaluates, and does so if no other role can."""
+"""The chief of `train_and_evaluate`: it chooses who evaluates, and does so if no one else can."""
 
+import re
 import threading
 import time
 
-import tensorflow as tf
-
+from estrata import storage
 from estrata.errors import EstrataError
 from estrata.lifecycle.cluster import EVALUATOR, Role
-from estrata.lifecycle.coordination.ledger import Ending, Ledger
-from estrata.lifecycle.coordination.peers import Peers, Sigterm
+from estrata.lifecycle.coordination import recovery
+from estrata.lifecycle.coordination.calls import Call
+from estrata.lifecycle.coordination.ledger import Ending
+from estrata.lifecycle.coordination.peers import Peers
 from estrata.lifecycle.evaluator.evaluator import Evaluations, FinalResult
-from estrata.lifecycle.roles.sharing import Sharing
+from estrata.lifecycle.roles import chief
+from estrata.lifecycle.roles.sharing import final_sharing
+from estrata.lifecycle.training.loop import Trainer
 
 
-class ChiefListener(tf.estimator.CheckpointSaverListener):
-    """Work that the chief does beside training. This base class, for `train`, does none."""
-
-    is_training = False
-    error: BaseException | None = None
-
-    def start(self) -> None:
-        self.is_training = True
-
-
-class Delegation(ChiefListener):
+class Delegation(chief.ChiefHooks):
     """Names the one process that may evaluate: a live evaluator, or else the chief."""
 
-    def __init__(self, evaluations: Evaluations, peers: Peers, sigterm: Sigterm) -> None:
-        self._evaluations, self._peers, self._sigterm = evaluations, peers, sigterm
-        self._ledger = Ledger(peers.model_dir)
-        self._sharing = Sharing(evaluations, peers)
+    def __init__(self, evaluations: Evaluations, peers: Peers, max_steps: int | None) -> None:
+        self._evaluations, self._peers, self.max_steps = evaluations, peers, max_steps
         # With one trainer and no ps, training pauses for each evaluation, as it does in stock.
         self._in_step = len(peers.cluster.trainers) == 1 and not peers.cluster.uses_ps
         self._began = time.monotonic()
@@ -53,18 +45,19 @@ class Delegation(ChiefListener):
 
     def after_save(self, session: object, global_step_value: int) -> None:
         if self._in_step and self.is_training and self._chief_must_evaluate():
-            self._evaluations.evaluate_newest(lambda _: self._sigterm.received, in_step=True)
+            self._evaluations.evaluate_newest(lambda _: self._peers.sigterm.received, in_step=True)
 
-    def start(self) -> None:
-        super().start()
+    def on_start(self, global_step: int) -> None:
+        # Not earlier, or two threads could run the user's model_fn at once.
         if self._thread.ident is None:
             self._thread.start()
 
     def _cancelled(self, global_step: int) -> bool:
         if not self._stopping.is_set():
             return False
-        ending = self._ledger.ending()
-        return ending is None or self._sharing.supersedes(global_step, ending)
+        if (ending := self._peers.ledger.ending()) is None:
+            return True
+        return final_sharing(self._evaluations, self._peers, ending).supersedes(global_step)
 
     def _evaluate_in_background(self) -> None:
         try:
@@ -74,28 +67,40 @@ class Delegation(ChiefListener):
         except Exception as error:  # Raised again on the main thread, after a checkpoint.
             self.error = error
 
-    def stop(self) -> None:
+    def _stop(self) -> None:
         self._stopping.set()
         if self._thread.ident is not None:
             self._thread.join(self._peers.timing.wait)
 
-    def conclude(self, ending: Ending) -> FinalResult:
+    def _conclude(self, ending: Ending) -> FinalResult:
         """Waits for the final metrics and exports, taking over from a dead or stuck evaluator."""
-        self.stop()
+        evaluations, peers = self._evaluations, self._peers
+        self._stop()
         if self.error:
             raise self.error
-        plan = self._sharing.lead(ending)
-        last_progress_time, progress = time.monotonic(), None
-        while (outcome := self._evaluations.outcome(ending)) is None:
-            evaluator = self._peers.live(Role(EVALUATOR))
-            if (now := evaluator and (evaluator.id, evaluator.state.get("progress"))) != progress:
-                last_progress_time, progress = time.monotonic(), now
-            stuck = time.monotonic() - last_progress_time > self._peers.timing.wait
-            if stuck or self._chief_must_evaluate():
-                self._peers.presence.announce(evaluator=None)
-                self._evaluations.conclude(ending, plan)
-                if (outcome := self._evaluations.outcome(ending)) is None:
-                    raise EstrataError("An exporter removed the export that it had just written.")
+        plan = final_sharing(evaluations, peers, ending).lead()
+        for _ in peers.polls(peers.timing.wait, lambda: peers.progress_of(Role(EVALUATOR))):
+            if outcome := evaluations.outcome(ending):
+                return outcome
+            if self._chief_must_evaluate():
                 break
-            self._peers.presence.await_poll()
+        peers.presence.announce(evaluator=None)
+        evaluations.conclude(ending, plan)
+        if outcome := evaluations.outcome(ending):
+            return outcome
+        raise EstrataError("An exporter removed the export that it had just written.")
+
+    def lead(self, trainer: Trainer, call: Call) -> FinalResult:
+        """Trains, unless this call already has, and returns once the model is exported."""
+        peers = self._peers
+        recovery.fall_back_to_intact_checkpoint(peers.model_dir)
+        try:
+            outcome = self._conclude(call.ending() or chief.train(trainer, peers, self))
+        finally:
+            self._stop()
+        peers.presence.remove_dead_members()
+        for name in storage.list_folder(peers.ledger.path("scratch")):
+            if re.fullmatch("[0-9a-f]{32}", name):  # Each process has one, with a random name.
+                storage.remove(peers.ledger.path("scratch", name))
+        storage.remove_if_empty(peers.ledger.path("scratch"))
         return outcome

@@ -4,7 +4,7 @@ Scripts often evaluate on the chief alone, or in a loop on the evaluator. So a c
 place in the script, and a role evaluates by itself if the chief does not make that call.
 """
 
-from collections.abc import Callable
+import dataclasses
 from typing import Any
 
 import tensorflow as tf
@@ -13,7 +13,6 @@ from estrata import storage
 from estrata.lifecycle.cluster import CHIEF, Role
 from estrata.lifecycle.coordination import checkpoints, identities, ledger
 from estrata.lifecycle.coordination.checkpoints import Checkpoint
-from estrata.lifecycle.coordination.ledger import Ending
 from estrata.lifecycle.evaluator import shares
 from estrata.lifecycle.evaluator.passes import EvaluationPass, with_input_context
 from estrata.lifecycle.roles.script import ELSEWHERE, Script, State
@@ -23,40 +22,30 @@ from estrata.lifecycle.training import damage, identity
 Metrics = dict[str, Any]
 
 
+@dataclasses.dataclass
 class EvaluateCall:
-    """One such call. For `Sharing`, it is both the list of evaluations and its only entry."""
+    estimator: tf.estimator.Estimator
+    spec: tf.estimator.EvalSpec
+    path: str | None  # Of the checkpoint. The default is the newest.
+    _has_run_hooks: bool = False
 
-    def __init__(
-        self,
-        estimator: tf.estimator.Estimator,
-        spec: tf.estimator.EvalSpec,
-        checkpoint_path: str | None,
-    ) -> None:
-        self.estimator, self.spec, self._path = estimator, spec, checkpoint_path
-        self.on_batch: Callable[[], None] = lambda: None
-        self.each = [self]
-        self._hooks_are_due = bool(spec.hooks)
-
-    def final_checkpoint(self, ending: Ending) -> Checkpoint:
-        return Checkpoint(ending.checkpoint, ending.global_step)
-
-    def is_shared(self, ending: Ending) -> bool:
+    def is_shared(self, checkpoint: Checkpoint) -> bool:
         if self.spec.hooks:  # The script may go on to use what they have collected.
             return False
         # With no checkpoint, each role would initialise different weights.
-        return bool(ending.checkpoint and getattr(self.spec.input_fn, "shared", True))
+        return bool(checkpoint.path and getattr(self.spec.input_fn, "shared", True))
 
     def _build_input(self) -> Any:
         return self.estimator._call_input_fn(with_input_context(self.spec.input_fn, None), "eval")
 
     def run_alone(self, one_pass: EvaluationPass | None = None) -> Metrics:
         with damage.naming_damaged_files([self._build_input]):
-            one_pass = one_pass or EvaluationPass(self.spec, self.on_batch)
-            metrics: Metrics = one_pass.run(self.estimator, self._path)
+            one_pass = one_pass or EvaluationPass(self.spec, lambda: None)
+            metrics: Metrics = one_pass.run(self.estimator, self.path)
         return metrics
 
     def run(self, roles: Script) -> Metrics:
-        arguments = [self.estimator.config.model_dir, self.spec.name, self.spec.steps, self._path]
+        arguments = [self.estimator.config.model_dir, self.spec.name, self.spec.steps, self.path]
         place, key = roles.count_call("evaluate", arguments)
         with roles.call(key):
             if roles.cluster.role.is_chief:
@@ -70,9 +59,9 @@ class EvaluateCall:
 
     def _run_hooks(self) -> None:
         """In a role that takes the chief's metrics, the script's hooks still see every row."""
-        if self._hooks_are_due:
-            self._hooks_are_due = False
-            one_pass = EvaluationPass(self.spec, self.on_batch)
+        if self.spec.hooks and not self._has_run_hooks:
+            self._has_run_hooks = True
+            one_pass = EvaluationPass(self.spec, lambda: None)
             one_pass.is_reported = False
             self.run_alone(one_pass)
 
@@ -88,10 +77,10 @@ class EvaluateCall:
         if record and (roles.is_restart or (is_past and record["input"] == self._input_digest())):
             self._run_hooks()
             return ledger.decode_metrics(record["metrics"])
-        if not self._path and (newest := checkpoints.latest(self.estimator.config.model_dir)):
-            self._path = newest.path
-        roles.presence.set_state(plan=self._path)
-        plan = Sharing(self, roles.peers).lead(Ending(0, self._path or "", "", None))
+        if not self.path and (newest := checkpoints.latest(self.estimator.config.model_dir)):
+            self.path = newest.path
+        roles.presence.set_state(plan=self.path)
+        plan = Sharing([self], roles.peers, Checkpoint(self.path or "", 0)).lead()
         metrics = self.run_alone(plan and shares.merge_pass(self.spec, plan.read(0)))
         roles.journal.write(key, metrics=ledger.encode_metrics(metrics), input=self._input_digest())
         if plan:
@@ -99,8 +88,6 @@ class EvaluateCall:
         return metrics
 
     def _follow(self, roles: Script, key: str, place: str) -> None:
-        sharing = Sharing(self, roles.peers)
-
         def done(state: State) -> bool:
             if state.get("finished") or state["trains"] > roles.trains:
                 return True
@@ -108,7 +95,7 @@ class EvaluateCall:
                 has_made = state["counts"].get(place, 0) >= roles.counts[place]
                 return state["call"] == ELSEWHERE or (state["trains"] == roles.trains and has_made)
             if (leader := roles.peers.live(Role(CHIEF))) and leader.state["sharing"]:
-                sharing.take_part(leader, Ending(0, leader.state["plan"], "", None))
+                Sharing([self], roles.peers, Checkpoint(leader.state["plan"], 0)).take_part(leader)
             if state["shared"]:  # The chief's own pass is under way.
                 self._run_hooks()
             return False

@@ -5,11 +5,12 @@ from collections.abc import Callable
 
 from estrata.lifecycle.cluster import CHIEF, Role
 from estrata.lifecycle.coordination.ledger import Ending
-from estrata.lifecycle.coordination.peers import Peers, Sigterm
+from estrata.lifecycle.coordination.peers import Peers
 from estrata.lifecycle.coordination.presence import Member
 from estrata.lifecycle.evaluator.evaluator import Evaluations, FinalResult
+from estrata.lifecycle.roles import attempts
 from estrata.lifecycle.roles.attempts import GATHERING, STARTING, STOPPING, Attempt
-from estrata.lifecycle.roles.sharing import Sharing
+from estrata.lifecycle.roles.sharing import final_sharing
 from estrata.lifecycle.training.inputs import ResumePoint
 from estrata.lifecycle.training.loop import INTERRUPTED, Trainer
 
@@ -22,10 +23,8 @@ class _EndingWatch:
     """Returns the ending, if any. It reads storage only when the chief's state allows for one."""
 
     def __init__(self, peers: Peers, find_ending: FindEnding) -> None:
-        self._find_now, self._find_throttled = (
-            find_ending,
-            peers.timing.throttled(find_ending, polls=3),
-        )
+        self._find_now = find_ending
+        self._find_throttled = peers.timing.throttled(find_ending, polls=3)
         self._announced: Ending | None = None
         self._has_seen_chief = False
 
@@ -40,10 +39,10 @@ class _EndingWatch:
         return self._find_now() if has_left else self._find_throttled()
 
 
-def serve_variables(peers: Peers, sigterm: Sigterm, find_ending: FindEnding) -> None:
+def serve_variables(peers: Peers, find_ending: FindEnding) -> None:
     """Runs a ps: joins each of the chief's attempts, until training ends."""
+    presence, sigterm = peers.presence, peers.sigterm
     sigterm.deferred = True
-    presence = peers.presence
     leave_by, current_ending = float("inf"), _EndingWatch(peers, find_ending)
 
     def done(chief: Member | None) -> bool:
@@ -94,15 +93,10 @@ class _WorkerAttempt(Attempt):
         return _STOPPED_BY_CHIEF if self._phase() == STOPPING else None
 
 
-def work(
-    trainer: Trainer,
-    peers: Peers,
-    sigterm: Sigterm,
-    find_ending: FindEnding,
-    start_server: Callable[[], None],
-) -> None:
+def work(trainer: Trainer, peers: Peers, find_ending: FindEnding) -> None:
     """Runs a worker: joins each of the chief's attempts and trains in it, until training ends."""
-    presence, cluster = peers.presence, peers.cluster
+    presence, cluster, config = peers.presence, peers.cluster, trainer.estimator.config
+    attempts.listen_for_all_reduce(config, peers)
     presence.set_state(input=trainer.input.fingerprint, identity=trainer.input.identify())
     current_ending = _EndingWatch(peers, find_ending)
 
@@ -120,12 +114,12 @@ def work(
         if state["phase"] == STOPPING:
             presence.announce(done=_STOPPED_BY_CHIEF)
             return False
-        start_server()
+        attempts.start_server(config, cluster)
         plan = state["plan"]
         trainer.input.since = plan["since"]
         position = max(state["positions"][cluster.trainer_index], presence.state["batches"])
         resume = ResumePoint(plan["global_step"], position, plan["exact"])
-        attempt = _WorkerAttempt(trainer, peers, sigterm, state["attempt"])
+        attempt = _WorkerAttempt(trainer, peers, state["attempt"])
         attempt.container = plan["container"]
         attempt.form_ring(state["ports"])
         reason = attempt.run(plan["shard"], resume)
@@ -133,7 +127,7 @@ def work(
         if cluster.uses_all_reduce:
             _await_chief_decision(attempt, find_ending)
             return True
-        sigterm.exit_if_received()
+        peers.sigterm.exit_if_received()
         return False
 
     peers.follow_chief(done)
@@ -149,19 +143,18 @@ def _await_chief_decision(attempt: _WorkerAttempt, find_ending: FindEnding) -> N
         attempt.exit_to_restart([_CHIEF])
 
 
-def share(sharing: Sharing, peers: Peers, sigterm: Sigterm, ending: Ending | None) -> None:
+def share(evaluations: Evaluations, peers: Peers, ending: Ending | None) -> None:
     """Evaluates a worker's share of the last evaluation, unless it or the chief is leaving."""
-    if sigterm.received or ending is None:
+    if peers.sigterm.received or ending is None:
         return
-    sigterm.deferred = False
+    peers.sigterm.deferred = False
     peers.follow_chief(lambda chief: chief is None or "sharing" in chief.state)
     if chief := peers.live(_CHIEF):
-        sharing.take_part(chief, ending)
+        final_sharing(evaluations, peers, ending).take_part(chief)
 
 
 def evaluate(evaluations: Evaluations, peers: Peers, find_ending: FindEnding) -> FinalResult:
     """Runs the evaluator: evaluates new checkpoints while the chief delegates that to it."""
-    sharing = Sharing(evaluations, peers)
     evaluations.delay_start()
     outcomes: list[FinalResult] = []
     current_ending = _EndingWatch(peers, find_ending)
@@ -172,7 +165,7 @@ def evaluate(evaluations: Evaluations, peers: Peers, find_ending: FindEnding) ->
 
     def cancelled(global_step: int) -> bool:
         ending = current_ending(peers.live(_CHIEF))
-        return ending is not None and sharing.supersedes(global_step, ending)
+        return bool(ending and final_sharing(evaluations, peers, ending).supersedes(global_step))
 
     follow = peers.timing.throttled(lambda: evaluations.evaluate_newest(cancelled), polls=2)
 
@@ -182,10 +175,11 @@ def evaluate(evaluations: Evaluations, peers: Peers, find_ending: FindEnding) ->
                 follow()
             return False
         if chief and evaluations.outcome(ending) is None:
+            sharing = final_sharing(evaluations, peers, ending)
             if not chief.state.get("shared"):
-                sharing.take_part(chief, ending)
+                sharing.take_part(chief)
             elif is_delegate():
-                evaluations.conclude(ending, sharing.plan_of(chief))
+                evaluations.conclude(ending, sharing.plan_in(chief.state))
         if outcome := evaluations.outcome(ending):
             outcomes.append(outcome)
         return bool(outcomes)

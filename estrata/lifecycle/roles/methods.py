@@ -1,18 +1,21 @@
-"""What replaces `Estimator.train` and `Estimator.evaluate` when a script calls them itself."""
+"""What replaces an Estimator's `train`, `evaluate` and exports when a script calls them itself."""
 
 import contextlib
 import copy
 import math
 import os
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
+from tensorflow_estimator.python.estimator.export import export_lib
 
+from estrata import storage
 from estrata.lifecycle import handover
-from estrata.lifecycle.cluster import EVALUATOR, Cluster
-from estrata.lifecycle.coordination import nesting, reports
+from estrata.lifecycle.cluster import EVALUATOR, PS, Cluster, Role
+from estrata.lifecycle.coordination import nesting
 from estrata.lifecycle.evaluator import guards
 from estrata.lifecycle.evaluator.eval_steps import ExactSteps
 from estrata.lifecycle.roles import run_role, script
@@ -61,9 +64,6 @@ def _calling(estimator: tf.estimator.Estimator, trains: bool) -> Iterator[None]:
     try:
         with nesting.inside(trains):
             yield
-    except Exception as error:
-        reports.report_failure(error)
-        raise
     finally:
         # After estrata's extra input_fn call, a TPUEstimator would treat an export as a predict.
         if getattr(estimator, "_is_input_fn_invoked", None):
@@ -118,11 +118,40 @@ def evaluate(
     # After a train_and_evaluate it is unknown which roles still run, so each evaluates alone.
     follows_train_and_evaluate = nesting.has_trained and not script.training_script()
     is_main_thread = threading.current_thread() is threading.main_thread()
+    may_share = is_main_thread and not follows_train_and_evaluate
     with _calling(estimator, trains=False):
-        if (
-            follows_train_and_evaluate
-            or not is_main_thread
-            or not _needs_journal(estimator, cluster)
-        ):
+        if not (may_share and _needs_journal(estimator, cluster)):
             return call.run_alone()
         return call.run(script.join(estimator.config.model_dir, cluster))
+
+
+def _unique_folder(base: str, cluster: Cluster) -> str:
+    """A timestamped folder that no other role can pick: each role has its own set of seconds."""
+    roles = [*cluster.trainers, Role(EVALUATOR), *cluster.roles(PS)]
+    second = int(time.time())
+    second += (roles.index(cluster.role) - second) % len(roles)
+    while storage.exists(path := os.path.join(base, str(second))):
+        second += len(roles)
+    return path
+
+
+def export(stock: Callable[[], bytes], base: Any, cluster: Cluster) -> bytes:
+    """Calls the stock export. A restarted role gets back the export that it made before."""
+    run = script.training_script()
+    if not (run or cluster.addresses):
+        return stock()
+    folder = _unique_folder(os.fsdecode(base), cluster)
+    if run:
+        _, key = run.count_call(f"export-{cluster.role}", os.fsdecode(base))
+        if earlier := run.journal.read(key).get("folder"):
+            if storage.holds_model(earlier):
+                return os.fsencode(earlier)
+            parent, name = os.path.split(earlier)
+            storage.remove(os.path.join(parent, f"temp-{name}"))
+        run.journal.write(key, folder=folder)
+    name_by_time = export_lib.get_timestamped_export_dir
+    export_lib.get_timestamped_export_dir = lambda _: os.fsencode(folder)
+    try:
+        return stock()
+    finally:
+        export_lib.get_timestamped_export_dir = name_by_time

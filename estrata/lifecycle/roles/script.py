@@ -46,14 +46,13 @@ class Script:
         self.cluster, self.journal = cluster, Journal(model_dir, cluster.fingerprint)
         members = os.path.join(self.journal.folder, "members")
         self.peers = Peers(cluster, model_dir, members, call=None, trains=0, counts={})
-        self.presence = self.peers.presence
+        self.presence, self._timing = self.peers.presence, self.peers.timing
         self.trains = 0  # The calls of train() begun so far.
         self.counts = Counter[str]()  # Other calls since the last train(), by place in the script.
         # True if the journal is certainly this job's, so that inputs need not be compared.
         self.is_restart = False
         self._started_at = time.monotonic()
-        self._closed_run = self.peers.timing.throttled(self.journal.closed_run, polls=4)
-        self._exits = contextlib.ExitStack()
+        self._closed_run = self._timing.throttled(self.journal.closed_run, polls=4)
         with contextlib.ExitStack() as exits:
             exits.enter_context(self.presence)
             if cluster.role.is_chief:
@@ -81,9 +80,8 @@ class Script:
             self.presence.announce(call=None, plan=None)
         # Wait for the others to read the result, which the script's next lines may remove.
         if self.cluster.role.is_chief:
-            self._wait_while(
-                lambda state: state["call"] == key, self.peers.timing.silence, self._followers
-            )
+            followers = [*self.cluster.roles(WORKER), _EVALUATOR]
+            self._wait_while(lambda state: state["call"] == key, self._timing.silence, followers)
 
     def count_training(self) -> None:
         self.trains += 1
@@ -95,22 +93,16 @@ class Script:
         self.counts[place] += 1
         return place, f"{self.trains}-{kind}-{place}-{self.counts[place]}"
 
-    @property
-    def _followers(self) -> list[Role]:
-        return [*self.cluster.roles(WORKER), _EVALUATOR]
-
     def _wait_while(
         self, condition: Callable[[State], bool], seconds: float, roles: Sequence[Role]
     ) -> None:
-        deadline = time.monotonic() + seconds
-        while time.monotonic() < deadline:
+        for _ in self.peers.polls(seconds):
             members = [self.peers.live(role, any_call=True) for role in roles]
             if not any(member and condition(member.state) for member in members):
                 return
-            self.presence.await_poll()
 
     def _is_past_startup(self) -> bool:
-        return time.monotonic() - self._started_at > self.peers.timing.silence
+        return time.monotonic() - self._started_at > self._timing.silence
 
     def _is_awaited(self, role: Role, is_needed: bool) -> bool:
         """Whether the chief should wait for a role. `is_needed` means that it must take part."""
@@ -136,7 +128,7 @@ class Script:
         """Waits for the other roles to reach this call: they may be writing its input files."""
         needed = [*self.cluster.roles(WORKER), *self.cluster.roles(PS)]
         roles = [*needed, _EVALUATOR] if self.cluster.expects_evaluator else needed
-        since, timing = time.monotonic(), self.peers.timing
+        since, timing = time.monotonic(), self._timing
 
         def missing() -> list[Role]:
             found = [r for r in roles if self._is_awaited(r, to_train and r in needed)]
@@ -174,12 +166,11 @@ class Script:
                 reports.warn_once(f"{self.cluster.role} is waiting for the chief in {folder}.")
             return [_CHIEF]
 
+        def progress() -> object:
+            return self.peers.live(_CHIEF, any_call=True) and time.monotonic()
+
         folder = self.peers.model_dir
-        self.peers.wait(
-            missing,
-            "to start or come back",
-            lambda: self.peers.live(_CHIEF, any_call=True) and time.monotonic(),
-        )
+        self.peers.wait(missing, "to start or come back", progress)
 
     def leave(self, error: BaseException | None = None) -> None:
         """Records how the program ended. After an interrupt, the run stays open to be resumed."""
@@ -189,8 +180,7 @@ class Script:
             elif error is None and self.cluster.role.is_chief:
                 # The job ends with the chief, so wait for workers that still predict or export.
                 self.presence.announce(finished=True)
-                wait = self.peers.timing.wait
-                self._wait_while(lambda _: True, wait, self.cluster.roles(WORKER))
+                self._wait_while(lambda _: True, self._timing.wait, self.cluster.roles(WORKER))
                 self.presence.remove_dead_members()
                 self.journal.close(None)
             elif error is None:

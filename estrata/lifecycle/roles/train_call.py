@@ -1,7 +1,6 @@
 """A script's own call of `Estimator.train`, run as one job by all roles, with no evaluation."""
 
 import dataclasses
-import functools
 import uuid
 
 import tensorflow as tf
@@ -10,10 +9,8 @@ from estrata.errors import ClusterError
 from estrata.lifecycle.cluster import EVALUATOR, PS, Cluster
 from estrata.lifecycle.coordination import calls, checkpoints, identities, recovery, reports
 from estrata.lifecycle.coordination.journal import Record
-from estrata.lifecycle.coordination.ledger import Ending, Ledger
-from estrata.lifecycle.roles import chief, followers, run_role, script
-from estrata.lifecycle.roles.chief_attempt import Goal
-from estrata.lifecycle.roles.delegation import ChiefListener
+from estrata.lifecycle.coordination.ledger import Ending
+from estrata.lifecycle.roles import attempts, chief, followers, run_role, script
 from estrata.lifecycle.roles.script import Script, State
 from estrata.lifecycle.training import configs, rereading
 from estrata.lifecycle.training.inputs import TrainingInput
@@ -24,37 +21,7 @@ _ENDED = Ending(0, "", "", None)
 _containers: dict[str, str] = {}
 
 
-class _JournalledGoal(Goal):
-    """Records the step at which `steps=N` ends, so that a restart does not train N more."""
-
-    def __init__(self, call: "TrainCall", earlier: Record) -> None:
-        super().__init__(call.spec.max_steps)
-        self._call, self._has_begun = call, bool(earlier)
-        self.max_steps = earlier.get("max_steps", self.max_steps)
-
-    def restarts_input(self, has_ended: bool) -> bool:
-        return has_ended or (self._call.number > 0 and not self._has_begun)
-
-    def container(self, is_new: bool) -> str:
-        """A new model needs a new one: its variables may have the old names, with other shapes."""
-        model_dir = self._call.model_dir
-        if is_new or model_dir not in _containers:
-            _containers[model_dir] = uuid.uuid4().hex
-        return _containers[model_dir]
-
-    def on_start(self, global_step: int) -> None:
-        if self._call.steps and self.max_steps is None:
-            self.max_steps = global_step + self._call.steps
-        self._has_begun = True
-        self._call.record(max_steps=self.max_steps)
-
-    def on_end(self, ending: Ending) -> Ending:
-        self._call.record(ended=ending.global_step)
-        # With no inputs, it is never taken for the ending of a train_and_evaluate.
-        return dataclasses.replace(ending, inputs=[])
-
-
-class TrainCall:
+class TrainCall(chief.ChiefHooks):
     """One call, in one role. `run` is None for a lone process that nothing would restart."""
 
     def __init__(
@@ -65,14 +32,14 @@ class TrainCall:
         cluster: Cluster,
         run: Script | None,
     ) -> None:
-        self.spec, self.steps = spec, steps
+        self._spec, self._steps, self.max_steps = spec, steps, spec.max_steps
         self._estimator, self._cluster, self._script = estimator, cluster, run
         self._config, self.model_dir = estimator.config, estimator.config.model_dir
         self.number = calls.count(self.model_dir)
         self._request = [self.model_dir, steps, spec.max_steps]
         config = configs.role_config(self._config, cluster)
         self._input = TrainingInput(estimator, spec, config, cluster, seeds=run is not None)
-        self._start_server = functools.partial(run_role.start_server, self._config, cluster)
+        self._has_begun = False
 
     def run(self) -> None:
         if self._script is None:
@@ -88,10 +55,31 @@ class TrainCall:
                     take_part(self._script)
         calls.count_return(self.model_dir)
 
-    def record(self, **fields: object) -> None:
+    def _record(self, **fields: object) -> None:
         if self._script:
             digest = identities.digest_part(self._input.identify())
             self._script.journal.write(self._key, request=self._request, input=digest, **fields)
+
+    def restarts_input(self, has_ended: bool) -> bool:
+        return has_ended or (self.number > 0 and not self._has_begun)
+
+    def container(self, is_new: bool) -> str:
+        """A new model needs a new one: its variables may have the old names, with other shapes."""
+        if is_new or self.model_dir not in _containers:
+            _containers[self.model_dir] = uuid.uuid4().hex
+        return _containers[self.model_dir]
+
+    def on_start(self, global_step: int) -> None:
+        """Records the step at which `steps=N` ends, so that a restart does not train N more."""
+        if self._steps and self.max_steps is None:
+            self.max_steps = global_step + self._steps
+        self._has_begun = True
+        self._record(max_steps=self.max_steps)
+
+    def on_end(self, ending: Ending) -> Ending:
+        self._record(ended=ending.global_step)
+        # With no inputs, it is never taken for the ending of a train_and_evaluate.
+        return dataclasses.replace(ending, inputs=[])
 
     def _matches(self, earlier: Record) -> bool:
         """Whether an interrupted run's record is of this call, and its checkpoint still exists."""
@@ -116,35 +104,32 @@ class TrainCall:
 
     def _trainer(self, *extra_hooks: tf.estimator.SessionRunHook) -> Trainer:
         config = configs.training_config(self._config, self._cluster)
-        return Trainer(self._estimator, self.spec, self._input, config, extra_hooks)
+        return Trainer(self._estimator, self._spec, self._input, config, extra_hooks)
 
     def _lead(self, earlier: Record) -> None:
-        goal, first_batch = _JournalledGoal(self, earlier), rereading.FirstBatch()
-        is_limited = bool(self.steps or self.spec.max_steps)
+        self._has_begun, self.max_steps = bool(earlier), earlier.get("max_steps", self.max_steps)
+        first_batch, build = rereading.FirstBatch(), self._input.build_whole
+        is_limited = bool(self._steps or self._spec.max_steps)
         if self._script:
             self._script.await_roles(to_train=True)
-        peers = run_role.peers_in_call(self._cluster, self.model_dir, self.number)
-        with run_role.taking_part(peers, [self._input.build_whole]) as sigterm:
+        with run_role.taking_part(self._cluster, self.model_dir, self.number, build) as peers:
             peers.presence.claim(self.model_dir)
             recovery.fall_back_to_intact_checkpoint(self.model_dir)
             newest = checkpoints.latest(self.model_dir)
-            if newest and self.spec.max_steps and newest.global_step >= self.spec.max_steps:
+            if newest and self._spec.max_steps and newest.global_step >= self._spec.max_steps:
                 tf.get_logger().info("Not training: %s is at max_steps.", newest.path)
-                self.record(ended=newest.global_step)
+                self._record(ended=newest.global_step)
                 return
-            run_role.listen_for_all_reduce(self._config, peers)
-            self._start_server()
+            attempts.listen_for_all_reduce(self._config, peers)
+            attempts.start_server(self._config, self._cluster)
             if self._script:
                 self._script.presence.announce(plan=[self.model_dir, self.number])
             trainer = self._trainer(first_batch) if is_limited else self._trainer()
-            ending = chief.train(
-                trainer, peers, sigterm, Ledger(self.model_dir), ChiefListener(), goal
-            )
+            ending = chief.train(trainer, peers, self)
             peers.presence.remove_dead_members()
         if is_limited and ending.reason == MAX_STEPS:
             batches = first_batch.steps * len(self._cluster.trainers)
-            identity, build = self._input.identify(), self._input.build_whole
-            first_batch.warn_if_reread(self.model_dir, identity, build, batches)
+            first_batch.warn_if_reread(self.model_dir, self._input.identify(), build, batches)
 
     def _chief_has_returned(self, state: State | None) -> bool:
         if state is None or state.get("finished"):
@@ -167,11 +152,11 @@ class TrainCall:
                 return True
             if state["call"] != self._key or not state["plan"]:
                 return False
-            peers = run_role.peers_in_call(self._cluster, *state["plan"])
-            with run_role.taking_part(peers, [self._input.build_whole]) as sigterm:
-                run_role.listen_for_all_reduce(self._config, peers)
-                followers.work(self._trainer(), peers, sigterm, find_ending, self._start_server)
-                sigterm.exit_if_received()
+            model_dir, number = state["plan"]
+            build = self._input.build_whole
+            with run_role.taking_part(self._cluster, model_dir, number, build) as peers:
+                followers.work(self._trainer(), peers, find_ending)
+                peers.sigterm.exit_if_received()
             return True
 
         run.follow(done)
@@ -180,7 +165,7 @@ class TrainCall:
         """Holds a ps or evaluator here for the rest of the script. A ps serves every later call."""
         is_ps = self._cluster.role.type == PS
         if is_ps:
-            self._start_server()
+            attempts.start_server(self._config, self._cluster)
         run.presence.announce(trains=self._train_number)
 
         def done(state: State) -> bool:
@@ -201,7 +186,6 @@ class TrainCall:
             return _ENDED if has_passed or "ended" in run.journal.read(state["call"]) else None
 
         if not find_ending():
-            peers = run_role.peers_in_call(self._cluster, *state["plan"])
-            with run_role.taking_part(peers, []) as sigterm:
-                followers.serve_variables(peers, sigterm, find_ending)
-                sigterm.exit_if_received()
+            with run_role.taking_part(self._cluster, *state["plan"]) as peers:
+                followers.serve_variables(peers, find_ending)
+                peers.sigterm.exit_if_received()
