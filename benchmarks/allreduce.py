@@ -9,6 +9,7 @@ from pathlib import Path
 from benchmarks.common import REPEATS, print_table
 from estrata.engines import Engine
 from estrata.engines.layout import Layout
+from estrata.engines.work import Listener, Work
 
 MODELS = {"mlp": "MLP", "embedding": "MLP and a 1,000,000 by 16 embedding"}
 STEPS = {"mlp": "1000", "embedding": "400"}
@@ -17,12 +18,9 @@ STEPS = {"mlp": "1000", "embedding": "400"}
 def speed(folder: Path, kind: str, model: str, python: str = sys.executable) -> dict[str, float]:
     lines: list[str] = []
     with tempfile.TemporaryDirectory(dir=folder) as model_dir:
-        Engine().launch(
-            [python, "-m", "benchmarks.two_trainers", kind, model, model_dir, STEPS[model]],
-            Layout(1, 0, evaluator=False),
-            str(folder / "logs"),
-            on_chief_output=lines.append,
-        )
+        command = [python, "-m", "benchmarks.two_trainers", kind, model, model_dir, STEPS[model]]
+        work = Work(command, Layout(1, 0, evaluator=False), str(folder / "logs"))
+        Engine().launch(work, Listener(on_chief_output=lines.append))
     return json.loads(lines[-1])
 
 

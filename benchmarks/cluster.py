@@ -15,6 +15,7 @@ from benchmarks.estimators import fresh_model_dir
 from benchmarks.training import set_up
 from estrata.engines import Engine
 from estrata.engines.layout import Layout
+from estrata.engines.work import Listener, Work
 from estrata.evaluation.metrics import linearise_all
 from estrata.process.environment import variables
 from tests.draws import population
@@ -47,13 +48,8 @@ def speed(
         str(steps),
     ]
     with contextlib.suppress(_Measured), variables(WITH_ONEDNN if kind == "estrata" else {}):
-        Engine().launch(
-            command,
-            layout,
-            str(folder / "logs"),
-            on_tick=stop_when_measured,
-            on_chief_output=lines.append,
-        )
+        listener = Listener(on_tick=stop_when_measured, on_chief_output=lines.append)
+        Engine().launch(Work(command, layout, str(folder / "logs")), listener)
     return json.loads(lines[-1])
 
 

@@ -6,19 +6,18 @@ import os
 import pickle
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from estrata.compat import tf1
 from estrata.engines import functions, local
 from estrata.engines.layout import Layout
 from estrata.engines.processes import claim_log
-from estrata.engines.slots import append_remote_logs, raise_failure
+from estrata.engines.slots import relay_reports
 from estrata.engines.work import Listener, Work
 from estrata.errors import EstrataError
 from estrata.process.extras import require
 
-_MAX_RESTARTS = 3
 _PACKAGES = {"spark": "pyspark", "ray": "ray"}
 
 
@@ -56,43 +55,20 @@ class Engine:
             listener.on_start()
             logs = [claim_log(work.log(role)) for role in work.layout.roles]
             reports: list[dict[str, Any]] = backend.run(connection, work, listener.on_tick)
-        append_remote_logs(reports, logs)
-        for report in reports:
-            for event in report["events"]:
-                listener.on_event(event)
-        raise_failure(reports, logs)
+        relay_reports(reports, logs, listener)
         return reports[0]
 
-    def launch(
-        self,
-        command: Sequence[str],
-        layout: Layout,
-        log_dir: str,
-        max_restarts: int = _MAX_RESTARTS,
-        on_start: Callable[[], None] = lambda: None,
-        on_tick: Callable[[], None] = lambda: None,
-        on_event: Callable[[str], None] = lambda message: None,
-        on_chief_output: Callable[[str], None] | None = None,
-        shared_folder: str | None = None,
-    ) -> None:
-        """Runs `command` once per role, under `TF_CONFIG`, until the chief exits.
-
-        `on_chief_output` gets each line of the chief's standard output, which has no TensorFlow
-        logs. No role starts unless every node can see `shared_folder`.
+    def launch(self, work: Work, listener: Listener) -> None:
+        """Runs a command once per role, under `TF_CONFIG`, until the chief exits.
 
         Raises:
             RoleFailedError: A role exited with an error, or was killed over `max_restarts` times.
             InterruptedJobError: This process was told to stop; the chief has saved a checkpoint.
         """
-        work = Work(command, layout, log_dir, max_restarts, shared_folder=shared_folder)
-        listener = Listener(on_start, on_tick, on_event, on_chief_output)
         if self.name == "local":
             local.run(work, listener)
-            return
-        chief = self._run_in_slots(work, listener)
-        if on_chief_output:
-            for line in chief["output"]:
-                on_chief_output(line)
+        else:
+            self._run_in_slots(work, listener)
 
     def call(
         self,
@@ -121,8 +97,9 @@ class Engine:
         start += "from estrata.engines.functions import main; main()"
         command = [sys.executable, "-c", start]
         if self.name != "local":
-            work = Work(command, layout, log_dir, _MAX_RESTARTS, payload)
-            return pickle.loads(self._run_in_slots(work, Listener())["result"])
+            work = Work(command, layout, log_dir, function=payload)
+            return pickle.loads(self._run_in_slots(work, Listener(on_event=print))["result"])
         with tempfile.TemporaryDirectory() as folder:
-            self.launch([*command, functions.write_request(folder, payload)], layout, log_dir)
+            command.append(functions.write_request(folder, payload))
+            local.run(Work(command, layout, log_dir), Listener())
             return pickle.loads(functions.read_result(folder))

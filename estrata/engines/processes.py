@@ -7,8 +7,9 @@ import shutil
 import signal
 import subprocess
 import threading
+import time
 import uuid
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from estrata.errors import EstrataError
 from estrata.lifecycle.coordination import journal, reports
@@ -96,9 +97,7 @@ class Child:
                     self._on_output(line.decode(errors="replace").rstrip("\r\n"))
 
     def __exit__(self, *_: object) -> None:
-        # The background shell keeps the group's id in use, so no other process can have taken it.
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self._process.pid, signal.SIGKILL)
+        self.send_signal(signal.SIGKILL)
         assert self._process.stdin is not None
         self._process.stdin.close()
         self._process.wait()
@@ -120,9 +119,10 @@ class Child:
         self._notices_seen += len(notices)
         return notices
 
-    def terminate(self) -> None:
+    def send_signal(self, number: int) -> None:
+        # The background shell keeps the group's id in use, so no other process can have taken it.
         with contextlib.suppress(ProcessLookupError):
-            os.killpg(self._process.pid, signal.SIGTERM)
+            os.killpg(self._process.pid, number)
 
     def tail(self) -> str:
         """The end of the output since the last restart, from the last traceback if there is one."""
@@ -134,5 +134,11 @@ class Child:
         return (text[start:] if start >= 0 else "\n".join(text.splitlines()[-_TAIL_LINES:])).strip()
 
 
-def any_running(children: Iterable[Child]) -> bool:
-    return any(child.poll() is None for child in children)
+def await_exit(
+    children: Collection[Child], seconds: float, give_up: Callable[[], bool] = lambda: False
+) -> None:
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline and not give_up():
+        if all(child.poll() is not None for child in children):
+            return
+        time.sleep(0.02)

@@ -140,13 +140,12 @@ class _Reporter:
         return evaluations
 
     def __call__(self, model_dir: str | None, is_ending: bool) -> None:
-        evaluations = (
-            self._new_evaluations(model_dir, is_ending) if model_dir and self.is_chief else {}
-        )
+        source = model_dir if self.is_chief else None
+        evaluations = self._new_evaluations(source, is_ending) if source else {}
         for step, metrics in broadcast_from_rank_zero(evaluations).items():
-            if model_dir and self.is_chief and self.reaches_storage:
+            if source and self.reaches_storage:
                 with tempfile.TemporaryDirectory() as folder:
-                    ray.train.report(metrics, _copied_checkpoint(model_dir, step, folder))
+                    ray.train.report(metrics, _copied_checkpoint(source, step, folder))
             else:
                 ray.train.report(metrics)
 

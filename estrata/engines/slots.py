@@ -20,7 +20,7 @@ from estrata.engines import functions
 from estrata.engines.layout import reserved_port
 from estrata.engines.processes import LOG_HEADER, Child
 from estrata.engines.supervisor import RoleFailedError, Supervisor
-from estrata.engines.work import Work
+from estrata.engines.work import Listener, Work
 from estrata.errors import EstrataError
 from estrata.lifecycle.cluster import Role
 from estrata.lifecycle.coordination.ledger import MODEL_DIR_FILE
@@ -73,7 +73,7 @@ def run_slot(
 ) -> Report:
     """Runs a role to its end. A failure is returned, so that the engine does not retry a bug."""
     if refusal := _shared_folder_error(work, host, all_gather):
-        return {"refusal": refusal, "events": []}
+        return {"refusal": refusal}
     role = work.layout.roles[index]
     output = collections.deque[str](maxlen=1000)
     events: list[str] = []
@@ -89,13 +89,12 @@ def run_slot(
         reaches_driver = os.path.exists(work.log(role))
         log = work.log(role) if reaches_driver else os.path.join(scratch, "log")
         with Child(command, environment, log, output.append, folder) as child:
-            supervisor = Supervisor({role: child}, work.max_restarts, events.append, len(addresses))
+            supervisor = Supervisor({role: child}, work, events.append)
             rounds_left = _ROUNDS_TO_LEAVE
             while rounds_left:
                 time.sleep(_ROUND_SECS)
-                report = _status(supervisor, role) | {
-                    "model_dir": storage.read_json(model_dir_file)
-                }
+                report = _status(supervisor, role)
+                report["model_dir"] = storage.read_json(model_dir_file)
                 statuses = [json.loads(text) for text in all_gather(json.dumps(report))]
                 on_round(statuses[0]["model_dir"], statuses[0]["done"])
                 if all(s["done"] for s in statuses) or any("failure" in s for s in statuses):
@@ -109,24 +108,24 @@ def run_slot(
     return report | {"output": list(output), "events": events}
 
 
-def append_remote_logs(reports: Sequence[Report], logs: Sequence[str]) -> None:
-    """Appends to the driver's logs the output of roles whose nodes could not write to them."""
-    for report, log in zip(reports, logs, strict=True):
-        if "log" in report:
-            with open(log, "ab") as file:
-                file.write(report["log"])
-
-
-def raise_failure(reports: Sequence[Report], logs: Sequence[str]) -> None:
+def relay_reports(reports: Sequence[Report], logs: Sequence[str], listener: Listener) -> None:
+    """On the driver, passes on the slots' logs, events and output, or raises a role's failure."""
     if "refusal" in reports[0]:
         raise EstrataError(reports[0]["refusal"])
-    failures = [
-        dataclasses.replace(RoleFailedError(*report["failure"]), log=log)
-        for report, log in zip(reports, logs, strict=True)
-        if "failure" in report
-    ]
+    failures = []
+    for report, log in zip(reports, logs, strict=True):
+        if "log" in report:  # The role's node could not write to the driver's log.
+            with open(log, "ab") as file:
+                file.write(report["log"])
+        for event in report["events"]:
+            listener.on_event(event)
+        if "failure" in report:
+            failures.append(dataclasses.replace(RoleFailedError(*report["failure"]), log=log))
     if failures:
         raise min(failures, key=lambda failure: failure.is_caused_by_peer)
+    if listener.on_chief_output:
+        for line in reports[0]["output"]:
+            listener.on_chief_output(line)
 
 
 def run_with_ticks(

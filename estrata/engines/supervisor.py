@@ -3,9 +3,11 @@
 import dataclasses
 import signal
 import time
+from collections import Counter
 from collections.abc import Callable
 
 from estrata.engines import processes
+from estrata.engines.work import Work
 from estrata.errors import EXIT_RESTART, EstrataError
 from estrata.lifecycle.cluster import EVALUATOR, Role
 
@@ -51,16 +53,11 @@ class Supervisor:
     """Restarts killed roles, a bounded number of times, and turns errors into exceptions."""
 
     def __init__(
-        self,
-        running: dict[Role, processes.Child],
-        max_restarts: int,
-        on_event: Callable[[str], None],
-        role_count: int,
+        self, running: dict[Role, processes.Child], work: Work, on_event: Callable[[str], None]
     ) -> None:
-        self._max_peer_restarts = (max_restarts + 1) * role_count
-        self._running, self._max_restarts, self._on_event = running, max_restarts, on_event
-        self._kills = dict.fromkeys(running, 0)
-        self._peer_restarts = dict.fromkeys(running, 0)
+        self._running, self._max_restarts, self._on_event = running, work.max_restarts, on_event
+        self._max_peer_restarts = (work.max_restarts + 1) * len(work.layout.roles)
+        self._kills, self._peer_restarts = Counter[Role](), Counter[Role]()
 
     def _raise_first_failure(self) -> None:
         # A role that only reports another's failure may exit first, so wait for the cause.
@@ -106,8 +103,6 @@ class Supervisor:
             raise _failure(role, child, f"{what}, with no restart left")
 
     def await_other_roles(self) -> None:
-        deadline = time.monotonic() + _LEAVE_SECS
-        while processes.any_running(self._running.values()) and time.monotonic() < deadline:
-            time.sleep(0.02)
+        processes.await_exit(self._running.values(), _LEAVE_SECS)
         if any(_is_error(child.poll()) for child in self._running.values()):
             self._raise_first_failure()

@@ -15,9 +15,9 @@ class Work:
     command: Sequence[str]
     layout: Layout
     log_dir: str
-    max_restarts: int
+    max_restarts: int = 3
     function: bytes | None = None
-    shared_folder: str | None = None  # A folder of the driver's that every role needs.
+    shared_folder: str | None = None  # No role starts unless every node can see it.
     environment: Mapping[str, str] = dataclasses.field(default_factory=dict)
     # The working folder, on nodes that have it.
     folder: str = dataclasses.field(default_factory=os.getcwd)
@@ -30,5 +30,6 @@ class Work:
 class Listener(NamedTuple):
     on_start: Callable[[], None] = lambda: None
     on_tick: Callable[[], None] = lambda: None
-    on_event: Callable[[str], None] = print
+    on_event: Callable[[str], None] = lambda message: None
+    # Gets each line of the chief's standard output, which has no TensorFlow logs.
     on_chief_output: Callable[[str], None] | None = None

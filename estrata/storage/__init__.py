@@ -4,7 +4,6 @@ Neither plain paths nor `gs://` need TensorFlow, so commands that only move rows
 """
 
 import contextlib
-import errno
 import fnmatch
 import functools
 import glob as local_glob
@@ -12,15 +11,15 @@ import json
 import os
 import re
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import IO, Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from estrata.storage.local import LocalStore
 from estrata.storage.store import TEMPORARY_NAME, Store, is_hidden
 from estrata.storage.store import Stat as Stat
 
 _GRAPH_FILES = ("saved_model.pb", "saved_model.pbtxt")
-_LOCAL = LocalStore()
+_Others = ParamSpec("_Others")
+_Result = TypeVar("_Result")
 
 
 def is_remote(path: str) -> bool:
@@ -57,49 +56,47 @@ def _bucket_store() -> Store:
 
 def _store(path: str) -> Store:
     if not is_remote(path):
-        return _LOCAL
+        return Store()
     if is_in_bucket(path):
         return _bucket_store()
-    from estrata.storage import gfile
+    from estrata.storage.gfile import GfileStore
 
-    # A script that imports tensorflow-io registers more schemes.
-    if (scheme := path.partition("://")[0]) not in gfile.schemes():
-        message = f"estrata cannot reach {scheme}:// paths. Use gs://, or a mounted folder"
-        raise OSError(errno.EPROTONOSUPPORT, message, path)
-    return gfile.GfileStore()
+    return GfileStore(path)
+
+
+def _by_path(
+    method: Callable[Concatenate[Store, str, _Others], _Result],
+) -> Callable[Concatenate[str, _Others], _Result]:
+    """Turns a method of `Store` into a function, which calls it on the store of its path."""
+
+    def call(path: str, /, *others: _Others.args, **keywords: _Others.kwargs) -> _Result:
+        result: _Result = getattr(_store(path), method.__name__)(path, *others, **keywords)
+        return result
+
+    return call
+
+
+open_read = _by_path(Store.open_read)
+open_write = _by_path(Store.open_write)
+read_bytes = _by_path(Store.read_bytes)
+write_bytes = _by_path(Store.write_bytes)
+exists = _by_path(Store.exists)
+is_folder = _by_path(Store.is_folder)
+is_plain_file = _by_path(Store.is_plain_file)
+stat = _by_path(Store.stat)
+checksum = _by_path(Store.checksum)
+files_under = _by_path(Store.files_under)
+stats_under = _by_path(Store.stats_under)
+make_folder = _by_path(Store.make_folder)
+remove_if_empty = _by_path(Store.remove_if_empty)
+rate_limited_write = _by_path(Store.rate_limited_write)
+cached_listing = _by_path(Store.cached_listing)
 
 
 def require_reachable(path: str) -> None:
     """Raises if no store supports the path's URI scheme. It makes no request."""
     if not is_safe_to_probe(path):
         _store(path)
-
-
-def open_read(path: str) -> IO[bytes]:
-    return _store(path).open_read(path)
-
-
-def open_write(path: str) -> contextlib.AbstractContextManager[IO[bytes]]:
-    """Opens a file that appears complete when it is closed. After an error the old one remains."""
-    return _store(path).open_write(path)
-
-
-def rate_limited_write(path: str) -> contextlib.AbstractContextManager[None]:
-    """Wraps a write that TensorFlow makes, waiting first until the store accepts another."""
-    return _store(path).rate_limited_write(path)
-
-
-def cached_listing(folder: str) -> contextlib.AbstractContextManager[None]:
-    """Answers queries about a folder from one listing, within a block that writes nothing."""
-    return _store(folder).cached_listing(folder)
-
-
-def read_bytes(path: str) -> bytes:
-    return _store(path).read_bytes(path)
-
-
-def write_bytes(path: str, data: bytes) -> None:
-    _store(path).write_bytes(path, data)
 
 
 def read_json(path: str) -> Any:
@@ -133,27 +130,6 @@ def read_statuses(folder: str, prefix: str, seconds: float) -> dict[str, Any]:
     }
 
 
-def exists(path: str) -> bool:
-    return _store(path).exists(path)
-
-
-def is_folder(path: str) -> bool:
-    return _store(path).is_folder(path)
-
-
-def is_plain_file(path: str) -> bool:
-    return _store(path).is_plain_file(path)
-
-
-def stat(path: str) -> Stat:
-    return _store(path).stat(path)
-
-
-def checksum(path: str) -> str | None:
-    """The checksum that the store keeps of a file, if it does: `crc32c:` and eight hex digits."""
-    return _store(path).checksum(path)
-
-
 def list_folder(path: str) -> list[str]:
     """Returns the sorted names in a folder, without hidden ones. A missing folder is empty."""
     return sorted(name for name in _store(path).names(path) if not is_hidden(name))
@@ -180,10 +156,6 @@ def glob(pattern: str) -> list[str]:
     return sorted(folder + path for path in found if _matches(path.split("/"), below.split("/")))
 
 
-def make_folder(path: str) -> None:
-    _store(path).make_folder(path)
-
-
 def copy(source: str, target: str) -> None:
     _store(target).copy(source, target, _store(source))
 
@@ -198,10 +170,6 @@ def remove_file(path: str) -> None:
     """Removes a file if it exists, but never a folder."""
     if not is_folder(path):
         remove(path)
-
-
-def remove_if_empty(folder: str) -> None:
-    _store(folder).remove_if_empty(folder)
 
 
 def remove_files(folder: str, names: Iterable[str]) -> None:
@@ -224,16 +192,6 @@ def discard(path: str) -> None:
     """Removes a path, ignoring errors: for cleaning up while a worker may still be writing."""
     with contextlib.suppress(OSError):
         remove(path)
-
-
-def files_under(folder: str) -> Iterator[str]:
-    """Yields the path of every file below a folder, relative to it, without hidden ones."""
-    return _store(folder).files_under(folder)
-
-
-def stats_under(folder: str) -> dict[str, Stat]:
-    """The `Stat` of each of `files_under`. A bucket gives a thousand in one request."""
-    return _store(folder).stats_under(folder)
 
 
 def holds_model(folder: str) -> bool:

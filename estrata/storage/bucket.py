@@ -72,11 +72,9 @@ def _request(path: str) -> Iterator[tuple[Any, str]]:
     except (exceptions.Unauthorized, exceptions.Forbidden, GoogleAuthError) as error:
         message = f"{error} To sign in, run `gcloud auth application-default login`"
         raise OSError(errno.EACCES, message, path) from error
-    except OSError as error:
-        if not isinstance(error, requests.RequestException):
-            raise
-        raise OSError(errno.EIO, str(error), path) from error
     except Exception as error:  # The client's errors have no common base class.
+        if isinstance(error, OSError) and not isinstance(error, requests.RequestException):
+            raise
         raise OSError(errno.EIO, str(error), path) from error
 
 
@@ -98,9 +96,8 @@ class _Listing:
 
     def below(self, folder: str, start: str, delimiter: str | None) -> dict[str, Blob | None]:
         found: dict[str, Blob | None] = {}
-        first, end = (
-            bisect.bisect_left(self._paths, folder + start + s) for s in ("", _LAST_CHARACTER)
-        )
+        first = bisect.bisect_left(self._paths, folder + start)
+        end = bisect.bisect_left(self._paths, folder + start + _LAST_CHARACTER)
         for path in self._paths[first:end]:
             name = path.removeprefix(folder)
             if delimiter and delimiter in name:
@@ -145,6 +142,12 @@ def _list_objects(folder: str, start: str = "", **options: Any) -> dict[str, Blo
         found = {blob.name: blob for blob in listing} | dict.fromkeys(listing.prefixes)
         return {name.removeprefix(prefix): blob for name, blob in found.items()}
     return {}
+
+
+def _delete(path: str) -> None:
+    with contextlib.suppress(FileNotFoundError), _request(path) as (bucket, name):
+        if name:
+            bucket.delete_blob(name, **_CALL)
 
 
 class _Reader(io.BufferedIOBase):
@@ -266,14 +269,10 @@ class BucketStore(Store):
         elif reader is not self:
             super().copy(source, target, reader)
         else:
-            with (
-                self.rate_limited_write(target),
-                _object(source) as original,
-                _object(target) as copy,
-            ):
-                token = copy.rewrite(original, **_CALL)[0]
+            with self.rate_limited_write(target), _object(source) as old, _object(target) as new:
+                token = new.rewrite(old, **_CALL)[0]
                 while token:
-                    token = copy.rewrite(original, token, **_CALL)[0]
+                    token = new.rewrite(old, token, **_CALL)[0]
 
     def is_plain_file(self, path: str) -> bool:
         with contextlib.suppress(FileNotFoundError):
@@ -321,20 +320,12 @@ class BucketStore(Store):
         """Does nothing: a folder exists as soon as it holds a file."""
 
     def remove(self, path: str) -> None:
-        def delete(uri: str) -> None:
-            with contextlib.suppress(FileNotFoundError), _request(uri) as (bucket, name):
-                if name:
-                    bucket.delete_blob(name, **_CALL)
-
-        folder = path.rstrip("/") + "/"
-        below = [folder + name for name in _list_objects(path)]
-        delete(path)
-        if below:
-            with ThreadPoolExecutor(_CONNECTIONS) as pool:
-                list(pool.map(delete, below))
+        below = [path.rstrip("/") + "/" + name for name in _list_objects(path)]
+        _delete(path)
+        with ThreadPoolExecutor(_CONNECTIONS) as pool:
+            list(pool.map(_delete, below))
 
     def remove_if_empty(self, folder: str) -> None:
         """Deletes only TensorFlow's folder marker, so a file written meanwhile is safe."""
         if list(_list_objects(folder, max_results=2)) == [""]:
-            with contextlib.suppress(FileNotFoundError), _request(folder) as (bucket, name):
-                bucket.delete_blob(name.rstrip("/") + "/", **_CALL)
+            _delete(folder.rstrip("/") + "/")

@@ -8,11 +8,7 @@ from typing import IO, Any, cast
 
 import tensorflow as tf
 
-from estrata.storage.store import RenamingStore, Stat
-
-
-def schemes() -> list[str]:
-    return list(tf.io.gfile.get_registered_schemes())
+from estrata.storage.store import Stat, Store
 
 
 @contextlib.contextmanager
@@ -73,7 +69,13 @@ class _RemoteFile(io.RawIOBase):
             self._file.close()
 
 
-class GfileStore(RenamingStore):
+class GfileStore(Store):
+    def __init__(self, path: str) -> None:
+        # A script that imports tensorflow-io registers more schemes.
+        if (scheme := path.partition("://")[0]) not in tf.io.gfile.get_registered_schemes():
+            message = f"estrata cannot reach {scheme}:// paths. Use gs://, or a mounted folder"
+            raise OSError(errno.EPROTONOSUPPORT, message, path)
+
     def open_read(self, path: str) -> IO[bytes]:
         return io.BufferedReader(_RemoteFile(path, "rb"))
 
@@ -84,9 +86,14 @@ class GfileStore(RenamingStore):
         with _gfile(target) as gfile:
             gfile.rename(source, target, overwrite=True)
 
-    def _list(self, folder: str) -> list[str]:
-        with _gfile(folder) as gfile:
-            return [name.rstrip("/") for name in gfile.listdir(folder) if name.rstrip("/")]
+    def names(self, folder: str) -> list[str]:
+        try:
+            with _gfile(folder) as gfile:
+                return [name.rstrip("/") for name in gfile.listdir(folder) if name.rstrip("/")]
+        except OSError as error:
+            if error.errno == errno.ENOENT or self.is_plain_file(folder):
+                return []
+            raise
 
     def exists(self, path: str) -> bool:
         with _gfile(path) as gfile:
@@ -108,3 +115,7 @@ class GfileStore(RenamingStore):
     def remove(self, path: str) -> None:
         with _gfile(path) as gfile:
             (gfile.rmtree if gfile.isdir(path) else gfile.remove)(path)
+
+    def remove_if_empty(self, folder: str) -> None:
+        if self.is_folder(folder) and not self.names(folder):
+            self.remove(folder)

@@ -1,6 +1,5 @@
-"""The interface of a store. `estrata.storage` documents the operations."""
+"""The operations that differ between stores, and how each is done on a plain path."""
 
-import abc
 import contextlib
 import os
 import re
@@ -21,35 +20,71 @@ def is_hidden(relative_path: str) -> bool:
     return any(name.startswith(".") for name in relative_path.split("/"))
 
 
-class Store(abc.ABC):
-    @abc.abstractmethod
-    def open_read(self, path: str) -> IO[bytes]: ...
+class Store:
+    """The store of plain paths. A store of URIs overrides at least the methods that touch files."""
 
-    @abc.abstractmethod
-    def open_write(self, path: str) -> contextlib.AbstractContextManager[IO[bytes]]: ...
+    def open_read(self, path: str) -> IO[bytes]:
+        return open(path, "rb")
 
-    @abc.abstractmethod
-    def exists(self, path: str) -> bool: ...
+    def _create(self, path: str) -> IO[bytes]:
+        return open(path, "wb")
 
-    @abc.abstractmethod
-    def is_folder(self, path: str) -> bool: ...
+    def _rename(self, source: str, target: str) -> None:
+        os.replace(source, target)
 
-    @abc.abstractmethod
-    def stat(self, path: str) -> Stat: ...
+    def names(self, folder: str) -> list[str]:
+        """The names in a folder, hidden ones included. Anything but a folder has none."""
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            return os.listdir(folder)
+        return []
 
-    @abc.abstractmethod
-    def names(self, folder: str) -> list[str]: ...
+    def exists(self, path: str) -> bool:
+        return os.path.exists(path)
 
-    @abc.abstractmethod
-    def make_folder(self, path: str) -> None: ...
+    def is_folder(self, path: str) -> bool:
+        return os.path.isdir(path)
 
-    @abc.abstractmethod
-    def remove(self, path: str) -> None: ...
+    def stat(self, path: str) -> Stat:
+        found = os.stat(path)
+        return Stat(found.st_size, found.st_mtime_ns)
+
+    def make_folder(self, path: str) -> None:
+        os.makedirs(path, exist_ok=True)
+
+    def remove(self, path: str) -> None:
+        if os.path.isdir(path) and not os.path.islink(path):
+            shutil.rmtree(path)
+        else:
+            os.remove(path)
+
+    def remove_if_empty(self, folder: str) -> None:
+        with contextlib.suppress(OSError):
+            os.rmdir(folder)
+
+    # The rest is built on the methods above.
+
+    @contextlib.contextmanager
+    def open_write(self, path: str) -> Iterator[IO[bytes]]:
+        """Opens a file that appears complete when it is closed. An error leaves the old one."""
+        folder, name = os.path.split(path)
+        self.make_folder(folder or ".")
+        temporary = os.path.join(folder, f".{name}.{uuid.uuid4().hex[:8]}.tmp")
+        try:
+            with self._create(temporary) as file:
+                yield file
+            self._rename(temporary, path)
+        except BaseException as error:
+            if isinstance(error, OSError) and error.filename in (None, temporary):
+                error.filename = path
+            with contextlib.suppress(OSError):
+                self.remove(temporary)
+            raise
 
     def is_plain_file(self, path: str) -> bool:
         return self.exists(path) and not self.is_folder(path) and not os.path.islink(path)
 
     def checksum(self, path: str) -> str | None:
+        """The checksum that the store keeps of a file, if any: `crc32c:` and eight hex digits."""
         return None
 
     def read_bytes(self, path: str) -> bytes:
@@ -66,16 +101,15 @@ class Store(abc.ABC):
             shutil.copyfileobj(reading, writing, 1 << 23)
 
     def rate_limited_write(self, path: str) -> contextlib.AbstractContextManager[None]:
+        """Wraps a write that TensorFlow makes, waiting first until the store accepts another."""
         return contextlib.nullcontext()
 
     def cached_listing(self, folder: str) -> contextlib.AbstractContextManager[None]:
+        """Answers queries about a folder from one listing, within a block that writes nothing."""
         return contextlib.nullcontext()
 
-    def remove_if_empty(self, folder: str) -> None:
-        if self.is_folder(folder) and not self.names(folder):
-            self.remove(folder)
-
     def files_under(self, folder: str) -> Iterator[str]:
+        """Yields the path of every file below a folder, relative to it, without hidden ones."""
         for name in sorted(name for name in self.names(folder) if not is_hidden(name)):
             child = os.path.join(folder, name)
             if self.is_folder(child):
@@ -85,6 +119,7 @@ class Store(abc.ABC):
                 yield name
 
     def stats_under(self, folder: str) -> dict[str, Stat]:
+        """The `Stat` of each of `files_under`. A bucket gives a thousand in one request."""
         return {name: self.stat(os.path.join(folder, name)) for name in self.files_under(folder)}
 
     def paths_matching(self, folder: str, pattern: str) -> Iterator[str]:
@@ -103,42 +138,3 @@ class Store(abc.ABC):
     def read_statuses(self, folder: str, prefix: str, seconds: float) -> dict[str, str | None]:
         """Each file's text by name, or None if the caller must read the file."""
         return {name: None for name in self.names(folder) if name.startswith(prefix)}
-
-
-class RenamingStore(Store):
-    """Writes to a hidden temporary file, and renames it into place if the write succeeds."""
-
-    @abc.abstractmethod
-    def _create(self, path: str) -> IO[bytes]: ...
-
-    @abc.abstractmethod
-    def _rename(self, source: str, target: str) -> None: ...
-
-    @abc.abstractmethod
-    def _list(self, folder: str) -> list[str]: ...
-
-    def names(self, folder: str) -> list[str]:
-        try:
-            return self._list(folder)
-        except (FileNotFoundError, NotADirectoryError):
-            return []
-        except OSError:
-            if self.exists(folder) and not self.is_folder(folder):
-                return []
-            raise
-
-    @contextlib.contextmanager
-    def open_write(self, path: str) -> Iterator[IO[bytes]]:
-        folder, name = os.path.split(path)
-        self.make_folder(folder or ".")
-        temporary = os.path.join(folder, f".{name}.{uuid.uuid4().hex[:8]}.tmp")
-        try:
-            with self._create(temporary) as file:
-                yield file
-            self._rename(temporary, path)
-        except BaseException as error:
-            if isinstance(error, OSError) and error.filename in (None, temporary):
-                error.filename = path
-            with contextlib.suppress(OSError):
-                self.remove(temporary)
-            raise

@@ -9,6 +9,7 @@ import pytest
 from estrata.engines import Engine
 from estrata.engines.layout import Layout
 from estrata.engines.supervisor import RoleFailedError
+from estrata.engines.work import Listener, Work
 from tests import chaos
 from tests.clusters import Roles
 from tests.support import ESTRATA, estrata, logged, processes_using, wait_for
@@ -56,7 +57,7 @@ def test_an_error_in_user_code_stops_the_job_and_shows_that_roles_traceback(tmp_
 
 def failure_of(folder, script, layout=Layout(evaluator=False)):
     with pytest.raises(RoleFailedError) as caught:
-        Engine().launch([sys.executable, "-c", script], layout, str(folder))
+        Engine().launch(Work([sys.executable, "-c", script], layout, str(folder)), Listener())
     return caught.value
 
 

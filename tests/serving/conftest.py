@@ -12,8 +12,9 @@ from trainer import task
 from trainer.job import load_job
 
 
-def _launch(engine, command, layout, logs, on_start, **_):
-    on_start()
+def _launch(engine, work, listener):
+    listener.on_start()
+    command = work.command
     job, job_dir = (command[command.index(flag) + 1] for flag in ("--job", "--job-dir"))
     logger = logging.getLogger("tensorflow")
     level, propagates = logger.level, logger.propagate

@@ -54,6 +54,7 @@ def launch(
     """Run your own script on a cluster. Each role runs it, unedited, with TF_CONFIG set."""
     from estrata.engines import Engine
     from estrata.engines.layout import Layout
+    from estrata.engines.work import Listener, Work
 
     if tf1 and not swap:
         raise EstrataError("--no-swap runs the command as it is, so it cannot have --tf1.")
@@ -63,5 +64,6 @@ def launch(
     launcher.check()
     logs = storage.absolute(log_dir or tempfile.mkdtemp(prefix="estrata-"))
     say(f"Starting {', '.join(map(str, layout.roles))}; logs are in {short_path(logs)}")
-    launcher.launch(command, layout, logs, max_restarts, on_event=say, on_chief_output=say)
+    work = Work(command, layout, logs, max_restarts)
+    launcher.launch(work, Listener(on_event=say, on_chief_output=say))
     say("Every role has finished.")

@@ -12,6 +12,7 @@ from estrata import storage
 from estrata.engines import Engine
 from estrata.engines.layout import Layout
 from estrata.engines.supervisor import RoleFailedError
+from estrata.engines.work import Listener, Work
 from estrata.errors import EstrataError, JobError, disk_full
 from estrata.formatting import short_path
 from estrata.lifecycle.coordination.ledger import Ledger
@@ -130,15 +131,8 @@ def run_job(
 
         try:
             with show_progress(folder.ledger):
-                engine.launch(
-                    command,
-                    layout,
-                    logs,
-                    on_start=prepare,
-                    on_tick=on_tick,
-                    on_event=say,
-                    shared_folder=folder.path,
-                )
+                work = Work(command, layout, logs, shared_folder=folder.path)
+                engine.launch(work, Listener(on_start=prepare, on_tick=on_tick, on_event=say))
         except RoleFailedError as failure:
             # On a full disk, TensorFlow can fail in ways that do not name the cause.
             if not is_remote and shutil.disk_usage(folder.path).free < 1 << 16:

@@ -5,7 +5,7 @@ import pytest
 
 from estrata import ClusterError, Role, normalise_tf_config
 from estrata.engines.layout import Layout
-from estrata.engines.machine import divide_machine
+from estrata.engines.local import divide_machine
 from estrata.lifecycle.cluster import read_cluster
 
 
