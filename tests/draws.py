@@ -9,6 +9,7 @@ from estrata.data.arrow_files import read_parquet
 from estrata.data.reserved import ROW_ID, STRATUM
 from estrata.evaluation import metrics
 from estrata.evaluation.estimates import SampleDesign
+from estrata.evaluation.jackknife import ONE_BUCKET
 from estrata.sampling.allocation import allocate
 from estrata.sampling.loss_strata import LossStrata
 from estrata.sampling.randomness import priorities
@@ -49,7 +50,7 @@ def values(outcomes, weights):
     found, totals = {}, {}
     for name, metric in metrics.metrics_of(outcomes.task).items():
         if metric.totals_key not in totals:
-            totals[metric.totals_key] = metric.totals(outcomes, weights)
+            totals[metric.totals_key] = metric.totals(outcomes, weights, ONE_BUCKET)
         if not np.isnan(value := metric.value(totals[metric.totals_key])):
             found[name] = value
     if "rmse" in found:

@@ -10,6 +10,7 @@ from estrata.columns.kinds import Category, Number
 from estrata.columns.statistics import Statistics
 from estrata.data.reserved import STRATUM, UNIT, WEIGHT
 from estrata.evaluation import metrics, totals
+from estrata.evaluation.jackknife import ONE_BUCKET
 from estrata.sampling.loss_strata import LossStrata
 from tests.draws import draw
 from trainer.data.manifest import Manifest
@@ -118,7 +119,7 @@ def coverage(source, sets, rows=5000, sample=1000, truth_rows=2_000_000):
         manifest.table.row_weights(many),
     )
     truth = {
-        name: metric.value(metric.totals(outcomes, weights))
+        name: metric.value(metric.totals(outcomes, weights, ONE_BUCKET))
         for name, metric in metrics.metrics_of(outcomes.task).items()
     }
     hits = []

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -36,7 +36,6 @@ class Classification(Task):
     kind = "classification"
     baseline_name = "majority"
     loss_metric = "log_loss"
-    plots: ClassVar[tuple[str, ...]] = ("confidence", "confusion")
 
     def __post_init__(self) -> None:
         if len(self.labels) != 1:
@@ -53,28 +52,24 @@ class Classification(Task):
     def truth(self, rows: Rows) -> Floats:
         return class_ids(rows, self.name, self.classes)
 
-    @property
-    def _valid_label(self) -> str:
-        return f"one of the classes {first_few(list(map(repr, self.classes)))}"
-
-    def decide(self, probabilities: Floats) -> NDArray[np.int64]:
-        """The index of each row's predicted class."""
-        return probabilities.argmax(1)
+    def _checked_classes(self, rows: Rows) -> Floats:
+        listed = first_few(list(map(repr, self.classes)))
+        return self._checked_truth(rows, f"one of the classes {listed}")
 
     def scored(self, truth: Floats, scores: Floats) -> Outcomes:
-        return Outcomes(truth, scores, self, self.decide(scores))
+        return Outcomes(truth, scores, self, scores.argmax(1))
 
     def outcomes(self, rows: Rows, outputs: Outputs) -> Outcomes:
-        return self.scored(self._checked_truth(rows), self._scores(rows, outputs))
+        return self.scored(self._checked_classes(rows), self._scores(rows, outputs))
 
-    def subsets(self, outcomes: Outcomes) -> Iterator[Subset]:
+    def subsets(self, outcomes: Outcomes, prefix: str) -> Iterator[Subset]:
         """Recall is the accuracy on a class's rows. Precision is that on rows predicted as it."""
         actual, predicted = true_classes(outcomes), predicted_classes(outcomes)
         for index, name in enumerate(self.classes):
-            path = ("classes", name, "metrics")
+            path = ("classes", prefix + name, "metrics")
             members, selected = np.flatnonzero(actual == index), np.flatnonzero(predicted == index)
-            yield Subset(path, outcomes, members, {"recall": "accuracy"}, reports_size=True)
-            yield Subset(path, outcomes, selected, {"precision": "accuracy"})
+            yield Subset(path, outcomes, {"recall": "accuracy"}, members, reports_size=True)
+            yield Subset(path, outcomes, {"precision": "accuracy"}, selected)
 
     def __str__(self) -> str:
         return f"{super().__str__()} with {len(self.classes):,} classes"
@@ -100,8 +95,6 @@ class Binary(Classification):
     threshold: float | None = None
     class_output: str | None = None
 
-    plots = ("precision_recall", "roc", "calibration", "confusion")
-
     def __post_init__(self) -> None:
         super().__post_init__()
         if len(self.classes) != 2:
@@ -115,14 +108,15 @@ class Binary(Classification):
     def positive_index(self) -> int:
         return 1 if self.positive is None else self.classes.index(self.positive)
 
-    def decide(self, probabilities: Floats) -> NDArray[np.int64]:
+    def scored(self, truth: Floats, scores: Floats) -> Outcomes:
         if self.threshold is None:
-            return (probabilities[:, 1] > probabilities[:, 0]).astype(np.int64)
+            return Outcomes(truth, scores, self, (scores[:, 1] > scores[:, 0]).astype(np.int64))
         index = self.positive_index
-        return np.where(probabilities[:, index] >= np.float32(self.threshold), index, 1 - index)
+        decided = np.where(scores[:, index] >= np.float32(self.threshold), index, 1 - index)
+        return Outcomes(truth, scores, self, decided)
 
     def outcomes(self, rows: Rows, outputs: Outputs) -> Outcomes:
-        truth, scores = self._checked_truth(rows), self._scores(rows, outputs, 1)
+        truth, scores = self._checked_classes(rows), self._scores(rows, outputs, 1)
         if scores.shape[1] == 1:
             scores = np.where(np.arange(2) == self.positive_index, scores, 1 - scores)
         if self.class_output is None:
@@ -148,10 +142,8 @@ def true_classes(outcomes: Outcomes) -> NDArray[np.int64]:
 
 
 def predicted_classes(outcomes: Outcomes) -> NDArray[np.int64]:
-    if outcomes.decided is not None:
-        return outcomes.decided
-    assert isinstance(outcomes.task, Classification)
-    return outcomes.task.decide(outcomes.predicted)
+    assert outcomes.decided is not None
+    return outcomes.decided
 
 
 def is_correct(outcomes: Outcomes) -> Floats:

@@ -2,16 +2,17 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from estrata.evaluation import metrics, stratified
+from estrata.evaluation import stratified
 from estrata.evaluation.intervals import Bounds, Noise, log_interval, new_data_interval, wilson
 from estrata.evaluation.jackknife import segment_sum
-from estrata.evaluation.metric_types import Linearised, Mask, Metric, linearised
+from estrata.evaluation.metric_types import Mask, Metric
+from estrata.evaluation.metrics import METRICS, Linearised, linearise_all
 from estrata.evaluation.task import Outcomes
 from estrata.types import Floats
 
@@ -37,21 +38,13 @@ class Estimate(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class SampleDesign:
-    """How a sample's rows were drawn, which decides the intervals of its metrics.
-
-    Attributes:
-        strata: Each row's stratum.
-        weights: The size of each row's stratum, over the number of rows drawn from it.
-        row_weights: The data's own weights.
-        units: Rows that share a unit are not independent.
-        part_weights: If the sample was drawn from a random part of the rows, how many rows each
-            row of that part stands for.
-    """
+    """How a sample's rows were drawn, which decides the intervals of its metrics."""
 
     strata: NDArray[Any]
-    weights: Floats
-    row_weights: Floats | float = 1.0
-    units: NDArray[Any] | None = None
+    weights: Floats  # The size of each row's stratum, over the number of rows drawn from it.
+    row_weights: Floats | float = 1.0  # The data's own weights.
+    units: NDArray[Any] | None = None  # Rows that share a unit are not independent.
+    # If the sample was drawn from a random part of the rows, how many each of those stands for.
     part_weights: Floats | float = 1.0
 
     @functools.cached_property
@@ -114,10 +107,10 @@ class SampleDesign:
         return scattered
 
     def _sampling_bounds(
-        self, linear: Linearised, influence: Floats, pools: list[Mask]
+        self, metric: Metric, value: float, influence: Floats, pools: list[Mask]
     ) -> list[Bounds]:
         """Intervals for the metric on the whole evaluation set, one for each of the `margins`."""
-        metric, value, weights = linear.metric, linear.value, self.weights[np.any(pools, 0)]
+        weights = self.weights[np.any(pools, 0)]
         if not (weights > 1).any():
             return [(value, value)] * 2
         unseen = stratified.unseen_per_row(weights) / weights.sum()
@@ -133,31 +126,29 @@ class SampleDesign:
         bounds = [log_interval(metric, value, m, m) for m in self.margins(influence, pools)]
         return [(min(low, value), max(high, least_high)) for low, high in bounds]
 
-    def estimate(self, linear: Linearised, rows: Any = _ALL) -> Estimate:
-        """The estimate of a metric that was computed on the subset `rows`."""
-        influence = self._scatter(linear.influence, rows) * self.row_weights
+    def _estimate(self, metric: Metric, linear: Linearised, rows: Any) -> Estimate:
+        value, influence = linear.value, self._scatter(linear.influence, rows) * self.row_weights
         pools = [self._scatter(pool, rows) for pool in linear.pools]
-        value, (plain, (low, high)) = linear.value, self._sampling_bounds(linear, influence, pools)
+        plain, (low, high) = self._sampling_bounds(metric, value, influence, pools)
         counted = self.weights[rows][self.full_weights[rows] > 0].sum() * linear.support
-        set_bounds = new_data_interval(linear.metric, value, self.noise(influence, rows), counted)
+        set_bounds = new_data_interval(metric, value, self.noise(influence, rows), counted)
         # The two errors are independent, so their margins add as squares (Zou and Donner, 2008).
         # The set's margin already allows for rare rows, so the sample's plain margin is enough.
         below, above = np.hypot(np.subtract(plain, value), np.subtract(set_bounds, value))
-        floor, ceiling = _RANGES[linear.metric.scale]
+        floor, ceiling = _RANGES[metric.scale]
         least, most = max(value - below, floor), min(value + above, ceiling)
         return Estimate(value, low, high, float(min(least, low)), float(max(most, high)))
 
-    def figure(self, metric: Metric, outcomes: Outcomes, rows: Any) -> Estimate | None:
-        linear = linearised(metric, outcomes, self.full_weights[rows])
-        return self.estimate(linear, rows) if linear else None
-
-    def estimate_all(self, outcomes: Outcomes) -> dict[str, Estimate]:
-        by_name = metrics.linearise_all(outcomes, self.full_weights)
-        return {name: self.estimate(each) for name, each in by_name.items()}
+    def estimate_all(
+        self, outcomes: Outcomes, names: Iterable[str] = (), rows: Any = _ALL
+    ) -> dict[str, Estimate]:
+        """The named metrics, or else all the task's. `outcomes` are those of the subset `rows`."""
+        by_name = linearise_all(outcomes, self.full_weights[rows], names)
+        return {name: self._estimate(METRICS[name], each, rows) for name, each in by_name.items()}
 
     def difference(self, first: Outcomes, second: Outcomes) -> dict[str, Estimate]:
         """The second model's metrics minus the first's. Pairing rows cancels most of the noise."""
-        before, after = (metrics.linearise_all(each, self.full_weights) for each in (first, second))
+        before, after = (linearise_all(each, self.full_weights) for each in (first, second))
         differences = {}
         for name, old in before.items():
             if (new := after.get(name)) is None:
@@ -166,7 +157,7 @@ class SampleDesign:
             influence = influence * self.row_weights
             pools = [one | other for one, other in zip(old.pools, new.pools, strict=True)]
             margin = max(self.margins(influence, pools)[1], _ROUNDING * abs(old.value))
-            wider = float(min(np.hypot(margin, self.noise(influence).margin), _NO_BOUND))
+            wider = float(min(np.hypot(margin, self.noise(influence).margin()), _NO_BOUND))
             if not (old.support and new.support):  # Such as precision with no predicted positive.
                 wider = max(wider, 1.0)
             differences[name] = Estimate(

@@ -43,21 +43,13 @@ class Noise(NamedTuple):
         count = len(values_without)
         return cls.from_influences((values_without.mean() - values_without) * (count - 1) / count)
 
-    @property
-    def quantile(self) -> float:
-        return float(scipy.special.stdtrit(self.freedom, 0.975))
+    def margin(self, skew: float = 0.0) -> float:
+        """Half a 95% interval, on the side towards which the noise has this `skew`.
 
-    @property
-    def margin(self) -> float:
-        return self.quantile * self.error
-
-    def skewed_margin(self, skew: float) -> float:
-        """The margin on the side of a positive skew.
-
-        It is wider because a set that lacks the rare large values also understates their spread
-        (Hall, "The Bootstrap and Edgeworth Expansion", 1992).
+        A positive skew widens it, because a set that lacks the rare large values also understates
+        their spread (Hall, "The Bootstrap and Edgeworth Expansion", 1992).
         """
-        quantile = self.quantile
+        quantile = float(scipy.special.stdtrit(self.freedom, 0.975))
         return (quantile + max(skew, 0) * (2 * quantile**2 + 1) / 6) * self.error
 
 
@@ -90,10 +82,10 @@ def new_data_interval(metric: Metric, value: float, noise: Noise, rows: float) -
         if (spread := value * (1 - value)) > 1e-12:
             # Wilson's interval already allows for a binomial's skew, so subtract that.
             skew = noise.skew - (1 - 2 * value) * min(noise.error, 1) / spread
-            down, up = noise.skewed_margin(-skew), noise.skewed_margin(skew)
+            down, up = noise.margin(-skew), noise.margin(skew)
             return wilson(value, down**2 / spread)[0], wilson(value, up**2 / spread)[1]
         return wilson(value, 3.84 / rows if rows else np.inf)
     skew = noise.skew if metric.scale == "positive" else -noise.skew
-    low, high = log_interval(metric, value, noise.margin, noise.skewed_margin(skew))
+    low, high = log_interval(metric, value, noise.margin(), noise.margin(skew))
     # By the rule of three (Jovanovic and Levy, 1997), a perfect score may hide three errors.
     return low, max(high, value + 3 * metric.min_error_loss / rows)

@@ -28,10 +28,6 @@ class Buckets(NamedTuple):
     def from_units(cls, units: NDArray[np.integer]) -> "Buckets":
         return cls((priorities(units, _SEED) % np.uint64(BUCKETS)).astype(np.intp), BUCKETS)
 
-    @classmethod
-    def one(cls, rows: int) -> "Buckets":
-        return cls(np.zeros(rows, np.intp), 1)
-
     def take(self, rows: NDArray[np.intp] | slice) -> "Buckets":
         return self._replace(codes=self.codes[rows])
 
@@ -49,6 +45,13 @@ class Buckets(NamedTuple):
         return segment_sum(cells, values, count * self.number).reshape(count, self.number)
 
 
+ONE_BUCKET = Buckets(np.zeros(1, np.intp), 1)  # Its one code broadcasts to any number of rows.
+
+
+def all_together(sums: Floats) -> Floats:
+    return sums.sum(-1, keepdims=True)
+
+
 def leave_one_out(sums: Floats) -> Floats:
     """For each bucket along the last axis, the sum of all the other buckets."""
-    return sums.sum(-1, keepdims=True) - sums
+    return all_together(sums) - sums

@@ -9,7 +9,7 @@ totals are kept by bucket, and leaving out each bucket in turn gives a jackknife
 import abc
 import dataclasses
 from collections.abc import Callable, Hashable
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,7 +20,7 @@ from estrata.evaluation.classification import (
     predicted_classes,
     true_classes,
 )
-from estrata.evaluation.jackknife import Buckets, leave_one_out
+from estrata.evaluation.jackknife import Buckets, all_together, leave_one_out
 from estrata.evaluation.ranks import ScoreHistogram, reverse_cumsum
 from estrata.evaluation.task import Outcomes, Task
 from estrata.sums import Moments
@@ -37,21 +37,15 @@ def _safe_divide(numerator: Any, denominator: Any, otherwise: float = 0.0) -> Fl
 
 @dataclasses.dataclass(frozen=True)
 class Metric(abc.ABC):
-    """The base class of the metrics.
+    """The base class of the metrics."""
 
-    Attributes:
-        task: The kind of task that it applies to.
-        scale: Its range, which decides the shape of its interval.
-        min_error_loss: The least that one misclassified row adds to a loss's total.
-        goal: By default a "positive" metric is better when lower, and any other when higher.
-        needs: A further condition on the task.
-    """
-
-    task: type[Task]
-    scale: Literal["positive", "proportion", "below_one"]
-    min_error_loss: float = dataclasses.field(default=0.0, kw_only=True)
-    goal: Literal["lower", "neither"] | None = dataclasses.field(default=None, kw_only=True)
-    needs: Callable[[Any], object] = dataclasses.field(default=lambda task: True, kw_only=True)
+    task: type[Task]  # The kind of task that it applies to.
+    scale: Literal["positive", "proportion", "below_one"]  # Its range shapes its interval.
+    _: dataclasses.KW_ONLY
+    min_error_loss: float = 0.0  # The least that one misclassified row adds to a loss's total.
+    # By default a "positive" metric is better when lower, and any other when higher.
+    goal: Literal["lower", "neither"] | None = None
+    needs: Callable[[Any], object] = lambda task: True  # A further condition on the task.
 
     @property
     def lower_is_better(self) -> bool:
@@ -62,15 +56,9 @@ class Metric(abc.ABC):
         """Metrics with equal keys share their totals."""
         return self
 
-    def applies_to(self, task: Task) -> bool:
-        return isinstance(task, self.task) and bool(self.needs(task))
-
-    def totals(self, outcomes: Outcomes, weights: Floats, buckets: Buckets | None = None) -> Any:
-        """The rows' totals. Those of two sets of rows can be added with `+`."""
-        return self._totals(outcomes, weights, buckets or Buckets.one(len(weights)))
-
     @abc.abstractmethod
-    def _totals(self, outcomes: Outcomes, weights: Floats, buckets: Buckets) -> Any: ...
+    def totals(self, outcomes: Outcomes, weights: Floats, buckets: Buckets) -> Any:
+        """The rows' totals. Those of two sets of rows can be added with `+`."""
 
     @abc.abstractmethod
     def value(self, totals: Any) -> float:
@@ -83,9 +71,9 @@ class Metric(abc.ABC):
     @abc.abstractmethod
     def influence(self, outcomes: Outcomes, totals: Any) -> Floats: ...
 
-    def support(self, totals: Any) -> float | None:
-        """The weight of the rows that the metric counts, or None if it counts them all."""
-        return None
+    def support(self, totals: Any, weight: float) -> float:
+        """The share of the rows' whole `weight` that the metric counts."""
+        return 1.0
 
     def pools(self, outcomes: Outcomes) -> list[Mask]:
         """The sets of rows that affect the metric in different ways, such as the two classes."""
@@ -105,11 +93,10 @@ class MomentMetric(Metric):
 
     def _terms(self, outcomes: Outcomes) -> Floats:
         """The terms as [terms, labels, rows]."""
-        return np.stack(
-            [term.reshape(len(term), -1).T for term in self.terms(outcomes)], dtype=float
-        )
+        terms = [term.reshape(len(term), -1).T for term in self.terms(outcomes)]
+        return np.stack(terms, dtype=float)
 
-    def _totals(self, outcomes: Outcomes, weights: Floats, buckets: Buckets) -> Moments:
+    def totals(self, outcomes: Outcomes, weights: Floats, buckets: Buckets) -> Moments:
         gaps, weight = self._terms(outcomes), buckets.sums(weights)
         # Subtracting one row's terms gives a constant a variance of exactly zero.
         origin = gaps[..., [weights.argmax()]]
@@ -122,14 +109,12 @@ class MomentMetric(Metric):
 
     @staticmethod
     def _pooled(totals: Moments, pool: Callable[[Floats], Floats]) -> Moments:
+        """The moments of the buckets that `pool` adds together."""
         origin = totals.mean[..., [totals.weight.argmax()]]
         gaps, weight = totals.mean - origin, pool(totals.weight)
         mean = _safe_divide(pool(gaps * totals.weight), weight, np.nan)
         squares = _safe_divide(pool((totals.variance + gaps**2) * totals.weight), weight, np.nan)
         return Moments(weight, origin + mean, squares - mean**2)
-
-    def _whole(self, totals: Moments) -> Moments:
-        return self._pooled(totals, lambda sums: sums.sum(-1, keepdims=True))
 
     def _values(self, moments: Moments) -> Floats:
         with np.errstate(divide="ignore", invalid="ignore"):
@@ -137,14 +122,14 @@ class MomentMetric(Metric):
         return np.where(np.isfinite(values), values, np.nan)
 
     def value(self, totals: Moments) -> float:
-        return float(self._values(self._whole(totals))[0])
+        return float(self._values(self._pooled(totals, all_together))[0])
 
     def values_without(self, totals: Moments) -> Floats:
         return self._values(self._pooled(totals, leave_one_out))
 
     def influence(self, outcomes: Outcomes, totals: Moments) -> Floats:
         """The formula's derivative for each row, by a complex step (Squire and Trapp, 1998)."""
-        whole, step = self._whole(totals), 1e-100
+        whole, step = self._pooled(totals, all_together), 1e-100
         gaps = self._terms(outcomes) - whole.mean
         mean = whole.mean + 1j * step * gaps
         variance = whole.variance + 1j * step * (gaps**2 - whole.variance)
@@ -158,7 +143,7 @@ class Ratio(Metric):
     terms: Callable[[Outcomes], tuple[Any, Any]]
     if_empty: float = np.nan
 
-    def _totals(self, outcomes: Outcomes, weights: Floats, buckets: Buckets) -> Floats:
+    def totals(self, outcomes: Outcomes, weights: Floats, buckets: Buckets) -> Floats:
         return np.stack([buckets.sums(weights * term) for term in self.terms(outcomes)])
 
     def value(self, totals: Floats) -> float:
@@ -173,8 +158,8 @@ class Ratio(Metric):
         numerator, denominator = self.terms(outcomes)
         return _safe_divide(numerator - self.value(totals) * denominator, totals[1].sum())
 
-    def support(self, totals: Floats) -> float:
-        return float(totals[1].sum())
+    def support(self, totals: Floats, weight: float) -> float:
+        return float(totals[1].sum() / weight)
 
     def pools(self, outcomes: Outcomes) -> list[Mask]:
         return [np.broadcast_to(self.terms(outcomes)[1], len(outcomes.truth)) > 0]
@@ -183,7 +168,7 @@ class Ratio(Metric):
 class MacroF1(Metric):
     """The mean F1 of the classes that occur or are predicted."""
 
-    def _totals(self, outcomes: Outcomes, weights: Floats, buckets: Buckets) -> Floats:
+    def totals(self, outcomes: Outcomes, weights: Floats, buckets: Buckets) -> Floats:
         """[2, classes, buckets]: true positives, and the mean of actual and predicted rows."""
         true, predicted = true_classes(outcomes), predicted_classes(outcomes)
         count = len(outcomes.task.score_names)
@@ -214,34 +199,31 @@ class RankMetric(Metric):
     def totals_key(self) -> Hashable:
         return RankMetric
 
-    def _totals(self, outcomes: Outcomes, weights: Floats, buckets: Buckets) -> ScoreHistogram:
-        positives = weights * is_positive(outcomes)
-        return ScoreHistogram.from_scores(
-            positive_probabilities(outcomes), weights - positives, positives, buckets
-        )
+    def totals(self, outcomes: Outcomes, weights: Floats, buckets: Buckets) -> ScoreHistogram:
+        by_class = weights * np.stack([~is_positive(outcomes), is_positive(outcomes)])
+        return ScoreHistogram.from_scores(positive_probabilities(outcomes), by_class, buckets)
 
     @abc.abstractmethod
     def _area(self, negatives: Floats, positives: Floats) -> Floats:
         """The metric, from the two classes' weights by ascending score along the first axis."""
 
     @abc.abstractmethod
-    def _influence_by_score(self, totals: ScoreHistogram) -> tuple[Floats, Floats]:
+    def _influence_by_score(self, negatives: Floats, positives: Floats) -> tuple[Floats, Floats]:
         """The influence of a negative row, and of a positive row, at each score."""
 
     def value(self, totals: ScoreHistogram) -> float:
-        return float(self._area(totals.negatives, totals.positives))
+        return float(self._area(*totals.weights))
 
     def values_without(self, totals: ScoreHistogram) -> Floats:
-        negatives, positives = leave_one_out(totals.bands.weights)
-        return self._area(negatives, positives)
+        return self._area(*leave_one_out(totals.bands.weights))
 
     def influence(self, outcomes: Outcomes, totals: ScoreHistogram) -> Floats:
         places = np.searchsorted(totals.scores, positive_probabilities(outcomes))
-        of_negative, of_positive = self._influence_by_score(totals)
+        of_negative, of_positive = self._influence_by_score(*totals.weights)
         return np.where(is_positive(outcomes), of_positive[places], of_negative[places])
 
-    def support(self, totals: ScoreHistogram) -> float:
-        return float(min(totals.negatives.sum(), totals.positives.sum()))
+    def support(self, totals: ScoreHistogram, weight: float) -> float:
+        return float(totals.weights.sum(1).min() / weight)
 
     def pools(self, outcomes: Outcomes) -> list[Mask]:
         return [is_positive(outcomes), ~is_positive(outcomes)]
@@ -255,14 +237,13 @@ class AreaUnderRoc(RankMetric):
         return _safe_divide(np.cumsum(weights, 0) - weights / 2, weights.sum(0), np.nan)
 
     def _area(self, negatives: Floats, positives: Floats) -> Floats:
-        return _safe_divide(
-            (positives * self._share_below(negatives)).sum(0), positives.sum(0), np.nan
-        )
+        outscored = positives * self._share_below(negatives)
+        return _safe_divide(outscored.sum(0), positives.sum(0), np.nan)
 
-    def _influence_by_score(self, totals: ScoreHistogram) -> tuple[Floats, Floats]:
-        value = self.value(totals)
-        of_negative = (1 - self._share_below(totals.positives) - value) / totals.negatives.sum()
-        return of_negative, (self._share_below(totals.negatives) - value) / totals.positives.sum()
+    def _influence_by_score(self, negatives: Floats, positives: Floats) -> tuple[Floats, Floats]:
+        value = self._area(negatives, positives)
+        of_negative = (1 - self._share_below(positives) - value) / negatives.sum()
+        return of_negative, (self._share_below(negatives) - value) / positives.sum()
 
 
 class AveragePrecision(RankMetric):
@@ -272,36 +253,10 @@ class AveragePrecision(RankMetric):
         precisions = _safe_divide(reverse_cumsum(positives), reverse_cumsum(positives + negatives))
         return _safe_divide((positives * precisions).sum(0), positives.sum(0), np.nan)
 
-    def _influence_by_score(self, totals: ScoreHistogram) -> tuple[Floats, Floats]:
-        positives, selected = totals.positives, reverse_cumsum(totals.positives + totals.negatives)
+    def _influence_by_score(self, negatives: Floats, positives: Floats) -> tuple[Floats, Floats]:
+        value, selected = self._area(negatives, positives), reverse_cumsum(positives + negatives)
         precisions = _safe_divide(reverse_cumsum(positives), selected)
         effect = _safe_divide(positives, selected)
         # A row also moves the precision of every positive at or below its score.
-        of_positive = precisions - self.value(totals) + np.cumsum(effect * (1 - precisions))
+        of_positive = precisions - value + np.cumsum(effect * (1 - precisions))
         return -np.cumsum(effect * precisions) / positives.sum(), of_positive / positives.sum()
-
-
-class Linearised(NamedTuple):
-    """A metric's value and each row's influence. `support` is the share of weight it counts."""
-
-    metric: Metric
-    value: float
-    influence: Floats
-    pools: list[Mask]
-    support: float
-
-
-def share_supporting(metric: Metric, totals: Any, weight: float) -> float:
-    support = metric.support(totals)
-    return 1.0 if support is None else support / weight
-
-
-def linearised(metric: Metric, outcomes: Outcomes, weights: Floats) -> Linearised | None:
-    if not weights.any():
-        return None
-    totals = metric.totals(outcomes, weights)
-    if np.isnan(value := metric.value(totals)):
-        return None
-    influence, pools = metric.influence(outcomes, totals), metric.pools(outcomes)
-    support = share_supporting(metric, totals, weights.sum())
-    return Linearised(metric, value, influence, pools, support)

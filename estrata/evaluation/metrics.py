@@ -1,5 +1,8 @@
 """The one table of metrics. An entry here reaches every result, report and comparison."""
 
+from collections.abc import Iterable
+from typing import NamedTuple
+
 import numpy as np
 
 from estrata.evaluation.classification import (
@@ -10,16 +13,15 @@ from estrata.evaluation.classification import (
     is_predicted_positive,
     log_losses,
 )
+from estrata.evaluation.jackknife import ONE_BUCKET
 from estrata.evaluation.metric_types import (
     AreaUnderRoc,
     AveragePrecision,
-    Linearised,
     MacroF1,
     Mask,
     Metric,
     MomentMetric,
     Ratio,
-    linearised,
 )
 from estrata.evaluation.regression import (
     Poisson,
@@ -118,10 +120,30 @@ METRICS: dict[str, Metric] = {
 
 
 def metrics_of(task: Task) -> dict[str, Metric]:
-    return {name: metric for name, metric in METRICS.items() if metric.applies_to(task)}
+    return {name: m for name, m in METRICS.items() if isinstance(task, m.task) and m.needs(task)}
 
 
-def linearise_all(outcomes: Outcomes, weights: Floats) -> dict[str, Linearised]:
-    """Each of the task's metrics that is defined for these rows."""
-    by_name = {n: linearised(m, outcomes, weights) for n, m in metrics_of(outcomes.task).items()}
-    return {name: each for name, each in by_name.items() if each}
+class Linearised(NamedTuple):
+    """A metric's value and each row's influence. `support` is the share of weight it counts."""
+
+    value: float
+    influence: Floats
+    pools: list[Mask]
+    support: float
+
+
+def linearise_all(
+    outcomes: Outcomes, weights: Floats, names: Iterable[str] = ()
+) -> dict[str, Linearised]:
+    """Each of the named metrics, or else of the task's, that is defined for these rows."""
+    if not weights.any():
+        return {}
+    by_name = {}
+    for name in names or metrics_of(outcomes.task):
+        metric = METRICS[name]
+        totals = metric.totals(outcomes, weights, ONE_BUCKET)
+        if not np.isnan(value := metric.value(totals)):
+            influence, pools = metric.influence(outcomes, totals), metric.pools(outcomes)
+            support = metric.support(totals, weights.sum())
+            by_name[name] = Linearised(value, influence, pools, support)
+    return by_name

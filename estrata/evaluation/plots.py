@@ -13,13 +13,16 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from estrata.evaluation.classification import (
+    Binary,
+    Classification,
     is_correct,
     is_positive,
-    is_predicted_positive,
     positive_probabilities,
     predicted_classes,
     true_classes,
 )
+from estrata.evaluation.jackknife import ONE_BUCKET
+from estrata.evaluation.metrics import METRICS, linearise_all
 from estrata.evaluation.task import Outcomes
 from estrata.types import Floats
 
@@ -58,9 +61,8 @@ class Plots(list[Plot]):
             yield axes
             image = io.BytesIO()
             figure.savefig(image, format="svg", metadata={"Date": None, "Creator": None})
-        self.append(
-            Plot(title, "data:image/svg+xml;base64," + base64.b64encode(image.getvalue()).decode())
-        )
+        encoded = base64.b64encode(image.getvalue()).decode()
+        self.append(Plot(title, f"data:image/svg+xml;base64,{encoded}"))
 
 
 def shorten(text: str, most: int = 18) -> str:
@@ -81,14 +83,14 @@ class LearningCurves(NamedTuple):
 def learning_curves(plots: Plots, curves: LearningCurves) -> None:
     training, validation, evaluation, kept, loss = curves
     with plots.add("Learning curves", "step", loss) as axes:
-        axes.plot(list(training), list(training.values()), color=GREY, label="training")
+
+        def draw(curve: Mapping[int, float], style: str, color: str, label: str) -> None:
+            axes.plot(list(curve), list(curve.values()), style, color=color, label=label)
+
+        draw(training, "-", GREY, "training")
         if validation:
-            axes.plot(
-                *zip(*validation.items(), strict=True), ".-", color=ORANGE, label="validation"
-            )
-        axes.plot(
-            list(evaluation), list(evaluation.values()), ".-", color=BLUE, label="evaluation sample"
-        )
+            draw(validation, ".-", ORANGE, "validation")
+        draw(evaluation, ".-", BLUE, "evaluation sample")
         values = [*training.values(), *validation.values(), *evaluation.values()]
         # Large early losses may be cut off, but every curve's last point stays visible.
         endings = [curve[max(curve)] for curve in (training, validation, evaluation) if curve]
@@ -149,79 +151,40 @@ def _residuals(plots: Plots, outcomes: Outcomes, weights: Floats) -> None:
         truth, predicted = outcomes.truth[:, place], outcomes.predicted[:, place]
         low, high = _weighted_quantiles(truth - predicted, weights, [0.002, 0.998])
         counts, edges = np.histogram(truth - predicted, 50, (low, high), weights=weights)
-        with plots.add(
-            f"Residuals of {label}", "observed minus predicted", "evaluation rows"
-        ) as axes:
+        title = f"Residuals of {label}"
+        with plots.add(title, "observed minus predicted", "evaluation rows") as axes:
             axes.stairs(counts, edges, fill=True, color=BLUE)
             axes.axvline(0, color=GREY, linestyle="--")
         _calibration(plots, f"Calibration of {label}", predicted, truth, weights, "mean")
 
 
-def _positive_name(outcomes: Outcomes) -> str:
-    return shorten(outcomes.task.decision_rule()["positive"], 60)
-
-
-def _binary_calibration(plots: Plots, outcomes: Outcomes, weights: Floats) -> None:
-    title = f"Calibration for {_positive_name(outcomes)}"
-    observed = is_positive(outcomes).astype(float)
-    _calibration(plots, title, positive_probabilities(outcomes), observed, weights, "share")
-
-
-def _confidence(plots: Plots, outcomes: Outcomes, weights: Floats) -> None:
-    confidence = outcomes.predicted.max(1)
-    _calibration(plots, "Calibration", confidence, is_correct(outcomes), weights, "accuracy")
-
-
-def _counts_by_threshold(outcomes: Outcomes, weights: Floats) -> tuple[Floats, Floats]:
-    """The weights of the false and the true positives at each threshold, from high to low."""
-    positive = is_positive(outcomes)
-    places = np.unique(-positive_probabilities(outcomes), return_inverse=True)[1]
-    false_positives, true_positives = (
-        np.bincount(places, weights * is_class) for is_class in (~positive, positive)
-    )
-    return np.cumsum(false_positives, dtype=float), np.cumsum(true_positives, dtype=float)
-
-
-def _counts_at_threshold(outcomes: Outcomes, weights: Floats) -> tuple[float, float]:
-    """The weights of the false and the true positives at the model's own threshold."""
-    selected = weights * is_predicted_positive(outcomes)
-    positive = is_positive(outcomes)
-    return float(selected @ ~positive), float(selected @ positive)
-
-
-def _mark_threshold(axes: Axes, outcomes: Outcomes, x: float, y: float) -> None:
-    threshold = outcomes.task.decision_rule()["threshold"]
-    axes.plot(x, y, "o", color=ORANGE, label=f"threshold {threshold:.3g}")
-
-
-def _roc(plots: Plots, outcomes: Outcomes, weights: Floats) -> None:
-    false_positives, true_positives = _counts_by_threshold(outcomes, weights)
-    own_false, own_true = _counts_at_threshold(outcomes, weights)
-    title = f"ROC curve for {_positive_name(outcomes)}"
-    if false_positives[-1] and true_positives[-1]:
-        with plots.add(title, "false positive rate", "true positive rate") as axes:
-            axes.plot([0, 1], [0, 1], "--", color=GREY)
-            negatives, positives = false_positives[-1], true_positives[-1]
-            axes.plot(
-                [0, *false_positives / negatives], [0, *true_positives / positives], color=BLUE
-            )
-            _mark_threshold(axes, outcomes, own_false / negatives, own_true / positives)
-            axes.legend(loc="lower right")
-
-
-def _precision_recall(plots: Plots, outcomes: Outcomes, weights: Floats) -> None:
-    false_positives, true_positives = _counts_by_threshold(outcomes, weights)
-    own_false, own_true = _counts_at_threshold(outcomes, weights)
-    title = f"Precision and recall for {_positive_name(outcomes)}"
-    if positives := true_positives[-1]:
-        with plots.add(title, "recall", "precision") as axes:
-            precision = true_positives / (false_positives + true_positives)
-            axes.axhline(precision[-1], color=GREY, linestyle="--", label="by chance")
-            axes.step([0, *true_positives / positives], [precision[0], *precision], color=BLUE)
-            if selected := own_false + own_true:
-                _mark_threshold(axes, outcomes, own_true / positives, own_true / selected)
+def _binary_curves(plots: Plots, outcomes: Outcomes, weights: Floats) -> None:
+    """Precision and recall, ROC and calibration. The first two mark the model's own threshold."""
+    rule, metrics = outcomes.task.decision_rule(), linearise_all(outcomes, weights)
+    name, marked = shorten(rule["positive"], 60), f"threshold {rule['threshold']:.3g}"
+    histogram = METRICS["auc"].totals(outcomes, weights, ONE_BUCKET)
+    # Their weights at each threshold, from high to low.
+    false_positives, true_positives = np.cumsum(histogram.weights[:, ::-1], 1)
+    negatives, positives = false_positives[-1], true_positives[-1]
+    if positives:
+        recall, recalls = metrics["recall"].value, [0, *true_positives / positives]
+        with plots.add(f"Precision and recall for {name}", "recall", "precision") as axes:
+            precisions = true_positives / (false_positives + true_positives)
+            axes.axhline(precisions[-1], color=GREY, linestyle="--", label="by chance")
+            axes.step(recalls, [precisions[0], *precisions], color=BLUE)
+            if metrics["precision"].support:
+                axes.plot(recall, metrics["precision"].value, "o", color=ORANGE, label=marked)
             axes.set_ylim(0, 1.03)
             axes.legend()
+    if positives and negatives:
+        title = f"ROC curve for {name}"
+        with plots.add(title, "false positive rate", "true positive rate") as axes:
+            axes.plot([0, 1], [0, 1], "--", color=GREY)
+            axes.plot([0, *false_positives / negatives], recalls, color=BLUE)
+            axes.plot(metrics["false_positive_rate"].value, recall, "o", color=ORANGE, label=marked)
+            axes.legend(loc="lower right")
+    predicted, observed = positive_probabilities(outcomes), is_positive(outcomes).astype(float)
+    _calibration(plots, f"Calibration for {name}", predicted, observed, weights, "share")
 
 
 def _confusion(plots: Plots, outcomes: Outcomes, weights: Floats) -> None:
@@ -248,15 +211,19 @@ def _confusion(plots: Plots, outcomes: Outcomes, weights: Floats) -> None:
                 axes.text(x + 0.5, y + 0.5, f"{count:,.0f}", ha="center", va="center", color=colour)
 
 
-# `Task.plots` names the ones that a report shows.
-TASK_PLOTS = {
-    "residuals": _residuals,
-    "calibration": _binary_calibration,
-    "confidence": _confidence,
-    "precision_recall": _precision_recall,
-    "roc": _roc,
-    "confusion": _confusion,
-}
+def of_task(outcomes: Outcomes, weights: Floats) -> Plots:
+    """The plots that suit the outcomes' task. Every row must have some weight."""
+    plots = Plots()
+    if not isinstance(outcomes.task, Classification):
+        _residuals(plots, outcomes, weights)
+        return plots
+    if isinstance(outcomes.task, Binary):
+        _binary_curves(plots, outcomes, weights)
+    else:
+        confidence = outcomes.predicted.max(1)
+        _calibration(plots, "Calibration", confidence, is_correct(outcomes), weights, "accuracy")
+    _confusion(plots, outcomes, weights)
+    return plots
 
 
 def slice_intervals(

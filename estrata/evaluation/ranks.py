@@ -54,39 +54,30 @@ class CoarseHistogram:
 
 @dataclasses.dataclass(frozen=True)
 class ScoreHistogram:
-    """Distinct scores in ascending order, with the weight of negatives and positives at each."""
+    """Distinct scores in ascending order, and [2, scores] weights of negatives and positives."""
 
     scores: Floats
-    negatives: Floats
-    positives: Floats
+    weights: Floats
     bands: CoarseHistogram
 
     @classmethod
-    def from_scores(
-        cls, scores: Floats, negatives: Floats, positives: Floats, buckets: Buckets
-    ) -> "ScoreHistogram":
+    def from_scores(cls, scores: Floats, weights: Floats, buckets: Buckets) -> "ScoreHistogram":
+        """`weights` is [2, rows]: each row's weight as a negative, and as a positive."""
         distinct, places = np.unique(scores, return_inverse=True)
         steps = _steps(distinct)
         halvings, numbers = _coarsened(steps)
         in_band = np.searchsorted(numbers, steps >> halvings)[places]
-        by_bucket = np.stack(
-            [buckets.sums_by(in_band, len(numbers), w) for w in (negatives, positives)]
-        )
-        bands = CoarseHistogram(halvings, numbers, by_bucket)
-        return cls(distinct, segment_sum(places, negatives), segment_sum(places, positives), bands)
+        by_bucket = np.stack([buckets.sums_by(in_band, len(numbers), each) for each in weights])
+        by_score = np.stack([segment_sum(places, each) for each in weights])
+        return cls(distinct, by_score, CoarseHistogram(halvings, numbers, by_bucket))
 
     def __add__(self, other: "ScoreHistogram") -> "ScoreHistogram":
         steps = _steps(np.concatenate([self.scores, other.scores]))
         order = np.argsort(steps, kind="stable")  # A stable sort merges sorted runs in one pass.
         starts = _run_starts(steps[order])
-        negatives = np.add.reduceat(
-            np.concatenate([self.negatives, other.negatives])[order], starts
-        )
-        positives = np.add.reduceat(
-            np.concatenate([self.positives, other.positives])[order], starts
-        )
+        weights = np.concatenate([self.weights, other.weights], 1).take(order, 1)
         scores = 1 / (1 + np.exp(-steps[order[starts]] * _LOGIT_STEP))
-        return ScoreHistogram(scores, negatives, positives, self.bands + other.bands)
+        return ScoreHistogram(scores, np.add.reduceat(weights, starts, 1), self.bands + other.bands)
 
 
 def reverse_cumsum(weights: Floats) -> Floats:

@@ -39,7 +39,6 @@ class Regression(Task):
     kind = "regression"
     baseline_name = "mean"
     loss_metric = "rmse"
-    plots = ("residuals",)
 
     @property
     def score_names(self) -> tuple[str, ...]:
@@ -59,27 +58,25 @@ class Regression(Task):
 
     def outcomes(self, rows: Rows, outputs: Outputs) -> Outcomes:
         """A model that lacks the quantiles, such as an older one, is measured without them."""
-        truth, means = self._checked_truth(rows), self._scores(rows, outputs)
+        truth, means = self._checked_truth(rows, "a finite number"), self._scores(rows, outputs)
         names = list(map(quantile_name, self.quantiles))
         if not names or not set(names) <= set(outputs):
-            baseline = self.baseline[: len(self.labels)]
-            return Outcomes(
-                truth, means, dataclasses.replace(self, quantiles=(), baseline=baseline)
-            )
+            task = dataclasses.replace(self, quantiles=(), baseline=self.baseline[: means.shape[1]])
+            return Outcomes(truth, means, task)
         levels = [outputs[name].reshape(truth.shape) for name in names]
         return Outcomes(truth, means, self, None, np.stack(levels, -1))
 
-    def subsets(self, outcomes: Outcomes) -> Iterator[Subset]:
+    def subsets(self, outcomes: Outcomes, prefix: str) -> Iterator[Subset]:
         if len(self.labels) > 1:
             for index, label in enumerate(self.labels):
-                yield Subset(("outputs", label), outcomes.output(index))
+                yield Subset(("outputs", prefix + label), outcomes.output(index))
         for index, level in enumerate(self.quantiles):
             alone = outcomes._replace(
                 task=dataclasses.replace(self, quantiles=(level,)),
                 quantiles=predicted_quantiles(outcomes)[..., [index]],
             )
             wanted = {name: name for name in ("share_below", "pinball_loss")}
-            yield Subset(("quantiles", np.format_float_positional(level)), alone, metrics=wanted)
+            yield Subset(("quantiles", prefix + np.format_float_positional(level)), alone, wanted)
 
 
 class DevianceRegression(Regression):

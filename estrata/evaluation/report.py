@@ -1,8 +1,8 @@
 """One self-contained HTML page about an evaluation."""
 
 import math
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import jinja2
 import numpy as np
@@ -12,15 +12,9 @@ from estrata.evaluation.drift import one_for_each_column
 from estrata.evaluation.estimates import SampleDesign
 from estrata.evaluation.evaluate import Evaluation
 from estrata.formatting import number
+from estrata.sampling.strata import Stratum
 
 _UNBOUNDED = 1e299
-
-
-class StratumNote(NamedTuple):
-    """The name of a stratum's group of rows, and its pilot loss as a multiple of the mean."""
-
-    group: str
-    relative_loss: float | None
 
 
 def _rounded(value: float, low: float, high: float) -> str:
@@ -48,12 +42,12 @@ def render(package: str, template: str, **values: Any) -> bytes:
 
 
 def _sample_groups(
-    strata: Mapping[int, StratumNote], design: SampleDesign
+    strata: Sequence[Stratum], design: SampleDesign
 ) -> list[tuple[str, int, int, int]]:
     """Each group's name, strata, evaluation rows and sampled rows."""
     groups: dict[str, list[int]] = {}
-    for stratum, note in strata.items():
-        groups.setdefault(note.group, []).append(stratum)
+    for stratum in strata:
+        groups.setdefault(stratum.name, []).append(stratum.number)
     members = {group: np.isin(design.strata, numbers) for group, numbers in groups.items()}
     return [
         (group, len(groups[group]), round(design.weights[rows].sum()), int(rows.sum()))
@@ -62,7 +56,7 @@ def _sample_groups(
 
 
 def _draw_plots(
-    evaluation: Evaluation, curves: plots.LearningCurves | None, strata: Mapping[int, StratumNote]
+    evaluation: Evaluation, curves: plots.LearningCurves | None, strata: Sequence[Stratum]
 ) -> plots.Plots:
     figures, result, design = plots.Plots(), evaluation.result, evaluation.design
     if curves and (curves.training or curves.validation or curves.evaluation):
@@ -73,17 +67,16 @@ def _draw_plots(
     weights = design.full_weights * (design.weights.sum() / design.full_weights.sum())
     counted = weights > 0
     for outcomes in evaluation.outcomes:
-        prefix, own = evaluation.config.prefix(outcomes.task), plots.Plots()
-        for name in outcomes.task.plots:
-            plots.TASK_PLOTS[name](own, outcomes.take(counted), weights[counted])
+        prefix = evaluation.config.prefix(outcomes.task)
+        own = plots.of_task(outcomes.take(counted), weights[counted])
         figures += [plot._replace(title=prefix + plot.title) for plot in own]
         metric = next(name for name in result["metrics"] if name.startswith(prefix))
+        overall = result["metrics"][metric]["value"]
         for column, slices in result["slices"].items():
-            plots.slice_intervals(
-                figures, column, metric, slices, result["metrics"][metric]["value"]
-            )
-    if strata and all(note.relative_loss is not None for note in strata.values()):
-        losses = np.array([strata[stratum].relative_loss for stratum in design.strata])
+            plots.slice_intervals(figures, column, metric, slices, overall)
+    by_stratum = {stratum.number: stratum.relative_loss for stratum in strata}
+    if strata and None not in by_stratum.values():
+        losses = np.array([by_stratum[stratum] for stratum in design.strata])
         plots.sample_composition(figures, losses, design.weights)
     return figures
 
@@ -91,7 +84,7 @@ def _draw_plots(
 def render_report(
     evaluation: Evaluation,
     curves: plots.LearningCurves | None = None,
-    strata: Mapping[int, StratumNote] | None = None,
+    strata: Sequence[Stratum] = (),
 ) -> bytes:
     """The report of an evaluation, as UTF-8 HTML that needs no other file.
 
@@ -99,7 +92,7 @@ def render_report(
         evaluation: What `evaluate` returned. The page also shows `global_step`, `export_dir`,
             `split.description`, `rows.train` and `rows.unlabelled`, if you add them to its result.
         curves: The losses during training.
-        strata: Describes the strata of the sample, by number.
+        strata: The strata that the sample was drawn from.
 
     Example:
         pathlib.Path("report.html").write_bytes(render_report(evaluate(model, rows, config)))
@@ -109,7 +102,7 @@ def render_report(
         __package__,
         "report.html",
         result=evaluation.result,
-        plots=_draw_plots(evaluation, curves, strata or {}),
-        sample_groups=_sample_groups(strata or {}, evaluation.design),
+        plots=_draw_plots(evaluation, curves, strata),
+        sample_groups=_sample_groups(strata, evaluation.design),
         drifts=None if drifts is None else one_for_each_column(drifts),
     )

@@ -5,7 +5,7 @@ A sample's estimates and the totals over every row both go through `measure` and
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,9 +15,8 @@ from numpy.typing import NDArray
 from estrata.evaluation.config import EvalConfig
 from estrata.evaluation.estimates import Estimate
 from estrata.evaluation.jackknife import BUCKETS, Buckets
-from estrata.evaluation.metric_types import Metric
-from estrata.evaluation.metrics import METRICS, metrics_of
-from estrata.evaluation.task import Outcomes, Subset, Task
+from estrata.evaluation.metrics import metrics_of
+from estrata.evaluation.task import Outcomes, Subset
 from estrata.prediction.predictor import Outputs
 from estrata.sampling import bins
 from estrata.types import Floats, Rows
@@ -29,19 +28,12 @@ _FEWEST_UNITS = 5
 
 @dataclasses.dataclass(frozen=True)
 class SubsetSize:
-    """The size of a class or a slice.
+    """The size of a class or a slice."""
 
-    Attributes:
-        rows: How many evaluation rows the scored rows stand for.
-        scored: How many rows were scored.
-        by_class: The scored rows that have a weight, counted by `Task.class_counts`.
-        by_bucket: The same rows, counted by jackknife bucket.
-    """
-
-    rows: float
+    rows: float  # How many evaluation rows the scored rows stand for.
     scored: int
-    by_class: NDArray[np.int64]
-    by_bucket: NDArray[np.int64]
+    by_class: NDArray[np.int64]  # The scored rows that have a weight, by `Task.class_counts`.
+    by_bucket: NDArray[np.int64]  # The same rows, by jackknife bucket.
 
     def __add__(self, other: "SubsetSize") -> "SubsetSize":
         return SubsetSize(*(ours + vars(other)[name] for name, ours in vars(self).items()))
@@ -56,7 +48,7 @@ class SubsetSize:
 
 
 class FigureKey(NamedTuple):
-    """Where a figure goes in a task's summary, and its name in `METRICS`. A size has no metric."""
+    """Where a figure of a task goes in a result, and its name in `METRICS`. A size has none."""
 
     task: str
     path: tuple[str, ...]
@@ -81,12 +73,15 @@ def _slices(config: EvalConfig, rows: Rows) -> Iterator[tuple[str, str, NDArray[
 def _subsets(config: EvalConfig, rows: Rows, outcomes: Sequence[Outcomes]) -> Iterator[Subset]:
     slices = list(_slices(config, rows))
     for each in outcomes:
-        yield Subset(("metrics",), each)
-        if each.task.baseline:
-            yield Subset(("baseline", "metrics"), each.task.baseline_outcomes(each.truth))
-        yield from each.task.subsets(each)
+        task, prefix = each.task, config.prefix(each.task)
+        names = {prefix + name: name for name in metrics_of(task)}
+        yield Subset(("metrics",), each, names)
+        if task.baseline:
+            yield Subset(("baseline", "metrics"), task.baseline_outcomes(each.truth), names)
+        yield from task.subsets(each, prefix)
         for column, value, indices in slices:
-            yield Subset(("slices", column, value, "metrics"), each, indices, reports_size=True)
+            path = ("slices", column, value, "metrics")
+            yield Subset(path, each, names, indices, reports_size=True)
 
 
 def measure(
@@ -94,9 +89,9 @@ def measure(
     rows: Rows,
     outcomes: Sequence[Outcomes],
     sample_weights: Floats,
-    figure: Callable[[Metric, Outcomes, Any], Any],
+    figures_of: Callable[[Outcomes, Collection[str], Any], Mapping[str, Any]],
 ) -> dict[FigureKey, Any]:
-    """Calls `figure(metric, outcomes, row indices)` for each metric of each subset of the rows.
+    """Calls `figures_of(outcomes, metric names, row indices)` for each subset of the rows.
 
     `sample_weights` says how many evaluation rows each row stands for.
     """
@@ -108,49 +103,28 @@ def measure(
         chosen = slice(None) if subset.rows is None else subset.rows
         own, task = subset.outcomes.take(chosen), subset.outcomes.task
         if subset.reports_size:
-            counted = has_weight[chosen]
+            counted, is_slice = has_weight[chosen], subset.path[0] == "slices"
             truth = own.truth[counted]
             # A class's subset cannot hold rows of the other class, so it needs none.
-            by_class = np.array([len(truth)]) if subset.metrics else task.class_counts(truth)
+            by_class = task.class_counts(truth) if is_slice else np.array([len(truth)])
             by_bucket = np.bincount(buckets().codes[chosen][counted], minlength=BUCKETS)
             size = SubsetSize(sample_weights[chosen].sum(), len(own.truth), by_class, by_bucket)
             figures[FigureKey(task.name, subset.path[:-1])] = size
         if len(own.truth):
-            for shown, name in (subset.metrics or {n: n for n in metrics_of(task)}).items():
-                key = FigureKey(task.name, (*subset.path, shown), name)
-                figures[key] = figure(METRICS[name], own, chosen)
+            names = subset.metrics or {name: name for name in metrics_of(task)}
+            by_name = figures_of(own, names.values(), chosen)
+            for shown, name in names.items():
+                figures[FigureKey(task.name, (*subset.path, shown), name)] = by_name.get(name)
     return figures
 
 
-def _nested(task: Task, figures: Mapping[FigureKey, Any]) -> dict[str, Any]:
-    """One task's figures, as nested dictionaries."""
-    summary: dict[str, Any] = {"metrics": {}, "slices": {}}
-    for key, figure in figures.items():
-        if key.task != task.name:
-            continue
-        node, (*parents, last) = summary, key.path
-        for name in parents:
-            node = node.setdefault(name, {})
-        if isinstance(figure, Estimate):
-            node[last] = figure._asdict()
-        elif isinstance(figure, SubsetSize):
-            sizes = {"rows": round(figure.rows), "sample": figure.scored}
-            sizes["too_small"] = figure.is_too_small
-            node.setdefault(last, {"metrics": {}}).update(sizes)
-    return summary
-
-
-def _prefixed(prefix: str, named: Mapping[str, Any]) -> dict[str, Any]:
-    return {prefix + name: value for name, value in named.items()}
-
-
-def _merged_slice(by_prefix: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
-    """One slice's figures for all tasks. If it suits only some tasks, the others are left out."""
-    judged = {prefix: own for prefix, own in by_prefix.items() if not own["too_small"]} or by_prefix
-    metrics: dict[str, Any] = {}
-    for prefix, own in judged.items():
-        metrics |= _prefixed(prefix, own["metrics"])
-    return {**next(iter(judged.values())), "metrics": metrics}
+def _without_unsuited(figures: Mapping[FigureKey, Any]) -> dict[FigureKey, Any]:
+    """If a slice is large enough for only some of the tasks, leaves out the others' figures."""
+    sizes = {key: size for key, size in figures.items() if isinstance(size, SubsetSize)}
+    judged = {key.path for key, size in sizes.items() if not size.is_too_small}
+    unsuited = {key for key, size in sizes.items() if size.is_too_small and key.path in judged}
+    # The first three keys of a path in a slice are the path of that slice's size.
+    return {k: each for k, each in figures.items() if FigureKey(k.task, k.path[:3]) not in unsuited}
 
 
 def summarise(config: EvalConfig, figures: Mapping[FigureKey, Any]) -> dict[str, Any]:
@@ -164,24 +138,23 @@ def summarise(config: EvalConfig, figures: Mapping[FigureKey, Any]) -> dict[str,
     }
     if baselines := dict.fromkeys(task.baseline_name for task in config.tasks if task.baseline):
         summary["baseline"] = {"predicts": " or ".join(baselines), "metrics": {}}
-    by_prefix = {config.prefix(task): _nested(task, figures) for task in config.tasks}
-    for prefix, own in by_prefix.items():
-        for section in ("metrics", "classes", "outputs", "quantiles"):
-            if section in own:
-                summary.setdefault(section, {}).update(_prefixed(prefix, own[section]))
-        if "baseline" in own:
-            summary["baseline"]["metrics"] |= _prefixed(prefix, own["baseline"]["metrics"])
-    for column, values in by_prefix[config.prefix(first)]["slices"].items():
+    for key, figure in _without_unsuited(figures).items():
+        node, (*parents, last) = summary, key.path
+        for name in parents:
+            node = node.setdefault(name, {})
+        if isinstance(figure, Estimate):
+            node[last] = figure._asdict()
+        elif isinstance(figure, SubsetSize):
+            own = node.setdefault(last, {"metrics": {}})
+            own.update(rows=round(figure.rows), sample=figure.scored, too_small=figure.is_too_small)
+    for column, slices in summary["slices"].items():
         edges = config.bin_edges.get(column)
         order = functools.partial(bins.bin_index, edges=edges) if edges else str
-        summary["slices"][column] = {
-            value: _merged_slice({p: own["slices"][column][value] for p, own in by_prefix.items()})
-            for value in sorted(values, key=order)
-        }
+        summary["slices"][column] = {value: slices[value] for value in sorted(slices, key=order)}
     return summary
 
 
 def estimate_figures(config: EvalConfig, rows: Rows, outputs: Outputs) -> dict[str, Any]:
     """The figures of rows that fit in memory: a stratified sample, or a whole evaluation set."""
     outcomes, design = config.outcomes(rows, outputs), config.design(rows)
-    return summarise(config, measure(config, rows, outcomes, design.weights, design.figure))
+    return summarise(config, measure(config, rows, outcomes, design.weights, design.estimate_all))

@@ -14,20 +14,13 @@ from estrata.types import Floats, Rows
 
 
 class Outcomes(NamedTuple):
-    """One task's labels and predictions, for a batch of rows.
+    """One task's labels and predictions, for a batch of rows."""
 
-    Attributes:
-        truth: [rows, labels] quantities, or [rows, 1] class indices.
-        predicted: [rows, labels] means, or [rows, classes] probabilities.
-        decided: [rows], the predicted class's index, which need not be the likeliest class.
-        quantiles: [rows, labels, levels], if the task has any.
-    """
-
-    truth: Floats
-    predicted: Floats
+    truth: Floats  # [rows, labels] quantities, or [rows, 1] class indices.
+    predicted: Floats  # [rows, labels] means, or [rows, classes] probabilities.
     task: "Task"
-    decided: NDArray[np.int64] | None = None
-    quantiles: Floats | None = None
+    decided: NDArray[np.int64] | None = None  # [rows] predicted classes, not always the likeliest.
+    quantiles: Floats | None = None  # [rows, labels, levels], if the task has any.
 
     def take(self, rows: Any) -> "Outcomes":
         decided = None if self.decided is None else self.decided[rows]
@@ -42,20 +35,14 @@ class Outcomes(NamedTuple):
 
 
 class Subset(NamedTuple):
-    """Rows that get metrics of their own, such as a slice or a class.
+    """Rows that get metrics of their own, such as a slice or a class."""
 
-    Attributes:
-        path: The keys under which the metrics go in a result.
-        rows: Indices into `outcomes`. None means every row.
-        metrics: From each name in the result to its name in `METRICS`. None means every metric.
-        reports_size: Whether the result also counts these rows.
-    """
-
-    path: tuple[str, ...]
+    path: tuple[str, ...]  # The keys under which the metrics go in a result.
     outcomes: Outcomes
-    rows: NDArray[np.intp] | None = None
+    # From each name in the result to its name in `METRICS`. None means every metric.
     metrics: Mapping[str, str] | None = None
-    reports_size: bool = False
+    rows: NDArray[np.intp] | None = None  # Indices into `outcomes`. None means every row.
+    reports_size: bool = False  # Whether the result also counts these rows.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,7 +63,6 @@ class Task(abc.ABC):
     kind: ClassVar[str]
     baseline_name: ClassVar[str]
     loss_metric: ClassVar[str]  # The metric that decides which of two models is better.
-    plots: ClassVar[tuple[str, ...]]  # Keys of `plots.TASK_PLOTS`.
 
     def __post_init__(self) -> None:
         if not self.labels:
@@ -108,8 +94,8 @@ class Task(abc.ABC):
         """Outcomes from labelled rows and a model's outputs for them."""
 
     @abc.abstractmethod
-    def subsets(self, outcomes: Outcomes) -> Iterator[Subset]:
-        """What a result reports for this task, besides all the rows and their slices."""
+    def subsets(self, outcomes: Outcomes, prefix: str) -> Iterator[Subset]:
+        """What a result reports besides all the rows and their slices, named with `prefix`."""
 
     def baseline_outcomes(self, truth: Floats) -> Outcomes:
         return self.scored(truth, np.broadcast_to(self.baseline, (len(truth), len(self.baseline))))
@@ -122,16 +108,12 @@ class Task(abc.ABC):
         """The `positive` class and its `threshold`, as a result states them."""
         return {"positive": None, "threshold": None}
 
-    @property
-    def _valid_label(self) -> str:
-        return "a finite number"
-
-    def _checked_truth(self, rows: Rows) -> Floats:
+    def _checked_truth(self, rows: Rows, expected: str) -> Floats:
         truth = self.truth(rows)
         for row, place in np.argwhere(~np.isfinite(truth))[:1]:
             label = self.labels[place]
             value = rows.column(label)[int(row)].as_py()
-            raise DataError(f"The label {label!r} is {value!r} in a row, not {self._valid_label}.")
+            raise DataError(f"The label {label!r} is {value!r} in a row, not {expected}.")
         return truth
 
     def _scores(self, rows: Rows, outputs: Outputs, *other_widths: int) -> Floats:
@@ -141,9 +123,8 @@ class Task(abc.ABC):
                 f"Name the output that predicts {self.name!r}: one of {list(outputs)}."
             )
         if (name := self.output or next(iter(outputs))) not in outputs:
-            raise ModelError(
-                f"The model has no output {name!r}. {suggest(name, outputs, 'outputs')}"
-            )
+            hint = suggest(name, outputs, "outputs")
+            raise ModelError(f"The model has no output {name!r}. {hint}")
         scores, width = np.asarray(outputs[name], np.float64), len(self.score_names)
         if scores.size not in [rows.num_rows * each for each in (width, *other_widths)]:
             raise ModelError(

@@ -6,7 +6,7 @@ Example:
 """
 
 import dataclasses
-from collections.abc import Hashable
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from estrata.evaluation.config import EvalConfig
 from estrata.evaluation.estimates import Estimate
 from estrata.evaluation.intervals import Noise, new_data_interval
 from estrata.evaluation.jackknife import Buckets
-from estrata.evaluation.metric_types import Metric, share_supporting
+from estrata.evaluation.metric_types import Metric
 from estrata.evaluation.metrics import METRICS
 from estrata.evaluation.task import Outcomes
 from estrata.prediction.predictor import Outputs
@@ -43,7 +43,7 @@ class _MetricTotals:
         if not self.rows or np.isnan(value := metric.value(self.totals)):
             return None
         noise = Noise.from_jackknife(metric.values_without(self.totals)[self.weights > 0])
-        rows = self.rows * share_supporting(metric, self.totals, self.weights.sum())
+        rows = self.rows * metric.support(self.totals, self.weights.sum())
         low, high = new_data_interval(metric, value, noise, rows)
         return Estimate(value, value, value, min(low, value), max(high, value))
 
@@ -54,21 +54,15 @@ def of_rows(config: EvalConfig, rows: Rows, outputs: Outputs) -> Totals:
         return {_ROWS: 0}
     outcomes, row_weights = config.outcomes(rows, outputs), config.row_weights(rows)
     all_buckets = Buckets.from_units(config.units(rows))
-    latest: Outcomes | None = None
-    cache: dict[Hashable, Any] = {}
 
-    def figure(metric: Metric, subset: Outcomes, chosen: Any) -> _MetricTotals:
-        nonlocal latest
-        if subset is not latest:  # A subset's metrics come one after another, and share some work.
-            latest, weights, buckets = subset, row_weights[chosen], all_buckets.take(chosen)
-            cache.clear()
-            cache["rows"] = weights, buckets, buckets.sums(weights), np.count_nonzero(weights)
-        weights, buckets, *sizes = cache["rows"]
-        if metric.totals_key not in cache:
-            cache[metric.totals_key] = metric.totals(subset, weights, buckets)
-        return _MetricTotals(cache[metric.totals_key], *sizes)
+    def of_subset(subset: Outcomes, names: Collection[str], chosen: Any) -> dict[str, Any]:
+        weights, buckets = row_weights[chosen], all_buckets.take(chosen)
+        sizes = buckets.sums(weights), int(np.count_nonzero(weights))
+        distinct = {METRICS[name].totals_key: METRICS[name] for name in names}
+        by_key = {key: metric.totals(subset, weights, buckets) for key, metric in distinct.items()}
+        return {name: _MetricTotals(by_key[METRICS[name].totals_key], *sizes) for name in names}
 
-    totals = summary.measure(config, rows, outcomes, np.ones(rows.num_rows), figure)
+    totals = summary.measure(config, rows, outcomes, np.ones(rows.num_rows), of_subset)
     return totals | {_ROWS: rows.num_rows}
 
 

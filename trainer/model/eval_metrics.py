@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from estrata.evaluation.jackknife import ONE_BUCKET
 from estrata.evaluation.metrics import metrics_of
 from estrata.sums import added_up
 from estrata.types import Floats
@@ -61,7 +62,9 @@ def evaluation_spec(
         if threshold and not totals:  # Every batch gives the same one.
             task = dataclasses.replace(task, threshold=float(threshold[0]))
         outcomes = task.scored(truth.astype(np.float64), scores.astype(np.float64))
-        of_batch = {name: metric.totals(outcomes, weights) for name, metric in metrics.items()}
+        of_batch = {
+            name: each.totals(outcomes, weights, ONE_BUCKET) for name, each in metrics.items()
+        }
         totals = added_up([totals, of_batch])
         losses = head.score_losses(outcomes, manifest.statistics) * weights
         # Scaled so that the mean over all the sample's rows is the weighted mean.

@@ -8,7 +8,7 @@ from estrata.evaluation.evaluate import evaluate
 from estrata.evaluation.importance import prediction_budget
 from estrata.evaluation.plots import LearningCurves
 from estrata.evaluation.profile import read_profile
-from estrata.evaluation.report import StratumNote, render_report
+from estrata.evaluation.report import render_report
 from estrata.lifecycle.coordination.ledger import Ledger
 from estrata.lifecycle.curves import VALIDATION_LOSS, kept_step, read_curves
 from estrata.prediction.saved_model_predictor import SavedModelPredictor
@@ -73,5 +73,5 @@ def result_and_report(
         stated = {"folder", "global_step", "learnt_rows"}
         result["warm_start"] = manifest.start.model_dump(include=stated)
     curves = _learning_curves(job_dir, global_step, schema.head.curve_title)
-    strata = {each.number: StratumNote(each.name, each.relative_loss) for each in manifest.strata}
-    return result, render_report(dataclasses.replace(evaluation, result=result), curves, strata)
+    evaluation = dataclasses.replace(evaluation, result=result)
+    return result, render_report(evaluation, curves, manifest.strata)

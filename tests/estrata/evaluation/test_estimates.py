@@ -38,7 +38,7 @@ def outcomes(seed, rows, classes=0, outputs=1):
         task = Binary(
             "y", classes=task.classes, positive="ab"[seed % 2], threshold=(1 + seed % 9) / 10
         )
-    return Outcomes(truth[:, None] * 1.0, chances, task)
+    return task.scored(truth[:, None] * 1.0, chances)
 
 
 def expected(found, weights=None):
@@ -120,10 +120,8 @@ def test_the_variance_is_the_textbooks():
 
 
 def test_all_rows_give_no_interval_but_a_flawless_sample_does():
-    found = Outcomes(
-        np.resize([0.0, 1.0], (100, 1)),
-        np.resize([[0.9, 0.1], [0.1, 0.9]], (100, 2)),
-        Binary("y", classes=("a", "b")),
+    found = Binary("y", classes=("a", "b")).scored(
+        np.resize([0.0, 1.0], (100, 1)), np.resize([[0.9, 0.1], [0.1, 0.9]], (100, 2))
     )
     assert SampleDesign(np.zeros(100), np.ones(100)).estimate_all(found)[
         "accuracy"
@@ -184,7 +182,7 @@ def test_log_loss_is_covered_when_the_sample_holds_none_of_a_few_wrong_answers(r
     truth = np.arange(rows) % 2
     chance = np.where(np.arange(rows) < 2, 0.05, 0.9999)
     predicted = np.where(np.eye(2, dtype=bool)[truth], chance[:, None], 1 - chance[:, None])
-    found = Outcomes(truth[:, None] * 1.0, predicted, schema.eval_task)
+    found = schema.eval_task.scored(truth[:, None] * 1.0, predicted)
     strata, design = np.zeros(rows, int), LossStrata.plan(sampling_target(schema), size, {})
     assert behaviour(found, np.arange(rows), strata, design, 300)["log_loss"].coverage >= 0.92
 
