@@ -105,10 +105,8 @@ def _column_drifts(
     training = counts / counts.sum()
 
     def is_significant(before: Floats, now: Floats) -> bool:
-        return (
-            _likelihood_ratio(before, counts.sum() * independence, now, rows * independence)
-            > critical_ratio
-        )
+        ratio = _likelihood_ratio(before, counts.sum() * independence, now, rows * independence)
+        return ratio > critical_ratio
 
     missing = ColumnDrift(column.name, MISSING, float(training[0]), float(new.bins[0]))
     unseen = ColumnDrift(
@@ -141,11 +139,9 @@ def detect(
         unit_weights = np.bincount(np.unique(units, return_inverse=True)[1], weights)
         independence = _effective_size(unit_weights) / rows
     critical_ratio = math.log(2 * _TESTS_PER_COLUMN * max(len(observed), 1) / _FALSE_ALARMS)
-    drifts = [
-        change
-        for new in observed
-        for change in _column_drifts(new, rows, independence, critical_ratio)
-    ]
+    drifts: list[ColumnDrift] = []
+    for new in observed:
+        drifts += _column_drifts(new, rows, independence, critical_ratio)
     return sorted(drifts, key=lambda change: -change.size)
 
 

@@ -74,15 +74,9 @@ def evaluate(
     if not design.full_weights.any():
         raise DataError(f"The weight {config.weight!r} is 0 in every row.")
     total = exact_figures["rows"]["eval"] if exact_figures else round(design.weights.sum())
-    result = {
-        **_describe_tasks(config),
-        **(exact_figures or estimate_figures(config, rows, outputs)),
-        "rows": {
-            "eval": total,
-            "sample": len(rows),
-            "final": total if exact_figures else len(rows),
-        },
-    }
+    counts = {"eval": total, "sample": len(rows), "final": total if exact_figures else len(rows)}
+    figures = exact_figures or estimate_figures(config, rows, outputs)
+    result = {**_describe_tasks(config), **figures, "rows": counts}
     observed, drifts = [], None
     if profile is not None:
         observed = drift.observe(profiled_columns or features, profile, rows, design.weights)

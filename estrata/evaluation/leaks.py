@@ -41,21 +41,17 @@ def _explained_linearly(columns: list[Floats], label: Floats) -> float:
 
 def _smallest_formula(numbers: Mapping[str, Floats], label: Floats) -> list[str]:
     """A few columns whose weighted sum is the label, as total, tip and tolls give a fare."""
+
+    def explained(names: Sequence[str]) -> float:
+        return _explained_linearly([numbers[name] for name in names], label)
+
     chosen: list[str] = []
     for _ in range(min(4, len(numbers))):
-        fits = {
-            n: _explained_linearly([numbers[c] for c in (*chosen, n)], label)
-            for n in numbers
-            if n not in chosen
-        }
+        fits = {name: explained([*chosen, name]) for name in numbers if name not in chosen}
         chosen.append(max(fits, key=fits.__getitem__))
         if fits[chosen[-1]] >= _LEAK_TOGETHER + 0.005 * (len(chosen) > 1):
-            return [
-                name
-                for name in chosen
-                if _explained_linearly([numbers[c] for c in chosen if c != name], label)
-                < _LEAK_TOGETHER
-            ]
+            without = {name: [other for other in chosen if other != name] for name in chosen}
+            return [name for name in chosen if explained(without[name]) < _LEAK_TOGETHER]
     return []
 
 
@@ -120,9 +116,8 @@ def numeric_leaks(rows: pa.Table, label: Column, features: Sequence[Column]) -> 
         values = rows[column.name].combine_chunks()
         codes = column.levels(values)
         explained = explained_by_lookup(codes, truth)
-        if (amounts := column.amounts(values)) is not None and (
-            known := np.isfinite(amounts)
-        ).any():
+        amounts = column.amounts(values)
+        if amounts is not None and (known := np.isfinite(amounts)).any():
             amounts = amounts / magnitude(amounts)
             filled = np.where(known, amounts, np.median(amounts[known]))
             numbers[column.name] = (filled - filled.mean()) / (filled.std() or 1)

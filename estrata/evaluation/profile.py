@@ -44,18 +44,15 @@ Profile = dict[str, ColumnProfile]
 
 
 def bin_counts(column: Column, values: pa.ChunkedArray, cuts: list[Any], weights: Any) -> Any:
-    bins = np.where(
-        np.asarray(values.is_null()), 0, column.bin_indices(values, cuts) + 1 if cuts else 1
-    )
-    return np.bincount(bins, weights, len(cuts) + 2)
+    bins = column.bin_indices(values, cuts) + 1 if cuts else 1
+    return np.bincount(np.where(np.asarray(values.is_null()), 0, bins), weights, len(cuts) + 2)
 
 
 def _rises_with(times: Floats, numbers: Floats) -> bool:
     known = np.isfinite(times) & np.isfinite(numbers)
     ranks = [np.searchsorted(np.sort(each[known]), each[known]) for each in (times, numbers)]
-    return all(each.any() for each in ranks) and bool(
-        np.corrcoef(ranks[0], ranks[1])[0, 1] >= _TIME_CORRELATION
-    )
+    both_vary = all(each.any() for each in ranks)
+    return both_vary and bool(np.corrcoef(ranks[0], ranks[1])[0, 1] >= _TIME_CORRELATION)
 
 
 def _time_columns(features: Sequence[Column], rows: pa.Table, time: str | None) -> set[str]:
@@ -114,11 +111,8 @@ def with_large(
         if column.name in statistics.large and not column.has_ordered_bins:
             entry, large = stored[column.name], statistics.large[column.name]
             filled = 1 - entry["counts"][0] / sum(entry["counts"])
-            strange_share = filled * (1 - large.coverage)
-            updated[column.name] = entry | {
-                "large": large.model_dump(),
-                "strange_share": strange_share,
-            }
+            unseen = filled * (1 - large.coverage)
+            updated[column.name] = entry | {"large": large.model_dump(), "strange_share": unseen}
     return stored | updated
 
 

@@ -134,7 +134,7 @@ def summarise(config: EvalConfig, figures: Mapping[FigureKey, Any]) -> dict[str,
         "positive": None if others else first.decision_rule()["positive"],
         "too_small": figures[_ROWS_WITH_WEIGHT] < _FEWEST_ROWS,
         "metrics": {},
-        "slices": {},
+        "slices": {column: {} for column in config.slices},
     }
     if baselines := dict.fromkeys(task.baseline_name for task in config.tasks if task.baseline):
         summary["baseline"] = {"predicts": " or ".join(baselines), "metrics": {}}

@@ -7,6 +7,7 @@ import pyarrow.compute as pc
 
 from estrata.columns.ids import has_hashes
 from estrata.columns.statistics import Statistics
+from estrata.evaluation.leaks import class_leaks, numeric_leaks
 from trainer.data.schema import Schema
 
 _FEWEST_ROWS = 20
@@ -19,12 +20,9 @@ def ids(schema: Schema, rows: pa.Table) -> list[str]:
     names = []
     for column in schema.features:
         known = rows[column.name].combine_chunks().drop_null()
-        is_candidate = column.is_scalar and len(known) >= _FEWEST_ROWS
-        if (
-            is_candidate
-            and len(pc.unique(known)) >= 0.98 * len(known)
-            and column.looks_like_id(known)
-        ):
+        if not column.is_scalar or len(known) < _FEWEST_ROWS:
+            continue
+        if len(pc.unique(known)) >= 0.98 * len(known) and column.looks_like_id(known):
             names.append(column.name)
     return names
 
@@ -37,7 +35,8 @@ def leaks(schema: Schema, rows: pa.Table) -> dict[str, str]:
     for label in schema.labels:
         known = rows.filter(rows[label.name].is_valid())[:most]
         if len(known) >= _FEWEST_ROWS and len(pc.unique(known[label.name])) > 1:
-            reasons |= schema.label_reader.leaks(known, label, features)
+            find = class_leaks if label.name in schema.class_labels else numeric_leaks
+            reasons |= find(known, label, features)
     return reasons
 
 

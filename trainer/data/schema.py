@@ -51,7 +51,7 @@ class Schema(TableSchema):
     @property
     def class_labels(self) -> tuple[str, ...]:
         """The names of the labels that hold classes."""
-        return self.label_reader.class_labels
+        return tuple(label.name for label in self.labels if self.label_reader.has_classes)
 
     @property
     def output_spec(self) -> OutputSpec:

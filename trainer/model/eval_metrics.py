@@ -62,9 +62,7 @@ def evaluation_spec(
         if threshold and not totals:  # Every batch gives the same one.
             task = dataclasses.replace(task, threshold=float(threshold[0]))
         outcomes = task.scored(truth.astype(np.float64), scores.astype(np.float64))
-        of_batch = {
-            name: each.totals(outcomes, weights, ONE_BUCKET) for name, each in metrics.items()
-        }
+        of_batch = {name: metrics[name].totals(outcomes, weights, ONE_BUCKET) for name in metrics}
         totals = added_up([totals, of_batch])
         losses = head.score_losses(outcomes, manifest.statistics) * weights
         # Scaled so that the mean over all the sample's rows is the weighted mean.

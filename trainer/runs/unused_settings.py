@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from estrata.errors import JobError
 from trainer.settings import Eval, Job, Model, SplitBy
-from trainer.tasks.deviance import TweedieHead
+from trainer.tasks.regression import TweedieHead
 
 
 def _unused_by_loss(job: Job) -> dict[str, str]:

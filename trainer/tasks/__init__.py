@@ -3,9 +3,8 @@
 What is measured for each is in `estrata.evaluation`.
 """
 
-from trainer.tasks.deviance import PoissonHead, TweedieHead
 from trainer.tasks.labels import ClassLabels, LabelReader, NumericLabels
-from trainer.tasks.regression import RegressionHead
+from trainer.tasks.regression import PoissonHead, RegressionHead, TweedieHead
 
 TASKS: dict[str, type[LabelReader]] = {each.task: each for each in (NumericLabels, ClassLabels)}
 LOSSES = {head.loss: head for head in (RegressionHead, PoissonHead, TweedieHead)}

@@ -63,10 +63,6 @@ class ClassificationHead(Head):
     def score_losses(self, outcomes: Outcomes, statistics: Statistics) -> Floats:
         return log_losses(outcomes)
 
-    @property
-    def has_derivatives(self) -> bool:
-        return True
-
     def derivatives(self, truth: Floats, statistics: Statistics) -> Derivatives:
         return log_loss(truth, statistics.label_mean)
 

@@ -79,11 +79,11 @@ class Head(abc.ABC):
     @property
     def has_derivatives(self) -> bool:
         """Whether `derivatives` works. Boosted trees and calibration need it."""
-        return False
+        return True
 
+    @abc.abstractmethod
     def derivatives(self, truth: Floats, statistics: Statistics) -> Derivatives:
         """The gradients and hessians of `losses`, or of a multiple of them, in NumPy."""
-        raise NotImplementedError
 
     @abc.abstractmethod
     def scores(self, outputs: Tensor, statistics: Statistics) -> Tensor: ...

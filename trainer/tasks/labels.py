@@ -17,7 +17,6 @@ from estrata.columns.kinds import Category, Column, Number, Timestamp
 from estrata.columns.labels import numbers_are_classes
 from estrata.columns.limits import MAX_CLASSES
 from estrata.errors import DataError, JobError
-from estrata.evaluation import leaks
 from estrata.evaluation.classification import Classification
 from estrata.evaluation.regression import Regression
 from estrata.types import Rows
@@ -32,15 +31,8 @@ _YES = re.compile("|".join([*cells.TRUE_WORDS, r"\+?0*1([.,]0*)?"]), re.IGNORECA
 _RARER_UNDER = 0.45  # Between two nearly even classes, "the rarer" would change with each retrain.
 
 
-class OtherTaskError(DataError):
-    """The labels do not suit the task that their first rows suggested, but would suit another."""
-
-    def __init__(self, message: str, task: str) -> None:
-        super().__init__(message, task)
-        self.task = task
-
-    def __str__(self) -> str:
-        return str(self.args[0])
+class NotClassesError(DataError):
+    """The label's first rows looked like classes, but it would suit a regression."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,16 +46,12 @@ class LabelReader(abc.ABC):
     task: ClassVar[str]
     most_labels: ClassVar[float]
     default_head: ClassVar[type[Head]]
+    has_classes: ClassVar[bool] = False
 
     @classmethod
     @abc.abstractmethod
     def label_column(cls, inferred: Column, describe: Callable[[str, str], Column]) -> Column:
         """The column that reads a label. `describe(name, kind)` gives it as another kind."""
-
-    @property
-    def class_labels(self) -> tuple[str, ...]:
-        """The names of the labels that hold classes."""
-        return ()
 
     @abc.abstractmethod
     def check_rows(self, rows: Rows, place: Callable[[int], str]) -> Seen:
@@ -78,10 +66,6 @@ class LabelReader(abc.ABC):
 
     @abc.abstractmethod
     def check_learnable(self, seen: Seen, where: str) -> None: ...
-
-    @abc.abstractmethod
-    def leaks(self, rows: pa.Table, label: Column, features: Sequence[Column]) -> dict[str, str]:
-        """For each feature that gives the label away, the reason."""
 
     def default_positive(self, class_rows: Sequence[float]) -> str | None:
         """The positive class, if there are two classes and the job names neither."""
@@ -122,28 +106,21 @@ class NumericLabels(LabelReader):
                     "nothing to learn."
                 )
 
-    def leaks(self, rows: pa.Table, label: Column, features: Sequence[Column]) -> dict[str, str]:
-        return leaks.numeric_leaks(rows, label, features)
-
 
 class ClassLabels(LabelReader):
     task, most_labels, default_head = Classification.kind, 1, ClassificationHead
+    has_classes = True
 
     @classmethod
     def label_column(cls, inferred: Column, describe: Callable[[str, str], Column]) -> Column:
         """The label is read as text, so that each class keeps its spelling."""
         return Category(name=inferred.name, missing=inferred.missing, is_id=inferred.is_id)
 
-    @property
-    def class_labels(self) -> tuple[str, ...]:
-        return (self.labels[0].name,)
-
     def _check_count(self, classes: int, where: str) -> None:
         if classes > MAX_CLASSES:
-            raise OtherTaskError(
+            raise NotClassesError(
                 f"{where}: the label {self.labels[0].name!r} has more than {MAX_CLASSES:,} "
-                "classes, the limit. If it is a quantity, set task: regression.",
-                Regression.kind,
+                "classes, the limit. If it is a quantity, set task: regression."
             )
 
     def check_rows(self, rows: Rows, place: Callable[[int], str]) -> Seen:
@@ -167,7 +144,7 @@ class ClassLabels(LabelReader):
         self._check_count(len(seen[0]), where)
         # A sorted quantity can start with a few small numbers, which look like classes.
         if is_a_guess and not numbers_are_classes(seen[0]):
-            raise OtherTaskError(f"{where}: the label is a quantity.", Regression.kind)
+            raise NotClassesError(f"{where}: the label is a quantity.")
         return cells.in_natural_order(list(seen[0]))
 
     def check_learnable(self, seen: Seen, where: str) -> None:
@@ -190,9 +167,6 @@ class ClassLabels(LabelReader):
                     f"{where}: the labels {first[meaning]!r} and {spelling!r} look like one class. "
                     "Map one to the other in data.label_map."
                 )
-
-    def leaks(self, rows: pa.Table, label: Column, features: Sequence[Column]) -> dict[str, str]:
-        return leaks.class_leaks(rows, label, features)
 
     def default_positive(self, class_rows: Sequence[float]) -> str | None:
         """1, true or yes; else the class with fewer rows, since weights often even them out."""

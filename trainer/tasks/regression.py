@@ -1,4 +1,4 @@
-"""The head that predicts one or more quantities, by squared error, and any quantiles of them."""
+"""The heads that predict quantities, by squared error or a deviance, and any quantiles of them."""
 
 import dataclasses
 from typing import Any, ClassVar
@@ -7,7 +7,7 @@ import numpy as np
 
 from estrata.columns.labels import fit_numeric_labels
 from estrata.columns.statistics import Statistics
-from estrata.evaluation.regression import Regression, pinball, pinball_losses
+from estrata.evaluation import regression
 from estrata.evaluation.task import Outcomes
 from estrata.prediction.outputs import quantile_name
 from estrata.process.lazy import tf
@@ -18,6 +18,7 @@ from trainer.tasks.head import Head, LabelSchema
 
 # Twice the pinball loss is the absolute error at the median, so it is on the squared error's scale.
 _PINBALL_WEIGHT = 2.0
+_WIDEST_LOG = 30.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,10 +28,10 @@ class RegressionHead(Head):
     The labels in `never_negative` are predicted as 0 or more.
     """
 
-    task: Regression
+    task: regression.Regression
     never_negative: tuple[str, ...] = ()
 
-    task_type: ClassVar[type[Regression]] = Regression
+    task_type: ClassVar[type[regression.Regression]] = regression.Regression
     loss: ClassVar[str] = "squared"  # Its name in `model.loss`.
     loss_title = "squared error over label variance"
     scores_output, scores_dtype = "prediction", "float64"
@@ -76,7 +77,7 @@ class RegressionHead(Head):
     def losses(self, outputs: Tensor, targets: Tensor, statistics: Statistics) -> Tensor:
         if self.quantiles:
             means, levels = self._split(outputs)
-            pinballs = pinball(targets[..., None] - levels, tf.constant(self.quantiles))
+            pinballs = regression.pinball(targets[..., None] - levels, tf.constant(self.quantiles))
             losses = self._mean_losses(means, targets, statistics)
             losses += _PINBALL_WEIGHT * tf.reduce_mean(pinballs, -1)
         else:
@@ -124,32 +125,79 @@ class RegressionHead(Head):
     def score_losses(self, outcomes: Outcomes, statistics: Statistics) -> Floats:
         losses = self._mean_score_losses(outcomes, statistics)
         if outcomes.quantiles is not None:
-            losses = losses + _PINBALL_WEIGHT * pinball_losses(outcomes) / statistics.label_scale
+            pinballs = regression.pinball_losses(outcomes)
+            losses = losses + _PINBALL_WEIGHT * pinballs / statistics.label_scale
         return np.asarray(losses.mean(1), np.float64)
 
-    @property
-    def _output_names(self) -> list[str]:
-        return [self.scores_output, *map(quantile_name, self.quantiles)]
-
-    def _by_output(self, scores: Tensor) -> list[Tensor]:
-        """A [rows, labels] tensor for each of `_output_names`."""
+    def _by_output(self, scores: Tensor) -> dict[str, Tensor]:
+        """A [rows, labels] tensor for the means, and one for each quantile."""
         if not self.quantiles:
-            return [scores]
+            return {self.scores_output: scores}
         means, levels = self._split(scores)
-        return [means, *tf.unstack(levels, len(self.quantiles), -1)]
+        by_level = zip(self.quantiles, tf.unstack(levels, len(self.quantiles), -1), strict=True)
+        return {self.scores_output: means} | {quantile_name(q): each for q, each in by_level}
 
     def predictions(self, scores: Tensor) -> dict[str, Tensor]:
-        named = zip(self._output_names, self._by_output(scores), strict=True)
+        named = self._by_output(scores).items()
         return {name: values if self.labels[1:] else values[:, 0] for name, values in named}
 
-    def _signature_names(self, name: str) -> list[str]:
-        return [f"{name}_{label}" for label in self.labels] if self.labels[1:] else [name]
-
     def example_outputs(self, scores: Tensor) -> dict[str, dict[str, Tensor]]:
-        stems = [self.verb, *(f"{self.verb}_{name}" for name in self._output_names[1:])]
-        signatures: dict[str, dict[str, Tensor]] = {}
-        for stem, values in zip(stems, self._by_output(tf.cast(scores, tf.float32)), strict=True):
-            signatures |= {
-                n: {"outputs": values[:, i]} for i, n in enumerate(self._signature_names(stem))
-            }
+        signatures = {}
+        for name, values in self._by_output(tf.cast(scores, tf.float32)).items():
+            stem = self.verb if name == self.scores_output else f"{self.verb}_{name}"
+            for index, label in enumerate(self.labels):
+                signature = f"{stem}_{label}" if self.labels[1:] else stem
+                signatures[signature] = {"outputs": values[:, index]}
         return signatures
+
+
+def _variation(statistics: Statistics) -> Tensor:
+    """The coefficient of variation. It is in the graph, since a search feeds in the statistics."""
+    mean = tf.convert_to_tensor(statistics.label_mean, tf.float64)
+    return tf.convert_to_tensor(statistics.label_scale, tf.float64) / mean
+
+
+@dataclasses.dataclass(frozen=True)
+class DevianceHead(RegressionHead):
+    """For counts and amounts. An output is the logarithm of a multiple of the label's mean."""
+
+    task: regression.DevianceRegression
+
+    def fit(self, truth: Floats, weights: Floats) -> Statistics:
+        statistics = super().fit(truth, weights)
+        # If every label is zero, half an event keeps the logarithm finite.
+        statistics.label_mean = tuple(mean or 0.5 / len(truth) for mean in statistics.label_mean)
+        return statistics
+
+    def _multiples(self, outputs: Tensor, statistics: Statistics) -> Tensor:
+        # A label that varies little needs small steps in its logarithm.
+        logs = tf.cast(outputs, tf.float64) * tf.minimum(_variation(statistics), 1.0)
+        return tf.exp(tf.clip_by_value(logs, -_WIDEST_LOG, _WIDEST_LOG))
+
+    def _means(self, outputs: Tensor, statistics: Statistics) -> Tensor:
+        return self._multiples(outputs, statistics) * statistics.label_mean
+
+    def _mean_losses(self, outputs: Tensor, targets: Tensor, statistics: Statistics) -> Tensor:
+        """The deviance over the variance, which has the squared loss's scale in any unit."""
+        variation = _variation(statistics)
+        truth = 1 + tf.cast(targets, tf.float64) * variation
+        truth *= tf.cast(truth > regression.NEARLY_ZERO, tf.float64)
+        losses = self.task.deviance(truth, self._multiples(outputs, statistics), tf.math.xlogy)
+        return tf.cast(losses / variation**2, tf.float32)
+
+    def _mean_score_losses(self, outcomes: Outcomes, statistics: Statistics) -> Floats:
+        mean = np.array(statistics.label_mean)
+        relative = Outcomes(outcomes.truth / mean, outcomes.predicted / mean, self.task)
+        return regression.deviances(relative) * (mean / statistics.label_scale) ** 2
+
+
+class PoissonHead(DevianceHead):
+    loss, loss_title, task_type = "poisson", "scaled Poisson deviance", regression.Poisson
+
+
+class TweedieHead(DevianceHead):
+    loss, loss_title, task_type = "tweedie", "scaled Tweedie deviance", regression.Tweedie
+
+    @classmethod
+    def from_schema(cls, schema: LabelSchema, **task_options: Any) -> Head:
+        return super().from_schema(schema, power=schema.tweedie_power, **task_options)

@@ -147,7 +147,7 @@ def test_slice_and_paired_intervals_cover():
         rows = np.random.default_rng(seed).choice(20_000, 1000, replace=False)
         paired = sample.difference(first.take(rows), second.take(rows))["mae"]
         own = slices[rows] == "some"
-        some = sample.figure(metrics.METRICS["mae"], first.take(rows).take(own), own)
+        some = sample.estimate_all(first.take(rows).take(own), rows=own)["mae"]
         hits.append([paired.low <= change <= paired.high, some.low <= of_slice <= some.high])
     assert np.mean(hits, 0) == pytest.approx(0.95, abs=0.03)
     alone = sample.estimate_all(first.take(rows))["mae"]

@@ -16,7 +16,7 @@ from estrata.errors import DataError, JobError
 from trainer.data.schema import Schema
 from trainer.settings import Job, SplitBy
 from trainer.tasks import TASKS
-from trainer.tasks.labels import OtherTaskError, Seen, infer_task
+from trainer.tasks.labels import NotClassesError, NumericLabels, Seen, infer_task
 
 Result = TypeVar("Result")
 
@@ -147,8 +147,9 @@ def read_labelled(
     try:
         found, seen = read(schema)
         classes = schema.label_reader.find_classes(seen, where, is_a_guess)
-    except OtherTaskError as error:
+    except NotClassesError:
         if not is_a_guess:
             raise
-        return read_labelled(job.model_copy(update={"task": error.task}), where, infer, read)
+        regression = job.model_copy(update={"task": NumericLabels.task})
+        return read_labelled(regression, where, infer, read)
     return schema.model_copy(update={"classes": classes}), found
