@@ -67,19 +67,12 @@ def _read_with_ids(piece: Piece) -> Iterator[pa.RecordBatch]:
 
 
 class PieceReader(NamedTuple):
-    """How `ReadTable` opens and reads files.
-
-    Attributes:
-        open_table: Opens the file at a path.
-        read: Returns the output elements for one piece of a file.
-        scratch: A folder in which workers leave their data errors, for the runner to raise.
-        bundles_small_files: Whether `read` also accepts a `Bundle`.
-    """
+    """How `ReadTable` opens and reads files."""
 
     open_table: Callable[[str], Any]
-    read: Callable[[Any], Iterable[Any] | None]
-    scratch: str | None = None
-    bundles_small_files: bool = False
+    read: Callable[[Any], Iterable[Any] | None]  # Returns the output elements for one `Piece`.
+    scratch: str | None = None  # Where workers leave their data errors, for the runner to raise.
+    bundles_small_files: bool = False  # Whether `read` also accepts a `Bundle`.
 
 
 def _split_files(piece_reader: PieceReader, chunk_bytes: int, files: Bundle) -> runner.Pairs:

@@ -205,3 +205,14 @@ def for_each(items: Iterable[Any], step: Callable[[Any], Iterable[Any]]) -> beam
     # Not `Reshuffle`, which has more steps, each of which takes 10 ms to set up.
     numbered = beam.Create(enumerate(items), reshuffle=False).with_output_types(tuple[int, Any])
     return numbered | per_key(lambda _, values: step(*values))
+
+
+def chain(
+    pipeline: beam.Pipeline, scratch: str, items: Iterable[Any], **steps: Callable[..., Any]
+) -> beam.PCollection:
+    """Adds the steps in order: the first as `for_each` of `items`, and the others as `per_key`."""
+    (name, step), *others = by_file(scratch, **steps).items()
+    outputs = pipeline | name >> for_each(items, step)
+    for name, step in others:
+        outputs |= name >> per_key(step)
+    return outputs

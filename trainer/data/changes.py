@@ -20,16 +20,6 @@ class SettingChange:
 
 
 @dataclasses.dataclass(frozen=True)
-class FileCountChange:
-    role: str  # "train" or "eval".
-    old: int
-    new: int
-
-    def __str__(self) -> str:
-        return f"data.{self.role} was {self.old} files and is now {self.new}"
-
-
-@dataclasses.dataclass(frozen=True)
 class FileChange:
     old_path: str
     new_path: str
@@ -50,7 +40,7 @@ class OtherChange:
         return self.reason
 
 
-Change = SettingChange | FileCountChange | FileChange | OtherChange
+Change = SettingChange | FileChange | OtherChange
 
 
 def changed_settings(old: Any, new: Any, key: str = "") -> list[Change]:

@@ -13,28 +13,26 @@ from trainer.data.splitting.splitter import LocatedRows, Splitter
 
 
 class Part(NamedTuple):
-    """One file of labelled rows.
-
-    Attributes:
-        first_row: The `ROW_ID` of its first row. Ids run on from one part to the next.
-        origins: For each input file with rows here, the index of the first of them, and that row's
-            location in the input file. Locations start at the hash of a file's first row.
-    """
+    """One file of labelled rows."""
 
     path: str
-    first_row: int
+    first_row: int  # The `ROW_ID` of its first row. Ids run on from one part to the next.
     rows: int
+    # For each input file with rows here, the index of the first of them, and that row's location
+    # in the input file. Locations start at the hash of a file's first row.
     origins: tuple[tuple[int, int], ...] = ((0, 0),)
 
     @property
-    def subsets_path(self) -> str:
-        """The file with each row's subset, a byte a row."""
-        return f"{self.path}.subsets"
+    def row_ids(self) -> NDArray[np.int64]:
+        return np.arange(self.first_row, self.first_row + self.rows)
+
+    def side_file(self, name: str) -> str:
+        """The path of a file in which a step leaves what it found about this part."""
+        return f"{self.path}.{name}"
 
     def read_encoded(self) -> pa.RecordBatch:
         """Reads the rows, with `ROW_ID`. For speed, text may stay dictionary-encoded."""
-        row_ids = np.arange(self.first_row, self.first_row + self.rows)
-        return read_arrow(self.path).append_column(ROW_ID, pa.array(row_ids))
+        return read_arrow(self.path).append_column(ROW_ID, pa.array(self.row_ids))
 
     def read(self, mask: NDArray[np.bool_] | None = None) -> pa.RecordBatch:
         """Reads the rows, or those that `mask` selects, with `ROW_ID`."""

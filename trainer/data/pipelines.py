@@ -9,14 +9,12 @@ from typing import Any
 
 import numpy as np
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
 from estrata import storage
 from estrata.columns.limits import MAX_SLICE_VALUES
 from estrata.data import pipelines, runner
 from estrata.data.arrow_files import write_arrow
 from estrata.data.files import reader, small_files
-from estrata.data.files.formats import RawBatch
 from estrata.data.files.remote import fetch_beginnings, for_each_file, size_of
 from estrata.data.files.small_files import Read
 from estrata.data.pipeline_progress import ProgressReporter, show_progress
@@ -31,20 +29,16 @@ from trainer.tasks.labels import Seen
 
 @dataclasses.dataclass
 class Ingested:
-    """What reading a set of files found.
-
-    Attributes:
-        rows: The number of labelled rows, which the parts hold.
-        counts: The rows with each value, for class labels and slice columns.
-        binned: The slice columns with too many numbers to count, which are cut into bins.
-        seen: For each label, the values that decide its classes or its range.
-    """
+    """What reading a set of files found."""
 
     parts: list[Part] = dataclasses.field(default_factory=list)
-    rows: int = 0
+    rows: int = 0  # The labelled rows, which the parts hold.
     unlabelled: int = 0
+    # The rows with each value, for class labels and slice columns.
     counts: dict[str, collections.Counter[str]] = dataclasses.field(default_factory=dict)
+    # The slice columns with too many numbers to count, which are cut into bins.
     binned: set[str] = dataclasses.field(default_factory=set)
+    # For each label, the values that decide its classes or its range.
     seen: list[set[Any]] = dataclasses.field(default_factory=list)
 
 
@@ -54,12 +48,6 @@ def _check_limit(schema: Schema, name: str, values: int, where: str) -> None:
             f"{where}: the slice column {name!r} has more than {MAX_SLICE_VALUES:,} values, the "
             "limit."
         )
-
-
-def _concatenate(reads: Sequence[Read], paths: Sequence[str]) -> tuple[RawBatch, NDArray[np.int64]]:
-    """Returns one batch whose error messages name the file, and the row where each read begins."""
-    starts = np.cumsum([0, *(len(read.batch.cells) for read in reads[:-1])])
-    return small_files.concatenate(reads, paths), starts
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,19 +71,17 @@ class _PartWriter:
         stem, summaries = os.path.join(self.folder, piece.name), []
         with runner.reporting(self.folder, piece.name):
             for number, reads in enumerate(self._read(piece)):
-                summaries.append(summary := self._write(f"{stem}-{number:06d}.arrow", piece, reads))
-                self.reporter.add(
-                    f"{piece.name}-{number}", summary["rows"] + summary["unlabelled"], 0
-                )
+                summaries.append(self._write(f"{stem}-{number:06d}.arrow", piece, reads))
+                rows = sum(len(read.batch.cells) for read in reads)
+                self.reporter.add(f"{piece.name}-{number}", rows, 0)
         storage.write_json(f"{stem}.json", summaries)
         self.reporter.add(piece.name, 0, piece.size)
 
     def _write(self, path: str, piece: Piece | Bundle, reads: Sequence[Read]) -> dict[str, Any]:
-        batch, starts = _concatenate(reads, piece.paths)
+        batch = small_files.concatenate(reads, piece.paths)
+        starts = np.cumsum([0, *(len(read.batch.cells) for read in reads[:-1])])  # Of each read.
         names = [label.name for label in self.schema.labels]
-        labelled = functools.reduce(
-            pc.and_, (batch.cells.column(name).is_valid() for name in names)
-        )
+        labelled = functools.reduce(pc.and_, (batch.cells[name].is_valid() for name in names))
         if labelled.false_count:
             batch = reader.keep_rows(batch, labelled)
             starts = np.searchsorted(np.flatnonzero(labelled), starts)

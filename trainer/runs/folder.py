@@ -231,15 +231,15 @@ class JobFolder:
 
     def _prepare(self, earlier: Manifest | None = None) -> Manifest:
         """Prepares the data. Given `earlier`, replaces only the evaluation rows and the sample."""
-        from trainer.data.preparation.prepare import prepare  # Beam takes a second to import.
+        from trainer.data.preparation.prepare import Preparation  # Beam takes a second to import.
 
         with self.written.drafts() as drafts:
             draft = Prepared(drafts)
             continued = None if earlier else self._earlier_run()
             inherited = continued.warm_start if continued else None
-            manifest = prepare(
+            manifest = Preparation(
                 self.job, draft, self.files, self.beam_arguments, self.say, earlier, inherited
-            )
+            ).run()
             if continued:
                 manifest = continued.finish_preparation(draft, manifest)
             positive = earlier.table.positive if earlier else self.job.data.positive

@@ -77,7 +77,7 @@ def _split_line(job: Job, schema: Schema, key: str | None, rows: pa.Table) -> st
     if rows.num_rows < _FEWEST_TO_SPLIT:
         return undecided
     sample = LocatedRows(rows, np.arange(rows.num_rows, dtype=np.uint64))
-    split = choice.choose(job, schema, sample, rows.num_rows)
+    split = choice.SplitChooser(job, schema, sample, rows.num_rows).choose()
     times = choice.time_columns(schema)
     if split.time and (is_whole or len(times) == 1):
         why = "the latest rows are held out; or {group: COLUMN}, or random"

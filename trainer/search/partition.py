@@ -65,7 +65,8 @@ def _split(
         is_test = rows[search.time].to_numpy() >= np.datetime64(search.split_date)
     elif job.data.split and job.data.split.column:
         placed = LocatedRows(rows, np.arange(rows.num_rows, dtype=np.uint64))
-        splitter = Splitter(schema, choice.choose(job, schema, placed, rows.num_rows))
+        split = choice.SplitChooser(job, schema, placed, rows.num_rows).choose()
+        splitter = Splitter(schema, split)
         is_test = splitter.is_held_out(splitter.ranks(placed))
     else:
         is_test = random.permutation(rows.num_rows) < job.data.eval_fraction * rows.num_rows

@@ -61,9 +61,9 @@ class SplitBy(FrozenModel):
             start = datetime.datetime.fromisoformat(str(given).replace("Z", "+00:00"))
         except ValueError:
             raise ValueError(f"it must be a date such as 2024-03-01, not {given!r}") from None
-        return (
-            start.astimezone(datetime.timezone.utc).replace(tzinfo=None) if start.tzinfo else start
-        )
+        if start.tzinfo:
+            return start.astimezone(datetime.timezone.utc).replace(tzinfo=None)
+        return start
 
     @pydantic.model_validator(mode="after")
     def _one_rule(self) -> "SplitBy":
@@ -275,10 +275,6 @@ class Job(FrozenModel):
             raise ValueError(f"{setting} is for {self.stated_task}, but the task is {self.task}")
         if self.data.key in [quantile_name(level) for level in self.model.quantiles]:
             raise ValueError(f"the key {self.data.key!r} is also the name of an output; rename it")
-        return self
-
-    @pydantic.model_validator(mode="after")
-    def _one_class_column(self) -> "Job":
         if self.task and len(self.data.label) > TASKS[self.task].most_labels:
             raise ValueError(f"{self.task} takes one column in data.label")
         return self

@@ -152,7 +152,7 @@ class Letters(Category):
 
 def test_lists_of_any_length_stay_with_their_rows_through_shards_and_batches(tmp_path, monkeypatch):
     monkeypatch.setitem(KINDS, "letters", Letters)
-    monkeypatch.setattr("trainer.data.preparation.shards._SHARD_BYTES", 2000)
+    monkeypatch.setattr("trainer.data.preparation.writing._SHARD_BYTES", 2000)
     monkeypatch.setattr("estrata.data.files.formats.CHUNK_BYTES", 5000)
     monkeypatch.setattr("trainer.model.batches._WINDOW_BYTES", 3000)
     frame = pd.DataFrame(

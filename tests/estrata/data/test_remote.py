@@ -35,7 +35,7 @@ def asked_about(bucket, prefix):
 @slow
 def test_preparation_downloads_its_input_once(bucket, tmp_path, monkeypatch):
     monkeypatch.setattr("estrata.data.files.formats.CHUNK_BYTES", 200_000)
-    monkeypatch.setattr("trainer.data.preparation.shards._SHARD_BYTES", 200_000)
+    monkeypatch.setattr("trainer.data.preparation.writing._SHARD_BYTES", 200_000)
     inputs = [
         ("csv", 25_000, 1),
         ("csv.gz", 30_000, 3),
@@ -54,7 +54,7 @@ def test_preparation_downloads_its_input_once(bucket, tmp_path, monkeypatch):
 @slow
 def test_a_shuffle_in_the_bucket_downloads_each_row_once(bucket, tmp_path, monkeypatch):
     monkeypatch.setattr("estrata.data.runner.is_local", lambda arguments: False)
-    monkeypatch.setattr("trainer.data.preparation.shards._SHARD_BYTES", 100_000)
+    monkeypatch.setattr("trainer.data.preparation.writing._SHARD_BYTES", 100_000)
     monkeypatch.setattr("estrata.data.files.small_files._MOST_FILES", 1)
     put_trips(bucket, "rows.csv", 30_000, 4, tmp_path)
     prepare(f"{bucket.url}/rows.csv", f"{bucket.url}/run")

@@ -18,8 +18,8 @@ from estrata.errors import DataError, JobError
 from estrata.sampling.randomness import shuffled_positions
 from tests.support import eval_rows, prepare, snapshot, trips, wait_for, write_job
 from trainer.data.manifest import Prepared
-from trainer.data.preparation import shards
 from trainer.data.preparation import split as split_pipeline
+from trainer.data.preparation import writing
 from trainer.data.stored import record_type
 from trainer.runs.ownership import owning
 
@@ -49,7 +49,7 @@ def test_every_row_is_as_likely_to_be_held_out_and_neighbours_are_independent():
 
 
 def test_each_labelled_row_goes_to_exactly_one_place_and_shards_are_shuffled(tmp_path, monkeypatch):
-    monkeypatch.setattr(shards, "_SHARD_BYTES", 5000)
+    monkeypatch.setattr(writing, "_SHARD_BYTES", 5000)
     frame = numbered(2000)
     frame.loc[::10, "y"] = None
     manifest = prepare(write_job(tmp_path, frame, "y"))

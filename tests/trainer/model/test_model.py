@@ -90,7 +90,7 @@ def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(tmp_path):
 def test_rows_held_in_memory_and_batches_in_parts_give_the_weights_of_the_plain_way(
     tmp_path, monkeypatch, members, dropout
 ):
-    monkeypatch.setattr("trainer.data.preparation.shards._SHARD_BYTES", 4000)
+    monkeypatch.setattr("trainer.data.preparation.writing._SHARD_BYTES", 4000)
     rows = trips(600).assign(tags=["a|b", "b|c|d", "", "d|a", "c|e"] * 120)
     job = write_job(
         tmp_path,
@@ -180,7 +180,7 @@ def numbered_rows(tmp_path_factory):
         train={"batch_size": 32, "epochs": 2, "steps_per_run": 5},
     )
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("trainer.data.preparation.shards._SHARD_BYTES", 4000)
+        patch.setattr("trainer.data.preparation.writing._SHARD_BYTES", 4000)
         manifest = prepare(job)
     return Prepared(str(folder / "run")), manifest, make_plan(load_job(str(job)), manifest)
 

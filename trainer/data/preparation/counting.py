@@ -125,7 +125,7 @@ class IdCounter:
 
     def write_vocabularies(self, names: Iterable[str], statistics: Statistics) -> None:
         """Writes the vocabularies that are large enough, and adds them to `statistics.large`."""
-        for column in self.schema.named(sorted(set(names), key=self._index)):
+        for column in self.schema.named(sorted(names, key=self._index)):
             paths = [self._path("added", column.name, group) for group in range(self.groups)]
             counted = sum(storage.read_json(f"{path}.json") for path in paths)
             totals = pa.Table.from_batches(list(map(read_arrow, paths)), _COUNTS)

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-import apache_beam as beam
 import pyarrow as pa
 
 from estrata import storage
@@ -20,8 +19,8 @@ from estrata.sampling.pilot import Pilot
 from trainer.data import advice
 from trainer.data.manifest import Prepared
 from trainer.data.parts import Part
-from trainer.data.preparation.assignment import RowAssignment
 from trainer.data.preparation.counting import IdCounter, id_candidates
+from trainer.data.preparation.split import RowAssignment
 from trainer.data.preparation.warm_start import WarmStart
 from trainer.data.schema import Schema
 from trainer.data.stored import fit_statistics
@@ -38,11 +37,7 @@ class Fitted(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Fitter:
-    """Fits on the first training positions, a uniform sample. Ids are counted over every row.
-
-    Attributes:
-        earlier_statistics: Those of a trained model. They are kept, and only the pilot is fitted.
-    """
+    """Fits on the first training positions, a uniform sample. Ids are counted over every row."""
 
     schema: Schema
     prepared: Prepared
@@ -50,83 +45,38 @@ class Fitter:
     parts: list[Part]
     assignment: RowAssignment
     fit_pilot: Callable[[Statistics, pa.Table], Pilot | None]
-    earlier_statistics: Statistics | None = None
-    warm_start: WarmStart | None = None
-
-    def add_steps(self, pipeline: beam.Pipeline, next_keys: range) -> beam.PCollection:
-        """Returns a collection of `next_keys`, which arrive once `fitted` can be read."""
-        steps = runner.by_file(
-            self.scratch,
-            select=self._select_rows,
-            fit=functools.partial(self._fit, next_keys),
-            count=self._count_ids,
-            add_up=self._add_up_ids,
-            finish=functools.partial(self._finish, next_keys),
-        )
-        fitted = (
-            pipeline
-            | "SelectRows" >> runner.for_each(self.parts, steps["select"])
-            | "Fit" >> runner.per_key(steps["fit"])
-        )
-        if not self._needs_counting_pass:
-            return fitted
-        return (
-            fitted
-            | "CountIds" >> runner.per_key(steps["count"])
-            | "AddUpIds" >> runner.per_key(steps["add_up"])
-            | "WriteVocabularies" >> runner.per_key(steps["finish"])
-        )
+    earlier_statistics: Statistics | None  # A trained model's. Only the pilot is then fitted.
+    warm_start: WarmStart | None
 
     @functools.cached_property
     def fitted(self) -> Fitted:
+        """The result, which can be read once `finish` has run."""
         return runner.load(os.path.join(self.scratch, "fitted.pickle"))
 
     @property
-    def _training_rows(self) -> int:
-        return self.assignment.total - self.assignment.held_out
-
-    @property
-    def _fit_rows(self) -> int:
-        return min(_FIT_ROWS, max(_FIT_CELLS // self.schema.cells_per_row, 100))
-
-    @property
-    def _needs_counting_pass(self) -> bool:
-        """False if `_fit` sees every training row, and so can count the ids itself."""
-        return not self.earlier_statistics and self._training_rows > self._fit_rows
-
-    @property
     def _counter(self) -> IdCounter:
-        parts = len(self.parts) if self._needs_counting_pass else 1
+        rows = self.assignment.total - self.assignment.held_out
         known = self.warm_start.earlier.statistics.large if self.warm_start else None
         folder = self.prepared.vocabularies
-        return IdCounter(self.schema, self.scratch, folder, parts, self._training_rows, known)
+        return IdCounter(self.schema, self.scratch, folder, len(self.parts), rows, known)
 
-    def _select_rows(self, part: Part) -> runner.Pairs:
+    def select_rows(self, part: Part) -> runner.Pairs:
+        wanted = min(_FIT_ROWS, max(_FIT_CELLS // self.schema.cells_per_row, 100))
         positions, first = self.assignment.positions(part), self.assignment.held_out
-        mask = (positions >= first) & (positions < first + self._fit_rows)
+        mask = (positions >= first) & (positions < first + wanted)
         rows = part.read(mask).append_column(_POSITION, pa.array(positions[mask]))
         return [(runner.ALL, to_bytes(rows))]
 
-    def _fit(self, next_keys: range, _: Any, batches: Iterable[bytes]) -> runner.Pairs:
+    def fit(self, _: Any, batches: Iterable[bytes]) -> runner.Pairs:
+        """Saves all that the sample decides. Gives each part the columns whose ids it counts."""
         rows = pa.concat_tables(map(from_bytes, batches)).sort_by(_POSITION)
-        with runner.reporting(self.scratch, "fit"):
-            names = self._fit_on_sample(rows)
-        if self._needs_counting_pass:
-            return [(index, names) for index in range(len(self.parts) if names else 1)]
-        self._counter.count(0, rows, names)
-        for name, group in itertools.product(names, range(self._counter.groups)):
-            self._counter.add_up(name, group)
-        return self._finish(next_keys, runner.ALL, names)
-
-    def _fit_on_sample(self, rows: pa.Table) -> tuple[str, ...]:
-        """Saves all that the sample decides. Returns the columns whose ids are to be counted."""
-        statistics = self.earlier_statistics or fit_statistics(self.schema, rows)
-        if self.warm_start:
-            statistics = self.warm_start.adapt_statistics(self.schema, statistics)
         time = self.assignment.splitter.split.time if self.assignment.splitter else None
         profiles, names = None, tuple[str, ...]()
-        with ThreadPoolExecutor(1) as pool:  # The other workers are idle during this step.
-            pilot = pool.submit(self.fit_pilot, statistics, rows)
+        with runner.reporting(self.scratch, "fit"), ThreadPoolExecutor(1) as pool:
+            statistics = self.earlier_statistics or fit_statistics(self.schema, rows)
+            if self.warm_start:
+                statistics = self.warm_start.adapt_statistics(self.schema, statistics)
+            pilot = pool.submit(self.fit_pilot, statistics, rows)  # The other workers are idle.
             if not self.earlier_statistics:
                 features, labels = self.schema.features, self.schema.labels
                 leaks = advice.leaks(self.schema, rows)
@@ -135,11 +85,11 @@ class Fitter:
                 names = tuple(self.warm_start.earlier.statistics.large)
             elif not self.earlier_statistics:
                 names = id_candidates(self.schema, rows, time)
-        fitted = Fitted(statistics, pilot.result())
-        runner.save(os.path.join(self.scratch, "sampled.pickle"), (fitted, profiles))
-        return names
+            fitted = Fitted(statistics, pilot.result())
+        runner.save(os.path.join(self.scratch, "sampled.pickle"), (fitted, profiles, names))
+        return [(index, names) for index in range(len(self.parts) if names else 1)]
 
-    def _count_ids(self, index: int, values: Iterable[tuple[str, ...]]) -> runner.Pairs:
+    def count_ids(self, index: int, values: Iterable[tuple[str, ...]]) -> runner.Pairs:
         (names,) = values
         if not names:
             return [((), None)]  # The later steps run only if something reaches them.
@@ -147,15 +97,15 @@ class Fitter:
         self._counter.count(index, self.parts[index].read(is_training), names)
         return runner.keys(itertools.product(names, range(self._counter.groups)))
 
-    def _add_up_ids(self, name_and_group: tuple[Any, ...], _: Any) -> runner.Pairs:
-        if not name_and_group:
-            return [(runner.ALL, None)]
-        self._counter.add_up(*name_and_group)
-        return [(runner.ALL, name_and_group[0])]
+    def add_up_ids(self, name_and_group: tuple[Any, ...], _: Any) -> runner.Pairs:
+        if name_and_group:
+            self._counter.add_up(*name_and_group)
+        return [(runner.ALL, None)]
 
-    def _finish(self, next_keys: range, _: Any, names: Iterable[str | None]) -> runner.Pairs:
-        fitted, profiles = runner.load(os.path.join(self.scratch, "sampled.pickle"))
-        self._counter.write_vocabularies(filter(None, names), fitted.statistics)
+    def finish(self, next_keys: range, *_: Any) -> runner.Pairs:
+        """Writes the vocabularies and the profile, and starts the next step for `next_keys`."""
+        fitted, profiles, names = runner.load(os.path.join(self.scratch, "sampled.pickle"))
+        self._counter.write_vocabularies(names, fitted.statistics)
         if profiles is not None:
             profiles = with_large(self.schema.features, fitted.statistics, profiles)
             storage.write_json(self.prepared.profile_path, profiles)

@@ -10,7 +10,7 @@ from typing import Any
 from estrata import storage
 from estrata.data.files.formats import folder_values
 from estrata.data.files.remote import ListedPath, for_each_file
-from trainer.data.changes import Change, FileChange, FileCountChange, changed_settings, excluding
+from trainer.data.changes import Change, FileChange, OtherChange, changed_settings, excluding
 from trainer.data.manifest import Manifest, SourceFile, SplitRule
 from trainer.settings import Job
 
@@ -139,7 +139,8 @@ def changed_files(
     for role, paths in files.items():
         sources = recorded[role]
         if len(sources) != len(paths):
-            found.append(FileCountChange(role, len(sources), len(paths)))
+            counts = f"was {len(sources)} files and is now {len(paths)}"
+            found.append(OtherChange(f"data.{role} {counts}"))
             continue
         for source, path in zip(sources, paths, strict=True):
             if not _is_same(source, path):

@@ -29,16 +29,15 @@ _NEGLIGIBLE = 0.01
 _FEWEST_NEW_ROWS = 100
 
 
-def _shards(prepared: Prepared, manifest: Manifest) -> Iterator[stored.EncodedRows]:
+def _shards(
+    prepared: Prepared, manifest: Manifest, with_validation: bool = False
+) -> Iterator[stored.EncodedRows]:
     dtype, rows = stored.record_type(manifest.table), manifest.gradient_rows
+    if with_validation:
+        yield stored.EncodedRows.read(prepared.shard(-1), dtype, 0, manifest.rows.validation)
     for index, first in enumerate(range(0, rows, manifest.shard_rows)):
         count = min(manifest.shard_rows, rows - first)
         yield stored.EncodedRows.read(prepared.shard(index), dtype, 0, count)
-
-
-def _validation(prepared: Prepared, manifest: Manifest) -> stored.EncodedRows:
-    dtype = stored.record_type(manifest.table)
-    return stored.EncodedRows.read(prepared.shard(-1), dtype, 0, manifest.rows.validation)
 
 
 def _id_counts(manifest: Manifest) -> tuple[int, ...]:
@@ -83,23 +82,26 @@ class SeenRows:
     manifest: Manifest
     has_folds: bool
     rounded: Collection[str]  # The new run's `float32_columns`, which may be more.
+    first_id_counts: tuple[int, ...] | None = None  # Set if the ancestors' rows are included.
 
     @functools.cached_property
     def id_counts(self) -> tuple[int, ...]:
-        return _id_counts(self.manifest)
+        return self.first_id_counts or _id_counts(self.manifest)
 
     def _hashes(self, rows: stored.EncodedRows) -> Hashes:
         return _hashes(rows, self.manifest.table, self.id_counts, self.rounded)
 
     def _inherited_file(self) -> str | None:
         """The file with the hashes of seen rows that are in no shard, if there is one."""
+        if self.first_id_counts is not None:
+            return _ANCESTORS
         return _REMOVED if self.manifest.start and self.manifest.start.learnt_rows else None
 
     def with_ancestors(self) -> "SeenRows":
         """These rows, and those of all the runs that the earlier run continued."""
         if not self.manifest.start or self.manifest.start.first_id_counts is None:
             return self
-        return _WithAncestors(self.prepared, self.manifest, self.has_folds, self.rounded)
+        return dataclasses.replace(self, first_id_counts=self.manifest.start.first_id_counts)
 
     def save_as_ancestors(self, prepared: Prepared) -> None:
         known = self._rows[0]
@@ -110,8 +112,7 @@ class SeenRows:
     def _rows(self) -> tuple[Hashes, NDArray[np.uint8]]:
         """The rows' sorted hashes, and each one's fold if the run had folds."""
         hashes, folds = [], []
-        validation = [_validation(self.prepared, self.manifest)] if self.has_folds else []
-        for rows in itertools.chain(validation, _shards(self.prepared, self.manifest)):
+        for rows in _shards(self.prepared, self.manifest, with_validation=self.has_folds):
             hashes.append(self._hashes(rows))
             if self.has_folds:
                 folds.append(rows.records["fold"].flatten())
@@ -201,17 +202,6 @@ class SeenRows:
                 storage.remove_file(path)
         if len(pending[0].records):
             pending[0].write(prepared.shard(written))
-        storage.write_bytes(
-            prepared.start(_REMOVED), np.concatenate(hashes).astype(_HASH).tobytes()
-        )
+        removed = np.concatenate(hashes).astype(_HASH)
+        storage.write_bytes(prepared.start(_REMOVED), removed.tobytes())
         return count
-
-
-class _WithAncestors(SeenRows):
-    @functools.cached_property
-    def id_counts(self) -> tuple[int, ...]:
-        assert self.manifest.start and self.manifest.start.first_id_counts is not None
-        return self.manifest.start.first_id_counts
-
-    def _inherited_file(self) -> str:
-        return _ANCESTORS

@@ -9,10 +9,10 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-import apache_beam as beam
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from estrata import storage
 from estrata.data import runner
@@ -20,13 +20,13 @@ from estrata.data.arrow_files import read_arrow, write_arrow
 from estrata.data.files.remote import for_each_file
 from estrata.data.pipeline_progress import ProgressReporter, show_progress
 from estrata.errors import DataError
+from estrata.sampling.randomness import shuffled_positions
 from trainer.data.manifest import Manifest, SplitRule
 from trainer.data.parts import Part
 from trainer.data.pipelines import Ingested
-from trainer.data.preparation.assignment import RowAssignment
 from trainer.data.preparation.warm_start import WarmStart
 from trainer.data.schema import Schema
-from trainer.data.splitting.choice import choose
+from trainer.data.splitting.choice import SplitChooser
 from trainer.data.splitting.folds import Folds, suits_folds
 from trainer.data.splitting.splitter import (
     EVALUATION,
@@ -45,16 +45,35 @@ _MOST_VALIDATION_CELLS = 2_000_000
 _ENOUGH_LATEST_ROWS = 250
 
 
-def _sample_path(part: Part) -> str:
-    return f"{part.path}.sample"
+@dataclasses.dataclass(frozen=True)
+class RowAssignment:
+    """Gives each row a position: held-out rows come first, then validation rows, then the rest."""
 
+    seed: int
+    held_out: int
+    validation: int
+    total: int
+    splitter: Splitter | None = None  # None for a folder of 0.1.0, which one shuffle split.
+    # For each part, by its first row, each subset's rows in the earlier parts.
+    rows_before: dict[int, list[int]] = dataclasses.field(default_factory=dict)
+    folds: Folds | None = None
 
-def _counts_path(part: Part) -> str:
-    return f"{part.path}.counts"
+    def positions(self, part: Part) -> NDArray[np.int64]:
+        if not self.splitter:
+            return shuffled_positions(part.row_ids, self.total, self.seed)
+        subsets = np.frombuffer(storage.read_bytes(part.side_file("subsets")), np.int8)
+        positions = np.zeros(part.rows, np.int64)  # Held-out rows are not shuffled.
+        bounds = (0, self.held_out, self.held_out + self.validation, self.total)
+        for subset in (VALIDATION, TRAINING):
+            rows = np.flatnonzero(subsets == subset)
+            numbers = self.rows_before[part.first_row][subset] + np.arange(len(rows))
+            count = bounds[subset + 1] - bounds[subset]
+            positions[rows] = bounds[subset] + shuffled_positions(numbers, count, self.seed)
+        return positions
 
 
 def _read_sample(parts: Sequence[Part]) -> LocatedRows:
-    batches = for_each_file(read_arrow, list(map(_sample_path, parts)))
+    batches = for_each_file(read_arrow, [part.side_file("sample") for part in parts])
     locations = [part.locate(rows).locations for part, rows in zip(parts, batches, strict=True)]
     return LocatedRows(pa.Table.from_batches(batches).combine_chunks(), np.concatenate(locations))
 
@@ -69,69 +88,56 @@ def _validation_rows(splitter: Splitter, training_rows: int) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class SplitPipeline:
-    """Assigns the rows of `train` to subsets.
-
-    Attributes:
-        evaluation: The rows of `data.eval`, if the job has any.
-        earlier: The manifest of a trained model. Its split is applied again, and none is chosen.
-    """
+    """Assigns the rows of `train` to subsets."""
 
     job: Job
     schema: Schema
     scratch: str
     train: Ingested
-    evaluation: Ingested
-    earlier: Manifest | None = None
-    warm_start: WarmStart | None = None
+    evaluation: Ingested  # The rows of `data.eval`, if the job has any.
+    earlier: Manifest | None  # A trained model's. Its split is applied again, and none is chosen.
+    warm_start: WarmStart | None
 
     def run(self, beam_arguments: Sequence[str]) -> RowAssignment:
-        if (earlier := self.earlier) and not earlier.split:
-            held_out = self.train.rows - earlier.rows.train
-            counts = (held_out, earlier.rows.validation, earlier.gradient_rows)
-            return RowAssignment(self.job.seed, counts)
-        with show_progress("Splitting", self.train.rows, self.scratch) as reporter:
-            build = functools.partial(self._build, reporter)
-            runner.run(build, beam_arguments, self.scratch, len(self.train.parts))
+        train, earlier = self.train, self.earlier
+        if earlier and not earlier.split:
+            held_out = train.rows - earlier.rows.train
+            return RowAssignment(self.job.seed, held_out, earlier.rows.validation, train.rows)
+        with show_progress("Splitting", train.rows, self.scratch) as reporter:
+            build = functools.partial(
+                runner.chain,
+                scratch=self.scratch,
+                items=range(len(train.parts) + len(self.evaluation.parts)),
+                Sample=self._sample,
+                Choose=self._choose,
+                Apply=functools.partial(self._apply, reporter),
+            )
+            runner.run(build, beam_arguments, self.scratch, len(train.parts))
         return self._assignment()
-
-    def _build(self, reporter: ProgressReporter, pipeline: beam.Pipeline) -> None:
-        apply = functools.partial(self._apply, reporter)
-        steps = runner.by_file(self.scratch, sample=self._sample, choose=self._choose, apply=apply)
-        part_count = len(self.train.parts) + len(self.evaluation.parts)
-        _ = (
-            pipeline
-            | "Sample" >> runner.for_each(range(part_count), steps["sample"])
-            | "Choose" >> runner.per_key(steps["choose"])
-            | "Apply" >> runner.per_key(steps["apply"])
-        )
-
-    @property
-    def _splitter_path(self) -> str:
-        return os.path.join(self.scratch, "splitter.pickle")
 
     @functools.cached_property
     def _splitter(self) -> Splitter:
-        return runner.load(self._splitter_path)
+        return runner.load(os.path.join(self.scratch, "splitter.pickle"))
 
     def _sample(self, index: int) -> runner.Pairs:
         """Writes a uniform sample of one part."""
         part = [*self.train.parts, *self.evaluation.parts][index]
         total = self.train.rows if index < len(self.train.parts) else self.evaluation.rows
         wanted = min(_SAMPLE_ROWS, max(_SAMPLE_CELLS // self.schema.cells_per_row, 200))
-        row_ids = np.arange(part.first_row, part.first_row + part.rows, dtype=np.uint64)
-        write_arrow(_sample_path(part), part.read(uniform_hashes(row_ids, 0) < wanted / total))
+        is_drawn = uniform_hashes(part.row_ids.view(np.uint64), 0) < wanted / total
+        write_arrow(part.side_file("sample"), part.read(is_drawn))
         return [(runner.ALL, None)]
 
     def _choose(self, *_: Any) -> runner.Pairs:
         with runner.reporting(self.scratch, "split"):
-            runner.save(self._splitter_path, self._fit_splitter())
+            runner.save(os.path.join(self.scratch, "splitter.pickle"), self._fit_splitter())
         return runner.keys(range(len(self.train.parts)))
 
     def _fit_splitter(self) -> Splitter:
         sample = _read_sample(self.train.parts)
         given = _read_sample(self.evaluation.parts).rows if self.evaluation.rows else None
-        split = self.earlier and self.earlier.split
-        split = split or choose(self.job, self.schema, sample, self.train.rows, given)
+        chooser = SplitChooser(self.job, self.schema, sample, self.train.rows, given)
+        split = (self.earlier and self.earlier.split) or chooser.choose()
         if self.warm_start:
             split = self.warm_start.adapt_split(self.job, split)
         splitter = Splitter(self.schema, split)
@@ -148,16 +154,16 @@ class SplitPipeline:
         part = self.train.parts[index]
         rows = part.read_encoded()
         subsets = self._splitter.subsets(part.locate(rows))
-        storage.write_bytes(part.subsets_path, subsets.tobytes())
+        storage.write_bytes(part.side_file("subsets"), subsets.tobytes())
         classes: list[str] = []
         for name in self.schema.class_labels:
             classes += pc.unique(rows.column(name).filter(subsets == TRAINING)).to_pylist()
-        runner.save(_counts_path(part), (np.bincount(subsets, minlength=3), classes))
+        runner.save(part.side_file("counts"), (np.bincount(subsets, minlength=3), classes))
         reporter.add(part.first_row, part.rows, part.rows)
 
     def _assignment(self) -> RowAssignment:
         parts, splitter, folds = self.train.parts, self._splitter, None
-        saved = for_each_file(runner.load, list(map(_counts_path, parts)))
+        saved = for_each_file(runner.load, [part.side_file("counts") for part in parts])
         part_counts, part_classes = zip(*saved, strict=True)
         *starts, counts = np.cumsum([[0, 0, 0], *part_counts], 0).tolist()
         rows_before = {part.first_row: start for part, start in zip(parts, starts, strict=True)}
@@ -168,7 +174,8 @@ class SplitPipeline:
                 sample = _read_sample(parts)
                 is_held_out = splitter.is_held_out(splitter.ranks(sample))
                 folds = Folds.fit(splitter, sample.filter(~is_held_out))
-        return RowAssignment(self.job.seed, tuple(counts), splitter, rows_before, folds)
+        sizes = (counts[EVALUATION], counts[VALIDATION], sum(counts))
+        return RowAssignment(self.job.seed, *sizes, splitter, rows_before, folds)
 
     def _checked(
         self, split: SplitRule, counts: Sequence[int], trained_classes: set[str]

@@ -59,9 +59,8 @@ def _nearest_cut(ranks: Floats, fraction: float) -> float:
     """The highest rank to hold out. Ties stay together, and two rows stay to train on."""
     values, counts = np.unique(ranks, return_counts=True)
     held = np.cumsum(counts)
-    is_possible = (held <= len(ranks) - 2) & (
-        values < values[np.isfinite(values)].max(initial=-np.inf)
-    )
+    highest = values[np.isfinite(values)].max(initial=-np.inf)
+    is_possible = (held <= len(ranks) - 2) & (values < highest)
     if not is_possible.any():
         raise _UnsuitableError("it has too few different values")
     gaps = np.abs(held - fraction * len(ranks))
@@ -79,12 +78,12 @@ def _is_near(share: float, fraction: float, slack: float) -> bool:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Chooser:
+class SplitChooser:
     job: Job
     schema: Schema
     sample: LocatedRows
-    total: int
-    evaluation: Rows | None
+    total: int  # The number of rows that `sample` was drawn from.
+    evaluation: Rows | None = None  # A sample of `data.eval`.
 
     def _suits_quantiles(self, time: str) -> bool:
         """Quantiles calibrated on other periods are too wide for rows from the training period."""
@@ -141,13 +140,8 @@ class _Chooser:
 
     def _split_by(self, setting: SplitBy, base: SplitRule) -> SplitRule:
         group, key = setting.group, self.schema.key
-        if (
-            setting.time
-            and key
-            and self._key_repeats()
-            and self._groups(key.name) >= _FEWEST_GROUPS
-        ):
-            group = key.name
+        if setting.time and key and self._key_repeats():
+            group = key.name if self._groups(key.name) >= _FEWEST_GROUPS else None
         split = base.model_copy(update={"time": setting.time, "group": group})
         return split if self.job.data.eval else self._cut(split, setting.start)
 
@@ -193,14 +187,3 @@ class _Chooser:
                 f"{{group: {split.group}}}."
             )
         return split.model_copy(update={"notes": tuple(notes[-3:])})
-
-
-def choose(
-    job: Job,
-    schema: Schema,
-    sample: LocatedRows,
-    total: int,
-    evaluation: Rows | None = None,
-) -> SplitRule:
-    """Chooses from `sample`, drawn from `total` rows. `evaluation` is a sample of `data.eval`."""
-    return _Chooser(job, schema, sample, total, evaluation).choose()

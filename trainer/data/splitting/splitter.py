@@ -45,20 +45,15 @@ def has_value(values: pa.Array | pa.ChunkedArray) -> NDArray[np.bool_]:
 
 @dataclasses.dataclass(frozen=True)
 class Splitter:
-    """Ranks rows by time or by hash. The lowest are evaluation rows, and the next validation rows.
-
-    Attributes:
-        last_validation: The highest rank of a validation row, and a threshold. A row with exactly
-            that rank is a validation row if its own hash is at most the threshold.
-        validates_by_row: Whether the threshold alone decides, because the groups are too large.
-        periods: The times at which one unit of evaluation rows ends and the next begins.
-    """
+    """Ranks rows by time or hash. The lowest are evaluation rows, and the next validation rows."""
 
     schema: Schema
     split: SplitRule
+    # The highest rank of a validation row, and a threshold. A row with exactly that rank is a
+    # validation row if its own hash is at most the threshold.
     last_validation: tuple[float, float] = (-np.inf, -1.0)
-    validates_by_row: bool = False
-    periods: tuple[float, ...] = ()
+    validates_by_row: bool = False  # The threshold alone decides, since the groups are too large.
+    periods: tuple[float, ...] = ()  # The times at which each unit of evaluation rows ends.
 
     def _times(self, rows: Rows) -> Floats:
         return as_floats(rows.column(self.split.time))
@@ -76,23 +71,20 @@ class Splitter:
     def row_uniforms(self, located: LocatedRows) -> Floats:
         return uniform_hashes(self._identities(located), self.split.seed + (1 << 31))
 
-    def _grouped(self, located: LocatedRows, column: str) -> Hashes:
-        """Each row's group, as a hash. A row with no group is its own unit."""
-        units = row_hashes.hash_columns(located.rows, [column])
-        if (is_alone := ~has_value(located.rows.column(column))).any():
-            units[is_alone] = self._identities(located.filter(is_alone))
-        return units
-
     def units(self, located: LocatedRows) -> Hashes:
+        """Each row's period, or else its group. A row that has neither is its own unit."""
         if self.periods:
             times = self._times(located.rows)
             units = np.searchsorted(self.periods, times, side="right").astype(np.uint64)
-            if (is_undated := np.isnan(times)).any():
-                units[is_undated] = self._identities(located.filter(is_undated))
-            return units
-        if self.split.group:
-            return self._grouped(located, self.split.group)
-        return self._identities(located)
+            is_alone = np.isnan(times)
+        elif self.split.group:
+            units = row_hashes.hash_columns(located.rows, [self.split.group])
+            is_alone = ~has_value(located.rows.column(self.split.group))
+        else:
+            return self._identities(located)
+        if is_alone.any():
+            units[is_alone] = self._identities(located.filter(is_alone))
+        return units
 
     def ranks(self, located: LocatedRows) -> Floats:
         if not self.split.time:
