@@ -20,7 +20,7 @@ from tensorflow_serving.apis import (
 )
 
 from estrata import storage
-from estrata.data.files.tfrecord_framing import tf_records
+from estrata.data.files.tfrecord import tf_records
 from estrata.errors import DataError, ServingError
 from estrata.prediction.examples import parsed_inputs
 from estrata.prediction.saved_model import DEFAULT_SIGNATURE, SavedModel

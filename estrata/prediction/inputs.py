@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from estrata.columns.arrow import Shape, columns_for, match_names, numpy_type, row_shape
-from estrata.data.files.copyable import RECORD
+from estrata.data.files.formats import RECORD
 from estrata.errors import DataError
 from estrata.prediction.examples import Features
 from estrata.prediction.values import InputSpec, Values, as_examples, column_values

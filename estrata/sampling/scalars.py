@@ -14,8 +14,7 @@ import pyarrow.compute as pc
 from estrata.columns.arrow import is_nested, match_names
 from estrata.columns.column import CODES, NUMBERS
 from estrata.columns.kinds import Column, infer_column
-from estrata.data.files.copyable import Copyable
-from estrata.data.files.formats import Split
+from estrata.data.files.formats import Copyable, Split
 from estrata.data.files.reader import nan_as_null
 from estrata.errors import DataError, suggest
 

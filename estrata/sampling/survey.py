@@ -16,9 +16,8 @@ import pyarrow as pa
 from estrata.data import pipelines, runner
 from estrata.data.arrow_files import read_arrow, write_arrow
 from estrata.data.files import formats
-from estrata.data.files.copyable import Copyable
 from estrata.data.files.discovery import open_copyable
-from estrata.data.files.formats import Split
+from estrata.data.files.formats import Copyable, Split
 from estrata.data.files.small_files import bundles
 from estrata.data.options import ReadOptions
 from estrata.data.reserved import ROW_ID

@@ -9,9 +9,8 @@ from typing import IO, Any
 
 import pyarrow as pa
 
-from estrata.data.files.fields import Record
 from estrata.data.files.magic_bytes import open_unpacked
-from estrata.data.files.records import StreamedRecords
+from estrata.data.files.records import Record, StreamedRecords
 from estrata.errors import DataError
 
 _EPOCH = datetime.datetime(1970, 1, 1)

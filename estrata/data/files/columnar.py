@@ -12,7 +12,6 @@ import pyarrow as pa
 
 from estrata.columns.nested import with_fields
 from estrata.data.files import extreme_times
-from estrata.data.files.fields import Fields, Record
 from estrata.data.files.formats import (
     CHUNK_BYTES,
     Format,
@@ -22,6 +21,7 @@ from estrata.data.files.formats import (
     counted_from,
     tidy_name,
 )
+from estrata.data.files.records import Fields, Record
 from estrata.data.files.remote import open_input
 from estrata.errors import DataError
 

@@ -17,16 +17,20 @@ import pyarrow.csv
 from estrata.columns.cells import as_text, parse_numbers
 from estrata.columns.limits import MAX_CELL_BYTES
 from estrata.data.files import dialect, header_footer
-from estrata.data.files.copyable import RECORD, Copyable, LocatedRecords, Positions, record_table
 from estrata.data.files.decimal_marks import respell_number_columns
 from estrata.data.files.formats import (
     CHUNK_BYTES,
+    RECORD,
+    Copyable,
+    LocatedRecords,
+    Positions,
     RawBatch,
     Split,
     TextFormat,
     checked_names,
     count_byte,
     line_bounds,
+    record_table,
     tidy_name,
 )
 from estrata.errors import DataError

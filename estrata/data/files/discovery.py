@@ -9,9 +9,8 @@ from collections.abc import Iterable
 from estrata import storage
 from estrata.data.files.avro import Avro
 from estrata.data.files.columnar import ORC, Feather
-from estrata.data.files.copyable import Copyable
 from estrata.data.files.delimited import Delimited
-from estrata.data.files.formats import Format
+from estrata.data.files.formats import Copyable, Format
 from estrata.data.files.gridded import Gridded, NumpyArchive
 from estrata.data.files.json_records import JsonArray, JsonLines
 from estrata.data.files.lakehouse import refuse_lakehouse_tables
@@ -47,17 +46,6 @@ def format_of(name: str) -> type[Format] | None:
     return next((_FORMATS[suffix] for suffix in reversed(suffixes) if suffix in _FORMATS), None)
 
 
-def _binary_format(path: str, kind: str, content: Content) -> type[Format]:
-    if kind not in _BINARY_FORMATS:
-        raise DataError(
-            f"{path} is {kind}, which cannot be read. Save the table as CSV, JSON, "
-            f"{', '.join(_BINARY_FORMATS)} or .npz."
-        )
-    if content.compression and kind != "Avro" and not content.is_tfrecord:
-        raise DataError(f"{path} is {kind} inside {content.compression}; unpack it.")
-    return _BINARY_FORMATS[kind]
-
-
 def _format_for(path: str, content: Content, encoding: str) -> type[Format]:
     if {"xl/workbook.xml", "content.xml"} & set(content.members):
         raise DataError(f"{path} is a spreadsheet; save it as CSV.")
@@ -69,8 +57,15 @@ def _format_for(path: str, content: Content, encoding: str) -> type[Format]:
     kind = content.binary_kind
     if named is Gridded and kind not in _BINARY_FORMATS:
         return Gridded
-    if kind and (kind in _BINARY_FORMATS or not encoding.startswith(("utf-16", "utf-32"))):
-        return _binary_format(path, kind, content)
+    if kind and kind in _BINARY_FORMATS:
+        if content.compression and kind != "Avro" and not content.is_tfrecord:
+            raise DataError(f"{path} is {kind} inside {content.compression}; unpack it.")
+        return _BINARY_FORMATS[kind]
+    if kind and not encoding.startswith(("utf-16", "utf-32")):
+        raise DataError(
+            f"{path} is {kind}, which cannot be read. Save the table as CSV, JSON, "
+            f"{', '.join(_BINARY_FORMATS)} or .npz."
+        )
     text = content.head.decode(encoding, "ignore").lstrip("\ufeff \t\r\n")
     if named is JsonLines or (not named and re.match(r'(\[\s*)?\{\s*"|$', text)):
         return JsonArray if re.match(r"\[|\{ *[\r\n]", text) else JsonLines
@@ -129,10 +124,9 @@ def find_files(patterns: Iterable[str]) -> list[str]:
         matches = [pattern] if storage.exists(pattern) else []
         if not matches and glob.has_magic(pattern):
             # A folder called "data [old]" is meant as it is written.
-            folder = pattern
-            while folder and not storage.exists(folder) and not storage.is_remote(pattern):
-                folder = os.path.dirname(folder)
-            literal = "" if storage.is_remote(pattern) else folder
+            literal = "" if storage.is_remote(pattern) else pattern
+            while literal and not storage.exists(literal):
+                literal = os.path.dirname(literal)
             matches = storage.glob(glob.escape(literal) + pattern[len(literal) :])
             # Beam writes every shard, even one with no rows. The first file must give the columns.
             while len(matches) > 1 and _is_empty_shard(matches[0]):

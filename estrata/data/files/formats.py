@@ -2,22 +2,25 @@
 
 import abc
 import contextlib
-import copy
 import dataclasses
 import functools
 import io
 import itertools
+import os
+import re
 import unicodedata
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from typing import IO, NamedTuple, TypeVar
+from typing import IO, Any, NamedTuple, TypeAlias, TypeVar
 from urllib.parse import unquote
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
+from estrata import storage
 from estrata.columns.arrow import match_names
 from estrata.columns.limits import MAX_CELL_BYTES, MAX_COLUMNS
-from estrata.data.files.magic_bytes import open_unpacked
+from estrata.data.files.magic_bytes import compress, open_unpacked
 from estrata.data.options import ReadOptions
 from estrata.errors import DataError
 
@@ -25,6 +28,8 @@ T = TypeVar("T")
 CHUNK_BYTES = 8 << 20
 _COLUMNS_PER_CHUNK, _MOST_CHUNKS = 500, 6
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
+Positions: TypeAlias = NDArray[np.int64]
+RECORD = "__record__"  # The column that holds whole records as bytes.
 
 
 class Split(NamedTuple):
@@ -84,12 +89,6 @@ class Format(abc.ABC):
             return []
         return [each for each in plain if each.casefold().startswith(f"{name.casefold()}.")]
 
-    def expecting(self, types: Mapping[str, pa.DataType]) -> "Format":
-        """A copy with these `likely_types`."""
-        file = copy.copy(self)
-        file.likely_types = types
-        return file
-
     def splits(self, chunk_bytes: int) -> list[Split]:
         return [Split()]
 
@@ -116,12 +115,6 @@ def folder_values(path: str) -> dict[str, str | None]:
     """Spark, Hive and Arrow leave a partition column out of the files, and name folders by it."""
     pairs = [map(unquote, folder.split("=", 1)) for folder in partition_folders(path)]
     return {tidy_name(name): None if value == _HIVE_NULL else value for name, value in pairs}
-
-
-def only_batch(batches: Iterable[RawBatch]) -> RawBatch | None:
-    """The one batch of a file, or None if it has none or several."""
-    first = list(itertools.islice(batches, 2))
-    return first[0] if len(first) == 1 else None
 
 
 def batched(
@@ -241,3 +234,50 @@ class TextFormat(Format):
         if self.compression or self.options.encoding != "utf-8":  # It cannot seek.
             return [Split()]
         return [split for split, _ in self._blocks(chunk_bytes)]
+
+
+class LocatedRecords(NamedTuple):
+    """Some columns of consecutive records, and where each record is in its file."""
+
+    columns: dict[str, pa.Array]
+    starts: Positions
+    lengths: Positions
+
+
+class Copyable(Format):
+    """Its records can be located, fetched and written again unchanged, as a sample's are."""
+
+    @property
+    def stored_names(self) -> list[str]:
+        """The columns that `locate` can give. Those of partition folders are not in the records."""
+        return [name for name in self.own_names if name and name not in self.objects]
+
+    @property
+    def suffix(self) -> str:
+        """Such as `.csv.gz`, without a shard's number."""
+        name = re.sub(r"-\d+-of-\d+", "", os.path.basename(self.path))
+        return re.findall(r"(?:\.[A-Za-z]\w*){0,2}$", name)[0]
+
+    @property
+    @abc.abstractmethod
+    def layout(self) -> dict[str, Any]:
+        """What must be equal in two files for their records to go into one."""
+
+    @abc.abstractmethod
+    def locate(self, split: Split, names: Sequence[str]) -> Iterator[LocatedRecords]:
+        """Reads the named columns, and each record's position. Leaves out an unreadable column."""
+
+    @abc.abstractmethod
+    def fetch(self, starts: Positions, lengths: Positions) -> pa.Table:
+        """The records at these positions, which must be in ascending order."""
+
+    @abc.abstractmethod
+    def write(self, path: str, records: pa.Table) -> None:
+        """Writes records from `fetch` to a new file of this format."""
+
+    def _write_compressed(self, path: str, data: bytes) -> None:
+        storage.write_bytes(path, compress(data, self.compression, os.path.basename(path)))
+
+
+def record_table(records: list[bytes]) -> pa.Table:
+    return pa.table({RECORD: pa.array(records, pa.large_binary())})

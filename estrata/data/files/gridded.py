@@ -47,10 +47,8 @@ class NumpyArchive(Format):
         columns = list(self._load().values())
         step = max(1, CHUNK_BYTES // max(sum(column[:1].nbytes for column in columns), 1))
         for start in range(0, len(columns[0]), step):
-            cells = pa.record_batch(
-                [array.from_numpy(c[start : start + step]) for c in columns], self.own_names
-            )
-            yield RawBatch(cells, counted_from("row", start + 1))
+            cells = [array.from_numpy(column[start : start + step]) for column in columns]
+            yield RawBatch(pa.record_batch(cells, self.own_names), counted_from("row", start + 1))
 
 
 class Gridded(Format):

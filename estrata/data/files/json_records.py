@@ -7,10 +7,9 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from estrata.data.files.fields import Record, too_deep
 from estrata.data.files.formats import CHUNK_BYTES, Split, TextFormat, checked_names
 from estrata.data.files.magic_bytes import open_unpacked
-from estrata.data.files.records import RecordList, Records, StreamedRecords
+from estrata.data.files.records import Record, RecordList, Records, StreamedRecords, too_deep
 from estrata.errors import DataError
 
 _BETWEEN_RECORDS = re.compile(r"[\s,]*")
@@ -25,16 +24,14 @@ def _without_duplicate_keys(path: str, line: int, pairs: list[tuple[str, Any]]) 
 
 class JsonLines(Records, TextFormat):
     def _record(self, text: str, line: int) -> Record:
+        hook = functools.partial(_without_duplicate_keys, self.path, line)
         try:
-            record = json.loads(
-                text, object_pairs_hook=functools.partial(_without_duplicate_keys, self.path, line)
-            )
+            record, cause = json.loads(text, object_pairs_hook=hook), ""
         except json.JSONDecodeError as error:
-            record = error
+            record, cause = None, f" ({error.msg})"
         except RecursionError:
             raise too_deep(f"{self.path}, line {line}") from None
         if not isinstance(record, dict):
-            cause = f" ({record.msg})" if isinstance(record, json.JSONDecodeError) else ""
             raise DataError(
                 f"{self.path}, line {line}: expected one whole JSON object on the line{cause}. "
                 "The file may be cut short, or may not be JSON Lines."

@@ -18,7 +18,6 @@ from estrata.data.files.remote import open_input
 from estrata.errors import DataError
 
 _HEAD_BYTES = 4096
-_ZLIB_BLOCK_BYTES = 1 << 16
 _COMPRESSIONS = {
     "gzip": rb"\x1f\x8b",
     "bzip2": rb"BZh[1-9](1AY&SY|\x17rE8P\x90)",
@@ -26,6 +25,7 @@ _COMPRESSIONS = {
     "zstd": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",
     "zip": rb"PK(\x03\x04|\x05\x06)",
 }
+_MODULES: dict[str, Any] = {"gzip": gzip, "bzip2": bz2, "xz": lzma, "zlib": zlib}
 _SIGNATURES = {
     "Parquet": rb"PAR1",
     "Avro": rb"Obj\x01",
@@ -93,36 +93,6 @@ def _compression_of(head: bytes) -> str | None:
     return _matching(_COMPRESSIONS, head)
 
 
-class _ZlibReader(io.RawIOBase):
-    """The standard library has no file class for zlib. This one seeks only forwards."""
-
-    def __init__(self, stream: IO[bytes]) -> None:
-        self._stream, self._unpacker, self._place = stream, zlib.decompressobj(), 0
-
-    def read(self, size: int = -1) -> bytes:
-        data = bytearray()
-        while size < 0 or len(data) < size:
-            unpacker = self._unpacker
-            more = unpacker.unused_data if unpacker.eof else unpacker.unconsumed_tail
-            more = more or self._stream.read(_ZLIB_BLOCK_BYTES)
-            if unpacker.eof and not more:
-                break
-            if unpacker.eof:  # Files that were joined end to end.
-                self._unpacker = unpacker = zlib.decompressobj()
-            data += (unpacked := unpacker.decompress(more, max(size - len(data), 0)))
-            if not (more or unpacked or unpacker.eof):
-                raise EOFError("the compressed data ends early")
-        self._place += len(data)
-        return bytes(data)
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        if whence != io.SEEK_SET or offset < self._place:
-            raise io.UnsupportedOperation("seek")
-        while self.read(min(offset - self._place, _ZLIB_BLOCK_BYTES)):
-            pass
-        return self._place
-
-
 def _members(archive: zipfile.ZipFile) -> list[str]:
     files = [name for name in archive.namelist() if not name.endswith("/")]
     return [name for name in files if not name.rpartition("/")[2].startswith(".")]
@@ -142,14 +112,11 @@ def _unpacking(stream: IO[bytes], compression: str | None) -> Any:
     if compression == "zip":
         archive = zipfile.ZipFile(stream)
         return archive.open(_members(archive)[0])
-    if compression == "zlib":
-        return _ZlibReader(stream)
+    if compression == "zlib":  # Arrow's gzip reader takes zlib too.
+        return pa.CompressedInputStream(stream, "gzip")
     if compression == "zstd":
         return pa.CompressedInputStream(stream, "zstd")
-    if compression:
-        modules: dict[str, Any] = {"gzip": gzip, "bzip2": bz2, "xz": lzma}
-        return modules[compression].open(stream)
-    return stream
+    return _MODULES[compression].open(stream) if compression else stream
 
 
 @contextlib.contextmanager
@@ -169,12 +136,8 @@ def compress(data: bytes, compression: str | None, name: str) -> bytes:
         with zipfile.ZipFile(file, "w") as archive:
             archive.writestr(zipfile.ZipInfo(name.removesuffix(".zip")), data, zipfile.ZIP_DEFLATED)
         return file.getvalue()
-    if compression == "zlib":
-        return zlib.compress(data)
-    if compression == "xz":
-        return lzma.compress(data)
-    if compression == "bzip2":
-        return bz2.compress(data)
+    if compression in ("bzip2", "xz", "zlib"):
+        return bytes(_MODULES[compression].compress(data))
     return pa.compress(data, compression, asbytes=True) if compression else data
 
 

@@ -12,8 +12,14 @@ import pyarrow.parquet
 from estrata import storage
 from estrata.data.files import extreme_times
 from estrata.data.files.columnar import Columnar
-from estrata.data.files.copyable import Copyable, LocatedRecords, Positions
-from estrata.data.files.formats import CHUNK_BYTES, Split, tidy_name
+from estrata.data.files.formats import (
+    CHUNK_BYTES,
+    Copyable,
+    LocatedRecords,
+    Positions,
+    Split,
+    tidy_name,
+)
 from estrata.data.files.remote import size_of
 
 _WHOLE_BYTES = 1 << 16  # Arrow reads this much anyway, to find the footer.

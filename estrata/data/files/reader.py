@@ -1,6 +1,7 @@
 """The one reader: any supported file in, typed Arrow record batches out."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import itertools
@@ -13,7 +14,7 @@ import pyarrow.compute as pc
 
 from estrata.columns import cells, spelling
 from estrata.columns.arrow import decode_values, is_nested, is_text, match_names
-from estrata.columns.column import FileSample, Place, Spellings
+from estrata.columns.column import FileSample, Place, Spellings, grouped
 from estrata.columns.kinds import Column, infer_column
 from estrata.data.files.delimited import NO_SEPARATOR, Delimited, filled_rows
 from estrata.data.files.discovery import open_file
@@ -109,19 +110,14 @@ def sample_columns(files: Iterable[Format], names: Sequence[str]) -> dict[str, p
     return {name: samples[name][:_SAMPLE_ROWS] for name in names if name in samples}
 
 
-def require_columns(file: Format, names: Iterable[str]) -> None:
-    names = list(names)
+def require_columns(file: Format, names: Collection[str]) -> None:
     present = match_names(names, file.names)
     for name in names:
         if name not in present:
-            found = [other for other in file.names if other]
-            headerless = isinstance(file, Delimited) and file.may_lack_header
-            hint = (
-                " If the file has no header, list the names in data.columns." if headerless else ""
-            )
-            raise DataError(
-                f"{file.path} has no column {name!r}. {suggest(name, found, 'columns')}{hint}"
-            )
+            hint = suggest(name, [other for other in file.names if other], "columns")
+            if isinstance(file, Delimited) and file.may_lack_header:
+                hint += " If the file has no header, list the names in data.columns."
+            raise DataError(f"{file.path} has no column {name!r}. {hint}")
 
 
 def _all_cells(column: Column, files: Iterable[Format]) -> Iterator[spelling.TextBatch]:
@@ -156,19 +152,15 @@ def _file_sample(
 
 
 def _by_kind(columns: Sequence[Column], sample: FileSample) -> dict[type[Column], list[Column]]:
-    found: dict[type[Column], list[Column]] = {}
-    for column in columns:
-        if column.name in sample.samples:
-            found.setdefault(type(column), []).append(column)
-    return found
+    sampled = (column for column in columns if column.name in sample.samples)
+    return {type(alike[0]): alike for alike in grouped(sampled, type)}
 
 
 def _spellings(columns: Sequence[Column], sample: FileSample, assume: bool = False) -> Spellings:
     found: dict[str, Sequence[str]] = {}
     for kind, alike in _by_kind(columns, sample).items():
-        found |= (
-            kind.assume_spellings(alike, sample) if assume else kind.detect_spellings(alike, sample)
-        )
+        find = kind.assume_spellings if assume else kind.detect_spellings
+        found |= find(alike, sample)
     return found
 
 
@@ -253,17 +245,16 @@ class Table:
     ) -> Iterator[RawBatch]:
         """Yields typed batches. The text columns in `coded` may come dictionary-encoded."""
         spellings, types = self.detect_spellings()
-        types = types | {self._names[name]: _DICTIONARY for name in coded if name in self._names}
-        for raw in self.file.expecting(types).read(split):
-            typed = self._typed(raw, spellings, coded)
-            yield (
-                RawBatch(typed, raw.place) if keep_blank_rows else self.drop_blank_rows(typed, raw)
-            )
+        dictionaries = {self._names[name]: _DICTIONARY for name in coded if name in self._names}
+        file = copy.copy(self.file)
+        file.likely_types = types | dictionaries
+        for raw in file.read(split):
+            yield self.with_places(self._typed(raw, spellings, coded), raw, keep_blank_rows)
 
-    def drop_blank_rows(self, typed: pa.RecordBatch, raw: RawBatch) -> RawBatch:
-        """Filters `typed` to the rows that have any cell in `raw`, of which it was made."""
+    def with_places(self, typed: pa.RecordBatch, raw: RawBatch, keep_blank_rows: bool) -> RawBatch:
+        """Pairs `typed` with the places of `raw`, its source. Drops rows with no cell, if asked."""
         has_gaps = (typed.column(place).null_count for place in range(typed.num_columns))
-        if not isinstance(self.file, Delimited) or not all(has_gaps):
+        if keep_blank_rows or not isinstance(self.file, Delimited) or not all(has_gaps):
             return RawBatch(typed, raw.place)
         return keep_rows(RawBatch(typed, raw.place), filled_rows(raw.cells))
 
@@ -291,13 +282,10 @@ class Table:
             if (name := self._names.get(column.name)) not in present:
                 typed[column.name] = pa.nulls(raw.cells.num_rows, column.arrow_type)
                 continue
-            convert = functools.partial(
-                self._convert, column, spellings.get(column.name, ()), place
-            )
-            values = raw.cells.column(name)
-            typed[column.name] = (
-                _convert_distinct(convert, values) if column.name in coded else convert(values)
-            )
+            own_spellings, values = spellings.get(column.name, ()), raw.cells.column(name)
+            convert = functools.partial(self._convert, column, own_spellings, place)
+            is_coded = column.name in coded
+            typed[column.name] = _convert_distinct(convert, values) if is_coded else convert(values)
         return pa.record_batch(typed)
 
     def _convert(

@@ -1,14 +1,18 @@
-"""The base of the formats whose rows name their fields: JSON, Avro and TFRecord."""
+"""The base of JSON, Avro and TFRecord: records as columns of text, with one for each field."""
 
 import abc
-from collections.abc import Callable, Iterator, Sequence
+import datetime
+import decimal
+import itertools
+import json
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import itemgetter
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import pyarrow as pa
 
 from estrata.columns.arrow import match_names
-from estrata.data.files.fields import Fields, Record
+from estrata.columns.nested import field_paths, field_values
 from estrata.data.files.formats import (
     CHUNK_BYTES,
     Format,
@@ -18,11 +22,88 @@ from estrata.data.files.formats import (
     checked_names,
     tidy_name,
 )
+from estrata.errors import DataError
 
+Record: TypeAlias = dict[str, Any]
+NOT_TEXT = b"\xff"  # Stands for bytes, such as an image's, that no kind of column can use.
 RecordList: TypeAlias = tuple[Sequence[Record], Callable[[int], str]]
 
 _RECORDS_PER_BATCH = 20_000
 _BYTES_PER_BATCH = 8 * CHUNK_BYTES
+
+
+def too_deep(place: str) -> DataError:
+    return DataError(f"{place}: objects or lists are nested too deeply to read. Flatten them.")
+
+
+def _as_json(value: Any) -> int | float | str:
+    if not isinstance(value, decimal.Decimal):
+        return str(value)
+    return int(value) if value.as_tuple().exponent == 0 else float(value)
+
+
+def _as_cell(value: Any) -> str | bytes | None:
+    if value is None or isinstance(value, str):
+        return value or None
+    if type(value) in (int, float):
+        return repr(value)
+    if isinstance(value, bool | list | dict):
+        return json.dumps(value, default=_as_json)
+    if isinstance(value, bytes):
+        try:
+            return value.decode() or None
+        except UnicodeDecodeError:
+            return NOT_TEXT
+    return value.isoformat() if isinstance(value, datetime.date) else str(value)
+
+
+def _column(values: Iterable[Any]) -> pa.Array:
+    """Text, like a CSV's, so that one odd value can be reported by its place."""
+    cells = pa.array([_as_cell(value) for value in values])
+    return cells if pa.types.is_binary(cells.type) else cells.cast(pa.string())
+
+
+def _are_numbers(values: Sequence[Any]) -> bool:
+    kinds = set(map(type, values))
+    return bool(kinds & {int, float, decimal.Decimal}) and str not in kinds
+
+
+class Fields:
+    """The columns that a file's first records have."""
+
+    def __init__(self, path: str, records: Sequence[Record]) -> None:
+        self._path = path
+        # For a column such as `user.age`: the record's key, and the keys below it.
+        self.nested: dict[str, tuple[str, tuple[str, ...]]] = {}
+        names, self.objects = [], []
+        for key in dict.fromkeys(itertools.chain(*records)):
+            values = [record.get(key) for record in records]
+            try:
+                paths = field_paths(values)
+            except RecursionError:
+                raise too_deep(f"{path}, column {key!r}") from None
+            fields = {tidy_name(".".join((key, *keys))): (key, keys) for keys in paths}
+            self.nested |= fields
+            names += [tidy_name(key), *fields]
+            if paths and all(isinstance(v, dict) or v in (None, "", []) for v in values):
+                self.objects.append(tidy_name(key))
+        self.names = list(dict.fromkeys(names))
+        self.numbers = [n for n, values in self._values(records).items() if _are_numbers(values)]
+
+    def _values(self, records: Sequence[Record]) -> dict[str, list[Any]]:
+        keys = dict.fromkeys(itertools.chain(self.names, *records))
+        columns = {tidy_name(key): [record.get(key) for record in records] for key in keys}
+        for name, (key, path) in self.nested.items():
+            # A record may also spell the field flat, as "user.age".
+            pairs = zip(columns[name], field_values(columns[tidy_name(key)], path), strict=True)
+            columns[name] = [inner if flat is None else flat for flat, inner in pairs]
+        return columns
+
+    def columns(self, records: Sequence[Record]) -> dict[str, pa.Array]:
+        try:
+            return {name: _column(values) for name, values in self._values(records).items()}
+        except RecursionError:
+            raise too_deep(self._path) from None
 
 
 class Records(Format):

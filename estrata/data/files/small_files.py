@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from estrata.data.files import formats
 from estrata.data.files.discovery import format_of
-from estrata.data.files.formats import RawBatch, Split, only_batch
+from estrata.data.files.formats import RawBatch, Split
 from estrata.data.files.gridded import Gridded
 from estrata.data.files.reader import Table
 from estrata.data.files.remote import size_of
@@ -54,6 +54,12 @@ def _is_small(path: str) -> bool:
     return format_of(path) is not Gridded and 2 * size_of(path) <= formats.CHUNK_BYTES
 
 
+def _only_batch(file: formats.Format) -> RawBatch | None:
+    """None if the file is large, or has no batch or several."""
+    first = list(itertools.islice(file.read(Split()), 2)) if _is_small(file.path) else []
+    return first[0] if len(first) == 1 else None
+
+
 def bundles(paths: Sequence[str]) -> list[range]:
     """Groups consecutive small files, up to `CHUNK_BYTES` in all. A large file stands alone."""
     found: list[range] = []
@@ -90,12 +96,10 @@ def _converted(files: Sequence[_SmallFile], keeps_blank_rows: _Predicate) -> Ite
         typed |= _convert_together(alike)
     reads = []
     for number, table, raw in files:
-        if number not in typed:
-            batches = list(table.read(Split(), keeps_blank_rows(table)))
-        elif keeps_blank_rows(table):
-            batches = [RawBatch(typed[number], raw.place)]
+        if number in typed:
+            batches = [table.with_places(typed[number], raw, keeps_blank_rows(table))]
         else:
-            batches = [table.drop_blank_rows(typed[number], raw)]
+            batches = list(table.read(Split(), keeps_blank_rows(table)))
         reads += [Read(number, batch) for batch in batches]
     if reads:
         yield reads
@@ -108,7 +112,7 @@ def read_together(
     files: list[_SmallFile] = []
     size = 0
     for number, table in enumerate(tables):
-        if raw := _is_small(table.file.path) and only_batch(table.file.read(Split())):
+        if raw := _only_batch(table.file):
             files.append(_SmallFile(number, table, raw))
             size += raw.cells.get_total_buffer_size()
         if not raw or size >= formats.CHUNK_BYTES or len(files) >= _MOST_FILES:

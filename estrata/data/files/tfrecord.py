@@ -1,24 +1,80 @@
 """TFRecord files: as a table of text cells, or as the serialized records that a model takes."""
 
 import functools
+import struct
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import google_crc32c
 import numpy as np
 import pyarrow as pa
 from google.protobuf.message import DecodeError
 
-from estrata.data.files.copyable import RECORD, Copyable, LocatedRecords, Positions, record_table
-from estrata.data.files.fields import NOT_TEXT, Record
-from estrata.data.files.formats import CHUNK_BYTES, RawBatch, Split, batched
-from estrata.data.files.magic_bytes import open_unpacked
-from estrata.data.files.records import StreamedRecords
-from estrata.data.files.tfrecord_framing import FRAME_BYTES, tf_records
+from estrata.data.files.formats import (
+    CHUNK_BYTES,
+    RECORD,
+    Copyable,
+    LocatedRecords,
+    Positions,
+    RawBatch,
+    Split,
+    batched,
+    record_table,
+)
+from estrata.data.files.magic_bytes import has_record_length, masked, open_unpacked
+from estrata.data.files.records import NOT_TEXT, Record, StreamedRecords
 from estrata.errors import DataError
 from estrata.process.lazy import tf
 
+FRAME_BYTES = 16  # Around a record: its length, and two checksums.
+_READ_BYTES = 1 << 20
+_length_at: Any = struct.Struct("<Q").unpack_from
 _FIRST_RECORDS, _RECORDS_PER_BATCH = 1000, 100_000
 _DTYPES = {"bytes_list": "string", "float_list": "float32", "int64_list": "int64"}
+
+
+def _whole_records(data: bytes) -> tuple[list[bytes], list[int]]:
+    """The records that end within `data`, and where the frame of each begins; then the next's."""
+    records, starts, start, last = [], [0], 0, len(data) - FRAME_BYTES
+    while start <= last and (length := _length_at(data, start)[0]) <= last - start:
+        records.append(data[start + 12 : start + 12 + length])
+        start += length + FRAME_BYTES
+        starts.append(start)
+    return records, starts
+
+
+def _checksums(texts: list[bytes]) -> Any:
+    return masked(np.fromiter(map(google_crc32c.value, texts), np.int64, len(texts)))
+
+
+def _count_intact(data: bytes, records: list[bytes], starts: list[int]) -> int:
+    """How many records come before the first that fails a checksum."""
+    if not records:
+        return 0
+    bounds = np.array(starts)
+    words: Any = np.ndarray(len(data) - 3, "<u4", data, strides=(1,))  # One from every byte on.
+    lengths, inverse = np.unique(np.diff(bounds) - FRAME_BYTES, return_inverse=True)
+    of_lengths = _checksums([length.to_bytes(8, "little") for length in lengths.tolist()])
+    is_wrong = of_lengths[inverse] != words[bounds[:-1] + 8]
+    is_wrong |= _checksums(records) != words[bounds[1:] - 4]
+    return int(is_wrong.argmax()) if is_wrong.any() else len(records)
+
+
+def tf_records(path: str, compression: str | None) -> Iterator[bytes]:
+    """Splits a file into records. TensorFlow's readers would download it at each opening."""
+    count, data, wanted = 0, b"", _READ_BYTES
+    with open_unpacked(path, compression) as stream:
+        while more := stream.read(wanted):
+            data += more
+            records, starts = _whole_records(data)
+            intact = _count_intact(data, records, starts)
+            yield from records[:intact]
+            count, data = count + intact, data[starts[intact] :]
+            if intact < len(records) or (len(data) >= 12 and not has_record_length(data)):
+                break
+            wanted = max(_READ_BYTES, len(data))
+    if data:
+        raise DataError(f"{path} is truncated or damaged at record {count + 1}.")
 
 
 def _parse_example(data: bytes) -> Any:
@@ -182,11 +238,16 @@ class SerializedRecords(Copyable):
             start = ends[-1]
 
     def fetch(self, starts: Positions, lengths: Positions) -> pa.Table:
-        framed = []
+        framed, position = [], 0
         with open_unpacked(self.path, self.compression) as stream:
             for start, length in zip(starts.tolist(), lengths.tolist(), strict=True):
-                stream.seek(start)
+                if stream.seekable():
+                    stream.seek(start)
+                else:
+                    for skipped in range(position, start, CHUNK_BYTES):
+                        stream.read(min(CHUNK_BYTES, start - skipped))
                 framed.append(stream.read(length))
+                position = start + length
         return record_table(framed)
 
     def write(self, path: str, records: pa.Table) -> None:

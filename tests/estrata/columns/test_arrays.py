@@ -10,7 +10,7 @@ import tensorflow as tf
 from estrata.columns import array
 from estrata.columns.arrow import from_frame
 from estrata.columns.kinds import infer_column
-from estrata.data.files.tfrecord_framing import tf_records
+from estrata.data.files.tfrecord import tf_records
 from estrata.errors import DataError, ServingError
 from serving.errors import RequestError
 from serving.servable import Servable

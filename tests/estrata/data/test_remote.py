@@ -13,7 +13,7 @@ from benchmarks.bucket_data import prepare, put_trips
 from estrata.data import scratch
 from estrata.data.files import remote
 from estrata.data.files.discovery import find_files
-from estrata.data.files.tfrecord_framing import tf_records
+from estrata.data.files.tfrecord import tf_records
 from estrata.errors import DataError
 from estrata.sampling.draw import draw_sample
 from estrata.sampling.survey import SampleOptions
