@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from estrata.lifecycle.evaluator import losses
 from estrata.lifecycle.training import graphs
 
 Totals = dict[str, np.ndarray]
@@ -18,8 +17,10 @@ Totals = dict[str, np.ndarray]
 ROWS, BATCHES, CHECKSUM = ":rows", ":batches", ":checksum"
 BATCH_LOSSES, ROW_LOSSES, PENALTIES = ":batch_losses", ":row_losses", ":penalties"
 NUMERATORS, DENOMINATORS = ":numerators", ":denominators"  # Of a weighted or masked mean loss.
-_ADDS = {"AssignAddVariableOp", "AssignAdd", "ResourceScatterAdd", "ScatterAdd"}
-_MAX_EXACT_FLOAT32 = 2**24
+_INCREMENTS = {"AssignAddVariableOp", "AssignAdd", "ResourceScatterAdd", "ScatterAdd"}
+_PASS_THROUGH = ("Identity", "Cast", "Reshape", "Squeeze")
+_ADDING = ("Add", "AddV2", "AddN")
+_DIVIDING = ("RealDiv", "Div", "DivNoNan")
 
 
 class BatchTensors(NamedTuple):
@@ -62,8 +63,36 @@ def _added_by(update: tf.Operation, shape: tf.TensorShape) -> tf.Tensor:
     return tf.math.unsorted_segment_sum(amounts, indices, shape[0])
 
 
-def _reads_python_or_input(ops: Collection[tf.Operation]) -> bool:
-    return any("PyFunc" in op.type or op.type == "IteratorGetNext" for op in ops)
+def _ancestors(value: Any) -> set[tf.Operation]:
+    return graphs.upstream(map(graphs.as_op, tf.nest.flatten(value)), through_control=False)
+
+
+def _scalar(tensor: Any) -> tf.Tensor:
+    return tf.reduce_sum(tf.cast(tensor, tf.float64))
+
+
+def _penalty(loss: tf.Tensor, batch_ops: set[tf.Operation]) -> tf.Tensor:
+    """The part of a loss that depends on no row, such as a regulariser."""
+    if not batch_ops & _ancestors(loss):
+        return _scalar(loss)
+    if loss.op.type in _PASS_THROUGH:
+        return _penalty(loss.op.inputs[0], batch_ops)
+    if loss.op.type in (*_ADDING, "Mul"):
+        terms = [_penalty(term, batch_ops) for term in loss.op.inputs]
+        return terms[0] * terms[1] if loss.op.type == "Mul" else tf.add_n(terms)
+    return _scalar(0)
+
+
+def _quotient(loss: tf.Tensor, batch_ops: set[tf.Operation]) -> dict[str, tf.Tensor]:
+    """The numerator and denominator of the rest of it, if that is a weighted or masked mean."""
+    if loss.op.type in _PASS_THROUGH:
+        return _quotient(loss.op.inputs[0], batch_ops)
+    row_terms = [term for term in loss.op.inputs if batch_ops & _ancestors(term)]
+    if loss.op.type in _ADDING and len(row_terms) == 1:
+        return _quotient(row_terms[0], batch_ops)
+    if loss.op.type in _DIVIDING and len(row_terms) == 2:
+        return {NUMERATORS: _scalar(row_terms[0]), DENOMINATORS: _scalar(row_terms[1])}
+    return {}
 
 
 class Accumulators:
@@ -73,6 +102,9 @@ class Accumulators:
         update: Evaluates a batch, adds it to the sums, and gives its number of rows.
         metrics: The names of the model's metrics, `loss` among them.
         loss_is_sum: Whether a batch's loss is the sum over its rows, and not the mean.
+        variables: For each metric, the names of the updated variables that it is computed from.
+        other_state: The updated variables that are not plain sums, by name.
+        not_sums: The metrics that keep other state than sums, in the graph or in Python.
     """
 
     def __init__(
@@ -88,49 +120,50 @@ class Accumulators:
         running = graphs.upstream([update])
         variables = tf.compat.v1.local_variables() + tf.compat.v1.global_variables()
         updates = {v.op: [op for op in graphs.writers(v) if op in running] for v in variables}
-        self._updated = {v.op: v for v in variables if updates[v.op]}
-        increments = {op: self._increment(op, updates[op]) for op in self._updated}
-        self._increments = {op: each for op, each in increments.items() if each is not None}
-        self._metric_ancestors = {name: self._ancestors(value) for name, value in values.items()}
-        self._metric_ancestors["loss"] = self._ancestors(batch.loss)
+        self._updated_ops = {op for op in updates if updates[op]}
+        self.variables = {name: self._variables_in(x) for name, x in self._values.items()}
+        self.variables["loss"] = self._variables_in(batch.loss)
+        updated = {v.op.name: v for v in variables if updates[v.op]}
+        increments = {name: self._increment(v, updates[v.op]) for name, v in updated.items()}
+        self._increments = {name: x for name, x in increments.items() if x is not None}
+        self._summed = {name: updated[name] for name in self._increments}
+        self.other_state = {name: v for name, v in updated.items() if name not in self._summed}
+        self.not_sums = ["loss"] if self.variables["loss"] else []
+        self.not_sums += [name for name in self._values if not self._is_sum(name)]
 
-        rows = tf.cast(graphs.batch_rows((batch.features, batch.labels)), tf.float64)
+        given = batch.features, batch.labels
+        batch_ops = {tensor.op for tensor in graphs.tensors_in(given)}
+        rows = tf.cast(graphs.batch_rows(given), tf.float64)
         loss = tf.where(rows > 0, tf.cast(batch.loss, tf.float64), tf.constant(0, tf.float64))
-        parts = {op.name: increment for op, increment in self._increments.items()}
-        parts |= {ROWS: rows, BATCHES: tf.sign(rows), BATCH_LOSSES: loss, ROW_LOSSES: loss * rows}
-        terms = losses.LossTerms((batch.features, batch.labels))
-        parts[PENALTIES] = parts[BATCHES] * terms.penalty(batch.loss)
-        if quotient := terms.quotient(batch.loss):
-            parts[NUMERATORS], parts[DENOMINATORS] = quotient
+        parts = {ROWS: rows, BATCHES: tf.sign(rows), BATCH_LOSSES: loss, ROW_LOSSES: loss * rows}
+        parts[PENALTIES] = parts[BATCHES] * _penalty(batch.loss, batch_ops)
+        parts |= _quotient(batch.loss, batch_ops)
         if with_checksum:
-            parts[CHECKSUM] = checksum((batch.features, batch.labels))
-        self._shapes = {op.name: self._updated[op].shape for op in self._increments}
-        with tf.control_dependencies([update, self._add_up(parts)]):
+            parts[CHECKSUM] = checksum(given)
+        with tf.control_dependencies([update, self._add_up(self._increments | parts)]):
             self.update = tf.identity(rows)
-        self._placeholders = {
-            op.name: tf.compat.v1.placeholder(self._updated[op].dtype.base_dtype)
-            for op in self._increments
-        }
-        self._load = [
-            self._updated[op].assign(self._placeholders[op.name]) for op in self._increments
-        ]
-        self._reads = {op.name: tf.identity(self._updated[op]) for op in self._increments}
+        self._reads = {name: tf.identity(v) for name, v in self._summed.items()}
+        self._fed = {name: tf.compat.v1.placeholder(x.dtype) for name, x in self._reads.items()}
+        self._load = [v.assign(self._fed[name]) for name, v in self._summed.items()]
 
-    @staticmethod
-    def _ancestors(value: Any) -> set[tf.Operation]:
-        roots = map(graphs.as_op, tf.nest.flatten(value))
-        return graphs.upstream(roots, through_control=False)
+    def _variables_in(self, value: Any) -> set[str]:
+        return {op.name for op in _ancestors(value) & self._updated_ops}
 
-    def _increment(self, variable: tf.Operation, updates: list[tf.Operation]) -> tf.Tensor | None:
+    def _is_sum(self, metric: str) -> bool:
+        op_types = {op.type for op in _ancestors(self._values[metric])}
+        if "IteratorGetNext" in op_types or any("PyFunc" in each for each in op_types):
+            return False
+        return self.variables[metric].isdisjoint(self.other_state)
+
+    def _increment(self, state: tf.Variable, updates: list[tf.Operation]) -> tf.Tensor | None:
         """What a batch adds to a variable, or None if the variable is not a plain sum."""
-        state = self._updated[variable]
-        if not all(op.type in _ADDS and op.graph.is_fetchable(op) for op in updates):
+        if not all(op.type in _INCREMENTS and op.graph.is_fetchable(op) for op in updates):
             return None
         is_numeric = state.dtype.is_floating or state.dtype.is_integer
         if not is_numeric or not state.shape.is_fully_defined():
             return None
         increments = [_added_by(op, state.shape) for op in updates]
-        return None if self._ancestors(increments) & self._updated.keys() else tf.add_n(increments)
+        return None if self._variables_in(increments) else tf.add_n(increments)
 
     def _add_up(self, parts: Mapping[str, tf.Tensor]) -> tf.Operation:
         """Updates all the sums in one op, with one cast a dtype, since ops slow every batch."""
@@ -138,7 +171,8 @@ class Accumulators:
         for name, part in parts.items():
             by_dtype.setdefault(part.dtype.name, []).append(name)
         self._names = [name for names in by_dtype.values() for name in names]
-        self._sizes = [self._shapes.get(n, tf.TensorShape([])).num_elements() for n in self._names]
+        sizes = {name: v.shape.num_elements() for name, v in self._summed.items()}
+        self._sizes = [sizes.get(name, 1) for name in self._names]
         pieces = [
             tf.cast(tf.concat([tf.reshape(parts[name], [-1]) for name in names], 0), tf.float64)
             for names in by_dtype.values()
@@ -157,33 +191,11 @@ class Accumulators:
         arrays = np.split(session.run(self._sums), np.cumsum(self._sizes)[:-1])
         return dict(zip(self._names, arrays, strict=True))
 
-    def variables_of(self, metric: str) -> set[str]:
-        return {op.name for op in self._metric_ancestors[metric] & self._updated.keys()}
-
-    @property
-    def not_sums(self) -> list[str]:
-        """The metrics that keep other state than sums, in the graph or in Python."""
-        found = ["loss"] if self.variables_of("loss") else []
-        for name in self._values:
-            has_other_state = self.variables_of(name) - self._shapes.keys()
-            if has_other_state or _reads_python_or_input(self._metric_ancestors[name]):
-                found.append(name)
-        return found
-
     @property
     def means_over_batches(self) -> list[str]:
         """The metrics that add a constant for each batch, and so depend on how rows are batched."""
-        constant = {
-            op.name for op, x in self._increments.items() if tf.get_static_value(x) is not None
-        }
-        return [name for name in self._values if self.variables_of(name) & constant]
-
-    def inexact_variables(self, rows: float) -> list[str]:
-        """The float32 variables that have no float64 sum, if there are too many rows for them."""
-        others = [v for op, v in self._updated.items() if op not in self._increments]
-        if rows <= _MAX_EXACT_FLOAT32:
-            return []
-        return [v.op.name for v in others if v.dtype.base_dtype == tf.float32]
+        constant = {n for n, x in self._increments.items() if tf.get_static_value(x) is not None}
+        return [name for name in self._values if self.variables[name] & constant]
 
     def values(
         self, session: graphs.Session, totals: Totals, metrics: Collection[str] | None = None
@@ -192,8 +204,7 @@ class Accumulators:
         feed = {}
         for name, initial in self._initial.items():
             total = initial + totals[name].reshape(np.shape(initial))
-            is_integer = self._placeholders[name].dtype.is_integer
-            feed[self._placeholders[name]] = np.round(total) if is_integer else total
+            feed[self._fed[name]] = np.round(total) if self._fed[name].dtype.is_integer else total
         session.run(self._load, feed)
         wanted = self.metrics if metrics is None else metrics
         found = session.run({name: self._values[name] for name in wanted if name != "loss"})

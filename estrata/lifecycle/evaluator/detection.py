@@ -11,6 +11,7 @@ import inspect
 import os
 import re
 import sys
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ import tensorflow as tf
 from estrata import storage
 from estrata.lifecycle.evaluator import file_names, in_memory_rows, runtime_check
 from estrata.lifecycle.evaluator.sample import NoSampleError, Sample
+from estrata.lifecycle.training import closures
 from estrata.lifecycle.training.input_graph import InputGraph
 from estrata.sampling import sample_files
 
@@ -36,7 +38,7 @@ class SampleUse(NamedTuple):
     constants: Sequence[str] = ()
 
 
-def sample_in(folder: str) -> Sample | None:
+def _sample_in(folder: str) -> Sample | None:
     with contextlib.suppress(NoSampleError, OSError):
         return Sample(folder or ".")
     return None
@@ -53,18 +55,13 @@ def _glob(text: str) -> list[str]:
     return [text]
 
 
-def _record_files(folder: str) -> list[str]:
-    names = storage.list_folder(folder)
-    return [os.path.join(folder, name) for name in names if sample_files.has_record_name(name)]
-
-
 def _sample_folder(paths: Iterable[str]) -> str | None:
     path = next(filter(sample_files.has_record_name, paths), None)
     return os.path.dirname(storage.absolute(path)) if path else None
 
 
 def _named_by_constants(graph: InputGraph) -> SampleUse | None:
-    lookup = functools.cache(sample_in)
+    lookup = functools.cache(_sample_in)
     splits_text = any(each.startswith("StringSplit") for each in graph.op_types)
     matches_files = any(each.startswith("MatchingFiles") for each in graph.op_types)
 
@@ -92,9 +89,8 @@ def _named_by_constants(graph: InputGraph) -> SampleUse | None:
 
     named = list(naming_nodes(graph.nodes))
     if not named:
-        return next(
-            (SampleUse(folder) for _, folder, _ in naming_nodes(graph.function_nodes)), None
-        )
+        uses = (SampleUse(folder) for _, folder, _ in naming_nodes(graph.function_nodes))
+        return next(uses, None)
     folder = named[0][1]
     sample = lookup(folder)
     if sample and all(files == set(sample.filenames) for _, _, files in named):
@@ -109,7 +105,7 @@ def _texts(values: Iterable[Any]) -> Iterator[str]:
 def _named_by_computing(graph: InputGraph, input_fn: Any) -> SampleUse | None:
     names, from_python = file_names.computed_names(graph)
     if from_python:
-        names += _texts(in_memory_rows.reachable(graph.python_objects(input_fn)))
+        names += _texts(closures.reachable(graph.python_objects(input_fn)))
     if folder := _sample_folder(names):
         return SampleUse(folder)
     for node in graph.function_nodes + graph.nodes:
@@ -122,12 +118,8 @@ def _named_by_computing(graph: InputGraph, input_fn: Any) -> SampleUse | None:
 
 def _mentioned_folders(input_fn: Any) -> Iterator[str]:
     """Samples that the program names anywhere, since native code can open files unobserved."""
-    values = [
-        *in_memory_rows.reachable([input_fn]),
-        *(word.rpartition("=")[2] for word in sys.argv),
-    ]
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
+    values = [*closures.reachable([input_fn]), *(word.rpartition("=")[2] for word in sys.argv)]
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
         if frame.f_globals.get("__name__") == "__main__":
             values += [*frame.f_code.co_consts, *frame.f_globals.values()]
     for text in filter(_is_path, set(_texts(values))):
@@ -140,15 +132,15 @@ def _mentioned_folders(input_fn: Any) -> Iterator[str]:
 
 
 def _holds_rows_of(folder: str, tables: list[Any]) -> bool:
-    if not (sample := sample_in(folder)):
-        return in_memory_rows.are_from(tables, _record_files(folder))
+    if not (sample := _sample_in(folder)):
+        names = filter(sample_files.has_record_name, storage.list_folder(folder))
+        return in_memory_rows.are_from(tables, [os.path.join(folder, name) for name in names])
     if all(len(table) > sample.size for table in tables):
         return False
     # The rows of strata that were taken whole, such as every fraud, may have come from the data.
     whole = [part.path for each in sample.strata if each.weight == 1 for part in each.files]
-    return in_memory_rows.are_from(tables, sample.filenames) and not in_memory_rows.are_from(
-        tables, whole
-    )
+    is_from_sample = in_memory_rows.are_from(tables, sample.filenames)
+    return is_from_sample and not in_memory_rows.are_from(tables, whole)
 
 
 def _sample_holding(tables: list[Any], folders: list[str]) -> str | None:
@@ -170,7 +162,7 @@ def _held_in_memory(
     arrays = [tf.make_ndarray(each) for each in constants if each.tensor_shape.dim]
     tables = in_memory_rows.tables_in([*arrays, *graph.python_objects(input_fn)])
     if folder := _sample_folder(opened):
-        sample = sample_in(folder)
+        sample = _sample_in(folder)
         # With more rows than the sample has, it may have opened a file only for its header.
         if not sample or max(map(len, tables), default=0) <= sample.size:
             return SampleUse(folder)
@@ -203,7 +195,6 @@ def build(input_fn: Any, call: Callable[[], Any]) -> tuple[Any, SampleUse | None
         else:
             folders = sorted({*sample_files.visited, *_mentioned_folders(input_fn)})
             found = found or _held_in_memory(graph, input_fn, folders, opened)
-    runtime_check.watch_feeds(
-        graph.placeholders, functools.partial(_sample_fed, folders, reads_files)
-    )
+    find_folder = functools.partial(_sample_fed, folders, reads_files)
+    runtime_check.watch_feeds(graph.placeholders, find_folder)
     return batches, found

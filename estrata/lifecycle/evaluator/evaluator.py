@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 import functools
 import time
 from collections.abc import Callable, Sequence
@@ -13,14 +14,10 @@ from estrata.lifecycle.coordination import checkpoints, paths
 from estrata.lifecycle.coordination.checkpoints import Checkpoint
 from estrata.lifecycle.coordination.ledger import Ending, Ledger
 from estrata.lifecycle.coordination.presence import Timing
-from estrata.lifecycle.evaluator import sample, sample_input, shares
+from estrata.lifecycle.evaluator import passes, sample, sample_input, shares
 from estrata.lifecycle.evaluator.eval_steps import InputLength
-from estrata.lifecycle.evaluator.exporting import Exporters
-from estrata.lifecycle.evaluator.passes import (
-    EvaluationCancelledError,
-    EvaluationPass,
-    with_input_context,
-)
+from estrata.lifecycle.evaluator.exporting import ExportRunner
+from estrata.lifecycle.evaluator.passes import EvaluationCancelledError, EvaluationPass
 from estrata.lifecycle.training.identity import identify
 from estrata.lifecycle.training.inputs import accepts
 
@@ -36,26 +33,25 @@ def _call_input_fn(
     return original._call_input_fn(input_fn, mode)
 
 
+@dataclasses.dataclass
 class Evaluation:
     """Evaluates and exports checkpoints for one `EvalSpec`."""
 
-    def __init__(
-        self,
-        estimator: tf.estimator.Estimator,
-        spec: tf.estimator.EvalSpec,
-        ledger: Ledger,
-        exporters: Exporters,
-    ) -> None:
-        self.estimator, self.spec = estimator, spec
-        self._ledger, self.exporters = ledger, exporters
-        self._not_before = 0.0
-        self._last_step = 0
-        self._input_length: InputLength | None = None
-        if isinstance(drawn := getattr(spec.input_fn, "sample", None), sample.Sample):
+    estimator: tf.estimator.Estimator
+    spec: tf.estimator.EvalSpec
+    ledger: Ledger
+    exporters: list[ExportRunner]
+    not_before: float = 0.0
+    last_step: int = 0
+    input_length: InputLength | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(drawn := getattr(self.spec.input_fn, "sample", None), sample.Sample):
             drawn.require_current()  # A stale sample fails now, and not after training.
 
     def build_input(self) -> Any:
-        return self.estimator._call_input_fn(with_input_context(self.spec.input_fn, None), "eval")
+        input_fn = passes.with_input_context(self.spec.input_fn, None)
+        return self.estimator._call_input_fn(input_fn, "eval")
 
     @functools.cached_property
     def identity(self) -> str:
@@ -66,35 +62,30 @@ class Evaluation:
         return f"{identify(self.spec.input_fn, checked)}:{self.spec.steps}"
 
     def recorded(self, global_step: int) -> dict[str, Any] | None:
-        return self._ledger.evaluation(global_step, self.spec.name)
+        return self.ledger.evaluation(global_step, self.spec.name)
 
     def has_record_of_other_input(self, global_step: int) -> bool:
         """Whether an earlier call evaluated this step on another input.
 
         Only for an earlier call's records: within one run, each role's input may differ.
         """
-        evaluated = self._ledger.evaluated_input(global_step, self.spec.name)
+        evaluated = self.ledger.evaluated_input(global_step, self.spec.name)
         return evaluated is not None and evaluated != self.identity
 
     def delay_start(self) -> None:
-        self._not_before = time.monotonic() + self.spec.start_delay_secs
-
-    def is_delay_over(self) -> bool:
-        return time.monotonic() >= self._not_before
-
-    def is_due(self, global_step: int) -> bool:
-        return self.is_delay_over() and global_step != self._last_step
+        self.not_before = time.monotonic() + self.spec.start_delay_secs
 
     def evaluate_and_export(
         self, checkpoint: Checkpoint, check_cancelled: Callable[[], None]
     ) -> None:
         began = time.monotonic()
         metrics = self.evaluate(checkpoint, check_cancelled)
-        ending = self._ledger.ending()
+        ending = self.ledger.ending()
         if ending is None or ending.global_step != checkpoint.global_step:
-            self.exporters.run(checkpoint, metrics)
-        self._last_step = checkpoint.global_step
-        self._not_before = began + self.spec.throttle_secs
+            for exporter in self.exporters:
+                exporter.run(checkpoint, metrics, ending=None)
+        self.last_step = checkpoint.global_step
+        self.not_before = began + self.spec.throttle_secs
 
     def evaluate(
         self,
@@ -105,14 +96,14 @@ class Evaluation:
         """Merges the `records` of shares if it can, and otherwise reads the input."""
         if recorded := self.recorded(checkpoint.global_step):
             return recorded
-        one_pass = shares.merge_pass(self.spec, records) or EvaluationPass(
-            self.spec, check_cancelled
-        )
-        one_pass.input_length = self._input_length
+        merging = shares.merge_pass(self.spec, records)
+        one_pass = merging or EvaluationPass(self.spec, check_cancelled)
+        one_pass.input_length = self.input_length
         metrics: dict[str, Any] = one_pass.run(self.estimator, checkpoint.path)
-        self._input_length = one_pass.input_length
-        step = checkpoint.global_step
-        self._ledger.record_evaluation(step, metrics, self.spec.name, self.identity)
+        self.input_length = one_pass.input_length
+        self.ledger.record_evaluation(
+            checkpoint.global_step, metrics, self.spec.name, self.identity
+        )
         return metrics
 
     def is_shared(self, final: Checkpoint) -> bool:
@@ -137,9 +128,16 @@ class Evaluations:
         evaluating._config, evaluating._session_config = config, config.session_config
         evaluating._eval_distribution = None
         evaluating._call_input_fn = functools.partial(_call_input_fn, estimator, config)
+
+        def report_progress() -> None:
+            self.on_batch()
+
         self.each: list[Evaluation] = []
         for spec in specs:
-            exporters = Exporters(evaluating, spec, self._ledger, scratch, lambda: self.on_batch())
+            exporters = [
+                ExportRunner(each, evaluating, spec.name, self._ledger, scratch, report_progress)
+                for each in spec.exporters
+            ]
             self.each.append(Evaluation(evaluating, spec, self._ledger, exporters))
         for evaluation in self.each[1:]:  # As in stock, a lone process does not delay the first.
             evaluation.delay_start()
@@ -164,12 +162,13 @@ class Evaluations:
         With `in_step`, training waits meanwhile. Otherwise this works on a copy of the checkpoint,
         since the chief may delete the original.
         """
-        if not any(each.is_delay_over() for each in self.each):
+        ready = [each for each in self.each if time.monotonic() >= each.not_before]
+        if not ready:
             return
         newest = checkpoints.latest(self._ledger.model_dir)
         if newest is None or not 0 < newest.global_step < (self._max_steps or float("inf")):
             return
-        if not (due := [each for each in self.each if each.is_due(newest.global_step)]):
+        if not (due := [each for each in ready if each.last_step != newest.global_step]):
             return
 
         timing = Timing.for_folder(self._ledger.model_dir)
@@ -197,19 +196,17 @@ class Evaluations:
         for spec_index, evaluation in enumerate(self.each):
             records = plan.read(spec_index) if plan else ()
             metrics = evaluation.evaluate(checkpoint, self.on_batch, records)
-            evaluation.exporters.conclude(checkpoint, metrics, ending)
+            for exporter in evaluation.exporters:
+                exporter.conclude(checkpoint, metrics, ending)
 
     def outcome(self, ending: Ending) -> FinalResult | None:
         """The final metrics and exports, if all of them are there."""
         found: dict[str, Any] = {}
         for evaluation in self.each:
             metrics = evaluation.recorded(ending.global_step)
-            if metrics is None or evaluation.exporters.unfinished(ending):
+            if metrics is None or not all(x.is_concluded(ending) for x in evaluation.exporters):
                 return None
             found = found or dict(metrics)
             if len(self.each) > 1 and evaluation.spec.name:
                 found |= {f"{evaluation.spec.name}/{name}": x for name, x in metrics.items()}
-        exports = []
-        for evaluation in self.each:
-            exports += evaluation.exporters.results(ending)
-        return found, exports
+        return found, [x.result(ending) for each in self.each for x in each.exporters]

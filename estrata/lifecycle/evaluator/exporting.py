@@ -3,6 +3,8 @@
 import abc
 import contextlib
 import copy
+import dataclasses
+import functools
 import os
 import tempfile
 import threading
@@ -55,192 +57,163 @@ def publish(staged: str, target: str) -> None:
     storage.remove(staged)
 
 
-class Exporters:
-    """The exporters of one `EvalSpec`. The ledger records each export before it is published."""
+@dataclasses.dataclass
+class ExportRunner:
+    """Runs one exporter of an `EvalSpec`. The ledger records each export before it is published."""
 
-    def __init__(
-        self,
-        estimator: tf.estimator.Estimator,
-        spec: tf.estimator.EvalSpec,
-        ledger: Ledger,
-        scratch: str,
-        report_progress: Callable[[], None],
-    ) -> None:
-        self._report_progress = report_progress
-        self._estimator, self._exporters, self._name = estimator, spec.exporters, spec.name
-        self._returned: dict[tuple[str, int], Any] = {}
-        self._ledger, self._scratch = ledger, scratch
+    exporter: tf.estimator.Exporter
+    estimator: tf.estimator.Estimator
+    eval_name: str | None
+    ledger: Ledger
+    scratch: str
+    report_progress: Callable[[], None]
 
-    def _paths(self, exporter: tf.estimator.Exporter, global_step: int) -> list[str]:
-        versions = self._ledger.exports(exporter.name, global_step)
+    def __post_init__(self) -> None:
+        self._name = self.exporter.name
+        self._folder = os.path.join(self.ledger.model_dir, "export", self._name)
+        self._returned: dict[int, Any] = {}
+
+    def _paths(self, global_step: int) -> list[str]:
+        versions = self.ledger.exports(self._name, global_step)
         return [self._resolve(os.path.join(base, version)) for base, version in versions.items()]
 
+    def _is_whole(self, global_step: int) -> bool:
+        return all(map(storage.holds_model, self._paths(global_step)))
+
     def _resolve(self, path: str) -> str:
-        return path if storage.is_remote(path) else os.path.join(self._ledger.model_dir, path)
+        return path if storage.is_remote(path) else os.path.join(self.ledger.model_dir, path)
 
     def _relative(self, path: str) -> str:
         """Paths are stored relative to the model folder, so that it can be moved."""
-        inside = os.path.join(self._ledger.model_dir, "")
+        inside = os.path.join(self.ledger.model_dir, "")
         return path.removeprefix(inside) if path.startswith(inside) else storage.absolute(path)
 
-    def unfinished(self, ending: Ending) -> list[tf.estimator.Exporter]:
-        """The exporters that have not seen the final checkpoint, or whose last export is gone."""
-        concluded = self._ledger.conclusion(ending.global_step)
+    def is_concluded(self, ending: Ending) -> bool:
+        """Whether it has seen the final checkpoint, and its last export is still there."""
+        concluded = self.ledger.conclusion(ending.global_step)
+        if self._name not in concluded:
+            return False
+        if (result := concluded[self._name]) and not storage.exists(self._resolve(result)):
+            return False
+        return all(map(self._is_whole, self.ledger.exported_steps(self._name)[-1:]))
 
-        def is_concluded(exporter: tf.estimator.Exporter) -> bool:
-            if exporter.name not in concluded:
-                return False
-            if (result := concluded[exporter.name]) and not storage.exists(self._resolve(result)):
-                return False
-            last_step = self._ledger.exported_steps(exporter.name)[-1:]
-            return all(
-                storage.holds_model(path)
-                for step in last_step
-                for path in self._paths(exporter, step)
-            )
-
-        return [exporter for exporter in self._exporters if not is_concluded(exporter)]
-
-    def results(self, ending: Ending) -> list[Any]:
-        """What each exporter returned at the end; or its path, if another process ran it."""
-        concluded, results = self._ledger.conclusion(ending.global_step), []
-        for exporter in self._exporters:
-            path = concluded[exporter.name]
-            stored = path and self._resolve(path).encode()
-            results.append(self._returned.get((exporter.name, ending.global_step), stored))
-        return results
-
-    def run(self, checkpoint: Checkpoint, metrics: dict[str, Any]) -> None:
-        for exporter in self._exporters:
-            self._run(exporter, checkpoint, metrics, ending=None)
+    def result(self, ending: Ending) -> Any:
+        """What the exporter returned at the end; or its path, if another process ran it."""
+        path = self.ledger.conclusion(ending.global_step)[self._name]
+        return self._returned.get(ending.global_step, path and self._resolve(path).encode())
 
     def conclude(self, checkpoint: Checkpoint, metrics: dict[str, Any], ending: Ending) -> None:
-        """Gives the final checkpoint to each exporter that has not finished with it."""
-        results = self._ledger.conclusion(ending.global_step)
-        for exporter in self.unfinished(ending):
-            result = self._run(exporter, checkpoint, metrics, ending)
-            if result is not None:
-                self._returned[exporter.name, ending.global_step] = result
-            else:  # BestExporter returns None for a checkpoint that it had exported before the end.
-                result = next(iter(self._paths(exporter, ending.global_step)), None)
-            path = os.fsdecode(result) if isinstance(result, bytes | str | os.PathLike) else ""
-            results[exporter.name] = self._relative(path) if path and storage.exists(path) else None
-            self._ledger.record_conclusion(ending.global_step, results)
+        """Gives it the final checkpoint, unless it has finished with that."""
+        if self.is_concluded(ending):
+            return
+        result = self.run(checkpoint, metrics, ending)
+        if result is not None:
+            self._returned[ending.global_step] = result
+        else:  # BestExporter returns None for a checkpoint that it had exported before the end.
+            result = next(iter(self._paths(ending.global_step)), None)
+        path = os.fsdecode(result) if isinstance(result, bytes | str | os.PathLike) else ""
+        results = self.ledger.conclusion(ending.global_step)
+        results[self._name] = self._relative(path) if path and storage.exists(path) else None
+        self.ledger.record_conclusion(ending.global_step, results)
 
-    def _run(
-        self,
-        exporter: tf.estimator.Exporter,
-        checkpoint: Checkpoint,
-        metrics: dict[str, Any],
-        ending: Ending | None,
-    ) -> Any:
-        self._drop_unfinished(exporter)
-        if isinstance(exporter, tf.estimator.BestExporter):
-            self._restore_best_result(exporter)
-        estimator = copy.copy(self._estimator)
-        for method in ("export_saved_model", "experimental_export_all_saved_models"):
-            stock = getattr(self._estimator, method)
-            setattr(
-                estimator,
-                method,
-                self._export_once(stock, exporter, checkpoint.global_step, ending),
+    def run(self, checkpoint: Checkpoint, metrics: dict[str, Any], ending: Ending | None) -> Any:
+        self._drop_unfinished()
+        if isinstance(self.exporter, tf.estimator.BestExporter) and (best := self._last_exported()):
+            # Tells it the best result so far, which another process may have found.
+            no_export = copy.copy(self.estimator)
+            no_export.export_saved_model = lambda *args, **kwargs: None
+            # Not a subclass's own method, which may do more than export.
+            tf.estimator.BestExporter.export(
+                self.exporter, no_export, self._folder, "", best, False
             )
-        result = exporter.export(
+        estimator = copy.copy(self.estimator)
+        for method in ("export_saved_model", "experimental_export_all_saved_models"):
+            stock = getattr(self.estimator, method)
+            once = functools.partial(self._export_once, stock, checkpoint.global_step, ending)
+            setattr(estimator, method, once)
+        result = self.exporter.export(
             estimator=estimator,
-            export_path=os.path.join(self._ledger.model_dir, "export", exporter.name),
+            export_path=self._folder,
             checkpoint_path=checkpoint.path,
             eval_result=metrics,
             is_the_final_export=ending is not None,
         )
-        self._drop_unfinished(exporter)  # It may have moved its export elsewhere.
+        self._drop_unfinished()  # It may have moved its export elsewhere.
         return result
 
-    def _drop_unfinished(self, exporter: tf.estimator.Exporter) -> None:
+    def _drop_unfinished(self) -> None:
         """Removes what a killed process had copied of its export, and the record of it."""
-        for step in self._ledger.exported_steps(exporter.name)[-1:]:
-            broken = [path for path in self._paths(exporter, step) if not storage.holds_model(path)]
+        for step in self.ledger.exported_steps(self._name)[-1:]:
+            broken = [path for path in self._paths(step) if not storage.holds_model(path)]
             for path in broken:
-                self._remove_own_files(exporter, path)
-            if broken and len(broken) == len(self._paths(exporter, step)):
-                self._ledger.forget_exports(exporter.name, step)
+                self._remove_own_files(path)
+            if broken and len(broken) == len(self._paths(step)):
+                self.ledger.forget_exports(self._name, step)
 
-    def _remove_own_files(self, exporter: tf.estimator.Exporter, export_dir: str) -> None:
+    def _remove_own_files(self, export_dir: str) -> None:
         def is_unchanged(name: str, size: int) -> bool:
             path = os.path.join(export_dir, name)
             return not storage.exists(path) or storage.stat(path).size == size
 
-        sizes = self._ledger.export_contents(exporter.name).get(self._relative(export_dir), {})
+        sizes = self.ledger.export_contents(self._name).get(self._relative(export_dir), {})
         storage.remove_files(export_dir, [n for n, size in sizes.items() if is_unchanged(n, size)])
 
-    def _record_contents(self, exporter: tf.estimator.Exporter, staged: str, target: str) -> None:
+    def _record_contents(self, staged: str, target: str) -> None:
         base = os.path.dirname(self._relative(target))
-        earlier = self._ledger.export_contents(exporter.name)
+        earlier = self.ledger.export_contents(self._name)
         contents = {path: earlier[path] for path in earlier if os.path.dirname(path) != base}
-        contents[self._relative(target)] = {
-            name: storage.stat(os.path.join(staged, name)).size
-            for name in storage.files_under(staged)
-        }
-        self._ledger.record_export_contents(exporter.name, contents)
+        stats = storage.stats_under(staged)
+        contents[self._relative(target)] = {name: stat.size for name, stat in stats.items()}
+        self.ledger.record_export_contents(self._name, contents)
 
-    def _last_exported(self, exporter: tf.estimator.Exporter, base: str) -> dict[str, Any] | None:
+    def _last_exported(self) -> dict[str, Any] | None:
         """The metrics of the newest model that it has exported, under estrata or under stock."""
-        for step in reversed(self._ledger.exported_steps(exporter.name)):
-            metrics = self._ledger.evaluation(step, self._name)
-            if metrics and all(map(storage.holds_model, self._paths(exporter, step))):
+        for step in reversed(self.ledger.exported_steps(self._name)):
+            metrics = self.ledger.evaluation(step, self.eval_name)
+            if metrics and self._is_whole(step):
                 return metrics
-        versions = sorted(filter(str.isdecimal, storage.list_folder(base)), key=int)
-        for export_dir in [os.path.join(base, version) for version in reversed(versions)]:
+        versions = sorted(filter(str.isdecimal, storage.list_folder(self._folder)), key=int)
+        for export_dir in [os.path.join(self._folder, version) for version in reversed(versions)]:
             if storage.holds_model(export_dir):
                 weights = os.path.join(paths.literal(export_dir), "variables", "variables")
                 step = tf.train.load_variable(weights, tf.compat.v1.GraphKeys.GLOBAL_STEP)
-                logged = read_eval_metrics(self._estimator.eval_dir(self._name))
+                logged = read_eval_metrics(self.estimator.eval_dir(self.eval_name))
                 return logged[step] | {"global_step": step} if step in logged else None
         return None
 
-    def _restore_best_result(self, exporter: tf.estimator.BestExporter) -> None:
-        """Tells a `BestExporter` the best result so far, which another process may have found."""
-        base = os.path.join(self._ledger.model_dir, "export", exporter.name)
-        if best := self._last_exported(exporter, base):
-            no_export = copy.copy(self._estimator)
-            no_export.export_saved_model = lambda *args, **kwargs: None
-            # Not a subclass's own method, which may do more than export.
-            tf.estimator.BestExporter.export(exporter, no_export, base, "", best, False)
-
     def _stage(self) -> tempfile.TemporaryDirectory[str]:
         """Estimator renames the folder that it exports, so that must be on a real disk."""
-        if not storage.renames_atomically(self._scratch):
+        if not storage.renames_atomically(self.scratch):
             return tempfile.TemporaryDirectory()
-        storage.make_folder(self._scratch)
-        return tempfile.TemporaryDirectory(dir=self._scratch, ignore_cleanup_errors=True)
+        storage.make_folder(self.scratch)
+        return tempfile.TemporaryDirectory(dir=self.scratch, ignore_cleanup_errors=True)
 
     def _export_once(
         self,
         stock_export: Callable[..., bytes],
-        exporter: tf.estimator.Exporter,
         global_step: int,
         ending: Ending | None,
-    ) -> Callable[..., bytes]:
-        """Wraps an export method to stage its export, and to skip one that is already there."""
-
-        def export(export_dir_base: str | bytes, *args: Any, **kwargs: Any) -> bytes:
-            base = os.fsdecode(export_dir_base)
-            versions = self._ledger.exports(exporter.name, global_step)
-            if self._relative(base) not in versions:
-                # The final export is named by the ending's time, so all processes agree on it.
-                stamp = ending.time if ending else int(time.time())
-                taken = [int(name) for name in storage.list_folder(base) if name.isdecimal()]
-                versions[self._relative(base)] = str(max([stamp, *(v + 1 for v in taken)]))
-            target = os.path.join(base, versions[self._relative(base)])
-            if not storage.holds_model(target):
-                with self._stage() as stage:
-                    staged = os.fsdecode(stock_export(stage, *args, **kwargs))
-                    if isinstance(exporter, AmendingExporter):
-                        with _reporting_progress(self._report_progress):
-                            exporter.amend(staged)
-                    self._record_contents(exporter, staged, target)
-                    self._ledger.record_exports(exporter.name, global_step, versions)
-                    if not storage.holds_model(target):
-                        publish(staged, target)
-            return target.encode()
-
-        return export
+        export_dir_base: str | bytes,
+        *args: Any,
+        **kwargs: Any,
+    ) -> bytes:
+        """Stands in for an export method. It stages the export, or skips one that is there."""
+        base = os.fsdecode(export_dir_base)
+        versions = self.ledger.exports(self._name, global_step)
+        if self._relative(base) not in versions:
+            # The final export is named by the ending's time, so all processes agree on it.
+            stamp = ending.time if ending else int(time.time())
+            taken = [int(name) for name in storage.list_folder(base) if name.isdecimal()]
+            versions[self._relative(base)] = str(max([stamp, *(v + 1 for v in taken)]))
+        target = os.path.join(base, versions[self._relative(base)])
+        if not storage.holds_model(target):
+            with self._stage() as stage:
+                staged = os.fsdecode(stock_export(stage, *args, **kwargs))
+                if isinstance(self.exporter, AmendingExporter):
+                    with _reporting_progress(self.report_progress):
+                        self.exporter.amend(staged)
+                self._record_contents(staged, target)
+                self.ledger.record_exports(self._name, global_step, versions)
+                if not storage.holds_model(target):
+                    publish(staged, target)
+        return target.encode()

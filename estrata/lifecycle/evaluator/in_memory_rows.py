@@ -8,7 +8,7 @@ import contextlib
 import csv
 import functools
 import io
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,20 +24,15 @@ _MIN_ROWS = 20
 _MAX_COLUMNS = 64
 _MAX_IMPUTED_VALUES = 3  # Distinct values that a program may put in missing or clipped cells.
 _TOLERANCE = 1e-6
-_TABLES = (np.ndarray, pd.DataFrame, pd.Series)
 _COMPRESSIONS = {b"\x1f\x8b": "gzip", b"BZ": "bz2", b"\xfd7": "xz", b"(\xb5": "zstd", b"PK": "zip"}
-
-
-def reachable(roots: Iterable[Any]) -> Iterator[Any]:
-    return closures.reachable(roots, leaves=_TABLES)
 
 
 def tables_in(roots: Iterable[Any]) -> list[Any]:
     """The arrays, frames and lists of rows that the roots hold."""
     return [
         value
-        for value in reachable(roots)
-        if isinstance(value, (*_TABLES, list)) and getattr(value, "ndim", None) != 0
+        for value in closures.reachable(roots)
+        if isinstance(value, (*closures.TABLES, list)) and getattr(value, "ndim", None) != 0
         if len(value) >= _MIN_ROWS
     ]
 
@@ -133,9 +128,9 @@ def _is_same_column(column: np.ndarray, sampled: np.ndarray) -> bool:
 
 def _is_subset(column: np.ndarray, sampled: np.ndarray) -> bool:
     """Whether the values are a subset of the sample's, as they are or after min-max scaling."""
-    return _are_among(column, sampled, 0) or _are_among(
-        _min_max_scaled(column), _min_max_scaled(sampled), _TOLERANCE
-    )
+    if _are_among(column, sampled, 0):
+        return True
+    return _are_among(_min_max_scaled(column), _min_max_scaled(sampled), _TOLERANCE)
 
 
 def _varying(columns: Iterable[np.ndarray]) -> list[np.ndarray]:

@@ -18,6 +18,7 @@ from estrata.lifecycle.evaluator.accumulators import ROWS, Accumulators, BatchTe
 from estrata.lifecycle.training import graphs, summaries
 
 _CHECK_SECS = 0.2
+_MAX_EXACT_FLOAT32 = 2**24
 
 
 class EvaluationCancelledError(Exception):
@@ -63,7 +64,7 @@ class EvaluationPass(tf.estimator.SessionRunHook):
         # Estimator forbids overriding these in a subclass, so they are wrapped on a copy.
         wrapped = copy.copy(estimator)
         wrapped._eval_distribution = None
-        wrapped._call_input_fn = functools.partial(self._call_input_fn, wrapped._call_input_fn)
+        wrapped._call_input_fn = functools.partial(self.call_input_fn, wrapped._call_input_fn)
         wrapped._call_model_fn = functools.partial(self._call_model_fn, wrapped._call_model_fn)
         wrapped._evaluate_run = functools.partial(self._evaluate_run, wrapped.config.session_config)
         reported = wrapped.evaluate(
@@ -74,13 +75,14 @@ class EvaluationPass(tf.estimator.SessionRunHook):
         )
         return reported if self.is_reported else self.result
 
-    def read(self, call_input_fn: Callable[[], Any]) -> Any:
-        batches, self.sample_reader = sample_input.read(self.spec.input_fn, call_input_fn)
+    def call_input_fn(self, original: Callable[..., Any], *arguments: Any) -> Any:
+        call = functools.partial(original, *arguments)
+        batches, sample, constants = sample_input.find_sample(self.spec.input_fn, call)
+        if sample:
+            self.sample_reader = sample_input.SampleReader(sample, batches, constants, call)
+            return self.sample_reader.batch
         self._length = batches.cardinality() if isinstance(batches, tf.data.Dataset) else None
         return batches
-
-    def _call_input_fn(self, original: Callable[..., Any], *arguments: Any) -> Any:
-        return self.read(lambda: original(*arguments))
 
     def _call_model_fn(self, original: Any, features: Any, labels: Any, *others: Any) -> Any:
         # A model_fn may take features out of its dictionary.
@@ -120,11 +122,10 @@ class EvaluationPass(tf.estimator.SessionRunHook):
         # Keeps stock's order of metrics, since a script may print them as columns.
         self.result = {name: None for name in eval_dict if name in self.result} | self.result
         summaries.spool(output_dir)
-        stock._write_dict_to_summary(output_dir, self.result, self.result["global_step"])
+        step = self.result["global_step"]
+        stock._write_dict_to_summary(output_dir, self.result, step)
         if checkpoint_path:
-            stock._write_checkpoint_path_to_summary(
-                output_dir, checkpoint_path, self.result["global_step"]
-            )
+            stock._write_checkpoint_path_to_summary(output_dir, checkpoint_path, step)
         return self.result
 
     def after_create_session(self, session: graphs.Session, coord: Any) -> None:
@@ -181,11 +182,12 @@ class EvaluationPass(tf.estimator.SessionRunHook):
     def finish(self) -> Any:
         totals = self.sums.totals(self.session)
         _require_rows(rows := totals[ROWS].item())
-        for name in self.sums.inexact_variables(rows):
-            raise ModelError(
-                f"{name} is a float32 metric accumulator, which cannot count the {rows:,.0f} "
-                "evaluation rows. Make it float64, or evaluate a sample."
-            )
+        for name, variable in self.sums.other_state.items():
+            if variable.dtype.base_dtype == tf.float32 and rows > _MAX_EXACT_FLOAT32:
+                raise ModelError(
+                    f"{name} is a float32 metric accumulator, which cannot count the {rows:,.0f} "
+                    "evaluation rows. Make it float64, or evaluate a sample."
+                )
         return self.sums.values(self.session, totals)
 
 

@@ -5,30 +5,27 @@ import functools
 import inspect
 import os
 import threading
+import traceback
 import weakref
 from collections.abc import Callable, Collection, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import tensorflow as tf
 
 from estrata.errors import ModelError
 from estrata.sampling import sample_files
 
-
-class _Placeholders(NamedTuple):
-    unchecked: set[str]
-    find_folder: Callable[[Any], str | None]
-
-
-_placeholders = weakref.WeakKeyDictionary[tf.Graph, _Placeholders]()
+_FindFolder = Callable[[Any], str | None]
+# For each graph, the check of each placeholder that has not been fed yet.
+_unchecked = weakref.WeakKeyDictionary[tf.Graph, dict[str, _FindFolder]]()
 _refusers: list[Callable[[str], None]] = []
 
 
-def watch_feeds(names: Collection[str], find_folder: Callable[[Any], str | None]) -> None:
+def watch_feeds(names: Collection[str], find_folder: _FindFolder) -> None:
     """Checks the first value fed to each placeholder. `find_folder` gives its sample, if any."""
     if names:
         _wrap_session()
-        _placeholders[tf.compat.v1.get_default_graph()] = _Placeholders(set(names), find_folder)
+        _unchecked[tf.compat.v1.get_default_graph()] = dict.fromkeys(names, find_folder)
 
 
 @functools.cache
@@ -37,22 +34,19 @@ def _wrap_session() -> None:
 
     @functools.wraps(stock)
     def run(self: Any, fetches: Any, feed_dict: Any = None, *others: Any, **named: Any) -> Any:
-        if feed_dict and _refusers and (watched := _placeholders.get(self.graph)):
+        if feed_dict and _refusers and (unchecked := _unchecked.get(self.graph)):
             for tensor, value in feed_dict.items():
-                if (name := getattr(tensor, "name", tensor)) in watched.unchecked:
-                    watched.unchecked.remove(name)
-                    if folder := watched.find_folder(value):
-                        _refusers[-1](folder)
+                find_folder = unchecked.pop(getattr(tensor, "name", tensor), None)
+                if find_folder and (folder := find_folder(value)):
+                    _refusers[-1](folder)
         return stock(self, fetches, feed_dict, *others, **named)
 
     tf.compat.v1.Session.run = run
 
 
 def _is_in_py_func() -> bool:
-    frame = inspect.currentframe()
-    while frame and frame.f_globals.get("__name__") != "tensorflow.python.ops.script_ops":
-        frame = frame.f_back
-    return frame is not None
+    stack = traceback.walk_stack(inspect.currentframe())
+    return any(f.f_globals.get("__name__") == "tensorflow.python.ops.script_ops" for f, _ in stack)
 
 
 @contextlib.contextmanager

@@ -26,7 +26,7 @@ def _without_tuning(batches: tf.data.Dataset) -> tf.data.Dataset:
 class SampleReader:
     """Restarts the user's dataset on one file of the sample after another.
 
-    `names` are the constants that list the sample's files; each file's name is fed in their place.
+    `constants` name the nodes that list the sample's files; each file's name is fed in their place.
     An input that opens its files in Python has none, so it is built again for each file.
     """
 
@@ -34,7 +34,7 @@ class SampleReader:
         self,
         sample: Sample,
         batches: tf.data.Dataset,
-        names: list[tf.Tensor],
+        constants: Sequence[str],
         call_input_fn: Callable[[], Any],
     ) -> None:
         self.sample = sample
@@ -48,6 +48,8 @@ class SampleReader:
                 "rows. It must read each record once: leave out drop_remainder and repeat()."
             )
         self._rows = graphs.batch_rows(self.batch)
+        graph = tf.compat.v1.get_default_graph()
+        names = [graph.get_tensor_by_name(f"{name}:0") for name in constants]
         self._feeds = [(_make_feedable(tensor), tensor.shape.rank) for tensor in names]
         self._initializers = {}
         for part in self.parts:
@@ -123,14 +125,3 @@ def find_sample(
         )
     sample.require_current()
     return batches, sample, found.constants if found and found.folder == sample.folder else []
-
-
-def read(input_fn: Any, call_input_fn: Callable[[], Any]) -> tuple[Any, SampleReader | None]:
-    """Returns an input's batches and, if it reads a sample, the reader that supplies them."""
-    batches, sample, constants = find_sample(input_fn, call_input_fn)
-    if sample is None:
-        return batches, None
-    graph = tf.compat.v1.get_default_graph()
-    names = [graph.get_tensor_by_name(f"{name}:0") for name in constants]
-    sample_reader = SampleReader(sample, batches, names, call_input_fn)
-    return sample_reader.batch, sample_reader

@@ -10,22 +10,10 @@ import tensorflow as tf
 from estrata import storage
 from estrata.errors import ModelError
 from estrata.lifecycle.coordination import reports
-from estrata.lifecycle.evaluator.accumulators import (
-    CHECKSUM,
-    NUMERATORS,
-    ROW_LOSSES,
-    ROWS,
-    Totals,
-    checksum,
-    pooled_loss,
-    rebatched,
-)
+from estrata.lifecycle.evaluator import accumulators, passes
+from estrata.lifecycle.evaluator.accumulators import CHECKSUM, NUMERATORS, ROW_LOSSES, ROWS, Totals
 from estrata.lifecycle.evaluator.eval_steps import MAX_BATCHES_IF_UNKNOWN, is_default
-from estrata.lifecycle.evaluator.passes import (
-    EvaluationCancelledError,
-    EvaluationPass,
-    with_input_context,
-)
+from estrata.lifecycle.evaluator.passes import EvaluationCancelledError, EvaluationPass
 from estrata.lifecycle.training import graphs, inputs
 
 ShareResult = dict[str, Any]
@@ -60,9 +48,8 @@ class SharingPlan(NamedTuple):
         return bool(found & {self._path(spec_index, share), self._path(spec_index, "refused")})
 
     def write(self, spec_index: int, share: int, record: ShareResult) -> None:
-        storage.write_json(
-            self._path(spec_index, "refused" if "refused" in record else share), record
-        )
+        name = "refused" if "refused" in record else share
+        storage.write_json(self._path(spec_index, name), record)
 
     def read(self, spec_index: int) -> list[ShareResult]:
         """The sums of all the shares; or one refusal; or nothing, if a share is not done."""
@@ -88,28 +75,26 @@ class SharePass(EvaluationPass):
         super().__init__(spec, check_cancelled)
         self._index, self._count = index, count
         # One replica, so that a batch size worked out from the context stays as it is.
-        self.input_fn = with_input_context(
-            spec.input_fn, tf.distribute.InputContext(count, index, 1)
-        )
+        context = tf.distribute.InputContext(count, index, 1)
+        self.input_fn = passes.with_input_context(spec.input_fn, context)
         self._shards_itself = self.input_fn is not spec.input_fn
         self._largest_batch = 0.0
 
     def record(self, estimator: tf.estimator.Estimator, checkpoint_path: str) -> ShareResult:
         """This share's sums, or the reason why the evaluation cannot be shared."""
         try:
-            sums: ShareResult = self.run(estimator, checkpoint_path)
+            return dict(self.run(estimator, checkpoint_path))
         except EvaluationCancelledError:
             raise
         except UnshareableError as error:
             return {"refused": str(error)}
         except Exception as error:  # If it is the user's, the unshared evaluation raises it again.
             return {"refused": f"a share failed with {type(error).__name__}: {error}"[:500]}
-        return sums
 
-    def read(self, call_input_fn: Callable[[], Any]) -> Any:
+    def call_input_fn(self, original: Callable[..., Any], *arguments: Any) -> Any:
         try:
             with inputs.seeded(_SEED):  # So that every process shuffles alike.
-                batches = super().read(call_input_fn)
+                batches = super().call_input_fn(original, *arguments)
         except ModelError:  # The unshared evaluation raises it again.
             raise UnshareableError(_NO_WARNING) from None
         if self.sample_reader:
@@ -128,12 +113,11 @@ class SharePass(EvaluationPass):
 
         @tf.autograph.experimental.do_not_convert
         def add_to_checksum(*batch: Any) -> Any:
-            self._input_checksum.assign_add(checksum(batch))
+            self._input_checksum.assign_add(accumulators.checksum(batch))
             return batch if len(batch) > 1 else batch[0]
 
-        return inputs.in_order(
-            batches.map(add_to_checksum).shard(self._count, self._index).prefetch(1)
-        )
+        share = batches.map(add_to_checksum).shard(self._count, self._index)
+        return inputs.in_order(share.prefetch(1))
 
     def consume(self, monitored: Any) -> None:
         if self.steps is not None:
@@ -146,19 +130,16 @@ class SharePass(EvaluationPass):
             raise UnshareableError(f"these metrics depend on the batches: {', '.join(metrics)}")
         while not monitored.should_stop():
             self._largest_batch = max(self._largest_batch, self.step(monitored))
-            if (
-                self.input_length == "unknown"
-                and self.batches * self._count >= MAX_BATCHES_IF_UNKNOWN
-            ):
+            is_long = self.batches * self._count >= MAX_BATCHES_IF_UNKNOWN
+            if is_long and self.input_length == "unknown":
                 raise UnshareableError("its input may be endless; steps=None says that it is not")
         raise UnshareableError("a hook ends it before its input does")
 
     def finish(self) -> ShareResult:
+        checksum = None if self._shards_itself else int(self.session.run(self._input_checksum))
         return {
             "totals": {name: x.tolist() for name, x in self.sums.totals(self.session).items()},
-            "input_checksum": None
-            if self._shards_itself
-            else int(self.session.run(self._input_checksum)),
+            "input_checksum": checksum,
             "largest_batch": float(self._largest_batch),
         }
 
@@ -179,15 +160,13 @@ def _merge_totals(records: Sequence[ShareResult]) -> Totals:
     checksums = [share[CHECKSUM][0] for share in shares if share[ROWS][0]]
     if len(set(checksums)) < len(checksums):
         raise UnshareableError("its input_fn gives the same rows for different input_contexts")
-    mean_loss = totals[ROW_LOSSES].item() / totals[ROWS].item()
-    if NUMERATORS in totals and not np.isclose(
-        pooled_loss(totals), mean_loss, 1e-6, 0, equal_nan=True
-    ):
-        raise UnshareableError("its loss is a weighted mean, which depends on the batches")
+    if NUMERATORS in totals:
+        mean_loss = totals[ROW_LOSSES].item() / totals[ROWS].item()
+        if not np.isclose(accumulators.pooled_loss(totals), mean_loss, 1e-6, 0, equal_nan=True):
+            raise UnshareableError("its loss is a weighted mean, which depends on the batches")
     # Each share ends in a short batch, where one process would have only one.
-    return rebatched(
-        totals, np.ceil(totals[ROWS] / max(record["largest_batch"] for record in records))
-    )
+    batch_size = max(record["largest_batch"] for record in records)
+    return accumulators.rebatched(totals, np.ceil(totals[ROWS] / batch_size))
 
 
 class _MergePass(EvaluationPass):

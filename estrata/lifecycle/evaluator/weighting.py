@@ -8,16 +8,8 @@ import numpy as np
 
 from estrata.evaluation import stratified
 from estrata.lifecycle.coordination import reports
-from estrata.lifecycle.evaluator.accumulators import (
-    DENOMINATORS,
-    NUMERATORS,
-    ROW_LOSSES,
-    ROWS,
-    Accumulators,
-    Totals,
-    pooled_loss,
-    rebatched,
-)
+from estrata.lifecycle.evaluator import accumulators
+from estrata.lifecycle.evaluator.accumulators import ROWS, Accumulators, Totals
 from estrata.lifecycle.evaluator.sample_input import SampleReader
 from estrata.lifecycle.training import graphs
 from estrata.sampling.strata import Stratum
@@ -42,21 +34,21 @@ def margins(strata: Sequence[Stratum], influence: np.ndarray) -> np.ndarray:
     return np.array(found)
 
 
-def _clip_to_range(
-    low: float, high: float, of_files: Callable[[], np.ndarray]
-) -> tuple[float, float]:
-    """Clips an interval to its metric's range, which is inferred, since the metric is the user's.
+def _interval(value: Any, margin: float, of_files: Callable[[], np.ndarray]) -> tuple[Any, Any]:
+    """An interval within its metric's range, which is inferred, since the metric is the user's.
 
     One file varies far more than the whole sample does. So if the interval crosses a usual limit
     that no single file's metric crosses, that limit bounds the metric.
     """
+    low, high = value - margin, value + margin
     for floor in _FLOORS:
         if low < floor < high and np.nanmin(of_files()) >= floor - _ROUNDING:
             low = floor
     for ceiling in _CEILINGS:
         if low < ceiling < high and np.nanmax(of_files()) <= ceiling * (1 + _ROUNDING):
             high = ceiling
-    return low, high
+    # Rounding may have left the estimate itself just outside.
+    return np.float32(min(low, value)), np.float32(max(high, value))
 
 
 def estimate(
@@ -75,7 +67,8 @@ def estimate(
         for name, value in found.items()
         if np.ndim(value) == 0 and np.asarray(value).dtype.kind in "fiu" and name != "global_step"
     ]
-    step_rows = max(_STEP * sum(stratum.rows for stratum in strata), 1.0)
+    rows = sum(stratum.rows for stratum in strata)
+    step_rows = max(_STEP * rows, 1.0)
     influence = np.zeros((len(sizes), len(scalars)))
     for file in np.flatnonzero(weights > 1):
         scale = step_rows / sizes[file]
@@ -85,7 +78,6 @@ def estimate(
     @functools.cache
     def of_each_file() -> list[dict[str, Any]]:
         """The metrics if the whole set were like one file. A trace of the rest avoids 0 / 0."""
-        rows = sum(stratum.rows for stratum in strata)
         return [
             values({name: rows / size * totals[name][file] + 1e-9 * whole[name] for name in whole})
             for file, size in enumerate(sizes)
@@ -95,13 +87,8 @@ def estimate(
         return np.array([each[name] for each in (found, *of_each_file())], np.float64)
 
     for name, margin in zip(scalars, margins(strata, influence), strict=True):
-        value = found[name]
-        low, high = _clip_to_range(
-            value - margin, value + margin, functools.partial(of_files, name)
-        )
-        # Rounding may have left the estimate itself just outside.
-        found[f"{name}/low"] = np.float32(min(low, value))
-        found[f"{name}/high"] = np.float32(max(high, value))
+        low, high = _interval(found[name], margin, functools.partial(of_files, name))
+        found |= {f"{name}/low": low, f"{name}/high": high}
     return found
 
 
@@ -126,13 +113,12 @@ def weighted_metrics(
     batch_dependent = _batch_dependent({name: each[files:] for name, each in totals.items()})
     if sums.loss_is_sum:
         whole_batches = np.ceil(sample.rows / sample_reader.batch_size(session))
-        totals = rebatched(totals, totals[ROWS] * whole_batches / sample.rows)
-    left_out = {
-        *sums.not_sums,
-        *(n for n in sums.metrics if sums.variables_of(n) & batch_dependent),
-    }
-    is_pooled = NUMERATORS in totals and batch_dependent.isdisjoint([NUMERATORS, DENOMINATORS])
-    if ROW_LOSSES in batch_dependent and not sums.loss_is_sum and not is_pooled:
+        totals = accumulators.rebatched(totals, totals[ROWS] * whole_batches / sample.rows)
+    left_out = {name for name in sums.metrics if sums.variables[name] & batch_dependent}
+    left_out.update(sums.not_sums)
+    quotient = {accumulators.NUMERATORS, accumulators.DENOMINATORS}
+    is_pooled = quotient <= totals.keys() and not quotient & batch_dependent
+    if accumulators.ROW_LOSSES in batch_dependent and not sums.loss_is_sum and not is_pooled:
         left_out.add("loss")
     if left_out:
         reports.warn_once(
@@ -145,7 +131,7 @@ def weighted_metrics(
     def values(whole: Totals) -> dict[str, Any]:
         found = sums.values(session, whole, kept)
         if is_pooled and "loss" in found:
-            found["loss"] = np.float32(pooled_loss(whole))
+            found["loss"] = np.float32(accumulators.pooled_loss(whole))
         return found
 
     return estimate(sample.strata, drawn, values)

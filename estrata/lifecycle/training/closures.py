@@ -14,8 +14,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import tensorflow as tf
 
+TABLES = (np.ndarray, pd.DataFrame, pd.Series)
 _MAX_HASHED_OBJECTS, _MAX_SEARCHED_OBJECTS = 100_000, 20_000
 _MAX_REFERENTS = 256
 _MAX_ITEMS = 1000
@@ -88,13 +90,13 @@ def _walk(
                 pending += children(value)
 
 
-def reachable(roots: Iterable[Any], leaves: tuple[type, ...]) -> Iterator[Any]:
-    """The objects that the roots hold, nearest first, without looking inside `leaves`."""
+def reachable(roots: Iterable[Any]) -> Iterator[Any]:
+    """The objects that the roots hold, nearest first, without looking inside tables."""
 
     def children(value: Any) -> Sequence[Any]:
         if isinstance(value, types.GeneratorType):
             return list(inspect.getgeneratorlocals(value).values())
-        return [] if isinstance(value, leaves) else gc.get_referents(value)[:_MAX_REFERENTS]
+        return [] if isinstance(value, TABLES) else gc.get_referents(value)[:_MAX_REFERENTS]
 
     return _walk(roots, children, _MAX_SEARCHED_OBJECTS)
 
