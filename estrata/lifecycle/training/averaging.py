@@ -20,20 +20,24 @@ with tf.Graph().as_default():
 
 def _differs_by_trainer(tensor: tf.Tensor) -> bool:
     """Whether a tensor is the batch or a random value."""
-    return graphs.is_batch(tensor) or any(
-        word in tensor.op.type for word in ("Random", "TruncatedNormal")
-    )
+    is_random = "Random" in tensor.op.type or "TruncatedNormal" in tensor.op.type
+    return is_random or graphs.is_batch(tensor)
 
 
-class _AllReduceExtended(_SingleReplica):
-    """TensorFlow's default one-replica strategy, except that reductions span all trainers."""
+class _StockScaling(_SingleReplica):
+    """TensorFlow's default strategy, except that reductions span all trainers.
+
+    Each trainer counts as a replica, so optimizers, heads and losses scale as in any strategy.
+    """
+
+    _scope = tf.distribute.StrategyExtended._scope
+    _num_replicas_in_sync = 1  # Hides the base's read-only property.
 
     def __init__(self, strategy: "Strategy", ring: Ring) -> None:
         super().__init__(strategy)
         self.exchanges = Exchanges(ring)
+        self._num_replicas_in_sync = ring.size
         self._has_reduced = False
-
-    _scope = tf.distribute.StrategyExtended._scope
 
     def adopt(self, spec: tf.estimator.EstimatorSpec) -> None:
         train_op = graphs.as_op(spec.train_op)
@@ -70,29 +74,15 @@ class _AllReduceExtended(_SingleReplica):
         return reduced
 
     def _reduce(self, values: list[Value], is_sum: bool, is_update: bool) -> list[Value]:
-        raise NotImplementedError
+        return self.exchanges.add(values, lambda: 1 if is_sum else 1 / self._num_replicas_in_sync)
 
 
-class _StockScaling(_AllReduceExtended):
-    """Each trainer is a replica, so optimizers, heads and losses scale as in any strategy."""
-
-    def __init__(self, strategy: "Strategy", ring: Ring) -> None:
-        super().__init__(strategy, ring)
-        self._size = ring.size
-
-    @property
-    def _num_replicas_in_sync(self) -> int:
-        return self._size
-
-    def _reduce(self, values: list[Value], is_sum: bool, is_update: bool) -> list[Value]:
-        return self.exchanges.add(values, lambda: 1 if is_sum else 1 / self._size)
-
-
-class _SingleProcessScaling(_AllReduceExtended):
+class _SingleProcessScaling(_StockScaling):
     """The `model_fn` sees one replica, and gradients that are those of the combined batch."""
 
     def __init__(self, strategy: "Strategy", ring: Ring, fixed_rows: int | None) -> None:
         super().__init__(strategy, ring)
+        self._num_replicas_in_sync = 1
         self._fixed_rows = fixed_rows
         self._has_combined = self._is_reported_loss_summed = False
         interception.install()
@@ -115,17 +105,13 @@ class _SingleProcessScaling(_AllReduceExtended):
         flat = tf.nest.flatten(gradients)
         averaged = iter(self.exchanges.average([x for x in flat if x is not None]))
         self._has_combined = True
-        return tf.nest.pack_sequence_as(
-            gradients, [x if x is None else next(averaged) for x in flat]
-        )
+        return tf.nest.map_structure(lambda x: x if x is None else next(averaged), gradients)
 
     def _are_combined(self, values: Sequence[Value]) -> bool:
         """Whether values come from exchanges, and from nothing that differs between trainers."""
-        links = self.exchanges.links
-        upstream = graphs.feeding(parts_of(values), links)
-        return not any(map(_differs_by_trainer, upstream)) and any(
-            tensor.op in links for tensor in upstream
-        )
+        upstream = graphs.feeding(parts_of(values), self.exchanges.links)
+        is_exchanged = any(tensor.op in self.exchanges.links for tensor in upstream)
+        return is_exchanged and not any(map(_differs_by_trainer, upstream))
 
     def _keeps_weights_equal(self, train_op: tf.Operation) -> bool:
         """A hand-written optimizer reduces nothing, and need not: its gradients are combined."""
@@ -151,10 +137,9 @@ class _SingleProcessScaling(_AllReduceExtended):
 
 class Strategy(tf.compat.v1.distribute.Strategy):
     def __init__(self, ring: Ring, fixed_rows: int | None, scales_as_stock: bool) -> None:
-        super().__init__(
-            _StockScaling(self, ring)
-            if scales_as_stock
-            else _SingleProcessScaling(self, ring, fixed_rows)
-        )
+        if scales_as_stock:
+            super().__init__(_StockScaling(self, ring))
+        else:
+            super().__init__(_SingleProcessScaling(self, ring, fixed_rows))
         # Estimator sets this under a strategy. TensorFlow 1's optimizers then scale a mean loss.
         self._scale_loss_for_estimator = scales_as_stock

@@ -61,10 +61,8 @@ class _LossGraph:
 
     def _is_per_row(self, tensor: tf.Tensor) -> bool:
         op, shape, operands = tensor.op, tensor.shape, graphs.operands(tensor)
-        if op.type in _TAKE_A_SHAPE and graphs.static_shape(tensor)[:1] == [
-            None
-        ]:  # Such as tf.ones([rows]).
-            return True
+        if op.type in _TAKE_A_SHAPE and graphs.static_shape(tensor)[:1] == [None]:
+            return True  # Such as tf.ones([rows]).
         if op.type == "StridedSlice" and shape.rank == 0 and operands[0].op.type == "Shape":
             return False  # A dimension other than the rows.
         data = operands[:1] if op.type in _REDUCTIONS else operands
@@ -93,19 +91,15 @@ class _LossGraph:
         if op.type == "Reshape" and shape.rank == 0 and op.inputs[0].op.type == "MatMul":
             return all(x.ref() in self.per_row for x in op.inputs[0].op.inputs)  # A tf.tensordot.
         if op.type in _CONTRACTIONS and shape.num_elements() == 1:  # A dot product over rows.
-            return all(
-                x.ref() in self.per_row and not x.shape.is_fully_defined() for x in op.inputs
-            )
+            has_open_shapes = not any(x.shape.is_fully_defined() for x in op.inputs)
+            return has_open_shapes and all(x.ref() in self.per_row for x in op.inputs)
         if op.type not in _REDUCTIONS or op.inputs[0].ref() not in self.per_row:
             return False
         rows = op.inputs[0].shape
         if shape.rank == 0:
             return rows.rank != 0
-        if (
-            not shape.is_fully_defined()
-            or not rows.rank
-            or self._fixed_rows in graphs.static_shape(tensor)
-        ):
+        keeps_rows = not shape.is_fully_defined() or self._fixed_rows in graphs.static_shape(tensor)
+        if keeps_rows or not rows.rank:
             return False
         axes = tf.get_static_value(op.inputs[1])
         is_over_first = axes is not None and 0 in np.ravel(axes) % rows.rank
@@ -117,9 +111,6 @@ class _LossGraph:
             return False
         is_rows = tf.get_static_value(op.inputs[1]) == self._fixed_rows
         return bool(is_rows) and graphs.is_summed(op.inputs[0])
-
-    def _is_pure(self, op: tf.Operation) -> bool:
-        return not (op.op_def.is_stateful or op.type in _NOT_COPIED)
 
     def operands_to_search(self, tensor: tf.Tensor) -> list[tf.Tensor]:
         """The operands in which to look for totals."""
@@ -133,7 +124,8 @@ class _LossGraph:
                 )
             return []
         is_arithmetic = not is_per_row and tensor.ref() not in self.totals
-        if op.type in _ROW_WISE or (is_arithmetic and self._is_pure(op)):
+        is_pure = not (op.op_def.is_stateful or op.type in _NOT_COPIED)
+        if op.type in _ROW_WISE or (is_arithmetic and is_pure):
             return list(op.inputs[:1] if op.type in _FIRST_INPUT_ONLY else op.inputs)
         return []
 
@@ -148,14 +140,15 @@ class _CombinedLoss:
         self._exchanges, self._graph = exchanges, _LossGraph(loss, exchanges, fixed_rows)
         self._copies: dict[Any, tf.Tensor] = {}
         self.leaves: list[tuple[tf.Tensor, tf.Tensor]] = []
-        searched = self._search(loss)
+        self._searched: dict[Any, list[tf.Tensor]] = {}  # The operands that may hold totals.
+        self._feeds_rows: set[Any] = set()
+        self._search(loss)
         # A tensor's depth is the number of exchanges that must come before it, one after another.
         depths: dict[Any, int] = {}
         for tensor in self._graph.order:
-            if (ref := tensor.ref()) in searched:
-                depth = max((depths.get(x.ref(), 0) for x in searched[ref]), default=0)
+            if (ref := tensor.ref()) in self._searched:
+                depth = max((depths.get(x.ref(), 0) for x in self._searched[ref]), default=0)
                 depths[ref] = depth + (ref in self._graph.totals)
-        self._searched = searched
         for depth in range(1, depths[loss.ref()] + 1):
             level = [x for x in self._graph.order if depths.get(x.ref()) == depth]
             self._combine([x for x in level if x.ref() in self._graph.totals])
@@ -164,18 +157,15 @@ class _CombinedLoss:
                     self._copies[tensor.ref()] = self._copy(tensor)
         self.loss = self._replacement(loss)
 
-    def _search(self, loss: tf.Tensor) -> dict[Any, list[tf.Tensor]]:
-        """Maps each tensor to its operands that may hold totals, and fills `_feeds_rows`."""
-        searched: dict[Any, list[tf.Tensor]] = {}
-        wanted, self._feeds_rows = {loss.ref()}, set[Any]()
+    def _search(self, loss: tf.Tensor) -> None:
+        wanted = {loss.ref()}
         for tensor in reversed(self._graph.order):
             if (ref := tensor.ref()) in wanted:
-                searched[ref] = self._graph.operands_to_search(tensor)
-                operands = {operand.ref() for operand in searched[ref]}
+                self._searched[ref] = self._graph.operands_to_search(tensor)
+                operands = {operand.ref() for operand in self._searched[ref]}
                 wanted |= operands
                 if ref in self._graph.per_row or ref in self._feeds_rows:
                     self._feeds_rows |= operands
-        return searched
 
     def _replacement(self, tensor: tf.Tensor) -> tf.Tensor:
         if tensor.ref() not in self._copies:
@@ -223,9 +213,8 @@ class _CombinedLoss:
                 backward = functools.partial(self._backward, total, tf.stop_gradient(weight))
                 (value,) = with_gradient([tf.stop_gradient(value)], [own], backward)
             if count:
-                value = tf.cast(
-                    value / tf.cast(tf.reduce_sum(next(stacked)), own.dtype), total.dtype
-                )
+                all_rows = tf.cast(tf.reduce_sum(next(stacked)), own.dtype)
+                value = tf.cast(value / all_rows, total.dtype)
             self._copies[total.ref()] = value
 
     def _backward(self, total: tf.Tensor, weight: tf.Tensor, gradients: Any) -> list[tf.Tensor]:

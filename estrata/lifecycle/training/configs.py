@@ -19,10 +19,8 @@ def _copy_with(
     config: tf.estimator.RunConfig, tf_config: dict[str, Any], **changes: Any
 ) -> tf.estimator.RunConfig:
     """Copies a config with a new role and no strategy, keeping its class and extra attributes."""
-    no_strategies = dict.fromkeys(
-        ["train_distribute", "eval_distribute", "experimental_distribute"]
-    )
-    changed = config.replace(**no_strategies | changes)
+    strategies = ["train_distribute", "eval_distribute", "experimental_distribute"]
+    changed = config.replace(**dict.fromkeys(strategies) | changes)
     if tf_config or config.cluster_spec or config.task_type == EVALUATOR:
         # RunConfig has no public way to be told its role.
         changed._init_distributed_setting_from_environment_var(tf_config)

@@ -8,13 +8,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from estrata.lifecycle.training import identity, sources
-from estrata.lifecycle.training.input_graph import InputGraph
+from estrata.lifecycle.training import input_graph
 
 _THREADS = 8
 
 
-def _first_damaged(reader: sources.Reader) -> str | None:
+def _first_damaged(reader: input_graph.Reader) -> str | None:
     """Reads a reader's files to their ends, and returns the first that is corrupt."""
     dataset = tf.data.TFRecordDataset if "TFRecord" in reader.type else tf.data.TextLineDataset
     with tf.Graph().as_default() as graph:
@@ -28,7 +27,7 @@ def _first_damaged(reader: sources.Reader) -> str | None:
             return isinstance(error, tf.errors.DataLossError)
         return False
 
-    paths = sorted({path for each in reader.names for path in sources.paths(each)})
+    paths = sorted({path for each in reader.names for path in input_graph.matching_files(each)})
     with (
         tf.compat.v1.Session(graph=graph) as session,
         concurrent.futures.ThreadPoolExecutor(_THREADS) as pool,
@@ -39,9 +38,9 @@ def _first_damaged(reader: sources.Reader) -> str | None:
 
 
 def _explanation(build_input: Callable[[], Any]) -> str | None:
-    with identity.scratch_graph():
+    with input_graph.scratch_graph():
         build_input()
-        readers = sources.Sources(InputGraph()).readers
+        readers = input_graph.Sources(input_graph.InputGraph()).readers
     for reader in readers:
         has_checksums = "TFRecord" in reader.type or reader.compression
         if has_checksums and (path := _first_damaged(reader)):

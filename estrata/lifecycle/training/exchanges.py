@@ -128,15 +128,10 @@ class Exchanges:
 
     def add(self, values: Sequence[Value], weight: Callable[[], float]) -> list[Value]:
         """The weighted sum of each value over the trainers that have rows, in one message."""
-        dense: list[tf.Tensor] = []
-        distinct: list[tf.Tensor] = []
-        repeated: list[tf.Tensor] = []  # The same sparse gradients, with rows not yet summed.
-        for value in values:
-            if isinstance(value, tf.IndexedSlices):
-                distinct += _distinct_rows(value)
-                repeated += [value.indices, value.values]
-            else:
-                dense.append(tf.convert_to_tensor(value))
+        dense = [tf.convert_to_tensor(x) for x in values if not isinstance(x, tf.IndexedSlices)]
+        sparse = [x for x in values if isinstance(x, tf.IndexedSlices)]
+        distinct = [part for gradient in sparse for part in _distinct_rows(gradient)]
+        repeated = parts_of(sparse)  # The same gradients, with rows not yet summed.
         count = len(dense)
         added: list[Value] = []
 

@@ -4,11 +4,12 @@ When in doubt, two inputs are different: a different input is read from its firs
 Estimator would read it. `coordination.identities` describes the format.
 """
 
+import collections
 import contextlib
 import hashlib
 import os
-import random
 import re
+import stat
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
@@ -17,12 +18,16 @@ import tensorflow as tf
 
 from estrata import storage
 from estrata.lifecycle.coordination import identities
-from estrata.lifecycle.training import closures, sources
-from estrata.lifecycle.training.file_digests import digest_files
-from estrata.lifecycle.training.input_graph import InputGraph
+from estrata.lifecycle.training import closures, input_graph
 
 _MAX_TEXTS = 1024
 _MAX_PATH_LENGTH = 1024
+# Files are read whole up to these limits. Beyond them, only some blocks are.
+_MAX_BYTES = 1 << 26
+_MAX_FILES = 4096
+_BLOCK_BYTES = 1 << 14
+_MAX_BLOCKS = 1024
+_MAX_SINGLE_LOOKUPS = 8
 # These attributes hold names, which depend on what else the process has built.
 _NAME_ATTRIBUTES = re.compile(r"_.*|metadata|container|shared_name|token")
 # TensorFlow derives these seeds from the number of operations already in the graph.
@@ -72,55 +77,83 @@ def _python_digest(roots: list[Any], files: set[str]) -> bytes:
     return digest.digest()
 
 
+def _describe_remote(paths: list[str]) -> Iterator[str]:
+    by_folder = collections.defaultdict(list)
+    for path in paths:
+        by_folder[os.path.dirname(path)].append(path)
+    for folder, files in by_folder.items():
+        is_worth_listing = len(files) > _MAX_SINGLE_LOOKUPS
+        with storage.cached_listing(folder) if is_worth_listing else contextlib.nullcontext():
+            for path in files:
+                with contextlib.suppress(FileNotFoundError):
+                    size, date = storage.stat(path)
+                    yield f"{os.path.basename(path)} {size} {storage.checksum(path) or date}\n"
+
+
+def _digest_files(paths: list[str]) -> tuple[bytes, str, bool]:
+    """A digest of the files' contents, which is the same for a copy. Missing files are skipped.
+
+    Also returns the dates of files that were only sampled, which change with any edit, and whether
+    no file is a pipe or a device. A bucket's files count by its own checksums.
+    """
+    local = {}
+    for path in paths:
+        with contextlib.suppress(OSError, ValueError):
+            if not storage.is_remote(path) and not stat.S_ISDIR((found := os.stat(path)).st_mode):
+                local[path] = found
+    regular = {path: found for path, found in local.items() if stat.S_ISREG(found.st_mode)}
+    remote = "".join(_describe_remote([path for path in paths if storage.is_remote(path)]))
+    contents, dates = hashlib.sha256(os.fsencode(remote)), []
+    is_small = len(regular) <= _MAX_FILES and sum(f.st_size for f in regular.values()) <= _MAX_BYTES
+    blocks = min(16, _MAX_BLOCKS // max(len(regular), 1))
+    for path, found in regular.items():
+        contents.update(os.fsencode(f"{os.path.basename(path)} {found.st_size}\n"))
+        if is_small:
+            contents.update(storage.read_bytes(path))
+            continue
+        for start in np.linspace(0, max(found.st_size - _BLOCK_BYTES, 0), blocks):
+            with open(path, "rb") as file:
+                file.seek(int(start))
+                contents.update(file.read(_BLOCK_BYTES))
+        # A program can set mtime back, but not ctime.
+        dates.append(f"{found.st_mtime_ns} {found.st_ctime_ns}")
+    digest = contents.digest() if regular or remote else b""
+    return digest, " ".join(dates), len(regular) == len(local)
+
+
 def call_and_identify(input_fn: Callable[..., Any], call: Callable[[], Any]) -> tuple[Any, str]:
     """Runs `call`, which calls `input_fn`, and returns its result and the input's identity.
 
     The identity covers the new operations in the default graph, the data that their Python code
     holds, and the files that they name. If rows may come from anywhere else, it is unverifiable.
     """
-    earlier = InputGraph()
+    earlier = input_graph.InputGraph()
     result = call()
-    graph = InputGraph(earlier)
-    found = sources.Sources(graph)
-    paths = {name: sources.paths(name) for reader in found.readers for name in reader.names}
+    graph = input_graph.InputGraph(earlier)
+    found = input_graph.Sources(graph)
+    paths = {n: input_graph.matching_files(n) for reader in found.readers for n in reader.names}
     files = {path for each in paths.values() for path in each}
     file_names = {name for name, each in paths.items() if each}
     parts = sorted(_digest(function.node_def, file_names) for function in graph.functions.values())
     parts.append(_digest(graph.nodes, file_names))
     parts.append(_python_digest(graph.python_objects(input_fn), files))
     try:
-        contents, dates, are_regular = digest_files(files)
+        contents, dates, are_regular = _digest_files(sorted(files))
     except OSError:
-        contents, dates, are_regular = b"", b"", False
+        contents, dates, are_regular = b"", "", False
     digest = short_digest(b"".join([*parts, contents]))
     if not (found.are_known and are_regular and all(map(storage.is_safe_to_probe, paths))):
         return result, identities.unverifiable(digest)
-    return result, identities.with_dates(digest, short_digest(dates) if dates else "")
+    return result, identities.with_dates(digest, short_digest(dates.encode()) if dates else "")
 
 
 def short_digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:32]
 
 
-@contextlib.contextmanager
-def scratch_graph() -> Iterator[tf.Graph]:
-    """A new default graph for an extra call of an `input_fn`.
-
-    Python's and NumPy's random states are restored after it, so a seeded script is not affected.
-    """
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    try:
-        with tf.Graph().as_default() as graph:
-            tf.compat.v1.train.create_global_step()
-            yield graph
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-
-
 def identify(input_fn: Callable[..., Any], call: Callable[[], Any]) -> str:
     """The identity of the input that `call` builds from an `input_fn`, in a graph of its own."""
     if value := getattr(input_fn, "estrata_identity", None):
         return str(value)
-    with scratch_graph():
+    with input_graph.scratch_graph():
         return call_and_identify(input_fn, call)[1]

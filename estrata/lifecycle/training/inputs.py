@@ -15,9 +15,8 @@ import tensorflow as tf
 from estrata.errors import ModelError
 from estrata.lifecycle.cluster import Cluster
 from estrata.lifecycle.coordination import identities
-from estrata.lifecycle.training import configs, graphs, identity, rereading
+from estrata.lifecycle.training import configs, graphs, identity, input_graph, rereading
 
-InputFn = Callable[..., Any]
 _UNREADABLE = "unreadable"
 
 
@@ -177,7 +176,7 @@ class TrainingInput:
         self, build: Callable[[], tuple[Any, Discards | None]]
     ) -> list[np.ndarray] | None:
         """Reads one batch in a separate graph. Returns None if the input is empty."""
-        with identity.scratch_graph() as graph:
+        with input_graph.scratch_graph() as graph:
             graph.seed = self.config.tf_random_seed
             (batch, discards), start, values = build(), [], None
             if isinstance(batch, tf.data.Dataset):
@@ -194,9 +193,8 @@ class TrainingInput:
 
     def first_batch(self) -> list[np.ndarray] | None:
         """The first batch that a lone trainer would get."""
-        return self._first_batch(
-            lambda: (self._call(tf.distribute.InputContext(), ResumePoint()), None)
-        )
+        context = tf.distribute.InputContext()
+        return self._first_batch(lambda: (self._call(context, ResumePoint()), None))
 
     def ends_at(self, shard: bool, resume: ResumePoint) -> bool:
         with contextlib.suppress(tf.errors.FailedPreconditionError):

@@ -18,44 +18,30 @@ def _combiner() -> Callable[..., Any] | None:
     return getattr(tf.distribute.get_strategy().extended, "combine_gradients", None)
 
 
-def _are_variables(sources: Any) -> bool:
-    return all(
-        isinstance(x, tf.Variable) or (isinstance(x, tf.Tensor) and x.op.type == "VariableV2")
-        for x in tf.nest.flatten(sources)
-    )
+def _is_variable(source: Any) -> bool:
+    if isinstance(source, tf.Variable):
+        return True
+    return isinstance(source, tf.Tensor) and source.op.type == "VariableV2"
 
 
-def _combining_gradients(original: Callable[..., Any]) -> Callable[..., Any]:
-    def gradients(ys: Any, xs: Any, grad_ys: Any = None, *more: Any, **options: Any) -> Any:
-        def local_gradients(ys: Any, grad_ys: Any) -> Any:
-            return original(ys, xs, grad_ys, *more, **options)
+def _gradients(
+    original: Callable[..., Any], ys: Any, xs: Any, grad_ys: Any = None, *more: Any, **options: Any
+) -> Any:
+    def local_gradients(ys: Any, grad_ys: Any) -> Any:
+        return original(ys, xs, grad_ys, *more, **options)
 
-        combine = _combiner()
-        return (
-            combine(local_gradients, ys, grad_ys)
-            if combine and _are_variables(xs)
-            else local_gradients(ys, grad_ys)
-        )
-
-    return gradients
+    if (combine := _combiner()) and all(map(_is_variable, tf.nest.flatten(xs))):
+        return combine(local_gradients, ys, grad_ys)
+    return local_gradients(ys, grad_ys)
 
 
 def _combining_tape(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def gradient(
-        self: Any,
-        target: Any,
-        sources: Any,
-        output_gradients: Any = None,
-        *more: Any,
-        **keywords: Any,
+        self: Any, target: Any, sources: Any, output_gradients: Any = None, *more: Any, **named: Any
     ) -> Any:
-        def local_gradients(ys: Any, grad_ys: Any) -> Any:
-            return original(self, ys, sources, grad_ys, *more, **keywords)
-
-        if (combine := _combiner()) and _are_variables(sources):
-            return combine(local_gradients, target, output_gradients)
-        return local_gradients(target, output_gradients)
+        of_tape = functools.partial(original, self)
+        return _gradients(of_tape, target, sources, output_gradients, *more, **named)
 
     return gradient
 
@@ -71,7 +57,7 @@ def _without_constant_folding(original: Callable[..., Any]) -> Callable[..., Any
 
 @functools.cache
 def install() -> None:
-    gradients_util._GradientsHelper = _combining_gradients(gradients_util._GradientsHelper)
+    gradients_util._GradientsHelper = functools.partial(_gradients, gradients_util._GradientsHelper)
     tf.GradientTape.gradient = _combining_tape(tf.GradientTape.gradient)
     array_ops.shape_internal = _without_constant_folding(array_ops.shape_internal)
     array_ops.size_internal = _without_constant_folding(array_ops.size_internal)

@@ -77,9 +77,8 @@ class Trainer:
             own, loop.model_fn, config=self.config, warm_start_from=start
         )
         with loop.cleanup, _explaining_a_skipped_train_op():
-            own.train(
-                loop.input_fn, hooks=[*loop.with_one_saver(self.spec.hooks), *self.extra_hooks]
-            )
+            hooks = [*loop.with_one_saver(self.spec.hooks), *self.extra_hooks]
+            own.train(loop.input_fn, hooks=hooks)
         return loop.reason or STOPPED
 
 
@@ -107,9 +106,7 @@ def _has_new_keras_optimizer() -> bool:
 def _require_updates(train_op: tf.Operation, has_hooks: bool) -> None:
     if has_hooks and not _has_new_keras_optimizer():
         return  # A hook may run the updates, as those of a GAN do.
-    writers = []
-    for variable in tf.compat.v1.trainable_variables():
-        writers += graphs.writers(variable)
+    writers = [op for v in tf.compat.v1.trainable_variables() for op in graphs.writers(v)]
     has_updates = any(map(graphs.is_gradient_step, writers))
     if has_updates and graphs.upstream([train_op]).isdisjoint(writers):
         raise ModelError(
@@ -150,7 +147,6 @@ class _Loop(tf.estimator.SessionRunHook):
         self._scope = contextlib.ExitStack()
         self.cleanup = contextlib.ExitStack()
         self._has_own_saver = False
-        self._first_hook = _FirstHook(self._count_batch, self._await_others)
         self._lockstep: Lockstep | None = None
         self._discards: Discards | None = None
         self.reason: str | None = None
@@ -204,23 +200,18 @@ class _Loop(tf.estimator.SessionRunHook):
             self._checkpointer.scaffold = spec.scaffold
         hooks.append(self)
         if sync_replicas.token_queues():
-            hooks.append(
-                sync_replicas.SpareTokens(
-                    self._coordinator.name, self._coordinator.is_missing_trainers
-                )
-            )
-        return spec._replace(
-            training_chief_hooks=(self._first_hook, *chief_hooks), training_hooks=hooks
-        )
+            attempt = self._coordinator
+            hooks.append(sync_replicas.SpareTokens(attempt.name, attempt.is_missing_trainers))
+        first = _FirstHook(self._count_batch, self._await_others)
+        return spec._replace(training_chief_hooks=(first, *chief_hooks), training_hooks=hooks)
 
     def begin(self) -> None:
         # Added after other hooks' operations, whose random seeds depend on the operation count.
         self._step_after = _step_after(self._train_op)
-        self._global_step = tf.compat.v1.train.get_global_step()
         if self._checkpointer:
             self._checkpointer.begin()
         self._scope.close()
-        self._step_now = tf.identity(self._global_step)
+        self._step_now = tf.identity(tf.compat.v1.train.get_global_step())
         self._coordinator.before_session()
 
     def after_create_session(self, session: Session, coord: tf.train.Coordinator) -> None:

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from estrata import storage
 from estrata.lifecycle.coordination import reports
-from estrata.lifecycle.training import graphs, identity
+from estrata.lifecycle.training import graphs, input_graph
 
 _READS = ("IteratorGetNext", "QueueDequeue", "OptionalGetValue")
 _MAX_SECS = 5
@@ -57,7 +57,7 @@ class _Epoch:
 
 def _leaves_rows_out(build: Callable[[], Any], batches: int, has_same_first_batch: bool) -> bool:
     """Whether each call misses the same rows. Only a `Dataset` is read to find out."""
-    with identity.scratch_graph():
+    with input_graph.scratch_graph():
         dataset = build()
         if not isinstance(dataset, tf.data.Dataset):
             return has_same_first_batch
@@ -65,10 +65,9 @@ def _leaves_rows_out(build: Callable[[], Any], batches: int, has_same_first_batc
             session.run(tf.compat.v1.tables_initializer())
             epoch = _Epoch(session)
             shuffles_locally = epoch.shuffles and all(map(epoch.has_small_buffer, epoch.shuffles))
+            starts_alike = bool(has_same_first_batch or shuffles_locally)
             # An epoch's steps are often counted without its short last batch.
-            return bool(has_same_first_batch or shuffles_locally) and epoch.is_longer(
-                dataset, batches + 1
-            )
+            return starts_alike and epoch.is_longer(dataset, batches + 1)
 
 
 class FirstBatch(tf.estimator.SessionRunHook):

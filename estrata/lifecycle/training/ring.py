@@ -193,10 +193,6 @@ class Link:
             gathered = self.gather([*summed, *joined])
             sums = [functools.reduce(np.add, each) for each in gathered[: len(summed)]]
             parts = gathered[len(summed) :]
-        return (
-            [x.reshape(own.shape) for x, own in zip(sums, summed, strict=True)],
-            [
-                np.concatenate(x).reshape(-1, *own.shape[1:])
-                for x, own in zip(parts, joined, strict=True)
-            ],
-        )
+        sums = [x.reshape(own.shape) for x, own in zip(sums, summed, strict=True)]
+        pairs = zip(parts, joined, strict=True)
+        return sums, [np.concatenate(x).reshape(-1, *own.shape[1:]) for x, own in pairs]

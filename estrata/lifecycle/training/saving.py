@@ -51,10 +51,10 @@ class Checkpointer:
         """Leaves the saving to the user's own hook, as stock Estimator does."""
         self._user_hook_saves = True
         hook_listeners = hook._listeners
-        self._listeners = [
-            listener for listener in self._listeners if listener not in hook_listeners
-        ]
-        hook._listeners = [*hook_listeners, _SaveListener(self)]
+        self._listeners = [each for each in self._listeners if each not in hook_listeners]
+        recorder = tf.estimator.CheckpointSaverListener()
+        recorder.before_save, recorder.after_save = self.before_save, self.after_save
+        hook._listeners = [*hook_listeners, recorder]
         try:
             yield
         finally:
@@ -86,9 +86,8 @@ class Checkpointer:
         if step == self._saved_step:
             return False
         self.before_save(session, step)
-        saver = (
-            self.scaffold.saver or session.graph.get_collection(tf.compat.v1.GraphKeys.SAVERS)[0]
-        )
+        savers = session.graph.get_collection(tf.compat.v1.GraphKeys.SAVERS)
+        saver = self.scaffold.saver or savers[0]
         with storage.rate_limited_write(os.path.join(self._model_dir, "checkpoint")):
             path = saver.save(
                 session,
@@ -124,8 +123,3 @@ class Checkpointer:
         for listener in self._listeners:
             listener.end(session, step)
         tf.compat.v1.summary.FileWriterCache.get(self._model_dir).flush()
-
-
-class _SaveListener(tf.estimator.CheckpointSaverListener):
-    def __init__(self, checkpointer: Checkpointer) -> None:
-        self.before_save, self.after_save = checkpointer.before_save, checkpointer.after_save
