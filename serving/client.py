@@ -34,9 +34,14 @@ from estrata.data.options import ReadOptions
 from estrata.errors import ServingError
 from estrata.prediction.input_files import SignatureFiles
 from estrata.prediction.outputs import as_columns
-from estrata.prediction.row_calls import Arrays, Run, concatenate, empty_outputs
 from estrata.prediction.saved_model import DEFAULT_SIGNATURE
-from estrata.prediction.signatures import SignaturePredictor
+from estrata.prediction.signatures import (
+    Arrays,
+    Run,
+    SignaturePredictor,
+    concatenate,
+    empty_outputs,
+)
 from serving.errors import RequestError
 from serving.example_requests import ExampleRequests, example_input
 from serving.metadata import ExportMetadata, export_metadata
@@ -81,7 +86,7 @@ def _export_columns(
 def _named_input_outputs(data: Data, predictor: SignaturePredictor) -> Arrays:
     if isinstance(data, pd.DataFrame):
         return predictor(from_frame(data, predictor.inputs.named))
-    files = SignatureFiles(predictor.inputs, {})
+    files = SignatureFiles(predictor.inputs, ReadOptions())
     parts = [batch.predict(predictor) for batch in files.read_split(files.open(os.fspath(data)))]
     return concatenate(parts) if parts else empty_outputs(predictor.signature)
 

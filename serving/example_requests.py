@@ -10,9 +10,9 @@ import pyarrow.compute as pc
 
 from estrata.columns.arrow import as_inputs, is_text, match_names, numpy_type, row_shape
 from estrata.errors import ServingError
+from estrata.prediction.inputs import InputSpec, Values, as_examples, column_values
 from estrata.prediction.predictor import RowError
-from estrata.prediction.row_calls import Arrays, RowCalls, Run, concatenate, empty_outputs
-from estrata.prediction.values import InputSpec, Values, as_examples, column_values
+from estrata.prediction.signatures import Arrays, RowCalls, Run, concatenate, empty_outputs
 from serving.errors import RequestError
 
 _TYPES: dict[str, np.dtype[Any]] = {

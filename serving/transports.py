@@ -12,7 +12,7 @@ from google.protobuf import json_format
 from tensorflow_serving.apis import get_model_metadata_pb2, predict_pb2, prediction_service_pb2_grpc
 
 from estrata.columns.arrow import numpy_type
-from estrata.prediction.row_calls import Arrays
+from estrata.prediction.signatures import Arrays
 from serving import tensors
 from serving.errors import RequestError
 

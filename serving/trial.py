@@ -11,8 +11,8 @@ import tensorflow as tf
 from estrata.columns.arrow import declared_shape, numpy_type
 from estrata.errors import ServingError
 from estrata.prediction import examples
-from estrata.prediction.row_calls import outputs_without_rows
 from estrata.prediction.saved_model import SavedModel, cause_of
+from estrata.prediction.signatures import outputs_without_rows
 from serving.errors import RequestError
 from serving.servable import CLASSIFY, REGRESS, require_one_result_a_row
 

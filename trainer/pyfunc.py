@@ -34,9 +34,7 @@ class _Model:
         return self._predictor.predict_columns(rows).to_pandas().set_axis(frame.index)
 
 
-def _load_pyfunc(path: str) -> _Model:
-    """MLflow looks for this name."""
-    return _Model(path)
+_load_pyfunc = _Model  # MLflow looks for this name.
 
 
 def _signature(predictor: SavedModelPredictor) -> ModelSignature | None:

@@ -10,12 +10,7 @@ import numpy as np
 
 from estrata.process.lazy import tf
 
-_OTHER_RECORD_OPS = (
-    "ParseSequenceExample",
-    "ParseSequenceExampleV2",
-    "ParseSingleSequenceExample",
-    "DecodeProtoV2",
-)
+_SEQUENCE_OPS = ("ParseSequenceExample", "ParseSequenceExampleV2", "ParseSingleSequenceExample")
 _EXAMPLE_OPS = ("ParseExample", "ParseExampleV2", "ParseSingleExample")
 _LISTS = {"f": "float_list", "i": "int64_list", "O": "bytes_list"}
 
@@ -57,15 +52,14 @@ def _parsers(
     while waiting:
         source = waiting.popleft()
         for node in consumers[source]:
-            if node.op in (*_EXAMPLE_OPS, *_OTHER_RECORD_OPS):
+            if node.op in (*_EXAMPLE_OPS, *_SEQUENCE_OPS, "DecodeProtoV2"):
                 yield node, by_name
                 continue
             called = [node.op, *sorted(value.func.name for value in node.attr.values())]
             for function in [functions[name] for name in called if name in functions]:
                 # Pair them from the end: a conditional's first input goes to neither branch.
-                pairs = zip(
-                    _data_inputs(node)[::-1], function.signature.input_arg[::-1], strict=False
-                )
+                parameters = function.signature.input_arg
+                pairs = zip(_data_inputs(node)[::-1], parameters[::-1], strict=False)
                 arguments = [argument.name for given, argument in pairs if given == source]
                 yield from _parsers(function.node_def, arguments, functions)
             # Nothing but text can still be a record, and the rest of a model may be large.

@@ -4,6 +4,7 @@
 """
 
 import abc
+import dataclasses
 import itertools
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -15,8 +16,9 @@ from estrata.columns.arrow import match_names
 from estrata.columns.kinds import Category
 from estrata.data.files import reader, small_files
 from estrata.data.files.discovery import open_serialized
-from estrata.data.files.formats import RawBatch, Split
-from estrata.data.files.remote import fetch_beginnings
+from estrata.data.files.formats import Format, RawBatch, Split
+from estrata.data.files.parquet import Parquet
+from estrata.data.files.remote import fetch_beginnings, position_of_reader, size_of
 from estrata.data.files.small_files import Read
 from estrata.data.options import ReadOptions
 from estrata.data.prefetch import prefetch
@@ -24,7 +26,6 @@ from estrata.data.table_schema import TableSchema
 from estrata.errors import DataError
 from estrata.prediction.inputs import SignatureInputs
 from estrata.prediction.predictor import RowError
-from estrata.prediction.read_progress import total_bytes, with_bytes
 from estrata.prediction.signature_table import SignatureTable
 from estrata.progress import Progress
 from estrata.types import Rows
@@ -57,8 +58,8 @@ class InputFiles(abc.ABC):
     def open_all(self, paths: Sequence[str], warn: Callable[[str], None]) -> list[Any]:
         """Opens each file, and checks what `open` alone does not."""
 
-    @abc.abstractmethod
-    def _read(self, table: Any, split: Split) -> Iterator[RawBatch]: ...
+    def _read(self, table: Any, split: Split) -> Iterable[RawBatch]:
+        return table.read(split)
 
     def read_split(self, table: Any, split: Split = Split()) -> Iterator[InputBatch]:
         """Reads a part of one table, or by default all of it. No batch is empty."""
@@ -100,7 +101,7 @@ class InputFiles(abc.ABC):
                 progress.advance(batch.rows.num_rows, size)
                 yield batch
             if more:
-                progress.advance(0, total_bytes(paths[bundle.start : bundle.stop]))
+                progress.advance(0, sum(size_of(paths[number]) for number in bundle))
         if is_empty:
             raise DataError(f"{paths[0]} has no rows.")
 
@@ -147,28 +148,35 @@ class SchemaFiles(InputFiles):
                 yield batch
 
 
+@dataclasses.dataclass
 class SignatureFiles(InputFiles):
     """For any other model: cells stay as the file holds them, and the signature gives the types."""
 
-    def __init__(
-        self, inputs: SignatureInputs, options: Mapping[str, Any], other_columns: Sequence[str] = ()
-    ) -> None:
-        self._inputs, self._options = inputs, ReadOptions(**options)
-        self._other_columns = other_columns
+    inputs: SignatureInputs
+    options: ReadOptions
+    other_columns: Sequence[str] = ()
 
     def open(self, path: str) -> SignatureTable:
-        file = open_serialized(path, self._options)
-        return SignatureTable(file, self._inputs, self._other_columns)
+        return SignatureTable(open_serialized(path, self.options), self.inputs, self.other_columns)
 
     def open_all(self, paths: Sequence[str], warn: Callable[[str], None]) -> list[SignatureTable]:
         tables = list(map(self.open, paths))
-        for table in tables:
+        for path, table in zip(paths, tables, strict=True):
             if absent := table.absent_features:
-                warn(
-                    f"{table.file.path} has no column for {absent}, which the model takes as "
-                    "missing."
-                )
+                warn(f"{path} has no column for {absent}, which the model takes as missing.")
         return tables
 
-    def _read(self, table: SignatureTable, split: Split) -> Iterator[RawBatch]:
-        return table.read(split)
+
+def with_bytes(batches: Iterable[InputBatch], file: Format) -> Iterator[tuple[InputBatch, int]]:
+    """Pairs each batch of a whole file with about how many of the file's bytes it took."""
+    size, all_rows = size_of(file.path), None
+    if isinstance(file, Parquet):  # It reads a whole row group at once.
+        with file.open() as opened:
+            all_rows = opened.metadata.num_rows
+    rows = done = 0
+    for batch in batches:
+        rows += batch.rows.num_rows
+        reached = size * rows // all_rows if all_rows else position_of_reader()
+        more = max((size if reached is None else min(reached, size)) - done, 0)
+        done += more
+        yield batch, more

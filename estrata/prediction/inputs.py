@@ -1,18 +1,181 @@
-"""Rows as a signature's inputs: named tensors, serialized `tf.Example`s, or both."""
+"""Rows as a signature's inputs: named tensors or `tf.Example`s. Text is passed on as written."""
 
+import contextlib
+import json
 import math
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from estrata.columns.arrow import Shape, columns_for, match_names, numpy_type, row_shape
+from estrata.columns import cells
+from estrata.columns.arrow import (
+    Shape,
+    cast_to_text,
+    columns_for,
+    decode_values,
+    is_text,
+    match_names,
+    numpy_type,
+    row_shape,
+    unchunk,
+)
 from estrata.data.files.formats import RECORD
 from estrata.errors import DataError
-from estrata.prediction.examples import Features
-from estrata.prediction.values import InputSpec, Values, as_examples, column_values
+from estrata.prediction.examples import Features, serialized
+from estrata.prediction.predictor import RowError
 from estrata.types import Rows
+
+
+class Values(NamedTuple):
+    """Every row's values, end to end. A missing cell has none, and the shape (0,)."""
+
+    flat: np.ndarray
+    starts: np.ndarray
+    shapes: list[Shape]
+
+    def slice_rows(self, start: int, end: int) -> np.ndarray:
+        return self.flat[self.starts[start] : self.starts[end]]
+
+
+class InputSpec(NamedTuple):
+    """What a model takes from one column: a named input, or a feature of a `tf.Example`."""
+
+    name: str
+    dtype: np.dtype[Any]
+    shape: Shape | None  # Of one row. None allows any shape.
+    fills_missing: bool  # With NaN or the empty string, where the type has one.
+
+    def error(self, row: int, problem: str) -> RowError:
+        return RowError(row, f"column {self.name!r} {problem}")
+
+
+def _parse_json_list(cell: Any, spec: InputSpec) -> Any:
+    """Text files hold a list as JSON. Text such as `[1]` stays text for an input of one string."""
+    if not isinstance(cell, str) or not cell.lstrip().startswith("["):
+        return cell
+    try:
+        found = json.loads(cell)
+    except (ValueError, RecursionError):
+        return cell
+    takes_one = spec.shape is None or set(spec.shape) <= {1}
+    if spec.dtype.kind == "O" and takes_one and not all(isinstance(v, str | list) for v in found):
+        return cell
+    return found
+
+
+def _as_leaf(value: Any) -> Any:
+    return json.dumps(value) if isinstance(value, int | float) else value
+
+
+def _flattened(column: pa.Array, spec: InputSpec) -> tuple[pa.Array, list[Shape]]:
+    """The innermost values and each row's shape, with (0,) for a missing cell."""
+    is_nested = pa.types.is_nested(column.type)
+    may_hold_lists = is_text(column.type) and (spec.shape != () or spec.dtype.kind != "O")
+    if not is_nested and not (may_hold_lists and pc.match_substring(column, "[").true_count):
+        return column.drop_null(), [() if v else (0,) for v in column.is_valid().to_pylist()]
+    leaves: list[Any] = []
+    shapes = []
+    for row, cell in enumerate(column.to_pylist()):
+        cell = cell if is_nested else _parse_json_list(cell, spec)
+        array = np.array([] if cell is None else cell, object)
+        own = array.ravel().tolist()
+        if any(isinstance(value, list | dict) for value in own):
+            raise spec.error(row, "holds uneven lists or an object.")
+        leaves += own if is_nested else map(_as_leaf, own)
+        shapes.append(array.shape)
+    kind = column.type
+    while pa.types.is_nested(kind) and hasattr(kind, "value_type"):
+        kind = kind.value_type
+    return decode_values(pa.array(leaves, kind)), shapes
+
+
+def _numbers(leaves: pa.Array, spec: InputSpec) -> pa.Array:
+    wanted = pa.from_numpy_dtype(np.float32 if spec.dtype == np.float16 else spec.dtype)
+    is_float = spec.dtype.kind == "f"
+    if not is_text(leaves.type):
+        if pa.types.is_temporal(leaves.type):
+            raise ValueError("A time has no one number.")
+        return leaves.cast(wanted, safe=not is_float)
+    text = pc.utf8_trim_whitespace(leaves.cast(pa.string()))
+    text = pc.replace_substring_regex(text, r"(?i)^true$", "1")
+    text = pc.replace_substring_regex(text, r"(?i)^false$", "0")
+    if not is_float:  # pandas writes 17 as 17.0 if another cell is empty.
+        whole = pc.replace_substring_regex(text, r"^\+?(-?\d+)(\.0)?$", r"\1")
+        with contextlib.suppress(pa.ArrowInvalid):
+            return whole.cast(wanted)  # Not by way of a double, which would round a long id.
+    numbers = cells.parse_numbers(text, None)
+    if numbers.null_count > text.null_count:
+        raise ValueError("Not a number.")
+    return numbers.cast(wanted, safe=not is_float)
+
+
+def _converted(leaves: pa.Array, spec: InputSpec) -> np.ndarray:
+    if spec.dtype.kind == "O":
+        is_bytes = pa.types.is_binary(leaves.type) or pa.types.is_large_binary(leaves.type)
+        as_bytes = (leaves if is_bytes else cast_to_text(leaves)).cast(pa.large_binary())
+        return np.asarray(as_bytes.fill_null(b"").to_numpy(zero_copy_only=False))
+    numbers = _numbers(leaves, spec)
+    if numbers.null_count and spec.dtype.kind != "f":
+        raise ValueError("Only floats can be missing.")
+    return np.asarray(numbers.to_numpy(zero_copy_only=False), spec.dtype)
+
+
+def _first_unreadable(leaves: pa.Array, spec: InputSpec) -> int:
+    """Bisects, since Arrow does not say which value it could not convert."""
+    low, high = 0, len(leaves)
+    while high - low > 1:
+        middle = (low + high) // 2
+        try:
+            _converted(leaves[low:middle], spec)
+            low = middle
+        except (ValueError, pa.ArrowException):
+            high = middle
+    return low
+
+
+def _missing_as_null(column: pa.Array, spec: InputSpec) -> pa.Array:
+    """Marks missing numbers as null. NaN is kept for a float input, and is missing to any other."""
+    if is_text(column.type) and spec.dtype.kind != "O":
+        return cells.as_text(column, cells.MISSING_VALUE)
+    if pa.types.is_floating(column.type) and spec.dtype.kind != "f":
+        return pc.if_else(pc.is_nan(column), None, column)
+    return column
+
+
+def as_examples(columns: Mapping[str, Values], rows: int) -> list[bytes]:
+    """A serialized `tf.Example` for each row."""
+    return [
+        serialized({name: values.slice_rows(row, row + 1) for name, values in columns.items()})
+        for row in range(rows)
+    ]
+
+
+def column_values(column: pa.Array | pa.ChunkedArray, spec: InputSpec) -> Values:
+    """Converts a column to the type of `spec`. Raises `RowError` for a cell that does not fit."""
+    column = unchunk(column)
+    column = column.storage if isinstance(column, pa.ExtensionArray) else decode_values(column)
+    leaves, shapes = _flattened(_missing_as_null(column, spec), spec)
+    starts = np.cumsum([0, *map(math.prod, shapes)])
+    try:
+        flat = _converted(leaves, spec) if len(leaves) else np.empty(0, spec.dtype)
+    except (ValueError, pa.ArrowException):
+        leaf = _first_unreadable(leaves, spec)
+        row = int(np.searchsorted(starts, leaf, "right")) - 1
+        cell = str(leaves[leaf].as_py())[:80]
+        wanted = "text" if spec.dtype.kind == "O" else spec.dtype
+        raise spec.error(row, f"holds {cell!r}, but the model takes {wanted}.") from None
+    filler: Any = {"f": math.nan, "O": b""}.get(spec.dtype.kind)
+    is_fixed = spec.shape is None or -1 not in spec.shape
+    if spec.fills_missing and filler is not None and is_fixed and (0,) in shapes:
+        shape = spec.shape or ()
+        gaps = starts[:-1][np.diff(starts) == 0]
+        flat = np.insert(flat, np.repeat(gaps, math.prod(shape)), filler)
+        shapes = [found if math.prod(found) else shape for found in shapes]
+        starts = np.cumsum([0, *map(math.prod, shapes)])
+    return Values(flat, starts, shapes)
 
 
 def _shape_to_feed(found: Shape, wanted: Shape | None) -> Shape | None:

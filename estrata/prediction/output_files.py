@@ -30,10 +30,8 @@ def _as_one_cell(column: pa.Array) -> pa.Array:
         return pa.array(map(_base64, column.to_pylist()), pa.string())
     if not pa.types.is_list(column.type):
         return column
-    return pa.array(
-        [json.dumps(cell, default=_base64, ensure_ascii=False) for cell in column.to_pylist()],
-        pa.string(),
-    )
+    cells = [json.dumps(cell, default=_base64, ensure_ascii=False) for cell in column.to_pylist()]
+    return pa.array(cells, pa.string())
 
 
 def _escape_formulas(text: pa.Array) -> pa.Array:

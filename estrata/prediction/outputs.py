@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from estrata.columns.arrow import cast_to_text, decode_values, match_names, row_shape
+from estrata.columns.arrow import cast_to_text, decode_values, match_names, row_shape, unchunk
 from estrata.types import Rows
 
 OUTPUT_SPEC = "output_spec"  # The output of the spellings signature that holds it, as JSON.
@@ -102,9 +102,7 @@ class OutputSpec:
         """Puts the key of the rows first, as text, if they have it."""
         if not self.key or not (found := match_names([self.key], rows.schema.names)):
             return columns
-        key = rows.column(found[self.key])
-        key = key.combine_chunks() if isinstance(key, pa.ChunkedArray) else key
-        text = cast_to_text(decode_values(key))
+        text = cast_to_text(decode_values(unchunk(rows.column(found[self.key]))))
         return columns.add_column(0, self.key, pc.if_else(pc.equal(text, ""), None, text))
 
 
@@ -118,10 +116,8 @@ def _as_column(name: str, values: np.ndarray, declared: tuple[int, ...] | None) 
     if values.shape[1:] == (1,) and -1 not in (declared or ()):
         values = values[:, 0]
     if values.dtype != object:
-        flat = values.ravel()
-        column = pa.array(
-            flat if flat.dtype.kind in "biu" or flat.itemsize > 2 else flat.astype("f")
-        )
+        is_narrow_float = values.dtype.kind not in "biu" and values.itemsize <= 2
+        column = pa.array((values.astype("f") if is_narrow_float else values).ravel())
     elif name.endswith("_bytes"):
         column = pa.array(values.ravel(), pa.binary())
     else:

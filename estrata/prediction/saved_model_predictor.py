@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from estrata.data.options import ReadOptions
 from estrata.data.table_schema import TableSchema
 from estrata.logging import quiet
 from estrata.prediction.examples import parsed_inputs
 from estrata.prediction.input_files import InputFiles, SchemaFiles, SignatureFiles
 from estrata.prediction.outputs import OutputSpec, as_columns
-from estrata.prediction.row_calls import empty_outputs
 from estrata.prediction.saved_model import DEFAULT_SIGNATURE, SavedModel, read_record
-from estrata.prediction.signatures import SignaturePredictor, choose_signature
+from estrata.prediction.signatures import SignaturePredictor, choose_signature, empty_outputs
 from estrata.types import Rows
 
 _lock = threading.Lock()
@@ -108,7 +108,8 @@ class SavedModelPredictor:
         """
         if self.schema:
             return SchemaFiles(self.schema, options or {}, other_columns)
-        return SignatureFiles(self._signature_predictor.inputs, options or {}, other_columns)
+        inputs = self._signature_predictor.inputs
+        return SignatureFiles(inputs, ReadOptions(**options or {}), other_columns)
 
     def close(self) -> None:
         """Frees the model's memory now. A later call would load it again."""

@@ -10,11 +10,11 @@ from typing import Any, TypeAlias
 from estrata import storage
 from estrata.data import pipelines, runner
 from estrata.data.files.discovery import find_files
-from estrata.data.files.remote import fetch_beginnings
+from estrata.data.files.remote import fetch_beginnings, size_of
 from estrata.data.pipeline_progress import ProgressReporter, show_progress
 from estrata.errors import JobError
-from estrata.prediction import output_files, read_progress
-from estrata.prediction.input_files import InputBatch, InputFiles
+from estrata.prediction import output_files
+from estrata.prediction.input_files import InputBatch, InputFiles, with_bytes
 from estrata.prediction.saved_model_predictor import SavedModelPredictor
 from trainer.prediction.predict import find_export
 from trainer.runs.recognition import list_matching
@@ -31,7 +31,7 @@ def _read(files: InputFiles, piece: _Work, reporter: ProgressReporter) -> Iterat
     else:
         batches = files.read_split(piece.table, piece.split)
     if isinstance(piece, pipelines.Piece) and piece.split.length is None:  # It may take long.
-        for place, (batch, size) in enumerate(read_progress.with_bytes(batches, piece.table.file)):
+        for place, (batch, size) in enumerate(with_bytes(batches, piece.table.file)):
             yield batch
             reporter.add(f"{piece.name}-{place}", batch.rows.num_rows, size)
         return
@@ -68,25 +68,18 @@ def batch_predict(
     def write(piece: _Work, reporter: ProgressReporter) -> None:
         path = os.path.join(folder, f"part-{piece.name}.{file_format}")
         with runner.reporting(folder, piece.name), storage.open_write(path) as stream:
-            batches = (
-                each.predict(predictor.predict_columns) for each in _read(files, piece, reporter)
-            )
+            inputs = _read(files, piece, reporter)
+            batches = (batch.predict(predictor.predict_columns) for batch in inputs)
             rows = output_files.write_batches(stream, batches, file_format == "parquet")
         if not rows:
             storage.remove(path)
 
     try:
-        with (
-            contextlib.closing(predictor),
-            show_progress(
-                read_progress.TITLE, read_progress.total_bytes(paths), folder
-            ) as reporter,
-        ):
+        progress = show_progress("Predicting", sum(map(size_of, paths)), folder)
+        with contextlib.closing(predictor), progress as reporter:
+            write_piece = functools.partial(write, reporter=reporter)
             piece_reader = pipelines.PieceReader(
-                files.open,
-                functools.partial(write, reporter=reporter),
-                folder,
-                bundles_small_files=True,
+                files.open, write_piece, folder, bundles_small_files=True
             )
             read = pipelines.ReadTable(paths, piece_reader=piece_reader)
             pieces = pipelines.count_pieces(paths)

@@ -46,9 +46,8 @@ class DriftMonitor:
         if not self.outlines:
             return
         for kept in self._subsample(rows, self._rate):
-            self._kept.append(
-                pa.record_batch(list(map(decode_values, kept.columns)), kept.schema.names)
-            )
+            columns = list(map(decode_values, kept.columns))
+            self._kept.append(pa.record_batch(columns, kept.schema.names))
         while self.kept_rows > self._most:
             self._rate /= 2
             self._kept = self._subsample(pa.concat_batches(self._kept), 0.5)

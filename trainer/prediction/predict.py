@@ -11,9 +11,10 @@ import pyarrow as pa
 
 from estrata import storage
 from estrata.data.files.discovery import find_files
+from estrata.data.files.remote import size_of
 from estrata.errors import JobError, suggest
 from estrata.evaluation.profile import EXPORTED
-from estrata.prediction import output_files, read_progress
+from estrata.prediction import output_files
 from estrata.prediction.input_files import InputBatch, SchemaFiles
 from estrata.prediction.outputs import OutputSpec
 from estrata.prediction.saved_model import read_record, whole_versions
@@ -92,7 +93,7 @@ def predict(
     With `copies_keys`, the key and any partition columns come before the predictions.
     """
     paths = find_files(data)
-    progress = Progress(read_progress.TITLE, read_progress.total_bytes(paths))
+    progress = Progress("Predicting", sum(map(size_of, paths)))
     notes: list[str] = []  # Shown once the progress bar has gone.
     spec: OutputSpec | None
     may_be_search = storage.is_folder(model_path) and not read_result(model_path)

@@ -34,9 +34,8 @@ def routed_predictions(
     schema, spec, keys = index.table, index.table.output_spec, index.partition_columns
     known = [column.name for column in (*schema.features, schema.key) if column]
     extras = tuple(column for column in keys if column.name not in known)
-    files = SchemaFiles(
-        schema.model_copy(update={"extras": extras}), options, [column.name for column in keys]
-    )
+    with_keys = schema.model_copy(update={"extras": extras})
+    files = SchemaFiles(with_keys, options, [column.name for column in keys])
     copied = [column.name for column in (schema.key, *keys) if column]
 
     @functools.lru_cache(_MODELS_IN_MEMORY)

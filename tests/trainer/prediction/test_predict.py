@@ -16,7 +16,7 @@ from estrata.data.files import formats
 from estrata.data.files.discovery import open_file
 from estrata.data.options import ReadOptions
 from estrata.data.prefetch import prefetch
-from estrata.prediction import read_progress, saved_model
+from estrata.prediction import input_files, saved_model
 from estrata.prediction.saved_model import DEFAULT_SIGNATURE, SavedModel
 from tests.support import FEATURES, export_of, trips
 from trainer.prediction.batch import batch_predict
@@ -101,8 +101,8 @@ def test_a_long_file_tells_how_far_it_is_read(tmp_path, name):
     pd.DataFrame({"x": numbers}).to_csv(tmp_path / name, index=False)
     file = open_file(str(tmp_path / name), ReadOptions())
     batches = (data for _, data in file.chunks(formats.Split(), 100_000))
-    rows = ((pa.record_batch({"x": data.split()}),) for data in batches)
-    done = np.cumsum([size for _, size in read_progress.with_bytes(rows, file)])
+    rows = (input_files.InputBatch(pa.record_batch({"x": data.split()}), str) for data in batches)
+    done = np.cumsum([size for _, size in input_files.with_bytes(rows, file)])
     shares = done / (tmp_path / name).stat().st_size
     np.testing.assert_allclose(shares, np.linspace(0.1, 1, len(shares)), atol=0.2)
     assert shares[-1] == 1
