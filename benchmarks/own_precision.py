@@ -79,7 +79,7 @@ def estimates(scorer: Scorer, data: Path, seed: int, count: int) -> Iterator[dic
     for draw in range(count):
         drawn, weights = draws.draw(ids, strata, scheme, request.draw_seed + (draw << 32))
         listed = drawn_strata(scheme, strata[drawn], weights)
-        divided = divide(listed, strata[drawn])
+        divided = divide(listed)
         totals = scorer.totals([drawn[file] for files in divided for file in files])
         listed = [
             Stratum(each.rows, each.size, [SampleFile("", len(file)) for file in files])

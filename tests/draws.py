@@ -34,9 +34,8 @@ def stored_design(manifest):
 def draw(ids, strata, design, seed):
     """The rows and weights that StratifiedSample gives, without starting a pipeline."""
     names, codes, counts = np.unique(strata, return_inverse=True, return_counts=True)
-    spreads, floors = (
-        np.array([rule(name) for name in names], float) for rule in (design.spread, design.floor)
-    )
+    plans = [design.describe(name) for name in names]
+    spreads, floors = np.array([(plan.spread, plan.floor) for plan in plans], float).T
     sizes = allocate(counts * 1.0, counts * spreads, floors, design.size)
     order = np.argsort(priorities(ids, seed))
     order = order[np.argsort(codes[order].astype(np.int16), kind="stable")]

@@ -1,6 +1,7 @@
 """Columns in which every row holds an array of one fixed shape."""
 
 import collections
+import contextlib
 import json
 import math
 import re
@@ -12,8 +13,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from estrata.columns import column
-from estrata.columns.arrow import flatten_lists, is_nested
+from estrata.columns.arrow import Shape, flatten_lists, is_nested
+from estrata.columns.column import ARRAYS, Column, ExampleFeature, Place, checked
 from estrata.columns.spelling import Spelling, without_sentinels
 from estrata.columns.statistics import Channels, Statistics
 from estrata.errors import DataError
@@ -25,53 +26,54 @@ _SPACED = re.compile(r"[\d.]\s+[-\d]")  # As NumPy prints an array, which is not
 _OF_NUMBERS = re.compile(r"(?:[\[\]\s,\d.eE+-]|null|NaN|Infinity)+")
 
 
-def _parse(text: str | None) -> Any:
+def _numbers(cell: Any) -> NDArray[np.float32] | None:
+    """Returns a cell's numbers, which text holds as JSON; or None for uneven lists or words."""
+    if isinstance(cell, str):
+        with contextlib.suppress(ValueError, RecursionError):
+            cell = json.loads(cell)
     try:
-        return None if text is None else np.array(json.loads(text), np.float32)
-    except (ValueError, TypeError, RecursionError):
-        return text
+        return np.array(cell, np.float32)
+    except (ValueError, TypeError):
+        return None
 
 
-def _declared_shape(values: pa.Array) -> tuple[int, ...] | None:
-    shape = getattr(values.type, "shape", None)
-    return tuple(shape) if shape else None
+def _shape(cell: Any) -> Shape:
+    return getattr(_numbers(cell), "shape", ())
 
 
-def _first_shape(name: str, sample: pa.Array) -> tuple[int, ...]:
+def _describe(cell: Any) -> str:
+    return "uneven lists or text" if _numbers(cell) is None else str(_shape(cell))
+
+
+def _declared_shape(values: pa.Array) -> Shape:
+    """Returns the shape of an Arrow tensor type, and () for any other type."""
+    return tuple(getattr(values.type, "shape", None) or ())
+
+
+def _first_shape(name: str, sample: pa.Array) -> Shape:
     if declared := _declared_shape(sample):
         return declared
     for cell in sample.drop_null()[:1].to_pylist():
-        try:
-            shape = np.shape(_parse(cell) if isinstance(cell, str) else np.array(cell, np.float32))
-        except (ValueError, TypeError):
-            break
-        if shape and all(shape):
+        if (shape := _shape(cell)) and all(shape):
             return shape
     raise DataError(
         f"Column {name!r} does not hold arrays of numbers with one shape. List it in data.ignore."
     )
 
 
-def _cells(values: pa.Array) -> list[Any]:
-    return [_parse(cell) if isinstance(cell, str) else cell for cell in values.to_pylist()]
-
-
 def _as_steps(cell: Any) -> NDArray[np.float32] | None:
     """Returns a cell as [steps, ...]. A flat list has one number a step; a scalar is one step."""
-    try:
-        steps = np.array(cell, np.float32)
-    except (ValueError, TypeError):
-        return None
-    return steps.reshape(-1, 1) if steps.ndim < 2 else steps
+    steps = _numbers(cell)
+    return steps if steps is None or steps.ndim > 1 else steps.reshape(-1, 1)
 
 
-def _padded_shape(sample: pa.Array) -> tuple[int, ...] | None:
+def _padded_shape(sample: pa.Array) -> Shape | None:
     """Returns a shape for sequences of varying length; None if the odd rows look like errors."""
     if _declared_shape(sample) or isinstance(sample, pa.ExtensionArray):
         return None
 
-    def shapes(values: pa.Array) -> list[tuple[int, ...]]:
-        found = map(_as_steps, _cells(values))
+    def shapes(values: pa.Array) -> list[Shape]:
+        found = map(_as_steps, values.to_pylist())
         return [steps.shape for steps in found if steps is not None and steps.size]
 
     sample = sample.drop_null()
@@ -85,10 +87,10 @@ def _padded_shape(sample: pa.Array) -> tuple[int, ...] | None:
     return (1 << (longest - 1).bit_length(), *spread[0][1:])
 
 
-def _padded(name: str, values: pa.Array, shape: tuple[int, ...], place: column.Place) -> pa.Array:
+def _padded(name: str, values: pa.Array, shape: Shape, place: Place) -> pa.Array:
     """Returns all the rows' values as float32, with NaN for the steps that a row lacks."""
     padded = np.full((len(values), *shape), np.nan, np.float32)
-    for row, cell in enumerate(_cells(values)):
+    for row, cell in enumerate(values.to_pylist()):
         if cell is None or ((steps := _as_steps(cell)) is not None and not steps.size):
             continue
         if steps is not None and steps.shape[1:] == (1,) and not steps.size % math.prod(shape[1:]):
@@ -108,33 +110,22 @@ def _padded(name: str, values: pa.Array, shape: tuple[int, ...], place: column.P
     return pa.array(padded.ravel())
 
 
-def _describe(cell: Any) -> str:
-    try:
-        return str(np.array(cell, np.float32).shape)
-    except (ValueError, TypeError):
-        return "uneven lists or text"
-
-
-def _even_values(values: pa.Array, shape: tuple[int, ...]) -> pa.Array | None:
+def _even_values(values: pa.Array, shape: Shape) -> pa.Array | None:
     """Returns the innermost numbers if every row has `shape`, whether nested or flat."""
     values, sizes = flatten_lists(values)
-    is_numeric = (
-        pa.types.is_floating(values.type)
-        or pa.types.is_integer(values.type)
-        or pa.types.is_boolean(values.type)
-        or pa.types.is_decimal(values.type)
-    )
+    checks = (pa.types.is_floating, pa.types.is_integer, pa.types.is_boolean, pa.types.is_decimal)
+    is_numeric = any(check(values.type) for check in checks)
     return values if is_numeric and sizes in (shape, (math.prod(shape),)) else None
 
 
-def _flatten(name: str, values: pa.Array, shape: tuple[int, ...], place: column.Place) -> pa.Array:
+def _flatten(name: str, values: pa.Array, shape: Shape, place: Place) -> pa.Array:
     """Returns all the rows' values as float32. A missing array is all NaN."""
 
     def wrong(row: int, found: object) -> DataError:
         return DataError(f"{place(row)}: column {name!r}: expected shape {shape}, found {found}.")
 
     size, declared = math.prod(shape), _declared_shape(values)
-    if declared not in (None, shape):
+    if declared and declared != shape:
         raise wrong(0, declared)
     values = values.storage if isinstance(values, pa.ExtensionArray) else values
     flat = np.full((len(values), size), np.nan, np.float32)
@@ -142,10 +133,12 @@ def _flatten(name: str, values: pa.Array, shape: tuple[int, ...], place: column.
         numbers = inner.cast(pa.float32(), safe=False).to_numpy(zero_copy_only=False)
         flat[np.asarray(values.is_valid())] = numbers.reshape(-1, size)
     else:
-        for row, cell in enumerate(_cells(values)):
-            if cell is not None and _describe(cell) not in (str(shape), str((size,))):
+        for row, cell in enumerate(values.to_pylist()):
+            if cell is None:
+                continue
+            if (found := _numbers(cell)) is None or found.shape not in (shape, (size,)):
                 raise wrong(row, _describe(cell))
-            flat[row] = np.array(cell, np.float32).ravel()
+            flat[row] = found.ravel()
     return pa.array(flat.ravel())
 
 
@@ -155,11 +148,11 @@ def from_numpy(values: np.ndarray) -> pa.Array:
     return pa.FixedShapeTensorArray.from_numpy_ndarray(np.ascontiguousarray(values))
 
 
-class Array(column.Column):
+class Array(Column):
     kind: str = "array"
     is_padded: bool = False  # Rows may have fewer steps than the first axis.
 
-    form = column.ARRAYS
+    form = ARRAYS
     served_as = np.dtype(np.float32)
 
     @property
@@ -173,7 +166,7 @@ class Array(column.Column):
             return is_nested(sample.type)
         filled = sample.drop_null()
         first = filled[:20].to_pylist()
-        shapes = {getattr(_parse(text), "shape", ()) if text[:1] == "[" else () for text in first}
+        shapes = {_shape(text) if text[:1] == "[" else () for text in first}
         if len(shapes) == 1 and math.prod(shapes.pop()) > 2:
             return True
         filled = filled[:_INSPECTED_ROWS]
@@ -186,7 +179,7 @@ class Array(column.Column):
         are_ranges = all(text.count(",") == 1 for text in texts) and 2 * len(texts) <= len(listed)
         return not are_ranges and not any(_SPACED.search(text) for text in texts)
 
-    def infer_settings(self, sample: pa.Array) -> column.Column:
+    def infer_settings(self, sample: pa.Array) -> Column:
         """Infers the shape, unless the job gave one."""
         padded = _padded_shape(sample)
         shape = self.shape or padded or _first_shape(self.name, sample)
@@ -194,12 +187,12 @@ class Array(column.Column):
             shape = (*shape, 1)
         return self.model_copy(update={"shape": shape, "is_padded": bool(padded)})
 
-    def keep_kind_of(self, earlier: column.Column) -> column.Column:
+    def keep_kind_of(self, earlier: Column) -> Column:
         """Keeps an earlier run's padded length, whatever the new rows' lengths are."""
         is_padded = isinstance(earlier, Array) and earlier.is_padded
         return earlier if is_padded else super().keep_kind_of(earlier)
 
-    def read(self, values: pa.Array, spellings: Sequence[str], place: column.Place) -> pa.Array:
+    def read(self, values: pa.Array, spellings: Sequence[str], place: Place) -> pa.Array:
         flat = (_padded if self.is_padded else _flatten)(self.name, values, self.shape, place)
         known = without_sentinels(flat, Spelling(False, None, self.missing))
         return pa.FixedSizeListArray.from_arrays(known.fill_null(math.nan), self.size)
@@ -227,9 +220,8 @@ class Array(column.Column):
         as_text = tf.strings.reduce_join(tf.strings.as_string(found), separator=", ")
         expected = ", ".join(map(str, self.shape))
         message = f"Column {self.name}: expected shape ({expected}), found (" + as_text + ")."
-        flat = tf.reshape(
-            column.checked(raw, tf.equal(as_text, expected), message), [-1, self.size]
-        )
+        raw = checked(raw, tf.equal(as_text, expected), message)
+        flat = tf.reshape(raw, [-1, self.size])
         flat = without_sentinels(flat, Spelling(False, None, self.missing))
         if not self.is_padded:
             return flat
@@ -239,13 +231,13 @@ class Array(column.Column):
         order = tf.math.top_k(-(is_real * length + tf.range(length)), length).indices
         return tf.reshape(tf.gather(steps, order, batch_dims=1), [-1, self.size])
 
-    def from_example(self, feature: column.ExampleFeature) -> Tensor:
+    def from_example(self, feature: ExampleFeature) -> Tensor:
         if self.is_padded:
             varying = tf.io.FixedLenSequenceFeature([], tf.float32, True, math.nan)
             flat = tf.io.parse_example(feature.records, {self.name: varying})[self.name]
             room = self.size - tf.shape(flat)[1]
             message = f"The feature {self.name} takes up to {self.size} numbers."
-            padding = [[0, 0], [0, column.checked(room, room >= 0, message)]]
+            padding = [[0, 0], [0, checked(room, room >= 0, message)]]
             return tf.reshape(tf.pad(flat, padding, constant_values=math.nan), [-1, *self.shape])
         spec = tf.io.FixedLenFeature(self.shape, tf.float32, tf.fill(self.shape, math.nan))
         return tf.io.parse_example(feature.records, {self.name: spec})[self.name]

@@ -2,7 +2,6 @@
 
 import abc
 import math
-from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -10,12 +9,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from estrata.columns import cells, column, ids, strings
+from estrata.columns import cells, ids, strings
 from estrata.columns.arrow import unchunk
-from estrata.columns.category import MISSING, Category
+from estrata.columns.category import Category, VocabularyColumn
+from estrata.columns.column import LISTS, Bag, ExampleFeature, LabelRanks, checked
 from estrata.columns.limits import MAX_CELL_BYTES, MAX_ROW_IDS
 from estrata.columns.list_cells import BLANKS, ITEM_SEPARATOR
-from estrata.columns.statistics import Statistics
+from estrata.columns.statistics import MISSING, Statistics
 from estrata.process.lazy import tf
 from estrata.types import Tensor
 
@@ -59,21 +59,17 @@ def _is_kept(place: Any, count: Any) -> Any:
     return (place + 1) * MAX_ROW_IDS // count > place * MAX_ROW_IDS // count
 
 
-class BagColumn(column.Column):
+class BagColumn(VocabularyColumn):
     """Encodes a row as its sorted ids. A row with no items gets the one id `MISSING`."""
 
     usual_length: int = 1
 
-    form = column.LISTS
+    form = LISTS
     keeps_repeats: ClassVar[bool]
 
     @property
     def size(self) -> int:
         return self.usual_length
-
-    @property
-    def arrow_type(self) -> pa.DataType:
-        return pa.string()
 
     @property
     @abc.abstractmethod
@@ -104,12 +100,6 @@ class BagColumn(column.Column):
         usual = math.ceil(np.clip(lengths, 1, MAX_ROW_IDS).mean())
         return self.model_copy(update={"usual_length": usual})
 
-    def parse(self, text: pa.Array, spellings: Sequence[str]) -> pa.Array:
-        return self.item.parse(text, spellings)
-
-    def parse_error(self, cell: str) -> str:
-        return self.item.parse_error(cell)
-
     def fit(self, values: pa.ChunkedArray, statistics: Statistics, same_kind_count: int) -> None:
         self.item.fit(pa.chunked_array([self.id_text(values)]), statistics, same_kind_count)
 
@@ -117,27 +107,14 @@ class BagColumn(column.Column):
         large = statistics.large.get(self.name)
         return large.id_count if large else self.item.id_count(statistics)
 
-    def may_hold_ids(self, values: pa.ChunkedArray, labels: column.LabelRanks) -> bool:
+    def may_hold_ids(self, values: pa.ChunkedArray, labels: LabelRanks) -> bool:
         return self.item.may_hold_ids(pa.chunked_array([self.id_text(values)]), labels)
-
-    def keeps_ids(self, size: int, coverage: float) -> bool:
-        return self.item.keeps_ids(size, coverage)
-
-    def _ids(self, items: pa.Array, statistics: Statistics) -> Any:
-        codes = self.item.encode(items, statistics)
-        if not (large := statistics.large.get(self.name)):
-            return codes
-        return ids.lookup(self.item.lookup_text(items, codes, statistics), large)
-
-    def _ids_in_graph(self, items: Tensor, statistics: Statistics) -> Tensor:
-        codes = self.item.encode_in_graph(items, statistics)
-        if not (large := statistics.large.get(self.name)):
-            return codes
-        return ids.lookup_in_graph(self.item.lookup_text_in_graph(items, codes, statistics), large)
 
     def encode(self, values: pa.Array, statistics: Statistics) -> pa.Array:
         items, rows = self.items(values)
-        found = self._ids(items, statistics)
+        found: Any = self.item.encode(items, statistics)
+        if large := statistics.large.get(self.name):
+            found = ids.lookup(self.item.lookup_text(items, found, statistics), large)
         keys = (rows * _ROW + found)[found != MISSING]
         empty = np.flatnonzero(np.bincount(keys // _ROW, minlength=len(values)) == 0)
         keys = np.concatenate([keys, empty * _ROW + MISSING])
@@ -157,12 +134,16 @@ class BagColumn(column.Column):
         raw = tf.reshape(raw, [shape[0], tf.reduce_prod(shape[1:])])
         text = tf.strings.reduce_join(raw, 1, separator=ITEM_SEPARATOR)
         text = tf.strings.regex_replace(text, f"{ITEM_SEPARATOR}+$", "")
-        return column.checked(text, tf.strings.length(text) <= MAX_CELL_BYTES, self.parse_error(""))
+        return checked(text, tf.strings.length(text) <= MAX_CELL_BYTES, self.parse_error(""))
 
-    def encode_in_graph(self, raw: Tensor, statistics: Statistics) -> column.Bag:
+    def encode_in_graph(self, raw: Tensor, statistics: Statistics) -> Bag:
         text = self.request_cells(raw)
         items, rows = self.items(text)
-        found = tf.cast(self._ids_in_graph(items, statistics), tf.int64)
+        found = self.item.encode_in_graph(items, statistics)
+        if large := statistics.large.get(self.name):
+            usual = self.item.lookup_text_in_graph(items, found, statistics)
+            found = ids.lookup_in_graph(usual, large)
+        found = tf.cast(found, tf.int64)
 
         def count_by_row(keys: Tensor) -> Tensor:
             return tf.math.unsorted_segment_sum(tf.ones_like(keys), keys // _ROW, tf.size(text))
@@ -177,9 +158,9 @@ class BagColumn(column.Column):
         is_kept = _is_kept(tf.range(tf.size(keys, tf.int64)) - starts, tf.gather(counts, rows))
         kept = tf.gather(keys % _ROW, tf.where(is_kept)[:, 0])
         lengths = tf.minimum(counts, MAX_ROW_IDS)
-        return column.Bag(tf.cast(kept, tf.int32), tf.cast(lengths, tf.int32))
+        return Bag(tf.cast(kept, tf.int32), tf.cast(lengths, tf.int32))
 
-    def from_example(self, feature: column.ExampleFeature) -> Tensor:
+    def from_example(self, feature: ExampleFeature) -> Tensor:
         def joined(held: str, dtype: Any) -> Tensor:
             records = tf.where(feature.has[held], feature.records, "")
             found = tf.io.parse_example(records, {self.name: tf.io.VarLenFeature(dtype)})[self.name]
@@ -190,7 +171,7 @@ class BagColumn(column.Column):
 
         text = joined("bytes", tf.string) + joined("int64", tf.int64)
         message = f"The feature {self.name} takes text or whole numbers."
-        return column.checked(text, ~feature.has["float"], message)
+        return checked(text, ~feature.has["float"], message)
 
     def _random_item(self, values: pa.ChunkedArray) -> pa.ChunkedArray:
         """Picks one item from each row, since drift's tests need independent values."""
@@ -207,12 +188,6 @@ class BagColumn(column.Column):
 
     def bin_indices(self, values: pa.ChunkedArray, edges: list[Any]) -> NDArray[np.int64]:
         return self.item.bin_indices(self._random_item(values), edges)
-
-    def domain(self, values: pa.ChunkedArray, statistics: Statistics) -> Any:
-        return self.item.domain(values, statistics)
-
-    def exportable_edges(self, edges: list[Any], domain: Any) -> list[Any]:
-        return self.item.exportable_edges(edges, domain)
 
     def is_out_of_domain(self, values: pa.ChunkedArray, domain: Any) -> NDArray[np.bool_]:
         return self.item.is_out_of_domain(self._random_item(values), domain)

@@ -12,8 +12,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from estrata.columns import cells, column, ids
+from estrata.columns import cells, ids
 from estrata.columns.arrow import cast_to_text, count_values
+from estrata.columns.column import CODES, Column, LabelRanks, checked, filled_text
 from estrata.columns.limits import MAX_CELL_BYTES, MAX_VOCABULARY
 from estrata.columns.statistics import FIRST_VALUE, MISSING, UNSEEN, Statistics
 from estrata.process.lazy import tf
@@ -45,9 +46,8 @@ def _tables(coded: "Category", vocabulary: tuple[str, ...]) -> tuple[dict[str, i
     folded: dict[str, int] = {}
     for form in ("NFC", "NFD"):  # macOS writes é as two characters.
         normal = pa.array([unicodedata.normalize(form, value) for value in exact])
-        for fold, code in zip(
-            cells.fold_text(normal, not coded.is_id), exact.values(), strict=True
-        ):
+        folds = cells.fold_text(normal, not coded.is_id)
+        for fold, code in zip(folds, exact.values(), strict=True):
             folded.setdefault(fold, code)
     return exact, folded
 
@@ -64,19 +64,41 @@ def _hash_table(codes: dict[str, int]) -> Any:
     return tf.lookup.StaticHashTable(entries, UNSEEN)
 
 
-class Category(column.Column):
-    kind: str = "category"
-    form = column.CODES
+class VocabularyColumn(Column):
+    """What categories share with lists and text: their strings are looked up in a vocabulary."""
 
-    @property
-    def arrow_type(self) -> pa.DataType:
-        return pa.string()
+    def parse(self, text: pa.Array, spellings: Sequence[str]) -> pa.Array:
+        too_long = pc.greater(pc.binary_length(text), MAX_CELL_BYTES)
+        return pc.if_else(too_long, None, text) if too_long.true_count else text
+
+    def parse_error(self, cell: str) -> str:
+        return f"a cell in column {self.name!r} is over the limit of {MAX_CELL_BYTES:,} bytes."
+
+    def keeps_ids(self, size: int, coverage: float) -> bool:
+        return size > _FEW_VALUES
+
+    def domain(self, values: pa.ChunkedArray, statistics: Statistics) -> Any:
+        return statistics.vocabularies.get(self.name)
+
+    def exportable_edges(self, edges: list[Any], domain: Any) -> list[Any]:
+        if domain is None:
+            return edges
+        hashes = ids.as_hashes(pa.array(edges, pa.string())).to_pylist()
+        written = (
+            edge if edge in domain else hashed for edge, hashed in zip(edges, hashes, strict=True)
+        )
+        return [value for value in dict.fromkeys(written) if value in domain]
+
+
+class Category(VocabularyColumn):
+    kind: str = "category"
+    form = CODES
 
     @classmethod
     def matches(cls, sample: pa.Array, missing: Sequence[str], date_format: str | None) -> bool:
         return True
 
-    def infer_settings(self, sample: pa.Array) -> column.Column:
+    def infer_settings(self, sample: pa.Array) -> Column:
         missing = (*cells.MISSING_TEXT, *self.missing)
         text = cells.as_text(sample, missing)
         others = [cell for cell in pc.unique(text).drop_null()[:1000].to_pylist() if cell != "NA"]
@@ -94,13 +116,6 @@ class Category(column.Column):
 
     def text(self, values: pa.Array) -> pa.Array:
         return cast_to_text(values) if self.is_key else super().text(values)
-
-    def parse(self, text: pa.Array, spellings: Sequence[str]) -> pa.Array:
-        too_long = pc.greater(pc.binary_length(text), MAX_CELL_BYTES)
-        return pc.if_else(too_long, None, text) if too_long.true_count else text
-
-    def parse_error(self, cell: str) -> str:
-        return f"a cell in column {self.name!r} is over the limit of {MAX_CELL_BYTES:,} bytes."
 
     def fit(self, values: pa.ChunkedArray, statistics: Statistics, same_kind_count: int) -> None:
         counted = count_values(values)
@@ -158,11 +173,8 @@ class Category(column.Column):
             found = ids.retry_by_hash(found, UNSEEN, others, exact.lookup)
         return tf.tensor_scatter_nd_update(codes, unseen, found)
 
-    def may_hold_ids(self, values: pa.ChunkedArray, labels: column.LabelRanks) -> bool:
+    def may_hold_ids(self, values: pa.ChunkedArray, labels: LabelRanks) -> bool:
         return bool(pc.count_distinct(values).as_py() > _FEW_VALUES)
-
-    def keeps_ids(self, size: int, coverage: float) -> bool:
-        return size > _FEW_VALUES
 
     def id_text(self, values: pa.Array) -> pa.Array:
         return values.cast(pa.string())
@@ -188,18 +200,6 @@ class Category(column.Column):
         codes = Category(name=self.name, is_id=self.is_id)._codes(values, tuple(edges))
         return np.where(codes < FIRST_VALUE, len(edges), codes - FIRST_VALUE)
 
-    def domain(self, values: pa.ChunkedArray, statistics: Statistics) -> Any:
-        return statistics.vocabularies.get(self.name)
-
-    def exportable_edges(self, edges: list[Any], domain: Any) -> list[Any]:
-        if domain is None:
-            return edges
-        hashes = ids.as_hashes(pa.array(edges, pa.string())).to_pylist()
-        written = (
-            edge if edge in domain else hashed for edge, hashed in zip(edges, hashes, strict=True)
-        )
-        return [value for value in dict.fromkeys(written) if value in domain]
-
     def is_out_of_domain(self, values: pa.ChunkedArray, domain: Any) -> NDArray[np.bool_]:
         return np.equal(self._codes(values, tuple(domain)), UNSEEN)
 
@@ -215,16 +215,13 @@ class Category(column.Column):
 class Boolean(Category):
     kind: str = "boolean"
 
-    infer_settings = column.Column.infer_settings
-    parse_error = column.Column.parse_error
-
-    @property
-    def arrow_type(self) -> pa.DataType:
-        return pa.bool_()
+    arrow_type = pa.bool_()
+    infer_settings = Column.infer_settings
+    parse_error = Column.parse_error
 
     @classmethod
     def matches(cls, sample: pa.Array, missing: Sequence[str], date_format: str | None) -> bool:
-        truths = cells.parse_booleans(pc.unique(column.filled_text(sample, missing)))
+        truths = cells.parse_booleans(pc.unique(filled_text(sample, missing)))
         has_both = not truths.null_count and len(pc.unique(truths)) == 2
         return bool(has_both or pa.types.is_boolean(sample.type))
 
@@ -241,4 +238,4 @@ class Boolean(Category):
     def encode_in_graph(self, raw: Tensor, statistics: Statistics) -> Tensor:
         codes = super().encode_in_graph(raw, statistics)
         message = f"{self.name} takes true or false, not"
-        return column.checked(codes, tf.not_equal(codes, UNSEEN), message, raw)
+        return checked(codes, tf.not_equal(codes, UNSEEN), message, raw)

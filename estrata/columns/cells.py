@@ -15,23 +15,10 @@ from estrata.columns.arrow import cast_to_text
 
 # "NA" and "None" are left out, because they are also a country and an honest answer.
 MISSING_TEXT = ("", "?", "N/A", "n/a", "#N/A", "null", "NULL", "NaN", "nan", "<NA>", "\\N")
-MISSING_VALUE = (
-    *MISSING_TEXT,
-    "NA",
-    "na",
-    "n.a.",
-    "None",
-    "none",
-    "Null",
-    "NAN",
-    "NaT",
-    "-",
-    "--",
-    ".",
-    "\u2013",
-    "\u2014",
-    *("#DIV/0!", "#VALUE!", "#REF!", "#NUM!", "#NAME?", "#NULL!"),  # A formula that failed.
-)
+_MISSING_WORDS = ("NA", "na", "n.a.", "None", "none", "Null", "NAN", "NaT")
+_MISSING_SIGNS = ("-", "--", ".", "\u2013", "\u2014")
+_FORMULA_ERRORS = ("#DIV/0!", "#VALUE!", "#REF!", "#NUM!", "#NAME?", "#NULL!")
+MISSING_VALUE = (*MISSING_TEXT, *_MISSING_WORDS, *_MISSING_SIGNS, *_FORMULA_ERRORS)
 TRUE_WORDS = ("true", "yes", "t", "y", "1")
 FALSE_WORDS = ("false", "no", "f", "n", "0")
 TIMESTAMP = pa.timestamp("us")
@@ -110,11 +97,8 @@ def decimal_marks(text: pa.Array) -> set[str]:
         bare = _strip_symbols(pc.unique(text))
         return {mark for mark in ".," if _count_proofs(bare, mark)}
     # Plain numbers can prove only a point, and mostly do so at once.
-    return (
-        {"."}
-        if _count_proofs(text[:50], ".") or _count_proofs(pc.unique(text[50:]), ".")
-        else set()
-    )
+    is_proven = _count_proofs(text[:50], ".") or _count_proofs(pc.unique(text[50:]), ".")
+    return {"."} if is_proven else set()
 
 
 def commoner_mark(texts: Sequence[pa.Array]) -> str:
@@ -256,6 +240,5 @@ def in_natural_order(spellings: Sequence[str]) -> tuple[str, ...]:
     numbers = parse_numbers(pa.array(spellings, pa.string()), None)
     if numbers.null_count:
         return tuple(sorted(spellings))
-    return tuple(
-        spelling for _, spelling in sorted(zip(numbers.to_pylist(), spellings, strict=True))
-    )
+    pairs = sorted(zip(numbers.to_pylist(), spellings, strict=True))
+    return tuple(spelling for _, spelling in pairs)

@@ -28,24 +28,16 @@ _MOSTLY = 0.9
 
 
 class FileSample(NamedTuple):
-    """The first rows of some files, and what else shows how they write their values.
-
-    Attributes:
-        samples: Each column's first values.
-        read_all: Yields all of a column's text, for when the first rows leave its spelling open.
-        typed_numbers: The columns that the format stores as numbers, even if they arrive as text.
-        decimal, date_format: The user's options.
-        unused: Returns the first cells of a delimited file's other columns.
-    """
+    """The first rows of some files, and what else shows how they write their values."""
 
     path: str
-    samples: Mapping[str, pa.Array]
-    read_all: Callable[["Column"], Iterable[TextBatch]]
+    samples: Mapping[str, pa.Array]  # Each column's first values.
+    read_all: Callable[["Column"], Iterable[TextBatch]]  # For a spelling that those leave open.
     delimiter: str | None
-    typed_numbers: Collection[str]
-    decimal: str | None
+    typed_numbers: Collection[str]  # The format stores these as numbers, though text may arrive.
+    decimal: str | None  # The user's option, as is `date_format`.
     date_format: str | None
-    unused: Callable[[], Iterable[pa.Array]]
+    unused: Callable[[], Iterable[pa.Array]]  # The first cells of a delimited file's other columns.
 
     def text(self, column: "Column") -> pa.Array:
         return column.text(self.samples[column.name])
@@ -59,19 +51,13 @@ class LabelRanks(NamedTuple):
 
 
 class ExampleFeature(NamedTuple):
-    """One feature of a batch of `tf.Example` records. The mappings are by type, such as "int64".
-
-    Attributes:
-        has: For list columns, which rows hold that type.
-        counts, first: For scalar columns, each row's number of values and its first value.
-        names: The columns. The rows of several scalar columns may follow one another.
-    """
+    """One feature of a batch of `tf.Example` records. The mappings are by type, such as "int64"."""
 
     records: Tensor
-    has: Mapping[str, Tensor]
-    counts: Mapping[str, Tensor]
-    first: Mapping[str, Tensor]
-    names: Sequence[str]
+    has: Mapping[str, Tensor]  # For list columns, which rows hold that type.
+    counts: Mapping[str, Tensor]  # For scalar columns, each row's number of values.
+    first: Mapping[str, Tensor]  # For scalar columns, each row's first value.
+    names: Sequence[str]  # The columns. The rows of several scalar ones may follow one another.
 
     def checked(self, values: Tensor, is_valid: Tensor, kind: str) -> Tensor:
         """Returns `values`, after a check that names the first column with an invalid row."""
@@ -108,7 +94,8 @@ class Column(FrozenModel, abc.ABC):
     is_key: bool = False  # Copied as it is, padding included.
 
     form: ClassVar[str]
-    is_amount: ClassVar[bool] = False  # A model can predict it as a number.
+    arrow_type: ClassVar[pa.DataType] = pa.string()
+    is_amount: ClassVar[bool] = False  # A model can predict it, and it can add up to a label.
     takes_lists: ClassVar[bool] = False
     has_ordered_bins: ClassVar[bool] = False
     out_of_domain_word: ClassVar[str] = "unseen"  # What reports call a value outside `domain`.
@@ -129,10 +116,6 @@ class Column(FrozenModel, abc.ABC):
     @property
     def is_scalar(self) -> bool:
         return self.form in (NUMBERS, CODES)
-
-    @property
-    @abc.abstractmethod
-    def arrow_type(self) -> pa.DataType: ...
 
     @property
     def spelling(self) -> Spelling | None:
@@ -292,10 +275,6 @@ class Column(FrozenModel, abc.ABC):
     def levels(self, values: pa.Array) -> NDArray[np.int64]:
         """Returns a number for each row, which is equal for rows with about the same value."""
         return values.dictionary_encode(null_encoding="encode").indices.to_numpy().astype(np.int64)
-
-    def amounts(self, values: pa.Array) -> Floats | None:
-        """Returns the values as numbers, if they could add up to a label and so leak it."""
-        return None
 
 
 def grouped(columns: Iterable[Column], key: Callable[[Column], Hashable]) -> list[list[Column]]:

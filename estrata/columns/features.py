@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from estrata.columns import personal_data
 from estrata.columns.arrow import unchunk
-from estrata.columns.column import NUMBERS, Column
+from estrata.columns.column import NUMBERS, Column, grouped
 from estrata.columns.kinds import hashed_vocabulary
 from estrata.columns.statistics import Quantity, Statistics, as_floats
 from estrata.types import Floats, Rows
@@ -31,12 +31,10 @@ def derive_quantities(features: Sequence[Column], numbers: Any) -> dict[str, Any
     """
     columns = in_form(features, NUMBERS)
     derived = {column.name: numbers[i] for i, column in enumerate(columns)}
-    by_kind = collections.defaultdict(list)
     with np.errstate(invalid="ignore"):
         for column in columns:
             derived |= column.derived_inputs(derived[column.name])
-            by_kind[column.kind].append(column)
-        for alike in by_kind.values():
+        for alike in grouped(columns, lambda column: column.kind):
             for earlier, later in itertools.pairwise(alike):
                 derived |= later.relative_inputs(earlier, derived)
     return derived

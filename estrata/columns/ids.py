@@ -175,18 +175,13 @@ def is_unknown(vocabulary: Vocabulary, text: pa.Array) -> NDArray[np.bool_]:
     return (found == UNSEEN) | (found >= FIRST_VALUE + vocabulary.size)
 
 
-def _table(vocabulary: Vocabulary) -> Any:
-    """Returns a lookup table of the file, which an export copies into its assets."""
-    index = tf.lookup.TextFileIndex
-    entries = tf.lookup.TextFileInitializer(
-        vocabulary.path, tf.string, index.WHOLE_LINE, tf.int64, index.LINE_NUMBER, vocabulary.size
-    )
-    return tf.lookup.StaticHashTable(entries, -1)
-
-
 def lookup_in_graph(text: Tensor, vocabulary: Vocabulary) -> Tensor:
     """Like `lookup`, for a tensor in which "" is a missing value."""
-    wanted, table = _keys_in_graph(text), _table(vocabulary)
+    wanted, index = _keys_in_graph(text), tf.lookup.TextFileIndex
+    entries = tf.lookup.TextFileInitializer(  # An export copies the file into its assets.
+        vocabulary.path, tf.string, index.WHOLE_LINE, tf.int64, index.LINE_NUMBER, vocabulary.size
+    )
+    table = tf.lookup.StaticHashTable(entries, -1)
     places, others = table.lookup(wanted), tf.constant(UNSEEN, tf.int64)
     if vocabulary.has_hashes:
         places = retry_by_hash(places, -1, wanted, table.lookup)

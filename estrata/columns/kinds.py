@@ -40,9 +40,8 @@ AnyColumn = Annotated[Column, BeforeValidator(_load_column), SerializeAsAny()]
 
 def hashed(column: Column, values: pa.Array) -> pa.Array:
     """Returns a vocabulary's values as an export may hold them, with private ones hashed."""
-    return ids.hash_private(
-        values, everything=isinstance(column, Text) and not column.has_placeholders
-    )
+    is_all_private = isinstance(column, Text) and not column.has_placeholders
+    return ids.hash_private(values, everything=is_all_private)
 
 
 def hashed_vocabulary(column: Column, values: Sequence[str]) -> tuple[str, ...]:
@@ -74,6 +73,5 @@ def infer_column(
         kind = next(k for k in kinds if KINDS[k].matches(sample, missing, date_format))
         if kind == "number" and is_feature and _has_recurring_cards(sample, missing):
             kind = "category"
-    return KINDS[kind](name=name, kind=kind, missing=with_other_spellings(missing)).infer_settings(
-        sample
-    )
+    column = KINDS[kind](name=name, kind=kind, missing=with_other_spellings(missing))
+    return column.infer_settings(sample)

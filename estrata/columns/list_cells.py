@@ -47,9 +47,8 @@ def as_cells(values: pa.Array) -> pa.Array:
     text = cast_to_text(decode_values(values))
     if not pc.match_substring(text, "\\").true_count:
         return text
-    is_bracketed = pc.match_substring_regex(
-        pc.replace_substring_regex(text, BLANKS, " "), BRACKETED
-    ).fill_null(False)
+    spaced = pc.replace_substring_regex(text, BLANKS, " ")
+    is_bracketed = pc.match_substring_regex(spaced, BRACKETED).fill_null(False)
     plain = map(_without_codes, text.filter(is_bracketed).to_pylist())
     return pc.replace_with_mask(text, is_bracketed, pa.array(plain, pa.string()))
 

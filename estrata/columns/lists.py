@@ -7,11 +7,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from estrata.columns import cells, column, list_cells, strings
+from estrata.columns import cells, list_cells, strings
 from estrata.columns.arrow import is_list, is_text
 from estrata.columns.bag import BagColumn, first_cells, split
 from estrata.columns.category import Category
-from estrata.columns.list_cells import ITEM_SEPARATOR
+from estrata.columns.column import Column, checked
+from estrata.columns.list_cells import BLANKS, BRACKETED, CODED, ITEM_SEPARATOR
 from estrata.columns.number import Number
 from estrata.columns.text import Text
 from estrata.errors import DataError
@@ -25,16 +26,15 @@ _FEWEST_CELLS = 5
 
 
 def _without_brackets(text: Any) -> Any:
-    is_bracketed = strings.matches(text, list_cells.BRACKETED)
-    parts = strings.replace(
-        strings.where(is_bracketed, text, ""), _PART, rf"\1\2\3{ITEM_SEPARATOR}"
-    )
+    is_bracketed = strings.matches(text, BRACKETED)
+    bracketed = strings.where(is_bracketed, text, "")
+    parts = strings.replace(bracketed, _PART, rf"\1\2\3{ITEM_SEPARATOR}")
     return strings.where(is_bracketed, strings.replace(parts, r"\\(.)", r"\1"), text)
 
 
 def _filled_cells(sample: pa.Array, missing: Sequence[str]) -> pa.Array:
     text = cells.as_text(list_cells.as_cells(sample), (*cells.MISSING_TEXT, *missing)).drop_null()
-    return strings.replace(text, list_cells.BLANKS, " ")
+    return strings.replace(text, BLANKS, " ")
 
 
 def _are_ids(items: pa.Array, lengths: np.ndarray) -> bool:
@@ -89,7 +89,7 @@ class List(BagColumn):
         if not strings.matches(sample, rf"[\[{''.join(_SEPARATORS)}]").true_count:
             return False
         text = _filled_cells(sample, missing)
-        is_bracketed = strings.matches(text, list_cells.BRACKETED)
+        is_bracketed = strings.matches(text, BRACKETED)
         if is_bracketed.true_count:
             # A tf.Example feature that has one value is read as that value, without brackets.
             bare = text.filter(pc.invert(is_bracketed))
@@ -116,7 +116,7 @@ class List(BagColumn):
             return False
         return _are_ids(cells.as_text(sample.flatten()[:100_000], ()), lengths)
 
-    def infer_settings(self, sample: pa.Array) -> column.Column:
+    def infer_settings(self, sample: pa.Array) -> Column:
         try:
             text = _filled_cells(sample, self.missing)
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
@@ -125,14 +125,14 @@ class List(BagColumn):
                 "List it in data.ignore."
             ) from None
         separator: str | None
-        if is_list(sample.type) or strings.matches(text, list_cells.BRACKETED).true_count:
+        if is_list(sample.type) or strings.matches(text, BRACKETED).true_count:
             separator = None if pc.match_substring(text, "|").true_count else "|"
         else:
             present = (each for each in _SEPARATORS if pc.match_substring(text, each).true_count)
             separator = _separator(text) or next(present, "|")
-        parting = self.model_copy(update={"separator": separator})
-        item = self.item.infer_settings(parting.items(first_cells(text)).values)
-        learnt = parting.model_copy(update={"missing": item.missing, "is_id": item.is_id})
+        separated = self.model_copy(update={"separator": separator})
+        item = self.item.infer_settings(separated.items(first_cells(text)).values)
+        learnt = separated.model_copy(update={"missing": item.missing, "is_id": item.is_id})
         return learnt.with_usual_length(text)
 
     def text(self, values: pa.Array) -> pa.Array:
@@ -140,14 +140,12 @@ class List(BagColumn):
 
     def mark_items(self, text: Any) -> Any:
         text = _without_brackets(text)
-        return (
-            strings.replace(text, f"[{self.separator}]", ITEM_SEPARATOR) if self.separator else text
-        )
+        if not self.separator:
+            return text
+        return strings.replace(text, f"[{self.separator}]", ITEM_SEPARATOR)
 
     def request_cells(self, raw: Tensor) -> Tensor:
-        text = tf.strings.regex_replace(super().request_cells(raw), list_cells.BLANKS, " ")
-        is_coded = strings.matches(text, list_cells.BRACKETED) & strings.matches(
-            text, list_cells.CODED
-        )
+        text = tf.strings.regex_replace(super().request_cells(raw), BLANKS, " ")
+        is_coded = strings.matches(text, BRACKETED) & strings.matches(text, CODED)
         message = f"{self.name} takes the characters themselves, not escapes such as \\u00e9:"
-        return column.checked(text, ~is_coded, message, text)
+        return checked(text, ~is_coded, message, text)

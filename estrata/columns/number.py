@@ -10,9 +10,20 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from estrata.columns import cells, column, decimals, spelling, strings
+from estrata.columns import cells, decimals, spelling, strings
 from estrata.columns.arrow import is_text
 from estrata.columns.category import ID_NAME
+from estrata.columns.column import (
+    NUMBERS,
+    Column,
+    ExampleFeature,
+    FileSample,
+    LabelRanks,
+    Place,
+    Spellings,
+    filled_text,
+    is_mostly_read,
+)
 from estrata.columns.numeric_ids import act_as_ids, effects_persist
 from estrata.columns.statistics import KNOT_PER_VALUE_UP_TO, Statistics, as_float32, as_floats
 from estrata.process.lazy import tf
@@ -25,7 +36,7 @@ _NOT_WHOLE = "."
 _LEAST_ID_COVERAGE = 0.5
 
 
-def _default_marks(columns: Sequence[column.Column], files: column.FileSample) -> decimals.Defaults:
+def _default_marks(columns: Sequence[Column], files: FileSample) -> decimals.Defaults:
     """Returns the default mark of each number column that the files hold as text."""
     return {
         each: each.default_mark(files.delimiter)
@@ -36,10 +47,10 @@ def _default_marks(columns: Sequence[column.Column], files: column.FileSample) -
     }
 
 
-class Numeric(column.Column):
+class Numeric(Column):
     """A column that is stored as one double a row."""
 
-    form = column.NUMBERS
+    form = NUMBERS
     has_ordered_bins = True
     out_of_domain_word = "out of range"
 
@@ -95,27 +106,24 @@ class Number(Numeric):
     kind: str = "number"
     has_thousands: bool = True  # Whether "1,250" is to be expected where `written_as` is a point.
 
+    arrow_type = pa.float64()
     is_amount = True
     served_as = np.dtype(np.float64)
-
-    @property
-    def arrow_type(self) -> pa.DataType:
-        return pa.float64()
 
     @classmethod
     def matches(cls, sample: pa.Array, missing: Sequence[str], date_format: str | None) -> bool:
         if pa.types.is_floating(sample.type) or pa.types.is_decimal(sample.type):
             return True
-        text = column.filled_text(sample, missing)[:5000]
+        text = filled_text(sample, missing)[:5000]
         text = cells.without_unit(text, cells.common_unit(text))
         if not text:
             return False
-        if column.is_mostly_read(with_point := cells.parse_numbers(text, "."), text):
+        if is_mostly_read(with_point := cells.parse_numbers(text, "."), text):
             return True
         # By either mark, since the sample may come from several files.
-        return column.is_mostly_read(pc.coalesce(with_point, cells.parse_numbers(text, ",")), text)
+        return is_mostly_read(pc.coalesce(with_point, cells.parse_numbers(text, ",")), text)
 
-    def infer_settings(self, sample: pa.Array) -> column.Column:
+    def infer_settings(self, sample: pa.Array) -> Column:
         plain = super().infer_settings(sample)
         unit = cells.common_unit(plain.text(sample[:5000])) if is_text(sample.type) else None
         return plain.model_copy(update={"unit": unit})
@@ -136,21 +144,15 @@ class Number(Numeric):
         return spelling.DecimalMark(self.written_as, ambiguous)
 
     @classmethod
-    def detect_spellings(
-        cls, columns: Sequence[column.Column], files: column.FileSample
-    ) -> column.Spellings:
+    def detect_spellings(cls, columns: Sequence[Column], files: FileSample) -> Spellings:
         return decimals.detect_marks(_default_marks(columns, files), files)
 
     @classmethod
-    def assume_spellings(
-        cls, columns: Sequence[column.Column], files: column.FileSample
-    ) -> column.Spellings:
+    def assume_spellings(cls, columns: Sequence[Column], files: FileSample) -> Spellings:
         return decimals.assume_marks(_default_marks(columns, files), files)
 
     @classmethod
-    def learn_spellings(
-        cls, columns: Sequence[column.Column], files: column.FileSample
-    ) -> list[column.Column]:
+    def learn_spellings(cls, columns: Sequence[Column], files: FileSample) -> list[Column]:
         return decimals.learn_marks(_default_marks(columns, files), files)
 
     def _cast(self, values: pa.Array, spellings: Sequence[str]) -> pa.Array | None:
@@ -177,7 +179,7 @@ class Number(Numeric):
             "the column holds no numbers, name its kind in data.kinds."
         )
 
-    def read(self, values: pa.Array, spellings: Sequence[str], place: column.Place) -> pa.Array:
+    def read(self, values: pa.Array, spellings: Sequence[str], place: Place) -> pa.Array:
         if (numbers := self._cast(values, spellings)) is None:
             numbers = super().read(values, spellings, place)
         return spelling.without_sentinels(numbers, self.spelling)
@@ -202,7 +204,7 @@ class Number(Numeric):
     def serving_group(self, statistics: Statistics) -> Hashable:
         return self.unnamed, self.name in statistics.float32_columns
 
-    def may_hold_ids(self, values: pa.ChunkedArray, labels: column.LabelRanks) -> bool:
+    def may_hold_ids(self, values: pa.ChunkedArray, labels: LabelRanks) -> bool:
         numbers = as_floats(values)
         is_known = np.abs(numbers) < _EXACT
         known = numbers[is_known]
@@ -231,7 +233,7 @@ class Number(Numeric):
         text = tf.where(is_whole, tf.strings.as_string(wholes), _NOT_WHOLE)
         return tf.where(tf.math.is_nan(encoded), "", text)
 
-    def from_example(self, feature: column.ExampleFeature) -> Tensor:
+    def from_example(self, feature: ExampleFeature) -> Tensor:
         """Text such as "1,250" is read with the decimal mark of the training data."""
         text = tf.strings.strip(feature.first["bytes"])
         text = tf.where(strings.is_one_of(text, ("", *self.missing)), "nan", text)
@@ -249,6 +251,3 @@ class Number(Numeric):
             numbers = tf.where(feature.counts[held] > 0, given, numbers)
         is_valid = sum(feature.counts.values()) <= 1
         return feature.checked(numbers, is_valid, "number")
-
-    def amounts(self, values: pa.Array) -> Floats:
-        return as_floats(values)

@@ -100,13 +100,10 @@ def detect_date_formats(
         if text.null_count == len(text):
             continue
         found = cells.date_formats(text)
-        is_other = written_as and written_as not in found
-        if (
-            written_as
-            and is_other
-            and cells.parse_times(text, written_as).null_count == text.null_count
-        ):
-            return [written_as]
+        if written_as and written_as not in found:
+            unread = cells.parse_times(text, written_as).null_count - text.null_count
+            if not unread:
+                return [written_as]
         if len(found) < 2:
             if not candidates or set(found) & set(candidates):
                 return found or [written_as or cells.ISO]

@@ -70,10 +70,8 @@ class Text(BagColumn):
         text = learnt.read(sample, (), lambda row: f"Data row {row + 1}")
         # Ids with spaces between them would pass for card numbers, and all become one word.
         are_ids = strings.matches(first_cells(text.drop_null()), r"^\d+(\s+\d+)+$")
-        has_placeholders = are_ids.true_count <= are_ids.false_count
-        return learnt.model_copy(update={"has_placeholders": has_placeholders}).with_usual_length(
-            text
-        )
+        update = {"has_placeholders": are_ids.true_count <= are_ids.false_count}
+        return learnt.model_copy(update=update).with_usual_length(text)
 
     def mark_items(self, text: Any) -> Any:
         text = strings.lower(text)

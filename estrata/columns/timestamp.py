@@ -8,7 +8,16 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from estrata.columns import cells, column, shortcuts, spelling, strings, time_graph
+from estrata.columns import cells, shortcuts, spelling, strings, time_graph
+from estrata.columns.column import (
+    Column,
+    FileSample,
+    Place,
+    Spellings,
+    checked,
+    filled_text,
+    is_mostly_read,
+)
 from estrata.columns.number import Numeric
 from estrata.columns.statistics import Statistics
 from estrata.process.lazy import tf
@@ -21,7 +30,7 @@ def _is_dated(values: pa.Array) -> bool:
     return bool(pa.types.is_timestamp(values.type) or pa.types.is_date(values.type))
 
 
-def _formats(times: column.Column, files: column.FileSample) -> list[str]:
+def _formats(times: Column, files: FileSample) -> list[str]:
     text, given = files.text(times), files.date_format
     if given and cells.parse_times(text.drop_null()[:100], given).drop_null():
         return [given]
@@ -32,24 +41,19 @@ def _formats(times: column.Column, files: column.FileSample) -> list[str]:
 
 class Timestamp(Numeric):
     kind: str = "timestamp"
-
-    @property
-    def arrow_type(self) -> pa.DataType:
-        return cells.TIMESTAMP
+    arrow_type = cells.TIMESTAMP
 
     @classmethod
     def matches(cls, sample: pa.Array, missing: Sequence[str], date_format: str | None) -> bool:
         if _is_dated(sample) or pa.types.is_time(sample.type):
             return True
-        if not (text := column.filled_text(sample, missing)[:5000]):
+        if not (text := filled_text(sample, missing)[:5000]):
             return False
         formats = filter(None, [date_format, *cells.date_formats(text)])
-        return any(column.is_mostly_read(cells.parse_times(text, each), text) for each in formats)
+        return any(is_mostly_read(cells.parse_times(text, each), text) for each in formats)
 
     @classmethod
-    def detect_spellings(
-        cls, columns: Sequence[column.Column], files: column.FileSample
-    ) -> column.Spellings:
+    def detect_spellings(cls, columns: Sequence[Column], files: FileSample) -> Spellings:
         found = {}
         for each in columns:
             sample = files.samples[each.name]
@@ -58,9 +62,7 @@ class Timestamp(Numeric):
         return found
 
     @classmethod
-    def assume_spellings(
-        cls, columns: Sequence[column.Column], files: column.FileSample
-    ) -> column.Spellings:
+    def assume_spellings(cls, columns: Sequence[Column], files: FileSample) -> Spellings:
         found = {each.name: [each.written_as or cells.ISO] for each in columns}
         if given := files.date_format:
             for each in columns:
@@ -77,7 +79,7 @@ class Timestamp(Numeric):
     def parse(self, text: pa.Array, spellings: Sequence[str]) -> pa.Array:
         return cells.parse_times(text, spellings[0] if spellings else cells.ISO)
 
-    def read(self, values: pa.Array, spellings: Sequence[str], place: column.Place) -> pa.Array:
+    def read(self, values: pa.Array, spellings: Sequence[str], place: Place) -> pa.Array:
         if not _is_dated(values):
             values = super().read(values, spellings, place)
         return spelling.without_sentinels(values.cast(cells.TIMESTAMP, safe=False), self.spelling)
@@ -87,7 +89,7 @@ class Timestamp(Numeric):
         seconds = time_graph.seconds(text, self.written_as)
         is_missing = strings.is_one_of(text, ("", *self.missing))
         message = f"{self.name} takes ISO 8601 times, such as 2024-03-01T14:30:00, not"
-        seconds = column.checked(seconds, is_missing | ~tf.math.is_nan(seconds), message, text)
+        seconds = checked(seconds, is_missing | ~tf.math.is_nan(seconds), message, text)
         seconds = tf.where(is_missing, tf.constant(np.nan, tf.float64), seconds)
         shortcuts.mark(shortcuts.SECONDS, raw, seconds)
         return spelling.without_sentinels(seconds, self.spelling)
@@ -102,6 +104,6 @@ class Timestamp(Numeric):
             f"{self.name} (day of year)": days % 365.2425,
         }
 
-    def relative_inputs(self, earlier: column.Column, numbers: Mapping[str, Any]) -> dict[str, Any]:
+    def relative_inputs(self, earlier: Column, numbers: Mapping[str, Any]) -> dict[str, Any]:
         """Returns the time since the previous timestamp column, such as a trip's duration."""
         return {f"{self.name} (since {earlier.name})": numbers[self.name] - numbers[earlier.name]}

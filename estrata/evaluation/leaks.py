@@ -116,8 +116,8 @@ def numeric_leaks(rows: pa.Table, label: Column, features: Sequence[Column]) -> 
         values = rows[column.name].combine_chunks()
         codes = column.levels(values)
         explained = explained_by_lookup(codes, truth)
-        amounts = column.amounts(values)
-        if amounts is not None and (known := np.isfinite(amounts)).any():
+        amounts = as_floats(values) if column.is_amount else np.empty(0)
+        if (known := np.isfinite(amounts)).any():
             amounts = amounts / magnitude(amounts)
             filled = np.where(known, amounts, np.median(amounts[known]))
             numbers[column.name] = (filled - filled.mean()) / (filled.std() or 1)

@@ -29,9 +29,8 @@ def allocate(counts: Floats, demand: Floats, floors: Floats, size: int) -> NDArr
     """Returns whole sizes that sum to exactly `size`, or to every row if there are fewer.
 
     Floors that do not fit are lowered, but never below one row: every row must keep a chance.
+    So `size` must be at least the number of strata.
     """
-    if len(counts) > size:
-        raise ValueError(f"A sample of {size:,} rows cannot cover {len(counts):,} strata.")
     floors = np.minimum(np.maximum(floors, 1), counts)
     if floors.sum() > size:
         floors = 1 + np.floor((floors - 1) * (size - len(floors)) / (floors - 1).sum())

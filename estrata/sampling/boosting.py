@@ -1,4 +1,4 @@
-"""Gradient-boosted oblivious trees, with a forest for each fold. Pure NumPy.
+"""Gradient-boosted oblivious trees, with a forest for each fold, and their losses. Pure NumPy.
 
 All the nodes at one depth of an oblivious tree share one split, here called a question
 (Prokhorenkova et al., "CatBoost", 2018). The answers are the bits of a leaf's number, so a graph
@@ -6,14 +6,15 @@ needs no branch to serve the tree. Splits and leaves take Newton steps (Chen and
 "XGBoost", 2016).
 """
 
+import dataclasses
 import functools
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from estrata.sampling.derivatives import Derivatives
-from estrata.types import Reals
+from estrata.types import Floats, Reals
 
 DEPTH = 6
 LEAVES = 2**DEPTH
@@ -28,6 +29,36 @@ _ROW_SHARE, _MOST_ROWS = 0.6, 6000
 _COLUMN_SHARE, _FEWEST_COLUMNS, _MOST_COLUMNS = 0.6, 4, 20
 
 Indices = NDArray[np.intp]
+# Maps [rows, outputs] outputs to the gradients and hessians of each row's loss, in the same shape.
+Derivatives = Callable[[Reals], tuple[Reals, Reals]]
+
+
+def squared_error(labels: Floats, mean: Sequence[float], scale: Sequence[float]) -> Derivatives:
+    """Half the squared error of outputs that predict the standardised labels."""
+    targets = ((labels - mean) / scale).astype(np.float32)
+    ones = np.ones_like(targets)
+    return lambda outputs: (outputs - targets, ones)
+
+
+def log_loss(class_ids: Reals, shares: Sequence[float]) -> Derivatives:
+    """The log loss of outputs that are added to the logits of the classes' `shares`.
+
+    Two classes have one output, the second class's. Otherwise each class has one.
+    """
+    log_shares = np.log(shares).astype(np.float32)
+    is_binary = len(shares) == 2
+    one_hot = (class_ids == ([1] if is_binary else np.arange(len(shares)))).astype(np.float32)
+
+    def derivatives(outputs: Reals) -> tuple[Reals, Reals]:
+        if is_binary:
+            probabilities = 0.5 + 0.5 * np.tanh(0.5 * (outputs + (log_shares[1] - log_shares[0])))
+        else:
+            logits = outputs + log_shares
+            powers = np.exp(logits - functools.reduce(np.maximum, logits.T)[:, None])
+            probabilities = powers / np.einsum("ro->r", powers)[:, None]
+        return probabilities - one_hot, probabilities * (1 - probabilities)
+
+    return derivatives
 
 
 class Forest(NamedTuple):
@@ -137,32 +168,25 @@ def _grow(
     return chosen, leaf
 
 
+@dataclasses.dataclass
 class _Fold:
-    """One forest as it grows."""
+    """One forest as it grows. `outputs` is the sum of its trees so far, as [rows, outputs]."""
 
-    def __init__(
-        self,
-        training_weights: Reals,
-        validation_weights: Reals,
-        outputs: int,
-        derivatives: Derivatives,
-    ) -> None:
-        self._training_weights, self._training_rows = (
-            training_weights[:, None],
-            np.flatnonzero(training_weights),
-        )
-        self._validation_weights, self._derivatives = validation_weights, derivatives
-        self.outputs = np.zeros((len(training_weights), outputs), np.float32)
-        self._gradients, self._hessians = derivatives(self.outputs)
+    training_weights: Reals
+    validation_weights: Reals
+    outputs: Reals
+    derivatives: Derivatives
+
+    def __post_init__(self) -> None:
+        self._training_rows = np.flatnonzero(self.training_weights)
+        self._gradients, self._hessians = self.derivatives(self.outputs)
 
     def add_tree(
         self, table: _BinnedTable, random: np.random.Generator
     ) -> tuple[list[int], Reals, float]:
         """Returns the new tree's questions and leaves, and the change in the held-out loss."""
-        gradients, hessians = (
-            self._gradients * self._training_weights,
-            self._hessians * self._training_weights,
-        )
+        gradients = self._gradients * self.training_weights[:, None]
+        hessians = self._hessians * self.training_weights[:, None]
         count, outputs = len(table.sizes), gradients.shape[1]
         wanted = int(np.clip(round(_COLUMN_SHARE * count), _FEWEST_COLUMNS, _MOST_COLUMNS))
         columns = np.sort(random.permutation(count)[:wanted])
@@ -172,9 +196,8 @@ class _Fold:
         # Rows with large gradients are drawn more often and weigh less (Ibragimov and Gusev, 2019).
         sizes = np.abs(gradients[self._training_rows, leading])
         sizes += sizes.mean() + 1e-30
-        probabilities = np.minimum(
-            sizes * (min(_ROW_SHARE * len(sizes), _MOST_ROWS) / sizes.sum()), 1
-        )
+        expected = min(_ROW_SHARE * len(sizes), _MOST_ROWS)
+        probabilities = np.minimum(sizes * (expected / sizes.sum()), 1)
         drawn = np.flatnonzero(random.random(len(probabilities), np.float32) < probabilities)
         rows, scales = self._training_rows[drawn], np.zeros(len(gradients), np.float32)
         scales[rows] = 1 / probabilities[drawn]
@@ -189,11 +212,9 @@ class _Fold:
         leaves = (-_RATE * gradient_sums / (hessian_sums + _L2)).astype(np.float32)
         step, before = leaves.take(leaf, 0), self._gradients
         self.outputs += step
-        self._gradients, self._hessians = self._derivatives(self.outputs)
+        self._gradients, self._hessians = self.derivatives(self.outputs)
         # The trapezoid rule, so that the loss itself is never needed.
-        change = (
-            np.einsum("r,ro->", self._validation_weights, (before + self._gradients) * step) / 2
-        )
+        change = np.einsum("r,ro->", self.validation_weights, (before + self._gradients) * step) / 2
         return questions, leaves, float(change)
 
 
@@ -218,9 +239,10 @@ def boost(
         The mean of the forests, and each row's outputs from the forest that held it out.
     """
     table, random = _BinnedTable(values, quantities), np.random.default_rng(seed)
-    folds = [_Fold(weights * ~own, weights * own, outputs, derivatives) for own in held_out]
+    zeros = np.zeros((len(weights), outputs), np.float32)
+    folds = [_Fold(weights * ~own, weights * own, zeros.copy(), derivatives) for own in held_out]
     questions, leaves = [], []
-    out_of_fold = np.zeros((len(weights), outputs), np.float32)
+    out_of_fold = zeros.copy()
     loss, best_loss, best_round = 0.0, 0.0, 0
     for done in range(1, rounds + 1):
         for fold in folds:

@@ -24,55 +24,12 @@ from estrata.sampling import layout, staleness
 from estrata.sampling.sample_files import MANIFEST
 from estrata.sampling.scalars import source_names
 from estrata.sampling.strata import drawn_strata
-from estrata.sampling.survey import LENGTH, OFFSET_BITS, FittedStrata, SampleOptions, Survey
+from estrata.sampling.survey import LENGTH, OFFSET_BITS, ORDER, SampleOptions, Survey
 from estrata.sampling.transform import StratifiedSample
-
-_ORDER = "__order__"
-
-
-@dataclasses.dataclass(frozen=True)
-class _DrawPipeline:
-    """The second pass. `description` is what `sample.json` says besides the strata."""
-
-    survey: Survey
-    strata: FittedStrata
-    folder: str
-    description: dict[str, Any]
-
-    def build(self, parts: Sequence[str], pipeline: beam.Pipeline) -> None:
-        _ = (
-            pipeline
-            | "Assign" >> runner.for_each(parts, self._assign)
-            | StratifiedSample.from_strata(self.strata, self.survey.request.draw_seed)
-            | "ByFile" >> beam.FlatMap(lambda sample: _by_file(sample))
-            | "Fetch" >> runner.per_key(functools.partial(_fetch, self.survey))
-            | "Write" >> runner.per_key(self._write)
-        )
-
-    def _assign(self, path: str) -> list[pa.RecordBatch]:
-        rows = read_arrow(path)
-        strata = pa.array(self.strata.assign(rows), pa.int32())
-        return [rows.select([ROW_ID, LENGTH]).append_column(STRATUM, strata)]
-
-    def _write(self, _: Any, fetched: Iterable[tuple[pa.RecordBatch, pa.Table]]) -> None:
-        in_file_order = sorted(fetched, key=lambda each: each[0][ROW_ID][0].as_py())
-        drawn = pa.Table.from_batches(rows for rows, _ in in_file_order)
-        # Back to the sampler's order, which is random within each stratum.
-        order = np.argsort(drawn[_ORDER].to_numpy())
-        records = pa.concat_tables(records for _, records in in_file_order).combine_chunks()
-        numbers = drawn[STRATUM].to_numpy()[order]
-        layout.write_sample(
-            self.folder,
-            self.survey.first.suffix,
-            lambda path, rows: self.survey.first.write(path, records.take(order[rows])),
-            drawn_strata(self.strata, numbers, drawn[WEIGHT].to_numpy()[order]),
-            numbers,
-            self.description,
-        )
 
 
 def _by_file(sample: pa.RecordBatch) -> runner.Pairs:
-    sample = sample.append_column(_ORDER, pa.array(np.arange(len(sample)))).sort_by(ROW_ID)
+    sample = sample.append_column(ORDER, pa.array(np.arange(len(sample)))).sort_by(ROW_ID)
     files = sample.column(ROW_ID).to_numpy() >> OFFSET_BITS
     return [(number, sample.filter(files == number)) for number in np.unique(files).tolist()]
 
@@ -82,6 +39,45 @@ def _fetch(survey: Survey, number: int, batches: Iterable[pa.RecordBatch]) -> ru
     starts = drawn.column(ROW_ID).to_numpy() % (1 << OFFSET_BITS)
     assert file
     return [(runner.ALL, (drawn, file.fetch(starts, drawn.column(LENGTH).to_numpy())))]
+
+
+def _draw(
+    survey: Survey,
+    folder: str,
+    about: dict[str, Any],
+    beam_arguments: Sequence[str],
+    on_stage: Callable[[str], None],
+) -> None:
+    """Runs both passes."""
+    on_stage(f"Reading {len(survey.paths):,} file{'s' if survey.paths[1:] else ''}")
+    parts, strata = survey.run(beam_arguments)
+
+    def assign(path: str) -> list[pa.RecordBatch]:
+        rows = read_arrow(path)
+        numbers = pa.array(strata.assign(rows), pa.int32())
+        return [rows.select([ROW_ID, LENGTH]).append_column(STRATUM, numbers)]
+
+    def write(_: Any, fetched: Iterable[tuple[pa.RecordBatch, pa.Table]]) -> None:
+        in_file_order = sorted(fetched, key=lambda each: each[0][ROW_ID][0].as_py())
+        drawn = pa.Table.from_batches(rows for rows, _ in in_file_order)
+        records = pa.concat_tables(records for _, records in in_file_order).combine_chunks()
+        # Back to the sampler's order: by stratum, and random within each.
+        records = records.take(np.argsort(drawn[ORDER].to_numpy()))
+        listed = drawn_strata(strata, drawn[STRATUM].to_numpy(), drawn[WEIGHT].to_numpy())
+        layout.write_sample(folder, survey.first, records, listed, about)
+
+    def build(pipeline: beam.Pipeline) -> None:
+        _ = (
+            pipeline
+            | "Assign" >> runner.for_each(parts, assign)
+            | StratifiedSample.from_strata(strata, survey.request.draw_seed)
+            | "ByFile" >> beam.FlatMap(lambda sample: _by_file(sample))
+            | "Fetch" >> runner.per_key(functools.partial(_fetch, survey))
+            | "Write" >> runner.per_key(write)
+        )
+
+    on_stage("Drawing the sample")
+    runner.run(build, beam_arguments, survey.scratch, len(parts), survey.paths)
 
 
 def _is_inside(path: str, folder: str) -> bool:
@@ -125,15 +121,11 @@ def draw_sample(
     settings["pilot_features"] = source_names(survey.features)
 
     def draw(scratch: str) -> None:
-        on_stage(f"Reading {len(paths):,} file{'s' if len(paths) > 1 else ''}")
-        parts, strata = dataclasses.replace(survey, scratch=scratch).run(beam_arguments)
-        on_stage("Drawing the sample")
-        build = functools.partial(_DrawPipeline(survey, strata, folder, description).build, parts)
-        runner.run(build, beam_arguments, scratch, len(parts), paths)
+        _draw(dataclasses.replace(survey, scratch=scratch), folder, about, beam_arguments, on_stage)
 
     _claim_folder(folder)
     try:
-        description = staleness.describe_data(patterns, paths) | settings
+        about = staleness.describe_data(patterns, paths) | settings
         with_scratch(draw, survey.scratch, paths, beam_arguments)
     finally:
         storage.discard(survey.scratch)

@@ -3,13 +3,15 @@
 import dataclasses
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from estrata import storage
+from estrata.data.files.copyable import Copyable
 from estrata.data.files.remote import for_each_file
 from estrata.errors import JobError
 from estrata.sampling.allocation import allocate
@@ -24,8 +26,8 @@ _OWN_NAME = re.compile(rf"{RECORDS.pattern}|probe/(whole|part-\d)(\.\w+){{0,2}}"
 Indices = NDArray[np.int64]
 
 
-def divide(strata: Sequence[Stratum], numbers: NDArray[np.integer]) -> list[list[Indices]]:
-    """Returns the rows of each file of each stratum, given each drawn row's stratum.
+def divide(strata: Sequence[Stratum]) -> list[list[Indices]]:
+    """Returns the rows of each file of each stratum, for rows that come stratum by stratum.
 
     The rows of a stratum must be in random order. The differences between its files give its
     variance, so it needs at least two, unless it was drawn whole.
@@ -35,10 +37,8 @@ def divide(strata: Sequence[Stratum], numbers: NDArray[np.integer]) -> list[list
     most = np.where(weights > 1, sizes, 1).astype(np.float64)
     fewest = np.minimum(most, 2)
     counts = allocate(most, sizes * (1 - 1 / weights), fewest, max(_FILES, int(fewest.sum())))
-    return [
-        np.array_split(np.flatnonzero(numbers == stratum.number), count)
-        for stratum, count in zip(strata, counts, strict=True)
-    ]
+    by_stratum = np.split(np.arange(sizes.sum()), np.cumsum(sizes)[:-1])
+    return [np.array_split(rows, count) for rows, count in zip(by_stratum, counts, strict=True)]
 
 
 def _probe(files: Sequence[list[Indices]]) -> dict[str, Indices]:
@@ -54,39 +54,30 @@ def _probe(files: Sequence[list[Indices]]) -> dict[str, Indices]:
     return {"probe/whole": rows} | {f"probe/part-{n}": part for n, part in enumerate(parts, 1)}
 
 
-def _is_manifest(stored: Any) -> bool:
-    return isinstance(stored, dict) and {"format", "strata", "probe"} <= stored.keys()
-
-
 def own_files(folder: str) -> list[str]:
     """Returns an earlier sample's files, its manifest first. Raises if there is any other file."""
     if storage.exists(folder) and not storage.is_folder(folder):
         raise JobError(f"{folder} is a file. Name a folder for the sample.")
     stored = storage.read_json(os.path.join(folder, MANIFEST))
-    was_drawing = storage.exists(os.path.join(folder, SCRATCH))
-    names = []
-    for name in storage.files_under(folder):
-        if name == MANIFEST:
-            is_own = _is_manifest(stored)
-        else:
-            is_own = bool(_OWN_NAME.fullmatch(name)) and (_is_manifest(stored) or was_drawing)
+    has_manifest = isinstance(stored, dict) and {"format", "strata", "probe"} <= stored.keys()
+    has_records = has_manifest or storage.exists(os.path.join(folder, SCRATCH))
+    names = list(storage.files_under(folder))
+    for name in names:
+        is_own = has_manifest if name == MANIFEST else has_records and _OWN_NAME.fullmatch(name)
         if not is_own:
             raise JobError(
                 f"{folder} holds {name}, which is no part of a sample. Name a new or empty folder."
             )
-        names.append(name)
     return sorted(names, key=lambda name: name != MANIFEST)
 
 
 def write_sample(
-    folder: str,
-    suffix: str,
-    write: Callable[[str, Indices], None],
-    strata: Sequence[Stratum],
-    numbers: NDArray[np.integer],
-    description: dict[str, Any],
+    folder: str, file: Copyable, records: pa.Table, strata: Sequence[Stratum], about: dict[str, Any]
 ) -> None:
-    """Replaces any sample in `folder`. `write(path, rows)` writes some of the drawn rows."""
+    """Replaces any sample in `folder` with `records`, in the format of `file`.
+
+    The records come stratum by stratum. `about` is what the manifest says besides the strata.
+    """
     # The manifest is removed first and written last, so a folder that has one is complete.
     earlier = [os.path.join(folder, name) for name in own_files(folder)]
     for path in earlier[:1]:
@@ -95,14 +86,14 @@ def write_sample(
     rows_by_path: dict[str, Indices] = {}
 
     def add_file(stem: str, rows: Indices) -> SampleFile:
-        rows_by_path[os.path.join(folder, stem + suffix)] = rows
-        return SampleFile(stem + suffix, len(rows))
+        rows_by_path[os.path.join(folder, stem + file.suffix)] = rows
+        return SampleFile(stem + file.suffix, len(rows))
 
-    divided, listed = divide(strata, numbers), []
+    divided, listed = divide(strata), []
     for index, stratum in enumerate(strata):
         files = [add_file(f"stratum-{index:02d}-{n:02d}", x) for n, x in enumerate(divided[index])]
         listed.append(dataclasses.replace(stratum, files=files).to_json())
     probe = [add_file(stem, rows).to_json() for stem, rows in _probe(divided).items()]
-    for_each_file(lambda path: write(path, rows_by_path[path]), list(rows_by_path))
-    manifest = {"format": FORMAT, **description, "strata": listed, "probe": probe}
+    for_each_file(lambda path: file.write(path, records.take(rows_by_path[path])), [*rows_by_path])
+    manifest = {"format": FORMAT, **about, "strata": listed, "probe": probe}
     storage.write_json(os.path.join(folder, MANIFEST), manifest)

@@ -17,7 +17,7 @@ from estrata.columns.statistics import Statistics, as_floats
 from estrata.data.reserved import PART_WEIGHT, ROW_ID, STRATUM, WEIGHT
 from estrata.sampling.bins import slice_values
 from estrata.sampling.randomness import priorities
-from estrata.sampling.strata import GROUP_FLOOR
+from estrata.sampling.strata import GROUP_FLOOR, StratumPlan
 from estrata.sampling.targets import Target
 from estrata.types import Floats, Rows
 
@@ -101,16 +101,23 @@ class LossStrata:
         self, rows: Rows, statistics: Statistics, relative_loss: RelativeLoss | None, seed: int = 0
     ) -> NDArray[np.int32]:
         """Returns each row's stratum. `seed` chooses the part that is scored."""
-        rare = self._rare_groups(rows)
+        rare, scored = self._rare_groups(rows), np.ones(rows.num_rows, bool)
         if self.parts:
             scored = priorities(rows[ROW_ID].to_numpy(), seed) <= self._part_shares(rare) * 2.0**64
             rows, rare = rows.filter(scored), rare[scored]
-        else:
-            scored = np.ones(rows.num_rows, bool)
         strata = np.full(len(scored), LEFT_OUT, np.int32)
-        if rows.num_rows:
-            within_band = self._groups_and_levels(rows, rare, statistics, relative_loss)
-            strata[scored] = self._bands(rows, rare, statistics) * _BAND + within_band
+        if not rows.num_rows:
+            return strata
+        labels = self.target.labels(rows)
+        classes = labels[:, 0].astype(np.int32) if self._separates_classes else 0
+        groups = np.where(rare, rare, classes)
+        if relative_loss is None:
+            levels = self.target.levels(labels, statistics, min(self.size // 10, _LEVELS))
+            levels = np.where(rare, 0, levels)
+        else:
+            levels = self.levels(relative_loss(rows))
+            levels = np.where(rare, self._rare_levels(groups, levels), levels)
+        strata[scored] = self._bands(rows, rare, statistics) * _BAND + groups * _LEVELS + levels
         return strata
 
     def _rare_groups(self, rows: Rows) -> NDArray[np.int32]:
@@ -135,22 +142,6 @@ class LossStrata:
         power = np.log2(np.maximum(as_floats(rows[self.weight]) / statistics.weight_mean, 1e-30))
         bands = np.clip((power - _LIGHTEST) // self.band_octave, 0, self.bands - 1)
         return np.where(rare, 0, bands.astype(np.int32))
-
-    def _groups_and_levels(
-        self,
-        rows: Rows,
-        rare: NDArray[np.int32],
-        statistics: Statistics,
-        relative_loss: RelativeLoss | None,
-    ) -> np.ndarray:
-        labels = self.target.labels(rows)
-        classes = labels[:, 0].astype(np.int32) if self._separates_classes else 0
-        groups = np.where(rare, rare, classes)
-        if relative_loss is None:
-            levels = self.target.levels(labels, statistics, min(self.size // 10, _LEVELS))
-            return groups * _LEVELS + np.where(rare, 0, levels)
-        levels = self.levels(relative_loss(rows))
-        return groups * _LEVELS + np.where(rare, self._rare_levels(groups, levels), levels)
 
     def levels(self, relative_losses: Floats) -> NDArray[np.int32]:
         power = np.clip(np.log2(np.maximum(relative_losses, 1e-30)), _EASIEST, _HARDEST)
@@ -188,38 +179,25 @@ class LossStrata:
         index = stratum % _BAND // _LEVELS - _FIRST_RARE_GROUP
         return self.groups[index] if index >= 0 else None
 
-    def relative_loss(self, stratum: int) -> float | None:
-        if not self.by_loss:
-            return None
-        rare, level = self.rare_group(stratum), stratum % _LEVELS
+    def _typical_loss(self, rare: tuple[str, str] | None, level: int) -> float:
         if rare and not level:
             return 4.0 if rare[0] == self.target.names[0] else 0.7
         width = max(3.0, self.octave) if rare else self.octave
         return float(2 ** (_EASIEST + level * self.octave + width / 2))
 
-    def _relative_weight(self, stratum: int) -> float:
-        """The weight in the middle of a stratum's band, as a multiple of the mean."""
-        if self.bands == 1 or self.rare_group(stratum):
-            return 1.0
-        return float(2 ** (_LIGHTEST + (stratum // _BAND + 0.5) * self.band_octave))
-
-    def spread(self, stratum: int) -> float:
-        """The expected standard deviation of a row's weighted loss, up to a constant.
-
-        The variance has three terms. The constant keeps easy rows in the sample, which absolute
-        error needs. The linear term is how a squared error varies when the model and the pilot
-        differ by noise. The square makes the sample take all of the very hardest rows.
-        """
-        loss = self.relative_loss(stratum)
+    def describe(self, stratum: int) -> StratumPlan:
+        rare, level = self.rare_group(stratum), stratum % _LEVELS
+        loss = self._typical_loss(rare, level) if self.by_loss else None
+        # The variance has three terms. The constant keeps easy rows in the sample, which absolute
+        # error needs. The linear term is how a squared error varies when the model and the pilot
+        # differ by noise. The square makes the sample take all of the very hardest rows.
         variance = 1.0 if loss is None else self.target.easy_row_variance + loss + 0.05 * loss**2
-        return float(np.sqrt(variance) * self._relative_weight(stratum))
-
-    def floor(self, stratum: int) -> int:
-        return self.group_floor if self.rare_group(stratum) and not stratum % _LEVELS else 2
-
-    def name(self, stratum: int) -> str:
-        if rare := self.rare_group(stratum):
-            return " = ".join(rare)
+        spread = float(np.sqrt(variance))
+        if rare:
+            return StratumPlan(" = ".join(rare), 2 if level else self.group_floor, spread, loss)
+        if self.bands > 1:  # The weight in the middle of the band, as a multiple of the mean.
+            spread *= 2 ** (_LIGHTEST + (stratum // _BAND + 0.5) * self.band_octave)
+        name = "other rows" if self.groups else "all rows"
         if self._separates_classes:
-            return self.target.classes[stratum % _BAND // _LEVELS]
-        return "other rows" if self.groups else "all rows"
+            name = self.target.classes[stratum % _BAND // _LEVELS]
+        return StratumPlan(name, 2, spread, loss)

@@ -1,6 +1,6 @@
 """The pilot: a cheap model whose loss on each evaluation row chooses that row's stratum."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -44,9 +44,8 @@ class _Linear:
         self._means = []
         for column in codes:  # Each column is fitted on what the earlier ones leave.
             counts = np.bincount(column, minlength=ids) + _PRIOR_ROWS
-            self._means.append(
-                np.array([np.bincount(column, each, ids) for each in residuals]) / counts
-            )
+            sums = np.array([np.bincount(column, each, ids) for each in residuals])
+            self._means.append(sums / counts)
             residuals -= self._means[-1].take(column, 1)
         self._weights = _ridge(self._terms(quantities, self.means(codes)), targets)
 
@@ -143,21 +142,10 @@ class CrossFittedPilot:
     A single pilot would find the rows that it has learnt too easy.
     """
 
-    def __init__(
-        self,
-        features: Sequence[Column],
-        target: Target,
-        statistics: Statistics,
-        rows: pa.Table,
-        seed: int,
-        most_trees: int,
-    ) -> None:
+    def __init__(self, fit: Callable[[pa.Table], Pilot], rows: pa.Table, seed: int) -> None:
         self._seed = seed
         others = [rows.filter(self._halves(rows) != half) for half in (0, 1)]
-        self._pilots = [
-            Pilot(features, target, statistics, other if len(other) else rows, seed, most_trees)
-            for other in others
-        ]
+        self._pilots = [fit(other if len(other) else rows) for other in others]
 
     def _halves(self, rows: Rows) -> np.ndarray:
         return priorities(np.asarray(rows[ROW_ID]), self._seed) & np.uint64(1)

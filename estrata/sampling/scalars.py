@@ -43,9 +43,8 @@ class Scalar(NamedTuple):
     def values(self, found: Mapping[str, pa.Array], rows: int) -> pa.Array:
         if (values := found.get(self.source)) is not None:
             with contextlib.suppress(*_UNREADABLE):
-                values = nan_as_null(
-                    _item(values, self.position) if is_nested(values.type) else values
-                )
+                values = _item(values, self.position) if is_nested(values.type) else values
+                values = nan_as_null(values)
                 try:
                     return nan_as_null(self.column.read(values, (), str))
                 except DataError:
@@ -65,10 +64,7 @@ def _scalars(name: str, sample: pa.Array, missing: Sequence[str]) -> list[Scalar
             places = {f"{name}[{i}]" if width > 1 else name: _item(sample, i) for i in range(width)}
         if any(pa.types.is_nested(values.type) for values in places.values()):
             return []
-        columns = [
-            infer_column(each, nan_as_null(values), None, missing)
-            for each, values in places.items()
-        ]
+        columns = [infer_column(each, nan_as_null(places[each]), None, missing) for each in places]
     except _UNREADABLE:
         return []
     return [Scalar(name, position, column) for position, column in enumerate(columns)]

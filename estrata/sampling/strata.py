@@ -12,7 +12,18 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from estrata.types import Floats
+
 GROUP_FLOOR = 50  # The rows that a rare class or slice gets, if the sample has room.
+
+
+class StratumPlan(NamedTuple):
+    """How to draw from one stratum. Its rows are drawn in proportion to `spread`."""
+
+    name: str
+    floor: int  # The fewest rows to draw.
+    spread: float = 1.0  # The expected standard deviation of a row's loss, up to a constant.
+    relative_loss: float | None = None  # A typical row's loss, as a multiple of the mean.
 
 
 class Strata(Protocol):
@@ -21,16 +32,7 @@ class Strata(Protocol):
     @property
     def size(self) -> int: ...
 
-    def spread(self, stratum: int) -> float:
-        """The expected standard deviation of a row's loss. Rows are drawn in proportion to it."""
-
-    def floor(self, stratum: int) -> int:
-        """The fewest rows to draw."""
-
-    def name(self, stratum: int) -> str: ...
-
-    def relative_loss(self, stratum: int) -> float | None:
-        """A typical row's loss as a multiple of the mean, if the strata follow a loss."""
+    def describe(self, stratum: int) -> StratumPlan: ...
 
 
 class SampleFile(NamedTuple):
@@ -49,17 +51,11 @@ class SampleFile(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Stratum:
-    """One stratum of a drawn sample, as `sample.json` and a job's manifest list it.
+    """One stratum of a drawn sample, as `sample.json` and a job's manifest list it."""
 
-    Attributes:
-        rows: Its rows in the whole set. Jobs of 0.2.0 and earlier stored neither this nor `size`.
-        size: The rows that were drawn.
-        files: Where those rows are. A job has none: its sample is one table.
-    """
-
-    rows: int
-    size: int
-    files: Sequence[SampleFile] = ()
+    rows: int  # In the whole set. Jobs of 0.2.0 and earlier stored neither this nor `size`.
+    size: int  # The rows that were drawn.
+    files: Sequence[SampleFile] = ()  # A job has none: its sample is one table.
     number: int = 0
     name: str = ""
     relative_loss: float | None = None
@@ -82,20 +78,11 @@ class Stratum:
         return vars(self) | {"files": [file.to_json() for file in self.files]}
 
 
-def drawn_strata(
-    strata: Strata, numbers: NDArray[np.integer], weights: NDArray[np.float64]
-) -> list[Stratum]:
+def drawn_strata(strata: Strata, numbers: NDArray[np.integer], weights: Floats) -> list[Stratum]:
     """Describes a sample, given each drawn row's stratum and weight."""
-    distinct, firsts, sizes = np.unique(numbers, return_index=True, return_counts=True)
-    return [
-        Stratum(
-            rows=round(weight * size),
-            size=size,
-            number=number,
-            name=strata.name(number),
-            relative_loss=strata.relative_loss(number),
-        )
-        for number, weight, size in zip(
-            distinct.tolist(), weights[firsts], sizes.tolist(), strict=True
-        )
-    ]
+    drawn = []
+    for number in np.unique(numbers).tolist():
+        own, plan = weights[numbers == number], strata.describe(number)
+        rows = round(own[0] * len(own))
+        drawn.append(Stratum(rows, len(own), (), number, plan.name, plan.relative_loss))
+    return drawn

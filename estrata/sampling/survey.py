@@ -22,14 +22,13 @@ from estrata.data.files.small_files import bundles
 from estrata.data.options import ReadOptions
 from estrata.data.reserved import ROW_ID
 from estrata.errors import DataError
-from estrata.sampling.column_strata import ColumnStrata
 from estrata.sampling.randomness import priorities
 from estrata.sampling.scalars import Scalar, choose_scalars, source_names
-from estrata.sampling.survey_strata import SurveyStrata
+from estrata.sampling.survey_strata import ColumnStrata, SurveyStrata
 
 LENGTH = "__length__"  # The column of each record's length.
 OFFSET_BITS = 42  # A row's id is its file's number, followed by its offset in the file.
-_ORDER = "__order__"
+ORDER = "__order__"
 _SURVEY_ROWS = 200_000
 _SURVEY_CELLS = 4_000_000
 _Piece = tuple[int, Copyable, Split]  # With its file's number.
@@ -54,17 +53,12 @@ class SampleOptions:
 
 @dataclasses.dataclass(frozen=True)
 class Survey:
-    """The pipeline of the first pass.
-
-    Attributes:
-        first: The first file that has a record. The others must have its format.
-        named: The label, if there is one, and then the `by` columns.
-    """
+    """The pipeline of the first pass."""
 
     paths: Sequence[str]
     request: SampleOptions
-    first: Copyable
-    named: Sequence[Scalar]
+    first: Copyable  # The first file that has a record. The others must have its format.
+    named: Sequence[Scalar]  # The label, if there is one, and then the `by` columns.
     features: Sequence[Scalar]
     scratch: str
 
@@ -136,12 +130,12 @@ class Survey:
         rows, (total,) = read_arrow(path), totals
         share = min(_SURVEY_ROWS, _SURVEY_CELLS // rows.num_columns) / total
         order = priorities(rows.column(ROW_ID).to_numpy(), self.request.draw_seed + 1)
-        rows = rows.append_column(_ORDER, pa.array(order)).filter(order / 2**64 <= share)
+        rows = rows.append_column(ORDER, pa.array(order)).filter(order / 2**64 <= share)
         return [(runner.ALL, (path, total, rows))]
 
     def _fit(self, _: Any, surveyed: Iterable[tuple[str, int, pa.RecordBatch]]) -> None:
         paths, totals, batches = zip(*surveyed, strict=True)
-        survey, size = pa.Table.from_batches(batches).sort_by(_ORDER), self.request.size
+        survey, size = pa.Table.from_batches(batches).sort_by(ORDER), self.request.size
         named = [scalar.column for scalar in self.named]
         with runner.reporting(self.scratch, "survey"):
             for column in named:
@@ -151,16 +145,10 @@ class Survey:
         if totals[0] <= size:
             strata = ColumnStrata([], survey, size)
         elif self.request.label:
-            label, *by = named
-            strata = SurveyStrata(
-                label,
-                [scalar.column for scalar in self.features],
-                ColumnStrata(by, survey, size) if by else None,
-                survey,
-                totals[0],
-                size,
-                self.request.draw_seed + 2,
-            )
+            by = ColumnStrata(named[1:], survey, size) if named[1:] else None
+            features = [scalar.column for scalar in self.features]
+            seed = self.request.draw_seed + 2
+            strata = SurveyStrata(named[0], features, by, survey, totals[0], size, seed)
         else:
             strata = ColumnStrata(named, survey, size)
         runner.save(os.path.join(self.scratch, "fitted.pickle"), (sorted(paths), strata))

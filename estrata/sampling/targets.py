@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from estrata.columns.labels import class_ids, fit_classes, fit_numeric_labels, numeric_labels
 from estrata.columns.statistics import Statistics
-from estrata.sampling.derivatives import Derivatives, log_loss, squared_error
+from estrata.sampling.boosting import Derivatives, log_loss, squared_error
 from estrata.types import Floats, Reals, Rows
 
 _PILOT_CLASSES = 32

@@ -54,9 +54,8 @@ def _integer_ids(ids: pa.Array) -> NDArray[np.integer]:
         return ids.to_numpy()
     import pandas as pd
 
-    return pd.util.hash_array(
-        ids.cast(pa.string()).to_numpy(zero_copy_only=False), categorize=False
-    )
+    text = ids.cast(pa.string()).to_numpy(zero_copy_only=False)
+    return pd.util.hash_array(text, categorize=False)
 
 
 def _lookup(table: PerStratum | float, stratum: Hashable) -> float:
@@ -90,110 +89,17 @@ class _Ranking(NamedTuple):
     ranks: NDArray[np.int64]
 
 
-@dataclasses.dataclass(frozen=True)
-class _Draw:
-    size: int
-    strata: _StrataSource
-    allocation: Allocation
-    floor: PerStratum | float
-    row_id: str
-    seed: int
-
-    def candidates(
-        self, batch: pa.RecordBatch, spread: PerStratum | None
-    ) -> Iterator[tuple[int, _Candidates]]:
-        """Reduces a batch to its candidates, under one of several keys so that none is hot."""
-        if not batch.num_rows:
-            return
-        if self.row_id not in batch.schema.names:
-            raise ValueError(
-                f"Rows need a unique id in the column {self.row_id!r}; ReadTable adds one."
-            )
-        strata = _row_strata(batch, self.strata)
-        codes, names = _encode(strata)
-        priority = priorities(_integer_ids(batch.column(self.row_id)), self.seed)
-        counts = dict(zip(names, np.bincount(codes).tolist(), strict=True))
-        spreads = {name: _lookup(1.0 if spread is None else spread, name) for name in names}
-        kept = _Candidates(counts, {}, spreads, pa.table({}))
-        # Priorities are uniform, so a bound that keeps about enough rows needs no sorting.
-        for name, needed in zip(*self._needed(kept), strict=True):
-            kept.bounds[name] = min(int(1.5 * needed / counts[name] * 2**64), _NO_BOUND)
-        indices = np.flatnonzero(
-            priority < np.array([kept.bounds[name] for name in names], np.uint64)[codes]
-        )
-        rows = pa.table(batch).drop_columns(
-            [n for n in (STRATUM, WEIGHT) if n in batch.schema.names]
-        )
-        kept.rows = (
-            rows.append_column(STRATUM, strata)
-            .append_column(_PRIORITY, pa.array(priority))
-            .take(indices)
-        )
-        yield int(priority[0]) % _FANOUT, kept
-
-    def merge(self, parts: Iterable[_Candidates | None]) -> _Candidates | None:
-        merged = None
-        for part in filter(None, parts):
-            if merged is not None:
-                counts = added_up([merged.counts, part.counts])
-                bounds = {
-                    n: min(c.bounds.get(n, _NO_BOUND) for c in (merged, part)) for n in counts
-                }
-                rows = pa.concat_tables([merged.rows, part.rows], promote_options="default")
-                part = self._prune(_Candidates(counts, bounds, merged.spreads | part.spreads, rows))
-            merged = part
-        return merged
-
-    def _plan(self, kept: _Candidates) -> tuple[list[Hashable], Floats, Floats, Floats]:
-        if len(kept.counts) > self.size:
-            raise ValueError(
-                f"A sample of {self.size:,} rows cannot cover {len(kept.counts):,} strata."
-            )
-        names = sorted(kept.counts, key=lambda name: (name is None, name))
-        counts = np.array([kept.counts[name] for name in names], np.float64)
-        demand = counts * [kept.spreads[name] for name in names]
-        floors = np.array([_lookup(self.floor, name) for name in names], np.float64)
-        return names, counts, np.ones_like(counts) if self.allocation == "equal" else demand, floors
-
-    @staticmethod
-    def _rank(rows: pa.Table, names: list[Hashable]) -> _Ranking:
-        local_codes, local_names = _encode(rows[STRATUM].combine_chunks())
-        index = {name: i for i, name in enumerate(names)}
-        code_of = np.array([index[name] for name in local_names], np.min_scalar_type(len(names)))
-        codes = code_of[local_codes]
-        priority = rows[_PRIORITY].to_numpy()
-        order = np.argsort(priority)
-        order = order[np.argsort(codes[order], kind="stable")]
-        sizes = np.bincount(codes, minlength=len(names))
-        ranks = np.arange(len(codes)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
-        return _Ranking(order, codes[order], priority[order], ranks)
-
-    def _needed(self, kept: _Candidates) -> tuple[list[Hashable], Floats]:
-        names, counts, demand, floors = self._plan(kept)
-        share = ideal_sizes(counts, demand, np.zeros_like(counts), self.size)
-        return names, np.ceil(np.maximum(2 * share, floors)) + _SPARE_ROWS
-
-    def _prune(self, kept: _Candidates) -> _Candidates:
-        names, needed = self._needed(kept)
-        ranking = self._rank(kept.rows, names)
-        bounds = np.array([kept.bounds.get(name, _NO_BOUND) for name in names], np.uint64)
-        first_dropped = ranking.ranks == needed[ranking.strata]
-        np.minimum.at(bounds, ranking.strata[first_dropped], ranking.priorities[first_dropped])
-        rows = kept.rows.take(ranking.indices[ranking.priorities < bounds[ranking.strata]])
-        return _Candidates(
-            kept.counts, dict(zip(names, bounds.tolist(), strict=True)), kept.spreads, rows
-        )
-
-    def finish(self, kept: _Candidates) -> pa.RecordBatch:
-        names, counts, demand, floors = self._plan(kept)
-        drawn = allocate(counts, demand, floors, self.size)
-        ranking = self._rank(kept.rows, names)
-        chosen = ranking.ranks < drawn[ranking.strata]
-        if len(np.unique(ranking.priorities)) < kept.rows.num_rows or chosen.sum() < drawn.sum():
-            raise ValueError(f"The column {self.row_id!r} repeats, so it cannot identify rows.")
-        sample = kept.rows.take(ranking.indices[chosen]).drop_columns([_PRIORITY])
-        sample = sample.append_column(WEIGHT, pa.array((counts / drawn)[ranking.strata[chosen]]))
-        return sample.combine_chunks().to_batches()[0]
+def _rank(rows: pa.Table, names: list[Hashable]) -> _Ranking:
+    local_codes, local_names = _encode(rows[STRATUM].combine_chunks())
+    index = {name: i for i, name in enumerate(names)}
+    code_of = np.array([index[name] for name in local_names], np.min_scalar_type(len(names)))
+    codes = code_of[local_codes]
+    priority = rows[_PRIORITY].to_numpy()
+    order = np.argsort(priority)
+    order = order[np.argsort(codes[order], kind="stable")]
+    sizes = np.bincount(codes, minlength=len(names))
+    ranks = np.arange(len(codes)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+    return _Ranking(order, codes[order], priority[order], ranks)
 
 
 def _moments(batch: pa.RecordBatch, strata: _StrataSource, column: str) -> dict[Hashable, Moments]:
@@ -211,6 +117,7 @@ def _spreads(moments: dict[Hashable, Moments]) -> dict[Hashable, float]:
     return {name: float(f"{np.sqrt(each.variance):.5g}") for name, each in moments.items()}
 
 
+@dataclasses.dataclass(eq=False)
 class StratifiedSample(beam.PTransform):
     """Draws exactly `size` rows, or all if there are fewer, from a collection of record batches.
 
@@ -235,32 +142,36 @@ class StratifiedSample(beam.PTransform):
             sample = rows | StratifiedSample(10_000, "vendor", seed=1)
     """
 
-    def __init__(
-        self,
-        size: int,
-        strata: _StrataSource,
-        allocation: Allocation = "proportional",
-        spread: str | PerStratum | None = None,
-        floor: PerStratum | float = 2,
-        row_id: str = ROW_ID,
-        seed: int = 0,
-    ) -> None:
+    size: int
+    strata: _StrataSource
+    allocation: Allocation = "proportional"
+    spread: str | PerStratum | None = None
+    floor: PerStratum | float = 2
+    row_id: str = ROW_ID
+    seed: int = 0
+
+    def __post_init__(self) -> None:
         super().__init__()
-        if size < 1:
-            raise ValueError(f"size must be at least 1, not {size!r}.")
-        if allocation not in ("proportional", "equal", "neyman"):
+        if self.size < 1:
+            raise ValueError(f"size must be at least 1, not {self.size!r}.")
+        if self.allocation not in ("proportional", "equal", "neyman"):
             raise ValueError(
-                f"allocation must be proportional, equal or neyman, not {allocation!r}."
+                f"allocation must be proportional, equal or neyman, not {self.allocation!r}."
             )
-        if (allocation == "neyman") != (spread is not None):
+        if (self.allocation == "neyman") != (self.spread is not None):
             raise ValueError("Give spread with Neyman allocation, and only with it.")
-        self.size, self.strata, self.allocation, self.spread = size, strata, allocation, spread
-        self.floor, self.row_id, self.seed = floor, row_id, seed
 
     @classmethod
     def from_strata(cls, strata: Strata, seed: int) -> "StratifiedSample":
         """Draws as `strata` says, from batches that have each row's stratum in `STRATUM`."""
-        return cls(strata.size, STRATUM, "neyman", strata.spread, strata.floor, seed=seed)
+        return cls(
+            strata.size,
+            STRATUM,
+            "neyman",
+            spread=lambda stratum: strata.describe(stratum).spread,
+            floor=lambda stratum: strata.describe(stratum).floor,
+            seed=seed,
+        )
 
     def expand(self, batches: beam.PCollection) -> beam.PCollection:
         spread: Any = self.spread
@@ -272,13 +183,87 @@ class StratifiedSample(beam.PTransform):
                 | "Spreads" >> beam.Map(lambda moments: _spreads(moments))
             )
             spread = beam.pvalue.AsSingleton(spreads)
-        draw = _Draw(self.size, self.strata, self.allocation, self.floor, self.row_id, self.seed)
         return (
             batches
             | "Candidates"
-            >> beam.FlatMap(draw.candidates, spread).with_output_types(tuple[int, Any])
-            | "MergeSome" >> beam.CombinePerKey(lambda parts: draw.merge(parts))
+            >> beam.FlatMap(self._candidates, spread).with_output_types(tuple[int, Any])
+            | "MergeSome" >> beam.CombinePerKey(lambda kept: self._merge(kept))
             | "Unkey" >> beam.Values()
-            | "MergeAll" >> beam.CombineGlobally(lambda parts: draw.merge(parts)).without_defaults()
-            | "Draw" >> beam.Map(draw.finish)
+            | "MergeAll" >> beam.CombineGlobally(lambda kept: self._merge(kept)).without_defaults()
+            | "Draw" >> beam.Map(self._finish)
         )
+
+    def _candidates(
+        self, batch: pa.RecordBatch, spread: PerStratum | None
+    ) -> Iterator[tuple[int, _Candidates]]:
+        """Reduces a batch to its candidates, under one of several keys so that none is hot."""
+        if not batch.num_rows:
+            return
+        if self.row_id not in batch.schema.names:
+            raise ValueError(
+                f"Rows need a unique id in the column {self.row_id!r}; ReadTable adds one."
+            )
+        strata = _row_strata(batch, self.strata)
+        codes, names = _encode(strata)
+        priority = priorities(_integer_ids(batch.column(self.row_id)), self.seed)
+        counts = dict(zip(names, np.bincount(codes).tolist(), strict=True))
+        spreads = {name: _lookup(1.0 if spread is None else spread, name) for name in names}
+        kept = _Candidates(counts, {}, spreads, pa.table({}))
+        # Priorities are uniform, so a bound that keeps about enough rows needs no sorting.
+        for name, needed in zip(*self._needed(kept), strict=True):
+            kept.bounds[name] = min(int(1.5 * needed / counts[name] * 2**64), _NO_BOUND)
+        bounds = np.array([kept.bounds[name] for name in names], np.uint64)
+        stale = [name for name in (STRATUM, WEIGHT) if name in batch.schema.names]
+        rows = pa.table(batch).drop_columns(stale).append_column(STRATUM, strata)
+        rows = rows.append_column(_PRIORITY, pa.array(priority))
+        kept.rows = rows.take(np.flatnonzero(priority < bounds[codes]))
+        yield int(priority[0]) % _FANOUT, kept
+
+    def _merge(self, parts: Iterable[_Candidates | None]) -> _Candidates | None:
+        merged = None
+        for part in filter(None, parts):
+            if merged is not None:
+                counts = added_up([merged.counts, part.counts])
+                lower = {n: min(b, merged.bounds.get(n, b)) for n, b in part.bounds.items()}
+                bounds = merged.bounds | lower
+                rows = pa.concat_tables([merged.rows, part.rows], promote_options="default")
+                part = self._prune(_Candidates(counts, bounds, merged.spreads | part.spreads, rows))
+            merged = part
+        return merged
+
+    def _plan(self, kept: _Candidates) -> tuple[list[Hashable], Floats, Floats, Floats]:
+        if len(kept.counts) > self.size:
+            raise ValueError(
+                f"A sample of {self.size:,} rows cannot cover {len(kept.counts):,} strata."
+            )
+        names = sorted(kept.counts, key=lambda name: (name is None, name))
+        counts = np.array([kept.counts[name] for name in names], np.float64)
+        demand = counts * [kept.spreads[name] for name in names]
+        floors = np.array([_lookup(self.floor, name) for name in names], np.float64)
+        return names, counts, np.ones_like(counts) if self.allocation == "equal" else demand, floors
+
+    def _needed(self, kept: _Candidates) -> tuple[list[Hashable], Floats]:
+        names, counts, demand, floors = self._plan(kept)
+        share = ideal_sizes(counts, demand, np.zeros_like(counts), self.size)
+        return names, np.ceil(np.maximum(2 * share, floors)) + _SPARE_ROWS
+
+    def _prune(self, kept: _Candidates) -> _Candidates:
+        names, needed = self._needed(kept)
+        ranking = _rank(kept.rows, names)
+        bounds = np.array([kept.bounds[name] for name in names], np.uint64)
+        first_dropped = ranking.ranks == needed[ranking.strata]
+        np.minimum.at(bounds, ranking.strata[first_dropped], ranking.priorities[first_dropped])
+        rows = kept.rows.take(ranking.indices[ranking.priorities < bounds[ranking.strata]])
+        by_name = dict(zip(names, bounds.tolist(), strict=True))
+        return _Candidates(kept.counts, by_name, kept.spreads, rows)
+
+    def _finish(self, kept: _Candidates) -> pa.RecordBatch:
+        names, counts, demand, floors = self._plan(kept)
+        drawn = allocate(counts, demand, floors, self.size)
+        ranking = _rank(kept.rows, names)
+        chosen = ranking.ranks < drawn[ranking.strata]
+        if len(np.unique(ranking.priorities)) < kept.rows.num_rows or chosen.sum() < drawn.sum():
+            raise ValueError(f"The column {self.row_id!r} repeats, so it cannot identify rows.")
+        sample = kept.rows.take(ranking.indices[chosen]).drop_columns([_PRIORITY])
+        sample = sample.append_column(WEIGHT, pa.array((counts / drawn)[ranking.strata[chosen]]))
+        return sample.combine_chunks().to_batches()[0]

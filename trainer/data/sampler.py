@@ -30,19 +30,14 @@ def sampling_target(schema: Schema) -> Target:
 
 @dataclasses.dataclass(frozen=True)
 class Sampler:
-    """The sampling steps of the preparation pipeline.
-
-    Attributes:
-        total_rows: How many evaluation rows there are.
-        draws: 2 if the sample decides when training stops. The final figures then get their own.
-    """
+    """The sampling steps of the preparation pipeline."""
 
     strata: LossStrata
     prepared: Prepared
     scratch: str
     seed: int
-    total_rows: int
-    draws: int
+    total_rows: int  # Of the evaluation set.
+    draws: int  # 2 if the sample decides when training stops: the final figures get their own.
 
     @classmethod
     def plan(

@@ -102,10 +102,8 @@ class EncodedRows(NamedTuple):
 
     def drop_extra_fields(self, dtype: np.dtype[Any]) -> "EncodedRows":
         """Returns a view without the fields that follow those of `dtype`."""
-        split = [
-            ("kept", f"V{dtype.itemsize}"),
-            ("rest", f"V{self.records.itemsize - dtype.itemsize}"),
-        ]
+        rest = self.records.itemsize - dtype.itemsize
+        split = [("kept", f"V{dtype.itemsize}"), ("rest", f"V{rest}")]
         return self._replace(records=self.records.view(split)["kept"].view(dtype))
 
     def write(self, path: str) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from estrata.sampling.derivatives import Derivatives
+from estrata.sampling.boosting import Derivatives
 from estrata.types import Reals
 
 # Without an upper bound, perfectly predicted rows would drive the scale to infinity.

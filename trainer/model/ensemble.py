@@ -12,8 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from estrata.lifecycle.curves import VALIDATION_LOSS
-from estrata.sampling.boosting import Forest, boost
-from estrata.sampling.derivatives import Derivatives
+from estrata.sampling.boosting import Derivatives, Forest, boost
 from estrata.types import Reals, Tensor
 from trainer.data import stored
 from trainer.data.manifest import Manifest

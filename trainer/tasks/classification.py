@@ -7,7 +7,7 @@ from estrata.columns.statistics import Statistics
 from estrata.evaluation.classification import Binary, Classification, log_losses
 from estrata.evaluation.task import Outcomes
 from estrata.process.lazy import tf
-from estrata.sampling.derivatives import Derivatives, log_loss
+from estrata.sampling.boosting import Derivatives, log_loss
 from estrata.types import Floats, Tensor
 from trainer.tasks.head import Head, LabelSchema
 

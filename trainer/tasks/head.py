@@ -8,7 +8,7 @@ from estrata.columns.kinds import Column
 from estrata.columns.statistics import Statistics
 from estrata.evaluation.task import Outcomes, Task
 from estrata.process.lazy import tf
-from estrata.sampling.derivatives import Derivatives
+from estrata.sampling.boosting import Derivatives
 from estrata.types import Floats, Tensor
 
 

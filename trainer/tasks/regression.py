@@ -11,7 +11,7 @@ from estrata.evaluation import regression
 from estrata.evaluation.task import Outcomes
 from estrata.prediction.outputs import quantile_name
 from estrata.process.lazy import tf
-from estrata.sampling.derivatives import Derivatives, squared_error
+from estrata.sampling.boosting import Derivatives, squared_error
 from estrata.types import Floats, Tensor
 from trainer.tasks import quantiles
 from trainer.tasks.head import Head, LabelSchema

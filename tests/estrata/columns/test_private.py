@@ -146,11 +146,11 @@ def test_an_export_holds_none_and_predicts_by_them(tmp_path):
 def test_a_warm_start_hides_what_the_earlier_export_had_in_clear(tmp_path, monkeypatch):
     frame = payments(9000, 0)
     with monkeypatch.context() as as_released:
-        as_released.setattr(ids, "hashed", lambda values, everything: values)
+        as_released.setattr(ids, "hash_private", lambda values, everything: values)
         as_released.setattr(
             personal_data, "are_cards", lambda numbers: np.zeros(len(numbers), bool)
         )
-        as_released.setattr("estrata.columns.text.Text.described", lambda self, sample: self)
+        as_released.setattr("estrata.columns.text.Text.infer_settings", lambda self, sample: self)
         job = write_job(tmp_path, frame, "y", train={"max_steps": 300}, **SETTINGS)
         earlier, _ = finished(job, tmp_path / "earlier")
     assert private_values_in(earlier.export_dir, frame)

@@ -12,7 +12,7 @@ from estrata.data.pipelines import ReadTable
 from estrata.data.runner import pipeline_options
 from estrata.sampling.allocation import allocate
 from estrata.sampling.randomness import priorities
-from estrata.sampling.transform import ROW_ID, STRATUM, WEIGHT, StratifiedSample, _Draw
+from estrata.sampling.transform import ROW_ID, STRATUM, WEIGHT, StratifiedSample
 
 SIZES = {"a": 6000, "b": 3000, "c": 990, None: 10}
 
@@ -97,18 +97,18 @@ def test_any_batching_and_merge_order_gives_the_lowest_priorities(
     seed, size, allocation, batch_rows
 ):
     spread = {"a": 0.1, "b": 3, "c": 50, None: 1} if allocation == "neyman" else None
-    draw = _Draw(size, "kind", allocation, 2, ROW_ID, seed)
+    draw = StratifiedSample(size, "kind", allocation, spread, seed=seed)
     parts = [
         kept
         for batch in population().to_batches(batch_rows)
-        for _, kept in draw.candidates(batch, spread)
+        for _, kept in draw._candidates(batch, spread)
     ]
     chance = np.random.default_rng(seed)
     while len(parts) > 1:
         chance.shuffle(parts)
-        parts.append(draw.merge([parts.pop(), parts.pop()]))
+        parts.append(draw._merge([parts.pop(), parts.pop()]))
         assert parts[-1].rows.num_rows <= 2 * size + 70 * len(SIZES)
-    drawn = draw.finish(parts[0]).to_pandas()
+    drawn = draw._finish(parts[0]).to_pandas()
     everything = population().to_pandas().assign(priority=priorities(np.arange(10_000), seed))
     for kind, rows in drawn.groupby("kind"):
         lowest = everything[everything["kind"] == kind].nsmallest(len(rows), "priority")
