@@ -12,7 +12,7 @@ from estrata.engines.layout import Layout
 from estrata.engines.work import Listener, Work
 
 MODELS = {"mlp": "MLP", "embedding": "MLP and a 1,000,000 by 16 embedding"}
-STEPS = {"mlp": "1000", "embedding": "400"}
+STEPS = {"mlp": "4000", "embedding": "1600"}
 
 
 def speed(folder: Path, kind: str, model: str, python: str = sys.executable) -> dict[str, float]:

@@ -38,9 +38,9 @@ def trainings(folder: Path) -> dict[str, Callable[[str], float]]:
     partial = functools.partial
     return {
         "Built-in model, batch 256": partial(flights, "estrata", 256, 6000),
-        "Built-in model, batch 4,096": partial(flights, "estrata", 4096, 800),
+        "Built-in model, batch 4,096": partial(flights, "estrata", 4096, 2000),
         "Built-in model, with a ps": partial(
-            cluster.speed, folder, "estrata", cluster.MODES["ps"], 2000
+            cluster.speed, folder, "estrata", cluster.MODES["ps"], 4000
         ),
         "Built-in model, click log": partial(click_log, "estrata"),
         "A job's `model_fn`": lambda python: own_model(folder, [python, "-m", "trainer.commands"]),

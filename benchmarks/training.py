@@ -71,7 +71,7 @@ def own_model(folder: Path, command: list[str]) -> float:
         "model.model_fn": f"{HERE.parent}/examples/own_model.py:model_fn",
         "model.params.width": 32,
         "model.params.weight": "false",  # 0.1.0 gives no such param.
-        "train.max_steps": 10_000,
+        "train.max_steps": 40_000,
     }
     options = [f"--set={name}={value}" for name, value in settings.items()]
     run(*command, "run", folder / "flights.yaml", "--job-dir", job_dir, *options)
