@@ -10,9 +10,9 @@ from estrata.data.reserved import ROW_ID, STRATUM
 from estrata.evaluation import metrics
 from estrata.evaluation.estimates import SampleDesign
 from estrata.evaluation.jackknife import ONE_BUCKET
-from estrata.sampling.allocation import allocate
 from estrata.sampling.loss_strata import LossStrata
 from estrata.sampling.randomness import priorities
+from estrata.sampling.strata import allocate
 from tests.support import export_of
 from trainer.data.exports import outcomes_of
 from trainer.data.manifest import Prepared

@@ -91,7 +91,8 @@ def _padded(name: str, values: pa.Array, shape: Shape, place: Place) -> pa.Array
     """Returns all the rows' values as float32, with NaN for the steps that a row lacks."""
     padded = np.full((len(values), *shape), np.nan, np.float32)
     for row, cell in enumerate(values.to_pylist()):
-        if cell is None or ((steps := _as_steps(cell)) is not None and not steps.size):
+        steps = _as_steps(cell)
+        if cell is None or (steps is not None and not steps.size):
             continue
         if steps is not None and steps.shape[1:] == (1,) and not steps.size % math.prod(shape[1:]):
             steps = steps.reshape(-1, *shape[1:])

@@ -107,9 +107,6 @@ class Vocabulary(FrozenModel):
     def path(self) -> str:
         return os.path.join(self.folder, self.file)
 
-    def found_in(self, folder: str) -> "Vocabulary":
-        return self.model_copy(update={"folder": folder})
-
     @property
     def id_count(self) -> int:
         return FIRST_VALUE + self.size + self.buckets
@@ -133,7 +130,8 @@ class Statistics(FrozenModel):
     arrays: dict[str, Channels] = {}
 
     def find_files_in(self, folder: str) -> None:
-        self.large = {name: each.found_in(folder) for name, each in self.large.items()}
+        for name, vocabulary in self.large.items():
+            self.large[name] = vocabulary.model_copy(update={"folder": folder})
 
     @property
     def baseline(self) -> tuple[float, ...]:

@@ -24,7 +24,7 @@ class ColumnProfile(FrozenModel):
 
     cuts: list[Any]  # The bins' edges, or the commonest values.
     counts: list[int]  # The rows with no value, and then the rows in each bin.
-    known: Any = None  # The vocabulary or the range, from `Column.known`.
+    known: Any = None  # The vocabulary or the range, from `Column.domain`.
     strange_share: float = 0.0  # The share of similar new rows expected to be outside `known`.
     leak: str | None = None  # How the column gives the label away, if it does.
     large: Vocabulary | None = None  # The values that are too many for `known`.

@@ -14,9 +14,8 @@ from estrata import storage
 from estrata.data.files.copyable import Copyable
 from estrata.data.files.remote import for_each_file
 from estrata.errors import JobError
-from estrata.sampling.allocation import allocate
 from estrata.sampling.sample_files import FORMAT, MANIFEST, RECORDS
-from estrata.sampling.strata import SampleFile, Stratum
+from estrata.sampling.strata import SampleFile, Stratum, allocate
 
 SCRATCH = ".drawing"  # It also shows that the files around it are from an interrupted draw.
 _FILES = 80

@@ -17,9 +17,8 @@ from estrata.columns.statistics import as_floats
 from estrata.data.arrow_files import from_bytes, to_bytes
 from estrata.data.files.reader import nan_as_null
 from estrata.data.reserved import ROW_ID, STRATUM, WEIGHT
-from estrata.sampling.allocation import allocate, ideal_sizes
 from estrata.sampling.randomness import priorities
-from estrata.sampling.strata import Strata
+from estrata.sampling.strata import Strata, allocate, ideal_sizes
 from estrata.sums import Moments, added_up
 from estrata.types import Floats
 

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from estrata.data.pipelines import ReadTable
 from estrata.data.runner import pipeline_options
-from estrata.sampling.allocation import allocate
 from estrata.sampling.randomness import priorities
+from estrata.sampling.strata import allocate
 from estrata.sampling.transform import ROW_ID, STRATUM, WEIGHT, StratifiedSample
 
 SIZES = {"a": 6000, "b": 3000, "c": 990, None: 10}

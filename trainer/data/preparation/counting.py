@@ -119,7 +119,7 @@ class IdCounter:
         coverage = (counts[is_known].sum() + added[added > 2].sum()) / max(counted, 1)
         changed = {"digest": _digest(text), "size": known.size + len(added), "coverage": coverage}
         changed["has_hashes"] = ids.has_hashes(values)
-        extended = known.found_in(self.folder).model_copy(update=changed)
+        extended = known.model_copy(update=changed | {"folder": self.folder})
         storage.write_bytes(extended.path, text)
         return extended
 
