@@ -11,7 +11,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from estrata import storage
-from estrata.data.files.copyable import Copyable
+from estrata.data.files.formats import Copyable
 from estrata.data.files.remote import for_each_file
 from estrata.errors import JobError
 from estrata.sampling.sample_files import FORMAT, MANIFEST, RECORDS
