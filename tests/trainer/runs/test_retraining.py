@@ -21,7 +21,7 @@ class Trained:
         self.held_out = self.sample[ROW_ID].to_numpy() if evaluation is None else []
         self.trained_on = np.setdiff1d(np.arange(len(frame)), self.held_out)
         schema = {"schema": self.manifest.table.model_dump(mode="json")}
-        self.record = json.loads(json.dumps(_record(self.manifest, {"global_step": 1}, 0) | schema))
+        self.record = json.loads(json.dumps(_record(self.manifest, {"global_step": 1}) | schema))
 
     def outcomes(self, rows, error, seed):
         """The truth is x, and the label's noise has a deviation of 1."""
