@@ -51,7 +51,7 @@ def train(job: Job, job_dir: str) -> None:
             raise
         raise disk_full(job_dir) from None
     if estrata.is_chief() and metrics and read_result(job_dir) is None:
-        from trainer.runs.result import result_and_report  # No other role needs Matplotlib.
+        from trainer.runs.reporting import result_and_report  # No other role needs Matplotlib.
 
         export_dir, step = os.fsdecode(exports[0]), int(metrics["global_step"])
         is_exact = needs_pass(job, manifest, plan.rows)

@@ -66,10 +66,13 @@ def submit(
     emulator: Emulator = None,
 ) -> None:
     """Start a job on Vertex AI. It takes a job file or an AI Platform config."""
-    from trainer.runs.cloud import as_yaml, checked_submission
+    from trainer.runs.cloud import Submission, as_yaml
+    from trainer.runs.cloud_job import load_cloud_job
 
-    submission, notes = checked_submission(job_file, name, overrides or [], upload_data)
-    _show_notes(notes)
+    job = load_cloud_job(job_file, name, overrides or [])
+    submission = Submission(job, upload_data)
+    submission.check()
+    _show_notes(job.notes)
     if dry_run:
         print(as_yaml([submission.spec]), end="")
         for uri in [*submission.generated, *submission.files]:

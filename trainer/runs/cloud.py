@@ -2,7 +2,6 @@
 
 import io
 import os
-import re
 import time
 import uuid
 from collections.abc import Sequence
@@ -18,18 +17,8 @@ from estrata.data.files.formats import partition_folders
 from estrata.errors import CloudError, JobError
 from estrata.process.extras import require
 from trainer.job import dump_job
-from trainer.runs.cloud_job import CloudJob, load_cloud_job
+from trainer.runs.cloud_job import CloudJob, load_cloud_job, timestamp
 from trainer.settings import Job
-
-
-def _now() -> str:
-    return time.strftime("%Y%m%d-%H%M%S", time.gmtime())
-
-
-def _default_name(job_file: str) -> str:
-    stem = os.path.basename(job_file).rpartition(".")[0].lower()
-    stem = re.sub(r"[^a-z0-9]+", "-", stem).strip("-")
-    return f"{stem[:30] if stem[:1].isalpha() else 'job'}-{_now()}"
 
 
 def _with_model_file(job: Job, path: str) -> Job:
@@ -82,13 +71,13 @@ def _archives(packages: Sequence[str]) -> dict[str, bytes]:
     """Builds the user's local packages, and returns their archives by file name."""
     archives: dict[str, bytes] = {}
     for path in packages:
-        if storage.is_remote(path) and not path.startswith("gs://"):
-            raise CloudError(f"cloud.package must be local or a gs:// archive, not {path!r}.")
         if not storage.is_remote(path):
             name, content = build_package(path)
             if name in archives:
                 raise CloudError(f"cloud.package gives {name} twice.")
             archives[name] = content
+        elif not path.startswith("gs://"):
+            raise CloudError(f"cloud.package must be local or a gs:// archive, not {path!r}.")
     return archives
 
 
@@ -101,7 +90,7 @@ class Submission:
             raise CloudError(f"On Vertex AI, cloud.output must be a gs:// folder, not {given!r}.")
         self.output = job.folder
         if cloud.tuning:  # Every study numbers its trials from 1, and Vertex AI resumes none.
-            self.output += f"/study-{_now()}-{uuid.uuid4().hex[:4]}"
+            self.output += f"/study-{timestamp()}-{uuid.uuid4().hex[:4]}"
         self.staging = f"{self.output}/staging"
         self.generated: dict[str, bytes] = {}  # Content by URI.
         self.files: dict[str, str] = {}  # Local paths by URI.
@@ -121,7 +110,8 @@ class Submission:
         self.spec = make_spec(cloud, job.name, program, self.output)
 
     def _add(self, name: str, content: bytes) -> str:
-        self.generated[uri := f"{self.staging}/{name}"] = content
+        uri = f"{self.staging}/{name}"
+        self.generated[uri] = content
         return uri
 
     def check(self) -> None:
@@ -138,16 +128,6 @@ class Submission:
         for uri, content in self.generated.items():
             vertex.upload(io.BytesIO(content), uri)
         return vertex.submit(self.spec)
-
-
-def checked_submission(
-    job_file: str, name: str | None, overrides: Sequence[str], upload_data: bool
-) -> tuple[Submission, Sequence[str]]:
-    """Returns a submission that is ready to send, and notes for the user."""
-    job = load_cloud_job(job_file, name or _default_name(job_file), overrides)
-    submission = Submission(job, upload_data)
-    submission.check()
-    return submission, job.notes
 
 
 def _tf_job(job: CloudJob) -> list[dict[str, Any]]:
@@ -176,7 +156,7 @@ def render_spec(
     """Returns YAML, and notes for the user. The file may also be an AI Platform config."""
     if kind not in (None, "custom-job", "tuning-job", "tfjob"):
         raise CloudError(f"--kind is custom-job, tuning-job or tfjob, not {kind!r}.")
-    job = load_cloud_job(job_file, name or _default_name(job_file), overrides)
+    job = load_cloud_job(job_file, name, overrides)
     if kind == "tuning-job":
         job.cloud.required("tuning")
     elif kind and job.cloud.tuning:

@@ -1,6 +1,9 @@
 """What a cloud job runs: `trainer.task`, the user's own module, or an AI Platform config."""
 
 import dataclasses
+import os
+import re
+import time
 from collections.abc import Sequence
 from typing import Any
 from urllib.parse import urlsplit
@@ -59,27 +62,35 @@ class CloudJob:
         return specs.Program("estrata", arguments, env, estrata, packages)
 
 
-def _goal(metric: str) -> str:
-    if metric in METRICS and METRICS[metric].goal != "neither":
-        return "minimize" if METRICS[metric].lower_is_better else "maximize"
-    if metric in ("loss", "average_loss"):
-        return "minimize"
-    raise CloudError(f"Set cloud.tuning.goal to say whether to minimize or maximize {metric}.")
+def timestamp() -> str:
+    return time.strftime("%Y%m%d-%H%M%S", time.gmtime())
+
+
+def _default_name(job_file: str) -> str:
+    stem = os.path.basename(job_file).rpartition(".")[0].lower()
+    stem = re.sub(r"[^a-z0-9]+", "-", stem).strip("-")
+    return f"{stem[:30] if stem[:1].isalpha() else 'job'}-{timestamp()}"
 
 
 def _with_goal(cloud: Cloud) -> Cloud:
+    """Fills in the tuning's goal, if its metric is a known one."""
     if not cloud.tuning or cloud.tuning.goal:
         return cloud
-    tuning = cloud.tuning.model_copy(update={"goal": _goal(cloud.tuning.metric)})
-    return cloud.model_copy(update={"tuning": tuning})
+    metric = cloud.tuning.metric
+    if metric in METRICS and METRICS[metric].goal != "neither":
+        goal = "minimize" if METRICS[metric].lower_is_better else "maximize"
+    elif metric in ("loss", "average_loss"):
+        goal = "minimize"
+    else:
+        raise CloudError(f"Set cloud.tuning.goal to say whether to minimize or maximize {metric}.")
+    return cloud.model_copy(update={"tuning": cloud.tuning.model_copy(update={"goal": goal})})
 
 
 def _load_trainer_job(job_file: str, overrides: Sequence[str]) -> Job:
     job = load_job(job_file, overrides)
     tuning = job.cloud.tuning
-    reject_unused(
-        job, unused_in_training(job), map(full_setting_name, tuning.parameters if tuning else {})
-    )
+    tuned = map(full_setting_name, tuning.parameters if tuning else {})
+    reject_unused(job, unused_in_training(job), tuned)
     if tuning and tuning.metric not in METRICS:
         known = ", ".join(METRICS)
         raise CloudError(f"cloud.tuning.metric must be one of {known}, not {tuning.metric!r}.")
@@ -112,7 +123,8 @@ def _convert(training_input: Any, given: Cloud) -> tuple[Cloud, list[str]]:
     return legacy.convert(training_input, overrides)
 
 
-def load_cloud_job(job_file: str, name: str, overrides: Sequence[str]) -> CloudJob:
+def load_cloud_job(job_file: str, name: str | None, overrides: Sequence[str]) -> CloudJob:
+    name = name or _default_name(job_file)
     written, cloud = read_settings(job_file), load_cloud(job_file, overrides)
     if is_converted := "trainingInput" in written:
         cloud, notes = _convert(written["trainingInput"], cloud)

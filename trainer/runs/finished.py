@@ -10,6 +10,7 @@ from typing import Any
 import pyarrow as pa
 
 from estrata import storage
+from estrata.data.files.discovery import find_files
 from estrata.evaluation.comparison import compare
 from estrata.evaluation.estimates import Estimate
 from estrata.evaluation.summary import estimate_figures
@@ -108,17 +109,16 @@ class FinishedRun:
         """
         from trainer.runs.new_data import NewRows  # Beam takes a second to import.
 
-        more_columns = export_schema(against).features if against else ()
         with self._scratch(beam_arguments) as scratch:
             rows = NewRows(
                 self.manifest,
                 self._slices,
-                paths,
+                find_files(paths),
+                read_options or {},
+                label_map or {},
+                export_schema(against).features if against else (),
                 scratch,
-                read_options=read_options or {},
-                label_map=label_map or {},
-                beam_arguments=beam_arguments,
-                more_columns=more_columns,
+                beam_arguments,
             )
             result = {
                 "format": FORMAT,

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import hashlib
 import json
 import os
 import uuid
@@ -12,20 +13,20 @@ from estrata import storage
 from estrata.data.files.discovery import find_files
 from estrata.errors import JobError
 from estrata.lifecycle.coordination.ledger import Ledger
-from trainer.data.changes import Change, OtherChange, describe, excluding, includes
+from trainer.data.changes import (
+    Change,
+    OtherChange,
+    changed_settings,
+    describe,
+    excluding,
+    includes,
+)
 from trainer.data.manifest import Manifest, Prepared
 from trainer.data.preparation import provenance
 from trainer.job import dump_job, load_job
 from trainer.model.plan import make_plan
 from trainer.model.thresholds import rule_of
 from trainer.runs import warm_start
-from trainer.runs.changes import (
-    DECISION_SETTINGS,
-    FINAL,
-    harmless_settings,
-    model_digest,
-    training_changes,
-)
 from trainer.runs.ownership import owning
 from trainer.runs.recognition import CHECKPOINT_FILE, list_matching
 from trainer.runs.results import FULL_RESULT, REPORT, RESULT, SETTINGS, read_result
@@ -36,6 +37,40 @@ from trainer.settings import Job
 _DIGEST = "model_fn.json"
 _MODEL = r"checkpoint|model\.ckpt-.*|export/.*"
 _CURVES = r"(eval/)?events\..*"
+_FINAL = "eval.final"
+_SAMPLE_SETTINGS = ("eval.sample_size", "eval.slices", "eval.strata", provenance.REDRAWING)
+# These change the export's `prediction` and the metrics, but not the weights.
+_DECISION_SETTINGS = ("data.positive", "eval.threshold")
+
+
+def _training_settings(job: Job) -> dict[str, Any]:
+    included: Any = {
+        "train": True,
+        "model": True,
+        "eval": {"stop_after", "threshold", "final"},
+        "data": {"positive"},
+    }
+    settings = job.model_dump(mode="json", include=included, exclude_defaults=True)
+    settings.get("model", {}).pop("warm_start", None)  # It is compared by its weights' digest.
+    if job.model.model_fn:  # The folder that holds the user's file may move.
+        settings["model"]["model_fn"] = os.path.basename(job.model.model_fn)
+    return settings
+
+
+def _harmless_settings(job: Job) -> list[str]:
+    """The settings that can change without invalidating a trained model."""
+    always = ["train.steps_per_run", _FINAL, *_DECISION_SETTINGS]
+    if job.eval.stop_after:  # The sample, at each checkpoint, decides when training stops.
+        return always
+    return [*always, "train.checkpoint_steps", *_SAMPLE_SETTINGS]
+
+
+def _model_digest(job: Job) -> str | None:
+    if not (source := job.model.file):
+        return None
+    if not storage.exists(source):
+        raise JobError(f"model.model_fn: no such file: {source}")
+    return hashlib.sha256(storage.read_bytes(source)).hexdigest()
 
 
 @dataclasses.dataclass
@@ -75,9 +110,8 @@ class JobFolder:
             )
 
     def _earlier_run(self) -> warm_start.EarlierRun | None:
-        return (
-            warm_start.EarlierRun(self.job, self._earlier_folder) if self._earlier_folder else None
-        )
+        folder = self._earlier_folder
+        return warm_start.EarlierRun(self.job, folder) if folder else None
 
     def _data_changes(self) -> list[Change]:
         if not (manifest := self.prepared.manifest()):
@@ -99,11 +133,13 @@ class JobFolder:
             # `members: 1` is no change if the default was one network, as it always was in 0.1.0.
             manifest = self.prepared.manifest()
             if not manifest or not make_plan(stored, manifest).has_folds:
-                stored = stored.model_copy(
-                    update={"model": stored.model.model_copy(update={"members": 1})}
-                )
-        digest = storage.read_json(self.ledger.path(_DIGEST))
-        return training_changes(stored, digest, self.job)
+                stored = stored.updated(model={"members": 1})
+        changed = changed_settings(_training_settings(stored), _training_settings(self.job))
+        found = excluding(changed, unused_in_training(self.job))
+        is_same_file = storage.read_json(self.ledger.path(_DIGEST)) == _model_digest(self.job)
+        if not is_same_file and not excluding(found, _harmless_settings(self.job)):
+            found.append(OtherChange("the file of model.model_fn has changed"))
+        return found
 
     def is_ready(self) -> bool:
         """True if the folder holds prepared data and settings, and both are this job's."""
@@ -127,9 +163,8 @@ class JobFolder:
         self.written.require_free(names, ["eval", "export/final"])
 
     def _require_room_to_prepare(self) -> None:
-        names = list_matching(
-            self.path, "prepared", r"(manifest|profile)\.json|sample(-final)?\.parquet"
-        )
+        names = list_matching(self.path, "prepared", r"(manifest|profile)\.json")
+        names += list_matching(self.path, "prepared", r"sample(-final)?\.parquet")
         names += list_matching(self.path, "prepared/train", r"(validation|shard-\d{5})\.bin")
         names += list_matching(self.path, "prepared/eval", r"part-\d{5}\.parquet")
         self.written.require_free(names, ["prepared/train", "prepared/eval"])
@@ -177,13 +212,13 @@ class JobFolder:
         is_trained = self._is_trained()
         if is_trained and manifest is None:
             changes.append(OtherChange("its prepared data is damaged or gone"))
-        fatal = excluding(changes, harmless_settings(self.job))
+        fatal = excluding(changes, _harmless_settings(self.job))
         if fatal and is_trained and not restart:
             raise JobError(
                 f"{self.path} holds a run with other data or settings: {describe(fatal)}. "
                 "Choose another --job-dir, or add --restart to discard that run."
             )
-        has_new_decision = includes(changes, DECISION_SETTINGS)
+        has_new_decision = includes(changes, _DECISION_SETTINGS)
         # A trained model keeps its class, even where today's default is the other one.
         keeps_positive = is_trained and not restart and not includes(changes, ["data.positive"])
         if manifest and has_new_decision and not fatal:  # Raises before the export is discarded.
@@ -214,11 +249,11 @@ class JobFolder:
                 self._discard_export()
         if not keeps_positive:
             self._save_positive_class()
-        if read_result(self.path) is None or includes(changes, [FINAL]):
+        if read_result(self.path) is None or includes(changes, [_FINAL]):
             self.written.remove_named([RESULT, REPORT])
             if not self.written.names(r"export/.*/saved_model\.pb"):
                 self.written.remove("export/.*")
-        storage.write_json(self.ledger.path(_DIGEST), model_digest(self.job))
+        storage.write_json(self.ledger.path(_DIGEST), _model_digest(self.job))
         # Without `tracking`, whose address may hold a password.
         settings = dump_job(self.job.model_copy(update={"tracking": None}))
         self.written.write(SETTINGS, settings.encode())

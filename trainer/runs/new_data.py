@@ -1,6 +1,7 @@
 """Reads new labelled files as a job read its own, to evaluate exports on them."""
 
 import contextlib
+import dataclasses
 import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -12,7 +13,6 @@ import pyarrow as pa
 from estrata.columns.arrow import match_names
 from estrata.columns.kinds import Column
 from estrata.data.files import reader
-from estrata.data.files.discovery import find_files
 from estrata.data.reserved import ROW_ID, WEIGHT
 from estrata.errors import DataError
 from estrata.evaluation.full import evaluate_parts
@@ -20,7 +20,7 @@ from estrata.prediction.saved_model_predictor import SavedModelPredictor
 from estrata.sampling.randomness import shuffled_positions
 from trainer.data.manifest import Manifest
 from trainer.data.parts import Part
-from trainer.data.pipelines import Ingested, ingest
+from trainer.data.pipelines import ingest
 from trainer.data.schema import Schema
 from trainer.data.splitting.splitter import Splitter
 
@@ -37,64 +37,51 @@ def _with_units(splitter: Splitter | None, part: Part) -> pa.RecordBatch:
     return part.with_units(part.read(), splitter)
 
 
+@dataclasses.dataclass
 class NewRows:
-    """The files' rows, parsed into `scratch`. `more_columns` are another export's features."""
+    """The rows of `files`, which are parsed into `scratch` at once."""
 
-    def __init__(
-        self,
-        manifest: Manifest,
-        slices: Sequence[str],
-        paths: Sequence[str],
-        scratch: str,
-        *,
-        read_options: Mapping[str, Any],
-        label_map: Mapping[str, str],
-        beam_arguments: Sequence[str],
-        more_columns: Sequence[Column] = (),
-    ) -> None:
-        self._manifest, self._slices, self._scratch = manifest, slices, scratch
-        self._options, self._beam_arguments = read_options, beam_arguments
-        self.files = find_files(paths)
-        self._schema = self._schema_for(more_columns, label_map)
-        self._ingested = self._ingest()
+    manifest: Manifest
+    slices: Sequence[str]
+    files: Sequence[str]
+    read_options: Mapping[str, Any]
+    label_map: Mapping[str, str]
+    more_columns: Sequence[Column]  # Another export's features.
+    scratch: str
+    beam_arguments: Sequence[str]
+
+    def __post_init__(self) -> None:
+        self._schema = self._schema_of_files()
+        folder = os.path.join(self.scratch, "rows")
+        open_file = functools.partial(_open, self._schema, self.read_options)
+        self._ingested = ingest(
+            self._schema, self.files, self.slices, folder, self.beam_arguments, open_file
+        )
+        if not self._ingested.rows:
+            raise DataError(f"{', '.join(self.files[:3])}: no row has a label.")
         self._read = functools.partial(_with_units, self._splitter())
 
-    def _schema_for(self, more_columns: Sequence[Column], label_map: Mapping[str, str]) -> Schema:
-        schema = self._manifest.table
+    def _schema_of_files(self) -> Schema:
+        schema, split = self.manifest.table, self.manifest.split
         known = {column.name for column in schema.columns}
-        extras = (*schema.extras, *(c for c in more_columns if c.name not in known))
-        label_map = schema.label_map | dict(label_map)
-        changes: dict[str, Any] = {"extras": extras, "label_map": label_map}
-        first = reader.open_for(schema, self.files[0], self._options)
-        split, key = self._manifest.split, schema.key.name if schema.key else None
-        is_needed = key in (*self._slices, *((split.group, split.time) if split else ()))
-        if key and not is_needed and not match_names([key], first.names):
-            changes["key"] = None
-        return schema.model_copy(update=changes)
-
-    def _ingest(self) -> Ingested:
-        ingested = ingest(
-            self._schema,
-            self.files,
-            self._slices,
-            os.path.join(self._scratch, "rows"),
-            self._beam_arguments,
-            functools.partial(_open, self._schema, self._options),
-        )
-        if not ingested.rows:
-            raise DataError(f"{', '.join(self.files[:3])}: no row has a label.")
-        return ingested
+        extras = (*schema.extras, *(c for c in self.more_columns if c.name not in known))
+        label_map = {**schema.label_map, **self.label_map}
+        first = reader.open_for(schema, self.files[0], self.read_options)
+        key, needed = schema.key, (*self.slices, *((split.group, split.time) if split else ()))
+        if key and key.name not in needed and not match_names([key.name], first.names):
+            key = None
+        return schema.model_copy(update={"extras": extras, "label_map": label_map, "key": key})
 
     def figures(self, export_dir: str) -> dict[str, Any]:
         with contextlib.closing(SavedModelPredictor(export_dir)) as predictor:
             figures = evaluate_parts(
-                self._manifest.eval_config(self._slices),
+                self.manifest.eval_config(self.slices),
                 predictor,
                 self._ingested.parts,
                 self._read,
                 expected_rows=self._ingested.rows,
-                scratch=self._scratch,
-                beam_arguments=self._beam_arguments,
+                scratch=self.scratch,
+                beam_arguments=self.beam_arguments,
             )
         figures["rows"] |= {"final": self._ingested.rows, "unlabelled": self._ingested.unlabelled}
         return figures
@@ -110,7 +97,7 @@ class NewRows:
 
     def _splitter(self) -> Splitter | None:
         """The job's split, which says which rows are not independent."""
-        if not (split := self._manifest.split):
+        if not (split := self.manifest.split):
             return None
         splitter = Splitter(self._schema, split)
         if split.time:

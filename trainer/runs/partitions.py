@@ -65,9 +65,8 @@ def _key_text(values: pa.Array) -> pa.Array:
     if not pa.types.is_floating(values.type):
         return cast_to_text(values)
     narrow = values.cast(pa.float32(), safe=False)
-    return pc.if_else(
-        pc.equal(narrow.cast(values.type), values), cast_to_text(narrow), cast_to_text(values)
-    )
+    is_float32 = pc.equal(narrow.cast(values.type), values)
+    return pc.if_else(is_float32, cast_to_text(narrow), cast_to_text(values))
 
 
 def group_by_partition(
@@ -96,11 +95,9 @@ def read_index(job_dir: str) -> SearchIndex | None:
 def read_partition_result(folder: str) -> dict[str, Any] | None:
     """Returns a partition's `result.json`, or None if it is missing or damaged."""
     stored = stored_json(folder, RESULT)
-    if (
-        not isinstance(stored, dict)
-        or (fields := _FIELDS_BY_STATUS.get(str(stored.get("status")))) is None
-    ):
+    if not isinstance(stored, dict) or str(stored.get("status")) not in _FIELDS_BY_STATUS:
         return None
+    fields = _FIELDS_BY_STATUS[stored["status"]]
     return stored if all(isinstance(stored.get(n), kind) for n, kind in fields.items()) else None
 
 

@@ -53,12 +53,6 @@ def _require_no_worse(run: FinishedRun, live: str, show: Show, say: Say) -> None
     )
 
 
-def _require_better_than_baseline(run: FinishedRun) -> None:
-    for finding in run.result.get("findings", []):
-        if finding["kind"] == NO_BETTER:
-            raise ServingError(f"{finding['message']} {_FORCE}")
-
-
 def push_job(
     job_dir: str, base_path: str, force: bool, allow_signature_change: bool, show: Show, say: Say
 ) -> push.Pushed:
@@ -75,7 +69,9 @@ def push_job(
             return
         if live:
             _require_no_worse(run, live, show, say)
-        _require_better_than_baseline(run)
+        for finding in run.result.get("findings", []):
+            if finding["kind"] == NO_BETTER:
+                raise ServingError(f"{finding['message']} {_FORCE}")
 
     run = FinishedRun(job_dir)
     return push.push(run.export_dir, base_path, approve)

@@ -115,21 +115,18 @@ def _prepared_files(folder: str) -> Iterator[str]:
 
 def _checkpoint_files(folder: str) -> Iterator[str]:
     # The ledger records a step before its checkpoint is saved; the `checkpoint` file, after.
-    saved_steps = Ledger(folder).position_steps()
-    steps = set(map(str, saved_steps))
+    steps = set(map(str, Ledger(folder).position_steps()))
+    if not steps:
+        return
     state = _head(folder, "checkpoint")
-    if saved_steps and state.startswith(b"model_checkpoint_path:"):
+    if state.startswith(b"model_checkpoint_path:"):
         yield "checkpoint"
         steps.update(re.findall(r'model\.ckpt-(\d+)"', state.decode(errors="replace")))
     for name in list_matching(folder, "", CHECKPOINT_FILE):
         if re.split(r"[-.]", name)[2] in steps:
             yield name
     for subfolder in ("", "eval"):
-        for name in (
-            list_matching(folder, subfolder, r"events\.out\.tfevents\.\d+\..+")
-            if saved_steps
-            else []
-        ):
+        for name in list_matching(folder, subfolder, r"events\.out\.tfevents\.\d+\..+"):
             if b"brain.Event" in _head(folder, name)[:64]:
                 yield name
 
@@ -142,9 +139,8 @@ def _export_files(folder: str) -> Iterator[str]:
             export = f"export/final/{versions['export/final']}"
             yield from (f"{export}/{file}" for file in MODEL_FILES)
             yield from list_matching(folder, f"{export}/assets", VOCABULARY_FILE)
-            yield from list_matching(
-                folder, f"{export}/variables", r"variables\.data-\d{5}-of-\d{5}"
-            )
+            shards = r"variables\.data-\d{5}-of-\d{5}"
+            yield from list_matching(folder, f"{export}/variables", shards)
 
 
 def _input_files(folder: str) -> Iterator[str]:

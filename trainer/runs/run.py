@@ -35,9 +35,8 @@ Tick = Callable[[], None]
 
 def _describe(manifest: Manifest) -> str:
     schema, rows = manifest.table, manifest.rows
-    text = (
-        f"{schema.eval_task}, from {len(schema.features)} columns\n{rows.train:,} training rows, "
-    )
+    text = f"{schema.eval_task}, from {len(schema.features)} columns\n"
+    text += f"{rows.train:,} training rows, "
     text += f"{rows.eval:,} evaluation rows ({rows.sample:,} in the sample)"
     if rows.unlabelled:
         text += f"; {rows.unlabelled:,} rows have no label and are left out"
@@ -73,16 +72,10 @@ def complete(
     train: Callable[[Tick], None],
     restart: bool = False,
     logged_roles: Iterable[object] = (),
-    if_complete: Callable[[], None] = lambda: None,
 ) -> dict[str, Any]:
     """Runs the steps that the folder still lacks, and returns what `result.json` holds.
 
-    Args:
-        folder: The job and its folder.
-        train: Prepares the data and trains. It may call its argument to keep MLflow up to date.
-        restart: Whether to discard the run that the folder holds.
-        logged_roles: The roles whose logs will be written in the folder.
-        if_complete: Called if there was nothing to do.
+    `train` prepares the data and trains. It may call its argument to keep MLflow up to date.
     """
     tracker = Tracker(folder.job, folder.path) if folder.job.tracking else None
     result = None if restart else folder.result()
@@ -94,7 +87,7 @@ def complete(
                 with tracker.running() if tracker else contextlib.nullcontext():
                     train(tracker.log_progress if tracker else lambda: None)
     if result:
-        if_complete()
+        folder.say("This run is already complete.")
     else:
         result = require_result(folder.path)
     if tracker:
@@ -112,14 +105,7 @@ def run_job(
     """Launches a job's roles inside `show_progress`, and returns what `result.json` holds."""
     engine.check()
     say, is_remote = folder.say, storage.is_remote(folder.path)
-    command = [
-        *_ROLE_COMMAND,
-        "--job",
-        folder.settings_path,
-        "--job-dir",
-        folder.path,
-        "--launched",
-    ]
+    arguments = ["--job", folder.settings_path, "--job-dir", folder.path, "--launched"]
 
     def launch(on_tick: Tick) -> None:
         logs = tempfile.mkdtemp(prefix="estrata-") if is_remote else f"{folder.path}/logs"
@@ -131,7 +117,7 @@ def run_job(
 
         try:
             with show_progress(folder.ledger):
-                work = Work(command, layout, logs, shared_folder=folder.path)
+                work = Work([*_ROLE_COMMAND, *arguments], layout, logs, shared_folder=folder.path)
                 engine.launch(work, Listener(on_start=prepare, on_tick=on_tick, on_event=say))
         except RoleFailedError as failure:
             # On a full disk, TensorFlow can fail in ways that do not name the cause.
@@ -141,6 +127,4 @@ def run_job(
                 raise EstrataError(failure.explanation) from None
             raise
 
-    return complete(
-        folder, launch, restart, layout.roles, lambda: say("This run is already complete.")
-    )
+    return complete(folder, launch, restart, layout.roles)

@@ -29,7 +29,7 @@ from trainer.model.batches import Batches
 from trainer.model.encoding import from_raw
 from trainer.model.examples import parse_examples
 from trainer.model.plan import make_plan
-from trainer.runs.result import result_and_report
+from trainer.runs.reporting import result_and_report
 from trainer.tasks import TASKS
 
 # For each kind, values to learn from, and any that a request might hold.

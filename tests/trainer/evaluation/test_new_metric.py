@@ -15,7 +15,7 @@ from tests.support import export_of, result_of
 from trainer.commands.evaluate import evaluate
 from trainer.commands.push import push
 from trainer.job import load_job
-from trainer.runs.result import result_and_report
+from trainer.runs.reporting import result_and_report
 from trainer.runs.run import write_result
 
 # It is undefined for the baseline, whose predictions are constant.

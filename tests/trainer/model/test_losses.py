@@ -21,7 +21,7 @@ from trainer.job import load_job, validate
 from trainer.prediction.predict import predict
 from trainer.runs import push
 from trainer.runs.finished import FinishedRun
-from trainer.runs.result import result_and_report
+from trainer.runs.reporting import result_and_report
 from trainer.runs.run import write_result
 from trainer.search.trials import Trial
 
