@@ -19,13 +19,13 @@ class _Contents:
     def __init__(self, path: str) -> None:
         self.path = path
         first, _, rest = path.partition(".")
-        self.namespace = table.namespace(first) if path else table.TOP
+        self.namespace = table.NAMESPACES[first] if path else table.TOP
         own = self.namespace.modules.get(rest, Namespace()) if rest else self.namespace
         self.home = own if isinstance(own, str) else None
         self.own = Namespace() if isinstance(own, str) else own
         below = [each.rpartition(".") for each in self.namespace.paths] if path else []
         self.children = {name for parent, _, name in below if parent == rest}
-        self.children |= set() if path else set(table.NAMES)
+        self.children |= set() if path else set(table.NAMESPACES)
 
     def names(self) -> list[str]:
         if self.home:

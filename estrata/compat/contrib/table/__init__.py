@@ -1,11 +1,14 @@
-"""The symbols of `tf.contrib`. Each file here is a namespace, and defines `NAMESPACE`."""
-
-import importlib
-import pkgutil
+"""The symbols of `tf.contrib`. Each public variable in these files is a module, such as `rnn`."""
 
 from estrata.compat.contrib.namespace import Namespace
+from estrata.compat.contrib.table import networks, operations, sequences, tools, training
 
-NAMES = sorted(module.name for module in pkgutil.iter_modules(__path__))
+NAMESPACES = {
+    name: value
+    for theme in (networks, operations, sequences, tools, training)
+    for name, value in vars(theme).items()
+    if isinstance(value, Namespace) and not name.startswith("_")
+}
 
 TOP = Namespace(
     absent={
@@ -24,7 +27,3 @@ TOP = Namespace(
     },
     otherwise="`tf.compat.v1`",
 )
-
-
-def namespace(name: str) -> Namespace:
-    return importlib.import_module(f"{__name__}.{name}").NAMESPACE

@@ -72,15 +72,14 @@ def test_imports_are_lazy_and_an_absent_name_says_what_to_use():
 def test_the_page_lists_the_table():
     text = PAGE.read_text()
     assert text.endswith(page.generated()), page.MARKER
-    for name in table.NAMES:
-        namespace = table.namespace(name)
+    for namespace in table.NAMESPACES.values():
         public = [each for each in [*namespace.targets, *namespace.replacements] if each[0] != "_"]
         assert [each for each in public if f"`{each}`" not in text] == []
 
 
-@pytest.mark.parametrize("name", table.NAMES)
+@pytest.mark.parametrize("name", table.NAMESPACES)
 def test_no_name_is_listed_twice(name):
-    namespace = table.namespace(name)
+    namespace = table.NAMESPACES[name]
     supplied = [each.partition("=")[0] for each in " ".join(namespace.symbols.values()).split()]
     names = [*supplied, *" ".join(namespace.absent).split()]
     assert sorted(names) == sorted(set(names))

@@ -80,8 +80,8 @@ def test_every_symbol_that_estrata_wrote_has_a_case():
     files = [_identifiers(module) for module in FILES.values()]
     written = [
         (namespace, name, target)
-        for namespace in table.NAMES
-        for name, target in _symbols(table.namespace(namespace))
+        for namespace in table.NAMESPACES
+        for name, target in _symbols(table.NAMESPACES[namespace])
         if target.is_written_here
     ]
     used = {target for *names, target in written if any(set(names) <= each for each in files)}

@@ -23,8 +23,7 @@ DIFFERENT = {
 
 
 def _paths():
-    for name in table.NAMES:
-        namespace = table.namespace(name)
+    for name, namespace in table.NAMESPACES.items():
         yield from (f"{name}.{each}" for each in [*namespace.targets, *namespace.paths])
         for path, module in namespace.modules.items():
             yield from (f"{name}.{path}.{each}" for each in getattr(module, "targets", ()))

@@ -1,7 +1,0 @@
-from estrata.compat.contrib.namespace import Namespace
-
-NAMESPACE = Namespace(
-    symbols={
-        "tensorflow.python.ops.data_flow_ops": "StagingArea",
-    },
-)
