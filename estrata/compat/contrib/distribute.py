@@ -1,6 +1,7 @@
-"""`tf.distribute`'s strategies, with the arguments that they had in contrib."""
+"""contrib's distribution strategies, and its ways to choose a variable's parameter server."""
 
-from collections.abc import Sequence
+import hashlib
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow.compat.v1 as tf
@@ -63,3 +64,38 @@ class AllReduceCrossDeviceOps(core.AllReduceCrossDeviceOps):
     ) -> None:
         """TensorFlow no longer groups small gradients, which changed only the speed."""
         super().__init__(all_reduce_alg, num_packs)
+
+
+class RandomStrategy:
+    """Chooses a server by a hash of the variable's name, so that every worker agrees."""
+
+    def __init__(self, num_ps_tasks: int, seed: int = 0) -> None:
+        self._count, self._seed = num_ps_tasks, seed
+
+    def __call__(self, op: tf.Operation) -> int:
+        digest = hashlib.md5(f"{op.name}_{self._seed}".encode(), usedforsecurity=False).digest()
+        return int.from_bytes(digest, "big") % self._count
+
+
+class GreedyLoadBalancingStrategy:
+    """Chooses the server with the least load so far."""
+
+    def __init__(self, num_tasks: int, load_fn: Callable[[tf.Operation], float]) -> None:
+        self._loads, self._load_fn = [0.0] * num_tasks, load_fn
+
+    def __call__(self, op: tf.Operation) -> int:
+        lightest = self._loads.index(min(self._loads))
+        self._loads[lightest] += self._load_fn(op)
+        return lightest
+
+
+def byte_size_load_fn(op: tf.Operation) -> int:
+    if len(op.outputs) != 1:
+        raise ValueError(f"{op.name} has {len(op.outputs)} outputs, and a variable has one.")
+    dtype, shape = op.outputs[0].dtype, op.outputs[0].shape
+    if dtype == tf.resource:
+        dtype, shape = op.get_attr("dtype"), tf.TensorShape(op.get_attr("shape"))
+    elif not shape.is_fully_defined():
+        shape = tf.TensorShape(op.get_attr("shape"))
+    shape.assert_is_fully_defined()
+    return dtype.size * shape.num_elements()

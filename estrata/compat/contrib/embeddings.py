@@ -5,33 +5,16 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 import tf_slim
 
+from estrata.compat.contrib.signatures import redeclare
 
-def safe_embedding_lookup_sparse(
-    embedding_weights: Any,
-    sparse_ids: tf.SparseTensor,
-    sparse_weights: tf.SparseTensor | None = None,
-    combiner: str | None = None,
-    default_id: int | None = None,
-    name: str | None = None,
-    partition_strategy: str = "div",
-    max_norm: float | None = None,
-) -> tf.Tensor:
-    return tf.nn.safe_embedding_lookup_sparse(
-        embedding_weights,
-        sparse_ids,
-        sparse_weights,
-        combiner=combiner or "mean",
-        default_id=default_id,
-        name=name,
-        partition_strategy=partition_strategy,
-        max_norm=max_norm,
-    )
+# A combiner of None means "mean".
+safe_embedding_lookup_sparse = redeclare(tf.nn.safe_embedding_lookup_sparse, combiner=None)
 
 
 def embedding_lookup_unique(
     params: Any, ids: Any, partition_strategy: str = "mod", name: str | None = None
 ) -> tf.Tensor:
-    """`tf.nn.embedding_lookup`, which fetches a repeated id once."""
+    """`tf.nn.embedding_lookup`, but a repeated id is fetched only once."""
     with tf.name_scope(name, "EmbeddingLookupUnique"):
         ids = tf.convert_to_tensor(ids)
         distinct, places = tf.unique(tf.reshape(ids, [-1]))
@@ -54,14 +37,9 @@ def embed_sequence(
     shape = [vocab_size, embed_dim] if vocab_size and embed_dim else None
     if not shape and not reuse:
         raise ValueError("embed_sequence needs vocab_size and embed_dim, unless reuse is set.")
+    options = {"initializer": initializer, "regularizer": regularizer, "trainable": trainable}
     with tf.variable_scope(scope, "EmbedSequence", [ids], reuse=reuse):
-        table = tf_slim.model_variable(
-            "embeddings",
-            shape,
-            initializer=initializer,
-            regularizer=regularizer,
-            trainable=trainable,
-        )
+        table = tf_slim.model_variable("embeddings", shape, **options)
         return (embedding_lookup_unique if unique else tf.nn.embedding_lookup)(table, ids)
 
 
@@ -82,14 +60,9 @@ def bow_encoder(
         raise ValueError("bow_encoder needs vocab_size and embed_dim.")
     if is_sparse and not sparse_lookup:
         raise TypeError("The ids are a SparseTensor, so sparse_lookup must be True.")
+    options = {"initializer": initializer, "regularizer": regularizer, "trainable": trainable}
     with tf.variable_scope(scope, "bow_encoder", [ids], reuse=reuse):
-        table = tf_slim.model_variable(
-            "embeddings",
-            [vocab_size, embed_dim],
-            initializer=initializer,
-            regularizer=regularizer,
-            trainable=trainable,
-        )
+        table = tf_slim.model_variable("embeddings", [vocab_size, embed_dim], **options)
         if not sparse_lookup:
             return tf.reduce_mean(tf.nn.embedding_lookup(table, ids), axis=1)
         ids = ids if is_sparse else tf.sparse.from_dense(ids)

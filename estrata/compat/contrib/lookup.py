@@ -5,6 +5,16 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 from tensorflow.python.ops import lookup_ops
 
+from estrata.compat.contrib.signatures import redeclare
+
+_MAPPING = {"vocabulary_list": "mapping"}
+index_table_from_tensor = redeclare(lookup_ops.index_table_from_tensor, _MAPPING)
+index_to_string_table_from_tensor = redeclare(
+    lookup_ops.index_to_string_table_from_tensor, _MAPPING
+)
+string_to_index_table_from_tensor = redeclare(index_table_from_tensor, without=["dtype"])
+string_to_index_table_from_file = redeclare(lookup_ops.index_table_from_file, without=["key_dtype"])
+
 
 class HashTable(tf.lookup.StaticHashTable):
     def __init__(
@@ -20,48 +30,6 @@ class HashTable(tf.lookup.StaticHashTable):
     @property
     def init(self) -> tf.Operation:
         return self.initializer
-
-
-def index_table_from_tensor(
-    mapping: Any,
-    num_oov_buckets: int = 0,
-    default_value: int = -1,
-    hasher_spec: Any = lookup_ops.FastHashSpec,
-    dtype: tf.DType = tf.string,
-    name: str | None = None,
-) -> Any:
-    return lookup_ops.index_table_from_tensor(
-        mapping, num_oov_buckets, default_value, hasher_spec, dtype, name
-    )
-
-
-def string_to_index_table_from_tensor(
-    mapping: Any,
-    num_oov_buckets: int = 0,
-    default_value: int = -1,
-    hasher_spec: Any = lookup_ops.FastHashSpec,
-    name: str | None = None,
-) -> Any:
-    return index_table_from_tensor(mapping, num_oov_buckets, default_value, hasher_spec, name=name)
-
-
-def string_to_index_table_from_file(
-    vocabulary_file: Any = None,
-    num_oov_buckets: int = 0,
-    vocab_size: int | None = None,
-    default_value: int = -1,
-    hasher_spec: Any = lookup_ops.FastHashSpec,
-    name: str | None = None,
-) -> Any:
-    return lookup_ops.index_table_from_file(
-        vocabulary_file, num_oov_buckets, vocab_size, default_value, hasher_spec, name=name
-    )
-
-
-def index_to_string_table_from_tensor(
-    mapping: Any, default_value: str = "UNK", name: str | None = None
-) -> Any:
-    return lookup_ops.index_to_string_table_from_tensor(mapping, default_value, name)
 
 
 def string_to_index(

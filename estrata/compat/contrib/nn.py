@@ -4,7 +4,13 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
+from estrata.compat.contrib.signatures import redeclare
+
 _SELU_FLOOR = -1.7580993408473766
+
+sampled_sparse_softmax_loss = redeclare(
+    tf.nn.sampled_softmax_loss, without=["num_true", "seed"], name="sampled_sparse_softmax_loss"
+)
 
 
 def alpha_dropout(
@@ -29,30 +35,3 @@ def scaled_softplus(x: Any, alpha: Any, clip: Any = None, name: str | None = Non
         x = tf.convert_to_tensor(x)
         smooth = tf.nn.softplus(x / alpha) * alpha
         return smooth if clip is None else tf.minimum(smooth, clip)
-
-
-def sampled_sparse_softmax_loss(
-    weights: Any,
-    biases: Any,
-    labels: Any,
-    inputs: Any,
-    num_sampled: int,
-    num_classes: int,
-    sampled_values: Any = None,
-    remove_accidental_hits: bool = True,
-    partition_strategy: str = "mod",
-    name: str = "sampled_sparse_softmax_loss",
-) -> tf.Tensor:
-    """`tf.nn.sampled_softmax_loss` with one true class."""
-    return tf.nn.sampled_softmax_loss(
-        weights,
-        biases,
-        labels,
-        inputs,
-        num_sampled,
-        num_classes,
-        sampled_values=sampled_values,
-        remove_accidental_hits=remove_accidental_hits,
-        partition_strategy=partition_strategy,
-        name=name,
-    )

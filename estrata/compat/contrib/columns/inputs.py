@@ -1,10 +1,11 @@
-"""From the columns of `tf.contrib.layers` to a network's input."""
+"""From feature columns to a network's input."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import tensorflow.compat.v1 as tf
 from tensorflow.python.feature_column import feature_column as core
+from tensorflow.python.feature_column import feature_column_v2
 
 from estrata.compat.contrib.columns import crosses, simple
 
@@ -23,13 +24,14 @@ _KINDS = (
 )
 
 
-def _place(column: Any) -> list[Any]:
+def _sort_key(column: Any) -> list[Any]:
     """By kind, then by the columns that it is made from, then by name."""
     if type(column) not in _KINDS:
         raise ValueError(f"For {column!r}, use tf.feature_column.input_layer.")
-    sources = [getattr(column, name, None) for name in ("source_column", "categorical_column")]
+    attributes = ("source_column", "categorical_column", "sparse_id_column")
+    sources = [getattr(column, name, None) for name in attributes]
     sources = [*filter(None, sources), *getattr(column, "columns", ())]
-    return [_KINDS.index(type(column)), [_place(source) for source in sources], column.name]
+    return [_KINDS.index(type(column)), [_sort_key(source) for source in sources], column.name]
 
 
 def input_from_feature_columns(
@@ -42,7 +44,7 @@ def input_from_feature_columns(
 ) -> tf.Tensor:
     inputs, parts = core._LazyBuilder(columns_to_tensors), {}
     with tf.variable_scope(scope, "input_from_feature_columns"):
-        for column in sorted(feature_columns, key=_place):
+        for column in sorted(feature_columns, key=_sort_key):
             if column in parts:
                 raise ValueError(f"The column {column.name} is listed twice.")
             if not isinstance(column, core._DenseColumn):
@@ -60,3 +62,39 @@ def create_feature_spec_for_parsing(feature_columns: Any) -> dict[str, Any]:
     is_dict = isinstance(feature_columns, dict)
     columns = feature_columns.values() if is_dict else feature_columns
     return tf.feature_column.make_parse_example_spec(columns)
+
+
+def sequence_input_layer(
+    features: Mapping[str, Any],
+    feature_columns: Any,
+    weight_collections: Sequence[str] | None = None,
+    trainable: bool = True,
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """The columns side by side in order of name, as [batch, steps, width], and the lengths."""
+    is_one = hasattr(feature_columns, "name")
+    columns: Iterable[Any] = [feature_columns] if is_one else feature_columns
+    inputs = core._LazyBuilder(features)
+    parts, lengths = [], []
+    with tf.variable_scope(None, "sequence_input_layer"):
+        for column in sorted(columns, key=lambda column: column.name):
+            if hasattr(column, "_get_sequence_dense_tensor"):
+                with tf.variable_scope(None, column._var_scope_name):
+                    values, length = column._get_sequence_dense_tensor(
+                        inputs, weight_collections, trainable
+                    )
+                width = column._variable_shape.num_elements()
+            elif hasattr(column, "get_sequence_dense_tensor"):  # Numbers, which have no variable.
+                cache = feature_column_v2.FeatureTransformationCache(features)
+                values, length = column.get_sequence_dense_tensor(cache, None)
+                width = column.variable_shape.num_elements()
+            else:
+                raise ValueError(
+                    f"{column.name} is not a dense sequence column. Use sequence_numeric_column, "
+                    "or an embedding_column or indicator_column of a sequence_categorical_column."
+                )
+            parts.append(tf.reshape(values, [tf.shape(values)[0], tf.shape(values)[1], width]))
+            lengths.append(length)
+        message = "The sequence columns of a row must be equally long."
+        checks = [tf.assert_equal(lengths[0], other, message=message) for other in lengths[1:]]
+        with tf.control_dependencies(checks):
+            return tf.concat(parts, -1), tf.identity(lengths[0])

@@ -95,17 +95,22 @@ def one_hot_column(sparse_id_column: Any) -> OneHot:
 class Embedding(core._DenseColumn):
     """Unlike `tf.feature_column`'s, its variable is called `weights`."""
 
-    categorical_column: Any
+    sparse_id_column: Any
     dimension: int
-    combiner: str
-    initializer: Any = dataclasses.field(compare=False)
-    checkpoint: tuple[str, str] | None
-    max_norm: float | None
-    trainable: bool
+    combiner: str = "mean"
+    initializer: Any = dataclasses.field(default=None, compare=False)
+    ckpt_to_load_from: str | None = None
+    tensor_name_in_ckpt: str | None = None
+    max_norm: float | None = None
+    trainable: bool = True
+
+    def __post_init__(self) -> None:
+        if bool(self.ckpt_to_load_from) != bool(self.tensor_name_in_ckpt):
+            raise ValueError("Give both ckpt_to_load_from and tensor_name_in_ckpt, or neither.")
 
     @property
     def name(self) -> str:
-        return f"{self.categorical_column.name}_embedding"
+        return f"{self.sparse_id_column.name}_embedding"
 
     @property
     def _variable_shape(self) -> tf.TensorShape:
@@ -113,49 +118,28 @@ class Embedding(core._DenseColumn):
 
     @property
     def _parse_example_spec(self) -> dict[str, Any]:
-        return self.categorical_column._parse_example_spec
+        return self.sparse_id_column._parse_example_spec
 
     def _transform_feature(self, inputs: Any) -> Any:
-        return inputs.get(self.categorical_column)
+        return inputs.get(self.sparse_id_column)
 
     def _get_dense_tensor(
         self, inputs: Any, weight_collections: Any = None, trainable: Any = None
     ) -> tf.Tensor:
+        rows = self.sparse_id_column._num_buckets
+        normal = tf.truncated_normal_initializer(stddev=1 / math.sqrt(rows))
         always = [tf.GraphKeys.GLOBAL_VARIABLES, tf.GraphKeys.MODEL_VARIABLES]
         table = tf.get_variable(
             "weights",
-            [self.categorical_column._num_buckets, self.dimension],
-            initializer=self.initializer,
+            [rows, self.dimension],
+            initializer=normal if self.initializer is None else self.initializer,
             trainable=bool(trainable and self.trainable),
             collections=list({*always, *(weight_collections or ())}),
         )
-        if self.checkpoint:
+        if self.ckpt_to_load_from:
             parts = table if isinstance(table, tf.Variable) else list(table)
-            tf.train.init_from_checkpoint(self.checkpoint[0], {self.checkpoint[1]: parts})
-        ids, weights = self.categorical_column._get_sparse_tensors(inputs)
+            tf.train.init_from_checkpoint(self.ckpt_to_load_from, {self.tensor_name_in_ckpt: parts})
+        ids, weights = self.sparse_id_column._get_sparse_tensors(inputs)
         return tf.nn.safe_embedding_lookup_sparse(
             table, ids, weights, self.combiner, max_norm=self.max_norm
         )
-
-
-def embedding_column(
-    sparse_id_column: Any,
-    dimension: int,
-    combiner: str = "mean",
-    initializer: Any = None,
-    ckpt_to_load_from: str | None = None,
-    tensor_name_in_ckpt: str | None = None,
-    max_norm: float | None = None,
-    trainable: bool = True,
-) -> Embedding:
-    checkpoint = None
-    if ckpt_to_load_from and tensor_name_in_ckpt:
-        checkpoint = (ckpt_to_load_from, tensor_name_in_ckpt)
-    elif ckpt_to_load_from or tensor_name_in_ckpt:
-        raise ValueError("Give both ckpt_to_load_from and tensor_name_in_ckpt, or neither.")
-    if initializer is None:
-        stddev = 1 / math.sqrt(sparse_id_column._num_buckets)
-        initializer = tf.truncated_normal_initializer(stddev=stddev)
-    return Embedding(
-        sparse_id_column, dimension, combiner, initializer, checkpoint, max_norm, trainable
-    )

@@ -1,13 +1,20 @@
-"""Functions that give an Estimator or an optimizer one more ability."""
+"""Additions to stock Estimators and optimizers."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import tensorflow.compat.v1 as tf
 
+from estrata.compat.contrib.opt.wrappers import clip_gradients_by_global_norm
+from estrata.compat.contrib.signatures import redeclare
+
+
+class KMeansClustering(tf.estimator.experimental.KMeans):
+    __init__ = redeclare(tf.estimator.experimental.KMeans.__init__, {"seed": "random_seed"}, seed=0)
+
 
 class WrappedOptimizer(tf.train.Optimizer):
-    """Passes everything on to `self.inner`, whose name its variables keep."""
+    """Delegates to `self.inner`, so the variables are named after that optimizer."""
 
     inner: tf.train.Optimizer
 
@@ -24,7 +31,9 @@ class WrappedOptimizer(tf.train.Optimizer):
         return self.inner.variables()
 
 
-class _Clipping(WrappedOptimizer):
+class ClippingOptimizer(WrappedOptimizer):
+    """First scales the gradients to a global norm of at most `clip_norm`."""
+
     def __init__(self, optimizer: tf.train.Optimizer, clip_norm: Any) -> None:
         super().__init__(use_locking=False, name=f"ClipByNorm{optimizer.get_name()}")
         self.inner, self._clip_norm = optimizer, clip_norm
@@ -32,15 +41,8 @@ class _Clipping(WrappedOptimizer):
     def apply_gradients(
         self, grads_and_vars: Iterable[Any], global_step: Any = None, name: str | None = None
     ) -> tf.Operation:
-        gradients, variables = zip(*grads_and_vars, strict=True)
-        clipped, _ = tf.clip_by_global_norm(gradients, self._clip_norm)
-        pairs = list(zip(clipped, variables, strict=True))
-        return self.inner.apply_gradients(pairs, global_step, name)
-
-
-def clip_gradients_by_norm(optimizer: tf.train.Optimizer, clip_norm: Any) -> tf.train.Optimizer:
-    """An optimizer that first scales the gradients to a global norm of at most `clip_norm`."""
-    return _Clipping(optimizer, clip_norm)
+        clipped, _ = clip_gradients_by_global_norm(grads_and_vars, self._clip_norm)
+        return self.inner.apply_gradients(clipped, global_step, name)
 
 
 def _forwarded(features: Mapping[str, Any], key: str, defaults: Mapping[str, Any]) -> tf.Tensor:
@@ -99,14 +101,8 @@ def export_saved_model_for_mode(
     checkpoint_path: str | None = None,
     mode: str = "infer",
 ) -> bytes:
-    return export_all_saved_models(
-        estimator,
-        export_dir_base,
-        {mode: input_receiver_fn},
-        assets_extra,
-        as_text,
-        checkpoint_path,
-    )
+    options = (assets_extra, as_text, checkpoint_path)
+    return export_all_saved_models(estimator, export_dir_base, {mode: input_receiver_fn}, *options)
 
 
 def export_all_saved_models(

@@ -18,7 +18,7 @@ class _Towers:
     count: int
     scale: float  # Of each tower's loss.
     scope: tf.VariableScope
-    # For each tower built so far, what each of its calls of `apply_gradients` was given.
+    # `calls[tower][n]` has the gradients and variables of that tower's nth `apply_gradients`.
     calls: list[list[list[Any]]] = dataclasses.field(default_factory=list)
 
 
@@ -34,7 +34,7 @@ def _sum(gradients: Sequence[Any]) -> Any:
 
 
 class TowerOptimizer(WrappedOptimizer):
-    """Applies the sum of all towers' gradients, once. Elsewhere it is the optimizer it wraps."""
+    """Applies the sum of all towers' gradients, once. Without towers, it changes nothing."""
 
     def __init__(self, optimizer_or_optimizer_fn: Any) -> None:
         self._given = optimizer_or_optimizer_fn
@@ -92,7 +92,7 @@ def _placing(device: str) -> Callable[[tf.Operation], str]:
 
 
 def _merged_metrics(specs: Sequence[Any]) -> dict[str, Any]:
-    """The first tower's metrics, to whose totals each update moves those of the others."""
+    """The first tower's metrics. Each update moves the other towers' totals into them."""
     variables = tf.get_collection(tf.GraphKeys.METRIC_VARIABLES)
     width, unmatched = divmod(len(variables), len(specs))
     if unmatched:
@@ -113,7 +113,7 @@ def replicate_model_fn(
     loss_reduction: str = tf.losses.Reduction.SUM_BY_NONZERO_WEIGHTS,
     devices: Sequence[str] | None = None,
 ) -> Callable[..., Any]:
-    """By default there is a tower for each GPU. Their losses are averaged, unless it is SUM."""
+    """By default there is a tower for each GPU. Any reduction but SUM averages their losses."""
     if loss_reduction == tf.losses.Reduction.NONE:
         raise ValueError("The towers' losses must be reduced, so loss_reduction cannot be NONE.")
     places = devices or [f"/GPU:{i}" for i in range(len(tf.config.get_visible_devices("GPU")))]

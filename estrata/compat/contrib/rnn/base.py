@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-# By attribute, since importing `nn.rnn_cell` gives other classes than a program's.
+# Read as attributes, as programs do. Importing from `nn.rnn_cell` gives different classes.
 RNNCell: Any = tf.nn.rnn_cell.RNNCell
 LayerRNNCell: Any = tf.nn.rnn_cell.GRUCell.__base__
 LSTMStateTuple: Any = tf.nn.rnn_cell.LSTMStateTuple
@@ -20,7 +20,7 @@ no_autograph = tf.autograph.experimental.do_not_convert
 
 
 class Sized:
-    """A cell whose constructor sets its two sizes."""
+    """Lets a cell's constructor set `state_size` and `output_size`, which are read-only."""
 
     _state_size: Any
     _output_size: Any
@@ -32,13 +32,6 @@ class Sized:
     @property
     def output_size(self) -> Any:
         return self._output_size
-
-
-def assert_like_rnncell(cell_name: str, cell: Any) -> None:
-    sizes = all(hasattr(cell, name) for name in ("state_size", "output_size"))
-    start = hasattr(cell, "zero_state") or hasattr(cell, "get_initial_state")
-    if not (sizes and start and callable(cell)):
-        raise TypeError(f"{cell_name} must be an RNNCell, not {cell!r}.")
 
 
 def depth(shape: Any) -> int:
@@ -86,10 +79,8 @@ class Linear:
     ) -> None:
         sizes = [depth(each.shape) for each in tf.nest.flatten(args)]
         dtype, shape = tf.nest.flatten(args)[0].dtype.base_dtype, [sum(sizes), output_size]
-        self._weights, self._biases = (
-            tf.get_variable("kernel", shape, dtype, kernel_initializer),
-            None,
-        )
+        self._weights = tf.get_variable("kernel", shape, dtype, kernel_initializer)
+        self._biases = None
         if build_bias:
             with tf.variable_scope(tf.get_variable_scope()) as scope:
                 scope.set_partitioner(None)
@@ -102,7 +93,7 @@ class Linear:
 
 
 def of_rank(rank: int, dtype: Any = None, **argument: Any) -> tf.Tensor:
-    """One named argument, as a tensor."""
+    """Converts the one keyword argument to a tensor and checks its rank. An error names it."""
     ((name, value),) = argument.items()
     tensor = tf.convert_to_tensor(value, dtype, name)
     if tensor.shape.rank != rank:

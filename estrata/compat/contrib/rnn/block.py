@@ -1,4 +1,4 @@
-"""Cells whose step is one op. TensorFlow has the kernels still, but not all of their gradients."""
+"""Cells that run as one op. TensorFlow still has the kernels, but not all of their gradients."""
 
 import contextlib
 from typing import Any
@@ -11,8 +11,10 @@ from estrata.compat.contrib.rnn.base import (
     Sized,
     depth,
     no_autograph,
+    size_of,
 )
 
+_Layer: Any = tf.layers.Layer
 _PEEPHOLES = {"wci": "w_i_diag", "wcf": "w_f_diag", "wco": "w_o_diag"}
 
 
@@ -43,7 +45,7 @@ def _gru_gradient(op: tf.Operation, *gradients: tf.Tensor) -> list[tf.Tensor]:
 
 
 def _affine_gradients(x: tf.Tensor, h: tf.Tensor, by_output: tf.Tensor) -> list[tf.Tensor]:
-    """By the kernel and the bias of `concat(x, h) @ kernel + bias`."""
+    """The gradients by the kernel and the bias of `concat(x, h) @ kernel + bias`."""
     by_kernel = tf.matmul(tf.concat([x, h], 1), by_output, transpose_a=True)
     return [by_kernel, tf.reduce_sum(by_output, 0)]
 
@@ -111,6 +113,70 @@ class LSTMBlockCell(Sized, LSTMWeights, LayerRNNCell):
     def call(self, inputs: tf.Tensor, state: Any) -> tuple[tf.Tensor, Any]:
         step = tf.raw_ops.LSTMBlockCell(**self._op_arguments(inputs, state))
         return step.h, LSTMStateTuple(step.cs, step.h)
+
+
+class CudnnCompatibleLSTMCell(LSTMBlockCell):
+    """Reads `CudnnLSTM`'s checkpoints."""
+
+    def __init__(self, num_units: int, reuse: Any = None) -> None:
+        super().__init__(num_units, forget_bias=0, reuse=reuse, name="cudnn_compatible_lstm_cell")
+
+
+class LSTMBlockFusedCell(LSTMWeights, _Layer):
+    """An LSTM over the whole sequence in one op. Outputs past a sequence's length are zero."""
+
+    def __init__(
+        self,
+        num_units: int,
+        forget_bias: float = 1.0,
+        cell_clip: float | None = None,
+        use_peephole: bool = False,
+        reuse: Any = None,
+        dtype: Any = None,
+        name: str = "lstm_fused_cell",
+    ) -> None:
+        super().__init__(_reuse=reuse, dtype=dtype, name=name)
+        self._configure(num_units, forget_bias, cell_clip, use_peephole)
+        self.input_spec = tf.layers.InputSpec(ndim=3)
+
+    @property
+    def num_units(self) -> int:
+        return self._num_units
+
+    def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        if not isinstance(inputs, list):
+            return super().__call__(inputs, *args, **kwargs)
+        outputs, state = super().__call__(tf.stack(inputs), *args, **kwargs)
+        return tf.unstack(outputs), state
+
+    @no_autograph
+    def call(
+        self,
+        inputs: tf.Tensor,
+        initial_state: Any = None,
+        dtype: Any = None,
+        sequence_length: Any = None,
+    ) -> tuple[tf.Tensor, Any]:
+        steps, batch = size_of(inputs, 0), size_of(inputs, 1)
+        if initial_state is None:
+            if dtype is None:
+                raise ValueError("Give either initial_state or dtype.")
+            initial_state = [tf.zeros([batch, self._num_units], dtype)] * 2
+        longest = steps if sequence_length is None else tf.reduce_max(sequence_length)
+        run = tf.raw_ops.BlockLSTM(
+            seq_len_max=tf.cast(longest, tf.int64), **self._op_arguments(inputs, initial_state)
+        )
+        if sequence_length is None:
+            return run.h, LSTMStateTuple(run.cs[-1], run.h[-1])
+
+        lengths = tf.ensure_shape(tf.cast(sequence_length, tf.int32), [None])
+        ends = tf.stack([lengths, tf.range(batch)], 1)
+        last = [
+            tf.gather_nd(tf.concat([tf.expand_dims(first, 0), rest], 0), ends)
+            for first, rest in zip(initial_state, (run.cs, run.h), strict=True)
+        ]
+        is_within = tf.range(steps)[:, None, None] < lengths[:, None]
+        return run.h * tf.cast(is_within, run.h.dtype), LSTMStateTuple(*last)
 
 
 class GRUBlockCell(Sized, LayerRNNCell):

@@ -3,12 +3,12 @@
 from typing import Any
 
 import tensorflow.compat.v1 as tf
+from tensorflow.python.ops.rnn_cell_impl import assert_like_rnncell
 
 from estrata.compat.contrib.rnn.base import (
     Activation,
     RNNCell,
     Sized,
-    assert_like_rnncell,
     depth,
     linear,
     no_autograph,

@@ -4,14 +4,9 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import tensorflow.compat.v1 as tf
+from tensorflow.python.ops.rnn_cell_impl import assert_like_rnncell
 
-from estrata.compat.contrib.rnn.base import (
-    RNNCell,
-    assert_like_rnncell,
-    depth,
-    no_autograph,
-    size_of,
-)
+from estrata.compat.contrib.rnn.base import RNNCell, depth, no_autograph, size_of
 from estrata.compat.contrib.seq2seq.attention import AttentionMechanism, dense
 
 

@@ -5,8 +5,9 @@ import contextlib
 from typing import Any, NamedTuple
 
 import tensorflow.compat.v1 as tf
+from tensorflow.python.ops.rnn_cell_impl import assert_like_rnncell
 
-from estrata.compat.contrib.rnn.base import assert_like_rnncell, of_rank, transpose_batch_time
+from estrata.compat.contrib.rnn.base import of_rank, transpose_batch_time
 from estrata.compat.contrib.seq2seq.helpers import Helper
 
 _map = tf.nest.map_structure

@@ -36,9 +36,9 @@ framework = Namespace(
         """,
         "tensorflow.python.util": "nest",
         "tensorflow.python.util.deprecation": "deprecated deprecated_arg_values deprecated_args",
-        ".checkpoints": "init_from_checkpoint list_variables load_checkpoint load_variable",
-        ".tensors": """
-            assert_scalar_int reduce_sum_n remove_squeezable_dimensions with_same_shape with_shape
+        ".framework": """
+            assert_scalar_int init_from_checkpoint list_variables load_checkpoint load_variable
+            reduce_sum_n remove_squeezable_dimensions with_same_shape with_shape
         """,
     },
     absent={
@@ -95,7 +95,7 @@ layers = Namespace(
         ".columns.crosses": "SPARSE_FEATURE_CROSS_DEFAULT_HASH_KEY crossed_column",
         ".columns.inputs": "create_feature_spec_for_parsing input_from_feature_columns",
         ".columns.simple": """
-            bucketized_column embedding_column one_hot_column real_valued_column
+            bucketized_column embedding_column=Embedding one_hot_column real_valued_column
             sparse_column_with_hash_bucket sparse_column_with_integerized_feature
             sparse_column_with_keys sparse_column_with_vocabulary_file weighted_sparse_column
         """,

@@ -15,10 +15,10 @@ data = Namespace(
             shuffle_and_repeat unbatch unique
         """,
         ".data": """
-            assert_element_shape batch_and_drop_remainder padded_batch_and_drop_remainder
-            read_batch_features reduce_dataset sliding_window_batch sloppy_interleave
+            Dataset FixedLengthRecordDataset TFRecordDataset TextLineDataset assert_element_shape
+            batch_and_drop_remainder padded_batch_and_drop_remainder read_batch_features
+            reduce_dataset sliding_window_batch sloppy_interleave
         """,
-        ".old_datasets": "Dataset FixedLengthRecordDataset TFRecordDataset TextLineDataset",
     },
     absent={"LMDBDataset": "`tf.data.Dataset.from_generator`"},
     otherwise="`tf.data.experimental`",
@@ -41,7 +41,7 @@ feature_column = Namespace(
             sequence_categorical_column_with_vocabulary_file
             sequence_categorical_column_with_vocabulary_list sequence_numeric_column
         """,
-        ".columns.sequences": "sequence_input_layer",
+        ".columns.inputs": "sequence_input_layer",
     },
     otherwise="`tf.feature_column`",
     files="python.feature_column.sequence_feature_column",

@@ -10,14 +10,16 @@ rnn = Namespace(
         """,
         "tf.nn": "static_bidirectional_rnn static_rnn static_state_saving_rnn",
         ".rnn.base": "LayerRNNCell transpose_batch_time _Linear=Linear _linear=linear",
-        ".rnn.block": "GRUBlockCell GRUBlockCellV2 LSTMBlockCell",
+        ".rnn.block": "GRUBlockCell GRUBlockCellV2 LSTMBlockCell LSTMBlockFusedCell",
         ".rnn.cells": "IndRNNCell NASCell SRUCell UGRNNCell",
-        ".rnn.fused": "FusedRNNCell FusedRNNCellAdaptor LSTMBlockFusedCell TimeReversedFusedRNN",
+        ".rnn.layers": """
+            FusedRNNCell FusedRNNCellAdaptor TimeReversedFusedRNN stack_bidirectional_dynamic_rnn
+            stack_bidirectional_rnn
+        """,
         ".rnn.lstms": """
             Conv1DLSTMCell Conv2DLSTMCell Conv3DLSTMCell ConvLSTMCell
             CoupledInputForgetGateLSTMCell LayerNormBasicLSTMCell
         """,
-        ".rnn.stacked": "stack_bidirectional_dynamic_rnn stack_bidirectional_rnn",
         ".rnn.wrappers": """
             AttentionCellWrapper EmbeddingWrapper HighwayWrapper InputProjectionWrapper
             OutputProjectionWrapper
@@ -44,7 +46,7 @@ rnn = Namespace(
 )
 
 cudnn_rnn = Namespace(
-    symbols={".rnn.cudnn": "CudnnCompatibleGRUCell CudnnCompatibleLSTMCell"},
+    symbols={".rnn.block": "CudnnCompatibleLSTMCell", ".rnn.cells": "CudnnCompatibleGRUCell"},
     absent={
         "CudnnLSTM CudnnLSTMSaveable CudnnParamsFormatConverterLSTM": (
             "`tf.contrib.cudnn_rnn.CudnnCompatibleLSTMCell`, which reads its checkpoints"
@@ -64,32 +66,26 @@ cudnn_rnn = Namespace(
 seq2seq = Namespace(
     symbols={
         ".seq2seq.attention": """
-            AttentionMechanism BahdanauAttention LuongAttention hardmax
+            AttentionMechanism BahdanauAttention BahdanauMonotonicAttention LuongAttention
+            LuongMonotonicAttention hardmax monotonic_attention safe_cumprod
             _BaseAttentionMechanism=BaseAttention _bahdanau_score=bahdanau_score
-            _luong_score=luong_score
+            _BaseMonotonicAttentionMechanism=BaseMonotonicAttention _luong_score=luong_score
+            _monotonic_probability_fn=monotonic_probability_fn
         """,
         ".seq2seq.attention_wrapper": """
             AttentionWrapper AttentionWrapperState _compute_attention=compute_attention
         """,
         ".seq2seq.beam_search": """
             BeamSearchDecoder BeamSearchDecoderOutput BeamSearchDecoderState
-            FinalBeamSearchDecoderOutput
+            FinalBeamSearchDecoderOutput gather_tree gather_tree_from_array tile_batch
         """,
-        ".seq2seq.beams": "gather_tree gather_tree_from_array tile_batch",
         ".seq2seq.decoder": "BasicDecoder BasicDecoderOutput Decoder dynamic_decode",
         ".seq2seq.helpers": """
             CustomHelper GreedyEmbeddingHelper Helper InferenceHelper SampleEmbeddingHelper
-        """,
-        ".seq2seq.loss": "sequence_loss",
-        ".seq2seq.monotonic": """
-            BahdanauMonotonicAttention LuongMonotonicAttention monotonic_attention safe_cumprod
-            _BaseMonotonicAttentionMechanism=BaseMonotonicAttention
-            _monotonic_probability_fn=monotonic_probability_fn
-        """,
-        ".seq2seq.training_helpers": """
             ScheduledEmbeddingTrainingHelper ScheduledOutputTrainingHelper TrainingHelper
             _unstack_ta=unstack_ta
         """,
+        ".seq2seq.loss": "sequence_loss",
         ".rnn.base": "_transpose_batch_time=transpose_batch_time",
     },
     absent={"_maybe_mask_score _prepare_memory": "`tf.sequence_mask`"},

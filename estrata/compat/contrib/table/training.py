@@ -19,15 +19,14 @@ estimator = Namespace(
             build_supervised_input_receiver_fn_from_input_fn
         """,
         ".estimator.extenders": """
-            clip_gradients_by_norm export_all_saved_models export_saved_model_for_mode
-            forward_features
+            clip_gradients_by_norm=ClippingOptimizer export_all_saved_models
+            export_saved_model_for_mode forward_features
         """,
         ".estimator.heads": """
             binary_classification_head logistic_regression_head multi_class_head
-            poisson_regression_head regression_head
+            multi_head=MultiHead multi_label_head=MultiLabelHead poisson_regression_head
+            regression_head
         """,
-        ".estimator.multi_head": "multi_head",
-        ".estimator.multi_label": "multi_label_head",
         ".estimator.towers": "TowerOptimizer replicate_model_fn",
     },
     absent={
@@ -50,7 +49,7 @@ estimator = Namespace(
 
 factorization = Namespace(
     symbols={
-        ".estimator.kmeans": "KMeansClustering",
+        ".estimator.extenders": "KMeansClustering",
         "tensorflow.python.ops.clustering_ops": """
             COSINE_DISTANCE KMEANS_PLUS_PLUS_INIT KMeans RANDOM_INIT SQUARED_EUCLIDEAN_DISTANCE
         """,
@@ -83,8 +82,7 @@ _LEARN_MODULES = {
 learn = Namespace(
     symbols={
         "tf.train": "NanLossDuringTrainingError",
-        ".learn.config": "ModeKeys RunConfig TaskType",
-        ".learn.experiment": "Experiment make_export_strategy",
+        ".learn.experiment": "Experiment ModeKeys RunConfig TaskType make_export_strategy",
     },
     absent={
         """
@@ -126,7 +124,7 @@ training = Namespace(
             multiply_gradients train
         """,
         ".hparams": "HParams parse_values",
-        ".placement": "GreedyLoadBalancingStrategy RandomStrategy byte_size_load_fn",
+        ".distribute": "GreedyLoadBalancingStrategy RandomStrategy byte_size_load_fn",
     },
     absent={
         "bucket bucket_by_sequence_length": "`tf.data.experimental.bucket_by_sequence_length`",
@@ -145,13 +143,14 @@ training = Namespace(
 
 opt = Namespace(
     symbols={
-        ".opt.adam": "AdaMaxOptimizer LazyAdamOptimizer NadamOptimizer",
-        ".opt.momentum": "AddSignOptimizer LARSOptimizer PowerSignOptimizer",
-        ".opt.weight_decay": """
-            AdamWOptimizer DecoupledWeightDecayExtension MomentumWOptimizer
-            extend_with_decoupled_weight_decay
+        ".opt.rules": """
+            AdaMaxOptimizer AddSignOptimizer LARSOptimizer LazyAdamOptimizer NadamOptimizer
+            PowerSignOptimizer
         """,
-        ".opt.wrappers": "MovingAverageOptimizer clip_gradients_by_global_norm",
+        ".opt.wrappers": """
+            AdamWOptimizer DecoupledWeightDecayExtension MomentumWOptimizer MovingAverageOptimizer
+            clip_gradients_by_global_norm extend_with_decoupled_weight_decay
+        """,
     },
     absent={
         "AdamGSOptimizer": "`tf.train.AdamOptimizer`",

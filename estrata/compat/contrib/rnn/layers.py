@@ -1,4 +1,4 @@
-"""Layers of bidirectional RNNs, each of which reads both directions of the one below."""
+"""Ways to run cells over whole sequences: stacked in both directions, or as a fused cell."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +15,7 @@ def _stack(
     cells: tuple[Any, Any],
     states: tuple[Any, Any],
 ) -> Stacked:
+    """Each layer reads both directions' outputs from the layer below."""
     layers = len(cells[0] or ())
     columns = [*cells, *([None] * layers if each is None else each for each in states)]
     if not layers or any(len(each or ()) != layers for each in columns):
@@ -77,3 +78,56 @@ def stack_bidirectional_dynamic_rnn(
 
     states = (initial_states_fw, initial_states_bw)
     return _stack(run_layer, inputs, scope, (cells_fw, cells_bw), states)
+
+
+class FusedRNNCell:
+    """Takes a whole sequence, as [time, batch, depth] or as a list of [batch, depth]."""
+
+    def __call__(
+        self,
+        inputs: Any,
+        initial_state: Any = None,
+        dtype: Any = None,
+        sequence_length: Any = None,
+        scope: Any = None,
+    ) -> tuple[Any, Any]:
+        """Gives every step's output, in the form of `inputs`, and the last state."""
+        options = {"initial_state": initial_state, "dtype": dtype, "scope": scope}
+        return self._run(inputs, sequence_length=sequence_length, **options)
+
+    def _run(self, inputs: Any, **options: Any) -> tuple[Any, Any]:
+        raise NotImplementedError
+
+
+class FusedRNNCellAdaptor(FusedRNNCell):
+    """Runs an ordinary cell over the sequence."""
+
+    def __init__(self, cell: Any, use_dynamic_rnn: bool = False) -> None:
+        self._cell, self._use_dynamic_rnn = cell, use_dynamic_rnn
+
+    def _run(self, inputs: Any, **options: Any) -> tuple[Any, Any]:
+        is_list = isinstance(inputs, list)
+        if self._use_dynamic_rnn:
+            whole = tf.stack(inputs) if is_list else inputs
+            outputs, state = tf.nn.dynamic_rnn(self._cell, whole, time_major=True, **options)
+            return tf.unstack(outputs) if is_list else outputs, state
+        steps = inputs if is_list else tf.unstack(inputs)
+        outputs, state = tf.nn.static_rnn(self._cell, steps, **options)
+        return outputs if is_list else tf.stack(outputs), state
+
+
+class TimeReversedFusedRNN(FusedRNNCell):
+    """Runs a fused cell from each sequence's end to its start."""
+
+    def __init__(self, cell: Any) -> None:
+        self._cell = cell
+
+    def _run(self, inputs: Any, **options: Any) -> tuple[Any, Any]:
+        def backwards(steps: Any) -> Any:
+            # As in 1.15, a list is reversed whole, whatever the lengths.
+            if isinstance(steps, list) or options["sequence_length"] is None:
+                return steps[::-1]
+            return tf.reverse_sequence(steps, options["sequence_length"], seq_axis=0, batch_axis=1)
+
+        outputs, state = self._cell(backwards(inputs), **options)
+        return backwards(outputs), state

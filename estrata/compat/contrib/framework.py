@@ -1,10 +1,18 @@
-"""Checks of shape, and other small functions of `tf.contrib.framework`."""
+"""The checkpoint readers and checks of shape of `tf.contrib.framework`."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import tensorflow.compat.v1 as tf
 from tensorflow.python.ops import confusion_matrix
+
+from estrata.compat.contrib.signatures import redeclare
+
+_DIRECTORY = {"ckpt_dir_or_file": "checkpoint_dir"}
+init_from_checkpoint = redeclare(tf.train.init_from_checkpoint, _DIRECTORY)
+list_variables = redeclare(tf.train.list_variables, _DIRECTORY)
+load_variable = redeclare(tf.train.load_variable, _DIRECTORY)
+load_checkpoint = redeclare(tf.train.load_checkpoint, {"ckpt_dir_or_file": "filepattern"})
 
 
 def reduce_sum_n(tensors: Sequence[tf.Tensor], name: str | None = None) -> tf.Tensor:
@@ -15,7 +23,7 @@ def reduce_sum_n(tensors: Sequence[tf.Tensor], name: str | None = None) -> tf.Te
 def remove_squeezable_dimensions(
     predictions: Any, labels: Any, name: str | None = None
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    """Drops the last axis of the one that has an axis more."""
+    """If one of the two has one more axis than the other, drops its last axis."""
     return confusion_matrix.remove_squeezable_dimensions(labels, predictions, name=name)[::-1]
 
 
