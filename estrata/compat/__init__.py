@@ -35,7 +35,7 @@ def install() -> None:
             0, importing.ImportWrapper(early_logs.MODULES, early_logs.filter_notices)
         )
         wrapt.register_post_import_hook(
-            "estrata.compat.py_funcs:keep_on_the_outermost_graph",
+            "estrata.compat.patches:keep_py_funcs_on_the_outermost_graph",
             "tensorflow.python.ops.script_ops",
         )
 
@@ -50,11 +50,11 @@ def install() -> None:
 
     sys.meta_path.insert(0, importing.ImportWrapper(["tensorflow_estimator"], importing_estimator))
     wrapt.register_post_import_hook(
-        "estrata.compat.feeding:accept_pandas_strings",
+        "estrata.compat.patches:accept_pandas_strings",
         "tensorflow_estimator.python.estimator.inputs.queues.feeding_functions",
     )
     wrapt.register_post_import_hook(
-        "estrata.compat.mirroring:reduce_on_one_device_without_gpus",
+        "estrata.compat.patches:reduce_on_one_device_without_gpus",
         "tensorflow.python.distribute.mirrored_strategy",
     )
     hint.install()

@@ -9,7 +9,10 @@ from typing import Any
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from estrata.compat.contrib.rnn.base import RNNCell, Sized, depth
+from estrata.compat.contrib.rnn.base import (
+    Cell,
+    depth,
+)
 
 
 def _sum_at(scores: tf.Tensor, places: tf.Tensor, counts: Any) -> tf.Tensor:
@@ -52,9 +55,8 @@ def crf_multitag_sequence_score(
 def crf_log_norm(inputs: Any, sequence_lengths: Any, transition_params: Any) -> tf.Tensor:
     """The log-sum-exp of every path's score, or zero for an empty sequence."""
     inputs = tf.convert_to_tensor(inputs)
-    _, alphas = _forward(
-        CrfForwardRnnCell(transition_params), inputs, sequence_lengths, inputs.dtype
-    )
+    cell = CrfForwardRnnCell(transition_params)
+    _, alphas = _forward(cell, inputs, sequence_lengths, inputs.dtype)
     total = tf.reduce_logsumexp(alphas, 1)
     return tf.where(tf.greater(sequence_lengths, 0), total, tf.zeros_like(total))
 
@@ -108,12 +110,12 @@ def _transition_counts(sequence_lengths: Any) -> tf.Tensor:
 
 
 def _forward(cell: Any, inputs: tf.Tensor, sequence_lengths: Any, dtype: Any) -> tuple[Any, Any]:
-    # The first step is the starting state. One of padding replaces it, since a loop needs a step.
+    # The first step becomes the initial state. Padding at the end keeps the loop from being empty.
     rest = tf.pad(inputs[:, 1:], [[0, 0], [0, 1], [0, 0]])
     return tf.nn.dynamic_rnn(cell, rest, _transition_counts(sequence_lengths), inputs[:, 0], dtype)
 
 
-class _TransitionCell(Sized, RNNCell):
+class _TransitionCell(Cell):
     """Its state is a score for each tag, of the paths that end in that tag."""
 
     def __init__(self, transition_params: Any) -> None:
@@ -142,8 +144,8 @@ class CrfDecodeForwardRnnCell(_TransitionCell):
         return tf.argmax(paths, 1, output_type=tf.int32), inputs + tf.reduce_max(paths, 1)
 
 
-class CrfDecodeBackwardRnnCell(Sized, RNNCell):
-    """Follows those outputs one step back, from tags of [batch, 1]."""
+class CrfDecodeBackwardRnnCell(Cell):
+    """Follows `CrfDecodeForwardRnnCell`'s outputs one step back, from tags of [batch, 1]."""
 
     _state_size = _output_size = 1
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-# What makes a batch of a grey image, a colour image or a batch, and what undoes that.
+# By rank: the index that turns a grey image, a colour image or a batch into a batch, and back.
 _AS_BATCH = {2: (None, ..., None), 3: (None, ...), 4: (...,)}
 _FROM_BATCH = {2: (0, ..., 0), 3: (0, ...), 4: (...,)}
 

@@ -24,7 +24,7 @@ class HashTable(tf.lookup.StaticHashTable):
         shared_name: str | None = None,
         name: str | None = None,
     ) -> None:
-        # The contents never change, so a table that is not shared gives the same answers.
+        # `shared_name` no longer shares the table. Its contents never change, so a copy is as good.
         super().__init__(initializer, default_value, name or shared_name)
 
     @property

@@ -90,7 +90,7 @@ def _contents(module_name: str) -> _Contents:
 
 
 class Finder(importlib.abc.Loader):
-    """Every module is a package, so `from module import absent` comes here for its message."""
+    """Makes every module a package, so that `from module import absent` gets our message too."""
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         if name.startswith(f"{ROOT}."):

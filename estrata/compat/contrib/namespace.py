@@ -13,14 +13,10 @@ class Target(NamedTuple):
     home: str
     name: str
 
-    @property
-    def is_written_here(self) -> bool:
-        return self.home.startswith(".")
-
     def load(self) -> Any:
         try:
             return getattr(load_home(self.home), self.name)
-        except AttributeError as error:  # Which would be taken to mean that the table lacks it.
+        except AttributeError as error:  # `hasattr` would hide it, as if the name were absent.
             raise ImportError(f"Could not load {self.name} from {self.home}: {error}") from error
 
 
@@ -42,7 +38,7 @@ class Namespace:
         otherwise: What to use instead of any other name.
         files: Paths of the source files that programs import from, such as `python.ops.rnn`.
             Each offers this namespace's symbols, as does each package on the way to it.
-        modules: Paths with symbols of their own: a `Namespace`, or a home to offer whole.
+        modules: Paths with symbols of their own: a `Namespace`, or a home to offer in full.
     """
 
     symbols: Mapping[str, str] = dataclasses.field(default_factory=dict)
@@ -68,3 +64,8 @@ class Namespace:
         """Every module below this one."""
         listed = [path.split(".") for path in (*self.files.split(), *self.modules)]
         return {".".join(parts[: i + 1]) for parts in listed for i in range(len(parts))}
+
+
+def modules_of(package: str, names: str, path: str = "") -> dict[str, str]:
+    """Entries for `Namespace.modules`, which offer each `package.name` as `path + name`."""
+    return {path + name: f"{package}.{name}" for name in names.split()}

@@ -19,9 +19,8 @@ class Predictor:
     def __call__(self, input_dict: Mapping[str, Any]) -> dict[str, Any]:
         if unknown := sorted(set(input_dict) - set(self.feed_tensors)):
             raise ValueError(f"The model's inputs are {sorted(self.feed_tensors)}, not {unknown}.")
-        feeds = {
-            self.feed_tensors[k]: value for k, value in input_dict.items() if value is not None
-        }
+        given = {name: value for name, value in input_dict.items() if value is not None}
+        feeds = {self.feed_tensors[name]: value for name, value in given.items()}
         return self.session.run(self.fetch_tensors, feeds)
 
 

@@ -7,7 +7,7 @@ from types import ModuleType
 import wrapt
 
 from estrata.compat import contrib
-from estrata.compat.tf1 import classes, dropped, imports, keras_behavior, moved, namespace
+from estrata.compat.tf1 import dropped, imports, keras_behavior, moved, namespace
 
 
 def use_tf1() -> None:
@@ -23,7 +23,8 @@ def use_tf1() -> None:
     """
     if is_on():
         return
-    for part in (classes, contrib, dropped, keras_behavior, moved):
+    wrapt.register_post_import_hook(_merge_classes, "tensorflow")
+    for part in (contrib, dropped, keras_behavior, moved):
         part.install()
     builtins.__import__ = imports.Importer(builtins.__import__)
     # A hook, so that the program can still set environment variables before TensorFlow loads.
@@ -48,3 +49,20 @@ def _disable_v2_behavior(tf: ModuleType) -> None:
     logger.setLevel("ERROR")  # The call below logs a deprecation warning.
     tf.compat.v1.disable_v2_behavior()
     logger.setLevel(level)
+
+
+def _merge_classes(tf: ModuleType) -> None:
+    """Merges classes that were one in 1.15 and are now two, so that `isinstance` works as then."""
+    from tensorflow.python.ops import resource_variable_ops, rnn_cell, rnn_cell_impl
+
+    tf.compat.v1.Variable.register(resource_variable_ops.BaseResourceVariable)
+    # Otherwise DropoutWrapper does not recognise an LSTMStateTuple, and drops out the cell state.
+    public = tf.compat.v1.nn.rnn_cell
+    cells = {
+        name: getattr(public, name)
+        for name in dir(public)
+        if isinstance(vars(rnn_cell_impl).get(name), type)
+    }
+    cells["LayerRNNCell"] = public.BasicRNNCell.__base__
+    vars(rnn_cell).update(cells)
+    vars(rnn_cell_impl).update(cells)

@@ -5,7 +5,7 @@ import re
 import sys
 from types import TracebackType
 
-from estrata.compat.tf1 import imports, names
+from estrata.compat.tf1 import imports, written_for
 
 # Matched in the message, which is all that AutoGraph keeps when it raises the error again.
 _MISSING = [
@@ -51,6 +51,7 @@ def _tf1_name(error: BaseException | None) -> str | None:
             continue
         # The public path is a suffix of the real one, such as tensorflow._api.v2.train.
         for start in range(max(len(parts), 1)):
-            if names.only_version(path := ".".join([*parts[start:], match["name"]])) == 1:
+            path = ".".join([*parts[start:], match["name"]])
+            if written_for.only_version(path) == 1:
                 return path
     return None

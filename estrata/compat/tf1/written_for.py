@@ -7,9 +7,8 @@ import sys
 import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from types import ModuleType
 from typing import Any
-
-from estrata.compat.tf1 import names
 
 _TF2_PACKAGES = {
     "keras",
@@ -56,7 +55,7 @@ def _is_tf1_package(package: Path) -> bool:
         return False
     files = package.rglob("*.py") if package.is_dir() else [package]
     used = [name for file in files for name in _names_used(file)]
-    votes = collections.Counter(map(names.only_version, used))
+    votes = collections.Counter(map(only_version, used))
     # The user's own code counts as TensorFlow 1 unless it uses only TensorFlow 2's names.
     if _INSTALLED.isdisjoint(package.parts):
         return bool(votes[1]) or not votes[2]
@@ -96,3 +95,24 @@ def _dotted(node: ast.expr, bound: Mapping[str, str]) -> str:
     if isinstance(node, ast.Attribute):
         return f"{_dotted(node.value, bound)}.{node.attr}"
     return bound.get(node.id, "") if isinstance(node, ast.Name) else ""
+
+
+def _has(module: object, path: str) -> bool:
+    for name in path.split("."):
+        # The remaining parts are attributes of a class or an object.
+        if not isinstance(module, ModuleType):
+            return True
+        if not hasattr(module, name):
+            return False
+        module = getattr(module, name)
+    return True
+
+
+@functools.cache
+def only_version(path: str) -> int | None:
+    """1 or 2 if only that API has a name, such as `train.AdamOptimizer`. Otherwise None."""
+    import tensorflow as tf
+
+    in_v1 = path.partition(".")[0] == "contrib" or _has(tf.compat.v1, path)
+    in_v2 = _has(tf.compat.v2, path) and not path.startswith("contrib")
+    return None if in_v1 == in_v2 else 1 if in_v1 else 2

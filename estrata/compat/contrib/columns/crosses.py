@@ -8,7 +8,7 @@ import tensorflow.compat.v1 as tf
 from tensorflow.python.feature_column import feature_column as core
 
 SPARSE_FEATURE_CROSS_DEFAULT_HASH_KEY = 0xDECAFCAFFE
-_MIXER = 0x9E3779B97F4A7800 - 2**64  # As an int64, in which all the mixing wraps round.
+_MIXER = 0x9E3779B97F4A7800 - 2**64  # As an int64. The arithmetic below overflows on purpose.
 
 
 def _sparse(values: Any) -> tf.SparseTensor:
@@ -60,7 +60,7 @@ class Crossed(core._CategoricalColumn):
         return tf.feature_column.make_parse_example_spec(self.columns)
 
     def _inputs(self, inputs: Any) -> Iterator[Any]:
-        """Buckets' numbers, and other columns' raw values."""
+        """What to cross: a bucketized column's bucket ids, and any other column's raw values."""
         for column in self.columns:
             if isinstance(column, Crossed):
                 yield from column._inputs(inputs)

@@ -9,7 +9,7 @@ from tensorflow.python.feature_column import feature_column_v2
 
 from estrata.compat.contrib.columns import crosses, simple
 
-# The order of the input's parts, which the next layer's weights in a checkpoint depend on.
+# 1.15 joined the columns in this order, and a checkpoint's next layer depends on it.
 _KINDS = (
     core._BucketizedColumn,
     crosses.Crossed,

@@ -104,7 +104,7 @@ class DataSet:
 
 
 def _read_idx(name: str, folder: str, url: str) -> np.ndarray:
-    """The format is 0, 0, 8 for bytes, the number of axes, each one's size, and the values."""
+    """An IDX file has the bytes 0, 0 and 8, the number of axes, their sizes, and the values."""
     path = maybe_download(name, folder, url + name)
     with tf.gfile.GFile(path, "rb") as file:
         content = gzip.decompress(file.read())
@@ -127,12 +127,9 @@ def read_data_sets(
     """MNIST from `train_dir`, to which any missing file is first downloaded."""
 
     def read(part: str) -> tuple[np.ndarray, np.ndarray]:
-        images = _read_idx(
-            f"{part}-images-idx3-ubyte.gz", train_dir, source_url or DEFAULT_SOURCE_URL
-        )
-        labels = _read_idx(
-            f"{part}-labels-idx1-ubyte.gz", train_dir, source_url or DEFAULT_SOURCE_URL
-        )
+        url = source_url or DEFAULT_SOURCE_URL
+        images = _read_idx(f"{part}-images-idx3-ubyte.gz", train_dir, url)
+        labels = _read_idx(f"{part}-labels-idx1-ubyte.gz", train_dir, url)
         return images[..., None], np.eye(10)[labels] if one_hot else labels
 
     _refuse_fake(fake_data)

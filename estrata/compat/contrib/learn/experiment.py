@@ -90,7 +90,7 @@ def make_export_strategy(
     )
 
 
-class _AtTheEnd(tf.estimator.Exporter):
+class _FinalExporter(tf.estimator.Exporter):
     def __init__(self, exporter: Any) -> None:
         self._exporter = exporter
 
@@ -173,14 +173,14 @@ class Experiment:
         train_spec = tf.estimator.TrainSpec(
             self.train_input_fn, self.train_steps, self.train_monitors, self.saving_listeners
         )
-        is_often = self.checkpoint_and_export
+        exports_each = self.checkpoint_and_export
         eval_spec = tf.estimator.EvalSpec(
             self.eval_input_fn,
             self.eval_steps,
             hooks=self.eval_hooks,
-            exporters=[each if is_often else _AtTheEnd(each) for each in self._exporters],
+            exporters=[each if exports_each else _FinalExporter(each) for each in self._exporters],
             start_delay_secs=0,
-            throttle_secs=10**9 if self.min_eval_frequency == 0 and not is_often else 0,
+            throttle_secs=10**9 if self.min_eval_frequency == 0 and not exports_each else 0,
         )
         return tf.estimator.train_and_evaluate(self.estimator, train_spec, eval_spec)
 
@@ -189,22 +189,21 @@ class Experiment:
     def continuous_train_and_eval(
         self, continuous_eval_predicate_fn: Callable[..., bool] | None = None
     ) -> tuple[Metrics, list[Any]]:
-        """Trains, evaluates and exports in turn, while the predicate of the metrics holds."""
+        """Trains, evaluates and exports in turn, for as long as `predicate(metrics)` is true."""
         tenth = max(self.train_steps // 10, 1) if self.train_steps else 1000
         metrics, exports = None, []
-        while self._goes_on(metrics, continuous_eval_predicate_fn):
+        while self._should_continue(metrics, continuous_eval_predicate_fn):
             self._train(steps=self.train_steps_per_iteration or tenth)
             metrics = self.evaluate()
             exports = self._export(metrics)
         return metrics, exports
 
-    def _goes_on(self, metrics: Metrics, predicate: Callable[..., bool] | None) -> bool:
+    def _should_continue(self, metrics: Metrics, predicate: Callable[..., bool] | None) -> bool:
         if metrics and self.train_steps and metrics["global_step"] >= self.train_steps:
             return False
         if predicate and "checkpoint_path" in function_utils.fn_args(predicate):
-            return predicate(
-                metrics, checkpoint_path=metrics and self.estimator.latest_checkpoint()
-            )
+            checkpoint = metrics and self.estimator.latest_checkpoint()
+            return predicate(metrics, checkpoint_path=checkpoint)
         return not predicate or predicate(metrics)
 
     def test(self) -> Metrics:

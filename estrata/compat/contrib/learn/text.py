@@ -18,7 +18,7 @@ def tokenizer(iterator: Iterable[str]) -> Iterator[list[str]]:
 
 
 class CategoricalVocabulary:
-    """Numbers the categories as they come. 0 is the unknown one."""
+    """Gives each new category the next id. The id 0 stands for an unknown category."""
 
     def __init__(self, unknown_token: str = "<UNK>", support_reverse: bool = True) -> None:
         # Programs read these by name, and the pickles of 1.x hold them.
@@ -43,7 +43,7 @@ class CategoricalVocabulary:
             self._freq[category] += count
 
     def trim(self, min_frequency: int, max_frequency: int = -1) -> None:
-        """Keeps the counts strictly between the two, and numbers again from the commonest."""
+        """Keeps categories whose count is strictly between the two. The commonest gets id 1."""
         most = max_frequency if max_frequency > 0 else np.inf
         kept = [each for each, count in self._freq.items() if min_frequency < count < most]
         kept.sort(key=lambda each: (-self._freq[each], isinstance(each, str), each))

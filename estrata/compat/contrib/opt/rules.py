@@ -200,9 +200,18 @@ class LARSOptimizer(UpdateRule, _Optimizer):
 class _SignOptimizer(UpdateRule, _Optimizer):
     """Scales each gradient by whether its sign agrees with that of its moving average."""
 
-    def __init__(self, rate: Any, beta: Any, sign_decay_fn: Any, lock: bool, name: str) -> None:
-        super().__init__(lock, name)
-        self._lr, self._beta, self._sign_decay_fn = rate, beta, sign_decay_fn
+    def __init__(
+        self,
+        learning_rate: Any = 0.1,
+        alpha: Any = 1.0,
+        beta: Any = 0.9,
+        sign_decay_fn: Callable[[Any], Any] | None = None,
+        use_locking: bool = False,
+        name: str = "AddSignOptimizer",
+    ) -> None:
+        super().__init__(use_locking, name)
+        self._lr, self._alpha, self._beta = learning_rate, alpha, beta
+        self._sign_decay_fn = sign_decay_fn
 
     def _scale(self, agreement: tf.Tensor) -> tf.Tensor:
         raise NotImplementedError
@@ -239,36 +248,16 @@ class _SignOptimizer(UpdateRule, _Optimizer):
 class AddSignOptimizer(_SignOptimizer):
     """The scale is `alpha + sign_decay * agreement`."""
 
-    def __init__(
-        self,
-        learning_rate: Any = 0.1,
-        alpha: Any = 1.0,
-        beta: Any = 0.9,
-        sign_decay_fn: Callable[[Any], Any] | None = None,
-        use_locking: bool = False,
-        name: str = "AddSignOptimizer",
-    ) -> None:
-        super().__init__(learning_rate, beta, sign_decay_fn, use_locking, name)
-        self._alpha = alpha
-
     def _scale(self, agreement: tf.Tensor) -> tf.Tensor:
         return like(agreement, self._alpha) + agreement
 
 
 class PowerSignOptimizer(_SignOptimizer):
-    """The scale is `base ** (sign_decay * agreement)`."""
+    """The scale is `base ** (sign_decay * agreement)`. `base` takes the place of `alpha`."""
 
-    def __init__(
-        self,
-        learning_rate: Any = 0.1,
-        base: float = math.e,
-        beta: Any = 0.9,
-        sign_decay_fn: Callable[[Any], Any] | None = None,
-        use_locking: bool = False,
-        name: str = "PowerSignOptimizer",
-    ) -> None:
-        super().__init__(learning_rate, beta, sign_decay_fn, use_locking, name)
-        self._log_base = math.log(base)
+    __init__ = redeclare(
+        _SignOptimizer.__init__, {"alpha": "base"}, alpha=math.e, name="PowerSignOptimizer"
+    )
 
     def _scale(self, agreement: tf.Tensor) -> tf.Tensor:
-        return tf.exp(self._log_base * agreement)
+        return tf.exp(math.log(self._alpha) * agreement)

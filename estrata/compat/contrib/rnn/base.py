@@ -19,8 +19,8 @@ Activation = Callable[[tf.Tensor], tf.Tensor]
 no_autograph = tf.autograph.experimental.do_not_convert
 
 
-class Sized:
-    """Lets a cell's constructor set `state_size` and `output_size`, which are read-only."""
+class Cell(RNNCell):
+    """Its constructor sets the two sizes, which programs read as properties."""
 
     _state_size: Any
     _output_size: Any
@@ -32,6 +32,10 @@ class Sized:
     @property
     def output_size(self) -> Any:
         return self._output_size
+
+
+class LayerCell(Cell, LayerRNNCell):
+    """A cell that makes its variables in `build`."""
 
 
 def depth(shape: Any) -> int:

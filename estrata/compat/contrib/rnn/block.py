@@ -5,14 +5,7 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from estrata.compat.contrib.rnn.base import (
-    LayerRNNCell,
-    LSTMStateTuple,
-    Sized,
-    depth,
-    no_autograph,
-    size_of,
-)
+from estrata.compat.contrib.rnn.base import LayerCell, LSTMStateTuple, depth, no_autograph, size_of
 
 _Layer: Any = tf.layers.Layer
 _PEEPHOLES = {"wci": "w_i_diag", "wcf": "w_f_diag", "wco": "w_o_diag"}
@@ -92,7 +85,7 @@ class LSTMWeights:
         }
 
 
-class LSTMBlockCell(Sized, LSTMWeights, LayerRNNCell):
+class LSTMBlockCell(LSTMWeights, LayerCell):
     """An LSTM with the variables of `LSTMCell`."""
 
     def __init__(
@@ -179,7 +172,7 @@ class LSTMBlockFusedCell(LSTMWeights, _Layer):
         return run.h * tf.cast(is_within, run.h.dtype), LSTMStateTuple(*last)
 
 
-class GRUBlockCell(Sized, LayerRNNCell):
+class GRUBlockCell(LayerCell):
     """A GRU. `cell_size` is an older name for `num_units`."""
 
     _VARIABLES = ("w_ru", "b_ru", "w_c", "b_c")

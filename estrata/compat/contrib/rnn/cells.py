@@ -4,19 +4,11 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from estrata.compat.contrib.rnn.base import (
-    Activation,
-    LayerRNNCell,
-    LSTMStateTuple,
-    RNNCell,
-    Sized,
-    depth,
-    linear,
-    no_autograph,
-)
+from estrata.compat.contrib.rnn import base
+from estrata.compat.contrib.rnn.base import Activation, LSTMStateTuple, depth, linear, no_autograph
 
 
-class NASCell(Sized, LayerRNNCell):
+class NASCell(base.LayerCell):
     """The cell that neural architecture search found: a tree over eight gates."""
 
     def __init__(
@@ -57,7 +49,7 @@ class NASCell(Sized, LayerRNNCell):
         return h, LSTMStateTuple(c, h)
 
 
-class UGRNNCell(Sized, RNNCell):
+class UGRNNCell(base.Cell):
     """A plain RNN with one gate, which chooses between the old state and the new."""
 
     def __init__(
@@ -82,8 +74,8 @@ class UGRNNCell(Sized, RNNCell):
         return state, state
 
 
-class SRUCell(Sized, LayerRNNCell):
-    """The simple recurrent unit, whose gates depend on the input alone."""
+class _SimpleCell(base.LayerCell):
+    """Has one activation, and a state of the same size as its output."""
 
     def __init__(
         self,
@@ -91,11 +83,16 @@ class SRUCell(Sized, LayerRNNCell):
         activation: Activation | None = None,
         reuse: Any = None,
         name: str | None = None,
+        dtype: Any = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(_reuse=reuse, name=name, **kwargs)
+        super().__init__(_reuse=reuse, name=name, dtype=dtype, **kwargs)
         self._state_size = self._output_size = num_units
         self._activation = activation or tf.tanh
+
+
+class SRUCell(_SimpleCell):
+    """The simple recurrent unit, whose gates depend on the input alone."""
 
     def build(self, input_shape: Any) -> None:
         units = self._output_size
@@ -112,20 +109,8 @@ class SRUCell(Sized, LayerRNNCell):
         return read * self._activation(state) + (1 - read) * highway, state
 
 
-class IndRNNCell(Sized, LayerRNNCell):
+class IndRNNCell(_SimpleCell):
     """A plain RNN in which each unit sees only its own past."""
-
-    def __init__(
-        self,
-        num_units: int,
-        activation: Activation | None = None,
-        reuse: Any = None,
-        name: str | None = None,
-        dtype: Any = None,
-    ) -> None:
-        super().__init__(_reuse=reuse, name=name, dtype=dtype)
-        self._state_size = self._output_size = num_units
-        self._activation = activation or tf.tanh
 
     def build(self, input_shape: Any) -> None:
         units, uniform = self._output_size, tf.random_uniform_initializer(-1, 1)
@@ -140,7 +125,7 @@ class IndRNNCell(Sized, LayerRNNCell):
         return state, state
 
 
-class CudnnCompatibleGRUCell(Sized, LayerRNNCell):
+class CudnnCompatibleGRUCell(base.LayerCell):
     """Reads `CudnnGRU`'s checkpoints. The reset gate comes after the state's dense layer."""
 
     def __init__(self, num_units: int, reuse: Any = None, kernel_initializer: Any = None) -> None:

@@ -5,26 +5,8 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from estrata.compat.contrib.rnn.base import (
-    Activation,
-    LSTMStateTuple,
-    RNNCell,
-    Sized,
-    depth,
-    linear,
-    no_autograph,
-)
-
-
-def _layer_norm(x: tf.Tensor, scope: str, gain: float, shift: float) -> tf.Tensor:
-    with tf.variable_scope(scope):
-        gamma, beta = (
-            tf.get_variable(name, [depth(x.shape)], x.dtype, tf.constant_initializer(start))
-            for name, start in (("gamma", gain), ("beta", shift))
-        )
-    mean, variance = tf.nn.moments(x, [1], keepdims=True)
-    epsilon = 1e-3 if x.dtype == tf.float16 else 1e-12
-    return tf.nn.batch_normalization(x, mean, variance, beta, gamma, epsilon)
+from estrata.compat.contrib.rnn import base
+from estrata.compat.contrib.rnn.base import Activation, LSTMStateTuple, depth, linear, no_autograph
 
 
 def _sharded(name: str, rows: int, columns: int, dtype: Any, shards: int) -> tf.Tensor:
@@ -35,7 +17,22 @@ def _sharded(name: str, rows: int, columns: int, dtype: Any, shards: int) -> tf.
     return tf.concat(parts, 0)
 
 
-class LayerNormBasicLSTMCell(Sized, RNNCell):
+class _LayerNormCell(base.Cell):
+    """Its constructor sets `_layer_norm`, and the initial gain and shift."""
+
+    def _norm(self, x: tf.Tensor, scope: str) -> tf.Tensor:
+        if not self._layer_norm:
+            return x
+        shape, constant = [depth(x.shape)], tf.constant_initializer
+        with tf.variable_scope(scope):
+            gamma = tf.get_variable("gamma", shape, x.dtype, constant(self._norm_gain))
+            beta = tf.get_variable("beta", shape, x.dtype, constant(self._norm_shift))
+        mean, variance = tf.nn.moments(x, [1], keepdims=True)
+        epsilon = 1e-3 if x.dtype == tf.float16 else 1e-12
+        return tf.nn.batch_normalization(x, mean, variance, beta, gamma, epsilon)
+
+
+class LayerNormBasicLSTMCell(_LayerNormCell):
     """Normalises each gate and the state, and drops out only the candidate."""
 
     def __init__(
@@ -54,17 +51,14 @@ class LayerNormBasicLSTMCell(Sized, RNNCell):
         super().__init__(_reuse=reuse)
         self._state_size, self._output_size = LSTMStateTuple(num_units, num_units), num_units
         self._num_units, self._forget_bias, self._activation = num_units, forget_bias, activation
-        self._layer_norm, self._norm_start = layer_norm, (norm_gain, norm_shift)
+        self._layer_norm, self._norm_gain, self._norm_shift = layer_norm, norm_gain, norm_shift
         self._keep_prob, self._seed = dropout_keep_prob, dropout_prob_seed
-
-    def _norm(self, x: tf.Tensor, scope: str) -> tf.Tensor:
-        return _layer_norm(x, scope, *self._norm_start) if self._layer_norm else x
 
     @no_autograph
     def call(self, inputs: tf.Tensor, state: Any) -> tuple[tf.Tensor, Any]:
         c, h = state
         gates = linear([inputs, h], 4 * self._num_units, bias=False)
-        if not self._layer_norm:  # This bias starts at random.
+        if not self._layer_norm:  # Unlike `linear`'s, this bias starts with random values.
             gates += tf.get_variable("bias", [4 * self._num_units], gates.dtype)
         scopes = ("input", "transform", "forget", "output")
         write, candidate, forget, read = map(self._norm, tf.split(gates, 4, 1), scopes)
@@ -77,7 +71,7 @@ class LayerNormBasicLSTMCell(Sized, RNNCell):
         return h, LSTMStateTuple(c, h)
 
 
-class CoupledInputForgetGateLSTMCell(Sized, RNNCell):
+class CoupledInputForgetGateLSTMCell(_LayerNormCell):
     """The input gate is one minus the forget gate. `initializer` is ignored, as it was in 1.15."""
 
     def __init__(
@@ -105,10 +99,7 @@ class CoupledInputForgetGateLSTMCell(Sized, RNNCell):
         self._use_peepholes, self._state_is_tuple = use_peepholes, state_is_tuple
         self._num_proj, self._proj_clip = num_proj, proj_clip
         self._unit_shards, self._proj_shards = num_unit_shards, num_proj_shards
-        self._layer_norm, self._norm_start = layer_norm, (norm_gain, norm_shift)
-
-    def _norm(self, x: tf.Tensor, scope: str) -> tf.Tensor:
-        return _layer_norm(x, scope, *self._norm_start) if self._layer_norm else x
+        self._layer_norm, self._norm_gain, self._norm_shift = layer_norm, norm_gain, norm_shift
 
     def _gate(self, logits: tf.Tensor, peephole: str, c: tf.Tensor) -> tf.Tensor:
         if self._use_peepholes:
@@ -135,7 +126,7 @@ class CoupledInputForgetGateLSTMCell(Sized, RNNCell):
         return h, LSTMStateTuple(c, h) if self._state_is_tuple else tf.concat([c, h], 1)
 
 
-class ConvLSTMCell(Sized, RNNCell):
+class ConvLSTMCell(base.Cell):
     """An LSTM whose gates are convolutions. `initializers` is ignored, as it was in 1.15."""
 
     def __init__(

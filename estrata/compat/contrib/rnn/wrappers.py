@@ -5,17 +5,10 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 from tensorflow.python.ops.rnn_cell_impl import assert_like_rnncell
 
-from estrata.compat.contrib.rnn.base import (
-    Activation,
-    RNNCell,
-    Sized,
-    depth,
-    linear,
-    no_autograph,
-)
+from estrata.compat.contrib.rnn.base import Activation, Cell, depth, linear, no_autograph
 
 
-class _Wrapper(Sized, RNNCell):
+class _Wrapper(Cell):
     """Has the state of the cell inside."""
 
     def __init__(self, cell: Any, reuse: Any = None) -> None:
@@ -109,7 +102,7 @@ class HighwayWrapper(_Wrapper):
         super().__init__(cell)
         self._is_coupled, self._carry_bias = couple_carry_transform_gates, carry_bias_init
 
-    # Not `call`: the variables are in the caller's scope.
+    # Overrides `__call__` and not `call`, since the variables belong in the caller's scope.
     def __call__(self, inputs: Any, state: Any, scope: Any = None) -> tuple[Any, Any]:
         outputs, state = self._cell(inputs, state, scope=scope)
         return tf.nest.map_structure(self._mix, inputs, outputs), state
@@ -128,7 +121,7 @@ class HighwayWrapper(_Wrapper):
         return carry * x + transform * output
 
 
-class AttentionCellWrapper(Sized, RNNCell):
+class AttentionCellWrapper(Cell):
     """Attends to its own last `attn_length` outputs.
 
     The state is the cell's, the last attention, and those outputs side by side.
@@ -158,9 +151,8 @@ class AttentionCellWrapper(Sized, RNNCell):
     @no_autograph
     def call(self, inputs: tf.Tensor, state: Any) -> tuple[tf.Tensor, Any]:
         size = self._output_size
-        inner, attention, window = (
-            state if self._state_is_tuple else tf.split(state, self._parts, 1)
-        )
+        state = state if self._state_is_tuple else tf.split(state, self._parts, 1)
+        inner, attention, window = state
         inputs = linear([inputs, attention], self._input_size or depth(inputs.shape), bias=True)
         output, inner = self._cell(inputs, inner)
         attention = self._attend(inner, tf.reshape(window, [-1, self._attn_length, size]))

@@ -22,9 +22,7 @@ def dense(units: int, name: str, dtype: Any) -> Any:
 
 def luong_score(query: tf.Tensor, keys: tf.Tensor, scale: Any) -> tf.Tensor:
     if depth(query.shape) != depth(keys.shape):
-        raise ValueError(
-            f"num_units is {keys.shape[-1]}, but must be the query's {query.shape[-1]}."
-        )
+        raise ValueError(f"num_units is {keys.shape[-1]}, but the query has {query.shape[-1]}.")
     score = tf.linalg.matvec(keys, query)
     return score if scale is None else scale * score
 
@@ -76,9 +74,7 @@ class BaseAttention(AttentionMechanism):
         with tf.name_scope(name, "BaseAttentionMechanismInit"):
             values = tf.convert_to_tensor(memory)
             if check_inner_dims_defined and not values.shape[2:].is_fully_defined():
-                raise ValueError(
-                    f"memory must have a known depth, but its shape is {values.shape}."
-                )
+                raise ValueError(f"memory needs a known depth, but its shape is {values.shape}.")
             self._probability_fn = probability_fn
             if memory_sequence_length is not None:
                 is_within = tf.sequence_mask(memory_sequence_length, size_of(values, 1))
@@ -137,7 +133,7 @@ def _of_scores_alone(probability_fn: Any) -> Callable[[tf.Tensor, Any], tf.Tenso
     return lambda score, _: (probability_fn or tf.nn.softmax)(score)
 
 
-class Multiplicative(_Scored):
+class _Multiplicative(_Scored):
     _scale: bool
 
     def _score(self, query: tf.Tensor) -> tf.Tensor:
@@ -146,7 +142,7 @@ class Multiplicative(_Scored):
         return luong_score(query, self._keys, gain)
 
 
-class Additive(_Scored):
+class _Additive(_Scored):
     _num_units: int
     _normalize: bool
 
@@ -162,7 +158,7 @@ class Additive(_Scored):
         return bahdanau_score(query, self._keys, *weights)
 
 
-class LuongAttention(Multiplicative):
+class LuongAttention(_Multiplicative):
     """A score is `query . key`, times a learned gain if `scale`."""
 
     _scope = "luong_attention"
@@ -192,7 +188,7 @@ class LuongAttention(Multiplicative):
         self._num_units, self._scale = num_units, scale
 
 
-class BahdanauAttention(Additive):
+class BahdanauAttention(_Additive):
     """A score is `v . tanh(key + dense(query))`."""
 
     _scope = "bahdanau_attention"
@@ -230,9 +226,9 @@ def safe_cumprod(x: Any, *args: Any, **kwargs: Any) -> tf.Tensor:
 
 
 def monotonic_attention(p_choose_i: Any, previous_attention: Any, mode: str) -> tf.Tensor:
-    """The chance of stopping at each place, having started from `previous_attention`.
+    """The chance of stopping at each position, having started from `previous_attention`.
 
-    The chance of reaching place i is `reach[i - 1] * (1 - p[i - 1]) + previous_attention[i]`.
+    The chance of reaching position i is `reach[i - 1] * (1 - p[i - 1]) + previous_attention[i]`.
     "recursive" computes just that, "parallel" its closed form, and "hard" needs p of 0 or 1.
     """
     p, previous = tf.convert_to_tensor(p_choose_i), tf.convert_to_tensor(previous_attention)
@@ -260,7 +256,7 @@ def monotonic_probability_fn(
 
 
 class BaseMonotonicAttention(BaseAttention):
-    """Starts at the memory's first place."""
+    """Attention that only moves forward through the memory, from its first position."""
 
     def initial_alignments(self, batch_size: Any, dtype: Any) -> tf.Tensor:
         return tf.one_hot(tf.zeros([batch_size], tf.int32), self._alignments_size, dtype=dtype)
@@ -275,7 +271,7 @@ def _biased(score: tf.Tensor, start: Any) -> tf.Tensor:
     return score + tf.get_variable("attention_score_bias", (), score.dtype, initializer)
 
 
-class BahdanauMonotonicAttention(Additive, BaseMonotonicAttention):
+class BahdanauMonotonicAttention(_Additive, BaseMonotonicAttention):
     _scope = "bahdanau_monotonic_attention"
 
     def __init__(
@@ -308,7 +304,7 @@ class BahdanauMonotonicAttention(Additive, BaseMonotonicAttention):
         return _biased(super()._score(query), self._score_bias_init)
 
 
-class LuongMonotonicAttention(Multiplicative, BaseMonotonicAttention):
+class LuongMonotonicAttention(_Multiplicative, BaseMonotonicAttention):
     _scope = "luong_monotonic_attention"
 
     def __init__(

@@ -11,7 +11,7 @@ from estrata.compat.contrib.seq2seq.attention import AttentionMechanism, dense
 
 
 class AttentionWrapperState(NamedTuple):
-    """With a list of mechanisms, each of the last three is a tuple."""
+    """With a list of mechanisms, each of the last three fields is a tuple."""
 
     cell_state: Any
     attention: Any
@@ -21,7 +21,7 @@ class AttentionWrapperState(NamedTuple):
     attention_state: Any
 
     def clone(self, **kwargs: Any) -> "AttentionWrapperState":
-        """Replaces fields by tensors of the same shapes."""
+        """A copy with some fields replaced. A new tensor must have the old one's shape."""
 
         def checked(old: Any, new: Any) -> Any:
             are_tensors = isinstance(old, tf.Tensor) and isinstance(new, tf.Tensor)
@@ -52,9 +52,7 @@ def _attention_layers(mechanisms: tuple[Any, ...], sizes: Any, layers: Any) -> A
         raise ValueError("Give attention_layer_size or attention_layer, but not both.")
     given = _listed(layers if sizes is None else sizes)
     if len(given) != len(mechanisms):
-        raise ValueError(
-            f"There are {len(given)} attention layers for {len(mechanisms)} mechanisms."
-        )
+        raise ValueError(f"Got {len(given)} attention layers for {len(mechanisms)} mechanisms.")
     if sizes is None:
         return given
     return tuple(

@@ -37,12 +37,11 @@ class FinalBeamSearchDecoderOutput(NamedTuple):
 
 
 def _map_batches(function: Any, nest: Any) -> Any:
-    """Passes over a `TensorArray` and a scalar, such as a step counter."""
+    """Maps over a nest, but leaves alone each `TensorArray` and scalar, such as a step counter."""
 
     def apply(value: Any) -> Any:
-        return (
-            value if isinstance(value, tf.TensorArray) or value.shape.rank == 0 else function(value)
-        )
+        has_no_batch = isinstance(value, tf.TensorArray) or value.shape.rank == 0
+        return value if has_no_batch else function(value)
 
     return _map(apply, nest)
 
@@ -59,7 +58,7 @@ class BeamSearchDecoder(Decoder):
     """`initial_state`, and any memory, must be repeated `beam_width` times by `tile_batch`.
 
     A sequence scores `log(probability) / ((5 + length) / 6) ** length_penalty_weight`. A finished
-    one adds `coverage_penalty_weight * sum(log(min(attention, 1)))`, over the memory's places.
+    one adds `coverage_penalty_weight * sum(log(min(attention, 1)))`, over the memory.
     """
 
     def __init__(
@@ -102,10 +101,10 @@ class BeamSearchDecoder(Decoder):
         return BeamSearchDecoderOutput(self._dtype, tf.int32, tf.int32)
 
     def _split(self, nest: Any) -> Any:
-        return _map_batches(lambda x: reshape_front(x, 1, [self._rows, self._beam_width]), nest)
+        return _map_batches(lambda x: _reshape_front(x, 1, [self._rows, self._beam_width]), nest)
 
     def _merge(self, nest: Any) -> Any:
-        return _map_batches(lambda x: reshape_front(x, 2, [self._rows * self._beam_width]), nest)
+        return _map_batches(lambda x: _reshape_front(x, 2, [self._rows * self._beam_width]), nest)
 
     def initialize(self, name: Any = None) -> tuple[Any, Any, Any]:
         # The beams start alike, so only the first may grow.
@@ -127,7 +126,7 @@ class BeamSearchDecoder(Decoder):
                 logits = self._output_layer(logits)
             outputs, chosen = self._search(logits, state._replace(cell_state=inner))
             for new, old in zip(tf.nest.flatten(chosen), tf.nest.flatten(state), strict=True):
-                if isinstance(new, tf.Tensor):  # The loop needs to know as much as it began with.
+                if isinstance(new, tf.Tensor):  # A loop's variables must keep their shapes.
                     new.set_shape(old.shape)
             inputs = tf.cond(
                 tf.reduce_all(chosen.finished),
@@ -150,19 +149,15 @@ class BeamSearchDecoder(Decoder):
         coverage = state.accumulated_attention_probs
         if self._has_coverage:
             coverage += _mean_alignments(state.cell_state) * tf.cast(is_open[..., None], dtype)
-            # A place with no attention at all is padding.
+            # A position with no attention at all is padding.
             logs = tf.log(tf.where_v2(coverage > 0, tf.minimum(coverage, 1), 1))
             penalty = tf.reduce_sum(logs, 2) * tf.cast(state.finished, dtype)
             scores += self._coverage_penalty_weight * penalty[..., None]
 
         scores, best = tf.nn.top_k(tf.reshape(scores, [self._rows, -1]), self._beam_width)
         parents, ids = best // words, best % words
-        grown = (
-            state.cell_state,
-            state.finished,
-            state.lengths + tf.cast(is_open, tf.int64),
-            coverage,
-        )
+        lengths = state.lengths + tf.cast(is_open, tf.int64)
+        grown = (state.cell_state, state.finished, lengths, coverage)
         inner, finished, lengths, coverage = _map_batches(
             lambda each: tf.gather(each, parents, batch_dims=1), grown
         )
@@ -184,7 +179,7 @@ class BeamSearchDecoder(Decoder):
         return FinalBeamSearchDecoderOutput(ids, outputs), final_state
 
     def _can_reorder(self, shape: tf.TensorShape) -> bool:
-        """A program expects a tensor or a `TensorArray` just where 1.15 gave it one."""
+        """Whether 1.15 reordered such an array. It then became a tensor, which programs expect."""
         if shape.rank:
             rows, *inner = shape.as_list()
             if rows is None or tf.is_tensor(self._rows):
@@ -201,7 +196,7 @@ class BeamSearchDecoder(Decoder):
         return False
 
 
-def reshape_front(tensor: tf.Tensor, axes: int, sizes: list[Any]) -> tf.Tensor:
+def _reshape_front(tensor: tf.Tensor, axes: int, sizes: list[Any]) -> tf.Tensor:
     """Replaces the first `axes` axes, and keeps what is known of the others."""
     if tensor.shape.rank is None:
         raise ValueError(f"A beam search needs to know the rank of {tensor.name}.")
@@ -216,7 +211,7 @@ def tile_batch(t: Any, multiplier: Any, name: str | None = None) -> Any:
         if not tensor.shape.rank:
             raise ValueError(f"tile_batch needs a batch axis, but got the shape {tensor.shape}.")
         copies = tf.tile(tensor[:, None], [1, multiplier] + [1] * (tensor.shape.rank - 1))
-        return reshape_front(copies, 2, [size_of(tensor, 0) * multiplier])
+        return _reshape_front(copies, 2, [size_of(tensor, 0) * multiplier])
 
     with tf.name_scope(name, "tile_batch"):
         return tf.nest.map_structure(repeat, t)
@@ -244,9 +239,8 @@ def gather_tree(
     """Each final beam's ids, as [time, batch, beam]. After its first `end_token`, all are that."""
     with tf.name_scope(name, "GatherTree"):
         step_ids, longest = tf.convert_to_tensor(step_ids), tf.cast(max_sequence_lengths, tf.int32)
-        ids = tf.gather(
-            step_ids, _ancestors(tf.convert_to_tensor(parent_ids), longest), batch_dims=2
-        )
+        beams = _ancestors(tf.convert_to_tensor(parent_ids), longest)
+        ids = tf.gather(step_ids, beams, batch_dims=2)
         has_ended = tf.cumsum(tf.cast(tf.equal(ids, end_token), tf.int32)) > 0
         ids = tf.where_v2(has_ended | (_steps(ids) >= longest[:, None]), end_token, ids)
         ids.set_shape(step_ids.shape)

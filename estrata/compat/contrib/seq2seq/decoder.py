@@ -1,4 +1,4 @@
-"""The loop that decodes, and its simplest step."""
+"""`dynamic_decode`, which runs a decoder in a loop, and `BasicDecoder`."""
 
 import abc
 import contextlib
@@ -28,7 +28,7 @@ class Decoder(abc.ABC):
 
     @property
     def tracks_own_finished(self) -> bool:
-        """Unless this is true, a row that has finished stays so."""
+        """Unless this is true, a row that has finished stays finished."""
         return False
 
     @abc.abstractmethod
@@ -160,7 +160,7 @@ def dynamic_decode(
     if not isinstance(decoder, Decoder):
         raise TypeError(f"decoder must be a Decoder, not {decoder!r}.")
     with tf.variable_scope(scope, "decoder") as variables:
-        # Or each step would fetch the weights from a ps again. An outer loop may be training them.
+        # Fetch the weights from a ps once, unless an outer loop may be changing them.
         if not variables.caching_device and not tf.get_default_graph()._get_control_flow_context():
             variables.set_caching_device(lambda op: op.device)
         if maximum_iterations is not None:

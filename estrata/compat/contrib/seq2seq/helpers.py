@@ -13,13 +13,13 @@ Step = tuple[tf.Tensor, Any, Any]
 
 
 def embedding_fn(embedding: Any) -> Callable[[tf.Tensor], Any]:
-    """From a function of ids, or a table."""
-    return (
-        embedding if callable(embedding) else functools.partial(tf.nn.embedding_lookup, embedding)
-    )
+    """`embedding` is a table, or is already a function of ids."""
+    if callable(embedding):
+        return embedding
+    return functools.partial(tf.nn.embedding_lookup, embedding)
 
 
-def draw(logits: tf.Tensor, seed: int | None) -> tf.Tensor:
+def _draw(logits: tf.Tensor, seed: int | None) -> tf.Tensor:
     return tf.random.categorical(logits, 1, tf.int32, seed)[:, 0]
 
 
@@ -30,7 +30,7 @@ class Helper(abc.ABC):
 
     @property
     def sample_ids_shape(self) -> tf.TensorShape:
-        """Without the batch axis."""
+        """The shape of one row's sample."""
         return tf.TensorShape([])
 
     @property
@@ -98,7 +98,7 @@ class SampleEmbeddingHelper(GreedyEmbeddingHelper):
 
     def sample(self, time: Any, outputs: Any, state: Any, name: Any = None) -> tf.Tensor:
         temperature = self._softmax_temperature
-        return draw(outputs if temperature is None else outputs / temperature, self._seed)
+        return _draw(outputs if temperature is None else outputs / temperature, self._seed)
 
 
 class CustomHelper(Helper):
@@ -209,7 +209,7 @@ class TrainingHelper(Helper):
 
 
 class _ScheduledHelper(TrainingHelper):
-    """Feeds some rows what the decoder gave, in place of the given inputs."""
+    """Scheduled sampling: randomly chosen rows are fed the decoder's own output."""
 
     def _schedule(self, probability: Any, seed: int | None) -> None:
         self._sampling_probability = tf.convert_to_tensor(probability)
@@ -222,7 +222,7 @@ class _ScheduledHelper(TrainingHelper):
         return tf.random.uniform([self.batch_size], dtype=chance.dtype, seed=seed) < chance
 
     def _mixed(self, time: Any, is_chosen: tf.Tensor, inputs_of: Callable[..., Any]) -> Any:
-        """`inputs_of` takes the chosen rows' numbers and their given inputs."""
+        """The next inputs, with `inputs_of(row_numbers, given_inputs)` in the chosen rows."""
         finished, given = self._read(time + 1)
 
         def replace() -> tf.Tensor:
@@ -255,7 +255,7 @@ class ScheduledEmbeddingTrainingHelper(_ScheduledHelper):
         self._embedding_fn, self._seed = embedding_fn(embedding), seed
 
     def sample(self, time: Any, outputs: Any, state: Any = None, name: Any = None) -> tf.Tensor:
-        return tf.where_v2(self._choose_rows(), draw(outputs, self._seed), -1)
+        return tf.where_v2(self._choose_rows(), _draw(outputs, self._seed), -1)
 
     def next_inputs(
         self, time: Any, outputs: Any, state: Any, sample_ids: Any = None, name: Any = None
@@ -267,7 +267,7 @@ class ScheduledEmbeddingTrainingHelper(_ScheduledHelper):
 
 
 class ScheduledOutputTrainingHelper(_ScheduledHelper):
-    """A chosen row gets its own output, and its sample is 1. Auxiliary inputs follow either."""
+    """A chosen row gets its own output, and its sample is 1. Every row keeps `auxiliary_inputs`."""
 
     def __init__(
         self,

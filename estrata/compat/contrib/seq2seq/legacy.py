@@ -62,12 +62,12 @@ def sequence_loss(
     softmax_loss_function: Callable[..., tf.Tensor] | None = None,
     name: str | None = None,
 ) -> tf.Tensor:
-    """The mean of those, or their sum."""
+    """The mean or the sum of `sequence_loss_by_example`."""
     with tf.name_scope(name, "sequence_loss"):
         losses = sequence_loss_by_example(
             logits, targets, weights, average_across_timesteps, softmax_loss_function
         )
         total = tf.reduce_sum(losses)
-        return (
-            total / tf.cast(tf.shape(targets[0])[0], total.dtype) if average_across_batch else total
-        )
+        if not average_across_batch:
+            return total
+        return total / tf.cast(tf.shape(targets[0])[0], total.dtype)

@@ -1,6 +1,6 @@
 """Layers, variables, losses and metrics, most of which `tf-slim` has kept."""
 
-from estrata.compat.contrib.namespace import Namespace
+from estrata.compat.contrib.namespace import Namespace, modules_of
 
 _SCOPES_AND_VARIABLES = {
     "tf_slim.ops.arg_scope": """
@@ -61,9 +61,7 @@ framework = Namespace(
     },
 )
 
-_LAYERS_FILES = (
-    "initializers layers normalization optimizers regularizers rev_block_lib summaries utils"
-)
+_LAYERS = "initializers layers normalization optimizers regularizers utils"
 
 layers = Namespace(
     symbols={
@@ -121,7 +119,7 @@ layers = Namespace(
     """,
     modules={
         "summaries": "tf_slim.layers.summaries",
-        **{f"python.layers.{name}": f"tf_slim.layers.{name}" for name in _LAYERS_FILES.split()},
+        **modules_of("tf_slim.layers", f"{_LAYERS} rev_block_lib summaries", "python.layers."),
     },
 )
 
@@ -129,18 +127,17 @@ _SLIM_DATA = """
     data_decoder data_provider dataset dataset_data_provider parallel_reader prefetch_queue
     tfexample_decoder
 """
-_SLIM_LAYERS = "initializers layers normalization optimizers regularizers utils"
 _SLIM_NETS = """
     alexnet inception inception_v1 inception_v2 inception_v3 overfeat resnet_utils resnet_v1
     resnet_v2 vgg
 """
-_SLIM_OTHERS = "evaluation learning losses metrics model_analyzer nets queues summaries"
 _SLIM_MODULES = {
-    **{name: f"tf_slim.{name}" for name in _SLIM_OTHERS.split()},
-    **{name: f"tf_slim.layers.{name}" for name in _SLIM_LAYERS.split()},
-    **{name: f"tf_slim.data.{name}" for name in _SLIM_DATA.split()},
-    **{f"data.{name}": f"tf_slim.data.{name}" for name in _SLIM_DATA.split()},
-    **{f"nets.{name}": f"tf_slim.nets.{name}" for name in _SLIM_NETS.split()},
+    **modules_of("tf_slim", "evaluation learning losses metrics model_analyzer queues summaries"),
+    **modules_of("tf_slim.layers", _LAYERS),
+    **modules_of("tf_slim.data", _SLIM_DATA),
+    **modules_of("tf_slim.data", _SLIM_DATA, "data."),
+    **modules_of("tf_slim.nets", _SLIM_NETS, "nets."),
+    "nets": "tf_slim.nets",
     "nn": "tensorflow.python.ops.nn",
     "variables": "tf_slim.ops.variables",
 }
@@ -224,8 +221,8 @@ _KERAS_MODULES = """
 keras = Namespace(
     otherwise="`tf.keras`",
     modules={
-        prefix + name: f"tf.keras.{name}"
-        for name in _KERAS_MODULES.split()
-        for prefix in ("", "api.keras.", "python.keras.")
+        **modules_of("tf.keras", _KERAS_MODULES),
+        **modules_of("tf.keras", _KERAS_MODULES, "api.keras."),
+        **modules_of("tf.keras", _KERAS_MODULES, "python.keras."),
     },
 )

@@ -1,6 +1,6 @@
 """Estimators, optimizers, and training on several devices."""
 
-from estrata.compat.contrib.namespace import Namespace
+from estrata.compat.contrib.namespace import Namespace, modules_of
 
 estimator = Namespace(
     symbols={
@@ -135,10 +135,7 @@ training = Namespace(
     },
     otherwise="`tf.train`",
     files="python.training.device_setter python.training.hparam",
-    modules={
-        "python.training.evaluation": "tf_slim.training.evaluation",
-        "python.training.training": "tf_slim.training.training",
-    },
+    modules=modules_of("tf_slim.training", "evaluation training", "python.training."),
 )
 
 opt = Namespace(
@@ -230,8 +227,7 @@ _TPU_FILES = """
     bfloat16 datasets device_assignment functional session_support tensor_tracer topology tpu
     tpu_feed tpu_function tpu_optimizer tpu_sharding tpu_system_metadata training_loop
 """
-_TPU_ESTIMATOR_FILES = "error_handling tpu_config tpu_context tpu_estimator util"
-_TPU_ESTIMATOR = "tensorflow_estimator.python.estimator.tpu"
+_ESTIMATOR_FILES = "error_handling tpu_config tpu_context tpu_estimator util"
 
 tpu = Namespace(
     symbols={
@@ -256,10 +252,7 @@ tpu = Namespace(
     files="python.tpu.async_checkpoint",
     modules={
         "python.ops.tpu_ops": "tensorflow.python.tpu.ops.tpu_ops",
-        **{f"python.tpu.{name}": f"tensorflow.python.tpu.{name}" for name in _TPU_FILES.split()},
-        **{
-            f"python.tpu.{name}": f"{_TPU_ESTIMATOR}.{name}"
-            for name in _TPU_ESTIMATOR_FILES.split()
-        },
+        **modules_of("tensorflow.python.tpu", _TPU_FILES, "python.tpu."),
+        **modules_of("tensorflow_estimator.python.estimator.tpu", _ESTIMATOR_FILES, "python.tpu."),
     },
 )

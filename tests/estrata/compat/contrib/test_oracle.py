@@ -82,7 +82,7 @@ def test_every_symbol_that_estrata_wrote_has_a_case():
         (namespace, name, target)
         for namespace in table.NAMESPACES
         for name, target in _symbols(table.NAMESPACES[namespace])
-        if target.is_written_here
+        if target.home.startswith(".")
     ]
     used = {target for *names, target in written if any(set(names) <= each for each in files)}
     assert written
