@@ -2,7 +2,6 @@
 
 import gzip
 import importlib.metadata
-import importlib.util
 import io
 import shutil
 import subprocess
@@ -28,12 +27,7 @@ class Archive(NamedTuple):
 
 def source_folders() -> list[Path]:
     """Returns the folder of each of estrata's top-level packages."""
-    folders = []
-    for package in _PACKAGES:
-        spec = importlib.util.find_spec(package)
-        assert spec and spec.origin
-        folders.append(Path(spec.origin).parent)
-    return folders
+    return [Path(importlib.import_module(package).__path__[0]) for package in _PACKAGES]
 
 
 def requirements() -> list[str]:

@@ -114,11 +114,8 @@ class Vertex:
 
     def submit(self, spec: dict[str, Any]) -> str:
         kind = _TUNING if "studySpec" in spec else _CUSTOM
-        return str(
-            self._call_job_service(
-                "create", kind, parent=self._parent, **{kind: as_message(spec)}
-            ).name
-        )
+        request = {"parent": self._parent, kind: as_message(spec)}
+        return str(self._call_job_service("create", kind, **request).name)
 
     def status(self, name: str) -> Any:
         return self._call_job_service("get", _job_kind(name), name=name)

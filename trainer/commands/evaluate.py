@@ -1,6 +1,6 @@
 import itertools
 import os
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -9,9 +9,6 @@ from estrata.errors import JobError
 from estrata.formatting import short_path
 from estrata.prediction.threads import claim_thread_pools
 from trainer.commands import options, terminal
-
-if TYPE_CHECKING:
-    from trainer.runs.finished import FinishedRun
 
 
 def _label_map(text: str) -> dict[str, str]:
@@ -35,19 +32,6 @@ def _show_new_data(result: dict[str, Any], against: str | None) -> None:
         terminal.show_comparison(f"This job's model, compared with {against}", changes)
         if rows["compared"] < rows["eval"]:
             terminal.say(f"The comparison is on {rows['compared']:,} of them, taken at random.")
-
-
-def _show_own_rows(run: "FinishedRun", full: bool, beam_options: list[str]) -> None:
-    from trainer.runs.results import FULL_RESULT
-
-    if full:
-        result = run.evaluate_fully(beam_options)
-        terminal.show_metrics(result)
-        written = short_path(os.path.join(run.path, FULL_RESULT))
-        terminal.say(f"Evaluated all {result['rows']['eval']:,} rows; wrote {written}")
-    else:
-        terminal.show_metrics(run.evaluate())
-        terminal.say(f"From {run.final_rows:,} of {run.manifest.rows.eval:,} evaluation rows.")
 
 
 def evaluate(
@@ -93,6 +77,7 @@ def evaluate(
     claim_thread_pools()
     from trainer.prediction.predict import find_export
     from trainer.runs.finished import FinishedRun
+    from trainer.runs.results import FULL_RESULT
 
     run, reference = FinishedRun(storage.absolute(job_dir)), against and find_export(against)
     if data:
@@ -106,5 +91,11 @@ def evaluate(
         changes = run.compare(reference, comparable.rows)
         terminal.show_comparison(f"This job's model, compared with {against}", changes)
         terminal.say(comparable.note)
+    elif full:
+        result = run.evaluate_fully(beam_options)
+        terminal.show_metrics(result)
+        written = short_path(os.path.join(run.path, FULL_RESULT))
+        terminal.say(f"Evaluated all {result['rows']['eval']:,} rows; wrote {written}")
     else:
-        _show_own_rows(run, full, beam_options)
+        terminal.show_metrics(run.evaluate())
+        terminal.say(f"From {run.final_rows:,} of {run.manifest.rows.eval:,} evaluation rows.")

@@ -57,11 +57,6 @@ def _check_time(split: SplitBy, column: Column | None) -> None:
     )
 
 
-def _is_stored_as_text(file: Format, sample: pa.Array) -> bool:
-    """False for CSV and its like, where every cell is text whatever it means."""
-    return isinstance(file, Columnar) and is_text(sample.type)
-
-
 def infer_schema(job: Job, paths: Sequence[str]) -> Schema:
     """Infers the schema, except for its classes, which need a pass over every row."""
     data, options = job.data, read_options(job)
@@ -129,7 +124,8 @@ def infer_schema(job: Job, paths: Sequence[str]) -> Schema:
         quantiles=job.model.quantiles,
         read_options=options,
         label_map=data.label_map,
-        label_is_text=_is_stored_as_text(first, first_rows.samples[name]),
+        # In CSV and its like, every cell is text whatever it means.
+        label_is_text=isinstance(first, Columnar) and is_text(first_rows.samples[name].type),
     )
 
 

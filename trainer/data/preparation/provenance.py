@@ -33,17 +33,13 @@ def _stat(path: str) -> storage.Stat:
     return storage.Stat(sum(s.size for s in stats), max((s.modified_ns for s in stats), default=0))
 
 
-def _stored_digest(path: str) -> str | None:
-    """A digest from the object store's own checksums, which need no download, if it has them."""
-    stored = list(map(storage.checksum, _parts(path)))
-    if None in stored:
-        return None
-    return stored[0] if len(stored) == 1 else f"parts:{zlib.crc32(str(stored).encode()):08x}"
-
-
 def _digest(path: str) -> str | None:
+    """A file's checksum. A remote file is not downloaded, so it has only what its store knows."""
     if storage.is_remote(path):
-        return _stored_digest(path)
+        stored = list(map(storage.checksum, _parts(path)))
+        if None in stored:
+            return None
+        return stored[0] if len(stored) == 1 else f"parts:{zlib.crc32(str(stored).encode()):08x}"
     checksum = 0
     for part in _parts(path):
         with storage.open_read(part) as file:
