@@ -12,17 +12,7 @@ from estrata.compat import tf1
 from estrata.engines import restarts
 from estrata.errors import USER_ERRORS
 from estrata.lifecycle import handover, swap
-from estrata.lifecycle.cluster import is_chief
 from estrata.process import program
-
-
-def _hand_over() -> None:
-    is_expected = os.environ.get(handover.MODEL_DIR) or os.environ.get(handover.TRIAL)
-    try:
-        if is_expected and is_chief():
-            handover.finish_program()
-    except USER_ERRORS as error:
-        sys.exit(f"estrata error: {error}")
 
 
 def main(words: list[str]) -> None:
@@ -41,13 +31,12 @@ def main(words: list[str]) -> None:
     swap.install()
     if wants_tf1:
         tf1.use_tf1()
+    with swap.program():
+        program.run([*words, *handover.trial_arguments()])
     try:
-        with swap.program():
-            program.run([*words, *handover.trial_arguments()])
-    except SystemExit as ending:
-        if ending.code not in (None, 0):
-            raise
-    _hand_over()
+        handover.finish_program()
+    except USER_ERRORS as error:
+        sys.exit(f"estrata error: {error}")
 
 
 if __name__ == "__main__":

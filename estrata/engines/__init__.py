@@ -10,11 +10,11 @@ from collections.abc import Callable
 from typing import Any
 
 from estrata.compat import tf1
-from estrata.engines import functions, local
+from estrata.engines import local
 from estrata.engines.layout import Layout
 from estrata.engines.processes import claim_log
 from estrata.engines.slots import relay_reports
-from estrata.engines.work import Listener, Work
+from estrata.engines.work import Listener, Work, read_result, write_request
 from estrata.errors import EstrataError
 from estrata.process.extras import require
 
@@ -94,12 +94,12 @@ class Engine:
         log_dir = os.path.abspath(log_dir or tempfile.mkdtemp(prefix="estrata-"))
         # Before unpickling, which may import a module of the user's that needs TensorFlow 1.
         start = "import estrata; estrata.use_tf1(); " if tf1.is_on() else ""
-        start += "from estrata.engines.functions import main; main()"
+        start += "from estrata.engines.work import run_request; run_request()"
         command = [sys.executable, "-c", start]
         if self.name != "local":
             work = Work(command, layout, log_dir, function=payload)
             return pickle.loads(self._run_in_slots(work, Listener(on_event=print))["result"])
         with tempfile.TemporaryDirectory() as folder:
-            command.append(functions.write_request(folder, payload))
+            command.append(write_request(folder, payload))
             local.run(Work(command, layout, log_dir), Listener())
-            return pickle.loads(functions.read_result(folder))
+            return pickle.loads(read_result(folder))

@@ -16,11 +16,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from estrata import storage
-from estrata.engines import functions
 from estrata.engines.layout import reserved_port
 from estrata.engines.processes import LOG_HEADER, Child
 from estrata.engines.supervisor import RoleFailedError, Supervisor
-from estrata.engines.work import Listener, Work
+from estrata.engines.work import Listener, Work, read_result, write_request
 from estrata.errors import EstrataError
 from estrata.lifecycle.cluster import Role
 from estrata.lifecycle.coordination.ledger import MODEL_DIR_FILE
@@ -84,7 +83,7 @@ def run_slot(
         environment |= {**work.environment, MODEL_DIR_FILE: model_dir_file}
         command = [sys.executable if word == work.python else word for word in work.command]
         if work.function:
-            command.append(functions.write_request(scratch, work.function))
+            command.append(write_request(scratch, work.function))
         folder = work.folder if os.path.isdir(work.folder) else None
         reaches_driver = os.path.exists(work.log(role))
         log = work.log(role) if reaches_driver else os.path.join(scratch, "log")
@@ -102,7 +101,7 @@ def run_slot(
                 if statuses[0]["done"]:
                     rounds_left -= 1
         if role.is_chief and work.function and report["done"] and "failure" not in report:
-            report["result"] = functions.read_result(scratch)
+            report["result"] = read_result(scratch)
         if not reaches_driver:
             report["log"] = _log_tail(log)
     return report | {"output": list(output), "events": events}

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from estrata import storage
 from estrata.errors import EstrataError
+from estrata.lifecycle.cluster import is_chief
 
 MODEL_DIR, CHECKPOINT_DIR, TRIAL = "AIP_MODEL_DIR", "AIP_CHECKPOINT_DIR", "CLOUD_ML_TRIAL_ID"
 # `estrata cloud` sets these for a tuning job of the user's own module.
@@ -131,7 +132,7 @@ def _deliver_metric(metric: str | None) -> None:
 
 def finish_program() -> None:
     """After the user's program has succeeded, delivers the model and metric if it has not."""
-    if folder := os.environ.get(MODEL_DIR):
+    if (folder := os.environ.get(MODEL_DIR)) and is_chief():
         print(f"estrata: {_deliver_model(folder)}", file=sys.stderr, flush=True)
-    if os.environ.get(TRIAL):
+    if os.environ.get(TRIAL) and is_chief():
         _deliver_metric(os.environ.get(METRIC))

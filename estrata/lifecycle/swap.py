@@ -42,24 +42,18 @@ def install() -> None:
 
 @contextlib.contextmanager
 def program() -> Iterator[None]:
-    """Wraps the script's run, so that the other roles learn when it has ended, and how."""
+    """Wraps the script's run, to tell the other roles how it ended. `sys.exit(0)` is absorbed."""
     try:
         yield
     except SystemExit as request:
-        if request.code in (None, 0):
-            _finish()
-        elif request.code in (EXIT_INTERRUPTED, EXIT_RESTART):
-            _leave(request)
-        else:
-            _leave(RuntimeError(f"the program exited with {request.code}"))
-        raise
+        if request.code not in (None, 0):
+            is_resumable = request.code in (EXIT_INTERRUPTED, EXIT_RESTART)
+            failure = RuntimeError(f"the program exited with {request.code}")
+            _leave(request if is_resumable else failure)
+            raise
     except BaseException as error:
         _leave(error)
         raise
-    _finish()
-
-
-def _finish() -> None:
     with contextlib.suppress(ClusterError):  # A bad TF_CONFIG is harmless if it was never used.
         own_loops.warn_if_never_trained()
     _leave(None)

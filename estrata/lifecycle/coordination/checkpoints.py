@@ -1,4 +1,4 @@
-"""Finds a folder's checkpoints, and copies one so that it cannot be deleted while it is read."""
+"""A folder's checkpoints: finds the newest, keeps one from deletion, and repairs a crash."""
 
 import contextlib
 import os
@@ -11,8 +11,11 @@ from google.protobuf import text_format
 from tensorflow.python.training.checkpoint_state_pb2 import CheckpointState
 
 from estrata import storage
-from estrata.lifecycle.coordination import paths
+from estrata.errors import EstrataError
+from estrata.lifecycle.coordination import paths, reports
 from estrata.lifecycle.coordination.ledger import Ending, Ledger
+
+_SHARD = re.compile(r"part-\d{5}-of-\d{5}\.(index|data-\d{5}-of-\d{5})(\.tempstate\d+)?")
 
 
 class Checkpoint(NamedTuple):
@@ -20,7 +23,7 @@ class Checkpoint(NamedTuple):
     global_step: int
 
 
-def read_state(model_dir: str) -> Any:
+def _read_state(model_dir: str) -> Any:
     """The `checkpoint` file, or None if it is absent or damaged."""
     # TensorFlow's own reader gets the size first, which fails if the chief then rewrites the file.
     folder, state = paths.literal(model_dir), CheckpointState()
@@ -39,7 +42,7 @@ def read_state(model_dir: str) -> Any:
     return state
 
 
-def prefer_local_copy(path: str, folder: str) -> str:
+def _prefer_local_copy(path: str, folder: str) -> str:
     """The checkpoint of this name in `folder`, if there is one: the folder may have been moved."""
     own = os.path.join(folder, os.path.basename(path))
     return own if own == path or storage.exists(f"{own}.index") else path
@@ -66,10 +69,10 @@ def latest(model_dir: str) -> Checkpoint | None:
     """The newest checkpoint. Its step comes from its name, since workers train on during a save."""
     # A chief that keeps one checkpoint may replace it between the two reads.
     for _ in range(3):
-        state = read_state(model_dir)
+        state = _read_state(model_dir)
         if state is None:
             return None
-        path = prefer_local_copy(state.model_checkpoint_path, paths.literal(model_dir))
+        path = _prefer_local_copy(state.model_checkpoint_path, paths.literal(model_dir))
         if storage.exists(f"{path}.index"):
             suffix = path.rpartition("-")[2]
             step = suffix if suffix.isdigit() else tf.train.load_variable(path, "global_step")
@@ -112,3 +115,67 @@ def pinned(checkpoint: Checkpoint, scratch: str) -> Iterator[Checkpoint | None]:
             yield checkpoint._replace(path=os.path.join(paths.literal(copies), prefix))
     finally:
         storage.remove(copies)
+
+
+def _is_intact(path: str) -> bool:
+    """Whether a checkpoint can be restored. Reading each tensor verifies its checksum."""
+    try:
+        reader = tf.train.load_checkpoint(path)
+        types = reader.get_variable_to_dtype_map()
+        for name, dtype in sorted(types.items()):  # In stored order, to avoid seeks.
+            if dtype != tf.variant:  # Python cannot read an iterator's state.
+                reader.get_tensor(name)
+    except (tf.errors.OpError, IndexError, RuntimeError, ValueError):
+        return False
+    return bool(types)
+
+
+def fall_back_to_intact_checkpoint(model_dir: str) -> None:
+    """Points the `checkpoint` file at the newest checkpoint that can be read. Deletes nothing."""
+    state_file, folder = os.path.join(model_dir, "checkpoint"), paths.literal(model_dir)
+    if not storage.exists(state_file):
+        return
+    state = _read_state(model_dir)
+    listed = list(state.all_model_checkpoint_paths) if state else []
+    # A copied folder may list the original's checkpoints, which the saver would go on to delete.
+    local = [os.path.join(folder, os.path.basename(path)) for path in listed]
+    named = state and _prefer_local_copy(state.model_checkpoint_path, folder)
+    if state and _is_intact(named):
+        if named == state.model_checkpoint_path and local == listed:
+            return
+        chosen = named
+    else:
+        steps = saved_steps(model_dir)
+        saved = [os.path.join(folder, f"model.ckpt-{step}") for step in steps]
+        older = saved[: saved.index(named)] if named in saved else saved
+        candidates = [*(path for path in older if path not in local), *local]
+        chosen = next(filter(_is_intact, reversed(candidates)), None)
+        damaged = os.path.join(model_dir, os.path.basename(named)) if state else state_file
+        if chosen is None:
+            raise EstrataError(
+                f"{damaged} is damaged, and the folder has no intact checkpoint to resume from. "
+                f"To train from the start, remove {state_file}."
+            )
+        message = f"{damaged} is damaged; resuming from {os.path.basename(chosen)}."
+        tf.get_logger().warning("%s", message)
+        reports.notify(message)
+        local = local[: local.index(chosen) + 1] if chosen in local else []
+    prefix = os.path.join(folder, "")
+    repaired = tf.compat.v1.train.generate_checkpoint_state_proto("/", chosen.removeprefix(prefix))
+    # List no checkpoint that was not listed before, since the saver deletes those in the list.
+    repaired.all_model_checkpoint_paths[:] = map(os.path.basename, local)
+    storage.write_bytes(state_file, str(repaired).encode())
+
+
+def remove_partial_saves(ledger: Ledger) -> None:
+    """Removes TensorFlow's temporary files, but only of saves that the ledger shows were ours."""
+    prefixes = [f"model.ckpt-{step}" for step in ledger.position_steps()]
+    if not prefixes:
+        return
+    written = {"checkpoint", "graph.pbtxt", *(f"{prefix}.meta" for prefix in prefixes)}
+    for name in storage.list_folder(ledger.model_dir):
+        path = os.path.join(ledger.model_dir, name)
+        if (temporary := re.fullmatch(r"(.+)\.tmp[0-9a-f]{32}", name)) and temporary[1] in written:
+            storage.remove_file(path)
+        elif name.endswith("_temp") and name.removesuffix("_temp") in prefixes:
+            storage.remove_files(path, filter(_SHARD.fullmatch, storage.list_folder(path)))

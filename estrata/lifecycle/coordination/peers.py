@@ -59,16 +59,12 @@ class Peers:
     def has_appeared(self, role: Role, any_call: bool = False) -> bool:
         return any(member.was_alive for member in self._members(role, any_call))
 
-    def _any_in_later_call(self, status: str) -> bool:
-        call = self.presence.state.get("call", 0)
-        ours = [m for m in self.presence.members() if self._is_in_cluster(m) and m.status == status]
-        return any(member.state.get("call", 0) > call for member in ours)
-
     def are_in_later_call(self) -> bool:
         """Whether a live role is in a later call, as when this one was restarted in a loop."""
-        while self._any_in_later_call("unknown"):  # Wait for a heartbeat or a timeout.
-            self.presence.await_poll()
-        return self._any_in_later_call("alive")
+        call = self.presence.state.get("call", 0)
+        return self.presence.any_alive(
+            lambda member: self._is_in_cluster(member) and member.state.get("call", 0) > call
+        )
 
     def raise_failures(self) -> None:
         """Raises if a trainer or ps has reported an error, or another run owns the folder."""
@@ -123,21 +119,23 @@ class Peers:
             self.raise_failures()
         raise self.missing_error(roles, purpose)
 
-    def follow_chief(self, done: Callable[[Member | None], bool]) -> None:
-        """Waits until `done(chief)`. It times out only with no chief, whose own waits time out."""
+    def watch_chief(self, any_call: bool = False) -> Iterator[Member | None]:
+        """Yields the chief or None at each poll. It times out only while there is no chief."""
         chief = Role(CHIEF)
-        self.wait(
-            lambda: [] if done(self.live(chief)) else [chief],
-            "to start or come back",
-            lambda: self._has_chief() and time.monotonic(),
-        )
 
-    def _has_chief(self) -> bool:
-        """Whether a chief is alive, in this call or an earlier one."""
+        def progress() -> object:
+            has_chief = self.live(chief, any_call) or (not any_call and self._is_chief_behind())
+            return time.monotonic() if has_chief else None
+
+        for _ in self.polls(self.timing.wait, progress):
+            yield self.live(chief, any_call)
+            self.raise_failures()
+        raise self.missing_error([chief], "to start or come back")
+
+    def _is_chief_behind(self) -> bool:
         call = self.presence.state.get("call", 0)
         alive = [member for member in self.presence.members(CHIEF) if member.status == "alive"]
-        is_behind = any(member.state.get("call", call) < call for member in alive)
-        return is_behind or self.live(Role(CHIEF)) is not None
+        return any(member.state.get("call", call) < call for member in alive)
 
 
 def exit_now(message: str, code: int) -> NoReturn:

@@ -207,6 +207,14 @@ class Presence:
         with self._has_polled:
             self._has_polled.wait(2 * self.timing.poll)
 
+    def any_alive(self, is_wanted: Callable[[Member], bool]) -> bool:
+        """Whether such a member is alive. If that is unknown, waits for a heartbeat or timeout."""
+        while True:
+            statuses = {member.status for member in self.members() if is_wanted(member)}
+            if "alive" in statuses or "unknown" not in statuses:
+                return "alive" in statuses
+            self.await_poll()
+
     def stop_watching(self) -> None:
         self._stop_polling.set()
 

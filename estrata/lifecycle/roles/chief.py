@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from estrata.errors import EstrataError
 from estrata.lifecycle.cluster import PS, WORKER, Role
-from estrata.lifecycle.coordination import checkpoints, recovery
+from estrata.lifecycle.coordination import checkpoints
 from estrata.lifecycle.coordination.ledger import Ending
 from estrata.lifecycle.coordination.peers import Peers
 from estrata.lifecycle.coordination.presence import Member
@@ -229,7 +229,7 @@ def train(trainer: Trainer, peers: Peers, hooks: ChiefHooks) -> Ending:
     while failures < _MAX_FAILED_ATTEMPTS:
         attempt = _ChiefAttempt(trainer, peers, hooks)
         attempt.gather()
-        recovery.remove_partial_saves(peers.ledger)
+        checkpoints.remove_partial_saves(peers.ledger)
         start = checkpoints.latest(peers.model_dir)
         failures = failures + 1 if start == last_start else 0
         last_start = start

@@ -7,7 +7,7 @@ import time
 from estrata import storage
 from estrata.errors import EstrataError
 from estrata.lifecycle.cluster import EVALUATOR, Role
-from estrata.lifecycle.coordination import recovery
+from estrata.lifecycle.coordination import checkpoints
 from estrata.lifecycle.coordination.calls import Call
 from estrata.lifecycle.coordination.ledger import Ending
 from estrata.lifecycle.coordination.peers import Peers
@@ -93,7 +93,7 @@ class Delegation(chief.ChiefHooks):
     def lead(self, trainer: Trainer, call: Call) -> FinalResult:
         """Trains, unless this call already has, and returns once the model is exported."""
         peers = self._peers
-        recovery.fall_back_to_intact_checkpoint(peers.model_dir)
+        checkpoints.fall_back_to_intact_checkpoint(peers.model_dir)
         try:
             outcome = self._conclude(call.ending() or chief.train(trainer, peers, self))
         finally:

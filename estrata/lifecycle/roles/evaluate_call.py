@@ -15,7 +15,7 @@ from estrata.lifecycle.coordination import checkpoints, identities, ledger
 from estrata.lifecycle.coordination.checkpoints import Checkpoint
 from estrata.lifecycle.evaluator import shares
 from estrata.lifecycle.evaluator.passes import EvaluationPass, with_input_context
-from estrata.lifecycle.roles.script import ELSEWHERE, Script, State
+from estrata.lifecycle.roles.script import ELSEWHERE, Script
 from estrata.lifecycle.roles.sharing import Sharing
 from estrata.lifecycle.training import damage, identity
 
@@ -88,16 +88,15 @@ class EvaluateCall:
         return metrics
 
     def _follow(self, roles: Script, key: str, place: str) -> None:
-        def done(state: State) -> bool:
+        for state in roles.watch_chief(needs_chief=False):
             if state.get("finished") or state["trains"] > roles.trains:
-                return True
+                return
             if state["call"] != key:
                 has_made = state["counts"].get(place, 0) >= roles.counts[place]
-                return state["call"] == ELSEWHERE or (state["trains"] == roles.trains and has_made)
+                if state["call"] == ELSEWHERE or (state["trains"] == roles.trains and has_made):
+                    return
+                continue
             if (leader := roles.peers.live(Role(CHIEF))) and leader.state["sharing"]:
                 Sharing([self], roles.peers, Checkpoint(leader.state["plan"], 0)).take_part(leader)
             if state["shared"]:  # The chief's own pass is under way.
                 self._run_hooks()
-            return False
-
-        roles.follow(done, needs_chief=False)

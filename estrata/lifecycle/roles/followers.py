@@ -44,9 +44,7 @@ def serve_variables(peers: Peers, find_ending: FindEnding) -> None:
     presence, sigterm = peers.presence, peers.sigterm
     sigterm.deferred = True
     leave_by, current_ending = float("inf"), _EndingWatch(peers, find_ending)
-
-    def done(chief: Member | None) -> bool:
-        nonlocal leave_by
+    for chief in peers.watch_chief():
         attempt = chief and chief.state.get("attempt")
         if sigterm.received:
             # Stay until the chief has saved the variables that this ps holds.
@@ -59,9 +57,8 @@ def serve_variables(peers: Peers, find_ending: FindEnding) -> None:
                 sigterm.exit_if_received()
         elif attempt and attempt != presence.state.get("attempt"):
             presence.announce(attempt=attempt)
-        return current_ending(chief) is not None
-
-    peers.follow_chief(done)
+        if current_ending(chief):
+            return
 
 
 class _WorkerAttempt(Attempt):
@@ -78,7 +75,9 @@ class _WorkerAttempt(Attempt):
 
     def before_session(self) -> None:
         if self.cluster.uses_ps:  # The chief creates the variables.
-            self.peers.follow_chief(lambda _: self._phase() != STARTING)
+            for _ in self.peers.watch_chief():
+                if self._phase() != STARTING:
+                    break
             self.check()
 
     def start_training(self, global_step: int) -> int | None:
@@ -99,21 +98,21 @@ def work(trainer: Trainer, peers: Peers, find_ending: FindEnding) -> None:
     attempts.listen_for_all_reduce(config, peers)
     presence.set_state(input=trainer.input.fingerprint, identity=trainer.input.identify())
     current_ending = _EndingWatch(peers, find_ending)
-
-    def done(chief: Member | None) -> bool:
-        ending = current_ending(chief)
+    for chief in peers.watch_chief():
+        if current_ending(chief):
+            return
         if chief is None or "attempt" not in chief.state or chief.state.get("ended"):
-            return ending is not None
+            continue
         state = chief.state
         if state["attempt"] != presence.state.get("attempt"):
             presence.announce(attempt=state["attempt"], done=None, batches=0)
         if state["phase"] == GATHERING or presence.state["done"]:
-            return False
+            continue
         if cluster.uses_all_reduce and presence.id not in state["members"]:
-            return False  # The others are about to restart, and will then let this one join.
+            continue  # The others are about to restart, and will then let this one join.
         if state["phase"] == STOPPING:
             presence.announce(done=_STOPPED_BY_CHIEF)
-            return False
+            continue
         attempts.start_server(config, cluster)
         plan = state["plan"]
         trainer.input.since = plan["since"]
@@ -126,18 +125,15 @@ def work(trainer: Trainer, peers: Peers, find_ending: FindEnding) -> None:
         presence.announce(done=None if reason == INTERRUPTED else reason)
         if cluster.uses_all_reduce:
             _await_chief_decision(attempt, find_ending)
-            return True
+            return
         peers.sigterm.exit_if_received()
-        return False
-
-    peers.follow_chief(done)
 
 
 def _await_chief_decision(attempt: _WorkerAttempt, find_ending: FindEnding) -> None:
     """Waits to learn from the chief whether training has ended or every trainer must restart."""
-    attempt.peers.follow_chief(
-        lambda chief: bool(attempt.lost_roles() or (chief and chief.state.get("ended")))
-    )
+    for chief in attempt.peers.watch_chief():
+        if attempt.lost_roles() or (chief and chief.state.get("ended")):
+            break
     if find_ending() is None:
         attempt.sigterm.exit_if_received()
         attempt.exit_to_restart([_CHIEF])
@@ -148,15 +144,16 @@ def share(evaluations: Evaluations, peers: Peers, ending: Ending | None) -> None
     if peers.sigterm.received or ending is None:
         return
     peers.sigterm.deferred = False
-    peers.follow_chief(lambda chief: chief is None or "sharing" in chief.state)
-    if chief := peers.live(_CHIEF):
+    for chief in peers.watch_chief():
+        if chief is None or "sharing" in chief.state:
+            break
+    if chief:
         final_sharing(evaluations, peers, ending).take_part(chief)
 
 
 def evaluate(evaluations: Evaluations, peers: Peers, find_ending: FindEnding) -> FinalResult:
     """Runs the evaluator: evaluates new checkpoints while the chief delegates that to it."""
     evaluations.delay_start()
-    outcomes: list[FinalResult] = []
     current_ending = _EndingWatch(peers, find_ending)
 
     def is_delegate() -> bool:
@@ -168,12 +165,11 @@ def evaluate(evaluations: Evaluations, peers: Peers, find_ending: FindEnding) ->
         return bool(ending and final_sharing(evaluations, peers, ending).supersedes(global_step))
 
     follow = peers.timing.throttled(lambda: evaluations.evaluate_newest(cancelled), polls=2)
-
-    def done(chief: Member | None) -> bool:
+    for chief in peers.watch_chief():
         if (ending := current_ending(chief)) is None:
             if is_delegate():
                 follow()
-            return False
+            continue
         if chief and evaluations.outcome(ending) is None:
             sharing = final_sharing(evaluations, peers, ending)
             if not chief.state.get("shared"):
@@ -181,8 +177,6 @@ def evaluate(evaluations: Evaluations, peers: Peers, find_ending: FindEnding) ->
             elif is_delegate():
                 evaluations.conclude(ending, sharing.plan_in(chief.state))
         if outcome := evaluations.outcome(ending):
-            outcomes.append(outcome)
-        return bool(outcomes)
-
-    peers.follow_chief(done)
-    return outcomes[0]
+            break
+    assert outcome  # Or `watch_chief` would have raised.
+    return outcome

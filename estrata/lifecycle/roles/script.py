@@ -19,7 +19,7 @@ from estrata.lifecycle.cluster import CHIEF, EVALUATOR, PS, WORKER, Cluster, Rol
 from estrata.lifecycle.coordination import reports
 from estrata.lifecycle.coordination.journal import Journal
 from estrata.lifecycle.coordination.peers import Peers, exit_now
-from estrata.lifecycle.coordination.presence import describe_failure
+from estrata.lifecycle.coordination.presence import Member, describe_failure
 from estrata.lifecycle.training.identity import short_digest
 
 State = dict[str, Any]
@@ -57,18 +57,12 @@ class Script:
             exits.enter_context(self.presence)
             if cluster.role.is_chief:
                 self.presence.claim(model_dir)
-                self.is_restart = self.journal.open() or self._has_live_role()
+                self.is_restart = self.journal.open() or self.presence.any_alive(self._is_in_run)
                 self.presence.announce(run=self.journal.run)
             self._exits = exits.pop_all()
 
-    def _has_live_role(self) -> bool:
-        def found(status: str) -> bool:
-            members = [m for m in self.presence.members() if m.status == status]
-            return any(member.state.get("run") == self.journal.run for member in members)
-
-        while found("unknown") and not found("alive"):
-            self.presence.await_poll()
-        return found("alive")
+    def _is_in_run(self, member: Member) -> bool:
+        return member.state.get("run") == self.journal.run
 
     @contextlib.contextmanager
     def call(self, key: str) -> Iterator[None]:
@@ -154,23 +148,16 @@ class Script:
             self.presence.announce(run=state["run"])
         return state
 
-    def follow(self, done: Callable[[State], bool], needs_chief: bool = True) -> None:
-        """Waits until `done(chief's state)`. It times out only while there is no chief."""
-
-        def missing() -> list[Role]:
+    def watch_chief(self, needs_chief: bool = True) -> Iterator[State]:
+        """Yields the chief's state at each poll. It times out only while there is no chief."""
+        for _ in self.peers.watch_chief(any_call=True):
             if state := self.chief():
-                return [] if done(state) else [_CHIEF]
-            if self._is_past_startup() and not self.journal.run:
+                yield state
+            elif self._is_past_startup() and not self.journal.run:
                 if not needs_chief:
-                    return []
+                    return
+                folder = self.peers.model_dir
                 reports.warn_once(f"{self.cluster.role} is waiting for the chief in {folder}.")
-            return [_CHIEF]
-
-        def progress() -> object:
-            return self.peers.live(_CHIEF, any_call=True) and time.monotonic()
-
-        folder = self.peers.model_dir
-        self.peers.wait(missing, "to start or come back", progress)
 
     def leave(self, error: BaseException | None = None) -> None:
         """Records how the program ended. After an interrupt, the run stays open to be resumed."""

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from estrata.errors import ClusterError
 from estrata.lifecycle.cluster import EVALUATOR, PS, Cluster
-from estrata.lifecycle.coordination import calls, checkpoints, identities, recovery, reports
+from estrata.lifecycle.coordination import calls, checkpoints, identities, reports
 from estrata.lifecycle.coordination.journal import Record
 from estrata.lifecycle.coordination.ledger import Ending
 from estrata.lifecycle.roles import attempts, chief, followers, run_role, script
@@ -34,9 +34,9 @@ class TrainCall(chief.ChiefHooks):
     ) -> None:
         self._spec, self._steps, self.max_steps = spec, steps, spec.max_steps
         self._estimator, self._cluster, self._script = estimator, cluster, run
-        self._config, self.model_dir = estimator.config, estimator.config.model_dir
-        self.number = calls.count(self.model_dir)
-        self._request = [self.model_dir, steps, spec.max_steps]
+        self._config, self._model_dir = estimator.config, estimator.config.model_dir
+        self._number = calls.count(self._model_dir)
+        self._request = [self._model_dir, steps, spec.max_steps]
         config = configs.role_config(self._config, cluster)
         self._input = TrainingInput(estimator, spec, config, cluster, seeds=run is not None)
         self._has_begun = False
@@ -53,7 +53,7 @@ class TrainCall(chief.ChiefHooks):
                 take_part = self._lead_or_skip if self._cluster.role.is_chief else self._work
                 with self._script.call(self._key):
                     take_part(self._script)
-        calls.count_return(self.model_dir)
+        calls.count_return(self._model_dir)
 
     def _record(self, **fields: object) -> None:
         if self._script:
@@ -61,13 +61,13 @@ class TrainCall(chief.ChiefHooks):
             self._script.journal.write(self._key, request=self._request, input=digest, **fields)
 
     def restarts_input(self, has_ended: bool) -> bool:
-        return has_ended or (self.number > 0 and not self._has_begun)
+        return has_ended or (self._number > 0 and not self._has_begun)
 
     def container(self, is_new: bool) -> str:
         """A new model needs a new one: its variables may have the old names, with other shapes."""
-        if is_new or self.model_dir not in _containers:
-            _containers[self.model_dir] = uuid.uuid4().hex
-        return _containers[self.model_dir]
+        if is_new or self._model_dir not in _containers:
+            _containers[self._model_dir] = uuid.uuid4().hex
+        return _containers[self._model_dir]
 
     def on_start(self, global_step: int) -> None:
         """Records the step at which `steps=N` ends, so that a restart does not train N more."""
@@ -83,7 +83,7 @@ class TrainCall(chief.ChiefHooks):
 
     def _matches(self, earlier: Record) -> bool:
         """Whether an interrupted run's record is of this call, and its checkpoint still exists."""
-        newest = checkpoints.latest(self.model_dir)
+        newest = checkpoints.latest(self._model_dir)
         is_saved = (newest.global_step if newest else -1) >= earlier.get("ended", -1)
         is_same = is_saved and earlier["request"] == self._request
         return is_same and earlier["input"] == identities.digest_part(self._input.identify())
@@ -112,10 +112,10 @@ class TrainCall(chief.ChiefHooks):
         is_limited = bool(self._steps or self._spec.max_steps)
         if self._script:
             self._script.await_roles(to_train=True)
-        with run_role.taking_part(self._cluster, self.model_dir, self.number, build) as peers:
-            peers.presence.claim(self.model_dir)
-            recovery.fall_back_to_intact_checkpoint(self.model_dir)
-            newest = checkpoints.latest(self.model_dir)
+        with run_role.taking_part(self._cluster, self._model_dir, self._number, build) as peers:
+            peers.presence.claim(self._model_dir)
+            checkpoints.fall_back_to_intact_checkpoint(self._model_dir)
+            newest = checkpoints.latest(self._model_dir)
             if newest and self._spec.max_steps and newest.global_step >= self._spec.max_steps:
                 tf.get_logger().info("Not training: %s is at max_steps.", newest.path)
                 self._record(ended=newest.global_step)
@@ -123,13 +123,13 @@ class TrainCall(chief.ChiefHooks):
             attempts.listen_for_all_reduce(self._config, peers)
             attempts.start_server(self._config, self._cluster)
             if self._script:
-                self._script.presence.announce(plan=[self.model_dir, self.number])
+                self._script.presence.announce(plan=[self._model_dir, self._number])
             trainer = self._trainer(first_batch) if is_limited else self._trainer()
             ending = chief.train(trainer, peers, self)
             peers.presence.remove_dead_members()
         if is_limited and ending.reason == MAX_STEPS:
             batches = first_batch.steps * len(self._cluster.trainers)
-            first_batch.warn_if_reread(self.model_dir, self._input.identify(), build, batches)
+            first_batch.warn_if_reread(self._model_dir, self._input.identify(), build, batches)
 
     def _chief_has_returned(self, state: State | None) -> bool:
         if state is None or state.get("finished"):
@@ -142,24 +142,21 @@ class TrainCall(chief.ChiefHooks):
             has_ended = "ended" in run.journal.read(self._key)
             return _ENDED if has_ended or self._chief_has_returned(run.chief()) else None
 
-        def done(state: State) -> bool:
+        for state in run.watch_chief():
             if state.get("finished") and not run.journal.read(self._key):
                 raise ClusterError(
                     f"The chief's program has ended without the call that {self._cluster.role} is "
                     "in. Every trainer must make the same calls of train(), in the same order."
                 )
             if self._chief_has_returned(state):
-                return True
-            if state["call"] != self._key or not state["plan"]:
-                return False
-            model_dir, number = state["plan"]
-            build = self._input.build_whole
-            with run_role.taking_part(self._cluster, model_dir, number, build) as peers:
-                followers.work(self._trainer(), peers, find_ending)
-                peers.sigterm.exit_if_received()
-            return True
-
-        run.follow(done)
+                return
+            if state["call"] == self._key and state["plan"]:
+                model_dir, number = state["plan"]
+                break
+        build = self._input.build_whole
+        with run_role.taking_part(self._cluster, model_dir, number, build) as peers:
+            followers.work(self._trainer(), peers, find_ending)
+            peers.sigterm.exit_if_received()
 
     def _wait_idle(self, run: Script) -> None:
         """Holds a ps or evaluator here for the rest of the script. A ps serves every later call."""
@@ -167,17 +164,13 @@ class TrainCall(chief.ChiefHooks):
         if is_ps:
             attempts.start_server(self._config, self._cluster)
         run.presence.announce(trains=self._train_number)
-
-        def done(state: State) -> bool:
+        for state in run.watch_chief():
             if state.get("finished"):
                 script.exit_idle_role()
             if state.get("released", 0) >= self._train_number:
-                return True
+                return
             if is_ps and state["call"] == f"{state['trains']}-train" and state["plan"]:
                 self._serve(run, state)
-            return False
-
-        run.follow(done)
 
     def _serve(self, run: Script, state: State) -> None:
         def find_ending() -> Ending | None:
