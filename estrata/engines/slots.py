@@ -22,7 +22,6 @@ from estrata.engines.supervisor import RoleFailedError, Supervisor
 from estrata.engines.work import Listener, Work, read_result, write_request
 from estrata.errors import EstrataError
 from estrata.lifecycle.cluster import Role
-from estrata.lifecycle.coordination.ledger import MODEL_DIR_FILE
 
 T = TypeVar("T")
 Report = dict[str, Any]
@@ -78,9 +77,7 @@ def run_slot(
     events: list[str] = []
     with reserved_port(host) as port, tempfile.TemporaryDirectory(prefix="estrata-") as scratch:
         addresses = dict(zip(work.layout.roles, all_gather(f"{host}:{port}"), strict=True))
-        model_dir_file = os.path.join(scratch, "model_dir.json")
-        environment = work.layout.environment(role, addresses)
-        environment |= {**work.environment, MODEL_DIR_FILE: model_dir_file}
+        environment = work.layout.environment(role, addresses) | dict(work.environment)
         command = [sys.executable if word == work.python else word for word in work.command]
         if work.function:
             command.append(write_request(scratch, work.function))
@@ -92,8 +89,7 @@ def run_slot(
             rounds_left = _ROUNDS_TO_LEAVE
             while rounds_left:
                 time.sleep(_ROUND_SECS)
-                report = _status(supervisor, role)
-                report["model_dir"] = storage.read_json(model_dir_file)
+                report = _status(supervisor, role) | {"model_dir": child.report().model_dir}
                 statuses = [json.loads(text) for text in all_gather(json.dumps(report))]
                 on_round(statuses[0]["model_dir"], statuses[0]["done"])
                 if all(s["done"] for s in statuses) or any("failure" in s for s in statuses):

@@ -15,8 +15,6 @@ from estrata import storage
 from estrata.lifecycle.coordination import identities
 
 FOLDER = ".estrata"
-# This variable names a file in which the chief writes its model_dir, for the engine to read.
-MODEL_DIR_FILE = "ESTRATA_MODEL_DIR_NOTE"
 _INPUT = ":input"  # A key beside an evaluation's metrics, for the identity of its input.
 
 

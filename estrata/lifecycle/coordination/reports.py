@@ -21,6 +21,7 @@ class Report(NamedTuple):
     notices: Sequence[str] = ()
     explanation: str | None = None  # An error message to show in place of the role's log.
     is_caused_by_peer: bool = False  # The role failed only because another had.
+    model_dir: str | None = None  # The chief's, where an engine finds the evaluations.
 
 
 @contextlib.contextmanager
@@ -35,7 +36,8 @@ def read(path: str) -> Report:
     return Report(**storage.read_json(path) or {})
 
 
-def _update(**changes: Any) -> None:
+def update(**changes: Any) -> None:
+    """Sets fields of this role's `Report`, if a launcher started it."""
     if path := os.environ.get(VARIABLE):
         text = json.dumps(read(path)._asdict() | changes)
         # A report that cannot be written must not hide the error, which the log also has.
@@ -46,7 +48,7 @@ def _update(**changes: Any) -> None:
 def notify(message: str) -> None:
     """Asks the launcher to show a message, which would be easy to miss in the role's log."""
     if path := os.environ.get(VARIABLE):
-        _update(notices=[*read(path).notices, message])
+        update(notices=[*read(path).notices, message])
 
 
 @functools.cache
@@ -65,4 +67,4 @@ def print_once(message: str, to_launcher: bool = True) -> None:
 
 
 def report_failure(error: Exception, explanation: str | None = None) -> None:
-    _update(explanation=explanation, is_caused_by_peer=isinstance(error, PeerFailedError))
+    update(explanation=explanation, is_caused_by_peer=isinstance(error, PeerFailedError))

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -13,8 +12,8 @@ from estrata import storage
 from estrata.errors import ClusterError, ModelError
 from estrata.lifecycle import handover
 from estrata.lifecycle.cluster import CHIEF, EVALUATOR, PS, WORKER, Cluster, read_cluster
-from estrata.lifecycle.coordination import calls, nesting, paths
-from estrata.lifecycle.coordination.ledger import MODEL_DIR_FILE, Ending, Ledger
+from estrata.lifecycle.coordination import calls, nesting, paths, reports
+from estrata.lifecycle.coordination.ledger import Ending, Ledger
 from estrata.lifecycle.coordination.peers import Peers
 from estrata.lifecycle.evaluator import guards
 from estrata.lifecycle.evaluator.evaluator import Evaluations, FinalResult
@@ -55,8 +54,8 @@ def prepare(estimator: tf.estimator.Estimator, cluster: Cluster) -> None:
     configs.require_shared_folder(config, cluster)
     # Stock early-stopping hooks and a later `predict` also read this path as a glob pattern.
     estimator._model_dir = paths.literal(config.model_dir)
-    if cluster.role.is_chief and (file := os.environ.get(MODEL_DIR_FILE)):
-        storage.write_json(file, storage.absolute(config.model_dir))
+    if cluster.role.is_chief:
+        reports.update(model_dir=storage.absolute(config.model_dir))
 
 
 @contextlib.contextmanager
