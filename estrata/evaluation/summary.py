@@ -105,7 +105,7 @@ def measure(
         if subset.reports_size:
             counted, is_slice = has_weight[chosen], subset.path[0] == "slices"
             truth = own.truth[counted]
-            # A class's subset cannot hold rows of the other class, so it needs none.
+            # Only a slice needs rows of each class in order to be judged.
             by_class = task.class_counts(truth) if is_slice else np.array([len(truth)])
             by_bucket = np.bincount(buckets().codes[chosen][counted], minlength=BUCKETS)
             size = SubsetSize(sample_weights[chosen].sum(), len(own.truth), by_class, by_bucket)
