@@ -9,6 +9,7 @@ start at any step without reading earlier ones.
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -78,11 +79,8 @@ class Batches:
     def _windows(self) -> Iterator[_Window]:
         plan, (index, count, synchronous) = self.plan, self.slot
         window_steps = max(1, _WINDOW_BYTES // (row_bytes(self.manifest.table) * plan.batch_size))
-        cuts = (
-            np.linspace(0, plan.steps_per_epoch, -(-plan.steps_per_epoch // window_steps) + 1)
-            .astype(int)
-            .tolist()
-        )
+        per_epoch = math.ceil(plan.steps_per_epoch / window_steps)
+        cuts = np.linspace(0, plan.steps_per_epoch, per_epoch + 1).astype(int).tolist()
         windows = ((epoch, *cut) for epoch in itertools.count() for cut in itertools.pairwise(cuts))
         for number, (epoch, start, end) in enumerate(windows):
             left = plan.steps - epoch * plan.steps_per_epoch - start
@@ -128,9 +126,8 @@ class Batches:
 
     def _shuffle_window(self, window: _Window) -> Block:
         size, (low, high) = self.plan.batch_size, self._lane_range
-        pieces = self._read(
-            window.epoch, *(window.first_row + lane * window.steps for lane in (low, high))
-        )
+        start, stop = (window.first_row + lane * window.steps for lane in (low, high))
+        pieces = self._read(window.epoch, start, stop)
         # Drawn for every lane, so that a lane's numbers do not depend on who reads it.
         random = self._random(window.epoch, window.first_row, 1)
         shape = (size, window.steps)
@@ -151,7 +148,7 @@ class Batches:
         pending: Block | None = None
         for window in self._windows():
             skipped = max(first_step - step, 0)
-            step = step + window.used_steps
+            step += window.used_steps
             if skipped >= window.used_steps:
                 continue
             block = self._shuffle_window(window).steps(skipped, window.used_steps)

@@ -1,8 +1,8 @@
 """The built-in model: the network's batches, loss, train op, and choice of weights to serve."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -11,8 +11,9 @@ from estrata.columns.statistics import Statistics
 from estrata.lifecycle.curves import KEPT_LOSS, VALIDATION_LOSS
 from estrata.types import Tensor
 from trainer.data.schema import Schema
+from trainer.data.stored import EncodedRows, record_weights
 from trainer.model import hooks, optimizer, tables, threads
-from trainer.model.encoding import Columns, Encoder, as_tensors
+from trainer.model.encoding import Columns, Encoder, as_arrays, as_tensors
 from trainer.model.network import Network, initial_weights
 from trainer.model.network_inputs import CachedInputs, Inputs, by_step, split
 from trainer.model.plan import Plan
@@ -20,7 +21,7 @@ from trainer.tasks.head import Head
 
 SERVED, QUANTILE_SHIFTS = "served_weights", "quantile_shifts"
 # The newest weights are served unless validation finds them this many standard errors worse.
-OVERFIT_STANDARD_ERRORS = 1.5
+_OVERFIT_STANDARD_ERRORS = 1.5
 
 
 def step_loss(
@@ -49,11 +50,27 @@ def step_loss(
     return tf.add_n(totals)
 
 
-def loss_summary(tag: str, losses: Tensor, row_weights: Tensor) -> Tensor:
+def _loss_summary(tag: str, losses: Tensor, row_weights: Tensor) -> Tensor:
     """Returns a TensorBoard summary of the weighted mean of [rows, 1] losses."""
     total = tf.reduce_sum(losses * row_weights[:, None])
     mean = tf.math.divide_no_nan(total, tf.reduce_sum(row_weights))
     return tf.raw_ops.ScalarSummary(tags=tag, values=mean)
+
+
+class Weights(NamedTuple):
+    """One copy of all that is learnt: the network's flat vector, and any sparse table."""
+
+    vector: Tensor
+    table: tables.Table | None
+
+    def choose(self, use_first: Tensor, first: "Weights", second: "Weights") -> Any:
+        """Copies `first` here where `use_first`, which is [members or 1, 1], or else `second`."""
+        vectors = (tf.reshape(each.vector, [tf.size(use_first), -1]) for each in (first, second))
+        chosen = tf.reshape(tf.where(use_first, *vectors), [-1])
+        copies = [self.vector.assign(chosen, read_value=False)]
+        if self.table and first.table and second.table:
+            copies.append(self.table.choose(use_first, first.table, second.table))
+        return tf.group(copies)
 
 
 class BuiltInModel:
@@ -64,7 +81,7 @@ class BuiltInModel:
         schema: Schema,
         statistics: Statistics,
         plan: Plan,
-        read_validation: Callable[[], tuple[Any, ...]] | None = None,
+        read_validation: Callable[[], EncodedRows] | None = None,
     ) -> None:
         self._head, self._statistics, self._plan = schema.head, statistics, plan
         self._read_validation = read_validation
@@ -88,6 +105,10 @@ class BuiltInModel:
     def encode(self, columns: Columns, labels: Tensor) -> tuple[Inputs, Tensor]:
         return self.encoder.inputs(columns), self._head.targets(labels, self._statistics)
 
+    def encode_rows(self, rows: EncodedRows) -> tuple[Inputs, Tensor]:
+        *columns, labels = as_tensors(as_arrays(rows))
+        return self.encode(Columns(*columns), labels)
+
     def training_batches(
         self, inputs: Inputs | CachedInputs, targets: Tensor, row_weights: Tensor, row_seeds: Tensor
     ) -> tf.data.Dataset:
@@ -109,9 +130,8 @@ class BuiltInModel:
         batch_rows, bags = row_seeds.shape[1], inputs.bags
         if self._plan.dropout and self.encoder.input_count:
             assert isinstance(inputs, Inputs)
-            inputs = inputs._replace(
-                coefficients=inputs.coefficients * self._dropout_mask(row_seeds)
-            )
+            kept = inputs.coefficients * self._dropout_mask(row_seeds)
+            inputs = inputs._replace(coefficients=kept)
         weights = tf.where(row_seeds > 0, by_step(row_weights, batch_rows), 0.0)
         weights *= 1 / self._plan.batch_size
         if member_weights is not None:
@@ -131,9 +151,6 @@ class BuiltInModel:
     def outputs(self, weights: Tensor, table: tables.Table | None, inputs: Inputs) -> Tensor:
         return self.network(weights, inputs, table.pooled(inputs.bags) if table else None)
 
-    def _table(self, name: str) -> tables.Table | None:
-        return tables.Table.zeros(name, self.layout) if self.layout.rows else None
-
     def _dropout_mask(self, row_seeds: Tensor) -> Tensor:
         """Hashes each row's seed, so a resumed or distributed run drops the very same inputs."""
         random = np.random.default_rng(self._plan.seed)
@@ -149,9 +166,14 @@ class BuiltInModel:
         size = self._plan.members * sum(self.network.sizes)
         return tf.Variable(lambda: tf.zeros([size]), trainable=False, name=name)
 
+    def _zeros_like(self, other: Weights, name: str, table_name: str) -> Weights:
+        shards = len(other.table.shards) if other.table else 0
+        table = tables.Table.zeros(table_name, self.layout, shards) if shards else None
+        return Weights(self._zeros(name), table)
+
     def _served_outputs(self, columns: Columns) -> Tensor:
-        served = self._zeros(SERVED), self._table(tables.SERVED)
-        return self.outputs(*served, self.encoder.inputs(columns))
+        table = tables.Table.zeros(tables.SERVED, self.layout) if self.layout.rows else None
+        return self.outputs(self._zeros(SERVED), table, self.encoder.inputs(columns))
 
     def scores(self, columns: Columns, config: tf.estimator.RunConfig) -> Tensor:
         """Returns the served model's predictions, averaged over the members."""
@@ -164,6 +186,12 @@ class BuiltInModel:
     def _quantile_shifts(self) -> tf.Variable:
         shape = len(self._head.labels), len(self._head.quantiles)
         return tf.Variable(np.zeros(shape), trainable=False, name=QUANTILE_SHIFTS)
+
+    def _calibrate(self, scores: Tensor, records: np.ndarray) -> Any:
+        """Returns the op that fits the quantiles' shifts to these held-out records."""
+        labels, row_weights = as_tensors((records["labels"].copy(), record_weights(records)))
+        shifts = self._head.quantile_shifts(scores, labels, row_weights, self._statistics)
+        return self._quantile_shifts().assign(shifts, read_value=False)
 
     def train(self, features: Any, labels: Any, config: tf.estimator.RunConfig) -> hooks.Training:
         plan, global_step = self._plan, tf.compat.v1.train.get_global_step()
@@ -179,35 +207,31 @@ class BuiltInModel:
             features = features | {"weights": features["weights"] * config.num_worker_replicas}
         table_steps, initialised, parts = None, [], threads.batch_part_sizes(plan, config)
         if self.layout.rows:
-            learner = tables.Learner.create(
-                self.layout, config.num_ps_replicas, self.first_table_values
-            )
-            passes = (
-                self.passes(start + step_offsets)
-                if plan.steps >= 2 * plan.steps_per_epoch
-                else None
-            )
+            servers = config.num_ps_replicas
+            learner = tables.Learner.create(self.layout, servers, self.first_table_values)
+            has_passes = plan.steps >= 2 * plan.steps_per_epoch
+            passes = self.passes(start + step_offsets) if has_passes else None
             batch_rows = tf.shape(features["weights"])[-2]
             table_steps = tables.TableSteps(
                 learner, features["lookups"], batch_rows, plan.batch_size, passes
             )
             initialised = [learner.begin(tf.constant(0))]
+        loss_of_step = functools.partial(
+            step_loss, self._head, self._statistics, self.network, features, parts=parts
+        )
         with tf.control_dependencies(initialised):
+            rates, decays = optimizer.schedule(plan, tf.cast(start + 1 + step_offsets, tf.float64))
             totals = optimizer.take_steps(
-                state,
-                self.network.members,
-                functools.partial(
-                    step_loss, self._head, self._statistics, self.network, features, parts=parts
-                ),
-                *optimizer.schedule(plan, tf.cast(start + 1 + step_offsets, tf.float64)),
-                table_steps,
+                state, self.network.members, loss_of_step, rates, decays, table_steps
             )
         steps_taken = tf.size(totals, tf.int64)
         with tf.control_dependencies([totals]):
             advance = global_step.assign_add(steps_taken, read_value=False)
         with tf.control_dependencies([advance]):
             losses, step = totals / plan.members, global_step.read_value()
-        choose = self._choose_weights(weights, table_steps.learner.weights if table_steps else None)
+        table = table_steps.learner.weights if table_steps else None
+        newest = Weights(tf.identity(weights.read_value()), table)
+        choose = self._choose_weights(newest, self._zeros_like(newest, SERVED, tables.SERVED))
         tf.compat.v1.add_to_collection(hooks.CHOOSE_WEIGHTS, choose)
         # The guard, not Estimator's own check, reports a loss that is not finite.
         total = tf.reduce_sum(tf.where(tf.math.is_finite(losses), losses, 0.0))
@@ -218,41 +242,62 @@ class BuiltInModel:
         )
         return hooks.Training(spec, losses, step)
 
-    def _choose_weights(self, weights: tf.Variable, table: tables.Table | None) -> Any:
-        """Serves the newest weights, unless validation rows show that they have overfitted."""
-        served = self._zeros(SERVED)
-        newest = tf.identity(weights.read_value())
-        shifts = self._quantile_shifts() if self._head.quantiles else None
-        served_tables = tables.ServedTables.create(table, has_best=bool(self._read_validation))
+    def _choose_weights(self, newest: Weights, served: Weights) -> Any:
+        """Returns the op that fills `served` at a checkpoint."""
         if not self._read_validation:
-            return tf.group(served.assign(newest, read_value=False), served_tables.serve(True))
-        *columns, labels, row_weights = as_tensors(self._read_validation())
-        inputs, targets = self.encode(Columns(*columns), labels)
-        outputs = self.network.mean(self.outputs(newest, table, inputs))
+            if self._head.quantiles:
+                self._quantile_shifts()  # They stay zero, but an export restores them.
+            return served.choose(tf.constant([[True]]), newest, newest)
+        rows = self._read_validation()
+        inputs, targets = self.encode_rows(rows)
+        outputs = self.network.mean(self.outputs(*newest, inputs))
         losses = self._head.losses(outputs, targets, self._statistics)
-        rows, best = labels.shape[0], self._zeros("best_weights")
-        best_losses = tf.Variable(lambda: tf.fill([rows, 1], 1e15), False, name="best_losses")
+        held_out = np.ones((len(rows.records), 1), bool)
+        row_weights = record_weights(rows.records)
+        curve, (kept,) = self._stop_early(newest, served, held_out, row_weights, losses)
+        calibrated = []
+        if self._head.quantiles:
+            with tf.control_dependencies([curve]):
+                outputs = self.outputs(served.vector.read_value(), served.table, inputs)
+            scores = self.network.mean(self._head.scores(outputs, self._statistics))
+            calibrated = [self._calibrate(scores, rows.records)]
+        with tf.control_dependencies(calibrated):
+            kept_loss = _loss_summary(KEPT_LOSS, kept, row_weights)
+        return tf.raw_ops.MergeSummary(inputs=[curve, kept_loss])
+
+    def _stop_early(
+        self,
+        newest: Weights,
+        served: Weights,
+        held_out: np.ndarray,
+        row_weights: np.ndarray,
+        losses: Tensor,
+        others: Sequence[tuple[Tensor, tf.Variable]] = (),
+    ) -> tuple[Tensor, list[Tensor]]:
+        """Serves the newest weights, unless held-out rows show that they have overfitted.
+
+        `held_out` is [rows, members], or [rows, 1] to decide for all members at once. `others` are
+        more values of those rows, each with a variable for those of the best weights.
+        Returns the summary of `losses`; and the served weights' losses and other values.
+        """
+        folds, count = held_out.argmax(1), held_out.shape[1]
+        best = self._zeros_like(newest, "best_weights", tables.BEST)
+        best_losses = tf.Variable(lambda: tf.fill([len(folds), 1], 1e15), False, name="best_losses")
+        sizes = np.maximum(held_out.sum(0), 1).astype(np.float32)[:, None]
         excess = (losses - best_losses) * row_weights[:, None]
-        mean_excess = tf.reduce_mean(excess)
-        standard_error = tf.math.reduce_std(excess) / rows**0.5
-        serves_newest = mean_excess <= OVERFIT_STANDARD_ERRORS * standard_error
-        summary = functools.partial(loss_summary, row_weights=row_weights)
-        new_best = (
-            tf.where(mean_excess < 0, newest, best),
-            tf.where(mean_excess < 0, losses, best_losses),
-        )
-        with tf.control_dependencies(new_best):
-            remember = tf.group(best.assign(new_best[0]), best_losses.assign(new_best[1]))
-        with tf.control_dependencies([remember, served_tables.remember(mean_excess < 0)]):
-            tf.compat.v1.add_to_collection(hooks.REMEMBER_BEST, summary(VALIDATION_LOSS, losses))
-        chosen = tf.where(serves_newest, newest, best)
-        choose = [served.assign(chosen, read_value=False), served_tables.serve(serves_newest)]
-        if shifts is not None:
-            with tf.control_dependencies(choose):
-                outputs = self.outputs(chosen, served_tables.served, inputs)
-            scores = self._head.scores(outputs, self._statistics)
-            calibration = self.network.mean(scores), labels, row_weights, self._statistics
-            choose.append(shifts.assign(self._head.quantile_shifts(*calibration), read_value=False))
-        with tf.control_dependencies(choose):
-            kept = summary(KEPT_LOSS, tf.where(serves_newest, losses, best_losses))
-        return tf.raw_ops.MergeSummary(inputs=[summary(VALIDATION_LOSS, losses), kept])
+        mean_excess = tf.math.unsorted_segment_sum(excess, folds, count) / sizes
+        squares = tf.square(excess - tf.gather(mean_excess, folds))
+        standard_error = tf.sqrt(tf.math.unsorted_segment_sum(squares, folds, count)) / sizes
+
+        summary = functools.partial(_loss_summary, VALIDATION_LOSS, losses, row_weights)
+        pairs = [(losses, best_losses), *others]
+        is_better = mean_excess < 0
+        remember = [best.choose(is_better, newest, best)]
+        for values, best_values in pairs:
+            better = tf.where(tf.gather(is_better, folds), values, best_values)
+            remember.append(best_values.assign(better, read_value=False))
+        with tf.control_dependencies(remember):
+            tf.compat.v1.add_to_collection(hooks.REMEMBER_BEST, summary())
+        serves_newest = mean_excess <= _OVERFIT_STANDARD_ERRORS * standard_error
+        with tf.control_dependencies([served.choose(serves_newest, newest, best)]):
+            return summary(), [tf.where(tf.gather(serves_newest, folds), *pair) for pair in pairs]

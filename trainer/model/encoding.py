@@ -102,9 +102,8 @@ def from_raw(schema: Schema, statistics: Statistics, raw: Mapping[str, tf.Tensor
             values = column.encode_in_graph(raw[column.name], unrounded)
         text = column.lookup_text_in_graph(raw[column.name], values, statistics)
         codes.append(large.lookup_in_graph(text, statistics.large[column.name]))
-    for column, code in zip(
-        (*schema.in_form(CODES), *schema.named(schema.id_columns)), codes, strict=True
-    ):
+    coded = (*schema.in_form(CODES), *schema.named(schema.id_columns))
+    for column, code in zip(coded, codes, strict=True):
         if column.form == CODES:
             shortcuts.mark(shortcuts.BY_VALUE, raw[column.name], code)
     return Columns(
@@ -153,7 +152,9 @@ class Encoder:
         if len(self._quantities) > len(self._schema.in_form(NUMBERS)):
             values = tf.stack(list(derive_quantities(self._schema.features, numbers).values()))
         missing = tf.not_equal(values, values)  # Several times faster than is_nan.
-        return _where(missing, self._per_quantity("median"), values), missing
+        # Tiling is several times faster than letting tf.where broadcast.
+        medians = tf.tile(self._per_quantity("median"), [1, tf.shape(values)[1]])
+        return tf.where(missing, medians, values), missing
 
     def _per_quantity(self, field: str) -> np.ndarray:
         return np.array([getattr(quantity, field) for quantity in self._quantities]).reshape(-1, 1)
@@ -184,9 +185,7 @@ class Encoder:
     def encode(self, columns: Columns) -> Encoded:
         """Finds each number's place between its knots, and each category's table row."""
         count, padded = self.quantity_count, self.padded_knots
-        first_ids = (
-            count * (padded + 1) + np.cumsum([0, *self.code_counts], dtype=np.int32)[:-1, None]
-        )
+        first_ids = np.cumsum([count * (padded + 1), *self.code_counts], dtype=np.int32)[:-1, None]
         codes = columns.codes
         if self.id_counts:
             codes = codes[: len(self.code_counts)]
@@ -233,12 +232,5 @@ class Encoder:
         )
 
     def large_ids(self, columns: Columns) -> dict[str, tf.Tensor]:
-        first = len(self.code_counts)
-        return {
-            name: columns.codes[first + position] for position, name in enumerate(self.id_counts)
-        }
-
-
-def _where(condition: tf.Tensor, column: np.ndarray, otherwise: tf.Tensor) -> tf.Tensor:
-    # Several times faster than letting tf.where broadcast.
-    return tf.where(condition, tf.tile(column, [1, tf.shape(otherwise)[1]]), otherwise)
+        positions = enumerate(self.id_counts, len(self.code_counts))
+        return {name: columns.codes[position] for position, name in positions}

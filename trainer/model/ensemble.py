@@ -11,15 +11,14 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from estrata.lifecycle.curves import VALIDATION_LOSS
 from estrata.sampling.boosting import Derivatives, Forest, boost
 from estrata.types import Reals, Tensor
 from trainer.data import stored
 from trainer.data.manifest import Manifest
-from trainer.model import forest, hooks, tables
+from trainer.model import forest
 from trainer.model.blending import blend
-from trainer.model.built_in import OVERFIT_STANDARD_ERRORS, SERVED, BuiltInModel, loss_summary
-from trainer.model.encoding import Columns, as_arrays, as_tensors
+from trainer.model.built_in import BuiltInModel, Weights
+from trainer.model.encoding import Columns
 from trainer.model.network_inputs import CachedInputs, Inputs
 from trainer.model.plan import Plan
 
@@ -103,27 +102,29 @@ class Ensemble(BuiltInModel):
     def _fit_blend(self, networks: Reals) -> np.ndarray:
         records = self._read_rows().records[self._scored_rows]
         trees = self._boosted[1][self._scored_rows] if self._plan.tree_rounds else None
+        row_weights = stored.record_weights(records)
         with np.errstate(all="ignore"):  # The guard reports a network that has diverged.
-            fitted = blend(
-                networks, trees, self._derivatives(records), stored.record_weights(records)
-            )
+            fitted = blend(networks, trees, self._derivatives(records), row_weights)
         return np.array(fitted, np.float32)
 
-    def _choose_weights(self, weights: tf.Variable, table: tables.Table | None) -> Any:
+    def _choose_weights(self, newest: Weights, served: Weights) -> Any:
         """Returns the op that, at a checkpoint, picks each network's weights and fits the rest."""
         scored = self._read_rows().take(self._scored_rows)
-        networks, curve = self._stop_early(weights, table, scored)
+        inputs, targets = self.encode_rows(scored)
+        row_weights = stored.record_weights(scored.records)
+        held_out = stored.fold_mask(scored.records, self._plan.members)
+        outputs = self._held_out_outputs(newest, inputs, held_out)
+        losses = self._head.losses(outputs, targets, self._statistics)
+        best = _variable(lambda: tf.zeros([len(held_out), self._head.outputs]), "best_outputs")
+        curve, (_, networks) = self._stop_early(
+            newest, served, held_out, row_weights, losses, [(outputs, best)]
+        )
         if self.is_blended:
             return tf.raw_ops.MergeSummary(inputs=[curve, self._blend_with_trees(networks)])
         if not self._head.quantiles:
             return curve
-        shifts = self._head.quantile_shifts(
-            self._head.scores(networks, self._statistics),
-            tf.constant(scored.records["labels"].copy()),
-            tf.constant(stored.record_weights(scored.records)),
-            self._statistics,
-        )
-        with tf.control_dependencies([self._quantile_shifts().assign(shifts, read_value=False)]):
+        scores = self._head.scores(networks, self._statistics)
+        with tf.control_dependencies([self._calibrate(scores, scored.records)]):
             return tf.identity(curve)
 
     def _blend_with_trees(self, networks: Tensor) -> Tensor:
@@ -138,76 +139,23 @@ class Ensemble(BuiltInModel):
                     [],
                     [*(variable.dtype for variable in variables), tf.float32],
                 )
-            assignments += [
-                v.assign(x, read_value=False) for v, x in zip(variables, grown, strict=True)
-            ]
+            for variable, value in zip(variables, grown, strict=True):
+                assignments.append(variable.assign(value, read_value=False))
         validation = _blended(networks, trees, mixture)[: self._validation_rows]
         assignments.append(self._validation_variable().assign(validation, read_value=False))
         with tf.control_dependencies(assignments):
             return tf.raw_ops.ScalarSummary(tags=["blend/trees", "blend/scale"], values=mixture)
 
-    def _out_of_fold_outputs(
-        self, weights: Tensor, table: tables.Table | None, inputs: Inputs, held_out: np.ndarray
-    ) -> Tensor:
+    def _held_out_outputs(self, weights: Weights, inputs: Inputs, held_out: np.ndarray) -> Tensor:
         """Runs each row through only the network that held it out."""
         single_network, indices, outputs = self.network._replace(members=()), [], []
-        for member, vector in enumerate(tf.split(weights, self._plan.members)):
+        for member, vector in enumerate(tf.split(weights.vector, self._plan.members)):
             if len(rows := np.flatnonzero(held_out[:, member])):
                 indices.append(tf.constant(rows, tf.int32))
                 fold_inputs = inputs.take(indices[-1])
-                pooled = table.pooled(fold_inputs.bags)[member] if table else None
+                pooled = weights.table.pooled(fold_inputs.bags)[member] if weights.table else None
                 outputs.append(single_network(vector, fold_inputs, pooled))
         return tf.dynamic_stitch(indices, outputs)
-
-    def _stop_early(
-        self, weights: tf.Variable, table: tables.Table | None, scored: stored.EncodedRows
-    ) -> tuple[Tensor, Tensor]:
-        """Serves each network's newest weights, unless its fold shows that they have overfitted.
-
-        Returns the rows' out-of-fold outputs with those weights, and the validation summary.
-        """
-        members = self._plan.members
-        *columns, labels = as_tensors(as_arrays(scored))
-        inputs, targets = self.encode(Columns(*columns), labels)
-        row_weights = stored.record_weights(scored.records)
-        held_out = stored.fold_mask(scored.records, members)
-        folds, rows = held_out.argmax(1), len(held_out)
-        newest = tf.identity(weights.read_value())
-        outputs = self._out_of_fold_outputs(newest, table, inputs, held_out)
-        losses = self._head.losses(outputs, targets, self._statistics)
-        best, served_tables = (
-            self._zeros("best_weights"),
-            tables.ServedTables.create(table, has_best=True),
-        )
-        best_losses = _variable(lambda: tf.fill([rows, 1], 1e15), "best_losses")
-        best_outputs = _variable(lambda: tf.zeros([rows, self._head.outputs]), "best_outputs")
-
-        counts = np.maximum(held_out.sum(0), 1).astype(np.float32)[:, None]
-        excess = (losses - best_losses) * row_weights[:, None]
-        mean_excess = tf.math.unsorted_segment_sum(excess, folds, members) / counts
-        squares = tf.square(excess - tf.gather(mean_excess, folds))
-        standard_error = tf.sqrt(tf.math.unsorted_segment_sum(squares, folds, members)) / counts
-
-        def choose_per_member(is_newest: Tensor) -> Tensor:
-            each = (tf.reshape(vector, [members, -1]) for vector in (newest, best))
-            return tf.reshape(tf.where(is_newest, *each), [-1])
-
-        summary = functools.partial(loss_summary, VALIDATION_LOSS, losses, row_weights)
-        is_better = tf.gather(mean_excess < 0, folds)
-        new_best = (
-            choose_per_member(mean_excess < 0),
-            tf.where(is_better, losses, best_losses),
-            tf.where(is_better, outputs, best_outputs),
-        )
-        with tf.control_dependencies(new_best):
-            pairs = zip((best, best_losses, best_outputs), new_best, strict=True)
-            remember = [variable.assign(value, read_value=False) for variable, value in pairs]
-        with tf.control_dependencies([*remember, served_tables.remember(mean_excess < 0)]):
-            tf.compat.v1.add_to_collection(hooks.REMEMBER_BEST, summary())
-        serves_newest = mean_excess <= OVERFIT_STANDARD_ERRORS * standard_error
-        choose = self._zeros(SERVED).assign(choose_per_member(serves_newest), read_value=False)
-        with tf.control_dependencies([choose, served_tables.serve(serves_newest)]):
-            return tf.where(tf.gather(serves_newest, folds), outputs, best_outputs), summary()
 
 
 def _blended(networks: Tensor, trees: Tensor | None, mixture: Tensor) -> Tensor:

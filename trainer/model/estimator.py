@@ -1,7 +1,6 @@
 """A job's Estimator and its specs."""
 
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -31,24 +30,19 @@ class Experiment(NamedTuple):
     eval_spec: tf.estimator.EvalSpec
 
 
-def _out_of_fold_scores(model: BuiltInModel | UserModel) -> Callable[[], tf.Tensor] | None:
-    """Out-of-fold scores of the validation rows, for an ensemble that trains on those rows."""
-    if isinstance(model, Ensemble) and model.is_blended:
-        return model.validation_scores
-    return None
-
-
 def _model_fn(
-    model: BuiltInModel | UserModel,
+    model: inputs.Model,
     prepared: Prepared,
     manifest: Manifest,
     plan: Plan,
     rule: thresholds.Chooser | float | None,
 ) -> Any:
+    # An ensemble trains on the validation rows, so it gives their out-of-fold scores.
+    held_out = model.validation_scores if isinstance(model, Ensemble) and model.is_blended else None
+
     @functools.cache
     def mean_weight() -> float:
-        sample = prepared.read_sample()
-        return float(inputs.sample_weights(manifest.table, sample).mean())
+        return float(inputs.sample_weights(manifest.table, prepared.read_sample()).mean())
 
     def model_fn(
         features: Any, labels: Any, mode: str, config: tf.estimator.RunConfig
@@ -67,7 +61,7 @@ def _model_fn(
         score = functools.partial(model.scores, config=config)
         if mode == tf.estimator.ModeKeys.PREDICT:
             return export.prediction_spec(manifest.table, features, score(columns))
-        scores, threshold = scores_and_threshold(score, columns, rule, _out_of_fold_scores(model))
+        scores, threshold = scores_and_threshold(score, columns, rule, held_out)
         return evaluation_spec(manifest, scores, threshold, labels, features[WEIGHT], mean_weight())
 
     return model_fn
@@ -79,14 +73,14 @@ def build_experiment(job: Job, job_dir: str) -> Experiment:
     manifest = prepared.require_manifest()
     plan = make_plan(job, manifest)
     rule = thresholds.rule_of(job, prepared, manifest)
-    model: BuiltInModel | UserModel
+    model: inputs.Model
     if job.model.model_fn:
         model = UserModel(job, manifest, plan)
     elif plan.has_folds:
         rows = functools.partial(training_rows, prepared, manifest, manifest.gradient_rows)
         model = Ensemble(manifest, plan, rows)
     else:
-        validation = functools.partial(inputs.validation_arrays, prepared, manifest)
+        validation = functools.partial(training_rows, prepared, manifest, 0)
         reader = validation if manifest.rows.validation else None
         model = BuiltInModel(manifest.table, manifest.statistics, plan, reader)
     if manifest.start and isinstance(model, BuiltInModel):
@@ -114,7 +108,7 @@ def build_experiment(job: Job, job_dir: str) -> Experiment:
     return Experiment(
         tf.estimator.Estimator(_model_fn(model, prepared, manifest, plan, rule), config=config),
         tf.estimator.TrainSpec(
-            inputs.training_input_fn(prepared, manifest, plan, model, not job.model.model_fn),
+            inputs.training_input_fn(prepared, manifest, plan, model),
             max_steps=plan.steps,
             hooks=chief_hooks if estrata.is_chief() else [],
             saving_listeners=[chooser],

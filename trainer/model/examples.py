@@ -29,12 +29,10 @@ def _features_by_name(serialized: tf.Tensor, names: list[str]) -> tf.Tensor:
         _field(entries, "Features.FeatureEntry", part)[1][..., 0] for part in ("key", "value")
     )
     positions = tf.range(1, tf.shape(keys)[1] + 1)
-    last = tf.reduce_max(
-        tf.cast(tf.equal(keys[..., None], names), tf.int32) * positions[:, None], 1
-    )
-    return tf.transpose(
-        tf.gather(tf.pad(features, [[0, 0], [1, 0]], constant_values=""), last, batch_dims=1)
-    )
+    matches = tf.cast(tf.equal(keys[..., None], names), tf.int32)
+    last = tf.reduce_max(matches * positions[:, None], 1)
+    padded = tf.pad(features, [[0, 0], [1, 0]], constant_values="")
+    return tf.transpose(tf.gather(padded, last, batch_dims=1))
 
 
 def _gather_flat(positions: list[int], by_type: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
@@ -61,8 +59,7 @@ def parse_examples(schema: Schema, serialized: tf.Tensor) -> dict[str, tf.Tensor
         names = [column.name for column in group]
         select = functools.partial(_gather_flat, [positions[name] for name in names])
         is_present = select(has) if group[0].form == LISTS else {}
-        values = group[0].from_example(
-            ExampleFeature(serialized, is_present, select(counts), select(first), names)
-        )
+        feature = ExampleFeature(serialized, is_present, select(counts), select(first), names)
+        values = group[0].from_example(feature)
         raw |= zip(names, tf.split(values, len(names)) if names[1:] else [values], strict=True)
     return {name: raw[name] for name in positions}

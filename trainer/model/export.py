@@ -97,10 +97,8 @@ def _write_warm_up(schema: Schema, path: str) -> None:
     logs = [prediction_log_pb2.PredictionLog(predict_log={"request": {"inputs": inputs}})]
     if len(schema.labels) == 1:
         verb = schema.head.verb
-        request = {
-            "model_spec": {"signature_name": verb},
-            "input": {"example_list": {"examples": [{}]}},
-        }
+        examples: Any = {"example_list": {"examples": [{}]}}
+        request = {"model_spec": {"signature_name": verb}, "input": examples}
         logs.append(prediction_log_pb2.PredictionLog(**{f"{verb}_log": {"request": request}}))
     with tf.io.TFRecordWriter(path) as writer:
         for log in logs:
@@ -170,14 +168,12 @@ class RecordingExporter(AmendingExporter):
     They are the sample's, unless a `final_pass` replaces them with those of every evaluation row.
     """
 
+    name = "final"
+
     def __init__(self, manifest: Manifest, profile_path: str, final_pass: FinalPass | None) -> None:
         self._final_pass = final_pass
         self._manifest = manifest
         self._profile_path = profile_path
-
-    @property
-    def name(self) -> str:
-        return "final"
 
     def amend(self, staged_dir: str) -> None:
         if self._final_pass:
@@ -195,7 +191,5 @@ class RecordingExporter(AmendingExporter):
             return None
         schema = _with_threshold(self._manifest.table, eval_result)
         record = _record(self._manifest, eval_result)
-        column_profiles = profile.read_profile(self._profile_path)
-        return export_model(
-            estimator, checkpoint_path, schema, record, export_path, column_profiles
-        )
+        profiles = profile.read_profile(self._profile_path)
+        return export_model(estimator, checkpoint_path, schema, record, export_path, profiles)

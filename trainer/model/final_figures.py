@@ -12,6 +12,7 @@ from typing import Any
 from estrata import storage
 from estrata.errors import JobError
 from estrata.lifecycle.coordination.ledger import Ledger
+from estrata.prediction.saved_model import RECORD
 from estrata.prediction.saved_model_predictor import SavedModelPredictor
 from trainer.data.manifest import Manifest, Prepared
 from trainer.settings import Job
@@ -33,12 +34,6 @@ def needs_pass(job: Job, manifest: Manifest, rows_trained_on: int) -> bool:
     rest_of_job = startup + rows.train + rows.eval + rows_trained_on
     is_cheap = _SCORING_COST * rows.eval <= _LARGEST_SHARE_OF_JOB * rest_of_job
     return job.eval.final == "full" or is_cheap
-
-
-def _record_path(export_dir: str) -> str:
-    from estrata.prediction.saved_model import RECORD
-
-    return os.path.join(export_dir, RECORD)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,10 +70,11 @@ class FinalPass:
 
     def record_figures(self, staged_dir: str) -> None:
         """Puts exact metrics in a staged export's record, and caches all the figures."""
-        figures, record = self.run(staged_dir), storage.read_json(_record_path(staged_dir))
+        record_path = os.path.join(staged_dir, RECORD)
+        figures, record = self.run(staged_dir), storage.read_json(record_path)
         record["metrics"] = {name: found["value"] for name, found in figures["metrics"].items()}
         record["rows"]["final"] = self.manifest.rows.eval
-        storage.write_json(_record_path(staged_dir), record)
+        storage.write_json(record_path, record)
         cache = {"of": self._cache_key(staged_dir), "figures": figures}
         storage.write_json(Ledger(self.job_dir).path(_CACHE), cache)
 
@@ -89,5 +85,5 @@ class FinalPass:
         return dict(cache["figures"]) if is_current else self.run(export_dir)
 
     def _cache_key(self, export_dir: str) -> int:
-        record = storage.read_bytes(_record_path(export_dir))
+        record = storage.read_bytes(os.path.join(export_dir, RECORD))
         return zlib.crc32(record + self.manifest.model_dump_json().encode())

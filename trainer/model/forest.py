@@ -34,7 +34,7 @@ def outputs(forest: Forest, values: Tensor) -> Tensor:
     low, high = low[:, None], high[:, None]
     chunk_rows = tf.maximum(_CHUNK_CELLS // tf.maximum(trees * width, 1), 32)
 
-    def add_chunk(index: Tensor, chunk_outputs: tf.TensorArray) -> tuple[Tensor, tf.TensorArray]:
+    def add_chunk(index: Tensor, written: tf.TensorArray) -> tuple[Tensor, tf.TensorArray]:
         inputs = tf.gather(values[:, index * chunk_rows : (index + 1) * chunk_rows], columns)
         answers = tf.cast((low <= inputs) & (inputs <= high), tf.int8)
         leaf = tf.gather(answers, by_depth[0])
@@ -42,15 +42,12 @@ def outputs(forest: Forest, values: Tensor) -> Tensor:
             leaf = leaf + leaf + tf.gather(answers, level)
         leaf_values = tf.gather(leaves, tf.cast(leaf, tf.int32) + first_leaves)
         # In float32, the rounding of this long sum would depend on the batch size.
-        return index + 1, chunk_outputs.write(
-            index, tf.reduce_sum(tf.cast(leaf_values, tf.float64), 0)
-        )
+        sums = tf.reduce_sum(tf.cast(leaf_values, tf.float64), 0)
+        return index + 1, written.write(index, sums)
 
     chunks = tf.maximum((rows + chunk_rows - 1) // chunk_rows, 1)
-    chunk_outputs = tf.TensorArray(
-        tf.float64, chunks, element_shape=[None, width], infer_shape=False
+    unwritten = tf.TensorArray(tf.float64, chunks, element_shape=[None, width], infer_shape=False)
+    _, written = tf.while_loop(
+        lambda index, _: index < chunks, add_chunk, (0, unwritten), parallel_iterations=1
     )
-    _, chunk_outputs = tf.while_loop(
-        lambda index, _: index < chunks, add_chunk, (0, chunk_outputs), parallel_iterations=1
-    )
-    return tf.cast(chunk_outputs.concat(), tf.float32)
+    return tf.cast(written.concat(), tf.float32)

@@ -44,9 +44,7 @@ class DivergenceGuard(tf.estimator.SessionRunHook):
 
     def __init__(self, losses: tf.Tensor, step: tf.Tensor, plan: Plan) -> None:
         self._fetches, self._plan = (losses, step), plan
-        self._recent: collections.deque[float] = collections.deque(
-            maxlen=min(_DIVERGED_STEPS, max(plan.steps - 1, 1))
-        )
+        self._recent = collections.deque[float](maxlen=min(_DIVERGED_STEPS, max(plan.steps - 1, 1)))
 
     def before_run(self, run_context: Any) -> tf.estimator.SessionRunArgs:
         return tf.estimator.SessionRunArgs(self._fetches)
@@ -56,9 +54,8 @@ class DivergenceGuard(tf.estimator.SessionRunHook):
         self._recent.extend(losses)
         exploded = len(self._recent) == self._recent.maxlen and min(self._recent) > _DIVERGED_LOSS
         if exploded or not np.isfinite(losses).all():
-            raise DivergedError(
-                f"reached {np.max(losses):.3g} by step {step:,}", self._plan.learning_rate
-            )
+            what = f"reached {np.max(losses):.3g} by step {step:,}"
+            raise DivergedError(what, self._plan.learning_rate)
 
 
 class Reporter(tf.estimator.SessionRunHook):
@@ -98,10 +95,8 @@ class Reporter(tf.estimator.SessionRunHook):
 
     def _summarise(self, step: int) -> None:
         if self._losses:
-            scalars = {
-                "loss": float(np.mean(self._losses)),
-                "rows_per_second": self._rows_per_second(step),
-            }
+            loss = float(np.mean(self._losses))
+            scalars = {"loss": loss, "rows_per_second": self._rows_per_second(step)}
             values = [{"tag": tag, "simple_value": value} for tag, value in scalars.items()]
             self._writer.add_summary(tf.compat.v1.Summary(value=values), step)
         self._losses, self._summarised_step = [], step
@@ -109,9 +104,8 @@ class Reporter(tf.estimator.SessionRunHook):
     def _report(self, step: int) -> None:
         self._reported_at = time.monotonic()
         progress = {"step": step, "steps": self._plan.steps, "batch_size": self._plan.batch_size}
-        Ledger(self._model_dir).record_progress(
-            progress | {"rows_per_second": self._rows_per_second(step)}
-        )
+        speed = {"rows_per_second": self._rows_per_second(step)}
+        Ledger(self._model_dir).record_progress(progress | speed)
 
     def end(self, session: tf.compat.v1.Session) -> None:
         step = int(session.run(self._step_now))

@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -20,27 +20,26 @@ from trainer.data import stored
 from trainer.data.manifest import Manifest, Prepared
 from trainer.data.schema import Schema
 from trainer.model.batches import Batches, TrainerSlot
+from trainer.model.built_in import BuiltInModel
 from trainer.model.encoding import Columns, as_arrays
 from trainer.model.network_inputs import CachedInputs
 from trainer.model.plan import Plan
+from trainer.model.user import UserModel
 
 # Encoded, a cell takes up to 24 bytes.
 _MAX_CACHED_CELLS = 2**22
+Model: TypeAlias = BuiltInModel | UserModel
 
 
-class Model(Protocol):
-    """What the training input_fn needs from the built-in model or a user's."""
-
-    def encode(self, columns: Columns, labels: tf.Tensor) -> tuple[Any, tf.Tensor]: ...
-
-    def training_batches(
-        self, inputs: Any, targets: tf.Tensor, row_weights: tf.Tensor, row_seeds: tf.Tensor, /
-    ) -> tf.data.Dataset:
-        """Turns a block's rows into the elements that each `Session.run` reads."""
+def _arrays(rows: stored.EncodedRows, plan: Plan) -> tuple[Any, ...]:
+    """`as_arrays`, and then the weights: [rows], or with folds [rows, members], 0 if held out."""
+    weights = stored.record_weights(rows.records)
+    if plan.has_folds:
+        weights = weights[:, None] * ~stored.fold_mask(rows.records, plan.members)
+    return *as_arrays(rows), weights
 
 
-def array_specs(schema: Schema) -> tuple[Any, ...]:
-    """Returns the `TensorSpec`s of the result of `as_arrays`."""
+def _array_specs(schema: Schema, plan: Plan) -> tuple[Any, ...]:
     dtype = stored.record_type(schema)
     bag = Bag(tf.TensorSpec([None], tf.int32), tf.TensorSpec([None], tf.int32))
     return (
@@ -49,26 +48,8 @@ def array_specs(schema: Schema) -> tuple[Any, ...]:
         tf.TensorSpec([None, *dtype["arrays"].shape], tf.float32),
         tuple(bag for _ in schema.in_form(LISTS)),
         tf.TensorSpec([None, *dtype["labels"].shape], tf.float64),
+        tf.TensorSpec([None, plan.members] if plan.has_folds else [None], tf.float32),
     )
-
-
-def validation_arrays(prepared: Prepared, manifest: Manifest) -> tuple[Any, ...]:
-    """Returns the validation rows as `as_arrays` does, followed by their weights."""
-    dtype = stored.record_type(manifest.table)
-    rows = stored.EncodedRows.read(prepared.shard(-1), dtype, 0, manifest.rows.validation)
-    return *as_arrays(rows), stored.record_weights(rows.records)
-
-
-def _training_weights(records: np.ndarray, plan: Plan) -> np.ndarray:
-    """Returns the rows' weights: [rows], or with folds [rows, members], zero if held out."""
-    weights = stored.record_weights(records)
-    if not plan.has_folds:
-        return weights
-    return weights[:, None] * ~stored.fold_mask(records, plan.members)
-
-
-def _arrays(rows: stored.EncodedRows, plan: Plan) -> tuple[Any, ...]:
-    return *as_arrays(rows), _training_weights(rows.records, plan)
 
 
 def _from_generator(
@@ -76,14 +57,12 @@ def _from_generator(
     signature: Any,
     to_batches: Callable[..., tf.data.Dataset],
 ) -> tf.data.Dataset:
+    dataset = tf.data.Dataset.from_generator(generate, output_signature=signature)
     # The encoding has no Python control flow for AutoGraph to convert, slowly.
-    unconverted = tf.autograph.experimental.do_not_convert(to_batches)
-    return tf.data.Dataset.from_generator(generate, output_signature=signature).flat_map(
-        unconverted
-    )
+    return dataset.flat_map(tf.autograph.experimental.do_not_convert(to_batches))
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class _TrainingData:
     """Builds a trainer's dataset. `streamed` and `cached` give the same batches."""
 
@@ -91,15 +70,9 @@ class _TrainingData:
     batches: Batches
     first_step: int
 
-    @property
-    def _row_specs(self) -> tuple[Any, ...]:
-        plan = self.batches.plan
-        weights = tf.TensorSpec([None, plan.members] if plan.has_folds else [None], tf.float32)
-        return *array_specs(self.batches.manifest.table), weights
-
-    @property
-    def _row_seed_spec(self) -> tf.TensorSpec:
-        return tf.TensorSpec([None, self.batches.lanes], tf.uint32)
+    def __post_init__(self) -> None:
+        self._row_specs = _array_specs(self.batches.manifest.table, self.batches.plan)
+        self._row_seed_spec = tf.TensorSpec([None, self.batches.lanes], tf.uint32)
 
     def _encoded(self, rows: Any) -> tuple[Any, tf.Tensor, tf.Tensor]:
         *columns, labels, weights = rows
@@ -136,12 +109,8 @@ class _TrainingData:
                 inputs = CachedInputs.from_inputs(inputs)
 
             def block_to_batches(indices: tf.Tensor, row_seeds: tf.Tensor) -> tf.data.Dataset:
-                taken = (
-                    inputs.take(indices),
-                    tf.gather(targets, indices),
-                    tf.gather(weights, indices),
-                )
-                return self.model.training_batches(*taken, row_seeds)
+                taken = tf.gather(targets, indices), tf.gather(weights, indices)
+                return self.model.training_batches(inputs.take(indices), *taken, row_seeds)
 
             indices = tf.TensorSpec([None], tf.int32)
             return _from_generator(blocks, (indices, self._row_seed_spec), block_to_batches)
@@ -150,21 +119,18 @@ class _TrainingData:
 
 
 def training_input_fn(
-    prepared: Prepared, manifest: Manifest, plan: Plan, model: Model, may_cache: bool
+    prepared: Prepared, manifest: Manifest, plan: Plan, model: Model
 ) -> Callable[..., tf.data.Dataset]:
-    """Returns the training input_fn. With `may_cache`, `model.encode` must return `Inputs`."""
     fits = manifest.rows.train * manifest.table.cells_per_row <= _MAX_CACHED_CELLS
+    may_cache = fits and isinstance(model, BuiltInModel)
 
     def input_fn(
         config: tf.estimator.RunConfig,
         input_context: tf.distribute.InputContext,
         resume_point: ResumePoint,
     ) -> tf.data.Dataset:
-        slot = TrainerSlot(
-            input_context.input_pipeline_id,
-            input_context.num_input_pipelines,
-            not config.num_ps_replicas,
-        )
+        trainer, trainers = input_context.input_pipeline_id, input_context.num_input_pipelines
+        slot = TrainerSlot(trainer, trainers, synchronous=not config.num_ps_replicas)
         batches = Batches(prepared, manifest, plan, slot)
         if slot.synchronous or slot.trainers == 1:
             first_step = resume_point.global_step
@@ -174,7 +140,7 @@ def training_input_fn(
             first_step = resume_point.global_step // slot.trainers
         data = _TrainingData(model, batches, first_step)
         has_several_epochs = plan.steps >= 2 * plan.steps_per_epoch * slot.trainers
-        dataset = data.cached() if may_cache and fits and has_several_epochs else data.streamed()
+        dataset = data.cached() if may_cache and has_several_epochs else data.streamed()
         options = tf.data.Options()
         options.autotune.enabled = False
         options.experimental_optimization.apply_default_optimizations = False
@@ -226,10 +192,9 @@ def _batched_dataset(
         for start in range(0, len(labels), size):
             yield tuple(x[start : start + size] for x in arrays)
 
-    return tf.data.Dataset.from_generator(
-        batches,
-        output_signature=tuple(tf.TensorSpec([None, *x.shape[1:]], x.dtype) for x in arrays),
-    ).map(tf.autograph.experimental.do_not_convert(unstack_columns))
+    specs = tuple(tf.TensorSpec([None, *x.shape[1:]], x.dtype) for x in arrays)
+    dataset = tf.data.Dataset.from_generator(batches, output_signature=specs)
+    return dataset.map(tf.autograph.experimental.do_not_convert(unstack_columns))
 
 
 def sample_input_fn(

@@ -19,7 +19,7 @@ import tensorflow as tf
 from estrata.types import Floats, Tensor
 from trainer.model import sequences
 from trainer.model.encoding import Encoder
-from trainer.model.network_inputs import Inputs
+from trainer.model.network_inputs import Inputs, TransposedInputs
 from trainer.model.plan import Plan
 from trainer.model.tables import wide_outputs
 
@@ -217,7 +217,7 @@ class Network(NamedTuple):
 
     def _embed(self, table: Tensor, inputs: Inputs) -> Tensor:
         width = self._width
-        axis = inputs.example_axis
+        axis = 0 if isinstance(inputs, TransposedInputs) else 1  # The examples' axis.
         rows = inputs.rows.shape[axis] or tf.shape(inputs.rows, tf.int64)[axis]
         count = tf.cast(self.input_count, tf.int64)
         slots = tf.expand_dims(tf.range(rows, dtype=tf.int64) * count, 1 - axis)

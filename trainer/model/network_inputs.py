@@ -16,10 +16,6 @@ class Inputs(NamedTuple):
     dense: tuple[tf.Tensor, ...]  # [examples, ...] each: the arrays, and any numbers not embedded.
     bags: tuple[Bag, ...] = ()  # For the sparse tables.
 
-    @property
-    def example_axis(self) -> int:
-        return 1
-
     def take(self, indices: tf.Tensor) -> "Inputs":
         rows, coefficients = (tf.gather(x, indices, axis=1) for x in self[:2])
         return Inputs(rows, coefficients, *_take_dense_and_bags(self, indices))
@@ -37,12 +33,8 @@ class Inputs(NamedTuple):
         return [Inputs(*part) for part in zip(*pieces, strict=True)]
 
 
-class _TransposedInputs(Inputs):
+class TransposedInputs(Inputs):
     """`Inputs` whose `rows` and `coefficients` are [examples, terms]."""
-
-    @property
-    def example_axis(self) -> int:
-        return 0
 
 
 class CachedInputs(NamedTuple):
@@ -75,7 +67,7 @@ class CachedInputs(NamedTuple):
         batch = [tf.gather(values, step) for values in (self.indices, *self.dense)]
         for indices, *dense in _split_each(batch, sizes):
             rows, bits = tf.split(tf.gather(self.terms, indices), 2, 1)
-            parts.append(_TransposedInputs(rows, tf.bitcast(bits, tf.float32), tuple(dense)))
+            parts.append(TransposedInputs(rows, tf.bitcast(bits, tf.float32), tuple(dense)))
         return parts
 
 

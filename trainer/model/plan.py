@@ -116,14 +116,13 @@ def plan_for(job: Job, schema: Schema, statistics: Statistics, rows: int) -> Pla
     default_epochs = _interpolate_log(
         rows, {100: 100, 300: 80, 5_000: 30, 30_000: 15, 300_000: 20, 30_000_000: 1}
     )
+    are_ids_rare = has_rare_ids(statistics, rows)
     if model.warm_start:
-        default_epochs = (
-            1 if has_rare_ids(statistics, rows) else max(default_epochs * _WARM_START_FACTOR, 1)
-        )
-    elif has_rare_ids(statistics, rows):
+        default_epochs = 1 if are_ids_rare else max(default_epochs * _WARM_START_FACTOR, 1)
+    elif are_ids_rare:
         default_epochs = min(default_epochs, math.ceil(_STEPS_WITH_RARE_IDS / steps_per_epoch))
     steps = train.max_steps or math.ceil((train.epochs or round(default_epochs)) * steps_per_epoch)
-    if model.warm_start and has_rare_ids(statistics, rows) and steps > steps_per_epoch:
+    if model.warm_start and are_ids_rare and steps > steps_per_epoch:
         steps -= steps % steps_per_epoch  # In a partial epoch, rare ids would overfit.
     # About ten points on the learning curve, but never more than a few minutes' work at risk.
     default_checkpoint = min(max(steps / 10, 300), 10_000_000 / batch_size)
@@ -132,9 +131,8 @@ def plan_for(job: Job, schema: Schema, statistics: Statistics, rows: int) -> Pla
     boundary = math.gcd(checkpoint_steps, _SUMMARY_STEPS)
     longest = min(train.steps_per_run, max(1, 2**23 // (batch_size * schema.cells_per_row)))
     steps_per_run = max(n for n in range(1, min(longest, boundary) + 1) if boundary % n == 0)
-    learning_rate = train.learning_rate or _LEARNING_RATE * (
-        _WARM_START_FACTOR if model.warm_start else 1
-    )
+    default_rate = _LEARNING_RATE * (_WARM_START_FACTOR if model.warm_start else 1)
+    learning_rate = train.learning_rate or default_rate
     decay = min(2 * _TOTAL_DECAY / (learning_rate * steps), _LEARNING_RATE / learning_rate)
     inputs = len(statistics.quantities) + len(statistics.vocabularies)
     # Dropping one input of a handful would leave too little to predict from.

@@ -93,15 +93,13 @@ class Layout(NamedTuple):
                 tf.ones_like(examples), tf.cumsum(bag.lengths), tf.size(bag.ids) + 1
             )
             examples = tf.cumsum(ends)[:-1]
-            parts.append(
-                (bag.ids + first, tf.gather(slots, examples), tf.gather(coefficients, examples))
-            )
+            rows = bag.ids + first
+            parts.append((rows, tf.gather(slots, examples), tf.gather(coefficients, examples)))
         return Lookups(*(tf.concat(part, 0) for part in zip(*parts, strict=True)))
 
     def by_step(self, bags: Sequence[Bag], batch_rows: int) -> BlockLookups:
-        counts = tf.reduce_sum(
-            tf.reshape(tf.concat([b.lengths for b in bags], 0), [-1, batch_rows]), 1
-        )
+        lengths = tf.concat([bag.lengths for bag in bags], 0)
+        counts = tf.reduce_sum(tf.reshape(lengths, [-1, batch_rows]), 1)
         ends = tf.cumsum(counts)
         starts, ends = (tf.transpose(tf.reshape(x, [len(bags), -1])) for x in (ends - counts, ends))
         return BlockLookups(self.lookups(bags, batch_rows), starts, ends)
@@ -196,35 +194,6 @@ class Table(NamedTuple):
         return tf.group(copies)
 
 
-class ServedTables(NamedTuple):
-    """The best tables so far and those to serve, which follow the choice of the other weights.
-
-    Each choice is one boolean, or one for each member. A model without tables gets no-ops.
-    """
-
-    newest: Table | None = None
-    best: Table | None = None
-    served: Table | None = None
-
-    @classmethod
-    def create(cls, newest: Table | None, has_best: bool) -> "ServedTables":
-        if not newest:
-            return cls()
-        best = Table.zeros(BEST, newest.layout, len(newest.shards)) if has_best else newest
-        return cls(newest, best, Table.zeros(SERVED, newest.layout, len(newest.shards)))
-
-    def _choose(self, into: Table | None, use_newest: Tensor) -> Any:
-        if into and self.newest and self.best:
-            return into.choose(use_newest, self.newest, self.best)
-        return tf.no_op()
-
-    def remember(self, is_better: Tensor) -> Any:
-        return self._choose(self.best, is_better)
-
-    def serve(self, serves_newest: Tensor) -> Any:
-        return self._choose(self.served, serves_newest)
-
-
 def _adagrad(weights: tf.Variable, squares: tf.Variable, rows: Tensor, slope: Tensor) -> list[Any]:
     """Copying whole rows is several times faster than `SparseApplyAdagrad` on TensorFlow 2.22."""
     put, add = tf.raw_ops.ResourceScatterUpdate, tf.raw_ops.ResourceScatterAdd
@@ -282,9 +251,8 @@ class Learner(NamedTuple):
         if len(self.weights.shards) > 1:
             parts = [(own, tf.gather(gradient, at)) for at, own in self.weights.shared_out(rows)]
         updates = []
-        for weights, squares, (own, slope) in zip(
-            self.weights.shards, self.squares.shards, parts, strict=True
-        ):
+        shards = zip(self.weights.shards, self.squares.shards, parts, strict=True)
+        for weights, squares, (own, slope) in shards:
             with tf.device(weights.device):
                 updates += _adagrad(weights, squares, own, slope)
         return tf.group(updates)
@@ -309,11 +277,8 @@ class TableSteps(NamedTuple):
         begun = [] if self.passes is None else [self.learner.begin(tf.gather(self.passes, step))]
         with tf.control_dependencies(begun):
             values = table.read(rows)
-        return (
-            rows,
-            values,
-            table.layout.pooled(values, lookups._replace(rows=indices), self.batch_rows),
-        )
+        pooled = table.layout.pooled(values, lookups._replace(rows=indices), self.batch_rows)
+        return rows, values, pooled
 
     def learn(self, gradient: tf.IndexedSlices, has_repeats: bool) -> Any:
         rows, values = gradient.indices, gradient.values

@@ -1,10 +1,16 @@
-"""Wraps a user's model_fn as a job's model."""
+"""Loads a user's model_fn, and wraps it as a job's model."""
 
+import importlib
+import os
+import sys
+import types
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from estrata import storage
 from estrata.columns.column import CODES, LISTS
 from estrata.errors import JobError
 from estrata.lifecycle.training import graphs
@@ -14,9 +20,24 @@ from trainer.data.stored import record_quantities, record_type
 from trainer.model import threads
 from trainer.model.encoding import Columns, Encoder
 from trainer.model.hooks import Training
-from trainer.model.loading import load_model_fn
 from trainer.model.plan import Plan
 from trainer.settings import Job
+
+
+def _load_model_fn(reference: str) -> Callable[..., Any]:
+    """Loads `file.py:function` or `package.module:function`."""
+    source, _, name = reference.rpartition(":")
+    if source.endswith(".py"):
+        if not storage.is_remote(source):
+            sys.path.insert(0, os.path.dirname(source))  # So that it can import files beside it.
+        module = sys.modules["estrata_user_model"] = types.ModuleType("estrata_user_model")
+        module.__file__, names = source, vars(module)
+        exec(compile(storage.read_bytes(source), source, "exec"), names)
+    else:
+        names = vars(importlib.import_module(source))
+    if not callable(names.get(name)):
+        raise JobError(f"model.model_fn: {source} has no function {name!r}.")
+    return names[name]
 
 
 def _train_op_is_whole_step(spec: tf.estimator.EstimatorSpec) -> bool:
@@ -31,20 +52,17 @@ class UserModel:
 
     def __init__(self, job: Job, manifest: Manifest, plan: Plan) -> None:
         assert job.model.model_fn is not None
-        self._model_fn = load_model_fn(job.model.model_fn)
+        self._model_fn = _load_model_fn(job.model.model_fn)
         self._schema = manifest.table
         self._encoder = Encoder(manifest.table, manifest.statistics)
         self._categories = [column.name for column in self._schema.in_form(CODES)]
         self._lists = [column.name for column in self._schema.in_form(LISTS)]
-        self._numbers = list(
-            record_quantities(self._schema, np.zeros(0, record_type(self._schema)))
-        )
-        counts = dict(zip(self._categories, self._encoder.code_counts, strict=True))
+        no_records = np.zeros(0, record_type(self._schema))
+        self._numbers = list(record_quantities(self._schema, no_records))
+        counts = zip(self._categories, self._encoder.code_counts, strict=True)
         self._params = {
             "numbers": self._numbers,
-            "categories": {
-                name: self._encoder.id_counts.get(name, n) for name, n in counts.items()
-            },
+            "categories": {name: self._encoder.id_counts.get(name, n) for name, n in counts},
             "lists": dict(zip(self._lists, self._encoder.bag_counts, strict=True)),
             "arrays": {column.name: column.shape for column in self._encoder.arrays},
             "classes": list(self._schema.classes),
@@ -58,9 +76,8 @@ class UserModel:
 
     def _features(self, columns: Columns) -> dict[str, tf.Tensor]:
         ids = self._encoder.large_ids(columns)
-        features = {
-            name: ids.get(name, columns.codes[i]) for i, name in enumerate(self._categories)
-        }
+        categories = enumerate(self._categories)
+        features = {name: ids.get(name, columns.codes[i]) for i, name in categories}
         if self._numbers:
             values = self._encoder.standardised(self._encoder.quantities(columns.numbers)[0])
             features |= zip(self._numbers, tf.unstack(values, len(self._numbers)), strict=True)

@@ -83,7 +83,6 @@ def begin_from_carried(model: BuiltInModel, prepared: Prepared) -> None:
         )
         return weights, tf.maximum(squares, model.layout.first_values(first, count)[1])
 
-    model.first_weights = lambda: np.frombuffer(
-        storage.read_bytes(prepared.start(_WEIGHTS)), _FLOAT
-    )
+    path = prepared.start(_WEIGHTS)
+    model.first_weights = lambda: np.frombuffer(storage.read_bytes(path), _FLOAT)
     model.first_table_values = first_values

@@ -74,11 +74,8 @@ def _split(
     if train_rows.num_rows < _MIN_ROWS:
         raise DataError(f"{train_rows.num_rows} training rows; a search needs {_MIN_ROWS}.")
     if (search.validation or ("years" if search.time else "random")) == "random":
-        return (
-            train_rows,
-            rows.filter(is_test),
-            random.permutation(train_rows.num_rows) % _RANDOM_FOLDS,
-        )
+        folds = random.permutation(train_rows.num_rows) % _RANDOM_FOLDS
+        return train_rows, rows.filter(is_test), folds
     years, folds = np.unique(pc.year(train_rows[search.time]), return_inverse=True)
     if len(years) < 2:
         raise DataError(
@@ -128,10 +125,8 @@ def _best_trial(
 
 def search_partition(job: Job, schema: Schema, folder: str) -> dict[str, Any]:
     """Tunes and exports one partition's model, and returns what its `result.json` holds."""
-    files = [
-        os.path.join(folder, name) for name in list_matching(folder, "rows", r"\d{5}\.parquet")
-    ]
-    rows = pa.concat_tables(map(read_parquet, files))
+    files = list_matching(folder, "rows", r"\d{5}\.parquet")
+    rows = pa.concat_tables(read_parquet(os.path.join(folder, name)) for name in files)
     required = [*(label.name for label in schema.labels), *filter(None, [job.search.time])]
     rows = rows.filter(functools.reduce(pc.and_, (rows[name].is_valid() for name in required)))
     if not rows.num_rows:
@@ -161,7 +156,5 @@ def search_partition(job: Job, schema: Schema, folder: str) -> dict[str, Any]:
     best.export(result, model := os.path.join(folder, "model"))
     if not test.num_rows:
         return result | {"test": {}}
-    test_metrics = _metrics_by_label(
-        schema, outcomes_of(model, schema, test), schema.row_weights(test)
-    )
-    return result | {"test": test_metrics}
+    outcomes = outcomes_of(model, schema, test)
+    return result | {"test": _metrics_by_label(schema, outcomes, schema.row_weights(test))}

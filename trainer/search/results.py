@@ -115,9 +115,8 @@ def write_results(
 
     metric = index.table.eval_task.loss_metric
     plotted = f"test_{metric}" if f"test_{metric}" in metrics else f"validation_{metric}"
-    shown = [
-        name for name in table if name.startswith(_METRIC_PREFIXES) and not name.endswith("_rows")
-    ]
+    shown = [name for name in table if name.startswith(_METRIC_PREFIXES)]
+    shown = [name for name in shown if not name.endswith("_rows")]
     medians = metrics[shown].groupby("output", sort=False).median()
     others = [name for name in shown if not name.endswith(metric)]
     listed = table.drop(columns=["model", "run_settings", *others])[:_LISTED_ROWS].convert_dtypes()

@@ -43,9 +43,8 @@ def _coordinates(job: Job, names: Sequence[str]) -> tuple[str, ...]:
 def _schema(job: Job, first_rows: reader.FirstRows) -> Schema:
     """`first_rows` has the partition, time and coordinate columns: by default, not features."""
     data, time = job.data, job.search.time
-    left_out = [
-        name for name in first_rows.samples if name not in (*data.features, *data.label, data.key)
-    ]
+    used = (*data.features, *data.label, data.key)
+    left_out = [name for name in first_rows.samples if name not in used]
     data = data.model_copy(update={"ignore": (*data.ignore, *left_out)})
     schema = infer_schema(job.model_copy(update={"data": data}), first_rows.paths)
     for column in schema.features:
@@ -91,9 +90,7 @@ def _write_partitions(
             for key, members in group_by_partition(rows, schema.named(job.search.partition)):
                 buffers[key].append(subset := rows.take(members))
                 if None in locations.get(key, (None,)):
-                    locations[key] = tuple(
-                        pc.mean(subset.column(name)).as_py() for name in coordinates
-                    )
+                    locations[key] = tuple(pc.mean(subset[name]).as_py() for name in coordinates)
             if (buffered := buffered + rows.nbytes) > _BUFFER_BYTES:
                 flush()
                 buffered = 0

@@ -21,7 +21,7 @@ from trainer.data.schema import Schema
 from trainer.data.stored import EncodedRows, record_weights
 from trainer.model import export, optimizer, tables
 from trainer.model.built_in import QUANTILE_SHIFTS, SERVED, BuiltInModel, step_loss
-from trainer.model.encoding import Columns, as_arrays, from_raw
+from trainer.model.encoding import from_raw
 from trainer.model.network import Network
 from trainer.model.network_inputs import Inputs
 from trainer.model.plan import plan_for
@@ -43,11 +43,6 @@ def _table_state(thread: int) -> tuple[tf.Variable, ...]:
     return *(tf.Variable([[]], shape=[None, None]) for _ in range(2)), tf.Variable(-1)
 
 
-def _learner(layout: tables.Layout, state: tuple[tf.Variable, ...]) -> tables.Learner:
-    weights, squares, begun = state
-    return tables.Learner(tables.Table(layout, (weights,)), tables.Table(layout, (squares,)), begun)
-
-
 @functools.cache
 def _train_function(head: Head) -> Any:
     def take_steps(
@@ -56,12 +51,13 @@ def _train_function(head: Head) -> Any:
         (state, table_state), table_steps = states, None
         if sparse:
             layout, batch_rows, passes = sparse
+            weights, squares = (tables.Table(layout, (variable,)) for variable in table_state[:2])
+            learner = tables.Learner(weights, squares, table_state[2])
             table_steps = tables.TableSteps(
-                _learner(layout, table_state), batch["lookups"], batch_rows, batch_rows, passes
+                learner, batch["lookups"], batch_rows, batch_rows, passes
             )
-        loss = functools.partial(
-            step_loss, head, Statistics.model_construct(**label_stats), network, batch
-        )
+        statistics = Statistics.model_construct(**label_stats)
+        loss = functools.partial(step_loss, head, statistics, network, batch)
         rates, decays = schedule
         return optimizer.take_steps(state, network.members, loss, rates, decays, table_steps)
 
@@ -104,30 +100,26 @@ class Trial:
         self.job, self._schema, self._statistics = job, schema, statistics
         self._plan = plan_for(job, schema, statistics, len(rows.records))
         self._model = BuiltInModel(schema, statistics, self._plan)
-        *columns, truth = as_arrays(rows)
-        inputs, targets = self._model.encode(Columns(*columns), truth)
+        inputs, targets = self._model.encode_rows(rows)
         row_weights = record_weights(rows.records)
-        self._weights, self._table = self._train(inputs, targets, row_weights, ~held_out)
+        weights, table = self._train(inputs, targets, row_weights, ~held_out)
         # Each row is predicted only by the members that did not learn from it.
         scored_rows = np.flatnonzero(held_out.any(0))
-        outputs = self._model.outputs(
-            self._weights, self._table, inputs.take(tf.constant(scored_rows))
-        )
+        truth, row_weights = rows.records["labels"][scored_rows], row_weights[scored_rows]
+        outputs = self._model.outputs(weights, table, inputs.take(tf.constant(scored_rows)))
         scores = schema.head.scores(outputs, statistics)
         scores = np.reshape(scores, (len(held_out), len(scored_rows), -1))
         averaging = held_out[:, scored_rows] / held_out[:, scored_rows].sum(0)
         predicted = np.einsum("mr,mro->ro", averaging, scores)
-        self._checkpoint_values = {SERVED: self._weights, "global_step": np.int64(self._plan.steps)}
-        if self._table:
-            self._checkpoint_values[tables.SERVED] = self._table.shards[0]
+        self._checkpoint_values = {SERVED: weights, "global_step": np.int64(self._plan.steps)}
+        if table:
+            self._checkpoint_values[tables.SERVED] = table.shards[0]
         if schema.quantiles:
-            calibration = predicted, truth[scored_rows], row_weights[scored_rows], statistics
-            shifts = self._checkpoint_values[QUANTILE_SHIFTS] = schema.head.quantile_shifts(
-                *calibration
-            )
+            shifts = schema.head.quantile_shifts(predicted, truth, row_weights, statistics)
+            self._checkpoint_values[QUANTILE_SHIFTS] = shifts
             predicted = schema.head.shifted(predicted, shifts, statistics).numpy()
-        self.outcomes = schema.eval_task.scored(truth[scored_rows], predicted)
-        self.row_weights = row_weights[scored_rows] / row_weights[scored_rows].mean()
+        self.outcomes = schema.eval_task.scored(truth, predicted)
+        self.row_weights = row_weights / row_weights.mean()
         self.losses = schema.head.score_losses(self.outcomes, statistics) * self.row_weights
         self.loss = float(self.losses.mean())
 
@@ -154,27 +146,15 @@ class Trial:
         steps_per_block = max(1, _BLOCK_CELLS // cells_per_step)
         for first_step in range(0, plan.steps, steps_per_block):
             rows = order[first_step : first_step + steps_per_block]
+            steps = first_step + np.arange(len(rows))
             indices = tf.constant(rows.ravel())
             row_seeds = random.integers(1, 2**32, rows.shape, np.uint32)
             weights = member_weights.take(rows, 1).swapaxes(0, 1)
-            batch = model.batch(
-                inputs.take(indices),
-                tf.gather(targets, indices),
-                row_weights[rows.ravel()],
-                row_seeds,
-                weights,
-            )
-            schedule = optimizer.schedule(
-                plan, tf.constant(first_step + 1.0 + np.arange(len(rows)))
-            )
+            taken = inputs.take(indices), tf.gather(targets, indices), row_weights[rows.ravel()]
+            batch = model.batch(*taken, row_seeds, weights)
+            schedule = optimizer.schedule(plan, tf.constant(steps + 1.0))
+            sparse = (model.layout, plan.batch_size, model.passes(steps)) if table_state else ()
             train = _train_function(self._schema.head)
-            sparse: Any = ()
-            if table_state:
-                sparse = (
-                    model.layout,
-                    plan.batch_size,
-                    model.passes(first_step + np.arange(len(rows))),
-                )
             states = state, table_state
             _call_for_any_size(train, states, model.network, label_stats, batch, schedule, sparse)
         table = tables.Table(model.layout, (table_state[0].read_value(),)) if table_state else None
