@@ -10,14 +10,12 @@ al., "DCN V2", 2021), which starts out as the sum of the wide weights and a fact
 
 import itertools
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from estrata.types import Floats, Tensor
-from trainer.model import sequences
 from trainer.model.encoding import Encoder
 from trainer.model.network_inputs import Inputs, TransposedInputs
 from trainer.model.plan import Plan
@@ -35,54 +33,33 @@ _ACTIVATIONS = {
 }
 
 Shape = tuple[int, ...]
-Initialiser = Callable[[np.random.Generator, Shape], Floats]
 
 
-def _normal(deviation: float) -> Initialiser:
-    return lambda random, shape: random.normal(0, deviation, shape)
-
-
-def _uniform(fan_in: int) -> Initialiser:
-    return lambda random, shape: random.uniform(-1, 1, shape) / np.sqrt(fan_in)
-
-
-def _zeros_then(last_rows: int, initialiser: Initialiser) -> Initialiser:
-    return lambda random, shape: np.vstack(
-        [np.zeros((shape[0] - last_rows, shape[1])), initialiser(random, (last_rows, shape[1]))]
-    )
-
-
-def _zeros(random: np.random.Generator, shape: Shape) -> Floats:
-    return np.zeros(shape)
-
-
-def parameters(encoder: Encoder, plan: Plan, outputs: int) -> dict[str, tuple[Shape, Initialiser]]:
+def _parameter_shapes(encoder: Encoder, plan: Plan, outputs: int) -> dict[str, Shape]:
     """Lists a member's parameters in the order of the flat vector, which checkpoints store."""
-    width, quantities = plan.embedding_size, encoder.quantity_count
-    inputs = encoder.input_count * width
-    inputs += sum(sequences.width(shape, plan.lstm_units) for shape in encoder.dense_shapes)
+    width = plan.embedding_size
     pooled = len(encoder.sparse_counts) * (width + wide_outputs(outputs))
-    inputs += pooled
-    table: dict[str, tuple[Shape, Initialiser]] = {
-        "increments": ((encoder.padded_knots, quantities * width), _normal(0.1)),
-        # Ids start at zero, so one that training never sees does not affect the prediction.
-        "ids": ((encoder.id_rows, width), _zeros_then(quantities, _normal(0.7))),
+    inputs = encoder.input_count * width + pooled
+    for shape in encoder.dense_shapes:  # A vector goes straight to the MLP.
+        inputs += math.prod(shape[1:]) + plan.lstm_units if len(shape) > 1 else shape[0]
+    shapes: dict[str, Shape] = {
+        "increments": (encoder.padded_knots, encoder.quantity_count * width),
+        "ids": (encoder.id_rows, width),
     }
     widths = [inputs, *plan.hidden_units, outputs]
     for layer, (fan_in, fan_out) in enumerate(itertools.pairwise(widths)):
-        table[f"kernel_{layer}"] = ((fan_in, fan_out), _uniform(fan_in))
-        # Biases are random too: with only ids as input, every unit would start out dead.
-        table[f"bias_{layer}"] = ((fan_out,), _uniform(fan_in))
+        shapes[f"kernel_{layer}"] = (fan_in, fan_out)
+        shapes[f"bias_{layer}"] = (fan_out,)
     for index, shape in enumerate(encoder.dense_shapes):
-        if len(shape) > 1:
+        if len(shape) > 1:  # It is a sequence along its first axis.
             fan_in, gates = math.prod(shape[1:]) + plan.lstm_units, 4 * plan.lstm_units
-            table[f"lstm_kernel_{index}"] = ((fan_in, gates), _uniform(fan_in))
-            table[f"lstm_bias_{index}"] = ((gates,), _zeros)
+            shapes[f"lstm_kernel_{index}"] = (fan_in, gates)
+            shapes[f"lstm_bias_{index}"] = (gates,)
     if plan.shortcut:
-        table["shortcut"] = ((inputs, outputs), _zeros)
-    table["cross"] = ((pooled, pooled), _zeros)
-    table["crossed"] = ((pooled, outputs), _zeros)
-    return {name: entry for name, entry in table.items() if math.prod(entry[0])}
+        shapes["shortcut"] = (inputs, outputs)
+    shapes["cross"] = (pooled, pooled)
+    shapes["crossed"] = (pooled, outputs)
+    return {name: shape for name, shape in shapes.items() if math.prod(shape)}
 
 
 def _first_cross(columns: int, size: int, outputs: int) -> tuple[np.ndarray, ...]:
@@ -99,10 +76,23 @@ def _first_cross(columns: int, size: int, outputs: int) -> tuple[np.ndarray, ...
 
 def initial_weights(encoder: Encoder, plan: Plan, outputs: int) -> np.ndarray:
     """Initialises the members in turn, so that the first equals a single network."""
-    random, table = np.random.default_rng(plan.seed), parameters(encoder, plan, outputs)
+    random, shapes = np.random.default_rng(plan.seed), _parameter_shapes(encoder, plan, outputs)
+
+    def initial_value(name: str, shape: Shape) -> Floats:
+        if name == "increments":
+            return random.normal(0, 0.1, shape)
+        if name == "ids":  # Ids start at zero, so one that training never sees has no effect.
+            values = random.normal(0, 0.7, (encoder.quantity_count, shape[1]))
+            return np.vstack([np.zeros((shape[0] - len(values), shape[1])), values])
+        # Biases are random too: with only ids as input, every unit would start out dead.
+        if name.startswith(("kernel", "bias", "lstm_kernel")):
+            fan_in, _ = shapes[name.replace("bias", "kernel")]
+            return random.uniform(-1, 1, shape) / np.sqrt(fan_in)
+        return np.zeros(shape)
+
     pieces = []
     for _ in range(plan.members):
-        pieces += [initialiser(random, shape).ravel() for shape, initialiser in table.values()]
+        pieces += [initial_value(name, shape).ravel() for name, shape in shapes.items()]
     return np.concatenate(pieces).astype(np.float32)
 
 
@@ -127,8 +117,7 @@ class Network(NamedTuple):
 
     @classmethod
     def create(cls, encoder: Encoder, plan: Plan, outputs: int) -> "Network":
-        table = parameters(encoder, plan, outputs)
-        shapes = tuple(shape for shape, _ in table.values())
+        shapes = _parameter_shapes(encoder, plan, outputs)
         counts = np.repeat(np.array(encoder.knot_counts, np.float32), plan.embedding_size)
         in_use = (np.arange(encoder.padded_knots)[:, None] < counts).astype(np.float32)
         gains = in_use * _INCREMENT_GAIN / np.sqrt(counts)
@@ -136,9 +125,9 @@ class Network(NamedTuple):
         quantities = np.arange(encoder.quantity_count)
         return cls(
             members=(plan.members,) if plan.members > 1 else (),
-            names=tuple(table),
-            shapes=shapes,
-            sizes=tuple(map(math.prod, shapes)),
+            names=tuple(shapes),
+            shapes=tuple(shapes.values()),
+            sizes=tuple(map(math.prod, shapes.values())),
             activation=plan.activation,
             input_count=encoder.input_count,
             # A quantity has three terms, for two knots and its value. A category has one.
@@ -195,7 +184,7 @@ class Network(NamedTuple):
             if (kernel := params.get(f"lstm_kernel_{index}")) is None:
                 parts.append(values)
             else:
-                parts.append(sequences.encode(values, kernel, params[f"lstm_bias_{index}"]))
+                parts.append(encode_sequence(values, kernel, params[f"lstm_bias_{index}"]))
         if pooled is not None:
             parts.append(pooled)
         return tf.concat(list(map(self.for_each_member, parts)), -1) if parts[1:] else parts[0]
@@ -234,3 +223,33 @@ class Network(NamedTuple):
         if self.members:
             embedded = tf.transpose(tf.reshape(embedded, [-1, *self.members, width]), [1, 0, 2])
         return tf.reshape(embedded, [*self.members, -1, self.input_count * width])
+
+
+def encode_sequence(values: Tensor, kernel: Tensor, bias: Tensor) -> Tensor:
+    """Returns an LSTM's last output, joined with the mean of the time steps.
+
+    The mean carries what does not depend on order, which an LSTM would need many rows to learn.
+    """
+    if kernel.shape.rank == 3:
+        members = zip(tf.unstack(kernel), tf.unstack(bias), strict=True)
+        return tf.stack([encode_sequence(values, *weights) for weights in members])
+    length, channels, units = values.shape[1], math.prod(values.shape[2:]), bias.shape[0] // 4
+    steps = tf.transpose(tf.reshape(values, [-1, length, channels]), [1, 0, 2])
+    state = tf.zeros([tf.shape(steps)[1], units])
+    no_peephole = tf.zeros([units])
+    # Not BlockLSTMV2, whose gradient in TensorFlow 2.15 takes the gates in the wrong order.
+    outputs = tf.raw_ops.BlockLSTM(
+        seq_len_max=tf.constant(length, tf.int64),
+        # Adam moves every weight alike, so many unscaled channels would saturate the gates.
+        x=steps / math.sqrt(channels),
+        cs_prev=state,
+        h_prev=state,
+        w=kernel,
+        wci=no_peephole,
+        wcf=no_peephole,
+        wco=no_peephole,
+        b=bias,
+        forget_bias=1.0,
+        cell_clip=-1.0,
+    )
+    return tf.concat([outputs.h[-1], tf.reduce_mean(steps, 0)], 1)

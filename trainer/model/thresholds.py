@@ -6,7 +6,6 @@ It is chosen on validation rows, which neither train the model nor evaluate it.
 import dataclasses
 
 import numpy as np
-from numpy.typing import NDArray
 
 from estrata.errors import JobError
 from estrata.evaluation.thresholds import choose_threshold
@@ -45,16 +44,6 @@ class Chooser:
         return choose_threshold(probabilities, positives, weights, **target)
 
 
-def _too_few(job: Job, manifest: Manifest, counts: NDArray[np.int64]) -> JobError:
-    found = "model.model_fn trains on every training row"
-    if not job.model.model_fn:
-        found = f"they have {counts.min()} of {manifest.table.classes[counts.argmin()]!r}"
-    return JobError(
-        f"eval.threshold: a precision or a recall needs {_FEWEST_OF_A_CLASS} validation rows of "
-        f"each class, but {found}. Set it to f1, or to a number."
-    )
-
-
 def rule_of(job: Job, prepared: Prepared, manifest: Manifest) -> Chooser | float | None:
     """A fixed threshold, a way to choose one, or None if the job needs no threshold."""
     schema, wanted = manifest.table, job.eval.threshold
@@ -73,13 +62,18 @@ def rule_of(job: Job, prepared: Prepared, manifest: Manifest) -> Chooser | float
     validation = stored.EncodedRows(np.zeros(0, dtype))
     if manifest.rows.validation:
         validation = stored.EncodedRows.read(prepared.shard(-1), dtype, 0, manifest.rows.validation)
-    counts = schema.eval_task.class_counts(
-        validation.records["labels"][stored.record_weights(validation.records) > 0]
-    )
+    has_weight = stored.record_weights(validation.records) > 0
+    counts = schema.eval_task.class_counts(validation.records["labels"][has_weight])
     if counts.min() >= _FEWEST_OF_A_CLASS:
         return Chooser(target, positive, validation, are_held_out=True)
     if target:
-        raise _too_few(job, manifest, counts)
+        found = "model.model_fn trains on every training row"
+        if not job.model.model_fn:
+            found = f"they have {counts.min()} of {schema.classes[counts.argmin()]!r}"
+        raise JobError(
+            f"eval.threshold: a precision or a recall needs {_FEWEST_OF_A_CLASS} validation rows "
+            f"of each class, but {found}. Set it to f1, or to a number."
+        )
     most = min(_MOST_TRAINING_ROWS, max(_MOST_TRAINING_BYTES // stored.row_bytes(schema), 1))
     rows = min(most, manifest.gradient_rows, manifest.shard_rows)
     trained_on = stored.EncodedRows.read(prepared.shard(0), dtype, 0, rows)

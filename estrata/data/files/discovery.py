@@ -1,5 +1,6 @@
 """Which files a path, glob or folder stands for, and the format of each."""
 
+import contextlib
 import glob
 import itertools
 import os
@@ -13,7 +14,6 @@ from estrata.data.files.delimited import Delimited
 from estrata.data.files.formats import Copyable, Format
 from estrata.data.files.gridded import Gridded, NumpyArchive
 from estrata.data.files.json_records import JsonArray, JsonLines
-from estrata.data.files.lakehouse import refuse_lakehouse_tables
 from estrata.data.files.magic_bytes import Content, read_head
 from estrata.data.files.parquet import Parquet
 from estrata.data.files.remote import ListedPath, for_each_file, listed_under
@@ -38,6 +38,9 @@ _SHARD = re.compile(
     r"(.*-\d{5}-of-\d{5}|part-([mr]-)?\d{5}|0\d{5}_\d+|.*0{6}\d{6})"
     r"(\.(gz|bz2|xz|zst|zlib|zz|deflate))?"
 )
+_LAKEHOUSE_LOGS = {"_delta_log": "a Delta", ".hoodie": "a Hudi"}
+_ICEBERG_VERSION = re.compile(r"(v\d+|\d+-[\da-f-]{36})(\.gz)?\.metadata\.json")
+_HIVE_TRANSACTION = re.compile(r"(delete_)?delta_\d{7,}_\d{7,}.*")
 
 
 def format_of(name: str) -> type[Format] | None:
@@ -178,3 +181,37 @@ def _tables_in(folder: str) -> list[str]:
             "and no binary table under another name."
         )
     return tables
+
+
+def _lakehouse_kind(folder: str) -> str | None:
+    if _HIVE_TRANSACTION.fullmatch(os.path.basename(folder)):
+        return "a transactional Hive"
+    with contextlib.suppress(OSError):  # A user may be allowed to read only the files.
+        for log, kind in _LAKEHOUSE_LOGS.items():
+            if storage.is_folder(os.path.join(folder, log)):
+                return kind
+        if any(map(_ICEBERG_VERSION.match, storage.list_folder(os.path.join(folder, "metadata")))):
+            return "an Iceberg"
+    return None
+
+
+def _folders_above(paths: Iterable[str]) -> list[str]:
+    """Every ancestor folder of the paths, except partitions, which are many and hold no log."""
+    found: set[str] = set()
+    for folder in map(storage.absolute, set(map(os.path.dirname, paths))):
+        while folder not in found and os.path.basename(folder) and not folder.endswith(":"):
+            found.add(folder)
+            folder = os.path.dirname(folder)
+    return sorted(folder for folder in found if "=" not in os.path.basename(folder))
+
+
+def refuse_lakehouse_tables(paths: Iterable[str]) -> None:
+    """Raises if any file is part of a table whose data files also hold deleted or replaced rows."""
+    folders = _folders_above(paths)
+    for folder, kind in zip(folders, for_each_file(_lakehouse_kind, folders), strict=True):
+        if kind:
+            raise DataError(
+                f"{folder} holds {kind} table, whose files also hold deleted and replaced rows. "
+                "Write the current rows to plain Parquet in another folder, or pass a Spark "
+                "DataFrame to fit()."
+            )

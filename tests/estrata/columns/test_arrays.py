@@ -18,7 +18,7 @@ from tests.estrata.data.test_formats import rows_of
 from tests.support import eval_rows, prepare, write_job
 from tests.trainer.model.test_model import train
 from trainer.frames import _stage
-from trainer.model import sequences
+from trainer.model.network import encode_sequence
 from trainer.prediction.predict import predict
 from trainer.runs.ownership import owning
 
@@ -92,7 +92,7 @@ def test_the_same_rows_in_another_order_are_staged_once(tmp_path):
 
 def test_the_lstms_gradient_is_its_slope():
     def encoder(weights, values):
-        return sequences.encode(tf.constant(values, tf.float32), weights[:-1], weights[-1])
+        return encode_sequence(tf.constant(values, tf.float32), weights[:-1], weights[-1])
 
     random = np.random.default_rng(0)
     weights, direction = (

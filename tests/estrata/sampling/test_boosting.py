@@ -9,7 +9,7 @@ from estrata.columns.kinds import Category, Number
 from estrata.sampling import boosting
 from trainer.data.schema import Schema
 from trainer.model import forest
-from trainer.model.blending import blend
+from trainer.model.ensemble import blend
 
 RANDOM = np.random.default_rng(0)
 ROWS = 600
