@@ -1,8 +1,8 @@
 """What a new version would change for the clients of the live one."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from estrata.columns import spelling
 from estrata.errors import ServingError
@@ -10,39 +10,61 @@ from estrata.prediction.examples import Features, parsed_inputs
 from estrata.prediction.outputs import OutputSpec
 from estrata.prediction.saved_model import SavedModel, read_record
 from serving import trial
-from serving.constant_outputs import constant_outputs
 from serving.servable import CLASSIFY, REGRESS
 
-
-class _Interface(NamedTuple):
-    signatures: dict[str, Any]
-    graph_def: Any
-    spec: OutputSpec | None
-    # By signature and output, the values that it lists whatever the request, such as classes.
-    constants: dict[tuple[str, str], list[Any]]
+_SHAPE_OPS = ("Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike")
+_CALL_OPS = ("PartitionedCall", "StatefulPartitionedCall")
 
 
-def _constant_values(
-    model: SavedModel, graph_def: Any
-) -> Iterator[tuple[tuple[str, str], list[Any]]]:
-    for name, signature in model.signatures.items():
-        if name == spelling.SIGNATURE or not (aliases := constant_outputs(graph_def, signature)):
+def _sources(nodes: Sequence[Any], tensor: str, functions: Mapping[str, Any]) -> set[str]:
+    """The names of the nodes and arguments whose values flow into a tensor."""
+    by_name = {node.name: node for node in nodes}
+    seen, waiting = {tensor}, [tensor]
+    while waiting:
+        name, *port = waiting.pop().split(":")
+        node = by_name.get(name)
+        if node is None or node.op in _SHAPE_OPS:
             continue
-        with contextlib.suppress(ServingError):  # The clean process has reported it.
-            for alias, values in trial.answer(model, graph_def, name, aliases).items():
+        inputs = [each for each in node.input if not each.startswith("^")]
+        if node.op in _CALL_OPS:
+            function = functions[node.attr["f"].func.name]
+            output = function.signature.output_arg[int(port[-1]) if port else 0]
+            inner = _sources(function.node_def, function.ret[output.name], functions)
+            pairs = zip(inputs, function.signature.input_arg, strict=True)
+            inputs = [given for given, argument in pairs if argument.name in inner]
+        waiting += set(inputs) - seen
+        seen.update(inputs)
+    return {each.partition(":")[0] for each in seen}
+
+
+def _constant_outputs(graph_def: Any, signature: Any) -> list[str]:
+    """The outputs that depend on no input's values. They may be tiled to the number of rows."""
+    functions = {function.signature.name: function for function in graph_def.library.function}
+    inputs = {info.name.partition(":")[0] for info in signature.inputs.values()}
+    return [
+        alias
+        for alias, info in sorted(signature.outputs.items())
+        if info.name and not inputs & _sources(graph_def.node, info.name, functions)
+    ]
+
+
+class _Interface:
+    def __init__(self, path: str) -> None:
+        record = read_record(path)
+        self.spec = OutputSpec.from_schema(record["schema"]) if record else None
+        # By signature and output, the values that it lists whatever the request, such as classes.
+        self.constants: dict[tuple[str, str], list[Any]] = {}
+        with contextlib.closing(SavedModel(path)) as model:
+            self.signatures, self.graph_def = model.signatures, model.graph_def()
+            for name in sorted(self.signatures.keys() - {spelling.SIGNATURE}):
+                with contextlib.suppress(ServingError):  # The clean process has reported it.
+                    self._read_constants(model, name)
+
+    def _read_constants(self, model: SavedModel, name: str) -> None:
+        if aliases := _constant_outputs(self.graph_def, self.signatures[name]):
+            for alias, values in trial.answer(model, self.graph_def, name, aliases).items():
                 if values.ndim and values.size:
-                    row = values.reshape(-1, values.shape[-1])[0].tolist()
-                    yield (name, alias), row
-
-
-def _interface(path: str) -> _Interface:
-    record = read_record(path)
-    spec = OutputSpec.from_schema(record["schema"]) if record else None
-    with contextlib.closing(SavedModel(path)) as model:
-        graph_def = model.graph_def()
-        return _Interface(
-            model.signatures, graph_def, spec, dict(_constant_values(model, graph_def))
-        )
+                    self.constants[name, alias] = values.reshape(-1, values.shape[-1])[0].tolist()
 
 
 def _feature_breaks(before: Features, after: Features) -> Iterator[str]:
@@ -87,7 +109,7 @@ def _meaning_breaks(before: _Interface, after: _Interface) -> Iterator[str]:
 
 def signature_breaks(live: str, candidate: str) -> Iterator[str]:
     """What would make a request that works today fail, or get another kind of answer."""
-    before, after = _interface(live), _interface(candidate)
+    before, after = _Interface(live), _Interface(candidate)
     yield from _meaning_breaks(before, after)
     for name, old in before.signatures.items():
         if (new := after.signatures.get(name)) is None:

@@ -80,10 +80,9 @@ def export_metadata(signatures: Signatures, call: Call) -> ExportMetadata | None
         spec = _spec_from_signatures(signatures, call)
     if spec is None:
         return None
+    listed = json.loads(answers.get("spellings", "{}"))
     spellings = {
         name: Spelling(is_time, learnt, tuple(missing), unit)
-        for name, (is_time, learnt, missing, unit) in json.loads(
-            answers.get("spellings", "{}")
-        ).items()
+        for name, (is_time, learnt, missing, unit) in listed.items()
     }
     return ExportMetadata(spec, spellings, json.loads(answers.get(list_cells.OUTPUT, "[]")))

@@ -4,7 +4,7 @@ import functools
 import itertools
 import os
 import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,7 @@ from estrata.data.files.tfrecord import tf_records
 from estrata.errors import DataError, ServingError
 from estrata.prediction.examples import parsed_inputs
 from estrata.prediction.saved_model import DEFAULT_SIGNATURE, SavedModel
+from estrata.prediction.signatures import Arrays
 from serving import memory, tensors
 from serving.errors import RequestError
 from serving.splitting import RequestSplitter
@@ -37,7 +38,7 @@ _REPLAYED = ("predict_log", "classify_log", "regress_log", "multi_inference_log"
 _STATUS_NAMES = {getattr(tf.errors, name): name for name in dir(tf.errors) if name.isupper()}
 
 
-def require_one_result_a_row(method: str, results: Mapping[str, np.ndarray], rows: int) -> None:
+def require_one_result_a_row(method: str, results: Arrays, rows: int) -> None:
     for alias, array in results.items():
         fits = array.ndim == 2 if method == CLASSIFY else array.shape[1:] in ((), (1,))
         if not fits or array.shape[:1] != (rows,):
@@ -51,11 +52,9 @@ class Servable:
         self.version = version
         self.model = SavedModel(path, **loading)
         # A server may put a batcher in between.
-        self.call: Callable[..., dict[str, np.ndarray]] = RequestSplitter(self.model).run
+        self.call: Callable[..., Arrays] = RequestSplitter(self.model).run
 
-    def run(
-        self, signature: str, inputs: Mapping[str, np.ndarray], outputs: Sequence[str] = ()
-    ) -> dict[str, np.ndarray]:
+    def run(self, signature: str, inputs: Arrays, outputs: Sequence[str] = ()) -> Arrays:
         try:
             return self.call(signature, inputs, outputs)
         except tf.errors.OpError as error:
@@ -94,12 +93,12 @@ class Servable:
             raise RequestError(f'Serving signature key "{name}" not found.', code)
         return name, self.model.signatures[name]
 
-    def describe(self, spec: Any, signature: str = "") -> None:
-        spec.name, spec.version.value, spec.signature_name = self.name, self.version, signature
+    def _spec(self, signature: str = "") -> dict[str, Any]:
+        """A reply's `ModelSpec`."""
+        return {"name": self.name, "version": {"value": self.version}, "signature_name": signature}
 
     def metadata(self) -> Any:
-        response = get_model_metadata_pb2.GetModelMetadataResponse()
-        self.describe(response.model_spec)
+        response = get_model_metadata_pb2.GetModelMetadataResponse(model_spec=self._spec())
         signatures = get_model_metadata_pb2.SignatureDefMap(signature_def=self.model.all_signatures)
         response.metadata["signature_def"].Pack(signatures)
         return response
@@ -129,15 +128,12 @@ class Servable:
                 )
                 raise RequestError(self.with_advice(name, complaint))
             inputs[alias] = tensors.to_array(alias, tensor)
-        response = predict_pb2.PredictResponse()
-        self.describe(response.model_spec, name)
+        response = predict_pb2.PredictResponse(model_spec=self._spec(name))
         for alias, array in self.run(name, inputs, wanted).items():
             tensors.fill(response.outputs[alias], array)
         return response
 
-    def _run_examples(
-        self, spec: Any, given: Any, method: str
-    ) -> tuple[str, int, dict[str, np.ndarray]]:
+    def _run_examples(self, spec: Any, given: Any, method: str) -> tuple[str, int, Arrays]:
         name, signature = self.signature(spec.signature_name, "INVALID_ARGUMENT")
         # Like TF Serving, this ignores method_name, which TensorFlow 2 always sets to predict.
         outputs = set(signature.outputs)
@@ -164,8 +160,7 @@ class Servable:
 
     def classify(self, request: Any) -> Any:
         name, count, results = self._run_examples(request.model_spec, request.input, CLASSIFY)
-        response = classification_pb2.ClassificationResponse()
-        self.describe(response.model_spec, name)
+        response = classification_pb2.ClassificationResponse(model_spec=self._spec(name))
         aliases = {"label": "classes", "score": "scores"}
         fields = {field: results[a].tolist() for field, a in aliases.items() if a in results}
         for row in range(count):
@@ -177,9 +172,8 @@ class Servable:
     def regress(self, request: Any) -> Any:
         name, _, results = self._run_examples(request.model_spec, request.input, REGRESS)
         values = [{"value": value} for value in results["outputs"].ravel().tolist()]
-        response = regression_pb2.RegressionResponse(result={"regressions": values})
-        self.describe(response.model_spec, name)
-        return response
+        result = {"regressions": values}
+        return regression_pb2.RegressionResponse(model_spec=self._spec(name), result=result)
 
     def multi_inference(self, request: Any) -> Any:
         names = [task.model_spec.signature_name or DEFAULT_SIGNATURE for task in request.tasks]

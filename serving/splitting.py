@@ -2,16 +2,16 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from estrata.prediction.saved_model import DEFAULT_SIGNATURE, SavedModel
+from estrata.prediction.signatures import Arrays
 from serving import memory
 
-Arrays = Mapping[str, np.ndarray]
 _PIECE_ROWS, _PIECE_BYTES = 1024, 32 << 20
 # An op's input and output, and one tensor that is kept for later.
 _LIVE_TENSORS = 3
@@ -59,24 +59,20 @@ class RequestSplitter:
         self._text_copies = 24 if self._is_job_export else 6
         self._splits_text = self._is_job_export and any(n.op == "StringSplitV2" for n in graph.node)
 
-    def run(
-        self, signature: str, inputs: Arrays, outputs: Sequence[str] = ()
-    ) -> dict[str, np.ndarray]:
-        definition = self._model.signatures[signature]
+    def run(self, signature: str, inputs: Arrays, outputs: Sequence[str] = ()) -> Arrays:
+        method = self._model.signatures[signature].method_name
+        takes_records = self._is_job_export and method != tf.saved_model.PREDICT_METHOD_NAME
         sizes = self._row_values[signature]
-        rows_sent = max(
-            (_effective_rows(array, sizes[name]) for name, array in inputs.items()), default=1
-        )
+        rows_sent = max((_effective_rows(x, sizes[name]) for name, x in inputs.items()), default=1)
         memory.charge(8 * rows_sent)  # A shape such as [2**40, 0] has rows, but no value.
         memory.charge_arrays(inputs.values(), each_value=24, each_text_byte=self._text_copies)
-        if not self._is_job_export or {array.shape[:1] for array in inputs.values()} != {
-            (rows_sent,)
-        }:
+        has_rows = {array.shape[:1] for array in inputs.values()} == {(rows_sent,)}
+        if not (self._is_job_export and has_rows):
             memory.charge(rows_sent * self._row_bytes + self._split_bytes(inputs.values()))
-            if self._takes_records(definition) and rows_sent:
+            if takes_records and rows_sent:
                 memory.charge(rows_sent * self._padded_bytes(inputs["inputs"]))
             return self._call(signature, inputs, outputs)
-        records = inputs["inputs"] if self._takes_records(definition) else None
+        records = inputs["inputs"] if takes_records else None
         pieces = [
             self._call(signature, {name: array[rows] for name, array in inputs.items()}, outputs)
             for rows in self._slices(rows_sent, records, inputs)
@@ -85,16 +81,11 @@ class RequestSplitter:
             return pieces[0]
         return {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
 
-    def _call(
-        self, signature: str, inputs: Arrays, outputs: Sequence[str]
-    ) -> dict[str, np.ndarray]:
+    def _call(self, signature: str, inputs: Arrays, outputs: Sequence[str]) -> Arrays:
         # Sorted, since the model keeps a compiled call for each list of outputs.
         results = self._model.run(signature, inputs, sorted(outputs))
         memory.charge_arrays(results.values(), each_value=16, each_text_byte=1)
         return results
-
-    def _takes_records(self, definition: Any) -> bool:
-        return self._is_job_export and definition.method_name != tf.saved_model.PREDICT_METHOD_NAME
 
     def _padded_bytes(self, records: np.ndarray) -> int:
         """The bytes of a parsed row. The export pads each feature to the batch's longest list."""

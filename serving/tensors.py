@@ -72,9 +72,8 @@ def fill(tensor: Any, array: np.ndarray, packed: bool = False) -> None:
     for size in array.shape:
         tensor.tensor_shape.dim.add(size=size)
     if array.dtype.kind == "O":
-        tensor.string_val.extend(
-            [v.encode() if isinstance(v, str) else v for v in array.ravel().tolist()]
-        )
+        texts = array.ravel().tolist()
+        tensor.string_val.extend([x.encode() if isinstance(x, str) else x for x in texts])
     elif packed:
         tensor.tensor_content = array.tobytes()
     else:

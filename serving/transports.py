@@ -58,9 +58,8 @@ class Rest:
 
     def signatures(self) -> Any:
         listed = self._call("GET", "/metadata")["metadata"]["signature_def"]
-        return json_format.ParseDict(
-            listed, get_model_metadata_pb2.SignatureDefMap(), ignore_unknown_fields=True
-        )
+        signatures = get_model_metadata_pb2.SignatureDefMap()
+        return json_format.ParseDict(listed, signatures, ignore_unknown_fields=True)
 
     def predict(self, name: str, signature: Any, inputs: Arrays) -> Arrays:
         listed = {alias: array.tolist() for alias, array in inputs.items()}

@@ -45,19 +45,17 @@ class _DummyValues(NamedTuple):
         sizes = [self.open_size if size < 0 else size for size in shape]
         return np.full(sizes, self.text if dtype.kind == "O" else self.number, dtype)
 
+    def record(self, features: examples.Features) -> bytes:
+        values = {
+            name: self.array(feature.dtype, [abs(math.prod(feature.shape))])
+            for name, feature in features.items()
+            if feature.is_required or self.has_optional_features
+        }
+        return examples.serialized(values)
+
 
 # A model that refuses zeros and empty text may accept ones.
 _DUMMY_VALUES = (_DummyValues(b"", 0, 1, False), _DummyValues(b"1", 1, 32, True))
-
-
-def _record(features: examples.Features, dummy: _DummyValues) -> bytes:
-    return examples.serialized(
-        {
-            name: dummy.array(feature.dtype, [abs(math.prod(feature.shape))])
-            for name, feature in features.items()
-            if feature.is_required or dummy.has_optional_features
-        }
-    )
 
 
 def _request(
@@ -68,7 +66,7 @@ def _request(
         shape = declared_shape(info)
         if shape is None or shape[:1] == (-1,):
             shape = (_ROWS, *(shape or ())[1:])
-        text = _record(parsed[alias] or {}, dummy) if alias in parsed else dummy.text
+        text = dummy.record(parsed[alias] or {}) if alias in parsed else dummy.text
         inputs[alias] = dummy.array(numpy_type(info), shape)
         if inputs[alias].dtype == object:
             inputs[alias].fill(text)

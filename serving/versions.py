@@ -131,20 +131,12 @@ def _explaining_errors(base_path: str, live: int | None) -> Iterator[None]:
         raise ServingError(f"Cannot write to {base_path}: {error.strerror}") from None
 
 
-def _copy(files: Mapping[str, str | bytes], folder: str) -> None:
-    for name, source in files.items():
-        if isinstance(source, bytes):
-            storage.write_bytes(os.path.join(folder, name), source)
-        else:
-            storage.copy(source, os.path.join(folder, name))
-
-
 def add_version(base_path: str, files: Mapping[str, str | bytes], live: int | None) -> int:
     """Writes each file, from a path or from bytes. `live` must still be the newest version.
 
     The last file is what makes the folder a version, so it appears only after all the others.
     """
-    *others, last = files
+    last = list(files)[-1]
     with _explaining_errors(base_path, live):
         _check_newest(base_path, live)
         # First, so that a dead push's number is not used again while another still cleans it up.
@@ -156,7 +148,12 @@ def add_version(base_path: str, files: Mapping[str, str | bytes], live: int | No
                 _clean_up_dead_pushes(base_path)
             _write_note(note, list(files))
             # The last file is uploaded as a draft, so that little time follows the checks below.
-            _copy({name: files[name] for name in others} | {_DRAFT: files[last]}, folder)
+            for name, source in files.items():
+                target = draft if name == last else os.path.join(folder, name)
+                if isinstance(source, bytes):
+                    storage.write_bytes(target, source)
+                else:
+                    storage.copy(source, target)
             _check_newest(base_path, live)
             if not storage.exists(note):
                 raise ServingError("The push took over a day, and was cleaned up. Push again.")

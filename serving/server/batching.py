@@ -1,20 +1,20 @@
 """Joins concurrent requests along their first dimension, so that the model runs once for them."""
 
 import collections
-import concurrent.futures
 import dataclasses
 import os
 import threading
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
 
 from estrata.errors import ServingError
+from estrata.prediction.signatures import Arrays
 from serving.errors import RequestError
 
-Arrays = dict[str, np.ndarray]
-Run = Callable[[str, Mapping[str, np.ndarray], Sequence[str]], Arrays]
+Run = Callable[[str, Arrays, Sequence[str]], Arrays]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,12 +43,10 @@ class BatchingParameters:
 
 @dataclasses.dataclass
 class _Batch:
-    requests: list[Mapping[str, np.ndarray]] = dataclasses.field(default_factory=list)
+    requests: list[Arrays] = dataclasses.field(default_factory=list)
     rows: int = 0
     full: threading.Event = dataclasses.field(default_factory=threading.Event)
-    outputs: "concurrent.futures.Future[Arrays]" = dataclasses.field(
-        default_factory=concurrent.futures.Future
-    )
+    outputs: Future[Arrays] = dataclasses.field(default_factory=Future)
 
 
 class Batcher:
@@ -61,9 +59,7 @@ class Batcher:
         self._open: dict[Hashable, _Batch] = {}
         self._waiting: collections.Counter[str] = collections.Counter()
 
-    def run(
-        self, signature: str, inputs: Mapping[str, np.ndarray], outputs: Sequence[str] = ()
-    ) -> Arrays:
+    def run(self, signature: str, inputs: Arrays, outputs: Sequence[str] = ()) -> Arrays:
         sizes = {array.shape[:1] for array in inputs.values()}
         if not sizes or () in sizes:
             raise RequestError("Batching Run() input tensors must have at least one dimension")
@@ -87,7 +83,7 @@ class Batcher:
         return {name: array[start : start + rows] for name, array in batch.outputs.result().items()}
 
     def _join(
-        self, key: Hashable, signature: str, inputs: Mapping[str, np.ndarray], rows: int
+        self, key: Hashable, signature: str, inputs: Arrays, rows: int
     ) -> tuple[_Batch, int, bool]:
         with self._lock:
             batch = self._open.get(key)

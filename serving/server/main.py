@@ -19,7 +19,7 @@ from serving.server import config
 from serving.server.batching import Batcher, BatchingParameters
 from serving.server.grpc_api import GrpcApi
 from serving.server.monitoring import Monitor
-from serving.server.registry import LoadPolicy, Registry
+from serving.server.registry import Registry
 from serving.server.rest import RestApi, is_server_fault
 
 _log = logging.getLogger("serving")
@@ -44,14 +44,7 @@ def _registry(flags: argparse.Namespace) -> Registry:
             servable.warm_up()
         return servable
 
-    policy = LoadPolicy(
-        load,
-        flags.max_num_load_retries,
-        flags.load_retry_interval_micros / 1e6,
-        flags.allow_version_labels_for_unavailable_models,
-        max(flags.num_load_threads, 1),
-    )
-    registry = Registry(policy)
+    registry = Registry(load, flags)
     registry.configure(config.model_config(flags))
     registry.require_a_version_of_each()
     return registry
@@ -78,7 +71,7 @@ def _grpc_addresses(flags: argparse.Namespace) -> list[str]:
 def _start_grpc(api: GrpcApi, flags: argparse.Namespace) -> grpc.Server:
     threads = concurrent.futures.ThreadPoolExecutor(flags.grpc_max_threads)
     server = grpc.server(threads, options=config.grpc_options(flags))
-    api.add_to(server)
+    server.add_generic_rpc_handlers(list(api.handlers()))
     credentials = config.grpc_credentials(flags.ssl_config_file)
     for address in _grpc_addresses(flags):
         try:

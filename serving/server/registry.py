@@ -1,12 +1,13 @@
 """Which versions of which models are loaded, kept in step with their folders."""
 
+import argparse
 import concurrent.futures
 import dataclasses
 import logging
 import threading
 import time
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 from tensorflow_serving.apis import get_model_status_pb2, status_pb2
 
@@ -20,45 +21,40 @@ from serving.server.config import check_model_config
 
 _log = logging.getLogger(__name__)
 _Status = get_model_status_pb2.ModelVersionStatus
+Load = Callable[[str, int, str], Servable]  # From a model's name, a version and its path.
 
 
-@dataclasses.dataclass(frozen=True)
-class LoadPolicy:
-    load: Callable[[str, int, str], Servable]
-    retries: int
-    retry_secs: float
-    labels_may_precede_versions: bool
-    threads: int
-
-
-@dataclasses.dataclass
-class _Failure:
+class _Failure(NamedTuple):
     message: str
     attempts: int
     at: float
     files: dict[str, storage.Stat]
 
 
+@dataclasses.dataclass
 class _Model:
     """Requests read `loaded` without a lock: it is replaced, never changed."""
 
-    def __init__(self, config: Any, policy: LoadPolicy) -> None:
-        self.config, self._policy = config, policy
-        self.loaded: dict[int, Servable] = {}
-        self.states: dict[int, int] = {}
-        self.failures: dict[int, _Failure] = {}
+    config: Any
+    load: Load
+    flags: argparse.Namespace
+    loaded: dict[int, Servable] = dataclasses.field(default_factory=dict)
+    states: dict[int, int] = dataclasses.field(default_factory=dict)
+    failures: dict[int, _Failure] = dataclasses.field(default_factory=dict)
 
     def _load(self, version: int, path: str) -> bool:
         failure, files = self.failures.get(version), storage.stats_under(path)
         attempts = 0
         if failure and failure.files == files:  # Otherwise it may have been only half copied.
             attempts = failure.attempts
-            is_too_soon = time.monotonic() < failure.at + self._policy.retry_secs
-            if attempts > self._policy.retries or is_too_soon:
+            is_too_soon = (
+                time.monotonic() < failure.at + self.flags.load_retry_interval_micros / 1e6
+            )
+            if attempts > self.flags.max_num_load_retries or is_too_soon:
                 return False
         self.states = self.states | {version: _Status.LOADING}
         try:
-            servable = self._policy.load(self.config.name, version, path)
+            servable = self.load(self.config.name, version, path)
         except Exception as error:  # Whatever is wrong with it, the other versions go on.
             self.failures[version] = _Failure(str(error), attempts + 1, time.monotonic(), files)
             self.states = self.states | {version: _Status.END}
@@ -90,10 +86,11 @@ class _Model:
 
 
 class Registry:
-    def __init__(self, policy: LoadPolicy) -> None:
-        self._policy, self._lock = policy, threading.RLock()
+    def __init__(self, load: Load, flags: argparse.Namespace) -> None:
+        self._load, self._flags = load, flags
+        self._lock = threading.RLock()
         self._models: dict[str, _Model] = {}
-        self._loaders = concurrent.futures.ThreadPoolExecutor(policy.threads)
+        self._loaders = concurrent.futures.ThreadPoolExecutor(max(flags.num_load_threads, 1))
         self._states: list[dict[int, int]] = []
         self._collections_due = 0
 
@@ -114,15 +111,14 @@ class Registry:
             models = {}
             for entry in config.model_config_list.config:
                 old = self._models.get(entry.name)
-                model = _Model(entry, self._policy)
                 if old and old.config.base_path == entry.base_path:
-                    model.loaded = old.loaded
-                    model.states = old.states
-                    model.failures = old.failures
+                    model = dataclasses.replace(old, config=entry)
+                else:
+                    model = _Model(entry, self._load, self._flags)
                 for label, version in entry.version_labels.items():
                     is_new = not old or old.config.version_labels.get(label) != version
                     is_early = is_new and version not in model.loaded
-                    if is_early and not self._policy.labels_may_precede_versions:
+                    if is_early and not self._flags.allow_version_labels_for_unavailable_models:
                         raise RequestError(
                             f"Cannot assign label {label} to version {version} of model "
                             f"{entry.name}, which is not available yet. "
@@ -166,9 +162,8 @@ class Registry:
             version = model.config.version_labels[spec.version_label]
         servable = loaded.get(max(loaded, default=0) if version is None else version)
         if servable is None:
-            wanted = (
-                f"Latest({spec.name})" if version is None else f"Specific({spec.name}, {version})"
-            )
+            name = spec.name
+            wanted = f"Latest({name})" if version is None else f"Specific({name}, {version})"
             raise RequestError(f"Servable not found for request: {wanted}", "NOT_FOUND")
         return servable
 

@@ -15,7 +15,7 @@ import numpy as np
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from google.protobuf import json_format
-from tensorflow_serving.apis import get_model_metadata_pb2, model_pb2, regression_pb2
+from tensorflow_serving.apis import model_pb2, regression_pb2
 
 from serving import memory
 from serving.errors import RequestError
@@ -70,16 +70,6 @@ def is_server_fault(record: logging.LogRecord) -> bool:
 def _as_dict(message: Any) -> Any:
     with_defaults = True  # By position, since protobuf 5 renamed it.
     return json_format.MessageToDict(message, with_defaults, preserving_proto_field_name=True)
-
-
-def _metadata(servable: Servable) -> Any:
-    response = servable.metadata()
-    signatures = get_model_metadata_pb2.SignatureDefMap()
-    response.metadata["signature_def"].Unpack(signatures)
-    return {
-        "model_spec": _as_dict(response.model_spec),
-        "metadata": {"signature_def": _as_dict(signatures)},
-    }
 
 
 def _infer(servable: Servable, verb: str, request: dict[str, Any]) -> Any:
@@ -147,15 +137,14 @@ class RestApi:
             return json.dumps(_as_dict(self.registry.status(spec))).encode()
         servable = self.registry.servable(spec)
         if verb == "metadata":
-            return json.dumps(_metadata(servable)).encode()
+            described = _as_dict(servable.metadata())
+            del described["metadata"]["signature_def"]["@type"]  # TF Serving leaves it out.
+            return json.dumps(described).encode()
         with self.monitor.counting(servable.name, verb.capitalize(), "REST"):
             reply = rest_json.dumps(_infer(servable, verb, rest_json.parse(body)))
         # Another model's time may have nothing to do with the size of its request.
-        if (
-            servable.model.is_job_export
-            and verb == "predict"
-            and time.monotonic() < began + _BRIEF_SECS
-        ):
+        is_predictable = servable.model.is_job_export and verb == "predict"
+        if is_predictable and time.monotonic() < began + _BRIEF_SECS:
             self._last_brief = (path, len(body))
         return reply
 
@@ -174,10 +163,8 @@ class RestApi:
         is_alone = self._in_flight == 1 and request.transport is self._last_connection
         self._last_connection = request.transport
         path, brief_size = self._last_brief
-        is_like_last = path == request.rel_url.raw_path and size <= min(
-            2 * brief_size, _BRIEF_BYTES
-        )
-        return is_alone and is_like_last
+        is_small = size <= min(2 * brief_size, _BRIEF_BYTES)
+        return is_alone and is_small and path == request.rel_url.raw_path
 
     async def _serve(self, request: web.Request, account: memory.Account) -> bytes:
         def answer() -> bytes:

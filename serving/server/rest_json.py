@@ -1,7 +1,6 @@
 """TF Serving's JSON: requests to arrays and examples, and arrays to replies."""
 
 import base64
-import binascii
 import contextlib
 import functools
 import itertools
@@ -84,13 +83,11 @@ def _is_binary(value: Any) -> bool:
 
 
 def _bytes(value: Any) -> bytes:
-    try:
+    with contextlib.suppress(ValueError):
         if isinstance(value, str):
             return value.encode()
         if _is_binary(value):
             return base64.b64decode(value["b64"], validate=True)
-    except (binascii.Error, ValueError):
-        pass
     raise RequestError(f"JSON Value: {_shown(value)} is neither text nor valid base64.")
 
 

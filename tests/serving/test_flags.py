@@ -16,7 +16,7 @@ import estrata
 from estrata.errors import ServingError
 from serving.server import config
 from serving.server.main import serve
-from serving.server.registry import LoadPolicy, Registry
+from serving.server.registry import Registry
 from tests.servers import Server
 from tests.support import run
 
@@ -126,7 +126,7 @@ def test_flags_that_make_no_sense_are_refused(tmp_path):
 def test_load_threads_load_models_at_once(tmp_path):
     (tmp_path / "1").mkdir()
     both = threading.Barrier(2, timeout=10)
-    registry = Registry(LoadPolicy(lambda *_: both.wait(), 0, 0, False, threads=2))
+    registry = Registry(lambda *_: both.wait(), flags("--num_load_threads=2"))
     models = [{"name": name, "base_path": str(tmp_path)} for name in "ab"]
     registry.configure(
         model_server_config_pb2.ModelServerConfig(model_config_list={"config": models})
