@@ -19,16 +19,21 @@ import numpy as np
 import tensorflow as tf
 
 from estrata import storage
-from estrata.lifecycle.evaluator import file_names, in_memory_rows, runtime_check
+from estrata.lifecycle.evaluator import in_memory_rows, runtime_check
 from estrata.lifecycle.evaluator.sample import NoSampleError, Sample
-from estrata.lifecycle.training import closures
-from estrata.lifecycle.training.input_graph import InputGraph
+from estrata.lifecycle.training import closures, graphs
+from estrata.lifecycle.training.input_graph import InputGraph, functions_called_by
 from estrata.sampling import sample_files
 
 _MAX_PATTERNS = 100
 _MAX_PATH_LENGTH = 1024
 # The start of a sample file's name, where the graph computes the rest.
 _NAME_PREFIX = re.compile(r"(^|/)stratum-(\d\d-)?0?($|\{\})")
+_READER = re.compile(r"(TFRecord|TextLine|CSV|FixedLengthRecord)Dataset|ReaderRead|IO>")
+_PYTHON = re.compile(r".*PyFunc")
+# These pass a constant's strings on unchanged.
+_COPYING = {"Const", "Identity", "Reshape", "Pack", "ConcatV2", "RandomShuffle", "MatchingFiles"}
+_MAX_NAMES = 1000
 
 
 class SampleUse(NamedTuple):
@@ -60,6 +65,10 @@ def _sample_folder(paths: Iterable[str]) -> str | None:
     return os.path.dirname(storage.absolute(path)) if path else None
 
 
+def _reads_files(graph: InputGraph) -> bool:
+    return any(map(_READER.match, graph.op_types))
+
+
 def _named_by_constants(graph: InputGraph) -> SampleUse | None:
     lookup = functools.cache(_sample_in)
     splits_text = any(each.startswith("StringSplit") for each in graph.op_types)
@@ -82,7 +91,7 @@ def _named_by_constants(graph: InputGraph) -> SampleUse | None:
             if matches_files and len(files) <= _MAX_PATTERNS:
                 files = [path for text in files for path in _glob(text)]
             folder = _sample_folder(files)
-            if not folder and files and _is_path(files[0]) and file_names.reads_files(graph):
+            if not folder and files and _is_path(files[0]) and _reads_files(graph):
                 folder = listed_in(files[0])
             if folder:
                 yield node.name, folder, set(map(storage.absolute, files))
@@ -98,12 +107,80 @@ def _named_by_constants(graph: InputGraph) -> SampleUse | None:
     return SampleUse(folder)
 
 
+def _called_nodes(graph: InputGraph, node: Any) -> list[Any]:
+    functions = [graph.functions[n] for n in functions_called_by(node) if n in graph.functions]
+    return [inner for function in functions for inner in function.node_def]
+
+
+def _runs(graph: InputGraph, node: Any, op_type: re.Pattern[str]) -> bool:
+    """Whether a node is of the type, or calls a function that has such a node."""
+    inside = _called_nodes(graph, node)
+    return bool(op_type.match(node.op)) or any(_runs(graph, each, op_type) for each in inside)
+
+
+def _computes_strings(graph: InputGraph, op: tf.Operation) -> bool:
+    if any(tensor.dtype == tf.string for tensor in op.outputs):
+        return op.type not in _COPYING
+    is_dataset = "Dataset" in op.type
+    return is_dataset and bool(_READER.match(op.type) or _called_nodes(graph, op.node_def))
+
+
+def _name_inputs(graph: InputGraph) -> Iterator[tf.Tensor]:
+    """The tensors and datasets that give readers their file names."""
+    for op in graph.graph.get_operations():
+        if op.type == "MatchingFiles":
+            yield op.outputs[0]
+        elif op.type.startswith("QueueEnqueueMany"):
+            yield op.inputs[1]
+        elif "Dataset" in op.type and op.inputs and _runs(graph, op.node_def, _READER):
+            yield op.inputs[0]
+
+
+def _evaluate(graph: InputGraph, tensor_names: list[str]) -> list[str]:
+    """Runs tensors in a copy of the graph, since one more op would change the model's seeds."""
+    values = []
+    on_cpu = tf.compat.v1.ConfigProto(device_count={"GPU": 0}, allow_soft_placement=True)
+    with tf.Graph().as_default(), tf.compat.v1.Session(config=on_cpu) as session:
+        for tensor in tf.import_graph_def(graph.definition, return_elements=tensor_names):
+            with contextlib.suppress(tf.errors.OpError):  # It ends, or needs a hook to start.
+                for value in _values(session, tensor):
+                    values.append(np.ravel(np.array(value, object)))
+    return [os.fsdecode(x) for each in values for x in each if isinstance(x, bytes)]
+
+
+def _values(session: graphs.Session, tensor: tf.Tensor) -> Iterator[Any]:
+    """A tensor's value, or the first elements of a dataset that has strings."""
+    if tensor.dtype != tf.variant:
+        yield session.run(tensor)
+        return
+    attributes = tensor.op.node_def.attr
+    types = attributes["Toutput_types" if "Toutput_types" in attributes else "output_types"]
+    dtypes = [tf.as_dtype(each) for each in types.list.type] or [tf.string]  # A reader lists none.
+    if tf.string in dtypes and tf.variant not in dtypes:
+        specs = tuple(tf.TensorSpec(None, dtype) for dtype in dtypes)
+        names = tf.data.experimental.from_variant(tensor, specs)
+        iterator = tf.compat.v1.data.make_initializable_iterator(names)
+        element = iterator.get_next()
+        session.run(iterator.initializer)
+        for _ in range(_MAX_NAMES):
+            yield from session.run(element)
+
+
 def _texts(values: Iterable[Any]) -> Iterator[str]:
     return (os.fsdecode(x) for x in values if isinstance(x, str | os.PathLike))
 
 
 def _named_by_computing(graph: InputGraph, input_fn: Any) -> SampleUse | None:
-    names, from_python = file_names.computed_names(graph)
+    """The sample whose file names the graph computes, or gets from Python code."""
+    computed, from_python = [], False
+    for tensor in _name_inputs(graph):
+        ops = graphs.upstream([tensor.op], through_control=False)
+        if any(_computes_strings(graph, op) for op in ops):
+            if any(_runs(graph, op.node_def, _PYTHON) for op in ops):
+                from_python = True  # Running a generator could use it up.
+            else:
+                computed.append(tensor.name)
+    names = _evaluate(graph, computed) if computed else []
     if from_python:
         names += _texts(closures.reachable(graph.python_objects(input_fn)))
     if folder := _sample_folder(names):
@@ -155,8 +232,6 @@ def _held_in_memory(
     graph: InputGraph, input_fn: Any, folders: list[str], opened: list[str]
 ) -> SampleUse | None:
     """The sample whose rows an input holds. `opened` are sample files that it has opened."""
-    if not folders:
-        return None
     nodes = (*graph.nodes, *graph.function_nodes)
     constants = [node.attr["value"].tensor for node in nodes if node.op == "Const"]
     arrays = [tf.make_ndarray(each) for each in constants if each.tensor_shape.dim]
@@ -187,14 +262,15 @@ def build(input_fn: Any, call: Callable[[], Any]) -> tuple[Any, SampleUse | None
     with sample_files.listening(opened.append):
         batches = call()
     graph, folders = InputGraph(), []
-    reads_files = file_names.reads_files(graph)
+    reads_files = _reads_files(graph)
     with sample_files.unheard():
         found = _named_by_constants(graph)
         if reads_files:
             found = found or _named_by_computing(graph, input_fn)
         else:
             folders = sorted({*sample_files.visited, *_mentioned_folders(input_fn)})
-            found = found or _held_in_memory(graph, input_fn, folders, opened)
+            if folders and not found:
+                found = _held_in_memory(graph, input_fn, folders, opened)
     find_folder = functools.partial(_sample_fed, folders, reads_files)
     runtime_check.watch_feeds(graph.placeholders, find_folder)
     return batches, found

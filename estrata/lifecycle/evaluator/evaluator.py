@@ -15,7 +15,6 @@ from estrata.lifecycle.coordination.checkpoints import Checkpoint
 from estrata.lifecycle.coordination.ledger import Ending, Ledger
 from estrata.lifecycle.coordination.presence import Timing
 from estrata.lifecycle.evaluator import passes, sample, sample_input, shares
-from estrata.lifecycle.evaluator.eval_steps import InputLength
 from estrata.lifecycle.evaluator.exporting import ExportRunner
 from estrata.lifecycle.evaluator.passes import EvaluationCancelledError, EvaluationPass
 from estrata.lifecycle.training.identity import identify
@@ -43,7 +42,7 @@ class Evaluation:
     exporters: list[ExportRunner]
     not_before: float = 0.0
     last_step: int = 0
-    input_length: InputLength | None = None
+    input_length: passes.InputLength | None = None
 
     def __post_init__(self) -> None:
         if isinstance(drawn := getattr(self.spec.input_fn, "sample", None), sample.Sample):

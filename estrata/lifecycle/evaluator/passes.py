@@ -5,24 +5,66 @@ import copy
 import functools
 import inspect
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
 
 import numpy as np
 import tensorflow as tf
 from tensorflow_estimator.python.estimator import estimator as stock
 
 from estrata.errors import ModelError
-from estrata.lifecycle.evaluator import eval_steps, runtime_check, sample_input, weighting
+from estrata.lifecycle.evaluator import runtime_check, sample_input, weighting
 from estrata.lifecycle.evaluator.accumulators import ROWS, Accumulators, BatchTensors
 from estrata.lifecycle.training import graphs, summaries
 
 _CHECK_SECS = 0.2
 _MAX_EXACT_FLOAT32 = 2**24
+_DEFAULT_STEPS = 100  # Stock's for an `EvalSpec`. Here it limits only an endless input.
+# An input of unknown length counts as endless after this many batches.
+MAX_BATCHES_IF_UNKNOWN = 10_000
+
+InputLength = Literal["finite", "endless", "unknown"]
 
 
 class EvaluationCancelledError(Exception):
     """The result no longer matters, as when training has ended with a later checkpoint."""
+
+
+class ExactSteps(tf.estimator.EvalSpec):
+    """The spec of a direct `evaluate` call. Its `steps` has no default, so 100 means 100."""
+
+
+def has_default_steps(spec: tf.estimator.EvalSpec) -> bool:
+    return spec.steps == _DEFAULT_STEPS and not isinstance(spec, ExactSteps)
+
+
+def _repeats_for_ever(nodes: Sequence[Any]) -> bool:
+    """Whether the nodes of a graph, or of one function, call `repeat()` with no count."""
+    constants = {node.name: node.attr["value"].tensor for node in nodes if node.op == "Const"}
+    for node in nodes:
+        if node.op == "RepeatDataset" or node.op.startswith("ShuffleAndRepeatDataset"):
+            count = node.input[1 if node.op == "RepeatDataset" else 4].partition(":")[0]
+            if count in constants and tf.make_ndarray(constants[count]) < 0:
+                return True
+    return False
+
+
+def _input_length(session: graphs.Session, length: tf.Tensor | None) -> InputLength:
+    """Whether the session's input ends. `length` is its cardinality, if it is a dataset."""
+    batches = tf.data.UNKNOWN_CARDINALITY if length is None else session.run(length)
+    if batches != tf.data.UNKNOWN_CARDINALITY:
+        return "finite" if batches >= 0 else "endless"
+    graph = session.graph.as_graph_def()
+    bodies = [graph.node, *(function.node_def for function in graph.library.function)]
+    op_types = {node.op for body in bodies for node in body}
+    if session.graph.get_collection(tf.compat.v1.GraphKeys.QUEUE_RUNNERS):
+        return "unknown"
+    if any(map(_repeats_for_ever, bodies)):
+        return "unknown" if "TakeDataset" in op_types else "endless"
+    if "IteratorGetNext" not in op_types:
+        return "endless"
+    open_ended = ("GeneratorDataset", "RandomDataset")
+    return "unknown" if any(op.startswith(open_ended) for op in op_types) else "finite"
 
 
 def with_input_context(
@@ -55,7 +97,7 @@ class EvaluationPass(tf.estimator.SessionRunHook):
         self.spec, self._check_cancelled = spec, check_cancelled
         self.input_fn = with_input_context(spec.input_fn, None)
         self.steps: int | None = spec.steps
-        self.input_length: eval_steps.InputLength | None = None
+        self.input_length: InputLength | None = None
         self.sample_reader: sample_input.SampleReader | None = None
         self.result: Any = None
         self.batches, self._next_check = 0, 0.0
@@ -131,8 +173,8 @@ class EvaluationPass(tf.estimator.SessionRunHook):
     def after_create_session(self, session: graphs.Session, coord: Any) -> None:
         self.session = session
         self.sums.start(session)
-        if eval_steps.is_default(self.spec) and not self.sample_reader:
-            self.input_length = self.input_length or eval_steps.input_length(session, self._length)
+        if has_default_steps(self.spec) and not self.sample_reader:
+            self.input_length = self.input_length or _input_length(session, self._length)
             self.steps = self.steps if self.input_length == "endless" else None
 
     def step(self, monitored: Any) -> float:
@@ -151,9 +193,9 @@ class EvaluationPass(tf.estimator.SessionRunHook):
             return
         while not monitored.should_stop() and self.batches != self.steps:
             self.step(monitored)
-            if self.input_length == "unknown" and self.batches == eval_steps.DEFAULT_STEPS:
+            if self.input_length == "unknown" and self.batches == _DEFAULT_STEPS:
                 self.result = self.finish()  # Reported, as in stock, if the input is endless.
-            if self.input_length == "unknown" and self.batches == eval_steps.MAX_BATCHES_IF_UNKNOWN:
+            if self.input_length == "unknown" and self.batches == MAX_BATCHES_IF_UNKNOWN:
                 self.input_length, self.steps = "endless", self.batches
 
     def _consume_sample(self, monitored: Any, sample_reader: sample_input.SampleReader) -> None:

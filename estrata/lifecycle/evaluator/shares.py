@@ -12,7 +12,6 @@ from estrata.errors import ModelError
 from estrata.lifecycle.coordination import reports
 from estrata.lifecycle.evaluator import accumulators, passes
 from estrata.lifecycle.evaluator.accumulators import CHECKSUM, NUMERATORS, ROW_LOSSES, ROWS, Totals
-from estrata.lifecycle.evaluator.eval_steps import MAX_BATCHES_IF_UNKNOWN, is_default
 from estrata.lifecycle.evaluator.passes import EvaluationCancelledError, EvaluationPass
 from estrata.lifecycle.training import graphs, inputs
 
@@ -103,7 +102,7 @@ class SharePass(EvaluationPass):
             return batches
         if not isinstance(batches, tf.data.Dataset):
             raise UnshareableError("its input_fn returns no Dataset, and takes no input_context")
-        if self.steps is not None and not is_default(self.spec):
+        if self.steps is not None and not passes.has_default_steps(self.spec):
             batches, self.steps = batches.take(self.steps), None
         local = [tf.compat.v1.GraphKeys.LOCAL_VARIABLES]
         # Of all the batches, to check that every process sees the same input.
@@ -130,7 +129,7 @@ class SharePass(EvaluationPass):
             raise UnshareableError(f"these metrics depend on the batches: {', '.join(metrics)}")
         while not monitored.should_stop():
             self._largest_batch = max(self._largest_batch, self.step(monitored))
-            is_long = self.batches * self._count >= MAX_BATCHES_IF_UNKNOWN
+            is_long = self.batches * self._count >= passes.MAX_BATCHES_IF_UNKNOWN
             if is_long and self.input_length == "unknown":
                 raise UnshareableError("its input may be endless; steps=None says that it is not")
         raise UnshareableError("a hook ends it before its input does")

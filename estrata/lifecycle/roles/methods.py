@@ -17,7 +17,7 @@ from estrata.lifecycle import handover
 from estrata.lifecycle.cluster import EVALUATOR, PS, Cluster, Role
 from estrata.lifecycle.coordination import nesting
 from estrata.lifecycle.evaluator import guards
-from estrata.lifecycle.evaluator.eval_steps import ExactSteps
+from estrata.lifecycle.evaluator.passes import ExactSteps
 from estrata.lifecycle.roles import run_role, script
 from estrata.lifecycle.roles.evaluate_call import EvaluateCall
 from estrata.lifecycle.roles.train_call import TrainCall
@@ -75,7 +75,7 @@ def _needs_journal(estimator: tf.estimator.Estimator, cluster: Cluster) -> bool:
     if script.training_script():
         return True
     may_restart = bool(cluster.addresses or os.environ.get(handover.MODEL_DIR))
-    return may_restart and not configs.has_private_folder(estimator.config)
+    return may_restart and not configs.is_private_folder(estimator.config.model_dir)
 
 
 def train(

@@ -28,13 +28,9 @@ def _copy_with(
     return changed
 
 
-def has_private_folder(config: tf.estimator.RunConfig) -> bool:
-    """Whether the Estimator was given no `model_dir`, and made one that no other role knows."""
-    return _is_private(config.model_dir)
-
-
 @functools.cache  # The answer is reliable only before the folder is used.
-def _is_private(model_dir: str) -> bool:
+def is_private_folder(model_dir: str) -> bool:
+    """Whether the Estimator was given no `model_dir`, and made one that no other role knows."""
     parent, name = os.path.split(model_dir)
     is_temporary = parent == tempfile.gettempdir() and re.fullmatch(r"tmp[a-z0-9_]{8}", name)
     if not (is_temporary and os.path.isdir(model_dir)):
@@ -46,7 +42,7 @@ def _is_private(model_dir: str) -> bool:
 
 def require_shared_folder(config: tf.estimator.RunConfig, cluster: Cluster) -> None:
     has_peers = cluster.uses_ps or cluster.uses_all_reduce or cluster.role.type == EVALUATOR
-    if has_peers and has_private_folder(config):
+    if has_peers and is_private_folder(config.model_dir):
         raise ClusterError(
             f"The model_dir of {cluster.role} is {config.model_dir}, a temporary folder that only "
             "this process knows. Give the Estimator a model_dir that is the same for every role."
@@ -74,14 +70,6 @@ def session_config(config: tf.estimator.RunConfig, cluster: Cluster) -> tf.compa
         # On one machine, an idle thread that spins takes a core from the role that it waits for.
         proto.experimental.disable_thread_spinning |= is_loopback(host)
     return proto
-
-
-def reading_config(config: tf.estimator.RunConfig) -> tf.compat.v1.ConfigProto:
-    """For a session that only reads the input, which may name a GPU that the machine lacks."""
-    given = config.session_config or tf.compat.v1.ConfigProto()
-    return tf.compat.v1.ConfigProto(
-        allow_soft_placement=True, device_count=given.device_count, gpu_options=given.gpu_options
-    )
 
 
 def role_config(config: tf.estimator.RunConfig, cluster: Cluster) -> tf.estimator.RunConfig:

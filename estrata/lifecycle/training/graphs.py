@@ -97,11 +97,6 @@ def updates(variable: tf.Variable) -> list[tf.Operation]:
     return [op for op in writers(variable) if re.search("Assign|Scatter|Apply", op.type)]
 
 
-def is_gradient_step(op: tf.Operation) -> bool:
-    """Whether a writer looks like a hand-written or Keras optimizer's, and not a weight load."""
-    return op.type.startswith(("AssignSub", "AssignAdd", "ResourceScatter", "StatefulPartitioned"))
-
-
 def static_shape(tensor: tf.Tensor) -> list[int | None]:
     """The shape as plain integers, even in TensorFlow 1 mode. Empty if the rank is unknown."""
     return tensor.shape.as_list() if tensor.shape.rank else []

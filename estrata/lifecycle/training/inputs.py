@@ -182,7 +182,11 @@ class TrainingInput:
             if isinstance(batch, tf.data.Dataset):
                 iterator = tf.compat.v1.data.make_initializable_iterator(in_order(batch))
                 batch, start = iterator.get_next(), [iterator.initializer]
-            proto = configs.reading_config(self.config)
+            # The input may name a GPU that the machine lacks.
+            proto = tf.compat.v1.ConfigProto(allow_soft_placement=True)
+            if given := self.config.session_config:
+                proto.device_count.update(given.device_count)
+                proto.gpu_options.CopyFrom(given.gpu_options)
             # This session absorbs the error that ends the input.
             with tf.compat.v1.train.SingularMonitoredSession(config=proto) as session:
                 session.run(start)

@@ -23,6 +23,8 @@ MAX_STEPS = "max_steps"
 EXHAUSTED = "input_exhausted"
 STOPPED = "stopped"
 INTERRUPTED = "interrupted"
+# The ops by which a hand-written or Keras optimizer writes, as opposed to a load of weights.
+_GRADIENT_STEPS = ("AssignSub", "AssignAdd", "ResourceScatter", "StatefulPartitioned")
 
 
 class AttemptLostError(Exception):
@@ -107,7 +109,7 @@ def _require_updates(train_op: tf.Operation, has_hooks: bool) -> None:
     if has_hooks and not _has_new_keras_optimizer():
         return  # A hook may run the updates, as those of a GAN do.
     writers = [op for v in tf.compat.v1.trainable_variables() for op in graphs.writers(v)]
-    has_updates = any(map(graphs.is_gradient_step, writers))
+    has_updates = any(op.type.startswith(_GRADIENT_STEPS) for op in writers)
     if has_updates and graphs.upstream([train_op]).isdisjoint(writers):
         raise ModelError(
             "The train_op updates no trainable variable, so the model would never learn. The "
