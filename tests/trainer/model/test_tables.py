@@ -209,7 +209,7 @@ def test_every_training_row_is_counted_and_no_other(tmp_path, monkeypatch):
     outline = profile.read_profile(prepared.profile_path, prepared.vocabularies)["user"]
     new = pd.Series([f"u{number}" for number in range(1500)])
     (seen,) = drift.observe(
-        manifest.table, {"user": outline}, pa.table({"user": new}), np.ones(1500)
+        manifest.table.columns, {"user": outline}, pa.table({"user": new}), np.ones(1500)
     )
     assert seen.unseen == pytest.approx(1 - (counts > 1).sum() / 1500)
     assert outline.strange_share == pytest.approx(seen.unseen, abs=0.02)
