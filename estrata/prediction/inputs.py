@@ -207,7 +207,7 @@ def _fitted_values(column: pa.Array, spec: InputSpec, is_required: bool = True) 
     return values._replace(shapes=[fed[found] for found in values.shapes])
 
 
-def _as_examples(rows: Rows, features: Features) -> list[bytes]:
+def _examples_from_columns(rows: Rows, features: Features) -> list[bytes]:
     """A feature with no column is missing in every row."""
     present, values = match_names(features, rows.schema.names), {}
     for name, feature in features.items():
@@ -256,7 +256,7 @@ class SignatureInputs:
     def _records(self, rows: Rows, alias: str) -> Sequence[bytes]:
         if name := self.record_column(alias, rows.schema.names):
             return [record or b"" for record in rows.column(name).to_pylist()]
-        return _as_examples(rows, self.features(alias, "a table"))
+        return _examples_from_columns(rows, self.features(alias, "a table"))
 
     def feeds(self, rows: Rows) -> dict[str, Values]:
         """Each input's values. Raises `RowError` for a cell that does not fit."""

@@ -62,7 +62,7 @@ class RowCalls:
     """Gives each row its own answer. `run` calls the signature on at most `most_rows` rows."""
 
     def __init__(self, signature: Any, run: Run, most_rows: int) -> None:
-        self._signature, self._run = signature, run
+        self._run = run
         self._fixed_rows = _fixed_rows(signature)
         self._batch_size = self._fixed_rows or most_rows
         self._is_verified = bool(self._fixed_rows)

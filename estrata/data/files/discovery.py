@@ -138,8 +138,8 @@ def find_files(patterns: Iterable[str]) -> list[str]:
             raise DataError(f"No such file: {pattern}")
         for match, file in zip(matches, for_each_file(_as_file, matches), strict=True):
             files += [file] if file else _tables_in(match)
-    # Hive's ORC files have no suffix.
-    refuse_lakehouse_tables(file for file in files if format_of(file) in (Parquet, ORC, Avro, None))
+    formats = (Parquet, ORC, Avro, None)  # Hive's ORC files have no suffix.
+    _refuse_lakehouse_tables(file for file in files if format_of(file) in formats)
     return list(dict.fromkeys(files))
 
 
@@ -205,7 +205,7 @@ def _folders_above(paths: Iterable[str]) -> list[str]:
     return sorted(folder for folder in found if "=" not in os.path.basename(folder))
 
 
-def refuse_lakehouse_tables(paths: Iterable[str]) -> None:
+def _refuse_lakehouse_tables(paths: Iterable[str]) -> None:
     """Raises if any file is part of a table whose data files also hold deleted or replaced rows."""
     folders = _folders_above(paths)
     for folder, kind in zip(folders, for_each_file(_lakehouse_kind, folders), strict=True):

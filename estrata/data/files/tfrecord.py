@@ -26,7 +26,7 @@ from estrata.data.files.records import NOT_TEXT, Record, StreamedRecords
 from estrata.errors import DataError
 from estrata.process.lazy import tf
 
-FRAME_BYTES = 16  # Around a record: its length, and two checksums.
+_FRAME_BYTES = 16  # Around a record: its length, and two checksums.
 _READ_BYTES = 1 << 20
 _length_at: Any = struct.Struct("<Q").unpack_from
 _FIRST_RECORDS, _RECORDS_PER_BATCH = 1000, 100_000
@@ -35,10 +35,10 @@ _DTYPES = {"bytes_list": "string", "float_list": "float32", "int64_list": "int64
 
 def _whole_records(data: bytes) -> tuple[list[bytes], list[int]]:
     """The records that end within `data`, and where the frame of each begins; then the next's."""
-    records, starts, start, last = [], [0], 0, len(data) - FRAME_BYTES
+    records, starts, start, last = [], [0], 0, len(data) - _FRAME_BYTES
     while start <= last and (length := _length_at(data, start)[0]) <= last - start:
         records.append(data[start + 12 : start + 12 + length])
-        start += length + FRAME_BYTES
+        start += length + _FRAME_BYTES
         starts.append(start)
     return records, starts
 
@@ -53,7 +53,7 @@ def _count_intact(data: bytes, records: list[bytes], starts: list[int]) -> int:
         return 0
     bounds = np.array(starts)
     words: Any = np.ndarray(len(data) - 3, "<u4", data, strides=(1,))  # One from every byte on.
-    lengths, inverse = np.unique(np.diff(bounds) - FRAME_BYTES, return_inverse=True)
+    lengths, inverse = np.unique(np.diff(bounds) - _FRAME_BYTES, return_inverse=True)
     of_lengths = _checksums([length.to_bytes(8, "little") for length in lengths.tolist()])
     is_wrong = of_lengths[inverse] != words[bounds[:-1] + 8]
     is_wrong |= _checksums(records) != words[bounds[1:] - 4]
@@ -232,7 +232,7 @@ class SerializedRecords(Copyable):
     def locate(self, split: Split, names: Sequence[str]) -> Iterator[LocatedRecords]:
         types, start = {name: self.feature_types[name] for name in names}, 0
         for records, _ in self._batches(_RECORDS_PER_BATCH, 4 * CHUNK_BYTES):
-            lengths = np.fromiter(map(len, records), np.int64) + FRAME_BYTES
+            lengths = np.fromiter(map(len, records), np.int64) + _FRAME_BYTES
             ends = start + np.cumsum(lengths)
             yield LocatedRecords(_parse_features(records, types), ends - lengths, lengths)
             start = ends[-1]
