@@ -5,10 +5,10 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 import tf_slim
 
-from estrata.compat.contrib.signatures import redeclare
+from estrata.compat.contrib.signatures import Redeclared
 
 # A combiner of None means "mean".
-safe_embedding_lookup_sparse = redeclare(tf.nn.safe_embedding_lookup_sparse, combiner=None)
+safe_embedding_lookup_sparse = Redeclared(tf.nn.safe_embedding_lookup_sparse, combiner=None)
 
 
 def embedding_lookup_unique(

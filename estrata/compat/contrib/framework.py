@@ -6,13 +6,13 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 from tensorflow.python.ops import confusion_matrix
 
-from estrata.compat.contrib.signatures import redeclare
+from estrata.compat.contrib.signatures import Redeclared
 
 _DIRECTORY = {"ckpt_dir_or_file": "checkpoint_dir"}
-init_from_checkpoint = redeclare(tf.train.init_from_checkpoint, _DIRECTORY)
-list_variables = redeclare(tf.train.list_variables, _DIRECTORY)
-load_variable = redeclare(tf.train.load_variable, _DIRECTORY)
-load_checkpoint = redeclare(tf.train.load_checkpoint, {"ckpt_dir_or_file": "filepattern"})
+init_from_checkpoint = Redeclared(tf.train.init_from_checkpoint, _DIRECTORY)
+list_variables = Redeclared(tf.train.list_variables, _DIRECTORY)
+load_variable = Redeclared(tf.train.load_variable, _DIRECTORY)
+load_checkpoint = Redeclared(tf.train.load_checkpoint, {"ckpt_dir_or_file": "filepattern"})
 
 
 def reduce_sum_n(tensors: Sequence[tf.Tensor], name: str | None = None) -> tf.Tensor:

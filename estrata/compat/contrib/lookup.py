@@ -5,15 +5,17 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 from tensorflow.python.ops import lookup_ops
 
-from estrata.compat.contrib.signatures import redeclare
+from estrata.compat.contrib.signatures import Redeclared
 
 _MAPPING = {"vocabulary_list": "mapping"}
-index_table_from_tensor = redeclare(lookup_ops.index_table_from_tensor, _MAPPING)
-index_to_string_table_from_tensor = redeclare(
+index_table_from_tensor = Redeclared(lookup_ops.index_table_from_tensor, _MAPPING)
+index_to_string_table_from_tensor = Redeclared(
     lookup_ops.index_to_string_table_from_tensor, _MAPPING
 )
-string_to_index_table_from_tensor = redeclare(index_table_from_tensor, without=["dtype"])
-string_to_index_table_from_file = redeclare(lookup_ops.index_table_from_file, without=["key_dtype"])
+string_to_index_table_from_tensor = Redeclared(index_table_from_tensor, without=["dtype"])
+string_to_index_table_from_file = Redeclared(
+    lookup_ops.index_table_from_file, without=["key_dtype"]
+)
 
 
 class HashTable(tf.lookup.StaticHashTable):

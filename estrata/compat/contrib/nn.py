@@ -4,11 +4,11 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from estrata.compat.contrib.signatures import redeclare
+from estrata.compat.contrib.signatures import Redeclared
 
 _SELU_FLOOR = -1.7580993408473766
 
-sampled_sparse_softmax_loss = redeclare(
+sampled_sparse_softmax_loss = Redeclared(
     tf.nn.sampled_softmax_loss, without=["num_true", "seed"], name="sampled_sparse_softmax_loss"
 )
 

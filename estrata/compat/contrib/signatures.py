@@ -2,30 +2,38 @@
 
 import functools
 import inspect
+import types
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 
-def redeclare(
-    function: Callable[..., Any],
-    renamed: Mapping[str, str] | None = None,
-    without: Collection[str] = (),
-    **defaults: Any,
-) -> Any:
-    """`function` with contrib's signature. `renamed` maps today's names to contrib's."""
-    parameters = {}
-    for name, parameter in inspect.signature(function).parameters.items():
-        if name not in without:
-            default = defaults.get(name, parameter.default)
-            old_name = renamed.get(name, name) if renamed else name
-            parameters[name] = parameter.replace(name=old_name, default=default)
-    signature = inspect.Signature(list(parameters.values()))
+class Redeclared:
+    """A function or method with contrib's signature. Unlike a closure, it can be pickled.
 
-    @functools.wraps(function, updated=())
-    def call(*args: Any, **kwargs: Any) -> Any:
-        bound = signature.bind(*args, **kwargs)
+    `renamed` maps today's names to contrib's. `without` and `defaults` use today's names.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        renamed: Mapping[str, str] | None = None,
+        without: Collection[str] = (),
+        **defaults: Any,
+    ) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._function = function
+        self._parameters: dict[str, inspect.Parameter] = {}
+        for name, parameter in inspect.signature(function).parameters.items():
+            if name not in without:
+                default = defaults.get(name, parameter.default)
+                old_name = renamed.get(name, name) if renamed else name
+                self._parameters[name] = parameter.replace(name=old_name, default=default)
+        self.__signature__ = inspect.Signature(list(self._parameters.values()))
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        bound = self.__signature__.bind(*args, **kwargs)
         bound.apply_defaults()
-        return function(**dict(zip(parameters, bound.arguments.values(), strict=True)))
+        return self._function(**dict(zip(self._parameters, bound.arguments.values(), strict=True)))
 
-    vars(call)["__signature__"] = signature
-    return call
+    def __get__(self, instance: object, owner: type) -> Any:
+        return self if instance is None else types.MethodType(self, instance)

@@ -6,11 +6,13 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 
 from estrata.compat.contrib.opt.wrappers import clip_gradients_by_global_norm
-from estrata.compat.contrib.signatures import redeclare
+from estrata.compat.contrib.signatures import Redeclared
+
+_KMeans: Any = tf.estimator.experimental.KMeans
 
 
-class KMeansClustering(tf.estimator.experimental.KMeans):
-    __init__ = redeclare(tf.estimator.experimental.KMeans.__init__, {"seed": "random_seed"}, seed=0)
+class KMeansClustering(_KMeans):
+    __init__ = Redeclared(_KMeans.__init__, {"seed": "random_seed"}, seed=0)
 
 
 class WrappedOptimizer(tf.train.Optimizer):

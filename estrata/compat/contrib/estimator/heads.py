@@ -9,17 +9,17 @@ from tensorflow_estimator.python.estimator import model_fn
 from tensorflow_estimator.python.estimator.canned import head as canned
 
 from estrata.compat.contrib import lookup
-from estrata.compat.contrib.signatures import redeclare
+from estrata.compat.contrib.signatures import Redeclared
 
 MEAN = tf.losses.Reduction.SUM_OVER_BATCH_SIZE
 
-multi_class_head = redeclare(
+multi_class_head = Redeclared(
     canned._multi_class_head_with_softmax_cross_entropy_loss, loss_reduction=MEAN
 )
-binary_classification_head = redeclare(
+binary_classification_head = Redeclared(
     canned._binary_logistic_head_with_sigmoid_cross_entropy_loss, loss_reduction=MEAN
 )
-regression_head = redeclare(canned._regression_head, loss_reduction=MEAN)
+regression_head = Redeclared(canned._regression_head, loss_reduction=MEAN)
 
 
 def poisson_regression_head(

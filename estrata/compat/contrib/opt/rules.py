@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from estrata.compat.contrib.signatures import redeclare
+from estrata.compat.contrib.signatures import Redeclared
 
 _Adam: Any = tf.train.AdamOptimizer
 _Optimizer: Any = tf.train.Optimizer
@@ -111,7 +111,7 @@ class NadamOptimizer(LazyAdamOptimizer):
 class AdaMaxOptimizer(_AdamVariant):
     """Adam that divides by a decaying maximum of the gradient's size."""
 
-    __init__ = redeclare(_Adam.__init__, name="AdaMax")
+    __init__ = Redeclared(_Adam.__init__, name="AdaMax")
 
     def _create_slots(self, var_list: list[tf.Variable]) -> None:
         # Its checkpoints have no beta2_power.
@@ -255,7 +255,7 @@ class AddSignOptimizer(_SignOptimizer):
 class PowerSignOptimizer(_SignOptimizer):
     """The scale is `base ** (sign_decay * agreement)`. `base` takes the place of `alpha`."""
 
-    __init__ = redeclare(
+    __init__ = Redeclared(
         _SignOptimizer.__init__, {"alpha": "base"}, alpha=math.e, name="PowerSignOptimizer"
     )
 

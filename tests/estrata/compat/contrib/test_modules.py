@@ -1,11 +1,13 @@
 """How the modules of tf.contrib import, and the page that lists them."""
 
+import pickle
 import sys
 from pathlib import Path
 
 import pytest
 
 from estrata.compat.contrib import page, table
+from estrata.compat.contrib.signatures import Redeclared
 from tests.support import run
 
 PAGE = Path(__file__).parents[4] / "docs/contrib.md"
@@ -84,3 +86,16 @@ def test_no_name_is_listed_twice(name):
     names = [*supplied, *" ".join(namespace.absent).split()]
     assert sorted(names) == sorted(set(names))
     assert not namespace.paths & set(namespace.replacements)
+
+
+def _today(path, count=1, added=2, name=None):
+    return path, count, added, name
+
+
+def test_a_redeclared_function_takes_contribs_arguments_and_pickles():
+    function = Redeclared(_today, {"path": "folder"}, without=["added"], count=5)
+    function = pickle.loads(pickle.dumps(function))
+    assert function(folder="a") == ("a", 5, 2, None)
+    assert function("a", 3, "b") == ("a", 3, 2, "b")
+    with pytest.raises(TypeError, match="added"):
+        function("a", added=1)
