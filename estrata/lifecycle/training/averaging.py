@@ -4,13 +4,15 @@
 not others, and stalls when one trainer runs out of rows.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.ops import array_ops, gradients_util
 
 from estrata.errors import ModelError
-from estrata.lifecycle.training import combined_loss, graphs, interception
+from estrata.lifecycle.training import combined_loss, graphs
 from estrata.lifecycle.training.exchanges import Exchanges, Value, parts_of
 from estrata.lifecycle.training.ring import Ring
 
@@ -85,7 +87,7 @@ class _SingleProcessScaling(_StockScaling):
         self._num_replicas_in_sync = 1
         self._fixed_rows = fixed_rows
         self._has_combined = self._is_reported_loss_summed = False
-        interception.install()
+        _patch_gradients()
 
     def adopt(self, spec: tf.estimator.EstimatorSpec) -> None:
         super().adopt(spec)
@@ -143,3 +145,59 @@ class Strategy(tf.compat.v1.distribute.Strategy):
             super().__init__(_SingleProcessScaling(self, ring, fixed_rows))
         # Estimator sets this under a strategy. TensorFlow 1's optimizers then scale a mean loss.
         self._scale_loss_for_estimator = scales_as_stock
+
+
+def _combiner() -> Callable[..., Any] | None:
+    if tf.executing_eagerly():
+        return None
+    return getattr(tf.distribute.get_strategy().extended, "combine_gradients", None)
+
+
+def _is_variable(source: Any) -> bool:
+    if isinstance(source, tf.Variable):
+        return True
+    return isinstance(source, tf.Tensor) and source.op.type == "VariableV2"
+
+
+def _gradients(
+    original: Callable[..., Any], ys: Any, xs: Any, grad_ys: Any = None, *more: Any, **options: Any
+) -> Any:
+    def local_gradients(ys: Any, grad_ys: Any) -> Any:
+        return original(ys, xs, grad_ys, *more, **options)
+
+    if (combine := _combiner()) and all(map(_is_variable, tf.nest.flatten(xs))):
+        return combine(local_gradients, ys, grad_ys)
+    return local_gradients(ys, grad_ys)
+
+
+def _combining_tape(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def gradient(
+        self: Any, target: Any, sources: Any, output_gradients: Any = None, *more: Any, **named: Any
+    ) -> Any:
+        of_tape = functools.partial(original, self)
+        return _gradients(of_tape, target, sources, output_gradients, *more, **named)
+
+    return gradient
+
+
+def _without_constant_folding(original: Callable[..., Any]) -> Callable[..., Any]:
+    """Keeps `tf.shape` and `tf.size` as operations: a constant would hide that it counts rows."""
+
+    def measure(input: Any, name: Any = None, optimize: bool = True, **options: Any) -> Any:
+        return original(input, name, optimize=optimize and not _combiner(), **options)
+
+    return measure
+
+
+@functools.cache
+def _patch_gradients() -> None:
+    """Patches `tf.gradients` and `GradientTape` so that the strategy can combine their results.
+
+    The optimizer's own reduction comes too late: by then the gradients may be clipped, and the loss
+    is unknown. Outside the strategy's scope, and in other threads, the patches do nothing.
+    """
+    gradients_util._GradientsHelper = functools.partial(_gradients, gradients_util._GradientsHelper)
+    tf.GradientTape.gradient = _combining_tape(tf.GradientTape.gradient)
+    array_ops.shape_internal = _without_constant_folding(array_ops.shape_internal)
+    array_ops.size_internal = _without_constant_folding(array_ops.size_internal)

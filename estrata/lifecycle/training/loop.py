@@ -11,12 +11,12 @@ from typing import Any, Protocol
 import tensorflow as tf
 
 from estrata.errors import ModelError
-from estrata.lifecycle.training import graphs, summaries, sync_replicas, warm_start
+from estrata.lifecycle.training import graphs, summaries, sync_replicas
 from estrata.lifecycle.training.allreduce import Lockstep
 from estrata.lifecycle.training.graphs import Session
 from estrata.lifecycle.training.inputs import Discards, ResumePoint, TrainingInput
 from estrata.lifecycle.training.ring import Ring
-from estrata.lifecycle.training.saving import Checkpointer, saves_into
+from estrata.lifecycle.training.saving import Checkpointer, saves_into, warm_start_settings
 
 # Why training stopped. STOPPED is at a hook's request, and INTERRUPTED is resumed later.
 MAX_STEPS = "max_steps"
@@ -72,7 +72,7 @@ class Trainer:
     ) -> str:
         """Runs one attempt, and returns why it stopped."""
         loop = _Loop(self, coordinator, shard, resume, checkpointer)
-        start = warm_start.settings(self.estimator, self.config.model_dir)
+        start = warm_start_settings(self.estimator, self.config.model_dir)
         summaries.spool(self.config.model_dir)
         own = copy.copy(self.estimator)
         tf.compat.v1.estimator.Estimator.__init__(
