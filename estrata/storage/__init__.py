@@ -207,5 +207,5 @@ def model_files(folder: str) -> list[str]:
 
 def copy_model(source: str, target: str, copy: Callable[[str, str], None] = copy) -> None:
     """Copies a SavedModel, its graph last, so that a folder with the graph is complete."""
-    for name in sorted(files_under(source), key=lambda name: name in _GRAPH_FILES):
+    for name in model_files(source):
         copy(os.path.join(source, name), os.path.join(target, name))

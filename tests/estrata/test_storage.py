@@ -67,6 +67,15 @@ def test_files_and_folders_are_listed_copied_and_removed(root):
         storage.copy(f"{root}/x/c.csv", f"{root}/other")
 
 
+def test_a_model_is_copied_with_its_hidden_assets_and_its_graph_last(root):
+    names = ["assets/.vocabulary", "variables/variables.index", "saved_model.pb"]
+    for name in names:
+        storage.write_bytes(f"{root}/model/{name}", b"x")
+    copied = []
+    storage.copy_model(f"{root}/model", "to", lambda source, target: copied.append(target))
+    assert copied == [f"to/{name}" for name in names]
+
+
 def test_a_write_that_fails_leaves_the_old_file(root):
     storage.write_bytes(f"{root}/f", b"old")
     with pytest.raises(KeyError), storage.open_write(f"{root}/f") as file:
