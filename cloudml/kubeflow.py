@@ -18,7 +18,7 @@ _SPOT = "cloud.google.com/gke-spot"
 
 def _node_selector(machine: Machine, is_spot: bool) -> dict[str, str]:
     labels = {}
-    if "type" in machine.model_fields_set:  # The default is Vertex AI's, which few clusters have.
+    if "type" in machine.model_fields_set:  # Few clusters have the default, Vertex AI's type.
         labels["node.kubernetes.io/instance-type"] = machine.type
     if machine.accelerator and machine.accelerator != "any":
         labels["cloud.google.com/gke-accelerator"] = machine.accelerator.lower().replace("_", "-")

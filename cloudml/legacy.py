@@ -56,7 +56,7 @@ def _machine(name: str, config: Mapping[str, Any], notes: list[str]) -> dict[str
     if "tpu" in f"{name} {machine.get('accelerator')}".lower():
         raise CloudError("TPU jobs cannot be converted.")
     if machine.get("accelerator") == _K80:
-        notes.append("K80 GPUs are retired, so T4s replace them, at most four a machine.")
+        notes.append("K80 GPUs are retired, so T4s replace them, up to four per machine.")
         machine["accelerator"] = "NVIDIA_TESLA_T4"
         machine["accelerator_count"] = min(int(machine["accelerator_count"]), 4)
     return machine
@@ -141,9 +141,9 @@ def convert(
             "and with one --job-dir for all trials. Otherwise, set cloud.package and cloud.module."
         )
     job_dir, others = cloud.split_args()
-    if job_dir and cloud.output in (None, job_dir):  # The flag plays the part of jobDir.
+    if job_dir and cloud.output in (None, job_dir):  # Treat the flag as jobDir.
         cloud = cloud.model_copy(update={"output": job_dir, "args": others})
     for field, value in old.items():
-        left = [f"{field}.{inner}" for inner in value] if isinstance(value, dict) else [field]
-        notes += [f"{each} is not carried over." for each in left]
+        dropped = [f"{field}.{inner}" for inner in value] if isinstance(value, dict) else [field]
+        notes += [f"{each} is not carried over." for each in dropped]
     return cloud, list(dict.fromkeys(notes))

@@ -26,7 +26,6 @@ class Archive(NamedTuple):
 
 
 def source_folders() -> list[Path]:
-    """Returns the folder of each of estrata's top-level packages."""
     return [Path(importlib.import_module(package).__path__[0]) for package in _PACKAGES]
 
 
@@ -86,7 +85,7 @@ def _build_project(folder: Path) -> Archive:
     def leftovers() -> set[Path]:
         return {*folder.glob("*.egg-info"), *folder.glob("*/*.egg-info")}
 
-    earlier = leftovers()
+    existing = leftovers()
     with tempfile.TemporaryDirectory() as output:
         command = [sys.executable, "-m", "build", "--sdist", "--no-isolation", "-o", output]
         try:
@@ -96,7 +95,7 @@ def _build_project(folder: Path) -> Archive:
         except subprocess.TimeoutExpired:
             raise CloudError(f"Building {folder} took over {_BUILD_SECS} s.") from None
         finally:
-            for egg_info in leftovers() - earlier:
+            for egg_info in leftovers() - existing:
                 shutil.rmtree(egg_info, ignore_errors=True)
         if done.returncode:
             log = (done.stdout + done.stderr).strip()[-2000:]

@@ -40,7 +40,8 @@ class Parameter(_Settings):
     @pydantic.model_validator(mode="after")
     def _range_or_values(self) -> "Parameter":
         has_range = self.min is not None and self.max is not None and self.min < self.max
-        if has_range == bool(self.values):
+        has_bound = self.min is not None or self.max is not None
+        if (self.values and has_bound) or not (self.values or has_range):
             raise ValueError("give either values, or a min below a max")
         if has_range and self.scale != "linear" and (self.min or 0) <= 0:
             raise ValueError("a log scale needs a min above 0")
@@ -74,7 +75,7 @@ class Cloud(_Settings):
     package: Names = ()
     module: str | None = None
     args: _ShellWords = ()
-    job_dir_flag: str = "--job-dir"
+    job_dir_flag: str = "--job-dir"  # "none" passes no job folder to the module.
     tf1: bool = False
     # Never written with the other settings, since it may hold a password.
     env: dict[str, str] = Field(default={}, exclude=True, repr=False)
@@ -100,16 +101,16 @@ class Cloud(_Settings):
             if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
                 raise ValueError(f"{name!r} is not the name of an environment variable")
             if _SET_BY_THE_PLATFORM.fullmatch(name):
-                raise ValueError(f"the platform sets {name} for each replica")
+                raise ValueError(f"the platform sets {name} for each replica, so remove it")
         return env
 
     def split_args(self) -> tuple[str | None, tuple[str, ...]]:
         """Returns the value that `args` gives to `job_dir_flag`, and the other arguments."""
         wanted = self.job_dir_flag.replace("_", "-")
-        for place, word in enumerate(self.args):
+        for index, word in enumerate(self.args):
             flag, equals, value = word.partition("=")
             if flag.startswith("-") and flag.replace("_", "-") == wanted:
-                before, after = self.args[:place], self.args[place + 1 :]
+                before, after = self.args[:index], self.args[index + 1 :]
                 if equals or not after:
                     return value, before + after
                 return after[0], before + after[1:]
@@ -120,13 +121,12 @@ class Cloud(_Settings):
         return self.split_args()[0]
 
     def required(self, name: str) -> Any:
-        """Returns a setting, and raises an error if it is unset."""
         if getattr(self, name) is None:
             raise CloudError(f"The job file needs cloud.{name}, or pass --set cloud.{name}=...")
         return getattr(self, name)
 
     def machine_for(self, role: str) -> Machine:
-        """Returns a role's own machine, or else `machine`, whose accelerators only trainers get."""
+        """Returns `machines[role]`, else `machine`, whose GPUs only the chief and workers get."""
         common = self.machine
         if role not in ("chief", "worker"):
             common = common.model_copy(update={"accelerator": None})
@@ -134,5 +134,5 @@ class Cloud(_Settings):
 
     @property
     def replicas(self) -> dict[str, int]:
-        """Each role's count, in the order of Vertex AI's worker pools, which decides the role."""
+        """The replicas per role. Order matters: Vertex AI assigns roles by pool position."""
         return {"chief": 1, "worker": self.workers, "ps": self.ps, "evaluator": int(self.evaluator)}

@@ -11,7 +11,7 @@ from estrata.errors import CloudError
 
 @dataclasses.dataclass(frozen=True)
 class Program:
-    """What each replica runs. The image holds whatever is not in a package."""
+    """The module, arguments and packages that each replica runs on top of its image."""
 
     module: str | None  # None for the image's own entry point.
     arguments: Sequence[str]
@@ -40,8 +40,8 @@ def _command(module: str, program: Program) -> list[str]:
         steps.append('pip install --quiet --no-build-isolation "$1" && shift')
         packages.append(program.estrata)
     if count := len(program.packages):
-        each = " ".join(f'"${{{number + 1}}}"' for number in range(count))
-        steps.append(f"pip install --quiet {each} && shift {count}")
+        parameters = " ".join(f'"${{{number + 1}}}"' for number in range(count))
+        steps.append(f"pip install --quiet {parameters} && shift {count}")
         packages += program.packages
     if not steps:
         return ["python", "-m", module]
@@ -50,7 +50,7 @@ def _command(module: str, program: Program) -> list[str]:
 
 
 def container_fields(program: Program) -> dict[str, Any]:
-    """A container's command, arguments and environment, on Vertex AI or Kubernetes."""
+    """Returns a container's command, arguments and environment, on Vertex AI or Kubernetes."""
     fields = {}
     if program.module:
         fields["command"] = list(map(_escape, _command(program.module, program)))

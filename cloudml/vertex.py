@@ -81,11 +81,11 @@ class Vertex:
     def _parent(self) -> str:
         return f"projects/{self.project}/locations/{self.region}"
 
-    def _client(self, kind: Any) -> Any:
+    def _client(self, service: Any) -> Any:
         if not re.fullmatch(r"[a-z0-9-]+", self.region):  # It becomes part of a host name.
             raise CloudError(f"{self.region!r} is not a region, such as us-central1.")
         address = {"api_endpoint": self.emulator or f"{self.region}-aiplatform.googleapis.com"}
-        return kind(transport="rest", credentials=self._credentials(), client_options=address)
+        return service(transport="rest", credentials=self._credentials(), client_options=address)
 
     def _credentials(self) -> AnonymousCredentials | None:
         return AnonymousCredentials() if self.emulator else None
@@ -98,8 +98,8 @@ class Vertex:
             client = storage.Client(self.project, self._credentials(), client_options=address)
             checksum = base64.b64encode(crc32c(content)).decode()
             with contextlib.suppress(exceptions.Forbidden):  # The account may lack read access.
-                found = client.bucket(bucket).get_blob(name, timeout=_CALL_SECS)
-                if found and found.crc32c == checksum:
+                existing = client.bucket(bucket).get_blob(name, timeout=_CALL_SECS)
+                if existing and existing.crc32c == checksum:
                     return
             blob, size = client.bucket(bucket).blob(name), content.seek(0, 2)
             blob.crc32c = checksum  # The service refuses content that does not match.
@@ -134,10 +134,10 @@ class Vertex:
     ) -> str:
         """Registers a model and gives it all of an endpoint's traffic. Returns the endpoint's name.
 
-        Without `endpoint`, the one with the model's name is used, and made if there is none.
+        Without `endpoint`, uses the endpoint named after the model, and creates it if needed.
         """
         container: dict[str, Any] = {"image_uri": image}
-        if "/vertex-ai/prediction/" not in image:  # As cloudml/docker/Dockerfile.prediction serves.
+        if "/vertex-ai/prediction/" not in image:  # The routes of Dockerfile.prediction.
             container["ports"] = [{"container_port": 8080}]
             container["predict_route"] = "/v1/models/model:predict"
             container["health_route"] = "/v1/models/model/metadata"
@@ -145,13 +145,13 @@ class Vertex:
             endpoints = self._client(aiplatform_v1.EndpointServiceClient)
             if endpoint:
                 full_name = endpoint if "/" in endpoint else f"{self._parent}/endpoints/{endpoint}"
-                found = [endpoints.get_endpoint(name=full_name, timeout=_CALL_SECS)]
+                matches = [endpoints.get_endpoint(name=full_name, timeout=_CALL_SECS)]
             else:
                 request = {"parent": self._parent, "filter": f"display_name={json.dumps(name)}"}
-                found = list(endpoints.list_endpoints(request, timeout=_CALL_SECS))
-        if len(found) > 1:
+                matches = list(endpoints.list_endpoints(request, timeout=_CALL_SECS))
+        if len(matches) > 1:
             raise CloudError(
-                f"{len(found)} endpoints are called {name!r}; choose one with --endpoint."
+                f"{len(matches)} endpoints are called {name!r}; choose one with --endpoint."
             )
         with _as_cloud_errors("register the model"):
             models = self._client(aiplatform_v1.ModelServiceClient)
@@ -159,16 +159,16 @@ class Vertex:
             upload = models.upload_model(parent=self._parent, model=model, timeout=_CALL_SECS)
             model_name = upload.result(_OPERATION_SECS).model
         with _as_cloud_errors(f"deploy the registered model {model_name}"):
-            if not found:
+            if not matches:
                 creation = endpoints.create_endpoint(
                     parent=self._parent, endpoint={"display_name": name}, timeout=_CALL_SECS
                 )
-                found = [creation.result(_OPERATION_SECS)]
+                matches = [creation.result(_OPERATION_SECS)]
             machine = {"machine_type": machine_type}
             resources = {"machine_spec": machine, "min_replica_count": replicas}
             deployed = {"model": model_name, "display_name": name, "dedicated_resources": resources}
             # "0" stands for the model being deployed.
-            change: dict[str, Any] = {"endpoint": found[0].name, "deployed_model": deployed}
+            change: dict[str, Any] = {"endpoint": matches[0].name, "deployed_model": deployed}
             change["traffic_split"] = {"0": 100}
             endpoints.deploy_model(change, timeout=_CALL_SECS).result(_OPERATION_SECS)
-        return str(found[0].name)
+        return str(matches[0].name)

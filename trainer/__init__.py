@@ -1,3 +1,3 @@
-"""The ready model_fn and input_fn package: a table goes in, an evaluated SavedModel comes out."""
+"""The built-in trainer: turns a table into a trained, evaluated SavedModel."""
 
-import estrata  # noqa: F401  (It restores tf.estimator, and is quickest before TensorFlow loads.)
+import estrata  # noqa: F401  (Restores tf.estimator. Fastest if imported before TensorFlow.)

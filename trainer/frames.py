@@ -49,7 +49,7 @@ def _engine_of(data: Any) -> str:
 
 
 def _write_ray_batch(batch: Mapping[str, np.ndarray], folder: str) -> dict[str, list[str]]:
-    """Writes Arrow's own tensor type, which needs no Ray to read. Uneven arrays become lists."""
+    """Writes Parquet with Arrow's tensor type, not Ray's. Ragged arrays become lists."""
     columns = {}
     for name, values in batch.items():
         if values.dtype == object and any(isinstance(cell, np.ndarray) for cell in values):
@@ -66,8 +66,8 @@ def _write(data: Any, folder: str) -> None:
         data.write.parquet(folder if storage.is_remote(folder) else f"file://{folder}")
     elif _engine_of(data) == "ray":
         written = data.map_batches(_write_ray_batch, batch_size=None, fn_args=(folder,)).take_all()
-        kept = {os.path.basename(row["path"]) for row in written}
-        for name in set(storage.list_folder(folder)) - kept:  # From tasks that Ray ran again.
+        current = {os.path.basename(row["path"]) for row in written}
+        for name in set(storage.list_folder(folder)) - current:  # From tasks that Ray ran again.
             storage.remove(os.path.join(folder, name))
     elif isinstance(data, pd.DataFrame):
         write_parquet(os.path.join(folder, "rows.parquet"), from_frame(data))
@@ -83,8 +83,8 @@ def _hashable(column: pa.Array) -> pa.Array:
         return pa.array([zlib.crc32(repr(cell).encode()) for cell in column.to_pylist()])
     if pa.types.is_floating(column.type):
         return column
-    coded = column.dictionary_encode()
-    return pa.DictionaryArray.from_arrays(coded.indices, coded.dictionary.cast(pa.string()))
+    encoded = column.dictionary_encode()
+    return pa.DictionaryArray.from_arrays(encoded.indices, encoded.dictionary.cast(pa.string()))
 
 
 def _digest(paths: Sequence[str]) -> str:
@@ -132,7 +132,7 @@ def _drop_unused_rows(written: WrittenFiles) -> None:
     in_use = b"".join(map(storage.read_bytes, records)).decode(errors="replace")
     unused = []
     for name in written.names("input/.*"):
-        is_pointer = name.count("/") == 2
+        is_pointer = name.count("/") == 2  # input/ROLE/DIGEST.json names a folder of rows.
         rows = stored_json(written.folder, name) if is_pointer else name.split("/")[2]
         if rows not in in_use:
             unused.append(name)
@@ -162,10 +162,10 @@ def fit(
         ps: The number of parameter servers. With none, workers use all-reduce.
         settings: The sections of a job file, as a dict.
         restart: Whether to discard the run that `job_dir` holds.
-        trials: How many settings to try before the run. It needs the `search` extra.
+        trials: The number of tuning trials before the run. Needs the `search` extra.
 
     Returns:
-        What `result.json` holds.
+        The contents of `result.json`.
 
     Example:
         >>> result = fit(homes, "price", "runs/homes", settings={"eval": {"slices": ["town"]}})
@@ -182,7 +182,7 @@ def fit(
         return validate(settings | {"data": section}, "settings")
 
     frames = {"train": data} | ({} if evaluation is None else {"eval": evaluation})
-    job = make_job(dict.fromkeys(frames, job_dir))  # Finds a mistake before the rows are written.
+    job = make_job(dict.fromkeys(frames, job_dir))  # Validates before any row is written.
     reject_unused(job, unused_in_training(job))
     try:
         with owning(job_dir, "run") as written:
@@ -208,7 +208,7 @@ def fit(
 
 @contextlib.contextmanager
 def _as_file(frame: pd.DataFrame) -> Iterator[str]:
-    """Yields a temporary file of the frame, so that it is read exactly as files are."""
+    """Yields the frame as a temporary file, so that the usual file reader parses it."""
     if not isinstance(frame, pd.DataFrame):
         raise DataError(f"Expected a pandas DataFrame, not {type(frame).__name__}.")
     with tempfile.TemporaryDirectory(prefix="estrata-") as folder:

@@ -27,21 +27,21 @@ def _keys(section: type[BaseModel], prefix: str = "") -> list[str]:
 
 
 def _explain(problem: Any) -> str:
-    where = ".".join(map(str, problem["loc"]))
+    setting = ".".join(map(str, problem["loc"]))
     if problem["type"] == "extra_forbidden":
-        section, _, key = where.rpartition(".")
+        section, _, key = setting.rpartition(".")
         known = _keys(Job)
         if elsewhere := [name for name in known if name.rpartition(".")[2] == key]:
-            return f"unknown key {where!r}. Did you mean {elsewhere[0]!r}?"
+            return f"unknown key {setting!r}. Did you mean {elsewhere[0]!r}?"
         siblings = [name.rpartition(".")[2] for name in known if name.rpartition(".")[0] == section]
-        return f"unknown key {where!r}. {suggest(key, siblings, 'keys there')}"
+        return f"unknown key {setting!r}. {suggest(key, siblings, 'keys there')}"
     if problem["type"] == "missing":
-        return f"{where} is required."
+        return f"{setting} is required."
     if problem["type"] == "value_error":
-        return f"{where}: {problem['ctx']['error']}.".removeprefix(": ")
+        return f"{setting}: {problem['ctx']['error']}.".removeprefix(": ")
     if problem["type"] == "model_type":
-        return f"{where} must hold keys and values, not {problem['input']!r}."
-    return f"{where}: {problem['msg'].lower()}, not {problem['input']!r}."
+        return f"{setting} must hold keys and values, not {problem['input']!r}."
+    return f"{setting}: {problem['msg'].lower()}, not {problem['input']!r}."
 
 
 def validate(settings: dict[str, Any], source: str = "job") -> Job:
@@ -126,11 +126,11 @@ def full_setting_name(name: str) -> str:
 
 def load_cloud(path: str, overrides: Sequence[str] = ()) -> Cloud:
     """Loads only the `cloud` section, which is all that running the user's own module needs."""
-    written = read_settings(path, overrides)
+    sections = read_settings(path, overrides)
     settings = {}
-    if "trainingInput" not in written:  # Any other unknown section is a misspelt one.
-        settings = {name: value for name, value in written.items() if name not in Job.model_fields}
-    settings |= {"data": {"train": "-", "label": "-"}, "cloud": written.get("cloud", {})}
+    if "trainingInput" not in sections:  # Keep unknown sections, so that validation reports them.
+        settings = {name: value for name, value in sections.items() if name not in Job.model_fields}
+    settings |= {"data": {"train": "-", "label": "-"}, "cloud": sections.get("cloud", {})}
     cloud = validate(settings, path).cloud
     if not cloud.package:
         return cloud

@@ -38,12 +38,12 @@ _load_pyfunc = _Model  # MLflow looks for this name.
 
 
 def _signature(predictor: SavedModelPredictor) -> ModelSignature | None:
-    """None unless the model is a job's export."""
+    """Returns the MLflow signature, or None if `estrata run` did not train the model."""
     schema, spec = predictor.schema, predictor.output_spec
     if not schema or not spec:
         return None
     # MLflow refuses an int64 column for a double input, and a bool or a time for a string. The
-    # export takes all of these, so the signature holds callers to the names and not to a dtype.
+    # export accepts all of these, so the signature checks column names and not dtypes.
     inputs = [ColSpec(AnyType(), column.name) for column in schema.features]
     types = {field.name: str(field.type) for field in spec.schema}
     outputs = [ColSpec(_MLFLOW_TYPES.get(kind, kind), name) for name, kind in types.items()]
@@ -63,7 +63,7 @@ def save(export_dir: str, folder: str, run_id: str, model_id: str) -> str:
         data_path=os.path.join(folder, "saved_model"),
         signature=_signature(SavedModelPredictor(export_dir)),
         mlflow_model=mlflow.models.Model(run_id=run_id, model_id=model_id),
-        # No index has estrata, so the model carries all of its source.
+        # estrata is on no package index, so the model carries its source.
         code_paths=list(map(str, package.source_folders())),
         pip_requirements=[f"mlflow-skinny=={mlflow.__version__}", *package.requirements()],
     )

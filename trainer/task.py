@@ -1,4 +1,4 @@
-"""One role of one job, chosen by `TF_CONFIG`. This is what every replica runs.
+"""Runs the role of a job that `TF_CONFIG` names. This is every replica's entry point.
 
 python -m trainer.task --job job.yaml --job-dir DIR
 """
@@ -102,7 +102,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--job", required=True, help="the job file")
     add("--job-dir", help="the folder that all roles share; $AIP_CHECKPOINT_DIR if absent")
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="override a setting")
-    # `estrata run` owns, checks and prepares the folder itself.
+    # Set by `estrata run`, which has already locked and checked the folder, and prepares it.
     add("--launched", action="store_true", help=argparse.SUPPRESS)
     try:
         _run(*parser.parse_known_args(argv))

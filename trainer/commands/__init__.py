@@ -1,1 +1,1 @@
-"""The `estrata` command. Each of its commands parses, calls and prints."""
+"""The `estrata` command line. Commands only parse options, call the library and print."""

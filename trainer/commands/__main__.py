@@ -1,4 +1,4 @@
-"""The `estrata` command. So that `--help` is quick, a command imports its work when it runs."""
+"""The `estrata` command. Subcommands import lazily, so that `--help` is quick."""
 
 import io
 import sys
@@ -54,7 +54,7 @@ def _options(
         typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
     ] = False,
 ) -> None:
-    # The roles that these two start would inherit the silence, and their logs should be complete.
+    # Keep native logs on for these two, since the roles that they start inherit the setting.
     starts_roles = context.invoked_subcommand in ("run", "launch")
     context.with_resource(quiet(native=not starts_roles))
 

@@ -65,7 +65,7 @@ def submit(
     ] = False,
     emulator: Emulator = None,
 ) -> None:
-    """Start a job on Vertex AI. It takes a job file or an AI Platform config."""
+    """Start a job on Vertex AI, from a job file or an AI Platform config."""
     from trainer.runs.cloud import Submission, as_yaml
     from trainer.runs.cloud_job import load_cloud_job
 
@@ -88,12 +88,12 @@ def status(job: JobName, emulator: Emulator = None) -> None:
     """Show a job's state. The exit code is 1 if it has failed."""
     from trainer.runs.cloud import vertex_api
 
-    found = vertex_api().Vertex.for_job(job, emulator).status(job)
-    state = found.state.name.removeprefix("JOB_STATE_").lower()
+    details = vertex_api().Vertex.for_job(job, emulator).status(job)
+    state = details.state.name.removeprefix("JOB_STATE_").lower()
     if state in ("failed", "expired"):
-        raise CloudError(f"{found.display_name} has {state}: {found.error.message}")
-    terminal.say(f"{found.display_name}: {state}")
-    for trial in getattr(found, "trials", []):
+        raise CloudError(f"{details.display_name} has {state}: {details.error.message}")
+    terminal.say(f"{details.display_name}: {state}")
+    for trial in getattr(details, "trials", []):
         settings = ", ".join(f"{p.parameter_id}={p.value}" for p in trial.parameters)
         metrics = trial.final_measurement.metrics
         measured = ", ".join(f"{m.metric_id} {number(m.value)}" for m in metrics)

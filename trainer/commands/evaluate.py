@@ -38,7 +38,7 @@ def evaluate(
     job_dir: options.JobDir,
     rest: Annotated[
         list[str] | None,
-        Argument(metavar="[FILES] [-- BEAM_OPTIONS]", help="More files for --data; Beam options."),
+        Argument(metavar="[FILES] [-- BEAM_OPTIONS]", help="More --data files, and Beam options."),
     ] = None,
     full: Annotated[bool, Option("--full", help="Use every evaluation row.")] = False,
     against: Annotated[
@@ -47,14 +47,14 @@ def evaluate(
     ] = None,
     data: Annotated[
         list[str] | None,
-        Option(metavar="FILES", help="Use other labelled files, globs or folders."),
+        Option(metavar="FILES", help="Evaluate on these labelled files, globs or folders."),
     ] = None,
     output: Annotated[
         str | None,
-        Option("--output", "-o", metavar="FILE", help="A new JSON file for the figures of --data."),
+        Option("--output", "-o", metavar="FILE", help="A new JSON file for the metrics of --data."),
     ] = None,
     label_map: Annotated[
-        str | None, Option(metavar="JSON", help="Other spellings of labels, as in data.label_map.")
+        str | None, Option(metavar="JSON", help="Map label values to the training classes.")
     ] = None,
     columns: options.Columns = None,
     date_format: options.DateFormat = None,
@@ -63,11 +63,13 @@ def evaluate(
 ) -> None:
     """Evaluate a finished job's export."""
     # The shell expands `--data *.csv` into several words.
-    more_files = list(itertools.takewhile(lambda w: data and not w.startswith("-"), rest or []))
-    beam_options = (rest or [])[len(more_files) :]
-    read_options = options.reading(columns, date_format, decimal, encoding)
-    if not data and (given := [*read_options, *options.given(output=output, label_map=label_map)]):
-        raise JobError(f"--{given[0].replace('_', '-')} applies to --data only.")
+    words = rest or []
+    more_files = list(itertools.takewhile(lambda w: not w.startswith("-"), words)) if data else []
+    beam_options = words[len(more_files) :]
+    read_options = options.read_options(columns, date_format, decimal, encoding)
+    data_flags = [*read_options, *options.given(output=output, label_map=label_map)]
+    if data_flags and not data:
+        raise JobError(f"--{data_flags[0].replace('_', '-')} applies to --data only.")
     if against and full and not data:
         raise JobError("--against compares on the sample, so it cannot be used with --full.")
     if beam_options and not full and not data:
@@ -79,16 +81,17 @@ def evaluate(
     from trainer.runs.finished import FinishedRun
     from trainer.runs.results import FULL_RESULT
 
-    run, reference = FinishedRun(storage.absolute(job_dir)), against and find_export(against)
+    run = FinishedRun(storage.absolute(job_dir))
+    other_export = against and find_export(against)
     if data:
         files, labels = [*data, *more_files], _label_map(label_map or "{}")
-        result = run.evaluate_files(files, reference, read_options, labels, beam_options)
+        result = run.evaluate_files(files, other_export, read_options, labels, beam_options)
         _show_new_data(result, against)
         if output:
             storage.write_json(storage.absolute(output), result)
-    elif reference:
-        comparable = run.rows_to_compare(reference)
-        changes = run.compare(reference, comparable.rows)
+    elif other_export:
+        comparable = run.rows_to_compare(other_export)
+        changes = run.compare(other_export, comparable.rows)
         terminal.show_comparison(f"This job's model, compared with {against}", changes)
         terminal.say(comparable.note)
     elif full:

@@ -37,7 +37,7 @@ def init(
 
     kinds = dict(pair.rpartition("=")[::2] for pair in kind or [])
     section = given(train=data, label=label, key=key, ignore=ignore, kinds=kinds, missing=missing)
-    section |= options.reading(columns, date_format, decimal, encoding)
+    section |= options.read_options(columns, date_format, decimal, encoding)
     table = write_job_file(given(task=task, data=section), output, force)
     terminal.show_table(["column", "kind", "missing", "note"], table, numbers_from=4)
     terminal.say(f"Wrote {output}\nNext: {terminal.command('run', output, '--job-dir', 'run')}")

@@ -60,7 +60,8 @@ def launch(
         raise EstrataError("--no-swap runs the command as it is, so it cannot have --tf1.")
     if swap:
         command = _under_estrata(command, tf1)
-    layout, launcher = Layout(workers, ps, evaluator), Engine(engine, address)
+    layout = Layout(workers, ps, evaluator)
+    launcher = Engine(engine, address)
     launcher.check()
     logs = storage.absolute(log_dir or tempfile.mkdtemp(prefix="estrata-"))
     say(f"Starting {', '.join(map(str, layout.roles))}; logs are in {short_path(logs)}")

@@ -49,7 +49,7 @@ Decimal = Annotated[
     str | None, Option(metavar=".|,", help="The decimal mark of ambiguous numbers.")
 ]
 Missing = Annotated[
-    list[str] | None, Option(metavar="TEXT", help="Another spelling of a missing value.")
+    list[str] | None, Option(metavar="TEXT", help="Extra text to read as a missing value.")
 ]
 Encoding = Annotated[
     str | None, Option(metavar="NAME", help="The text encoding, if it is not UTF-8.")
@@ -57,7 +57,7 @@ Encoding = Annotated[
 
 
 class Command(TyperCommand):
-    """Refuses a repeat of an option that takes one value, where Click would keep the last."""
+    """Rejects a repeated single-value option, of which Click would silently keep the last."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         *_, in_order = self.make_parser(ctx).parse_args(list(args))
@@ -73,7 +73,7 @@ def given(**options: Any) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value}
 
 
-def reading(
+def read_options(
     columns: str | None, date_format: str | None, decimal: str | None, encoding: str | None
 ) -> dict[str, Any]:
     """Checks the flags that say how to read files, and returns them as `ReadOptions` fields."""
@@ -82,11 +82,11 @@ def reading(
     from estrata.data.options import ReadOptions
 
     names = [name.strip() for name in columns.split(",")] if columns else []
-    found = given(columns=names, date_format=date_format, decimal=decimal, encoding=encoding)
+    fields = given(columns=names, date_format=date_format, decimal=decimal, encoding=encoding)
     try:
-        ReadOptions(**found)
+        ReadOptions(**fields)
     except ValidationError as error:
-        fault = error.errors()[0]
-        flag = str(fault["loc"][0]).replace("_", "-")
-        raise JobError(f"--{flag}: {fault['msg'].removeprefix('Value error, ')}.") from None
-    return found
+        problem = error.errors()[0]
+        flag = str(problem["loc"][0]).replace("_", "-")
+        raise JobError(f"--{flag}: {problem['msg'].removeprefix('Value error, ')}.") from None
+    return fields

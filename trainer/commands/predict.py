@@ -7,7 +7,7 @@ from typer import Argument, Exit, Option
 from estrata.prediction.threads import claim_thread_pools
 from trainer.commands import options, terminal
 
-_DRIFTED = 3  # The exit code. 1 is an error, and 2 a mistake in the command line.
+_DRIFT_EXIT_CODE = 3  # 1 means an error, and 2 a bad command line.
 
 
 def predict(
@@ -27,7 +27,7 @@ def predict(
     claim_thread_pools()
     from trainer.prediction.predict import predict
 
-    reading = options.reading(columns, date_format, decimal, encoding)
+    reading = options.read_options(columns, date_format, decimal, encoding)
     rows = predict(model, data, output, reading, terminal.warn, signature)
     if output != "-":
         terminal.say(f"Wrote {rows:,} predictions to {output}")
@@ -53,7 +53,7 @@ def batch_predict(
     claim_thread_pools()
     from trainer.prediction.batch import batch_predict
 
-    reading = options.reading(columns, date_format, decimal, encoding)
+    reading = options.read_options(columns, date_format, decimal, encoding)
     files = batch_predict(
         model, [data], output, file_format, reading, beam_options or [], terminal.warn, signature
     )
@@ -75,7 +75,7 @@ def drift(
     claim_thread_pools()
     from trainer.prediction.predict import monitor_files
 
-    reading = options.reading(columns, date_format, decimal, encoding)
+    reading = options.read_options(columns, date_format, decimal, encoding)
     monitor = monitor_files(model, data, reading, ignore or [])
     rows = f"{monitor.rows:,} rows"
     if monitor.kept_rows < monitor.rows:
@@ -87,4 +87,4 @@ def drift(
     terminal.say(f"Drift in {len(changes):,} of {compared}:")
     for change in changes:
         terminal.say(f"  {change}")
-    raise Exit(_DRIFTED)
+    raise Exit(_DRIFT_EXIT_CODE)

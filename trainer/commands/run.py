@@ -61,7 +61,7 @@ def search(
     overrides: options.Overrides = None,
     restart: options.Restart = False,
 ) -> None:
-    """Tune the job's model, or one for each partition. Run it again to resume."""
+    """Tune hyperparameters, per partition if search.partition is set. Run it again to resume."""
     for module in ("distributed", "optuna", "xarray"):
         require(module, "search")
     from estrata.engines import Engine
@@ -74,19 +74,21 @@ def search(
     from trainer.search.tuning import tune
 
     job, job_dir = load_job(job_file, overrides or []), storage.absolute(job_dir)
-    # Release 0.1.0 stored a search with no partition as a search with one.
+    # Backward compatibility: 0.1.0 indexed every search, so those resume as partitioned ones.
     if not job.search.partition and read_index(job_dir) is None:
         if scheduler:
             with dask_caller(scheduler) as call:
                 folder = tune(job, job_dir, terminal.say, restart, call)
         else:
             folder = tune(job, job_dir, terminal.say, restart)
-        result = run_job(folder, Layout(0, 0), Engine(), False, show_training)
+        result = run_job(
+            folder, Layout(workers=0, ps=0), Engine(), restart=False, show_progress=show_training
+        )
         terminal.show_result(result)
         terminal.show_next_steps(result, job_dir, (job.data.eval or job.data.train)[0])
         return
     if restart:
-        raise JobError("A search of partitions does not restart. Choose another --job-dir.")
+        raise JobError("A partitioned search cannot use --restart. Choose another --job-dir.")
     medians = run_search(job, job_dir, scheduler, terminal.say)
     rows = [[name, *map(number, medians[name])] for name in medians]
     terminal.show_table(["median over partitions", *medians.index], rows)

@@ -41,17 +41,17 @@ def sample(
     data = arguments[:first_option]
     if not data:
         raise JobError("Name the files to sample, before --.")
-    reading = ReadOptions(
-        **options.reading(columns, None, None, encoding), missing=tuple(missing or ())
+    read_options = ReadOptions(
+        **options.read_options(columns, None, None, encoding), missing=tuple(missing or ())
     )
-    request = SampleOptions(size, by or (), label, seed, reading)
+    request = SampleOptions(size, by or (), label, seed, read_options)
     try:
-        found = draw_sample(data, output, request, arguments[len(data) :], say)
+        summary = draw_sample(data, output, request, arguments[len(data) :], say)
     except DataError as error:  # The readers name job-file settings; here those are flags.
         raise DataError(
             re.sub(r"\bdata\.(columns|encoding|missing)\b:?", r"--\1", str(error))
         ) from None
-    rows = sum(stratum["rows"] for stratum in found["strata"])
-    strata = f"{len(found['strata'])} strata" if len(found["strata"]) > 1 else "one stratum"
+    rows = sum(stratum["rows"] for stratum in summary["strata"])
+    strata = f"{len(summary['strata'])} strata" if len(summary["strata"]) > 1 else "one stratum"
     say(f"Drew {min(size, rows):,} of {rows:,} records, in {strata}.")
     say(f"Evaluate on estrata.Sample({output!r}).input_fn(read), where read takes file names.")

@@ -30,7 +30,7 @@ def warn(message: str) -> None:
 
 
 def command(*arguments: str) -> str:
-    """A command for the user to paste. It has this script's path if estrata is not on the PATH."""
+    """Formats a command to paste, with this script's path if estrata is not on the PATH."""
     is_script = os.path.basename(sys.argv[0]) == "estrata" and not shutil.which("estrata")
     return shlex.join([short_path(sys.argv[0]) if is_script else "estrata", *arguments])
 
@@ -49,7 +49,7 @@ def show_table(
 
 
 def _interval(estimate: Mapping[str, float]) -> str:
-    if "new_data_low" not in estimate:  # Results of 0.1.0 have no such interval.
+    if "new_data_low" not in estimate:  # Left blank for results of 0.1.0, which lack it.
         return ""
     return f"{number(estimate['new_data_low'])} to {number(estimate['new_data_high'])}"
 

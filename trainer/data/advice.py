@@ -16,32 +16,32 @@ _MOST_CELLS = 1_000_000
 
 
 def ids(schema: Schema, rows: pa.Table) -> list[str]:
-    """The features that look like row ids."""
+    """Returns the names of the features that look like row ids."""
     names = []
     for column in schema.features:
-        known = rows[column.name].combine_chunks().drop_null()
-        if not column.is_scalar or len(known) < _FEWEST_ROWS:
+        present = rows[column.name].combine_chunks().drop_null()
+        if not column.is_scalar or len(present) < _FEWEST_ROWS:
             continue
-        if len(pc.unique(known)) >= 0.98 * len(known) and column.looks_like_id(known):
+        if len(pc.unique(present)) >= 0.98 * len(present) and column.looks_like_id(present):
             names.append(column.name)
     return names
 
 
 def leaks(schema: Schema, rows: pa.Table) -> dict[str, str]:
-    """For each feature that may give a label away, the reason."""
+    """Maps each feature that may leak a label to the reason."""
     reasons: dict[str, str] = {}
     features = [column for column in schema.features if column.is_scalar]
     most = min(_MOST_ROWS, max(_MOST_CELLS // schema.cells_per_row // len(schema.labels), 1000))
     for label in schema.labels:
-        known = rows.filter(rows[label.name].is_valid())[:most]
-        if len(known) >= _FEWEST_ROWS and len(pc.unique(known[label.name])) > 1:
+        present = rows.filter(rows[label.name].is_valid())[:most]
+        if len(present) >= _FEWEST_ROWS and len(pc.unique(present[label.name])) > 1:
             find = class_leaks if label.name in schema.class_labels else numeric_leaks
-            reasons |= find(known, label, features)
+            reasons |= find(present, label, features)
     return reasons
 
 
 def values_in_export(schema: Schema, statistics: Statistics | None = None) -> Iterator[str]:
-    """Sentences that name the columns whose values an export holds.
+    """Yields sentences that name the columns whose training values are stored in the export.
 
     Without `statistics`, as before a search, every text column is named.
     """

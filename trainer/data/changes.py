@@ -1,4 +1,4 @@
-"""Records of how a job differs from the one that a folder holds. `str` words each for the user."""
+"""The differences between a job and the run in its folder. `str` gives each as a message."""
 
 import dataclasses
 import os
@@ -44,7 +44,6 @@ Change = SettingChange | FileChange | OtherChange
 
 
 def changed_settings(old: Any, new: Any, key: str = "") -> list[Change]:
-    """Compares two nested dictionaries of settings."""
     if not all(isinstance(value, dict | None) for value in (old, new)):
         return [SettingChange(key, old, new)] if old != new else []
     old, new, changes = old or {}, new or {}, []
@@ -53,22 +52,22 @@ def changed_settings(old: Any, new: Any, key: str = "") -> list[Change]:
     return changes
 
 
-def _is_to(change: Change, keys: Collection[str]) -> bool:
+def _affects(change: Change, keys: Collection[str]) -> bool:
     if not isinstance(change, SettingChange):
         return False
     return any(change.key == key or change.key.startswith(f"{key}.") for key in keys)
 
 
 def includes(changes: Iterable[Change], keys: Collection[str]) -> bool:
-    """Whether any change is to one of these settings, or to a setting under one."""
-    return any(_is_to(change, keys) for change in changes)
+    """Returns whether any change affects one of `keys`, or a setting nested under one."""
+    return any(_affects(change, keys) for change in changes)
 
 
 def excluding(changes: Iterable[Change], keys: Collection[str]) -> list[Change]:
-    """The changes that are not to these settings, or to settings under them."""
-    return [change for change in changes if not _is_to(change, keys)]
+    """Drops the changes that affect one of `keys`, or a setting nested under one."""
+    return [change for change in changes if not _affects(change, keys)]
 
 
 def describe(changes: Sequence[Change]) -> str:
-    """The first five changes, as part of a sentence."""
+    """Joins the first five changes for use in a message."""
     return "; ".join(map(str, changes[:5]))

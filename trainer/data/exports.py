@@ -1,4 +1,4 @@
-"""Reads a job's export: its record, its schema, and its outputs for rows of another job."""
+"""Reads the metadata of a model that `estrata run` exported, and predicts with the model."""
 
 import contextlib
 from typing import Any
@@ -28,7 +28,7 @@ def export_schema(export_dir: str) -> Schema:
 
 
 def outputs_of(export_dir: str, schema: Schema, rows: pa.Table) -> dict[str, np.ndarray]:
-    """An export's outputs, with its labels or classes in the order that `schema` has them."""
+    """Predicts `rows`, and reorders the labels or classes to match `schema`."""
     theirs, ours = export_schema(export_dir).eval_task.score_names, schema.eval_task.score_names
     if set(theirs) != set(ours):
         raise JobError(

@@ -1,4 +1,4 @@
-"""A job folder's prepared data, and the manifest that says what it was made from."""
+"""A job folder's prepared data, and the manifest that records its sources and settings."""
 
 import dataclasses
 import os
@@ -35,7 +35,7 @@ class RowCounts(FrozenModel):
     eval: int
     sample: int
     unlabelled: int
-    validation: int  # Counted in `train` too. These rows choose the weights, and get no gradient.
+    validation: int  # Included in `train`. Used to choose a checkpoint, never for gradients.
 
 
 def _read_stratum(stored: Any) -> Any:
@@ -94,15 +94,15 @@ class WarmStartRecord(FrozenModel):
     """The run that a warm start continues."""
 
     folder: str
-    digest: str  # A digest of its weights.
+    digest: str  # A digest of the earlier run's weights.
     global_step: int
     weight_decay: float
     has_folds: bool
     # The split and the training files of that run, and of any that it continued in turn.
     ancestors: tuple[dict[str, Any], ...]
-    learnt_rows: int = 0  # Rows that it trained on, which were left out of the new shards.
+    learnt_rows: int = 0  # Rows that the earlier run trained on, left out of the new shards.
     positive: str | None = None
-    # The vocabulary sizes of the first ancestor. Release 0.2.0 did not record them.
+    # The first ancestor's vocabulary sizes. None in folders of 0.2.0, which lack them.
     first_id_counts: tuple[int, ...] | None = None
 
 
@@ -119,12 +119,13 @@ class Manifest(FrozenModel):
     eval_files: int
     design: dict[str, Any]  # The fields of LossStrata, so that the sample can be drawn again.
     strata: tuple[Annotated[Stratum, pydantic.BeforeValidator(_read_stratum)], ...]
-    split: SplitRule | None = None  # None in folders of 0.1.0, which one shuffle split.
+    split: SplitRule | None = None  # None in folders of 0.1.0, which were split by a shuffle.
     slice_edges: dict[str, tuple[float, ...]] = {}  # The bin edges of numeric slice columns.
     start: WarmStartRecord | None = None
 
     @property
     def gradient_rows(self) -> int:
+        """The number of rows in the training shards, which excludes the validation rows."""
         learnt = self.start.learnt_rows if self.start else 0
         return self.rows.train - self.rows.validation - learnt
 
@@ -136,7 +137,7 @@ class Manifest(FrozenModel):
         return self.model_copy(update={"table": self.table.with_positive(named, class_rows)})
 
     def eval_config(self, slices: Sequence[str] = (), threshold: float | None = None) -> EvalConfig:
-        """What to measure of the job's exports. A result states the `threshold`."""
+        """Returns the configuration for evaluating the job's exports at this `threshold`."""
         schema = self.table.model_copy(update={"threshold": threshold})
         baseline = self.statistics.baseline + self.statistics.label_quantiles
         task = dataclasses.replace(schema.eval_task, baseline=baseline)
@@ -171,7 +172,7 @@ def read_stored(kind: type[Record], path: str, remedy: str) -> Record | None:
         return kind.model_validate(stored)
     except pydantic.ValidationError as error:
         problem = error.errors()[0]
-        field = ".".join(map(str, problem["loc"])) or "the whole"
+        field = ".".join(map(str, problem["loc"])) or "top level"
         raise JobError(
             f"{path} is damaged, or is not estrata's ({field}: {problem['msg'].lower()}). {remedy}"
         ) from None
@@ -188,41 +189,42 @@ class Prepared:
         self.scratch = os.path.join(self.folder, "scratch")
 
     def shard(self, index: int) -> str:
-        """Shard -1 holds the validation rows."""
+        """Returns a training shard's path. Index -1 gives the file of validation rows."""
         return os.path.join(
             self.folder, "train", "validation.bin" if index < 0 else f"shard-{index:05d}.bin"
         )
 
     def start(self, name: str) -> str:
-        """The path of a file that a warm start took from the earlier run."""
+        """Returns the path of a file that a warm start took from the earlier run."""
         return os.path.join(self.folder, "start", name)
 
     def eval_file(self, index: int) -> str:
         return os.path.join(self.folder, "eval", f"part-{index:05d}.parquet")
 
     def sample_path(self, final: bool = False) -> str:
-        """The sample's path. With `eval.stop_after`, the final figures use a second sample."""
+        """Returns the sample's path. With `eval.stop_after`, final metrics use a second sample."""
         second = os.path.join(self.folder, "sample-final.parquet")
         if final and self.require_manifest().settings.get("eval.stop_after is set"):
             return second
         return os.path.join(self.folder, "sample.parquet")
 
     def read_sample(self, final: bool = False) -> pa.Table:
-        """The sample's rows, with each one's stratum and weight."""
+        """Reads the sample's rows, with each one's stratum and weight."""
         return read_parquet(self.sample_path(final))
 
     def read_eval_file(self, manifest: Manifest, index: int) -> pa.Table:
-        """One file of evaluation rows, with only the columns that scoring needs."""
+        """Reads one file of evaluation rows, with only the columns that scoring needs."""
         # Intervals group rows by the split's units, or by row number in a folder with no split.
         unused = [STRATUM, ROW_ID] if manifest.split else [STRATUM]
         return read_parquet(self.eval_file(index), unused, list(manifest.table.coded_text))
 
     def manifest(self) -> Manifest | None:
         remedy = "Move it away, and run the job again with --restart."
-        found = read_stored(Manifest, self.manifest_path, remedy)
-        if found:
-            found.statistics.find_files_in(self.vocabularies)
-        return found and found.with_positive(found.table.positive)  # Release 0.1.0 named none.
+        manifest = read_stored(Manifest, self.manifest_path, remedy)
+        if manifest:
+            manifest.statistics.find_files_in(self.vocabularies)
+        # Backward compatibility: 0.1.0 stored no positive class, so fill in the default.
+        return manifest and manifest.with_positive(manifest.table.positive)
 
     def require_manifest(self) -> Manifest:
         if (manifest := self.manifest()) is None:

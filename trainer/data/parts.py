@@ -18,8 +18,8 @@ class Part(NamedTuple):
     path: str
     first_row: int  # The `ROW_ID` of its first row. Ids run on from one part to the next.
     rows: int
-    # For each input file with rows here, the index of the first of them, and that row's location
-    # in the input file. Locations start at the hash of a file's first row.
+    # One (first row in this part, that row's location) per input file. A row's location is a
+    # hash of its file's first row, plus its index in that file.
     origins: tuple[tuple[int, int], ...] = ((0, 0),)
 
     @property
@@ -27,7 +27,7 @@ class Part(NamedTuple):
         return np.arange(self.first_row, self.first_row + self.rows)
 
     def side_file(self, name: str) -> str:
-        """The path of a file in which a step leaves what it found about this part."""
+        """Returns the path of a file in which a pipeline step stores its results for this part."""
         return f"{self.path}.{name}"
 
     def read_encoded(self) -> pa.RecordBatch:

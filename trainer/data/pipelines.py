@@ -24,21 +24,21 @@ from estrata.sampling.bins import MOST_UNBINNED, can_be_binned, slice_values
 from trainer.data.parts import Part, decode_dictionaries
 from trainer.data.schema import Schema
 from trainer.data.splitting import row_hashes
-from trainer.tasks.labels import Seen
+from trainer.tasks.labels import LabelSummaries
 
 
 @dataclasses.dataclass
 class Ingested:
-    """What reading a set of files found."""
+    """The parts that `ingest` wrote, and a summary of their rows."""
 
     parts: list[Part] = dataclasses.field(default_factory=list)
     rows: int = 0  # The labelled rows, which the parts hold.
     unlabelled: int = 0
-    # The rows with each value, for class labels and slice columns.
+    # The number of rows per value, for class labels and slice columns.
     counts: dict[str, collections.Counter[str]] = dataclasses.field(default_factory=dict)
     # The slice columns with too many numbers to count, which are cut into bins.
     binned: set[str] = dataclasses.field(default_factory=set)
-    # For each label, the values that decide its classes or its range.
+    # Per label, its distinct classes or each part's minimum and maximum.
     seen: list[set[Any]] = dataclasses.field(default_factory=list)
 
 
@@ -85,22 +85,22 @@ class _PartWriter:
         if labelled.false_count:
             batch = reader.keep_rows(batch, labelled)
             starts = np.searchsorted(np.flatnonzero(labelled), starts)
-        rows, place = batch
-        seen: Seen = [[] for _ in names]
+        rows, locate = batch
+        seen: LabelSummaries = [[] for _ in names]
         if rows.num_rows:
-            seen = self.schema.label_reader.check_rows(rows, place)
-            self.schema.check_weights(rows, place)
+            seen = self.schema.label_reader.check_rows(rows, locate)
+            self.schema.check_weights(rows, locate)
         counts, numeric = {}, [name for name in self.counted if can_be_binned(rows.column(name))]
         for name in self.counted:
             counted = pc.value_counts(slice_values(rows, name))
-            if name in numeric:  # This many values are enough to show that it needs bins.
+            if name in numeric:  # This many values already prove that the column needs bins.
                 counted = counted[: MOST_UNBINNED + 1]
             _check_limit(self.schema, name, len(counted), piece.paths[reads[0].number])
             counts[name] = {item["values"]: item["counts"] for item in counted.to_pylist()}
         write_arrow(path, rows)
         sizes = np.diff(starts, append=rows.num_rows)
-        filled = np.flatnonzero(sizes)
-        hashes = row_hashes.hash_rows(self.schema, decode_dictionaries(rows.take(starts[filled])))
+        nonempty = np.flatnonzero(sizes)
+        hashes = row_hashes.hash_rows(self.schema, decode_dictionaries(rows.take(starts[nonempty])))
         return {
             "path": path,
             "rows": rows.num_rows,
@@ -110,13 +110,13 @@ class _PartWriter:
             "seen": seen,
             "files": [
                 [piece.file_number + reads[index].number, int(sizes[index]), int(first_hash)]
-                for index, first_hash in zip(filled.tolist(), hashes, strict=True)
+                for index, first_hash in zip(nonempty.tolist(), hashes, strict=True)
             ],
         }
 
 
 def _origins(summary: dict[str, Any], locations: dict[int, int]) -> tuple[tuple[int, int], ...]:
-    """A part's `origins`. Advances `locations`, which has each input file's next location."""
+    """Returns a part's `origins`, and advances `locations`, each input file's next location."""
     origins, start = [], 0
     for number, rows, first_hash in summary["files"]:
         location = locations.get(number, first_hash >> 1)
@@ -133,7 +133,7 @@ def ingest(
     beam_arguments: Sequence[str],
     open_table: Callable[[str], reader.Table] | None = None,
 ) -> Ingested:
-    """Writes the labelled rows to `folder`. A label outside `schema.classes`, if set, raises."""
+    """Writes the labelled rows to `folder`. If `schema.classes` is set, other labels raise."""
     counted = list(dict.fromkeys([*schema.class_labels, *slices]))
     open_table = open_table or functools.partial(reader.Table.with_labels, schema)
     storage.remove(folder)
@@ -153,8 +153,8 @@ def ingest(
 def _merge_summaries(
     schema: Schema, counted: Sequence[str], paths: Sequence[str], folder: str
 ) -> Ingested:
-    found = Ingested(counts={name: collections.Counter() for name in counted})
-    found.seen = [set() for _ in schema.labels]
+    merged = Ingested(counts={name: collections.Counter() for name in counted})
+    merged.seen = [set() for _ in schema.labels]
     files = [name for name in storage.list_folder(folder) if name.endswith(".json")]
     saved = for_each_file(storage.read_json, [os.path.join(folder, file) for file in files])
     locations: dict[int, int] = {}
@@ -162,16 +162,17 @@ def _merge_summaries(
         for summary in summaries:
             if summary["rows"]:
                 origins = _origins(summary, locations)
-                found.parts.append(Part(summary["path"], found.rows, summary["rows"], origins))
-            for known, more in zip(found.seen, summary["seen"], strict=True):
+                merged.parts.append(Part(summary["path"], merged.rows, summary["rows"], origins))
+            for known, more in zip(merged.seen, summary["seen"], strict=True):
                 known.update(more)
-            found.rows += summary["rows"]
-            found.unlabelled += summary["unlabelled"]
+            merged.rows += summary["rows"]
+            merged.unlabelled += summary["unlabelled"]
             for name, counts in summary["counts"].items():
-                found.counts[name].update(counts)
-                if name in summary["numeric"] and len(found.counts[name]) > MOST_UNBINNED:
-                    found.binned.add(name)
-                if name in found.binned:
-                    found.counts[name].clear()
-                _check_limit(schema, name, len(found.counts[name]), paths[int(file[:6])])
-    return found
+                merged.counts[name].update(counts)
+                if name in summary["numeric"] and len(merged.counts[name]) > MOST_UNBINNED:
+                    merged.binned.add(name)
+                if name in merged.binned:
+                    merged.counts[name].clear()
+                source = paths[int(file[:6])]  # A summary's name starts with its file's number.
+                _check_limit(schema, name, len(merged.counts[name]), source)
+    return merged

@@ -1,4 +1,4 @@
-"""A job's evaluation sample: gives the evaluation rows their strata, and draws from them."""
+"""Assigns a job's evaluation rows to strata, and draws the evaluation sample from them."""
 
 import dataclasses
 import functools
@@ -37,7 +37,7 @@ class Sampler:
     scratch: str
     seed: int
     total_rows: int  # Of the evaluation set.
-    draws: int  # 2 if the sample decides when training stops: the final figures get their own.
+    draws: int  # 2 with early stopping, so that the final metrics get an independent sample.
 
     @classmethod
     def plan(
@@ -56,17 +56,17 @@ class Sampler:
             shares,
             weight=schema.weight.name if schema.weight else None,
             by_loss=job.eval.strata == "loss" and total_rows > job.eval.sample_size,
-            # If the final figures come from the sample, every row is scored to get the best one.
+            # If the sample gives the final metrics, score every row, for the best strata.
             total_rows=0 if job.eval.final == "sample" else total_rows,
         )
         return cls(strata, prepared, scratch, job.seed, total_rows, 2 if job.eval.stop_after else 1)
 
     def fit_pilot(self, schema: Schema, statistics: Statistics, rows: pa.Table) -> Pilot | None:
-        """Fits the pilot on training rows."""
+        """Fits the pilot, a small model that predicts each row's loss, on training rows."""
         if not self.strata.by_loss:
             return None
         pilot = functools.partial(Pilot, schema.features, self.strata.target, statistics)
-        if self.strata.parts:  # The part's own randomness limits what better strata could gain.
+        if self.strata.parts:  # Only a random subset is scored, so a better pilot gains little.
             return pilot(rows[:40_000], self.seed, most_trees=50)
         return pilot(rows, self.seed)
 
@@ -78,8 +78,7 @@ class Sampler:
     def write_eval_file(
         self, index: int, rows: pa.RecordBatch, statistics: Statistics, pilot: Pilot | None
     ) -> None:
-        """Writes evaluation rows with their strata."""
-        seed = self.seed + (3 << 32)  # The two draws have the seeds before it.
+        seed = self.seed + (3 << 32)  # The two draws add 1 << 32 and 2 << 32.
         strata = self.strata.assign(rows, statistics, pilot.relative_loss if pilot else None, seed)
         rows = rows.append_column(STRATUM, pa.array(strata, pa.int32()))
         write_parquet(self.prepared.eval_file(index), rows)

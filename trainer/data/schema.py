@@ -1,4 +1,4 @@
-"""What each column is, and what the job does with it."""
+"""A job's schema: each column's kind and role, and the task."""
 
 from collections.abc import Callable, Iterable, Sequence
 
@@ -14,9 +14,9 @@ from estrata.types import Floats, Rows
 from trainer.settings import LossName, TaskName
 from trainer.tasks import LOSSES, TASKS
 from trainer.tasks.head import Head
-from trainer.tasks.labels import LabelReader, Seen
+from trainer.tasks.labels import LabelReader, LabelSummaries
 
-_HEAVIEST = 1e30
+_MAX_WEIGHT = 1e30
 
 
 class Schema(TableSchema):
@@ -25,14 +25,14 @@ class Schema(TableSchema):
     task: TaskName
     id_columns: tuple[str, ...] = ()  # Features that have a large vocabulary.
     classes: tuple[str, ...] = ()
-    label_is_text: bool = False  # The file stored the label as strings, even if they spell numbers.
+    label_is_text: bool = False  # The file's label column has a string type, even if numeric.
     positive: str | None = None
     threshold: float | None = None  # Only an export has one.
     loss: LossName | None = None
     tweedie_power: float = TWEEDIE_POWER
     quantiles: tuple[float, ...] = ()
     never_negative: tuple[str, ...] = ()  # Labels whose predictions are at least 0.
-    folds: int = 0  # The training rows' folds. It is 0 for a large table, and in folders of 0.1.0.
+    folds: int = 0  # The number of folds. 0 for a large table, and in folders of 0.1.0.
 
     @property
     def label_reader(self) -> LabelReader:
@@ -45,25 +45,23 @@ class Schema(TableSchema):
 
     @property
     def eval_task(self) -> Task:
-        """What is measured of this job's exports."""
         return self.head.task
 
     @property
     def class_labels(self) -> tuple[str, ...]:
-        """The names of the labels that hold classes."""
         return tuple(label.name for label in self.labels if self.label_reader.has_classes)
 
     @property
     def output_spec(self) -> OutputSpec:
         return OutputSpec.from_schema(self.model_dump(exclude={"features", "extras"}))
 
-    def with_floors(self, seen: Seen) -> "Schema":
-        """Marks the labels that are never negative, given what was `seen` in all training rows."""
-        names = self.label_reader.non_negative_labels(seen)
+    def with_floors(self, summaries: LabelSummaries) -> "Schema":
+        """Records which labels are never negative, given `summaries` of all training rows."""
+        names = self.label_reader.non_negative_labels(summaries)
         return self.model_copy(update={"never_negative": names})
 
     def check_positive(self, named: str | None) -> None:
-        """Refuses a `data.positive` that is not one of two classes."""
+        """Raises JobError unless `data.positive` is unset or names one of exactly two classes."""
         if named is not None and len(self.classes) != 2:
             raise JobError(f"data.positive needs two classes, but the task is: {self.eval_task}.")
         if named not in (None, *self.classes):
@@ -77,20 +75,20 @@ class Schema(TableSchema):
         return self.model_copy(update={"positive": positive})
 
     def with_ids(self, names: Iterable[str]) -> "Schema":
-        """Sets `id_columns`. Lists are left out, since their items already use those ids."""
+        """Sets `id_columns` to the scalar columns in `names`. Lists use large tables already."""
         scalars = tuple(column.name for column in self.named(list(names)) if column.is_scalar)
         return self.model_copy(update={"id_columns": scalars})
 
     def row_weights(self, rows: Rows) -> Floats:
-        """How much each row counts, by `data.weight`."""
+        """Returns the `data.weight` column, or ones if the job has none."""
         return as_floats(rows.column(self.weight.name)) if self.weight else np.ones(rows.num_rows)
 
-    def check_weights(self, rows: Rows, place: Callable[[int], str]) -> None:
+    def check_weights(self, rows: Rows, locate: Callable[[int], str]) -> None:
         weights = self.row_weights(rows)
-        for row in np.flatnonzero(~((weights >= 0) & (weights < _HEAVIEST)))[:1]:
+        for row in np.flatnonzero(~((weights >= 0) & (weights < _MAX_WEIGHT)))[:1]:
             assert self.weight
             value = "missing" if np.isnan(weights[row]) else f"{weights[row]:g}"
             raise DataError(
-                f"{place(int(row))}: the weight {self.weight.name!r} is {value}. Every labelled "
-                f"row needs one from 0 to {_HEAVIEST:g}."
+                f"{locate(int(row))}: the weight {self.weight.name!r} is {value}. Every labelled "
+                f"row needs one from 0 to {_MAX_WEIGHT:g}."
             )

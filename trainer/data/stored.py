@@ -1,4 +1,4 @@
-"""Encoded training rows, as the shards hold them: fixed-width records, and any lists' ids."""
+"""The format of the training shards: fixed-width records, and a second file of lists' ids."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -39,7 +39,7 @@ def record_type(schema: Schema, extra_fields: Sequence[Any] = ()) -> np.dtype[An
             ("weight", "<f4", (1 if schema.weight else 0,)),
             ("fold", "u1", (min(schema.folds, 1),)),
             ("lengths", "<u4", (lists,)),
-            ("first_value", "<i8", (min(lists, 1),)),  # In the file of values.
+            ("first_value", "<i8", (min(lists, 1),)),  # The row's offset in the .values file.
             *extra_fields,
         ]
     )
@@ -57,7 +57,7 @@ def _as_bytes(records: NDArray[Any]) -> NDArray[Any]:
 
 
 class EncodedRows(NamedTuple):
-    """Records, and in `values` their lists' ids. `records["lengths"]` has each list's length."""
+    """Records, and in `values` the ids of their lists, whose sizes are in `records["lengths"]`."""
 
     records: NDArray[Any]
     values: NDArray[np.int32] = np.zeros(0, _VALUE)
@@ -68,8 +68,8 @@ class EncodedRows(NamedTuple):
     def bags(self) -> tuple[Bag, ...]:
         lengths = self.records["lengths"].astype(np.int32)
         rows, columns = lengths.shape
-        owners = np.repeat(np.tile(np.arange(columns, dtype=np.int16), rows), lengths.ravel())
-        return tuple(Bag(self.values[owners == i], lengths[:, i].copy()) for i in range(columns))
+        column = np.repeat(np.tile(np.arange(columns, dtype=np.int16), rows), lengths.ravel())
+        return tuple(Bag(self.values[column == i], lengths[:, i].copy()) for i in range(columns))
 
     def take(self, rows: Any) -> "EncodedRows":
         if isinstance(rows, slice) and not len(self.values):
@@ -96,8 +96,8 @@ class EncodedRows(NamedTuple):
         if any(len(piece.values) for piece in pieces):
             return cls.concatenate(pieces).take(np.argsort(np.concatenate(positions)))
         records = np.empty(sum(map(len, positions)), pieces[0].records.dtype)
-        for piece, own in zip(pieces, positions, strict=True):
-            _as_bytes(records).put(own, _as_bytes(piece.records))
+        for piece, indices in zip(pieces, positions, strict=True):
+            _as_bytes(records).put(indices, _as_bytes(piece.records))
         return cls(records)
 
     def drop_extra_fields(self, dtype: np.dtype[Any]) -> "EncodedRows":
@@ -154,8 +154,8 @@ def encode(
             start += column.size
             if column.name in schema.id_columns:
                 text = column.lookup_text(unchunk(rows[column.name]), values[:, 0], statistics)
-                place = schema.id_columns.index(column.name) - len(schema.id_columns)
-                records[CODES][:, place] = ids.lookup(text, statistics.large[column.name])
+                from_end = schema.id_columns.index(column.name) - len(schema.id_columns)
+                records[CODES][:, from_end] = ids.lookup(text, statistics.large[column.name])
     records["labels"] = schema.eval_task.truth(rows)
     if schema.weight:
         records["weight"][:, 0] = schema.row_weights(rows) / statistics.weight_mean
@@ -167,13 +167,13 @@ def encode(
 
 
 def record_weights(records: NDArray[Any]) -> NDArray[np.float32]:
-    """Returns the weights. Their mean is about 1, so their unit leaves the learning rate alone."""
-    weights: NDArray[np.float32] = records["weight"].prod(1)  # The product of none is 1.
+    """Returns the weights, scaled to a mean near 1 so that they do not rescale the loss."""
+    weights: NDArray[np.float32] = records["weight"].prod(1)  # With no weight field, 1.
     return weights
 
 
 def fold_mask(records: NDArray[Any], folds: int) -> NDArray[np.bool_]:
-    """Returns [rows, folds], which is true for the fold that holds each row out."""
+    """Returns a [rows, folds] mask that is true where a fold holds a row out."""
     return np.asarray(records["fold"] == np.arange(folds))
 
 

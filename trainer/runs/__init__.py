@@ -1,1 +1,1 @@
-"""The job folder, a run's steps, tracking, and a cloud replica's duties."""
+"""Runs a job, locally or in the cloud, and manages its job folder (`--job-dir`)."""

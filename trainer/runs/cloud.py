@@ -1,4 +1,4 @@
-"""`estrata cloud`: from a job file to the specifications and calls of `cloudml`."""
+"""`estrata cloud`: turns a job file into a Vertex AI or Kubeflow job, using `cloudml`."""
 
 import io
 import os
@@ -115,7 +115,7 @@ class Submission:
         return uri
 
     def check(self) -> None:
-        """Raises any error in the settings that `send` would meet, without a request."""
+        """Validates the settings as `send` would, without making a request."""
         self._cloud.required("project")
         self._cloud.required("region")
         vertex_api().as_message(self.spec)

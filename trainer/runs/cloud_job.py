@@ -28,12 +28,12 @@ class CloudJob:
 
     @property
     def folder(self) -> str:
-        """The job's output folder. An AI Platform jobDir is one already, so no name is added."""
+        """The job's output folder: `cloud.output`/NAME, or a converted config's own jobDir."""
         output = self.cloud.required("output").rstrip("/")
         return output if self.is_converted else f"{output}/{self.name}"
 
     def vertex_job_dir(self) -> str | None:
-        """The job folder to pass to replicas, or None if they take it from AIP_CHECKPOINT_DIR."""
+        """Returns the job folder to pass to replicas, or None if they use AIP_CHECKPOINT_DIR."""
         if self.settings or (self.cloud.module and self.cloud.tuning):
             return None
         return self.folder if self.is_converted else f"{self.folder}/checkpoints"
@@ -125,13 +125,13 @@ def _convert(training_input: Any, given: Cloud) -> tuple[Cloud, list[str]]:
 
 def load_cloud_job(job_file: str, name: str | None, overrides: Sequence[str]) -> CloudJob:
     name = name or _default_name(job_file)
-    written, cloud = read_settings(job_file), load_cloud(job_file, overrides)
-    if is_converted := "trainingInput" in written:
-        cloud, notes = _convert(written["trainingInput"], cloud)
-        others = [section for section in written if section not in ("trainingInput", "cloud")]
+    sections, cloud = read_settings(job_file), load_cloud(job_file, overrides)
+    if is_converted := "trainingInput" in sections:
+        cloud, notes = _convert(sections["trainingInput"], cloud)
+        others = [section for section in sections if section not in ("trainingInput", "cloud")]
         notes += [f"{section} is not carried over." for section in others]
     elif cloud.module:
-        others = [section for section in written if section != "cloud"]
+        others = [section for section in sections if section != "cloud"]
         notes = [f"cloud.module runs your own code, without {section}." for section in others]
     else:
         for setting in ("package", "args", "job_dir_flag", "tf1"):

@@ -1,4 +1,4 @@
-"""Evaluates a finished run's export again, on its own rows or new ones, or against another."""
+"""Evaluates a finished run's export on its own rows or new ones, and compares it with others."""
 
 import contextlib
 import functools
@@ -52,7 +52,7 @@ class FinishedRun:
         return int(self.result["rows"].get("final", self.manifest.rows.sample))
 
     def evaluate(self) -> dict[str, Any]:
-        """The run's final figures, computed again from the same rows."""
+        """Recomputes the run's final metrics from the same rows."""
         if self.final_rows > self.manifest.rows.sample:
             return FinalPass(self.path, self.manifest, self._slices).run(self.export_dir)
         outputs = outputs_of(self.export_dir, self.manifest.table, self.sample)
@@ -62,8 +62,9 @@ class FinishedRun:
         return comparable_rows(self.manifest, self.sample, export_record(reference))
 
     def compare(self, reference: str, rows: pa.Table | None = None) -> dict[str, Estimate]:
-        """This run's metrics minus the `reference` export's, on `rows` or else on the sample."""
-        rows, exports = self.sample if rows is None else rows, (reference, self.export_dir)
+        """Returns this run's metrics minus `reference`'s, on `rows` (by default, the sample)."""
+        rows = self.sample if rows is None else rows
+        exports = (reference, self.export_dir)
         theirs, ours = (outputs_of(each, self.manifest.table, rows) for each in exports)
         return compare(self.manifest.eval_config(), rows, theirs, ours)
 
@@ -80,7 +81,7 @@ class FinishedRun:
 
     @contextlib.contextmanager
     def _scratch(self, beam_arguments: Sequence[str]) -> Iterator[str]:
-        """A temporary folder. It is inside the job folder only if remote workers need it."""
+        """Yields a temporary folder, inside the job folder if remote workers must reach it."""
         from estrata.data.runner import is_local
 
         if is_local(beam_arguments):
@@ -98,13 +99,13 @@ class FinishedRun:
         label_map: Mapping[str, str] | None = None,
         beam_arguments: Sequence[str] = (),
     ) -> dict[str, Any]:
-        """Returns exact figures on other labelled files, with the fields of `result.json`.
+        """Returns exact metrics on other labelled files, with the fields of `result.json`.
 
         Args:
             paths: Files, globs or folders.
-            against: Another export. The result's "changes" has this run's metrics minus its.
+            against: An export to compare with. "changes" then holds this run's metrics minus its.
             read_options: Replace the job's `columns`, `date_format`, `decimal` or `encoding`.
-            label_map: More spellings of the classes, added to the job's `data.label_map`.
+            label_map: Maps label values to training classes, in addition to `data.label_map`.
             beam_arguments: Beam's pipeline options.
         """
         from trainer.runs.new_data import NewRows  # Beam takes a second to import.

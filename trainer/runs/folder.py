@@ -1,4 +1,4 @@
-"""A job's folder: compares its contents with the job, discards what is stale, and prepares it."""
+"""Manages a job folder, the `--job-dir` that holds a run's data, checkpoints and results."""
 
 import contextlib
 import dataclasses
@@ -35,8 +35,9 @@ from trainer.runs.unused_settings import reject_unused, unused_in_training
 from trainer.settings import Job
 
 _DIGEST = "model_fn.json"
-_MODEL = r"checkpoint|model\.ckpt-.*|export/.*"
-_CURVES = r"(eval/)?events\..*"
+# Regular expressions for the trained model's files, and for TensorBoard's.
+_MODEL_FILES = r"checkpoint|model\.ckpt-.*|export/.*"
+_EVENT_FILES = r"(eval/)?events\..*"
 _FINAL = "eval.final"
 _SAMPLE_SETTINGS = ("eval.sample_size", "eval.slices", "eval.strata", provenance.REDRAWING)
 # These change the export's `prediction` and the metrics, but not the weights.
@@ -58,7 +59,7 @@ def _training_settings(job: Job) -> dict[str, Any]:
 
 
 def _harmless_settings(job: Job) -> list[str]:
-    """The settings that can change without invalidating a trained model."""
+    """Returns the settings that can change without invalidating a trained model."""
     always = ["train.steps_per_run", _FINAL, *_DECISION_SETTINGS]
     if job.eval.stop_after:  # The sample, at each checkpoint, decides when training stops.
         return always
@@ -93,12 +94,12 @@ class JobFolder:
         for role, paths in self.files.items():
             if any(path.startswith(self.prepared.folder + "/") for path in paths):
                 raise JobError(
-                    f"data.{role} takes in files of the job folder {self.path}. Keep the two apart."
+                    f"data.{role} includes files in the job folder {self.path}. Keep the two apart."
                 )
         if shared := [path for path in self.files["eval"] if path in self.files["train"]]:
             raise JobError(
-                f"{shared[0]} is in both data.train and data.eval, so the metrics would flatter "
-                "the model."
+                f"{shared[0]} is in both data.train and data.eval, so the metrics would be too "
+                "optimistic."
             )
         if storage.exists(self.path) and not storage.is_folder(self.path):
             raise JobError(f"The job folder {self.path} is a file.")
@@ -116,9 +117,9 @@ class JobFolder:
     def _data_changes(self) -> list[Change]:
         if not (manifest := self.prepared.manifest()):
             return []
-        found = provenance.changes(manifest, self.job, self.files)
-        found += warm_start.changes(manifest, self.job)
-        return excluding(found, unused_in_training(self.job))
+        changes = provenance.changes(manifest, self.job, self.files)
+        changes += warm_start.changes(manifest, self.job)
+        return excluding(changes, unused_in_training(self.job))
 
     def _stored_job(self) -> Job | None:
         try:
@@ -130,21 +131,21 @@ class JobFolder:
         if (stored := self._stored_job()) is None:
             return [OtherChange(f"its {SETTINGS} is damaged or gone")]
         if self.job.model.members == 1 and stored.model.members is None:
-            # `members: 1` is no change if the default was one network, as it always was in 0.1.0.
+            # `members: 1` is no change if the stored run trained one network by default.
             manifest = self.prepared.manifest()
             if not manifest or not make_plan(stored, manifest).has_folds:
                 stored = stored.updated(model={"members": 1})
         changed = changed_settings(_training_settings(stored), _training_settings(self.job))
-        found = excluding(changed, unused_in_training(self.job))
+        changes = excluding(changed, unused_in_training(self.job))
         is_same_file = storage.read_json(self.ledger.path(_DIGEST)) == _model_digest(self.job)
-        if not is_same_file and not excluding(found, _harmless_settings(self.job)):
-            found.append(OtherChange("the file of model.model_fn has changed"))
-        return found
+        if not is_same_file and not excluding(changes, _harmless_settings(self.job)):
+            changes.append(OtherChange("the file of model.model_fn has changed"))
+        return changes
 
     def is_ready(self) -> bool:
         """True if the folder holds prepared data and settings, and both are this job's."""
-        is_whole = self.prepared.manifest() is not None
-        return is_whole and not self._training_changes() and not self._data_changes()
+        is_prepared = self.prepared.manifest() is not None
+        return is_prepared and not self._training_changes() and not self._data_changes()
 
     def result(self) -> dict[str, Any] | None:
         result = read_result(self.path)
@@ -175,11 +176,12 @@ class JobFolder:
 
     def _is_trained(self) -> bool:
         has_state = storage.exists(self.written.path("checkpoint"))
-        return bool(self.written.names(_MODEL)) or (has_state and any(self.ledger.position_steps()))
+        has_model = bool(self.written.names(_MODEL_FILES))
+        return has_model or (has_state and any(self.ledger.position_steps()))
 
     def _discard_training(self, keeps_tracking: bool) -> None:
         self.written.remove_named([RESULT, REPORT, FULL_RESULT])
-        self.written.remove(f"{_MODEL}|{_CURVES}")
+        self.written.remove(f"{_MODEL_FILES}|{_EVENT_FILES}")
         self.ledger.reopen(-1)  # Forgets every step's records.
         storage.remove_file(self.ledger.path("progress.json"))
         if not keeps_tracking:
@@ -188,7 +190,7 @@ class JobFolder:
     def _discard_export(self) -> None:
         self.written.remove_named([RESULT, REPORT, FULL_RESULT])
         self.written.remove("export/.*")
-        for step in self.ledger.evaluated_steps()[-1:]:  # This one records the threshold.
+        for step in self.ledger.evaluated_steps()[-1:]:  # The last one stores the threshold.
             self.ledger.forget_evaluation(step, None)
         storage.remove_file(self.ledger.path(MLFLOW_RUN))
 
@@ -199,33 +201,34 @@ class JobFolder:
 
     def _convert_positions(self, manifest: Manifest) -> None:
         """Rescales the saved input positions, which are in units of `steps_per_run`."""
-        before = make_plan(self._stored_job() or self.job, manifest).steps_per_run
-        now = make_plan(self.job, manifest).steps_per_run
-        for step in self.ledger.position_steps() if before != now else []:
+        old_unit = make_plan(self._stored_job() or self.job, manifest).steps_per_run
+        new_unit = make_plan(self.job, manifest).steps_per_run
+        for step in self.ledger.position_steps() if old_unit != new_unit else []:
             _, runs = self.ledger.positions(step)
-            self.ledger.record_positions(step, [count * before // now for count in runs])
+            self.ledger.record_positions(step, [count * old_unit // new_unit for count in runs])
 
     def reconcile(self, restart: bool = False) -> None:
-        """Discards whatever does not match this job. A trained model goes only with `restart`."""
+        """Discards files that do not match this job. Discarding a trained model needs `restart`."""
         manifest, data_changes = self.prepared.manifest(), self._data_changes()
         changes = data_changes + [c for c in self._training_changes() if c not in data_changes]
         is_trained = self._is_trained()
         if is_trained and manifest is None:
             changes.append(OtherChange("its prepared data is damaged or gone"))
-        fatal = excluding(changes, _harmless_settings(self.job))
-        if fatal and is_trained and not restart:
+        incompatible = excluding(changes, _harmless_settings(self.job))
+        if incompatible and is_trained and not restart:
             raise JobError(
-                f"{self.path} holds a run with other data or settings: {describe(fatal)}. "
+                f"{self.path} holds a run with other data or settings: {describe(incompatible)}. "
                 "Choose another --job-dir, or add --restart to discard that run."
             )
         has_new_decision = includes(changes, _DECISION_SETTINGS)
-        # A trained model keeps its class, even where today's default is the other one.
+        # A trained model keeps its positive class, even if the default would now differ.
         keeps_positive = is_trained and not restart and not includes(changes, ["data.positive"])
-        if manifest and has_new_decision and not fatal:  # Raises before the export is discarded.
+        # Run every check that can raise before anything is discarded.
+        if manifest and has_new_decision and not incompatible:
             decided = manifest if keeps_positive else manifest.with_positive(self.job.data.positive)
             rule_of(self.job, self.prepared, decided)
         if manifest is None or (data_changes and (restart or not is_trained)):
-            self._earlier_run()  # Raises before anything is discarded.
+            self._earlier_run()
         if data_changes or manifest is None:
             self._require_room_to_prepare()
         if self._has_damaged_settings():
@@ -254,7 +257,7 @@ class JobFolder:
             if not self.written.names(r"export/.*/saved_model\.pb"):
                 self.written.remove("export/.*")
         storage.write_json(self.ledger.path(_DIGEST), _model_digest(self.job))
-        # Without `tracking`, whose address may hold a password.
+        # Leave out `tracking`, whose address may hold a password.
         settings = dump_job(self.job.model_copy(update={"tracking": None}))
         self.written.write(SETTINGS, settings.encode())
 
@@ -285,7 +288,7 @@ class JobFolder:
             scratch = draft.scratch.removeprefix(f"{drafts}/") + "/"
             names = storage.files_under(drafts)
             self.written.publish(drafts, [name for name in names if not name.startswith(scratch)])
-            # The manifest comes last, so a folder that has one is whole.
+            # Write the manifest last, since it marks the preparation as complete.
             storage.write_json(draft.manifest_path, manifest.model_dump())
             self.written.publish(drafts, [provenance.MANIFEST])
         return manifest

@@ -1,4 +1,4 @@
-"""`estrata init`: a commented job file, from a look at the data."""
+"""`estrata init`: inspects the first rows of the data, and writes a commented job file."""
 
 import json
 import os
@@ -24,7 +24,7 @@ from trainer.job import validate
 from trainer.runs.outputs import is_job_file, require_replaceable
 from trainer.settings import Job
 
-_LOOKED_AT_ROWS = 50_000
+_INSPECTED_ROWS = 50_000
 _FEWEST_TO_SPLIT = 5
 _YAML_WORDS = ("null", "true", "false", "yes", "no", "on", "off")
 _CHECK = "  # Check these columns, and ignore any that will not be known when you predict:"
@@ -58,7 +58,7 @@ def _first_rows(schema: Schema, paths: Sequence[str]) -> pa.Table:
     tables = (reader.Table(reader.open_file(p, schema.read_options), schema.columns) for p in paths)
     for reads in small_files.read_together(tables):
         batches.append(small_files.concatenate(reads, paths).cells)
-        if sum(map(len, batches)) >= _LOOKED_AT_ROWS:
+        if sum(map(len, batches)) >= _INSPECTED_ROWS:
             break
     if not sum(map(len, batches)):
         raise DataError(f"{paths[0]} has no rows.")
@@ -66,8 +66,8 @@ def _first_rows(schema: Schema, paths: Sequence[str]) -> pa.Table:
 
 
 def _split_line(job: Job, schema: Schema, key: str | None, rows: pa.Table) -> str:
-    """The choice that a run would make, unless the rows that were not looked at could change it."""
-    is_whole = rows.num_rows < _LOOKED_AT_ROWS
+    """Returns the `split:` line. It is commented out if unread rows could change the choice."""
+    read_all = rows.num_rows < _INSPECTED_ROWS
     if key and not schema.key:
         features = tuple(column for column in schema.features if column.name != key)
         schema = schema.model_copy(update={"features": features})
@@ -79,16 +79,15 @@ def _split_line(job: Job, schema: Schema, key: str | None, rows: pa.Table) -> st
     sample = LocatedRows(rows, np.arange(rows.num_rows, dtype=np.uint64))
     split = choice.SplitChooser(job, schema, sample, rows.num_rows).choose()
     times = choice.time_columns(schema)
-    if split.time and (is_whole or len(times) == 1):
+    if split.time and (read_all or len(times) == 1):
         why = "the latest rows are held out; or {group: COLUMN}, or random"
-    elif split.rule == "group" and (is_whole or not times):
+    elif split.rule == "group" and (read_all or not times):
         why = "it repeats, so whole groups are held out; or {time: COLUMN}, or random"
-    elif not split.notes and (is_whole or not (times or schema.key)):
+    elif not split.notes and (read_all or not (times or schema.key)):
         return "  split: random  # if rows share a person or a place, use {group: COLUMN}"
     else:
         return undecided
-    name = str(split.column)
-    return f"  split: {{{split.rule}: {_yaml(name)}}}  # {why}"
+    return f"  split: {{{split.rule}: {_yaml(str(split.column))}}}  # {why}"
 
 
 def _render(
@@ -100,7 +99,7 @@ def _render(
 
     data = job.data
     lines = ["# An estrata job. Paths are relative to this file."]
-    inferred = f"# task: {schema.task}  # inferred; set it to insist"
+    inferred = f"# task: {schema.task}  # inferred; uncomment to set it"
     lines += [f"task: {schema.task}" if job.task else inferred, "", "data:"]
     lines.append(f"  train: {_yaml([relative(path) for path in data.train])}")
     lines.append("  # eval: FILE  # without it, about 20% of the training rows are held out")
@@ -125,7 +124,7 @@ def _render(
 
 
 def write_job_file(settings: dict[str, Any], output: str, force: bool) -> list[list[str]]:
-    """Returns each column's name, kind, share of missing values and note."""
+    """Writes the job file. Returns each column's name, kind, missing share and note."""
     job = validate(settings, "init")
     paths = find_files(job.data.train)
     require_replaceable(output, "a job file", is_job_file, paths)

@@ -1,4 +1,4 @@
-"""Reads new labelled files as a job read its own, to evaluate exports on them."""
+"""Reads new labelled files with a job's schema, to evaluate exports on them."""
 
 import contextlib
 import dataclasses
@@ -24,8 +24,9 @@ from trainer.data.pipelines import ingest
 from trainer.data.schema import Schema
 from trainer.data.splitting.splitter import Splitter
 
-# Limits on the rows held in memory to compare two exports, and to cut time into periods.
-_COMPARED_ROWS, _TIMED_ROWS, _HELD_CELLS = 1_000_000, 100_000, 30_000_000
+_COMPARED_ROWS = 1_000_000  # The rows held in memory to compare two exports.
+_TIMED_ROWS = 100_000  # The rows held in memory to divide the time column into periods.
+_HELD_CELLS = 30_000_000  # Rows times columns, in both cases.
 
 
 def _open(schema: Schema, options: Mapping[str, Any], path: str) -> reader.Table:
@@ -39,7 +40,7 @@ def _with_units(splitter: Splitter | None, part: Part) -> pa.RecordBatch:
 
 @dataclasses.dataclass
 class NewRows:
-    """The rows of `files`, which are parsed into `scratch` at once."""
+    """The rows of `files`. The constructor parses them into the folder `scratch`."""
 
     manifest: Manifest
     slices: Sequence[str]
@@ -67,7 +68,8 @@ class NewRows:
         extras = (*schema.extras, *(c for c in self.more_columns if c.name not in known))
         label_map = {**schema.label_map, **self.label_map}
         first = reader.open_for(schema, self.files[0], self.read_options)
-        key, needed = schema.key, (*self.slices, *((split.group, split.time) if split else ()))
+        key = schema.key
+        needed = (*self.slices, *((split.group, split.time) if split else ()))
         if key and key.name not in needed and not match_names([key.name], first.names):
             key = None
         return schema.model_copy(update={"extras": extras, "label_map": label_map, "key": key})
@@ -96,7 +98,7 @@ class NewRows:
         )
 
     def _splitter(self) -> Splitter | None:
-        """The job's split, which says which rows are not independent."""
+        """Returns the job's splitter, which groups correlated rows for confidence intervals."""
         if not (split := self.manifest.split):
             return None
         splitter = Splitter(self._schema, split)
@@ -105,7 +107,7 @@ class NewRows:
         return splitter
 
     def sample(self) -> pa.Table:
-        """All the rows, or as many as fit in memory, taken at random."""
+        """Returns all the rows, or a random sample of them if they would not fit in memory."""
         rows = self._random_rows(self._read, _COMPARED_ROWS)
         weights = np.full(rows.num_rows, self._ingested.rows / rows.num_rows)
         return rows.append_column(WEIGHT, pa.array(weights))

@@ -1,4 +1,4 @@
-"""Guards `-o`: it may replace an earlier output of the same kind, and nothing else."""
+"""Checks that `-o` replaces only an earlier output of the same kind."""
 
 import csv
 import io
@@ -25,9 +25,9 @@ def _real(path: str) -> str:
 def require_replaceable(
     output: str, kind: str, is_of_kind: Callable[[str], bool], data: Iterable[str] = ()
 ) -> None:
-    """Raises an error if `output` is among the `data`, or is a file of another `kind`."""
+    """Raises JobError if `output` is among the `data`, or is an existing file not of `kind`."""
     target = _real(output)
-    # A Zarr store is a folder.
+    # Compare as folders, since an input such as a Zarr store may contain the output.
     if any(os.path.join(target, "").startswith(os.path.join(_real(path), "")) for path in data):
         raise JobError(f"The output {output} would overwrite the data.")
     if storage.is_folder(output):
@@ -97,9 +97,9 @@ def require_room_for_predictions(
     """
 
     def is_earlier_output(path: str) -> bool:
-        found = (os.path.basename(path), storage.stat(path).size)
+        identity = (os.path.basename(path), storage.stat(path).size)
         for sources in record.get("data", {}).values():
-            if found in [(source["file"], source["size"]) for source in sources]:
+            if identity in [(source["file"], source["size"]) for source in sources]:
                 return False
         return _is_predictions(path)
 

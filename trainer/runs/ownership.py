@@ -1,4 +1,4 @@
-"""Locks a job folder for one command at a time. Other replicas wait for its data."""
+"""Locks a job folder for one command at a time, and lets other replicas wait for its data."""
 
 import contextlib
 import time
@@ -11,7 +11,8 @@ from estrata.lifecycle.coordination.presence import Presence
 from trainer.runs.recognition import recognised
 from trainer.runs.written import WrittenFiles
 
-_OWNER, _COMMAND = "owner", "command.json"
+_OWNER = "owner"
+_COMMAND = "command.json"
 
 
 @contextlib.contextmanager
@@ -44,7 +45,7 @@ def owning(folder: str, command: str) -> Iterator[WrittenFiles]:
 
 
 def await_preparation(job_dir: str, is_ready: Callable[[], bool]) -> None:
-    """Waits until the data is ready. It times out only while no one holds the folder's lock."""
+    """Waits until the data is ready. Times out only if no process holds the folder's lock."""
     if is_ready():
         return
     with Presence(Ledger(job_dir).path(_OWNER), "waiting", watched="run") as presence:

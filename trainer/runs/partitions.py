@@ -1,4 +1,4 @@
-"""What a search's folder holds: an index, and each partition's rows, result and model."""
+"""Reads a partitioned search's folder: its index, and each partition's result and model."""
 
 import hashlib
 import json
@@ -30,7 +30,7 @@ _FIELDS_BY_STATUS: dict[str, dict[str, type]] = {
 
 
 class SearchIndex(FrozenModel):
-    """What `search.json` holds."""
+    """The contents of `search.json`."""
 
     format: int = FORMAT
     settings: dict[str, Any]
@@ -77,10 +77,10 @@ def group_by_partition(
         yield (), np.arange(rows.num_rows)
         return
     keys = {f"k{i}": _key_text(rows.column(column.name)) for i, column in enumerate(columns)}
-    table = pa.table(keys | {"place": np.arange(rows.num_rows)})
-    groups = table.group_by(list(keys), use_threads=False).aggregate([("place", "list")])
+    table = pa.table(keys | {"index": np.arange(rows.num_rows)})
+    groups = table.group_by(list(keys), use_threads=False).aggregate([("index", "list")])
     distinct = zip(*(groups[name].to_pylist() for name in keys), strict=True)
-    for key, indices in zip(distinct, groups["place_list"], strict=True):
+    for key, indices in zip(distinct, groups["index_list"], strict=True):
         yield key, indices.values.to_numpy()
 
 

@@ -16,7 +16,7 @@ from trainer.runs.finished import FinishedRun
 Show = Callable[[str, Mapping[str, Any]], None]
 Say = Callable[[str], None]
 _FORCE = "Add --force to push it anyway."
-_ROUNDING = 1e-3  # A share of the loss. The same job varies by less between machines.
+_TOLERANCE = 1e-3  # Relative to the loss. The same job differs by less than this between machines.
 
 
 def _require_evaluated_model(run: FinishedRun) -> None:
@@ -24,9 +24,9 @@ def _require_evaluated_model(run: FinishedRun) -> None:
     figures = estimate_figures(config, run.sample, predict_in_clean_process(export_dir, run.sample))
     loss = config.tasks[0].loss_metric
     measured = figures["metrics"][loss]["value"]
-    # Results of 0.1.0 have no `sample_loss`, but their figures come from the sample.
+    # Backward compatibility: 0.1.0 stored no `sample_loss`, but took its metrics from the sample.
     recorded = run.result.get("sample_loss", run.result["metrics"][loss]["value"])
-    if not math.isclose(measured, recorded, rel_tol=_ROUNDING, abs_tol=1e-6):
+    if not math.isclose(measured, recorded, rel_tol=_TOLERANCE, abs_tol=1e-6):
         raise ServingError(
             f"{export_dir} is not the model that was evaluated: its {loss} is {measured:g}, not "
             f"{recorded:g}."
@@ -42,7 +42,7 @@ def _require_no_worse(run: FinishedRun, live: str, show: Show, say: Say) -> None
     show(f"Compared with {live}", changes)
     say(comparable.note)
     loss = run.manifest.table.eval_task.loss_metric
-    is_rounding = changes[loss].value <= _ROUNDING * run.result["metrics"][loss]["value"]
+    is_rounding = changes[loss].value <= _TOLERANCE * run.result["metrics"][loss]["value"]
     if is_rounding or verdict(loss, changes[loss]) != "worse":
         return
     if comparable.is_fair:

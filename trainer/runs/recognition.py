@@ -1,6 +1,6 @@
 """Finds the files in a folder that estrata wrote, from its manifest, checkpoints and results.
 
-`WrittenFiles` uses this to record what a role, a killed command or release 0.1.0 wrote.
+`WrittenFiles` uses this to record the files of roles, of killed commands and of release 0.1.0.
 """
 
 import contextlib
@@ -114,7 +114,7 @@ def _prepared_files(folder: str) -> Iterator[str]:
 
 
 def _checkpoint_files(folder: str) -> Iterator[str]:
-    # The ledger records a step before its checkpoint is saved; the `checkpoint` file, after.
+    # The ledger lists a step before its checkpoint is saved, and `checkpoint` lists it after.
     steps = set(map(str, Ledger(folder).position_steps()))
     if not steps:
         return
@@ -144,6 +144,7 @@ def _export_files(folder: str) -> Iterator[str]:
 
 
 def _input_files(folder: str) -> Iterator[str]:
+    """Yields the DataFrame rows that `trainer.frames.fit` wrote."""
     parts = r"_SUCCESS|(rows|[0-9a-f]{32}|part-\d+-[0-9a-f-]{36}-c\d+(\.\w+)?)\.parquet"
     for role in ("input/train", "input/eval"):
         for pointer in list_matching(folder, role, r"[0-9a-f]{16}\.json"):
@@ -153,8 +154,8 @@ def _input_files(folder: str) -> Iterator[str]:
 
 
 def _run_files(folder: str) -> Iterator[str]:
-    for part in (_prepared_files, _checkpoint_files, _export_files, _input_files):
-        yield from part(folder)
+    for list_files in (_prepared_files, _checkpoint_files, _export_files, _input_files):
+        yield from list_files(folder)
     if _has_our_settings(folder):
         yield SETTINGS
     # Only a run that has ended writes results.

@@ -1,4 +1,4 @@
-"""What Vertex AI expects of a replica: its output folders, and its tuning reports."""
+"""Connects a replica to Vertex AI: its output folders, TensorBoard and tuning reports."""
 
 import contextlib
 import os

@@ -1,4 +1,4 @@
-"""A finished run's `result.json` and report: its export's evaluation, plus the job's own facts."""
+"""Evaluates a finished run's export, and builds its `result.json` and HTML report."""
 
 import contextlib
 import dataclasses
@@ -19,7 +19,7 @@ from trainer.settings import Job
 
 
 def _add_advice(result: dict[str, Any]) -> None:
-    """Ends each finding with the setting of a job file that deals with it, if there is one."""
+    """Appends to each finding the job file setting that addresses it, if there is one."""
     advice = {"leak": " If that is not known when you predict, list it in data.ignore."}
     if result["positive"] is not None:
         kinds = ("class_never_predicted", "class_rarely_found")
@@ -43,7 +43,7 @@ def _learning_curves(job_dir: str, global_step: int, loss_title: str) -> Learnin
 def result_and_report(
     job: Job, job_dir: str, export_dir: str, global_step: int, is_exact: bool = False
 ) -> tuple[dict[str, Any], bytes]:
-    """With `is_exact`, the figures come from every evaluation row instead of the sample."""
+    """Returns the result and its HTML. With `is_exact`, metrics use every evaluation row."""
     prepared = Prepared(job_dir)
     manifest = prepared.require_manifest()
     schema, final_pass = manifest.table, FinalPass(job_dir, manifest, job.eval.slices)

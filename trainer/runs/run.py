@@ -23,7 +23,7 @@ from trainer.runs.recognition import is_report
 from trainer.runs.results import REPORT, RESULT, require_result
 from trainer.runs.tracking import Tracker
 
-# With `-m`, a user's package called `trainer`, or a stray file, could shadow ours or a library.
+# Moves the working folder to the end of sys.path, so a user's `trainer` cannot shadow ours.
 _ROLE_COMMAND = [
     sys.executable,
     "-c",
@@ -44,8 +44,8 @@ def _describe(manifest: Manifest) -> str:
         text += f"\nContinuing from {short_path(start.folder)}"
         if start.learnt_rows:
             text += f", which has learnt {start.learnt_rows:,} of the training rows already"
-    held = values_in_export(schema, manifest.statistics)
-    return "\n".join([text, manifest.stated_split["description"], *held])
+    stored_values = values_in_export(schema, manifest.statistics)
+    return "\n".join([text, manifest.stated_split["description"], *stored_values])
 
 
 def prepare_job(folder: JobFolder, restart: bool) -> None:
@@ -59,7 +59,7 @@ def prepare_job(folder: JobFolder, restart: bool) -> None:
 
 
 def write_result(job_dir: str, result: dict[str, Any], report: bytes) -> None:
-    # Training may take hours, in which anyone may have put a file here.
+    # Check again, since someone may have put a file here during training.
     for name in [RESULT] if is_report(job_dir) else [RESULT, REPORT]:
         if storage.exists(path := os.path.join(job_dir, name)):
             raise JobError(f"{path} is not estrata's. Move it away and run the command again.")
@@ -83,7 +83,7 @@ def complete(
         with folder.owned():
             folder.require_room_to_train(logged_roles)
             folder.reconcile(restart)
-            if not (result := folder.result()):  # The change may need no retraining.
+            if not (result := folder.result()):  # Reconciling may keep the result.
                 with tracker.running() if tracker else contextlib.nullcontext():
                     train(tracker.log_progress if tracker else lambda: None)
     if result:

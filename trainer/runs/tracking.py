@@ -1,4 +1,4 @@
-"""One MLflow run for one job folder, written by a single process whatever the engine."""
+"""Logs a job folder to one MLflow run. A single process does the logging, on any engine."""
 
 import contextlib
 import functools
@@ -20,13 +20,14 @@ from trainer.settings import Job
 MLFLOW_RUN = "mlflow.json"
 _log = logging.getLogger(__name__)
 _POLL_SECS = 5
+_MAX_PARAM_LENGTH = 6000  # MLflow's limit.
 
 
 def _params(job: Job) -> Iterator[tuple[str, str]]:
     left_out = {"tracking", "cloud", "search"}
     for name, value in job.model_dump(mode="json", exclude=left_out, exclude_none=True).items():
         if isinstance(value, dict):
-            yield from ((f"{name}.{key}", str(inner)[:6000]) for key, inner in value.items())
+            yield from ((f"{name}.{k}", str(v)[:_MAX_PARAM_LENGTH]) for k, v in value.items())
         else:
             yield name, str(value)
 
@@ -67,8 +68,8 @@ class Tracker:
                 if error.error_code != "RESOURCE_DOES_NOT_EXIST":
                     raise
         name = self._settings.experiment or "estrata"
-        found = self._client.get_experiment_by_name(name)
-        experiment = found.experiment_id if found else self._client.create_experiment(name)
+        existing = self._client.get_experiment_by_name(name)
+        experiment = existing.experiment_id if existing else self._client.create_experiment(name)
         run = self._client.create_run(experiment, run_name=os.path.basename(self._job_dir))
         storage.write_json(self._ledger.path(MLFLOW_RUN), run.info.run_id)
         return run
@@ -153,7 +154,7 @@ class Tracker:
         from trainer import pyfunc
 
         info = self._run.info
-        # An earlier try may have been cut short after it had made the model's entry.
+        # An interrupted attempt may already have created the model's entry.
         query = f"source_run_id = '{info.run_id}'"
         earlier = self._client.search_logged_models([info.experiment_id], query)
         if earlier:

@@ -22,7 +22,7 @@ def unused_in_training(job: Job) -> dict[str, str]:
         unused |= dict.fromkeys(built_in, why)
         if job.model.members == 1:
             del unused["model.members"]
-        unused["train.steps_per_run"] = "with model.model_fn, which takes one step a run"
+        unused["train.steps_per_run"] = "with model.model_fn, which takes one step per session.run"
     else:
         unused["model.params"] = "without model.model_fn"
     if job.data.eval:
@@ -49,7 +49,7 @@ def _splits_by_search_time(job: Job) -> bool:
 
 
 def unused_in_tuning(job: Job) -> dict[str, str]:
-    """The same for a search with no partition, which is some trials and then a run."""
+    """Like `unused_in_training`, for a search with no partition: trials, and then one run."""
     unused = unused_in_training(job) | _unused_in_trials(job)
     unused["search.validation"] = (
         "with no partition, where the job's validation rows score the trials"
@@ -61,7 +61,7 @@ def unused_in_tuning(job: Job) -> dict[str, str]:
 
 
 def unused_in_search(job: Job) -> dict[str, str]:
-    """The same for a partitioned search."""
+    """Like `unused_in_training`, for a partitioned search."""
     unused = _unused_in_trials(job) | _unused_by_loss(job)
     pauses = ("train.checkpoint_steps", "train.steps_per_run")
     unused |= dict.fromkeys(pauses, "in a search, whose trials run without a pause")
@@ -92,6 +92,6 @@ def reject_unused(job: Job, unused: Mapping[str, str], tuned: Iterable[str] = ()
     if job.data.split and job.data.split.start:
         given.add("data.split.from")
     given.update(".".join(name.split(".")[:2]) for name in tuned)
-    if found := [name for name in unused if name in given]:
-        reasons = "; ".join(f"{name} does nothing {unused[name]}" for name in found)
-        raise JobError(f"{reasons}. Remove {'them' if found[1:] else 'it'}.")
+    if rejected := [name for name in unused if name in given]:
+        reasons = "; ".join(f"{name} does nothing {unused[name]}" for name in rejected)
+        raise JobError(f"{reasons}. Remove {'them' if len(rejected) > 1 else 'it'}.")

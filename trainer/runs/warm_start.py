@@ -26,7 +26,7 @@ def _checkpoint(job_dir: str, global_step: int) -> str:
 
 
 def _weights_digest(job_dir: str) -> str | None:
-    """A digest of a finished run's checkpoint index, which holds a checksum of every tensor."""
+    """Hashes a finished run's checkpoint index, which holds a checksum of every tensor."""
     if not (result := read_result(job_dir)):
         return None
     index = f"{_checkpoint(job_dir, result['global_step'])}.index"
@@ -38,7 +38,7 @@ def earlier_folder(job: Job) -> str | None:
 
 
 def changes(manifest: Manifest, job: Job) -> list[Change]:
-    """Whether `model.warm_start` now has other weights. A moved or deleted run is no change."""
+    """Reports a change if `model.warm_start` has different weights, but not if it only moved."""
     if not (manifest.start and (folder := earlier_folder(job))):
         return []
     digest = _weights_digest(folder)
@@ -48,7 +48,7 @@ def changes(manifest: Manifest, job: Job) -> list[Change]:
 
 
 class EarlierRun:
-    """The run that a job continues. Raises if the job's settings rule that out."""
+    """The run that a warm start continues. Raises if the job is incompatible with that run."""
 
     def __init__(self, job: Job, folder: str) -> None:
         self._job, self._folder, self._prepared = job, folder, Prepared(folder)
@@ -59,7 +59,7 @@ class EarlierRun:
         except JobError as error:
             raise JobError(f"model.warm_start: {error}") from None
         if earlier_job.model.model_fn:
-            raise CannotContinueError("it is of a model_fn, not of the built-in model.")
+            raise CannotContinueError("it trained a model_fn, not the built-in model.")
         if not (digest := _weights_digest(folder)):
             raise CannotContinueError(f"its last checkpoint is gone from {folder}.")
         self._digest, self._plan = digest, make_plan(earlier_job, self._manifest)
@@ -83,44 +83,44 @@ class EarlierRun:
 
     def _start(self, first_id_counts: tuple[int, ...]) -> WarmStartRecord:
         record = export_record(os.path.join(self._folder, self._result["export_dir"]))
-        own = {"split": record.get("split"), "data": {"train": record["data"]["train"]}}
+        earlier = {"split": record.get("split"), "data": {"train": record["data"]["train"]}}
         return WarmStartRecord(
             folder=self._folder,
             digest=self._digest,
             global_step=self._result["global_step"],
             weight_decay=self._plan.weight_decay,
             has_folds=self._plan.has_folds,
-            ancestors=(*record.get("continues", ()), own),
+            ancestors=(*record.get("continues", ()), earlier),
             positive=self._manifest.table.positive,
             first_id_counts=first_id_counts,
         )
 
     def _require_unseen_evaluation(
-        self, seen: list[SeenRows], draft: Prepared, now: Manifest
+        self, seen: list[SeenRows], draft: Prepared, manifest: Manifest
     ) -> None:
-        assert now.start
+        assert manifest.start
         remedy = "Set data.eval to rows that it has not seen, or train afresh."
-        files = (file for run in now.start.ancestors for file in run["data"]["train"])
+        files = (file for run in manifest.start.ancestors for file in run["data"]["train"])
         trained = {(file["size"], file["digest"]) for file in files if file["digest"]}
-        for source in now.sources["eval"]:
+        for source in manifest.sources["eval"]:
             if (source.size, source.digest) in trained:
                 raise CannotContinueError(
-                    f"it was trained on {source.path}, which would flatter the figures. {remedy}"
+                    f"it was trained on {source.path}, which would bias the metrics. {remedy}"
                 )
-        if share := max(each.share_trained_on(draft, now) for each in seen):
+        if share := max(each.share_trained_on(draft, manifest) for each in seen):
             raise CannotContinueError(
                 f"it was trained on about {share:.0%} of these evaluation rows, which would "
-                f"flatter the figures. {remedy}"
+                f"bias the metrics. {remedy}"
             )
 
-    def _copy_weights(self, draft: Prepared, now: Manifest) -> None:
+    def _copy_weights(self, draft: Prepared, manifest: Manifest) -> None:
         from estrata.lifecycle.coordination.checkpoints import Checkpoint, pinned
         from trainer.model.built_in import BuiltInModel
         from trainer.model.warm_start_weights import carry_over
 
         before, step = self._manifest, self._result["global_step"]
         earlier = BuiltInModel(before.table, before.statistics, self._plan)
-        model = BuiltInModel(now.table, now.statistics, make_plan(self._job, now))
+        model = BuiltInModel(manifest.table, manifest.statistics, make_plan(self._job, manifest))
         with (
             tempfile.TemporaryDirectory(prefix="estrata-") as scratch,
             pinned(Checkpoint(_checkpoint(self._folder, step), step), scratch) as copy,
@@ -131,7 +131,7 @@ class EarlierRun:
 
     @quiet()  # This is the first use of TensorFlow in `estrata run`.
     def finish_preparation(self, draft: Prepared, manifest: Manifest) -> Manifest:
-        """Adapts the prepared rows to what this run has seen, and writes the initial weights."""
+        """Adapts the prepared rows to those the earlier run saw, and writes initial weights."""
         rounded = manifest.statistics.float32_columns
         seen = SeenRows(self._prepared, self._manifest, self._plan.has_folds, rounded)
         ancestors = seen.with_ancestors()

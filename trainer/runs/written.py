@@ -28,12 +28,10 @@ _CHANGED_IN_PLACE = r"checkpoint|model\.ckpt-.*|logs/.*|(eval/)?events\..*"
 
 
 class Stamp(pydantic.BaseModel):
-    """What identifies a file's content."""
-
     size: int
     modified_ns: int
     head: str  # The first bytes, in hex.
-    checksum: str  # In the form that a bucket keeps, so that a folder can be moved to one.
+    checksum: str  # In Cloud Storage's format, so that a folder can be moved to a bucket.
 
 
 class _Record(pydantic.BaseModel):
@@ -66,7 +64,7 @@ def _stamp_if_exists(path: str) -> Stamp | None:
 
 
 def _matches(stamp: Stamp, path: str) -> bool:
-    """Whether a file still has the stamp's content. Moving or touching it changes nothing."""
+    """Whether a file still has the stamp's content, even if it was moved or touched."""
     size, modified_ns = storage.stat(path)
     is_checkpoint = os.path.basename(path).startswith(("checkpoint", "model.ckpt-"))
     if is_checkpoint and size < stamp.size:  # A truncated checkpoint is still ours.
@@ -91,7 +89,7 @@ class WrittenFiles:
         self.folder, self._ledger = folder, Ledger(folder)
         try:
             self._record = _Record.model_validate(storage.read_json(self._ledger.path(_RECORD)))
-        except pydantic.ValidationError:  # Release 0.1.0 kept none.
+        except pydantic.ValidationError:  # A new folder has no record, nor has one from 0.1.0.
             self._record = _Record()
         self._saved = b""
 
@@ -118,7 +116,7 @@ class WrittenFiles:
             files.update({name: [s] for name, s in zip(names, stamps, strict=True) if s})
 
     def begin(self, recognised: set[str], is_new: bool) -> None:
-        """Starts a command. In a folder that `is_new` to estrata, no file can be ours."""
+        """Starts a command. If the folder `is_new` to estrata, no existing file is adopted."""
         record = self._record
         with storage.cached_listing(self.folder):
             record.files = {n: s for n, s in record.files.items() if storage.exists(self.path(n))}

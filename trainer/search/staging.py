@@ -19,7 +19,7 @@ from trainer.data.preparation.inference import infer_schema, read_labelled, read
 from trainer.data.schema import Schema
 from trainer.runs.partitions import Key, SearchIndex, group_by_partition, key_rows, partition_folder
 from trainer.settings import Job
-from trainer.tasks.labels import Seen
+from trainer.tasks.labels import LabelSummaries
 
 _BUFFER_BYTES = 256 << 20
 Coordinates = dict[Key, tuple[float | None, ...]]
@@ -65,7 +65,7 @@ def _schema(job: Job, first_rows: reader.FirstRows) -> Schema:
 
 def _write_partitions(
     schema: Schema, job: Job, job_dir: str, paths: Sequence[str], coordinates: Sequence[str]
-) -> tuple[tuple[Coordinates, collections.Counter[str]], Seen]:
+) -> tuple[tuple[Coordinates, collections.Counter[str]], LabelSummaries]:
     """Returns each partition's coordinates, the rows of each class, and the classes seen."""
     storage.remove(os.path.join(job_dir, "partitions"))
     buffers: dict[Key, list[pa.RecordBatch]] = collections.defaultdict(list)
@@ -86,7 +86,7 @@ def _write_partitions(
                 counted = pc.value_counts(rows.column(name).drop_null()).to_pylist()
                 seen.update({each["values"]: each["counts"] for each in counted})
                 # Raises as soon as there are too many classes.
-                schema.label_reader.find_classes([seen], path, is_a_guess=False)
+                schema.label_reader.find_classes([seen], path, inferred=False)
             for key, members in group_by_partition(rows, schema.named(job.search.partition)):
                 buffers[key].append(subset := rows.take(members))
                 if None in locations.get(key, (None,)):

@@ -32,7 +32,7 @@ class _TypedLoader(yaml.SafeLoader):
 
 
 class _TypedDumper(yaml.SafeDumper):
-    """Quotes the text that `_TypedLoader` would take for a number."""
+    """Quotes any string that `_TypedLoader` would read as a number."""
 
 
 for _yaml_class in (_TypedLoader, _TypedDumper):
@@ -78,7 +78,7 @@ def parse_yaml(text: bytes, source: str) -> Any:
     settings = _parse(text, source)
     model = settings.get("model") if isinstance(settings, dict) else None
     if isinstance(model, dict) and "params" in model:
-        # The user's own settings have no schema to give them types, so YAML does.
+        # model.params has no schema, so parse it again with YAML's own types.
         model["params"] = _parse(text, source, _TypedLoader)["model"]["params"]
     return settings
 

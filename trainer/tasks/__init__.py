@@ -1,6 +1,6 @@
-"""A job's tasks: `labels` reads and checks their labels, and a `Head` trains and exports them.
+"""A job's tasks: `labels` checks the labels, and a `Head` defines the loss and predictions.
 
-What is measured for each is in `estrata.evaluation`.
+Each task's metrics are in `estrata.evaluation`.
 """
 
 from trainer.tasks.labels import ClassLabels, LabelReader, NumericLabels

@@ -14,8 +14,8 @@ from trainer.tasks.head import Head, LabelSchema
 _CLASS_OUTPUT = "prediction"
 
 
-def _log_shares(statistics: Statistics) -> Tensor:
-    """Computed in the graph, because a search feeds each partition's statistics to one graph."""
+def _log_priors(statistics: Statistics) -> Tensor:
+    """Returns the log class priors. They are in the graph, since a search feeds in statistics."""
     return tf.cast(tf.math.log(tf.convert_to_tensor(statistics.label_mean, tf.float64)), tf.float32)
 
 
@@ -24,7 +24,8 @@ class ClassificationHead(Head):
     task: Classification
 
     loss_title = "log loss"
-    scores_output, scores_dtype = "probabilities", "float32"
+    scores_output = "probabilities"
+    scores_dtype = "float32"
     label_dtypes = ("int32", "int64")
     verb = "classify"
 
@@ -54,7 +55,7 @@ class ClassificationHead(Head):
         return tf.cast(truth, tf.float32)
 
     def _logits(self, outputs: Tensor, statistics: Statistics) -> Tensor:
-        return outputs + _log_shares(statistics)
+        return outputs + _log_priors(statistics)
 
     def losses(self, outputs: Tensor, targets: Tensor, statistics: Statistics) -> Tensor:
         classes, logits = tf.cast(targets[..., 0], tf.int32), self._logits(outputs, statistics)
@@ -83,8 +84,6 @@ class ClassificationHead(Head):
 
 @dataclasses.dataclass(frozen=True)
 class BinaryHead(ClassificationHead):
-    """Two classes need only one logit."""
-
     task: Binary
 
     @property
@@ -92,7 +91,7 @@ class BinaryHead(ClassificationHead):
         return 1
 
     def _logits(self, outputs: Tensor, statistics: Statistics) -> Tensor:
-        first, second = tf.unstack(_log_shares(statistics), 2)
+        first, second = tf.unstack(_log_priors(statistics), 2)
         return outputs + (second - first)
 
     def losses(self, outputs: Tensor, targets: Tensor, statistics: Statistics) -> Tensor:

@@ -28,8 +28,8 @@ class LabelSchema(Protocol):
 class Head(abc.ABC):
     """Trains and exports a model for one `task`.
 
-    The network gives [rows, `outputs`] values, which predict the training rows' baseline when they
-    are zero. `scores` turns them into the means or probabilities that `Task.scored` takes.
+    The network gives [rows, `outputs`] values. All zeros predict the baseline, such as the label's
+    mean. `scores` turns them into the means or probabilities that `Task.scored` takes.
     """
 
     task: Task
@@ -58,19 +58,19 @@ class Head(abc.ABC):
 
     @abc.abstractmethod
     def fit(self, truth: Floats, weights: Floats) -> Statistics:
-        """The labels' statistics, given weights whose mean is 1."""
+        """Returns the labels' statistics. The mean of `weights` must be 1."""
 
     @abc.abstractmethod
     def targets(self, truth: Tensor, statistics: Statistics) -> Tensor:
-        """[rows, labels] float32 labels, on the scale that the loss uses."""
+        """Returns [rows, labels] float32 labels, on the scale that the loss uses."""
 
     @abc.abstractmethod
     def losses(self, outputs: Tensor, targets: Tensor, statistics: Statistics) -> Tensor:
-        """[rows, 1] training losses."""
+        """Returns [rows, 1] training losses."""
 
     @abc.abstractmethod
     def score_losses(self, outcomes: Outcomes, statistics: Statistics) -> Floats:
-        """[rows] losses equal to `losses`, computed in NumPy from any model's scores."""
+        """Returns [rows] losses equal to `losses`, computed in NumPy from any model's scores."""
 
     @property
     def curve_title(self) -> str:
@@ -83,7 +83,7 @@ class Head(abc.ABC):
 
     @abc.abstractmethod
     def derivatives(self, truth: Floats, statistics: Statistics) -> Derivatives:
-        """The gradients and hessians of `losses`, or of a multiple of them, in NumPy."""
+        """Returns the gradients and hessians of `losses`, or of a multiple of them, in NumPy."""
 
     @abc.abstractmethod
     def scores(self, outputs: Tensor, statistics: Statistics) -> Tensor: ...
@@ -91,17 +91,17 @@ class Head(abc.ABC):
     def quantile_shifts(
         self, scores: Tensor, truth: Tensor, weights: Tensor, statistics: Statistics
     ) -> Tensor:
-        """[labels, levels] float64 shifts that calibrate the quantiles on these validation rows."""
+        """Returns [labels, levels] shifts that calibrate the quantiles on validation rows."""
         return tf.zeros([len(self.labels), 0], tf.float64)
 
     def shifted(self, scores: Tensor, shifts: Tensor, statistics: Statistics) -> Tensor:
-        """The scores, with their quantiles calibrated. Zeros shift nothing."""
+        """Returns the scores with `shifts` applied to their quantiles."""
         return scores
 
     @abc.abstractmethod
     def predictions(self, scores: Tensor) -> dict[str, Tensor]:
-        """The outputs of the default signature."""
+        """Returns the outputs of the default signature."""
 
     @abc.abstractmethod
     def example_outputs(self, scores: Tensor) -> dict[str, dict[str, Tensor]]:
-        """The outputs of each signature that takes tf.Example records."""
+        """Returns the outputs of each signature that takes tf.Example records."""

@@ -1,4 +1,4 @@
-"""The heads that predict quantities, by squared error or a deviance, and any quantiles of them."""
+"""The regression heads: squared error, Poisson or Tweedie deviance, and optional quantiles."""
 
 import dataclasses
 from typing import Any, ClassVar
@@ -18,7 +18,7 @@ from trainer.tasks.head import Head, LabelSchema
 
 # Twice the pinball loss is the absolute error at the median, so it is on the squared error's scale.
 _PINBALL_WEIGHT = 2.0
-_WIDEST_LOG = 30.0
+_MAX_ABS_LOG = 30.0  # Keeps exp() finite.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +34,8 @@ class RegressionHead(Head):
     task_type: ClassVar[type[regression.Regression]] = regression.Regression
     loss: ClassVar[str] = "squared"  # Its name in `model.loss`.
     loss_title = "squared error over label variance"
-    scores_output, scores_dtype = "prediction", "float64"
+    scores_output = "prediction"
+    scores_dtype = "float64"
     label_dtypes = ("float32", "float64")
     verb = "regress"
 
@@ -51,7 +52,7 @@ class RegressionHead(Head):
     def fit(self, truth: Floats, weights: Floats) -> Statistics:
         statistics = fit_numeric_labels(truth, weights)
         if self.quantiles:
-            levels = quantiles.of_rows(truth, weights, self.quantiles)
+            levels = quantiles.weighted_quantiles(truth, weights, self.quantiles)
             statistics.label_quantiles = tuple(levels.ravel().tolist())
         return statistics
 
@@ -130,7 +131,7 @@ class RegressionHead(Head):
         return np.asarray(losses.mean(1), np.float64)
 
     def _by_output(self, scores: Tensor) -> dict[str, Tensor]:
-        """A [rows, labels] tensor for the means, and one for each quantile."""
+        """Returns a [rows, labels] tensor for the means, and one for each quantile."""
         if not self.quantiles:
             return {self.scores_output: scores}
         means, levels = self._split(scores)
@@ -139,27 +140,27 @@ class RegressionHead(Head):
 
     def predictions(self, scores: Tensor) -> dict[str, Tensor]:
         named = self._by_output(scores).items()
-        return {name: values if self.labels[1:] else values[:, 0] for name, values in named}
+        return {name: values if len(self.labels) > 1 else values[:, 0] for name, values in named}
 
     def example_outputs(self, scores: Tensor) -> dict[str, dict[str, Tensor]]:
         signatures = {}
         for name, values in self._by_output(tf.cast(scores, tf.float32)).items():
             stem = self.verb if name == self.scores_output else f"{self.verb}_{name}"
             for index, label in enumerate(self.labels):
-                signature = f"{stem}_{label}" if self.labels[1:] else stem
+                signature = f"{stem}_{label}" if len(self.labels) > 1 else stem
                 signatures[signature] = {"outputs": values[:, index]}
         return signatures
 
 
 def _variation(statistics: Statistics) -> Tensor:
-    """The coefficient of variation. It is in the graph, since a search feeds in the statistics."""
+    """Returns the coefficient of variation, in the graph, since a search feeds in statistics."""
     mean = tf.convert_to_tensor(statistics.label_mean, tf.float64)
     return tf.convert_to_tensor(statistics.label_scale, tf.float64) / mean
 
 
 @dataclasses.dataclass(frozen=True)
 class DevianceHead(RegressionHead):
-    """For counts and amounts. An output is the logarithm of a multiple of the label's mean."""
+    """A head for counts and amounts. Its outputs are a scaled log(prediction / label mean)."""
 
     task: regression.DevianceRegression
 
@@ -172,13 +173,13 @@ class DevianceHead(RegressionHead):
     def _multiples(self, outputs: Tensor, statistics: Statistics) -> Tensor:
         # A label that varies little needs small steps in its logarithm.
         logs = tf.cast(outputs, tf.float64) * tf.minimum(_variation(statistics), 1.0)
-        return tf.exp(tf.clip_by_value(logs, -_WIDEST_LOG, _WIDEST_LOG))
+        return tf.exp(tf.clip_by_value(logs, -_MAX_ABS_LOG, _MAX_ABS_LOG))
 
     def _means(self, outputs: Tensor, statistics: Statistics) -> Tensor:
         return self._multiples(outputs, statistics) * statistics.label_mean
 
     def _mean_losses(self, outputs: Tensor, targets: Tensor, statistics: Statistics) -> Tensor:
-        """The deviance over the variance, which has the squared loss's scale in any unit."""
+        """Returns deviance over variance, which has the squared loss's scale in any unit."""
         variation = _variation(statistics)
         truth = 1 + tf.cast(targets, tf.float64) * variation
         truth *= tf.cast(truth > regression.NEARLY_ZERO, tf.float64)

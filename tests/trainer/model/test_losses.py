@@ -118,7 +118,7 @@ def test_a_loss_makes_small_counts_a_quantity_and_refuses_negative_ones(tmp_path
         with pytest.raises(JobError, match=message):
             prepare(job, overrides=[setting])
     frame.loc[7, "y"] = -2
-    with pytest.raises(DataError, match=r"line 9: the label 'y' is -2.*from 0 up"):
+    with pytest.raises(DataError, match=r"line 9: the label 'y' is -2.*non-negative"):
         prepare(write_job(tmp_path, frame, "y", model={"loss": "poisson"}))
 
 

@@ -16,7 +16,7 @@ from estrata.errors import DataError, JobError
 from trainer.data.schema import Schema
 from trainer.settings import Job, SplitBy
 from trainer.tasks import TASKS
-from trainer.tasks.labels import NotClassesError, NumericLabels, Seen, infer_task
+from trainer.tasks.labels import LabelSummaries, NotClassesError, NumericLabels, infer_task
 
 Result = TypeVar("Result")
 
@@ -133,7 +133,7 @@ def read_labelled(
     job: Job,
     where: str,
     infer: Callable[[Job], Schema],
-    read: Callable[[Schema], tuple[Result, Seen]],
+    read: Callable[[Schema], tuple[Result, LabelSummaries]],
 ) -> tuple[Schema, Result]:
     """Reads every row, and reads again if they show that the task was inferred wrongly."""
     schema = infer(job)

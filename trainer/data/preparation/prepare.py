@@ -19,7 +19,7 @@ from trainer.data.sampler import Sampler
 from trainer.data.schema import Schema
 from trainer.data.splitting.folds import FOLDS
 from trainer.settings import Job
-from trainer.tasks.labels import Seen
+from trainer.tasks.labels import LabelSummaries
 
 _FEWEST_ROWS = 5
 
@@ -63,7 +63,7 @@ class Preparation:
             schema = infer_schema(job, paths)
             return warm_start.adapt_features(job, schema) if warm_start else schema
 
-        def read(schema: Schema) -> tuple[Ingested, Seen]:
+        def read(schema: Schema) -> tuple[Ingested, LabelSummaries]:
             found = self._ingest(schema, "train", scratch)
             return found, found.seen
 
