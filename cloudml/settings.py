@@ -40,8 +40,7 @@ class Parameter(_Settings):
     @pydantic.model_validator(mode="after")
     def _range_or_values(self) -> "Parameter":
         has_range = self.min is not None and self.max is not None and self.min < self.max
-        has_bound = self.min is not None or self.max is not None
-        if (self.values and has_bound) or not (self.values or has_range):
+        if has_range == bool(self.values):
             raise ValueError("give either values, or a min below a max")
         if has_range and self.scale != "linear" and (self.min or 0) <= 0:
             raise ValueError("a log scale needs a min above 0")

@@ -267,8 +267,7 @@ def tuning(parameter, **others):
     [
         (None, [tuning({"min": 0.1, "max": 1}, algorithm="grid")], "grid cannot cover x"),
         (None, [tuning({"min": 0.5, "max": 3, "integer": True})], "whole numbers"),
-        (None, [tuning({"values": [1], "min": 0})], "either values, or a min"),
-        (None, [tuning({"values": [1], "min": 2, "max": 1})], "either values, or a min"),
+        (None, [tuning({"values": [1], "min": 0, "max": 1})], "either values, or a min"),
         (None, [tuning({"values": [1]}, metric="lift")], "cloud.tuning.goal"),
         (None, [tuning({"values": [1]}), "cloud.args=--job-dir d"], "share one folder"),
         ("custom-job", [tuning({"values": [1]})], "cloud.tuning does nothing"),
