@@ -26,8 +26,8 @@ _REPLACED = {
 
 def install() -> None:
     """Installs the import hooks in this process, whether or not TensorFlow is imported yet."""
-    is_restoring = _has_dropped_estimator()
-    if is_restoring:
+    needs_restoring = _has_dropped_estimator()
+    if needs_restoring:
         keras2.install()
         api.install()
         sys.meta_path.append(importing.Aliases(_REPLACED))  # Last, so TensorFlow's own come first.
@@ -42,7 +42,7 @@ def install() -> None:
     @contextlib.contextmanager
     def importing_estimator() -> Iterator[None]:
         versions.check()
-        if is_restoring:
+        if needs_restoring:
             keras2.check()
             api.allow_estimator_exports()
         with versions.explaining_import_errors():

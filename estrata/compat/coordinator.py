@@ -1,7 +1,7 @@
 """Replaces `tensorflow.python.distribute.estimator_training`, which TensorFlow has deleted.
 
-Stock Estimator calls these five public functions to run a strategy on a cluster, through
-TensorFlow's distribute coordinator. estrata's own life cycle needs only `init_run_config`.
+The original `tf.estimator` calls these five public functions to run a strategy on a cluster,
+through TensorFlow's distribute coordinator. estrata's own life cycle needs only `init_run_config`.
 """
 
 import copy
@@ -116,7 +116,7 @@ def _copy_for_task(estimator: Any, phase: str, strategy: Any) -> Any:
     config = task_estimator._config
     setattr(task_estimator, f"_{phase}_distribution", strategy)
     setattr(config, f"_{phase}_distribute", strategy)
-    config._distribute_coordinator_mode = None  # Or its calls would start a coordinator again.
+    config._distribute_coordinator_mode = None  # Keeps the copy from starting another coordinator.
     config._service = None
     config._task_type, config._task_id = task.task_type, task.task_id
     config._master = config._evaluation_master = task.master_target
@@ -133,7 +133,7 @@ def _copy_for_task(estimator: Any, phase: str, strategy: Any) -> Any:
 
 
 def _global_id(jobs: dict[str, Sequence], task: Any) -> int:
-    """The chief is numbered first, the parameter servers last, and the rest by their job's name."""
+    """Numbers the tasks: the chief first, parameter servers last, and the rest by job name."""
     if task.task_type not in jobs:
         return 0
     order = sorted(jobs, key=lambda job: (job != "chief", job == "ps", job))

@@ -15,7 +15,7 @@ class CheckpointInputPipelineHook(SessionRunHook):
     The files are those that TensorFlow 2.15 wrote, `input.ckpt-STEP` and `checkpoint_input`.
 
     Args:
-        estimator: Whose `model_dir` and checkpoint schedule to use.
+        estimator: The Estimator whose `model_dir` and checkpoint schedule to use.
         external_state_policy: What to do about an input with state that cannot be saved, such as
             a random op: "fail", the default, "warn" or "ignore".
     """

@@ -50,22 +50,23 @@ def _is_within(name: object, *packages: str) -> bool:
 
 
 def _globals(module: object) -> dict[str, Any]:
-    """A module's dictionary. `vars` reads an attribute, which would load a lazy module."""
+    """Returns a module's dictionary without `vars`, which would make a lazy module load."""
     return object.__getattribute__(module, "__dict__")
 
 
 def _is_from_keras3(value: object) -> bool:
-    kind = type(value)
-    if issubclass(kind, ModuleType):
+    value_type = type(value)
+    if issubclass(value_type, ModuleType):
         file = _globals(value).get("__file__") or ""
         return file.startswith(sys.modules["keras"].__path__[0] + os.sep)
-    if issubclass(kind, FunctionType):
+    if issubclass(value_type, FunctionType):
         return _is_within(value.__module__, "keras")
-    classes = value.__mro__ if issubclass(kind, type) else kind.__mro__  # type: ignore[attr-defined]
+    classes = value.__mro__ if issubclass(value_type, type) else value_type.__mro__  # type: ignore[attr-defined]
     return any(_is_within(vars(each).get("__module__"), "keras") for each in classes)
 
 
 def _users_of_keras3() -> list[str]:
+    """Lists the global variables that hold a Keras 3 object, as `module.name`."""
     users = [
         f"{name}.{attribute}"
         for name, module in list(sys.modules.items())

@@ -1,4 +1,4 @@
-"""Wrappers around TensorFlow's functions. Each is given its module just after the import."""
+"""Patches to TensorFlow. Each function receives the module to patch, just after its import."""
 
 import functools
 from typing import Any
@@ -11,11 +11,11 @@ def accept_pandas_strings(feeding_functions: Any) -> None:
     @functools.wraps(enqueue)
     def enqueue_as_objects(data: Any, *arguments: Any, **keywords: Any) -> Any:
         if feeding_functions.HAS_PANDAS and isinstance(data, feeding_functions.pd.DataFrame):
-            text = feeding_functions.pd.StringDtype
-            names = [name for name, dtype in data.dtypes.items() if isinstance(dtype, text)]
+            string_dtype = feeding_functions.pd.StringDtype
+            names = [name for name, dtype in data.dtypes.items() if isinstance(dtype, string_dtype)]
             if names:
                 data = data.astype(dict.fromkeys(names, object))
-            if isinstance(data.index.dtype, text):
+            if isinstance(data.index.dtype, string_dtype):
                 data = data.set_axis(data.index.astype(object))
         return enqueue(data, *arguments, **keywords)
 
@@ -33,8 +33,8 @@ def reduce_on_one_device_without_gpus(mirrored_strategy: Any) -> None:
     ) -> None:
         import tensorflow as tf
 
-        gpus = sum("GPU" in str(device).upper() for device in devices or ())
-        if gpus and gpus > len(tf.config.get_visible_devices("GPU")):
+        gpu_count = sum("GPU" in str(device).upper() for device in devices or ())
+        if gpu_count and gpu_count > len(tf.config.get_visible_devices("GPU")):
             cross_device_ops = tf.distribute.ReductionToOneDevice()
         initialise(self, container_strategy, devices, cross_device_ops)
 
@@ -51,7 +51,7 @@ def keep_py_funcs_on_the_outermost_graph(script_ops: Any) -> None:
         return  # Let TensorFlow load. `versions.check` reports the missing name.
 
     @functools.wraps(add_py_func)
-    def add_and_keep(*arguments: Any, **keywords: Any) -> Any:
+    def add_and_record(*arguments: Any, **keywords: Any) -> Any:
         import tensorflow as tf
 
         result = add_py_func(*arguments, **keywords)
@@ -66,4 +66,4 @@ def keep_py_funcs_on_the_outermost_graph(script_ops: Any) -> None:
                 graph._py_funcs_used_in_graph = earlier + newest
         return result
 
-    script_ops._internal_py_func = add_and_keep
+    script_ops._internal_py_func = add_and_record

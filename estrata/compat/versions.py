@@ -38,9 +38,9 @@ def _version() -> str:
     return tf.__version__
 
 
-def _missing_error(what: object) -> EstrataError:
+def _missing_error(name: object) -> EstrataError:
     return EstrataError(
-        f"TensorFlow {_version()} lacks something that Estimator needs: {what}. estrata works with "
+        f"TensorFlow {_version()} lacks something that Estimator needs: {name}. estrata works with "
         f"TensorFlow {' and '.join(TESTED)}: pip install tensorflow=={TESTED[-1]}"
     )
 

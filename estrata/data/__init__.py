@@ -1,1 +1,1 @@
-"""File formats, the one reader, and running Beam."""
+"""Reads data files of any supported format, and runs Beam pipelines over them."""

@@ -1,4 +1,4 @@
-"""Arrow and Parquet files that estrata writes for itself, and batches as Beam elements."""
+"""Reads and writes estrata's intermediate Arrow and Parquet files, and serialises batches."""
 
 import os
 from collections.abc import Collection, Sequence
@@ -13,7 +13,7 @@ _SAMPLED_ROWS = 200
 
 
 def write_arrow(path: str, rows: pa.RecordBatch) -> None:
-    codec = None  # Uncompressed and memory-mapped, only the cells that are used are read.
+    codec = None  # An uncompressed file is memory-mapped, so unused cells are never read.
     if storage.is_remote(path):
         codec = "zstd"
     elif not all(pa.types.is_primitive(t) or pa.types.is_dictionary(t) for t in rows.schema.types):
@@ -34,7 +34,7 @@ def read_arrow(path: str) -> pa.RecordBatch:
 
 
 def to_bytes(rows: Rows) -> bytes:
-    """Serialises rows as a Beam element. Pickling takes many times as long for each column."""
+    """Serialises rows as a Beam element. Pickling is many times slower per column."""
     sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, rows.schema) as writer:
         writer.write(rows)
@@ -54,7 +54,7 @@ def read_parquet(path: str, without: Collection[str] = (), coded: Sequence[str] 
 
 
 def _suits_dictionary(values: pa.Array | pa.ChunkedArray) -> bool:
-    """False for numbers that seldom repeat: a dictionary doubles their time and saves no space."""
+    """False for numbers that seldom repeat, which a dictionary makes slower but no smaller."""
     if not pa.types.is_primitive(values.type):
         return True
     return 2 * len(values[:_SAMPLED_ROWS].unique()) <= _SAMPLED_ROWS
@@ -62,7 +62,7 @@ def _suits_dictionary(values: pa.Array | pa.ChunkedArray) -> bool:
 
 def write_parquet(path: str, rows: pa.Table | pa.RecordBatch) -> None:
     with storage.open_write(path) as file:
-        coded = [name for name in rows.schema.names if _suits_dictionary(rows.column(name))]
+        encoded = [name for name in rows.schema.names if _suits_dictionary(rows.column(name))]
         pyarrow.parquet.write_table(
-            pa.table(rows), file, use_dictionary=coded, write_statistics=False
+            pa.table(rows), file, use_dictionary=encoded, write_statistics=False
         )

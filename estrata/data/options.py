@@ -10,7 +10,7 @@ from estrata.validation import FrozenModel, Names
 
 
 class ReadOptions(FrozenModel):
-    """How to read a file, where the file itself leaves doubt."""
+    """Parsing settings that a file does not declare, such as a CSV file's delimiter."""
 
     columns: Names = ()
     delimiter: str | None = Field(default=None, min_length=1, max_length=1)

@@ -12,7 +12,7 @@ class ProgressReporter(NamedTuple):
     folder: str | None  # None if progress is not shown.
 
     def add(self, name: object, rows: int, work: int) -> None:
-        """Reports finished work. If a runner repeats it, the same `name` counts only once."""
+        """Reports finished work. Each `name` counts once, even if a runner retries the task."""
         if self.folder:
             storage.write_bytes(os.path.join(self.folder, f"{name}_{rows}_{work}"), b"")
 
@@ -23,13 +23,13 @@ def show_progress(title: str, total: int, scratch: str) -> Iterator[ProgressRepo
     if not progress.is_wanted():
         yield ProgressReporter(None)
         return
-    folder, counted = os.path.join(scratch, "progress"), set[str]()
+    folder, counted_files = os.path.join(scratch, "progress"), set[str]()
 
-    def poll(shown: progress.Progress) -> None:
-        for name in set(storage.list_folder(folder)) - counted:
+    def poll(display: progress.Progress) -> None:
+        for name in set(storage.list_folder(folder)) - counted_files:
             if not name.startswith("."):  # A file that is still being written.
-                counted.add(name)
-                shown.advance(*map(int, name.split("_")[-2:]))
+                counted_files.add(name)
+                display.advance(*map(int, name.split("_")[-2:]))
 
     try:
         with progress.Progress(title, total, poll):

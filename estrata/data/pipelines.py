@@ -18,6 +18,8 @@ from estrata.data.files.small_files import bundles
 from estrata.data.options import ReadOptions
 from estrata.data.reserved import ROW_ID
 
+_LINE_NUMBER_BITS = 40  # The low bits of a row id. The high bits are the file's number.
+
 
 class Piece(NamedTuple):
     """The part of a file that one task reads. Names sort in the order of the input."""
@@ -38,7 +40,7 @@ class Piece(NamedTuple):
 
 
 class Bundle(NamedTuple):
-    """Consecutive small files that one task opens and reads."""
+    """Consecutive small files that one task opens and reads. Unrelated to Beam's bundles."""
 
     file_number: int
     paths: Sequence[str]
@@ -53,17 +55,17 @@ class Bundle(NamedTuple):
 
 
 def count_pieces(paths: Sequence[str]) -> int:
-    """Estimates how many pieces the files have, up to what local threads could share."""
+    """Estimates the number of pieces, from only enough files to keep the local threads busy."""
     sizes = map(size_of, paths[: 4 * runner.MOST_LOCAL_THREADS])
     return sum(1 + size // formats.CHUNK_BYTES for size in sizes)
 
 
 def _read_with_ids(piece: Piece) -> Iterator[pa.RecordBatch]:
     # A split has no more rows than lines, so its ids end before the next one's begin.
-    first = (piece.file_number << 40) + piece.split.first_line
+    next_id = (piece.file_number << _LINE_NUMBER_BITS) + piece.split.first_line
     for batch, _ in piece.table.read(piece.split):
-        yield batch.append_column(ROW_ID, pa.array(np.arange(first, first + batch.num_rows)))
-        first += batch.num_rows
+        yield batch.append_column(ROW_ID, pa.array(np.arange(next_id, next_id + batch.num_rows)))
+        next_id += batch.num_rows
 
 
 class PieceReader(NamedTuple):
@@ -76,14 +78,14 @@ class PieceReader(NamedTuple):
 
 
 def _split_files(piece_reader: PieceReader, chunk_bytes: int, files: Bundle) -> runner.Pairs:
-    """Returns a lone file's pieces, or a bundle of several files as it is, keyed by name."""
-    number, (path, *more) = files
-    if more:
+    """Splits a single file into pieces, keyed by name. A bundle of several files is not split."""
+    number, (path, *other_paths) = files
+    if other_paths:
         return [(files.name, files)]
     scratch = piece_reader.scratch
     with runner.reporting(scratch, f"{number:06d}") if scratch else contextlib.nullcontext():
         if isinstance(table := piece_reader.open_table(path), reader.Table):
-            table.detect_spellings()  # Once for all its pieces.
+            table.detect_spellings()  # Detect date and decimal formats once, not per piece.
         splits = table.file.splits(chunk_bytes * table.file.chunks_in_a_piece)
         size = size_of(path) // max(len(splits), 1)
     pieces = [Piece(number, index, table, split, size) for index, split in enumerate(splits)]
@@ -96,8 +98,8 @@ def _typed_batch_reader(
     """Infers the columns' types from the first rows, and reads every file with those types."""
     first = reader.open_file(paths[0], options)
     names = list(names or (n for n in first.names if n and n not in first.objects))
-    beginning = reader.FirstRows(first, paths, names)
-    columns = beginning.with_spellings(list(map(beginning.column, beginning.samples)))
+    first_rows = reader.FirstRows(first, paths, names)
+    columns = first_rows.with_spellings(list(map(first_rows.column, first_rows.samples)))
     return PieceReader(
         lambda path: reader.Table(reader.open_file(path, options), columns), _read_with_ids
     )
@@ -132,10 +134,10 @@ class ReadTable(beam.PTransform):
 
     def expand(self, begin: Any) -> beam.PCollection:
         paths, read = self._paths, self._reader.read
-        runs = [range(number, number + 1) for number in range(len(paths))]
+        index_ranges = [range(number, number + 1) for number in range(len(paths))]
         if self._reader.bundles_small_files:
-            runs = bundles(paths)
-        files = [Bundle(run.start, paths[run.start : run.stop]) for run in runs]
+            index_ranges = bundles(paths)
+        files = [Bundle(each.start, paths[each.start : each.stop]) for each in index_ranges]
         split = functools.partial(_split_files, self._reader, formats.CHUNK_BYTES)
         return (
             begin

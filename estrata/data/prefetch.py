@@ -9,10 +9,10 @@ _END: Any = object()
 
 
 def prefetch(items: Iterable[T]) -> Iterator[T]:
-    """Yields the same items, and raises the same errors, in order. It stays one item ahead."""
+    """Yields the same items and raises the same errors, in order, reading one item ahead."""
     remaining = iter(items)
     with ThreadPoolExecutor(1) as thread:
-        coming = thread.submit(next, remaining, _END)
-        while (item := coming.result()) is not _END:
-            coming = thread.submit(next, remaining, _END)
+        next_item = thread.submit(next, remaining, _END)
+        while (item := next_item.result()) is not _END:
+            next_item = thread.submit(next, remaining, _END)
             yield item

@@ -25,20 +25,20 @@ from estrata.errors import EstrataError, JobError, disk_full
 from estrata.logging import quiet
 
 MOST_LOCAL_THREADS = 8
-ALL = 0  # The key of elements that one worker is to receive together.
+ALL = 0  # Give elements this key to send them all to one worker.
 _IDLE_SECONDS = 60  # How long a notebook's pipeline process waits for the next pipeline.
 
 Pairs = list[tuple[Any, Any]]
 
 
-def _local_workers(pieces: int, waits_on_store: bool) -> int:
-    """How many threads to use. Threads suffice because Arrow and NumPy release the GIL."""
-    useful = pieces if waits_on_store else min(len(os.sched_getaffinity(0)), pieces // 2)
-    return max(min(useful, MOST_LOCAL_THREADS), 1)
+def _local_workers(pieces: int, has_remote_io: bool) -> int:
+    """Chooses the thread count. Threads suffice because Arrow and NumPy release the GIL."""
+    useful_threads = pieces if has_remote_io else min(len(os.sched_getaffinity(0)), pieces // 2)
+    return max(min(useful_threads, MOST_LOCAL_THREADS), 1)
 
 
 def pipeline_options(
-    arguments: Sequence[str], pieces: int = 1, waits_on_store: bool = False
+    arguments: Sequence[str], pieces: int = 1, has_remote_io: bool = False
 ) -> PipelineOptions:
     """Parses Beam's options. The default runner is local, uses the cores and downloads nothing."""
     try:
@@ -55,7 +55,7 @@ def pipeline_options(
     elif standard.runner is None:
         standard.runner = "FnApiRunner"  # DirectRunner would first try to download Prism.
         if not any(argument.startswith("--direct_") for argument in arguments):
-            direct.direct_num_workers = _local_workers(pieces, waits_on_store)
+            direct.direct_num_workers = _local_workers(pieces, has_remote_io)
     # Checking type hints is a tenth of a small pipeline's time, and the steps declare none.
     options.view_as(TypeOptions).pipeline_type_check = False
     # A worker process may have the user's `trainer` first on its path.
@@ -121,19 +121,19 @@ def run(
         arguments: Beam's command-line options.
         scratch: A folder that every worker can write to.
         pieces: The number of tasks that can run at once, which limits the local threads.
-        paths: Other places that it reads or writes. Remote ones call for more threads.
+        paths: Other paths that the pipeline reads or writes. Remote ones get more threads.
     """
     if is_in_ipython():
         return _run_outside_notebook(build, arguments, scratch, pieces, paths)
-    waits_on_store = any(map(storage.is_remote, [scratch, *paths]))
+    has_remote_io = any(map(storage.is_remote, [scratch, *paths]))
     logging.getLogger("apache_beam").setLevel(logging.ERROR)
     # This logger prints a traceback for every error that Beam then raises.
     logging.getLogger("apache_beam.runners.common").setLevel(logging.CRITICAL)
     try:
-        pipeline = _pipeline(pipeline_options(arguments, pieces, waits_on_store))
+        pipeline = _pipeline(pipeline_options(arguments, pieces, has_remote_io))
     except (ValueError, ImportError) as error:
         raise JobError(f"Beam cannot start: {error}") from None
-    faults = os.path.join(scratch, "faults")
+    errors_folder = os.path.join(scratch, "faults")
     try:
         build(pipeline)
         result = pipeline.run()
@@ -142,13 +142,13 @@ def run(
         if state in ("FAILED", "CANCELLED"):
             raise EstrataError(f"The Beam job ended as {state}; see its runner's log.")
     except Exception as error:
-        for name in storage.list_folder(faults)[:1]:
-            raise load(os.path.join(faults, name)) from None
+        for name in storage.list_folder(errors_folder)[:1]:
+            raise load(os.path.join(errors_folder, name)) from None
         if os.strerror(errno.ENOSPC) in str(error):  # A worker cannot save that error.
             raise disk_full(scratch) from None
         raise
     finally:
-        storage.discard(faults)
+        storage.discard(errors_folder)
 
 
 @contextlib.contextmanager
@@ -191,18 +191,18 @@ def by_file(scratch: str, **functions: Callable[..., Any]) -> dict[str, Callable
 
 
 def keys(values: Iterable[Any]) -> Pairs:
-    """Pairs with no values, which ask the next `per_key` for one call for each key."""
+    """Returns `(key, None)` pairs, so that the next `per_key` step runs once per key."""
     return [(key, None) for key in values]
 
 
 def per_key(step: Callable[[Any, Any], Iterable[Any] | None]) -> beam.PTransform:
-    """Waits for the steps before it, then calls `step(key, values)` for each key, on any worker."""
+    """Waits for the earlier steps, then calls `step(key, values)` per key, on any worker."""
     return beam.GroupByKey() | beam.FlatMap(lambda group: step(*group))
 
 
 def for_each(items: Iterable[Any], step: Callable[[Any], Iterable[Any]]) -> beam.PTransform:
     """Starts a pipeline by calling `step(item)` for each item, on any worker."""
-    # Not `Reshuffle`, which has more steps, each of which takes 10 ms to set up.
+    # Grouping spreads the items like `Reshuffle`, in fewer steps. Each takes 10 ms to set up.
     numbered = beam.Create(enumerate(items), reshuffle=False).with_output_types(tuple[int, Any])
     return numbered | per_key(lambda _, values: step(*values))
 

@@ -16,7 +16,7 @@ from estrata.data.files.remote import size_of
 
 T = TypeVar("T")
 _PREFIX = "estrata-scratch-"
-_ROOM_PER_INPUT_BYTE = 4
+_SCRATCH_BYTES_PER_INPUT_BYTE = 4
 
 
 @contextlib.contextmanager
@@ -30,7 +30,7 @@ def _locked(folder: str) -> Iterator[None]:
 
 
 def _remove_abandoned() -> None:
-    """Deletes the unlocked folders of killed commands. An empty one may be new, so it stays."""
+    """Deletes the folders of killed commands. Keeps empty ones, which may not be locked yet."""
     for folder in glob.glob(os.path.join(glob.escape(tempfile.gettempdir()), f"{_PREFIX}*")):
         with contextlib.suppress(OSError):
             if os.stat(folder).st_uid == os.getuid() and os.listdir(folder):
@@ -41,12 +41,15 @@ def _remove_abandoned() -> None:
 def with_scratch(
     work: Callable[[str], T], shared: str, inputs: Sequence[str], beam_arguments: Sequence[str]
 ) -> T:
-    """Calls `work` with a temporary folder if that is faster and has room, else with `shared`."""
+    """Calls `work` with a scratch folder, which is normally `shared`.
+
+    If `shared` is remote and the workers are local, uses the local disk unless that lacks room.
+    """
     if not storage.is_remote(shared) or not runner.is_local(beam_arguments):
         return work(shared)
     _remove_abandoned()
-    needed = _ROOM_PER_INPUT_BYTE * sum(map(size_of, inputs))
-    if shutil.disk_usage(tempfile.gettempdir()).free > needed:
+    needed_bytes = _SCRATCH_BYTES_PER_INPUT_BYTE * sum(map(size_of, inputs))
+    if shutil.disk_usage(tempfile.gettempdir()).free > needed_bytes:
         try:
             with tempfile.TemporaryDirectory(prefix=_PREFIX) as folder, _locked(folder):
                 return work(folder)

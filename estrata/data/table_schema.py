@@ -1,4 +1,4 @@
-"""The columns of a table, and how its files are read. A job's export records these."""
+"""The columns of a table, and how its files are read. `estrata run` saves these in exports."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -24,7 +24,7 @@ class TableSchema(FrozenModel):
 
     @staticmethod
     def from_job_schema(stored: Mapping[str, Any]) -> "TableSchema":
-        """Takes a job's schema as JSON, and leaves out what only training needs."""
+        """Builds the schema from a job's stored JSON, ignoring fields that only training needs."""
         return TableSchema(**{n: stored[n] for n in TableSchema.model_fields if n in stored})
 
     @pydantic.field_validator("key")
@@ -34,7 +34,7 @@ class TableSchema(FrozenModel):
 
     @property
     def value_maps(self) -> dict[str, dict[str, str]]:
-        """`label_map` for each label, as `reader.Table` takes it."""
+        """Maps each label's name to `label_map`, which is the layout that `reader.Table` takes."""
         return {label.name: self.label_map for label in self.labels}
 
     @property
@@ -52,7 +52,7 @@ class TableSchema(FrozenModel):
 
     @property
     def cells_per_row(self) -> int:
-        """Without slice columns, which must have no say in how the model is trained."""
+        """The values per row. Omits `extras`, so that a slice column cannot change training."""
         return sum(column.size for column in self.columns) - len(self.extras)
 
     def named(self, names: Sequence[str]) -> list[Column]:
@@ -61,7 +61,7 @@ class TableSchema(FrozenModel):
 
     @property
     def coded_text(self) -> set[str]:
-        """The features whose text is looked up, which is quickest once for each distinct value."""
+        """The text features to read dictionary-encoded, so each distinct value is encoded once."""
         return {c.name for c in self.in_form(CODES) if c.arrow_type == pa.string()}
 
     def in_form(self, form: str) -> list[Column]:

@@ -14,5 +14,5 @@ def install() -> None:
     sys.meta_path.insert(0, finder)
     spec = finder.find_spec(modules.ROOT)
     assert spec
-    # An import would set `tensorflow.contrib`, by which libraries recognise TensorFlow 1.
+    # Avoid a real import: it sets `tf.contrib`, which libraries take as a sign of TensorFlow 1.
     sys.modules[modules.ROOT] = importlib.util.module_from_spec(spec)

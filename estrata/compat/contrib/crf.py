@@ -1,7 +1,7 @@
 """`tf.contrib.crf`: a linear-chain conditional random field.
 
-A path of tags scores `sum(inputs[t, tag[t]]) + sum(transition_params[tag[t], tag[t + 1]])`, over
-its sequence's length. `inputs` are [batch, time, tags], and tags are [batch, time].
+A tag path's score is `sum(inputs[t, tag[t]]) + sum(transition_params[tag[t], tag[t + 1]])`, up
+to the sequence's length. `inputs` are [batch, time, tags], and tags are [batch, time].
 """
 
 from typing import Any
@@ -9,16 +9,13 @@ from typing import Any
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from estrata.compat.contrib.rnn.base import (
-    Cell,
-    depth,
-)
+from estrata.compat.contrib.rnn.base import Cell, depth
 
 
-def _sum_at(scores: tf.Tensor, places: tf.Tensor, counts: Any) -> tf.Tensor:
-    """For each row, the sum of the flattened scores at its first `counts` places."""
-    is_within = tf.sequence_mask(counts, tf.shape(places)[1])
-    picked = tf.gather(tf.reshape(scores, [-1]), tf.where_v2(is_within, places, 0))
+def _sum_at(scores: tf.Tensor, indices: tf.Tensor, counts: Any) -> tf.Tensor:
+    """Sums the flattened `scores` at the first `counts` of each row's `indices`."""
+    is_within = tf.sequence_mask(counts, tf.shape(indices)[1])
+    picked = tf.gather(tf.reshape(scores, [-1]), tf.where_v2(is_within, indices, 0))
     return tf.reduce_sum(tf.where_v2(is_within, picked, tf.zeros([], picked.dtype)), 1)
 
 
@@ -32,14 +29,13 @@ def crf_unary_score(tag_indices: Any, sequence_lengths: Any, inputs: Any) -> tf.
 def crf_binary_score(tag_indices: Any, sequence_lengths: Any, transition_params: Any) -> tf.Tensor:
     """The transitions' part of each path's score."""
     tags = tf.cast(tag_indices, tf.int32)
-    places = tags[:, :-1] * tf.shape(transition_params)[0] + tags[:, 1:]
-    return _sum_at(transition_params, places, _transition_counts(sequence_lengths))
+    indices = tags[:, :-1] * tf.shape(transition_params)[0] + tags[:, 1:]
+    return _sum_at(transition_params, indices, _transition_counts(sequence_lengths))
 
 
 def crf_sequence_score(
     inputs: Any, tag_indices: Any, sequence_lengths: Any, transition_params: Any
 ) -> tf.Tensor:
-    """Each path's score."""
     unary = crf_unary_score(tag_indices, sequence_lengths, inputs)
     return unary + crf_binary_score(tag_indices, sequence_lengths, transition_params)
 
@@ -64,7 +60,7 @@ def crf_log_norm(inputs: Any, sequence_lengths: Any, transition_params: Any) -> 
 def crf_log_likelihood(
     inputs: Any, tag_indices: Any, sequence_lengths: Any, transition_params: Any = None
 ) -> tuple[tf.Tensor, Any]:
-    """Each path's log probability, and the transitions, which are a new variable unless given."""
+    """Returns each path's log probability, and `transition_params`, which is created if None."""
     if transition_params is None:
         transition_params = tf.get_variable("transitions", [depth(inputs.shape)] * 2)
     score = crf_sequence_score(inputs, tag_indices, sequence_lengths, transition_params)
@@ -116,15 +112,15 @@ def _forward(cell: Any, inputs: tf.Tensor, sequence_lengths: Any, dtype: Any) ->
 
 
 class _TransitionCell(Cell):
-    """Its state is a score for each tag, of the paths that end in that tag."""
+    """A cell whose state holds, for each tag, the score of the paths that end in that tag."""
 
     def __init__(self, transition_params: Any) -> None:
         super().__init__()
         self._transitions = tf.convert_to_tensor(transition_params)
         self._state_size = self._output_size = depth(self._transitions.shape)
 
-    def _extended(self, state: tf.Tensor) -> tf.Tensor:
-        """The scores of [batch, this tag, next tag]."""
+    def _add_transitions(self, state: tf.Tensor) -> tf.Tensor:
+        """Returns scores of shape [batch, this tag, next tag]."""
         return tf.expand_dims(state, 2) + self._transitions
 
 
@@ -132,7 +128,7 @@ class CrfForwardRnnCell(_TransitionCell):
     """A step of the forward algorithm."""
 
     def __call__(self, inputs: Any, state: Any, scope: Any = None) -> tuple[tf.Tensor, tf.Tensor]:
-        alphas = inputs + tf.reduce_logsumexp(self._extended(state), 1)
+        alphas = inputs + tf.reduce_logsumexp(self._add_transitions(state), 1)
         return alphas, alphas
 
 
@@ -140,7 +136,7 @@ class CrfDecodeForwardRnnCell(_TransitionCell):
     """A step of Viterbi's algorithm. Its output is the best tag before each tag."""
 
     def __call__(self, inputs: Any, state: Any, scope: Any = None) -> tuple[tf.Tensor, tf.Tensor]:
-        paths = self._extended(state)
+        paths = self._add_transitions(state)
         return tf.argmax(paths, 1, output_type=tf.int32), inputs + tf.reduce_max(paths, 1)
 
 

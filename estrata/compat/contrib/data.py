@@ -34,7 +34,7 @@ def _element(dataset: tf.data.Dataset, arguments: tuple[Any, ...]) -> Any:
 def sliding_window_batch(
     window_size: Any, stride: Any = None, window_shift: Any = None, window_stride: Any = 1
 ) -> Transformation:
-    """Each whole window as a batch. `stride` is an older name for `window_shift`."""
+    """Batches each complete window. `stride` is an older name for `window_shift`."""
     shifts = [shift for shift in (stride, window_shift) if shift is not None] or [1]
     if len(shifts) > 1:
         raise ValueError("Give window_shift or its older name, stride, but not both.")
@@ -108,13 +108,14 @@ class Dataset(DatasetV1Adapter):
 
 def _chaining(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
-    def chaining(*arguments: Any, **named: Any) -> Any:
-        result = method(*arguments, **named)
+    def chaining(*arguments: Any, **keywords: Any) -> Any:
+        result = method(*arguments, **keywords)
         return Dataset(result) if isinstance(result, tf.compat.v2.data.Dataset) else result
 
     return chaining
 
 
+# Make every inherited method return contrib's `Dataset`.
 for _name, _method in inspect.getmembers(tf.data.Dataset, inspect.isfunction):
     if not _name.startswith("_") and _name not in vars(Dataset):
         _is_static = isinstance(inspect.getattr_static(Dataset, _name), staticmethod)
@@ -123,15 +124,15 @@ for _name, _method in inspect.getmembers(tf.data.Dataset, inspect.isfunction):
 
 
 class TextLineDataset(Dataset):
-    def __init__(self, *arguments: Any, **named: Any) -> None:
-        super().__init__(tf.data.TextLineDataset(*arguments, **named))
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(tf.data.TextLineDataset(*arguments, **keywords))
 
 
 class TFRecordDataset(Dataset):
-    def __init__(self, *arguments: Any, **named: Any) -> None:
-        super().__init__(tf.data.TFRecordDataset(*arguments, **named))
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(tf.data.TFRecordDataset(*arguments, **keywords))
 
 
 class FixedLengthRecordDataset(Dataset):
-    def __init__(self, *arguments: Any, **named: Any) -> None:
-        super().__init__(tf.data.FixedLengthRecordDataset(*arguments, **named))
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(tf.data.FixedLengthRecordDataset(*arguments, **keywords))

@@ -28,15 +28,15 @@ class MirroredStrategy(tf.distribute.MirroredStrategy):
         super().__init__(devices, cross_device_ops or cross_tower_ops)
 
 
-def _cluster(gpus: int) -> Any:
+def _cluster_resolver(gpus: int) -> Any:
     resolvers = tf.distribute.cluster_resolver
-    found = resolvers.TFConfigClusterResolver()
+    resolver = resolvers.TFConfigClusterResolver()
     return resolvers.SimpleClusterResolver(
-        found.cluster_spec(),
-        task_type=found.task_type,
-        task_id=found.task_id,
+        resolver.cluster_spec(),
+        task_type=resolver.task_type,
+        task_id=resolver.task_id,
         num_accelerators={"GPU": gpus},
-        rpc_layer=found.rpc_layer,
+        rpc_layer=resolver.rpc_layer,
     )
 
 
@@ -46,12 +46,12 @@ class CollectiveAllReduceStrategy(tf.distribute.experimental.MultiWorkerMirrored
         num_gpus_per_worker: int = 0,
         communication: Any = tf.distribute.experimental.CollectiveCommunication.AUTO,
     ) -> None:
-        super().__init__(communication, _cluster(num_gpus_per_worker))
+        super().__init__(communication, _cluster_resolver(num_gpus_per_worker))
 
 
 class ParameterServerStrategy(tf.distribute.experimental.ParameterServerStrategy):
     def __init__(self, num_gpus_per_worker: int = 0) -> None:
-        super().__init__(_cluster(num_gpus_per_worker))
+        super().__init__(_cluster_resolver(num_gpus_per_worker))
 
 
 class AllReduceCrossDeviceOps(core.AllReduceCrossDeviceOps):
@@ -62,7 +62,7 @@ class AllReduceCrossDeviceOps(core.AllReduceCrossDeviceOps):
         agg_small_grads_max_bytes: int = 0,
         agg_small_grads_max_group: int = 10,
     ) -> None:
-        """TensorFlow no longer groups small gradients, which changed only the speed."""
+        """Ignores the `agg_small_grads` settings, which affected only speed and are now gone."""
         super().__init__(all_reduce_alg, num_packs)
 
 

@@ -17,9 +17,9 @@ def embedding_lookup_unique(
     """`tf.nn.embedding_lookup`, but a repeated id is fetched only once."""
     with tf.name_scope(name, "EmbeddingLookupUnique"):
         ids = tf.convert_to_tensor(ids)
-        distinct, places = tf.unique(tf.reshape(ids, [-1]))
-        places = tf.ensure_shape(tf.reshape(places, tf.shape(ids)), ids.shape)
-        return tf.gather(tf.nn.embedding_lookup(params, distinct, partition_strategy), places)
+        distinct, indices = tf.unique(tf.reshape(ids, [-1]))
+        indices = tf.ensure_shape(tf.reshape(indices, tf.shape(ids)), ids.shape)
+        return tf.gather(tf.nn.embedding_lookup(params, distinct, partition_strategy), indices)
 
 
 def embed_sequence(
@@ -33,7 +33,7 @@ def embed_sequence(
     scope: Any = None,
     reuse: Any = None,
 ) -> tf.Tensor:
-    """Ids of shape [batch, length] as embeddings of shape [batch, length, embed_dim]."""
+    """Maps ids of shape [batch, length] to embeddings of shape [batch, length, embed_dim]."""
     shape = [vocab_size, embed_dim] if vocab_size and embed_dim else None
     if not shape and not reuse:
         raise ValueError("embed_sequence needs vocab_size and embed_dim, unless reuse is set.")

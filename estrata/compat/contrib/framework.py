@@ -1,4 +1,4 @@
-"""The checkpoint readers and checks of shape of `tf.contrib.framework`."""
+"""`tf.contrib.framework`'s checkpoint readers and shape checks."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,10 +8,10 @@ from tensorflow.python.ops import confusion_matrix
 
 from estrata.compat.contrib.signatures import Redeclared
 
-_DIRECTORY = {"ckpt_dir_or_file": "checkpoint_dir"}
-init_from_checkpoint = Redeclared(tf.train.init_from_checkpoint, _DIRECTORY)
-list_variables = Redeclared(tf.train.list_variables, _DIRECTORY)
-load_variable = Redeclared(tf.train.load_variable, _DIRECTORY)
+_RENAMED_ARGS = {"ckpt_dir_or_file": "checkpoint_dir"}
+init_from_checkpoint = Redeclared(tf.train.init_from_checkpoint, _RENAMED_ARGS)
+list_variables = Redeclared(tf.train.list_variables, _RENAMED_ARGS)
+load_variable = Redeclared(tf.train.load_variable, _RENAMED_ARGS)
 load_checkpoint = Redeclared(tf.train.load_checkpoint, {"ckpt_dir_or_file": "filepattern"})
 
 
@@ -23,7 +23,8 @@ def reduce_sum_n(tensors: Sequence[tf.Tensor], name: str | None = None) -> tf.Te
 def remove_squeezable_dimensions(
     predictions: Any, labels: Any, name: str | None = None
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    """If one of the two has one more axis than the other, drops its last axis."""
+    """If one tensor has one more axis than the other, and its last has size 1, drops that axis."""
+    # TensorFlow takes and returns the two in the opposite order to contrib.
     return confusion_matrix.remove_squeezable_dimensions(labels, predictions, name=name)[::-1]
 
 
@@ -35,7 +36,10 @@ def assert_scalar_int(tensor: Any, name: str | None = None) -> tf.Tensor:
 
 
 def with_shape(expected_shape: Any, tensor: tf.Tensor) -> tf.Tensor:
-    """`tensor`, checked now if both shapes are known, and otherwise when it is computed."""
+    """Returns `tensor` with its shape checked: now if both shapes are known, or else at run time.
+
+    If a scalar is expected, a tensor of shape [1] is accepted and reshaped.
+    """
     if isinstance(tensor, tf.SparseTensor):
         raise ValueError("with_shape takes a dense tensor, not a SparseTensor.")
     if tf.is_tensor(expected_shape):

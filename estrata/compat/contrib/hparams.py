@@ -22,13 +22,13 @@ def _assignments(text: str) -> Iterator[re.Match[str]]:
         yield match
 
 
-def _from_text(name: str, kind: type, text: str) -> Any:
+def _from_text(name: str, cls: type, text: str) -> Any:
     try:
-        if kind is bool:
+        if cls is bool:
             return _BOOLEANS[text] if text in _BOOLEANS else bool(int(text))
-        return kind(text)
+        return cls(text)
     except ValueError:
-        raise ValueError(f"Hyperparameter {name} takes {kind.__name__}, not {text!r}.") from None
+        raise ValueError(f"Hyperparameter {name} takes {cls.__name__}, not {text!r}.") from None
 
 
 def parse_values(
@@ -49,23 +49,23 @@ def parse_values(
             value = [_from_text(name, type_map[name], text) for text in texts]
         else:
             raise ValueError(f"{name}[{index}] takes one value, not a list.")
-        place = parsed if index is None else parsed.setdefault(name, {})
+        target = parsed if index is None else parsed.setdefault(name, {})
         key: Any = name if index is None else int(index)
-        if not isinstance(place, dict) or key in place:
+        if not isinstance(target, dict) or key in target:
             raise ValueError(f"Hyperparameter {name} is set twice in {values!r}.")
-        place[key] = value
+        target[key] = value
     return parsed
 
 
-def _converted(name: str, kind: type, value: Any) -> Any:
-    """An int may become a float, but no value changes its meaning."""
-    if type(value) is kind or kind is type(None):
+def _convert(name: str, cls: type, value: Any) -> Any:
+    """Converts `value` if that keeps its meaning, as from int to float. Otherwise raises."""
+    if type(value) is cls or cls is type(None):
         return value
     families: tuple[Any, ...] = ((str, bytes), bool, numbers.Integral, numbers.Number)
-    leaves_family = any(issubclass(kind, each) and not isinstance(value, each) for each in families)
+    leaves_family = any(issubclass(cls, each) and not isinstance(value, each) for each in families)
     if leaves_family or isinstance(value, bool):
-        raise ValueError(f"Hyperparameter {name} takes {kind.__name__}, not {value!r}.")
-    return kind(value)
+        raise ValueError(f"Hyperparameter {name} takes {cls.__name__}, not {value!r}.")
+    return cls(value)
 
 
 class HParams:
@@ -79,7 +79,7 @@ class HParams:
     def __init__(self, hparam_def: Any = None, model_structure: Any = None, **kwargs: Any) -> None:
         if hparam_def:
             raise ValueError("HParams takes no HParamDef. Give keywords, as in HParams(**values).")
-        # Each one's type, and whether it is a list. Programs read this by name.
+        # Maps a name to (type, is_list). Programs read this attribute, so it keeps 1.15's name.
         self._hparam_types: dict[str, tuple[type, bool]] = {}
         self._model_structure = model_structure
         for name, value in kwargs.items():
@@ -94,17 +94,17 @@ class HParams:
         self._hparam_types[name] = (type(value[0] if is_list else value), is_list)
         setattr(self, name, value)
 
-    def _checked(self, name: str, value: Any) -> Any:
-        kind, is_list = self._hparam_types[name]
+    def _check_value(self, name: str, value: Any) -> Any:
+        cls, is_list = self._hparam_types[name]
         if isinstance(value, list) != is_list:
             wanted = "a list" if is_list else "one value"
             raise ValueError(f"Hyperparameter {name} takes {wanted}, not {value!r}.")
         if is_list:
-            return [_converted(name, kind, item) for item in value]
-        return _converted(name, kind, value)
+            return [_convert(name, cls, item) for item in value]
+        return _convert(name, cls, value)
 
     def set_hparam(self, name: str, value: Any) -> None:
-        setattr(self, name, self._checked(name, value))
+        setattr(self, name, self._check_value(name, value))
 
     def del_hparam(self, name: str) -> None:
         if self._hparam_types.pop(name, None):
@@ -119,8 +119,8 @@ class HParams:
         return self.override_from_dict(values_map)
 
     def parse(self, values: str) -> "HParams":
-        kinds = {name: kind for name, (kind, _) in self._hparam_types.items()}
-        return self.override_from_dict(parse_values(values, kinds))
+        value_types = {name: cls for name, (cls, _) in self._hparam_types.items()}
+        return self.override_from_dict(parse_values(values, value_types))
 
     def parse_json(self, values_json: str) -> "HParams":
         return self.override_from_dict(json.loads(values_json))
@@ -135,7 +135,7 @@ class HParams:
         if key not in self:
             return default
         if default is not None:
-            self._checked(key, default)
+            self._check_value(key, default)
         return getattr(self, key)
 
     def get_model_structure(self) -> Any:

@@ -1,7 +1,7 @@
 """Projective transforms of images.
 
-A transform is the first eight entries of a 3 by 3 matrix whose last is 1. It takes a pixel
-(x, y, 1) of the output to the place in the input that it shows.
+A transform is the first eight entries of a 3 by 3 matrix whose last is 1. The matrix maps an
+output pixel (x, y, 1) to the input position that the pixel is copied from.
 """
 
 import functools
@@ -20,14 +20,15 @@ def _rank(images: tf.Tensor) -> int:
     return images.shape.rank
 
 
-def _rows(values: Any, width: int) -> tf.Tensor:
+def _to_2d(values: Any, width: int) -> tf.Tensor:
     values = tf.convert_to_tensor(values, tf.float32)
     values.shape.with_rank_at_most(2)[-1:].assert_is_compatible_with([width])
     return tf.reshape(values, [-1, width])
 
 
 def flat_transforms_to_matrices(transforms: Any) -> tf.Tensor:
-    return tf.reshape(tf.pad(_rows(transforms, 8), [[0, 0], [0, 1]], constant_values=1), [-1, 3, 3])
+    entries = tf.pad(_to_2d(transforms, 8), [[0, 0], [0, 1]], constant_values=1)
+    return tf.reshape(entries, [-1, 3, 3])
 
 
 def matrices_to_flat_transforms(transform_matrices: Any) -> tf.Tensor:
@@ -43,7 +44,7 @@ def compose_transforms(*transforms: Any) -> tf.Tensor:
 def angles_to_projective_transforms(
     angles: Any, image_height: Any, image_width: Any, name: str | None = None
 ) -> tf.Tensor:
-    """Anticlockwise turns about the centre, in radians."""
+    """Returns transforms that rotate anticlockwise about the centre. `angles` are in radians."""
     with tf.name_scope(name, "angles_to_projective_transforms"):
         angles = tf.reshape(tf.convert_to_tensor(angles, tf.float32), [-1])
         cos, sin, zero = tf.cos(angles), tf.sin(angles), tf.zeros_like(angles)
@@ -54,7 +55,7 @@ def angles_to_projective_transforms(
 
 def translations_to_projective_transforms(translations: Any, name: str | None = None) -> tf.Tensor:
     with tf.name_scope(name, "translations_to_projective_transforms"):
-        x, y = tf.unstack(_rows(translations, 2), axis=1)
+        x, y = tf.unstack(_to_2d(translations, 2), axis=1)
         one, zero = tf.ones_like(x), tf.zeros_like(x)
         return tf.stack([one, zero, -x, zero, one, -y, zero, zero], axis=1)
 
@@ -71,7 +72,7 @@ def transform(
         batch = images[_AS_BATCH[_rank(images)]]
         output = tf.raw_ops.ImageProjectiveTransformV2(
             images=batch,
-            transforms=_rows(transforms, 8),
+            transforms=_to_2d(transforms, 8),
             output_shape=tf.shape(batch)[1:3] if output_shape is None else output_shape,
             interpolation=interpolation.upper(),
         )
@@ -86,8 +87,8 @@ def rotate(
     with tf.name_scope(name, "rotate"):
         images = tf.convert_to_tensor(images)
         sizes = tf.cast(tf.shape(images[_AS_BATCH[_rank(images)]]), tf.float32)
-        turns = angles_to_projective_transforms(angles, sizes[1], sizes[2])
-        return transform(images, turns, interpolation)
+        rotations = angles_to_projective_transforms(angles, sizes[1], sizes[2])
+        return transform(images, rotations, interpolation)
 
 
 def translate(

@@ -7,10 +7,10 @@ from tensorflow.python.ops import lookup_ops
 
 from estrata.compat.contrib.signatures import Redeclared
 
-_MAPPING = {"vocabulary_list": "mapping"}
-index_table_from_tensor = Redeclared(lookup_ops.index_table_from_tensor, _MAPPING)
+_RENAMED_ARGS = {"vocabulary_list": "mapping"}
+index_table_from_tensor = Redeclared(lookup_ops.index_table_from_tensor, _RENAMED_ARGS)
 index_to_string_table_from_tensor = Redeclared(
-    lookup_ops.index_to_string_table_from_tensor, _MAPPING
+    lookup_ops.index_to_string_table_from_tensor, _RENAMED_ARGS
 )
 string_to_index_table_from_tensor = Redeclared(index_table_from_tensor, without=["dtype"])
 string_to_index_table_from_file = Redeclared(
@@ -26,7 +26,7 @@ class HashTable(tf.lookup.StaticHashTable):
         shared_name: str | None = None,
         name: str | None = None,
     ) -> None:
-        # `shared_name` no longer shares the table. Its contents never change, so a copy is as good.
+        # `shared_name` no longer shares the table. It is immutable, so copies behave the same.
         super().__init__(initializer, default_value, name or shared_name)
 
     @property

@@ -14,17 +14,17 @@ ROOT = "tensorflow.contrib"
 
 
 class _Contents:
-    """What the module at `path` offers: its own symbols, its modules, then its namespace's."""
+    """Looks up names in the module at `path`: its symbols, its submodules, then its namespace."""
 
     def __init__(self, path: str) -> None:
         self.path = path
         first, _, rest = path.partition(".")
         self.namespace = table.NAMESPACES[first] if path else table.TOP
-        own = self.namespace.modules.get(rest, Namespace()) if rest else self.namespace
-        self.home = own if isinstance(own, str) else None
-        self.own = Namespace() if isinstance(own, str) else own
-        below = [each.rpartition(".") for each in self.namespace.paths] if path else []
-        self.children = {name for parent, _, name in below if parent == rest}
+        entry = self.namespace.modules.get(rest, Namespace()) if rest else self.namespace
+        self.home = entry if isinstance(entry, str) else None
+        self.entry = Namespace() if isinstance(entry, str) else entry
+        split_paths = [each.rpartition(".") for each in self.namespace.paths] if path else []
+        self.children = {name for parent, _, name in split_paths if parent == rest}
         self.children |= set() if path else set(table.NAMESPACES)
 
     def names(self) -> list[str]:
@@ -32,30 +32,30 @@ class _Contents:
             home = load_home(self.home)
             names = getattr(home, "__all__", dir(home))
         else:
-            names = self.own.targets or self.namespace.targets
+            names = self.entry.targets or self.namespace.targets
         return sorted(name for name in {*names, *self.children} - {"python"} if name[0] != "_")
 
     def load(self, name: str) -> Any:
-        if name in self.own.targets:
-            return self.own.targets[name].load()
+        if name in self.entry.targets:
+            return self.entry.targets[name].load()
         if name in self.children:
             return importlib.import_module(".".join(filter(None, (ROOT, self.path, name))))
         if self.home and hasattr(home := load_home(self.home), name):
             return getattr(home, name)
         if name in self.namespace.targets:
             return self.namespace.targets[name].load()
-        raise AttributeError(self.absence(name))
+        raise AttributeError(self.missing_message(name))
 
-    def absence(self, name: str) -> str:
+    def missing_message(self, name: str) -> str:
         full_name = ".".join(filter(None, ("tf.contrib", self.path, name)))
-        instead = self.own.replacements.get(name) or self.namespace.replacements.get(name)
-        if instead:
-            return f"estrata does not supply {full_name}. Use {instead}."
+        replacement = self.entry.replacements.get(name) or self.namespace.replacements.get(name)
+        if replacement:
+            return f"estrata does not supply {full_name}. Use {replacement}."
         message = f"estrata does not supply {full_name}."
-        known = [*self.own.targets, *self.children, *self.namespace.targets]
+        known = [*self.entry.targets, *self.children, *self.namespace.targets]
         if close := difflib.get_close_matches(name, known, n=1, cutoff=0.75):
             message += f" The nearest name that it has is {close[0]}."
-        if otherwise := self.own.otherwise or self.namespace.otherwise:
+        if otherwise := self.entry.otherwise or self.namespace.otherwise:
             message += f" Look in {otherwise}."
         return f"{message} estrata's docs/contrib.md lists every symbol."
 
@@ -74,11 +74,11 @@ class _Module(ModuleType):
 
     def __setattr__(self, name: str, value: Any) -> None:
         # Importing the file `arg_scope` must not hide the function `arg_scope`.
-        if not (isinstance(value, _Module) and name in self._contents.own.targets):
+        if not (isinstance(value, _Module) and name in self._contents.entry.targets):
             super().__setattr__(name, value)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # A function that goes to Spark or Ray takes along the modules that it names.
+        # Spark and Ray pickle a function together with the modules that it refers to.
         return importlib.import_module, (self.__name__,)
 
     def __dir__(self) -> list[str]:
@@ -96,8 +96,8 @@ class Finder(importlib.abc.Loader):
         if name.startswith(f"{ROOT}."):
             parent, _, child = name.rpartition(".")
             if child not in (contents := _contents(parent)).children:
-                # Python would swallow the error if it had a `name`.
-                raise ModuleNotFoundError(contents.absence(child))
+                # Leave the error's `name` unset, or `from module import x` would swallow it.
+                raise ModuleNotFoundError(contents.missing_message(child))
         elif name != ROOT:
             return None
         return ModuleSpec(name, self, is_package=True)

@@ -1,4 +1,4 @@
-"""The form of an entry in the table."""
+"""The classes that the entries in `table/` are written with."""
 
 import dataclasses
 import functools
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 
 class Target(NamedTuple):
-    """Where a symbol is. `home` is as in `Namespace.symbols`."""
+    """A symbol's location. `home` is the module that has it now, as in `Namespace.symbols`."""
 
     home: str
     name: str
@@ -16,7 +16,7 @@ class Target(NamedTuple):
     def load(self) -> Any:
         try:
             return getattr(load_home(self.home), self.name)
-        except AttributeError as error:  # `hasattr` would hide it, as if the name were absent.
+        except AttributeError as error:  # Change its type, or `hasattr` would hide the error.
             raise ImportError(f"Could not load {self.name} from {self.home}: {error}") from error
 
 
@@ -32,8 +32,8 @@ class Namespace:
     """One module of `tf.contrib`. Each list of names is a string, split at white space.
 
     Attributes:
-        symbols: The names that each home supplies. A home is `tf.x` for `tf.compat.v1.x`, `.x`
-            for a module of this package, or any other module. `old=new` is a renamed symbol.
+        symbols: Maps a "home", the module where symbols are now, to their names. In a home, `tf.x`
+            means `tf.compat.v1.x` and `.x` is in this package. `old=new` is a renamed symbol.
         absent: Names that are not supplied, with what to use instead.
         otherwise: What to use instead of any other name.
         files: Paths of the source files that programs import from, such as `python.ops.rnn`.
@@ -67,5 +67,5 @@ class Namespace:
 
 
 def modules_of(package: str, names: str, path: str = "") -> dict[str, str]:
-    """Entries for `Namespace.modules`, which offer each `package.name` as `path + name`."""
+    """Returns entries for `Namespace.modules` that offer each `package.name` as `path + name`."""
     return {path + name: f"{package}.{name}" for name in names.split()}

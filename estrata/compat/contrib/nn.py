@@ -6,7 +6,7 @@ import tensorflow.compat.v1 as tf
 
 from estrata.compat.contrib.signatures import Redeclared
 
-_SELU_FLOOR = -1.7580993408473766
+_SELU_FLOOR = -1.7580993408473766  # SELU's limit at minus infinity, which is -scale * alpha.
 
 sampled_sparse_softmax_loss = Redeclared(
     tf.nn.sampled_softmax_loss, without=["num_true", "seed"], name="sampled_sparse_softmax_loss"

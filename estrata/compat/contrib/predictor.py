@@ -1,4 +1,4 @@
-"""A model as a function from a dictionary of arrays to another."""
+"""`tf.contrib.predictor`: a model as a function that takes and returns dictionaries of arrays."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-_DEFAULT = tf.saved_model.DEFAULT_SERVING_SIGNATURE_DEF_KEY
+_DEFAULT_SIGNATURE = tf.saved_model.DEFAULT_SERVING_SIGNATURE_DEF_KEY
 
 
 @dataclasses.dataclass(eq=False)
@@ -24,7 +24,7 @@ class Predictor:
         return self.session.run(self.fetch_tensors, feeds)
 
 
-def _of_signature(graph: tf.Graph, session: Any, signature: Any) -> Predictor:
+def _from_signature(graph: tf.Graph, session: Any, signature: Any) -> Predictor:
     inputs, outputs = (
         {key: tf.saved_model.get_tensor_from_tensor_info(info, graph) for key, info in side.items()}
         for side in (signature.inputs, signature.outputs)
@@ -58,11 +58,11 @@ def from_saved_model(
         )
         return Predictor(graph, session, inputs, outputs)
     if signature_def is None:
-        key = signature_def_key or _DEFAULT
+        key = signature_def_key or _DEFAULT_SIGNATURE
         if key not in signatures:
             raise ValueError(f"The model's signatures are {sorted(signatures)}, not {key!r}.")
         signature_def = signatures[key]
-    return _of_signature(graph, session, signature_def)
+    return _from_signature(graph, session, signature_def)
 
 
 def from_estimator(
@@ -78,8 +78,8 @@ def from_estimator(
         receiver = serving_input_receiver_fn()
         mode = tf.estimator.ModeKeys.PREDICT
         outputs = estimator.model_fn(receiver.features, None, mode, estimator.config).export_outputs
-        if (key := output_key or _DEFAULT) not in outputs:
+        if (key := output_key or _DEFAULT_SIGNATURE) not in outputs:
             raise KeyError(f"The model's export_outputs are {sorted(outputs)}, not {key!r}.")
         signature = outputs[key].as_signature_def(receiver.receiver_tensors)
         creator = tf.train.ChiefSessionCreator(config=config, checkpoint_dir=estimator.model_dir)
-        return _of_signature(graph, tf.train.MonitoredSession(creator), signature)
+        return _from_signature(graph, tf.train.MonitoredSession(creator), signature)

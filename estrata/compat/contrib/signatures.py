@@ -8,9 +8,10 @@ from typing import Any
 
 
 class Redeclared:
-    """A function or method with contrib's signature. Unlike a closure, it can be pickled.
+    """Wraps a function or method to give it contrib's signature. Unlike a closure, this pickles.
 
-    `renamed` maps today's names to contrib's. `without` and `defaults` use today's names.
+    `renamed` maps today's parameter names to contrib's. `without` lists parameters to remove, and
+    `defaults` changes default values. Both use today's names.
     """
 
     def __init__(

@@ -52,7 +52,7 @@ def _disable_v2_behavior(tf: ModuleType) -> None:
 
 
 def _merge_classes(tf: ModuleType) -> None:
-    """Merges classes that were one in 1.15 and are now two, for the sake of `isinstance`."""
+    """Makes `isinstance` work as in 1.15 for classes that have since been split in two."""
     from tensorflow.python.ops import resource_variable_ops, rnn_cell, rnn_cell_impl
 
     tf.compat.v1.Variable.register(resource_variable_ops.BaseResourceVariable)

@@ -49,7 +49,7 @@ _NEGATIVE_INFINITY = float("-inf")
 def install() -> None:
     for module, locations in NAMES.items():
         hook = functools.partial(
-            moved.add_missing_names, locations, is_for=written_for.is_tensorflow_1
+            moved.add_missing_names, locations, applies_to=written_for.is_tensorflow_1
         )
         wrapt.register_post_import_hook(hook, module)
     # These two change only calls that would otherwise raise, so all code may see them.
@@ -65,10 +65,10 @@ class ArgSpec(NamedTuple):
 
 
 def _getargspec(func: Callable[..., Any]) -> ArgSpec:
-    full = inspect.getfullargspec(func)
-    if full.kwonlyargs or full.annotations:
+    spec = inspect.getfullargspec(func)
+    if spec.kwonlyargs or spec.annotations:
         raise ValueError(f"{func} has keyword-only parameters or annotations: use getfullargspec.")
-    return ArgSpec(*full[:4])
+    return ArgSpec(*spec[:4])
 
 
 def _asscalar(a: Any) -> Any:
@@ -76,14 +76,14 @@ def _asscalar(a: Any) -> Any:
 
 
 def _let_fromstring_read_bytes(numpy: ModuleType) -> None:
-    from_text = numpy.fromstring
+    original_fromstring = numpy.fromstring
 
-    @functools.wraps(from_text)
+    @functools.wraps(original_fromstring)
     def fromstring(
         string: Any, dtype: Any = float, count: int = -1, sep: str = "", **options: Any
     ) -> Any:
         if sep:
-            return from_text(string, dtype, count, sep=sep, **options)
+            return original_fromstring(string, dtype, count, sep=sep, **options)
         data = string.encode() if isinstance(string, str) else string
         return numpy.frombuffer(data, dtype, count, **options).copy()
 
@@ -91,10 +91,10 @@ def _let_fromstring_read_bytes(numpy: ModuleType) -> None:
 
 
 def _let_yaml_load_without_a_loader(yaml: ModuleType) -> None:
-    load_with = yaml.load
+    original_load = yaml.load
 
-    @functools.wraps(load_with)
+    @functools.wraps(original_load)
     def load(stream: Any, Loader: Any = None) -> Any:
-        return load_with(stream, Loader or yaml.FullLoader)  # PyYAML 5's default.
+        return original_load(stream, Loader or yaml.FullLoader)  # PyYAML 5's default.
 
     vars(yaml)["load"] = load

@@ -7,8 +7,8 @@ from types import TracebackType
 
 from estrata.compat.tf1 import imports, written_for
 
-# Matched in the message, which is all that AutoGraph keeps when it raises the error again.
-_MISSING = [
+# These match the error's message, because AutoGraph keeps nothing else when it re-raises.
+_MISSING_NAME_PATTERNS = [
     re.compile(r"module '(?P<module>[\w.]+)' has no attribute '(?P<name>\w+)'"),
     re.compile(r"cannot import name '(?P<name>\w+)' from '(?P<module>[\w.]+)'"),
     re.compile(r"No module named '(?P<module>[\w.]+)\.(?P<name>\w+)'"),
@@ -18,12 +18,12 @@ _PACKAGES = ("keras", "tensorboard", "tensorflow", "tensorflow_estimator", "tf_k
 
 
 def install() -> None:
-    show = sys.excepthook
+    original_hook = sys.excepthook
 
     def show_with_hint(
-        kind: type[BaseException], error: BaseException, traceback: TracebackType | None
+        error_type: type[BaseException], error: BaseException, traceback: TracebackType | None
     ) -> None:
-        show(kind, error, traceback)
+        original_hook(error_type, error, traceback)
         _print_hint(error, "Run it with `python -m estrata --tf1` or `estrata launch --tf1`")
 
     sys.excepthook = show_with_hint
@@ -45,7 +45,7 @@ def _print_hint(error: BaseException | None, remedy: str) -> None:
 def _tf1_name(error: BaseException | None) -> str | None:
     if not isinstance(error, AttributeError | ImportError) or "tensorflow" not in sys.modules:
         return None
-    for match in filter(None, (pattern.search(str(error)) for pattern in _MISSING)):
+    for match in filter(None, (pattern.search(str(error)) for pattern in _MISSING_NAME_PATTERNS)):
         package, *parts = match["module"].split(".")
         if package not in _PACKAGES:
             continue

@@ -33,7 +33,7 @@ class Importer:
         package, _, path = name.partition(".")
         if package not in ("tensorflow", "tensorflow_core") or level or not globals:
             return self._original(name, globals, locals, fromlist, level)
-        # The real package's name in 1.15.
+        # In 1.15, the code of `tensorflow` was in a package named `tensorflow_core`.
         if package == "tensorflow_core" and written_for.is_tensorflow_1(globals):
             return self(name.replace("_core", "", 1), globals, locals, fromlist)
         if private_keras.has_view(name) and written_for.is_tensorflow_1(globals):
@@ -42,11 +42,11 @@ class Importer:
         is_shared = path.partition(".")[0] in _SHARED or path.startswith("_")
         if (is_shared and fromlist) or not written_for.is_tensorflow_1(globals):
             return self._original(name, globals, locals, fromlist, level)
-        module = self._original(name) if is_shared else _in_v1(path)
+        module = self._original(name) if is_shared else _find_v1_module(path)
         return module if fromlist else namespace.api()
 
 
-def _in_v1(path: str) -> ModuleType:
+def _find_v1_module(path: str) -> ModuleType:
     module = namespace.api()
     try:
         for name in filter(None, path.split(".")):

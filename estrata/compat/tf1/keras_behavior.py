@@ -27,7 +27,7 @@ def install() -> None:
 
 
 def _apply(patch: Callable[[ModuleType], None], module: ModuleType) -> None:
-    real = sys.modules[module.__name__]  # An alias or a self-wrapping module has been replaced.
+    real = sys.modules[module.__name__]  # Differs for an alias, or a module that wraps itself.
     if real.__name__ == module.__name__:
         patch(real)
 
@@ -57,12 +57,12 @@ class _BackendWithoutScopes(wrapt.ObjectProxy):
 
 
 def _unscope_cells(rnn: ModuleType) -> None:
-    """Old checkpoints have `lstm/kernel`, and not `lstm/lstm_cell/kernel`."""
+    """Names variables `lstm/kernel`, as 1.15's checkpoints do, and not `lstm/lstm_cell/kernel`."""
     vars(rnn)["backend"] = _BackendWithoutScopes(rnn.backend)
 
 
 def _split_names_before_digits(generic_utils: ModuleType) -> None:
-    """A `ConvLSTM2D` was named `conv_lst_m2d`, and so were its variables."""
+    """Restores 1.15's layer and variable names, such as `conv_lst_m2d` for a `ConvLSTM2D`."""
     original = generic_utils.to_snake_case
     vars(generic_utils)["to_snake_case"] = lambda name: original(
         re.sub(r"\B(?=[A-Z]\d)", "_", name)

@@ -117,13 +117,13 @@ def install() -> None:
 def add_missing_names(
     locations: Mapping[str, str],
     module: ModuleType,
-    is_for: Callable[[dict[str, Any]], bool] = lambda _: True,
+    applies_to: Callable[[dict[str, Any]], bool] = lambda _: True,
 ) -> None:
-    """Resolves a module's missing names by `locations`, for callers whose globals pass `is_for`."""
+    """Makes `module` find missing names in `locations`, if `applies_to(caller's globals)`."""
     fallback = vars(module).get("__getattr__")
 
     def look_up(name: str) -> Any:
-        if name in locations and is_for(sys._getframe(1).f_globals):
+        if name in locations and applies_to(sys._getframe(1).f_globals):
             return pkgutil.resolve_name(locations[name])
         if fallback:
             return fallback(name)

@@ -103,15 +103,15 @@ class _Keras(ModuleType):
             return [each for each in dir(self) if not each.startswith("_")]
         if name.startswith("__") and name != "__version__":
             raise AttributeError(name)
-        found = [
+        matches = [
             getattr(location, name) for location in self._locations() if hasattr(location, name)
         ]
-        if found and not isinstance(found[0], ModuleType):
-            return found[0]
+        if matches and not isinstance(matches[0], ModuleType):
+            return matches[0]
         if _is_keras_module(child := f"{self.__name__}.{name}"):
             return view(child)
-        if found:
-            return found[0]
+        if matches:
+            return matches[0]
         if name in _RENAMED:
             return pkgutil.resolve_name(_RENAMED[name])
         raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")

@@ -41,8 +41,8 @@ def _outermost_package(file: str) -> Path:
     return path
 
 
-def _is_estratas_own(package: Path) -> bool:
-    """In a wheel, `trainer` is inside `estrata`, and one beside it is the user's."""
+def _is_part_of_estrata(package: Path) -> bool:
+    """A wheel bundles `trainer` inside `estrata`, so there a top-level `trainer` is the user's."""
     if package.parent != _INSTALL_ROOT:
         return package.parent == _INSTALL_ROOT / "estrata/bundled"
     is_wheel = (_INSTALL_ROOT / "estrata/bundled").exists()
@@ -51,20 +51,20 @@ def _is_estratas_own(package: Path) -> bool:
 
 @functools.cache
 def _is_tf1_package(package: Path) -> bool:
-    if _is_estratas_own(package):
+    if _is_part_of_estrata(package):
         return False
     files = package.rglob("*.py") if package.is_dir() else [package]
-    used = [name for file in files for name in _names_used(file)]
-    votes = collections.Counter(map(only_version, used))
-    # The user's own code counts as TensorFlow 1 unless it uses only TensorFlow 2's names.
+    used_names = [name for file in files for name in _names_used(file)]
+    votes = collections.Counter(map(only_version, used_names))
+    # The user's own code is TensorFlow 1, unless it has 2.x-only names and no 1.x-only ones.
     if _INSTALLED.isdisjoint(package.parts):
         return bool(votes[1]) or not votes[2]
     # A library for both versions has a few old names behind a version check, and many in `compat`.
-    return votes[1] > votes[2] + sum(name.startswith("compat.v") for name in used)
+    return votes[1] > votes[2] + sum(name.startswith("compat.v") for name in used_names)
 
 
 def _names_used(file: Path) -> Iterator[str]:
-    """Each use of a name under `tensorflow`, without that prefix."""
+    """Yields each use of a name under `tensorflow`, without that prefix."""
     try:
         if b"tensorflow" not in (source := file.read_bytes()):
             return
@@ -73,31 +73,32 @@ def _names_used(file: Path) -> Iterator[str]:
             nodes = list(ast.walk(ast.parse(source)))
     except (OSError, SyntaxError, ValueError):  # Such a file cannot be imported either.
         return
-    bound, imported = {}, []
+    aliases, imported = {}, []
     for node in nodes:
         if isinstance(node, ast.Import):
             imported += [alias.name for alias in node.names]
             for alias in node.names:
                 top = alias.name.partition(".")[0]
-                bound[alias.asname or top] = alias.name if alias.asname else top
+                aliases[alias.asname or top] = alias.name if alias.asname else top
         elif isinstance(node, ast.ImportFrom) and not node.level:
             for alias in node.names:
-                bound[alias.asname or alias.name] = f"{node.module}.{alias.name}"
+                aliases[alias.asname or alias.name] = f"{node.module}.{alias.name}"
                 imported.append(f"{node.module}.{alias.name}")
     attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
-    inner = {node.value for node in attributes}
-    for path in [*imported, *(_dotted(node, bound) for node in attributes if node not in inner)]:
+    prefixes = {node.value for node in attributes}
+    accessed = [_dotted_name(node, aliases) for node in attributes if node not in prefixes]
+    for path in imported + accessed:
         if path.startswith("tensorflow."):
             yield path.removeprefix("tensorflow.")
 
 
-def _dotted(node: ast.expr, bound: Mapping[str, str]) -> str:
+def _dotted_name(node: ast.expr, aliases: Mapping[str, str]) -> str:
     if isinstance(node, ast.Attribute):
-        return f"{_dotted(node.value, bound)}.{node.attr}"
-    return bound.get(node.id, "") if isinstance(node, ast.Name) else ""
+        return f"{_dotted_name(node.value, aliases)}.{node.attr}"
+    return aliases.get(node.id, "") if isinstance(node, ast.Name) else ""
 
 
-def _has(module: object, path: str) -> bool:
+def _has_path(module: object, path: str) -> bool:
     for name in path.split("."):
         # The remaining parts are attributes of a class or an object.
         if not isinstance(module, ModuleType):
@@ -110,9 +111,9 @@ def _has(module: object, path: str) -> bool:
 
 @functools.cache
 def only_version(path: str) -> int | None:
-    """1 or 2 if only that API has a name, such as `train.AdamOptimizer`. Otherwise None."""
+    """Returns 1 or 2 if only that API has `path`, such as `train.AdamOptimizer`, or else None."""
     import tensorflow as tf
 
-    in_v1 = path.partition(".")[0] == "contrib" or _has(tf.compat.v1, path)
-    in_v2 = _has(tf.compat.v2, path) and not path.startswith("contrib")
+    in_v1 = path.partition(".")[0] == "contrib" or _has_path(tf.compat.v1, path)
+    in_v2 = _has_path(tf.compat.v2, path) and not path.startswith("contrib")
     return None if in_v1 == in_v2 else 1 if in_v1 else 2

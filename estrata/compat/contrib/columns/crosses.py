@@ -8,10 +8,10 @@ import tensorflow.compat.v1 as tf
 from tensorflow.python.feature_column import feature_column as core
 
 SPARSE_FEATURE_CROSS_DEFAULT_HASH_KEY = 0xDECAFCAFFE
-_MIXER = 0x9E3779B97F4A7800 - 2**64  # As an int64. The arithmetic below overflows on purpose.
+_HASH_CONSTANT = 0x9E3779B97F4A7800 - 2**64  # As an int64. The hash overflows on purpose.
 
 
-def _sparse(values: Any) -> tf.SparseTensor:
+def _to_sparse(values: Any) -> tf.SparseTensor:
     if isinstance(values, tf.SparseTensor):
         return values
     shape = tf.shape(values, out_type=tf.int64)
@@ -26,7 +26,7 @@ def _fingerprints(values: tf.Tensor) -> tf.Tensor:
 
 def _old_cross(inputs: Sequence[Any], buckets: int) -> tf.SparseTensor:
     sparse_first = sorted(inputs, key=lambda each: not isinstance(each, tf.SparseTensor))
-    parts = [_sparse(each) for each in sparse_first]
+    parts = [_to_sparse(each) for each in sparse_first]
     # Crossing the values' positions, as text, lists each row's combinations.
     combined = tf.sparse.cross(
         [p.with_values(tf.as_string(tf.range(tf.size(p.values)))) for p in parts]
@@ -37,7 +37,7 @@ def _old_cross(inputs: Sequence[Any], buckets: int) -> tf.SparseTensor:
     for i, part in enumerate(parts):
         shifted = tf.bitwise.left_shift(total, 10) + tf.bitwise.right_shift(total, 4)
         fingerprints = tf.gather(_fingerprints(part.values), positions[:, i])
-        total = tf.bitwise.bitwise_xor(total, fingerprints + shifted + _MIXER)
+        total = tf.bitwise.bitwise_xor(total, fingerprints + shifted + _HASH_CONSTANT)
     return combined.with_values(tf.cast(tf.bitcast(total, tf.uint64) % buckets, tf.int64))
 
 
@@ -60,7 +60,7 @@ class Crossed(core._CategoricalColumn):
         return tf.feature_column.make_parse_example_spec(self.columns)
 
     def _inputs(self, inputs: Any) -> Iterator[Any]:
-        """What to cross: a bucketized column's bucket ids, and any other column's raw values."""
+        """Yields the tensors to cross: bucket ids for a bucketized column, or else raw values."""
         for column in self.columns:
             if isinstance(column, Crossed):
                 yield from column._inputs(inputs)

@@ -1,4 +1,4 @@
-"""From feature columns to a network's input."""
+"""Builds a network's input layer from feature columns."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -10,7 +10,7 @@ from tensorflow.python.feature_column import feature_column_v2
 from estrata.compat.contrib.columns import crosses, simple
 
 # 1.15 joined the columns in this order, and a checkpoint's next layer depends on it.
-_KINDS = (
+_COLUMN_ORDER = (
     core._BucketizedColumn,
     crosses.Crossed,
     simple.Embedding,
@@ -25,13 +25,13 @@ _KINDS = (
 
 
 def _sort_key(column: Any) -> list[Any]:
-    """By kind, then by the columns that it is made from, then by name."""
-    if type(column) not in _KINDS:
+    """Orders columns by class, then by their source columns, then by name."""
+    if type(column) not in _COLUMN_ORDER:
         raise ValueError(f"For {column!r}, use tf.feature_column.input_layer.")
     attributes = ("source_column", "categorical_column", "sparse_id_column")
     sources = [getattr(column, name, None) for name in attributes]
     sources = [*filter(None, sources), *getattr(column, "columns", ())]
-    return [_KINDS.index(type(column)), [_sort_key(source) for source in sources], column.name]
+    return [_COLUMN_ORDER.index(type(column)), list(map(_sort_key, sources)), column.name]
 
 
 def input_from_feature_columns(
@@ -70,9 +70,9 @@ def sequence_input_layer(
     weight_collections: Sequence[str] | None = None,
     trainable: bool = True,
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    """The columns side by side in order of name, as [batch, steps, width], and the lengths."""
-    is_one = hasattr(feature_columns, "name")
-    columns: Iterable[Any] = [feature_columns] if is_one else feature_columns
+    """Returns the columns concatenated in name order, as [batch, steps, width], and the lengths."""
+    is_single_column = hasattr(feature_columns, "name")
+    columns: Iterable[Any] = [feature_columns] if is_single_column else feature_columns
     inputs = core._LazyBuilder(features)
     parts, lengths = [], []
     with tf.variable_scope(None, "sequence_input_layer"):

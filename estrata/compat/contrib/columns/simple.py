@@ -60,7 +60,7 @@ def sparse_column_with_vocabulary_file(
 
 
 class Integerized(core._HashedCategoricalColumn):
-    """The hash of an integer is the integer itself."""
+    """A column of integers whose bucket is the value modulo `hash_bucket_size`."""
 
     def _transform_feature(self, inputs: Any) -> tf.SparseTensor:
         ids = core._to_sparse_input_and_drop_ignore_values(inputs.get(self.key))
@@ -93,7 +93,7 @@ def one_hot_column(sparse_id_column: Any) -> OneHot:
 
 @dataclasses.dataclass(frozen=True)
 class Embedding(core._DenseColumn):
-    """Unlike `tf.feature_column`'s, its variable is called `weights`."""
+    """An embedding column whose variable is named `weights`, unlike `tf.feature_column`'s."""
 
     sparse_id_column: Any
     dimension: int
@@ -128,13 +128,13 @@ class Embedding(core._DenseColumn):
     ) -> tf.Tensor:
         rows = self.sparse_id_column._num_buckets
         normal = tf.truncated_normal_initializer(stddev=1 / math.sqrt(rows))
-        always = [tf.GraphKeys.GLOBAL_VARIABLES, tf.GraphKeys.MODEL_VARIABLES]
+        default_collections = [tf.GraphKeys.GLOBAL_VARIABLES, tf.GraphKeys.MODEL_VARIABLES]
         table = tf.get_variable(
             "weights",
             [rows, self.dimension],
             initializer=normal if self.initializer is None else self.initializer,
             trainable=bool(trainable and self.trainable),
-            collections=list({*always, *(weight_collections or ())}),
+            collections=list({*default_collections, *(weight_collections or ())}),
         )
         if self.ckpt_to_load_from:
             parts = table if isinstance(table, tf.Variable) else list(table)

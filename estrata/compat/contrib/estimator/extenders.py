@@ -1,4 +1,4 @@
-"""Additions to stock Estimators and optimizers."""
+"""Wrappers that extend an existing Estimator or optimizer."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -20,8 +20,8 @@ class WrappedOptimizer(tf.train.Optimizer):
 
     inner: tf.train.Optimizer
 
-    def compute_gradients(self, *arguments: Any, **named: Any) -> Any:
-        return self.inner.compute_gradients(*arguments, **named)
+    def compute_gradients(self, *arguments: Any, **keywords: Any) -> Any:
+        return self.inner.compute_gradients(*arguments, **keywords)
 
     def get_slot(self, var: tf.Variable, name: str) -> tf.Variable | None:
         return self.inner.get_slot(var, name)
@@ -34,7 +34,7 @@ class WrappedOptimizer(tf.train.Optimizer):
 
 
 class ClippingOptimizer(WrappedOptimizer):
-    """First scales the gradients to a global norm of at most `clip_norm`."""
+    """Clips the gradients to a global norm of `clip_norm` before applying them."""
 
     def __init__(self, optimizer: tf.train.Optimizer, clip_norm: Any) -> None:
         super().__init__(use_locking=False, name=f"ClipByNorm{optimizer.get_name()}")
@@ -61,7 +61,7 @@ def forward_features(
     keys: str | Sequence[str] | None = None,
     sparse_default_values: Mapping[str, Any] | None = None,
 ) -> Any:
-    """An Estimator whose predictions also hold some features, or by default all."""
+    """Returns an Estimator whose predictions include the features in `keys`, by default all."""
     names = [keys] if isinstance(keys, str) else keys
     if names is not None and not (
         isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)

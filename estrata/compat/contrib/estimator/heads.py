@@ -38,7 +38,7 @@ def poisson_regression_head(
 def logistic_regression_head(
     weight_column: Any = None, loss_reduction: str = MEAN, name: str | None = None
 ) -> Any:
-    """For labels anywhere from 0 to 1."""
+    """Returns a regression head for continuous labels from 0 to 1."""
 
     def loss(labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
         labels = canned._assert_range(labels, 2, "Labels must be from 0 to 1.")
@@ -58,7 +58,7 @@ def _minimize(loss: tf.Tensor, optimizer: Any, train_op_fn: Any) -> tf.Operation
 
 @dataclasses.dataclass(eq=False)
 class MultiLabelHead(canned._Head):
-    """For rows that have any number of classes.
+    """A head for multi-label classification, where a row can have any number of classes.
 
     A row's loss is the mean over classes of the sigmoid cross entropy. Labels are 0 or 1 for each
     class, or a SparseTensor of the ids or names of a row's classes.
@@ -102,27 +102,27 @@ class MultiLabelHead(canned._Head):
             self._indicators(labels), logits, self.n_classes
         )
         if self.loss_fn:
-            by_row = canned._call_loss_fn(self.loss_fn, labels, logits, features)
+            row_losses = canned._call_loss_fn(self.loss_fn, labels, logits, features)
         else:
-            by_class = tf.nn.sigmoid_cross_entropy_with_logits(
+            class_losses = tf.nn.sigmoid_cross_entropy_with_logits(
                 labels=tf.cast(labels, logits.dtype), logits=logits
             )
-            by_row = tf.reduce_mean(by_class, axis=-1, keepdims=True)
+            row_losses = tf.reduce_mean(class_losses, axis=-1, keepdims=True)
         weights = canned._get_weights_and_check_match_logits(features, self.weight_column, logits)
-        loss = tf.losses.compute_weighted_loss(by_row, weights, reduction=self.loss_reduction)
-        return canned.LossSpec(loss, by_row, weights, labels)
+        loss = tf.losses.compute_weighted_loss(row_losses, weights, reduction=self.loss_reduction)
+        return canned.LossSpec(loss, row_losses, weights, labels)
 
     def _metrics(
-        self, labels: Any, probabilities: Any, weights: Any, by_row: Any, penalty: Any
+        self, labels: Any, probabilities: Any, weights: Any, row_losses: Any, penalty: Any
     ) -> dict[str, Any]:
         metrics = {}
 
-        def add(key: str, metric: Callable[..., Any], *values: Any, **named: Any) -> None:
-            metrics[canned._summary_key(self.name, key)] = metric(*values, name=key, **named)
+        def add(key: str, metric: Callable[..., Any], *values: Any, **keywords: Any) -> None:
+            metrics[canned._summary_key(self.name, key)] = metric(*values, name=key, **keywords)
 
         with tf.name_scope("metrics"):
             rows = (labels, probabilities, weights)
-            add("average_loss", tf.metrics.mean, by_row, weights)
+            add("average_loss", tf.metrics.mean, row_losses, weights)
             add("auc", tf.metrics.auc, *rows)
             add("auc_precision_recall", tf.metrics.auc, *rows, curve="PR")
             if penalty is not None:
@@ -167,12 +167,12 @@ class MultiLabelHead(canned._Head):
             predictions = {"logits": logits, "probabilities": probabilities}
             if mode == tf.estimator.ModeKeys.PREDICT:
                 return spec(mode, predictions, export_outputs=self._export_outputs(predictions))
-            loss, by_row, weights, labels = self.create_loss(features, mode, logits, labels)
+            loss, row_losses, weights, labels = self.create_loss(features, mode, logits, labels)
             penalty = tf.add_n(regularization_losses) if regularization_losses else None
             loss = loss if penalty is None else loss + penalty
             if mode == tf.estimator.ModeKeys.EVAL:
                 tensors = {"labels": labels, "probabilities": probabilities, "weights": weights}
-                tensors |= {"by_row": by_row, "penalty": penalty}
+                tensors |= {"row_losses": row_losses, "penalty": penalty}
                 metrics = canned._create_eval_metrics_tuple(self._metrics, tensors)
                 return spec(mode, predictions, loss, eval_metrics=metrics)
             train_op = canned._append_update_ops(_minimize(loss, optimizer, train_op_fn))
@@ -182,7 +182,7 @@ class MultiLabelHead(canned._Head):
 
 
 class MultiHead(tf.estimator.MultiHead, canned._Head):
-    """Several named heads as one, whose loss is the weighted sum of theirs.
+    """Combines several named heads. The loss is the weighted sum of their losses.
 
     TensorFlow 2's class does the checks and merges the exports, but cannot train 1.x's heads.
     """
@@ -227,9 +227,9 @@ class MultiHead(tf.estimator.MultiHead, canned._Head):
         logits = self._check_logits_and_labels(logits, labels)
         specs = {}
         for head in self._heads:
-            own_labels = labels and labels[head.name]
+            head_labels = labels and labels[head.name]
             specs[head.name] = head.create_estimator_spec(
-                features, mode, logits[head.name], own_labels, train_op_fn=lambda _: tf.no_op()
+                features, mode, logits[head.name], head_labels, train_op_fn=lambda _: tf.no_op()
             )
         predictions = {
             (name, key): value

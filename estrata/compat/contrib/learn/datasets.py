@@ -23,22 +23,22 @@ class Datasets(NamedTuple):
     test: Any
 
 
-def _table(filename: str, skipped: int, target: Any, features: Any, column: int) -> Dataset:
+def _read_csv(filename: str, header_rows: int, target: Any, features: Any, column: int) -> Dataset:
     with tf.gfile.GFile(filename) as file:
-        cells = np.array([row for row in csv.reader(file) if row][skipped:])
+        cells = np.array([row for row in csv.reader(file) if row][header_rows:])
     return Dataset(np.delete(cells, column, 1).astype(features), cells[:, column].astype(target))
 
 
 def load_csv_with_header(
     filename: str, target_dtype: Any, features_dtype: Any, target_column: int = -1
 ) -> Dataset:
-    return _table(filename, 1, target_dtype, features_dtype, target_column)
+    return _read_csv(filename, 1, target_dtype, features_dtype, target_column)
 
 
 def load_csv_without_header(
     filename: str, target_dtype: Any, features_dtype: Any, target_column: int = -1
 ) -> Dataset:
-    return _table(filename, 0, target_dtype, features_dtype, target_column)
+    return _read_csv(filename, 0, target_dtype, features_dtype, target_column)
 
 
 def maybe_download(filename: str, work_directory: str, source_url: str) -> str:
@@ -60,7 +60,7 @@ def _refuse_fake(fake_data: bool) -> None:
 
 
 class DataSet:
-    """Images and labels, whole or a batch at a time."""
+    """Holds images and labels, and serves them in batches."""
 
     def __init__(
         self,
@@ -124,7 +124,7 @@ def read_data_sets(
     seed: int | None = None,
     source_url: str = DEFAULT_SOURCE_URL,
 ) -> Datasets:
-    """MNIST from `train_dir`, to which any missing file is first downloaded."""
+    """Reads MNIST from `train_dir`, first downloading any missing file."""
 
     def read(part: str) -> tuple[np.ndarray, np.ndarray]:
         url = source_url or DEFAULT_SOURCE_URL
@@ -137,7 +137,7 @@ def read_data_sets(
     if not 0 <= validation_size <= len(images):
         raise ValueError(f"validation_size must be from 0 to {len(images)}, not {validation_size}.")
     held, rest = slice(validation_size), slice(validation_size, None)
-    parts = (images[rest], labels[rest]), (images[held], labels[held]), read("t10k")
+    parts = ((images[rest], labels[rest]), (images[held], labels[held]), read("t10k"))
     return Datasets(*(DataSet(*part, dtype=dtype, reshape=reshape, seed=seed) for part in parts))
 
 

@@ -1,4 +1,4 @@
-"""`Experiment` and `learn_runner.run`, by way of `train_and_evaluate`, and their `RunConfig`."""
+"""`Experiment`, `learn_runner.run` and their `RunConfig`, built on `train_and_evaluate`."""
 
 import dataclasses
 import os
@@ -9,7 +9,8 @@ import tensorflow.compat.v1 as tf
 from tensorflow.python.util import function_utils
 
 Metrics = dict[str, Any] | None
-_UNSET = 0
+_UNSET = 0  # The default of `save_checkpoints_secs`, where None means "do not save".
+_NEVER_SECS = 10**9
 
 
 class ModeKeys:
@@ -173,14 +174,14 @@ class Experiment:
         train_spec = tf.estimator.TrainSpec(
             self.train_input_fn, self.train_steps, self.train_monitors, self.saving_listeners
         )
-        exports_each = self.checkpoint_and_export
+        export_all = self.checkpoint_and_export
         eval_spec = tf.estimator.EvalSpec(
             self.eval_input_fn,
             self.eval_steps,
             hooks=self.eval_hooks,
-            exporters=[each if exports_each else _FinalExporter(each) for each in self._exporters],
+            exporters=[each if export_all else _FinalExporter(each) for each in self._exporters],
             start_delay_secs=0,
-            throttle_secs=10**9 if self.min_eval_frequency == 0 and not exports_each else 0,
+            throttle_secs=_NEVER_SECS if self.min_eval_frequency == 0 and not export_all else 0,
         )
         return tf.estimator.train_and_evaluate(self.estimator, train_spec, eval_spec)
 
@@ -190,10 +191,10 @@ class Experiment:
         self, continuous_eval_predicate_fn: Callable[..., bool] | None = None
     ) -> tuple[Metrics, list[Any]]:
         """Trains, evaluates and exports in turn, for as long as `predicate(metrics)` is true."""
-        tenth = max(self.train_steps // 10, 1) if self.train_steps else 1000
+        default_steps = max(self.train_steps // 10, 1) if self.train_steps else 1000
         metrics, exports = None, []
         while self._should_continue(metrics, continuous_eval_predicate_fn):
-            self._train(steps=self.train_steps_per_iteration or tenth)
+            self._train(steps=self.train_steps_per_iteration or default_steps)
             metrics = self.evaluate()
             exports = self._export(metrics)
         return metrics, exports
@@ -207,7 +208,7 @@ class Experiment:
         return not predicate or predicate(metrics)
 
     def test(self) -> Metrics:
-        """One step of training and one of evaluation, and the exports."""
+        """Trains for one step, evaluates for one step, and exports."""
         self._train(steps=1)
         metrics = self.estimator.evaluate(self.eval_input_fn, 1, name="one_pass")
         self._export(metrics)

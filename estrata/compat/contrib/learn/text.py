@@ -21,7 +21,7 @@ class CategoricalVocabulary:
     """Gives each new category the next id. The id 0 stands for an unknown category."""
 
     def __init__(self, unknown_token: str = "<UNK>", support_reverse: bool = True) -> None:
-        # Programs read these by name, and the pickles of 1.x hold them.
+        # These keep 1.15's names, because programs read them and old pickles store them.
         self._mapping, self._reverse_mapping = {unknown_token: 0}, [unknown_token]
         self._freq: collections.Counter[Any] = collections.Counter()
         self._freeze = False
@@ -43,12 +43,12 @@ class CategoricalVocabulary:
             self._freq[category] += count
 
     def trim(self, min_frequency: int, max_frequency: int = -1) -> None:
-        """Keeps categories whose count is strictly between the two. The commonest gets id 1."""
-        most = max_frequency if max_frequency > 0 else np.inf
-        kept = [each for each, count in self._freq.items() if min_frequency < count < most]
-        kept.sort(key=lambda each: (-self._freq[each], isinstance(each, str), each))
-        self._freq = collections.Counter({each: self._freq[each] for each in kept})
-        self._reverse_mapping[1:] = kept
+        """Keeps categories with counts strictly between the limits. The most frequent gets id 1."""
+        limit = max_frequency if max_frequency > 0 else np.inf
+        categories = [each for each, count in self._freq.items() if min_frequency < count < limit]
+        categories.sort(key=lambda each: (-self._freq[each], isinstance(each, str), each))
+        self._freq = collections.Counter({each: self._freq[each] for each in categories})
+        self._reverse_mapping[1:] = categories
         self._mapping = {each: i for i, each in enumerate(self._reverse_mapping)}
 
     def reverse(self, class_id: int) -> Any:

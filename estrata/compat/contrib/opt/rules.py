@@ -37,8 +37,8 @@ class UpdateRule:
     def _resource_apply_sparse(self, grad: tf.Tensor, var: tf.Variable, indices: tf.Tensor) -> Any:
         return self._update_rows(grad, var, indices)
 
-    def _kernel(self, op: str, variables: dict[str, tf.Variable], **inputs: Any) -> tf.Operation:
-        """Runs a training op, or its `Resource` twin."""
+    def _run_op(self, op: str, variables: dict[str, tf.Variable], **inputs: Any) -> tf.Operation:
+        """Runs the raw training op named `op`, in its `Resource` form for a resource variable."""
         if hasattr(variables["var"], "handle"):
             op, variables = f"Resource{op}", {name: v.handle for name, v in variables.items()}
         update = getattr(tf.raw_ops, op)(**variables, **inputs, use_locking=self._use_locking)
@@ -57,8 +57,8 @@ class UpdateRule:
         return tf.group(tf.scatter_sub(var, rows, values, self._use_locking))
 
 
-def like(var: tf.Variable, setting: Any) -> tf.Tensor:
-    """A hyperparameter, or the result of calling it, as a tensor of the variable's dtype."""
+def cast_like(var: tf.Variable, setting: Any) -> tf.Tensor:
+    """Converts a hyperparameter to a tensor of `var`'s dtype. Calls it first if it is callable."""
     value = setting() if callable(setting) else setting
     dtype = var.dtype.base_dtype
     return tf.cast(tf.convert_to_tensor(value, dtype_hint=dtype), dtype)
@@ -72,7 +72,7 @@ class _AdamVariant(UpdateRule, _Adam):
         """The hyperparameters, under the names of the training ops' inputs."""
         settings = {"lr": self._lr_t, "beta1": self._beta1_t, "beta2": self._beta2_t}
         settings |= {"epsilon": self._epsilon_t, **self._powers()}
-        return {name: like(var, value) for name, value in settings.items()}
+        return {name: cast_like(var, value) for name, value in settings.items()}
 
     def _powers(self) -> dict[str, tf.Variable]:
         beta1_power, beta2_power = self._get_beta_accumulators()
@@ -86,7 +86,7 @@ class LazyAdamOptimizer(_AdamVariant):
 
     def _update(self, grad: tf.Tensor, var: tf.Variable) -> tf.Operation:
         inputs = {**self._settings(var), "grad": grad, "use_nesterov": self._is_nesterov}
-        return self._kernel("ApplyAdam", self._state(var), **inputs)
+        return self._run_op("ApplyAdam", self._state(var), **inputs)
 
     def _update_rows(self, grad: tf.Tensor, var: tf.Variable, rows: tf.Tensor) -> tf.Operation:
         state, settings = self._state(var), self._settings(var)
@@ -114,7 +114,7 @@ class AdaMaxOptimizer(_AdamVariant):
     __init__ = Redeclared(_Adam.__init__, name="AdaMax")
 
     def _create_slots(self, var_list: list[tf.Variable]) -> None:
-        # Its checkpoints have no beta2_power.
+        # Unlike Adam, create no beta2_power, since AdaMax's checkpoints have none.
         first = min(var_list, key=lambda var: var.name)
         self._beta1_power = self._create_non_slot_variable(self._beta1, "beta1_power", first)
         for var in var_list:
@@ -125,7 +125,7 @@ class AdaMaxOptimizer(_AdamVariant):
         return {"beta1_power": self._beta1_power}
 
     def _update(self, grad: tf.Tensor, var: tf.Variable) -> tf.Operation:
-        return self._kernel("ApplyAdaMax", self._state(var), **self._settings(var), grad=grad)
+        return self._run_op("ApplyAdaMax", self._state(var), **self._settings(var), grad=grad)
 
     def _update_rows(self, grad: tf.Tensor, var: tf.Variable, rows: tf.Tensor) -> tf.Operation:
         state, settings = self._state(var), self._settings(var)
@@ -174,26 +174,26 @@ class LARSOptimizer(UpdateRule, _Optimizer):
             self._zeros_slot(var, "momentum", self._name)
 
     def compute_lr(self, grad: tf.Tensor, var: tf.Variable) -> tuple[tf.Tensor, tf.Tensor]:
-        """The variable's rate, and its gradient with the weight decay."""
-        rate = like(var, self._learning_rate)
+        """Returns the variable's learning rate, and its gradient with weight decay added."""
+        rate = cast_like(var, self._learning_rate)
         if any(part in var.name for part in self._skip_list):
             return rate, grad
-        size, grad_size = tf.norm(var), tf.norm(grad)
-        trust = self._eeta * size / (grad_size + self._weight_decay * size + self._epsilon)
-        rate = tf.where((size > 0) & (grad_size > 0), rate * trust, rate)
+        var_norm, grad_norm = tf.norm(var), tf.norm(grad)
+        trust = self._eeta * var_norm / (grad_norm + self._weight_decay * var_norm + self._epsilon)
+        rate = tf.where((var_norm > 0) & (grad_norm > 0), rate * trust, rate)
         return rate, grad + self._weight_decay * var
 
     def _step(self, op: str, var: tf.Variable, **inputs: Any) -> tf.Operation:
         state = {"var": var, "accum": self.get_slot(var, "momentum")}
-        momentum = like(var, self._momentum)
-        return self._kernel(op, state, momentum=momentum, use_nesterov=self._use_nesterov, **inputs)
+        momentum = cast_like(var, self._momentum)
+        return self._run_op(op, state, momentum=momentum, use_nesterov=self._use_nesterov, **inputs)
 
     def _update(self, grad: tf.Tensor, var: tf.Variable) -> tf.Operation:
         rate, grad = self.compute_lr(grad, var)
-        return self._step("ApplyMomentum", var, lr=like(var, 1), grad=rate * grad)
+        return self._step("ApplyMomentum", var, lr=cast_like(var, 1), grad=rate * grad)
 
     def _update_rows(self, grad: tf.Tensor, var: tf.Variable, rows: tf.Tensor) -> tf.Operation:
-        rate = like(var, self._learning_rate)
+        rate = cast_like(var, self._learning_rate)
         return self._step("SparseApplyMomentum", var, lr=rate, grad=grad, indices=rows)
 
 
@@ -227,11 +227,11 @@ class _SignOptimizer(UpdateRule, _Optimizer):
             self._zeros_slot(var, "m", self._name)
 
     def _step(self, grad: tf.Tensor, var: tf.Variable, m: Any) -> tuple[tf.Tensor, tf.Tensor]:
-        """The next average, and what to subtract."""
-        beta = like(var, self._beta)
+        """Returns the new moving average, and the amount to subtract from the variable."""
+        beta = cast_like(var, self._beta)
         m = beta * m + (1 - beta) * grad
-        agreement = like(var, self._sign_decay) * tf.sign(grad) * tf.sign(m)
-        return m, like(var, self._lr) * self._scale(agreement) * grad
+        agreement = cast_like(var, self._sign_decay) * tf.sign(grad) * tf.sign(m)
+        return m, cast_like(var, self._lr) * self._scale(agreement) * grad
 
     def _update(self, grad: tf.Tensor, var: tf.Variable) -> tf.Operation:
         slot = self.get_slot(var, "m")
@@ -241,7 +241,7 @@ class _SignOptimizer(UpdateRule, _Optimizer):
     def _update_rows(self, grad: tf.Tensor, var: tf.Variable, rows: tf.Tensor) -> tf.Operation:
         slot = self.get_slot(var, "m")
         m, step = self._step(grad, var, tf.gather(slot, rows))
-        write = self._write_rows(slot, rows, m, decay=like(var, self._beta))
+        write = self._write_rows(slot, rows, m, decay=cast_like(var, self._beta))
         return tf.group(write, self._subtract_rows(var, rows, step))
 
 
@@ -249,7 +249,7 @@ class AddSignOptimizer(_SignOptimizer):
     """The scale is `alpha + sign_decay * agreement`."""
 
     def _scale(self, agreement: tf.Tensor) -> tf.Tensor:
-        return like(agreement, self._alpha) + agreement
+        return cast_like(agreement, self._alpha) + agreement
 
 
 class PowerSignOptimizer(_SignOptimizer):

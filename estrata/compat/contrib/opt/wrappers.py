@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 from tensorflow.python.training.saving.saveable_object_util import op_list_to_dict
 
-from estrata.compat.contrib.opt.rules import like
+from estrata.compat.contrib.opt.rules import cast_like
 
 _log = logging.getLogger(__name__)
 _Mixin: Any = object  # For mypy, which cannot know that `super()` will be an optimizer.
@@ -45,11 +45,11 @@ class DecoupledWeightDecayExtension(_Mixin):
         return super().apply_gradients(grads_and_vars, global_step=global_step, name=name)
 
     def _decay(self, grad: tf.Tensor, var: tf.Variable, rows: Any = None) -> Any:
-        """A context whose ops run after the decay."""
+        """Decays `var`, and returns a context whose ops run after the decay."""
         if self._decayed and var.name not in self._decayed:
             return tf.control_dependencies([])
-        rate = like(var, self._weight_decay)
-        with tf.control_dependencies([grad]):  # Or the forward pass might read decayed weights.
+        rate = cast_like(var, self._weight_decay)
+        with tf.control_dependencies([grad]):  # The forward pass must not read decayed weights.
             if rows is None:
                 decay = var.assign_sub(rate * var, self._use_locking)
             else:
@@ -119,7 +119,7 @@ class MovingAverageOptimizer(_Optimizer):
         super().__init__(use_locking=False, name="MovingAverage")
         self._optimizer, self._sequential_update = opt, sequential_update
         self._ema = tf.train.ExponentialMovingAverage(average_decay, num_updates)
-        self._partners: dict[str, tf.Variable] = {}
+        self._partners: dict[str, tf.Variable] = {}  # Each variable's average, and the reverse.
 
     def compute_gradients(self, *args: Any, **kwargs: Any) -> Any:
         return self._optimizer.compute_gradients(*args, **kwargs)
@@ -143,10 +143,10 @@ class MovingAverageOptimizer(_Optimizer):
         """A saver that writes each average under its variable's name, and the other way round."""
         if not self._partners:
             raise RuntimeError("Call minimize() or apply_gradients() before swapping_saver().")
-        named = tf.global_variables() if var_list is None else var_list
-        if not isinstance(named, dict):
-            named = op_list_to_dict(named, convert_variable_to_tensor=False)
-        saved = {var.name for var in tf.nest.flatten(named)}
+        variables = tf.global_variables() if var_list is None else var_list
+        if not isinstance(variables, dict):
+            variables = op_list_to_dict(variables, convert_variable_to_tensor=False)
+        saved = {var.name for var in tf.nest.flatten(variables)}
 
         def swap(var: tf.Variable) -> tf.Variable:
             partner = self._partners.get(var.name, var)
@@ -154,7 +154,7 @@ class MovingAverageOptimizer(_Optimizer):
                 raise ValueError(f"var_list has {var.name}, so it needs {partner.name} too.")
             return partner
 
-        return tf.train.Saver(tf.nest.map_structure(swap, named), name=name, **kwargs)
+        return tf.train.Saver(tf.nest.map_structure(swap, variables), name=name, **kwargs)
 
 
 def clip_gradients_by_global_norm(

@@ -1,4 +1,4 @@
-"""What the cells share.
+"""Base classes and helpers for the RNN cells.
 
 A cell's variables are named after its class or `name`, so neither may change.
 """
@@ -20,7 +20,7 @@ no_autograph = tf.autograph.experimental.do_not_convert
 
 
 class Cell(RNNCell):
-    """Its constructor sets the two sizes, which programs read as properties."""
+    """A base class. Subclasses set `_state_size` and `_output_size` in their constructors."""
 
     _state_size: Any
     _output_size: Any
@@ -47,7 +47,7 @@ def depth(shape: Any) -> int:
 
 
 def size_of(tensor: tf.Tensor, axis: int) -> Any:
-    """An int if the size is known already, or else a tensor."""
+    """Returns the size of an axis: an int if it is static, or else a tensor."""
     known = tf.dimension_value(tensor.shape[axis])
     return tf.shape(tensor)[axis] if known is None else known
 
@@ -96,8 +96,8 @@ class Linear:
         return product if self._biases is None else product + self._biases
 
 
-def of_rank(rank: int, dtype: Any = None, **argument: Any) -> tf.Tensor:
-    """Converts the one keyword argument to a tensor and checks its rank. An error names it."""
+def tensor_of_rank(rank: int, dtype: Any = None, **argument: Any) -> tf.Tensor:
+    """Converts the one keyword argument to a tensor and checks its rank. Errors use its name."""
     ((name, value),) = argument.items()
     tensor = tf.convert_to_tensor(value, dtype, name)
     if tensor.shape.rank != rank:

@@ -14,37 +14,37 @@ _PEEPHOLES = {"wci": "w_i_diag", "wcf": "w_f_diag", "wco": "w_o_diag"}
 def _lstm_gradient(op: tf.Operation, *gradients: tf.Tensor) -> list[tf.Tensor]:
     names = ("x", "cs_prev", "h_prev", "w", *_PEEPHOLES, "b", "i", "cs", "f", "o", "ci", "co")
     forward = dict(zip(names, [*op.inputs, *op.outputs[:-1]], strict=True))
-    by_cs, by_gates, *by_peepholes = tf.raw_ops.LSTMBlockCellGrad(
+    d_cs, d_gates, *d_peepholes = tf.raw_ops.LSTMBlockCellGrad(
         **forward,
         cs_grad=gradients[1],
         h_grad=gradients[-1],
         use_peephole=op.get_attr("use_peephole"),
     )
     x, h = forward["x"], forward["h_prev"]
-    by_inputs = tf.matmul(by_gates, forward["w"], transpose_b=True)
-    by_x, by_h = tf.split(by_inputs, [depth(x.shape), -1], 1)
-    by_w, by_b = _affine_gradients(x, h, by_gates)
-    return [by_x, by_cs, by_h, by_w, *by_peepholes, by_b]
+    d_inputs = tf.matmul(d_gates, forward["w"], transpose_b=True)
+    d_x, d_h = tf.split(d_inputs, [depth(x.shape), -1], 1)
+    d_w, d_b = _affine_gradients(x, h, d_gates)
+    return [d_x, d_cs, d_h, d_w, *d_peepholes, d_b]
 
 
 def _gru_gradient(op: tf.Operation, *gradients: tf.Tensor) -> list[tf.Tensor]:
     names = ("x", "h_prev", "w_ru", "w_c", "b_ru", "b_c", "r", "u", "c")
     forward = dict(zip(names, [*op.inputs, *op.outputs[:-1]], strict=True))
-    by_x, by_h, by_candidate, by_gates = tf.raw_ops.GRUBlockCellGrad(**forward, d_h=gradients[-1])
+    d_x, d_h, d_candidate, d_gates = tf.raw_ops.GRUBlockCellGrad(**forward, d_h=gradients[-1])
     x, h = forward["x"], forward["h_prev"]
-    by_w_ru, by_b_ru = _affine_gradients(x, h, by_gates)
-    by_w_c, by_b_c = _affine_gradients(x, h * forward["r"], by_candidate)
-    return [by_x, by_h, by_w_ru, by_w_c, by_b_ru, by_b_c]
+    d_w_ru, d_b_ru = _affine_gradients(x, h, d_gates)
+    d_w_c, d_b_c = _affine_gradients(x, h * forward["r"], d_candidate)
+    return [d_x, d_h, d_w_ru, d_w_c, d_b_ru, d_b_c]
 
 
-def _affine_gradients(x: tf.Tensor, h: tf.Tensor, by_output: tf.Tensor) -> list[tf.Tensor]:
-    """The gradients by the kernel and the bias of `concat(x, h) @ kernel + bias`."""
-    by_kernel = tf.matmul(tf.concat([x, h], 1), by_output, transpose_a=True)
-    return [by_kernel, tf.reduce_sum(by_output, 0)]
+def _affine_gradients(x: tf.Tensor, h: tf.Tensor, d_output: tf.Tensor) -> list[tf.Tensor]:
+    """Returns the gradients for the kernel and the bias in `concat(x, h) @ kernel + bias`."""
+    d_kernel = tf.matmul(tf.concat([x, h], 1), d_output, transpose_a=True)
+    return [d_kernel, tf.reduce_sum(d_output, 0)]
 
 
 for _op, _gradient in {"LSTMBlockCell": _lstm_gradient, "GRUBlockCell": _gru_gradient}.items():
-    with contextlib.suppress(KeyError):  # The program has registered its own.
+    with contextlib.suppress(KeyError):  # The program already registered a gradient for this op.
         tf.RegisterGradient(_op)(_gradient)
 
 
@@ -156,20 +156,21 @@ class LSTMBlockFusedCell(LSTMWeights, _Layer):
                 raise ValueError("Give either initial_state or dtype.")
             initial_state = [tf.zeros([batch, self._num_units], dtype)] * 2
         longest = steps if sequence_length is None else tf.reduce_max(sequence_length)
-        run = tf.raw_ops.BlockLSTM(
+        result = tf.raw_ops.BlockLSTM(
             seq_len_max=tf.cast(longest, tf.int64), **self._op_arguments(inputs, initial_state)
         )
         if sequence_length is None:
-            return run.h, LSTMStateTuple(run.cs[-1], run.h[-1])
+            return result.h, LSTMStateTuple(result.cs[-1], result.h[-1])
 
         lengths = tf.ensure_shape(tf.cast(sequence_length, tf.int32), [None])
+        # Pick each row's state after its last step. Step 0 is the initial state, for empty rows.
         ends = tf.stack([lengths, tf.range(batch)], 1)
         last = [
             tf.gather_nd(tf.concat([tf.expand_dims(first, 0), rest], 0), ends)
-            for first, rest in zip(initial_state, (run.cs, run.h), strict=True)
+            for first, rest in zip(initial_state, (result.cs, result.h), strict=True)
         ]
         is_within = tf.range(steps)[:, None, None] < lengths[:, None]
-        return run.h * tf.cast(is_within, run.h.dtype), LSTMStateTuple(*last)
+        return result.h * tf.cast(is_within, result.h.dtype), LSTMStateTuple(*last)
 
 
 class GRUBlockCell(LayerCell):

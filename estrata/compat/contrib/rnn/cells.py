@@ -1,4 +1,4 @@
-"""Cells that are not LSTMs."""
+"""`tf.contrib.rnn`'s NAS, UGRNN, SRU, IndRNN and cuDNN-compatible GRU cells."""
 
 from typing import Any
 
@@ -39,9 +39,10 @@ class NASCell(base.LayerCell):
     def call(self, inputs: tf.Tensor, state: Any) -> tuple[tf.Tensor, Any]:
         c, h = state
         sigmoid, relu, tanh = tf.sigmoid, tf.nn.relu, tf.tanh
-        of_state = h @ self.recurrent_kernel + (self.bias if self._use_bias else 0)
-        pairs = zip(tf.split(inputs @ self.kernel, 8, 1), tf.split(of_state, 8, 1), strict=True)
+        recurrent = h @ self.recurrent_kernel + (self.bias if self._use_bias else 0)
+        pairs = zip(tf.split(inputs @ self.kernel, 8, 1), tf.split(recurrent, 8, 1), strict=True)
         activations = (sigmoid, relu, sigmoid, relu, tanh, sigmoid, tanh, sigmoid)
+        # As in contrib, the fourth gate multiplies its two inputs, and the others add them.
         leaf = [activations[i](a * b if i == 3 else a + b) for i, (a, b) in enumerate(pairs)]
         c = tanh(tanh(leaf[0] * leaf[1]) + c) * tanh(leaf[2] + leaf[3])
         h = tanh(c * tanh(tanh(leaf[4] * leaf[5]) + sigmoid(leaf[6] + leaf[7])))
@@ -67,15 +68,16 @@ class UGRNNCell(base.Cell):
 
     @no_autograph
     def call(self, inputs: tf.Tensor, state: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        both = linear([inputs, state], 2 * self._output_size, True, None, self._initializer)
-        gate, candidate = tf.split(both, 2, 1)
-        kept = tf.sigmoid(gate + self._forget_bias)
-        state = kept * state + (1 - kept) * self._activation(candidate)
+        size = 2 * self._output_size
+        logits = linear([inputs, state], size, bias=True, kernel_initializer=self._initializer)
+        gate, candidate = tf.split(logits, 2, 1)
+        update = tf.sigmoid(gate + self._forget_bias)
+        state = update * state + (1 - update) * self._activation(candidate)
         return state, state
 
 
 class _SimpleCell(base.LayerCell):
-    """Has one activation, and a state of the same size as its output."""
+    """A cell with one activation, and a state of the same size as its output."""
 
     def __init__(
         self,
@@ -104,9 +106,9 @@ class SRUCell(_SimpleCell):
     def call(self, inputs: tf.Tensor, state: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         units = self._output_size
         candidate, gates, highway = tf.split(inputs @ self._kernel, [units, 2 * units, units], 1)
-        kept, read = tf.split(tf.sigmoid(gates + self._bias), 2, 1)
-        state = kept * state + (1 - kept) * candidate
-        return read * self._activation(state) + (1 - read) * highway, state
+        forget, reset = tf.split(tf.sigmoid(gates + self._bias), 2, 1)
+        state = forget * state + (1 - forget) * candidate
+        return reset * self._activation(state) + (1 - reset) * highway, state
 
 
 class IndRNNCell(_SimpleCell):
@@ -133,22 +135,25 @@ class CudnnCompatibleGRUCell(base.LayerCell):
         self._state_size = self._output_size = num_units
         self._kernel_initializer = tf.keras.initializers.get(kernel_initializer)
 
-    def _dense(self, name: str, rows: int, columns: int, bias_start: float) -> Any:
-        kernel = self.add_weight(f"{name}/kernel", [rows, columns], None, self._kernel_initializer)
-        bias = self.add_weight(f"{name}/bias", [columns], None, tf.constant_initializer(bias_start))
+    def _dense(self, name: str, input_dim: int, units: int, bias_init: float) -> Any:
+        shape = [input_dim, units]
+        kernel = self.add_weight(f"{name}/kernel", shape, None, self._kernel_initializer)
+        bias = self.add_weight(f"{name}/bias", [units], None, tf.constant_initializer(bias_init))
         return kernel, bias
 
     def build(self, input_shape: Any) -> None:
         inputs, units = depth(input_shape), self._output_size
         self._gates = self._dense("gates", inputs + units, 2 * units, 1)
-        self._of_input = self._dense("candidate/input_projection", inputs, units, 0)
-        self._of_state = self._dense("candidate/hidden_projection", units, units, 0)
+        self._input_projection = self._dense("candidate/input_projection", inputs, units, 0)
+        self._hidden_projection = self._dense("candidate/hidden_projection", units, units, 0)
         self.built = True
 
     @no_autograph
     def call(self, inputs: tf.Tensor, state: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         dense = tf.nn.xw_plus_b
-        reset, kept = tf.split(tf.sigmoid(dense(tf.concat([inputs, state], 1), *self._gates)), 2, 1)
-        candidate = tf.tanh(dense(inputs, *self._of_input) + reset * dense(state, *self._of_state))
-        state = kept * state + (1 - kept) * candidate
+        gates = tf.sigmoid(dense(tf.concat([inputs, state], 1), *self._gates))
+        reset, update = tf.split(gates, 2, 1)
+        projected = dense(inputs, *self._input_projection)
+        candidate = tf.tanh(projected + reset * dense(state, *self._hidden_projection))
+        state = update * state + (1 - update) * candidate
         return state, state

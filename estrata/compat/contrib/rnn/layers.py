@@ -17,15 +17,15 @@ def _stack(
 ) -> Stacked:
     """Each layer reads both directions' outputs from the layer below."""
     layers = len(cells[0] or ())
-    columns = [*cells, *([None] * layers if each is None else each for each in states)]
-    if not layers or any(len(each or ()) != layers for each in columns):
+    per_layer_lists = [*cells, *([None] * layers if each is None else each for each in states)]
+    if not layers or any(len(each or ()) != layers for each in per_layer_lists):
         raise ValueError(
             "cells_fw, cells_bw and any initial states must each list one item for each layer, "
-            f"but their lengths are {[len(each or ()) for each in columns]}."
+            f"but their lengths are {[len(each or ()) for each in per_layer_lists]}."
         )
     last_states = []
     with tf.variable_scope(scope or "stack_bidirectional_rnn"):
-        for i, layer in enumerate(zip(*columns, strict=True)):
+        for i, layer in enumerate(zip(*per_layer_lists, strict=True)):
             with tf.variable_scope(f"cell_{i}"):
                 inputs, *last = run_layer(inputs, *layer)
             last_states.append(last)
@@ -43,11 +43,11 @@ def stack_bidirectional_rnn(
     sequence_length: Any = None,
     scope: Any = None,
 ) -> Stacked:
-    """Gives the top layer's list of outputs, and each layer's last state in each direction."""
+    """Returns the top layer's list of outputs, and each layer's last state in each direction."""
 
-    def run_layer(below: Any, fw: Any, bw: Any, *states: Any) -> tuple[Any, Any, Any]:
+    def run_layer(layer_inputs: Any, fw: Any, bw: Any, *states: Any) -> tuple[Any, Any, Any]:
         return tf.nn.static_bidirectional_rnn(
-            fw, bw, below, *states, dtype, sequence_length, tf.get_variable_scope()
+            fw, bw, layer_inputs, *states, dtype, sequence_length, tf.get_variable_scope()
         )
 
     states = (initial_states_fw, initial_states_bw)
@@ -69,10 +69,10 @@ def stack_bidirectional_dynamic_rnn(
 ) -> Stacked:
     """As `stack_bidirectional_rnn`, with one tensor for the inputs and one for the outputs."""
 
-    def run_layer(below: Any, fw: Any, bw: Any, *states: Any) -> tuple[Any, Any, Any]:
+    def run_layer(layer_inputs: Any, fw: Any, bw: Any, *states: Any) -> tuple[Any, Any, Any]:
         options = (dtype, parallel_iterations, swap_memory, time_major)
         outputs, last = tf.nn.bidirectional_dynamic_rnn(
-            fw, bw, below, sequence_length, *states, *options
+            fw, bw, layer_inputs, sequence_length, *states, *options
         )
         return tf.concat(outputs, 2), *last
 
@@ -91,7 +91,7 @@ class FusedRNNCell:
         sequence_length: Any = None,
         scope: Any = None,
     ) -> tuple[Any, Any]:
-        """Gives every step's output, in the form of `inputs`, and the last state."""
+        """Returns every step's output, in the form of `inputs`, and the last state."""
         options = {"initial_state": initial_state, "dtype": dtype, "scope": scope}
         return self._run(inputs, sequence_length=sequence_length, **options)
 
@@ -100,16 +100,14 @@ class FusedRNNCell:
 
 
 class FusedRNNCellAdaptor(FusedRNNCell):
-    """Runs an ordinary cell over the sequence."""
-
     def __init__(self, cell: Any, use_dynamic_rnn: bool = False) -> None:
         self._cell, self._use_dynamic_rnn = cell, use_dynamic_rnn
 
     def _run(self, inputs: Any, **options: Any) -> tuple[Any, Any]:
         is_list = isinstance(inputs, list)
         if self._use_dynamic_rnn:
-            whole = tf.stack(inputs) if is_list else inputs
-            outputs, state = tf.nn.dynamic_rnn(self._cell, whole, time_major=True, **options)
+            stacked = tf.stack(inputs) if is_list else inputs
+            outputs, state = tf.nn.dynamic_rnn(self._cell, stacked, time_major=True, **options)
             return tf.unstack(outputs) if is_list else outputs, state
         steps = inputs if is_list else tf.unstack(inputs)
         outputs, state = tf.nn.static_rnn(self._cell, steps, **options)
@@ -124,7 +122,7 @@ class TimeReversedFusedRNN(FusedRNNCell):
 
     def _run(self, inputs: Any, **options: Any) -> tuple[Any, Any]:
         def backwards(steps: Any) -> Any:
-            # As in 1.15, a list is reversed whole, whatever the lengths.
+            # As in 1.15, a list is reversed in full, ignoring `sequence_length`.
             if isinstance(steps, list) or options["sequence_length"] is None:
                 return steps[::-1]
             return tf.reverse_sequence(steps, options["sequence_length"], seq_axis=0, batch_axis=1)

@@ -18,7 +18,7 @@ def _sharded(name: str, rows: int, columns: int, dtype: Any, shards: int) -> tf.
 
 
 class _LayerNormCell(base.Cell):
-    """Its constructor sets `_layer_norm`, and the initial gain and shift."""
+    """A base class. Subclasses set `_layer_norm`, `_norm_gain` and `_norm_shift`."""
 
     def _norm(self, x: tf.Tensor, scope: str) -> tf.Tensor:
         if not self._layer_norm:
@@ -61,13 +61,13 @@ class LayerNormBasicLSTMCell(_LayerNormCell):
         if not self._layer_norm:  # Unlike `linear`'s, this bias starts with random values.
             gates += tf.get_variable("bias", [4 * self._num_units], gates.dtype)
         scopes = ("input", "transform", "forget", "output")
-        write, candidate, forget, read = map(self._norm, tf.split(gates, 4, 1), scopes)
+        in_gate, candidate, forget, out_gate = map(self._norm, tf.split(gates, 4, 1), scopes)
         candidate = self._activation(candidate)
         if tf.is_tensor(self._keep_prob) or self._keep_prob < 1:
             candidate = tf.nn.dropout(candidate, rate=1 - self._keep_prob, seed=self._seed)
-        c = tf.sigmoid(forget + self._forget_bias) * c + tf.sigmoid(write) * candidate
+        c = tf.sigmoid(forget + self._forget_bias) * c + tf.sigmoid(in_gate) * candidate
         c = self._norm(c, "state")
-        h = tf.sigmoid(read) * self._activation(c)
+        h = tf.sigmoid(out_gate) * self._activation(c)
         return h, LSTMStateTuple(c, h)
 
 
@@ -93,8 +93,8 @@ class CoupledInputForgetGateLSTMCell(_LayerNormCell):
     ) -> None:
         super().__init__(_reuse=reuse)
         self._output_size = num_proj or num_units
-        self._parts = LSTMStateTuple(num_units, self._output_size)
-        self._state_size = self._parts if state_is_tuple else sum(self._parts)
+        self._state_sizes = LSTMStateTuple(num_units, self._output_size)
+        self._state_size = self._state_sizes if state_is_tuple else sum(self._state_sizes)
         self._num_units, self._forget_bias, self._activation = num_units, forget_bias, activation
         self._use_peepholes, self._state_is_tuple = use_peepholes, state_is_tuple
         self._num_proj, self._proj_clip = num_proj, proj_clip
@@ -109,16 +109,16 @@ class CoupledInputForgetGateLSTMCell(_LayerNormCell):
     @no_autograph
     def call(self, inputs: tf.Tensor, state: Any) -> tuple[tf.Tensor, Any]:
         units, dtype = self._num_units, inputs.dtype
-        c, h = state if self._state_is_tuple else tf.split(state, list(self._parts), 1)
+        c, h = state if self._state_is_tuple else tf.split(state, list(self._state_sizes), 1)
         joined = tf.concat([inputs, h], 1)
         gates = joined @ _sharded("W", depth(joined.shape), 3 * units, dtype, self._unit_shards)
         # Checkpoints have the bias even where it is unused.
         bias = tf.get_variable("B", [3 * units], dtype, tf.zeros_initializer())
         gates = tf.split(gates if self._layer_norm else gates + bias, 3, 1)
-        candidate, forget, read = map(self._norm, gates, ("transform", "forget", "output"))
-        kept = self._gate(forget + self._forget_bias, "W_F_diag", c)
-        c = self._norm(kept * c + (1 - kept) * self._activation(candidate), "state")
-        h = self._gate(read, "W_O_diag", c) * self._activation(c)
+        candidate, forget, out_gate = map(self._norm, gates, ("transform", "forget", "output"))
+        keep_gate = self._gate(forget + self._forget_bias, "W_F_diag", c)
+        c = self._norm(keep_gate * c + (1 - keep_gate) * self._activation(candidate), "state")
+        h = self._gate(out_gate, "W_O_diag", c) * self._activation(c)
         if self._num_proj:
             h @= _sharded("W_P", units, self._num_proj, dtype, self._proj_shards)
             if self._proj_clip is not None:
@@ -160,9 +160,9 @@ class ConvLSTMCell(base.Cell):
         gates = tf.nn.convolution(joined, tf.get_variable("kernel", shape, joined.dtype), "SAME")
         if self._use_bias:
             gates += tf.get_variable("biases", [channels], joined.dtype, tf.zeros_initializer())
-        write, candidate, forget, read = tf.split(gates, 4, -1)
-        c = tf.sigmoid(forget + self._forget_bias) * c + tf.sigmoid(write) * tf.tanh(candidate)
-        h = tf.sigmoid(read) * tf.tanh(c)
+        in_gate, candidate, forget, out_gate = tf.split(gates, 4, -1)
+        c = tf.sigmoid(forget + self._forget_bias) * c + tf.sigmoid(in_gate) * tf.tanh(candidate)
+        h = tf.sigmoid(out_gate) * tf.tanh(c)
         h = tf.concat([h, inputs], -1) if self._skip_connection else h
         return h, LSTMStateTuple(c, h)
 

@@ -9,7 +9,7 @@ from estrata.compat.contrib.rnn.base import Activation, Cell, depth, linear, no_
 
 
 class _Wrapper(Cell):
-    """Has the state of the cell inside."""
+    """A base class for wrappers whose state is that of the wrapped cell."""
 
     def __init__(self, cell: Any, reuse: Any = None) -> None:
         super().__init__(_reuse=reuse)
@@ -78,8 +78,6 @@ class InputProjectionWrapper(_Wrapper):
 
 
 class OutputProjectionWrapper(_Wrapper):
-    """A dense layer after the cell."""
-
     def __init__(
         self, cell: Any, output_size: int, activation: Activation | None = None, reuse: Any = None
     ) -> None:
@@ -94,7 +92,7 @@ class OutputProjectionWrapper(_Wrapper):
 
 
 class HighwayWrapper(_Wrapper):
-    """Gives `carry * input + transform * output`, where both gates depend on the input."""
+    """Outputs `carry * input + transform * output`, where both gates depend on the input."""
 
     def __init__(
         self, cell: Any, couple_carry_transform_gates: bool = True, carry_bias_init: float = 1.0
@@ -111,9 +109,11 @@ class HighwayWrapper(_Wrapper):
         x.shape.assert_is_compatible_with(output.shape)
         size = depth(x.shape)
 
-        def gate(name: str, start: float) -> tf.Tensor:
+        def gate(name: str, bias_init: float) -> tf.Tensor:
             kernel = tf.get_variable(f"{name}_w", [size, size])
-            bias = tf.get_variable(f"{name}_b", [size], initializer=tf.constant_initializer(start))
+            bias = tf.get_variable(
+                f"{name}_b", [size], initializer=tf.constant_initializer(bias_init)
+            )
             return tf.sigmoid(x @ kernel + bias)
 
         carry = gate("carry", self._carry_bias)
@@ -124,7 +124,7 @@ class HighwayWrapper(_Wrapper):
 class AttentionCellWrapper(Cell):
     """Attends to its own last `attn_length` outputs.
 
-    The state is the cell's, the last attention, and those outputs side by side.
+    The state holds the wrapped cell's state, the last attention, and those outputs concatenated.
     """
 
     def __init__(
@@ -145,13 +145,13 @@ class AttentionCellWrapper(Cell):
         self._cell, self._input_size, self._state_is_tuple = cell, input_size, state_is_tuple
         self._attn_length, self._output_size = attn_length, attn_size or cell.output_size
         self._attn_vec_size = attn_vec_size or self._output_size
-        self._parts = (cell.state_size, self._output_size, self._output_size * attn_length)
-        self._state_size = self._parts if state_is_tuple else sum(self._parts)
+        self._state_sizes = (cell.state_size, self._output_size, self._output_size * attn_length)
+        self._state_size = self._state_sizes if state_is_tuple else sum(self._state_sizes)
 
     @no_autograph
     def call(self, inputs: tf.Tensor, state: Any) -> tuple[tf.Tensor, Any]:
         size = self._output_size
-        state = state if self._state_is_tuple else tf.split(state, self._parts, 1)
+        state = state if self._state_is_tuple else tf.split(state, self._state_sizes, 1)
         inner, attention, window = state
         inputs = linear([inputs, attention], self._input_size or depth(inputs.shape), bias=True)
         output, inner = self._cell(inputs, inner)

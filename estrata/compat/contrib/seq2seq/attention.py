@@ -11,7 +11,7 @@ from estrata.compat.contrib.rnn.base import depth, size_of
 
 
 def hardmax(logits: Any, name: str | None = None) -> tf.Tensor:
-    """One at the first of the largest logits, and zero elsewhere."""
+    """Returns a one-hot vector for the largest logit. The first wins a tie."""
     logits = tf.convert_to_tensor(logits)
     return tf.one_hot(tf.argmax(logits, -1), size_of(logits, -1), dtype=logits.dtype, name=name)
 
@@ -34,7 +34,7 @@ def bahdanau_score(
     attention_g: Any = None,
     attention_b: Any = None,
 ) -> tf.Tensor:
-    """With a gain and a bias, the vector is normalised."""
+    """Returns additive scores. Normalises `attention_v` if the gain and the bias are given."""
     hidden = keys + processed_query[:, None]
     if attention_g is not None and attention_b is not None:
         attention_v, hidden = attention_g * attention_v / tf.norm(attention_v), hidden + attention_b
@@ -129,7 +129,7 @@ class _Scored(BaseAttention):
         return alignments, alignments
 
 
-def _of_scores_alone(probability_fn: Any) -> Callable[[tf.Tensor, Any], tf.Tensor]:
+def _ignoring_state(probability_fn: Any) -> Callable[[tf.Tensor, Any], tf.Tensor]:
     return lambda score, _: (probability_fn or tf.nn.softmax)(score)
 
 
@@ -178,7 +178,7 @@ class LuongAttention(_Multiplicative):
         super().__init__(
             None,
             memory,
-            _of_scores_alone(probability_fn),
+            _ignoring_state(probability_fn),
             memory_sequence_length,
             dense(num_units, "memory_layer", dtype),
             score_mask_value=score_mask_value,
@@ -208,7 +208,7 @@ class BahdanauAttention(_Additive):
         super().__init__(
             dense(num_units, "query_layer", dtype),
             memory,
-            _of_scores_alone(probability_fn),
+            _ignoring_state(probability_fn),
             memory_sequence_length,
             dense(num_units, "memory_layer", dtype),
             score_mask_value=score_mask_value,
@@ -234,8 +234,8 @@ def monotonic_attention(p_choose_i: Any, previous_attention: Any, mode: str) -> 
     p, previous = tf.convert_to_tensor(p_choose_i), tf.convert_to_tensor(previous_attention)
     if mode == "recursive":
         passes = tf.transpose(tf.pad(1 - p[:, :-1], [[0, 0], [1, 0]]))
-        places, start = (passes, tf.transpose(previous)), tf.zeros_like(previous[:, 0])
-        reach = tf.scan(lambda before, here: before * here[0] + here[1], places, start)
+        per_position, start = (passes, tf.transpose(previous)), tf.zeros_like(previous[:, 0])
+        reach = tf.scan(lambda before, here: before * here[0] + here[1], per_position, start)
         return p * tf.transpose(reach)
     if mode == "parallel":
         passes = safe_cumprod(1 - p, axis=1, exclusive=True)
@@ -266,7 +266,7 @@ def _probability_fn(noise: float, mode: str, seed: Any) -> Any:
     return functools.partial(monotonic_probability_fn, sigmoid_noise=noise, mode=mode, seed=seed)
 
 
-def _biased(score: tf.Tensor, start: Any) -> tf.Tensor:
+def _add_score_bias(score: tf.Tensor, start: Any) -> tf.Tensor:
     initializer = tf.constant_initializer(start)
     return score + tf.get_variable("attention_score_bias", (), score.dtype, initializer)
 
@@ -301,7 +301,7 @@ class BahdanauMonotonicAttention(_Additive, BaseMonotonicAttention):
         self._score_bias_init = score_bias_init
 
     def _score(self, query: tf.Tensor) -> tf.Tensor:
-        return _biased(super()._score(query), self._score_bias_init)
+        return _add_score_bias(super()._score(query), self._score_bias_init)
 
 
 class LuongMonotonicAttention(_Multiplicative, BaseMonotonicAttention):
@@ -333,4 +333,4 @@ class LuongMonotonicAttention(_Multiplicative, BaseMonotonicAttention):
         self._num_units, self._scale, self._score_bias_init = num_units, scale, score_bias_init
 
     def _score(self, query: tf.Tensor) -> tf.Tensor:
-        return _biased(super()._score(query), self._score_bias_init)
+        return _add_score_bias(super()._score(query), self._score_bias_init)

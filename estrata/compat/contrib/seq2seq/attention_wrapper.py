@@ -33,7 +33,7 @@ class AttentionWrapperState(NamedTuple):
 def compute_attention(
     attention_mechanism: Any, cell_output: tf.Tensor, attention_state: Any, attention_layer: Any
 ) -> tuple[tf.Tensor, tf.Tensor, Any]:
-    """The attention, the alignments and the mechanism's next state."""
+    """Returns the attention, the alignments and the mechanism's next state."""
     alignments, state = attention_mechanism(cell_output, state=attention_state)
     attention = tf.squeeze(alignments[:, None] @ attention_mechanism.values, 1)
     if attention_layer is not None:
@@ -41,7 +41,7 @@ def compute_attention(
     return attention, alignments, state
 
 
-def _listed(items: Any) -> tuple[Any, ...]:
+def _as_tuple(items: Any) -> tuple[Any, ...]:
     return tuple(items) if isinstance(items, list | tuple) else (items,)
 
 
@@ -50,7 +50,7 @@ def _attention_layers(mechanisms: tuple[Any, ...], sizes: Any, layers: Any) -> A
         return None
     if sizes is not None and layers is not None:
         raise ValueError("Give attention_layer_size or attention_layer, but not both.")
-    given = _listed(layers if sizes is None else sizes)
+    given = _as_tuple(layers if sizes is None else sizes)
     if len(given) != len(mechanisms):
         raise ValueError(f"Got {len(given)} attention layers for {len(mechanisms)} mechanisms.")
     if sizes is None:
@@ -79,7 +79,7 @@ class AttentionWrapper(RNNCell):
     ) -> None:
         super().__init__(name=name, dtype=dtype)
         assert_like_rnncell("cell", cell)
-        mechanisms = _listed(attention_mechanism)
+        mechanisms = _as_tuple(attention_mechanism)
         if not all(isinstance(each, AttentionMechanism) for each in mechanisms):
             raise TypeError(f"Expected AttentionMechanisms, not {attention_mechanism!r}.")
         if cell_input_fn is not None and not callable(cell_input_fn):
@@ -94,7 +94,7 @@ class AttentionWrapper(RNNCell):
             mechanisms, attention_layer_size, attention_layer
         )
         if attention_layer_size is not None:
-            sizes = _listed(attention_layer_size)
+            sizes = _as_tuple(attention_layer_size)
         else:
             sizes = tuple(map(self._attention_size, mechanisms, self._layers()))
         self._attention_layer_size = sum(sizes)
@@ -115,7 +115,7 @@ class AttentionWrapper(RNNCell):
         sizes = [each.batch_size for each in self._attention_mechanisms]
         return [tf.assert_equal(batch_size, size, message=error_message) for size in sizes]
 
-    def _checked(self, what: str, batch_size: Any, tensors: Any) -> Any:
+    def _check_batch_size(self, what: str, batch_size: Any, tensors: Any) -> Any:
         message = (
             f"The memory of {self.name} and {what} differ in batch size. For a beam search, "
             "repeat the memory, its lengths and the state with tf.contrib.seq2seq.tile_batch."
@@ -148,14 +148,14 @@ class AttentionWrapper(RNNCell):
         state, mechanisms = self._initial_cell_state, self._attention_mechanisms
         if state is not None:
             rows = size_of(tf.nest.flatten(state)[-1], 0)
-            state = self._checked("initial_cell_state", rows, state)
+            state = self._check_batch_size("initial_cell_state", rows, state)
         elif hasattr(self._cell, "zero_state"):
             state = self._cell.zero_state(batch_size, dtype)
         else:
             state = self._cell.get_initial_state(batch_size=batch_size, dtype=dtype)
         alignments = [each.initial_alignments(batch_size, dtype) for each in mechanisms]
         return AttentionWrapperState(
-            self._checked("its zero_state", batch_size, state),
+            self._check_batch_size("its zero_state", batch_size, state),
             tf.zeros([batch_size, self._attention_layer_size], dtype),
             tf.constant(0),
             self._item_or_tuple(alignments),
@@ -171,7 +171,7 @@ class AttentionWrapper(RNNCell):
                 "Use zero_state(batch_size, dtype).clone(cell_state=state)."
             )
         output, inner = self._cell(self._cell_input_fn(inputs, state.attention), state.cell_state)
-        output = self._checked("its input", size_of(output, 0), output)
+        output = self._check_batch_size("its input", size_of(output, 0), output)
         states, histories = state.attention_state, state.alignment_history
         if not self._is_multi:
             states, histories = [states], [histories]

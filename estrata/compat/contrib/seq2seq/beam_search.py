@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from estrata.compat.contrib.rnn.base import of_rank, size_of
+from estrata.compat.contrib.rnn.base import size_of, tensor_of_rank
 from estrata.compat.contrib.seq2seq.attention_wrapper import AttentionWrapperState
 from estrata.compat.contrib.seq2seq.decoder import Decoder, check_cell_and_layer
 from estrata.compat.contrib.seq2seq.helpers import embedding_fn
@@ -30,7 +30,7 @@ class BeamSearchDecoderOutput(NamedTuple):
 
 
 class FinalBeamSearchDecoderOutput(NamedTuple):
-    """`predicted_ids` has whole sequences, best first. The other field has each step's choices."""
+    """`predicted_ids` has complete sequences, best first. The other field is per step."""
 
     predicted_ids: Any
     beam_search_decoder_output: Any
@@ -48,10 +48,10 @@ def _map_batches(function: Any, nest: Any) -> Any:
 
 def _mean_alignments(cell_state: Any) -> tf.Tensor:
     layers = [cell_state, *(cell_state if isinstance(cell_state, tuple) else ())]
-    found = [each.alignments for each in layers if isinstance(each, AttentionWrapperState)]
-    if not found:
+    per_layer = [each.alignments for each in layers if isinstance(each, AttentionWrapperState)]
+    if not per_layer:
         raise ValueError("coverage_penalty_weight needs a cell with an AttentionWrapper.")
-    return tf.reduce_mean([tf.reduce_mean(tf.nest.flatten(each), 0) for each in found], 0)
+    return tf.reduce_mean([tf.reduce_mean(tf.nest.flatten(each), 0) for each in per_layer], 0)
 
 
 class BeamSearchDecoder(Decoder):
@@ -81,8 +81,8 @@ class BeamSearchDecoder(Decoder):
         self._has_coverage = tf.is_tensor(coverage_penalty_weight) or coverage_penalty_weight != 0
         self._reorder_tensor_arrays = reorder_tensor_arrays
         self._embedding_fn = embedding_fn(embedding)
-        self._end_token = of_rank(0, tf.int32, end_token=end_token)
-        start_tokens = of_rank(1, tf.int32, start_tokens=start_tokens)
+        self._end_token = tensor_of_rank(0, tf.int32, end_token=end_token)
+        start_tokens = tensor_of_rank(1, tf.int32, start_tokens=start_tokens)
         self._batch_size, self._rows = tf.size(start_tokens), size_of(start_tokens, 0)
         self._start_tokens = tf.tile(start_tokens[:, None], [1, beam_width])
         self._start_inputs = self._embedding_fn(self._start_tokens)
@@ -107,7 +107,7 @@ class BeamSearchDecoder(Decoder):
         return _map_batches(lambda x: _reshape_front(x, 2, [self._rows * self._beam_width]), nest)
 
     def initialize(self, name: Any = None) -> tuple[Any, Any, Any]:
-        # The beams start alike, so only the first may grow.
+        # The beams start identical, so extend only the first, to avoid duplicates.
         is_spare = tf.broadcast_to(tf.range(self._beam_width) > 0, [self._rows, self._beam_width])
         zeros = tf.zeros_like(is_spare, self._dtype)
         state = BeamSearchDecoderState(
@@ -137,26 +137,26 @@ class BeamSearchDecoder(Decoder):
 
     def _search(self, logits: tf.Tensor, state: Any) -> tuple[Any, BeamSearchDecoderState]:
         """Picks the best of all the extensions, which are [batch, beam, vocabulary]."""
-        dtype, words, is_open = logits.dtype, size_of(logits, 2), ~state.finished
-        is_end = tf.equal(tf.range(words), self._end_token)
+        dtype, vocab_size, is_active = logits.dtype, size_of(logits, 2), ~state.finished
+        is_end = tf.equal(tf.range(vocab_size), self._end_token)
         # A finished beam can only repeat the end token, at no cost.
         padding = tf.cast(~is_end, dtype) * dtype.min
-        steps = tf.where_v2(is_open[..., None], tf.nn.log_softmax(logits), padding)
+        steps = tf.where_v2(is_active[..., None], tf.nn.log_softmax(logits), padding)
         log_probs = state.log_probs[..., None] + steps
-        lengths = state.lengths[..., None] + tf.cast(is_open[..., None] & ~is_end, tf.int64)
+        lengths = state.lengths[..., None] + tf.cast(is_active[..., None] & ~is_end, tf.int64)
         scores = log_probs / ((5 + tf.cast(lengths, dtype)) / 6) ** self._length_penalty_weight
 
         coverage = state.accumulated_attention_probs
         if self._has_coverage:
-            coverage += _mean_alignments(state.cell_state) * tf.cast(is_open[..., None], dtype)
+            coverage += _mean_alignments(state.cell_state) * tf.cast(is_active[..., None], dtype)
             # A position with no attention at all is padding.
             logs = tf.log(tf.where_v2(coverage > 0, tf.minimum(coverage, 1), 1))
             penalty = tf.reduce_sum(logs, 2) * tf.cast(state.finished, dtype)
             scores += self._coverage_penalty_weight * penalty[..., None]
 
         scores, best = tf.nn.top_k(tf.reshape(scores, [self._rows, -1]), self._beam_width)
-        parents, ids = best // words, best % words
-        lengths = state.lengths + tf.cast(is_open, tf.int64)
+        parents, ids = best // vocab_size, best % vocab_size
+        lengths = state.lengths + tf.cast(is_active, tf.int64)
         grown = (state.cell_state, state.finished, lengths, coverage)
         inner, finished, lengths, coverage = _map_batches(
             lambda each: tf.gather(each, parents, batch_dims=1), grown
@@ -172,14 +172,14 @@ class BeamSearchDecoder(Decoder):
                 return value
             return gather_tree_from_array(value.stack(), outputs.parent_ids, final_state.lengths)
 
-        longest = tf.reduce_max(final_state.lengths, 1)
-        ids = gather_tree(outputs.predicted_ids, outputs.parent_ids, longest, self._end_token)
+        max_lengths = tf.reduce_max(final_state.lengths, 1)
+        ids = gather_tree(outputs.predicted_ids, outputs.parent_ids, max_lengths, self._end_token)
         if self._reorder_tensor_arrays:
             final_state = final_state._replace(cell_state=_map(reorder, final_state.cell_state))
         return FinalBeamSearchDecoderOutput(ids, outputs), final_state
 
     def _can_reorder(self, shape: tf.TensorShape) -> bool:
-        """Whether 1.15 reordered such an array. It then became a tensor, which programs expect."""
+        """Whether 1.15 reordered a `TensorArray` of this shape, which also made it a tensor."""
         if shape.rank:
             rows, *inner = shape.as_list()
             if rows is None or tf.is_tensor(self._rows):
@@ -221,28 +221,29 @@ def _steps(ids: tf.Tensor) -> tf.Tensor:
     return tf.range(tf.shape(ids)[0])[:, None, None]
 
 
-def _ancestors(parent_ids: tf.Tensor, longest: Any) -> tf.Tensor:
-    """For [time, batch, beam], which beam each final one descends from."""
-    has_next = _steps(parent_ids) + 1 < tf.minimum(longest, tf.shape(parent_ids)[0])[:, None]
-    own = tf.zeros_like(parent_ids) + tf.range(tf.shape(parent_ids)[2])
-    links = tf.where_v2(has_next, tf.roll(parent_ids, -1, 0), own)
+def _ancestors(parent_ids: tf.Tensor, max_lengths: Any) -> tf.Tensor:
+    """Returns the beam that each final beam descends from at each step, as [time, batch, beam]."""
+    has_next = _steps(parent_ids) + 1 < tf.minimum(max_lengths, tf.shape(parent_ids)[0])[:, None]
+    identity = tf.zeros_like(parent_ids) + tf.range(tf.shape(parent_ids)[2])
+    links = tf.where_v2(has_next, tf.roll(parent_ids, -1, 0), identity)
 
     def step_back(beams: tf.Tensor, parents: tf.Tensor) -> tf.Tensor:
         return tf.gather(parents, beams, batch_dims=1)
 
-    return tf.scan(step_back, links, own[0], back_prop=False, reverse=True)
+    return tf.scan(step_back, links, identity[0], back_prop=False, reverse=True)
 
 
 def gather_tree(
     step_ids: Any, parent_ids: Any, max_sequence_lengths: Any, end_token: Any, name: Any = None
 ) -> tf.Tensor:
-    """Each final beam's ids, as [time, batch, beam]. After its first `end_token`, all are that."""
+    """Returns each final beam's ids, as [time, batch, beam], padded with `end_token`."""
     with tf.name_scope(name, "GatherTree"):
-        step_ids, longest = tf.convert_to_tensor(step_ids), tf.cast(max_sequence_lengths, tf.int32)
-        beams = _ancestors(tf.convert_to_tensor(parent_ids), longest)
+        step_ids = tf.convert_to_tensor(step_ids)
+        max_lengths = tf.cast(max_sequence_lengths, tf.int32)
+        beams = _ancestors(tf.convert_to_tensor(parent_ids), max_lengths)
         ids = tf.gather(step_ids, beams, batch_dims=2)
         has_ended = tf.cumsum(tf.cast(tf.equal(ids, end_token), tf.int32)) > 0
-        ids = tf.where_v2(has_ended | (_steps(ids) >= longest[:, None]), end_token, ids)
+        ids = tf.where_v2(has_ended | (_steps(ids) >= max_lengths[:, None]), end_token, ids)
         ids.set_shape(step_ids.shape)
         return ids
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import tensorflow.compat.v1 as tf
 from tensorflow.python.ops.rnn_cell_impl import assert_like_rnncell
 
-from estrata.compat.contrib.rnn.base import of_rank, transpose_batch_time
+from estrata.compat.contrib.rnn.base import tensor_of_rank, transpose_batch_time
 from estrata.compat.contrib.seq2seq.helpers import Helper
 
 _map = tf.nest.map_structure
@@ -33,11 +33,11 @@ class Decoder(abc.ABC):
 
     @abc.abstractmethod
     def initialize(self, name: Any = None) -> tuple[Any, Any, Any]:
-        """Which rows have finished already, the first inputs and the first state."""
+        """Returns which rows have finished already, the first inputs and the first state."""
 
     @abc.abstractmethod
     def step(self, time: Any, inputs: Any, state: Any, name: Any = None) -> tuple[Any, ...]:
-        """The outputs, the next state, the next inputs, and which rows have finished."""
+        """Returns the outputs, the next state, the next inputs, and which rows have finished."""
 
     def finalize(self, outputs: Any, final_state: Any, sequence_lengths: Any) -> tuple[Any, Any]:
         """May change the outputs, which are time-major, and the last state."""
@@ -95,9 +95,9 @@ class BasicDecoder(Decoder):
             outputs, state = self._cell(inputs, state)
             if self._output_layer is not None:
                 outputs = self._output_layer(outputs)
-            seen = {"time": time, "outputs": outputs, "state": state}
-            ids = self._helper.sample(**seen)
-            finished, inputs, state = self._helper.next_inputs(**seen, sample_ids=ids)
+            step_values = {"time": time, "outputs": outputs, "state": state}
+            ids = self._helper.sample(**step_values)
+            finished, inputs, state = self._helper.next_inputs(**step_values, sample_ids=ids)
         return BasicDecoderOutput(outputs, ids), state, inputs, finished
 
 
@@ -110,24 +110,24 @@ class _Loop(NamedTuple):
     outputs: Any
 
 
-def _advance(decoder: Decoder, impute_finished: bool, now: _Loop) -> _Loop:
+def _advance(decoder: Decoder, impute_finished: bool, loop: _Loop) -> _Loop:
     def keep_if_finished(old: Any, new: Any) -> Any:
         if isinstance(old, tf.TensorArray):
             return new
         new.set_shape(old.shape)
-        return new if new.shape.rank == 0 else tf.where(now.finished, old, new)
+        return new if new.shape.rank == 0 else tf.where(loop.finished, old, new)
 
-    outputs, state, inputs, finished = decoder.step(now.time, now.inputs, now.state)
+    outputs, state, inputs, finished = decoder.step(loop.time, loop.inputs, loop.state)
     if impute_finished:
-        outputs = _map(lambda each: tf.where(now.finished, tf.zeros_like(each), each), outputs)
-        state = _map(keep_if_finished, now.state, state)
+        outputs = _map(lambda each: tf.where(loop.finished, tf.zeros_like(each), each), outputs)
+        state = _map(keep_if_finished, loop.state, state)
     return _Loop(
-        time=now.time + 1,
-        finished=finished if decoder.tracks_own_finished else now.finished | finished,
+        time=loop.time + 1,
+        finished=finished if decoder.tracks_own_finished else loop.finished | finished,
         inputs=inputs,
         state=state,
-        lengths=tf.where(now.finished, now.lengths, tf.zeros_like(now.lengths) + now.time + 1),
-        outputs=_map(lambda array, each: array.write(now.time, each), now.outputs, outputs),
+        lengths=tf.where(loop.finished, loop.lengths, tf.zeros_like(loop.lengths) + loop.time + 1),
+        outputs=_map(lambda array, each: array.write(loop.time, each), loop.outputs, outputs),
     )
 
 
@@ -153,7 +153,7 @@ def dynamic_decode(
     swap_memory: bool = False,
     scope: Any = None,
 ) -> tuple[Any, Any, tf.Tensor]:
-    """Steps until every row has finished. Gives the outputs, the last state and the lengths.
+    """Steps until every row has finished. Returns the outputs, the last state and the lengths.
 
     With `impute_finished`, a finished row keeps its state, and its outputs are zero.
     """
@@ -164,10 +164,10 @@ def dynamic_decode(
         if not variables.caching_device and not tf.get_default_graph()._get_control_flow_context():
             variables.set_caching_device(lambda op: op.device)
         if maximum_iterations is not None:
-            maximum_iterations = of_rank(0, tf.int32, maximum_iterations=maximum_iterations)
+            maximum_iterations = tensor_of_rank(0, tf.int32, maximum_iterations=maximum_iterations)
         last = tf.while_loop(
-            lambda *now: ~tf.reduce_all(_Loop(*now).finished),
-            lambda *now: _advance(decoder, impute_finished, _Loop(*now)),
+            lambda *loop: ~tf.reduce_all(_Loop(*loop).finished),
+            lambda *loop: _advance(decoder, impute_finished, _Loop(*loop)),
             _start(decoder),
             parallel_iterations=parallel_iterations,
             swap_memory=swap_memory,

@@ -7,13 +7,13 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from estrata.compat.contrib.rnn.base import depth, of_rank, transpose_batch_time
+from estrata.compat.contrib.rnn.base import depth, tensor_of_rank, transpose_batch_time
 
 Step = tuple[tf.Tensor, Any, Any]
 
 
 def embedding_fn(embedding: Any) -> Callable[[tf.Tensor], Any]:
-    """`embedding` is a table, or is already a function of ids."""
+    """Returns a function from ids to embeddings. `embedding` is a table, or such a function."""
     if callable(embedding):
         return embedding
     return functools.partial(tf.nn.embedding_lookup, embedding)
@@ -39,7 +39,7 @@ class Helper(abc.ABC):
 
     @abc.abstractmethod
     def initialize(self, name: Any = None) -> tuple[tf.Tensor, Any]:
-        """Which rows have finished already, and the first inputs."""
+        """Returns which rows have finished already, and the first inputs."""
 
     @abc.abstractmethod
     def sample(self, time: Any, outputs: Any, state: Any, name: Any = None) -> tf.Tensor: ...
@@ -48,7 +48,7 @@ class Helper(abc.ABC):
     def next_inputs(
         self, time: Any, outputs: Any, state: Any, sample_ids: Any, name: Any = None
     ) -> Step:
-        """Which rows have now finished, the next inputs, and the next state."""
+        """Returns which rows have now finished, the next inputs, and the next state."""
 
 
 class GreedyEmbeddingHelper(Helper):
@@ -56,8 +56,8 @@ class GreedyEmbeddingHelper(Helper):
 
     def __init__(self, embedding: Any, start_tokens: Any, end_token: Any) -> None:
         self._embedding_fn = embedding_fn(embedding)
-        self._start_tokens = of_rank(1, tf.int32, start_tokens=start_tokens)
-        self._end_token = of_rank(0, tf.int32, end_token=end_token)
+        self._start_tokens = tensor_of_rank(1, tf.int32, start_tokens=start_tokens)
+        self._end_token = tensor_of_rank(0, tf.int32, end_token=end_token)
         self._batch_size = tf.size(self._start_tokens)
         self._start_inputs = self._embedding_fn(self._start_tokens)
 
@@ -102,8 +102,6 @@ class SampleEmbeddingHelper(GreedyEmbeddingHelper):
 
 
 class CustomHelper(Helper):
-    """A helper made of three functions."""
-
     def __init__(
         self,
         initialize_fn: Callable[[], Any],
@@ -142,7 +140,7 @@ class CustomHelper(Helper):
 
 
 class InferenceHelper(CustomHelper):
-    """Feeds back `sample_fn(outputs)`, through `next_inputs_fn`, until `end_fn` of it is true."""
+    """Feeds `next_inputs_fn(sample_fn(outputs))` back in, until `end_fn(sample)` is true."""
 
     def __init__(
         self,
@@ -181,7 +179,7 @@ class TrainingHelper(Helper):
     ) -> None:
         with tf.name_scope(name, "TrainingHelper"):
             self._inputs = tf.convert_to_tensor(inputs)
-            self._sequence_length = of_rank(1, sequence_length=sequence_length)
+            self._sequence_length = tensor_of_rank(1, sequence_length=sequence_length)
             self._batch_size = tf.size(self._sequence_length)
             steps = self._inputs if time_major else transpose_batch_time(self._inputs)
             self._input_tas, self._zero_inputs = unstack_ta(steps), tf.zeros_like(steps[0])
@@ -221,15 +219,15 @@ class _ScheduledHelper(TrainingHelper):
         chance, seed = self._sampling_probability, self._scheduling_seed
         return tf.random.uniform([self.batch_size], dtype=chance.dtype, seed=seed) < chance
 
-    def _mixed(self, time: Any, is_chosen: tf.Tensor, inputs_of: Callable[..., Any]) -> Any:
-        """The next inputs, with `inputs_of(row_numbers, given_inputs)` in the chosen rows."""
+    def _mix_inputs(self, time: Any, is_chosen: tf.Tensor, make_inputs: Callable[..., Any]) -> Any:
+        """Returns (finished, next inputs). Chosen rows get `make_inputs(indices, given_inputs)`."""
         finished, given = self._read(time + 1)
 
         def replace() -> tf.Tensor:
             # A sparse gradient leaves a cond only if its indices are int32.
             rows = tf.cast(tf.where(is_chosen), tf.int32)
             return tf.tensor_scatter_nd_update(
-                given, rows, inputs_of(rows, tf.gather_nd(given, rows))
+                given, rows, make_inputs(rows, tf.gather_nd(given, rows))
             )
 
         is_needed = tf.reduce_any(is_chosen) & ~tf.reduce_all(finished)
@@ -263,7 +261,7 @@ class ScheduledEmbeddingTrainingHelper(_ScheduledHelper):
         def embed(rows: tf.Tensor, given: tf.Tensor) -> tf.Tensor:
             return self._embedding_fn(tf.gather_nd(sample_ids, rows))
 
-        return *self._mixed(time, sample_ids >= 0, embed), state
+        return *self._mix_inputs(time, sample_ids >= 0, embed), state
 
 
 class ScheduledOutputTrainingHelper(_ScheduledHelper):
@@ -295,8 +293,8 @@ class ScheduledOutputTrainingHelper(_ScheduledHelper):
         self, time: Any, outputs: Any, state: Any, sample_ids: Any = None, name: Any = None
     ) -> Step:
         def feed_back(rows: tf.Tensor, given: tf.Tensor) -> tf.Tensor:
-            own = self._next_inputs_fn(tf.gather_nd(outputs, rows))
+            fed_back = self._next_inputs_fn(tf.gather_nd(outputs, rows))
             extra = self._auxiliary_depth
-            return tf.concat([own, given[..., -extra:]], -1) if extra else own
+            return tf.concat([fed_back, given[..., -extra:]], -1) if extra else fed_back
 
-        return *self._mixed(time, tf.cast(sample_ids, tf.bool), feed_back), state
+        return *self._mix_inputs(time, tf.cast(sample_ids, tf.bool), feed_back), state

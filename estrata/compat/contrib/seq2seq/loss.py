@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import tensorflow.compat.v1 as tf
 
-from estrata.compat.contrib.rnn.base import of_rank
+from estrata.compat.contrib.rnn.base import tensor_of_rank
 
 
 def sequence_loss(
@@ -20,16 +20,16 @@ def sequence_loss(
 ) -> tf.Tensor:
     """Weighted losses of [batch, time], from logits of [batch, time, classes].
 
-    An average divides by the sum of the weights, and a "sum" by the count of those that are not
-    zero. As in 1.15, an average over either axis turns off a sum over the other.
+    An average divides by the sum of the weights. A "sum" divides by the number of non-zero
+    weights. As in 1.15, an average over either axis turns off a sum over the other.
     """
     is_averaged = (average_across_batch, average_across_timesteps)
     is_summed = (sum_over_batch, sum_over_timesteps)
     if any(map(all, zip(is_averaged, is_summed, strict=True))):
         raise ValueError("To sum over an axis, set its average_across argument to False.")
     with tf.name_scope(name, "sequence_loss"):
-        logits = of_rank(3, logits=logits)
-        targets, weights = of_rank(2, targets=targets), of_rank(2, weights=weights)
+        logits = tensor_of_rank(3, logits=logits)
+        targets, weights = tensor_of_rank(2, targets=targets), tensor_of_rank(2, weights=weights)
         losses = (softmax_loss_function or tf.nn.sparse_softmax_cross_entropy_with_logits)(
             labels=tf.reshape(targets, [-1]), logits=tf.reshape(logits, [-1, tf.shape(logits)[2]])
         )

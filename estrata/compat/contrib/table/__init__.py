@@ -1,4 +1,4 @@
-"""The symbols of `tf.contrib`. Each public variable in these files is a module, such as `rnn`."""
+"""The symbols of `tf.contrib`. Each public `Namespace` in these files is a module, like `rnn`."""
 
 from estrata.compat.contrib.namespace import Namespace
 from estrata.compat.contrib.table import networks, operations, sequences, tools, training

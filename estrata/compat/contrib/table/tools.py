@@ -58,7 +58,7 @@ tensorboard = Namespace(
     modules={"plugins.projector": "tensorboard.plugins.projector"},
 )
 
-# Many programs import this at the top, and use it only if a flag asks.
+# Many programs import this at the top, and use it only if a flag is set.
 tfprof = Namespace(
     absent={
         "ProfileContext": "`tf.train.ProfilerHook`",
@@ -97,7 +97,7 @@ lite = Namespace(
     files="python.interpreter python.lite",
 )
 
-# Many programs import this at the top, and use it only if a flag asks.
+# Many programs import this at the top, and use it only if a flag is set.
 quantize = Namespace(
     absent={
         """
