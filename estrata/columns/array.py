@@ -23,11 +23,11 @@ from estrata.types import Tensor
 
 _INSPECTED_ROWS = 1000
 _SPACED = re.compile(r"[\d.]\s+[-\d]")  # As NumPy prints an array, which is not JSON.
-_OF_NUMBERS = re.compile(r"(?:[\[\]\s,\d.eE+-]|null|NaN|Infinity)+")
+_NUMERIC_TEXT = re.compile(r"(?:[\[\]\s,\d.eE+-]|null|NaN|Infinity)+")
 
 
 def _numbers(cell: Any) -> NDArray[np.float32] | None:
-    """Returns a cell's numbers, which text holds as JSON; or None for uneven lists or words."""
+    """Parses a list or JSON text as numbers. Returns None for ragged lists or words."""
     if isinstance(cell, str):
         with contextlib.suppress(ValueError, RecursionError):
             cell = json.loads(cell)
@@ -46,7 +46,7 @@ def _describe(cell: Any) -> str:
 
 
 def _declared_shape(values: pa.Array) -> Shape:
-    """Returns the shape of an Arrow tensor type, and () for any other type."""
+    """Returns the shape of an Arrow tensor type, or () for any other type."""
     return tuple(getattr(values.type, "shape", None) or ())
 
 
@@ -62,32 +62,32 @@ def _first_shape(name: str, sample: pa.Array) -> Shape:
 
 
 def _as_steps(cell: Any) -> NDArray[np.float32] | None:
-    """Returns a cell as [steps, ...]. A flat list has one number a step; a scalar is one step."""
+    """Returns a cell as [steps, ...]. Each number of a flat list, or a scalar, is one step."""
     steps = _numbers(cell)
     return steps if steps is None or steps.ndim > 1 else steps.reshape(-1, 1)
 
 
 def _padded_shape(sample: pa.Array) -> Shape | None:
-    """Returns a shape for sequences of varying length; None if the odd rows look like errors."""
+    """Returns the shape to pad sequences to, or None if too few rows differ in length."""
     if _declared_shape(sample) or isinstance(sample, pa.ExtensionArray):
         return None
 
     def shapes(values: pa.Array) -> list[Shape]:
-        found = map(_as_steps, values.to_pylist())
-        return [steps.shape for steps in found if steps is not None and steps.size]
+        sequences = map(_as_steps, values.to_pylist())
+        return [steps.shape for steps in sequences if steps is not None and steps.size]
 
     sample = sample.drop_null()
-    spread = shapes(sample[:: 1 + len(sample) // _INSPECTED_ROWS])
-    counts = collections.Counter(spread)
-    odd_rows = len(spread) - max(counts.values(), default=0)
-    if odd_rows <= max(1, 0.02 * len(spread)) or len({shape[1:] for shape in counts}) > 1:
+    inspected = shapes(sample[:: 1 + len(sample) // _INSPECTED_ROWS])
+    counts = collections.Counter(inspected)
+    odd_rows = len(inspected) - max(counts.values(), default=0)
+    if odd_rows <= max(1, 0.02 * len(inspected)) or len({shape[1:] for shape in counts}) > 1:
         return None
     longest = max(shape[0] for shape in shapes(sample))
     # A power of two leaves room for longer rows than the first ones.
-    return (1 << (longest - 1).bit_length(), *spread[0][1:])
+    return (1 << (longest - 1).bit_length(), *inspected[0][1:])
 
 
-def _padded(name: str, values: pa.Array, shape: Shape, place: Place) -> pa.Array:
+def _padded(name: str, values: pa.Array, shape: Shape, locate: Place) -> pa.Array:
     """Returns all the rows' values as float32, with NaN for the steps that a row lacks."""
     padded = np.full((len(values), *shape), np.nan, np.float32)
     for row, cell in enumerate(values.to_pylist()):
@@ -98,12 +98,12 @@ def _padded(name: str, values: pa.Array, shape: Shape, place: Place) -> pa.Array
             steps = steps.reshape(-1, *shape[1:])
         if steps is None or steps.shape[1:] != shape[1:]:
             raise DataError(
-                f"{place(row)}: column {name!r}: expected steps of shape {shape[1:]}, found "
+                f"{locate(row)}: column {name!r}: expected steps of shape {shape[1:]}, found "
                 f"{_describe(cell)}."
             )
         if len(steps) > shape[0]:
             raise DataError(
-                f"{place(row)}: column {name!r} has {len(steps)} steps, and the model takes up to "
+                f"{locate(row)}: column {name!r} has {len(steps)} steps, and the model takes up to "
                 f"{shape[0]}. Shorten it, or train with a longer shape in data.shapes, such as "
                 f"{[len(steps), *shape[1:]]}."
             )
@@ -119,11 +119,11 @@ def _even_values(values: pa.Array, shape: Shape) -> pa.Array | None:
     return values if is_numeric and sizes in (shape, (math.prod(shape),)) else None
 
 
-def _flatten(name: str, values: pa.Array, shape: Shape, place: Place) -> pa.Array:
+def _flatten(name: str, values: pa.Array, shape: Shape, locate: Place) -> pa.Array:
     """Returns all the rows' values as float32. A missing array is all NaN."""
 
     def wrong(row: int, found: object) -> DataError:
-        return DataError(f"{place(row)}: column {name!r}: expected shape {shape}, found {found}.")
+        return DataError(f"{locate(row)}: column {name!r}: expected shape {shape}, found {found}.")
 
     size, declared = math.prod(shape), _declared_shape(values)
     if declared and declared != shape:
@@ -137,9 +137,9 @@ def _flatten(name: str, values: pa.Array, shape: Shape, place: Place) -> pa.Arra
         for row, cell in enumerate(values.to_pylist()):
             if cell is None:
                 continue
-            if (found := _numbers(cell)) is None or found.shape not in (shape, (size,)):
+            if (array := _numbers(cell)) is None or array.shape not in (shape, (size,)):
                 raise wrong(row, _describe(cell))
-            flat[row] = found.ravel()
+            flat[row] = array.ravel()
     return pa.array(flat.ravel())
 
 
@@ -174,7 +174,7 @@ class Array(Column):
         listed = filled.filter(pc.starts_with(filled, "["))
         if 10 * len(listed) <= len(filled) or not pc.match_substring(listed, ".").true_count:
             return False
-        if not all(map(_OF_NUMBERS.fullmatch, filled.to_pylist())):
+        if not all(map(_NUMERIC_TEXT.fullmatch, filled.to_pylist())):
             return False
         texts = pc.unique(listed).to_pylist()
         are_ranges = all(text.count(",") == 1 for text in texts) and 2 * len(texts) <= len(listed)
@@ -216,9 +216,10 @@ class Array(Column):
         return np.take_along_axis(steps, order[..., None], 1).reshape(-1, self.size)
 
     def encode_in_graph(self, raw: Tensor, statistics: Statistics) -> Tensor:
-        # A server feeds any shape, whatever the signature says; a default hides it from optimisers.
-        found = tf.shape(tf.compat.v1.placeholder_with_default(raw, None))[1:]
-        as_text = tf.strings.reduce_join(tf.strings.as_string(found), separator=", ")
+        # A server ignores the signature's shape, so check it. The placeholder hides the static
+        # shape, or the graph optimiser would remove the check.
+        actual_shape = tf.shape(tf.compat.v1.placeholder_with_default(raw, None))[1:]
+        as_text = tf.strings.reduce_join(tf.strings.as_string(actual_shape), separator=", ")
         expected = ", ".join(map(str, self.shape))
         message = f"Column {self.name}: expected shape ({expected}), found (" + as_text + ")."
         raw = checked(raw, tf.equal(as_text, expected), message)

@@ -15,35 +15,35 @@ from estrata.process.lazy import tf
 from estrata.types import Rows
 
 Shape = tuple[int, ...]
-_TICKS_A_SECOND = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
+_TICKS_PER_SECOND = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
 
 
 def match_names(wanted: Iterable[str], present: Iterable[str]) -> dict[str, str]:
-    """Maps each wanted name to the present one: the same, or the only one in another case."""
+    """Maps each wanted name to a present one, ignoring letter case if that is unambiguous."""
     wanted, present = dict.fromkeys(wanted), dict.fromkeys(present)
-    twins: dict[str, tuple[list[str], list[str]]] = collections.defaultdict(lambda: ([], []))
+    unmatched: dict[str, tuple[list[str], list[str]]] = collections.defaultdict(lambda: ([], []))
     for side, (names, others) in enumerate([(wanted, present), (present, wanted)]):
         for name in names:
             if name not in others:
-                twins[name.casefold()][side].append(name)
-    found = {name: name for name in wanted if name in present}
-    return found | {
-        ours[0]: theirs[0] for ours, theirs in twins.values() if len(ours) == len(theirs) == 1
+                unmatched[name.casefold()][side].append(name)
+    exact = {name: name for name in wanted if name in present}
+    return exact | {
+        ours[0]: theirs[0] for ours, theirs in unmatched.values() if len(ours) == len(theirs) == 1
     }
 
 
-def is_text(kind: pa.DataType) -> bool:
-    kind = kind.value_type if pa.types.is_dictionary(kind) else kind
-    return bool(pa.types.is_string(kind) or pa.types.is_large_string(kind))
+def is_text(arrow_type: pa.DataType) -> bool:
+    arrow_type = arrow_type.value_type if pa.types.is_dictionary(arrow_type) else arrow_type
+    return bool(pa.types.is_string(arrow_type) or pa.types.is_large_string(arrow_type))
 
 
-def is_list(kind: pa.DataType) -> bool:
+def is_list(arrow_type: pa.DataType) -> bool:
     checks = (pa.types.is_list, pa.types.is_large_list, pa.types.is_fixed_size_list)
-    return any(check(kind) for check in checks)
+    return any(check(arrow_type) for check in checks)
 
 
-def is_nested(kind: pa.DataType) -> bool:
-    return isinstance(kind, pa.BaseExtensionType) or bool(pa.types.is_nested(kind))
+def is_nested(arrow_type: pa.DataType) -> bool:
+    return isinstance(arrow_type, pa.BaseExtensionType) or bool(pa.types.is_nested(arrow_type))
 
 
 def unchunk(values: pa.Array | pa.ChunkedArray) -> pa.Array:
@@ -57,7 +57,7 @@ def count_values(values: pa.ChunkedArray) -> pa.Table:
 
 
 def flatten_lists(values: pa.Array) -> tuple[pa.Array, tuple[Any, ...]]:
-    """Returns the innermost values, and each level's length: a list of them where rows differ."""
+    """Returns the innermost values and each level's length (or lengths, if rows differ)."""
     sizes = []
     while pa.types.is_nested(values.type):
         lengths = pc.unique(pc.list_value_length(values)).to_pylist()
@@ -72,7 +72,7 @@ def decode_values(column: pa.Array) -> pa.Array:
         column = column.dictionary_decode()
     if pa.types.is_duration(column.type):
         ticks = column.cast(pa.int64()).cast(pa.float64(), safe=False)
-        return pc.divide(ticks, _TICKS_A_SECOND[column.type.unit])
+        return pc.divide(ticks, _TICKS_PER_SECOND[column.type.unit])
     return column
 
 
@@ -82,9 +82,9 @@ def cast_to_text(column: pa.Array) -> pa.Array:
         return column if column.type == pa.string() else column.cast(pa.string())
     numbers = column.cast(pa.float64())
     # Arrow would spell 17031081500.0 as 1.70310815e+10.
-    is_whole = pc.and_(pc.equal(pc.floor(numbers), numbers), pc.less(pc.abs(numbers), 2.0**63))
-    whole = pc.if_else(is_whole, numbers, None).cast(pa.int64()).cast(pa.string())
-    return pc.coalesce(whole, pc.if_else(pc.is_nan(numbers), None, column.cast(pa.string())))
+    is_integer = pc.and_(pc.equal(pc.floor(numbers), numbers), pc.less(pc.abs(numbers), 2.0**63))
+    integers = pc.if_else(is_integer, numbers, None).cast(pa.int64()).cast(pa.string())
+    return pc.coalesce(integers, pc.if_else(pc.is_nan(numbers), None, column.cast(pa.string())))
 
 
 def _as_text(column: pa.Array) -> pa.Array:
@@ -176,19 +176,19 @@ def _frame_cells(values: Any) -> Any:
 
 
 def from_frame(frame: Any, names: Collection[str] | None = None) -> pa.Table:
-    """A DataFrame as Arrow, with the fields of its dicts as columns such as `user.age`.
+    """Converts a DataFrame to Arrow. The fields of dicts become columns such as `user.age`.
 
-    With `names`, only those columns are kept, and a column of dicts that is named is JSON text.
+    With `names`, keeps only those columns. A named column of dicts becomes JSON text.
     """
-    own = {str(key): frame[key] for key in frame}
+    top_level = {str(key): frame[key] for key in frame}
     sources: dict[str, tuple[Any, tuple[str, ...]]] = {}
-    for name, values in own.items():
+    for name, values in top_level.items():
         paths = field_paths(values) if values.dtype.kind in "OV" and values.dtype != "str" else []
         is_all_fields = paths and all(isinstance(cell, dict) for cell in values.dropna())
         if names is not None or not is_all_fields:
             sources[name] = (values, ())
         for path in paths:
-            if (field := ".".join(map(str, (name, *path)))) not in own:
+            if (field := ".".join(map(str, (name, *path)))) not in top_level:
                 sources[field] = (values, path)
     columns = {}
     for name in sources if names is None else match_names(names, sources).values():

@@ -19,8 +19,9 @@ from estrata.columns.statistics import MISSING, Statistics
 from estrata.process.lazy import tf
 from estrata.types import Tensor
 
-_ROW = 2**32  # A row's number times this, plus an id, sorts by row and then by id.
-_INSPECTED_ROWS, _INSPECTED_BYTES = 5000, 1 << 20
+_STRIDE = 2**32  # A key, row * _STRIDE + id, sorts by row and then by id.
+_INSPECTED_ROWS = 5000
+_INSPECTED_BYTES = 1 << 20
 
 
 class Items(NamedTuple):
@@ -30,9 +31,9 @@ class Items(NamedTuple):
     rows: Any
 
     def unique_by_row(self) -> "Items":
-        coded = self.values.dictionary_encode()
-        keys = np.unique(self.rows * _ROW + coded.indices.to_numpy())
-        return Items(coded.dictionary.take(keys % _ROW), keys // _ROW)
+        encoded = self.values.dictionary_encode()
+        keys = np.unique(self.rows * _STRIDE + encoded.indices.to_numpy())
+        return Items(encoded.dictionary.take(keys % _STRIDE), keys // _STRIDE)
 
 
 def split(text: Any, separator: str = ITEM_SEPARATOR) -> Items:
@@ -42,10 +43,10 @@ def split(text: Any, separator: str = ITEM_SEPARATOR) -> Items:
         values, rows = strings.strip(parts.flatten()), pc.list_parent_indices(parts).to_numpy()
         is_filled = np.asarray(pc.not_equal(values, ""))
         return Items(values.filter(is_filled), rows[is_filled].astype(np.int64))
-    places, values, _ = tf.raw_ops.StringSplitV2(input=text, sep=separator)
+    indices, values, _ = tf.raw_ops.StringSplitV2(input=text, sep=separator)
     values = strings.strip(values)
     filled = tf.where(tf.not_equal(values, ""))[:, 0]
-    return Items(tf.gather(values, filled), tf.gather(places[:, 0], filled))
+    return Items(tf.gather(values, filled), tf.gather(indices[:, 0], filled))
 
 
 def first_cells(text: pa.Array) -> pa.Array:
@@ -54,9 +55,9 @@ def first_cells(text: pa.Array) -> pa.Array:
     return text[: min(max(int(np.searchsorted(sizes, _INSPECTED_BYTES)), 50), len(sizes))]
 
 
-def _is_kept(place: Any, count: Any) -> Any:
-    """Thins a long row's sorted ids evenly, which keeps their shares and ignores item order."""
-    return (place + 1) * MAX_ROW_IDS // count > place * MAX_ROW_IDS // count
+def _is_kept(position: Any, count: Any) -> Any:
+    """Marks evenly spaced positions in a long row's sorted ids, so each id keeps its share."""
+    return (position + 1) * MAX_ROW_IDS // count > position * MAX_ROW_IDS // count
 
 
 class BagColumn(VocabularyColumn):
@@ -92,8 +93,8 @@ class BagColumn(VocabularyColumn):
 
     def id_text(self, values: pa.Array | pa.ChunkedArray) -> pa.Array:
         """Returns each item once for each row that has it."""
-        found = self.items(unchunk(values)).unique_by_row().values
-        return self.item.text(found).drop_null()
+        items = self.items(unchunk(values)).unique_by_row().values
+        return self.item.text(items).drop_null()
 
     def with_usual_length(self, text: pa.Array) -> "BagColumn":
         lengths = np.bincount(self.items(first_cells(text.drop_null())).rows, minlength=1)
@@ -112,23 +113,23 @@ class BagColumn(VocabularyColumn):
 
     def encode(self, values: pa.Array, statistics: Statistics) -> pa.Array:
         items, rows = self.items(values)
-        found: Any = self.item.encode(items, statistics)
+        item_ids: Any = self.item.encode(items, statistics)
         if large := statistics.large.get(self.name):
-            found = ids.lookup(self.item.lookup_text(items, found, statistics), large)
-        keys = (rows * _ROW + found)[found != MISSING]
-        empty = np.flatnonzero(np.bincount(keys // _ROW, minlength=len(values)) == 0)
-        keys = np.concatenate([keys, empty * _ROW + MISSING])
+            item_ids = ids.lookup(self.item.lookup_text(items, item_ids, statistics), large)
+        keys = (rows * _STRIDE + item_ids)[item_ids != MISSING]
+        empty = np.flatnonzero(np.bincount(keys // _STRIDE, minlength=len(values)) == 0)
+        keys = np.concatenate([keys, empty * _STRIDE + MISSING])
         keys = np.sort(keys) if self.keeps_repeats else np.unique(keys)
-        rows = keys // _ROW
+        rows = keys // _STRIDE
         counts = np.bincount(rows, minlength=len(values))
         if counts.max(initial=0) > MAX_ROW_IDS:
-            places = np.arange(len(keys)) - (np.cumsum(counts) - counts)[rows]
-            keys = keys[_is_kept(places, counts[rows])]
+            positions = np.arange(len(keys)) - (np.cumsum(counts) - counts)[rows]
+            keys = keys[_is_kept(positions, counts[rows])]
         offsets = np.append(0, np.cumsum(np.minimum(counts, MAX_ROW_IDS))).astype(np.int32)
-        return pa.ListArray.from_arrays(offsets, (keys % _ROW).astype(np.int32))
+        return pa.ListArray.from_arrays(offsets, (keys % _STRIDE).astype(np.int32))
 
     def request_cells(self, raw: Tensor) -> Tensor:
-        """Returns one string a row. A server accepts any shape, so a row may be a padded list."""
+        """Returns one string per row. A row that was sent as a padded list is joined."""
         raw = tf.compat.v1.placeholder_with_default(raw, None)  # Hides the shape from optimisers.
         shape = tf.shape(raw)
         raw = tf.reshape(raw, [shape[0], tf.reduce_prod(shape[1:])])
@@ -139,34 +140,36 @@ class BagColumn(VocabularyColumn):
     def encode_in_graph(self, raw: Tensor, statistics: Statistics) -> Bag:
         text = self.request_cells(raw)
         items, rows = self.items(text)
-        found = self.item.encode_in_graph(items, statistics)
+        item_ids = self.item.encode_in_graph(items, statistics)
         if large := statistics.large.get(self.name):
-            usual = self.item.lookup_text_in_graph(items, found, statistics)
-            found = ids.lookup_in_graph(usual, large)
-        found = tf.cast(found, tf.int64)
+            lookup_text = self.item.lookup_text_in_graph(items, item_ids, statistics)
+            item_ids = ids.lookup_in_graph(lookup_text, large)
+        item_ids = tf.cast(item_ids, tf.int64)
 
         def count_by_row(keys: Tensor) -> Tensor:
-            return tf.math.unsorted_segment_sum(tf.ones_like(keys), keys // _ROW, tf.size(text))
+            return tf.math.unsorted_segment_sum(tf.ones_like(keys), keys // _STRIDE, tf.size(text))
 
-        keys = tf.gather(rows * _ROW + found, tf.where(tf.not_equal(found, MISSING))[:, 0])
+        filled = tf.where(tf.not_equal(item_ids, MISSING))[:, 0]
+        keys = tf.gather(rows * _STRIDE + item_ids, filled)
         empty = tf.where(tf.equal(count_by_row(keys), 0))[:, 0]
-        keys = tf.concat([keys, empty * _ROW + MISSING], 0)
+        keys = tf.concat([keys, empty * _STRIDE + MISSING], 0)
         keys = keys if self.keeps_repeats else tf.unique(keys).y
         keys = -tf.math.top_k(-keys, tf.size(keys)).values
-        rows, counts = keys // _ROW, count_by_row(keys)
+        rows, counts = keys // _STRIDE, count_by_row(keys)
         starts = tf.gather(tf.cumsum(counts, exclusive=True), rows)
         is_kept = _is_kept(tf.range(tf.size(keys, tf.int64)) - starts, tf.gather(counts, rows))
-        kept = tf.gather(keys % _ROW, tf.where(is_kept)[:, 0])
+        kept_ids = tf.gather(keys % _STRIDE, tf.where(is_kept)[:, 0])
         lengths = tf.minimum(counts, MAX_ROW_IDS)
-        return Bag(tf.cast(kept, tf.int32), tf.cast(lengths, tf.int32))
+        return Bag(tf.cast(kept_ids, tf.int32), tf.cast(lengths, tf.int32))
 
     def from_example(self, feature: ExampleFeature) -> Tensor:
-        def joined(held: str, dtype: Any) -> Tensor:
-            records = tf.where(feature.has[held], feature.records, "")
-            found = tf.io.parse_example(records, {self.name: tf.io.VarLenFeature(dtype)})[self.name]
-            items = found.values if dtype == tf.string else tf.strings.as_string(found.values)
+        def joined(type_name: str, dtype: Any) -> Tensor:
+            records = tf.where(feature.has[type_name], feature.records, "")
+            spec = {self.name: tf.io.VarLenFeature(dtype)}
+            parsed = tf.io.parse_example(records, spec)[self.name]
+            items = parsed.values if dtype == tf.string else tf.strings.as_string(parsed.values)
             return tf.strings.unsorted_segment_join(
-                items, found.indices[:, 0], tf.size(records), ITEM_SEPARATOR
+                items, parsed.indices[:, 0], tf.size(records), ITEM_SEPARATOR
             )
 
         text = joined("bytes", tf.string) + joined("int64", tf.int64)
@@ -177,8 +180,8 @@ class BagColumn(VocabularyColumn):
         """Picks one item from each row, since drift's tests need independent values."""
         items, rows = self._single_items(unchunk(values)).unique_by_row()
         counts = np.bincount(rows, minlength=len(values))
-        places = np.cumsum(counts) - 1 - np.random.default_rng(0).integers(np.maximum(counts, 1))
-        return pa.chunked_array([items.take(pa.array(places, mask=counts == 0))])
+        indices = np.cumsum(counts) - 1 - np.random.default_rng(0).integers(np.maximum(counts, 1))
+        return pa.chunked_array([items.take(pa.array(indices, mask=counts == 0))])
 
     def row_id_text(self, values: pa.ChunkedArray) -> pa.Array:
         return unchunk(self._random_item(values))
@@ -196,5 +199,5 @@ class BagColumn(VocabularyColumn):
         items, rows = self._single_items(unchunk(values)).unique_by_row()
         if not len(items):
             return 0.0
-        of_items = self.item.expected_out_of_domain(pa.chunked_array([items]), domain)
-        return of_items * len(np.unique(rows)) / len(values)
+        item_share = self.item.expected_out_of_domain(pa.chunked_array([items]), domain)
+        return item_share * len(np.unique(rows)) / len(values)

@@ -22,33 +22,33 @@ from estrata.types import Tensor
 
 ID_NAME = re.compile(r"(?i:(^|[\W_])(id|key|uuid|guid|index|no|nr)$)|[a-z]I[dD]$")
 _TOKEN = re.compile(r"(?=.*[a-z])(?=.*[A-Z])(?=.*\d)[\w+/=-]{6,}")  # Such as base 62 or 64.
-_WHOLE_CODE = re.compile(r"(-?\d+)(\.0)?")
+_INTEGER_TEXT = re.compile(r"(-?\d+)(\.0)?")
 _MAX_ALL_VOCABULARIES = 50_000
-_ROWS_TO_STAND_APART = 50
+_MIN_ROWS_FOR_OWN_ID = 50
 _BINS = 20
 _FEW_VALUES = 1000  # Up to here, a dense update of the embeddings beats a sparse one.
 
 
-def with_other_spellings(codes: Iterable[str]) -> tuple[str, ...]:
+def with_other_spellings(values: Iterable[str]) -> tuple[str, ...]:
     """Adds "17.0" for "17" and the reverse, since pandas writes integers with gaps as floats."""
-    codes = tuple(codes)
-    wholes = filter(None, map(_WHOLE_CODE.fullmatch, codes))
-    return (*codes, *(whole[1] if whole[2] else f"{whole[1]}.0" for whole in wholes))
+    values = tuple(values)
+    matches = filter(None, map(_INTEGER_TEXT.fullmatch, values))
+    return (*values, *(match[1] if match[2] else f"{match[1]}.0" for match in matches))
 
 
 @functools.lru_cache(1024)
-def _tables(coded: "Category", vocabulary: tuple[str, ...]) -> tuple[dict[str, int], ...]:
+def _tables(column: "Category", vocabulary: tuple[str, ...]) -> tuple[dict[str, int], ...]:
     """Returns two tables of ids: by exact text, and by `cells.fold_text` for other spellings."""
-    exact = coded.ids(vocabulary)
-    for value, code in list(exact.items()):
-        exact.setdefault(with_other_spellings([value])[-1], code)
-    exact |= dict.fromkeys(("", *coded.missing), MISSING)
+    exact = column.ids(vocabulary)
+    for value, value_id in list(exact.items()):
+        exact.setdefault(with_other_spellings([value])[-1], value_id)
+    exact |= dict.fromkeys(("", *column.missing), MISSING)
     folded: dict[str, int] = {}
     for form in ("NFC", "NFD"):  # macOS writes é as two characters.
         normal = pa.array([unicodedata.normalize(form, value) for value in exact])
-        folds = cells.fold_text(normal, not coded.is_id)
-        for fold, code in zip(folds, exact.values(), strict=True):
-            folded.setdefault(fold, code)
+        folds = cells.fold_text(normal, not column.is_id)
+        for fold, value_id in zip(folds, exact.values(), strict=True):
+            folded.setdefault(fold, value_id)
     return exact, folded
 
 
@@ -57,15 +57,15 @@ def _has_hashes(vocabulary: tuple[str, ...]) -> bool:
     return ids.has_hashes(pa.array(vocabulary, pa.string()))
 
 
-def _hash_table(codes: dict[str, int]) -> Any:
+def _hash_table(ids_by_text: dict[str, int]) -> Any:
     entries = tf.lookup.KeyValueTensorInitializer(
-        list(codes), list(codes.values()), tf.string, tf.int32
+        list(ids_by_text), list(ids_by_text.values()), tf.string, tf.int32
     )
     return tf.lookup.StaticHashTable(entries, UNSEEN)
 
 
 class VocabularyColumn(Column):
-    """What categories share with lists and text: their strings are looked up in a vocabulary."""
+    """The base class of categories, lists and text, whose strings are looked up in a vocabulary."""
 
     def parse(self, text: pa.Array, spellings: Sequence[str]) -> pa.Array:
         too_long = pc.greater(pc.binary_length(text), MAX_CELL_BYTES)
@@ -102,10 +102,10 @@ class Category(VocabularyColumn):
         missing = (*cells.MISSING_TEXT, *self.missing)
         text = cells.as_text(sample, missing)
         others = [cell for cell in pc.unique(text).drop_null()[:1000].to_pylist() if cell != "NA"]
-        codes = sum(cell.isalpha() and cell.isupper() and len(cell) <= 4 for cell in others)
+        acronyms = sum(cell.isalpha() and cell.isupper() and len(cell) <= 4 for cell in others)
         # "NA" is a value among codes such as US and EMEA, or where blanks already mark the missing.
         has_both = text.null_count and pc.equal(text, "NA").true_count
-        if codes * 2 <= len(others) and not has_both:
+        if acronyms * 2 <= len(others) and not has_both:
             missing = (*missing, "NA")
         tokens = sum(bool(_TOKEN.fullmatch(cell)) for cell in others)
         is_id = bool(ID_NAME.search(self.name)) or 2 * tokens > max(len(others), 20)
@@ -124,54 +124,54 @@ class Category(VocabularyColumn):
         counts = collections.Counter[str]()
         for fold, value, count in zip(folds, *counted.to_pydict().values(), strict=True):
             usual, usual_count = commonest.setdefault(fold, (value, count))
-            # With rows enough to learn it from, "Mb" may mean something else than "MB".
-            stands_apart = count >= _ROWS_TO_STAND_APART or (count > 1 and 5 * count >= usual_count)
-            counts[value if stands_apart else usual] += count
-        most = min(MAX_VOCABULARY, max(_MAX_ALL_VOCABULARIES // same_kind_count, 100))
-        # Values seen once stand in for the unseen, so the model learns what to make of those.
-        frequent = [value for value, count in counts.most_common(most) if count > 1]
+            # A frequent variant gets its own id, since "Mb" may not mean "MB".
+            gets_own_id = count >= _MIN_ROWS_FOR_OWN_ID or (count > 1 and 5 * count >= usual_count)
+            counts[value if gets_own_id else usual] += count
+        max_size = min(MAX_VOCABULARY, max(_MAX_ALL_VOCABULARIES // same_kind_count, 100))
+        # Values seen once are left out, so that they train the out-of-vocabulary embedding.
+        frequent = [value for value, count in counts.most_common(max_size) if count > 1]
         statistics.vocabularies[self.name] = tuple(frequent)
 
     def ids(self, vocabulary: Sequence[str]) -> dict[str, int]:
-        return {value: FIRST_VALUE + place for place, value in enumerate(vocabulary)}
+        return {value: FIRST_VALUE + index for index, value in enumerate(vocabulary)}
 
     def id_count(self, statistics: Statistics) -> int:
         return FIRST_VALUE + len(statistics.vocabularies[self.name])
 
-    def _codes(self, values: pa.Array, vocabulary: tuple[str, ...]) -> NDArray[np.int64]:
+    def _lookup(self, values: pa.Array, vocabulary: tuple[str, ...]) -> NDArray[np.int64]:
         exact, folded = _tables(self, vocabulary)
         text = values.cast(pa.string()).fill_null("")
         distinct = pc.unique(text)
-        codes = np.array([exact.get(cell, UNSEEN) for cell in distinct.to_pylist()], np.int64)
-        folds = cells.fold_text(distinct.filter(codes == UNSEEN), not self.is_id)
-        codes[codes == UNSEEN] = [folded.get(fold, UNSEEN) for fold in folds]
+        value_ids = np.array([exact.get(cell, UNSEEN) for cell in distinct.to_pylist()], np.int64)
+        folds = cells.fold_text(distinct.filter(value_ids == UNSEEN), not self.is_id)
+        value_ids[value_ids == UNSEEN] = [folded.get(fold, UNSEEN) for fold in folds]
         if _has_hashes(vocabulary):
-            hashes = ids.as_hashes(distinct.filter(codes == UNSEEN)).to_pylist()
-            codes[codes == UNSEEN] = [exact.get(each, UNSEEN) for each in hashes]
-        return codes[np.asarray(pc.index_in(text, distinct))]
+            hashes = ids.as_hashes(distinct.filter(value_ids == UNSEEN)).to_pylist()
+            value_ids[value_ids == UNSEEN] = [exact.get(each, UNSEEN) for each in hashes]
+        return value_ids[np.asarray(pc.index_in(text, distinct))]
 
     def encode(self, values: pa.Array, statistics: Statistics) -> NDArray[np.int64]:
         vocabulary = statistics.vocabularies[self.name]
         if not pa.types.is_dictionary(values.type):
-            return self._codes(values, vocabulary)
+            return self._lookup(values, vocabulary)
         distinct = pa.concat_arrays([values.dictionary, pa.nulls(1, values.dictionary.type)])
-        places = values.indices.fill_null(len(values.dictionary))
-        return self._codes(distinct, vocabulary)[np.asarray(places)]
+        indices = values.indices.fill_null(len(values.dictionary))
+        return self._lookup(distinct, vocabulary)[np.asarray(indices)]
 
     def encode_in_graph(self, raw: Tensor, statistics: Statistics) -> Tensor:
         vocabulary = statistics.vocabularies[self.name]
         exact, folded = map(_hash_table, _tables(self, vocabulary))
-        codes = exact.lookup(raw)
+        value_ids = exact.lookup(raw)
         # Only cells with no exact match are normalised and looked up again.
-        unseen = tf.where(tf.equal(codes, UNSEEN))
+        unseen = tf.where(tf.equal(value_ids, UNSEEN))
         others = tf.strings.regex_replace(tf.gather_nd(raw, unseen), cells.SPACES, " ")
         others = tf.strings.strip(others)
-        found = exact.lookup(others)
+        retried = exact.lookup(others)
         folds = others if self.is_id else tf.strings.upper(others, "utf-8")
-        found = tf.where(tf.equal(found, UNSEEN), folded.lookup(folds), found)
+        retried = tf.where(tf.equal(retried, UNSEEN), folded.lookup(folds), retried)
         if _has_hashes(vocabulary):
-            found = ids.retry_by_hash(found, UNSEEN, others, exact.lookup)
-        return tf.tensor_scatter_nd_update(codes, unseen, found)
+            retried = ids.retry_by_hash(retried, UNSEEN, others, exact.lookup)
+        return tf.tensor_scatter_nd_update(value_ids, unseen, retried)
 
     def may_hold_ids(self, values: pa.ChunkedArray, labels: LabelRanks) -> bool:
         return bool(pc.count_distinct(values).as_py() > _FEW_VALUES)
@@ -180,7 +180,7 @@ class Category(VocabularyColumn):
         return values.cast(pa.string())
 
     def _usual_text(self, statistics: Statistics) -> list[str]:
-        """Returns each id's usual spelling. Other spellings, such as capitals, share the id."""
+        """Returns each id's commonest text. Variants, such as in capitals, share the id."""
         return [""] * FIRST_VALUE + list(statistics.vocabularies[self.name])
 
     def lookup_text(self, values: pa.Array, encoded: Any, statistics: Statistics) -> pa.Array:
@@ -197,14 +197,14 @@ class Category(VocabularyColumn):
         return [item["values"] for item in counted.take(order).to_pylist() if item["counts"] > 9]
 
     def bin_indices(self, values: pa.ChunkedArray, edges: list[Any]) -> NDArray[np.int64]:
-        codes = Category(name=self.name, is_id=self.is_id)._codes(values, tuple(edges))
-        return np.where(codes < FIRST_VALUE, len(edges), codes - FIRST_VALUE)
+        value_ids = Category(name=self.name, is_id=self.is_id)._lookup(values, tuple(edges))
+        return np.where(value_ids < FIRST_VALUE, len(edges), value_ids - FIRST_VALUE)
 
     def is_out_of_domain(self, values: pa.ChunkedArray, domain: Any) -> NDArray[np.bool_]:
-        return np.equal(self._codes(values, tuple(domain)), UNSEEN)
+        return np.equal(self._lookup(values, tuple(domain)), UNSEEN)
 
     def expected_out_of_domain(self, values: pa.ChunkedArray, domain: Any) -> float:
-        """Leave-one-out: counts the rows whose value is known only thanks to that row."""
+        """Estimates by leave-one-out: counts rows whose value would be unknown without them."""
         counted = pc.value_counts(values.drop_null())
         counts = np.asarray(counted.field("counts"))
         left_out = self.is_out_of_domain(counted.field("values"), domain)
@@ -236,6 +236,6 @@ class Boolean(Category):
         return falses | dict.fromkeys(cells.TRUE_WORDS, FIRST_VALUE + 1)
 
     def encode_in_graph(self, raw: Tensor, statistics: Statistics) -> Tensor:
-        codes = super().encode_in_graph(raw, statistics)
+        value_ids = super().encode_in_graph(raw, statistics)
         message = f"{self.name} takes true or false, not"
-        return checked(codes, tf.not_equal(codes, UNSEEN), message, raw)
+        return checked(value_ids, tf.not_equal(value_ids, UNSEEN), message, raw)

@@ -1,4 +1,4 @@
-"""Turns cells into numbers, booleans and times, however they are spelled.
+"""Parses cells as numbers, booleans and times, in any of their common formats.
 
 Each parser returns null for a cell that it cannot read; the caller decides what that means.
 """
@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from estrata.columns.arrow import cast_to_text
 
-# "NA" and "None" are left out, because they are also a country and an honest answer.
+# "NA" and "None" are left out, since they can be real categories, such as Namibia's code.
 MISSING_TEXT = ("", "?", "N/A", "n/a", "#N/A", "null", "NULL", "NaN", "nan", "<NA>", "\\N")
 _MISSING_WORDS = ("NA", "na", "n.a.", "None", "none", "Null", "NAN", "NaT")
 _MISSING_SIGNS = ("-", "--", ".", "\u2013", "\u2014")
@@ -50,7 +50,7 @@ def _where(condition: pa.Array, text: pa.Array) -> pa.Array:
 
 
 def _strip_symbols(text: pa.Array) -> pa.Array:
-    """Drops currency and percent signs, and spells the minus sign the plain way."""
+    """Drops currency and percent signs, and rewrites negatives such as (5) or 5- as -5."""
     text = pc.replace_substring(text, "\u2212", "-")
     text = pc.replace_substring_regex(text, r"^\((.*)\)$|^(.*\d)-$", r"-\1\2")
     text = pc.replace_substring_regex(text, r"^([+-])[$€£¥₹]\s*", r"\1")
@@ -79,32 +79,32 @@ def other_mark(decimal: str) -> str:
     return "." if decimal == "," else ","
 
 
-def _count_proofs(bare: pa.Array, mark: str) -> int:
+def _count_unambiguous(bare: pa.Array, mark: str) -> int:
     """Counts the cells in which `mark` can only be the decimal mark, such as "1,5"."""
     m, o = re.escape(mark), re.escape(other_mark(mark))
-    proof = (
+    unambiguous = (
         rf"^[+-]?(\d+{m}(\d{{1,2}}|\d{{4,}})|(0|\d{{4,}}){m}\d+"
         rf"|\d{{1,3}}({o}\d{{3}})+{m}\d+|\d{{1,3}}({o}\d{{3}}){{2,}})([eE][+-]?\d+)?$"
     )
-    return int(pc.match_substring_regex(bare, proof).true_count)
+    return int(pc.match_substring_regex(bare, unambiguous).true_count)
 
 
 def decimal_marks(text: pa.Array) -> set[str]:
-    """Returns the decimal marks that these cells prove. "1,234" and "1.234" prove nothing."""
+    """Returns the decimal marks that these cells prove: "1,5" proves a comma, "1,234" nothing."""
     try:
         text.cast(pa.float64())
     except pa.ArrowInvalid:
         bare = _strip_symbols(pc.unique(text))
-        return {mark for mark in ".," if _count_proofs(bare, mark)}
-    # Plain numbers can prove only a point, and mostly do so at once.
-    is_proven = _count_proofs(text[:50], ".") or _count_proofs(pc.unique(text[50:]), ".")
+        return {mark for mark in ".," if _count_unambiguous(bare, mark)}
+    # The cast worked, so only a point is possible. The first cells usually prove it.
+    is_proven = _count_unambiguous(text[:50], ".") or _count_unambiguous(pc.unique(text[50:]), ".")
     return {"."} if is_proven else set()
 
 
 def commoner_mark(texts: Sequence[pa.Array]) -> str:
     """Returns the decimal mark that more cells prove."""
     bare = [_strip_symbols(text) for text in texts]
-    return max(".,", key=lambda mark: sum(_count_proofs(each, mark) for each in bare))
+    return max(".,", key=lambda mark: sum(_count_unambiguous(each, mark) for each in bare))
 
 
 def is_ambiguous_number(text: pa.Array, marks: str = ".,") -> pa.Array:
@@ -156,7 +156,7 @@ def _with_clocks(date_format: str) -> list[str]:
 
 
 def parse_times(text: pa.Array, date_format: str) -> pa.Array:
-    """Times with a zone are converted to UTC. Times without one are taken as they are written."""
+    """Parses times. Converts those with a zone to UTC, and takes the others as written."""
     if date_format == ISO:
         with contextlib.suppress(pa.ArrowInvalid):
             return text.cast(TIMESTAMP)
@@ -168,12 +168,12 @@ def parse_times(text: pa.Array, date_format: str) -> pa.Array:
     if "%b" in date_format:  # "May" does not show whether a file abbreviates its months.
         formats += _with_clocks(date_format.replace("%b", "%B"))
     distinct = text.dictionary_encode()
-    spellings = distinct.dictionary.to_pandas()
-    times = pa.nulls(len(spellings), TIMESTAMP)
+    texts = distinct.dictionary.to_pandas()
+    times = pa.nulls(len(texts), TIMESTAMP)
     for each in formats:
         if times.null_count:
-            found = pd.to_datetime(spellings, format=each, errors="coerce", utc=True)
-            naive = pa.array(found.dt.tz_localize(None))
+            parsed = pd.to_datetime(texts, format=each, errors="coerce", utc=True)
+            naive = pa.array(parsed.dt.tz_localize(None))
             times = pc.coalesce(times, naive.cast(TIMESTAMP, safe=False))
     return times.take(distinct.indices)
 
@@ -202,14 +202,14 @@ _MONTH_AND_CLOCK_SHAPES = {
 }
 
 
-def _shaped_formats(distinct: pa.Array) -> Iterator[str]:
+def _candidate_formats(distinct: pa.Array) -> Iterator[str]:
     for shape, formats in _DATE_SHAPES.items():
         if pc.match_substring_regex(distinct[:100], f"^{shape}($|[ T])").true_count:
             yield from formats
     for shape, date_format in _MONTH_AND_CLOCK_SHAPES.items():
         if pc.match_substring_regex(distinct[:100], f"^{shape}$").true_count:
-            alike = distinct.filter(pc.match_substring_regex(distinct, f"^{shape}$"))
-            if not parse_times(alike, date_format).null_count:
+            matching = distinct.filter(pc.match_substring_regex(distinct, f"^{shape}$"))
+            if not parse_times(matching, date_format).null_count:
                 yield date_format
 
 
@@ -217,7 +217,7 @@ def date_formats(text: pa.Array) -> list[str]:
     """Returns the format that reads the most cells; or two, if day and month may be swapped."""
     distinct = pc.unique(text).drop_null()
     unread = {}
-    for date_format in _shaped_formats(distinct):
+    for date_format in _candidate_formats(distinct):
         unread[date_format] = parse_times(distinct, date_format).null_count
         if date_format == ISO and not unread[ISO]:
             break
@@ -235,10 +235,10 @@ def fold_text(text: pa.Array, ignore_case: bool = True) -> list[str]:
     return [cell.upper() for cell in spaced] if ignore_case else list(spaced)
 
 
-def in_natural_order(spellings: Sequence[str]) -> tuple[str, ...]:
+def in_natural_order(texts: Sequence[str]) -> tuple[str, ...]:
     """Sorts as numbers if all are numbers, and otherwise as text."""
-    numbers = parse_numbers(pa.array(spellings, pa.string()), None)
+    numbers = parse_numbers(pa.array(texts, pa.string()), None)
     if numbers.null_count:
-        return tuple(sorted(spellings))
-    pairs = sorted(zip(numbers.to_pylist(), spellings, strict=True))
-    return tuple(spelling for _, spelling in pairs)
+        return tuple(sorted(texts))
+    pairs = sorted(zip(numbers.to_pylist(), texts, strict=True))
+    return tuple(text for _, text in pairs)

@@ -1,4 +1,4 @@
-"""The base class of every kind of column: how it is read, fitted, encoded and served."""
+"""The base class of columns. A kind of column, such as number or text, is one subclass."""
 
 import abc
 import math
@@ -18,21 +18,22 @@ from estrata.process.lazy import tf
 from estrata.types import Floats, Tensor
 from estrata.validation import FrozenModel
 
-# The forms in which a column reaches the model, each a field of the stored rows.
+# A column's form is the type of tensor that the model gets: floats, category ids, fixed-shape
+# arrays or ragged ids. Each form is one field of the stored rows.
 NUMBERS, CODES, ARRAYS, LISTS = "numbers", "codes", "arrays", "lists"
-Place = Callable[[int], str]  # Says where a row is, such as "a.csv, line 12".
-# By column: a `DecimalMark`, or the date formats that fit.
+Place = Callable[[int], str]  # Maps a row's index to its location, such as "a.csv, line 12".
+# A spelling is a format of numbers or times. Per column: a `DecimalMark`, or the date formats.
 Spellings = Mapping[str, Sequence[str]]
 # Above this share of readable cells, the others are mistakes to report, not categories.
-_MOSTLY = 0.9
+_MIN_READABLE_SHARE = 0.9
 
 
 class FileSample(NamedTuple):
-    """The first rows of some files, and what else shows how they write their values."""
+    """The first rows of some files, and the options for detecting number and date formats."""
 
     path: str
     samples: Mapping[str, pa.Array]  # Each column's first values.
-    read_all: Callable[["Column"], Iterable[TextBatch]]  # For a spelling that those leave open.
+    read_all: Callable[["Column"], Iterable[TextBatch]]  # For when `samples` are ambiguous.
     delimiter: str | None
     typed_numbers: Collection[str]  # The format stores these as numbers, though text may arrive.
     decimal: str | None  # The user's option, as is `date_format`.
@@ -57,7 +58,7 @@ class ExampleFeature(NamedTuple):
     has: Mapping[str, Tensor]  # For list columns, which rows hold that type.
     counts: Mapping[str, Tensor]  # For scalar columns, each row's number of values.
     first: Mapping[str, Tensor]  # For scalar columns, each row's first value.
-    names: Sequence[str]  # The columns. The rows of several scalar ones may follow one another.
+    names: Sequence[str]  # The columns' names. Several scalar columns' rows are concatenated.
 
     def checked(self, values: Tensor, is_valid: Tensor, kind: str) -> Tensor:
         """Returns `values`, after a check that names the first column with an invalid row."""
@@ -76,9 +77,9 @@ class Bag(NamedTuple):
     def ragged(self) -> Tensor:
         return tf.RaggedTensor.from_row_lengths(self.ids, self.lengths, validate=False)
 
-    def take(self, places: Tensor) -> "Bag":
-        rows = tf.gather(self.ragged(), places)
-        return Bag(rows.values, tf.gather(self.lengths, places))
+    def take(self, indices: Tensor) -> "Bag":
+        rows = tf.gather(self.ragged(), indices)
+        return Bag(rows.values, tf.gather(self.lengths, indices))
 
 
 class Column(FrozenModel, abc.ABC):
@@ -95,7 +96,7 @@ class Column(FrozenModel, abc.ABC):
 
     form: ClassVar[str]
     arrow_type: ClassVar[pa.DataType] = pa.string()
-    is_amount: ClassVar[bool] = False  # A model can predict it, and it can add up to a label.
+    is_amount: ClassVar[bool] = False  # A plain number, unlike a time or a category.
     takes_lists: ClassVar[bool] = False
     has_ordered_bins: ClassVar[bool] = False
     out_of_domain_word: ClassVar[str] = "unseen"  # What reports call a value outside `domain`.
@@ -125,10 +126,10 @@ class Column(FrozenModel, abc.ABC):
     @classmethod
     @abc.abstractmethod
     def matches(cls, sample: pa.Array, missing: Sequence[str], date_format: str | None) -> bool:
-        """Whether a column that begins with these values is of this kind."""
+        """Whether a column whose first values are `sample` is of this kind."""
 
     def infer_settings(self, sample: pa.Array) -> "Column":
-        """Returns the column with what its first values show, such as its words for "missing"."""
+        """Returns a copy with settings inferred from `sample`, such as its words for "missing"."""
         return self.model_copy(update={"missing": (*cells.MISSING_VALUE, *self.missing)})
 
     def looks_like_id(self, distinct: pa.Array) -> bool:
@@ -137,23 +138,23 @@ class Column(FrozenModel, abc.ABC):
 
     @classmethod
     def detect_spellings(cls, columns: Sequence["Column"], files: FileSample) -> Spellings:
-        """Returns the spellings that these files may use, for columns of this kind."""
+        """Detects which decimal marks or date formats fit these files, for columns of this kind."""
         return {}
 
     @classmethod
     def assume_spellings(cls, columns: Sequence["Column"], files: FileSample) -> Spellings:
-        """Returns spellings for reading many files together, without a look at each.
+        """Returns formats that are safe for many files at once, without inspecting each file.
 
-        A cell that they can read must get the value that `detect_spellings` would give it.
+        Any cell that they can read must get the value that `detect_spellings` would give it.
         """
         return {}
 
     @classmethod
     def learn_spellings(cls, columns: Sequence["Column"], files: FileSample) -> list["Column"]:
-        """Returns the columns whose spelling the training files show, with it recorded."""
-        found, learnt = cls.detect_spellings(columns, files), []
+        """Returns the columns whose format the training files prove, with `written_as` set."""
+        detected, learnt = cls.detect_spellings(columns, files), []
         for column in columns:
-            if len(candidates := found.get(column.name, [])) == 1:
+            if len(candidates := detected.get(column.name, [])) == 1:
                 text = pc.unique(files.text(column)).drop_null()
                 # Training files that disagree with each other say nothing about the next file.
                 if not column.parse(text, candidates).null_count:
@@ -192,7 +193,7 @@ class Column(FrozenModel, abc.ABC):
         return parsed
 
     def fit(self, values: pa.ChunkedArray, statistics: Statistics, same_kind_count: int) -> None:
-        """Adds what the training rows show to the statistics."""
+        """Fits this column's statistics on training values, and adds them to `statistics`."""
 
     @abc.abstractmethod
     def encode(self, values: pa.Array, statistics: Statistics) -> Any:
@@ -203,7 +204,7 @@ class Column(FrozenModel, abc.ABC):
         """Like `encode`, for a request's tensor and with standard ops. `LISTS` give a `Bag`."""
 
     def serving_group(self, statistics: Statistics) -> Hashable:
-        """Columns with equal keys are stacked, and share one call of `encode_in_graph`."""
+        """Returns a key. Columns with equal keys are stacked for one call of `encode_in_graph`."""
         return self
 
     def id_count(self, statistics: Statistics) -> int:
@@ -236,8 +237,8 @@ class Column(FrozenModel, abc.ABC):
 
     def from_example(self, feature: ExampleFeature) -> Tensor:
         """Returns this column's values from `tf.Example`s. An absent feature is missing."""
-        whole = tf.strings.as_string(feature.first["int64"])
-        text = tf.where(feature.counts["int64"] > 0, whole, feature.first["bytes"])
+        integers = tf.strings.as_string(feature.first["int64"])
+        text = tf.where(feature.counts["int64"] > 0, integers, feature.first["bytes"])
         is_valid = (sum(feature.counts.values()) <= 1) & tf.equal(feature.counts["float"], 0)
         return feature.checked(text, is_valid, self.kind)
 
@@ -262,7 +263,7 @@ class Column(FrozenModel, abc.ABC):
         return None
 
     def exportable_edges(self, edges: list[Any], domain: Any) -> list[Any]:
-        """Returns the edges that the export may hold, since they reveal no private value."""
+        """Returns the edges that reveal no private value, and so may be exported."""
         return edges
 
     def is_out_of_domain(self, values: pa.ChunkedArray, domain: Any) -> NDArray[np.bool_]:
@@ -286,17 +287,17 @@ def grouped(columns: Iterable[Column], key: Callable[[Column], Hashable]) -> lis
 
 
 def filled_text(sample: pa.Array, missing: Sequence[str]) -> pa.Array:
-    """Returns the cells that are not missing; or none, if a cell is a code such as 007."""
+    """Returns the non-missing cells. Returns no cells if any is an identifier such as 007."""
     text = cells.as_text(sample, (*cells.MISSING_VALUE, *missing)).drop_null()
     # Leading zeros, or more digits than a double holds.
-    codes = pc.match_substring_regex(pc.unique(text), r"^(0\d+|[+-]?\d{16,})$")
-    return text[:0] if codes.true_count else text
+    is_identifier = pc.match_substring_regex(pc.unique(text), r"^(0\d+|[+-]?\d{16,})$")
+    return text[:0] if is_identifier.true_count else text
 
 
 def is_mostly_read(parsed: pa.Array, text: pa.Array) -> bool:
     share = 1 - parsed.null_count / len(text)
     # In a short file a single typo is a large share.
-    return bool(share >= _MOSTLY or (share > 0.6 and parsed.null_count == 1))
+    return bool(share >= _MIN_READABLE_SHARE or (share > 0.6 and parsed.null_count == 1))
 
 
 def checked(values: Tensor, is_valid: Tensor, message: Any, shown: Tensor = None) -> Tensor:

@@ -11,7 +11,7 @@ from estrata.columns.spelling import DecimalMark, detect_mark
 from estrata.errors import DataError
 
 UNKNOWN = DecimalMark(".", ".,")  # Neither "1.250" nor "1,250" can be read.
-# The number columns that a file holds as text, each with its mark if the file proves none.
+# Maps each number column that a file holds as text to the mark to use if no cell proves one.
 Defaults = Mapping[Column, DecimalMark]
 
 
@@ -31,7 +31,7 @@ def _is_contradicted(decimal: str, files: FileSample) -> bool:
 
 
 def assume_marks(defaults: Defaults, files: FileSample) -> dict[str, DecimalMark]:
-    """Returns marks for many files, which refuse a cell that `detect_marks` may read otherwise."""
+    """Returns marks for many files at once. They reject cells that could differ by file."""
     marks = {column.name: mark for column, mark in defaults.items()}
     if files.decimal:
         return dict.fromkeys(marks, DecimalMark(files.decimal, ""))
@@ -86,10 +86,10 @@ def _has_thousands(column: Column, files: FileSample) -> bool:
         return False
     fractions = text.filter(cells.is_ambiguous_number(text, column.written_as))
     if len(fractions) and not cells.decimal_marks(text):
-        for later, place in files.read_all(column):
+        for later, locate in files.read_all(column):
             if (row := pc.index(cells.is_ambiguous_number(later, other), True).as_py()) >= 0:
                 raise DataError(
-                    f"{place(row)}: {later[row].as_py()!r} in column {column.name!r} would be in "
+                    f"{locate(row)}: {later[row].as_py()!r} in column {column.name!r} would be in "
                     f"the thousands, and {fractions[0].as_py()!r} in the same column would not. "
                     "Save the files with one decimal mark, and without thousands separators."
                 )

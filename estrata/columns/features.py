@@ -34,8 +34,8 @@ def derive_quantities(features: Sequence[Column], numbers: Any) -> dict[str, Any
     with np.errstate(invalid="ignore"):
         for column in columns:
             derived |= column.derived_inputs(derived[column.name])
-        for alike in grouped(columns, lambda column: column.kind):
-            for earlier, later in itertools.pairwise(alike):
+        for same_kind in grouped(columns, lambda column: column.kind):
+            for earlier, later in itertools.pairwise(same_kind):
                 derived |= later.relative_inputs(earlier, derived)
     return derived
 
@@ -46,7 +46,7 @@ def numeric_inputs(features: Sequence[Column], statistics: Statistics, rows: Row
 
 
 def _hide_private_values(column: Column, rows: pa.Table, statistics: Statistics) -> None:
-    """Knots and trees quote a column's numbers, so card numbers lose their last digits."""
+    """Hashes private categories, and rounds card numbers, which knots and trees would reveal."""
     name = column.name
     if name in statistics.vocabularies:
         statistics.vocabularies[name] = hashed_vocabulary(column, statistics.vocabularies[name])
@@ -56,8 +56,8 @@ def _hide_private_values(column: Column, rows: pa.Table, statistics: Statistics)
 
 def fit_features(features: Sequence[Column], rows: pa.Table, statistics: Statistics) -> None:
     """Adds the features' vocabularies, scales and knots to `statistics`."""
-    of_kind = collections.Counter(column.kind for column in features)
+    kind_counts = collections.Counter(column.kind for column in features)
     for column in features:
-        column.fit(rows.column(column.name), statistics, of_kind[column.kind])
+        column.fit(rows.column(column.name), statistics, kind_counts[column.kind])
         _hide_private_values(column, rows, statistics)
     statistics.quantities = tuple(map(Quantity.fit, numeric_inputs(features, statistics, rows)))

@@ -1,4 +1,4 @@
-"""Large vocabularies, which are text files with one value a line, the commonest first.
+"""Large vocabularies: text files with one value per line, the commonest first.
 
 A column with a large vocabulary is encoded twice: in its kind's usual way, and as an id from here.
 
@@ -22,16 +22,17 @@ from estrata.columns.statistics import FIRST_VALUE, MISSING, UNSEEN, Vocabulary
 from estrata.process.lazy import tf
 from estrata.types import Tensor
 
-# pandas writes the whole code 17 as 17.0 if another cell is empty.
+# pandas writes the integer 17 as 17.0 if the column has an empty cell.
 _WITH_POINT = r"^(-?\d+)\.0$"
 _PRIME = 2**31 - 1
 HASH_PREFIX = "hash:"
-_SEARCHED_WHOLE = _HASHED_AT_ONCE = 200_000
-_MULTIPLIERS = np.array([pow(48_271, place + 7, _PRIME) for place in range(256)], np.int64)
+_MAX_FULL_SCAN = 200_000
+_HASHED_AT_ONCE = 200_000
+_MULTIPLIERS = np.array([pow(48_271, index + 7, _PRIME) for index in range(256)], np.int64)
 
 
 def keys(text: pa.Array) -> pa.Array:
-    """Normalises values so that each has one spelling, with no line break."""
+    """Normalises whitespace, line breaks included, and rewrites 17.0 as 17."""
     # Most ids are plain, and matching is several times faster than replacing.
     if not pc.match_substring_regex(text, r"[^!-~]|\.0$").true_count:
         return text
@@ -50,18 +51,18 @@ def hashes(text: pa.Array) -> NDArray[np.int64]:
     offsets = np.frombuffer(text.buffers()[1], np.int64)[text.offset :][: len(text) + 1]
     data = np.frombuffer(text.buffers()[2] or b"", np.uint8)[offsets[0] : offsets[-1]]
     offsets = offsets - offsets[0]
-    places = np.arange(len(data)) - np.repeat(offsets[:-1], np.diff(offsets))
-    sums = np.append(0, np.cumsum(data * _MULTIPLIERS[places % len(_MULTIPLIERS)]))
+    positions = np.arange(len(data)) - np.repeat(offsets[:-1], np.diff(offsets))
+    sums = np.append(0, np.cumsum(data * _MULTIPLIERS[positions % len(_MULTIPLIERS)]))
     return np.diff(sums[offsets]) % _PRIME
 
 
 def _hashes_in_graph(text: Tensor) -> Tensor:
     characters = tf.strings.bytes_split(text)
     data = tf.io.decode_raw(tf.strings.reduce_join(text), tf.uint8)
-    owners = characters.value_rowids()
-    places = tf.range(tf.size(data, tf.int64)) - tf.gather(characters.row_starts(), owners)
-    terms = tf.cast(data, tf.int64) * tf.gather(_MULTIPLIERS, places % len(_MULTIPLIERS))
-    return tf.math.unsorted_segment_sum(terms, owners, tf.size(text)) % _PRIME
+    row_ids = characters.value_rowids()
+    positions = tf.range(tf.size(data, tf.int64)) - tf.gather(characters.row_starts(), row_ids)
+    terms = tf.cast(data, tf.int64) * tf.gather(_MULTIPLIERS, positions % len(_MULTIPLIERS))
+    return tf.math.unsorted_segment_sum(terms, row_ids, tf.size(text)) % _PRIME
 
 
 def as_hashes(text: pa.Array) -> pa.Array:
@@ -71,12 +72,12 @@ def as_hashes(text: pa.Array) -> pa.Array:
     return written.cast(text.type)
 
 
-def retry_by_hash(found: Tensor, absent: int, text: Tensor, look_up: Callable[..., Any]) -> Tensor:
-    """Returns `found`, with each `absent` entry looked up again by the hash of its text."""
-    places = tf.where(tf.equal(found, absent))
-    numbers = _hashes_in_graph(personal_data.normalised(_keys_in_graph(tf.gather_nd(text, places))))
-    again = look_up(HASH_PREFIX + tf.strings.as_string(numbers))
-    return tf.tensor_scatter_nd_update(found, places, again)
+def retry_by_hash(ids: Tensor, absent: int, text: Tensor, look_up: Callable[..., Any]) -> Tensor:
+    """Returns `ids`, with each `absent` entry looked up again by the hash of its text."""
+    indices = tf.where(tf.equal(ids, absent))
+    hashed = _hashes_in_graph(personal_data.normalised(_keys_in_graph(tf.gather_nd(text, indices))))
+    retried = look_up(HASH_PREFIX + tf.strings.as_string(hashed))
+    return tf.tensor_scatter_nd_update(ids, indices, retried)
 
 
 def has_hashes(values: pa.Array) -> bool:
@@ -100,7 +101,7 @@ def without_repeats(values: pa.Array) -> pa.Array:
         return values
     codes = values.dictionary_encode().indices.to_numpy()
     is_repeat = np.append(False, codes[1:] <= np.maximum.accumulate(codes)[:-1])
-    fillers = [f"{HASH_PREFIX}-{place}" for place in np.flatnonzero(is_repeat)]
+    fillers = [f"{HASH_PREFIX}-{index}" for index in np.flatnonzero(is_repeat)]
     return pc.replace_with_mask(values, pa.array(is_repeat), pa.array(fillers, values.type))
 
 
@@ -115,8 +116,8 @@ def as_lines(values: pa.Array) -> bytes:
 @functools.lru_cache(64)
 def read_vocabulary(vocabulary: Vocabulary) -> pa.Array:
     """Returns the values. The one at index `i` has the id `FIRST_VALUE + i`."""
-    whole = pa.array([storage.read_bytes(vocabulary.path)], pa.large_string())
-    values = pc.split_pattern(whole, "\n").flatten()[:-1]
+    contents = pa.array([storage.read_bytes(vocabulary.path)], pa.large_string())
+    values = pc.split_pattern(contents, "\n").flatten()[:-1]
     if len(values) != vocabulary.size:
         raise OSError(f"{vocabulary.path} is cut short.")
     return values
@@ -127,52 +128,53 @@ def _by_hash(vocabulary: Vocabulary) -> tuple[NDArray[np.int32], NDArray[np.int3
     """Returns the values' sorted hashes, and the index of each hash's value."""
     values = read_vocabulary(vocabulary)
     starts = range(0, len(values), _HASHED_AT_ONCE)
-    found = np.concatenate([hashes(values[i : i + _HASHED_AT_ONCE]) for i in starts])
-    order = np.argsort(found)
-    return found[order].astype(np.int32), order.astype(np.int32)
+    value_hashes = np.concatenate([hashes(values[i : i + _HASHED_AT_ONCE]) for i in starts])
+    order = np.argsort(value_hashes)
+    return value_hashes[order].astype(np.int32), order.astype(np.int32)
 
 
-def _to_search(vocabulary: Vocabulary, wanted: pa.Array) -> tuple[pa.Array, NDArray[Any]]:
+def _candidates(vocabulary: Vocabulary, wanted: pa.Array) -> tuple[pa.Array, NDArray[Any]]:
     """Returns the values that may match `wanted`, and their indices, to save a full scan."""
-    if vocabulary.size <= max(_SEARCHED_WHOLE, 10 * len(wanted)):
+    if vocabulary.size <= max(_MAX_FULL_SCAN, 10 * len(wanted)):
         return read_vocabulary(vocabulary), np.arange(vocabulary.size)
-    ordered, places = _by_hash(vocabulary)
-    own = np.unique(hashes(wanted)).astype(np.int32)
-    starts = np.searchsorted(ordered, own)
-    counts = np.searchsorted(ordered, own, "right") - starts
-    found = places[np.repeat(starts - np.cumsum(counts) + counts, counts) + np.arange(counts.sum())]
-    return read_vocabulary(vocabulary).take(found), found
+    ordered, order = _by_hash(vocabulary)
+    wanted_hashes = np.unique(hashes(wanted)).astype(np.int32)
+    starts = np.searchsorted(ordered, wanted_hashes)
+    counts = np.searchsorted(ordered, wanted_hashes, "right") - starts
+    offsets = np.repeat(starts - np.cumsum(counts) + counts, counts)
+    indices = order[offsets + np.arange(counts.sum())]  # All of the ranges, concatenated.
+    return read_vocabulary(vocabulary).take(indices), indices
 
 
-def _places(vocabulary: Vocabulary, wanted: pa.Array) -> NDArray[np.int64]:
+def _indices_of(vocabulary: Vocabulary, wanted: pa.Array) -> NDArray[np.int64]:
     """Returns each wanted value's index in the vocabulary, or -1."""
     distinct = wanted.dictionary_encode()
-    values, searched = _to_search(vocabulary, distinct.dictionary)
-    # This way round, Arrow builds its hash table of the few values and not of the many.
+    values, searched = _candidates(vocabulary, distinct.dictionary)
+    # Arrow hashes the second argument, so pass the few wanted values there.
     matches = np.asarray(pc.index_in(values, distinct.dictionary).fill_null(-1))
-    places = np.full(len(distinct.dictionary), -1)
-    places[matches[matches >= 0]] = searched[matches >= 0]
-    return places[np.asarray(distinct.indices)]
+    indices = np.full(len(distinct.dictionary), -1)
+    indices[matches[matches >= 0]] = searched[matches >= 0]
+    return indices[np.asarray(distinct.indices)]
 
 
 def lookup(text: pa.Array, vocabulary: Vocabulary) -> NDArray[np.int32]:
     """Returns the id of each text. Null is a missing value."""
-    coded = text.fill_null("").dictionary_encode()
-    wanted = keys(coded.dictionary).cast(pa.large_string())
+    encoded = text.fill_null("").dictionary_encode()
+    wanted = keys(encoded.dictionary).cast(pa.large_string())
     ids = np.full(len(wanted), UNSEEN, np.int32)
     if vocabulary.buckets:
         ids[:] = FIRST_VALUE + vocabulary.size + hashes(wanted) % vocabulary.buckets
-    places = _places(vocabulary, wanted)
+    indices = _indices_of(vocabulary, wanted)
     if vocabulary.has_hashes:
-        places[places < 0] = _places(vocabulary, as_hashes(wanted.filter(places < 0)))
-    ids[places >= 0] = FIRST_VALUE + places[places >= 0]
+        indices[indices < 0] = _indices_of(vocabulary, as_hashes(wanted.filter(indices < 0)))
+    ids[indices >= 0] = FIRST_VALUE + indices[indices >= 0]
     ids[np.asarray(pc.equal(wanted, ""))] = MISSING
-    return ids[np.asarray(coded.indices)]
+    return ids[np.asarray(encoded.indices)]
 
 
 def is_unknown(vocabulary: Vocabulary, text: pa.Array) -> NDArray[np.bool_]:
-    found = lookup(text, vocabulary)
-    return (found == UNSEEN) | (found >= FIRST_VALUE + vocabulary.size)
+    ids = lookup(text, vocabulary)
+    return (ids == UNSEEN) | (ids >= FIRST_VALUE + vocabulary.size)
 
 
 def lookup_in_graph(text: Tensor, vocabulary: Vocabulary) -> Tensor:
@@ -182,10 +184,10 @@ def lookup_in_graph(text: Tensor, vocabulary: Vocabulary) -> Tensor:
         vocabulary.path, tf.string, index.WHOLE_LINE, tf.int64, index.LINE_NUMBER, vocabulary.size
     )
     table = tf.lookup.StaticHashTable(entries, -1)
-    places, others = table.lookup(wanted), tf.constant(UNSEEN, tf.int64)
+    indices, others = table.lookup(wanted), tf.constant(UNSEEN, tf.int64)
     if vocabulary.has_hashes:
-        places = retry_by_hash(places, -1, wanted, table.lookup)
+        indices = retry_by_hash(indices, -1, wanted, table.lookup)
     if vocabulary.buckets:
         others = FIRST_VALUE + vocabulary.size + _hashes_in_graph(wanted) % vocabulary.buckets
-    ids = tf.cast(tf.where(places < 0, others, places + FIRST_VALUE), tf.int32)
+    ids = tf.cast(tf.where(indices < 0, others, indices + FIRST_VALUE), tf.int32)
     return tf.where(tf.equal(wanted, ""), MISSING, ids)

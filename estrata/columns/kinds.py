@@ -1,4 +1,4 @@
-"""One class for each kind of column, and the table of them."""
+"""The kinds (types) of column, such as number or text, and how a column's kind is inferred."""
 
 from collections.abc import Sequence
 from typing import Annotated, Any
@@ -17,7 +17,7 @@ from estrata.columns.text import Text
 from estrata.columns.timestamp import Timestamp
 from estrata.validation import one_of
 
-# From the general to the particular: a column is of the last kind that holds its values.
+# From general to specific. Inference picks the last kind that matches a column's values.
 KINDS: dict[str, type[Column]] = {
     "category": Category,
     "text": Text,
@@ -49,11 +49,11 @@ def hashed_vocabulary(column: Column, values: Sequence[str]) -> tuple[str, ...]:
 
 
 def _has_recurring_cards(sample: pa.Array, missing: Sequence[str]) -> bool:
-    """Whether the values are card numbers that recur. As numbers they would be rounded together."""
+    """Whether the values are recurring card numbers, which rounding as numbers would merge."""
     text = cells.as_text(sample[:100], (*cells.MISSING_VALUE, *missing)).drop_null()
-    found = personal_data.are_cards(as_floats(cells.parse_numbers(text, ".")))
+    is_card = personal_data.are_cards(as_floats(cells.parse_numbers(text, ".")))
     filled = sample.drop_null()
-    return bool(found.sum() > 0.9 * len(found) and 2 * len(filled.unique()) <= len(filled))
+    return bool(is_card.sum() > 0.9 * len(is_card) and 2 * len(filled.unique()) <= len(filled))
 
 
 def infer_column(
@@ -64,7 +64,7 @@ def infer_column(
     date_format: str | None = None,
     is_feature: bool = False,
 ) -> Column:
-    """Returns the column that begins with `sample`. `missing` has more words for a missing value.
+    """Infers a column from its first values. `missing` has extra words for a missing value.
 
     Only a feature can be inferred as a list or as text. As a label, `Action|Comedy` is one class.
     """

@@ -14,13 +14,13 @@ from estrata.types import Floats, Rows
 _MOST_NUMBERED_CLASSES = 10
 
 
-def numbers_are_classes(spellings: Collection[str]) -> bool:
-    """True for two values, or for a few whole numbers that count up from 0 or 1."""
-    if len(spellings) <= 2 or not cells.parse_booleans(pa.array(list(spellings))).null_count:
+def numbers_are_classes(texts: Collection[str]) -> bool:
+    """True for two values, for booleans, or for a few consecutive integers from 0 or 1."""
+    if len(texts) <= 2 or not cells.parse_booleans(pa.array(list(texts))).null_count:
         return True
-    numbers = set(cells.parse_numbers(pa.array(list(spellings)[:100]), ".").to_pylist())
-    counted = (set(range(first, first + len(numbers))) for first in (0, 1))
-    return len(spellings) <= _MOST_NUMBERED_CLASSES and numbers in counted
+    numbers = set(cells.parse_numbers(pa.array(list(texts)[:100]), ".").to_pylist())
+    consecutive = (set(range(first, first + len(numbers))) for first in (0, 1))
+    return len(texts) <= _MOST_NUMBERED_CLASSES and numbers in consecutive
 
 
 def numeric_labels(rows: Rows, names: Sequence[str]) -> Floats:

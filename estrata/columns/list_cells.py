@@ -1,4 +1,4 @@
-"""Writes a list as one string, which exports need because tensors must be rectangular."""
+"""Encodes a list as one delimited string, because a SavedModel's inputs are dense tensors."""
 
 import re
 from collections.abc import Collection
@@ -11,30 +11,31 @@ from estrata.columns.arrow import cast_to_text, decode_values, is_list, match_na
 from estrata.columns.cells import SPACES
 from estrata.errors import ServingError
 
-OUTPUT = "lists"  # The output of the spellings signature that names the list inputs.
+# The output that names the list inputs, in the signature that describes the inputs' formats.
+OUTPUT = "lists"
 ITEM_SEPARATOR = "\x02"  # As in Hive's text files.
-BLANKS = rf"(?:{SPACES}|\x00)+"  # TensorFlow drops a NUL from the end of a constant.
+BLANKS = rf"(?:{SPACES}|\x00)+"  # NUL counts too: TensorFlow drops one from a constant's end.
 DOUBLE_QUOTED, SINGLE_QUOTED = r'(?:[^"\\]|\\.)*', r"(?:[^'\\]|\\.)*"
 _ITEM = rf""""{DOUBLE_QUOTED}"|'{SINGLE_QUOTED}'|[-+.\deE]|null|None|nan|NaN|true|false"""
-# A list as JSON, Python or NumPy writes it, once its blanks are plain spaces.
+# A list as JSON, Python or NumPy writes it, once its whitespace is plain spaces.
 BRACKETED = rf"^[ {ITEM_SEPARATOR}]*\[(?:{_ITEM}|[ ,])*\][ {ITEM_SEPARATOR}]*$"
-# An escape that stands for another character than the one after the backslash.
-CODED = r"[^\\](?:\\\\)*\\[bfnrtuUx]"
+# Matches an escape such as \n or \u00e9, which dropping the backslash would not decode.
+HAS_ESCAPE = r"[^\\](?:\\\\)*\\[bfnrtuUx]"
 
 _ESCAPE = re.compile(r"\\(u[\da-fA-F]{4}|x[\da-fA-F]{2}|U00(?:0[\da-f]|10)[\da-f]{4}|.)", re.ASCII)
 _CONTROLS = dict(zip("bfnrt", "\b\f\n\r\t", strict=True))
 
 
-def _character(escape: re.Match[str]) -> str:
+def _decode_escape(escape: re.Match[str]) -> str:
     code = escape[1]
-    found = chr(int(code[1:], 16)) if code[1:] else _CONTROLS.get(code, code)
-    return "\\" + found if found in "\\\"'" else found
+    character = chr(int(code[1:], 16)) if code[1:] else _CONTROLS.get(code, code)
+    return "\\" + character if character in "\\\"'" else character
 
 
-def _without_codes(cell: str) -> str:
-    # By way of UTF-16, which joins the two halves in which JSON writes an emoji.
-    halves = _ESCAPE.sub(_character, cell).encode("utf-16-le", "surrogatepass")
-    return halves.decode("utf-16-le", "replace")
+def _unescape(cell: str) -> str:
+    # The round trip through UTF-16 joins surrogate pairs, which JSON uses for emoji.
+    utf16 = _ESCAPE.sub(_decode_escape, cell).encode("utf-16-le", "surrogatepass")
+    return utf16.decode("utf-16-le", "replace")
 
 
 def as_cells(values: pa.Array) -> pa.Array:
@@ -49,17 +50,17 @@ def as_cells(values: pa.Array) -> pa.Array:
         return text
     spaced = pc.replace_substring_regex(text, BLANKS, " ")
     is_bracketed = pc.match_substring_regex(spaced, BRACKETED).fill_null(False)
-    plain = map(_without_codes, text.filter(is_bracketed).to_pylist())
+    plain = map(_unescape, text.filter(is_bracketed).to_pylist())
     return pc.replace_with_mask(text, is_bracketed, pa.array(plain, pa.string()))
 
 
 def with_lists_as_cells(rows: pa.Table, names: Collection[str]) -> pa.Table:
-    for name, found in match_names(names, rows.schema.names).items():
+    for name, column in match_names(names, rows.schema.names).items():
         try:
-            text = as_cells(rows[found].combine_chunks())
+            text = as_cells(rows[column].combine_chunks())
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
             raise ServingError(
-                f"Column {name!r} holds {rows[found].type}, not lists of text or whole numbers."
+                f"Column {name!r} holds {rows[column].type}, not lists of text or whole numbers."
             ) from None
-        rows = rows.set_column(rows.schema.get_field_index(found), found, text)
+        rows = rows.set_column(rows.schema.get_field_index(column), column, text)
     return rows

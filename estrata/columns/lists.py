@@ -12,7 +12,7 @@ from estrata.columns.arrow import is_list, is_text
 from estrata.columns.bag import BagColumn, first_cells, split
 from estrata.columns.category import Category
 from estrata.columns.column import Column, checked
-from estrata.columns.list_cells import BLANKS, BRACKETED, CODED, ITEM_SEPARATOR
+from estrata.columns.list_cells import BLANKS, BRACKETED, HAS_ESCAPE, ITEM_SEPARATOR
 from estrata.columns.number import Number
 from estrata.columns.text import Text
 from estrata.errors import DataError
@@ -38,7 +38,7 @@ def _filled_cells(sample: pa.Array, missing: Sequence[str]) -> pa.Array:
 
 
 def _are_ids(items: pa.Array, lengths: np.ndarray) -> bool:
-    """Whether the items are whole numbers, and the rows are not mostly arrays of one size."""
+    """Whether the items are integers, and the rows are not mostly arrays of one size."""
     if strings.matches(items, r"^(-?\d+(\.0*)?|null|nan|NaN)$").false_count:
         return False
     sizes = np.bincount(lengths, minlength=1)
@@ -52,14 +52,14 @@ def _mixes_freely(distinct: pa.Array, separator: str) -> bool:
     lengths = np.bincount(rows, minlength=1)
     if np.count_nonzero(lengths > 1) < _FEWEST_CELLS or np.ptp(lengths) == 0:
         return False
-    codes = items.dictionary_encode().indices.to_numpy().astype(np.int64)
+    item_ids = items.dictionary_encode().indices.to_numpy().astype(np.int64)
     from_start = np.arange(len(rows)) - (np.cumsum(lengths) - lengths)[rows]
 
-    def varies(places: np.ndarray) -> np.ndarray:
-        taken = np.unique(codes * (len(rows) + 1) + places)
-        return np.bincount(taken // (len(rows) + 1))[codes] > 1
+    def varies(positions: np.ndarray) -> np.ndarray:
+        taken = np.unique(item_ids * (len(rows) + 1) + positions)
+        return np.bincount(taken // (len(rows) + 1))[item_ids] > 1
 
-    recurs = np.bincount(codes)[codes] > 1
+    recurs = np.bincount(item_ids)[item_ids] > 1
     moves = varies(from_start) & varies(lengths[rows] - from_start)
     return bool(recurs.mean() >= 0.25 and moves[recurs].mean() >= 0.3)
 
@@ -107,11 +107,11 @@ class List(BagColumn):
 
     @staticmethod
     def _holds_lists(sample: pa.Array) -> bool:
-        kind = sample.type.value_type
-        if is_text(kind) or kind in (pa.string_view(), pa.binary(), pa.large_binary()):
+        item_type = sample.type.value_type
+        if is_text(item_type) or item_type in (pa.string_view(), pa.binary(), pa.large_binary()):
             return True
         lengths = pc.list_value_length(sample).to_numpy()
-        is_numeric = pa.types.is_integer(kind) or pa.types.is_floating(kind)
+        is_numeric = pa.types.is_integer(item_type) or pa.types.is_floating(item_type)
         if not is_numeric or len(np.unique(lengths)) < 2:
             return False
         return _are_ids(cells.as_text(sample.flatten()[:100_000], ()), lengths)
@@ -146,6 +146,6 @@ class List(BagColumn):
 
     def request_cells(self, raw: Tensor) -> Tensor:
         text = tf.strings.regex_replace(super().request_cells(raw), BLANKS, " ")
-        is_coded = strings.matches(text, BRACKETED) & strings.matches(text, CODED)
+        has_escape = strings.matches(text, BRACKETED) & strings.matches(text, HAS_ESCAPE)
         message = f"{self.name} takes the characters themselves, not escapes such as \\u00e9:"
-        return checked(text, ~is_coded, message, text)
+        return checked(text, ~has_escape, message, text)

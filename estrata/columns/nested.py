@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ def field_paths(values: Iterable[Any]) -> list[tuple[str, ...]]:
     """Returns the path of keys to each innermost field of the dicts among these values."""
     objects = [value for value in values if isinstance(value, dict) and value]
     keys = dict.fromkeys(itertools.chain(*objects))
-    # Many keys, of which each object has few, are data and not the names of fields.
+    # Over 100 keys, with under 10% of them in the average object, is a map and not a struct.
     if len(keys) > 100 and len(keys) * len(objects) > 10 * sum(map(len, objects)):
         return []
     paths: list[tuple[str, ...]] = []
@@ -50,14 +51,19 @@ def with_fields(rows: pa.RecordBatch | pa.Table) -> pa.RecordBatch | pa.Table:
     return type(rows).from_arrays(list(arrays), list(names))
 
 
+def _is_nan(value: Any) -> bool:
+    return isinstance(value, float) and math.isnan(value)
+
+
 def objects_as_text(values: Sequence[Any]) -> Sequence[Any]:
-    """Converts dicts, or values mixed with text, to JSON text, as the JSON reader does."""
-    kinds = {type(value) for value in values if not isinstance(value, float) or value == value}
-    if dict not in kinds and (str not in kinds or kinds <= {str, type(None)}):
+    """Converts non-strings to JSON if there are dicts or strings, as the JSON reader does."""
+    types = {type(value) for value in values if not _is_nan(value)}
+    mixes_strings = str in types and not types <= {str, type(None)}
+    if dict not in types and not mixes_strings:
         return values
     return [
         json.dumps(value, default=str)
-        if isinstance(value, dict | list | int | float) and value == value
+        if isinstance(value, dict | list | int | float) and not _is_nan(value)
         else value
         for value in values
     ]

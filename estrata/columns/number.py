@@ -31,8 +31,8 @@ from estrata.types import Floats, Tensor
 
 _BINS = 10
 _ROWS_PER_BIN = 20
-_EXACT = 2.0**53
-_NOT_WHOLE = "."
+_EXACT_INTEGER_LIMIT = 2.0**53
+_NOT_AN_INTEGER = "."  # The text that is looked up as the id of any fraction.
 _LEAST_ID_COVERAGE = 0.5
 
 
@@ -48,7 +48,7 @@ def _default_marks(columns: Sequence[Column], files: FileSample) -> decimals.Def
 
 
 class Numeric(Column):
-    """A column that is stored as one double a row."""
+    """A column that is stored as one float64 per row."""
 
     form = NUMBERS
     has_ordered_bins = True
@@ -69,6 +69,7 @@ class Numeric(Column):
         known = as_floats(values)[np.isfinite(as_floats(values))]
         if (bins := min(_BINS, len(known) // _ROWS_PER_BIN)) < 2:
             return []
+        # Halved and doubled again, so that interpolating huge values cannot overflow.
         return np.unique(np.quantile(known / 2, np.arange(1, bins) / bins) * 2).tolist()
 
     def bin_indices(self, values: pa.ChunkedArray, edges: list[Any]) -> NDArray[np.int64]:
@@ -87,12 +88,12 @@ class Numeric(Column):
         return [low, high]
 
     def is_out_of_domain(self, values: pa.ChunkedArray, domain: Any) -> NDArray[np.bool_]:
-        low, high = np.array(domain, float)  # An open end becomes NaN, which nothing passes.
+        low, high = np.array(domain, float)  # An open end becomes NaN, so it compares false.
         numbers = as_floats(values)
         return (numbers < low) | (numbers > high)
 
     def expected_out_of_domain(self, values: pa.ChunkedArray, domain: Any) -> float:
-        """A new row is as likely as any other to be the least or the greatest."""
+        """Adds 2 / rows, the chance that a new row is the smallest or the largest so far."""
         return min(2 / len(values) + float(self.is_out_of_domain(values, domain).mean()), 1.0)
 
     def levels(self, values: pa.Array) -> NDArray[np.int64]:
@@ -120,7 +121,7 @@ class Number(Numeric):
             return False
         if is_mostly_read(with_point := cells.parse_numbers(text, "."), text):
             return True
-        # By either mark, since the sample may come from several files.
+        # Accept either decimal mark, since the sample may come from several files.
         return is_mostly_read(pc.coalesce(with_point, cells.parse_numbers(text, ",")), text)
 
     def infer_settings(self, sample: pa.Array) -> Column:
@@ -131,11 +132,11 @@ class Number(Numeric):
     def looks_like_id(self, distinct: pa.Array) -> bool:
         numbers = as_floats(distinct)
         counts_up = numbers.max() < numbers.min() + 1.5 * len(numbers)
-        is_whole = (numbers == np.round(numbers)).all()
-        return bool(is_whole and (counts_up or ID_NAME.search(self.name)))
+        is_integer = (numbers == np.round(numbers)).all()
+        return bool(is_integer and (counts_up or ID_NAME.search(self.name)))
 
     def default_mark(self, delimiter: str | None) -> spelling.DecimalMark:
-        """The mark for a file whose cells prove none. Semicolons suggest decimal commas."""
+        """Returns the mark to use if no cell proves one. Semicolons suggest decimal commas."""
         if not self.written_as:
             return decimals.UNKNOWN if delimiter == ";" else spelling.DecimalMark()
         is_foreign = delimiter == ";" and self.written_as == "."
@@ -206,7 +207,7 @@ class Number(Numeric):
 
     def may_hold_ids(self, values: pa.ChunkedArray, labels: LabelRanks) -> bool:
         numbers = as_floats(values)
-        is_known = np.abs(numbers) < _EXACT
+        is_known = np.abs(numbers) < _EXACT_INTEGER_LIMIT
         known = numbers[is_known]
         if (known % 1).any() or len(np.unique(known)) <= KNOT_PER_VALUE_UP_TO:
             return False
@@ -223,18 +224,18 @@ class Number(Numeric):
 
     def id_text(self, values: pa.Array) -> pa.Array:
         numbers = as_floats(values)
-        is_whole = (np.abs(numbers) < _EXACT) & (numbers == np.floor(numbers))
-        wholes = pa.array(np.where(is_whole, numbers, 0).astype(np.int64)).cast(pa.string())
-        return pc.if_else(pa.array(is_whole, mask=np.isnan(numbers)), wholes, _NOT_WHOLE)
+        is_integer = (np.abs(numbers) < _EXACT_INTEGER_LIMIT) & (numbers == np.floor(numbers))
+        integers = pa.array(np.where(is_integer, numbers, 0).astype(np.int64)).cast(pa.string())
+        return pc.if_else(pa.array(is_integer, mask=np.isnan(numbers)), integers, _NOT_AN_INTEGER)
 
     def lookup_text_in_graph(self, raw: Tensor, encoded: Tensor, statistics: Statistics) -> Tensor:
-        is_whole = (tf.abs(encoded) < _EXACT) & tf.equal(encoded, tf.floor(encoded))
-        wholes = tf.cast(tf.where(is_whole, encoded, tf.zeros_like(encoded)), tf.int64)
-        text = tf.where(is_whole, tf.strings.as_string(wholes), _NOT_WHOLE)
+        is_integer = (tf.abs(encoded) < _EXACT_INTEGER_LIMIT) & tf.equal(encoded, tf.floor(encoded))
+        integers = tf.cast(tf.where(is_integer, encoded, tf.zeros_like(encoded)), tf.int64)
+        text = tf.where(is_integer, tf.strings.as_string(integers), _NOT_AN_INTEGER)
         return tf.where(tf.math.is_nan(encoded), "", text)
 
     def from_example(self, feature: ExampleFeature) -> Tensor:
-        """Text such as "1,250" is read with the decimal mark of the training data."""
+        """Reads floats, integers or text. Text is read with the training data's decimal mark."""
         text = tf.strings.strip(feature.first["bytes"])
         text = tf.where(strings.is_one_of(text, ("", *self.missing)), "nan", text)
         if self.unit:
@@ -246,8 +247,8 @@ class Number(Numeric):
         if mark == ",":
             text = tf.strings.regex_replace(text, ",", ".")
         numbers = tf.strings.to_number(text, tf.float64)
-        for held in ("float", "int64"):
-            given = tf.cast(feature.first[held], tf.float64)
-            numbers = tf.where(feature.counts[held] > 0, given, numbers)
+        for type_name in ("float", "int64"):
+            given = tf.cast(feature.first[type_name], tf.float64)
+            numbers = tf.where(feature.counts[type_name] > 0, given, numbers)
         is_valid = sum(feature.counts.values()) <= 1
         return feature.checked(numbers, is_valid, "number")

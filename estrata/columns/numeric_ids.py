@@ -1,4 +1,4 @@
-"""Tells whole numbers that are ids, such as postal codes, from those that are quantities."""
+"""Tells integers that are ids, such as postal codes, from ordinary numeric features."""
 
 from typing import Any
 
@@ -14,8 +14,8 @@ _LEAST_ID_EVIDENCE = 3.5  # In standard errors.
 
 def _by_value(numbers: Floats, labels: Floats) -> tuple[Floats, Any, Any, Floats]:
     """Returns the distinct values, each row's index in them, their counts and their mean labels."""
-    values, places, counts = np.unique(numbers, return_inverse=True, return_counts=True)
-    return values, places, counts, np.bincount(places, labels) / counts
+    values, indices, counts = np.unique(numbers, return_inverse=True, return_counts=True)
+    return values, indices, counts, np.bincount(indices, labels) / counts
 
 
 def _gaps(values: Floats, counts: Any, means: Floats) -> tuple[Floats, Floats, Floats]:
@@ -27,8 +27,8 @@ def _gaps(values: Floats, counts: Any, means: Floats) -> tuple[Floats, Floats, F
     left = (values[2:] - values[1:-1]) / (values[2:] - values[:-2])
     right = 1 - left
     gaps = means[1:-1] - left * means[:-2] - right * means[2:]
-    by_chance = 1 / counts[1:-1] + left**2 / counts[:-2] + right**2 / counts[2:]
-    return gaps, by_chance, 1 + np.square(left) + np.square(right)
+    row_variance = 1 / counts[1:-1] + left**2 / counts[:-2] + right**2 / counts[2:]
+    return gaps, row_variance, 1 + np.square(left) + np.square(right)
 
 
 def effects_persist(numbers: Floats, labels: Floats, is_late: NDArray[np.bool_]) -> bool:
@@ -43,21 +43,21 @@ def effects_persist(numbers: Floats, labels: Floats, is_late: NDArray[np.bool_])
     for rows in (in_both & is_late, in_both & ~is_late):
         values, _, counts, means = _by_value(numbers[rows], labels[rows])
         halves.append(_gaps(values, counts, means))
-    agreement = np.prod([gaps / np.sqrt(by_chance) for gaps, by_chance, _ in halves], 0)
+    agreement = np.prod([gaps / np.sqrt(row_variance) for gaps, row_variance, _ in halves], 0)
     error = np.sqrt(2 * agreement.var() / len(agreement))
     return bool(agreement.mean() > _LEAST_ID_EVIDENCE * error)
 
 
 def act_as_ids(numbers: Floats, labels: Floats) -> bool:
-    """Whether neighbouring values' labels differ more than by chance. A quantity's are smooth."""
-    values, places, counts, means = _by_value(numbers, labels)
+    """Whether the mean label jumps between neighbouring values more than chance explains."""
+    values, indices, counts, means = _by_value(numbers, labels)
     if (repeated := counts > 1).sum() <= KNOT_PER_VALUE_UP_TO:
         return False
-    squares = np.bincount(places, np.square(labels - means[places]))
+    squares = np.bincount(indices, np.square(labels - means[indices]))
     noise = squares[repeated] / (counts[repeated] - 1)
-    gaps, by_chance, by_value = _gaps(values, counts, means)
-    spread = gaps**2 / by_chance
+    gaps, row_variance, value_variance = _gaps(values, counts, means)
+    spread = gaps**2 / row_variance
     excess = spread.mean() - noise.mean()
     error = np.sqrt(2 * spread.var() / len(spread) + noise.var() / len(noise))  # Gaps overlap.
-    effect = excess / (by_value / by_chance).mean()
+    effect = excess / (value_variance / row_variance).mean()
     return bool(excess > _LEAST_ID_EVIDENCE * error and effect > _LEAST_ID_EFFECT * labels.var())

@@ -1,4 +1,4 @@
-"""Finds e-mail addresses and card numbers, which no export may hold in clear."""
+"""Finds e-mail addresses and card numbers, which no export may hold as plain text."""
 
 from typing import Any
 
@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 from estrata.columns import strings
 from estrata.types import Floats
 
-# Without the scripts that have no spaces, in which an address would swallow its sentence.
+# Leaves out scripts that have no spaces, where the pattern would match the whole sentence.
 _LETTERS = r"a-zA-Z\x{c0}-\x{dff}\x{1e00}-\x{1fff}"
 _ADDRESS = rf"[{_LETTERS}\d_.+%&='\x{{2019}}-]+@([{_LETTERS}\d_-]+\.)+[{_LETTERS}]{{2,}}"
 _GAP = r"[\s\x{a0}\x{2009}\x{202f}\x{2010}-\x{2015}.-]{1,3}"
-# Whole, in fours, or in the three groups of American Express. Mistyped numbers count too.
+# Digits unbroken, in fours, or in American Express's three groups. Mistyped numbers match too.
 _CARD = (
     rf"\d{{13,}}|\d{{4,}}({_GAP}\d{{4}}){{3,}}({_GAP}\d{{3}}\b|\d*)"
     rf"|\d{{4}}{_GAP}\d{{6}}{_GAP}\d{{4,5}}|\b[2-6]\d{{3}}({_GAP}\d{{4}}){{2}}{_GAP}\d{{1,3}}\b"
@@ -34,10 +34,10 @@ def with_placeholders(text: Any) -> Any:
 
 def is_private(values: pa.Array) -> pa.Array:
     """Marks the values that contain an address or a card number."""
-    found = strings.matches(values, _EITHER)
-    if not found.true_count:
-        return found
-    return pc.and_not(found, strings.matches(values, _OTHER_ID))
+    has_match = strings.matches(values, _EITHER)
+    if not has_match.true_count:
+        return has_match
+    return pc.and_not(has_match, strings.matches(values, _OTHER_ID))
 
 
 def is_card(text: Any) -> Any:
@@ -57,14 +57,14 @@ def are_cards(numbers: Floats) -> NDArray[np.bool_]:
 
     Amounts also reach 13 or 14 digits, so those count only if nearly all pass Luhn's check.
     """
-    found = (numbers >= 2e12) & (numbers < 7e15)
-    if not found.any():
-        return found
-    candidates = numbers[found]
+    is_match = (numbers >= 2e12) & (numbers < 7e15)
+    if not is_match.any():
+        return is_match
+    candidates = numbers[is_match]
     digits = candidates.astype(np.int64)[:, None] // 10 ** np.arange(16) % 10
-    first = candidates // 10 ** np.floor(np.log10(candidates))
-    is_shaped = (candidates % 1 == 0) & (first >= 2) & (first <= 6)
-    passes = (digits[:, ::2].sum(1) + _LUHN_DOUBLES[digits[:, 1::2]].sum(1)) % 10 == 0
-    are_checked = passes[is_shaped].sum() >= 0.9 * is_shaped.sum()
-    found[found] = is_shaped & (are_checked | (candidates >= 2e14))
-    return found
+    first_digit = candidates // 10 ** np.floor(np.log10(candidates))
+    is_shaped = (candidates % 1 == 0) & (first_digit >= 2) & (first_digit <= 6)
+    passes_luhn = (digits[:, ::2].sum(1) + _LUHN_DOUBLES[digits[:, 1::2]].sum(1)) % 10 == 0
+    are_checked = passes_luhn[is_shaped].sum() >= 0.9 * is_shaped.sum()
+    is_match[is_match] = is_shaped & (are_checked | (candidates >= 2e14))
+    return is_match

@@ -1,7 +1,7 @@
-"""How a column's numbers or times are written: their decimal mark or date format.
+"""A column's spelling: the decimal mark or date format that its values are written in.
 
-An export carries the spelling of its training data, so a file, a DataFrame and a client all read a
-cell alike. That spelling is used unless the new cells prove another.
+An export stores the spellings of its training data, so that files, DataFrames and clients all read
+a cell the same way. The stored spelling is used unless the new cells contradict it.
 """
 
 import functools
@@ -18,7 +18,7 @@ from estrata.columns.statistics import as_floats
 from estrata.errors import DataError, ServingError
 from estrata.process.lazy import tf
 
-SIGNATURE = "spellings"
+SIGNATURE = "spellings"  # The export's signature that returns them.
 
 
 class Spelling(NamedTuple):
@@ -32,10 +32,10 @@ class Spelling(NamedTuple):
     def text(self, values: pa.Array) -> pa.Array:
         return cells.without_unit(cells.as_text(values, self.missing), self.unit)
 
-    def parse(self, text: pa.Array, found: str | None) -> pa.Array:
+    def parse(self, text: pa.Array, text_format: str | None) -> pa.Array:
         if self.is_time:
-            return cells.parse_times(text, found or cells.ISO)
-        return cells.parse_numbers(text, found)
+            return cells.parse_times(text, text_format or cells.ISO)
+        return cells.parse_numbers(text, text_format)
 
 
 class TextBatch(NamedTuple):
@@ -93,30 +93,31 @@ def without_sentinels(values: Any, spelling: Spelling) -> Any:
 def detect_date_formats(
     name: str, pieces: Iterable[TextBatch], written_as: str | None
 ) -> list[str]:
-    """Reads until a cell proves the format. Returns two only if they agree on every cell."""
+    """Reads until a cell proves the date format. Returns two only if they agree on every cell."""
     candidates: list[str] = []
-    doubt = None
-    for text, place in pieces:
+    example = None
+    for text, locate in pieces:
         if text.null_count == len(text):
             continue
-        found = cells.date_formats(text)
-        if written_as and written_as not in found:
+        fitting = cells.date_formats(text)
+        if written_as and written_as not in fitting:
             unread = cells.parse_times(text, written_as).null_count - text.null_count
             if not unread:
                 return [written_as]
-        if len(found) < 2:
-            if not candidates or set(found) & set(candidates):
-                return found or [written_as or cells.ISO]
+        if len(fitting) < 2:
+            if not candidates or set(fitting) & set(candidates):
+                return fitting or [written_as or cells.ISO]
             continue
-        candidates = found
+        candidates = fitting
         differs = pc.not_equal(*(cells.parse_times(text, each) for each in candidates))
-        if doubt is None and (row := pc.index(differs, True).as_py()) >= 0:
-            doubt = f"{place(row)}: the date {text[row].as_py()!r} in column {name!r}"
+        if example is None and (row := pc.index(differs, True).as_py()) >= 0:
+            example = f"{locate(row)}: the date {text[row].as_py()!r} in column {name!r}"
     if written_as and (written_as in candidates or not candidates):
         return [written_as]
-    if doubt:
+    if example:
         raise DataError(
-            f"{doubt} is ambiguous. Set data.date_format to {candidates[0]!r} or {candidates[1]!r}."
+            f"{example} is ambiguous. "
+            f"Set data.date_format to {candidates[0]!r} or {candidates[1]!r}."
         )
     return candidates
 
@@ -147,9 +148,9 @@ def mark_error(name: str, cell: str) -> str | None:
         return None
     if marks[1:]:
         return f"{cell[:80]!r} in column {name!r} leaves the decimal mark in doubt."
-    own, other = ("point", "comma") if marks == ["."] else ("comma", "point")
+    needed, other = ("point", "comma") if marks == ["."] else ("comma", "point")
     return (
-        f"{cell[:80]!r} in column {name!r} needs a decimal {own}, but the table is read with a "
+        f"{cell[:80]!r} in column {name!r} needs a decimal {needed}, but the table is read with a "
         f"decimal {other}. Write all of its numbers with one mark."
     )
 
@@ -158,19 +159,19 @@ def parse_text_columns(rows: pa.Table, spellings: Mapping[str, Spelling]) -> pa.
     """Parses the text in a table's columns of numbers or times."""
     names = match_names(spellings, rows.schema.names)
     texts = {
-        name: spellings[name].text(rows[found].combine_chunks())
-        for name, found in names.items()
-        if is_text(rows[found].type) or pa.types.is_time(rows[found].type)
+        name: spellings[name].text(rows[column].combine_chunks())
+        for name, column in names.items()
+        if is_text(rows[column].type) or pa.types.is_time(rows[column].type)
     }
     numbers = {name: text for name, text in texts.items() if not spellings[name].is_time}
     mark = detect_mark(numbers, lambda name: [TextBatch(texts[name], str)])
     for name, text in texts.items():
         spelling = spellings[name]
-        found = mark or spelling.written_as
+        text_format = mark or spelling.written_as
         if spelling.is_time:
-            whole = TextBatch(text, lambda row: f"Row {row + 1}")
-            found = next(iter(detect_date_formats(name, [whole], spelling.written_as)), None)
-        values = spelling.parse(text, found)
+            batch = TextBatch(text, lambda row: f"Row {row + 1}")
+            text_format = next(iter(detect_date_formats(name, [batch], spelling.written_as)), None)
+        values = spelling.parse(text, text_format)
         if (row := pc.index(pc.and_(values.is_null(), text.is_valid()), True).as_py()) >= 0:
             cell, kind = text[row].as_py(), "time" if spelling.is_time else "number"
             fault = (name in numbers and mark_error(name, cell)) or (

@@ -21,7 +21,7 @@ def as_floats(values: pa.Array | pa.ChunkedArray) -> Floats:
     """Returns numbers, or times as seconds since 1970, with NaN for a missing value."""
     if pa.types.is_timestamp(values.type):
         return as_floats(values.cast(pa.int64())) / 1e6
-    if values.type != pa.float64():  # A cast takes its time even if there is nothing to do.
+    if values.type != pa.float64():  # Even a cast to the same type is slow.
         values = values.cast(pa.float64(), safe=False)
     return values.to_numpy(zero_copy_only=False)
 
@@ -50,7 +50,7 @@ def _nearest(ordered: Floats, levels: Floats) -> Floats:
 
 
 class Quantity(FrozenModel):
-    """A numeric input: where its piecewise-linear encoding bends, and its centre and scale."""
+    """A numeric input's centre, scale and knots (where its piecewise-linear encoding bends)."""
 
     knots: tuple[float, ...]
     median: float
@@ -64,18 +64,18 @@ class Quantity(FrozenModel):
             return cls(knots=(0.0,), median=0.0, mean=0.0, scale=1.0)
         ordered = np.sort(known)  # Every quantile is then quick to find.
         knots = ordered[np.append(True, ordered[1:] != ordered[:-1])]
-        most = int(np.clip(len(known) // _ROWS_PER_KNOT, 2, KNOT_PER_VALUE_UP_TO))
-        if len(knots) > most:
-            levels = np.linspace(0, 1, min(most, _MAX_KNOTS))
+        max_knots = int(np.clip(len(known) // _ROWS_PER_KNOT, 2, KNOT_PER_VALUE_UP_TO))
+        if len(knots) > max_knots:
+            levels = np.linspace(0, 1, min(max_knots, _MAX_KNOTS))
             knots = np.unique(_nearest(ordered, levels))
-        # One wild value must not squash the rest of the column to nothing.
-        tame = np.clip(known, *_nearest(ordered, np.array([0.001, 0.999])))
-        unit = magnitude(tame)
+        # Clip outliers, or one of them could make the scale huge.
+        clipped = np.clip(known, *_nearest(ordered, np.array([0.001, 0.999])))
+        unit = magnitude(clipped)
         return cls(
             knots=tuple(knots),
             median=(ordered[[(len(known) - 1) // 2, len(known) // 2]] / 2).mean() * 2,
-            mean=(tame / unit).mean() * unit,
-            scale=_spread(tame) or _spread(known) or 1.0,
+            mean=(clipped / unit).mean() * unit,
+            scale=_spread(clipped) or _spread(known) or 1.0,
         )
 
     def rounded(self) -> "Quantity":
@@ -92,7 +92,7 @@ class Channels(FrozenModel):
 
 
 class Vocabulary(FrozenModel):
-    """A large vocabulary, whose values are in a file. Any hash buckets' ids follow theirs."""
+    """A large vocabulary, stored in a file. The ids of its hash buckets follow its values' ids."""
 
     file: str = Field(pattern=f"^{VOCABULARY_FILE}$")
     digest: str
@@ -119,7 +119,8 @@ class Statistics(FrozenModel):
 
     label_mean: tuple[float, ...]  # For classes, each one's share of the rows.
     label_scale: tuple[float, ...]
-    own_label_mean: tuple[float, ...] = ()  # If a warm start keeps an earlier `label_mean`.
+    # This run's mean, if a warm start kept the earlier `label_mean`.
+    own_label_mean: tuple[float, ...] = ()
     label_quantiles: tuple[float, ...] = ()  # Each label's, at the levels of `model.quantiles`.
     class_rows: tuple[int, ...] = ()  # Unweighted.
     weight_mean: float = 1.0

@@ -1,7 +1,7 @@
-"""Operations on text in an Arrow array or a tensor alike, so that a rule is written only once.
+"""String operations that take an Arrow array or a tensor, so that a rule is written only once.
 
 Both libraries use RE2. Patterns must not name a Unicode class that grows, such as the letters,
-because a server may know another version of Unicode than training did.
+because a server may have a different version of Unicode than training had.
 """
 
 import functools
@@ -57,11 +57,11 @@ def _lower_case() -> list[int]:
 
 
 def lower(text: Any) -> Any:
-    """Lowers text by our own table, since Arrow and TensorFlow differ, and locales do too."""
+    """Converts to lower case by our own table, since Arrow, TensorFlow and locales disagree."""
     if isinstance(text, pa.Array):
-        is_wide = pc.invert(pc.string_is_ascii(text))
-        wide = [cell.translate(_lower_case()) for cell in text.filter(is_wide).to_pylist()]
-        return pc.replace_with_mask(pc.ascii_lower(text), is_wide, pa.array(wide, pa.string()))
+        non_ascii = pc.invert(pc.string_is_ascii(text))
+        lowered = [cell.translate(_lower_case()) for cell in text.filter(non_ascii).to_pylist()]
+        return pc.replace_with_mask(pc.ascii_lower(text), non_ascii, pa.array(lowered, pa.string()))
     starts, codes = tf.raw_ops.UnicodeDecode(input=text, input_encoding="UTF-8")
     steps = np.append(np.array(_lower_case()) - np.arange(_CASED_BELOW), 0).astype(np.int32)
     codes += tf.gather(steps, tf.minimum(codes, _CASED_BELOW))

@@ -28,13 +28,13 @@ _PUNCTUATION = (
     rf"{_UNREADABLE}]+"
 )
 _FEWEST_ROWS = 20
-_LONGER_THAN_AN_ADDRESS = 12  # Words.
+_MIN_PROSE_WORDS = 12  # More than a postal address has.
 
 
 class Text(BagColumn):
     kind: str = "text"
-    # Whether e-mail addresses and card numbers become placeholder words. If they do not, as in
-    # 0.2.0, every word of a new vocabulary is hashed.
+    # Whether e-mail addresses and card numbers become placeholder words. If not, every word of a
+    # new vocabulary is hashed. It defaults to false for columns stored by 0.2.0.
     has_placeholders: bool = False
 
     keeps_repeats = False
@@ -58,7 +58,7 @@ class Text(BagColumn):
             return False
         counts = np.asarray(pc.value_counts(text).field("counts"))
         unrepeated = int(np.count_nonzero(counts == 1)) / len(text)
-        if words >= _LONGER_THAN_AN_ADDRESS:
+        if words >= _MIN_PROSE_WORDS:
             return unrepeated >= 0.5 or len(counts) > 100
         in_lower_case = pc.sum(pc.count_substring_regex(first, r"\s\p{Ll}")).as_py()
         if in_lower_case > 0.7 * (spaced - 1).sum():

@@ -72,7 +72,7 @@ def _pattern(date_format: str) -> tuple[str, str] | None:
 def _from_pattern(text: Tensor, pattern: str, directives: str) -> Tensor:
     text = tf.strings.lower(text)
     fits = tf.strings.regex_full_match(text, pattern)
-    groups = ",".join(f"\\{place + 1}" for place in range(len(directives)))
+    groups = ",".join(f"\\{i + 1}" for i in range(len(directives)))
     listed = tf.strings.regex_replace(text, f"^{pattern}$", groups)
     listed = tf.where(fits, listed, "," * (len(directives) - 1))
     parts = dict(zip(directives, tf.io.decode_csv(listed, [[""]] * len(directives)), strict=True))
@@ -97,7 +97,7 @@ def _from_pattern(text: Tensor, pattern: str, directives: str) -> Tensor:
 
 def seconds(text: Tensor, written_as: str | None) -> Tensor:
     """Reads ISO 8601, or else the training data's format. Any other text gives NaN."""
-    found = _from_iso(text)
+    iso_seconds = _from_iso(text)
     if written_as in (None, cells.ISO) or not (pattern := _pattern(str(written_as))):
-        return found
-    return tf.where(tf.math.is_nan(found), _from_pattern(text, *pattern), found)
+        return iso_seconds
+    return tf.where(tf.math.is_nan(iso_seconds), _from_pattern(text, *pattern), iso_seconds)

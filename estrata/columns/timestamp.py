@@ -54,21 +54,21 @@ class Timestamp(Numeric):
 
     @classmethod
     def detect_spellings(cls, columns: Sequence[Column], files: FileSample) -> Spellings:
-        found = {}
+        by_column = {}
         for each in columns:
             sample = files.samples[each.name]
             if not _is_dated(sample) and not pa.types.is_nested(sample.type):
-                found[each.name] = _formats(each, files)
-        return found
+                by_column[each.name] = _formats(each, files)
+        return by_column
 
     @classmethod
     def assume_spellings(cls, columns: Sequence[Column], files: FileSample) -> Spellings:
-        found = {each.name: [each.written_as or cells.ISO] for each in columns}
+        by_column = {each.name: [each.written_as or cells.ISO] for each in columns}
         if given := files.date_format:
             for each in columns:
                 if cells.parse_times(files.text(each), given).drop_null():
-                    found[each.name] = [given]
-        return found
+                    by_column[each.name] = [given]
+        return by_column
 
     def can_cast(self, sample: pa.Array, spellings: Sequence[str]) -> bool:
         if list(spellings) == [cells.ISO]:
@@ -96,8 +96,8 @@ class Timestamp(Numeric):
 
     def derived_inputs(self, numbers: Any) -> dict[str, Any]:
         days = numbers // _DAY
-        since_monday = days + 3.0
-        # The same remainders as % gives, which takes TensorFlow ten times as long.
+        since_monday = days + 3.0  # 1 January 1970 was a Thursday.
+        # Remainders are written out with //, since TensorFlow's % is ten times slower.
         return {
             f"{self.name} (hour)": (numbers - days * _DAY) / 3600.0,
             f"{self.name} (weekday)": since_monday - since_monday // 7.0 * 7.0,

@@ -16,7 +16,7 @@ from estrata.formatting import first_few
 from estrata.prediction.predictor import Outputs
 from estrata.types import Floats, Rows
 
-# Probabilities are float32, so scikit-learn clips them here too.
+# The limit at which scikit-learn clips float32 probabilities.
 _SMALLEST_PROBABILITY = float(np.finfo(np.float32).eps)
 
 
@@ -63,7 +63,7 @@ class Classification(Task):
         return self.scored(self._checked_classes(rows), self._scores(rows, outputs))
 
     def subsets(self, outcomes: Outcomes, prefix: str) -> Iterator[Subset]:
-        """Recall is the accuracy on a class's rows. Precision is that on rows predicted as it."""
+        """Yields each class's recall and precision, as accuracy on its true and predicted rows."""
         actual, predicted = true_classes(outcomes), predicted_classes(outcomes)
         for index, name in enumerate(self.classes):
             path = ("classes", prefix + name, "metrics")
@@ -126,7 +126,7 @@ class Binary(Classification):
         return Outcomes(truth, scores, self, decided)
 
     def baseline_outcomes(self, truth: Floats) -> Outcomes:
-        """The baseline predicts the majority class, whatever the model's threshold."""
+        """Predicts the majority class for every row, whatever the model's threshold."""
         return Task.baseline_outcomes(dataclasses.replace(self, threshold=None), truth)
 
     def class_counts(self, truth: Floats) -> NDArray[np.int64]:

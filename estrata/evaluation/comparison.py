@@ -8,7 +8,7 @@ from estrata.types import Rows
 
 
 def compare(config: EvalConfig, rows: Rows, old: Outputs, new: Outputs) -> dict[str, Estimate]:
-    """Each metric of the new model's outputs minus that of the old one's, with paired intervals."""
+    """Returns each metric of the new model minus that of the old one, with paired intervals."""
     pairs = zip(config.outcomes(rows, old), config.outcomes(rows, new), strict=True)
     design = config.design(rows)
     return {
@@ -19,7 +19,7 @@ def compare(config: EvalConfig, rows: Rows, old: Outputs, new: Outputs) -> dict[
 
 
 def verdict(name: str, change: Estimate) -> str:
-    """Judges a change in a metric. It counts only if its interval for new data excludes zero."""
+    """Describes a change in a metric. It is clear only if its interval for new data excludes 0."""
     metric = METRICS[name.rpartition("/")[2]]
     if change.new_data_low <= 0 <= change.new_data_high:
         return "no clear difference"

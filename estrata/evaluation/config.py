@@ -21,7 +21,7 @@ from estrata.types import Floats, Rows
 
 @dataclasses.dataclass(frozen=True)
 class EvalConfig:
-    """What to measure.
+    """The tasks, slices, weights and groups of an evaluation.
 
     Attributes:
         tasks: One for each label. With several, a metric's name starts with its label: `late/auc`.
@@ -51,11 +51,11 @@ class EvalConfig:
             raise ValueError(f"An evaluation needs one task for each label, not tasks for {names}.")
 
     def prefix(self, task: Task) -> str:
-        """What the names of this task's metrics and classes start with in a result."""
+        """Returns the prefix of this task's metric and class names in a result."""
         return f"{task.name}/" if len(self.tasks) > 1 else ""
 
     def outcomes(self, rows: Rows, outputs: Outputs) -> list[Outcomes]:
-        """Each task's labels and predictions."""
+        """Returns each task's labels and predictions. Raises `DataError` for a missing column."""
         labels = [label for task in self.tasks for label in task.labels]
         for name in (*labels, *self.slices, *filter(None, [self.weight, self.group])):
             if name not in rows.schema.names:
@@ -72,7 +72,7 @@ class EvalConfig:
         return weights
 
     def units(self, rows: Rows) -> NDArray[np.integer]:
-        """A number for each row. Rows that are not independent share it, in any batch."""
+        """Returns each row's unit: an id shared by rows that are not independent, in any batch."""
         if self.group is not None:
             from pandas.util import hash_array
 
@@ -83,13 +83,12 @@ class EvalConfig:
         return np.arange(rows.num_rows)
 
     def slice_values(self, rows: Rows, column: str) -> pa.Array | pa.ChunkedArray:
-        """The name of each row's slice."""
         if edges := self.bin_edges.get(column):
             return bins.binned(rows.column(column), edges)
         return bins.slice_values(rows, column)
 
     def design(self, rows: Rows) -> SampleDesign:
-        """How the rows were sampled. Without a sample's columns, they are all the rows."""
+        """Returns how the rows were sampled. With no sampling columns, they are the full set."""
 
         def column(name: str, default: float) -> Any:
             is_present = name in rows.schema.names

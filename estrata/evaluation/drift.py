@@ -15,7 +15,7 @@ from estrata.types import Floats
 DISTRIBUTION, MISSING = "distribution", "missing"
 _MIN_DISTANCE = 0.1
 _MIN_SHARE = 0.05
-_FALSE_ALARMS = 0.01  # The most for a whole table, with Bonferroni's correction.
+_FALSE_ALARM_RATE = 0.01  # The limit for all columns together, by Bonferroni's correction.
 _TESTS_PER_COLUMN = 24
 
 
@@ -70,7 +70,7 @@ def observe(
 
 
 def _likelihood_ratio(before: Floats, rows_before: float, now: Floats, rows_now: float) -> float:
-    """The largest log-likelihood ratio, over pairs of shares, for a test that the two are equal.
+    """Tests whether each pair of shares is equal, and returns the largest log-likelihood ratio.
 
     If they are equal, Chernoff's bound says that a ratio exceeds t with probability at most about
     2 exp(-t). Unlike a chi-squared test, this also holds for few rows and for empty bins.
@@ -130,7 +130,7 @@ def _effective_size(weights: Any) -> float:
 def detect(
     observed: Sequence[ObservedColumn], weights: Floats, units: Any = None
 ) -> list[ColumnDrift]:
-    """Every drift in the observed columns, the largest first.
+    """Returns every drift in the observed columns, the largest first.
 
     Rows with equal `units` count as one row. The training rows are assumed to repeat as often.
     """
@@ -138,7 +138,7 @@ def detect(
     if units is not None:
         unit_weights = np.bincount(np.unique(units, return_inverse=True)[1], weights)
         independence = _effective_size(unit_weights) / rows
-    critical_ratio = math.log(2 * _TESTS_PER_COLUMN * max(len(observed), 1) / _FALSE_ALARMS)
+    critical_ratio = math.log(2 * _TESTS_PER_COLUMN * max(len(observed), 1) / _FALSE_ALARM_RATE)
     drifts: list[ColumnDrift] = []
     for new in observed:
         drifts += _column_drifts(new, rows, independence, critical_ratio)

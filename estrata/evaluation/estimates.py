@@ -44,7 +44,7 @@ class SampleDesign:
     weights: Floats  # The size of each row's stratum, over the number of rows drawn from it.
     row_weights: Floats | float = 1.0  # The data's own weights.
     units: NDArray[Any] | None = None  # Rows that share a unit are not independent.
-    # If the sample was drawn from a random part of the rows, how many each of those stands for.
+    # If only a random part of the set was eligible: how many rows each eligible row stands for.
     part_weights: Floats | float = 1.0
 
     @functools.cached_property
@@ -53,50 +53,51 @@ class SampleDesign:
         return self.weights * self.row_weights
 
     @functools.cached_property
-    def _unit_codes(self) -> NDArray[np.intp]:
+    def _unit_ids(self) -> NDArray[np.intp]:
         if self.units is None:
             return np.arange(len(self.weights))
         return np.unique(self.units, return_inverse=True)[1]
 
     @functools.cached_property
-    def _stratum_codes(self) -> NDArray[np.int64]:
+    def _stratum_ids(self) -> NDArray[np.int64]:
         return np.unique(self.strata, return_inverse=True)[1]
 
     def variance(self, influence: Floats) -> tuple[float, float]:
-        """The variance of a weighted total, and its degrees of freedom."""
+        """Returns the variance of a weighted total, and its degrees of freedom."""
         return stratified.variance(
-            influence, self._stratum_codes, self.weights, part_weights=self.part_weights
+            influence, self._stratum_ids, self.weights, part_weights=self.part_weights
         )
 
     def margins(
-        self, influence: Floats, pools: Sequence[Mask], least: float = 0.0
+        self, influence: Floats, pools: Sequence[Mask], min_influence: float = 0.0
     ) -> tuple[float, float]:
-        """Two half widths of a 95% interval: the plain one, and one that allows for missed rows.
+        """Returns two 95% margins of error: the standard one, and one that allows for missed rows.
 
-        The second assumes that the sample missed two rows of a pool. Each is as influential as the
-        pool's most influential row that was drawn by chance, and at least `least`.
+        The second assumes that the sample missed two rows of a pool (see `Metric.pools`). Each is
+        as influential as the pool's most influential row that was drawn by chance, and at least
+        `min_influence`.
         """
-        plain = stratified.margin(*self.variance(influence))
+        standard = stratified.margin(*self.variance(influence))
         # Where every row of the random part was drawn, only rows outside the part can be missed.
         by_chance = self.weights > self.part_weights
         missed = stratified.MISSED_ROWS * np.abs(influence * (self.part_weights - 1)).max(initial=0)
         for pool in pools:
-            largest = np.abs(influence[pool & by_chance]).max(initial=least)
+            largest = np.abs(influence[pool & by_chance]).max(initial=min_influence)
             missed = max(missed, stratified.missed_rows_margin(largest, self.weights[pool]))
-        return plain, float(np.hypot(plain, missed))
+        return standard, float(np.hypot(standard, missed))
 
     def noise(self, influence: Floats, rows: Any = _ALL) -> Noise:
-        """The noise of the evaluation set itself, as a draw of whole units from their source."""
-        weights, influence, units = self.weights[rows], influence[rows], self._unit_codes[rows]
+        """Estimates how much a metric would vary between evaluation sets from the same source."""
+        weights, influence, units = self.weights[rows], influence[rows], self._unit_ids[rows]
         is_present = segment_sum(units, self.full_weights[rows]) > 0
         unit_totals = segment_sum(units, weights * influence)[is_present]
         # A unit's estimated total is noisy itself, which adds this much to its square.
         excess = segment_sum(units, weights * (weights - 1) * influence**2)[is_present]
         shares = 1 - excess / np.maximum(unit_totals**2, np.finfo(float).tiny + excess * 1e-12)
         # A unit whose rows cancel has a negative share. Leave it out, and rescale the error.
-        kept = np.maximum(shares, 0)
-        noise = Noise.from_influences(unit_totals, kept)
-        if (gross := kept @ unit_totals**2) > 0:
+        clipped = np.maximum(shares, 0)
+        noise = Noise.from_influences(unit_totals, clipped)
+        if (gross := clipped @ unit_totals**2) > 0:
             net = max((unit_totals**2 - excess).sum(), 0)
             noise = noise._replace(error=noise.error * float(np.sqrt(net / gross)) if net else 0.0)
         return noise
@@ -109,45 +110,45 @@ class SampleDesign:
     def _sampling_bounds(
         self, metric: Metric, value: float, influence: Floats, pools: list[Mask]
     ) -> list[Bounds]:
-        """Intervals for the metric on the whole evaluation set, one for each of the `margins`."""
+        """Returns intervals for the metric on the full evaluation set, one per `margins` result."""
         weights = self.weights[np.any(pools, 0)]
         if not (weights > 1).any():
             return [(value, value)] * 2
         unseen = stratified.unseen_per_row(weights) / weights.sum()
         if metric.scale == "proportion":
             if (spread := value * (1 - value)) <= 1e-12:
-                return [wilson(value, 3.84 * unseen)] * 2
+                return [wilson(value, stratified.Z_SQUARED * unseen)] * 2
             # However good the sample looks, one missed error would move it by one row's share.
             margins = self.margins(influence, pools, 1 / weights.sum())
             return [wilson(value, margin**2 / spread) for margin in margins]
         # A sample with no error has a tiny log loss and a tiny margin. By the rule of three
         # (Jovanovic and Levy, 1997), it may still have missed three errors.
-        least_high = float(value + 3 * metric.min_error_loss * unseen)
+        min_high = float(value + 3 * metric.min_error_loss * unseen)
         bounds = [log_interval(metric, value, m, m) for m in self.margins(influence, pools)]
-        return [(min(low, value), max(high, least_high)) for low, high in bounds]
+        return [(min(low, value), max(high, min_high)) for low, high in bounds]
 
     def _estimate(self, metric: Metric, linear: Linearised, rows: Any) -> Estimate:
         value, influence = linear.value, self._scatter(linear.influence, rows) * self.row_weights
         pools = [self._scatter(pool, rows) for pool in linear.pools]
-        plain, (low, high) = self._sampling_bounds(metric, value, influence, pools)
+        standard, (low, high) = self._sampling_bounds(metric, value, influence, pools)
         counted = self.weights[rows][self.full_weights[rows] > 0].sum() * linear.support
         set_bounds = new_data_interval(metric, value, self.noise(influence, rows), counted)
         # The two errors are independent, so their margins add as squares (Zou and Donner, 2008).
         # The set's margin already allows for rare rows, so the sample's plain margin is enough.
-        below, above = np.hypot(np.subtract(plain, value), np.subtract(set_bounds, value))
+        below, above = np.hypot(np.subtract(standard, value), np.subtract(set_bounds, value))
         floor, ceiling = _RANGES[metric.scale]
-        least, most = max(value - below, floor), min(value + above, ceiling)
-        return Estimate(value, low, high, float(min(least, low)), float(max(most, high)))
+        new_low, new_high = max(value - below, floor), min(value + above, ceiling)
+        return Estimate(value, low, high, float(min(new_low, low)), float(max(new_high, high)))
 
     def estimate_all(
         self, outcomes: Outcomes, names: Iterable[str] = (), rows: Any = _ALL
     ) -> dict[str, Estimate]:
-        """The named metrics, or else all the task's. `outcomes` are those of the subset `rows`."""
+        """Estimates the named metrics, or else all the task's. `outcomes` covers only `rows`."""
         by_name = linearise_all(outcomes, self.full_weights[rows], names)
         return {name: self._estimate(METRICS[name], each, rows) for name, each in by_name.items()}
 
     def difference(self, first: Outcomes, second: Outcomes) -> dict[str, Estimate]:
-        """The second model's metrics minus the first's. Pairing rows cancels most of the noise."""
+        """Returns the second model's metrics minus the first's. Pairing cancels most noise."""
         before, after = (linearise_all(each, self.full_weights) for each in (first, second))
         differences = {}
         for name, old in before.items():

@@ -1,4 +1,4 @@
-"""What is wrong with a model or its data, the most serious first."""
+"""Finds problems with a model or its data, and lists the most serious first."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -10,7 +10,8 @@ from estrata.evaluation.task import Outcomes
 from estrata.formatting import first_few, number
 
 NO_BETTER = "no_better_than_baseline"
-_MOSTLY, _LOW_RECALL = 0.5, 0.2
+_MAJORITY = 0.5
+_LOW_RECALL = 0.2
 
 
 def _no_better_than_baseline(
@@ -25,7 +26,7 @@ def _no_better_than_baseline(
             continue
         change = design.difference(task.baseline_outcomes(each.truth), each)[task.loss_metric]
         model, baseline = result["metrics"][name], result["baseline"]["metrics"][name]
-        # Figures from every row can show a gain that is too slight for the sample to prove.
+        # Metrics over every row can show a gain that is too small for the sample to prove.
         if change.new_data_high < 0 or model["new_data_high"] < baseline["new_data_low"]:
             continue
         how = "worse" if change.new_data_low > 0 else "not clearly better"
@@ -36,20 +37,20 @@ def _no_better_than_baseline(
 
 
 def _never_predicted(classes: Mapping[str, Any]) -> Iterator[str]:
-    """A class has no precision exactly when no row is predicted as it."""
+    """Reports classes that no row is predicted as. Those are the ones with no precision."""
     if names := [
-        f"{name!r} ({figures['rows']:,} evaluation rows)"
-        for name, figures in classes.items()
-        if figures.get("rows") and "precision" not in figures["metrics"]
+        f"{name!r} ({entry['rows']:,} evaluation rows)"
+        for name, entry in classes.items()
+        if entry.get("rows") and "precision" not in entry["metrics"]
     ]:
         yield f"The model never predicts {first_few(names)}."
 
 
 def _rarely_found(classes: Mapping[str, Any]) -> Iterator[str]:
     names = []
-    for name, figures in classes.items():
-        recall = figures["metrics"].get("recall")
-        if recall and "precision" in figures["metrics"] and recall["new_data_high"] < _LOW_RECALL:
+    for name, entry in classes.items():
+        recall = entry["metrics"].get("recall")
+        if recall and "precision" in entry["metrics"] and recall["new_data_high"] < _LOW_RECALL:
             names.append(f"{recall['value']:.0%} of {name!r}")
     if names:
         yield f"The model finds only {first_few(names)}."
@@ -65,7 +66,7 @@ def _leaks(observed: Sequence[drift.ObservedColumn]) -> Iterator[str]:
 
 
 def _mostly(what: str, shares: Mapping[str, float]) -> Iterator[str]:
-    worst = sorted((name for name in shares if shares[name] > _MOSTLY), key=lambda n: -shares[n])
+    worst = sorted((name for name in shares if shares[name] > _MAJORITY), key=lambda n: -shares[n])
     if worst:
         listed = first_few([f"{name!r} ({shares[name]:.0%})" for name in worst])
         yield f"Most evaluation rows have {what} in {listed}."
@@ -86,7 +87,7 @@ def find(
     observed: Sequence[drift.ObservedColumn],
     drifts: Sequence[drift.ColumnDrift],
 ) -> list[dict[str, str]]:
-    """Each finding's `kind` and `message`."""
+    """Returns each finding's `kind` and `message`."""
     missing = {each.column.name: each.bins[0] for each in observed}
     unseen = {o.column.name: o.unseen for o in observed if not o.column.has_ordered_bins}
     classes = result.get("classes", {})

@@ -1,4 +1,4 @@
-"""Exact figures from every row, by running a `Predictor` over the rows on Beam."""
+"""Computes exact metrics by running a `Predictor` over every row on Beam."""
 
 import functools
 import os
@@ -34,7 +34,7 @@ def evaluate_parts(
     scratch: str,
     beam_arguments: Sequence[str] = (),
 ) -> dict[str, Any]:
-    """Scores every part, adds up their totals, and returns the figures as `result.json` has them.
+    """Scores every part, adds up their totals, and returns the metrics as `result.json` has them.
 
     Args:
         config: The tasks, weights and slices.
@@ -64,11 +64,11 @@ def evaluate_parts(
         )
 
     runner.run(build, beam_arguments, scratch, len(parts))
-    figures: dict[str, Any] = storage.read_json(summary_path)
-    counted = figures["rows"]["eval"] if figures else 0
+    summary: dict[str, Any] = storage.read_json(summary_path)
+    counted = summary["rows"]["eval"] if summary else 0
     if counted != expected_rows:
         raise RowCountError(
             f"The evaluation counted {counted:,} of {expected_rows:,} rows. Either their files "
             f"have changed, or a Beam worker cannot read and write {scratch}."
         )
-    return figures
+    return summary

@@ -14,22 +14,23 @@ from estrata.evaluation.task import Outcomes
 from estrata.prediction.predictor import Predictor
 from estrata.types import Floats
 
-# With more than `_ALL_UP_TO` features, only `_SHORT_LIST` of them are shuffled one by one.
-_ALL_UP_TO, _SHORT_LIST = 40, 20
+# With many features, only a short list of them is shuffled one by one.
+_SHORT_LIST_ABOVE = 40
+_SHORT_LIST_SIZE = 20
 FEWEST_PREDICTIONS, _MOST_PREDICTIONS, _MOST_CELLS = 60_000, 400_000, 20_000_000
 _FEWEST_ROWS, _MOST_ROWS = 100, 10_000
 _SCREENED_ROWS = 1000
 
 
 def prediction_budget(training_rows: int, cells_per_row: int) -> int:
-    """How many predictions all the shuffles may take, to stay cheap beside the training."""
+    """Returns how many predictions all the shuffles may take, to stay cheap beside training."""
     predictions = min(max(training_rows // 2, FEWEST_PREDICTIONS), _MOST_PREDICTIONS)
     return min(predictions, _MOST_CELLS // cells_per_row)
 
 
 def _short_list(features: Sequence[Column], rows: pa.Table, predicted: Floats) -> list[str]:
-    """The columns that the predictions follow most closely. It does not call the model."""
-    if len(features) <= _ALL_UP_TO:
+    """Returns the columns that the predictions follow most closely, without calling the model."""
+    if len(features) <= _SHORT_LIST_ABOVE:
         return [column.name for column in features]
     most_varied = predicted[:, predicted.std(0).argmax()]
 
@@ -43,7 +44,7 @@ def _short_list(features: Sequence[Column], rows: pa.Table, predicted: Floats) -
         )
         return explained_by_lookup(np.where(values.is_null(), 0, levels + 1), most_varied)
 
-    return [column.name for column in sorted(features, key=closeness)[-_SHORT_LIST:]]
+    return [column.name for column in sorted(features, key=closeness)[-_SHORT_LIST_SIZE:]]
 
 
 def permutation_importance(
@@ -54,21 +55,21 @@ def permutation_importance(
     features: Sequence[Column],
     budget: int,
 ) -> dict[str, Any]:
-    """How far one task's loss rises when a column takes other rows' values.
+    """Measures how much one task's loss rises when each column is shuffled.
 
     Features that are not on the short list are shuffled together, and reported as `rest`.
     """
-    task, whole, random = outcomes.task, config.design(sample), np.random.default_rng(0)
-    order = random.permutation(np.flatnonzero(whole.full_weights))
+    task, sample_design, random = outcomes.task, config.design(sample), np.random.default_rng(0)
+    order = random.permutation(np.flatnonzero(sample_design.full_weights))
     screened = order[:_SCREENED_ROWS]
     names = _short_list(features, sample.take(screened), outcomes.predicted[screened])
     chosen = order[: np.clip(budget // (len(names) + 1), _FEWEST_ROWS, _MOST_ROWS)]
-    rows, weights = sample.take(chosen), whole.full_weights[chosen]
+    rows, weights = sample.take(chosen), sample_design.full_weights[chosen]
     columns = dict(zip(rows.column_names, rows.columns, strict=True))
-    units = None if whole.units is None else whole.units[chosen]
+    units = None if sample_design.units is None else sample_design.units[chosen]
     design = SampleDesign(np.zeros(len(chosen)), np.ones(len(chosen)), weights, units)
 
-    def rise(shuffled: list[str]) -> dict[str, float]:
+    def loss_increase(shuffled: list[str]) -> dict[str, float]:
         # Donors are drawn by weight, since the sample holds more than its share of unusual rows.
         donors = random.choice(len(chosen), len(chosen), p=weights / weights.sum())
         outputs = model(pa.table(columns | {name: columns[name].take(donors) for name in shuffled}))
@@ -76,12 +77,12 @@ def permutation_importance(
         change = changes[task.loss_metric]
         return {"value": change.value, "low": change.new_data_low, "high": change.new_data_high}
 
-    rises = {name: rise([name]) for name in names}
+    increases = {name: loss_increase([name]) for name in names}
     importance = {
         "metric": config.prefix(task) + task.loss_metric,
         "rows": len(chosen),
-        "columns": dict(sorted(rises.items(), key=lambda item: -item[1]["value"])),
+        "columns": dict(sorted(increases.items(), key=lambda item: -item[1]["value"])),
     }
-    if rest := [column.name for column in features if column.name not in rises]:
-        importance["rest"] = rise(rest) | {"columns": len(rest)}
+    if rest := [column.name for column in features if column.name not in increases]:
+        importance["rest"] = loss_increase(rest) | {"columns": len(rest)}
     return importance

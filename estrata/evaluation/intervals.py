@@ -6,10 +6,11 @@ import numpy as np
 import scipy  # It loads scipy.special on first use.
 
 from estrata.evaluation.metric_types import Metric
+from estrata.evaluation.stratified import Z_SQUARED
 from estrata.types import Floats
 
 Bounds = tuple[float, float]
-_WIDEST = 50.0  # The widest margin of a logarithm. JSON cannot hold an infinite bound.
+_MAX_LOG_MARGIN = 50.0  # JSON cannot hold an infinite bound.
 
 
 class Noise(NamedTuple):
@@ -21,7 +22,7 @@ class Noise(NamedTuple):
 
     @classmethod
     def from_influences(cls, influences: Floats, shares: Floats | float = 1.0) -> "Noise":
-        """The noise of a metric, given how much each independent unit moves it.
+        """Estimates a metric's noise from how much each independent unit moves it.
 
         A sampled unit may stand for several units, each with `shares` of its influence.
         """
@@ -39,12 +40,12 @@ class Noise(NamedTuple):
 
     @classmethod
     def from_jackknife(cls, values_without: Floats) -> "Noise":
-        """The noise, given the metric without each bucket (Kott's jackknife, 2001)."""
+        """Estimates the noise from the metric without each bucket (Kott's jackknife, 2001)."""
         count = len(values_without)
         return cls.from_influences((values_without.mean() - values_without) * (count - 1) / count)
 
     def margin(self, skew: float = 0.0) -> float:
-        """Half a 95% interval, on the side towards which the noise has this `skew`.
+        """Returns the 95% margin of error on the side towards which the noise has this `skew`.
 
         A positive skew widens it, because a set that lacks the rare large values also understates
         their spread (Hall, "The Bootstrap and Edgeworth Expansion", 1992).
@@ -69,14 +70,14 @@ def log_interval(metric: Metric, value: float, down: float, up: float) -> Bounds
     loss = value if metric.scale == "positive" else 1 - value
     if loss <= 0:
         return value, value
-    least, most = loss * np.exp(np.clip([-down / loss, up / loss], -_WIDEST, _WIDEST))
+    low, high = loss * np.exp(np.clip([-down / loss, up / loss], -_MAX_LOG_MARGIN, _MAX_LOG_MARGIN))
     if metric.scale == "positive":
-        return float(least), float(most)
-    return float(value - (most - loss)), float(value + (loss - least))
+        return float(low), float(high)
+    return float(value - (high - loss)), float(value + (loss - low))
 
 
 def new_data_interval(metric: Metric, value: float, noise: Noise, rows: float) -> Bounds:
-    """The interval for new data. `rows` sets its width for a perfect score, which has no noise."""
+    """Returns the interval for new data. A perfect score has no noise, so `rows` sets its width."""
     if metric.scale == "proportion":
         # Wilson's interval, at the sample size that would give this margin (Kott and Carr, 1997).
         if (spread := value * (1 - value)) > 1e-12:
@@ -84,7 +85,7 @@ def new_data_interval(metric: Metric, value: float, noise: Noise, rows: float) -
             skew = noise.skew - (1 - 2 * value) * min(noise.error, 1) / spread
             down, up = noise.margin(-skew), noise.margin(skew)
             return wilson(value, down**2 / spread)[0], wilson(value, up**2 / spread)[1]
-        return wilson(value, 3.84 / rows if rows else np.inf)
+        return wilson(value, Z_SQUARED / rows if rows else np.inf)
     skew = noise.skew if metric.scale == "positive" else -noise.skew
     low, high = log_interval(metric, value, noise.margin(), noise.margin(skew))
     # By the rule of three (Jovanovic and Levy, 1997), a perfect score may hide three errors.

@@ -1,4 +1,4 @@
-"""Hashes rows into buckets. Totals for each bucket give a jackknife in bounded memory."""
+"""Hashes rows into buckets. Leaving out each bucket's totals in turn gives a jackknife."""
 
 import math
 from typing import NamedTuple
@@ -10,11 +10,11 @@ from estrata.sampling.randomness import priorities
 from estrata.types import Floats
 
 BUCKETS = 64
-_SEED = 0x6A61636B  # The sample's or the split's seed would leave some buckets empty.
+_SEED = 0x6A61636B  # Reusing the sample's or the split's seed would leave some buckets empty.
 
 
 def segment_sum(ids: NDArray[np.intp], values: Floats, min_length: int = 0) -> Floats:
-    """The sum of the values that have each id."""
+    """Sums the values by id, like `tf.math.unsorted_segment_sum`."""
     return np.asarray(np.bincount(ids, values, min_length), np.float64)
 
 
@@ -40,7 +40,7 @@ class Buckets(NamedTuple):
         return np.reshape(sums, (*values.shape[:-1], self.number))
 
     def sums_by(self, ids: NDArray[np.intp], count: int, values: Floats) -> Floats:
-        """[count, buckets] sums of the values, by id and by bucket."""
+        """Sums the values by id and by bucket, as [count, buckets]."""
         cells = ids * self.number + self.codes
         return segment_sum(cells, values, count * self.number).reshape(count, self.number)
 
@@ -53,5 +53,5 @@ def all_together(sums: Floats) -> Floats:
 
 
 def leave_one_out(sums: Floats) -> Floats:
-    """For each bucket along the last axis, the sum of all the other buckets."""
+    """Returns, for each bucket along the last axis, the sum of all the other buckets."""
     return all_together(sums) - sums

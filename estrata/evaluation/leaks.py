@@ -1,4 +1,4 @@
-"""Spots columns that give the label away."""
+"""Detects label leakage: feature columns that give the label away."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,24 +11,25 @@ from estrata.columns.kinds import Column
 from estrata.columns.statistics import as_floats, magnitude
 from estrata.types import Floats
 
-# The shares of a label's variance that a leak explains.
+# The share of a label's variance that counts as a leak: for one column, several, or a class.
 _LEAK_ALONE = 0.93
 _LEAK_TOGETHER = 0.985
 _LEAK_OF_CLASS = 0.97
 _MOST_LABEL_VALUES = 10
 # A feature's value gives a label's value away if three things hold. First, its rows have at most
 # this share of the exceptions that chance would give them.
-_EXCEPTIONS = 0.02
+_MAX_EXCEPTION_SHARE = 0.02
 # Second, the probability of that happening by chance is under exp(-_SURPRISE).
 _SURPRISE = 25
-# Third, it covers this share of the rows with that label. A common label has harmless signs too.
+# Third, it covers this share of the rows with that label. The bar is higher for a majority label,
+# since harmless features often predict part of it.
 _COVER_BY_BEING_FILLED, _COVER, _COVER_OF_MAJORITY = 0.25, 0.5, 0.9
 
 
-def explained_by_lookup(codes: NDArray[np.int64], label: Floats) -> float:
-    """The share of the label's variance that the mean of other rows with the same code explains."""
-    counts = np.bincount(codes)[codes]
-    sums = np.bincount(codes, label)[codes]
+def explained_by_lookup(levels: NDArray[np.int64], label: Floats) -> float:
+    """Returns the R² of predicting each label by the mean of the other rows at its level."""
+    counts = np.bincount(levels)[levels]
+    sums = np.bincount(levels, label)[levels]
     guesses = np.where(counts > 1, (sums - label) / np.maximum(counts - 1, 1), label.mean())
     return float(1 - ((label - guesses) ** 2).mean() / label.var())
 
@@ -40,7 +41,7 @@ def _explained_linearly(columns: list[Floats], label: Floats) -> float:
 
 
 def _smallest_formula(numbers: Mapping[str, Floats], label: Floats) -> list[str]:
-    """A few columns whose weighted sum is the label, as total, tip and tolls give a fare."""
+    """Returns a few columns whose weighted sum is the label, as in fare = total - tip - tolls."""
 
     def explained(names: Sequence[str]) -> float:
         return _explained_linearly([numbers[name] for name in names], label)
@@ -56,12 +57,11 @@ def _smallest_formula(numbers: Mapping[str, Floats], label: Floats) -> list[str]
 
 
 def _common_label_masks(label: pa.Array) -> dict[Any, NDArray[np.bool_]]:
-    """A mask of the rows for each of the label's commonest values."""
-    coded = label.dictionary_encode()
-    codes = coded.indices.to_numpy()
-    counts = np.bincount(codes)
+    encoded = label.dictionary_encode()
+    indices = encoded.indices.to_numpy()
+    counts = np.bincount(indices)
     commonest = np.argsort(-counts, kind="stable")[:_MOST_LABEL_VALUES]
-    return {coded.dictionary[code].as_py(): codes == code for code in commonest}
+    return {encoded.dictionary[index].as_py(): indices == index for index in commonest}
 
 
 def _leaking_value(
@@ -76,7 +76,7 @@ def _leaking_value(
         cover = np.full(len(sizes), _COVER_OF_MAJORITY if share > 0.5 else _COVER)
         cover[-1] = _COVER_BY_BEING_FILLED
         is_leak = (
-            (sizes - hits <= _EXCEPTIONS * (1 - share) * sizes)
+            (sizes - hits <= _MAX_EXCEPTION_SHARE * (1 - share) * sizes)
             & (hits >= 10)
             & (-np.log(share) * hits >= _SURPRISE)
             & (hits >= cover * mask.sum())
@@ -91,31 +91,31 @@ def _leaking_value(
 
 
 def class_leaks(rows: pa.Table, label: Column, features: Sequence[Column]) -> dict[str, str]:
-    """For each feature that gives a class label away, the reason."""
+    """Maps each feature that leaks a class label to an explanation."""
     masks = _common_label_masks(rows[label.name].combine_chunks())
     reasons = {}
     for column in features:
         values = rows[column.name].combine_chunks()
-        codes = column.levels(values)
-        if reason := _leaking_value(values, codes, label.name, masks):
+        levels = column.levels(values)
+        if reason := _leaking_value(values, levels, label.name, masks):
             reasons[column.name] = reason
         elif all(
-            explained_by_lookup(codes, o.astype(float)) >= _LEAK_OF_CLASS for o in masks.values()
+            explained_by_lookup(levels, o.astype(float)) >= _LEAK_OF_CLASS for o in masks.values()
         ):
             reasons[column.name] = f"it alone gives {label.name} almost exactly"
     return reasons
 
 
 def numeric_leaks(rows: pa.Table, label: Column, features: Sequence[Column]) -> dict[str, str]:
-    """For each feature that gives a numeric label away, the reason."""
+    """Maps each feature that leaks a numeric label to an explanation."""
     truth, reasons, numbers = as_floats(rows[label.name]), {}, {}
     masks = _common_label_masks(rows[label.name].combine_chunks())
     masks = {value: mask for value, mask in masks.items() if mask.mean() >= 0.02}
     truth = truth / magnitude(truth)
     for column in features:
         values = rows[column.name].combine_chunks()
-        codes = column.levels(values)
-        explained = explained_by_lookup(codes, truth)
+        levels = column.levels(values)
+        explained = explained_by_lookup(levels, truth)
         amounts = as_floats(values) if column.is_amount else np.empty(0)
         if (known := np.isfinite(amounts)).any():
             amounts = amounts / magnitude(amounts)
@@ -124,7 +124,7 @@ def numeric_leaks(rows: pa.Table, label: Column, features: Sequence[Column]) -> 
             explained = max(explained, _explained_linearly([numbers[column.name]], truth))
         if explained >= _LEAK_ALONE:
             reasons[column.name] = f"it alone explains {explained:.0%} of {label.name}"
-        elif reason := _leaking_value(values, codes, label.name, masks):
+        elif reason := _leaking_value(values, levels, label.name, masks):
             reasons[column.name] = reason
     formula = _smallest_formula(dict(list(numbers.items())[:200]), truth)
     together = f"{', '.join(formula)} together give {label.name} almost exactly"

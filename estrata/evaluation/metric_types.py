@@ -37,8 +37,6 @@ def _safe_divide(numerator: Any, denominator: Any, otherwise: float = 0.0) -> Fl
 
 @dataclasses.dataclass(frozen=True)
 class Metric(abc.ABC):
-    """The base class of the metrics."""
-
     task: type[Task]  # The kind of task that it applies to.
     scale: Literal["positive", "proportion", "below_one"]  # Its range shapes its interval.
     _: dataclasses.KW_ONLY
@@ -58,25 +56,25 @@ class Metric(abc.ABC):
 
     @abc.abstractmethod
     def totals(self, outcomes: Outcomes, weights: Floats, buckets: Buckets) -> Any:
-        """The rows' totals. Those of two sets of rows can be added with `+`."""
+        """Returns the rows' totals. Totals of two sets of rows can be added with `+`."""
 
     @abc.abstractmethod
     def value(self, totals: Any) -> float:
-        """The metric's value, or NaN if it is undefined for these rows."""
+        """Returns the metric's value, or NaN if it is undefined for these rows."""
 
     @abc.abstractmethod
     def values_without(self, totals: Any) -> Floats:
-        """The metric's value with each bucket left out."""
+        """Returns the metric's value with each bucket left out."""
 
     @abc.abstractmethod
     def influence(self, outcomes: Outcomes, totals: Any) -> Floats: ...
 
     def support(self, totals: Any, weight: float) -> float:
-        """The share of the rows' whole `weight` that the metric counts."""
+        """Returns the share of `weight` that the metric counts: for recall, the positives'."""
         return 1.0
 
     def pools(self, outcomes: Outcomes) -> list[Mask]:
-        """The sets of rows that affect the metric in different ways, such as the two classes."""
+        """Returns masks of rows that affect the metric in different ways, such as each class."""
         return [np.ones(len(outcomes.truth), bool)]
 
 
@@ -97,13 +95,13 @@ class MomentMetric(Metric):
         return np.stack(terms, dtype=float)
 
     def totals(self, outcomes: Outcomes, weights: Floats, buckets: Buckets) -> Moments:
-        gaps, weight = self._terms(outcomes), buckets.sums(weights)
+        offsets, weight = self._terms(outcomes), buckets.sums(weights)
         # Subtracting one row's terms gives a constant a variance of exactly zero.
-        origin = gaps[..., [weights.argmax()]]
-        gaps -= origin  # In place, here and below: allocating costs more than the arithmetic.
-        weighted = gaps * weights
+        origin = offsets[..., [weights.argmax()]]
+        offsets -= origin  # In place, here and below: allocating costs more than the arithmetic.
+        weighted = offsets * weights
         mean = _safe_divide(buckets.sums(weighted), weight)
-        weighted *= gaps
+        weighted *= offsets
         variance = _safe_divide(buckets.sums(weighted), weight) - mean**2
         return Moments(weight, origin + mean, variance)
 
@@ -111,9 +109,9 @@ class MomentMetric(Metric):
     def _pooled(totals: Moments, pool: Callable[[Floats], Floats]) -> Moments:
         """The moments of the buckets that `pool` adds together."""
         origin = totals.mean[..., [totals.weight.argmax()]]
-        gaps, weight = totals.mean - origin, pool(totals.weight)
-        mean = _safe_divide(pool(gaps * totals.weight), weight, np.nan)
-        squares = _safe_divide(pool((totals.variance + gaps**2) * totals.weight), weight, np.nan)
+        offsets, weight = totals.mean - origin, pool(totals.weight)
+        mean = _safe_divide(pool(offsets * totals.weight), weight, np.nan)
+        squares = _safe_divide(pool((totals.variance + offsets**2) * totals.weight), weight, np.nan)
         return Moments(weight, origin + mean, squares - mean**2)
 
     def _values(self, moments: Moments) -> Floats:
@@ -128,12 +126,12 @@ class MomentMetric(Metric):
         return self._values(self._pooled(totals, leave_one_out))
 
     def influence(self, outcomes: Outcomes, totals: Moments) -> Floats:
-        """The formula's derivative for each row, by a complex step (Squire and Trapp, 1998)."""
-        whole, step = self._pooled(totals, all_together), 1e-100
-        gaps = self._terms(outcomes) - whole.mean
-        mean = whole.mean + 1j * step * gaps
-        variance = whole.variance + 1j * step * (gaps**2 - whole.variance)
-        return (self.formula(mean, variance).imag / step).mean(0) / whole.weight
+        """Differentiates the formula for each row, by a complex step (Squire and Trapp, 1998)."""
+        overall, step = self._pooled(totals, all_together), 1e-100
+        offsets = self._terms(outcomes) - overall.mean
+        mean = overall.mean + 1j * step * offsets
+        variance = overall.variance + 1j * step * (offsets**2 - overall.variance)
+        return (self.formula(mean, variance).imag / step).mean(0) / overall.weight
 
 
 @dataclasses.dataclass(frozen=True)
@@ -205,11 +203,11 @@ class RankMetric(Metric):
 
     @abc.abstractmethod
     def _area(self, negatives: Floats, positives: Floats) -> Floats:
-        """The metric, from the two classes' weights by ascending score along the first axis."""
+        """Computes the metric from each class's weights, in ascending order of score on axis 0."""
 
     @abc.abstractmethod
     def _influence_by_score(self, negatives: Floats, positives: Floats) -> tuple[Floats, Floats]:
-        """The influence of a negative row, and of a positive row, at each score."""
+        """Returns the influence of a negative row, and of a positive row, at each score."""
 
     def value(self, totals: ScoreHistogram) -> float:
         return float(self._area(*totals.weights))
@@ -218,9 +216,9 @@ class RankMetric(Metric):
         return self._area(*leave_one_out(totals.bands.weights))
 
     def influence(self, outcomes: Outcomes, totals: ScoreHistogram) -> Floats:
-        places = np.searchsorted(totals.scores, positive_probabilities(outcomes))
-        of_negative, of_positive = self._influence_by_score(*totals.weights)
-        return np.where(is_positive(outcomes), of_positive[places], of_negative[places])
+        indices = np.searchsorted(totals.scores, positive_probabilities(outcomes))
+        for_negative, for_positive = self._influence_by_score(*totals.weights)
+        return np.where(is_positive(outcomes), for_positive[indices], for_negative[indices])
 
     def support(self, totals: ScoreHistogram, weight: float) -> float:
         return float(totals.weights.sum(1).min() / weight)
@@ -242,8 +240,8 @@ class AreaUnderRoc(RankMetric):
 
     def _influence_by_score(self, negatives: Floats, positives: Floats) -> tuple[Floats, Floats]:
         value = self._area(negatives, positives)
-        of_negative = (1 - self._share_below(positives) - value) / negatives.sum()
-        return of_negative, (self._share_below(negatives) - value) / positives.sum()
+        for_negative = (1 - self._share_below(positives) - value) / negatives.sum()
+        return for_negative, (self._share_below(negatives) - value) / positives.sum()
 
 
 class AveragePrecision(RankMetric):
@@ -258,5 +256,5 @@ class AveragePrecision(RankMetric):
         precisions = _safe_divide(reverse_cumsum(positives), selected)
         effect = _safe_divide(positives, selected)
         # A row also moves the precision of every positive at or below its score.
-        of_positive = precisions - value + np.cumsum(effect * (1 - precisions))
-        return -np.cumsum(effect * precisions) / positives.sum(), of_positive / positives.sum()
+        for_positive = precisions - value + np.cumsum(effect * (1 - precisions))
+        return -np.cumsum(effect * precisions) / positives.sum(), for_positive / positives.sum()

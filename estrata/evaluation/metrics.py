@@ -1,4 +1,4 @@
-"""The one table of metrics. An entry here reaches every result, report and comparison."""
+"""The table of metrics. A metric added here appears in every result, report and comparison."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -124,7 +124,7 @@ def metrics_of(task: Task) -> dict[str, Metric]:
 
 
 class Linearised(NamedTuple):
-    """A metric's value and each row's influence. `support` is the share of weight it counts."""
+    """A metric's value and each row's influence on it. See `Metric` for `pools` and `support`."""
 
     value: float
     influence: Floats
@@ -135,7 +135,7 @@ class Linearised(NamedTuple):
 def linearise_all(
     outcomes: Outcomes, weights: Floats, names: Iterable[str] = ()
 ) -> dict[str, Linearised]:
-    """Each of the named metrics, or else of the task's, that is defined for these rows."""
+    """Computes the named metrics, or else all the task's. Skips any that is undefined here."""
     if not weights.any():
         return {}
     by_name = {}

@@ -1,4 +1,4 @@
-"""The report's figures, as SVG images."""
+"""The report's plots, as SVG images."""
 
 import base64
 import contextlib
@@ -65,9 +65,9 @@ class Plots(list[Plot]):
         self.append(Plot(title, f"data:image/svg+xml;base64,{encoded}"))
 
 
-def shorten(text: str, most: int = 18) -> str:
+def shorten(text: str, max_length: int = 18) -> str:
     text = "".join(c if c.isprintable() else " " for c in text)
-    return text if len(text) <= most else text[: most - 1] + "…"
+    return text if len(text) <= max_length else text[: max_length - 1] + "…"
 
 
 class LearningCurves(NamedTuple):
@@ -81,7 +81,7 @@ class LearningCurves(NamedTuple):
 
 
 def learning_curves(plots: Plots, curves: LearningCurves) -> None:
-    training, validation, evaluation, kept, loss = curves
+    training, validation, evaluation, kept_step, loss = curves
     with plots.add("Learning curves", "step", loss) as axes:
 
         def draw(curve: Mapping[int, float], style: str, color: str, label: str) -> None:
@@ -93,11 +93,13 @@ def learning_curves(plots: Plots, curves: LearningCurves) -> None:
         draw(evaluation, ".-", BLUE, "evaluation sample")
         values = [*training.values(), *validation.values(), *evaluation.values()]
         # Large early losses may be cut off, but every curve's last point stays visible.
-        endings = [curve[max(curve)] for curve in (training, validation, evaluation) if curve]
-        top = min(max(values), max(3 * float(np.median(values)), 1.5 * max(endings)))
-        if kept is not None:
-            label = f"weights kept, from step {kept:,}"
-            axes.plot(kept, validation[kept], "*", color="black", markersize=10, label=label)
+        last_losses = [curve[max(curve)] for curve in (training, validation, evaluation) if curve]
+        top = min(max(values), max(3 * float(np.median(values)), 1.5 * max(last_losses)))
+        if kept_step is not None:
+            label = f"weights kept, from step {kept_step:,}"
+            axes.plot(
+                kept_step, validation[kept_step], "*", color="black", markersize=10, label=label
+            )
         axes.set_ylim(0, top * 1.05 or 1)
         axes.locator_params("x", nbins=5)
         axes.legend()
@@ -108,9 +110,9 @@ def _intervals(
 ) -> None:
     """Draws each (value, low, high) from the top down, and a vertical reference `line`."""
     axes.axvline(line, color=GREY, linestyle="--")
-    for place, (value, low, high) in enumerate(estimates.values()):
-        axes.hlines(place, low, high, color=BLUE)
-        axes.plot(value, place, "o", color=BLUE, markersize=4)
+    for index, (value, low, high) in enumerate(estimates.values()):
+        axes.hlines(index, low, high, color=BLUE)
+        axes.plot(value, index, "o", color=BLUE, markersize=4)
     axes.set_yticks(range(len(estimates)), list(map(shorten, estimates)))
     axes.set_ylim(len(estimates) - 0.5, -0.5)
     # Let a very wide interval run off the edge, or it would squeeze the others to dots.
@@ -147,8 +149,8 @@ def _calibration(
 
 
 def _residuals(plots: Plots, outcomes: Outcomes, weights: Floats) -> None:
-    for place, label in enumerate(outcomes.task.score_names[:_MOST_OUTPUTS]):
-        truth, predicted = outcomes.truth[:, place], outcomes.predicted[:, place]
+    for index, label in enumerate(outcomes.task.score_names[:_MOST_OUTPUTS]):
+        truth, predicted = outcomes.truth[:, index], outcomes.predicted[:, index]
         low, high = _weighted_quantiles(truth - predicted, weights, [0.002, 0.998])
         counts, edges = np.histogram(truth - predicted, 50, (low, high), weights=weights)
         title = f"Residuals of {label}"
@@ -159,11 +161,11 @@ def _residuals(plots: Plots, outcomes: Outcomes, weights: Floats) -> None:
 
 
 def _binary_curves(plots: Plots, outcomes: Outcomes, weights: Floats) -> None:
-    """Precision and recall, ROC and calibration. The first two mark the model's own threshold."""
+    """Plots precision-recall, ROC and calibration. The first two mark the model's threshold."""
     rule, metrics = outcomes.task.decision_rule(), linearise_all(outcomes, weights)
     name, marked = shorten(rule["positive"], 60), f"threshold {rule['threshold']:.3g}"
     histogram = METRICS["auc"].totals(outcomes, weights, ONE_BUCKET)
-    # Their weights at each threshold, from high to low.
+    # The total weight of each at every threshold, from high to low.
     false_positives, true_positives = np.cumsum(histogram.weights[:, ::-1], 1)
     negatives, positives = false_positives[-1], true_positives[-1]
     if positives:
@@ -212,7 +214,7 @@ def _confusion(plots: Plots, outcomes: Outcomes, weights: Floats) -> None:
 
 
 def of_task(outcomes: Outcomes, weights: Floats) -> Plots:
-    """The plots that suit the outcomes' task. Every row must have some weight."""
+    """Draws the plots that suit the outcomes' task. Every row must have some weight."""
     plots = Plots()
     if not isinstance(outcomes.task, Classification):
         _residuals(plots, outcomes, weights)
@@ -243,12 +245,12 @@ def slice_intervals(
 
 
 def sample_composition(plots: Plots, relative_losses: Floats, weights: Floats) -> None:
-    bins, places = np.searchsorted([1 / 16, 1 / 4, 1, 4, 16, 64], relative_losses), np.arange(7)
-    set_shares = 100 * np.bincount(bins, weights, len(places)) / weights.sum()
-    sample_shares = 100 * np.bincount(bins, minlength=len(places)) / len(bins)
+    bins, positions = np.searchsorted([1 / 16, 1 / 4, 1, 4, 16, 64], relative_losses), np.arange(7)
+    set_shares = 100 * np.bincount(bins, weights, len(positions)) / weights.sum()
+    sample_shares = 100 * np.bincount(bins, minlength=len(positions)) / len(bins)
     loss = "pilot model's loss, as a multiple of its mean"
     with plots.add("Composition of the sample", loss, "share of rows (%)") as axes:
-        axes.bar(places - 0.2, set_shares, 0.4, color=GREY, label="evaluation set")
-        axes.bar(places + 0.2, sample_shares, 0.4, color=ORANGE, label="sample")
-        axes.set_xticks(places[:-1] + 0.5, ["1/16", "1/4", "1", "4", "16", "64"])
+        axes.bar(positions - 0.2, set_shares, 0.4, color=GREY, label="evaluation set")
+        axes.bar(positions + 0.2, sample_shares, 0.4, color=ORANGE, label="sample")
+        axes.set_xticks(positions[:-1] + 0.5, ["1/16", "1/4", "1", "4", "16", "64"])
         axes.legend()

@@ -1,4 +1,4 @@
-"""What each column looked like in the training rows, so that other rows can be compared with it."""
+"""Profiles each column's distribution in the training rows, for detecting drift."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -20,7 +20,7 @@ _ROWS_TO_CORRELATE = 50_000
 
 
 class ColumnProfile(FrozenModel):
-    model_config = ConfigDict(extra="ignore")  # Release 0.1.0 also stored `is_text`.
+    model_config = ConfigDict(extra="ignore")  # Skips `is_text`, which 0.1.0 stored.
 
     cuts: list[Any]  # The bins' edges, or the commonest values.
     counts: list[int]  # The rows with no value, and then the rows in each bin.
@@ -56,7 +56,7 @@ def _rises_with(times: Floats, numbers: Floats) -> bool:
 
 
 def _time_columns(features: Sequence[Column], rows: pa.Table, time: str | None) -> set[str]:
-    """The `time` column, and the features that rise with it, such as a date of departure."""
+    """Returns the `time` column and the features that rise with it, such as a departure date."""
     if time is None:
         return set()
     rows = rows[:_ROWS_TO_CORRELATE]
@@ -73,7 +73,7 @@ def build_profile(
     time: str | None = None,
     leaks: Mapping[str, str] | None = None,
 ) -> dict[str, Any]:
-    """The profile of training rows, as JSON data for `read_profile`.
+    """Profiles the training rows. Returns JSON data for `read_profile`.
 
     Args:
         time: The column of a split by time. Later values of it are expected, and are not drift.
@@ -83,12 +83,12 @@ def build_profile(
     time_columns = _time_columns(features, rows, time)
     for column in (*features, *labels):
         values = rows.column(column.name)
-        quoted = values  # The profile quotes values, so card numbers are rounded first.
+        safe_values = values  # The profile stores values, so round card numbers first.
         if column.is_amount and personal_data.are_cards(as_floats(values)).any():
-            quoted = pa.chunked_array([as_float32(as_floats(values))])
-        if (cuts := column.bin_edges(quoted)) is None:
+            safe_values = pa.chunked_array([as_float32(as_floats(values))])
+        if (cuts := column.bin_edges(safe_values)) is None:
             continue
-        known = column.domain(quoted, statistics)
+        known = column.domain(safe_values, statistics)
         cuts = column.exportable_edges(cuts, known)
         if column.name in time_columns:
             cuts, known = [], known and [known[0], None]
@@ -117,7 +117,7 @@ def with_large(
 
 
 def read_profile(path: str, vocabularies: str = "") -> Profile | None:
-    """The stored profile, or None. `vocabularies` is the folder of the large vocabularies."""
+    """Reads a profile, or returns None. `vocabularies` is the large vocabularies' folder."""
     if (stored := storage.read_json(path)) is None:
         return None
     for entry in stored.values():
@@ -127,7 +127,7 @@ def read_profile(path: str, vocabularies: str = "") -> Profile | None:
 
 
 def for_export(features: Sequence[Column], profile: Profile) -> dict[str, Any]:
-    """The part of a profile that an export may hold.
+    """Returns the part of a profile that an export may hold.
 
     Labels are left out. So are columns without `known`, whose bins may quote private values.
     """

@@ -13,7 +13,7 @@ _LOGIT_STEP = 1e-4
 _MOST_BANDS = 256
 
 
-def _steps(scores: Floats) -> NDArray[np.int64]:
+def _logit_steps(scores: Floats) -> NDArray[np.int64]:
     scores = np.clip(scores, 1e-30, 1 - 1e-9)
     return np.round(np.log(scores / (1 - scores)) / _LOGIT_STEP).astype(np.int64)
 
@@ -63,16 +63,16 @@ class ScoreHistogram:
     @classmethod
     def from_scores(cls, scores: Floats, weights: Floats, buckets: Buckets) -> "ScoreHistogram":
         """`weights` is [2, rows]: each row's weight as a negative, and as a positive."""
-        distinct, places = np.unique(scores, return_inverse=True)
-        steps = _steps(distinct)
+        distinct, indices = np.unique(scores, return_inverse=True)
+        steps = _logit_steps(distinct)
         halvings, numbers = _coarsened(steps)
-        in_band = np.searchsorted(numbers, steps >> halvings)[places]
+        in_band = np.searchsorted(numbers, steps >> halvings)[indices]
         by_bucket = np.stack([buckets.sums_by(in_band, len(numbers), each) for each in weights])
-        by_score = np.stack([segment_sum(places, each) for each in weights])
+        by_score = np.stack([segment_sum(indices, each) for each in weights])
         return cls(distinct, by_score, CoarseHistogram(halvings, numbers, by_bucket))
 
     def __add__(self, other: "ScoreHistogram") -> "ScoreHistogram":
-        steps = _steps(np.concatenate([self.scores, other.scores]))
+        steps = _logit_steps(np.concatenate([self.scores, other.scores]))
         order = np.argsort(steps, kind="stable")  # A stable sort merges sorted runs in one pass.
         starts = _run_starts(steps[order])
         weights = np.concatenate([self.weights, other.weights], 1).take(order, 1)
@@ -81,5 +81,5 @@ class ScoreHistogram:
 
 
 def reverse_cumsum(weights: Floats) -> Floats:
-    """The weight at or above each score."""
+    """Returns the total weight at or above each score."""
     return np.cumsum(weights[::-1], 0)[::-1]

@@ -25,7 +25,7 @@ NEARLY_ZERO = 1e-6
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Regression(Task):
-    """One or more quantities, predicted by their means and judged by RMSE.
+    """One or more numeric labels, predicted by their means and judged by RMSE.
 
     Attributes:
         quantiles: Ascending levels that the model also predicts, in outputs such as `quantile_0.9`.
@@ -57,7 +57,7 @@ class Regression(Task):
         return Outcomes(truth, means, self, None, levels.reshape(*truth.shape, len(self.quantiles)))
 
     def outcomes(self, rows: Rows, outputs: Outputs) -> Outcomes:
-        """A model that lacks the quantiles, such as an older one, is measured without them."""
+        """Returns the outcomes, without quantiles if the model has no outputs for them."""
         truth, means = self._checked_truth(rows, "a finite number"), self._scores(rows, outputs)
         names = list(map(quantile_name, self.quantiles))
         if not names or not set(names) <= set(outputs):
@@ -106,7 +106,7 @@ class Tweedie(DevianceRegression):
 
 
 def deviances(outcomes: Outcomes) -> Floats:
-    """[rows, labels] deviances.
+    """Returns the deviances, as [rows, labels].
 
     A prediction of 0 or less has an infinite deviance. It counts as a millionth of the label
     instead, so that such a model can still be compared with another.
@@ -131,7 +131,7 @@ def pinball(errors: Tensor, levels: Tensor) -> Tensor:
 
 
 def pinball_losses(outcomes: Outcomes) -> Floats:
-    """[rows, labels] pinball losses, averaged over the levels."""
+    """Returns [rows, labels] pinball losses, averaged over the levels."""
     assert isinstance(outcomes.task, Regression)
     errors = outcomes.truth[..., None] - predicted_quantiles(outcomes)
     return pinball(errors, np.array(outcomes.task.quantiles)).mean(-1)

@@ -18,12 +18,12 @@ _UNBOUNDED = 1e299
 
 
 def _rounded(value: float, low: float, high: float) -> str:
-    """The value, with only the digits that an interval of this width supports."""
+    """Formats a value with only the digits that an interval of this width supports."""
     width = high - low
     if not (width > 1e-6 and max(width, abs(value)) < 1e12):
         return number(value)
-    places = max(1 - math.floor(math.log10(width)), 0)
-    return f"{round(value, places) + 0.0:,.{places}f}"
+    decimals = max(1 - math.floor(math.log10(width)), 0)
+    return f"{round(value, decimals) + 0.0:,.{decimals}f}"
 
 
 def _between(low: float, high: float) -> str:
@@ -44,7 +44,7 @@ def render(package: str, template: str, **values: Any) -> bytes:
 def _sample_groups(
     strata: Sequence[Stratum], design: SampleDesign
 ) -> list[tuple[str, int, int, int]]:
-    """Each group's name, strata, evaluation rows and sampled rows."""
+    """Groups strata by name. Returns each name with its counts of strata, rows and drawn rows."""
     groups: dict[str, list[int]] = {}
     for stratum in strata:
         groups.setdefault(stratum.name, []).append(stratum.number)
@@ -58,27 +58,27 @@ def _sample_groups(
 def _draw_plots(
     evaluation: Evaluation, curves: plots.LearningCurves | None, strata: Sequence[Stratum]
 ) -> plots.Plots:
-    figures, result, design = plots.Plots(), evaluation.result, evaluation.design
+    drawn, result, design = plots.Plots(), evaluation.result, evaluation.design
     if curves and (curves.training or curves.validation or curves.evaluation):
-        plots.learning_curves(figures, curves)
+        plots.learning_curves(drawn, curves)
     if "importance" in result:
-        plots.importance(figures, result["importance"])
+        plots.importance(drawn, result["importance"])
     # Scaled so that a plot's counts are still rows, whatever the unit of the row weights.
     weights = design.full_weights * (design.weights.sum() / design.full_weights.sum())
     counted = weights > 0
     for outcomes in evaluation.outcomes:
         prefix = evaluation.config.prefix(outcomes.task)
-        own = plots.of_task(outcomes.take(counted), weights[counted])
-        figures += [plot._replace(title=prefix + plot.title) for plot in own]
+        task_plots = plots.of_task(outcomes.take(counted), weights[counted])
+        drawn += [plot._replace(title=prefix + plot.title) for plot in task_plots]
         metric = next(name for name in result["metrics"] if name.startswith(prefix))
         overall = result["metrics"][metric]["value"]
         for column, slices in result["slices"].items():
-            plots.slice_intervals(figures, column, metric, slices, overall)
+            plots.slice_intervals(drawn, column, metric, slices, overall)
     by_stratum = {stratum.number: stratum.relative_loss for stratum in strata}
     if strata and None not in by_stratum.values():
         losses = np.array([by_stratum[stratum] for stratum in design.strata])
-        plots.sample_composition(figures, losses, design.weights)
-    return figures
+        plots.sample_composition(drawn, losses, design.weights)
+    return drawn
 
 
 def render_report(
@@ -86,7 +86,7 @@ def render_report(
     curves: plots.LearningCurves | None = None,
     strata: Sequence[Stratum] = (),
 ) -> bytes:
-    """The report of an evaluation, as UTF-8 HTML that needs no other file.
+    """Renders the report of an evaluation, as UTF-8 HTML that needs no other file.
 
     Args:
         evaluation: What `evaluate` returned. The page also shows `global_step`, `export_dir`,

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from estrata.types import Floats
 
+Z_SQUARED = 3.84  # The square of 1.96, the normal quantile of a 95% interval.
 MISSED_ROWS = 2
 
 
@@ -24,7 +25,7 @@ def variance(
     sizes: Floats | float = 1.0,
     part_weights: Floats | float = 1.0,
 ) -> tuple[float, float]:
-    """The variance of a weighted total, and its degrees of freedom.
+    """Returns the variance of a weighted total, and its degrees of freedom.
 
     A stratum of N rows, of which n were drawn in k entries, adds `v = (1 - n / N) * n * s²`, where
     s² is the variance of one row's `weight * influence`. The degrees of freedom are
@@ -63,18 +64,18 @@ def variance(
 
 
 def margin(variance: float, freedom: float) -> float:
-    """Half a 95% interval, by Student's t."""
+    """Returns the 95% margin of error, by Student's t."""
     return float(scipy.special.stdtrit(freedom, 0.975) * np.sqrt(variance))
 
 
 def unseen_per_row(weights: Floats, sizes: Floats | float = 1.0) -> float:
-    """The mean of `weight - 1` over the whole set: how many unseen rows a drawn row stands for."""
+    """Returns how many undrawn rows a drawn row stands for: the full set's mean `weight - 1`."""
     rows = sizes * weights
     return float(rows @ (weights - 1) / (rows.sum() or 1))
 
 
 def missed_rows_margin(largest: float, weights: Floats, sizes: Floats | float = 1.0) -> float:
-    """How far two rows of typical weight, each with the `largest` influence, move the total.
+    """Returns how far two typical rows, each with the `largest` influence, would move the total.
 
     A stratum that happened to show no extreme row adds little variance, though it may hide one. So
     an interval's half width is `hypot(margin, missed_rows_margin)`.

@@ -1,4 +1,4 @@
-"""The figures of a result: every metric of every task, overall and for each slice and class.
+"""Computes a result's figures: each task's metrics and row counts, overall, by slice and by class.
 
 A sample's estimates and the totals over every row both go through `measure` and `summarise`.
 """
@@ -48,7 +48,7 @@ class SubsetSize:
 
 
 class FigureKey(NamedTuple):
-    """Where a figure of a task goes in a result, and its name in `METRICS`. A size has none."""
+    """Locates a metric or a row count in a result. `metric` is None for a row count."""
 
     task: str
     path: tuple[str, ...]
@@ -59,13 +59,13 @@ _ROWS_WITH_WEIGHT = FigureKey("", ("rows with weight",))
 
 
 def _slices(config: EvalConfig, rows: Rows) -> Iterator[tuple[str, str, NDArray[np.intp]]]:
-    """Each slice's column, value and row indices."""
+    """Yields each slice's column, value and row indices."""
     for column in config.slices:
         values = config.slice_values(rows, column)
         distinct = pc.unique(values)
-        codes = np.asarray(pc.index_in(values, distinct))
-        order = np.argsort(codes.astype(np.min_scalar_type(len(distinct))), kind="stable")
-        members = np.split(order, np.cumsum(np.bincount(codes))[:-1])
+        slice_ids = np.asarray(pc.index_in(values, distinct))
+        order = np.argsort(slice_ids.astype(np.min_scalar_type(len(distinct))), kind="stable")
+        members = np.split(order, np.cumsum(np.bincount(slice_ids))[:-1])
         for value, indices in zip(distinct.to_pylist(), members, strict=True):
             yield column, value, indices
 
@@ -89,9 +89,9 @@ def measure(
     rows: Rows,
     outcomes: Sequence[Outcomes],
     sample_weights: Floats,
-    figures_of: Callable[[Outcomes, Collection[str], Any], Mapping[str, Any]],
+    compute_metrics: Callable[[Outcomes, Collection[str], Any], Mapping[str, Any]],
 ) -> dict[FigureKey, Any]:
-    """Calls `figures_of(outcomes, metric names, row indices)` for each subset of the rows.
+    """Calls `compute_metrics(outcomes, metric names, row indices)` for each subset of the rows.
 
     `sample_weights` says how many evaluation rows each row stands for.
     """
@@ -101,30 +101,30 @@ def measure(
     buckets = functools.cache(lambda: Buckets.from_units(config.units(rows)))
     for subset in _subsets(config, rows, outcomes):
         chosen = slice(None) if subset.rows is None else subset.rows
-        own, task = subset.outcomes.take(chosen), subset.outcomes.task
+        part, task = subset.outcomes.take(chosen), subset.outcomes.task
         if subset.reports_size:
             counted, is_slice = has_weight[chosen], subset.path[0] == "slices"
-            truth = own.truth[counted]
+            truth = part.truth[counted]
             # Only a slice needs rows of each class in order to be judged.
             by_class = task.class_counts(truth) if is_slice else np.array([len(truth)])
             by_bucket = np.bincount(buckets().codes[chosen][counted], minlength=BUCKETS)
-            size = SubsetSize(sample_weights[chosen].sum(), len(own.truth), by_class, by_bucket)
+            size = SubsetSize(sample_weights[chosen].sum(), len(part.truth), by_class, by_bucket)
             figures[FigureKey(task.name, subset.path[:-1])] = size
-        if len(own.truth):
+        if len(part.truth):
             names = subset.metrics or {name: name for name in metrics_of(task)}
-            by_name = figures_of(own, names.values(), chosen)
+            by_name = compute_metrics(part, names.values(), chosen)
             for shown, name in names.items():
                 figures[FigureKey(task.name, (*subset.path, shown), name)] = by_name.get(name)
     return figures
 
 
-def _without_unsuited(figures: Mapping[FigureKey, Any]) -> dict[FigureKey, Any]:
-    """If a slice is large enough for only some of the tasks, leaves out the others' figures."""
+def _drop_too_small(figures: Mapping[FigureKey, Any]) -> dict[FigureKey, Any]:
+    """Drops a task's metrics from a slice that is too small for it but not for every task."""
     sizes = {key: size for key, size in figures.items() if isinstance(size, SubsetSize)}
     judged = {key.path for key, size in sizes.items() if not size.is_too_small}
-    unsuited = {key for key, size in sizes.items() if size.is_too_small and key.path in judged}
+    dropped = {key for key, size in sizes.items() if size.is_too_small and key.path in judged}
     # The first three keys of a path in a slice are the path of that slice's size.
-    return {k: each for k, each in figures.items() if FigureKey(k.task, k.path[:3]) not in unsuited}
+    return {k: each for k, each in figures.items() if FigureKey(k.task, k.path[:3]) not in dropped}
 
 
 def summarise(config: EvalConfig, figures: Mapping[FigureKey, Any]) -> dict[str, Any]:
@@ -138,15 +138,17 @@ def summarise(config: EvalConfig, figures: Mapping[FigureKey, Any]) -> dict[str,
     }
     if baselines := dict.fromkeys(task.baseline_name for task in config.tasks if task.baseline):
         summary["baseline"] = {"predicts": " or ".join(baselines), "metrics": {}}
-    for key, figure in _without_unsuited(figures).items():
+    for key, figure in _drop_too_small(figures).items():
         node, (*parents, last) = summary, key.path
         for name in parents:
             node = node.setdefault(name, {})
         if isinstance(figure, Estimate):
             node[last] = figure._asdict()
         elif isinstance(figure, SubsetSize):
-            own = node.setdefault(last, {"metrics": {}})
-            own.update(rows=round(figure.rows), sample=figure.scored, too_small=figure.is_too_small)
+            item = node.setdefault(last, {"metrics": {}})
+            item.update(
+                rows=round(figure.rows), sample=figure.scored, too_small=figure.is_too_small
+            )
     for column, slices in summary["slices"].items():
         edges = config.bin_edges.get(column)
         order = functools.partial(bins.bin_index, edges=edges) if edges else str
@@ -155,6 +157,6 @@ def summarise(config: EvalConfig, figures: Mapping[FigureKey, Any]) -> dict[str,
 
 
 def estimate_figures(config: EvalConfig, rows: Rows, outputs: Outputs) -> dict[str, Any]:
-    """The figures of rows that fit in memory: a stratified sample, or a whole evaluation set."""
+    """Estimates the metrics from rows in memory: a stratified sample, or a full evaluation set."""
     outcomes, design = config.outcomes(rows, outputs), config.design(rows)
     return summarise(config, measure(config, rows, outcomes, design.weights, design.estimate_all))

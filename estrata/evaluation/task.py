@@ -1,4 +1,4 @@
-"""What is measured for a label: the base class of the tasks, and a batch of their outcomes."""
+"""The base class of evaluation tasks, and `Outcomes`: a task's labels and predictions."""
 
 import abc
 import dataclasses
@@ -16,7 +16,7 @@ from estrata.types import Floats, Rows
 class Outcomes(NamedTuple):
     """One task's labels and predictions, for a batch of rows."""
 
-    truth: Floats  # [rows, labels] quantities, or [rows, 1] class indices.
+    truth: Floats  # [rows, labels] numbers, or [rows, 1] class indices.
     predicted: Floats  # [rows, labels] means, or [rows, classes] probabilities.
     task: "Task"
     decided: NDArray[np.int64] | None = None  # [rows] predicted classes, not always the likeliest.
@@ -79,45 +79,45 @@ class Task(abc.ABC):
     @property
     @abc.abstractmethod
     def score_names(self) -> tuple[str, ...]:
-        """What each column of `Outcomes.predicted` stands for."""
+        """The name of each column of `Outcomes.predicted`."""
 
     @abc.abstractmethod
     def truth(self, rows: Rows) -> Floats:
-        """`Outcomes.truth` of these rows, with NaN for a missing or unknown label."""
+        """Returns `Outcomes.truth` of these rows, with NaN for a missing or unknown label."""
 
     @abc.abstractmethod
     def scored(self, truth: Floats, scores: Floats) -> Outcomes:
-        """Outcomes from a column of scores for each of `score_names`, and then any quantiles."""
+        """Builds outcomes from scores: one column per `score_names` entry, then any quantiles."""
 
     @abc.abstractmethod
     def outcomes(self, rows: Rows, outputs: Outputs) -> Outcomes:
-        """Outcomes from labelled rows and a model's outputs for them."""
+        """Builds outcomes from labelled rows and a model's outputs for them."""
 
     @abc.abstractmethod
     def subsets(self, outcomes: Outcomes, prefix: str) -> Iterator[Subset]:
-        """What a result reports besides all the rows and their slices, named with `prefix`."""
+        """Yields the task's extra subsets, such as its classes. Names start with `prefix`."""
 
     def baseline_outcomes(self, truth: Floats) -> Outcomes:
         return self.scored(truth, np.broadcast_to(self.baseline, (len(truth), len(self.baseline))))
 
     def class_counts(self, truth: Floats) -> NDArray[np.int64]:
-        """The rows of each class that a slice must hold to be judged. By default, one count."""
+        """Counts the rows per class, to tell if a slice is too small. By default, one total."""
         return np.array([len(truth)])
 
     def decision_rule(self) -> dict[str, Any]:
-        """The `positive` class and its `threshold`, as a result states them."""
+        """Returns the `positive` class and its `threshold`, as a result states them."""
         return {"positive": None, "threshold": None}
 
     def _checked_truth(self, rows: Rows, expected: str) -> Floats:
         truth = self.truth(rows)
-        for row, place in np.argwhere(~np.isfinite(truth))[:1]:
-            label = self.labels[place]
+        for row, column in np.argwhere(~np.isfinite(truth))[:1]:
+            label = self.labels[column]
             value = rows.column(label)[int(row)].as_py()
             raise DataError(f"The label {label!r} is {value!r} in a row, not {expected}.")
         return truth
 
     def _scores(self, rows: Rows, outputs: Outputs, *other_widths: int) -> Floats:
-        """The task's output as [rows, columns], checked against `score_names`."""
+        """Returns the task's output as [rows, columns], checked against `score_names`."""
         if self.output is None and len(outputs) != 1:
             raise ModelError(
                 f"Name the output that predicts {self.name!r}: one of {list(outputs)}."

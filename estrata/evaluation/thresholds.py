@@ -9,11 +9,11 @@ from estrata.types import Floats
 _FEWEST_SELECTED = 5  # A precision over fewer rows than this is luck.
 
 
-def _just_under(scores: Floats, place: int) -> float:
-    """The float32 value halfway to the next lower score. Exports compare in float32."""
-    own, lower = np.float32(scores[place]), np.float32(scores[place - 1] if place else 0)
-    middle = np.float32(lower + (own - lower) / 2)
-    return float(middle if middle > lower else own)
+def _just_under(scores: Floats, index: int) -> float:
+    """Returns the float32 value halfway to the next lower score. Exports compare in float32."""
+    score, lower = np.float32(scores[index]), np.float32(scores[index - 1] if index else 0)
+    middle = np.float32(lower + (score - lower) / 2)
+    return float(middle if middle > lower else score)
 
 
 def choose_threshold(
@@ -24,23 +24,23 @@ def choose_threshold(
     precision: float | None = None,
     recall: float | None = None,
 ) -> float:
-    """The threshold that reaches a `precision` or a `recall`, or else has the best F1.
+    """Returns the threshold that reaches a `precision` or a `recall`, or else has the best F1.
 
     `positives` is 1 for a positive row and 0 for a negative, or anything between. Returns NaN if no
     threshold reaches the precision.
     """
     has_weight = weights > 0
-    scores, places = np.unique(probabilities[has_weight], return_inverse=True)
-    true_positives = reverse_cumsum(segment_sum(places, (weights * positives)[has_weight]))
-    selected = reverse_cumsum(segment_sum(places, weights[has_weight]))
-    slack = 1 - 1e-9  # Nine of ten is 0.9, whatever the rounding.
+    scores, indices = np.unique(probabilities[has_weight], return_inverse=True)
+    true_positives = reverse_cumsum(segment_sum(indices, (weights * positives)[has_weight]))
+    selected = reverse_cumsum(segment_sum(indices, weights[has_weight]))
+    slack = 1 - 1e-9  # So that rounding cannot make 9 / 10 miss a target of 0.9.
     if recall:
         return _just_under(
             scores, np.flatnonzero(true_positives >= recall * slack * true_positives[0])[-1]
         )
     if not precision:
         return _just_under(scores, int(np.argmax(true_positives / (selected + true_positives[0]))))
-    is_enough = reverse_cumsum(segment_sum(places, np.ones(len(places)))) >= _FEWEST_SELECTED
+    is_enough = reverse_cumsum(segment_sum(indices, np.ones(len(indices)))) >= _FEWEST_SELECTED
     reached = np.flatnonzero((true_positives >= precision * slack * selected) & is_enough)
     if not len(reached):
         return np.nan

@@ -1,4 +1,4 @@
-"""Exact figures over any number of rows, from totals that merge in any order.
+"""Computes exact metrics over any number of rows, from totals that merge in any order.
 
 Example:
     parts = (totals.of_rows(config, batch, model(batch)) for batch in batches)
@@ -49,25 +49,25 @@ class _MetricTotals:
 
 
 def of_rows(config: EvalConfig, rows: Rows, outputs: Outputs) -> Totals:
-    """The totals of one batch of labelled rows, given the model's outputs for them."""
+    """Returns the totals of one batch of labelled rows, given the model's outputs for them."""
     if not rows.num_rows:
         return {_ROWS: 0}
     outcomes, row_weights = config.outcomes(rows, outputs), config.row_weights(rows)
     all_buckets = Buckets.from_units(config.units(rows))
 
-    def of_subset(subset: Outcomes, names: Collection[str], chosen: Any) -> dict[str, Any]:
+    def subset_totals(subset: Outcomes, names: Collection[str], chosen: Any) -> dict[str, Any]:
         weights, buckets = row_weights[chosen], all_buckets.take(chosen)
         sizes = buckets.sums(weights), int(np.count_nonzero(weights))
         distinct = {METRICS[name].totals_key: METRICS[name] for name in names}
         by_key = {key: metric.totals(subset, weights, buckets) for key, metric in distinct.items()}
         return {name: _MetricTotals(by_key[METRICS[name].totals_key], *sizes) for name in names}
 
-    totals = summary.measure(config, rows, outcomes, np.ones(rows.num_rows), of_subset)
+    totals = summary.measure(config, rows, outcomes, np.ones(rows.num_rows), subset_totals)
     return totals | {_ROWS: rows.num_rows}
 
 
 def summarise(config: EvalConfig, totals: Totals) -> dict[str, Any]:
-    """The figures of merged totals, as in `result.json`. `rows.eval` counts their rows."""
+    """Computes the metrics of merged totals, as in `result.json`. `rows.eval` counts the rows."""
     figures = {
         key: figure.estimate(METRICS[key.metric]) if key.metric else figure
         for key, figure in totals.items()

@@ -1,4 +1,4 @@
-"""The values of a slice column. One with many numbers or times is cut into ranges."""
+"""Names each row's slice. A column with many distinct numbers or times is cut into bins."""
 
 import datetime
 import itertools
@@ -44,7 +44,7 @@ def fit_edges(values: pa.Array | pa.ChunkedArray, weights: Floats) -> tuple[floa
     edges = distinct[np.unique(np.minimum(cuts, len(distinct) - 2))]
     gap = np.diff(np.unique([distinct[0], *edges, distinct[-1]])).min()
     rounded = _rounded(edges, gap, pa.types.is_timestamp(values.type))
-    # A value that many rows share must stay in its bin.
+    # Do not round an edge that is a common value, or those rows could change bins.
     is_common = np.bincount(indices)[np.searchsorted(distinct, edges)] > len(indices) / 20
     return tuple(np.unique(np.where(is_common, edges, rounded)).tolist())
 

@@ -18,13 +18,13 @@ from estrata.types import Floats, Reals
 
 DEPTH = 6
 LEAVES = 2**DEPTH
-_RATE = 0.25
+_LEARNING_RATE = 0.25
 _L2 = 1.0
 _PATIENCE = 25
 _MOST_BINS, _FEWEST_BINS, _ROWS_PER_BIN = 128, 16, 20
 _MOST_IDS = 64
 _CHUNK_CELLS = 2**17
-# A tree's questions are chosen on a part of the table, for speed and for variety.
+# Each tree's splits are chosen on a random subset of rows and columns, for speed and variety.
 _ROW_SHARE, _MOST_ROWS = 0.6, 6000
 _COLUMN_SHARE, _FEWEST_COLUMNS, _MOST_COLUMNS = 0.6, 4, 20
 
@@ -75,23 +75,24 @@ def predict(forest: Forest, values: Reals) -> Reals:
     """Returns [rows, outputs], from [columns, rows] values as `boost` takes them."""
     trees, width = forest.questions.shape[1], forest.leaves.shape[1]
     first_leaves = np.arange(trees)[:, None] * LEAVES
-    found = np.empty((values.shape[1], width), np.float32)
-    for start in range(0, len(found), length := max(_CHUNK_CELLS // (trees * width), 32)):
+    outputs = np.empty((values.shape[1], width), np.float32)
+    for start in range(0, len(outputs), length := max(_CHUNK_CELLS // (trees * width), 32)):
         asked = values[forest.columns, start : start + length]
         answers = ((forest.low[:, None] <= asked) & (asked <= forest.high[:, None])).view(np.uint8)
         leaf = functools.reduce(lambda leaf, bit: leaf + leaf + bit, answers[forest.questions])
-        found[start : start + length] = forest.leaves.take(leaf + first_leaves, 0).sum(0)
-    return found
+        outputs[start : start + length] = forest.leaves.take(leaf + first_leaves, 0).sum(0)
+    return outputs
 
 
 def _bin_edges(values: Reals) -> Reals:
     """Returns the bins' upper ends, halfway between values. Missing values get their own bin."""
     known = np.sort(values[values > -np.inf])
     distinct = np.unique(known)
-    most = int(np.clip(len(values) // _ROWS_PER_BIN, _FEWEST_BINS, _MOST_BINS))
+    max_bins = int(np.clip(len(values) // _ROWS_PER_BIN, _FEWEST_BINS, _MOST_BINS))
     below = np.arange(len(distinct))
-    if len(distinct) > most:
-        below = np.unique(np.searchsorted(distinct, known[np.arange(most) * len(known) // most]))
+    if len(distinct) > max_bins:
+        quantiles = known[np.arange(max_bins) * len(known) // max_bins]
+        below = np.unique(np.searchsorted(distinct, quantiles))
     below = below[below < len(distinct) - 1]
     missing = [-np.inf] if len(known) < len(values) else []
     return np.concatenate([missing, distinct[below] / 2 + distinct[below + 1] / 2, [np.inf]])
@@ -100,16 +101,16 @@ def _bin_edges(values: Reals) -> Reals:
 class _BinnedTable:
     """Binned columns. A bin's question is "at most this?" for a number, or "this?" for an id."""
 
-    def __init__(self, values: Reals, quantities: int) -> None:
+    def __init__(self, values: Reals, numeric_count: int) -> None:
         self.bins: np.ndarray = np.empty(values.shape, np.uint8)
         lows, highs = [], []
-        for column, own in enumerate(values):
-            if column < quantities:
-                high = _bin_edges(own)
+        for column, cells in enumerate(values):
+            if column < numeric_count:
+                high = _bin_edges(cells)
                 low = np.full(len(high), -np.inf)
-                self.bins[column] = np.searchsorted(high, own)
+                self.bins[column] = np.searchsorted(high, cells)
             else:
-                ids, indices, counts = np.unique(own, return_inverse=True, return_counts=True)
+                ids, indices, counts = np.unique(cells, return_inverse=True, return_counts=True)
                 order = np.argsort(-counts, kind="stable")
                 low = high = np.append(ids[order[:_MOST_IDS]], -1.0)  # The last is never asked.
                 self.bins[column] = np.minimum(np.argsort(order), _MOST_IDS)[indices]
@@ -119,12 +120,12 @@ class _BinnedTable:
         self.starts = np.cumsum(self.sizes) - self.sizes
         self.columns = np.repeat(np.arange(len(values)), self.sizes)
         self.low, self.high = np.concatenate(lows), np.concatenate(highs)
-        self.quantities = quantities
+        self.numeric_count = numeric_count
 
     def answers(self, question: int) -> NDArray[np.bool_]:
         column = self.columns[question]
-        own, asked = self.bins[column], int(question - self.starts[column])
-        return np.asarray(own <= asked if column < self.quantities else own == asked)
+        bins, asked = self.bins[column], int(question - self.starts[column])
+        return np.asarray(bins <= asked if column < self.numeric_count else bins == asked)
 
 
 def _grow(
@@ -135,19 +136,19 @@ def _grow(
     ends, width = np.cumsum(sizes), int(sizes.sum())
     questions = np.arange(width) + np.repeat(table.starts[columns] - ends + sizes, sizes)
     cells = table.bins[columns].take(rows, 1) + (ends - sizes)[:, None]
-    ordered = int(sizes[columns < table.quantities].sum())
-    earlier = np.repeat(np.arange(len(columns)), sizes)[:ordered]
+    numeric_bins = int(sizes[columns < table.numeric_count].sum())
+    preceding = np.repeat(np.arange(len(columns)), sizes)[:numeric_bins]
     terms = np.stack([gradients[rows], hessians[rows]])
 
     def sums(indices: Indices, terms: Reals, leaves: int) -> Reals:
         """Sums the rows that answer yes, as [gradients and hessians, leaves, questions]."""
         repeated = np.tile(terms, len(columns))
-        found = np.stack([np.bincount(indices.ravel(), each, leaves * width) for each in repeated])
-        found = found.reshape(2, leaves, width)
-        totals = found[..., : sizes[0]].sum(-1, keepdims=True)
-        found[..., :ordered] = found[..., :ordered].cumsum(-1) - totals * earlier
-        found[..., -1:] = totals  # The last question is never asked, so it holds the totals.
-        return found.astype(np.float32)
+        hist = np.stack([np.bincount(indices.ravel(), each, leaves * width) for each in repeated])
+        hist = hist.reshape(2, leaves, width)
+        totals = hist[..., : sizes[0]].sum(-1, keepdims=True)
+        hist[..., :numeric_bins] = hist[..., :numeric_bins].cumsum(-1) - totals * preceding
+        hist[..., -1:] = totals  # The last question is never asked, so it holds the totals.
+        return hist.astype(np.float32)
 
     yes = sums(cells, terms, 1)
     chosen, leaf = [], np.zeros(table.bins.shape[1], np.uint8)
@@ -159,9 +160,9 @@ def _grow(
         answers = table.answers(chosen[-1])
         if depth < DEPTH - 1:  # Only the smaller side is summed; the other is what is left.
             side = int(2 * np.count_nonzero(answers) < len(answers))
-            few = np.flatnonzero(answers[rows] == side)
-            indices = cells.take(few, 1) + leaf[rows[few]].astype(np.intp) * width
-            part = sums(indices, terms.take(few, 1), 2**depth)
+            smaller_side = np.flatnonzero(answers[rows] == side)
+            indices = cells.take(smaller_side, 1) + leaf[rows[smaller_side]].astype(np.intp) * width
+            part = sums(indices, terms.take(smaller_side, 1), 2**depth)
             halves = [yes - part, part] if side else [part, yes - part]
             yes = np.stack(halves, 2).reshape(2, -1, width)
         leaf = leaf * np.uint8(2) + answers
@@ -209,18 +210,18 @@ class _Fold:
             np.column_stack([np.bincount(leaf, each, LEAVES) for each in terms.T])
             for terms in (gradients, hessians)
         )
-        leaves = (-_RATE * gradient_sums / (hessian_sums + _L2)).astype(np.float32)
+        leaves = (-_LEARNING_RATE * gradient_sums / (hessian_sums + _L2)).astype(np.float32)
         step, before = leaves.take(leaf, 0), self._gradients
         self.outputs += step
         self._gradients, self._hessians = self.derivatives(self.outputs)
-        # The trapezoid rule, so that the loss itself is never needed.
+        # Integrate the gradient by the trapezoid rule, so that no loss function is needed.
         change = np.einsum("r,ro->", self.validation_weights, (before + self._gradients) * step) / 2
         return questions, leaves, float(change)
 
 
 def boost(
     values: Reals,
-    quantities: int,
+    numeric_count: int,
     derivatives: Derivatives,
     outputs: int,
     weights: Reals,
@@ -231,29 +232,29 @@ def boost(
     """Fits a forest for each fold. All of them stop at the round that is best for held-out rows.
 
     Args:
-        values: [columns, rows]: first `quantities` numeric columns, with -inf for a missing value,
-            and then columns of ids.
+        values: [columns, rows]: first `numeric_count` numeric columns, with -inf for a missing
+            value, and then columns of ids.
         held_out: [folds, rows]: the rows that each fold does not train on.
 
     Returns:
         The mean of the forests, and each row's outputs from the forest that held it out.
     """
-    table, random = _BinnedTable(values, quantities), np.random.default_rng(seed)
+    table, random = _BinnedTable(values, numeric_count), np.random.default_rng(seed)
     zeros = np.zeros((len(weights), outputs), np.float32)
-    folds = [_Fold(weights * ~own, weights * own, zeros.copy(), derivatives) for own in held_out]
+    folds = [_Fold(weights * ~mask, weights * mask, zeros.copy(), derivatives) for mask in held_out]
     questions, leaves = [], []
     out_of_fold = zeros.copy()
     loss, best_loss, best_round = 0.0, 0.0, 0
     for done in range(1, rounds + 1):
         for fold in folds:
-            asked, found, change = fold.add_tree(table, random)
-            questions.append(asked)
-            leaves.append(found / len(folds))
+            tree_questions, leaf_values, change = fold.add_tree(table, random)
+            questions.append(tree_questions)
+            leaves.append(leaf_values / len(folds))
             loss += change
         if loss < best_loss or done == 1:
             best_loss, best_round = loss, done
-            for fold, own in zip(folds, held_out, strict=True):
-                np.copyto(out_of_fold, fold.outputs, where=own[:, None])
+            for fold, mask in zip(folds, held_out, strict=True):
+                np.copyto(out_of_fold, fold.outputs, where=mask[:, None])
         elif done - best_round >= _PATIENCE:
             break
     trees = best_round * len(folds)

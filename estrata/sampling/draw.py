@@ -48,7 +48,7 @@ def _draw(
     beam_arguments: Sequence[str],
     on_stage: Callable[[str], None],
 ) -> None:
-    """Runs both passes."""
+    """Surveys the files to fit the strata, then draws the sample and writes it."""
     on_stage(f"Reading {len(survey.paths):,} file{'s' if survey.paths[1:] else ''}")
     parts, strata = survey.run(beam_arguments)
 
@@ -87,7 +87,7 @@ def _is_inside(path: str, folder: str) -> bool:
 
 
 def _claim_folder(folder: str) -> None:
-    """Marks the folder as a draw's, in case this one is killed, and checks that it is writable."""
+    """Checks that the folder is writable, and marks it so that a later draw may clean it up."""
     try:
         storage.write_bytes(os.path.join(folder, layout.SCRATCH, "begun"), b"")
     except OSError as error:

@@ -17,33 +17,34 @@ from estrata.errors import JobError
 from estrata.sampling.sample_files import FORMAT, MANIFEST, RECORDS
 from estrata.sampling.strata import SampleFile, Stratum, allocate
 
-SCRATCH = ".drawing"  # It also shows that the files around it are from an interrupted draw.
-_FILES = 80
+SCRATCH = ".drawing"  # If left behind, it marks the folder as an interrupted draw.
+_TARGET_FILE_COUNT = 80
 _PROBE_ROWS = 7
-_OWN_NAME = re.compile(rf"{RECORDS.pattern}|probe/(whole|part-\d)(\.\w+){{0,2}}")
+_FILE_NAME = re.compile(rf"{RECORDS.pattern}|probe/(whole|part-\d)(\.\w+){{0,2}}")
 
 Indices = NDArray[np.int64]
 
 
 def divide(strata: Sequence[Stratum]) -> list[list[Indices]]:
-    """Returns the rows of each file of each stratum, for rows that come stratum by stratum.
+    """Splits each stratum's rows into files. Returns row indices by stratum and then by file.
 
-    The rows of a stratum must be in random order. The differences between its files give its
-    variance, so it needs at least two, unless it was drawn whole.
+    Rows must be grouped by stratum, and in random order within each. The differences between a
+    stratum's files give its variance, so it gets at least two, unless all of its rows were drawn.
     """
     sizes = np.array([stratum.size for stratum in strata])
     weights = np.array([stratum.weight for stratum in strata])
-    most = np.where(weights > 1, sizes, 1).astype(np.float64)
-    fewest = np.minimum(most, 2)
-    counts = allocate(most, sizes * (1 - 1 / weights), fewest, max(_FILES, int(fewest.sum())))
+    max_files = np.where(weights > 1, sizes, 1).astype(np.float64)
+    min_files = np.minimum(max_files, 2)
+    total = max(_TARGET_FILE_COUNT, int(min_files.sum()))
+    counts = allocate(max_files, sizes * (1 - 1 / weights), min_files, total)
     by_stratum = np.split(np.arange(sizes.sum()), np.cumsum(sizes)[:-1])
     return [np.array_split(rows, count) for rows, count in zip(by_stratum, counts, strict=True)]
 
 
 def _probe(files: Sequence[list[Indices]]) -> dict[str, Indices]:
-    """Returns a few varied rows, in one file and again in several, by the files' names.
+    """Returns the probe files by name: a few varied rows in one file, and again split over several.
 
-    A metric that differs between the two depends on how rows are batched.
+    A metric that differs between the two copies depends on how rows are batched.
     """
     by_stratum = [np.concatenate(each) for each in files]
     spaced = np.linspace(0, len(files) - 1, _PROBE_ROWS).round().astype(int)
@@ -62,8 +63,8 @@ def own_files(folder: str) -> list[str]:
     has_records = has_manifest or storage.exists(os.path.join(folder, SCRATCH))
     names = list(storage.files_under(folder))
     for name in names:
-        is_own = has_manifest if name == MANIFEST else has_records and _OWN_NAME.fullmatch(name)
-        if not is_own:
+        is_ours = has_manifest if name == MANIFEST else has_records and _FILE_NAME.fullmatch(name)
+        if not is_ours:
             raise JobError(
                 f"{folder} holds {name}, which is no part of a sample. Name a new or empty folder."
             )

@@ -1,4 +1,4 @@
-"""The default strata: by each row's loss under some model, such as the pilot.
+"""The default strata, which group rows by their loss under a cheap model, the pilot.
 
 Rows that the pilot gets wrong are the ones whose loss varies most under the real model, so they
 are drawn more often (compare Fogliato et al., arXiv 2406.07320). The pilot only chooses strata;
@@ -22,12 +22,13 @@ from estrata.sampling.targets import Target
 from estrata.types import Floats, Rows
 
 LEFT_OUT = -1  # The stratum of a row outside the random part that the sample is drawn from.
-_EASIEST, _HARDEST = -5, 14  # Powers of two of the mean loss.
-_LIGHTEST = -5  # The power of two of the mean weight at which the first band of weights starts.
+_MIN_LOG2_LOSS, _MAX_LOG2_LOSS = -5, 14  # Relative to the mean loss.
+_MIN_LOG2_WEIGHT = -5  # Where the first band of weights starts, relative to the mean weight.
 # A stratum's number is band * _BAND + group * _LEVELS + level.
 _LEVELS, _BAND = 100, 100_000_000
 _FIRST_RARE_GROUP = 2  # Groups 0 and 1 are the two classes, or else 0 is all other rows.
-_FEWEST_IN_PART, _PART_PER_DRAWN = 200_000, 20
+_FEWEST_IN_PART = 200_000
+_PART_PER_DRAWN = 20  # The rows that are scored per row drawn.
 
 # Gives each row's loss as a multiple of the mean loss. A pilot does, and so can any other model.
 RelativeLoss = Callable[[Rows], Floats]
@@ -80,8 +81,8 @@ class LossStrata:
         floor = min(GROUP_FLOOR, size // 4 // max(len(rare), 1))
         octave = 0.5 if size >= 2000 else 1.0 if size >= 300 else 3.0 if size >= 60 else 8.0
         parts = []
-        if total_rows > (most := max(_FEWEST_IN_PART, _PART_PER_DRAWN * size)):
-            parts.append(most / total_rows)
+        if total_rows > (max_scored := max(_FEWEST_IN_PART, _PART_PER_DRAWN * size)):
+            parts.append(max_scored / total_rows)
             for name, value in rare:
                 needed = _PART_PER_DRAWN * GROUP_FLOOR / (shares[name][value] * total_rows)
                 parts.append(min(max(needed, parts[0]), 1.0))
@@ -94,7 +95,7 @@ class LossStrata:
 
     @property
     def _separates_classes(self) -> bool:
-        """Large samples give each of two classes its own strata, which steadies AUC."""
+        """Whether each of two classes gets its own strata, which steadies a large sample's AUC."""
         return len(self.target.classes) == 2 and self.size >= 300
 
     def assign(
@@ -122,15 +123,15 @@ class LossStrata:
 
     def _rare_groups(self, rows: Rows) -> NDArray[np.int32]:
         """Returns each row's rarest group, or 0 if it is in none."""
-        none = _FIRST_RARE_GROUP + len(self.groups)
-        found = np.full(rows.num_rows, none, np.int32)
+        no_group = _FIRST_RARE_GROUP + len(self.groups)
+        rarest = np.full(rows.num_rows, no_group, np.int32)
         numbered = list(enumerate(self.groups, _FIRST_RARE_GROUP))
         for column in {name for name, _ in self.groups}:
             groups = {value: group for group, (name, value) in numbered if name == column}
             indices = pc.index_in(slice_values(rows, column), pa.array(list(groups), pa.string()))
-            numbers = np.array([*groups.values(), none], np.int32)
-            found = np.minimum(found, numbers[np.asarray(indices.fill_null(len(groups)))])
-        return np.where(found < none, found, 0)
+            numbers = np.array([*groups.values(), no_group], np.int32)
+            rarest = np.minimum(rarest, numbers[np.asarray(indices.fill_null(len(groups)))])
+        return np.where(rarest < no_group, rarest, 0)
 
     def _part_shares(self, groups: NDArray[np.int32]) -> Floats:
         return np.array(self.parts)[np.maximum(groups - 1, 0)]
@@ -140,15 +141,15 @@ class LossStrata:
         if self.bands == 1:
             return np.zeros_like(rare)
         power = np.log2(np.maximum(as_floats(rows[self.weight]) / statistics.weight_mean, 1e-30))
-        bands = np.clip((power - _LIGHTEST) // self.band_octave, 0, self.bands - 1)
+        bands = np.clip((power - _MIN_LOG2_WEIGHT) // self.band_octave, 0, self.bands - 1)
         return np.where(rare, 0, bands.astype(np.int32))
 
     def levels(self, relative_losses: Floats) -> NDArray[np.int32]:
-        power = np.clip(np.log2(np.maximum(relative_losses, 1e-30)), _EASIEST, _HARDEST)
-        return ((power - _EASIEST) // self.octave).astype(np.int32)
+        power = np.clip(np.log2(np.maximum(relative_losses, 1e-30)), _MIN_LOG2_LOSS, _MAX_LOG2_LOSS)
+        return ((power - _MIN_LOG2_LOSS) // self.octave).astype(np.int32)
 
     def _rare_levels(self, groups: np.ndarray, levels: NDArray[np.int32]) -> np.ndarray:
-        """A rare group has level 0 for its ordinary rows, and a few wide levels for its hard ones.
+        """Returns coarser levels for rare groups: 0 for ordinary rows, and a few for hard ones.
 
         Most rows of a rare class are hard for the pilot, so its hard levels start higher.
         """
@@ -161,7 +162,7 @@ class LossStrata:
         return np.where(levels < first_hard, 0, first_hard + (levels - first_hard) // width * width)
 
     def reweight(self, sample: pa.RecordBatch, total_rows: int) -> pa.RecordBatch:
-        """Makes a sample of the scored part stand for all the rows."""
+        """Scales the weights of a sample of the scored rows, so that it represents all the rows."""
         if not self.parts:
             return sample
         weights = sample[WEIGHT].to_numpy()
@@ -183,7 +184,7 @@ class LossStrata:
         if rare and not level:
             return 4.0 if rare[0] == self.target.names[0] else 0.7
         width = max(3.0, self.octave) if rare else self.octave
-        return float(2 ** (_EASIEST + level * self.octave + width / 2))
+        return float(2 ** (_MIN_LOG2_LOSS + level * self.octave + width / 2))
 
     def describe(self, stratum: int) -> StratumPlan:
         rare, level = self.rare_group(stratum), stratum % _LEVELS
@@ -196,7 +197,7 @@ class LossStrata:
         if rare:
             return StratumPlan(" = ".join(rare), 2 if level else self.group_floor, spread, loss)
         if self.bands > 1:  # The weight in the middle of the band, as a multiple of the mean.
-            spread *= 2 ** (_LIGHTEST + (stratum // _BAND + 0.5) * self.band_octave)
+            spread *= 2 ** (_MIN_LOG2_WEIGHT + (stratum // _BAND + 0.5) * self.band_octave)
         name = "other rows" if self.groups else "all rows"
         if self._separates_classes:
             name = self.target.classes[stratum % _BAND // _LEVELS]

@@ -15,13 +15,15 @@ from estrata.sampling.targets import Target
 from estrata.types import Floats, Reals, Rows
 
 MOST_TREES = 300
-_ROWS = 100_000
-_CELLS, _OUTPUT_CELLS = 2_000_000, 400_000
-_TREE_OUTPUTS = 1500
+_MAX_ROWS = 100_000
+_MAX_CELLS = 2_000_000
+_MAX_OUTPUT_CELLS = 400_000
+_MAX_TREES_TIMES_OUTPUTS = 1500
 _HOLD_OUT_EVERY = 10
 _PRIOR_ROWS = 20
 _LEADING_OUTPUTS = 3
-_WIDEST_SCORE, _LARGEST = 30.0, 1e150
+_MAX_Z_SCORE = 30.0
+_MAX_VALUE = 1e150  # Its square is still finite.
 
 
 def _ridge(terms: Floats, targets: Reals) -> Floats:
@@ -35,36 +37,36 @@ class _Linear:
     Trees would need many small steps to follow a slope, or to tell hundreds of values apart.
     """
 
-    def __init__(self, quantities: Floats, codes: np.ndarray, targets: Reals, ids: int) -> None:
-        known = np.ma.masked_invalid(quantities)
+    def __init__(self, numeric: Floats, category_ids: np.ndarray, targets: Reals, ids: int) -> None:
+        known = np.ma.masked_invalid(numeric)
         self._centres = known.mean(1, keepdims=True).filled(0)
-        self._scales = np.maximum(known.std(1, keepdims=True).filled(1), 1 / _LARGEST)
-        terms, leading = self._terms(quantities, []), targets[:, :_LEADING_OUTPUTS]
+        self._scales = np.maximum(known.std(1, keepdims=True).filled(1), 1 / _MAX_VALUE)
+        terms, leading = self._terms(numeric, []), targets[:, :_LEADING_OUTPUTS]
         residuals = leading.T - _ridge(terms, leading).T @ terms
         self._means = []
-        for column in codes:  # Each column is fitted on what the earlier ones leave.
+        for column in category_ids:  # Each column fits the earlier columns' residuals.
             counts = np.bincount(column, minlength=ids) + _PRIOR_ROWS
             sums = np.array([np.bincount(column, each, ids) for each in residuals])
             self._means.append(sums / counts)
             residuals -= self._means[-1].take(column, 1)
-        self._weights = _ridge(self._terms(quantities, self.means(codes)), targets)
+        self._weights = _ridge(self._terms(numeric, self.means(category_ids)), targets)
 
-    def means(self, codes: np.ndarray) -> list[Floats]:
-        return [table.take(column, 1) for column, table in zip(codes, self._means, strict=True)]
+    def means(self, ids: np.ndarray) -> list[Floats]:
+        return [table.take(column, 1) for column, table in zip(ids, self._means, strict=True)]
 
-    def _terms(self, quantities: Floats, means: list[Floats]) -> Floats:
-        scores = ((quantities - self._centres) / self._scales).clip(-_WIDEST_SCORE, _WIDEST_SCORE)
+    def _terms(self, numeric: Floats, means: list[Floats]) -> Floats:
+        scores = ((numeric - self._centres) / self._scales).clip(-_MAX_Z_SCORE, _MAX_Z_SCORE)
         scores[np.isnan(scores)] = 0
-        return np.vstack([scores, *means, np.ones(quantities.shape[1])])
+        return np.vstack([scores, *means, np.ones(numeric.shape[1])])
 
-    def outputs(self, quantities: Floats, means: list[Floats]) -> Reals:
+    def outputs(self, numeric: Floats, means: list[Floats]) -> Reals:
         # einsum avoids BLAS, whose idle threads would take the cores from Beam's workers.
-        found = np.einsum("tr,to->or", self._terms(quantities, means), self._weights)
-        return np.ascontiguousarray(found.T, np.float32)
+        by_output = np.einsum("tr,to->or", self._terms(numeric, means), self._weights)
+        return np.ascontiguousarray(by_output.T, np.float32)
 
 
 class Pilot:
-    """Boosted trees on top of a linear model. It should score other rows than its own."""
+    """Boosted trees on top of a linear model. Use it only on rows that it was not trained on."""
 
     def __init__(
         self,
@@ -77,30 +79,31 @@ class Pilot:
     ) -> None:
         self._features, self._target, self._statistics = features, target, statistics
         outputs = target.outputs
-        rows = rows[: min(_ROWS, _CELLS // max(len(features), 1), _OUTPUT_CELLS // outputs)]
-        quantities, codes = self._inputs(rows)
+        max_rows = min(_MAX_ROWS, _MAX_CELLS // max(len(features), 1), _MAX_OUTPUT_CELLS // outputs)
+        rows = rows[:max_rows]
+        numeric, category_ids = self._inputs(rows)
         derivatives = target.derivatives(target.labels(rows), statistics)
         gradients, hessians = derivatives(np.zeros((rows.num_rows, outputs), np.float32))
         is_held_out = np.arange(1, rows.num_rows + 1) % _HOLD_OUT_EVERY == 0
         is_trained = ~is_held_out
         ids = max((column.id_count(statistics) for column in in_form(features, CODES)), default=0)
         self._linear = _Linear(
-            quantities[:, is_trained], codes[:, is_trained], -gradients[is_trained], ids
+            numeric[:, is_trained], category_ids[:, is_trained], -gradients[is_trained], ids
         )
-        values, linear = self._tree_inputs(quantities, codes)
+        values, linear = self._tree_inputs(numeric, category_ids)
         # The trees start from the multiple of the linear model that is best for held-out rows.
         gain = (-gradients * linear)[is_held_out].sum()
         cost = (hessians * linear**2)[is_held_out].sum()
-        self._share = np.float32(np.clip(gain / (cost + 1e-30), 0, 1))
-        start = self._share * linear
+        self._linear_scale = np.float32(np.clip(gain / (cost + 1e-30), 0, 1))
+        start = self._linear_scale * linear
         self._forest, _ = boosting.boost(
             values,
-            len(values) - len(codes),
+            len(values) - len(category_ids),
             lambda added: derivatives(start + added),
             outputs,
             np.ones(rows.num_rows, np.float32),
             is_held_out[None],
-            max(min(most_trees, _TREE_OUTPUTS // outputs), 1),
+            max(min(most_trees, _MAX_TREES_TIMES_OUTPUTS // outputs), 1),
             seed,
         )
         self._mean_losses = np.maximum(self._losses(rows[:20_000]).mean(0), target.least_mean_loss)
@@ -114,21 +117,21 @@ class Pilot:
             steps = encode_column(array, statistics, rows).reshape(len(rows), -1, array.shape[-1])
             numbers += list(steps[..., :32].mean(1).T)
         ids = [encode_column(column, statistics, rows) for column in in_form(features, CODES)]
-        quantities = np.array(numbers, np.float64).reshape(len(numbers), len(rows))
-        codes = np.array(ids, np.uint16).reshape(len(ids), len(rows))
-        return quantities.clip(-_LARGEST, _LARGEST), codes
+        numeric = np.array(numbers, np.float64).reshape(len(numbers), len(rows))
+        category_ids = np.array(ids, np.uint16).reshape(len(ids), len(rows))
+        return numeric.clip(-_MAX_VALUE, _MAX_VALUE), category_ids
 
-    def _tree_inputs(self, quantities: Floats, codes: np.ndarray) -> tuple[Floats, Reals]:
+    def _tree_inputs(self, numeric: Floats, category_ids: np.ndarray) -> tuple[Floats, Reals]:
         """Returns the trees' input columns, and the linear model's outputs."""
-        means = self._linear.means(codes)
-        linear = self._linear.outputs(quantities, means)
-        known = np.fmax(quantities, -np.inf)  # The trees take -inf for NaN.
-        return np.vstack([known, *means, linear.T[:_LEADING_OUTPUTS], codes]), linear
+        means = self._linear.means(category_ids)
+        linear = self._linear.outputs(numeric, means)
+        known = np.fmax(numeric, -np.inf)  # The trees take -inf for NaN.
+        return np.vstack([known, *means, linear.T[:_LEADING_OUTPUTS], category_ids]), linear
 
     def _losses(self, rows: Rows) -> Floats:
         values, linear = self._tree_inputs(*self._inputs(rows))
-        outputs = self._share * linear + boosting.predict(self._forest, values)
-        with np.errstate(over="ignore"):  # A wild label is then infinitely hard.
+        outputs = self._linear_scale * linear + boosting.predict(self._forest, values)
+        with np.errstate(over="ignore"):  # An extreme label then has an infinite loss.
             return self._target.losses(outputs, self._target.labels(rows), self._statistics)
 
     def relative_loss(self, rows: Rows) -> Floats:
@@ -137,9 +140,9 @@ class Pilot:
 
 
 class CrossFittedPilot:
-    """Two pilots that can score their own training rows: each half gets the other half's pilot.
+    """Trains a pilot on each half of the rows, and scores each half with the other half's pilot.
 
-    A single pilot would find the rows that it has learnt too easy.
+    A single pilot would underestimate the loss of its own training rows.
     """
 
     def __init__(self, fit: Callable[[pa.Table], Pilot], rows: pa.Table, seed: int) -> None:

@@ -27,14 +27,14 @@ def priorities(ids: NDArray[np.integer], seed: int) -> NDArray[np.uint64]:
 
 
 def shuffled_positions(rows: NDArray[np.integer], total: int, seed: int) -> NDArray[np.int64]:
-    """Where each row lands in one seeded shuffle of `total` rows, without building the shuffle.
+    """Returns each row's position in a seeded shuffle of `total` rows, without building it.
 
     A Feistel network permutes the next power of two; results past the end go through it again
     (Black and Rogaway, "Ciphers with Arbitrary Finite Domains", 2002).
     """
     bits = max((total - 1).bit_length(), 2)
     low_bits = bits // 2
-    # A round's function has only as many inputs as half the bits allow, so it is a table.
+    # Each round's function takes only half the bits, so it is small enough to precompute.
     tables, widths = [], (low_bits, bits - low_bits)
     for key in _keys(seed, 6):
         outputs = mix(np.arange(1 << widths[0], dtype=np.uint64) + key)

@@ -43,48 +43,48 @@ def _absolute(path: str) -> str:
     return path if "://" in path else os.path.abspath(path)
 
 
-def _note_open(file: Any) -> None:
+def _record_open(file: Any) -> None:
     if isinstance(file, str | bytes | os.PathLike) and has_record_name(path := os.fsdecode(file)):
         path = _absolute(path)
         visited.add(os.path.dirname(path))
         (_listeners[-1] if _listeners else loaded.add)(path)
 
 
-def _note_listing(folder: Any) -> None:
-    """Notes a listed folder, since native code often opens its files with no audit event."""
+def _record_listing(folder: Any) -> None:
+    """Records a listed sample folder, since native code may open its files with no audit event."""
     if isinstance(folder, str | bytes | os.PathLike | None):
         path = os.fsdecode(folder or ".")
         if os.path.exists(os.path.join(path, MANIFEST)):
             visited.add(_absolute(path))
 
 
-def _note_calls(name: str, module: Any) -> None:
+def _wrap_opener(name: str, module: Any) -> None:
     holder, _, attribute = name.rpartition(".")
     owner = getattr(module, holder, None) if holder else module
     if not (original := getattr(owner, attribute, None)):
         return
 
     @functools.wraps(original, updated=())
-    def noting(*arguments: Any, **named: Any) -> Any:
+    def recording(*arguments: Any, **named: Any) -> Any:
         for given in [*arguments[bool(holder) :], *named.values()][:1]:
             for file in given if isinstance(given, list) else [given]:
-                _note_open(file)
+                _record_open(file)
         return original(*arguments, **named)
 
-    noting.__module__ = module.__name__  # Where pickle will find it.
-    setattr(owner, attribute, noting)
+    recording.__module__ = module.__name__  # Where pickle will find it.
+    setattr(owner, attribute, recording)
 
 
 def watch() -> None:
-    notes = {"open": _note_open, "os.listdir": _note_listing, "os.scandir": _note_listing}
+    handlers = {"open": _record_open, "os.listdir": _record_listing, "os.scandir": _record_listing}
 
     def hook(event: str, arguments: tuple[Any, ...]) -> None:
-        if event in notes:
-            notes[event](arguments[0])
+        if event in handlers:
+            handlers[event](arguments[0])
 
     sys.addaudithook(hook)
     for module, name in _LIBRARY_OPENS:
-        wrapt.register_post_import_hook(functools.partial(_note_calls, name), module)
+        wrapt.register_post_import_hook(functools.partial(_wrap_opener, name), module)
 
 
 @contextlib.contextmanager
@@ -101,5 +101,5 @@ def listening(listener: Callable[[str], None]) -> Iterator[None]:
 
 
 def unheard() -> contextlib.AbstractContextManager[None]:
-    """Ignores opens: estrata's own, and those of a reader whose rows estrata weights."""
+    """Stops recording opened files. For estrata's own reads, and for rows that it weights."""
     return listening(lambda path: None)

@@ -1,4 +1,4 @@
-"""The columns that `estrata sample` makes strata from, each with one value a row.
+"""The columns that `estrata sample` makes strata from, each with one value per row.
 
 Strata need not be exact, so a cell that cannot be read becomes null and raises no error.
 """
@@ -20,7 +20,7 @@ from estrata.errors import DataError, suggest
 
 _FIRST_ROWS = 5000
 _MOST_FEATURES = 200
-_WIDEST_VECTOR = 32
+_MAX_VECTOR_LENGTH = 32
 _MOST_CATEGORIES = 500
 _UNREADABLE = (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError)
 
@@ -40,8 +40,8 @@ class Scalar(NamedTuple):
     position: int
     column: Column
 
-    def values(self, found: Mapping[str, pa.Array], rows: int) -> pa.Array:
-        if (values := found.get(self.source)) is not None:
+    def values(self, arrays: Mapping[str, pa.Array], rows: int) -> pa.Array:
+        if (values := arrays.get(self.source)) is not None:
             with contextlib.suppress(*_UNREADABLE):
                 values = _item(values, self.position) if is_nested(values.type) else values
                 values = nan_as_null(values)
@@ -53,54 +53,54 @@ class Scalar(NamedTuple):
 
 
 def _scalars(name: str, sample: pa.Array, missing: Sequence[str]) -> list[Scalar]:
-    """Returns one for single values, several for a short vector, and none for anything else."""
+    """Returns one `Scalar` for a plain column, one per position of a short vector, or none."""
     try:
         if not is_nested(sample.type):
-            places = {name: sample}
+            arrays = {name: sample}
         else:
             lengths = set(pc.unique(pc.list_value_length(sample)).to_pylist()) - {0, None}
-            if len(lengths) != 1 or (width := lengths.pop()) > _WIDEST_VECTOR:
+            if len(lengths) != 1 or (width := lengths.pop()) > _MAX_VECTOR_LENGTH:
                 return []
-            places = {f"{name}[{i}]" if width > 1 else name: _item(sample, i) for i in range(width)}
-        if any(pa.types.is_nested(values.type) for values in places.values()):
+            arrays = {f"{name}[{i}]" if width > 1 else name: _item(sample, i) for i in range(width)}
+        if any(pa.types.is_nested(values.type) for values in arrays.values()):
             return []
-        columns = [infer_column(each, nan_as_null(places[each]), None, missing) for each in places]
+        columns = [infer_column(each, nan_as_null(arrays[each]), None, missing) for each in arrays]
     except _UNREADABLE:
         return []
     return [Scalar(name, position, column) for position, column in enumerate(columns)]
 
 
-def _is_useful(scalar: Scalar, found: Mapping[str, pa.Array]) -> bool:
+def _is_useful(scalar: Scalar, arrays: Mapping[str, pa.Array]) -> bool:
     """False for ids and free text, which would slow the pilot and tell it little."""
     if scalar.column.form != CODES:
         return True
-    values = scalar.values(found, len(found[scalar.source]))
+    values = scalar.values(arrays, len(arrays[scalar.source]))
     return len(pc.unique(values)) <= max(_MOST_CATEGORIES, len(values) // 2)
 
 
 def _stored_name(file: Copyable, name: str) -> str:
     if not file.stored_names:
         raise DataError(f"{file.path} holds no tf.Example features, so it has no {name!r}.")
-    if not (found := match_names([name], file.stored_names)):
+    if not (matched := match_names([name], file.stored_names)):
         raise DataError(
             f"{file.path} has no column {name!r}. {suggest(name, file.stored_names, 'columns')}"
         )
-    return found[name]
+    return matched[name]
 
 
 def choose_scalars(
     file: Copyable, label: str | None, by: Sequence[str]
 ) -> tuple[list[Scalar], list[Scalar]]:
-    """Returns the label, if any, followed by the `by` columns; and the pilot's features."""
+    """Returns two lists: the label (if any) and the `by` columns; and the pilot's features."""
     labels = [_stored_name(file, label)] if label else []
     named = [*labels, *dict.fromkeys(_stored_name(file, name) for name in by)]
-    found = next(file.locate(Split(), file.stored_names if label else named)).columns
-    first = {name: values[:_FIRST_ROWS] for name, values in found.items()}
+    arrays = next(file.locate(Split(), file.stored_names if label else named)).columns
+    first = {name: values[:_FIRST_ROWS] for name, values in arrays.items()}
     scalars = {name: _scalars(name, first[name], file.options.missing) for name in first}
     for name in named:
         if len(scalars.get(name, [])) != 1:
             raise DataError(
-                f"{file.path}: {name!r} does not hold one number or word a row, so it cannot "
+                f"{file.path}: {name!r} does not hold one number or word per row, so it cannot "
                 "make strata. Name another column."
             )
     features = []

@@ -16,9 +16,9 @@ from estrata import storage
 
 T = TypeVar("T")
 _REQUESTS_AT_ONCE = 32
-_REACH_SECS = 15
+_CONNECT_TIMEOUT_SECS = 15
 _BLOCK_BYTES = 1 << 22
-_LEFT_OVER = re.compile(r"(^|/)(_|~\$)[^=/]*(/|$)")  # Such as _SUCCESS and _temporary/.
+_MARKER_OR_TEMPORARY = re.compile(r"(^|/)(_|~\$)[^=/]*(/|$)")  # Such as _SUCCESS and _temporary/.
 
 
 def _for_each(work: Callable[[str], T], paths: Sequence[str]) -> dict[str, T]:
@@ -45,7 +45,7 @@ def _matches(pattern: str) -> list[str]:
 
 
 def _listing(patterns: Sequence[str], data: Sequence[str]) -> dict[str, storage.Stat]:
-    """Returns the files that the patterns match now, without a folder's markers and notes."""
+    """Returns the files that the patterns match now, skipping markers and other file types."""
     suffixes = set(map(_suffix, data))
 
     def stats(match: str) -> dict[str, storage.Stat]:
@@ -58,17 +58,17 @@ def _listing(patterns: Sequence[str], data: Sequence[str]) -> dict[str, storage.
         return {
             os.path.join(match, name): each
             for name, each in storage.stats_under(match).items()
-            if each.size and _suffix(name) in suffixes and not _LEFT_OVER.search(name)
+            if each.size and _suffix(name) in suffixes and not _MARKER_OR_TEMPORARY.search(name)
         }
 
     matches = [match for pattern in patterns for match in _matches(pattern)]
-    return {path: x for found in _for_each(stats, matches).values() for path, x in found.items()}
+    return {path: x for listed in _for_each(stats, matches).values() for path, x in listed.items()}
 
 
 @functools.cache
 def _checksum(path: str, stat: storage.Stat) -> str:
-    if kept := storage.checksum(path):
-        return kept
+    if stored := storage.checksum(path):
+        return stored
     total = 0
     with storage.open_read(path) as file:
         while block := file.read(_BLOCK_BYTES):
@@ -79,8 +79,8 @@ def _checksum(path: str, stat: storage.Stat) -> str:
 def describe_data(patterns: Sequence[str], data: Sequence[str]) -> dict[str, Any]:
     """Returns what `sample.json` records about its data: the patterns and their files."""
 
-    def versions_of(some: Sequence[str]) -> dict[str, list[Any]]:
-        stats = _listing(some, data)
+    def versions_of(some_patterns: Sequence[str]) -> dict[str, list[Any]]:
+        stats = _listing(some_patterns, data)
         return _for_each(lambda path: [*stats[path], _checksum(path, stats[path])], sorted(stats))
 
     files = set(data)
@@ -104,17 +104,17 @@ def _is_reachable(uri: str) -> bool:
 
     asking = threading.Thread(target=ask, daemon=True)
     asking.start()
-    asking.join(_REACH_SECS)
+    asking.join(_CONNECT_TIMEOUT_SECS)
     return answered.is_set()
 
 
 def _is_same(path: str, now: storage.Stat, then: storage.Stat, checksum: str) -> bool:
-    """A file that was only touched, or copied again, is the same."""
+    """Whether the contents are unchanged, even if the file was touched or copied again."""
     return now == then or (now.size == then.size and _checksum(path, now) == checksum)
 
 
 def changes(manifest_path: str, manifest: dict[str, Any]) -> list[str] | None:
-    """Describes each change to the data since the draw. Returns None if it cannot be reached."""
+    """Describes each change to the data since the draw. Returns None if the data is unreachable."""
     data = manifest["data"]
     if storage.is_remote(data[0]) and not _is_reachable(data[0]):
         return None
@@ -122,17 +122,17 @@ def changes(manifest_path: str, manifest: dict[str, Any]) -> list[str] | None:
         now = _listing(manifest.get("patterns", data), data)
         if not now:
             return None
-        if "versions" not in manifest:  # 0.2.0 kept only the files' names.
+        if "versions" not in manifest:  # 0.2.0 stored no checksums, so compare times.
             drawn_ns = storage.stat(manifest_path).modified_ns
             newer = [path for path, stat in now.items() if stat.modified_ns > drawn_ns]
             return [f"{path} is newer than {manifest_path}" for path in newer]
-        then = manifest["versions"]
-        found = [f"{path} was added" for path in sorted(now.keys() - then.keys())]
-        for path, (size, modified_ns, checksum) in then.items():
+        recorded = manifest["versions"]
+        messages = [f"{path} was added" for path in sorted(now.keys() - recorded.keys())]
+        for path, (size, modified_ns, checksum) in recorded.items():
             if path not in now:
-                found.append(f"{path} was removed")
+                messages.append(f"{path} was removed")
             elif not _is_same(path, now[path], storage.Stat(size, modified_ns), checksum):
-                found.append(f"{path} has changed")
-        return found
+                messages.append(f"{path} has changed")
+        return messages
     except OSError:
         return None

@@ -1,6 +1,6 @@
 """How many rows to draw from each stratum, and the record of a sample that was drawn.
 
-Strata are fixed before the draw, and with other random numbers. However well or badly they are
+Strata are fixed before the draw, with separate random numbers. However well or badly they are
 chosen, the rows drawn from each stratum are a simple random sample of it (Cochran, Sampling
 Techniques, 1977, chapter 5).
 """
@@ -44,11 +44,11 @@ def ideal_sizes(counts: Floats, demand: Floats, floors: Floats, size: int) -> Fl
     if counts.sum() <= size:
         return counts
     floors = np.minimum(floors, counts)
-    # A stratum with no demand still fills up once all the others are taken whole.
+    # Give every stratum a little demand, so that it fills up once the others are exhausted.
     demand = np.maximum(demand, 1e-9 * (demand.max() or 1.0) * counts / counts.max())
     low = np.log(1e-9 / demand.max())
     high = np.log((counts / demand).max())
-    for _ in range(60):
+    for _ in range(60):  # Bisects on the logarithm of the factor that scales `demand`.
         middle = (low + high) / 2
         too_few = np.clip(np.exp(middle) * demand, floors, counts).sum() < size
         low, high = (middle, high) if too_few else (low, middle)
@@ -56,7 +56,7 @@ def ideal_sizes(counts: Floats, demand: Floats, floors: Floats, size: int) -> Fl
 
 
 def allocate(counts: Floats, demand: Floats, floors: Floats, size: int) -> NDArray[np.int64]:
-    """Returns whole sizes that sum to exactly `size`, or to every row if there are fewer.
+    """Returns integer sizes that sum to exactly `size`, or to every row if there are fewer.
 
     Floors that do not fit are lowered, but never below one row: every row must keep a chance.
     So `size` must be at least the number of strata.
@@ -67,8 +67,8 @@ def allocate(counts: Floats, demand: Floats, floors: Floats, size: int) -> NDArr
     ideal = ideal_sizes(counts, demand, floors, size)
     sizes = np.floor(ideal).astype(np.int64)
     remainders = np.where(sizes < counts, ideal - sizes, -1.0)
-    short = min(size, int(counts.sum())) - int(sizes.sum())
-    sizes[np.argsort(-remainders, kind="stable")[:short]] += 1
+    shortfall = min(size, int(counts.sum())) - int(sizes.sum())
+    sizes[np.argsort(-remainders, kind="stable")[:shortfall]] += 1
     return sizes
 
 
@@ -90,7 +90,7 @@ class SampleFile(NamedTuple):
 class Stratum:
     """One stratum of a drawn sample, as `sample.json` and a job's manifest list it."""
 
-    rows: int  # In the whole set. Jobs of 0.2.0 and earlier stored neither this nor `size`.
+    rows: int  # In the full set. It and `size` are 0 for jobs of 0.2.0 and earlier.
     size: int  # The rows that were drawn.
     files: Sequence[SampleFile] = ()  # A job has none: its sample is one table.
     number: int = 0
@@ -105,7 +105,7 @@ class Stratum:
     @classmethod
     def from_json(cls, stored: Mapping[str, Any], folder: str = "") -> "Stratum":
         """Reads what any release stored. Raises `KeyError` or `TypeError` for anything else."""
-        if "group" in stored:  # A job of 0.2.0 or earlier.
+        if "group" in stored:  # Backward compatibility: jobs up to 0.2.0 stored no counts.
             return cls(0, 0, (), stored["number"], stored["group"], stored["relative_loss"])
         files = tuple(SampleFile.from_json(file, folder) for file in stored["files"])
         size = sum(file.rows for file in files)  # A sample of 0.2.0 stored no size.
@@ -119,7 +119,7 @@ def drawn_strata(strata: Strata, numbers: NDArray[np.integer], weights: Floats) 
     """Describes a sample, given each drawn row's stratum and weight."""
     drawn = []
     for number in np.unique(numbers).tolist():
-        own, plan = weights[numbers == number], strata.describe(number)
-        rows = round(own[0] * len(own))
-        drawn.append(Stratum(rows, len(own), (), number, plan.name, plan.relative_loss))
+        row_weights, plan = weights[numbers == number], strata.describe(number)
+        rows = round(row_weights[0] * len(row_weights))
+        drawn.append(Stratum(rows, len(row_weights), (), number, plan.name, plan.relative_loss))
     return drawn

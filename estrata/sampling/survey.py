@@ -37,8 +37,6 @@ FittedStrata = ColumnStrata | SurveyStrata
 
 @dataclasses.dataclass(frozen=True)
 class SampleOptions:
-    """The options of `estrata sample`."""
-
     size: int = 10_000
     by: Sequence[str] = ()
     label: str | None = None
@@ -47,7 +45,7 @@ class SampleOptions:
 
     @property
     def draw_seed(self) -> int:
-        """The survey and the pilots use the next two seeds, so the draw is independent of them."""
+        """The draw's seed. The survey and the pilots use the next two, to be independent of it."""
         return 3 * self.seed
 
 
@@ -66,7 +64,7 @@ class Survey:
     def plan(cls, paths: Sequence[str], request: SampleOptions, scratch: str) -> "Survey":
         for path in paths:
             file = open_copyable(path, request.read_options)
-            if file and any(len(found.starts) for found in file.locate(Split(), [])):
+            if file and any(len(located.starts) for located in file.locate(Split(), [])):
                 named, features = choose_scalars(file, request.label, request.by)
                 return cls(paths, request, file, named, features, scratch)
         raise DataError(f"{paths[0]} has no rows.")
@@ -92,7 +90,7 @@ class Survey:
         return open_copyable(self.paths[number], self.request.read_options, self.first)
 
     def _split(self, bundle: range) -> runner.Pairs:
-        """Divides files into tasks. A bundle of small files is one task, since each has a cost."""
+        """Divides files into tasks. Small files share one task, since each task has an overhead."""
         pieces: list[_Piece] = []
         for number in bundle:
             with runner.reporting(self.scratch, f"{number:06d}"):
@@ -105,9 +103,9 @@ class Survey:
         number, file, split = piece
         scalars = [*self.named, *self.features]
         with runner.reporting(self.scratch, f"{number:06d}-{split.start:015d}"):
-            for found, starts, lengths in file.locate(split, source_names(scalars)):
+            for arrays, starts, lengths in file.locate(split, source_names(scalars)):
                 if len(starts):
-                    columns = {s.column.name: s.values(found, len(starts)) for s in scalars}
+                    columns = {s.column.name: s.values(arrays, len(starts)) for s in scalars}
                     ids = (number << OFFSET_BITS) + starts
                     yield pa.record_batch(columns | {ROW_ID: ids, LENGTH: lengths})
 

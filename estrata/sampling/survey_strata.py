@@ -29,7 +29,7 @@ from estrata.types import Rows
 OTHER = -1  # The stratum of the rows that fit no other.
 # Each stratum takes two files, and an evaluation opens them all.
 _MOST_STRATA = 48
-_FEW_NUMBERS = 20
+_MAX_UNBINNED = 20
 _QUANTILES = 10
 _MOST_RARE_GROUPS = 12
 _STATISTICS_ROWS = 20_000
@@ -40,14 +40,14 @@ _BY = "__cell__"  # A column with each row's stratum under `--by`.
 
 
 class _Levels:
-    """Numbers a column's values, or its quantiles if it has many. Level 0 is for any other."""
+    """Gives a level to each of a column's values, or to each quantile. Level 0 is the rest."""
 
     def __init__(self, column: Column, survey: Rows, quantiles: int) -> None:
         self._name, self._cuts = column.name, None
         known = survey.column(column.name).drop_null()
         self._values = pc.unique(known).sort()
         self.names = [f"{self._name} = {v}" for v in self._values.cast(pa.string()).to_pylist()]
-        if column.form == NUMBERS and len(self._values) > _FEW_NUMBERS:
+        if column.form == NUMBERS and len(self._values) > _MAX_UNBINNED:
             ends = known.sort().take(np.arange(1, quantiles) * len(known) // quantiles)
             self._cuts = pc.unique(ends)
             shown = self._cuts.cast(pa.string()).to_pylist()
@@ -68,21 +68,21 @@ class ColumnStrata:
 
     def __init__(self, columns: Sequence[Column], survey: Rows, size: int) -> None:
         self.size = size
-        most = min(_MOST_STRATA, size // 4)
-        quantiles = int(np.clip(most ** (1 / max(len(columns), 1)), 2, _QUANTILES))
+        max_strata = min(_MOST_STRATA, size // 4)
+        quantiles = int(np.clip(max_strata ** (1 / max(len(columns), 1)), 2, _QUANTILES))
         self._levels = [_Levels(column, survey, quantiles) for column in columns]
         keys, firsts, counts = np.unique(self._keys(survey), return_index=True, return_counts=True)
         levels = [each.assign(survey) for each in self._levels]
-        kept = sorted(
-            np.argsort(-counts, kind="stable")[: most - 1],
+        commonest = sorted(
+            np.argsort(-counts, kind="stable")[: max_strata - 1],
             key=lambda cell: [each[firsts[cell]] for each in levels],
         )
-        self._kept = pa.array(keys[kept])
+        self._stratum_keys = pa.array(keys[commonest])
         self._names = []
-        for row in firsts[kept]:
+        for row in firsts[commonest]:
             names = [each.names[at[row]] for each, at in zip(self._levels, levels, strict=True)]
             self._names.append(", ".join(names) or "all rows")
-        self._floor = max(min(GROUP_FLOOR, size // 2 // (len(kept) + 1)), 2)
+        self._floor = max(min(GROUP_FLOOR, size // 2 // (len(commonest) + 1)), 2)
 
     def _keys(self, rows: Rows) -> NDArray[np.uint64]:
         keys = np.zeros(rows.num_rows, np.uint64)
@@ -91,7 +91,7 @@ class ColumnStrata:
         return keys
 
     def assign(self, rows: Rows) -> NDArray[np.int32]:
-        return np.asarray(pc.index_in(self._keys(rows), self._kept).fill_null(OTHER))
+        return np.asarray(pc.index_in(self._keys(rows), self._stratum_keys).fill_null(OTHER))
 
     def describe(self, stratum: int) -> StratumPlan:
         return StratumPlan("other rows" if stratum == OTHER else self._names[stratum], self._floor)
@@ -103,7 +103,7 @@ def _shares(values: pa.ChunkedArray) -> dict[str, float]:
 
 
 def _classes(label: Column, survey: pa.Table) -> pa.Array | None:
-    """Returns the commonest values of a class label, or None if the label is a quantity."""
+    """Returns the commonest values of a class label, or None if the label is continuous."""
     commonest = count_values(survey[label.name])["values"][:MAX_CLASSES].combine_chunks()
     if label.is_amount and not numbers_are_classes(commonest.cast(pa.string()).to_pylist()):
         return None
@@ -130,8 +130,8 @@ class SurveyStrata:
         self._classes = _classes(label, survey)
         target: Target = NumericTarget((label.name,))
         if self._classes is not None:
-            spellings = self._classes.cast(pa.string()).to_pylist()
-            target = ClassTarget((label.name,), cells.in_natural_order(spellings))
+            texts = self._classes.cast(pa.string()).to_pylist()
+            target = ClassTarget((label.name,), cells.in_natural_order(texts))
         survey, _ = self._labelled(survey)
         shares = {_BY: _shares(survey[_BY])} if by else {}
         if len(target.classes) > 2:  # Two classes get strata of their own anyway.

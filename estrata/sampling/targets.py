@@ -34,10 +34,10 @@ class NumericTarget:
     def fit(self, labels: Floats) -> Statistics:
         return fit_numeric_labels(labels, np.ones(len(labels)))
 
-    def levels(self, labels: Floats, statistics: Statistics, most: int) -> NDArray[np.int32]:
-        """Returns up to `most` strata by the first label alone, for a sample with no pilot."""
+    def levels(self, labels: Floats, statistics: Statistics, limit: int) -> NDArray[np.int32]:
+        """Returns up to `limit` levels of the first label, for a sample with no pilot."""
         standardised = (labels[:, 0] - statistics.label_mean[0]) / statistics.label_scale[0]
-        return np.digitize(standardised, np.linspace(-2, 3, min(most, 16) - 1)).astype(np.int32)
+        return np.digitize(standardised, np.linspace(-2, 3, min(limit, 16) - 1)).astype(np.int32)
 
     def derivatives(self, labels: Floats, statistics: Statistics) -> Derivatives:
         return squared_error(labels, statistics.label_mean, statistics.label_scale)
@@ -69,8 +69,8 @@ class ClassTarget:
     def fit(self, labels: Floats) -> Statistics:
         return fit_classes(labels, np.ones(len(labels)), len(self.classes))
 
-    def levels(self, labels: Floats, statistics: Statistics, most: int) -> NDArray[np.int32]:
-        return labels[:, 0].astype(np.int32) % most
+    def levels(self, labels: Floats, statistics: Statistics, limit: int) -> NDArray[np.int32]:
+        return labels[:, 0].astype(np.int32) % limit
 
     def _pooled(self, labels: Floats, statistics: Statistics) -> tuple[np.ndarray, np.ndarray]:
         """Returns each row's class and each class's share, with the rarest classes merged."""

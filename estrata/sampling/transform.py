@@ -89,25 +89,25 @@ class _Ranking(NamedTuple):
 
 
 def _rank(rows: pa.Table, names: list[Hashable]) -> _Ranking:
-    local_codes, local_names = _encode(rows[STRATUM].combine_chunks())
+    local_ids, local_names = _encode(rows[STRATUM].combine_chunks())
     index = {name: i for i, name in enumerate(names)}
-    code_of = np.array([index[name] for name in local_names], np.min_scalar_type(len(names)))
-    codes = code_of[local_codes]
+    id_of = np.array([index[name] for name in local_names], np.min_scalar_type(len(names)))
+    stratum_ids = id_of[local_ids]
     priority = rows[_PRIORITY].to_numpy()
     order = np.argsort(priority)
-    order = order[np.argsort(codes[order], kind="stable")]
-    sizes = np.bincount(codes, minlength=len(names))
-    ranks = np.arange(len(codes)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
-    return _Ranking(order, codes[order], priority[order], ranks)
+    order = order[np.argsort(stratum_ids[order], kind="stable")]
+    sizes = np.bincount(stratum_ids, minlength=len(names))
+    ranks = np.arange(len(stratum_ids)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+    return _Ranking(order, stratum_ids[order], priority[order], ranks)
 
 
 def _moments(batch: pa.RecordBatch, strata: _StrataSource, column: str) -> dict[Hashable, Moments]:
-    codes, names = _encode(_row_strata(batch, strata))
+    ids, names = _encode(_row_strata(batch, strata))
     values = as_floats(batch.column(column))
-    codes, values = codes[np.isfinite(values)], values[np.isfinite(values)]
-    counts = np.bincount(codes, minlength=len(names))
-    means = np.bincount(codes, values, len(names)) / np.maximum(counts, 1)
-    variances = np.bincount(codes, (values - means[codes]) ** 2, len(names)) / np.maximum(counts, 1)
+    ids, values = ids[np.isfinite(values)], values[np.isfinite(values)]
+    counts = np.bincount(ids, minlength=len(names))
+    means = np.bincount(ids, values, len(names)) / np.maximum(counts, 1)
+    variances = np.bincount(ids, (values - means[ids]) ** 2, len(names)) / np.maximum(counts, 1)
     return dict(zip(names, map(Moments, counts, means, variances), strict=True))
 
 
@@ -124,7 +124,7 @@ class StratifiedSample(beam.PTransform):
     the number of rows that each stands for.
 
     Args:
-        size: Rows to draw. Memory is proportional to this, plus 100 rows a stratum.
+        size: Rows to draw. Memory is proportional to this, plus 100 rows per stratum.
         strata: A column name, or a function from a batch to each row's stratum.
         allocation: Stratum sizes follow their row counts, are equal, or follow count times spread.
         spread: For Neyman allocation. Each stratum's standard deviation, as a mapping or function;
@@ -186,16 +186,17 @@ class StratifiedSample(beam.PTransform):
             batches
             | "Candidates"
             >> beam.FlatMap(self._candidates, spread).with_output_types(tuple[int, Any])
-            | "MergeSome" >> beam.CombinePerKey(lambda kept: self._merge(kept))
+            | "MergeSome" >> beam.CombinePerKey(lambda parts: self._merge(parts))
             | "Unkey" >> beam.Values()
-            | "MergeAll" >> beam.CombineGlobally(lambda kept: self._merge(kept)).without_defaults()
+            | "MergeAll"
+            >> beam.CombineGlobally(lambda parts: self._merge(parts)).without_defaults()
             | "Draw" >> beam.Map(self._finish)
         )
 
     def _candidates(
         self, batch: pa.RecordBatch, spread: PerStratum | None
     ) -> Iterator[tuple[int, _Candidates]]:
-        """Reduces a batch to its candidates, under one of several keys so that none is hot."""
+        """Yields a batch's candidate rows, under one of several keys to avoid a hot key in Beam."""
         if not batch.num_rows:
             return
         if self.row_id not in batch.schema.names:
@@ -203,20 +204,20 @@ class StratifiedSample(beam.PTransform):
                 f"Rows need a unique id in the column {self.row_id!r}; ReadTable adds one."
             )
         strata = _row_strata(batch, self.strata)
-        codes, names = _encode(strata)
+        stratum_ids, names = _encode(strata)
         priority = priorities(_integer_ids(batch.column(self.row_id)), self.seed)
-        counts = dict(zip(names, np.bincount(codes).tolist(), strict=True))
+        counts = dict(zip(names, np.bincount(stratum_ids).tolist(), strict=True))
         spreads = {name: _lookup(1.0 if spread is None else spread, name) for name in names}
-        kept = _Candidates(counts, {}, spreads, pa.table({}))
+        candidates = _Candidates(counts, {}, spreads, pa.table({}))
         # Priorities are uniform, so a bound that keeps about enough rows needs no sorting.
-        for name, needed in zip(*self._needed(kept), strict=True):
-            kept.bounds[name] = min(int(1.5 * needed / counts[name] * 2**64), _NO_BOUND)
-        bounds = np.array([kept.bounds[name] for name in names], np.uint64)
+        for name, needed in zip(*self._needed(candidates), strict=True):
+            candidates.bounds[name] = min(int(1.5 * needed / counts[name] * 2**64), _NO_BOUND)
+        bounds = np.array([candidates.bounds[name] for name in names], np.uint64)
         stale = [name for name in (STRATUM, WEIGHT) if name in batch.schema.names]
         rows = pa.table(batch).drop_columns(stale).append_column(STRATUM, strata)
         rows = rows.append_column(_PRIORITY, pa.array(priority))
-        kept.rows = rows.take(np.flatnonzero(priority < bounds[codes]))
-        yield int(priority[0]) % _FANOUT, kept
+        candidates.rows = rows.take(np.flatnonzero(priority < bounds[stratum_ids]))
+        yield int(priority[0]) % _FANOUT, candidates
 
     def _merge(self, parts: Iterable[_Candidates | None]) -> _Candidates | None:
         merged = None
@@ -230,39 +231,40 @@ class StratifiedSample(beam.PTransform):
             merged = part
         return merged
 
-    def _plan(self, kept: _Candidates) -> tuple[list[Hashable], Floats, Floats, Floats]:
-        if len(kept.counts) > self.size:
+    def _plan(self, candidates: _Candidates) -> tuple[list[Hashable], Floats, Floats, Floats]:
+        if len(candidates.counts) > self.size:
             raise ValueError(
-                f"A sample of {self.size:,} rows cannot cover {len(kept.counts):,} strata."
+                f"A sample of {self.size:,} rows cannot cover {len(candidates.counts):,} strata."
             )
-        names = sorted(kept.counts, key=lambda name: (name is None, name))
-        counts = np.array([kept.counts[name] for name in names], np.float64)
-        demand = counts * [kept.spreads[name] for name in names]
+        names = sorted(candidates.counts, key=lambda name: (name is None, name))
+        counts = np.array([candidates.counts[name] for name in names], np.float64)
+        demand = counts * [candidates.spreads[name] for name in names]
         floors = np.array([_lookup(self.floor, name) for name in names], np.float64)
         return names, counts, np.ones_like(counts) if self.allocation == "equal" else demand, floors
 
-    def _needed(self, kept: _Candidates) -> tuple[list[Hashable], Floats]:
-        names, counts, demand, floors = self._plan(kept)
+    def _needed(self, candidates: _Candidates) -> tuple[list[Hashable], Floats]:
+        names, counts, demand, floors = self._plan(candidates)
         share = ideal_sizes(counts, demand, np.zeros_like(counts), self.size)
         return names, np.ceil(np.maximum(2 * share, floors)) + _SPARE_ROWS
 
-    def _prune(self, kept: _Candidates) -> _Candidates:
-        names, needed = self._needed(kept)
-        ranking = _rank(kept.rows, names)
-        bounds = np.array([kept.bounds[name] for name in names], np.uint64)
+    def _prune(self, candidates: _Candidates) -> _Candidates:
+        names, needed = self._needed(candidates)
+        ranking = _rank(candidates.rows, names)
+        bounds = np.array([candidates.bounds[name] for name in names], np.uint64)
         first_dropped = ranking.ranks == needed[ranking.strata]
         np.minimum.at(bounds, ranking.strata[first_dropped], ranking.priorities[first_dropped])
-        rows = kept.rows.take(ranking.indices[ranking.priorities < bounds[ranking.strata]])
+        rows = candidates.rows.take(ranking.indices[ranking.priorities < bounds[ranking.strata]])
         by_name = dict(zip(names, bounds.tolist(), strict=True))
-        return _Candidates(kept.counts, by_name, kept.spreads, rows)
+        return _Candidates(candidates.counts, by_name, candidates.spreads, rows)
 
-    def _finish(self, kept: _Candidates) -> pa.RecordBatch:
-        names, counts, demand, floors = self._plan(kept)
+    def _finish(self, candidates: _Candidates) -> pa.RecordBatch:
+        names, counts, demand, floors = self._plan(candidates)
         drawn = allocate(counts, demand, floors, self.size)
-        ranking = _rank(kept.rows, names)
+        ranking = _rank(candidates.rows, names)
         chosen = ranking.ranks < drawn[ranking.strata]
-        if len(np.unique(ranking.priorities)) < kept.rows.num_rows or chosen.sum() < drawn.sum():
+        has_repeats = len(np.unique(ranking.priorities)) < candidates.rows.num_rows
+        if has_repeats or chosen.sum() < drawn.sum():
             raise ValueError(f"The column {self.row_id!r} repeats, so it cannot identify rows.")
-        sample = kept.rows.take(ranking.indices[chosen]).drop_columns([_PRIORITY])
+        sample = candidates.rows.take(ranking.indices[chosen]).drop_columns([_PRIORITY])
         sample = sample.append_column(WEIGHT, pa.array((counts / drawn)[ranking.strata[chosen]]))
         return sample.combine_chunks().to_batches()[0]

@@ -93,8 +93,8 @@ def test_of_many_columns_the_likeliest_are_shuffled_alone_and_the_rest_together(
     job_dir = finished("regression") / "run"
     prepared, model = Prepared(str(job_dir)), SavedModelPredictor(str(export_of(job_dir)))
     manifest, sample = prepared.require_manifest(), prepared.read_sample()
-    monkeypatch.setattr(importance, "_ALL_UP_TO", 3)
-    monkeypatch.setattr(importance, "_SHORT_LIST", 1)
+    monkeypatch.setattr(importance, "_SHORT_LIST_ABOVE", 3)
+    monkeypatch.setattr(importance, "_SHORT_LIST_SIZE", 1)
     outcomes = manifest.table.eval_task.outcomes(sample, model(sample))
     found = importance.permutation_importance(
         model, manifest.eval_config(), sample, outcomes, manifest.table.features, 60_000

@@ -285,7 +285,7 @@ def test_tables_on_two_servers_give_one_export(trained, tmp_path):
 
 
 def test_a_few_values_are_found_among_very_many_even_where_hashes_collide(tmp_path, monkeypatch):
-    monkeypatch.setattr(ids, "_SEARCHED_WHOLE", 0)
+    monkeypatch.setattr(ids, "_MAX_FULL_SCAN", 0)
     monkeypatch.setattr(ids, "_HASHED_AT_ONCE", 700)
     monkeypatch.setattr(ids, "_PRIME", 101)
     values = [f"u{number}" for number in range(5000, 0, -1)]

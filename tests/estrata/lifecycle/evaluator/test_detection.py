@@ -34,7 +34,7 @@ def drawn(tmp_path_factory):
     WHOLE.to_csv(folder / "eval.csv", index=False)
     WHOLE.to_parquet(folder / "eval.parquet")
     for kind in ("csv", "parquet"):
-        with mock.patch("estrata.sampling.layout._FILES", 10):  # Each file has its cost.
+        with mock.patch("estrata.sampling.layout._TARGET_FILE_COUNT", 10):  # For speed.
             draw_sample(
                 [f"{folder}/eval.{kind}"], f"{folder}/{kind}", SampleOptions(200, label="y")
             )
