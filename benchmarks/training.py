@@ -51,7 +51,7 @@ def set_up(folder: Path) -> list[int]:
         widths=widths,
         gains=network.gains,
         averaging=network.averaging,
-        id_rows=encoder.id_rows,
+        id_rows=encoder.non_knot_rows,
     )
     return widths
 

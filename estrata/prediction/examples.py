@@ -1,4 +1,4 @@
-"""Which inputs of a signature are serialized `tf.Example`s, and what its graph parses from them."""
+"""Finds the inputs of a signature that take serialized `tf.Example`s, and their features."""
 
 import collections
 import contextlib
@@ -16,7 +16,7 @@ _LISTS = {"f": "float_list", "i": "int64_list", "O": "bytes_list"}
 
 
 class Feature(NamedTuple):
-    """`shape` is one record's, and has -1 where the length may vary."""
+    """A feature that the graph parses. `shape` is per record, with -1 for a variable length."""
 
     dtype: np.dtype[Any]
     shape: tuple[int, ...] = (-1,)
@@ -62,7 +62,7 @@ def _parsers(
                 pairs = zip(_data_inputs(node)[::-1], parameters[::-1], strict=False)
                 arguments = [argument.name for given, argument in pairs if given == source]
                 yield from _parsers(function.node_def, arguments, functions)
-            # Nothing but text can still be a record, and the rest of a model may be large.
+            # Follow only string outputs: no other can hold a record, and the graph may be large.
             if node.name not in reached and _may_give_text(node):
                 reached.add(node.name)
                 waiting.append(node.name)
@@ -81,14 +81,14 @@ def _constant(name: str, nodes: _Nodes) -> np.ndarray | None:
 
 
 def _keys_and_defaults(node: Any, nodes: _Nodes) -> tuple[list[Any], list[Any], list[str]]:
-    """The keys of variable length, the dense keys, and the nodes of the dense ones' defaults."""
+    """Returns the variable-length keys, the dense keys, and the dense keys' default nodes."""
     inputs, attr = _data_inputs(node), node.attr
     if node.op == "ParseSingleExample":
         return list(attr["sparse_keys"].list.s), list(attr["dense_keys"].list.s), inputs[1:]
     defaults_from = len(inputs) - len(attr["Tdense"].list.type)
-    found = [_constant(name, nodes) for name in inputs[2:defaults_from]]
-    keys = [each.ravel().tolist() for each in found if each is not None]
-    if len(keys) < len(found):
+    constants = [_constant(name, nodes) for name in inputs[2:defaults_from]]
+    keys = [each.ravel().tolist() for each in constants if each is not None]
+    if len(keys) < len(constants):
         raise LookupError("The keys are computed.")
     if node.op == "ParseExampleV2":
         sparse, dense, ragged = keys
@@ -117,7 +117,7 @@ def _features(node: Any, nodes: _Nodes) -> Features:
 
 
 def parsed_inputs(graph_def: Any, signature: Any) -> dict[str, Features | None]:
-    """The features of each input that takes records. They are None if the graph lists none."""
+    """Returns the features of each input that takes records: None if the graph lists none."""
     functions = {function.signature.name: function for function in graph_def.library.function}
     parsed: dict[str, Features | None] = {}
     for alias, info in signature.inputs.items():
@@ -133,7 +133,7 @@ def parsed_inputs(graph_def: Any, signature: Any) -> dict[str, Features | None]:
 
 
 def _merged(by_parser: Sequence[Features]) -> Features:
-    """Where several ops parse one feature, the strictest says what a record must hold."""
+    """Merges the features of several parse ops. If two parse one feature, the stricter wins."""
     merged: Features = {}
     for features in by_parser:
         for name, feature in features.items():
@@ -146,7 +146,7 @@ def _strictness(feature: Feature) -> tuple[bool, bool, str]:
 
 
 def serialized(row: Mapping[str, np.ndarray]) -> bytes:
-    """A serialized `tf.Example`. A feature with no value is left out."""
+    """Serializes a row as a `tf.Example`. A feature with no value is left out."""
     example = tf.train.Example()
     for name, values in row.items():
         if values.size:

@@ -20,7 +20,7 @@ from estrata.data.files.discovery import open_serialized
 from estrata.data.files.formats import Format, RawBatch, Split
 from estrata.data.files.parquet import Parquet
 from estrata.data.files.records import Records
-from estrata.data.files.remote import fetch_beginnings, position_of_reader, size_of
+from estrata.data.files.remote import position_of_reader, prefetch_file_heads, size_of
 from estrata.data.files.small_files import Read
 from estrata.data.files.tfrecord import SerializedRecords
 from estrata.data.options import ReadOptions
@@ -36,7 +36,7 @@ T = TypeVar("T")
 
 
 def _as_scalars(lists: pa.ListArray) -> pa.Array:
-    """A feature with at most one value a record becomes a plain column. Others stay lists."""
+    """Unwraps a column of lists to scalars, if no list has more than one value."""
     lengths = lists.value_lengths().to_numpy()
     if lengths.max(initial=0) > 1:
         return lists
@@ -44,9 +44,9 @@ def _as_scalars(lists: pa.ListArray) -> pa.Array:
 
 
 class SignatureTable:
-    """One file's columns that a signature takes, and `other_columns`, under the names asked for.
+    """Reads the columns of one file that a signature takes, and `other_columns`.
 
-    A feature of TFRecords is a column of its own type. For an input of records, they are one too.
+    TFRecord features become typed columns. So do the serialized records, if an input takes them.
     """
 
     def __init__(self, file: Format, inputs: SignatureInputs, other_columns: Sequence[str]) -> None:
@@ -80,18 +80,18 @@ class SignatureTable:
         columns = {name: _as_scalars(values) for name, values in lists.items()}
         for name, column in columns.items():
             if name not in self._dtypes and pa.types.is_binary(column.type):
-                with contextlib.suppress(pa.ArrowInvalid):  # What is not UTF-8 stays bytes.
+                with contextlib.suppress(pa.ArrowInvalid):  # Bytes that are not UTF-8 stay bytes.
                     columns[name] = column.cast(pa.string())
         return columns | in_folders
 
     def _cells(self, batch: RawBatch) -> dict[str, pa.Array]:
         # A later batch of JSON records may lack a column.
         columns = dict.fromkeys(self._names, pa.nulls(batch.cells.num_rows))
-        for name, found in match_names(self._names, batch.cells.schema.names).items():
-            column = batch.cells.column(found)
+        for name, stored in match_names(self._names, batch.cells.schema.names).items():
+            column = batch.cells.column(stored)
             if isinstance(self.file, Records) and pa.types.is_binary(column.type):
                 raise DataError(
-                    f"{self.file.path}: column {found!r} holds bytes that are not text, which can "
+                    f"{self.file.path}: column {stored!r} holds bytes that are not text, which can "
                     "be read from Parquet or TFRecords only."
                 )
             is_padded = self.file.pads_cells and is_text(column.type)
@@ -110,7 +110,7 @@ class SignatureTable:
 
 
 class InputBatch(NamedTuple):
-    """Rows for a predictor. `place(row)` names one of them, such as "rows.csv, line 12"."""
+    """Rows for a predictor. `place(row)` gives a row's location, such as "a.csv, line 12"."""
 
     rows: pa.RecordBatch
     place: Callable[[int], str]
@@ -124,7 +124,7 @@ class InputBatch(NamedTuple):
 
 
 class InputFiles(abc.ABC):
-    """How a model's files are read. It can be pickled to a Beam worker."""
+    """Reads files as batches for one model. It can be pickled to a Beam worker."""
 
     @abc.abstractmethod
     def open(self, path: str) -> Any:
@@ -132,7 +132,7 @@ class InputFiles(abc.ABC):
 
     @abc.abstractmethod
     def open_all(self, paths: Sequence[str], warn: Callable[[str], None]) -> list[Any]:
-        """Opens each file, and checks what `open` alone does not."""
+        """Opens every file, and reports problems such as files with different columns."""
 
     def _read(self, table: Any, split: Split) -> Iterable[RawBatch]:
         return table.read(split)
@@ -144,7 +144,7 @@ class InputFiles(abc.ABC):
                 yield InputBatch(*small_files.concatenate([Read(0, batch)], [table.file.path]))
 
     def read_small_files(self, tables: Sequence[Any]) -> Iterator[InputBatch]:
-        """Reads a bundle of small files, perhaps several to a batch."""
+        """Reads a group of small files. A batch may hold rows from several of them."""
         return itertools.chain.from_iterable(map(self.read_split, tables))
 
     def read(
@@ -153,11 +153,11 @@ class InputFiles(abc.ABC):
         progress: Progress | None = None,
         warn: Callable[[str], None] = warnings.warn,
     ) -> Iterator[InputBatch]:
-        """Checks the files at once. Then reads them in order, one batch ahead of the caller.
+        """Checks all the files first. Then reads them in order, one batch ahead of the caller.
 
         `progress` is advanced by rows and by bytes.
         """
-        fetch_beginnings(paths)
+        prefetch_file_heads(paths)
         tables = self.open_all(paths, warn)
         return prefetch(self._read_all(tables, paths, progress or Progress("")))
 
@@ -166,12 +166,12 @@ class InputFiles(abc.ABC):
     ) -> Iterator[InputBatch]:
         is_empty = True
         for bundle in small_files.bundles(paths):
-            first, *more = own = tables[bundle.start : bundle.stop]
+            first, *more = group = tables[bundle.start : bundle.stop]
             sized: Iterable[tuple[InputBatch, int]]
             if more:
-                sized = zip(self.read_small_files(own), itertools.repeat(0))
+                sized = zip(self.read_small_files(group), itertools.repeat(0))
             else:
-                sized = with_bytes(self.read_split(first), first.file)
+                sized = with_bytes_read(self.read_split(first), first.file)
             for batch, size in sized:
                 is_empty = False
                 progress.advance(batch.rows.num_rows, size)
@@ -183,14 +183,14 @@ class InputFiles(abc.ABC):
 
 
 def _keeps_blank_rows(table: reader.Table) -> bool:
-    """In a file with no other column than the model's, a row of empty cells is a row to predict."""
+    """Whether a row of empty cells is a row to predict: only if the file has no unused column."""
     return len([name for name in table.file.names if name]) == len(table.columns)
 
 
 class SchemaFiles(InputFiles):
-    """For a job's export: each column is read as training read it, and the key if a file has it.
+    """Reads files for a model trained by `estrata run`, parsing each column as training did.
 
-    A column of `other_columns` that the job did not know is read as text.
+    The key is read if present. Any of `other_columns` that is not in the schema is read as text.
     """
 
     def __init__(
@@ -226,7 +226,7 @@ class SchemaFiles(InputFiles):
 
 @dataclasses.dataclass
 class SignatureFiles(InputFiles):
-    """For any other model: cells stay as the file holds them, and the signature gives the types."""
+    """Reads files for any other model. Cells stay as stored, and the signature gives the types."""
 
     inputs: SignatureInputs
     options: ReadOptions
@@ -243,10 +243,12 @@ class SignatureFiles(InputFiles):
         return tables
 
 
-def with_bytes(batches: Iterable[InputBatch], file: Format) -> Iterator[tuple[InputBatch, int]]:
-    """Pairs each batch of a whole file with about how many of the file's bytes it took."""
+def with_bytes_read(
+    batches: Iterable[InputBatch], file: Format
+) -> Iterator[tuple[InputBatch, int]]:
+    """Pairs each batch of a file with the approximate number of the file's bytes read for it."""
     size, all_rows = size_of(file.path), None
-    if isinstance(file, Parquet):  # It reads a whole row group at once.
+    if isinstance(file, Parquet):  # Its read position runs a row group ahead, so count rows.
         with file.open() as opened:
             all_rows = opened.metadata.num_rows
     rows = done = 0

@@ -1,4 +1,4 @@
-"""Rows as a signature's inputs: named tensors or `tf.Example`s. Text is passed on as written."""
+"""Converts rows to a signature's inputs: named tensors or `tf.Example`s. Text is unchanged."""
 
 import contextlib
 import json
@@ -30,7 +30,7 @@ from estrata.types import Rows
 
 
 class Values(NamedTuple):
-    """Every row's values, end to end. A missing cell has none, and the shape (0,)."""
+    """All rows' values, concatenated. A missing cell has no values, and the shape (0,)."""
 
     flat: np.ndarray
     starts: np.ndarray
@@ -41,29 +41,29 @@ class Values(NamedTuple):
 
 
 class InputSpec(NamedTuple):
-    """What a model takes from one column: a named input, or a feature of a `tf.Example`."""
+    """The type that a model expects of one column: a named input, or a `tf.Example` feature."""
 
     name: str
     dtype: np.dtype[Any]
-    shape: Shape | None  # Of one row. None allows any shape.
-    fills_missing: bool  # With NaN or the empty string, where the type has one.
+    shape: Shape | None  # The shape per row. None allows any shape.
+    fills_missing: bool  # Whether a missing cell becomes NaN or "". Integers cannot.
 
     def error(self, row: int, problem: str) -> RowError:
         return RowError(row, f"column {self.name!r} {problem}")
 
 
 def _parse_json_list(cell: Any, spec: InputSpec) -> Any:
-    """Text files hold a list as JSON. Text such as `[1]` stays text for an input of one string."""
+    """Parses a cell that holds a JSON list. `[1]` stays text if the input takes one string."""
     if not isinstance(cell, str) or not cell.lstrip().startswith("["):
         return cell
     try:
-        found = json.loads(cell)
+        parsed = json.loads(cell)
     except (ValueError, RecursionError):
         return cell
     takes_one = spec.shape is None or set(spec.shape) <= {1}
-    if spec.dtype.kind == "O" and takes_one and not all(isinstance(v, str | list) for v in found):
+    if spec.dtype.kind == "O" and takes_one and not all(isinstance(v, str | list) for v in parsed):
         return cell
-    return found
+    return parsed
 
 
 def _as_leaf(value: Any) -> Any:
@@ -71,7 +71,7 @@ def _as_leaf(value: Any) -> Any:
 
 
 def _flattened(column: pa.Array, spec: InputSpec) -> tuple[pa.Array, list[Shape]]:
-    """The innermost values and each row's shape, with (0,) for a missing cell."""
+    """Returns the innermost values and each row's shape, with (0,) for a missing cell."""
     is_nested = pa.types.is_nested(column.type)
     may_hold_lists = is_text(column.type) and (spec.shape != () or spec.dtype.kind != "O")
     if not is_nested and not (may_hold_lists and pc.match_substring(column, "[").true_count):
@@ -81,15 +81,15 @@ def _flattened(column: pa.Array, spec: InputSpec) -> tuple[pa.Array, list[Shape]
     for row, cell in enumerate(column.to_pylist()):
         cell = cell if is_nested else _parse_json_list(cell, spec)
         array = np.array([] if cell is None else cell, object)
-        own = array.ravel().tolist()
-        if any(isinstance(value, list | dict) for value in own):
+        values = array.ravel().tolist()
+        if any(isinstance(value, list | dict) for value in values):
             raise spec.error(row, "holds uneven lists or an object.")
-        leaves += own if is_nested else map(_as_leaf, own)
+        leaves += values if is_nested else map(_as_leaf, values)
         shapes.append(array.shape)
-    kind = column.type
-    while pa.types.is_nested(kind) and hasattr(kind, "value_type"):
-        kind = kind.value_type
-    return decode_values(pa.array(leaves, kind)), shapes
+    leaf_type = column.type
+    while pa.types.is_nested(leaf_type) and hasattr(leaf_type, "value_type"):
+        leaf_type = leaf_type.value_type
+    return decode_values(pa.array(leaves, leaf_type)), shapes
 
 
 def _numbers(leaves: pa.Array, spec: InputSpec) -> pa.Array:
@@ -97,15 +97,15 @@ def _numbers(leaves: pa.Array, spec: InputSpec) -> pa.Array:
     is_float = spec.dtype.kind == "f"
     if not is_text(leaves.type):
         if pa.types.is_temporal(leaves.type):
-            raise ValueError("A time has no one number.")
+            raise ValueError("A time is not a number.")
         return leaves.cast(wanted, safe=not is_float)
     text = pc.utf8_trim_whitespace(leaves.cast(pa.string()))
     text = pc.replace_substring_regex(text, r"(?i)^true$", "1")
     text = pc.replace_substring_regex(text, r"(?i)^false$", "0")
     if not is_float:  # pandas writes 17 as 17.0 if another cell is empty.
-        whole = pc.replace_substring_regex(text, r"^\+?(-?\d+)(\.0)?$", r"\1")
+        integers = pc.replace_substring_regex(text, r"^\+?(-?\d+)(\.0)?$", r"\1")
         with contextlib.suppress(pa.ArrowInvalid):
-            return whole.cast(wanted)  # Not by way of a double, which would round a long id.
+            return integers.cast(wanted)  # Parsing as float64 first would round a long id.
     numbers = cells.parse_numbers(text, None)
     if numbers.null_count > text.null_count:
         raise ValueError("Not a number.")
@@ -124,7 +124,7 @@ def _converted(leaves: pa.Array, spec: InputSpec) -> np.ndarray:
 
 
 def _first_unreadable(leaves: pa.Array, spec: InputSpec) -> int:
-    """Bisects, since Arrow does not say which value it could not convert."""
+    """Finds the first value that cannot be converted, by bisection: Arrow does not name it."""
     low, high = 0, len(leaves)
     while high - low > 1:
         middle = (low + high) // 2
@@ -146,7 +146,6 @@ def _missing_as_null(column: pa.Array, spec: InputSpec) -> pa.Array:
 
 
 def as_examples(columns: Mapping[str, Values], rows: int) -> list[bytes]:
-    """A serialized `tf.Example` for each row."""
     return [
         serialized({name: values.slice_rows(row, row + 1) for name, values in columns.items()})
         for row in range(rows)
@@ -173,45 +172,45 @@ def column_values(column: pa.Array | pa.ChunkedArray, spec: InputSpec) -> Values
         shape = spec.shape or ()
         gaps = starts[:-1][np.diff(starts) == 0]
         flat = np.insert(flat, np.repeat(gaps, math.prod(shape)), filler)
-        shapes = [found if math.prod(found) else shape for found in shapes]
+        shapes = [actual if math.prod(actual) else shape for actual in shapes]
         starts = np.cumsum([0, *map(math.prod, shapes)])
     return Values(flat, starts, shapes)
 
 
-def _shape_to_feed(found: Shape, wanted: Shape | None) -> Shape | None:
-    """None if a cell does not fit the input. A flat list fits any array of its size."""
+def _shape_to_feed(shape: Shape, wanted: Shape | None) -> Shape | None:
+    """Returns the shape to feed, or None if the cell does not fit. A flat list is reshaped."""
     if wanted is None:
-        return () if found == (1,) else found
-    if len(found) == len(wanted) and all(w in (-1, f) for f, w in zip(found, wanted, strict=True)):
-        return found
-    if len(found) > 1:
+        return () if shape == (1,) else shape
+    if len(shape) == len(wanted) and all(w in (-1, n) for n, w in zip(shape, wanted, strict=True)):
+        return shape
+    if len(shape) > 1:
         return None
     try:
-        return np.empty(math.prod(found), bool).reshape(wanted).shape
+        return np.empty(math.prod(shape), bool).reshape(wanted).shape
     except ValueError:
         return None
 
 
 def _fitted_values(column: pa.Array, spec: InputSpec, is_required: bool = True) -> Values:
-    """A column's values, with the shape in which each row is fed."""
+    """Converts a column, and gives each row the shape in which it is fed."""
     values, fed = column_values(column, spec), {}
-    for found in dict.fromkeys(values.shapes):
-        is_missing = not math.prod(found)
-        shape = found if is_missing and not is_required else _shape_to_feed(found, spec.shape)
+    for actual in dict.fromkeys(values.shapes):
+        is_missing = not math.prod(actual)
+        shape = actual if is_missing and not is_required else _shape_to_feed(actual, spec.shape)
         if shape is None:
-            row = values.shapes.index(found)
+            row = values.shapes.index(actual)
             if is_missing:
                 raise spec.error(row, "has no value, and the model needs one.")
-            raise spec.error(row, f"has the shape {found}, but the model takes {spec.shape}.")
-        fed[found] = shape
-    return values._replace(shapes=[fed[found] for found in values.shapes])
+            raise spec.error(row, f"has the shape {actual}, but the model takes {spec.shape}.")
+        fed[actual] = shape
+    return values._replace(shapes=[fed[actual] for actual in values.shapes])
 
 
 def _examples_from_columns(rows: Rows, features: Features) -> list[bytes]:
-    """A feature with no column is missing in every row."""
+    """Serializes each row as a `tf.Example`. A feature with no column is missing in every row."""
     present, values = match_names(features, rows.schema.names), {}
     for name, feature in features.items():
-        # A file cannot tell empty text from no text, and a required feature accepts only the first.
+        # Files store "" and a missing string alike, so give a required string feature "".
         fills_missing = feature.is_required and feature.dtype.kind == "O"
         spec = InputSpec(name, feature.dtype, feature.shape, fills_missing)
         column = rows.column(present[name]) if name in present else pa.nulls(rows.num_rows)
@@ -220,7 +219,7 @@ def _examples_from_columns(rows: Rows, features: Features) -> list[bytes]:
 
 
 class SignatureInputs:
-    """What a signature takes from a table.
+    """Maps a table's columns to a signature's inputs.
 
     Attributes:
         named: The inputs that take the column of the same name.
@@ -239,13 +238,13 @@ class SignatureInputs:
         self.named = {name: spec for name, spec in self._specs.items() if name not in record_inputs}
 
     def record_column(self, alias: str, names: Collection[str]) -> str | None:
-        """The column that already holds an input's records: a TFRecord file's, or its namesake."""
+        """Returns the column of serialized records for an input, or None if there is none."""
         if RECORD in names:
             return RECORD
         return alias if alias in names and alias not in (self.record_inputs[alias] or {}) else None
 
     def features(self, alias: str, source: str) -> Features:
-        """The features from which to make an input's records. `source` names the table."""
+        """Returns the features of an input's records. `source` names the table in errors."""
         if (features := self.record_inputs[alias]) is None:
             raise DataError(
                 f"{self.signature_name} takes records, but its graph does not list their features "
@@ -259,7 +258,7 @@ class SignatureInputs:
         return _examples_from_columns(rows, self.features(alias, "a table"))
 
     def feeds(self, rows: Rows) -> dict[str, Values]:
-        """Each input's values. Raises `RowError` for a cell that does not fit."""
+        """Returns each input's values. Raises `RowError` for a cell that does not fit."""
         feeds = {}
         for alias in self.record_inputs:
             shape = (1,) * len(self._specs[alias].shape or ())

@@ -25,7 +25,7 @@ def _base64(value: bytes) -> str:
 
 
 def _as_one_cell(column: pa.Array) -> pa.Array:
-    """CSV has no lists and no bytes, so they are written as JSON and as base 64."""
+    """Converts lists to JSON and bytes to base64, since CSV has neither."""
     if pa.types.is_binary(column.type):
         return pa.array(map(_base64, column.to_pylist()), pa.string())
     if not pa.types.is_list(column.type):
@@ -55,15 +55,15 @@ def write_batches(stream: IO[bytes], batches: Iterable[pa.RecordBatch], as_parqu
                 columns = [_escape_formulas(_as_one_cell(column)) for column in batch.columns]
                 batch = pa.record_batch(columns, names)
             if writer is None:
-                kind = pyarrow.parquet.ParquetWriter if as_parquet else pyarrow.csv.CSVWriter
-                writer = stack.enter_context(kind(stream, batch.schema))
+                cls = pyarrow.parquet.ParquetWriter if as_parquet else pyarrow.csv.CSVWriter
+                writer = stack.enter_context(cls(stream, batch.schema))
             writer.write_batch(batch)
             count += batch.num_rows
     return count
 
 
 def write_output(output: str, batches: Iterable[pa.RecordBatch]) -> int:
-    """Returns the number of rows. A file appears only if every row could be made."""
+    """Writes the batches and counts their rows. After an error, no partial file is left."""
     as_parquet = output.lower().endswith(".parquet")
     if output == "-":
         return write_batches(sys.stdout.buffer, batches, as_parquet)

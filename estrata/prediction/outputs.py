@@ -1,4 +1,4 @@
-"""A model's outputs as columns. Every route to a prediction makes its table here."""
+"""Converts a model's outputs to columns, for every command and client that predicts."""
 
 import dataclasses
 import functools
@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from estrata.columns.arrow import cast_to_text, decode_values, match_names, row_shape, unchunk
 from estrata.types import Rows
 
-OUTPUT_SPEC = "output_spec"  # The output of the spellings signature that holds it, as JSON.
+OUTPUT_SPEC = "output_spec"  # Holds the spec, as JSON, in the export's metadata signature.
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 _DECIMAL = re.compile(r"-?(0|[1-9][0-9]{0,14})(\.0|\.[0-9]{0,14}[1-9])?")
 
@@ -26,10 +26,10 @@ def quantile_name(level: float) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class OutputSpec:
-    """What each position of an estrata export's outputs means.
+    """The labels, classes and quantiles that the outputs of an estrata export stand for.
 
     `label_is_text` says that the training data stored the label as strings, so that a class such
-    as "1" is no number.
+    as "1" is not converted to a number.
     """
 
     labels: tuple[str, ...]
@@ -40,7 +40,7 @@ class OutputSpec:
 
     @classmethod
     def from_schema(cls, schema: Mapping[str, Any]) -> "OutputSpec":
-        """From a job's schema, as an export of any release records it."""
+        """Builds the spec from the job's schema, as recorded in an export."""
         return cls(
             tuple(label["name"] for label in schema["labels"]),
             tuple(schema.get("classes", ())),
@@ -60,19 +60,19 @@ class OutputSpec:
 
     @functools.cached_property
     def class_values(self) -> pa.Array:
-        """The classes in the label's own type. A code such as 007 is text."""
+        """The classes in the label's type: booleans, numbers or text. A class like 007 is text."""
         text = pa.array(self.classes, pa.string())
         if self.label_is_text:
             return text
         if sorted(name.lower() for name in self.classes) == ["false", "true"]:
             return pc.equal(pc.utf8_lower(text), "true")
-        for pattern, kind in ((_INTEGER, pa.int64()), (_DECIMAL, pa.float64())):
+        for pattern, dtype in ((_INTEGER, pa.int64()), (_DECIMAL, pa.float64())):
             if all(map(pattern.fullmatch, self.classes)):
-                return text.cast(kind)
+                return text.cast(dtype)
         return text
 
     @property
-    def _quantities(self) -> list[str]:
+    def _per_label(self) -> list[str]:
         """The outputs that have a value for each label."""
         return ["prediction", *map(quantile_name, self.quantiles)]
 
@@ -82,7 +82,7 @@ class OutputSpec:
         if self.classes:
             probabilities = {f"probability_{name}": pa.float32() for name in self.classes}
             return pa.schema({"prediction": self.class_values.type, **probabilities})
-        names = self._quantities
+        names = self._per_label
         if len(self.labels) > 1:
             names = [f"{name}_{label}" for name in names for label in self.labels]
         return pa.schema(dict.fromkeys(names, pa.float64()))
@@ -91,25 +91,25 @@ class OutputSpec:
         """Turns the outputs of the default signature into columns."""
         if self.classes:
             predicted = pa.array(outputs["prediction"], pa.binary())
-            places = pc.index_in(predicted, pa.array(self.classes, pa.binary()))
-            columns = [self.class_values.take(places), *outputs["probabilities"].T]
+            indices = pc.index_in(predicted, pa.array(self.classes, pa.binary()))
+            columns = [self.class_values.take(indices), *outputs["probabilities"].T]
         else:
-            by_label = [outputs[name].reshape(-1, len(self.labels)).T for name in self._quantities]
+            by_label = [outputs[name].reshape(-1, len(self.labels)).T for name in self._per_label]
             columns = list(np.concatenate(by_label))
         return pa.record_batch(columns, self.schema)
 
     def with_key(self, columns: Rows, rows: Rows) -> Rows:
-        """Puts the key of the rows first, as text, if they have it."""
-        if not self.key or not (found := match_names([self.key], rows.schema.names)):
+        """Adds the key column of `rows`, if they have one, as the first column and as text."""
+        if not self.key or not (in_rows := match_names([self.key], rows.schema.names)):
             return columns
-        text = cast_to_text(decode_values(unchunk(rows.column(found[self.key]))))
+        text = cast_to_text(decode_values(unchunk(rows.column(in_rows[self.key]))))
         return columns.add_column(0, self.key, pc.if_else(pc.equal(text, ""), None, text))
 
 
 def _as_column(name: str, values: np.ndarray, declared: tuple[int, ...] | None) -> pa.Array:
-    """Any model's output, one cell a row. `declared` is a row's shape in the signature.
+    """Converts an output to a column. `declared` is its shape per row in the signature.
 
-    As for TF Serving, a name that ends in `_bytes` marks what is not text.
+    As in TF Serving, an output whose name ends in `_bytes` is binary rather than text.
     """
     if values.dtype == object and values.size and isinstance(values.flat[0], np.ndarray):
         return pa.concat_arrays([_as_column(name, row[None], declared) for row in values])
@@ -129,6 +129,6 @@ def _as_column(name: str, values: np.ndarray, declared: tuple[int, ...] | None) 
 
 
 def as_columns(outputs: Mapping[str, np.ndarray], signature: Any) -> pa.RecordBatch:
-    """A column for each output of any signature, in the order of their names."""
+    """Returns one column per output of any signature, sorted by name."""
     shapes = {name: row_shape(info) for name, info in sorted(signature.outputs.items())}
     return pa.record_batch({name: _as_column(name, outputs[name], shapes[name]) for name in shapes})

@@ -1,4 +1,4 @@
-"""What evaluation and prediction need of a model. This module imports no TensorFlow."""
+"""The interface through which evaluation and prediction call a model. Imports no TensorFlow."""
 
 from collections.abc import Callable, Mapping
 from typing import TypeAlias

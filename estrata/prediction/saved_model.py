@@ -27,25 +27,25 @@ _Tensors = tuple[dict[str, tuple[str, np.dtype[Any]]], dict[str, str]]
 
 
 def versions_under(base_path: str) -> dict[int, str]:
-    """The numbered children of a base path, in order. Some may not be whole models yet."""
+    """Returns the numbered children of a base path, in order. Some may still be incomplete."""
     names = [name for name in storage.list_folder(base_path) if re.fullmatch("[0-9]+", name)]
     return {int(name): os.path.join(base_path, name) for name in sorted(names, key=int)}
 
 
 def whole_versions(base_path: str) -> dict[int, str]:
-    """The versions whose SavedModel is completely written."""
+    """Returns the versions whose SavedModel is completely written."""
     versions = versions_under(base_path)
     return {number: path for number, path in versions.items() if storage.holds_model(path)}
 
 
 def read_record(path: str) -> dict[str, Any] | None:
-    """The schema, metrics and data that a job's export records. None for any other model."""
+    """Reads the schema, metrics and data that `estrata run` records. None for other models."""
     record = os.path.join(path, RECORD)
     return json.loads(storage.read_bytes(record)) if storage.exists(record) else None
 
 
 def reads_as_pattern(path: str) -> bool:
-    """Whether TensorFlow would read the path as a glob. A local link avoids that; a URI raises."""
+    """Whether TensorFlow would read the path as a glob. Raises for a URI: it cannot be linked."""
     if not re.search(r"[\[*?\\]", path):
         return False
     if "://" in path and not path.startswith("file://"):
@@ -57,7 +57,7 @@ def reads_as_pattern(path: str) -> bool:
 
 
 def cause_of(error: Exception) -> str:
-    """An error's message, without the op's stack trace that TensorFlow adds to it."""
+    """Returns an error's message, without the op's stack trace that TensorFlow adds."""
     text = re.split(r"^Node: .*\n", str(getattr(error, "message", error)), flags=re.MULTILINE)[-1]
     return " ".join(text.partition("\n\t [[")[0].strip().splitlines()[:3])
 
@@ -70,7 +70,8 @@ class SavedModel:
             raise ServingError(f"{path} is not a SavedModel: it has no saved_model.pb.")
         self.path = path
         self._calls: dict[tuple[tuple[str, ...], ...], Callable[..., Any]] = {}
-        self._compiling, self._tensors = threading.Lock(), dict[str, _Tensors]()
+        self._compiling = threading.Lock()
+        self._tensors: dict[str, _Tensors] = {}
         self._links: tempfile.TemporaryDirectory[str] | None = None
         source = path
         if reads_as_pattern(path):  # The link stays, since a model may read its assets later.
@@ -110,7 +111,7 @@ class SavedModel:
     ) -> list[np.ndarray]:
         key = (tuple(feeds), tuple(fetches))
         if key not in self._calls:
-            with self._compiling:  # It is slow, so only one thread does it.
+            with self._compiling:  # Compiling is slow, so only one thread does it.
                 if key not in self._calls:
                     # The public calls insist on a placeholder's exact shape, which TF Serving does
                     # not: it takes [2.0, 3.0] for an input declared as [?, 1].
@@ -160,12 +161,12 @@ class SavedModel:
             size = min(max(_BATCH_CELLS // cells, _FEWEST_ROWS), size)
 
         def run(start: int) -> list[np.ndarray]:
-            own = {name: values[start : start + size] for name, values in feeds.items()}
-            return self._run_tensors(own, list(fetched.values()))
+            batch = {name: values[start : start + size] for name, values in feeds.items()}
+            return self._run_tensors(batch, list(fetched.values()))
 
         starts = range(0, max(rows.num_rows, 1), size)
-        each = threads.shared_pool().map if self.is_job_export and len(starts) > 1 else map
-        pieces = each(run, starts)
+        map_batches = threads.shared_pool().map if self.is_job_export and len(starts) > 1 else map
+        pieces = map_batches(run, starts)
         return dict(zip(fetched, map(np.concatenate, zip(*pieces, strict=True)), strict=True))
 
     def close(self) -> None:

@@ -29,13 +29,13 @@ class SavedModelPredictor:
     """Calls a signature on rows. It loads the model on first use, and can be pickled to a worker.
 
     Args:
-        path: The SavedModel's folder: a job's export, or any other.
-        signature: The signature's name. By default the only one, or else `serving_default`. If one
-            is named, a job's export is treated as any other model.
+        path: The folder of any SavedModel.
+        signature: The signature's name. The default is the only one, or else `serving_default`.
+            If a name is given, the schema that `estrata run` recorded is not used.
 
     Attributes:
-        schema: The columns that a job's export was trained on. None for any other model.
-        output_spec: What the outputs of a job's export mean. None for any other model.
+        schema: The training columns of a model from `estrata run`. None for any other model.
+        output_spec: The meaning of that model's outputs. None for any other model.
 
     Example:
         with contextlib.closing(SavedModelPredictor("export/1")) as predictor:
@@ -58,7 +58,6 @@ class SavedModelPredictor:
 
     @property
     def model(self) -> SavedModel:
-        """The model, which is loaded now if it has not been yet."""
         with _lock:
             self._model = self._model or _loaded.get(self._id)
             if self._model is None:
@@ -86,13 +85,13 @@ class SavedModelPredictor:
         return self.model.run_rows(rows) if self.schema else self._signature_predictor(rows)
 
     def predict_columns(self, rows: Rows) -> pa.RecordBatch:
-        """The columns that `estrata predict` writes for these rows."""
+        """Returns the columns that `estrata predict` writes for these rows."""
         if spec := self.output_spec:
             return spec.with_key(spec.columns(self(rows)), rows)
         return as_columns(self(rows), self.signature)
 
     def empty_columns(self) -> pa.Table:
-        """A table with no rows, and the columns of `predict_columns` without the key."""
+        """Returns an empty table with the columns of `predict_columns`, without the key."""
         if self.output_spec:
             return self.output_spec.schema.empty_table()
         return pa.table(as_columns(empty_outputs(self.signature), self.signature))
@@ -100,10 +99,10 @@ class SavedModelPredictor:
     def input_files(
         self, options: Mapping[str, Any] | None = None, other_columns: Sequence[str] = ()
     ) -> InputFiles:
-        """A reader of files in any format, whose batches this predictor takes.
+        """Returns a reader of files in any format, whose batches this predictor takes.
 
         Args:
-            options: Fields of `ReadOptions`. For a job's export they override the job's own.
+            options: Fields of `ReadOptions`. They override any that the model was trained with.
             other_columns: Columns or `tf.Example` features to read too, such as labels and slices.
         """
         if self.schema:

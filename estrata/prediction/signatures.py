@@ -21,7 +21,7 @@ _BATCH_SIZE = 256  # Small enough for a model of images.
 
 
 def outputs_without_rows(signature: Any) -> list[str]:
-    """The outputs that are declared with no axis for rows, though every input has one."""
+    """Returns the outputs that have no batch dimension, although every input has one."""
     inputs = [declared_shape(info) for info in signature.inputs.values()]
     if any(shape is not None and shape[:1] != (-1,) for shape in inputs):
         return []
@@ -30,7 +30,7 @@ def outputs_without_rows(signature: Any) -> list[str]:
 
 
 def _fixed_rows(signature: Any) -> int | None:
-    """How many rows a call must have: one, if an input or an output has no axis for rows."""
+    """Returns the signature's fixed batch size, if any: 1 if a tensor has no batch dimension."""
     shapes = map(declared_shape, signature.inputs.values())
     fixed = {shape[:1] for shape in shapes if shape is not None} - {(-1,)}
     if len(fixed) == 1 and () not in fixed:
@@ -51,7 +51,7 @@ def concatenate(parts: Sequence[Arrays]) -> dict[str, np.ndarray]:
 
 
 def empty_outputs(signature: Any) -> dict[str, np.ndarray]:
-    """The outputs for no rows, without a call."""
+    """Returns the outputs for zero rows, without calling the model."""
     return {
         name: np.empty((0, *(max(size, 0) for size in row_shape(info) or ())), numpy_type(info))
         for name, info in sorted(signature.outputs.items())
@@ -59,7 +59,7 @@ def empty_outputs(signature: Any) -> dict[str, np.ndarray]:
 
 
 class RowCalls:
-    """Gives each row its own answer. `run` calls the signature on at most `most_rows` rows."""
+    """Calls a signature in batches that it accepts, and gives every output a batch dimension."""
 
     def __init__(self, signature: Any, run: Run, most_rows: int) -> None:
         self._run = run
@@ -73,15 +73,15 @@ class RowCalls:
         return self._run(feeds | {name: feeds[name].reshape(()) for name in self._scalars})
 
     def _has_row_axis(self, inputs: Arrays, count: int) -> bool:
-        """Tries another batch size, since a constant output can match one size by chance."""
+        """Confirms the batch dimension with a second size: a constant can match one by chance."""
         other = 3 if count == 2 else 2
         outputs = self._call(inputs, np.zeros(other, int))
         return all(output.shape[:1] == (other,) for output in outputs.values())
 
     def _batch(self, inputs: Arrays, start: int, count: int) -> list[Arrays]:
-        """The outputs of one call; or of a call for each row, if an output has no axis for rows."""
+        """Runs one batch. If an output has no batch dimension, runs each row by itself instead."""
         fed = self._fixed_rows or count
-        padded = start + np.minimum(np.arange(fed), count - 1)
+        padded = start + np.minimum(np.arange(fed), count - 1)  # Repeats the last row.
         outputs = self._call(inputs, slice(start, start + count) if fed == count else padded)
         has_rows = {name: output.shape[:1] == (fed,) for name, output in outputs.items()}
         if count > 1:
@@ -98,7 +98,7 @@ class RowCalls:
         return [by_row]
 
     def outputs(self, inputs: Arrays) -> list[Arrays]:
-        """The outputs of each call in turn. Every input needs at least one row."""
+        """Returns the outputs of each call, in order. Every input needs at least one row."""
         total, parts = len(next(iter(inputs.values()))), []
         for start in range(0, total, self._batch_size):
             parts += self._batch(inputs, start, min(self._batch_size, total - start))
@@ -106,7 +106,7 @@ class RowCalls:
 
 
 def choose_signature(model: SavedModel, name: str | None) -> str:
-    """By default the only one, or else `serving_default`. Raises if it cannot be given rows."""
+    """Returns `name`, else the only signature, else `serving_default`. Raises if it is unusable."""
     if not (names := sorted(model.signatures)):
         raise JobError(f"{model.path} has no signature. Export it with one.")
     name = name or (names[0] if len(names) == 1 else DEFAULT_SIGNATURE)
@@ -144,10 +144,10 @@ class SignaturePredictor:
         self._calls = RowCalls(signature, run, batch_size)
 
     def _batches(self, feeds: Mapping[str, Values]) -> Iterator[range]:
-        """Consecutive rows of equal shapes, since padding could change what a model answers."""
+        """Groups consecutive rows of equal shapes, since padding could change the predictions."""
         start = 0
-        for _, alike in itertools.groupby(zip(*(v.shapes for v in feeds.values()), strict=True)):
-            end = start + len(list(alike))
+        for _, group in itertools.groupby(zip(*(v.shapes for v in feeds.values()), strict=True)):
+            end = start + len(list(group))
             for first in range(start, end, self._batch_size):
                 yield range(first, min(first + self._batch_size, end))
             start = end

@@ -1,7 +1,7 @@
-"""The threads that run a job's export.
+"""The threads that run a model trained by `estrata run`.
 
-Its ops are too brief to share among threads. So each call stays on one thread, and several calls
-run at once.
+Its ops are too short to gain from several threads. So each call stays on one thread, and several
+calls run at once.
 """
 
 import concurrent.futures
@@ -31,5 +31,5 @@ def session_config() -> Any:
 
 @functools.cache
 def shared_pool() -> concurrent.futures.Executor:
-    """One pool for every model and caller, since more threads than cores only crowd the caches."""
+    """Returns the pool that all models share, since more threads than cores would be slower."""
     return concurrent.futures.ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_THREADS))

@@ -15,7 +15,7 @@ from estrata.columns.limits import MAX_SLICE_VALUES
 from estrata.data import pipelines, runner
 from estrata.data.arrow_files import write_arrow
 from estrata.data.files import reader, small_files
-from estrata.data.files.remote import fetch_beginnings, for_each_file, size_of
+from estrata.data.files.remote import for_each_file, prefetch_file_heads, size_of
 from estrata.data.files.small_files import Read
 from estrata.data.pipeline_progress import ProgressReporter, show_progress
 from estrata.data.pipelines import Bundle, Piece, PieceReader, ReadTable
@@ -62,7 +62,7 @@ class _PartWriter:
 
     def _read(self, piece: Piece | Bundle) -> Iterator[list[Read]]:
         if isinstance(piece, Bundle):
-            fetch_beginnings(piece.paths)
+            prefetch_file_heads(piece.paths)
             return small_files.read_together(map(self.open_table, piece.paths))
         coded = self.schema.coded_text
         return ([Read(0, batch)] for batch in piece.table.read(piece.split, coded=coded))

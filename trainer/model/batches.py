@@ -1,10 +1,9 @@
 """The order in which training rows are read, and each trainer's share of them. Pure NumPy.
 
 An epoch is the shards in a seeded order, cut into windows that fit in memory. A window is split
-into lanes: lane i supplies row i of every batch, and is shuffled on its own. All-reduce
-trainers take some lanes each, so together they form the very batches of a lone trainer.
-Asynchronous trainers take whole steps. Either way a trainer reads only its own rows, and can
-start at any step without reading earlier ones.
+into lanes: lane i supplies row i of every batch, and is shuffled on its own. All-reduce trainers
+take some lanes each, so together they form the same batches as a single trainer. Asynchronous ones
+take entire steps. Either way a trainer reads only its own rows, and can seek to any step.
 """
 
 import dataclasses
@@ -24,7 +23,7 @@ _WINDOW_BYTES = 32 << 20
 
 
 class TrainerSlot(NamedTuple):
-    """Which of the trainers this is, and whether they use all-reduce."""
+    """This trainer's index, the number of trainers, and whether they use all-reduce."""
 
     trainer: int = 0
     trainers: int = 1
@@ -32,7 +31,7 @@ class TrainerSlot(NamedTuple):
 
 
 class Block(NamedTuple):
-    """The rows of some steps, in order, and their [steps, lanes] seeds.
+    """The rows of several consecutive steps, and their [steps, lanes] seeds.
 
     A seed is a random number, for dropout. It is 0 for the padding that ends an epoch.
     """
@@ -49,7 +48,7 @@ class _Window(NamedTuple):
     epoch: int
     first_row: int
     steps: int  # The length of each lane.
-    used_steps: int  # Fewer, where training ends inside the window.
+    used_steps: int  # Less than `steps` if training ends inside the window.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,12 +93,12 @@ class Batches:
             yield _Window(epoch, (start + first) * plan.batch_size, last - first, last - first)
 
     def _read(self, epoch: int, start: int, stop: int) -> list[EncodedRows]:
-        """Reads part of an epoch, which starts at a random row so that its lanes are new."""
+        """Reads part of an epoch. Each epoch starts at a random row, so that its lanes differ."""
         rows, shard_rows = self.manifest.gradient_rows, self.manifest.shard_rows
         random = self._random(epoch)
         shards = random.permutation(-(-rows // shard_rows))
         sizes = np.minimum(shard_rows, rows - shards * shard_rows)
-        if self.plan.has_folds:  # The validation rows are trained on too.
+        if self.plan.has_folds:  # The validation rows, shard -1, are trained on too.
             rows = self.manifest.rows.train
             shards, sizes = np.append(shards, -1), np.append(sizes, self.manifest.rows.validation)
         ends, offset = np.cumsum(sizes), int(random.integers(rows))
@@ -142,7 +141,7 @@ class Batches:
 
     def blocks(self, first_step: int = 0) -> Iterator[Block]:
         """Yields this trainer's steps from `first_step` on, `steps_per_block` at a time."""
-        # A run may have stopped under another steps_per_run; a short first block realigns it.
+        # A run that stopped with a different steps_per_run is realigned by a short first block.
         length = self.plan.steps_per_block - first_step % self.plan.steps_per_block
         step = 0
         pending: Block | None = None

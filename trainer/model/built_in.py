@@ -64,7 +64,7 @@ class Weights(NamedTuple):
     table: tables.Table | None
 
     def choose(self, use_first: Tensor, first: "Weights", second: "Weights") -> Any:
-        """Copies `first` here where `use_first`, which is [members or 1, 1], or else `second`."""
+        """Assigns `first` where `use_first`, [members or 1, 1], is true, and `second` elsewhere."""
         vectors = (tf.reshape(each.vector, [tf.size(use_first), -1]) for each in (first, second))
         chosen = tf.reshape(tf.where(use_first, *vectors), [-1])
         copies = [self.vector.assign(chosen, read_value=False)]
@@ -88,7 +88,7 @@ class BuiltInModel:
         self.encoder = Encoder(schema, statistics, plan.numbers)
         self.network = Network.create(self.encoder, plan, self._head.outputs)
         self.layout = tables.Layout.create(
-            self.encoder.sparse_counts,
+            self.encoder.sparse_vocab_sizes,
             self.network.members,
             plan.embedding_size,
             self._head.outputs,
@@ -130,8 +130,8 @@ class BuiltInModel:
         batch_rows, bags = row_seeds.shape[1], inputs.bags
         if self._plan.dropout and self.encoder.input_count:
             assert isinstance(inputs, Inputs)
-            kept = inputs.coefficients * self._dropout_mask(row_seeds)
-            inputs = inputs._replace(coefficients=kept)
+            coefficients = inputs.coefficients * self._dropout_mask(row_seeds)
+            inputs = inputs._replace(coefficients=coefficients)
         weights = tf.where(row_seeds > 0, by_step(row_weights, batch_rows), 0.0)
         weights *= 1 / self._plan.batch_size
         if member_weights is not None:
@@ -145,20 +145,20 @@ class BuiltInModel:
 
     def passes(self, steps: Tensor) -> Tensor:
         """Returns each step's epoch, from 0. A partial last epoch counts as the one before."""
-        whole_epochs = max(self._plan.steps // self._plan.steps_per_epoch, 1)
-        return tf.cast(tf.minimum(steps // self._plan.steps_per_epoch, whole_epochs - 1), tf.int32)
+        full_epochs = max(self._plan.steps // self._plan.steps_per_epoch, 1)
+        return tf.cast(tf.minimum(steps // self._plan.steps_per_epoch, full_epochs - 1), tf.int32)
 
     def outputs(self, weights: Tensor, table: tables.Table | None, inputs: Inputs) -> Tensor:
         return self.network(weights, inputs, table.pooled(inputs.bags) if table else None)
 
     def _dropout_mask(self, row_seeds: Tensor) -> Tensor:
-        """Hashes each row's seed, so a resumed or distributed run drops the very same inputs."""
+        """Hashes each row's seed, so that a resumed or distributed run drops the same inputs."""
         random = np.random.default_rng(self._plan.seed)
         multipliers = random.integers(2**31, 2**32, self.encoder.input_count, np.uint32)
         odd_multipliers = multipliers | np.uint32(1)
         noise = tf.reshape(row_seeds, [1, -1]) * odd_multipliers[:, None]  # Wraps around.
-        kept = noise >= np.uint32(self._plan.dropout * 2**32)
-        scales = tf.cast(kept, tf.float32) / (1 - self._plan.dropout)
+        is_kept = noise >= np.uint32(self._plan.dropout * 2**32)
+        scales = tf.cast(is_kept, tf.float32) / (1 - self._plan.dropout)
         knots, ids = scales[: self.encoder.quantity_count], scales[self.encoder.quantity_count :]
         return tf.concat([knots, knots, tf.ones_like(knots), ids], 0)  # A number keeps its value.
 
@@ -205,7 +205,8 @@ class BuiltInModel:
             step_offsets *= config.num_worker_replicas
         else:  # All-reduce averages over trainers, each of which holds a part of the batch.
             features = features | {"weights": features["weights"] * config.num_worker_replicas}
-        table_steps, initialised, parts = None, [], threads.batch_part_sizes(plan, config)
+        table_steps, initialised = None, []
+        parts = threads.batch_part_sizes(plan, config)
         if self.layout.rows:
             servers = config.num_ps_replicas
             learner = tables.Learner.create(self.layout, servers, self.first_table_values)
@@ -233,7 +234,7 @@ class BuiltInModel:
         newest = Weights(tf.identity(weights.read_value()), table)
         choose = self._choose_weights(newest, self._zeros_like(newest, SERVED, tables.SERVED))
         tf.compat.v1.add_to_collection(hooks.CHOOSE_WEIGHTS, choose)
-        # The guard, not Estimator's own check, reports a loss that is not finite.
+        # DivergenceGuard reports a non-finite loss, so hide it from Estimator's own check.
         total = tf.reduce_sum(tf.where(tf.math.is_finite(losses), losses, 0.0))
         loss = tf.math.divide_no_nan(total, tf.cast(steps_taken, tf.float32))
         guard = hooks.DivergenceGuard(losses, step, plan)
@@ -254,7 +255,7 @@ class BuiltInModel:
         losses = self._head.losses(outputs, targets, self._statistics)
         held_out = np.ones((len(rows.records), 1), bool)
         row_weights = record_weights(rows.records)
-        curve, (kept,) = self._stop_early(newest, served, held_out, row_weights, losses)
+        curve, (served_losses,) = self._stop_early(newest, served, held_out, row_weights, losses)
         calibrated = []
         if self._head.quantiles:
             with tf.control_dependencies([curve]):
@@ -262,7 +263,7 @@ class BuiltInModel:
             scores = self.network.mean(self._head.scores(outputs, self._statistics))
             calibrated = [self._calibrate(scores, rows.records)]
         with tf.control_dependencies(calibrated):
-            kept_loss = _loss_summary(KEPT_LOSS, kept, row_weights)
+            kept_loss = _loss_summary(KEPT_LOSS, served_losses, row_weights)
         return tf.raw_ops.MergeSummary(inputs=[curve, kept_loss])
 
     def _stop_early(
@@ -277,8 +278,8 @@ class BuiltInModel:
         """Serves the newest weights, unless held-out rows show that they have overfitted.
 
         `held_out` is [rows, members], or [rows, 1] to decide for all members at once. `others` are
-        more values of those rows, each with a variable for those of the best weights.
-        Returns the summary of `losses`; and the served weights' losses and other values.
+        more per-row values, each paired with a variable that stores them for the best weights.
+        Returns the summary of `losses`, and a list of the served weights' losses and other values.
         """
         folds, count = held_out.argmax(1), held_out.shape[1]
         best = self._zeros_like(newest, "best_weights", tables.BEST)

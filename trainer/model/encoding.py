@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from estrata.columns import ids as large
+from estrata.columns import ids as id_lookup
 from estrata.columns import shortcuts
 from estrata.columns.column import ARRAYS, CODES, LISTS, NUMBERS, Bag, grouped
 from estrata.columns.features import derive_quantities
@@ -21,23 +21,20 @@ from trainer.model.network_inputs import Inputs
 
 # Standardised values grow only logarithmically past this, so one wild value cannot swamp a row.
 _LINEAR_RANGE = 8.0
-# Knots and values are shrunk by a power of two, so that no gap between two doubles overflows.
-_SHRINK, _HUGE = 1 / 16, 5e307
+# Values and knots (see `Encoder`) are scaled by a power of two, so no float64 gap overflows.
+_SHRINK = 1 / 16
+_HUGE = 5e307  # A sentinel beyond every scaled value.
 
 
 class Columns(NamedTuple):
-    """[columns, rows] each: float64 numbers and seconds, NaN where missing; int32 category ids.
+    """Parsed features. Rows come last, as TensorFlow's CPU kernels are slow on a short axis."""
 
-    The ids of `Schema.id_columns` follow the categories' among the codes.
-    Rows come last throughout, because TensorFlow's CPU kernels are slow on a short last axis.
-    """
+    numbers: tf.Tensor  # [columns, rows] float64: numbers, and times as seconds. NaN if missing.
+    codes: tf.Tensor  # [columns, rows] int32: the category ids, then those of `Schema.id_columns`.
+    arrays: tf.Tensor  # [rows, values]: every array column, flattened and concatenated.
+    bags: tuple[Bag, ...]  # The ragged ids of each list column.
 
-    numbers: tf.Tensor
-    codes: tf.Tensor
-    arrays: tf.Tensor  # The exception: [rows, values], every array column flattened and joined.
-    bags: tuple[Bag, ...]  # One for each column of the form `LISTS`.
-
-    def after(self, first: "Columns") -> "Columns":
+    def prepend(self, first: "Columns") -> "Columns":
         """Returns the rows of `first`, followed by these rows."""
         return Columns(
             tf.concat([first.numbers, self.numbers], 1),
@@ -46,12 +43,12 @@ class Columns(NamedTuple):
             tf.nest.map_structure(lambda *both: tf.concat(both, 0), first.bags, self.bags),
         )
 
-    def take(self, places: tf.Tensor) -> "Columns":
+    def take(self, indices: tf.Tensor) -> "Columns":
         return Columns(
-            tf.gather(self.numbers, places, axis=1),
-            tf.gather(self.codes, places, axis=1),
-            tf.gather(self.arrays, places),
-            tuple(bag.take(places) for bag in self.bags),
+            tf.gather(self.numbers, indices, axis=1),
+            tf.gather(self.codes, indices, axis=1),
+            tf.gather(self.arrays, indices),
+            tuple(bag.take(indices) for bag in self.bags),
         )
 
 
@@ -68,61 +65,61 @@ def as_tensors(arrays: Any) -> Any:
 
 
 class Encoded(NamedTuple):
-    """Each field is [quantities, rows], except `ids`, which is [category columns, rows].
+    """Each field is [numeric features, rows], except `ids`, which is [category columns, rows].
 
-    A quantity's embedding lies `fractions` of the way from the table row `knots` to the next knot.
+    A numeric feature's embedding is `fractions` of the way from its lower knot to the next knot.
     """
 
-    knots: tf.Tensor
+    lower_knots: tf.Tensor  # Indices in the embedding table, as `ids` are.
     fractions: tf.Tensor
-    values: tf.Tensor
+    values: tf.Tensor  # Standardised.
     ids: tf.Tensor
 
 
 def from_raw(schema: Schema, statistics: Statistics, raw: Mapping[str, tf.Tensor]) -> Columns:
     """Parses raw features, as a client sends them, into numbers and category ids."""
-    found: dict[str, Any] = {}
+    encoded: dict[str, Any] = {}
     for first, *others in grouped(schema.features, lambda each: each.serving_group(statistics)):
         if others:
             names = [column.name for column in (first, *others)]
             stacked = first.encode_in_graph(tf.stack([raw[name] for name in names]), statistics)
-            found |= zip(names, tf.unstack(stacked, len(names)), strict=True)
+            encoded |= zip(names, tf.unstack(stacked, len(names)), strict=True)
         else:
-            found[first.name] = first.encode_in_graph(raw[first.name], statistics)
+            encoded[first.name] = first.encode_in_graph(raw[first.name], statistics)
 
-    def served(form: str) -> list[tf.Tensor]:
-        return [found[column.name] for column in schema.in_form(form)]
+    def encoded_in(form: str) -> list[tf.Tensor]:
+        return [encoded[column.name] for column in schema.in_form(form)]
 
-    rows = tf.shape(tf.nest.flatten(found[schema.features[0].name])[-1])[0]
-    numbers, codes, arrays = served(NUMBERS), served(CODES), served(ARRAYS)
+    rows = tf.shape(tf.nest.flatten(encoded[schema.features[0].name])[-1])[0]
+    numbers, codes, arrays = encoded_in(NUMBERS), encoded_in(CODES), encoded_in(ARRAYS)
     unrounded = statistics.model_copy(update={"float32_columns": ()})
     for column in schema.named(schema.id_columns):
-        values = found[column.name]
+        values = encoded[column.name]
         if column.name in statistics.float32_columns:  # An id needs all of its digits.
             values = column.encode_in_graph(raw[column.name], unrounded)
         text = column.lookup_text_in_graph(raw[column.name], values, statistics)
-        codes.append(large.lookup_in_graph(text, statistics.large[column.name]))
-    coded = (*schema.in_form(CODES), *schema.named(schema.id_columns))
-    for column, code in zip(coded, codes, strict=True):
-        if column.form == CODES:
+        codes.append(id_lookup.lookup_in_graph(text, statistics.large[column.name]))
+    code_columns = (*schema.in_form(CODES), *schema.named(schema.id_columns))
+    for column, code in zip(code_columns, codes, strict=True):
+        if column.form == CODES:  # Lets a local caller look up each distinct value only once.
             shortcuts.mark(shortcuts.BY_VALUE, raw[column.name], code)
     return Columns(
         tf.stack(numbers) if numbers else tf.zeros([0, rows], tf.float64),
         tf.stack(codes) if codes else tf.zeros([0, rows], tf.int32),
         tf.concat(arrays, 1) if arrays else tf.zeros([rows, 0]),
-        tuple(served(LISTS)),
+        tuple(encoded_in(LISTS)),
     )
 
 
 class Encoder:
     """Maps every input to a row of one embedding table.
 
-    A quantity is a number column, or a number derived from a timestamp. Its knots are the
-    breakpoints of its piecewise-linear embedding.
-
-    The table holds every quantity's first knot, then every quantity's second, and so on, padded
-    to a common count; then each one's row for a missing value; then each category column's ids;
-    then a row for each quantity, to multiply its standardised value.
+    A quantity is a numeric feature: a number column, or a number derived from a timestamp. Its
+    knots are the breakpoints of its piecewise-linear embedding. The table's rows are, in order:
+    1. every quantity's first knot, then every quantity's second, and so on up to `padded_knots`;
+    2. one row per quantity, for a missing value;
+    3. each category column's ids;
+    4. one row per quantity, which multiplies its standardised value.
     """
 
     def __init__(self, schema: Schema, statistics: Statistics, numbers: str = "embedded") -> None:
@@ -131,17 +128,17 @@ class Encoder:
         self.quantity_count = len(embedded)
         self.knot_counts = [len(quantity.knots) for quantity in embedded]
         self.padded_knots = max(self.knot_counts, default=0)
-        self.code_counts = [column.id_count(statistics) for column in schema.in_form(CODES)]
-        self.bag_counts = [column.id_count(statistics) for column in schema.in_form(LISTS)]
+        self.vocab_sizes = [column.id_count(statistics) for column in schema.in_form(CODES)]
+        self.list_vocab_sizes = [column.id_count(statistics) for column in schema.in_form(LISTS)]
         self.id_counts = {name: statistics.large[name].id_count for name in schema.id_columns}
         for position, column in enumerate(schema.in_form(CODES)):
             if column.name in self.id_counts:  # Its rarer values are left to the sparse tables.
                 max_count = FIRST_VALUE + statistics.large[column.name].common
-                self.code_counts[position] = min(self.code_counts[position], max_count)
-        self.sparse_counts = [*self.id_counts.values(), *self.bag_counts]
+                self.vocab_sizes[position] = min(self.vocab_sizes[position], max_count)
+        self.sparse_vocab_sizes = [*self.id_counts.values(), *self.list_vocab_sizes]
         self.arrays = {column: statistics.arrays[column.name] for column in schema.in_form(ARRAYS)}
-        self.input_count = self.quantity_count + len(self.code_counts)
-        self.id_rows = 2 * self.quantity_count + sum(self.code_counts)
+        self.input_count = self.quantity_count + len(self.vocab_sizes)
+        self.non_knot_rows = 2 * self.quantity_count + sum(self.vocab_sizes)  # Parts 2 to 4 above.
         self.dense_shapes = [column.shape for column in self.arrays]
         if self._quantities and not embedded:
             self.dense_shapes.append((len(self._quantities),))
@@ -162,7 +159,7 @@ class Encoder:
     def standardised(self, values: tf.Tensor) -> tf.Tensor:
         """Centres and scales [quantities, rows] values, and compresses outliers."""
         centre, scale = self._per_quantity("mean"), self._per_quantity("scale")
-        if self._numbers == "minmax":
+        if self._numbers == "minmax":  # Halve first, so that the range cannot overflow.
             halves = np.array([(q.knots[0], q.knots[-1]) for q in self._quantities]) / 2
             low, high = np.hsplit(halves, 2)
             centre, scale = low + high, np.where(high - low > 1e-300, high - low, 1.0)
@@ -173,28 +170,38 @@ class Encoder:
 
     def standardised_arrays(self, joined: tf.Tensor) -> list[tf.Tensor]:
         """Returns [rows, *shape] for each array column, with zero for missing values."""
-        found, start = [], 0
+        arrays, start = [], 0
         for column, channels in self.arrays.items():
             values = tf.reshape(joined[:, start : start + column.size], [-1, *column.shape])
             scores = (values - channels.mean) / channels.scale
             scores = tf.where(tf.math.is_nan(scores), tf.zeros_like(scores), scores)
-            found.append(tf.clip_by_value(scores, -4 * _LINEAR_RANGE, 4 * _LINEAR_RANGE))
+            arrays.append(tf.clip_by_value(scores, -4 * _LINEAR_RANGE, 4 * _LINEAR_RANGE))
             start += column.size
-        return found
+        return arrays
 
     def encode(self, columns: Columns) -> Encoded:
-        """Finds each number's place between its knots, and each category's table row."""
+        """Finds the table row of each category, and the two knots around each number."""
         count, padded = self.quantity_count, self.padded_knots
-        first_ids = np.cumsum([count * (padded + 1), *self.code_counts], dtype=np.int32)[:-1, None]
+        first_ids = np.cumsum([count * (padded + 1), *self.vocab_sizes], dtype=np.int32)[:-1, None]
         codes = columns.codes
         if self.id_counts:
-            codes = codes[: len(self.code_counts)]
-            is_common = codes < np.array(self.code_counts, np.int32).reshape(-1, 1)
+            codes = codes[: len(self.vocab_sizes)]
+            is_common = codes < np.array(self.vocab_sizes, np.int32).reshape(-1, 1)
             codes = tf.where(is_common, codes, UNSEEN)
         ids = codes + first_ids
         if not count:
             return Encoded(ids[:0], tf.cast(ids[:0], tf.float32), tf.cast(ids[:0], tf.float32), ids)
         values, missing = self.quantities(columns.numbers)
+        knot, fractions = self._find_knots(values)
+        is_missing = tf.cast(missing, tf.int32)
+        knot = tf.maximum(knot, is_missing * padded)
+        fractions = tf.cast(fractions, tf.float32) * tf.cast(1 - is_missing, tf.float32)
+        lower_knots = knot * count + np.arange(count, dtype=np.int32)[:, None]
+        return Encoded(lower_knots, fractions, self.standardised(values), ids)
+
+    def _find_knots(self, values: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """Returns the knot at or below each value, and the fraction of the way to the next."""
+        count, padded = self.quantity_count, self.padded_knots
         # One more knot, far below the rest, catches whatever is below the first real one.
         knots = np.full((count, padded + 1), _HUGE)
         knots[:, 0] = -_HUGE
@@ -204,33 +211,30 @@ class Encoder:
             gaps = np.diff(knots, append=_HUGE)
             slopes = np.where((gaps > 1e-300) & (gaps < _HUGE / 2), 1 / gaps, 0)
         clipped = tf.clip_by_value(values * _SHRINK, -_HUGE / 4, _HUGE / 4)
-        above = tf.searchsorted(knots, clipped, side="right") - 1
-        quantity_index = np.arange(count, dtype=np.int32)[:, None]
-        places = above + quantity_index * (padded + 1)
-        # As complex numbers, a knot and its slope take one look-up between them.
-        found = tf.gather(np.stack([knots, slopes], -1).view(np.complex128).ravel(), places)
-        fractions = (clipped - tf.math.real(found)) * tf.math.imag(found)
-        is_missing = tf.cast(missing, tf.int32)
-        knot = tf.maximum(tf.maximum(above - 1, 0), is_missing * padded)
-        fractions = tf.cast(fractions, tf.float32) * tf.cast(1 - is_missing, tf.float32)
-        return Encoded(knot * count + quantity_index, fractions, self.standardised(values), ids)
+        below = tf.searchsorted(knots, clipped, side="right") - 1
+        indices = below + np.arange(count, dtype=np.int32)[:, None] * (padded + 1)
+        # Each knot and its slope are packed as one complex number, so one gather fetches both.
+        pairs = tf.gather(np.stack([knots, slopes], -1).view(np.complex128).ravel(), indices)
+        return tf.maximum(below - 1, 0), (clipped - tf.math.real(pairs)) * tf.math.imag(pairs)
 
     def inputs(self, columns: Columns) -> Inputs:
         encoded, count = self.encode(columns), self.quantity_count
-        first_value_row = count * self.padded_knots + self.id_rows - count
-        value_rows = first_value_row + tf.range(count)[:, None] + tf.zeros_like(encoded.knots)
+        first_value_row = count * self.padded_knots + self.non_knot_rows - count
+        knots = encoded.lower_knots
+        value_rows = first_value_row + tf.range(count)[:, None] + tf.zeros_like(knots)
         lower, upper = 1 - encoded.fractions, encoded.fractions
         ones = tf.ones_like(encoded.ids, tf.float32)
         dense = self.standardised_arrays(columns.arrays)
         if self._quantities and not count:
             dense.append(tf.transpose(self.standardised(self.quantities(columns.numbers)[0])))
+        id_bags = [Bag(ids, tf.ones_like(ids)) for ids in self.large_ids(columns).values()]
         return Inputs(
-            tf.concat([encoded.knots, encoded.knots + count, value_rows, encoded.ids], 0),
-            tf.concat([lower, upper, encoded.values, ones], 0),
-            tuple(dense),
-            (*(Bag(x, tf.ones_like(x)) for x in self.large_ids(columns).values()), *columns.bags),
+            rows=tf.concat([knots, knots + count, value_rows, encoded.ids], 0),
+            coefficients=tf.concat([lower, upper, encoded.values, ones], 0),
+            dense=tuple(dense),
+            bags=(*id_bags, *columns.bags),
         )
 
     def large_ids(self, columns: Columns) -> dict[str, tf.Tensor]:
-        positions = enumerate(self.id_counts, len(self.code_counts))
+        positions = enumerate(self.id_counts, len(self.vocab_sizes))
         return {name: columns.codes[position] for position, name in positions}

@@ -1,4 +1,4 @@
-"""The default model of a small or medium table: a network and a forest for each fold.
+"""The default model of a small or medium table: a network and boosted trees for each fold.
 
 Every row is held out from one network and one forest. These out-of-fold predictions decide each
 network's early stopping, the number of trees, and the blend of the two and its calibration.
@@ -41,7 +41,7 @@ def blend(
     """Returns the trees' weight in the blend, and the blend's scale, that minimise the loss.
 
     Outputs of zero predict the baseline, so the scale is a temperature (Guo et al., "On
-    Calibration of Modern Neural Networks", 2017) that also shrinks a model of noise to a constant.
+    Calibration of Modern Neural Networks", 2017). It shrinks a model with no signal to a constant.
     """
 
     def gradient_along(direction: Reals, outputs: Reals) -> float:
@@ -68,7 +68,7 @@ def _variable(value: Any, name: str) -> tf.Variable:
 
 
 class Ensemble(BuiltInModel):
-    """`read_rows` gives every training row: the validation rows, and then the rest, shuffled."""
+    """`read_rows` returns all training rows: the validation rows, and then the rest, shuffled."""
 
     def __init__(
         self, manifest: Manifest, plan: Plan, read_rows: Callable[[], stored.EncodedRows]
@@ -122,7 +122,7 @@ class Ensemble(BuiltInModel):
 
     @functools.cached_property
     def _boosted(self) -> tuple[Forest, Reals]:
-        """The forest and its out-of-fold outputs. A resumed run grows the very same trees."""
+        """The forest and its out-of-fold outputs. A resumed run grows the same trees."""
         records = self._read_rows().records
         quantities = stored.record_quantities(self._schema, records).values()
         values = [np.where(np.isnan(column), -np.inf, column) for column in quantities]
@@ -146,7 +146,7 @@ class Ensemble(BuiltInModel):
         return np.array(fitted, np.float32)
 
     def _choose_weights(self, newest: Weights, served: Weights) -> Any:
-        """Returns the op that, at a checkpoint, picks each network's weights and fits the rest."""
+        """Returns the op that picks the networks' weights and fits the blend, at a checkpoint."""
         scored = self._read_rows().take(self._scored_rows)
         inputs, targets = self.encode_rows(scored)
         row_weights = stored.record_weights(scored.records)
@@ -171,7 +171,7 @@ class Ensemble(BuiltInModel):
         trees, assignments = None, [self._blend_variable().assign(mixture, read_value=False)]
         if self._plan.tree_rounds:
             variables: Any = forest.variables(self._head.outputs)
-            with tf.control_dependencies([mixture]):  # Or two threads might boost at once.
+            with tf.control_dependencies([mixture]):  # Otherwise two threads might boost at once.
                 *grown, trees = tf.numpy_function(
                     lambda: [*self._boosted[0], self._boosted[1][self._scored_rows]],
                     [],

@@ -54,8 +54,8 @@ def _model_fn(
                     f"{plan.batch_size} rows."
                 )
             spec, losses, step, needs_no_hooks = model.train(features, labels, config)
-            kind = hooks.HooklessStepper if needs_no_hooks else hooks.Reporter
-            reporter = kind(losses, step, plan, config.model_dir)
+            reporter_class = hooks.HooklessStepper if needs_no_hooks else hooks.Reporter
+            reporter = reporter_class(losses, step, plan, config.model_dir)
             return spec._replace(training_chief_hooks=(*spec.training_chief_hooks, reporter))
         columns = from_raw(manifest.table, manifest.statistics, features)
         score = functools.partial(model.scores, config=config)
@@ -68,7 +68,7 @@ def _model_fn(
 
 
 def build_experiment(job: Job, job_dir: str) -> Experiment:
-    """The Estimator and specs of a job whose data has been prepared in `job_dir`."""
+    """Builds the Estimator and specs of a job whose data has been prepared in `job_dir`."""
     prepared = Prepared(job_dir)
     manifest = prepared.require_manifest()
     plan = make_plan(job, manifest)
@@ -90,7 +90,7 @@ def build_experiment(job: Job, job_dir: str) -> Experiment:
         tf_random_seed=job.seed,
         save_checkpoints_steps=plan.checkpoint_steps,
         keep_checkpoint_max=3,
-        # Stock summaries assume one step a run; hooks.Reporter writes the built-in model's.
+        # Estimator's summaries assume one step per Session.run; hooks.Reporter's do not.
         save_summary_steps=plan.summary_steps if job.model.model_fn else None,
         log_step_count_steps=None,
         checkpoint_save_graph_def=False,
@@ -101,7 +101,7 @@ def build_experiment(job: Job, job_dir: str) -> Experiment:
     if job.eval.stop_after:
         chief_hooks.append(hooks.EarlyStopping(job_dir, job.eval.stop_after))
     sample_input_fn: Any = inputs.sample_input_fn(job_dir)
-    sample_input_fn.shared = False  # One process has read it before the others could start.
+    sample_input_fn.shared = False  # One process reads the sample before others could start.
     sample_input_fn.estrata_identity = "prepared"  # Drawing a new sample drops old evaluations.
     is_exact = needs_pass(job, manifest, plan.rows)
     final_pass = FinalPass(job_dir, manifest, job.eval.slices) if is_exact else None

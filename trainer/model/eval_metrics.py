@@ -27,7 +27,7 @@ def scores_and_threshold(
     rule: Chooser | float | None,
     validation_scores: Callable[[], tf.Tensor] | None = None,
 ) -> tuple[tf.Tensor, tf.Tensor | None]:
-    """The batch's scores, and the decision threshold for these weights.
+    """Returns the batch's scores, and the decision threshold for the current weights.
 
     A graph holds one copy of the model, so the rows that choose the threshold are scored along with
     the batch. A model that trains on those rows gives out-of-fold `validation_scores` instead.
@@ -36,12 +36,12 @@ def scores_and_threshold(
         return score(columns), None if rule is None else tf.constant(rule, tf.float64)
 
     def choose(scores: tf.Tensor) -> tf.Tensor:
-        return tf.numpy_function(lambda own: np.float64(rule(own)), [scores], tf.float64)
+        return tf.numpy_function(lambda array: np.float64(rule(array)), [scores], tf.float64)
 
     if validation_scores and rule.are_held_out:
         return score(columns), choose(validation_scores())
     threshold_rows, count = Columns(*as_arrays(rule.rows)[:-1]), len(rule.rows.records)
-    scores = score(columns.after(threshold_rows))
+    scores = score(columns.prepend(threshold_rows))
     return scores[count:], choose(scores[:count])
 
 
@@ -53,7 +53,7 @@ def evaluation_spec(
     weights: tf.Tensor,
     mean_weight: float,
 ) -> tf.estimator.EstimatorSpec:
-    """The spec for `EVAL` mode. `mean_weight` is the mean row weight over the whole sample."""
+    """Builds the `EVAL` spec. `mean_weight` is the mean row weight over the entire sample."""
     head: Any = manifest.table.head
     task, metrics, totals = head.task, metrics_of(head.task), dict[str, Any]()
 
@@ -62,15 +62,15 @@ def evaluation_spec(
         if threshold and not totals:  # Every batch gives the same one.
             task = dataclasses.replace(task, threshold=float(threshold[0]))
         outcomes = task.scored(truth.astype(np.float64), scores.astype(np.float64))
-        of_batch = {name: metrics[name].totals(outcomes, weights, ONE_BUCKET) for name in metrics}
-        totals = added_up([totals, of_batch])
+        sums = {name: metrics[name].totals(outcomes, weights, ONE_BUCKET) for name in metrics}
+        totals = added_up([totals, sums])
         losses = head.score_losses(outcomes, manifest.statistics) * weights
         # Scaled so that the mean over all the sample's rows is the weighted mean.
         return np.float32(losses.mean() / mean_weight)
 
     def value(name: str) -> np.float64:
-        found = task.threshold if name == THRESHOLD else metrics[name].value(totals[name])
-        return np.float64(found)
+        result = task.threshold if name == THRESHOLD else metrics[name].value(totals[name])
+        return np.float64(result)
 
     names, arguments = list(metrics), [truth, scores, weights]
     if threshold is not None:
@@ -80,5 +80,5 @@ def evaluation_spec(
     return tf.estimator.EstimatorSpec(
         tf.estimator.ModeKeys.EVAL,
         loss=loss,
-        eval_metric_ops={name: (found, loss.op) for name, found in values.items()},
+        eval_metric_ops={name: (result, loss.op) for name, result in values.items()},
     )

@@ -1,4 +1,4 @@
-"""What an export holds: its signatures, warm-up requests, and a record of what it was made from."""
+"""Writes an export: its signatures, warm-up requests, and a record of its training data."""
 
 import json
 import os
@@ -33,7 +33,7 @@ Tensors = dict[str, tf.Tensor]
 
 
 def serving_inputs(schema: Schema) -> tf.estimator.export.ServingInputReceiver:
-    """One graph for every signature: a caller feeds either the raw columns or the examples."""
+    """Builds inputs that every signature shares: raw columns, which default to parsed examples."""
     examples = tf.compat.v1.placeholder(tf.string, [None], "examples")
     parsed = parse_examples(schema, examples)
     raw = {
@@ -49,7 +49,7 @@ def serving_inputs(schema: Schema) -> tf.estimator.export.ServingInputReceiver:
 
 
 class _Signature(tf.estimator.export.ExportOutput):
-    """A signature with inputs of its own, where Estimator would give every one the same."""
+    """A signature with its own inputs. Estimator gives all its signatures the same inputs."""
 
     def __init__(self, inputs: Tensors, outputs: Tensors, method: str = _PREDICT) -> None:
         infos = tf.nest.map_structure(tf.compat.v1.saved_model.build_tensor_info, (inputs, outputs))
@@ -60,7 +60,7 @@ class _Signature(tf.estimator.export.ExportOutput):
 
 
 def prediction_spec(schema: Schema, raw: Tensors, scores: tf.Tensor) -> tf.estimator.EstimatorSpec:
-    """The spec for `PREDICT` mode, with all of the export's signatures."""
+    """Builds the `PREDICT` spec, with all of the export's signatures."""
     for threshold in tf.compat.v1.get_collection(_THRESHOLD_COLLECTION):
         schema = schema.model_copy(update={"threshold": threshold})
     predictions = schema.head.predictions(scores)
@@ -69,13 +69,13 @@ def prediction_spec(schema: Schema, raw: Tensors, scores: tf.Tensor) -> tf.estim
     if schema.key:
         key = {schema.key.name: tf.identity(raw[schema.key.name])}
         signatures["with_key"] = _Signature(raw, predictions | key)
-    # A server needs an input for every signature, and may batch it; so the facts fill each row.
+    # The metadata signature. TF Serving needs an input and may batch it, so each row gets a copy.
     anything = tf.compat.v1.placeholder_with_default([""], [None])
-    facts = {"spellings": json.dumps(schema.spellings), OUTPUT_SPEC: schema.output_spec.to_json()}
+    texts = {"spellings": json.dumps(schema.spellings), OUTPUT_SPEC: schema.output_spec.to_json()}
     if schema.list_names:
-        facts[list_cells.OUTPUT] = json.dumps(schema.list_names)
-    fact_outputs = {name: tf.fill(tf.shape(anything), text) for name, text in facts.items()}
-    signatures[spelling.SIGNATURE] = _Signature({"anything": anything}, fact_outputs)
+        texts[list_cells.OUTPUT] = json.dumps(schema.list_names)
+    metadata = {name: tf.fill(tf.shape(anything), text) for name, text in texts.items()}
+    signatures[spelling.SIGNATURE] = _Signature({"anything": anything}, metadata)
     for examples in tf.compat.v1.get_collection(_EXAMPLES_COLLECTION):
         for name, outputs in schema.head.example_outputs(scores).items():
             method = f"tensorflow/serving/{schema.head.verb}"
@@ -165,7 +165,7 @@ def _with_threshold(schema: Schema, metrics: dict[str, Any]) -> Schema:
 class RecordingExporter(AmendingExporter):
     """A `FinalExporter` that records the final metrics in the export.
 
-    They are the sample's, unless a `final_pass` replaces them with those of every evaluation row.
+    The metrics are the sample's, unless `final_pass` recomputes them on every evaluation row.
     """
 
     name = "final"

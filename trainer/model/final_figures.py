@@ -1,4 +1,4 @@
-"""A job's exact figures: its export, scored on every evaluation row."""
+"""Computes a job's exact final metrics, by scoring its export on every evaluation row."""
 
 import contextlib
 import dataclasses
@@ -26,7 +26,7 @@ _CACHE = "final.json"
 
 
 def needs_pass(job: Job, manifest: Manifest, rows_trained_on: int) -> bool:
-    """Whether the final figures come from more rows than the sample's."""
+    """Whether to score all evaluation rows, rather than only the sample."""
     rows = manifest.rows
     if rows.eval == rows.sample or job.eval.final == "sample":
         return False
@@ -47,7 +47,7 @@ class FinalPass:
     def run(
         self, export_dir: str, beam_arguments: Sequence[str] = (), scratch: str | None = None
     ) -> dict[str, Any]:
-        """Returns the figures. Beam workers on other machines need a shared `scratch` folder."""
+        """Returns the evaluation result. Remote Beam workers need a shared `scratch` folder."""
         from estrata.evaluation.full import RowCountError, evaluate_parts  # Beam imports slowly.
 
         with (
@@ -72,14 +72,14 @@ class FinalPass:
         """Puts exact metrics in a staged export's record, and caches all the figures."""
         record_path = os.path.join(staged_dir, RECORD)
         figures, record = self.run(staged_dir), storage.read_json(record_path)
-        record["metrics"] = {name: found["value"] for name, found in figures["metrics"].items()}
+        record["metrics"] = {name: each["value"] for name, each in figures["metrics"].items()}
         record["rows"]["final"] = self.manifest.rows.eval
         storage.write_json(record_path, record)
         cache = {"of": self._cache_key(staged_dir), "figures": figures}
         storage.write_json(Ledger(self.job_dir).path(_CACHE), cache)
 
     def figures(self, export_dir: str) -> dict[str, Any]:
-        """The cached figures, or new ones if the export or the prepared rows have changed."""
+        """Returns the cached result of `run`. Reruns it if the export or the data has changed."""
         cache = storage.read_json(Ledger(self.job_dir).path(_CACHE))
         is_current = cache and cache["of"] == self._cache_key(export_dir)
         return dict(cache["figures"]) if is_current else self.run(export_dir)

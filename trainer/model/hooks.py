@@ -16,7 +16,7 @@ from trainer.model.plan import Plan
 # Collections of ops. If an op returns a serialized summary, it is written.
 CHOOSE_WEIGHTS, REMEMBER_BEST = "choose_weights", "remember_best"
 
-# Losses start near 1. One wild row can raise a single step's this high, but not many in a row.
+# Losses start near 1. An outlier can raise one step's loss this high, but not many steps'.
 _DIVERGED_LOSS = 1e3
 _DIVERGED_STEPS = 20
 _HOOKLESS_SECS = 0.1  # The longest that a request to stop can wait.
@@ -176,7 +176,7 @@ class WeightChooser(tf.estimator.SessionRunHook, tf.estimator.CheckpointSaverLis
 
 
 class EarlyStopping(tf.estimator.SessionRunHook):
-    """Stops once this many evaluations in a row have failed to beat the best loss."""
+    """Stops training once `evaluations` consecutive evaluations fail to beat the best loss."""
 
     def __init__(self, model_dir: str, evaluations: int) -> None:
         self._ledger, self._evaluations = Ledger(model_dir), evaluations

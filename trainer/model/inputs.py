@@ -32,7 +32,7 @@ Model: TypeAlias = BuiltInModel | UserModel
 
 
 def _arrays(rows: stored.EncodedRows, plan: Plan) -> tuple[Any, ...]:
-    """`as_arrays`, and then the weights: [rows], or with folds [rows, members], 0 if held out."""
+    """Returns `as_arrays` and the weights: [rows], or with folds [rows, members], 0 if held out."""
     weights = stored.record_weights(rows.records)
     if plan.has_folds:
         weights = weights[:, None] * ~stored.fold_mask(rows.records, plan.members)
@@ -58,7 +58,7 @@ def _from_generator(
     to_batches: Callable[..., tf.data.Dataset],
 ) -> tf.data.Dataset:
     dataset = tf.data.Dataset.from_generator(generate, output_signature=signature)
-    # The encoding has no Python control flow for AutoGraph to convert, slowly.
+    # Skip AutoGraph, which is slow: the encoding has no Python control flow to convert.
     return dataset.flat_map(tf.autograph.experimental.do_not_convert(to_batches))
 
 
@@ -147,7 +147,7 @@ def training_input_fn(
         two_blocks = 2 * plan.steps_per_block // plan.steps_per_run
         return dataset.prefetch(two_blocks).with_options(options)
 
-    # The job folder refuses other data, and converts positions when the settings change.
+    # A fixed identity is safe: the job folder rejects changed data, and converts read positions.
     vars(input_fn)["estrata_identity"] = "prepared"
     return input_fn
 
@@ -165,7 +165,7 @@ def sample_weights(schema: Schema, sample: pa.Table) -> np.ndarray:
 
 
 def _ignores_feature(graph: tf.Graph, names: list[str], name: str) -> bool:
-    """Whether the graph takes the labels from batches of these features, but not this feature."""
+    """Whether the graph uses the labels of an iterator over `names`, but not the feature `name`."""
     for op in graph.get_operations():
         if op.type == "IteratorGetNext" and len(op.outputs) == len(names) + 1:
             feature, labels = op.outputs[sorted(names).index(name)], op.outputs[-1]
@@ -177,7 +177,7 @@ def _ignores_feature(graph: tf.Graph, names: list[str], name: str) -> bool:
 def _batched_dataset(
     features: dict[str, np.ndarray], labels: np.ndarray, size: int, check: Callable[[], None]
 ) -> tf.data.Dataset:
-    """Stacks columns of one type and shape, since each generated array costs several ops."""
+    """Batches the arrays. Columns of one type and shape are stacked, which takes fewer ops."""
     groups = collections.defaultdict(list)
     for name, values in features.items():
         groups[values.dtype, values.shape].append(name)

@@ -1,6 +1,6 @@
 """An MLP over one embedding table, with every weight of every member in a single flat vector.
 
-One vector means one optimizer op, one all-reduce and one parameter-server transfer a step.
+One vector means one optimizer op, one all-reduce and one parameter-server transfer per step.
 Numbers use the piecewise-linear embeddings of Gorishniy et al., "On Embeddings for Numerical
 Features in Tabular Deep Learning" (2022): the table is a running sum of learnt increments.
 
@@ -38,13 +38,13 @@ Shape = tuple[int, ...]
 def _parameter_shapes(encoder: Encoder, plan: Plan, outputs: int) -> dict[str, Shape]:
     """Lists a member's parameters in the order of the flat vector, which checkpoints store."""
     width = plan.embedding_size
-    pooled = len(encoder.sparse_counts) * (width + wide_outputs(outputs))
+    pooled = len(encoder.sparse_vocab_sizes) * (width + wide_outputs(outputs))
     inputs = encoder.input_count * width + pooled
     for shape in encoder.dense_shapes:  # A vector goes straight to the MLP.
         inputs += math.prod(shape[1:]) + plan.lstm_units if len(shape) > 1 else shape[0]
     shapes: dict[str, Shape] = {
         "increments": (encoder.padded_knots, encoder.quantity_count * width),
-        "ids": (encoder.id_rows, width),
+        "ids": (encoder.non_knot_rows, width),
     }
     widths = [inputs, *plan.hidden_units, outputs]
     for layer, (fan_in, fan_out) in enumerate(itertools.pairwise(widths)):
@@ -63,7 +63,7 @@ def _parameter_shapes(encoder: Encoder, plan: Plan, outputs: int) -> dict[str, S
 
 
 def _first_cross(columns: int, size: int, outputs: int) -> tuple[np.ndarray, ...]:
-    """Returns the cross layer's initial kernel, bias and output weights. It learns offsets."""
+    """Returns the cross layer's initial kernel, bias and output weights. Training adds to them."""
     if not columns:
         return ()
     wide = wide_outputs(outputs)
@@ -135,7 +135,7 @@ class Network(NamedTuple):
             triangle=np.tri(encoder.padded_knots, dtype=np.float32),
             gains=gains,
             averaging=in_use / counts,
-            first_cross=_first_cross(len(encoder.sparse_counts), plan.embedding_size, outputs),
+            first_cross=_first_cross(len(encoder.sparse_vocab_sizes), plan.embedding_size, outputs),
         )
 
     def __call__(self, weights: Tensor, inputs: Inputs, pooled: Tensor = None) -> Tensor:
@@ -240,7 +240,7 @@ def encode_sequence(values: Tensor, kernel: Tensor, bias: Tensor) -> Tensor:
     # Not BlockLSTMV2, whose gradient in TensorFlow 2.15 takes the gates in the wrong order.
     outputs = tf.raw_ops.BlockLSTM(
         seq_len_max=tf.constant(length, tf.int64),
-        # Adam moves every weight alike, so many unscaled channels would saturate the gates.
+        # Adam moves all weights at one rate, so many unscaled channels would saturate the gates.
         x=steps / math.sqrt(channels),
         cs_prev=state,
         h_prev=state,

@@ -21,13 +21,13 @@ class Inputs(NamedTuple):
         return Inputs(rows, coefficients, *_take_dense_and_bags(self, indices))
 
     def by_step(self, batch_rows: int) -> "Inputs":
-        """Splits the examples axis into [steps, batch_rows]. The tables split the bags."""
+        """Splits the examples axis into [steps, batch_rows]. `tables.Layout` splits the bags."""
         steps = tf.shape(self.rows)[1] // batch_rows
         rows, coefficients = (tf.reshape(x, [x.shape[0], steps, batch_rows]) for x in self[:2])
         return Inputs(rows, coefficients, tuple(by_step(x, batch_rows) for x in self.dense))
 
     def parts(self, step: tf.Tensor, sizes: Sequence[int]) -> list["Inputs"]:
-        """Returns one step of `by_step`, split into parts of these sizes, or whole if none."""
+        """Returns one step of `by_step`, in parts of these sizes. With no sizes, in one part."""
         rows, coefficients, dense, _ = self.take(step)
         pieces = split(rows, sizes, 1), split(coefficients, sizes, 1), _split_each(dense, sizes)
         return [Inputs(*part) for part in zip(*pieces, strict=True)]
@@ -82,7 +82,7 @@ def by_step(values: tf.Tensor, batch_rows: int) -> tf.Tensor:
 
 
 def split(values: tf.Tensor | None, sizes: Sequence[int], axis: int) -> list[Any]:
-    """Like `tf.split`, but no sizes give one whole part, and None gives None for each part."""
+    """Like `tf.split`, but empty `sizes` gives one part, and None gives None for each part."""
     if values is None or not sizes:
         return [values] * max(len(sizes), 1)
     return list(tf.split(values, sizes, axis))

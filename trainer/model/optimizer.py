@@ -1,4 +1,4 @@
-"""Many AdamW steps in one call of TensorFlow."""
+"""Runs many AdamW steps in one `Session.run`."""
 
 import math
 from collections.abc import Callable
@@ -38,21 +38,21 @@ def schedule(plan: Plan, steps: Tensor) -> tuple[Tensor, Tensor]:
 
 def _clipped(gradient: Tensor, members: tuple[int, ...]) -> Tensor:
     """Clips each member's gradient norm separately, so that it trains as it would alone."""
-    own = tf.reshape(gradient, [*members, -1])
-    squares = tf.reduce_sum(tf.square(own), 1, True) if members else 2 * tf.nn.l2_loss(own)
+    grads = tf.reshape(gradient, [*members, -1])
+    squares = tf.reduce_sum(tf.square(grads), 1, True) if members else 2 * tf.nn.l2_loss(grads)
     factor = tf.minimum(1.0, _MAX_GRADIENT_NORM * tf.math.rsqrt(squares + 1e-30))
-    return tf.reshape(own * factor, [-1])
+    return tf.reshape(grads * factor, [-1])
 
 
 def _update(state: State, gradient: Tensor, rate: Tensor, decay: Tensor) -> Tensor:
     """Returns the new weights."""
     weights = state.weights
-    if "/job:ps" in weights.device:  # Each tensor that is sent costs a gRPC call.
+    if "/job:ps" in weights.device:  # Send one tensor, since each costs a gRPC call.
         message = tf.concat([gradient, [rate, decay]], 0)
         with tf.device(weights.device):
             gradient, rate, decay = message[:-2], message[-2], message[-1]
     with tf.device(weights.device):
-        with tf.control_dependencies([decay]):  # It need not wait for the gradient.
+        with tf.control_dependencies([decay]):  # Weight decay need not wait for the gradient.
             decayed = tf.raw_ops.ResourceApplyGradientDescent(
                 var=weights.handle, alpha=decay, delta=weights.value()
             )
@@ -83,7 +83,7 @@ def take_steps(
 ) -> Tensor:
     """Takes a step at each rate, and returns the loss of each.
 
-    `loss_of_step` is given the weights, the step's place in this call, and any pooled embeddings.
+    `loss_of_step` is given the weights, the step's index in this call, and any pooled embeddings.
     """
     count = tf.size(rates)
 
@@ -105,7 +105,7 @@ def take_steps(
         with tf.control_dependencies([newest, *learnt]):
             return index + 1, newest, losses.write(index, loss)
 
-    first = tf.identity(state.weights.read_value())  # The copy keeps the loop off a ps.
+    first = tf.identity(state.weights.read_value())  # The copy keeps the loop on the worker.
     start = 0, first, tf.TensorArray(tf.float32, count, element_shape=[])
     *_, losses = tf.while_loop(lambda index, *_: index < count, step, start, parallel_iterations=1)
     return losses.stack()

@@ -1,4 +1,4 @@
-"""Sparse tables: a row for every id, of which a step reads and changes only its batch's.
+"""Sparse embedding tables: one row per id. A step reads and updates only its batch's rows.
 
 A row holds, for each member, an embedding and then a wide weight for each output (Cheng et al.,
 "Wide & Deep Learning", 2016). The columns' ids follow one another in one table, which is cut into
@@ -24,7 +24,7 @@ WEIGHTS, SQUARES, BEST, SERVED = "tables", "table_squares", "best_tables", "serv
 # Adagrad's learning rate and initial accumulator, for gradients summed over a batch.
 _RATE, _FIRST_SQUARES = 0.3, 0.5
 _EMBEDDING_DEVIATION, _EMBEDDING_SQUARES = 0.03, 2.0
-# A bag of up to this many ids is their sum. A longer one is scaled to the same norm.
+# A bag (one example's ids in a column) is summed. Past this many ids, it is scaled to that norm.
 _SUMMED_IDS = 4.0
 _MAX_WIDE_OUTPUTS = 32
 
@@ -33,7 +33,7 @@ FirstValues = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 def wide_outputs(outputs: int) -> int:
-    """Returns the wide weights in a row: none with many classes, where they would dominate it."""
+    """Returns the number of wide weights per row: 0 with many classes, where they dominate it."""
     return outputs if outputs <= _MAX_WIDE_OUTPUTS else 0
 
 
@@ -66,7 +66,7 @@ class Layout(NamedTuple):
     rows: int
     members: tuple[int, ...]
     embedding_size: int
-    width: int  # Of one member's part of a row.
+    width: int  # The size of one member's part of a row.
     seed: int
 
     @classmethod
@@ -107,6 +107,7 @@ class Layout(NamedTuple):
     def pooled(self, values: Tensor, lookups: Lookups, rows: Tensor) -> Tensor:
         """Sums each bag, to [*members, rows, columns * width]. `lookups.rows` index `values`."""
         columns = len(self.firsts)
+        # Packs each (slot, row) pair into an int64, which is faster than tf.stack.
         pairs = tf.cast(lookups.slots, tf.int64) + tf.cast(lookups.rows, tf.int64) * 2**32
         sums = tf.raw_ops.SparseTensorDenseMatMul(
             a_indices=tf.bitcast(pairs, tf.int32),
@@ -119,7 +120,7 @@ class Layout(NamedTuple):
         return tf.reshape(sums, [*self.members, -1, columns * self.width])
 
     def first_values(self, first: Tensor, count: Tensor) -> tuple[Tensor, Tensor]:
-        """Wide weights start at zero. Embeddings cannot: their products would get no gradient."""
+        """Returns initial weights and accumulators. Zero embeddings would get no gradient."""
         is_embedding = tf.range(self.row_size) % self.width < self.embedding_size
         noise = tf.random.stateless_uniform([count, self.row_size], [self.seed, first], -1.0, 1.0)
         squares = tf.where(is_embedding, _EMBEDDING_SQUARES, _FIRST_SQUARES)
@@ -160,21 +161,21 @@ class Table(NamedTuple):
         counts = [shard.shape[0] for shard in self.shards]
         return [(sum(counts[:shard]), count) for shard, count in enumerate(counts)]
 
-    def shared_out(self, rows: Tensor) -> list[tuple[Tensor, Tensor]]:
+    def by_shard(self, rows: Tensor) -> list[tuple[Tensor, Tensor]]:
         """For each shard, returns the indices of the `rows` that it holds, and its local rows."""
-        found = []
+        parts = []
         for first, count in self.spans():
             indices = tf.cast(tf.where((rows >= first) & (rows < first + count))[:, 0], tf.int32)
-            found.append((indices, tf.gather(rows, indices) - first))
-        return found
+            parts.append((indices, tf.gather(rows, indices) - first))
+        return parts
 
     def read(self, rows: Tensor) -> Tensor:
         if len(self.shards) == 1:
             return tf.gather(self.shards[0], rows)
-        parts, values = self.shared_out(rows), []
-        for shard, (_, own) in zip(self.shards, parts, strict=True):
+        parts, values = self.by_shard(rows), []
+        for shard, (_, local_rows) in zip(self.shards, parts, strict=True):
             with tf.device(shard.device):
-                values.append(shard.sparse_read(own))
+                values.append(shard.sparse_read(local_rows))
         return tf.dynamic_stitch([indices for indices, _ in parts], values)
 
     def pooled(self, bags: Sequence[Bag]) -> Tensor:
@@ -194,14 +195,14 @@ class Table(NamedTuple):
         return tf.group(copies)
 
 
-def _adagrad(weights: tf.Variable, squares: tf.Variable, rows: Tensor, slope: Tensor) -> list[Any]:
-    """Copying whole rows is several times faster than `SparseApplyAdagrad` on TensorFlow 2.22."""
+def _adagrad(weights: tf.Variable, squares: tf.Variable, rows: Tensor, grad: Tensor) -> list[Any]:
+    """Applies Adagrad by copying rows: on TensorFlow 2.22, `SparseApplyAdagrad` is much slower."""
     put, add = tf.raw_ops.ResourceScatterUpdate, tf.raw_ops.ResourceScatterAdd
-    with tf.control_dependencies([squared := tf.square(slope)]):  # After a new pass has begun.
+    with tf.control_dependencies([squared := tf.square(grad)]):  # After a new pass has begun.
         rows = tf.identity(rows)
     sums = squares.sparse_read(rows) + squared
     summed = put(resource=squares.handle, indices=rows, updates=sums)
-    change = -_RATE * slope * tf.math.rsqrt(sums)
+    change = -_RATE * grad * tf.math.rsqrt(sums)
     if "/job:ps" in weights.device:  # A copy could undo another trainer's step.
         return [summed, add(resource=weights.handle, indices=rows, updates=change)]
     moved = weights.sparse_read(rows) + change
@@ -209,7 +210,7 @@ def _adagrad(weights: tf.Variable, squares: tf.Variable, rows: Tensor, slope: Te
 
 
 class Learner(NamedTuple):
-    """The tables in training. `begun` is the pass that they are in, or -1 before the first."""
+    """The tables being trained. `begun` is their current pass (epoch), or -1 before the first."""
 
     weights: Table
     squares: Table
@@ -246,15 +247,15 @@ class Learner(NamedTuple):
         return tf.cond(number > self.begun.read_value(), reinitialise, lambda: tf.constant(False))
 
     def apply(self, rows: Tensor, gradient: Tensor) -> Any:
-        """An Adagrad step (Duchi et al., 2011) for these rows, which must be distinct."""
+        """Takes an Adagrad step (Duchi et al., 2011) for these rows, which must be distinct."""
         parts = [(rows, gradient)]
         if len(self.weights.shards) > 1:
-            parts = [(own, tf.gather(gradient, at)) for at, own in self.weights.shared_out(rows)]
+            parts = [(local, tf.gather(gradient, at)) for at, local in self.weights.by_shard(rows)]
         updates = []
         shards = zip(self.weights.shards, self.squares.shards, parts, strict=True)
-        for weights, squares, (own, slope) in shards:
+        for weights, squares, (local, grad) in shards:
             with tf.device(weights.device):
-                updates += _adagrad(weights, squares, own, slope)
+                updates += _adagrad(weights, squares, local, grad)
         return tf.group(updates)
 
 

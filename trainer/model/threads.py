@@ -15,14 +15,15 @@ from trainer.data.schema import Schema
 from trainer.model.plan import Plan
 from trainer.settings import Job
 
-# The number of parts, by the least batch size times members.
+# Maps a minimum of batch size * members to the number of parts.
 _PARTS = {8192: 8, 2048: 4, 256: 2}
-_MIN_PART_ROWS, _HEAD_START = 32, 32
-_SHARED_MULTIPLICATIONS = 2**24
+_MIN_PART_ROWS = 32
+_HEAD_START = 32  # The last part gets this many more rows, counted over all members.
+_SHARED_MULTIPLICATIONS = 2**24  # A smaller matrix product runs on one thread.
 _THREADED_BATCH = 1024  # The batch size from which a user's model_fn gets several threads.
 
 
-def is_alone(config: tf.estimator.RunConfig) -> bool:
+def is_single_trainer(config: tf.estimator.RunConfig) -> bool:
     return bool(config.is_chief and config.num_worker_replicas == 1 and not config.num_ps_replicas)
 
 
@@ -31,7 +32,7 @@ def batch_part_sizes(plan: Plan, config: tf.estimator.RunConfig) -> tuple[int, .
 
     The sizes do not depend on the number of cores, so the trained weights do not either.
     """
-    if not is_alone(config) or tf.config.list_physical_devices("GPU"):
+    if not is_single_trainer(config) or tf.config.list_physical_devices("GPU"):
         return ()
     size = plan.batch_size
     count = next((n for min_rows, n in _PARTS.items() if size * plan.members >= min_rows), 1)
@@ -52,13 +53,13 @@ def session_config(
         is_threaded = plan.batch_size >= _THREADED_BATCH
     else:
         is_threaded = min(len(batch_part_sizes(plan, config)), len(os.sched_getaffinity(0))) > 1
-    # A small step in one part is a chain, which runs best on the caller's thread.
+    # A small, unsplit step has no parallel ops, so it runs best on the caller's thread (-1).
     proto.inter_op_parallelism_threads = 0 if is_threaded else -1
     return proto
 
 
 def keep_small_products_on_one_thread(job: Job, plan: Plan, schema: Schema) -> None:
-    """Sets the process's intra-op threads. Its first op creates the pool, so no session can."""
+    """Sets the intra-op threads of the process. A session cannot: the first op creates the pool."""
     widths = [schema.cells_per_row * plan.embedding_size, *plan.hidden_units]
     largest = max((m * n for m, n in itertools.pairwise(widths)), default=0)
     if not job.model.model_fn and min(plan.batch_size, 512) * largest < _SHARED_MULTIPLICATIONS:

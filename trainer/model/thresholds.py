@@ -1,6 +1,6 @@
 """`eval.threshold`: the lowest probability at which a job's export predicts the positive class.
 
-It is chosen on validation rows, which neither train the model nor evaluate it.
+It is chosen on validation rows if there are enough, and never on evaluation rows.
 """
 
 import dataclasses
@@ -24,8 +24,8 @@ _MOST_TRAINING_BYTES = 16 << 20
 class Chooser:
     """Chooses a threshold from a model's scores on `rows`.
 
-    The labels of training rows would flatter the model. So unless the rows are held out, it
-    maximises the F1 that the probabilities predict (Lipton, Elkan and Naryanaswamy, 2014).
+    The labels of training rows would make the model look too good. So unless the rows are held
+    out, this maximises the F1 expected from the probabilities alone (Lipton et al., 2014).
     """
 
     target: Target | None
@@ -45,7 +45,7 @@ class Chooser:
 
 
 def rule_of(job: Job, prepared: Prepared, manifest: Manifest) -> Chooser | float | None:
-    """A fixed threshold, a way to choose one, or None if the job needs no threshold."""
+    """Returns a fixed threshold, a `Chooser`, or None if the job needs no threshold."""
     schema, wanted = manifest.table, job.eval.threshold
     if schema.positive is None:
         if wanted != "auto":
@@ -67,12 +67,12 @@ def rule_of(job: Job, prepared: Prepared, manifest: Manifest) -> Chooser | float
     if counts.min() >= _FEWEST_OF_A_CLASS:
         return Chooser(target, positive, validation, are_held_out=True)
     if target:
-        found = "model.model_fn trains on every training row"
+        reason = "model.model_fn trains on every training row"
         if not job.model.model_fn:
-            found = f"they have {counts.min()} of {schema.classes[counts.argmin()]!r}"
+            reason = f"they have {counts.min()} of {schema.classes[counts.argmin()]!r}"
         raise JobError(
             f"eval.threshold: a precision or a recall needs {_FEWEST_OF_A_CLASS} validation rows "
-            f"of each class, but {found}. Set it to f1, or to a number."
+            f"of each class, but {reason}. Set it to f1, or to a number."
         )
     most = min(_MOST_TRAINING_ROWS, max(_MOST_TRAINING_BYTES // stored.row_bytes(schema), 1))
     rows = min(most, manifest.gradient_rows, manifest.shard_rows)

@@ -40,15 +40,15 @@ def _load_model_fn(reference: str) -> Callable[..., Any]:
     return names[name]
 
 
-def _train_op_is_whole_step(spec: tf.estimator.EstimatorSpec) -> bool:
+def _can_run_without_hooks(spec: tf.estimator.EstimatorSpec) -> bool:
     """Whether the spec has no hooks, and its train op advances the global step exactly once."""
-    counters = graphs.writers(tf.compat.v1.train.get_global_step())
-    counts = len(graphs.upstream([graphs.as_op(spec.train_op)]).intersection(counters))
-    return counts == 1 and not (spec.training_hooks or spec.training_chief_hooks)
+    step_writers = graphs.writers(tf.compat.v1.train.get_global_step())
+    increments = len(graphs.upstream([graphs.as_op(spec.train_op)]).intersection(step_writers))
+    return increments == 1 and not (spec.training_hooks or spec.training_chief_hooks)
 
 
 class UserModel:
-    """Feeds a user's model_fn clean features, and reads its predictions."""
+    """Feeds a user's model_fn imputed, standardised and integer-encoded features."""
 
     def __init__(self, job: Job, manifest: Manifest, plan: Plan) -> None:
         assert job.model.model_fn is not None
@@ -57,13 +57,13 @@ class UserModel:
         self._encoder = Encoder(manifest.table, manifest.statistics)
         self._categories = [column.name for column in self._schema.in_form(CODES)]
         self._lists = [column.name for column in self._schema.in_form(LISTS)]
-        no_records = np.zeros(0, record_type(self._schema))
+        no_records = np.zeros(0, record_type(self._schema))  # Only the names are needed.
         self._numbers = list(record_quantities(self._schema, no_records))
-        counts = zip(self._categories, self._encoder.code_counts, strict=True)
+        counts = zip(self._categories, self._encoder.vocab_sizes, strict=True)
         self._params = {
             "numbers": self._numbers,
             "categories": {name: self._encoder.id_counts.get(name, n) for name, n in counts},
-            "lists": dict(zip(self._lists, self._encoder.bag_counts, strict=True)),
+            "lists": dict(zip(self._lists, self._encoder.list_vocab_sizes, strict=True)),
             "arrays": {column.name: column.shape for column in self._encoder.arrays},
             "classes": list(self._schema.classes),
             "label_mean": list(manifest.statistics.label_mean),
@@ -93,8 +93,8 @@ class UserModel:
     def training_batches(
         self, columns: Columns, labels: tf.Tensor, weights: tf.Tensor, row_seeds: tf.Tensor
     ) -> tf.data.Dataset:
-        """Returns a batch for each step, without padding. The block's features are made at once."""
-        is_real = row_seeds > 0
+        """Splits a block, the rows of several steps, into a batch per step without padding."""
+        is_real = row_seeds > 0  # Padding rows have the seed 0.
         real_rows = tf.where(tf.reshape(is_real, [-1]))[:, 0]
         features = self._features(columns.take(real_rows))
         if self._schema.weight:
@@ -128,7 +128,7 @@ class UserModel:
 
     def train(self, features: Any, labels: Any, config: tf.estimator.RunConfig) -> Training:
         if weight := self._schema.weight:
-            # All features come from one op. A separate op shows whether the weights are used.
+            # Give the weights their own op, to check below that train_op depends on them.
             weights = features[weight.name] = tf.identity(features[weight.name])
         spec = self._call(features, labels, tf.estimator.ModeKeys.TRAIN, config)
         if weight and weights.op not in graphs.upstream([graphs.as_op(spec.train_op)]):
@@ -136,11 +136,11 @@ class UserModel:
                 "data.weight is set, but model.model_fn does not train with it. Multiply each "
                 'row\'s loss by features[params["weight"]].'
             )
-        # An all-reduce trainer's part of a last batch may be empty, and the mean of nothing is NaN.
+        # With all-reduce, a trainer's share of the last batch may be empty, which gives a NaN loss.
         loss = tf.where(tf.size(labels) > 0, spec.loss, 0.0)
         with tf.control_dependencies([spec.train_op]):
             step = tf.compat.v1.train.get_global_step().read_value()
-        needs_no_hooks = threads.is_alone(config) and _train_op_is_whole_step(spec)
+        needs_no_hooks = threads.is_single_trainer(config) and _can_run_without_hooks(spec)
         return Training(spec._replace(loss=loss), tf.reshape(loss, [1]), step, needs_no_hooks)
 
     def scores(self, columns: Columns, config: tf.estimator.RunConfig) -> tf.Tensor:

@@ -1,6 +1,6 @@
 """A warm start's first weights: those that an earlier run served, with rows for any new ids.
 
-A new id begins as a copy of its column's unseen id, so training starts from the same predictions.
+A new id starts as a copy of its column's out-of-vocabulary row, so the predictions start the same.
 """
 
 import functools
@@ -39,7 +39,7 @@ def _flat_weights(served: np.ndarray, earlier: BuiltInModel, model: BuiltInModel
     parts = np.split(members, np.cumsum(network.sizes)[:-1], 1)
     if "ids" in network.names:
         position = network.names.index("ids")
-        counts = ([quantities, *m.encoder.code_counts, quantities] for m in (earlier, model))
+        counts = ([quantities, *m.encoder.vocab_sizes, quantities] for m in (earlier, model))
         rows = parts[position].reshape(count, *network.shapes[position])
         parts[position] = rows[:, _source_rows(*counts)].reshape(count, -1)
     return np.hstack(parts)
@@ -56,7 +56,7 @@ def carry_over(checkpoint: str, earlier: BuiltInModel, model: BuiltInModel, to: 
     if not model.layout.rows:
         return
     size = model.layout.row_size
-    sources = _source_rows(earlier.encoder.sparse_counts, model.encoder.sparse_counts)
+    sources = _source_rows(earlier.encoder.sparse_vocab_sizes, model.encoder.sparse_vocab_sizes)
     write(_TABLES, read(tables.SERVED)[sources, :size])
     # Known ids keep Adagrad's accumulators and so move slowly. New ids start afresh.
     squares = read(tables.SQUARES)[sources, :size]

@@ -1,1 +1,1 @@
-"""Rows through an export."""
+"""Predicts files with an export, and checks them for drift."""

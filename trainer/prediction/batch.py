@@ -10,30 +10,32 @@ from typing import Any, TypeAlias
 from estrata import storage
 from estrata.data import pipelines, runner
 from estrata.data.files.discovery import find_files
-from estrata.data.files.remote import fetch_beginnings, size_of
+from estrata.data.files.remote import prefetch_file_heads, size_of
 from estrata.data.pipeline_progress import ProgressReporter, show_progress
 from estrata.errors import JobError
 from estrata.prediction import output_files
-from estrata.prediction.input_files import InputBatch, InputFiles, with_bytes
+from estrata.prediction.input_files import InputBatch, InputFiles, with_bytes_read
 from estrata.prediction.saved_model_predictor import SavedModelPredictor
 from trainer.prediction.predict import find_export
 from trainer.runs.recognition import list_matching
 
-DONE = "_SUCCESS"
+_SUCCESS_FILE = "_SUCCESS"
 _Work: TypeAlias = pipelines.Piece | pipelines.Bundle
 
 
 def _read(files: InputFiles, piece: _Work, reporter: ProgressReporter) -> Iterator[InputBatch]:
-    """Reads a piece of a file or a bundle of small ones, and reports the progress."""
+    """Reads one split of a file, or a group of small files, and reports the progress."""
     if isinstance(piece, pipelines.Bundle):
-        fetch_beginnings(piece.paths)
+        prefetch_file_heads(piece.paths)
+        # Drop warnings: the launcher has shown the first file's, and others would repeat them.
         batches = files.read_small_files(files.open_all(piece.paths, warn=lambda text: None))
     else:
         batches = files.read_split(piece.table, piece.split)
-    if isinstance(piece, pipelines.Piece) and piece.split.length is None:  # It may take long.
-        for place, (batch, size) in enumerate(with_bytes(batches, piece.table.file)):
+    # An unsplittable file can be large, so report its progress per batch.
+    if isinstance(piece, pipelines.Piece) and piece.split.length is None:
+        for index, (batch, size) in enumerate(with_bytes_read(batches, piece.table.file)):
             yield batch
-            reporter.add(f"{piece.name}-{place}", batch.rows.num_rows, size)
+            reporter.add(f"{piece.name}-{index}", batch.rows.num_rows, size)
         return
     rows = 0
     for batch in batches:
@@ -52,7 +54,7 @@ def batch_predict(
     warn: Callable[[str], None] = warnings.warn,
     signature: str | None = None,
 ) -> int:
-    """Writes files whose names sort in the input's order, then a marker. Returns their count."""
+    """Writes part files in input order, then `_SUCCESS`. Returns the number of part files."""
     if file_format not in ("csv", "parquet"):
         raise JobError(f"--format is csv or parquet, not {file_format!r}.")
     export_dir = storage.absolute(find_export(model_path))
@@ -62,8 +64,8 @@ def batch_predict(
         raise JobError(f"{folder} is not empty. Name a new folder for the predictions.")
     predictor = SavedModelPredictor(export_dir, signature)
     files = predictor.input_files(options)
-    files.open_all(paths[:1], warn)  # Shows a missing column before the pipeline starts.
-    parts = rf"part-\d{{6}}-\d{{6}}\.{file_format}"
+    files.open_all(paths[:1], warn)  # Fail early on a missing column. Workers check the rest.
+    part_pattern = rf"part-\d{{6}}-\d{{6}}\.{file_format}"
 
     def write(piece: _Work, reporter: ProgressReporter) -> None:
         path = os.path.join(folder, f"part-{piece.name}.{file_format}")
@@ -85,8 +87,8 @@ def batch_predict(
             pieces = pipelines.count_pieces(paths)
             runner.run(lambda pipeline: pipeline | read, beam_arguments, folder, pieces, paths)
     except BaseException:
-        for name in list_matching(folder, "", parts):
+        for name in list_matching(folder, subfolder="", pattern=part_pattern):
             storage.discard(os.path.join(folder, name))
         raise
-    storage.write_bytes(os.path.join(folder, DONE), b"")
-    return len(list_matching(folder, "", parts))
+    storage.write_bytes(os.path.join(folder, _SUCCESS_FILE), b"")
+    return len(list_matching(folder, subfolder="", pattern=part_pattern))

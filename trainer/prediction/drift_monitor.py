@@ -26,7 +26,7 @@ class DriftMonitor:
         self.outlines = {name: each for name, each in outlines.items() if name not in ignored}
         self.rows = 0
         self._schema, self._random = schema, np.random.default_rng(0)
-        # Rows of over 100 cells count for more.
+        # Keep proportionally fewer rows if they have over 100 cells each.
         self._most = max(most_rows * 100 // max(schema.cells_per_row, 100), _FEWEST_ROWS)
         self._kept: list[pa.RecordBatch] = []
         self._rate = 1.0
@@ -45,27 +45,27 @@ class DriftMonitor:
         self.rows += rows.num_rows
         if not self.outlines:
             return
-        for kept in self._subsample(rows, self._rate):
-            columns = list(map(decode_values, kept.columns))
-            self._kept.append(pa.record_batch(columns, kept.schema.names))
+        for sample in self._subsample(rows, self._rate):
+            columns = list(map(decode_values, sample.columns))
+            self._kept.append(pa.record_batch(columns, sample.schema.names))
         while self.kept_rows > self._most:
             self._rate /= 2
             self._kept = self._subsample(pa.concat_batches(self._kept), 0.5)
 
     def _units(self, rows: pa.Table) -> Any:
-        """Rows that share a key, such as one person's, are not separate evidence."""
+        """Returns a group id per row, or None. Rows that share a key are not independent."""
         if not (key := self._schema.key) or key.name not in rows.schema.names:
             return None
         keys = rows[key.name].combine_chunks()
         return np.where(keys.is_null(), -1 - np.arange(len(keys)), key.levels(keys))
 
-    def changes(self, of_distributions: bool = True) -> list[drift.ColumnDrift]:
-        """At most one for each column, the largest first. Distributions take most of the time."""
+    def changes(self, distributions: bool = True) -> list[drift.ColumnDrift]:
+        """Returns at most one change per column, largest first. `distributions` is slower."""
         if not self._kept:
             return []
         rows = pa.table(pa.concat_batches(self._kept))
         weights, outlines = np.ones(rows.num_rows), self.outlines
-        if not of_distributions:
+        if not distributions:
             outlines = {name: outline.without_bins() for name, outline in outlines.items()}
         observed = drift.observe(self._schema.columns, outlines, rows, weights)
         return drift.one_for_each_column(drift.detect(observed, weights, self._units(rows)))

@@ -27,12 +27,12 @@ from trainer.runs.outputs import column_names, require_replaceable, require_room
 from trainer.runs.partitions import read_index
 from trainer.runs.results import RESULT, read_result, require_result
 
-_MONITORED_ROWS, _COMPARED_ROWS = 10_000, 200_000
+_MONITORED_ROWS, _COMPARED_ROWS = 10_000, 200_000  # Sample sizes of `predict` and of `drift`.
 _MOST_WARNINGS = 10
 
 
 def find_export(path: str) -> str:
-    """Accepts a SavedModel, a folder of numbered versions, a job folder or a `model_dir`."""
+    """Finds the export in a SavedModel, a folder of versions, a job folder or a `model_dir`."""
     if storage.holds_model(path):
         return path
     if storage.is_folder(path) and (result := read_result(path)):
@@ -40,7 +40,7 @@ def find_export(path: str) -> str:
     if versions := whole_versions(path):
         return versions[max(versions)]
     if storage.exists(os.path.join(path, RESULT)):
-        require_result(path)  # Says what is wrong with it.
+        require_result(path)  # Raises, and says why the result cannot be read.
     exports = os.path.join(path, "export")
     exporters = storage.list_folder(exports) if storage.is_folder(exports) else []
     if len(exporters) > 1:
@@ -64,7 +64,7 @@ def _require_room(output: str, paths: Sequence[str], predictor: SavedModelPredic
 def _predictions(
     predictor: SavedModelPredictor, batches: Iterable[InputBatch], warn: Callable[[str], None]
 ) -> Iterator[pa.RecordBatch]:
-    """For a job's export, ends with warnings about columns that differ from its training rows."""
+    """Yields predictions. For a model from `estrata run`, then warns of columns that drifted."""
     export_dir, monitor = predictor.path, None
     if predictor.schema:
         monitor = DriftMonitor(export_dir, export_schema(export_dir), _MONITORED_ROWS)
@@ -72,7 +72,7 @@ def _predictions(
         if monitor:
             monitor.add(batch.rows)
         yield batch.predict(predictor.predict_columns)
-    changes = monitor.changes(of_distributions=False) if monitor else []
+    changes = monitor.changes(distributions=False) if monitor else []
     for change in changes[:_MOST_WARNINGS]:
         warn(f"Warning: {change}.")
     if len(changes) > _MOST_WARNINGS:
@@ -108,7 +108,7 @@ def predict(
         predictor = SavedModelPredictor(find_export(model_path), signature)
         _require_room(output, paths, predictor)
         batches = predictor.input_files(options).read(paths, progress, warn)
-        _ = predictor.model  # Loads it now, so that the progress bar's speed leaves that out.
+        _ = predictor.model  # Load now, so that the progress bar's speed excludes loading.
         spec, predicted = predictor.output_spec, _predictions(predictor, batches, notes.append)
     if spec and not copies_keys:
         predicted = (batch.select(spec.schema.names) for batch in predicted)

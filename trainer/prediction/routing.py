@@ -30,7 +30,7 @@ def routed_predictions(
     warn: Callable[[str], None],
     progress: Progress,
 ) -> Iterator[pa.RecordBatch]:
-    """A row whose partition has no model keeps its place, with empty predictions."""
+    """Yields predictions in input order. They are empty for a partition with no model."""
     schema, spec, keys = index.table, index.table.output_spec, index.partition_columns
     known = [column.name for column in (*schema.features, schema.key) if column]
     extras = tuple(column for column in keys if column.name not in known)
@@ -44,17 +44,17 @@ def routed_predictions(
         is_done = partition_result(folder)["status"] == "done"
         return SavedModelPredictor(os.path.join(folder, "model")) if is_done else None
 
-    stored_keys = {key: index.keys[own[0]] for key, own in group_by_partition(index.key_rows, keys)}
+    stored_keys = {key: index.keys[ids[0]] for key, ids in group_by_partition(index.key_rows, keys)}
     skipped = 0
     for rows, _ in files.read(paths, progress):
-        places, pieces = np.full(rows.num_rows, -1), []
-        for key, own in group_by_partition(rows, keys):
+        order, pieces = np.full(rows.num_rows, -1), []
+        for key, members in group_by_partition(rows, keys):
             if predictor := predictor_for(stored_keys.get(key, key)):
-                places[own] = places.max() + 1 + np.arange(len(own))
-                pieces.append(spec.columns(predictor(rows.take(own))))
-        skipped += int((places < 0).sum())
+                order[members] = order.max() + 1 + np.arange(len(members))
+                pieces.append(spec.columns(predictor(rows.take(members))))
+        skipped += int((order < 0).sum())
         predicted = pa.Table.from_batches(pieces, spec.schema)
-        predicted = predicted.take(pa.array(places, mask=places < 0))
+        predicted = predicted.take(pa.array(order, mask=order < 0))
         yield pa.record_batch(
             {n: rows.column(n) for n in copied if n in rows.schema.names}
             | {n: predicted[n].combine_chunks() for n in predicted.schema.names}

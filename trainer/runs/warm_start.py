@@ -13,7 +13,7 @@ from trainer.data.manifest import Manifest, Prepared, WarmStartRecord
 from trainer.data.preparation.seen_rows import SeenRows
 from trainer.data.preparation.warm_start import CannotContinueError, WarmStart
 from trainer.job import load_job
-from trainer.model.plan import has_rare_ids, make_plan, plan_for
+from trainer.model.plan import base_plan, has_rare_ids, make_plan
 from trainer.runs.results import SETTINGS, read_result, require_result
 from trainer.settings import Job
 
@@ -68,7 +68,7 @@ class EarlierRun:
 
     def _require_same_network(self) -> None:
         table, model = self._manifest.table, self._job.model
-        plan = plan_for(self._job, table, self._manifest.statistics, self._manifest.rows.train)
+        plan = base_plan(self._job, table, self._manifest.statistics, self._manifest.rows.train)
         pairs = {name: (getattr(self._plan, name), getattr(plan, name)) for name in _NETWORK}
         pairs["loss"] = (table.loss or "squared", model.loss or "squared")
         pairs["quantiles"] = (table.quantiles, model.quantiles)

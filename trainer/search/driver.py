@@ -117,7 +117,7 @@ def _search(job: Job, schema: Schema, folders: list[str], scheduler: str | None,
         for count, future in enumerate(_as_completed(client, list(futures)), 1):
             try:
                 future.result()
-            except distributed.KilledWorker as error:  # Several workers in turn died on it.
+            except distributed.KilledWorker as error:  # Several workers died running this task.
                 if not _is_finished(futures[future]):
                     _record_failure(futures[future], error)
             if time.monotonic() >= next_line or count == len(folders):

@@ -43,17 +43,17 @@ def _metrics_by_label(
     schema: Schema, outcomes: Outcomes, weights: np.ndarray
 ) -> dict[str, dict[str, float | None]]:
     """Returns each label's metrics, in the label's units."""
-    weights, found = weights.astype(np.float64), {}
-    for place, label in enumerate(schema.labels):
-        own = outcomes.output(place) if len(schema.labels) > 1 else outcomes
-        headline = metrics.linearise_all(own, weights)
+    weights, by_label = weights.astype(np.float64), {}
+    for index, label in enumerate(schema.labels):
+        output = outcomes.output(index) if len(schema.labels) > 1 else outcomes
+        headline = metrics.linearise_all(output, weights)
         values: dict[str, float | None] = {n: m.value for n, m in headline.items() if n != "r2"}
         if "rmse" in values:
-            pair = np.hstack([own.truth, own.predicted]).T
+            pair = np.hstack([output.truth, output.predicted]).T
             values["pearson"] = _correlation(pair, weights)
             values["spearman"] = _correlation(scipy.stats.rankdata(pair, axis=1), weights)
-        found[label.name] = values
-    return found
+        by_label[label.name] = values
+    return by_label
 
 
 def _split(
@@ -105,7 +105,7 @@ def _best_trial(
 ) -> tuple[Trial, dict[str, Any]]:
     """Runs all the trials. Returns the best one, and its values from `search.space`."""
     statistics = stored.fit_statistics(schema, rows)
-    if schema.positive is None:  # Release 0.2.0 stored none in `search.json`.
+    if schema.positive is None:  # Backward compatibility: 0.2.0 did not store it, so choose it.
         schema = schema.with_positive(job.data.positive, statistics.class_rows)
     encoded = stored.encode(schema, statistics, rows)
     held_out = folds == np.arange(folds.max() + 1).repeat(job.model.networks)[:, None]

@@ -26,10 +26,10 @@ def _keys(index: SearchIndex) -> pd.DataFrame:
     """Returns a row for each partition, with its key and its coordinates."""
     columns = {}
     for name, values in index.key_rows.to_pandas().items():
-        is_whole = values.dtype.kind == "f" and (values % 1 == 0).all()
-        columns[name] = values.astype(int) if is_whole else values
-    for place, name in enumerate(index.coordinate_names):
-        columns.setdefault(name, np.array([point[place] for point in index.coordinates], float))
+        is_integer = values.dtype.kind == "f" and (values % 1 == 0).all()
+        columns[name] = values.astype(int) if is_integer else values
+    for axis, name in enumerate(index.coordinate_names):
+        columns.setdefault(name, np.array([point[axis] for point in index.coordinates], float))
     return pd.DataFrame(columns, pd.RangeIndex(len(index.keys)))
 
 

@@ -41,7 +41,7 @@ def _coordinates(job: Job, names: Sequence[str]) -> tuple[str, ...]:
 
 
 def _schema(job: Job, first_rows: reader.FirstRows) -> Schema:
-    """`first_rows` has the partition, time and coordinate columns: by default, not features."""
+    """Infers the schema. By default, partition, time and coordinate columns are not features."""
     data, time = job.data, job.search.time
     used = (*data.features, *data.label, data.key)
     left_out = [name for name in first_rows.samples if name not in used]
@@ -66,7 +66,7 @@ def _schema(job: Job, first_rows: reader.FirstRows) -> Schema:
 def _write_partitions(
     schema: Schema, job: Job, job_dir: str, paths: Sequence[str], coordinates: Sequence[str]
 ) -> tuple[tuple[Coordinates, collections.Counter[str]], LabelSummaries]:
-    """Returns each partition's coordinates, the rows of each class, and the classes seen."""
+    """Writes the rows. Returns each partition's coordinates, and the row count of each class."""
     storage.remove(os.path.join(job_dir, "partitions"))
     buffers: dict[Key, list[pa.RecordBatch]] = collections.defaultdict(list)
     locations: Coordinates = {}
@@ -112,7 +112,7 @@ def stage(job: Job, job_dir: str, paths: Sequence[str]) -> SearchIndex:
         lambda job: _schema(job, first_rows),
         lambda schema: _write_partitions(schema, job, job_dir, paths, coordinates),
     )
-    # One positive class for all the partitions, so that their figures can be compared.
+    # Use one positive class for all the partitions, so that their metrics can be compared.
     schema = schema.with_positive(job.data.positive, [class_rows[name] for name in schema.classes])
     columns, keys = schema.named(job.search.partition), list(locations)
     if columns:

@@ -24,7 +24,7 @@ from trainer.model.built_in import QUANTILE_SHIFTS, SERVED, BuiltInModel, step_l
 from trainer.model.encoding import from_raw
 from trainer.model.network import Network
 from trainer.model.network_inputs import Inputs
-from trainer.model.plan import plan_for
+from trainer.model.plan import base_plan
 from trainer.settings import Job
 from trainer.tasks.head import Head
 
@@ -98,7 +98,7 @@ class Trial:
         held_out: np.ndarray,
     ) -> None:
         self.job, self._schema, self._statistics = job, schema, statistics
-        self._plan = plan_for(job, schema, statistics, len(rows.records))
+        self._plan = base_plan(job, schema, statistics, len(rows.records))
         self._model = BuiltInModel(schema, statistics, self._plan)
         inputs, targets = self._model.encode_rows(rows)
         row_weights = record_weights(rows.records)

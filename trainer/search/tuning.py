@@ -63,7 +63,7 @@ def _validation_losses(job: Job, job_dir: str) -> list[float]:
 
 
 def _ask(study: Any, job: Job) -> tuple[Any, dict[str, dict[str, Any]]]:
-    """Draws a trial. The default space is for small partitions, so width and batch size differ."""
+    """Draws a trial. Overrides the default width and batch size, which suit small partitions."""
     ranges = job.search.space
     if "width" not in ranges.model_fields_set:
         ranges = ranges.model_copy(update={"width": _DEFAULT_WIDTHS})
@@ -80,7 +80,7 @@ def _compare(losses: list[float], defaults: list[float]) -> dict[str, float]:
 
 
 def _best_trial(trials: list[TrialRecord]) -> int:
-    """Returns 0, the defaults, unless a trial beats them by more than its standard error."""
+    """Returns the best trial that beats the defaults by over a standard error, or 0 (defaults)."""
     defaults = np.nan_to_num(trials[0]["loss"], nan=np.inf)
     better = [n for n, trial in enumerate(trials) if trial["loss"] + trial["noise"] < defaults]
     return min(better, key=lambda number: trials[number]["loss"], default=0)

@@ -9,7 +9,7 @@ from typing import IO, Any
 
 import pyarrow as pa
 
-from estrata.data.files.magic_bytes import open_unpacked
+from estrata.data.files.magic_bytes import open_decompressed
 from estrata.data.files.records import Record, StreamedRecords
 from estrata.errors import DataError
 
@@ -26,7 +26,7 @@ def _uuid(data: bytes, *schemas: Any) -> uuid.UUID:
 
 @functools.cache
 def _fastavro() -> Any:
-    """fastavro, with the logical types that it lacks, and zstandard by way of Arrow."""
+    """Imports fastavro, and adds its missing logical types and Arrow's zstandard codec."""
     import fastavro
 
     def zstandard_block(stream: IO[bytes]) -> io.BytesIO:
@@ -43,7 +43,7 @@ def _fastavro() -> Any:
 
 class Avro(StreamedRecords):
     def _records(self) -> Iterator[tuple[Record, int]]:
-        with open_unpacked(self.path, self.compression) as stream:
+        with open_decompressed(self.path, self.compression) as stream:
             try:
                 for block in _fastavro().block_reader(stream):
                     for record in block:

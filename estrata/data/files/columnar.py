@@ -28,15 +28,15 @@ from estrata.errors import DataError
 _JSON_ROWS = 20_000
 
 
-def _extension(kind: pa.DataType) -> str | None:
-    return getattr(kind, "extension_name", None)
+def _extension(dtype: pa.DataType) -> str | None:
+    return getattr(dtype, "extension_name", None)
 
 
 def _usable(column: pa.Array) -> pa.Array:
     if _extension(column.type) == "arrow.uuid":
         stored = column.storage.to_pylist()
         return pa.array([each and str(uuid.UUID(bytes=each)) for each in stored], pa.string())
-    # Polars writes views, which few of Arrow's functions take.
+    # Polars writes string views, which few of Arrow's functions accept.
     return column.cast(pa.string()) if column.type == pa.string_view() else column
 
 
@@ -65,16 +65,16 @@ class Columnar(Format):
     def __post_init__(self) -> None:
         with self.open() as file:
             stored = self._schema(file)
-            no_rows = pa.record_batch([pa.nulls(0, kind) for kind in stored.types], stored.names)
+            no_rows = pa.record_batch([pa.nulls(0, dtype) for dtype in stored.types], stored.names)
             columns = with_fields(no_rows).schema
-            kinds = dict(zip(checked_names(self.path, columns.names), columns.types, strict=True))
-            self._json = [name for name, kind in kinds.items() if _extension(kind) == "arrow.json"]
+            dtypes = dict(zip(checked_names(self.path, columns.names), columns.types, strict=True))
+            self._json = [name for name in dtypes if _extension(dtypes[name]) == "arrow.json"]
             # pandas stores its row numbers under such names.
-            self.own_names = ["" if name.startswith("__index_level_") else name for name in kinds]
+            self.own_names = ["" if name.startswith("__index_level_") else name for name in dtypes]
             first = next(self._batches(file, Split()), no_rows) if self._json else no_rows
         self._fields = Fields(self.path, self._parsed(self._stored(first[:_JSON_ROWS]), 1))
-        self.own_names += [name for name in self._fields.names if name not in kinds]
-        structs = [name for name, kind in kinds.items() if pa.types.is_struct(kind)]
+        self.own_names += [name for name in self._fields.names if name not in dtypes]
+        structs = [name for name, dtype in dtypes.items() if pa.types.is_struct(dtype)]
         self.objects, self.typed_numbers = [*structs, *self._fields.objects], self._fields.numbers
 
     @staticmethod
@@ -83,7 +83,7 @@ class Columnar(Format):
         return dict(zip(map(tidy_name, batch.schema.names), batch.columns, strict=True))
 
     def _parsed(self, columns: Mapping[str, pa.Array], first_row: int) -> list[Record]:
-        """The values of the JSON columns."""
+        """Parses the JSON columns, into one record per row."""
         texts = {name: columns[name].storage.to_pylist() for name in self._json if name in columns}
         records: list[Record] = []
         for row, cells in enumerate(zip(*texts.values(), strict=True), first_row):
@@ -99,11 +99,11 @@ class Columnar(Format):
         return records
 
     def columns(self, batch: pa.RecordBatch, first_row: int) -> dict[str, pa.Array]:
-        """Stored columns and their fields, in types that `Column.read` takes."""
+        """Returns the stored columns and their nested fields, in types that `Column.read` takes."""
         stored = self._stored(batch)
-        found = self._fields.columns(self._parsed(stored, first_row)) if self._json else {}
-        found |= {name: _usable(stored[name]) for name in stored if name not in self._json}
-        return {name: found[name] for name in self.own_names if name and name in found}
+        by_name = self._fields.columns(self._parsed(stored, first_row)) if self._json else {}
+        by_name |= {name: _usable(stored[name]) for name in stored if name not in self._json}
+        return {name: by_name[name] for name in self.own_names if name and name in by_name}
 
     def read_own(self, split: Split) -> Iterator[RawBatch]:
         with self.open() as file:

@@ -1,6 +1,6 @@
-"""Respells numbers such as "41,25" or "1,250.5" with a point alone, where no schema is known.
+"""Rewrites numbers such as "41,25" or "1,250.5" as 41.25 and 1250.5, when no schema is known.
 
-All the columns of a table share one decimal mark, so one column can prove it for the others.
+All columns of a table share one decimal mark, so an unambiguous column decides for the others.
 """
 
 from collections.abc import Mapping, Sequence
@@ -20,7 +20,7 @@ _FIRST_ROWS = 1000
 def respell_number_columns(
     columns: dict[str, pa.Array], missing: Sequence[str]
 ) -> dict[str, pa.Array]:
-    """Respells the columns of text that begin with numbers, and keeps the others."""
+    """Rewrites the text columns whose first rows are numbers. Other columns are unchanged."""
     first = {name: values[:_FIRST_ROWS] for name, values in columns.items()}
     with_commas = [name for name in first if pc.match_substring(first[name], ",").true_count]
     if not any(Number.matches(first[name], missing, None) for name in with_commas):
@@ -30,15 +30,15 @@ def respell_number_columns(
         for name in first
         if Number.matches(first[name], missing, None)
     }
-    proven = spelling.detect_mark(texts)
-    mark = spelling.DecimalMark(proven, "") if proven else spelling.DecimalMark()
+    decimal = spelling.detect_mark(texts)
+    mark = spelling.DecimalMark(decimal, "") if decimal else spelling.DecimalMark()
     return columns | {name: mark.normalise(text) for name, text in texts.items()}
 
 
 def respell_numbers(
     file: Format, batch: RawBatch, columns: Mapping[str, pa.Array]
 ) -> dict[str, pa.Array]:
-    """Respells columns that must hold numbers. Raises for a number that could be read two ways."""
+    """Rewrites columns that must hold numbers. Raises if a number's decimal mark is ambiguous."""
     typed = match_names(columns, file.typed_numbers)
     texts = {
         name: cells.as_text(decode_values(column), cells.MISSING_VALUE)
@@ -46,9 +46,9 @@ def respell_numbers(
         if is_text(column.type) and name not in typed
     }
     decimal = file.options.decimal or spelling.detect_mark(texts)
-    doubted = ".," if getattr(file, "delimiter", None) == ";" else ","
-    mark = spelling.DecimalMark(decimal, "") if decimal else spelling.DecimalMark(".", doubted)
-    plain = {}
+    ambiguous = ".," if getattr(file, "delimiter", None) == ";" else ","
+    mark = spelling.DecimalMark(decimal, "") if decimal else spelling.DecimalMark(".", ambiguous)
+    rewritten = {}
     for name, text in texts.items():
         if mark.decimal == "," or "." in mark.ambiguous or pc.match_substring(text, ",").true_count:
             is_number = pc.match_substring_regex(text, r"^[^\[]*\d")  # Not a list, nor a word.
@@ -57,5 +57,5 @@ def respell_numbers(
                 raise DataError(
                     f"{file.path}, {batch.place(row)}: {fault} --decimal sets the mark."
                 )
-            plain[name] = mark.normalise(text)
-    return plain
+            rewritten[name] = mark.normalise(text)
+    return rewritten

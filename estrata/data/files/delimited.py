@@ -49,14 +49,14 @@ def _is_padded(cell: str) -> bool:
 
 
 def _filled_end(data: bytes, end: int) -> int:
-    """Where the last line before `end` that is not blank ends."""
+    """Returns the end offset of the last non-blank line before `end`."""
     last = len(data[:end].rstrip())
     ending = _NEWLINE.search(data, last, end) if last else None
     return ending.end() if ending else end
 
 
 def filled_rows(rows: pa.RecordBatch) -> pa.Array:
-    """Which rows have any value. Spreadsheets save an empty row as a run of separators."""
+    """Returns a mask of the non-empty rows. Spreadsheets save an empty row as only separators."""
     is_filled = np.zeros(rows.num_rows, bool)
     for column in rows.columns:
         if not is_filled.all():
@@ -96,7 +96,7 @@ class Delimited(TextFormat, Copyable):
 
     def _separate_by(self, delimiter: str, text: str) -> None:
         self.delimiter = delimiter
-        # Arrow takes a quote after padding for part of the text.
+        # Arrow treats a quote that follows padding as part of the text.
         outside_quotes = re.sub(r'"[^"]*"', '"', text) if '"' in text else ""
         self.is_aligned = self.delimiter == " " and dialect.is_aligned(text)
         self.pads_quotes = self.delimiter != " " and bool(
@@ -183,9 +183,9 @@ class Delimited(TextFormat, Copyable):
             earlier = block.rfind(b"\n", 0, end - 1) + 1
             in_quotes ^= self._odd_quotes(block, earlier, end)
             end = earlier
-        # No cell is that long, so the odd quote was an inch mark or the like.
+        # If no row ends outside quotes, the odd quote was an inch mark or the like: ignore it.
         end = last if in_quotes or not end else end
-        # Blank lines wait for the next chunk, so that only the file's last ones end a chunk.
+        # Leave trailing blank lines to the next chunk: they are ignored only at the file's end.
         return _filled_end(block, end) if len(self.own_names) == 1 else end
 
     def read_own(self, split: Split) -> Iterator[RawBatch]:
@@ -197,8 +197,9 @@ class Delimited(TextFormat, Copyable):
             if chunk.start == 0:
                 data = data.removeprefix(codecs.BOM_UTF8)[len(self._preamble.encode()) :]
                 line += self._preamble_lines
-            start, data = end - len(data), data.removesuffix(b"\x1a")
-            if len(self.own_names) == 1:  # Where a blank line between rows is a missing value.
+            start = end - len(data)
+            data = data.removesuffix(b"\x1a")  # DOS's end-of-file mark.
+            if len(self.own_names) == 1:  # In one column, only trailing blank lines are dropped.
                 data = data[: _filled_end(data, len(data))]
             if data and not data.isspace():
                 yield start, line, data
@@ -206,15 +207,16 @@ class Delimited(TextFormat, Copyable):
     def _read_with_text(self, split: Split) -> Iterator[tuple[int, int, bytes, RawBatch]]:
         """Yields a chunk's first byte and first line, its text, and its rows."""
         for start, line, data in self._texts(split):
-            cells, place = self._parse(data, line), functools.partial(self._place, data, line)
+            cells = self._parse(data, line)
+            locate_row = functools.partial(self._locate_row, data, line)
             if (row := header_footer.labelled_total(cells)) is not None:
-                whole = (self._parse(text, first) for _, first, text in self._texts(Split()))
-                if header_footer.adds_up(cells.slice(row, 1), whole):
+                chunks = (self._parse(text, first) for _, first, text in self._texts(Split()))
+                if header_footer.adds_up(cells.slice(row, 1), chunks):
                     raise DataError(
-                        f"{self.path}, {place(row)}: this looks like a row of totals, not of data. "
-                        "Delete it; or if it is data, move it up."
+                        f"{self.path}, {locate_row(row)}: this looks like a row of totals, not of "
+                        "data. Delete it; or if it is data, move it up."
                     )
-            yield start, line, data, RawBatch(cells, place)
+            yield start, line, data, RawBatch(cells, locate_row)
 
     def _parse(self, data: bytes, line: int) -> pa.RecordBatch:
         separator = re.escape(self.delimiter.encode())
@@ -265,7 +267,7 @@ class Delimited(TextFormat, Copyable):
         )
 
     def _check_quoted_lines(self, data: bytes, line: int) -> None:
-        """A quote that is never closed swallows every row up to the next quote, or the end."""
+        """Raises for an unclosed quote, which would swallow every row up to the next quote."""
         text = self.decode(data, line)
         lines = io.StringIO(text, newline="").readlines()
         for first, last, _ in self._rows(text):
@@ -280,7 +282,7 @@ class Delimited(TextFormat, Copyable):
                     ) from None
 
     def _check_row_lengths(self, data: bytes, line: int) -> None:
-        """Arrow cannot say which line is at fault."""
+        """Raises for a row with the wrong number of cells. Arrow's error does not name the line."""
         for first, _, cells in self._rows(self.decode(data, line)):
             if len(cells) != len(self.own_names):
                 raise DataError(
@@ -288,7 +290,7 @@ class Delimited(TextFormat, Copyable):
                     f"{len(self.own_names)}. The file may be cut short, or a cell may need quotes."
                 )
 
-    def _place(self, data: bytes, line: int, row: int) -> str:
+    def _locate_row(self, data: bytes, line: int, row: int) -> str:
         first, _, _ = next(itertools.islice(self._rows(self.decode(data, line)), row, None))
         return f"line {line + first - 1}"
 
@@ -302,7 +304,7 @@ class Delimited(TextFormat, Copyable):
         }
 
     def _row_spans(self, data: bytes, line: int, rows: int) -> tuple[Positions, Positions]:
-        """The bytes at which each row of a chunk starts and ends."""
+        """Returns the byte offsets at which each row of a chunk starts and ends."""
         bounds = line_bounds(data)
         if len(bounds) - 1 == rows:
             return bounds[:-1], bounds[1:]
@@ -320,10 +322,10 @@ class Delimited(TextFormat, Copyable):
             )
         for start, line, data, (rows, _) in self._read_with_text(split):
             starts, ends = self._row_spans(data, line, rows.num_rows)
-            kept = np.asarray(filled_rows(rows))
-            columns = {name: rows.column(name).filter(kept) for name in names}
+            filled = np.asarray(filled_rows(rows))
+            columns = {name: rows.column(name).filter(filled) for name in names}
             columns = respell_number_columns(columns, self.options.missing)
-            yield LocatedRecords(columns, start + starts[kept], (ends - starts)[kept])
+            yield LocatedRecords(columns, start + starts[filled], (ends - starts)[filled])
 
     def fetch(self, starts: Positions, lengths: Positions) -> pa.Table:
         rows = []
@@ -335,6 +337,6 @@ class Delimited(TextFormat, Copyable):
         return record_table(rows)
 
     def write(self, path: str, records: pa.Table) -> None:
-        """The new file begins with everything that is above this file's first row."""
+        """Writes this file's titles and header, and then the records, to `path`."""
         text = b"".join([self._bom, self._preamble.encode(), *records[RECORD].to_pylist()])
         self._write_compressed(path, text.decode().encode(self.options.encoding))

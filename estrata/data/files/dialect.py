@@ -1,4 +1,4 @@
-"""Which character separates the cells of a text table, and whether backslashes escape."""
+"""Detects the separator of a text table, and whether backslashes are escapes."""
 
 import functools
 import itertools
@@ -11,7 +11,7 @@ _SPACED_NUMBER = re.compile(r"(^| )[+-]?[\d.,]*\d\.?(e[+-]?\d+)?( |$)", re.I)
 
 
 def _candidates(sample: str) -> list[str]:
-    """The separators that most lines hold, less those that the header shows to be inside cells."""
+    """Returns the separators found in most lines, preferring those that the header also has."""
     if _escapes(sample) == ["\\"]:
         sample = re.sub(r"\\.", "", sample)
     lines = re.sub(r'"[^"]*"', '"', sample).split("\n")
@@ -27,7 +27,7 @@ def _candidates(sample: str) -> list[str]:
 
 
 def _escapes(sample: str) -> list[str]:
-    """The escape characters worth trying. Clear signs decide, since both may parse evenly."""
+    """Returns the escape characters to try: only one, if the text shows clearly which it is."""
     edge = f"{_SEPARATORS}\n"
     if "\\" not in sample or re.search(rf'[^{edge} \\]""', sample):  # Quotes are doubled.
         return [""]
@@ -41,7 +41,7 @@ def _escapes(sample: str) -> list[str]:
 @functools.lru_cache(4)  # A file is opened more than once.
 def _best_dialect(sample: str) -> tuple[str, bool]:
     pairs = list(itertools.product(_candidates(sample), _escapes(sample)))
-    if len(pairs) == 1:  # As in most files. The import alone takes a tenth of a second.
+    if len(pairs) == 1:  # The usual case. Importing clevercsv takes a tenth of a second.
         return pairs[0][0], bool(pairs[0][1])
     from clevercsv.consistency import ConsistencyDetector
     from clevercsv.dialect import SimpleDialect
@@ -53,21 +53,21 @@ def _best_dialect(sample: str) -> tuple[str, bool]:
 
 
 def sniff(text: str) -> tuple[str, bool]:
-    """The separator and backslash rule that give the most regular rows, by CleverCSV's measure."""
-    whole_lines = text[:_SAMPLE_CHARACTERS]
+    """Returns the separator, and whether backslashes escape, that give the most regular rows."""
+    sample = text[:_SAMPLE_CHARACTERS]
     if len(text) > _SAMPLE_CHARACTERS:
-        whole_lines = whole_lines.rpartition("\n")[0] or whole_lines
-    lines = (re.sub(" +", " ", line).strip(" ") for line in re.split("[\r\n]+", whole_lines))
+        sample = sample.rpartition("\n")[0] or sample
+    lines = (re.sub(" +", " ", line).strip(" ") for line in re.split("[\r\n]+", sample))
     return _best_dialect("\n".join(itertools.islice(filter(None, lines), _SAMPLE_LINES)))
 
 
 def single_spaced(data: bytes) -> bytes:
-    """Drops the spaces that only line the columns up."""
+    """Removes the spaces that only align the columns."""
     return re.sub(rb'(?m)("[^"]*")|^ +| +(?=\r?$)|( ) +', rb"\1\2", data)
 
 
 def is_aligned(text: str) -> bool:
-    """Whether a run of spaces is one separator, and not an empty cell."""
+    """Whether a run of spaces is one separator, rather than a run of empty cells."""
     lines = re.sub(r'"[^"]*"', '"', text).splitlines()[:_SAMPLE_LINES]
     counts = [(line.count(" ") + 1, len(line.split())) for line in lines if line.strip()]
     single, by_runs = (len(set(widths)) for widths in zip(*counts, strict=True))

@@ -1,4 +1,4 @@
-"""Which files a path, glob or folder stands for, and the format of each."""
+"""Expands paths, globs and folders into files, and detects the format of each."""
 
 import contextlib
 import glob
@@ -32,8 +32,8 @@ _FORMATS: dict[str, type[Format]] = {
     "orc": ORC,
     "npz": NumpyArchive,
 }
-_BINARY_FORMATS = {kind.__name__: kind for kind in (Parquet, Avro, ORC, Feather, TFRecord)}
-# As Beam, Hadoop, Hive and BigQuery name the parts of their output.
+_BINARY_FORMATS = {cls.__name__: cls for cls in (Parquet, Avro, ORC, Feather, TFRecord)}
+# Matches the names that Beam, Hadoop, Hive and BigQuery give to their output shards.
 _SHARD = re.compile(
     r"(.*-\d{5}-of-\d{5}|part-([mr]-)?\d{5}|0\d{5}_\d+|.*0{6}\d{6})"
     r"(\.(gz|bz2|xz|zst|zlib|zz|deflate))?"
@@ -80,7 +80,7 @@ def open_file(path: str, options: ReadOptions) -> Format:
     suffix = path.lower().rpartition(".")[2]
     if suffix in ("xlsx", "xls", "ods"):
         raise DataError(f"{path} is a spreadsheet; save it as CSV.")
-    # These check their own content.
+    # These formats check their own content, so the suffix is enough.
     if _FORMATS.get(suffix) in (Parquet, Gridded, NumpyArchive):
         return _FORMATS[suffix](path, options)
     if format_of(path) is NumpyArchive:
@@ -90,7 +90,7 @@ def open_file(path: str, options: ReadOptions) -> Format:
 
 
 def open_serialized(path: str, options: ReadOptions) -> Format:
-    """As `open_file`, but a TFRecord file's records stay serialized."""
+    """Opens a file like `open_file`, but leaves a TFRecord file's records serialized."""
     # A Zarr store is a folder, which has no first bytes.
     if format_of(path) is not Gridded and (content := read_head(path)).is_tfrecord:
         return SerializedRecords(path, options, content.compression)
@@ -126,12 +126,12 @@ def find_files(patterns: Iterable[str]) -> list[str]:
     for pattern in patterns:
         matches = [pattern] if storage.exists(pattern) else []
         if not matches and glob.has_magic(pattern):
-            # A folder called "data [old]" is meant as it is written.
+            # Escape the part of the path that exists, so that "data [old]" is not a pattern.
             literal = "" if storage.is_remote(pattern) else pattern
             while literal and not storage.exists(literal):
                 literal = os.path.dirname(literal)
             matches = storage.glob(glob.escape(literal) + pattern[len(literal) :])
-            # Beam writes every shard, even one with no rows. The first file must give the columns.
+            # Skip Beam's empty shards at the start, since the first file gives the columns.
             while len(matches) > 1 and _is_empty_shard(matches[0]):
                 del matches[0]
         if not matches:
@@ -144,7 +144,7 @@ def find_files(patterns: Iterable[str]) -> list[str]:
 
 
 def _as_file(path: str) -> str | None:
-    """None for a folder of tables."""
+    """Returns the path of a single table, or None if the path is a folder of tables."""
     if path.rstrip("/").endswith(".zarr"):
         return path.rstrip("/")
     if storage.is_in_bucket(path) and (file := ListedPath.of(path)).stat.size:  # A folder has none.
@@ -153,7 +153,7 @@ def _as_file(path: str) -> str | None:
 
 
 def _is_left_over(name: str) -> bool:
-    """Such as `_SUCCESS`, a failed Spark task's `_temporary`, or Excel's lock file."""
+    """Whether a file is a by-product, such as `_SUCCESS`, `_temporary/x` or Excel's lock file."""
     return any(part.startswith(("_", "~$")) and "=" not in part for part in name.split("/"))
 
 
@@ -196,13 +196,13 @@ def _lakehouse_kind(folder: str) -> str | None:
 
 
 def _folders_above(paths: Iterable[str]) -> list[str]:
-    """Every ancestor folder of the paths, except partitions, which are many and hold no log."""
-    found: set[str] = set()
+    """Returns the paths' ancestor folders, except partitions, which are many and hold no log."""
+    folders: set[str] = set()
     for folder in map(storage.absolute, set(map(os.path.dirname, paths))):
-        while folder not in found and os.path.basename(folder) and not folder.endswith(":"):
-            found.add(folder)
+        while folder not in folders and os.path.basename(folder) and not folder.endswith(":"):
+            folders.add(folder)
             folder = os.path.dirname(folder)
-    return sorted(folder for folder in found if "=" not in os.path.basename(folder))
+    return sorted(folder for folder in folders if "=" not in os.path.basename(folder))
 
 
 def _refuse_lakehouse_tables(paths: Iterable[str]) -> None:

@@ -1,4 +1,4 @@
-"""What every file format provides, and the byte streams under the text formats."""
+"""The base classes of the file formats, and helpers that the formats share."""
 
 import abc
 import contextlib
@@ -20,13 +20,13 @@ from numpy.typing import NDArray
 from estrata import storage
 from estrata.columns.arrow import match_names
 from estrata.columns.limits import MAX_CELL_BYTES, MAX_COLUMNS
-from estrata.data.files.magic_bytes import compress, open_unpacked
+from estrata.data.files.magic_bytes import compress, open_decompressed
 from estrata.data.options import ReadOptions
 from estrata.errors import DataError
 
 T = TypeVar("T")
 CHUNK_BYTES = 8 << 20
-_COLUMNS_PER_CHUNK, _MOST_CHUNKS = 500, 6
+_COLUMNS_PER_CHUNK, _MOST_CHUNKS = 500, 6  # See `Format.chunks_in_a_piece`.
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 Positions: TypeAlias = NDArray[np.int64]
 RECORD = "__record__"  # The column that holds whole records as bytes.
@@ -41,7 +41,7 @@ class Split(NamedTuple):
 
 
 class RawBatch(NamedTuple):
-    """Cells as the file holds them, and a way to say where a row is, such as "line 12"."""
+    """A batch of cells. `place(row)` gives a row's location in its file, such as "line 12"."""
 
     cells: pa.RecordBatch
     place: Callable[[int], str]
@@ -49,7 +49,7 @@ class RawBatch(NamedTuple):
 
 @dataclasses.dataclass
 class Format(abc.ABC):
-    """One file. `own_names` are its columns, and `names` adds those of partition folders."""
+    """One input file. `names` are its `own_names`, plus those of its partition folders."""
 
     path: str
     options: ReadOptions
@@ -57,11 +57,11 @@ class Format(abc.ABC):
     own_names: list[str] = dataclasses.field(init=False)
     # Columns of nested objects. Their fields are columns too, and are used instead.
     objects: Sequence[str] = dataclasses.field(init=False, default=())
-    # The types that columns of text are likely to hold. A format may parse them so itself.
+    # The likely types of text columns. A format may use them to parse those columns itself.
     likely_types: Mapping[str, pa.DataType] = dataclasses.field(init=False, default_factory=dict)
-    # Text columns that the file itself holds as numbers, so that their decimal mark is a point.
+    # Columns that are read as text but stored as numbers, so their decimal mark is a point.
     typed_numbers: Collection[str] = dataclasses.field(init=False, default=())
-    # Whether the writer put space around every cell, so that it is no part of any.
+    # Whether every cell is padded with spaces, which are then not part of the values.
     pads_cells: bool = dataclasses.field(init=False, default=False)
 
     @abc.abstractmethod
@@ -70,7 +70,7 @@ class Format(abc.ABC):
 
     @functools.cached_property
     def folder_cells(self) -> dict[str, str | None]:
-        """The columns that only the file's folders hold."""
+        """The values of the partition columns, which are in folder names and not in the file."""
         return {n: v for n, v in folder_values(self.path).items() if n not in self.own_names}
 
     @functools.cached_property
@@ -83,7 +83,7 @@ class Format(abc.ABC):
         return min(1 + len(self.own_names) // _COLUMNS_PER_CHUNK, _MOST_CHUNKS)
 
     def fields_of(self, name: str) -> list[str]:
-        """The columns that `user` stands for, such as `user.age`. A plain column has none."""
+        """Returns a nested column's fields, such as `user.age` for `user`, or else []."""
         plain = [each for each in self.names if each not in self.objects]
         if match_names([name], plain):
             return []
@@ -94,25 +94,25 @@ class Format(abc.ABC):
 
     @abc.abstractmethod
     def read_own(self, split: Split) -> Iterator[RawBatch]:
-        """The cells inside the file."""
+        """Yields the cells stored in the file, without the partition columns."""
 
     def read(self, split: Split) -> Iterator[RawBatch]:
-        """`Split()` reads the whole file."""
-        for cells, place in self.read_own(split):
+        """Yields a split's cells with the partition columns. `Split()` is the whole file."""
+        for cells, locate_row in self.read_own(split):
             for name, value in self.folder_cells.items():
                 column = pa.repeat(pa.scalar(value, pa.string()), len(cells))
                 cells = cells.append_column(name, column)
-            yield RawBatch(cells, place)
+            yield RawBatch(cells, locate_row)
 
 
 def partition_folders(path: str) -> list[str]:
-    """The folders around a file that are named as in `year=2024/month=3/rows.parquet`."""
+    """Returns the `name=value` folders around a file, as in `year=2024/month=3/a.parquet`."""
     inner_first = reversed(path.split("/")[:-1])
     return list(itertools.takewhile(lambda name: "=" in name[1:], inner_first))[::-1]
 
 
 def folder_values(path: str) -> dict[str, str | None]:
-    """Spark, Hive and Arrow leave a partition column out of the files, and name folders by it."""
+    """Returns the partition values, which Spark, Hive and Arrow store only in folder names."""
     pairs = [map(unquote, folder.split("=", 1)) for folder in partition_folders(path)]
     return {tidy_name(name): None if value == _HIVE_NULL else value for name, value in pairs}
 
@@ -120,7 +120,7 @@ def folder_values(path: str) -> dict[str, str | None]:
 def batched(
     records: Iterable[T], size_of: Callable[[T], int], most_records: int, most_bytes: int
 ) -> Iterator[tuple[list[T], Callable[[int], str]]]:
-    """Groups a stream of records. Each list comes with a function that names a record's place."""
+    """Groups records into lists. Each comes with a function that gives a record's location."""
     batch, first, size = [], 1, 0
     for record in records:
         batch.append(record)
@@ -133,22 +133,22 @@ def batched(
 
 
 def counted_from(word: str, first: int) -> Callable[[int], str]:
-    """Names a batch's rows by their number in the file, such as "row 12"."""
+    """Returns a function that maps a row's index in a batch to a location such as "row 12"."""
     return lambda row: f"{word} {first + row}"
 
 
 def count_byte(data: bytes, byte: bytes, start: int = 0, end: int | None = None) -> int:
-    """Several times faster than `bytes.count`, and without the interpreter lock."""
+    """Counts a byte several times faster than `bytes.count`, and without holding the GIL."""
     if byte not in data:
         return 0
     return int(np.count_nonzero(np.frombuffer(data, np.uint8)[start:end] == ord(byte)))
 
 
 def line_bounds(data: bytes) -> np.ndarray:
-    """The offset at which each line starts, and then the length of `data`."""
-    codes = np.frombuffer(data, np.uint8)
-    is_feed = codes == ord("\n")
-    is_end = is_feed | ((codes == ord("\r")) & ~np.append(is_feed[1:], False))
+    """Returns the offset at which each line starts, followed by the length of `data`."""
+    octets = np.frombuffer(data, np.uint8)
+    is_feed = octets == ord("\n")
+    is_end = is_feed | ((octets == ord("\r")) & ~np.append(is_feed[1:], False))
     is_end[-1] = True
     return np.append(0, np.flatnonzero(is_end) + 1)
 
@@ -162,10 +162,10 @@ def checked_names(path: str, names: Sequence[str]) -> list[str]:
     if len(names) > MAX_COLUMNS:
         raise DataError(f"{path} has {len(names):,} columns; the limit is {MAX_COLUMNS:,}.")
     first: dict[str, int] = {}
-    for place, name in enumerate(map(tidy_name, names), 1):
-        if name and first.setdefault(name, place) != place:
+    for number, name in enumerate(map(tidy_name, names), 1):
+        if name and first.setdefault(name, number) != number:
             raise DataError(
-                f"{path}: columns {first[name]} and {place} are both called {name!r}. Rename one. "
+                f"{path}: columns {first[name]} and {number} are both called {name!r}. Rename one. "
                 "If that row is data, not a header, list the names in data.columns."
             )
     return [tidy_name(name) for name in names]
@@ -186,7 +186,7 @@ class TextFormat(Format):
     def open(self) -> Iterator[IO[bytes]]:
         """Opens the file as UTF-8."""
         try:
-            with open_unpacked(self.path, self.compression) as stream:
+            with open_decompressed(self.path, self.compression) as stream:
                 if self.options.encoding != "utf-8":
                     stream = _Transcoded(stream, self.options.encoding)  # type: ignore[assignment]
                 yield stream
@@ -204,11 +204,11 @@ class TextFormat(Format):
             ) from None
 
     def row_end(self, block: bytes) -> int:
-        """Where the last whole row of a block ends; the block begins with a row."""
+        """Returns the end offset of the last complete row. The block must begin with a row."""
         return (block.rfind(b"\n") + 1) or (block.rfind(b"\r") + 1)
 
     def _blocks(self, chunk_bytes: int) -> Iterator[tuple[Split, bytes]]:
-        """Yields each split of whole rows, with a block that begins with them and may be longer."""
+        """Yields each split of complete rows, and a block that holds them and perhaps more."""
         with self.open() as stream:
             start, line, block = 0, 1, stream.read(chunk_bytes)
             while block:
@@ -222,9 +222,9 @@ class TextFormat(Format):
                 start, block = start + end, block[end:] + following
 
     def chunks(self, split: Split, chunk_bytes: int = CHUNK_BYTES) -> Iterator[tuple[Split, bytes]]:
-        """Yields chunks of whole rows, each with its own split."""
+        """Yields chunks of complete rows, each with the split that it covers."""
         if split.length is None:
-            yield from ((own, block[: own.length]) for own, block in self._blocks(chunk_bytes))
+            yield from ((part, block[: part.length]) for part, block in self._blocks(chunk_bytes))
             return
         with self.open() as stream:
             stream.seek(split.start)
@@ -245,7 +245,7 @@ class LocatedRecords(NamedTuple):
 
 
 class Copyable(Format):
-    """Its records can be located, fetched and written again unchanged, as a sample's are."""
+    """A format whose records can be copied unchanged to a new file, to write a sample."""
 
     @property
     def stored_names(self) -> list[str]:
@@ -254,22 +254,22 @@ class Copyable(Format):
 
     @property
     def suffix(self) -> str:
-        """Such as `.csv.gz`, without a shard's number."""
+        """The file's extension, such as `.csv.gz`, without a shard's number."""
         name = re.sub(r"-\d+-of-\d+", "", os.path.basename(self.path))
         return re.findall(r"(?:\.[A-Za-z]\w*){0,2}$", name)[0]
 
     @property
     @abc.abstractmethod
     def layout(self) -> dict[str, Any]:
-        """What must be equal in two files for their records to go into one."""
+        """The properties that two files must share for their records to be copied into one."""
 
     @abc.abstractmethod
     def locate(self, split: Split, names: Sequence[str]) -> Iterator[LocatedRecords]:
-        """Reads the named columns, and each record's position. Leaves out an unreadable column."""
+        """Reads the named columns, and each record's position. Omits any unreadable column."""
 
     @abc.abstractmethod
     def fetch(self, starts: Positions, lengths: Positions) -> pa.Table:
-        """The records at these positions, which must be in ascending order."""
+        """Reads the records at these positions, which must be in ascending order."""
 
     @abc.abstractmethod
     def write(self, path: str, records: pa.Table) -> None:

@@ -25,7 +25,7 @@ from estrata.process.extras import require
 
 
 class NumpyArchive(Format):
-    """An .npz whose arrays are columns: their first axis is the row. It is read whole."""
+    """An .npz file whose arrays are columns, with rows on the first axis. It is read at once."""
 
     def _load(self) -> dict[str, np.ndarray]:
         try:
@@ -36,7 +36,7 @@ class NumpyArchive(Format):
         shapes = {name: array.shape for name, array in columns.items()}
         if len({shape[:1] for shape in shapes.values()} - {()}) != 1 or () in shapes.values():
             raise DataError(
-                f"{self.path}: every array needs one entry a row, but the shapes are {shapes}."
+                f"{self.path}: every array needs one entry per row, but the shapes are {shapes}."
             )
         return columns
 
@@ -82,11 +82,11 @@ class Gridded(Format):
 
     def read_own(self, split: Split) -> Iterator[RawBatch]:
         with self._open() as (dataset, grid):
-            room = max(1, CHUNK_BYTES // (2 * len(self.own_names)))
+            max_rows = max(1, CHUNK_BYTES // (2 * len(self.own_names)))
             slices: list[list[slice]] = []
             for dim in reversed(grid):
-                step = max(1, min(dataset.sizes[dim], room))
-                room //= step
+                step = max(1, min(dataset.sizes[dim], max_rows))
+                max_rows //= step
                 slices.insert(0, [slice(i, i + step) for i in range(0, dataset.sizes[dim], step)])
             first = 1
             for part in itertools.product(*slices):

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from estrata.columns import cells
 from estrata.columns.arrow import decode_values, is_text
 
-_QUANTITY = re.compile(r"[-+\u2212($€£¥₹ ]*[.,]?\d[-+\d.,:/' eETZ]*[ %$€£¥₹)]*")
+_NUMERIC = re.compile(r"[-+\u2212($€£¥₹ ]*[.,]?\d[-+\d.,:/' eETZ]*[ %$€£¥₹)]*")
 _MISSING = {"", "?", "na", "n/a", "n.a.", "#n/a", "null", "none", "nan", "nat", "<na>", "\\n", "."}
 _DASH = re.compile(r"[-\u2013\u2014]{1,2}")
 _SYMBOL = (
@@ -36,14 +36,14 @@ def _filled_cells(rows: pa.RecordBatch, row: int) -> Iterator[tuple[pa.Array, An
 
 
 def labelled_total(rows: pa.RecordBatch) -> int | None:
-    """The last filled row, if it has only numbers after a word like "Total" that no other has."""
+    """Returns the last non-empty row's index, if it is a unique word like "Total" and numbers."""
     for row in reversed(range(1, rows.num_rows)):
         filled = _filled_cells(rows, row)
         for column, word in filled:
             is_totals = (
                 _TOTAL.fullmatch(str(word).strip())
                 and (others := list(filled))
-                and all(_QUANTITY.fullmatch(str(cell)) for _, cell in others)
+                and all(_NUMERIC.fullmatch(str(cell)) for _, cell in others)
                 and pc.equal(column, word).true_count == 1
             )
             return row if is_totals else None
@@ -69,7 +69,7 @@ def adds_up(row: pa.RecordBatch, batches: Iterable[pa.RecordBatch]) -> bool:
             values = values.filter(pc.and_(pc.is_finite(values), pc.not_equal(values, 0)))
             sums[name, mark] += pc.sum(values, min_count=0).as_py()
             terms[name, mark] += len(values)
-    # A spreadsheet adds up the digits that it does not show, too.
+    # Allow 1%, since a spreadsheet's total includes digits that the cells do not show.
     equal = [key for key, total in totals.items() if math.isclose(total, sums[key], rel_tol=0.01)]
     if any(terms[key] > 1 for key in equal):
         return True
@@ -79,15 +79,15 @@ def adds_up(row: pa.RecordBatch, batches: Iterable[pa.RecordBatch]) -> bool:
 def classify_first_row(
     rows: Sequence[Sequence[str]], missing: Collection[str]
 ) -> Literal["data", "units", "doubtful"]:
-    """A row of units has no number, though the rows below do, and its words do not recur there."""
+    """Classifies the first row. Units are non-numbers above numbers, and do not recur below."""
     first = [cell.strip() for cell in rows[0]]
-    if any(map(_QUANTITY.fullmatch, first)):
+    if any(map(_NUMERIC.fullmatch, first)):
         return "data"
     over_numbers, over_text, dashes, numeric_columns = [], [], 0, 0
-    for place, cell in enumerate(first):
-        below = [row[place].strip() for row in rows[1:] if place < len(row)]
+    for index, cell in enumerate(first):
+        below = [row[index].strip() for row in rows[1:] if index < len(row)]
         values = [v for v in below if v.lower() not in _MISSING and not _DASH.fullmatch(v)]
-        is_numeric = 2 * sum(bool(_QUANTITY.fullmatch(v)) for v in values) > len(values)
+        is_numeric = 2 * sum(bool(_NUMERIC.fullmatch(v)) for v in values) > len(values)
         numeric_columns += is_numeric
         if cell.lower() in _MISSING or cell in missing:
             continue
@@ -111,12 +111,12 @@ def classify_first_row(
 
 
 def blank_repeated_headers(rows: pa.RecordBatch) -> pa.RecordBatch:
-    """Files that were joined end to end repeat their header."""
+    """Turns repeated header rows, as in concatenated files, into rows of nulls."""
     if rows.num_columns < 2 or not all(map(is_text, rows.schema.types)):
         return rows
     blanks = np.ones(rows.num_rows, bool)
-    for place, name in enumerate(rows.schema.names):
-        if not (is_name := pc.equal(rows.column(place), pa.scalar(name, pa.string()))).true_count:
+    for index, name in enumerate(rows.schema.names):
+        if not (is_name := pc.equal(rows.column(index), pa.scalar(name, pa.string()))).true_count:
             return rows
         blanks &= np.asarray(is_name.fill_null(False))
     return rows.take(pa.array(np.arange(rows.num_rows), mask=blanks))
@@ -127,7 +127,7 @@ def count_filled(cells: list[str]) -> int:
 
 
 def table_start(rows: Sequence[list[str]], named_columns: int) -> int:
-    """The first row that is not a title or a note. `named_columns` counts `data.columns`."""
+    """Returns the index of the first row after any titles. `named_columns` counts data.columns."""
     width = usual_width(rows)
     # A title or a note fills a cell or two; the header fills most of the widest row. Its first
     # cell may be empty, above the row numbers that pandas and R write.
@@ -142,7 +142,7 @@ def table_start(rows: Sequence[list[str]], named_columns: int) -> int:
             count += 1
         return count >= enough
 
-    return next((place for place, row in enumerate(rows) if begins_table(row)), 0)
+    return next((index for index, row in enumerate(rows) if begins_table(row)), 0)
 
 
 def usual_width(rows: Iterable[list[str]]) -> int:

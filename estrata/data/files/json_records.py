@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from estrata.data.files.formats import CHUNK_BYTES, Split, TextFormat, checked_names
-from estrata.data.files.magic_bytes import open_unpacked
+from estrata.data.files.magic_bytes import open_decompressed
 from estrata.data.files.records import Record, RecordList, Records, StreamedRecords, too_deep
 from estrata.errors import DataError
 
@@ -52,7 +52,7 @@ class JsonArray(StreamedRecords):
 
     def _records(self) -> Iterator[tuple[Record, int]]:
         encoding = "utf-8-sig" if self.options.encoding == "utf-8" else self.options.encoding
-        with open_unpacked(self.path, self.compression) as stream:
+        with open_decompressed(self.path, self.compression) as stream:
             try:
                 yield from self._objects(io.TextIOWrapper(stream, encoding))
             except UnicodeError:

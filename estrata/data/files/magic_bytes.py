@@ -1,4 +1,4 @@
-"""What a file's first bytes say about it: its compression, and which binary format it holds."""
+"""Detects a file's compression and binary format from its first bytes."""
 
 import bz2
 import contextlib
@@ -43,27 +43,25 @@ _WIDE_TEXT = re.compile(rb"\xff\xfe|\xfe\xff|\x00\x00\xfe\xff|([ -~]\x00){4}|(\x
 
 
 class Content(NamedTuple):
-    """What the start of a file shows."""
-
     compression: str | None
     head: bytes  # The first bytes, decompressed.
-    members: list[str]  # Of a zip archive.
+    members: list[str]  # The files in a zip archive.
 
     @property
     def is_tfrecord(self) -> bool:
-        """Whether it is TFRecords, with a compression that TensorFlow reads."""
+        """Whether the file holds TFRecords, with a compression that TensorFlow reads."""
         return has_record_length(self.head) and self.compression in (None, "gzip", "zlib")
 
     @property
     def binary_kind(self) -> str | None:
-        """The binary format's name. None for text, even if it begins like one, as `ORCID` does."""
+        """The binary format's name. None for text, even if it starts like one ("ORCID", "ORC")."""
         if has_record_length(self.head):
             return "TFRecord"
         if not _CONTROL.search(self.head) or _WIDE_TEXT.match(self.head):
             return None
         if kind := _matching(_SIGNATURES, self.head):
             return kind
-        is_stray = 100 * len(_CONTROL.findall(self.head)) <= len(self.head)
+        is_stray = 100 * len(_CONTROL.findall(self.head)) <= len(self.head)  # At most 1%.
         return None if is_stray else "a binary file of an unknown kind"
 
 
@@ -71,18 +69,18 @@ def _matching(signatures: dict[str, bytes], head: bytes) -> str | None:
     return next((name for name, pattern in signatures.items() if re.match(pattern, head)), None)
 
 
-def masked(crc: Any) -> Any:
-    """A CRC-32C, or an array of them, as a TFRecord file stores it."""
+def masked_crc(crc: Any) -> Any:
+    """Masks a CRC-32C, or an array of them, as the TFRecord format requires."""
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 
 def has_record_length(head: bytes) -> bool:
-    """A TFRecord has no signature, but begins with a length and that length's checksum."""
-    return bool(head[8:12] == masked(google_crc32c.value(head[:8])).to_bytes(4, "little"))
+    """Whether `head` starts as TFRecords do: with a length, and that length's checksum."""
+    return bool(head[8:12] == masked_crc(google_crc32c.value(head[:8])).to_bytes(4, "little"))
 
 
 def _compression_of(head: bytes) -> str | None:
-    """A record's length may look like a signature, and text such as "x^2" like zlib's."""
+    """Detects the compression. A record's length can look like magic bytes, and "x^2" like zlib."""
     if has_record_length(head):
         return None
     with contextlib.suppress(zlib.error):
@@ -120,7 +118,7 @@ def _unpacking(stream: IO[bytes], compression: str | None) -> Any:
 
 
 @contextlib.contextmanager
-def open_unpacked(path: str, compression: str | None) -> Iterator[IO[bytes]]:
+def open_decompressed(path: str, compression: str | None) -> Iterator[IO[bytes]]:
     with (
         _reporting_damage(path),
         open_input(path) as stream,

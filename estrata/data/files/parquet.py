@@ -22,13 +22,13 @@ from estrata.data.files.formats import (
 )
 from estrata.data.files.remote import size_of
 
-_WHOLE_BYTES = 1 << 16  # Arrow reads this much anyway, to find the footer.
-# Polars writes views, which few of Arrow's functions take.
+_SMALL_FILE_BYTES = 1 << 16  # Arrow reads this much anyway, to find the footer.
+# Polars writes string and binary views, which few of Arrow's functions accept.
 _WITHOUT_VIEWS = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
 
 
 class _Storage(NamedTuple):
-    """What a copy of a file's rows must keep."""
+    """The storage settings that a copy of a file's rows must keep."""
 
     schema: pa.Schema
     codec: str
@@ -45,8 +45,8 @@ class Parquet(Columnar, Copyable):
     int96_unit = "us"  # Nanoseconds end in 2262, and Spark and Hive write 9999-12-31.
 
     def _reader(self, stream: IO[bytes]) -> Any:
-        # Arrow would call back into Python for each column, which costs more than a small file.
-        if size_of(self.path) <= _WHOLE_BYTES:
+        # Read a small file at once, since Arrow would call back into Python for each column.
+        if size_of(self.path) <= _SMALL_FILE_BYTES:
             stream = pa.BufferReader(stream.read())
         return pyarrow.parquet.ParquetFile(stream, coerce_int96_timestamp_unit=self.int96_unit)
 
@@ -77,9 +77,9 @@ class Parquet(Columnar, Copyable):
         int96 = _int96_columns(file) if self.int96_unit == "us" else []
         for batch in file.iter_batches(rows, range(split.start, end), columns, use_threads=False):
             for name in int96:
-                if (place := batch.schema.get_field_index(name)) >= 0:
-                    times = extreme_times.from_int96(batch.column(place))
-                    batch = batch.set_column(place, batch.field(place), times)
+                if (index := batch.schema.get_field_index(name)) >= 0:
+                    times = extreme_times.from_int96(batch.column(index))
+                    batch = batch.set_column(index, batch.field(index), times)
             yield batch
 
     @functools.cached_property
@@ -122,7 +122,7 @@ class Parquet(Columnar, Copyable):
         return pa.Table.from_batches(taken)
 
     def fetch(self, starts: Positions, lengths: Positions) -> pa.Table:
-        """INT96 times are appended again in nanoseconds, since neither unit holds them all."""
+        """Reads the rows, and INT96 times a second time in nanoseconds. `write` picks the unit."""
         records = self._take(starts, None)
         if int96 := self._storage.int96_columns:
             in_nanoseconds = copy.copy(self)
@@ -137,9 +137,9 @@ class Parquet(Columnar, Copyable):
         table = records.select(range(len(schema))).cast(schema)
         appended = records.select(range(len(schema), records.num_columns))
         for name, precise in zip(appended.schema.names, appended.columns, strict=True):
-            if precise.cast(table[name].type, safe=False).equals(table[name]):  # None overflowed.
-                place = table.schema.get_field_index(name)
-                table = table.set_column(place, table.field(place).with_type(precise.type), precise)
+            if precise.cast(table[name].type, safe=False).equals(table[name]):  # No overflow.
+                index = table.schema.get_field_index(name)
+                table = table.set_column(index, table.field(index).with_type(precise.type), precise)
         with storage.open_write(path) as file:
             pyarrow.parquet.write_table(
                 table,

@@ -1,4 +1,4 @@
-"""The one reader: any supported file in, typed Arrow record batches out."""
+"""Reads any supported file as typed Arrow record batches."""
 
 import contextlib
 import copy
@@ -29,10 +29,10 @@ _SAMPLE_BYTES = 32 << 20
 
 
 def open_for(schema: TableSchema, path: str, overrides: Mapping[str, Any]) -> Format:
-    """Opens a file that may, unlike the training files, have a header or leave the label out."""
+    """Opens a file for prediction. Unlike training files, it may add a header or lack labels."""
     stored = schema.read_options.model_dump()
     if any(column.written_as for column in schema.columns):
-        stored["decimal"] = None  # Each column has its own, unless the file proves another.
+        stored["decimal"] = None  # Use each column's mark from training, unless the file differs.
     options = ReadOptions(**stored | dict(overrides))
     if options.columns and "columns" not in overrides:
         with contextlib.suppress(DataError):
@@ -50,7 +50,7 @@ def open_for(schema: TableSchema, path: str, overrides: Mapping[str, Any]) -> Fo
 
 
 def _open_one_column(name: str, path: str, options: ReadOptions) -> Format:
-    """Tries it with no separator too: commas in the cells make the header look like a title."""
+    """Retries with no delimiter, since commas in the values make the header look like a title."""
     for each in (options, options.model_copy(update={"delimiter": NO_SEPARATOR})):
         with contextlib.suppress(DataError):
             if match_names([name], (file := open_file(path, each)).names):
@@ -83,28 +83,28 @@ def _has_values(path: str, name: str, column: pa.Array) -> bool:
 
 
 def sample_columns(files: Iterable[Format], names: Sequence[str]) -> dict[str, pa.Array]:
-    """The first rows of each column, reading on for any column that is empty in them."""
+    """Returns the first rows of each column. Reads further for a column that is empty in them."""
     pieces: dict[str, list[pa.Array]] = {}
     empty: dict[str, pa.Array] = {}
-    rows = size = 0
+    rows, size, is_full = 0, 0, False
     batches = ((file.path, raw.cells) for file in files if names for raw in file.read(Split()))
     for path, batch in batches:
-        is_full = rows >= _SAMPLE_ROWS or size >= _SAMPLE_BYTES
-        for name, found in match_names(names, batch.schema.names).items():
+        for name, in_file in match_names(names, batch.schema.names).items():
             if is_full and name in pieces:
                 continue
-            column = nan_as_null(batch.column(found))
+            column = nan_as_null(batch.column(in_file))
             if name in pieces:
-                if column.type == pieces[name][0].type:
+                if column.type == pieces[name][0].type:  # Other types cannot be joined.
                     pieces[name].append(column)
             elif _has_values(path, name, column[:_SAMPLE_ROWS]):
                 pieces[name] = [column]
-            elif _has_values(path, name, column):
+            elif _has_values(path, name, column):  # The values begin after the first rows.
                 pieces[name] = [column.drop_null()]
             else:
                 empty[name] = column
         rows, size = rows + batch.num_rows, size + batch.nbytes
-        if len(pieces) == len(set(names)) and (rows >= _SAMPLE_ROWS or size >= _SAMPLE_BYTES):
+        is_full = rows >= _SAMPLE_ROWS or size >= _SAMPLE_BYTES
+        if is_full and len(pieces) == len(set(names)):
             break
     samples = empty | {name: pa.concat_arrays(parts) for name, parts in pieces.items()}
     return {name: samples[name][:_SAMPLE_ROWS] for name in names if name in samples}
@@ -122,23 +122,23 @@ def require_columns(file: Format, names: Collection[str]) -> None:
 
 def _all_cells(column: Column, files: Iterable[Format]) -> Iterator[spelling.TextBatch]:
     for file in files:
-        for batch, place in file.read(Split()):
-            for found in match_names([column.name], batch.schema.names).values():
-                text = column.text(decode_values(batch.column(found)))
-                yield spelling.TextBatch(text, functools.partial(_in_file, file.path, place))
+        for batch, locate_row in file.read(Split()):
+            for name in match_names([column.name], batch.schema.names).values():
+                text = column.text(decode_values(batch.column(name)))
+                yield spelling.TextBatch(text, functools.partial(_in_file, file.path, locate_row))
 
 
-def _in_file(path: str, place: Callable[[int], str], row: int) -> str:
-    return f"{path}, {place(row)}"
+def _in_file(path: str, locate_row: Callable[[int], str], row: int) -> str:
+    return f"{path}, {locate_row(row)}"
 
 
 def _file_sample(
     samples: Mapping[str, pa.Array],
     first: Format,
     files: Callable[[], Iterable[Format]],
-    unused: Callable[[], Iterable[pa.Array]] = list,
+    other_columns: Callable[[], Iterable[pa.Array]] = lambda: [],
 ) -> FileSample:
-    """What the kinds of column need to find a spelling. `first` is the first of `files()`."""
+    """Collects the data for detecting date formats and decimal marks. `first` begins `files()`."""
     return FileSample(
         first.path,
         samples,
@@ -147,21 +147,22 @@ def _file_sample(
         first.typed_numbers,
         first.options.decimal,
         first.options.date_format,
-        unused if isinstance(first, Delimited) else list,
+        other_columns if isinstance(first, Delimited) else lambda: [],
     )
 
 
 def _by_kind(columns: Sequence[Column], sample: FileSample) -> dict[type[Column], list[Column]]:
     sampled = (column for column in columns if column.name in sample.samples)
-    return {type(alike[0]): alike for alike in grouped(sampled, type)}
+    return {type(group[0]): group for group in grouped(sampled, type)}
 
 
 def _spellings(columns: Sequence[Column], sample: FileSample, assume: bool = False) -> Spellings:
-    found: dict[str, Sequence[str]] = {}
-    for kind, alike in _by_kind(columns, sample).items():
+    """Detects each column's format from the cells or, with `assume`, takes it from training."""
+    by_column: dict[str, Sequence[str]] = {}
+    for kind, group in _by_kind(columns, sample).items():
         find = kind.assume_spellings if assume else kind.detect_spellings
-        found |= find(alike, sample)
-    return found
+        by_column |= find(group, sample)
+    return by_column
 
 
 @dataclasses.dataclass(frozen=True)
@@ -190,8 +191,8 @@ class FirstRows:
         sample = _file_sample(self.samples, self.first, self._files)
         learnt = {
             column.name: column
-            for kind, alike in _by_kind(columns, sample).items()
-            for column in kind.learn_spellings(alike, sample)
+            for kind, group in _by_kind(columns, sample).items()
+            for column in kind.learn_spellings(group, sample)
         }
         return [learnt.get(column.name, column) for column in columns]
 
@@ -216,28 +217,25 @@ class Table:
         """Opens a training file, with every column of the schema."""
         return cls(open_file(path, schema.read_options), schema.columns, schema.value_maps)
 
-    def _unused(self, rows: pa.RecordBatch) -> list[pa.Array]:
+    def _unread(self, rows: pa.RecordBatch) -> list[pa.Array]:
         used = set(self._names.values())
         return [rows.column(name) for name in rows.schema.names if name not in used]
 
     def detect_spellings(self) -> tuple[Spellings, dict[str, pa.DataType]]:
-        """Finds the file's decimal mark and date formats, and the types that Arrow can parse.
-
-        `read` calls it, and the result is kept.
-        """
+        """Detects and caches the number and date formats, and the types that Arrow can parse."""
         if self._detected is None:
             spelled = {c.name: c for c in self.columns if c.spelling and c.name in self._names}
             samples = sample_columns([self.file], list(spelled))
             first = itertools.islice(self.file.read(Split()), 1)
-            unused = functools.cache(lambda: [c for raw in first for c in self._unused(raw.cells)])
-            sample = _file_sample(samples, self.file, lambda: [self.file], unused)
-            found = _spellings(self.columns, sample)
+            others = functools.cache(lambda: [c for raw in first for c in self._unread(raw.cells)])
+            sample = _file_sample(samples, self.file, lambda: [self.file], others)
+            formats = _spellings(self.columns, sample)
             types = {
                 self._names[name]: spelled[name].arrow_type
                 for name, values in samples.items()
-                if spelled[name].can_cast(values, found.get(name, ()))
+                if spelled[name].can_cast(values, formats.get(name, ()))
             }
-            self._detected = found, types
+            self._detected = formats, types
         return self._detected
 
     def read(
@@ -249,71 +247,71 @@ class Table:
         file = copy.copy(self.file)
         file.likely_types = types | dictionaries
         for raw in file.read(split):
-            yield self.with_places(self._typed(raw, spellings, coded), raw, keep_blank_rows)
+            yield self.located(self._typed(raw, spellings, coded), raw, keep_blank_rows)
 
-    def with_places(self, typed: pa.RecordBatch, raw: RawBatch, keep_blank_rows: bool) -> RawBatch:
-        """Pairs `typed` with the places of `raw`, its source. Drops rows with no cell, if asked."""
-        has_gaps = (typed.column(place).null_count for place in range(typed.num_columns))
+    def located(self, typed: pa.RecordBatch, raw: RawBatch, keep_blank_rows: bool) -> RawBatch:
+        """Gives `typed` the row locations of `raw`. Drops blank rows unless `keep_blank_rows`."""
+        has_gaps = (typed.column(i).null_count for i in range(typed.num_columns))
         if keep_blank_rows or not isinstance(self.file, Delimited) or not all(has_gaps):
             return RawBatch(typed, raw.place)
         return keep_rows(RawBatch(typed, raw.place), filled_rows(raw.cells))
 
     def convert_joined(self, joined: pa.RecordBatch) -> pa.RecordBatch | None:
-        """Converts the joined cells of several files like this one, by the training spellings.
+        """Parses rows concatenated from several files, with the formats seen in training.
 
-        Returns None if a file may have another spelling, and so must be read by itself.
+        Returns None if a file may use a different format, and so must be read by itself.
         """
         present = set(joined.schema.names)
-        samples = {
-            n: nan_as_null(joined.column(own)) for n, own in self._names.items() if own in present
-        }
+        in_file = {name: stored for name, stored in self._names.items() if stored in present}
+        samples = {name: nan_as_null(joined.column(stored)) for name, stored in in_file.items()}
         with contextlib.suppress(DataError, pa.ArrowInvalid, pa.ArrowNotImplementedError):
-            sample = _file_sample(samples, self.file, list, lambda: self._unused(joined))
+            sample = _file_sample(samples, self.file, lambda: [], lambda: self._unread(joined))
             spellings = _spellings(self.columns, sample, assume=True)
-            return self._typed(RawBatch(joined, str), spellings)
+            return self._typed(RawBatch(joined, lambda row: f"row {row}"), spellings)
         return None
 
     def _typed(
         self, raw: RawBatch, spellings: Spellings, coded: Collection[str] = ()
     ) -> pa.RecordBatch:
         present, typed = set(raw.cells.schema.names), {}
-        place = functools.partial(_in_file, self.file.path, raw.place)
+        locate_row = functools.partial(_in_file, self.file.path, raw.place)
         for column in self.columns:
             if (name := self._names.get(column.name)) not in present:
                 typed[column.name] = pa.nulls(raw.cells.num_rows, column.arrow_type)
                 continue
-            own_spellings, values = spellings.get(column.name, ()), raw.cells.column(name)
-            convert = functools.partial(self._convert, column, own_spellings, place)
+            formats, values = spellings.get(column.name, ()), raw.cells.column(name)
+            convert = functools.partial(self._convert, column, formats, locate_row)
             is_coded = column.name in coded
             typed[column.name] = _convert_distinct(convert, values) if is_coded else convert(values)
         return pa.record_batch(typed)
 
     def _convert(
-        self, column: Column, spellings: Sequence[str], place: Place, values: pa.Array
+        self, column: Column, spellings: Sequence[str], locate_row: Place, values: pa.Array
     ) -> pa.Array:
         values = nan_as_null(values)
         if column.is_key and self.file.pads_cells:
             values = cells.as_text(values, ())
-        for written, meaning in self.value_maps.get(column.name, {}).items():
+        for written, replacement in self.value_maps.get(column.name, {}).items():
             values = cells.as_text(values, ())
-            values = pc.if_else(pc.equal(values, written), meaning, values)
-        return nan_as_null(column.read(values, spellings, place))
+            values = pc.if_else(pc.equal(values, written), replacement, values)
+        return nan_as_null(column.read(values, spellings, locate_row))
 
 
 def _convert_distinct(convert: Callable[[pa.Array], pa.Array], values: pa.Array) -> pa.Array:
-    """Converts each distinct text once. After an error it converts every cell, to find the row."""
+    """Converts each distinct string once. After an error, converts every cell to find the row."""
     if is_text(values.type):
-        coded = values.dictionary_encode()
-        if len(coded.dictionary) <= len(coded):  # A Parquet file's can be far longer.
+        encoded = values.dictionary_encode()
+        if len(encoded.dictionary) <= len(encoded):  # A Parquet dictionary can be far longer.
             with contextlib.suppress(DataError):
-                distinct = convert(coded.dictionary).dictionary_encode()
+                distinct = convert(encoded.dictionary).dictionary_encode()
+                # A negative argument gives the smallest signed type that holds every index.
                 narrowest = pa.from_numpy_dtype(np.min_scalar_type(-len(distinct) - 2))
-                places = distinct.indices.cast(narrowest).take(coded.indices)
-                return pa.DictionaryArray.from_arrays(places, distinct.dictionary, safe=False)
+                indices = distinct.indices.cast(narrowest).take(encoded.indices)
+                return pa.DictionaryArray.from_arrays(indices, distinct.dictionary, safe=False)
     return convert(values)
 
 
 def keep_rows(batch: RawBatch, keep: pa.Array) -> RawBatch:
-    """Filters a batch. `place` still names each kept row's line in the file."""
-    kept = pc.indices_nonzero(keep)
-    return RawBatch(batch.cells.filter(keep), lambda row: batch.place(kept[row].as_py()))
+    """Filters a batch. The result's `place` still gives each row's location in the file."""
+    indices = pc.indices_nonzero(keep)
+    return RawBatch(batch.cells.filter(keep), lambda row: batch.place(indices[row].as_py()))

@@ -32,8 +32,8 @@ _RECORDS_PER_BATCH = 20_000
 _BYTES_PER_BATCH = 8 * CHUNK_BYTES
 
 
-def too_deep(place: str) -> DataError:
-    return DataError(f"{place}: objects or lists are nested too deeply to read. Flatten them.")
+def too_deep(location: str) -> DataError:
+    return DataError(f"{location}: objects or lists are nested too deeply to read. Flatten them.")
 
 
 def _as_json(value: Any) -> int | float | str:
@@ -58,18 +58,18 @@ def _as_cell(value: Any) -> str | bytes | None:
 
 
 def _column(values: Iterable[Any]) -> pa.Array:
-    """Text, like a CSV's, so that one odd value can be reported by its place."""
+    """Converts values to text, as in a CSV, so that a bad value can be reported with its row."""
     cells = pa.array([_as_cell(value) for value in values])
     return cells if pa.types.is_binary(cells.type) else cells.cast(pa.string())
 
 
 def _are_numbers(values: Sequence[Any]) -> bool:
-    kinds = set(map(type, values))
-    return bool(kinds & {int, float, decimal.Decimal}) and str not in kinds
+    types = set(map(type, values))
+    return bool(types & {int, float, decimal.Decimal}) and str not in types
 
 
 class Fields:
-    """The columns that a file's first records have."""
+    """The columns of a file of records, nested fields included, as its first records show them."""
 
     def __init__(self, path: str, records: Sequence[Record]) -> None:
         self._path = path
@@ -94,7 +94,7 @@ class Fields:
         keys = dict.fromkeys(itertools.chain(self.names, *records))
         columns = {tidy_name(key): [record.get(key) for record in records] for key in keys}
         for name, (key, path) in self.nested.items():
-            # A record may also spell the field flat, as "user.age".
+            # A record may also have the flat key "user.age".
             pairs = zip(columns[name], field_values(columns[tidy_name(key)], path), strict=True)
             columns[name] = [inner if flat is None else flat for flat, inner in pairs]
         return columns
@@ -111,7 +111,7 @@ class Records(Format):
 
     @abc.abstractmethod
     def _record_lists(self, split: Split) -> Iterator[RecordList]:
-        """Batches of records, each with a function that names a record's place in the file."""
+        """Yields batches of records, each with a function that gives a record's location."""
 
     def __post_init__(self) -> None:
         records = next((records for records, _ in self._record_lists(Split())), [])
@@ -120,7 +120,7 @@ class Records(Format):
         self.objects, self.typed_numbers = self._fields.objects, self._fields.numbers
 
     def fields_of(self, name: str) -> list[str]:
-        """A column that mixes objects with other values stands for itself too."""
+        """Also returns the column itself, if it mixes objects with other values."""
         for key in match_names([name], set(self.own_names) - set(self.objects)).values():
             nested = self._fields.nested.items()
             fields = [field for field, (top, _) in nested if tidy_name(top) == key]
@@ -129,18 +129,18 @@ class Records(Format):
         return super().fields_of(name)
 
     def read_own(self, split: Split) -> Iterator[RawBatch]:
-        for records, place in self._record_lists(split):
-            yield RawBatch(pa.record_batch(self._fields.columns(records)), place)
+        for records, locate_row in self._record_lists(split):
+            yield RawBatch(pa.record_batch(self._fields.columns(records)), locate_row)
 
 
 class StreamedRecords(Records):
-    """Read from start to end, a record at a time."""
+    """A format that can only be read from start to end, one record at a time."""
 
     @abc.abstractmethod
     def _records(self) -> Iterator[tuple[Record, int]]:
-        """Each record, and about how many bytes it takes."""
+        """Yields each record, and its approximate size in bytes."""
 
     def _record_lists(self, split: Split) -> Iterator[RecordList]:
         sized = self._records()
-        for batch, place in batched(sized, itemgetter(1), _RECORDS_PER_BATCH, _BYTES_PER_BATCH):
-            yield [record for record, _ in batch], place
+        for batch, locate in batched(sized, itemgetter(1), _RECORDS_PER_BATCH, _BYTES_PER_BATCH):
+            yield [record for record, _ in batch], locate

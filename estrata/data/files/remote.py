@@ -1,4 +1,4 @@
-"""Opens input files. One in a bucket is looked up once, and its bytes are downloaded once.
+"""Opens input files. A file in a bucket is looked up once, and downloaded once.
 
 Reading a table opens it several times: for its format, its columns, its splits and its rows.
 """
@@ -39,7 +39,7 @@ class ListedPath(str):
 
 
 def listed_under(folder: str) -> dict[str, str]:
-    """Each file's path, by its name within the folder."""
+    """Returns the path of each file under a folder, keyed by its relative name."""
     if not storage.is_remote(folder):
         return {name: os.path.join(folder, name) for name in storage.files_under(folder)}
     stats = storage.stats_under(folder)
@@ -65,30 +65,30 @@ class _BlockCache:
         self.room = min(_MOST_CACHED_BYTES, shutil.disk_usage(tempfile.gettempdir()).free // 4)
         self._descriptor, name = tempfile.mkstemp(prefix="estrata-")
         os.remove(name)
-        self._places: dict[Hashable, tuple[int, int]] = {}
+        self._spans: dict[Hashable, tuple[int, int]] = {}
         self._end = 0
         self._lock = threading.Lock()
 
     def __contains__(self, key: Hashable) -> bool:
-        return key in self._places
+        return key in self._spans
 
     def get(self, key: Hashable) -> bytes | None:
         with self._lock:
-            return os.pread(self._descriptor, *self._places[key]) if key in self else None
+            return os.pread(self._descriptor, *self._spans[key]) if key in self else None
 
     def put(self, key: Hashable, block: bytes) -> None:
         with self._lock:
             if self._end + len(block) > self.room:
-                self._places, self._end = {}, 0
+                self._spans, self._end = {}, 0
             try:
-                is_whole = os.pwrite(self._descriptor, block, self._end) == len(block)
+                is_written = os.pwrite(self._descriptor, block, self._end) == len(block)
             except OSError:
-                is_whole = False
-            if is_whole:
-                self._places[key] = (len(block), self._end)
+                is_written = False
+            if is_written:
+                self._spans[key] = (len(block), self._end)
                 self._end += len(block)
-            else:  # The disk is full, and the rest of the command needs it more.
-                self._places, self._end, self.room = {}, 0, self._end // 2
+            else:  # The disk is full: free the cache's space, and use less from now on.
+                self._spans, self._end, self.room = {}, 0, self._end // 2
                 os.ftruncate(self._descriptor, 0)
 
 
@@ -108,7 +108,7 @@ class _CachedReader(io.RawIOBase):
 
     def __init__(self, path: ListedPath) -> None:
         self._path, self._size, self._position = path, path.stat.size, 0
-        self._fetched: dict[int, bytes] = {}  # The blocks of the last request.
+        self._fetched: dict[int, bytes] = {}  # The blocks that the last request downloaded.
 
     def readable(self) -> bool:
         return True
@@ -171,12 +171,12 @@ def open_input(path: str) -> IO[bytes]:
 
 
 def position_of_reader() -> int | None:
-    """How far this thread is into the file that it opened last, while that is open."""
+    """Returns the byte offset in the file that this thread opened last, or None if closed."""
     stream = getattr(_latest, "stream", None)
     return None if stream is None or stream.closed else int(stream.tell())
 
 
-def fetch_beginnings(paths: Sequence[str]) -> None:
+def prefetch_file_heads(paths: Sequence[str]) -> None:
     """Caches each file's first block concurrently, so that opening them in turn does not wait."""
 
     def fetch(path: str) -> None:

@@ -21,7 +21,7 @@ _Predicate = Callable[[Table], bool]
 
 
 class Read(NamedTuple):
-    """A typed batch, and the position of its table among those given."""
+    """A typed batch, and the index of the table that it came from."""
 
     number: int
     batch: RawBatch
@@ -36,7 +36,7 @@ class _SmallFile(NamedTuple):
 
     @property
     def layout(self) -> Hashable:
-        """All that decides how its cells are converted."""
+        """The properties that decide how cells are parsed. Equal layouts are parsed together."""
         file = self.table.file
         return (
             self.raw.cells.schema.serialize().to_pybytes(),
@@ -50,41 +50,41 @@ class _SmallFile(NamedTuple):
 
 
 def _is_small(path: str) -> bool:
-    """A Zarr store is a folder, whose own size says nothing."""
+    """Whether a file is at most half a chunk. A Zarr store is a folder, so its size is unknown."""
     return format_of(path) is not Gridded and 2 * size_of(path) <= formats.CHUNK_BYTES
 
 
 def _only_batch(file: formats.Format) -> RawBatch | None:
-    """None if the file is large, or has no batch or several."""
+    """Returns a small file's only batch. None if the file is large, or has no batch or several."""
     first = list(itertools.islice(file.read(Split()), 2)) if _is_small(file.path) else []
     return first[0] if len(first) == 1 else None
 
 
 def bundles(paths: Sequence[str]) -> list[range]:
     """Groups consecutive small files, up to `CHUNK_BYTES` in all. A large file stands alone."""
-    found: list[range] = []
+    groups: list[range] = []
     room = 0
     for number, path in enumerate(paths):
         size, is_small = size_of(path), _is_small(path)
-        if is_small and size < room and len(found[-1]) < _MOST_FILES:
-            found[-1], room = range(found[-1].start, number + 1), room - size
+        if is_small and size < room and len(groups[-1]) < _MOST_FILES:
+            groups[-1], room = range(groups[-1].start, number + 1), room - size
         else:
-            found.append(range(number, number + 1))
+            groups.append(range(number, number + 1))
             room = formats.CHUNK_BYTES - size if is_small else 0
-    return found
+    return groups
 
 
-def _convert_together(alike: Sequence[_SmallFile]) -> dict[int, pa.RecordBatch]:
-    """Typed cells by file number. Bisects to leave out the files that must be read alone."""
-    typed = alike[0].table.convert_joined(pa.concat_batches([small.raw.cells for small in alike]))
+def _convert_together(group: Sequence[_SmallFile]) -> dict[int, pa.RecordBatch]:
+    """Returns typed cells by file number. Bisects to leave out files that must be read alone."""
+    typed = group[0].table.convert_joined(pa.concat_batches([small.raw.cells for small in group]))
     if typed is None:
-        half = len(alike) // 2
-        return _convert_together(alike[:half]) | _convert_together(alike[half:]) if half else {}
-    found, start = {}, 0
-    for number, _, raw in alike:
-        found[number] = typed.slice(start, raw.cells.num_rows)
+        half = len(group) // 2
+        return _convert_together(group[:half]) | _convert_together(group[half:]) if half else {}
+    by_number, start = {}, 0
+    for number, _, raw in group:
+        by_number[number] = typed.slice(start, raw.cells.num_rows)
         start += raw.cells.num_rows
-    return found
+    return by_number
 
 
 def _converted(files: Sequence[_SmallFile], keeps_blank_rows: _Predicate) -> Iterator[list[Read]]:
@@ -92,12 +92,12 @@ def _converted(files: Sequence[_SmallFile], keeps_blank_rows: _Predicate) -> Ite
     for small in files:
         by_layout[small.layout].append(small)
     typed: dict[int, pa.RecordBatch] = {}
-    for alike in by_layout.values():
-        typed |= _convert_together(alike)
+    for group in by_layout.values():
+        typed |= _convert_together(group)
     reads = []
     for number, table, raw in files:
         if number in typed:
-            batches = [table.with_places(typed[number], raw, keeps_blank_rows(table))]
+            batches = [table.located(typed[number], raw, keeps_blank_rows(table))]
         else:
             batches = list(table.read(Split(), keeps_blank_rows(table)))
         reads += [Read(number, batch) for batch in batches]
@@ -108,7 +108,7 @@ def _converted(files: Sequence[_SmallFile], keeps_blank_rows: _Predicate) -> Ite
 def read_together(
     tables: Iterable[Table], keeps_blank_rows: _Predicate = lambda table: False
 ) -> Iterator[list[Read]]:
-    """The batches of each table's own `read`, in order, in lists of about `CHUNK_BYTES`."""
+    """Yields the same batches as each table's `read`, in lists of about `CHUNK_BYTES`."""
     files: list[_SmallFile] = []
     size = 0
     for number, table in enumerate(tables):
@@ -125,13 +125,13 @@ def read_together(
 
 
 def concatenate(reads: Sequence[Read], paths: Sequence[str]) -> RawBatch:
-    """Joins batches into one, whose `place` names the file too. `paths` are the tables'."""
+    """Joins batches into one, whose `place` also names the file. `paths` has one per table."""
     batches = [read.batch.cells for read in reads]
     starts = [0, *itertools.accumulate(map(len, batches))]
 
-    def place(row: int) -> str:
+    def locate_row(row: int) -> str:
         index = bisect.bisect_right(starts, row) - 1
         number, batch = reads[index]
         return f"{paths[number]}, {batch.place(row - starts[index])}"
 
-    return RawBatch(pa.concat_batches(batches) if batches[1:] else batches[0], place)
+    return RawBatch(pa.concat_batches(batches) if batches[1:] else batches[0], locate_row)

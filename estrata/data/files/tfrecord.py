@@ -21,56 +21,60 @@ from estrata.data.files.formats import (
     batched,
     record_table,
 )
-from estrata.data.files.magic_bytes import has_record_length, masked, open_unpacked
+from estrata.data.files.magic_bytes import has_record_length, masked_crc, open_decompressed
 from estrata.data.files.records import NOT_TEXT, Record, StreamedRecords
 from estrata.errors import DataError
 from estrata.process.lazy import tf
 
-_FRAME_BYTES = 16  # Around a record: its length, and two checksums.
+# A record is framed as: its length, the length's CRC, the record, and the record's CRC.
+_LENGTH_BYTES, _CRC_BYTES = 8, 4
+_HEADER_BYTES = _LENGTH_BYTES + _CRC_BYTES
+_FRAME_BYTES = _HEADER_BYTES + _CRC_BYTES
 _READ_BYTES = 1 << 20
 _length_at: Any = struct.Struct("<Q").unpack_from
 _FIRST_RECORDS, _RECORDS_PER_BATCH = 1000, 100_000
 _DTYPES = {"bytes_list": "string", "float_list": "float32", "int64_list": "int64"}
 
 
-def _whole_records(data: bytes) -> tuple[list[bytes], list[int]]:
-    """The records that end within `data`, and where the frame of each begins; then the next's."""
+def _complete_records(data: bytes) -> tuple[list[bytes], list[int]]:
+    """Returns the complete records and their frames' offsets, plus the offset after the last."""
     records, starts, start, last = [], [0], 0, len(data) - _FRAME_BYTES
     while start <= last and (length := _length_at(data, start)[0]) <= last - start:
-        records.append(data[start + 12 : start + 12 + length])
+        records.append(data[start + _HEADER_BYTES : start + _HEADER_BYTES + length])
         start += length + _FRAME_BYTES
         starts.append(start)
     return records, starts
 
 
-def _checksums(texts: list[bytes]) -> Any:
-    return masked(np.fromiter(map(google_crc32c.value, texts), np.int64, len(texts)))
+def _checksums(chunks: list[bytes]) -> Any:
+    return masked_crc(np.fromiter(map(google_crc32c.value, chunks), np.int64, len(chunks)))
 
 
 def _count_intact(data: bytes, records: list[bytes], starts: list[int]) -> int:
-    """How many records come before the first that fails a checksum."""
+    """Counts the records before the first one that fails a checksum."""
     if not records:
         return 0
     bounds = np.array(starts)
-    words: Any = np.ndarray(len(data) - 3, "<u4", data, strides=(1,))  # One from every byte on.
+    uint32_at: Any = np.ndarray(len(data) - 3, "<u4", data, strides=(1,))  # By byte offset.
     lengths, inverse = np.unique(np.diff(bounds) - _FRAME_BYTES, return_inverse=True)
-    of_lengths = _checksums([length.to_bytes(8, "little") for length in lengths.tolist()])
-    is_wrong = of_lengths[inverse] != words[bounds[:-1] + 8]
-    is_wrong |= _checksums(records) != words[bounds[1:] - 4]
+    length_crcs = _checksums([n.to_bytes(_LENGTH_BYTES, "little") for n in lengths.tolist()])
+    is_wrong = length_crcs[inverse] != uint32_at[bounds[:-1] + _LENGTH_BYTES]
+    is_wrong |= _checksums(records) != uint32_at[bounds[1:] - _CRC_BYTES]
     return int(is_wrong.argmax()) if is_wrong.any() else len(records)
 
 
 def tf_records(path: str, compression: str | None) -> Iterator[bytes]:
-    """Splits a file into records. TensorFlow's readers would download it at each opening."""
+    """Yields a file's records. tf.data would download a remote file each time it is opened."""
     count, data, wanted = 0, b"", _READ_BYTES
-    with open_unpacked(path, compression) as stream:
+    with open_decompressed(path, compression) as stream:
         while more := stream.read(wanted):
             data += more
-            records, starts = _whole_records(data)
+            records, starts = _complete_records(data)
             intact = _count_intact(data, records, starts)
             yield from records[:intact]
             count, data = count + intact, data[starts[intact] :]
-            if intact < len(records) or (len(data) >= 12 and not has_record_length(data)):
+            is_bad_header = len(data) >= _HEADER_BYTES and not has_record_length(data)
+            if intact < len(records) or is_bad_header:
                 break
             wanted = max(_READ_BYTES, len(data))
     if data:
@@ -87,7 +91,7 @@ def _feature_values(feature: Any) -> list[Any]:
     values = list(getattr(feature, kind).value) if kind else []
     if kind == "bytes_list":
         return [value.decode() for value in values]
-    if kind == "float_list":  # By way of its shortest spelling, so that 39.1 stays 39.1.
+    if kind == "float_list":  # Convert through str(), so that 39.1 stays 39.1.
         return [float(str(np.float32(value))) for value in values]
     return values
 
@@ -101,7 +105,7 @@ def _feature_cell(feature: Any) -> Any:
 
 
 def _feature_list_cell(feature_list: Any) -> Any:
-    """Floats keep their steps, and so are a sequence. Words and whole numbers are one list."""
+    """Returns float feature lists as [steps, values]. String and int lists are flattened."""
     try:
         steps = list(map(_feature_values, feature_list.feature))
     except UnicodeDecodeError:
@@ -127,8 +131,8 @@ class TFRecord(StreamedRecords):
             features, lists = example.context.feature, example.feature_lists.feature_list
             record = {name: _feature_cell(features[name]) for name in sorted(features)}
             for name in sorted(lists):
-                own_name = f"{name}.steps" if name in features else name
-                record[own_name] = _feature_list_cell(lists[name])
+                column = f"{name}.steps" if name in features else name
+                record[column] = _feature_list_cell(lists[name])
             yield record, len(data)
 
 
@@ -138,8 +142,8 @@ class _FeatureType(NamedTuple):
 
 
 def _feature_types(records: Iterable[bytes]) -> dict[str, _FeatureType]:
-    """Each feature's type in the first record that has it. Other kinds of record are skipped."""
-    found: dict[str, _FeatureType] = {}
+    """Returns each feature's type in the first record that has it. Skips unparsable records."""
+    types: dict[str, _FeatureType] = {}
     for data in records:
         try:
             example = _parse_example(data)
@@ -149,13 +153,13 @@ def _feature_types(records: Iterable[bytes]) -> dict[str, _FeatureType]:
         features = [(name, context[name], False) for name in sorted(context)]
         features += [(name, step, True) for name in sorted(lists) for step in lists[name].feature]
         for name, feature, is_feature_list in features:
-            if name not in found and (kind := feature.WhichOneof("kind")):
-                found[name] = _FeatureType(_DTYPES[kind], is_feature_list)
-    return found
+            if name not in types and (kind := feature.WhichOneof("kind")):
+                types[name] = _FeatureType(_DTYPES[kind], is_feature_list)
+    return types
 
 
 def _as_lists(ragged: Any) -> pa.Array:
-    """A list for each record. The steps of a feature list are joined end to end."""
+    """Returns one list per record. The steps of a feature list are concatenated."""
     ragged = ragged.merge_dims(1, -1)
     values = pa.array(ragged.values.numpy(), pa.binary() if ragged.dtype == tf.string else None)
     return pa.ListArray.from_arrays(ragged.row_splits.numpy(), values)
@@ -164,15 +168,18 @@ def _as_lists(ragged: Any) -> pa.Array:
 def _parse_features(
     records: Sequence[bytes], types: Mapping[str, _FeatureType]
 ) -> dict[str, pa.Array]:
-    """A column of lists for each feature. Leaves out one that cannot be parsed as its type."""
+    """Returns a column of lists per feature. Omits a feature that does not parse as its type."""
     specs = {name: tf.io.RaggedFeature(tf.as_dtype(each.dtype)) for name, each in types.items()}
-    lists = {name: specs.pop(name) for name, each in types.items() if each.is_feature_list}
+    lists = {name: specs[name] for name in specs if types[name].is_feature_list}
+    context = {name: specs[name] for name in specs if name not in lists}
     try:
         serialized = tf.constant(records, tf.string) if types else None
-        parsed = tf.io.parse_example(serialized, specs) if specs else {}
+        parsed = tf.io.parse_example(serialized, context) if context else {}
         parsed |= tf.io.parse_sequence_example(serialized, None, lists)[1] if lists else {}
     except tf.errors.InvalidArgumentError:
-        singly = [_parse_features(records, {name: types[name]}) for name in types if len(types) > 1]
+        if len(types) == 1:  # Otherwise, retry the features one by one.
+            return {}
+        singly = [_parse_features(records, {name: types[name]}) for name in types]
         return {name: values for each in singly for name, values in each.items()}
     return {name: _as_lists(ragged) for name, ragged in parsed.items()}
 
@@ -187,12 +194,12 @@ class SerializedRecords(Copyable):
         return batched(tf_records(self.path, self.compression), len, most_records, most_bytes)
 
     def read_own(self, split: Split) -> Iterator[RawBatch]:
-        for records, place in self._batches(_RECORDS_PER_BATCH, CHUNK_BYTES):
-            yield RawBatch(pa.record_batch({RECORD: pa.array(records, pa.binary())}), place)
+        for records, locate_row in self._batches(_RECORDS_PER_BATCH, CHUNK_BYTES):
+            yield RawBatch(pa.record_batch({RECORD: pa.array(records, pa.binary())}), locate_row)
 
     @functools.cached_property
     def feature_types(self) -> dict[str, _FeatureType]:
-        """The features of the first records."""
+        """The feature types seen so far: those of the first records, until `features` adds more."""
         records, _ = next(self._batches(_FIRST_RECORDS, 4 * CHUNK_BYTES), ([], None))
         return _feature_types(records)
 
@@ -218,8 +225,8 @@ class SerializedRecords(Copyable):
                 return DataError(f"{self.path}, {batch.place(row)}: not a tf.Example.")
         if name in self.feature_types:
             return DataError(f"{self.path}: the feature {name!r} has more than one type.")
-        found = sorted(self.feature_types)
-        return DataError(f"{self.path} has no feature {name!r}. Its first records have {found}.")
+        names = sorted(self.feature_types)
+        return DataError(f"{self.path} has no feature {name!r}. Its first records have {names}.")
 
     @property
     def stored_names(self) -> list[str]:
@@ -239,7 +246,7 @@ class SerializedRecords(Copyable):
 
     def fetch(self, starts: Positions, lengths: Positions) -> pa.Table:
         framed, position = [], 0
-        with open_unpacked(self.path, self.compression) as stream:
+        with open_decompressed(self.path, self.compression) as stream:
             for start, length in zip(starts.tolist(), lengths.tolist(), strict=True):
                 if stream.seekable():
                     stream.seek(start)

@@ -15,7 +15,7 @@ from trainer.data.schema import Schema
 from trainer.job import load_job, validate
 from trainer.model.built_in import BuiltInModel
 from trainer.model.encoding import Columns, as_arrays, as_tensors
-from trainer.model.plan import make_plan, plan_for
+from trainer.model.plan import base_plan, make_plan
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.exponential(size=60).round(2)
@@ -40,7 +40,7 @@ def network_and_inputs(features, **settings):
     schema = Schema(task="regression", features=features, labels=(Number(name="y"),))
     statistics = stored.fit_statistics(schema, ROWS)
     job = validate({"data": {"train": "-", "label": "y"}, "model": settings})
-    model = BuiltInModel(schema, statistics, plan_for(job, schema, statistics, ROWS.num_rows))
+    model = BuiltInModel(schema, statistics, base_plan(job, schema, statistics, ROWS.num_rows))
     *columns, _ = as_tensors(as_arrays(stored.encode(schema, statistics, ROWS)))
     return model.network, model.encoder.inputs(Columns(*columns))
 

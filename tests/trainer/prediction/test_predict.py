@@ -102,7 +102,7 @@ def test_a_long_file_tells_how_far_it_is_read(tmp_path, name):
     file = open_file(str(tmp_path / name), ReadOptions())
     batches = (data for _, data in file.chunks(formats.Split(), 100_000))
     rows = (input_files.InputBatch(pa.record_batch({"x": data.split()}), str) for data in batches)
-    done = np.cumsum([size for _, size in input_files.with_bytes(rows, file)])
+    done = np.cumsum([size for _, size in input_files.with_bytes_read(rows, file)])
     shares = done / (tmp_path / name).stat().st_size
     np.testing.assert_allclose(shares, np.linspace(0.1, 1, len(shares)), atol=0.2)
     assert shares[-1] == 1
