@@ -19,34 +19,34 @@ _WARNING = "Warning: "
 
 
 def load_in_clean_process(path: str, *files: str) -> list[str]:
-    """Raises unless the model loads, warms up and answers as in a server. Returns warnings."""
+    """Loads, warms up and calls the model as a server would. Returns warnings, or raises."""
     model = path if "://" in path else os.path.abspath(path)
     command = [sys.executable, "-m", "serving.check", model, *files]
     with tempfile.TemporaryDirectory() as folder:
         try:
-            done = subprocess.run(
+            process = subprocess.run(
                 command, capture_output=True, text=True, timeout=_TIMEOUT_SECS, cwd=folder
             )
         except subprocess.TimeoutExpired:
             raise ServingError(
                 f"{path} did not load and predict within {_TIMEOUT_SECS} s."
             ) from None
-    if done.returncode:
-        cause = done.stderr.strip().splitlines()[-1:] or [f"exit code {done.returncode}"]
+    if process.returncode:
+        cause = process.stderr.strip().splitlines()[-1:] or [f"exit code {process.returncode}"]
         raise ServingError(f"The model fails in a clean process: {cause[0]}")
     # The model's own ops may print too.
-    return [line for line in done.stdout.splitlines() if line.startswith(_WARNING)]
+    return [line for line in process.stdout.splitlines() if line.startswith(_WARNING)]
 
 
 def predict_in_clean_process(path: str, rows: pa.Table) -> dict[str, np.ndarray]:
-    """Returns the default signature's outputs, after a load and warm-up as a server's."""
+    """Returns the default signature's outputs, after loading and warming up as a server does."""
     with tempfile.TemporaryDirectory() as folder:
-        given = os.path.join(folder, "rows.arrow")
-        outputs = os.path.join(folder, "outputs.npz")
-        with pa.ipc.new_file(given, rows.schema) as writer:
+        rows_path = os.path.join(folder, "rows.arrow")
+        outputs_path = os.path.join(folder, "outputs.npz")
+        with pa.ipc.new_file(rows_path, rows.schema) as writer:
             writer.write_table(rows)
-        load_in_clean_process(path, given, outputs)
-        with np.load(outputs) as stored:
+        load_in_clean_process(path, rows_path, outputs_path)
+        with np.load(outputs_path) as stored:
             return {n: v.astype(object) if v.dtype.kind == "S" else v for n, v in stored.items()}
 
 
@@ -65,14 +65,14 @@ def _main(path: str, *files: str) -> None:
         sys.exit("it has no signature, so a server could answer no request.")
     if not files:
         return
-    given, outputs = files
-    results = servable.model.run_rows(pa.ipc.open_file(given).read_all())
+    rows_path, outputs_path = files
+    results = servable.model.run_rows(pa.ipc.open_file(rows_path).read_all())
     for name, values in results.items():
         if values.dtype == object:
             results[name] = values.astype(bytes)  # NumPy would pickle objects.
         elif not np.isfinite(values).all():
             sys.exit(f"its output {name!r} is not finite.")
-    np.savez(outputs, **results)  # type: ignore[arg-type]
+    np.savez(outputs_path, **results)  # type: ignore[arg-type]
 
 
 if __name__ == "__main__":

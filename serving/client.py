@@ -54,12 +54,12 @@ _RETRIED = ("UNAVAILABLE", "DEADLINE_EXCEEDED")
 
 
 def _read(data: Data, names: Collection[str] | None = None) -> pa.Table:
-    """The named columns, or else all. A text file's cells stay text."""
+    """Reads the named columns, or all of them. A text file's cells stay text."""
     if isinstance(data, pd.DataFrame):
         return from_frame(data, names)
     file = open_file(os.fspath(data), ReadOptions())
-    found = match_names(names or filter(None, file.names), file.names).values()
-    no_rows = pa.table(dict.fromkeys(found, pa.nulls(0)))
+    present_names = match_names(names or filter(None, file.names), file.names).values()
+    no_rows = pa.table(dict.fromkeys(present_names, pa.nulls(0)))
     tables = [pa.table(cells).select(no_rows.column_names) for cells, _ in file.read(Split())]
     return pa.concat_tables([no_rows, *tables], promote_options="default")
 
@@ -67,11 +67,11 @@ def _read(data: Data, names: Collection[str] | None = None) -> pa.Table:
 def _export_columns(
     data: Data, signature: Any, run: Run, batch_size: int, export: ExportMetadata
 ) -> pa.Table:
-    """For a job's export, which tells the client how its training files spelled each column."""
+    """Predicts with a model trained by `estrata run`, parsing text as its training files were."""
     spec = export.spec
     rows = _read(data, [*signature.inputs, *filter(None, [spec.key])])
     columns_for(signature.inputs, rows)  # Raises for a missing column, even if no row is left.
-    # An export of 0.1.0 lists no spellings.
+    # Backward compatibility: a 0.1.0 export lists no formats, so its numbers are read as plain.
     scalars = [name for name, info in signature.inputs.items() if not row_shape(info)]
     numbers = [name for name in scalars if numpy_type(signature.inputs[name]).kind == "f"]
     spellings = dict.fromkeys(numbers, _PLAIN_NUMBER) | export.spellings
@@ -98,7 +98,7 @@ class Client:
         address: `http://host:8501`, `grpc://host:8500`, or the same with `https` or `grpcs`.
         model: The name under which the model is served.
         version: The version to call. By default, the newest.
-        label: A version's label, in place of `version`.
+        label: A version's label, instead of `version`.
         timeout: The deadline of each request, in seconds.
         retries: How often a request is repeated if the server is unreachable or too slow.
 
@@ -152,14 +152,14 @@ class Client:
         return export_metadata(signatures, functools.partial(self._call, signatures))
 
     def _columns(self, data: Data, name: str, batch_size: int) -> pa.Table | None:
-        """None if a version whose outputs mean something else was loaded meanwhile."""
+        """Returns the predictions, or None if a version with other outputs was loaded meanwhile."""
         if name not in (signatures := self.signatures()):
             raise ServingError(f"The model has no signature {name!r}, only {sorted(signatures)}.")
         if not (signature := signatures[name]).inputs:
             raise ServingError(f"{name} has no input, so it cannot be given rows.")
         export, run = self._metadata(signatures), functools.partial(self._call, signatures, name)
         if not export or name not in (DEFAULT_SIGNATURE, "with_key"):
-            # An export parses a feature of any type, so it would not correct a wrong guess.
+            # Estrata's exports accept a feature of any type, so their errors cannot reveal types.
             if alias := None if export else example_input(signatures, name):
                 outputs = ExampleRequests(alias, signature, run, batch_size).outputs(_read(data))
             else:
@@ -167,8 +167,12 @@ class Client:
                 outputs = _named_input_outputs(data, predictor)
             return pa.table(as_columns(outputs, signature))
         columns = _export_columns(data, signature, run, batch_size, export)
-        has_positions = export.spec.classes or export.spec.labels[1:]
-        return None if has_positions and export != self._metadata(self.signatures()) else columns
+        output_order_matters = export.spec.classes or export.spec.labels[1:]
+        return (
+            None
+            if output_order_matters and export != self._metadata(self.signatures())
+            else columns
+        )
 
     def predict(
         self, data: Data, signature: str = DEFAULT_SIGNATURE, batch_size: int = 256

@@ -1,8 +1,8 @@
-"""The error of a request that a server refuses."""
+"""The error that a server sends back when it refuses (rejects) a request."""
 
 from estrata.errors import ServingError
 
-_LONGEST_BYTES = 1024
+_MAX_MESSAGE_BYTES = 1024
 
 
 class RequestError(ServingError):
@@ -14,6 +14,6 @@ class RequestError(ServingError):
 
     @property
     def brief(self) -> str:
-        """For a reply, since a message may quote any amount of the request."""
-        start = str(self)[:_LONGEST_BYTES].encode(errors="replace")
-        return start[:_LONGEST_BYTES].decode(errors="ignore")
+        """The message, cut to fit in a reply, since it may quote any amount of the request."""
+        start = str(self)[:_MAX_MESSAGE_BYTES].encode(errors="replace")
+        return start[:_MAX_MESSAGE_BYTES].decode(errors="ignore")

@@ -1,4 +1,4 @@
-"""A table's rows as `tf.Example`s, for a served model, whose metadata lists no features."""
+"""Sends rows to a served model as `tf.Example`s, learning feature types from its errors."""
 
 import re
 from collections.abc import Mapping
@@ -21,15 +21,15 @@ _TYPES: dict[str, np.dtype[Any]] = {
     "string": np.dtype(object),
 }
 _EXAMPLES_NAME = re.compile(r"examples|example_tensor|tf_example")
-# How TensorFlow's parser says that a feature has another type, or lacks a value.
-_OTHER_TYPE = re.compile(
+# How TensorFlow's parser says that a feature has the wrong type, or lacks a value.
+_WRONG_TYPE = re.compile(
     r"Key: (.*?), Index: \d+\.\s+Data types don't match\..*?[Ee]xpected type: (float|int64|string)"
 )
 _NEEDS_TEXT = re.compile(r"Feature: (.*?) \(data type: string\) is required")
 
 
 def example_input(signatures: Mapping[str, Any], name: str) -> str | None:
-    """The input that takes serialized examples, as TensorFlow's receivers name such a tensor."""
+    """Returns the input that takes serialized examples, judging by TensorFlow's usual names."""
     for alias, info in sorted(signatures[name].inputs.items()):
         names = [info.name]
         for signature in signatures.values():
@@ -40,7 +40,7 @@ def example_input(signatures: Mapping[str, Any], name: str) -> str | None:
 
 
 class ExampleRequests:
-    """Sends a column as floats if it can be, or else as text, until the server asks otherwise."""
+    """Sends numeric columns as floats and the rest as text, until the server asks otherwise."""
 
     def __init__(self, alias: str, signature: Any, run: Run, batch_size: int) -> None:
         self._alias, self._signature, self._batch_size = alias, signature, batch_size
@@ -50,7 +50,7 @@ class ExampleRequests:
         self._is_confirmed = False
 
     def _values(self, name: str, column: pa.Array) -> Values:
-        if is_text(column.type):  # A text file cannot tell an empty cell from none.
+        if is_text(column.type):  # A text file cannot tell an empty cell from a missing one.
             column = column.cast(pa.string())
             column = pc.if_else(pc.equal(column, ""), None, column)
 
@@ -63,23 +63,23 @@ class ExampleRequests:
             as_floats = read(_TYPES["float"])
         except RowError:
             return read(_TYPES["string"])
-        # A word such as NA is a gap among numbers, but may be a value to a feature of text.
+        # A word such as NA means missing among numbers, but may be a real value of a text feature.
         is_only_words = is_text(column.type) and not as_floats.flat.size
         return read(_TYPES["string"]) if is_only_words else as_floats
 
     def _learn(self, message: str) -> bool:
-        """Notes a feature's type from a server's error. Returns whether that was new."""
-        if (found := _OTHER_TYPE.search(message)) and found[1] not in self._types:
-            self._types[found[1]] = _TYPES[found[2]]
+        """Records a feature's type from a server's error. Returns whether that was new."""
+        if (match := _WRONG_TYPE.search(message)) and match[1] not in self._types:
+            self._types[match[1]] = _TYPES[match[2]]
             return True
-        if (found := _NEEDS_TEXT.search(message)) and found[1] not in self._required_text:
-            self._types[found[1]] = _TYPES["string"]
-            self._required_text.add(found[1])
+        if (match := _NEEDS_TEXT.search(message)) and match[1] not in self._required_text:
+            self._types[match[1]] = _TYPES["string"]
+            self._required_text.add(match[1])
             return True
         return False
 
     def _confirm(self, inputs: Arrays) -> None:
-        """Raises if the input takes plain text, despite its name. It then accepts any bytes."""
+        """Sends an invalid record, and raises if that is accepted: the input takes plain text."""
         one_row = {name: array[:1] for name, array in inputs.items()}
         one_row[self._alias] = np.full_like(one_row[self._alias], b"no record")
         try:
@@ -92,7 +92,7 @@ class ExampleRequests:
             raise ServingError(f"The model needs the column {self._alias!r}, which the data lacks.")
 
     def _send(self, rows: pa.Table) -> list[Arrays]:
-        """A column with the input's own name already holds serialized examples."""
+        """Sends one batch. A column named after the input is sent as is, as serialized examples."""
         inputs = dict(self._signature.inputs)
         if match_names([self._alias], rows.column_names):
             return self._calls.outputs(as_inputs(rows, inputs))

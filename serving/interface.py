@@ -1,4 +1,4 @@
-"""What a new version would change for the clients of the live one."""
+"""Finds the changes in a new model version that would break the live version's clients."""
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,7 +19,7 @@ _CALL_OPS = ("PartitionedCall", "StatefulPartitionedCall")
 def _sources(nodes: Sequence[Any], tensor: str, functions: Mapping[str, Any]) -> set[str]:
     """The names of the nodes and arguments whose values flow into a tensor."""
     by_name = {node.name: node for node in nodes}
-    seen, waiting = {tensor}, [tensor]
+    visited, waiting = {tensor}, [tensor]
     while waiting:
         name, *port = waiting.pop().split(":")
         node = by_name.get(name)
@@ -32,9 +32,9 @@ def _sources(nodes: Sequence[Any], tensor: str, functions: Mapping[str, Any]) ->
             inner = _sources(function.node_def, function.ret[output.name], functions)
             pairs = zip(inputs, function.signature.input_arg, strict=True)
             inputs = [given for given, argument in pairs if argument.name in inner]
-        waiting += set(inputs) - seen
-        seen.update(inputs)
-    return {each.partition(":")[0] for each in seen}
+        waiting += set(inputs) - visited
+        visited.update(inputs)
+    return {each.partition(":")[0] for each in visited}
 
 
 def _constant_outputs(graph_def: Any, signature: Any) -> list[str]:
@@ -52,7 +52,7 @@ class _Interface:
     def __init__(self, path: str) -> None:
         record = read_record(path)
         self.spec = OutputSpec.from_schema(record["schema"]) if record else None
-        # By signature and output, the values that it lists whatever the request, such as classes.
+        # The values of outputs that never vary, such as class names, by signature and output.
         self.constants: dict[tuple[str, str], list[Any]] = {}
         with contextlib.closing(SavedModel(path)) as model:
             self.signatures, self.graph_def = model.signatures, model.graph_def()
@@ -76,10 +76,10 @@ def _feature_breaks(before: Features, after: Features) -> Iterator[str]:
             yield f"has another type or shape for the feature {name!r}"
 
 
-def _change(old: Sequence[Any], new: Sequence[Any]) -> str:
+def _describe_change(old: Sequence[Any], new: Sequence[Any]) -> str:
     """Shows two lists from near their first difference."""
     pairs = enumerate(zip(old, new, strict=False))
-    start = next((place for place, (a, b) in pairs if a != b), 0) // 5 * 5
+    start = next((index for index, (a, b) in pairs if a != b), 0) // 5 * 5
 
     def shown(values: Sequence[Any]) -> str:
         part = [v.decode(errors="replace") if isinstance(v, bytes) else v for v in values]
@@ -92,23 +92,28 @@ def _meaning_breaks(before: _Interface, after: _Interface) -> Iterator[str]:
     """Describes outputs that keep their type and shape, but whose positions change meaning."""
     if (old := before.spec) and (new := after.spec):
         if old.labels != new.labels:
-            yield f"it predicts the labels {_change(old.labels, new.labels)}"
+            yield f"it predicts the labels {_describe_change(old.labels, new.labels)}"
         elif old.classes != new.classes:
-            yield f"it has the classes {_change(old.classes, new.classes)}"
+            yield f"it has the classes {_describe_change(old.classes, new.classes)}"
         elif old.class_values.type != new.class_values.type:
             yield f"its classes are {new.class_values.type}, not {old.class_values.type}"
         return
-    for (name, alias), was in sorted(before.constants.items()):
-        now = after.constants.get((name, alias), was)
-        if len(was) < 2 or len(now) != len(was) or now == was or type(now[0]) is not type(was[0]):
+    for (name, alias), old_values in sorted(before.constants.items()):
+        new_values = after.constants.get((name, alias), old_values)
+        if (
+            len(old_values) < 2
+            or len(new_values) != len(old_values)
+            or new_values == old_values
+            or type(new_values[0]) is not type(old_values[0])
+        ):
             continue
-        # Numbers may be learnt, so only the same ones in another order are sure to be labels.
-        if isinstance(was[0], bytes) or set(now) == set(was):
-            yield f"{name} lists in {alias!r} {_change(was, now)}"
+        # Numbers may be learnt weights, so they count as labels only if merely reordered.
+        if isinstance(old_values[0], bytes) or set(new_values) == set(old_values):
+            yield f"{name} lists in {alias!r} {_describe_change(old_values, new_values)}"
 
 
 def signature_breaks(live: str, candidate: str) -> Iterator[str]:
-    """What would make a request that works today fail, or get another kind of answer."""
+    """Describes each change that would make a working request fail, or its answer be misread."""
     before, after = _Interface(live), _Interface(candidate)
     yield from _meaning_breaks(before, after)
     for name, old in before.signatures.items():
@@ -116,24 +121,27 @@ def signature_breaks(live: str, candidate: str) -> Iterator[str]:
             yield f"the signature {name!r} is gone"
             continue
         if name == spelling.SIGNATURE and before.spec and after.spec:
-            continue  # The client takes whichever of its outputs there are.
+            continue  # The client takes whichever outputs this signature has.
         if old.method_name in (CLASSIFY, REGRESS) and new.method_name != old.method_name:
             yield f"{name} no longer answers {old.method_name}"
-        parsed, parses = parsed_inputs(before.graph_def, old), parsed_inputs(after.graph_def, new)
+        old_parsed, new_parsed = (
+            parsed_inputs(before.graph_def, old),
+            parsed_inputs(after.graph_def, new),
+        )
         for alias in sorted(set(old.inputs) & set(new.inputs)):
-            if (alias in parsed) != (alias in parses):
+            if (alias in old_parsed) != (alias in new_parsed):
                 yield f"{name} differs in whether {alias!r} is a serialized tf.Example"
-            elif alias in parsed:
-                for change in _feature_breaks(parsed[alias] or {}, parses[alias] or {}):
+            elif alias in old_parsed:
+                for change in _feature_breaks(old_parsed[alias] or {}, new_parsed[alias] or {}):
                     yield f"{name} {change}"
         for alias in set(new.inputs) - set(old.inputs):
             yield f"{name} needs the new input {alias!r}"
         for side in ("inputs", "outputs"):
             for alias, info in getattr(old, side).items():
-                found = getattr(new, side).get(alias)
-                if found is None:
+                new_info = getattr(new, side).get(alias)
+                if new_info is None:
                     yield f"{name} has lost the {side[:-1]} {alias!r}"
-                elif (found.dtype, found.tensor_shape) != (info.dtype, info.tensor_shape):
+                elif (new_info.dtype, new_info.tensor_shape) != (info.dtype, info.tensor_shape):
                     yield f"{name} has another type or shape for {alias!r}"
 
 

@@ -1,10 +1,10 @@
-"""Lets a request say "missing" with an ordinary number, where it can hold neither NaN nor null."""
+"""Lets a request that can hold neither NaN nor null mark a missing value with a set number."""
 
 import numpy as np
 import tensorflow as tf
 from tensorflow.core.protobuf import saved_model_pb2
 
-# Short to write, and within float32, which is what an array's values are.
+# Short to write, and within the range of float32, the type of an array column's values.
 MISSING = -1e38
 
 
@@ -21,7 +21,7 @@ def _nodes(name: str, sent: str, dtype: tf.DType) -> list[tf.compat.v1.NodeDef]:
 
 
 def with_marker(saved_model: bytes) -> bytes:
-    """An estrata export's `saved_model.pb`, in which each number input reads `MISSING` as NaN."""
+    """Rewrites an estrata export's `saved_model.pb` so that float inputs read `MISSING` as NaN."""
     model = saved_model_pb2.SavedModel.FromString(saved_model)
     for meta_graph in model.meta_graphs:
         nodes = {node.name: node for node in meta_graph.graph_def.node}
@@ -30,7 +30,7 @@ def with_marker(saved_model: bytes) -> bytes:
                 name, dtype = info.name.removesuffix(":0"), tf.as_dtype(info.dtype)
                 if not dtype.is_floating or name.endswith("_sent"):
                     continue
-                # The input gives its name to the last new node, so what read it now reads that.
+                # The last new node takes the input's old name, and so feeds all its consumers.
                 sent = f"{name}_sent"
                 if name in nodes:
                     nodes.pop(name).name = sent

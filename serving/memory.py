@@ -1,4 +1,4 @@
-"""The memory that a server's requests may take between them.
+"""Limits the total memory that a server's requests take.
 
 A request's size says little of its cost: two bytes can stand for an object, and a shape for a
 billion values. So each step of an answer calls `charge` with its estimate before it allocates.
@@ -16,9 +16,11 @@ import numpy as np
 from serving.errors import RequestError
 
 # A request under this size is never refused because of the others.
-_SMALL = 1 << 20
-# A failed request's values stay in its traceback, which only a collection may free.
-_WORTH_RETURNING, _WORTH_RETURNING_IF_FAILED = 64 << 20, 4 << 20
+_SMALL_REQUEST_BYTES = 1 << 20
+# After a request that took more than this, freed memory is returned to the system.
+_TRIM_ABOVE_BYTES = 64 << 20
+# Lower, since a failed request's values stay in its traceback until a garbage collection.
+_TRIM_ABOVE_BYTES_IF_FAILED = 4 << 20, 4 << 20
 _LIBC = ctypes.CDLL(None)
 _M_ARENA_MAX = -8
 
@@ -35,7 +37,7 @@ class Account:
     def __init__(self, budget: Budget) -> None:
         self._budget = budget
         self._used = self._holders = 0
-        self._worth_returning = _WORTH_RETURNING
+        self._trim_above = _TRIM_ABOVE_BYTES
 
     def hold(self) -> None:
         with self._budget.lock:
@@ -49,7 +51,7 @@ class Account:
             if self._holders:
                 return
             self._budget.spent -= self._used
-        if self._used > self._worth_returning:
+        if self._used > self._trim_above:
             release_to_system()
 
     @contextlib.contextmanager
@@ -60,7 +62,7 @@ class Account:
         try:
             yield
         except Exception as error:
-            self._worth_returning = _WORTH_RETURNING_IF_FAILED
+            self._trim_above = _TRIM_ABOVE_BYTES_IF_FAILED
             if isinstance(error, MemoryError):
                 raise RequestError("The server is out of memory.", "RESOURCE_EXHAUSTED") from None
             raise
@@ -77,7 +79,7 @@ class Account:
                     "parts, or raise the server's --max_request_bytes.",
                     "RESOURCE_EXHAUSTED",
                 )
-            if budget.spent + size > budget.size and self._used + size > _SMALL:
+            if budget.spent + size > budget.size and self._used + size > _SMALL_REQUEST_BYTES:
                 raise RequestError(
                     "Other requests are using the server's memory. Try again.", "UNAVAILABLE"
                 )
@@ -89,7 +91,7 @@ _account: contextvars.ContextVar[Account | None] = contextvars.ContextVar("accou
 
 
 def charge(size: int) -> None:
-    """Refuses the request if these bytes do not fit. Outside a request, it does nothing."""
+    """Reserves bytes for the current request, if any. Raises RequestError if they do not fit."""
     if account := _account.get():
         account.charge(size)
 
@@ -111,9 +113,9 @@ def release_to_system() -> None:
 
 
 def prepare_process() -> None:
-    """For a server, before it loads a model or starts a thread."""
+    """Tunes a server's memory use. Call it before loading a model or starting a thread."""
     gc.freeze()  # Collections then skip TensorFlow's modules, and take milliseconds.
-    gc.set_threshold(*gc.get_threshold()[:2], 10)  # Python's own, which the command has raised.
+    gc.set_threshold(*gc.get_threshold()[:2], 10)  # Restores the default for full collections.
     # By default each thread reserves 8 MB of stack and a 64 MB heap, which `ulimit -v` counts.
     threading.stack_size(2 << 20)
     if hasattr(_LIBC, "mallopt"):

@@ -1,4 +1,4 @@
-"""What a served estrata export tells a client about itself."""
+"""Asks a served estrata export for its outputs' meaning and its inputs' text formats."""
 
 import json
 import re
@@ -26,7 +26,7 @@ class ExportMetadata(NamedTuple):
 
 
 def _ask(signatures: Signatures, call: Call, name: str) -> dict[str, Any]:
-    """A signature's outputs for one empty string."""
+    """Calls a signature with one empty string, and returns its outputs for that row."""
     if name not in signatures:
         return {}
     asked = dict.fromkeys(signatures[name].inputs, np.array([b""], object))
@@ -34,20 +34,20 @@ def _ask(signatures: Signatures, call: Call, name: str) -> dict[str, Any]:
 
 
 def _labels(signatures: Signatures) -> tuple[str, ...]:
-    """Each label's signature is a slice of `prediction`, and the slices are numbered in turn."""
+    """Returns the labels in order, from the numbers of their signatures' slices of `prediction`."""
     if "regress" in signatures:
-        return ("",)  # A lone label's name is in no column.
+        return ("",)  # With one label, no output column uses its name.
     by_number = {}
     for name, signature in signatures.items():
         if re.match(r"regress_(?!quantile_0\.)", name) and "outputs" in signature.outputs:
             tensor = signature.outputs["outputs"].name
-            if found := re.fullmatch(r"strided_slice(?:_(\d+))?:0", tensor):
-                by_number[int(found[1] or 0)] = name.removeprefix("regress_")
+            if match := re.fullmatch(r"strided_slice(?:_(\d+))?:0", tensor):
+                by_number[int(match[1] or 0)] = name.removeprefix("regress_")
     return tuple(by_number[number] for number in sorted(by_number))
 
 
 def _spec_from_signatures(signatures: Signatures, call: Call) -> OutputSpec | None:
-    """For exports of 0.1.0 and 0.2.0, which do not state it."""
+    """Backward compatibility: infers the spec, which exports of 0.1.0 and 0.2.0 do not state."""
     if (default := signatures.get(DEFAULT_SIGNATURE)) is None:
         return None
     key = min(set(signatures.get("with_key", default).inputs) - set(default.inputs), default=None)
@@ -58,7 +58,7 @@ def _spec_from_signatures(signatures: Signatures, call: Call) -> OutputSpec | No
         except RequestError as error:
             if error.code != "INVALID_ARGUMENT":
                 raise
-            return None  # Another maker's model, which has the same names.
+            return None  # Not estrata's model, though its outputs have the same names.
         names = tuple(name.decode() for name in classes)
         return OutputSpec(("",), names, key=key) if names else None
     levels = [re.fullmatch(r"quantile_(0\.\d+)", name) for name in outputs - {"prediction"}]
@@ -72,7 +72,7 @@ def _spec_from_signatures(signatures: Signatures, call: Call) -> OutputSpec | No
 
 
 def export_metadata(signatures: Signatures, call: Call) -> ExportMetadata | None:
-    """None for a model that estrata did not make."""
+    """Returns None for a model that estrata did not make."""
     answers = _ask(signatures, call, spelling.SIGNATURE)
     if OUTPUT_SPEC in answers:
         spec: OutputSpec | None = OutputSpec.from_json(answers[OUTPUT_SPEC])

@@ -58,7 +58,7 @@ def push(
 
     `approve` is given the live version's path, if there is one, and raises to stop the push.
     """
-    reads_as_pattern(base_path)  # Raises for a place that no server could load from.
+    reads_as_pattern(base_path)  # Raises for a path that no server could load from.
     live = max(whole_versions(base_path).items(), default=None)
     if live and _digest(live[1]) == _digest(model):
         return Pushed(live[0], is_new=False)
@@ -70,7 +70,7 @@ def push(
 def push_export(
     model: str, base_path: str, force: bool = False, warn: Callable[[str], None] = warnings.warn
 ) -> Pushed:
-    """Pushes any SavedModel that answers and, unless forced, suits the live version's clients."""
+    """Pushes any SavedModel that can answer. Unless forced, it must not break existing clients."""
 
     def approve(live: str | None) -> None:
         for warning in load_in_clean_process(model):

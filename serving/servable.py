@@ -32,13 +32,14 @@ from serving.splitting import RequestSplitter
 WARM_UP = "assets.extra/tf_serving_warmup_requests"
 CLASSIFY, REGRESS = tf.saved_model.CLASSIFY_METHOD_NAME, tf.saved_model.REGRESS_METHOD_NAME
 _MOST_WARM_UPS = 1000
-# A label or a score: as a Python value, in the reply's message, and then as JSON.
+# Estimated peak bytes per label or score, over its Python, protobuf and JSON copies.
 _RESULT_BYTES = 320
-_REPLAYED = ("predict_log", "classify_log", "regress_log", "multi_inference_log")
+_EXAMPLE_OVERHEAD_BYTES = 64
+_WARMUP_LOG_TYPES = ("predict_log", "classify_log", "regress_log", "multi_inference_log")
 _STATUS_NAMES = {getattr(tf.errors, name): name for name in dir(tf.errors) if name.isupper()}
 
 
-def require_one_result_a_row(method: str, results: Arrays, rows: int) -> None:
+def check_output_shapes(method: str, results: Arrays, rows: int) -> None:
     for alias, array in results.items():
         fits = array.ndim == 2 if method == CLASSIFY else array.shape[1:] in ((), (1,))
         if not fits or array.shape[:1] != (rows,):
@@ -46,12 +47,11 @@ def require_one_result_a_row(method: str, results: Arrays, rows: int) -> None:
 
 
 class Servable:
-    def __init__(self, name: str, version: int, path: str, **loading: Any) -> None:
-        """`loading` is for `SavedModel`."""
+    def __init__(self, name: str, version: int, path: str, **saved_model_kwargs: Any) -> None:
         self.name = name
         self.version = version
-        self.model = SavedModel(path, **loading)
-        # A server may put a batcher in between.
+        self.model = SavedModel(path, **saved_model_kwargs)
+        # The server may wrap `call` with a batcher.
         self.call: Callable[..., Arrays] = RequestSplitter(self.model).run
 
     def run(self, signature: str, inputs: Arrays, outputs: Sequence[str] = ()) -> Arrays:
@@ -61,7 +61,7 @@ class Servable:
             code = _STATUS_NAMES.get(error.error_code, "UNKNOWN")
             message = error.message
             if "Could not parse example input" in message:
-                message = self.with_advice(signature, message)
+                message = self.with_example_hint(signature, message)
             raise RequestError(message, code) from None
 
     @functools.cached_property
@@ -69,8 +69,8 @@ class Servable:
         graph_def, signatures = self.model.graph_def(), self.model.signatures
         return {name: sorted(parsed_inputs(graph_def, each)) for name, each in signatures.items()}
 
-    def with_advice(self, name: str, message: str) -> str:
-        """Adds what to send to a complaint about the inputs, if the signature takes tf.Examples."""
+    def with_example_hint(self, name: str, message: str) -> str:
+        """Adds a hint on what to send to an error message, if the signature takes tf.Examples."""
         if not (aliases := self._record_inputs[name]):
             return message
         advice = (
@@ -85,7 +85,7 @@ class Servable:
                     f'{{"signature_name": "{other}", "examples": [{{"feature": 1.0}}]}}.'
                 )
                 break
-        return f"{message[:400]} {advice}"  # A reply has room for little more.
+        return f"{message[:400]} {advice}"  # `RequestError.brief` must not cut off the advice.
 
     def signature(self, name: str, code: str = "FAILED_PRECONDITION") -> tuple[str, Any]:
         name = name or DEFAULT_SIGNATURE
@@ -108,11 +108,11 @@ class Servable:
         sent, needed = set(request.inputs), set(signature.inputs)
         if sent != needed:
             extra, missing = (",".join(sorted(names)) for names in (sent - needed, needed - sent))
-            complaint = (
+            mismatch = (
                 f"Inputs do not match the signature. Sent extra: {{{extra}}}. Missing but "
                 f"required: {{{missing}}}."
             )
-            raise RequestError(self.with_advice(name, complaint))
+            raise RequestError(self.with_example_hint(name, mismatch))
         wanted = list(request.output_filter)
         for output in wanted:
             if output not in signature.outputs:
@@ -122,18 +122,18 @@ class Servable:
         inputs, declared = {}, signature.inputs
         for alias, tensor in request.inputs.items():
             if tensor.dtype != (dtype := declared[alias].dtype):
-                complaint = (
+                mismatch = (
                     f"Input {alias} expects {tensors.type_name(dtype)}, but got "
                     f"{tensors.type_name(tensor.dtype)}."
                 )
-                raise RequestError(self.with_advice(name, complaint))
+                raise RequestError(self.with_example_hint(name, mismatch))
             inputs[alias] = tensors.to_array(alias, tensor)
         response = predict_pb2.PredictResponse(model_spec=self._spec(name))
         for alias, array in self.run(name, inputs, wanted).items():
             tensors.fill(response.outputs[alias], array)
         return response
 
-    def _run_examples(self, spec: Any, given: Any, method: str) -> tuple[str, int, Arrays]:
+    def _run_examples(self, spec: Any, example_input: Any, method: str) -> tuple[str, int, Arrays]:
         name, signature = self.signature(spec.signature_name, "INVALID_ARGUMENT")
         # Like TF Serving, this ignores method_name, which TensorFlow 2 always sets to predict.
         outputs = set(signature.outputs)
@@ -145,16 +145,16 @@ class Servable:
             )
         if signature.inputs["inputs"].dtype != tf.string.as_datatype_enum:
             raise RequestError(f"Signature {name} does not take serialized tf.Example strings.")
-        with_context = given.example_list_with_context
+        with_context = example_input.example_list_with_context
         # Joining two serialized messages merges them, and the example's features win.
         context = with_context.context.SerializeToString()
-        listed = given.example_list.examples or with_context.examples
-        memory.charge(len(listed) * (64 + len(context)))
+        listed = example_input.example_list.examples or with_context.examples
+        memory.charge(len(listed) * (_EXAMPLE_OVERHEAD_BYTES + len(context)))
         examples = [context + example.SerializeToString() for example in listed]
         if not examples:
             raise RequestError("Input is empty.")
         results = self.run(name, {"inputs": np.array(examples, object)})
-        require_one_result_a_row(method, results, len(examples))
+        check_output_shapes(method, results, len(examples))
         memory.charge_arrays(results.values(), _RESULT_BYTES, each_text_byte=16)
         return name, len(examples), results
 
@@ -194,7 +194,7 @@ class Servable:
         return response
 
     def warm_up(self) -> None:
-        """Replays the version's recorded requests. One that fails fails the load."""
+        """Replays the version's recorded requests. A failed request fails the load."""
         path = os.path.join(self.model.path, WARM_UP)
         if not storage.exists(path):
             return
@@ -203,9 +203,9 @@ class Servable:
             if len(records) > _MOST_WARM_UPS:
                 raise RequestError(f"there are more than {_MOST_WARM_UPS} records")
             for log in map(prediction_log_pb2.PredictionLog.FromString, records):
-                kind = log.WhichOneof("log_type") or "nothing"
-                if kind not in _REPLAYED:
-                    raise RequestError(f"a record holds {kind}")
-                getattr(self, kind.removesuffix("_log"))(getattr(log, kind).request)
+                log_type = log.WhichOneof("log_type") or "nothing"
+                if log_type not in _WARMUP_LOG_TYPES:
+                    raise RequestError(f"a record holds {log_type}")
+                getattr(self, log_type.removesuffix("_log"))(getattr(log, log_type).request)
         except (OSError, DataError, DecodeError, RequestError) as error:
             raise ServingError(f"The warm-up requests in {path} failed: {error}") from None

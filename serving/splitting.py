@@ -12,7 +12,7 @@ from estrata.prediction.saved_model import DEFAULT_SIGNATURE, SavedModel
 from estrata.prediction.signatures import Arrays
 from serving import memory
 
-_PIECE_ROWS, _PIECE_BYTES = 1024, 32 << 20
+_PIECE_ROWS, _PIECE_BYTES = 1024, 32 << 20  # The limits of one call, when a request is split.
 # An op's input and output, and one tensor that is kept for later.
 _LIVE_TENSORS = 3
 _USUAL_FEATURE_BYTES = 128
@@ -21,7 +21,7 @@ _SPLIT_TEXT_COPIES = 160
 
 
 def _widest_row(graph: Any) -> int:
-    """The most values that any tensor holds for each step along its open axes."""
+    """Returns the most values per row of any tensor, counting each unknown dimension as 1."""
     widest = 1
     for node in itertools.chain(graph.node, *(each.node_def for each in graph.library.function)):
         if "_output_shapes" in node.attr:
@@ -38,13 +38,13 @@ def _row_values(info: Any) -> int | None:
 
 
 def _effective_rows(array: np.ndarray, row_values: int | None) -> int:
-    """How many rows an input costs. A server feeds any shape, so one may hold many rows' values."""
+    """Returns the rows to charge for. A server feeds any shape, so one row may be oversized."""
     rows = len(array) if array.ndim else 1
     return max(rows, array.size // row_values) if row_values else rows
 
 
 class RequestSplitter:
-    """Only estrata's exports are split: in another model, one row may affect the others."""
+    """Splits large requests to estrata's exports only: in other models, rows may interact."""
 
     def __init__(self, model: SavedModel) -> None:
         self._model = model
@@ -103,7 +103,7 @@ class RequestSplitter:
         return _SPLIT_TEXT_COPIES * sum(sum(map(len, text.flat)) for text in texts)
 
     def _slices(self, count: int, records: np.ndarray | None, inputs: Arrays) -> Iterator[slice]:
-        """The rows of each call. Calls run one at a time, so only the largest is charged for."""
+        """Yields each call's rows. Calls run one at a time, so only the largest is charged for."""
         start = charged = 0
         while True:
             rows = min(_PIECE_ROWS, count - start)

@@ -27,7 +27,7 @@ _BY_ENUM = {
 }
 _BY_NUMPY = {numpy: (enum, field) for enum, (numpy, field) in _BY_ENUM.items()}
 _MOST_AXES = 32  # NumPy's limit.
-# A Python number and its place in a list, or a value in a message and then on the wire.
+# A Python number and its slot in a list, or a value in a message and then on the wire.
 _VALUE_BYTES = 48
 as_text = np.frompyfunc(lambda raw: raw.decode(errors="replace"), 1, 1)
 
@@ -62,7 +62,7 @@ def to_array(name: str, tensor: Any) -> np.ndarray:
 
 
 def fill(tensor: Any, array: np.ndarray, packed: bool = False) -> None:
-    """Replies use the typed fields, as TF Serving's do. `packed` is for requests, and is faster."""
+    """Writes an array to a proto's typed field, as TF Serving replies, or faster if `packed`."""
     memory.charge_arrays([array], _VALUE_BYTES, each_text_byte=4)
     if array.dtype not in _BY_NUMPY:
         tensor.CopyFrom(tf.make_tensor_proto(array))

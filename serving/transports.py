@@ -1,4 +1,4 @@
-"""The client's two ways to a server, REST and gRPC. Both answer with text as bytes."""
+"""The client's REST and gRPC transports. Both return string outputs as bytes."""
 
 import base64
 import json
@@ -16,7 +16,7 @@ from estrata.prediction.signatures import Arrays
 from serving import tensors
 from serving.errors import RequestError
 
-_CODES = {
+_STATUS_NAMES = {
     400: "INVALID_ARGUMENT",
     404: "NOT_FOUND",
     429: "RESOURCE_EXHAUSTED",
@@ -52,7 +52,7 @@ class Rest:
         if not reply.ok:
             raise RequestError(
                 f"{self._url}: HTTP {reply.status_code}: {reply.text[:1000]}",
-                _CODES.get(reply.status_code, "UNKNOWN"),
+                _STATUS_NAMES.get(reply.status_code, "UNKNOWN"),
             )
         return json.loads(reply.content)
 

@@ -14,10 +14,10 @@ from estrata.prediction import examples
 from estrata.prediction.saved_model import SavedModel, cause_of
 from estrata.prediction.signatures import outputs_without_rows
 from serving.errors import RequestError
-from serving.servable import CLASSIFY, REGRESS, require_one_result_a_row
+from serving.servable import CLASSIFY, REGRESS, check_output_shapes
 
 _ROWS = 2
-# What TensorFlow says when the fault is the model's, whatever the request held, and the remedy.
+# TensorFlow's errors that blame the model rather than the request, each with its remedy.
 _REMEDIES = {
     "Table not initialized": (
         "Export it again, with the table's initializer in the TABLE_INITIALIZERS collection, or "
@@ -38,7 +38,7 @@ _REMEDIES = {
 class _DummyValues(NamedTuple):
     text: bytes
     number: int
-    open_size: int  # Of an axis, other than the rows', that the signature leaves open.
+    open_size: int  # The size to give each unknown dimension, other than the batch dimension.
     has_optional_features: bool
 
     def array(self, dtype: np.dtype[Any], shape: Sequence[int]) -> np.ndarray:
@@ -74,9 +74,9 @@ def _request(
 
 
 def _model_error(cause: str) -> str:
-    """The cause and its remedy, or nothing if the request may be to blame."""
-    found = (remedy for pattern, remedy in _REMEDIES.items() if re.search(pattern, cause))
-    return next((f"{cause} {remedy}" for remedy in found), "")
+    """Returns the cause and its remedy, or an empty string if the request may be to blame."""
+    remedies = (remedy for pattern, remedy in _REMEDIES.items() if re.search(pattern, cause))
+    return next((f"{cause} {remedy}" for remedy in remedies), "")
 
 
 class RefusedError(ServingError):
@@ -86,7 +86,7 @@ class RefusedError(ServingError):
 def answer(
     model: SavedModel, graph_def: Any, name: str, outputs: Sequence[str] = ()
 ) -> dict[str, np.ndarray]:
-    """The outputs for the first made-up request that a signature takes."""
+    """Returns the outputs for the first made-up request that a signature accepts."""
     signature = model.signatures[name]
     for info in (*signature.inputs.values(), *signature.outputs.values()):
         if not info.name or not tf.as_dtype(info.dtype).is_numpy_compatible:
@@ -118,12 +118,12 @@ def try_signatures(model: SavedModel) -> Iterator[str]:
             inputs = [declared_shape(info) for info in signature.inputs.values()]
             rows = max((shape[0] for shape in inputs if shape and shape[0] > 0), default=_ROWS)
             try:
-                require_one_result_a_row(signature.method_name, outputs, rows)
+                check_output_shapes(signature.method_name, outputs, rows)
             except RequestError as error:
                 verb = signature.method_name.rpartition("/")[2]
                 yield f"The signature {name!r} can never answer :{verb}. {error} Use :predict."
         for output in outputs_without_rows(signature):
             yield (
-                f"The output {output!r} of {name!r} is not one value a row, so a server can "
+                f"The output {output!r} of {name!r} is not one value per row, so a server can "
                 "neither batch it nor answer a request of 'instances'. Tile it to the batch's size."
             )

@@ -65,21 +65,23 @@ class Batcher:
             raise RequestError("Batching Run() input tensors must have at least one dimension")
         if len(sizes) > 1:
             raise RequestError("Batching Run() input tensors must have equal 0th-dimension size")
-        (rows,), most = sizes.pop(), self._parameters.max_batch_size
-        if rows > most and not self._parameters.enable_large_batch_splitting:
-            raise RequestError(f"Task size {rows} is larger than maximum input batch size {most}")
-        if rows > most:
+        (rows,), max_rows = sizes.pop(), self._parameters.max_batch_size
+        if rows > max_rows and not self._parameters.enable_large_batch_splitting:
+            raise RequestError(
+                f"Task size {rows} is larger than maximum input batch size {max_rows}"
+            )
+        if rows > max_rows:
             pieces = [
-                self.run(signature, {n: x[i : i + most] for n, x in inputs.items()}, outputs)
-                for i in range(0, rows, most)
+                self.run(signature, {n: x[i : i + max_rows] for n, x in inputs.items()}, outputs)
+                for i in range(0, rows, max_rows)
             ]
             return {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
         key = (signature, tuple(outputs), tuple(inputs[name].shape[1:] for name in sorted(inputs)))
-        batch, start, leads = self._join(key, signature, inputs, rows)
-        if leads:
+        batch, start, is_leader = self._join(key, signature, inputs, rows)
+        if is_leader:
             self._lead(key, batch, signature, outputs)
         if batch.outputs.exception() and len(batch.requests) > 1:
-            return self._run(signature, inputs, outputs)  # Another caller's bad row is not ours.
+            return self._run(signature, inputs, outputs)  # Retry alone: others may be at fault.
         return {name: array[start : start + rows] for name, array in batch.outputs.result().items()}
 
     def _join(

@@ -41,7 +41,7 @@ message_type { name: "MonitoringConfig"
 """
 _POOL = descriptor_pool.DescriptorPool()
 _POOL.Add(text_format.Parse(_MESSAGES, descriptor_pb2.FileDescriptorProto()))
-# Enough that requests which wait for a batch to fill leave room for the ones that would fill it.
+# Many, so that requests waiting for a batch to fill do not block those that would fill it.
 _THREADS = 64
 
 
@@ -68,26 +68,30 @@ def parse_flags(arguments: Sequence[str]) -> argparse.Namespace:
     for name, default, meaning in (
         ("model_base_path", "", "the folder of numbered versions"),
         ("model_name", "default", "the name in requests"),
-        ("port", 8500, "for gRPC; 0 turns it off, if there is a socket"),
+        ("port", 8500, "the gRPC port; with --grpc_socket_path, 0 turns it off"),
         ("grpc_socket_path", "", "a UNIX socket for gRPC, besides the port"),
-        ("grpc_channel_arguments", "", "for the gRPC server, as name=value,name=value"),
+        ("grpc_channel_arguments", "", "gRPC server options, as name=value,name=value"),
         ("grpc_max_threads", _THREADS, "the gRPC calls that are answered at once"),
         ("ssl_config_file", "", "an SSLConfig file, for TLS on gRPC; REST stays plain"),
-        ("rest_api_port", 8501, "for REST; 0 turns it off"),
+        ("rest_api_port", 8501, "the REST port; 0 turns it off"),
         ("rest_api_timeout_in_ms", 30_000, "the longest a REST call may take"),
         ("rest_api_num_threads", _THREADS, "the REST calls that are answered at once"),
         ("rest_api_enable_cors_support", False, "let a web page of any origin call REST"),
         ("saved_model_tags", "serve", "the tags of the graph to load, with commas between"),
-        ("tensorflow_intra_op_parallelism", 0, "the threads within an op; 0 is one a core"),
-        ("tensorflow_inter_op_parallelism", 0, "the ops that run at once; 0 is one a core"),
-        ("tensorflow_session_parallelism", 0, "both of those, if neither is given"),
+        ("tensorflow_intra_op_parallelism", 0, "the threads within an op; 0 is one per core"),
+        ("tensorflow_inter_op_parallelism", 0, "the ops that run at once; 0 is one per core"),
+        ("tensorflow_session_parallelism", 0, "sets both of the above, if neither is given"),
         ("num_load_threads", 0, "the models that load at once; 0 loads them in turn"),
-        ("file_system_poll_wait_seconds", 1.0, "between looks for versions; 0 looks once"),
-        ("max_num_load_retries", 5, "for a version that fails to load"),
-        ("load_retry_interval_micros", 60_000_000, "between those retries"),
-        ("model_config_file", "", "a ModelServerConfig, in place of the name and path"),
-        ("model_config_file_poll_wait_seconds", 0.0, "between reads of it; 0 reads once"),
-        ("allow_version_labels_for_unavailable_models", False, "let a label precede its version"),
+        ("file_system_poll_wait_seconds", 1.0, "how often to look for versions; 0 looks once"),
+        ("max_num_load_retries", 5, "how many times to retry a version that fails to load"),
+        ("load_retry_interval_micros", 60_000_000, "the wait between those retries"),
+        (
+            "model_config_file",
+            "",
+            "a ModelServerConfig, instead of --model_name and --model_base_path",
+        ),
+        ("model_config_file_poll_wait_seconds", 0.0, "how often to reread it; 0 reads once"),
+        ("allow_version_labels_for_unavailable_models", False, "allow labels on unloaded versions"),
         ("enable_model_warmup", True, "replay a version's warm-up requests before serving it"),
         ("enable_batching", False, "join concurrent requests"),
         ("batching_parameters_file", "", "a BatchingParameters file"),
@@ -96,10 +100,10 @@ def parse_flags(arguments: Sequence[str]) -> argparse.Namespace:
         ("max_request_bytes", 64 << 20, "the largest request"),
         ("version", False, "show the version, and exit"),
     ):
-        kind: Any = {"type": type(default)}
+        parsing: Any = {"type": type(default)}
         if isinstance(default, bool):
-            kind = {"type": _switch, "nargs": "?", "const": True}
-        parser.add_argument(f"--{name}", default=default, help=meaning, metavar="VALUE", **kind)
+            parsing = {"type": _switch, "nargs": "?", "const": True}
+        parser.add_argument(f"--{name}", default=default, help=meaning, metavar="VALUE", **parsing)
     flags = parser.parse_args(arguments)
     if flags.version:
         return flags
@@ -126,7 +130,7 @@ def session_config(flags: argparse.Namespace) -> Any:
     if max(intra, inter) <= 0:
         intra = inter = both
     if not intra and not inter:
-        return None  # Each model has its own.
+        return None  # Each model then uses its default session config.
     return tf.compat.v1.ConfigProto(
         intra_op_parallelism_threads=intra, inter_op_parallelism_threads=inter
     )
@@ -136,8 +140,8 @@ def grpc_options(flags: argparse.Namespace) -> list[tuple[str, int | str]]:
     options: dict[str, int | str] = {
         "grpc.max_receive_message_length": flags.max_request_bytes,
         "grpc.max_send_message_length": -1,
-        "grpc.so_reuseport": 0,  # Or a second server would silently share the port.
-        "grpc.http2.bdp_probe": 0,  # Or gRPC would buffer the requests that wait for their turn.
+        "grpc.so_reuseport": 0,  # Otherwise a second server would silently share the port.
+        "grpc.http2.bdp_probe": 0,  # Otherwise gRPC would buffer the waiting requests.
     }
     for argument in filter(None, flags.grpc_channel_arguments.split(",")):
         name, equals, value = argument.partition("=")
@@ -160,17 +164,17 @@ def grpc_credentials(path: str) -> grpc.ServerCredentials | None:
     return grpc.ssl_server_credentials([pair], ssl.custom_ca.encode() or None, ssl.client_verify)
 
 
-def read_message(path: str, kind: Any) -> Any:
-    """Reads a text-format message. `kind` is a class, or the name of one declared above."""
-    if isinstance(kind, str):
-        kind = message_factory.GetMessageClass(_POOL.FindMessageTypeByName(kind))
+def read_message(path: str, proto: Any) -> Any:
+    """Reads a text-format message. `proto` is a class, or the name of one declared above."""
+    if isinstance(proto, str):
+        proto = message_factory.GetMessageClass(_POOL.FindMessageTypeByName(proto))
     if not path:
-        return kind()
+        return proto()
     try:
-        return text_format.Parse(storage.read_bytes(path).decode("utf-8-sig"), kind())
+        return text_format.Parse(storage.read_bytes(path).decode("utf-8-sig"), proto())
     except (OSError, text_format.ParseError, UnicodeDecodeError) as error:
         cause = getattr(error, "strerror", None) or error
-        if isinstance(error, text_format.ParseError) and kind.DESCRIPTOR.name == "SSLConfig":
+        if isinstance(error, text_format.ParseError) and proto.DESCRIPTOR.name == "SSLConfig":
             cause = f"line {error.GetLine()} is not valid."  # The error may quote the private key.
         raise ServingError(f"Cannot use {path}: {cause}") from None
 

@@ -17,7 +17,7 @@ from serving.server import wire
 from serving.server.monitoring import Monitor
 from serving.server.registry import Registry
 
-_READERS = 3
+_MAX_CONCURRENT_RECEIVES = 3
 _STALLED_SECS = 10
 _SERVICES = (
     prediction_service_pb2.DESCRIPTOR.services_by_name["PredictionService"],
@@ -36,21 +36,23 @@ _METHODS = {*_INFERENCES, "GetModelMetadata", "GetModelStatus"}
 class GrpcApi:
     def __init__(self, registry: Registry, monitor: Monitor, budget: memory.Budget) -> None:
         self._registry, self._monitor, self._budget = registry, monitor, budget
-        self._slots = threading.Semaphore(_READERS)
+        self._slots = threading.Semaphore(_MAX_CONCURRENT_RECEIVES)
         self._began: dict[Any, float] = {}
 
     def handlers(self) -> Iterator[grpc.GenericRpcHandler]:
         for service in _SERVICES:
             handlers = {}
             for name in _METHODS.intersection(service.methods_by_name):
-                kind = message_factory.GetMessageClass(service.methods_by_name[name].input_type)
-                handle = functools.partial(self._handle, name, kind)
+                request_class = message_factory.GetMessageClass(
+                    service.methods_by_name[name].input_type
+                )
+                handle = functools.partial(self._handle, name, request_class)
                 # As a stream of one message, a request is read only when the handler is ready.
                 handlers[name] = grpc.stream_unary_rpc_method_handler(handle)
             yield grpc.method_handlers_generic_handler(service.full_name, handlers)
 
     def _receive(self, messages: Iterator[bytes], context: Any) -> bytes:
-        """Few are received at a time, since a message's size is known only once it is here."""
+        """Receives a request. Few are read at once, since a size is unknown until it arrives."""
         while not self._slots.acquire(timeout=1):
             for other, began in self._began.copy().items():
                 if time.monotonic() > began + _STALLED_SECS:
@@ -64,14 +66,18 @@ class GrpcApi:
             del self._began[context]
             self._slots.release()
 
-    def _handle(self, method: str, kind: Any, messages: Iterator[bytes], context: Any) -> bytes:
+    def _handle(
+        self, method: str, request_class: Any, messages: Iterator[bytes], context: Any
+    ) -> bytes:
         account = memory.Account(self._budget)
         account.hold()  # Until the reply has left.
         if not context.add_callback(account.release):
             account.release()
         try:
             with account.charging():
-                reply = self._answer(method, wire.parse(self._receive(messages, context), kind))
+                reply = self._answer(
+                    method, wire.parse(self._receive(messages, context), request_class)
+                )
                 return bytes(reply.SerializeToString())
         except RequestError as error:
             context.set_code(getattr(grpc.StatusCode, error.code, grpc.StatusCode.UNKNOWN))

@@ -24,8 +24,8 @@ from serving.server.rest import RestApi, is_server_fault
 
 _log = logging.getLogger("serving")
 _DRAIN_SECS = 5
-# The memory of all requests together, as a multiple of the largest one's size; and at least.
-_MEMORY_FACTOR, _LEAST_MEMORY = 16, 1 << 30
+_MEMORY_FACTOR = 16  # All requests together may take this multiple of --max_request_bytes.
+_MIN_MEMORY_BYTES = 1 << 30
 
 
 def _registry(flags: argparse.Namespace) -> Registry:
@@ -54,7 +54,7 @@ def _repeat(action: Callable[[], None], seconds: float, stopped: threading.Event
     while seconds > 0 and not stopped.wait(seconds):
         try:
             action()
-        except Exception as error:  # What is being served must outlast a bad edit or an outage.
+        except Exception as error:  # Serving must continue through a bad config edit or an outage.
             _log.error("Keeping the current models: %s", error)
 
 
@@ -80,10 +80,12 @@ def _start_grpc(api: GrpcApi, flags: argparse.Namespace) -> grpc.Server:
             else:
                 server.add_insecure_port(address)
         except RuntimeError:
-            doubt = "does its folder exist" if address.startswith("unix:") else "is the port taken"
+            question = (
+                "does its folder exist" if address.startswith("unix:") else "is the port taken"
+            )
             if credentials:
-                doubt += f", and are the key and certificate in {flags.ssl_config_file} valid"
-            raise ServingError(f"Cannot listen on {address}; {doubt}?") from None
+                question += f", and are the key and certificate in {flags.ssl_config_file} valid"
+            raise ServingError(f"Cannot listen on {address}; {question}?") from None
     server.start()
     return server
 
@@ -116,7 +118,7 @@ def serve(arguments: Sequence[str], version: str) -> None:
         print(f"estrata ModelServer: {version}\nTensorFlow Library: {tf.__version__}")
         return
     memory.prepare_process()
-    budget = memory.Budget(max(_MEMORY_FACTOR * flags.max_request_bytes, _LEAST_MEMORY))
+    budget = memory.Budget(max(_MEMORY_FACTOR * flags.max_request_bytes, _MIN_MEMORY_BYTES))
     _log.addHandler(logging.StreamHandler())
     _log.setLevel(logging.INFO)
     _log.propagate = False
@@ -136,8 +138,8 @@ def serve(arguments: Sequence[str], version: str) -> None:
     try:
         with concurrent.futures.ThreadPoolExecutor(flags.rest_api_num_threads) as threads:
             timeout = flags.rest_api_timeout_in_ms / 1000
-            most, cors = flags.max_request_bytes, flags.rest_api_enable_cors_support
-            api = RestApi(registry, monitor, threads, timeout, most, budget, cors)
+            max_bytes, cors = flags.max_request_bytes, flags.rest_api_enable_cors_support
+            api = RestApi(registry, monitor, threads, timeout, max_bytes, budget, cors)
             asyncio.run(_serve_rest(api, flags))
     finally:
         stopped.set()

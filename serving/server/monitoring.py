@@ -31,7 +31,7 @@ class Monitor:
 
     @contextlib.contextmanager
     def counting(self, model: str, api: str, entrypoint: str) -> Iterator[None]:
-        """`model` must be a served name: labels from callers' text would grow without bound."""
+        """Counts and times a request. `model` must be a served name, to keep the labels few."""
         began, status = time.perf_counter(), "INTERNAL"
         try:
             yield

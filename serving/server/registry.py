@@ -1,4 +1,4 @@
-"""Which versions of which models are loaded, kept in step with their folders."""
+"""Loads and unloads model versions as their folders and the configuration change."""
 
 import argparse
 import concurrent.futures
@@ -33,7 +33,7 @@ class _Failure(NamedTuple):
 
 @dataclasses.dataclass
 class _Model:
-    """Requests read `loaded` without a lock: it is replaced, never changed."""
+    """One model's versions. `loaded` is replaced, never mutated, so requests need no lock."""
 
     config: Any
     load: Load
@@ -45,7 +45,7 @@ class _Model:
     def _load(self, version: int, path: str) -> bool:
         failure, files = self.failures.get(version), storage.stats_under(path)
         attempts = 0
-        if failure and failure.files == files:  # Otherwise it may have been only half copied.
+        if failure and failure.files == files:  # Changed files get a fresh set of attempts.
             attempts = failure.attempts
             is_too_soon = (
                 time.monotonic() < failure.at + self.flags.load_retry_interval_micros / 1e6
@@ -55,7 +55,7 @@ class _Model:
         self.states = self.states | {version: _Status.LOADING}
         try:
             servable = self.load(self.config.name, version, path)
-        except Exception as error:  # Whatever is wrong with it, the other versions go on.
+        except Exception as error:  # A broken version must not stop the others.
             self.failures[version] = _Failure(str(error), attempts + 1, time.monotonic(), files)
             self.states = self.states | {version: _Status.END}
             _log.error("Version %d of %s failed to load: %s", version, self.config.name, error)
@@ -67,19 +67,21 @@ class _Model:
         return True
 
     def refresh(self) -> None:
-        found = versions_under(self.config.base_path)
+        paths = versions_under(self.config.base_path)
         policy = self.config.model_version_policy
-        kind = policy.WhichOneof("policy_choice")
-        candidates = list(reversed(found))
-        if kind == "specific":
+        choice = policy.WhichOneof("policy_choice")
+        candidates = list(reversed(paths))
+        if choice == "specific":
             candidates = [version for version in candidates if version in policy.specific.versions]
-        most = len(found) if kind in ("all", "specific") else max(policy.latest.num_versions, 1)
+        limit = len(paths) if choice in ("all", "specific") else max(policy.latest.num_versions, 1)
         keep: list[int] = []
         for version in candidates:
-            if len(keep) < most and (version in self.loaded or self._load(version, found[version])):
+            if len(keep) < limit and (
+                version in self.loaded or self._load(version, paths[version])
+            ):
                 keep.append(version)
-        # With nothing to replace them, as when the folder is briefly unreachable, they stay.
-        if keep or kind == "specific":
+        # Loaded versions stay if nothing replaces them, as when the folder is briefly unreachable.
+        if keep or choice == "specific":
             self.states = self.states | dict.fromkeys(set(self.loaded) - set(keep), _Status.END)
             # A request in flight holds its version, whose session closes once it is let go.
             self.loaded = {version: self.loaded[version] for version in keep}
@@ -94,8 +96,8 @@ class Registry:
         self._states: list[dict[int, int]] = []
         self._collections_due = 0
 
-    def _each(self, action: Callable[[_Model], None], models: Collection[_Model]) -> None:
-        """Loads and unloads. A graph is full of cycles, so only a collection frees an old one."""
+    def _update_models(self, action: Callable[[_Model], None], models: Collection[_Model]) -> None:
+        """Runs `action` on each model, then collects garbage, since unloaded graphs hold cycles."""
         list(self._loaders.map(action, models))
         states = [model.states for model in models]
         if states != self._states:
@@ -126,7 +128,7 @@ class Registry:
                             "FAILED_PRECONDITION",
                         )
                 models[entry.name] = model
-            self._each(_Model.refresh, models.values())
+            self._update_models(_Model.refresh, models.values())
             self._models = models
 
     def refresh(self) -> None:
@@ -137,7 +139,7 @@ class Registry:
                 _log.error("Cannot read %s: %s", model.config.base_path, error)
 
         with self._lock:
-            self._each(refresh, self._models.values())
+            self._update_models(refresh, self._models.values())
 
     def require_a_version_of_each(self) -> None:
         for model in self._models.values():

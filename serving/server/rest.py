@@ -57,13 +57,13 @@ _CORS_HEADERS = {
 }
 # A socket takes a reply of this size at once, however slowly the client reads.
 _BUFFERED_BYTES = 1 << 16
-# Python lets any thread hold up the event loop for this long.
+# A call within these limits may run on the event loop. Any thread can hold the GIL as long.
 _BRIEF_SECS, _BRIEF_BYTES = 0.005, 1 << 16
 _CLIENT_FAULTS = (ConnectionError, HttpProcessingError, web.RequestPayloadError)
 
 
 def is_server_fault(record: logging.LogRecord) -> bool:
-    """A filter for aiohttp's log, which has a traceback for each client that breaks off."""
+    """Filters out of aiohttp's log the traceback that it prints when a client disconnects."""
     return not (record.exc_info and isinstance(record.exc_info[1], _CLIENT_FAULTS))
 
 
@@ -81,7 +81,7 @@ def _infer(servable: Servable, verb: str, request: dict[str, Any]) -> Any:
         except RequestError as error:
             if error.code != "INVALID_ARGUMENT":
                 raise
-            raise RequestError(servable.with_advice(name, str(error))) from None
+            raise RequestError(servable.with_example_hint(name, str(error))) from None
         outputs = servable.run(name, inputs)
         return rest_json.predict_reply(outputs, by_row="instances" in request)
     message = regression_pb2.RegressionRequest(model_spec={"signature_name": name})
@@ -142,7 +142,7 @@ class RestApi:
             return json.dumps(described).encode()
         with self.monitor.counting(servable.name, verb.capitalize(), "REST"):
             reply = rest_json.dumps(_infer(servable, verb, rest_json.parse(body)))
-        # Another model's time may have nothing to do with the size of its request.
+        # Only for estrata's exports does a request's size predict how long it takes.
         is_predictable = servable.model.is_job_export and verb == "predict"
         if is_predictable and time.monotonic() < began + _BRIEF_SECS:
             self._last_brief = (path, len(body))
@@ -159,7 +159,7 @@ class RestApi:
             body += chunk
 
     def _needs_no_thread(self, request: web.Request, size: int) -> bool:
-        """Whether to answer on the event loop: a thread would slow a lone caller's brief call."""
+        """Whether to answer on the event loop, which is faster for one client's short calls."""
         is_alone = self._in_flight == 1 and request.transport is self._last_connection
         self._last_connection = request.transport
         path, brief_size = self._last_brief
@@ -181,7 +181,7 @@ class RestApi:
             return await asyncio.get_running_loop().run_in_executor(self.threads, answer)
         finally:
             self._in_flight -= 1
-            # A cancelled call stays in the pool's queue, with what it refers to.
+            # Frees the body, which a cancelled call left in the pool's queue would keep alive.
             body = bytearray()
 
     async def _reply(self, request: web.Request, account: memory.Account) -> web.Response:

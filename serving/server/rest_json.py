@@ -26,7 +26,7 @@ _ACCEPTED: dict[str, set[type]] = {
     "O": {str, dict},
 }
 
-# The bytes that each mark in JSON may stand for, once it is parsed and its lists are flattened.
+# The memory that each JSON punctuation mark may cost, once parsed and flattened.
 _MARK_BYTES = {b",": 56, b"[": 96, b"{": 192, b":": 48, b'"': 32}
 _NOT_MARKS = bytes(byte for byte in range(256) if bytes([byte]) not in _MARK_BYTES)
 # orjson first builds a tree of its own, which is too much to spend on a long request.
@@ -43,14 +43,14 @@ def _loads(body: bytes | bytearray) -> Any:
 
 def dumps(reply: Any) -> bytes:
     text = orjson.dumps(reply)
-    if b"null" not in text:  # It writes that for NaN and the infinities.
+    if b"null" not in text:  # orjson writes null for NaN and the infinities.
         return text
     del text
     return json.dumps(reply).encode()
 
 
 def _parsed_bytes(body: bytes | bytearray) -> int:
-    # One wide character makes Python store a whole text in four bytes a character.
+    # One wide character makes Python store a whole text in four bytes per character.
     has_escapes = b"\\" in body and b"\\u" in body
     width = 1 if body.isascii() and not has_escapes and b"\0" not in body else 4
     marks = body.translate(None, _NOT_MARKS)
@@ -71,7 +71,7 @@ def parse(body: bytes | bytearray) -> dict[str, Any]:
     return request
 
 
-def _shown(value: Any) -> str:
+def _abbreviate(value: Any) -> str:
     """The start of a value, without writing out the rest of it."""
     if isinstance(value, list | dict):
         return "a list" if isinstance(value, list) else "an object"
@@ -88,7 +88,7 @@ def _bytes(value: Any) -> bytes:
             return value.encode()
         if _is_binary(value):
             return base64.b64decode(value["b64"], validate=True)
-    raise RequestError(f"JSON Value: {_shown(value)} is neither text nor valid base64.")
+    raise RequestError(f"JSON Value: {_abbreviate(value)} is neither text nor valid base64.")
 
 
 def _all_bytes(values: list[Any]) -> list[bytes]:
@@ -120,7 +120,7 @@ def _array(name: str, value: Any, info: Any) -> np.ndarray:
     if not set(map(type, level)) <= _ACCEPTED[dtype.kind]:
         wrong = next(item for item in level if type(item) not in _ACCEPTED[dtype.kind])
         raise RequestError(
-            f"Input {name}: JSON Value: {_shown(wrong)} is not of expected type: "
+            f"Input {name}: JSON Value: {_abbreviate(wrong)} is not of expected type: "
             f"{type_name(info.dtype)}"
         )
     if dtype.kind == "O":
@@ -152,10 +152,10 @@ def predict_inputs(request: Mapping[str, Any], inputs: Mapping[str, Any]) -> dic
             raise RequestError("'instances' must be a list with at least one value.")
         if _is_named(rows[0]):
             names = set(inputs)
-            for place, row in enumerate(rows):
+            for index, row in enumerate(rows):
                 if not isinstance(row, dict) or row.keys() != names:
                     raise RequestError(
-                        f"Failed to process element: {place} of 'instances' list. It needs "
+                        f"Failed to process element: {index} of 'instances' list. It needs "
                         f"exactly the keys {sorted(inputs)}."
                     )
             columns = {name: [row[name] for row in rows] for name in inputs}
@@ -180,13 +180,13 @@ def _example(features: Any) -> Any:
         values = given if isinstance(given, list) else [given]
         memory.charge(48 * len(values))
         feature = example.features.feature[name]
-        kinds = set(map(type, values))
+        value_types = set(map(type, values))
         try:
-            if kinds <= {int, bool} and kinds:
+            if value_types <= {int, bool} and value_types:
                 feature.int64_list.value.extend(map(int, values))
-            elif kinds == {float}:
+            elif value_types == {float}:
                 feature.float_list.value.extend(values)
-            elif kinds <= {str, dict}:
+            elif value_types <= {str, dict}:
                 feature.bytes_list.value.extend(map(_bytes, values))
             else:
                 raise ValueError("the values are null, nested or of mixed types")
@@ -206,15 +206,15 @@ def fill_examples(request: Mapping[str, Any], target: Any) -> None:
 
 
 def shortest(values: np.ndarray) -> np.ndarray:
-    """The doubles that print as TF Serving prints float32: 6 digits if they suffice, else 9."""
+    """Rounds float32s as TF Serving prints them: to 6 digits if that is exact, otherwise to 9."""
     listed = values.ravel().tolist()
     short = np.array([float(f"{value:.6g}") for value in listed])
-    for place in np.flatnonzero(short.astype(np.float32) != values.ravel()):
-        short[place] = float(f"{listed[place]:.9g}")
+    for index in np.flatnonzero(short.astype(np.float32) != values.ravel()):
+        short[index] = float(f"{listed[index]:.9g}")
     return short.reshape(values.shape)
 
 
-def _plain(name: str, array: np.ndarray) -> Any:
+def _to_json_values(name: str, array: np.ndarray) -> Any:
     if array.dtype.kind == "c":
         raise RequestError(f"Output {name} is complex, which JSON cannot hold.", "UNIMPLEMENTED")
     if array.dtype.kind != "O":
@@ -229,11 +229,11 @@ def predict_reply(outputs: Mapping[str, np.ndarray], by_row: bool) -> dict[str, 
         raise RequestError(
             "The outputs share no first dimension, so they cannot be listed by row. Use 'inputs'."
         )
-    # A control character is six in JSON, which is built, joined and encoded.
+    # A control character takes six bytes in JSON, and the reply is copied about three times.
     memory.charge_arrays(outputs.values(), each_value=128, each_text_byte=20)
     lists = sum(math.prod(array.shape[:-1]) * array.ndim for array in outputs.values())
     memory.charge(64 * lists)
-    columns = {name: _plain(name, array) for name, array in outputs.items()}
+    columns = {name: _to_json_values(name, array) for name, array in outputs.items()}
     if len(columns) == 1:
         return {"predictions" if by_row else "outputs": next(iter(columns.values()))}
     if by_row:

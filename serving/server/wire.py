@@ -8,10 +8,11 @@ from google.protobuf.message import DecodeError
 from serving import memory
 from serving.errors import RequestError
 
-_VARINT, _DELIMITED, _FIXED_SIZES = 0, 2, {1: 8, 5: 4}
+_VARINT, _DELIMITED = 0, 2  # Wire types, which are a tag's lowest three bits.
+_FIXED_SIZES = {1: 8, 5: 4}  # The bytes of each other wire type.
 _OTHER_TAGS = bytes(byte for byte in range(256) if byte & 7 != _DELIMITED)
 _OBJECT_BYTES = 200
-# A whole number of one byte takes eight, in a list that is copied each time it doubles.
+# A one-byte integer takes eight bytes once parsed, in a list that is copied each time it doubles.
 _NUMBER_BYTES = 32
 _COPIED = (
     FieldDescriptor.TYPE_BYTES,
@@ -20,48 +21,54 @@ _COPIED = (
     FieldDescriptor.TYPE_DOUBLE,
 )
 # Up to this size an overestimate does no harm, and is much quicker than a look at each field.
-_SHORT = 1 << 15
-_DEEPEST = 16
+_SHORT_BYTES = 1 << 15
+_MAX_DEPTH = 16
 
 
-def _varint(raw: bytes, place: int) -> tuple[int, int]:
-    """The number, and where it ends."""
+def _varint(raw: bytes, offset: int) -> tuple[int, int]:
+    """Returns the varint at `offset`, and the offset after it."""
     number = 0
-    for count, byte in enumerate(raw[place : place + 10]):
+    for count, byte in enumerate(raw[offset : offset + 10]):
         number |= (byte & 127) << 7 * count
         if byte < 128:
-            return number, place + count + 1
+            return number, offset + count + 1
     raise DecodeError("a number has no end")
 
 
-def _charge(raw: bytes, place: int, end: int, message: Any, depth: int = 0) -> None:
+def _charge(raw: bytes, offset: int, end: int, message: Any, depth: int = 0) -> None:
     """Charges long fields, such as an image, one by one, and the rest at their worst case."""
-    first, seen = place, 0
-    while end - place > _SHORT and depth < _DEEPEST and seen < 256 + (place - first) // 128:
-        seen += 1
-        tag, place = _varint(raw, place)
+    first, fields_read = offset, 0
+    while (
+        end - offset > _SHORT_BYTES
+        and depth < _MAX_DEPTH
+        and fields_read < 256 + (offset - first) // 128
+    ):
+        fields_read += 1
+        tag, offset = _varint(raw, offset)
         size = _FIXED_SIZES.get(tag & 7, 0)
         if tag & 7 == _VARINT:
-            _, place = _varint(raw, place)
+            _, offset = _varint(raw, offset)
         elif tag & 7 == _DELIMITED:
-            size, place = _varint(raw, place)
-        start, place = place, place + size
-        if place > end:
+            size, offset = _varint(raw, offset)
+        start, offset = offset, offset + size
+        if offset > end:
             raise DecodeError("a field is cut short")
         field = message.fields_by_number.get(tag >> 3)
         if field and field.message_type:
             memory.charge(_OBJECT_BYTES)
-            _charge(raw, start, place, field.message_type, depth + 1)
+            _charge(raw, start, offset, field.message_type, depth + 1)
         else:
             is_copied = field is None or field.type in _COPIED
             memory.charge(_OBJECT_BYTES + size * (3 if is_copied else _NUMBER_BYTES))
-    memory.charge(_NUMBER_BYTES * (end - place))
-    memory.charge(_OBJECT_BYTES * len(raw[place:end].translate(None, _OTHER_TAGS)))
+    memory.charge(_NUMBER_BYTES * (end - offset))
+    memory.charge(_OBJECT_BYTES * len(raw[offset:end].translate(None, _OTHER_TAGS)))
 
 
-def parse(raw: bytes, kind: Any) -> Any:
+def parse(raw: bytes, message_class: Any) -> Any:
     try:
-        _charge(raw, 0, len(raw), kind.DESCRIPTOR)
-        return kind.FromString(raw)
+        _charge(raw, 0, len(raw), message_class.DESCRIPTOR)
+        return message_class.FromString(raw)
     except DecodeError as error:
-        raise RequestError(f"The request is not a {kind.DESCRIPTOR.name}: {error}") from None
+        raise RequestError(
+            f"The request is not a {message_class.DESCRIPTOR.name}: {error}"
+        ) from None

@@ -119,7 +119,7 @@ def test_a_signature_that_can_never_regress_gets_a_warning(tmp_path, in_process,
 def test_an_output_with_no_rows_gets_a_warning(tmp_path, in_process, capsys):
     model = exported(tmp_path / "m", lambda c: {"y": c + "!", "k": tf.constant([1.0, 2.0])})
     estrata("push", "--export", model, "--to", tmp_path / "base")
-    assert "'k' of 'serving_default' is not one value a row" in capsys.readouterr().err
+    assert "'k' of 'serving_default' is not one value per row" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

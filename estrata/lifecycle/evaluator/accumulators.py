@@ -43,7 +43,7 @@ def checksum(batch: Any) -> tf.Tensor:
 
 
 def rebatched(totals: Totals, batches: np.ndarray) -> Totals:
-    """The totals if the same rows had come in this many batches. Each batch adds the penalty."""
+    """Returns the totals for the same rows in this many batches. Each batch adds one penalty."""
     penalty = totals[PENALTIES].sum() / totals[BATCHES].sum()
     summed = totals[BATCH_LOSSES] + penalty * (batches - totals[BATCHES])
     return totals | {BATCHES: batches, BATCH_LOSSES: summed, PENALTIES: penalty * batches}
@@ -84,7 +84,7 @@ def _penalty(loss: tf.Tensor, batch_ops: set[tf.Operation]) -> tf.Tensor:
 
 
 def _quotient(loss: tf.Tensor, batch_ops: set[tf.Operation]) -> dict[str, tf.Tensor]:
-    """The numerator and denominator of the rest of it, if that is a weighted or masked mean."""
+    """Returns the numerator and denominator of a loss, less penalties, if it is a weighted mean."""
     if loss.op.type in _PASS_THROUGH:
         return _quotient(loss.op.inputs[0], batch_ops)
     row_terms = [term for term in loss.op.inputs if batch_ops & _ancestors(term)]
@@ -131,15 +131,15 @@ class Accumulators:
         self.not_sums = ["loss"] if self.variables["loss"] else []
         self.not_sums += [name for name in self._values if not self._is_sum(name)]
 
-        given = batch.features, batch.labels
-        batch_ops = {tensor.op for tensor in graphs.tensors_in(given)}
-        rows = tf.cast(graphs.batch_rows(given), tf.float64)
+        batch_inputs = batch.features, batch.labels
+        batch_ops = {tensor.op for tensor in graphs.tensors_in(batch_inputs)}
+        rows = tf.cast(graphs.batch_rows(batch_inputs), tf.float64)
         loss = tf.where(rows > 0, tf.cast(batch.loss, tf.float64), tf.constant(0, tf.float64))
         parts = {ROWS: rows, BATCHES: tf.sign(rows), BATCH_LOSSES: loss, ROW_LOSSES: loss * rows}
         parts[PENALTIES] = parts[BATCHES] * _penalty(batch.loss, batch_ops)
         parts |= _quotient(batch.loss, batch_ops)
         if with_checksum:
-            parts[CHECKSUM] = checksum(given)
+            parts[CHECKSUM] = checksum(batch_inputs)
         with tf.control_dependencies([update, self._add_up(self._increments | parts)]):
             self.update = tf.identity(rows)
         self._reads = {name: tf.identity(v) for name, v in self._summed.items()}
@@ -166,7 +166,7 @@ class Accumulators:
         return None if self._variables_in(increments) else tf.add_n(increments)
 
     def _add_up(self, parts: Mapping[str, tf.Tensor]) -> tf.Operation:
-        """Updates all the sums in one op, with one cast a dtype, since ops slow every batch."""
+        """Updates all the sums in one op, with one cast per dtype, since ops slow every batch."""
         by_dtype: dict[str, list[str]] = {}
         for name, part in parts.items():
             by_dtype.setdefault(part.dtype.name, []).append(name)
@@ -200,16 +200,16 @@ class Accumulators:
     def values(
         self, session: graphs.Session, totals: Totals, metrics: Collection[str] | None = None
     ) -> dict[str, Any]:
-        """The metrics of some totals. A metric that is not a sum keeps its current state."""
+        """Computes metrics from totals. A metric that is not a sum keeps its current state."""
         feed = {}
         for name, initial in self._initial.items():
             total = initial + totals[name].reshape(np.shape(initial))
             feed[self._fed[name]] = np.round(total) if self._fed[name].dtype.is_integer else total
         session.run(self._load, feed)
         wanted = self.metrics if metrics is None else metrics
-        found = session.run({name: self._values[name] for name in wanted if name != "loss"})
+        results = session.run({name: self._values[name] for name in wanted if name != "loss"})
         if "loss" in wanted:
             # Estimator averages the batches' losses, which overweights a short batch's mean.
             summed, count = (BATCH_LOSSES, BATCHES) if self.loss_is_sum else (ROW_LOSSES, ROWS)
-            found["loss"] = np.float32(totals[summed].item() / totals[count].item())
-        return dict(found)
+            results["loss"] = np.float32(totals[summed].item() / totals[count].item())
+        return dict(results)

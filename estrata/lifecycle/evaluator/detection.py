@@ -142,7 +142,7 @@ def _evaluate(graph: InputGraph, tensor_names: list[str]) -> list[str]:
     on_cpu = tf.compat.v1.ConfigProto(device_count={"GPU": 0}, allow_soft_placement=True)
     with tf.Graph().as_default(), tf.compat.v1.Session(config=on_cpu) as session:
         for tensor in tf.import_graph_def(graph.definition, return_elements=tensor_names):
-            with contextlib.suppress(tf.errors.OpError):  # It ends, or needs a hook to start.
+            with contextlib.suppress(tf.errors.OpError):  # The input ended, or needs a hook.
                 for value in _values(session, tensor):
                     values.append(np.ravel(np.array(value, object)))
     return [os.fsdecode(x) for each in values for x in each if isinstance(x, bytes)]
@@ -194,7 +194,7 @@ def _named_by_computing(graph: InputGraph, input_fn: Any) -> SampleUse | None:
 
 
 def _mentioned_folders(input_fn: Any) -> Iterator[str]:
-    """Samples that the program names anywhere, since native code can open files unobserved."""
+    """Yields each sample folder that the program names, since native code opens files unseen."""
     values = [*closures.reachable([input_fn]), *(word.rpartition("=")[2] for word in sys.argv)]
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
         if frame.f_globals.get("__name__") == "__main__":
@@ -214,10 +214,10 @@ def _holds_rows_of(folder: str, tables: list[Any]) -> bool:
         return in_memory_rows.are_from(tables, [os.path.join(folder, name) for name in names])
     if all(len(table) > sample.size for table in tables):
         return False
-    # The rows of strata that were taken whole, such as every fraud, may have come from the data.
-    whole = [part.path for each in sample.strata if each.weight == 1 for part in each.files]
+    # The rows of fully sampled strata, such as every fraud, may have come from the full data.
+    fully_sampled = [part.path for each in sample.strata if each.weight == 1 for part in each.files]
     is_from_sample = in_memory_rows.are_from(tables, sample.filenames)
-    return is_from_sample and not in_memory_rows.are_from(tables, whole)
+    return is_from_sample and not in_memory_rows.are_from(tables, fully_sampled)
 
 
 def _sample_holding(tables: list[Any], folders: list[str]) -> str | None:
@@ -231,14 +231,14 @@ def _sample_holding(tables: list[Any], folders: list[str]) -> str | None:
 def _held_in_memory(
     graph: InputGraph, input_fn: Any, folders: list[str], opened: list[str]
 ) -> SampleUse | None:
-    """The sample whose rows an input holds. `opened` are sample files that it has opened."""
+    """The sample whose rows an input holds. `opened` are the sample files that it opened."""
     nodes = (*graph.nodes, *graph.function_nodes)
     constants = [node.attr["value"].tensor for node in nodes if node.op == "Const"]
     arrays = [tf.make_ndarray(each) for each in constants if each.tensor_shape.dim]
     tables = in_memory_rows.tables_in([*arrays, *graph.python_objects(input_fn)])
     if folder := _sample_folder(opened):
         sample = _sample_in(folder)
-        # With more rows than the sample has, it may have opened a file only for its header.
+        # With more rows than the sample has, the input may have opened a file only for its header.
         if not sample or max(map(len, tables), default=0) <= sample.size:
             return SampleUse(folder)
     folder = _sample_holding(tables, folders)
@@ -264,13 +264,13 @@ def build(input_fn: Any, call: Callable[[], Any]) -> tuple[Any, SampleUse | None
     graph, folders = InputGraph(), []
     reads_files = _reads_files(graph)
     with sample_files.unheard():
-        found = _named_by_constants(graph)
+        use = _named_by_constants(graph)
         if reads_files:
-            found = found or _named_by_computing(graph, input_fn)
+            use = use or _named_by_computing(graph, input_fn)
         else:
             folders = sorted({*sample_files.visited, *_mentioned_folders(input_fn)})
-            if folders and not found:
-                found = _held_in_memory(graph, input_fn, folders, opened)
+            if folders and not use:
+                use = _held_in_memory(graph, input_fn, folders, opened)
     find_folder = functools.partial(_sample_fed, folders, reads_files)
     runtime_check.watch_feeds(graph.placeholders, find_folder)
-    return batches, found
+    return batches, use

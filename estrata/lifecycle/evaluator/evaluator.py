@@ -26,7 +26,7 @@ FinalResult = tuple[dict[str, Any] | None, list[Any]]
 def _call_input_fn(
     original: tf.estimator.Estimator, config: tf.estimator.RunConfig, input_fn: Any, mode: str
 ) -> Any:
-    """Calls it on the original Estimator, which a TPUEstimator's model_fn checks for input."""
+    """Calls `input_fn` through the original Estimator, since TPUEstimator checks that it did."""
     if accepts(input_fn, "config") and "config" not in getattr(input_fn, "keywords", {}):
         input_fn = functools.partial(input_fn, config=copy.deepcopy(config))
     return original._call_input_fn(input_fn, mode)
@@ -45,8 +45,8 @@ class Evaluation:
     input_length: passes.InputLength | None = None
 
     def __post_init__(self) -> None:
-        if isinstance(drawn := getattr(self.spec.input_fn, "sample", None), sample.Sample):
-            drawn.require_current()  # A stale sample fails now, and not after training.
+        if isinstance(eval_sample := getattr(self.spec.input_fn, "sample", None), sample.Sample):
+            eval_sample.require_current()  # A stale sample fails now, and not after training.
 
     def build_input(self) -> Any:
         input_fn = passes.with_input_context(self.spec.input_fn, None)
@@ -64,9 +64,9 @@ class Evaluation:
         return self.ledger.evaluation(global_step, self.spec.name)
 
     def has_record_of_other_input(self, global_step: int) -> bool:
-        """Whether an earlier call evaluated this step on another input.
+        """Whether an earlier call evaluated this step on a different input.
 
-        Only for an earlier call's records: within one run, each role's input may differ.
+        Use it only on an earlier call's records: within one run, each role's input may differ.
         """
         evaluated = self.ledger.evaluated_input(global_step, self.spec.name)
         return evaluated is not None and evaluated != self.identity
@@ -106,7 +106,7 @@ class Evaluation:
         return metrics
 
     def is_shared(self, final: Checkpoint) -> bool:
-        """Whether the roles should share it. A cheap input_fn opts out with `shared = False`."""
+        """Whether to split the final evaluation among the roles. `input_fn.shared` can opt out."""
         return getattr(self.spec.input_fn, "shared", True) and not self.recorded(final.global_step)
 
 
@@ -138,7 +138,7 @@ class Evaluations:
                 for each in spec.exporters
             ]
             self.each.append(Evaluation(evaluating, spec, self._ledger, exporters))
-        for evaluation in self.each[1:]:  # As in stock, a lone process does not delay the first.
+        for evaluation in self.each[1:]:  # As in tf.estimator, only a cluster delays the first.
             evaluation.delay_start()
         self.on_batch: Callable[[], None] = lambda: None
 
@@ -179,8 +179,8 @@ class Evaluations:
                 raise EvaluationCancelledError
 
         pinned = checkpoints.pinned(newest, self._scratch)
-        kept = contextlib.nullcontext(newest) if in_step else pinned
-        with contextlib.suppress(EvaluationCancelledError), kept as checkpoint:
+        protected = contextlib.nullcontext(newest) if in_step else pinned
+        with contextlib.suppress(EvaluationCancelledError), protected as checkpoint:
             if checkpoint is not None:
                 for evaluation in due:
                     evaluation.evaluate_and_export(checkpoint, check_cancelled)
@@ -199,13 +199,13 @@ class Evaluations:
                 exporter.conclude(checkpoint, metrics, ending)
 
     def outcome(self, ending: Ending) -> FinalResult | None:
-        """The final metrics and exports, if all of them are there."""
-        found: dict[str, Any] = {}
+        """Returns the final metrics and exports, or None if any is still missing."""
+        all_metrics: dict[str, Any] = {}
         for evaluation in self.each:
             metrics = evaluation.recorded(ending.global_step)
             if metrics is None or not all(x.is_concluded(ending) for x in evaluation.exporters):
                 return None
-            found = found or dict(metrics)
+            all_metrics = all_metrics or dict(metrics)
             if len(self.each) > 1 and evaluation.spec.name:
-                found |= {f"{evaluation.spec.name}/{name}": x for name, x in metrics.items()}
-        return found, [x.result(ending) for each in self.each for x in each.exporters]
+                all_metrics |= {f"{evaluation.spec.name}/{name}": x for name, x in metrics.items()}
+        return all_metrics, [x.result(ending) for each in self.each for x in each.exporters]

@@ -1,4 +1,4 @@
-"""Runs any `Exporter` so that each export happens once and appears whole, across restarts."""
+"""Runs any `Exporter` so that each export happens once and is atomic, across restarts."""
 
 import abc
 import contextlib
@@ -24,7 +24,7 @@ _PROGRESS_SECS = 0.2
 
 
 class AmendingExporter(tf.estimator.Exporter):
-    """An exporter that changes its SavedModel while that is staged, before anyone can see it."""
+    """An exporter that edits its SavedModel in the staging folder, before it is published."""
 
     @abc.abstractmethod
     def amend(self, staged_dir: str) -> None: ...
@@ -32,7 +32,7 @@ class AmendingExporter(tf.estimator.Exporter):
 
 @contextlib.contextmanager
 def _reporting_progress(report: Callable[[], None]) -> Iterator[None]:
-    """Keeps the chief from taking this process for stuck, during work that has no batches."""
+    """Sends heartbeats during work with no batches, so the chief does not time this process out."""
     done = threading.Event()
 
     def keep_reporting() -> None:
@@ -59,7 +59,7 @@ def publish(staged: str, target: str) -> None:
 
 @dataclasses.dataclass
 class ExportRunner:
-    """Runs one exporter of an `EvalSpec`. The ledger records each export before it is published."""
+    """Runs one exporter, recording each export first in the ledger (the run's stored state)."""
 
     exporter: tf.estimator.Exporter
     estimator: tf.estimator.Estimator
@@ -77,7 +77,7 @@ class ExportRunner:
         versions = self.ledger.exports(self._name, global_step)
         return [self._resolve(os.path.join(base, version)) for base, version in versions.items()]
 
-    def _is_whole(self, global_step: int) -> bool:
+    def _is_export_complete(self, global_step: int) -> bool:
         return all(map(storage.holds_model, self._paths(global_step)))
 
     def _resolve(self, path: str) -> str:
@@ -89,21 +89,21 @@ class ExportRunner:
         return path.removeprefix(inside) if path.startswith(inside) else storage.absolute(path)
 
     def is_concluded(self, ending: Ending) -> bool:
-        """Whether it has seen the final checkpoint, and its last export is still there."""
+        """Whether the exporter ran on the final checkpoint, and its last export is still there."""
         concluded = self.ledger.conclusion(ending.global_step)
         if self._name not in concluded:
             return False
         if (result := concluded[self._name]) and not storage.exists(self._resolve(result)):
             return False
-        return all(map(self._is_whole, self.ledger.exported_steps(self._name)[-1:]))
+        return all(map(self._is_export_complete, self.ledger.exported_steps(self._name)[-1:]))
 
     def result(self, ending: Ending) -> Any:
-        """What the exporter returned at the end; or its path, if another process ran it."""
+        """Returns the exporter's final result, or the export's path if another process made it."""
         path = self.ledger.conclusion(ending.global_step)[self._name]
         return self._returned.get(ending.global_step, path and self._resolve(path).encode())
 
     def conclude(self, checkpoint: Checkpoint, metrics: dict[str, Any], ending: Ending) -> None:
-        """Gives it the final checkpoint, unless it has finished with that."""
+        """Runs the exporter on the final checkpoint, unless that was already done."""
         if self.is_concluded(ending):
             return
         result = self.run(checkpoint, metrics, ending)
@@ -116,20 +116,23 @@ class ExportRunner:
         results[self._name] = self._relative(path) if path and storage.exists(path) else None
         self.ledger.record_conclusion(ending.global_step, results)
 
+    def _restore_best_result(self, best: dict[str, Any]) -> None:
+        """Tells a BestExporter the best result so far, by a dry run that exports nothing."""
+        no_export = copy.copy(self.estimator)
+        no_export.export_saved_model = lambda *args, **kwargs: None
+        # Calls the base class, since an override may have side effects.
+        tf.estimator.BestExporter.export(
+            self.exporter, no_export, self._folder, "", eval_result=best, is_the_final_export=False
+        )
+
     def run(self, checkpoint: Checkpoint, metrics: dict[str, Any], ending: Ending | None) -> Any:
         self._drop_unfinished()
         if isinstance(self.exporter, tf.estimator.BestExporter) and (best := self._last_exported()):
-            # Tells it the best result so far, which another process may have found.
-            no_export = copy.copy(self.estimator)
-            no_export.export_saved_model = lambda *args, **kwargs: None
-            # Not a subclass's own method, which may do more than export.
-            tf.estimator.BestExporter.export(
-                self.exporter, no_export, self._folder, "", best, False
-            )
+            self._restore_best_result(best)  # Another process may have found it.
         estimator = copy.copy(self.estimator)
         for method in ("export_saved_model", "experimental_export_all_saved_models"):
-            stock = getattr(self.estimator, method)
-            once = functools.partial(self._export_once, stock, checkpoint.global_step, ending)
+            original = getattr(self.estimator, method)
+            once = functools.partial(self._export_once, original, checkpoint.global_step, ending)
             setattr(estimator, method, once)
         result = self.exporter.export(
             estimator=estimator,
@@ -138,19 +141,19 @@ class ExportRunner:
             eval_result=metrics,
             is_the_final_export=ending is not None,
         )
-        self._drop_unfinished()  # It may have moved its export elsewhere.
+        self._drop_unfinished()  # The exporter may have moved its export elsewhere.
         return result
 
     def _drop_unfinished(self) -> None:
-        """Removes what a killed process had copied of its export, and the record of it."""
+        """Deletes an export that a killed process left partly copied, and its ledger record."""
         for step in self.ledger.exported_steps(self._name)[-1:]:
             broken = [path for path in self._paths(step) if not storage.holds_model(path)]
             for path in broken:
-                self._remove_own_files(path)
+                self._remove_copied_files(path)
             if broken and len(broken) == len(self._paths(step)):
                 self.ledger.forget_exports(self._name, step)
 
-    def _remove_own_files(self, export_dir: str) -> None:
+    def _remove_copied_files(self, export_dir: str) -> None:
         def is_unchanged(name: str, size: int) -> bool:
             path = os.path.join(export_dir, name)
             return not storage.exists(path) or storage.stat(path).size == size
@@ -167,10 +170,10 @@ class ExportRunner:
         self.ledger.record_export_contents(self._name, contents)
 
     def _last_exported(self) -> dict[str, Any] | None:
-        """The metrics of the newest model that it has exported, under estrata or under stock."""
+        """Returns the metrics of the newest export, made with estrata or plain tf.estimator."""
         for step in reversed(self.ledger.exported_steps(self._name)):
             metrics = self.ledger.evaluation(step, self.eval_name)
-            if metrics and self._is_whole(step):
+            if metrics and self._is_export_complete(step):
                 return metrics
         versions = sorted(filter(str.isdecimal, storage.list_folder(self._folder)), key=int)
         for export_dir in [os.path.join(self._folder, version) for version in reversed(versions)]:
@@ -182,7 +185,7 @@ class ExportRunner:
         return None
 
     def _stage(self) -> tempfile.TemporaryDirectory[str]:
-        """Estimator renames the folder that it exports, so that must be on a real disk."""
+        """Makes a staging folder on a real disk, since Estimator renames the folder it exports."""
         if not storage.renames_atomically(self.scratch):
             return tempfile.TemporaryDirectory()
         storage.make_folder(self.scratch)
@@ -190,25 +193,25 @@ class ExportRunner:
 
     def _export_once(
         self,
-        stock_export: Callable[..., bytes],
+        original_export: Callable[..., bytes],
         global_step: int,
         ending: Ending | None,
         export_dir_base: str | bytes,
         *args: Any,
         **kwargs: Any,
     ) -> bytes:
-        """Stands in for an export method. It stages the export, or skips one that is there."""
+        """Replaces an export method: stages and publishes the export, unless it already exists."""
         base = os.fsdecode(export_dir_base)
         versions = self.ledger.exports(self._name, global_step)
         if self._relative(base) not in versions:
-            # The final export is named by the ending's time, so all processes agree on it.
+            # The final export is named by the time training ended, so all processes agree on it.
             stamp = ending.time if ending else int(time.time())
             taken = [int(name) for name in storage.list_folder(base) if name.isdecimal()]
             versions[self._relative(base)] = str(max([stamp, *(v + 1 for v in taken)]))
         target = os.path.join(base, versions[self._relative(base)])
         if not storage.holds_model(target):
             with self._stage() as stage:
-                staged = os.fsdecode(stock_export(stage, *args, **kwargs))
+                staged = os.fsdecode(original_export(stage, *args, **kwargs))
                 if isinstance(self.exporter, AmendingExporter):
                     with _reporting_progress(self.report_progress):
                         self.exporter.amend(staged)

@@ -1,4 +1,4 @@
-"""Refuses to train on a sample, and makes `Estimator.evaluate` weight a sample's rows."""
+"""Forbids training on a sample, and makes `Estimator.evaluate` weight a sample's rows."""
 
 import contextlib
 import contextvars
@@ -16,7 +16,7 @@ _is_training = contextvars.ContextVar("is_training", default=False)
 
 
 class _IsSampleError(Exception):
-    """Ends a stock evaluation before it has read a row."""
+    """Ends the original `Estimator.evaluate` before it has read a row."""
 
 
 def _training_refusal(folder: str) -> ModelError:
@@ -32,8 +32,8 @@ class _TrainingInput(functools.partial[Any]):
     def __call__(self, /, *arguments: Any, **named: Any) -> Any:
         with requested() as request:
             call = functools.partial(super().__call__, *arguments, **named)
-            batches, found = detection.build(self, call)
-        if sample := request.sample or found:
+            batches, use = detection.build(self, call)
+        if sample := request.sample or use:
             raise _training_refusal(sample.folder)
         return batches
 

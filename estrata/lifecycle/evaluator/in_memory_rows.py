@@ -57,7 +57,7 @@ def _as_numbers(cells: pd.Series) -> np.ndarray:
 def _columns(table: Any) -> list[np.ndarray]:
     if isinstance(table, np.ndarray) and not table.dtype.names:
         table = table.reshape(len(table), -1)[:, :_MAX_COLUMNS]
-    with contextlib.suppress(ValueError, TypeError):  # It is not a table.
+    with contextlib.suppress(ValueError, TypeError):  # The value is not a table.
         if isinstance(table, list):
             table = [_cells(row) for row in table]
         return [_as_numbers(cells) for _, cells in pd.DataFrame(table).items()]
@@ -74,7 +74,7 @@ def _record_cells(record: bytes) -> dict[Any, Any]:
     with contextlib.suppress(DecodeError, UnicodeDecodeError):
         for name, feature in tf.train.Example.FromString(record).features.feature.items():
             values = getattr(feature, kind).value if (kind := feature.WhichOneof("kind")) else []
-            cells |= {(name, place): value for place, value in enumerate(values[:4])}
+            cells |= {(name, index): value for index, value in enumerate(values[:4])}
     return cells
 
 

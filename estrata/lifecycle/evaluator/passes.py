@@ -19,7 +19,7 @@ from estrata.lifecycle.training import graphs, summaries
 
 _CHECK_SECS = 0.2
 _MAX_EXACT_FLOAT32 = 2**24
-_DEFAULT_STEPS = 100  # Stock's for an `EvalSpec`. Here it limits only an endless input.
+_DEFAULT_STEPS = 100  # `EvalSpec`'s default. Here it limits only an endless input.
 # An input of unknown length counts as endless after this many batches.
 MAX_BATCHES_IF_UNKNOWN = 10_000
 
@@ -70,7 +70,7 @@ def _input_length(session: graphs.Session, length: tf.Tensor | None) -> InputLen
 def with_input_context(
     input_fn: Callable[..., Any], context: tf.distribute.InputContext | None
 ) -> Any:
-    """Binds an input_fn's `input_context`, if it has one. With None, its own default stays."""
+    """Binds an input_fn's `input_context`, if it has one. None keeps the parameter's default."""
     parameter = inspect.signature(input_fn).parameters.get("input_context")
     if parameter is None or "input_context" in getattr(input_fn, "keywords", {}):
         return input_fn
@@ -100,7 +100,8 @@ class EvaluationPass(tf.estimator.SessionRunHook):
         self.input_length: InputLength | None = None
         self.sample_reader: sample_input.SampleReader | None = None
         self.result: Any = None
-        self.batches, self._next_check = 0, 0.0
+        self.batches = 0
+        self._next_check = 0.0
 
     def run(self, estimator: tf.estimator.Estimator, checkpoint_path: str | None) -> Any:
         # Estimator forbids overriding these in a subclass, so they are wrapped on a copy.
@@ -161,7 +162,7 @@ class EvaluationPass(tf.estimator.SessionRunHook):
             self.consume(monitored)
         if not self.is_reported:
             return {}
-        # Keeps stock's order of metrics, since a script may print them as columns.
+        # Keeps Estimator's order of metrics, since a script may print them as columns.
         self.result = {name: None for name in eval_dict if name in self.result} | self.result
         summaries.spool(output_dir)
         step = self.result["global_step"]
@@ -178,7 +179,7 @@ class EvaluationPass(tf.estimator.SessionRunHook):
             self.steps = self.steps if self.input_length == "endless" else None
 
     def step(self, monitored: Any) -> float:
-        """Evaluates a batch, and returns its rows."""
+        """Evaluates a batch, and returns its number of rows."""
         if time.monotonic() >= self._next_check:
             self._next_check = time.monotonic() + _CHECK_SECS
             self._check_cancelled()
@@ -194,7 +195,7 @@ class EvaluationPass(tf.estimator.SessionRunHook):
         while not monitored.should_stop() and self.batches != self.steps:
             self.step(monitored)
             if self.input_length == "unknown" and self.batches == _DEFAULT_STEPS:
-                self.result = self.finish()  # Reported, as in stock, if the input is endless.
+                self.result = self.finish()  # Reported, as by Estimator, if the input is endless.
             if self.input_length == "unknown" and self.batches == MAX_BATCHES_IF_UNKNOWN:
                 self.input_length, self.steps = "endless", self.batches
 

@@ -30,16 +30,16 @@ def watch_feeds(names: Collection[str], find_folder: _FindFolder) -> None:
 
 @functools.cache
 def _wrap_session() -> None:
-    stock = tf.compat.v1.Session.run
+    original_run = tf.compat.v1.Session.run
 
-    @functools.wraps(stock)
+    @functools.wraps(original_run)
     def run(self: Any, fetches: Any, feed_dict: Any = None, *others: Any, **named: Any) -> Any:
         if feed_dict and _refusers and (unchecked := _unchecked.get(self.graph)):
             for tensor, value in feed_dict.items():
                 find_folder = unchecked.pop(getattr(tensor, "name", tensor), None)
                 if find_folder and (folder := find_folder(value)):
                     _refusers[-1](folder)
-        return stock(self, fetches, feed_dict, *others, **named)
+        return original_run(self, fetches, feed_dict, *others, **named)
 
     tf.compat.v1.Session.run = run
 
@@ -55,7 +55,7 @@ def refusing_samples(refusal: Callable[[str], ModelError | None]) -> Iterator[No
 
     Hooks and exporters run on the calling thread, and may open a sample's files freely.
     """
-    own_thread, errors = threading.get_ident(), []
+    calling_thread, errors = threading.get_ident(), []
 
     def refuse(folder: str) -> None:
         if error := refusal(folder):
@@ -63,7 +63,7 @@ def refusing_samples(refusal: Callable[[str], ModelError | None]) -> Iterator[No
             raise error
 
     def on_open(path: str) -> None:
-        if threading.get_ident() != own_thread or _is_in_py_func():
+        if threading.get_ident() != calling_thread or _is_in_py_func():
             refuse(os.path.dirname(path))
 
     _refusers.append(refuse)
@@ -75,5 +75,5 @@ def refusing_samples(refusal: Callable[[str], ModelError | None]) -> Iterator[No
             raise
     finally:
         _refusers.remove(refuse)
-    if errors:  # TensorFlow has wrapped it in an error of its own, or the input has swallowed it.
+    if errors:  # TensorFlow may have wrapped the error, or the input may have swallowed it.
         raise errors[0]

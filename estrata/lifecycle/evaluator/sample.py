@@ -24,8 +24,8 @@ class Sample:
         folder: A local path, or one in a bucket.
 
     Attributes:
-        rows: The rows of the whole evaluation set.
-        size: The rows that were drawn.
+        rows: The number of rows in the full evaluation set.
+        size: The number of rows that were drawn.
         filenames: The files of drawn records.
 
     Example:
@@ -100,7 +100,7 @@ class NoSampleError(EstrataError):
 
 @dataclasses.dataclass
 class Request:
-    """Reaches a sample's input_fn through any wrappers. That reads `paths`, and sets `sample`."""
+    """Passes `paths` to a sample's input_fn through any wrappers, and brings `sample` back."""
 
     paths: list[str] | None
     sample: Sample | None = None

@@ -55,8 +55,8 @@ class SampleReader:
         for part in self.parts:
             if not names:
                 with requested([part.path]), sample_files.unheard():
-                    of_file = _without_tuning(call_input_fn())
-                self._initializers[part.path] = self._iterator.make_initializer(of_file)
+                    file_batches = _without_tuning(call_input_fn())
+                self._initializers[part.path] = self._iterator.make_initializer(file_batches)
 
     def open(self, session: graphs.Session, part: SampleFile) -> None:
         feed = {tensor: [part.path] if rank else part.path for tensor, rank in self._feeds}
@@ -112,10 +112,10 @@ def find_sample(
         ModelError: If it reads a sample that cannot be weighted, or whose data has changed.
     """
     with requested() as request:
-        batches, found = detection.build(input_fn, call_input_fn)
-    if found and not found.constants and not request.sample:
-        raise refusal(found.folder)
-    sample = request.sample or (Sample(found.folder) if found else None)
+        batches, use = detection.build(input_fn, call_input_fn)
+    if use and not use.constants and not request.sample:
+        raise refusal(use.folder)
+    sample = request.sample or (Sample(use.folder) if use else None)
     if sample is None:
         return batches, None, []
     if not isinstance(batches, tf.data.Dataset):
@@ -124,4 +124,4 @@ def find_sample(
             f"not {type(batches).__name__}."
         )
     sample.require_current()
-    return batches, sample, found.constants if found and found.folder == sample.folder else []
+    return batches, sample, use.constants if use and use.folder == sample.folder else []

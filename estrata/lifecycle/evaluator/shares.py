@@ -43,19 +43,19 @@ class SharingPlan(NamedTuple):
         return os.path.join(self.folder, f"{spec_index}-{share}.json")
 
     def is_done(self, spec_index: int, share: int) -> bool:
-        found = {os.path.join(self.folder, name) for name in storage.list_folder(self.folder)}
-        return bool(found & {self._path(spec_index, share), self._path(spec_index, "refused")})
+        written = {os.path.join(self.folder, name) for name in storage.list_folder(self.folder)}
+        return bool(written & {self._path(spec_index, share), self._path(spec_index, "refused")})
 
     def write(self, spec_index: int, share: int, record: ShareResult) -> None:
         name = "refused" if "refused" in record else share
         storage.write_json(self._path(spec_index, name), record)
 
     def read(self, spec_index: int) -> list[ShareResult]:
-        """The sums of all the shares; or one refusal; or nothing, if a share is not done."""
+        """Returns every share's sums, or just a refusal to share. Empty if a share is not done."""
         if refusal := storage.read_json(self._path(spec_index, "refused")):
             return [refusal]
-        found = [storage.read_json(self._path(spec_index, n)) for n in range(len(self.members))]
-        return found if all(found) else []
+        results = [storage.read_json(self._path(spec_index, n)) for n in range(len(self.members))]
+        return results if all(results) else []
 
 
 class SharePass(EvaluationPass):
@@ -87,12 +87,12 @@ class SharePass(EvaluationPass):
             raise
         except UnshareableError as error:
             return {"refused": str(error)}
-        except Exception as error:  # If it is the user's, the unshared evaluation raises it again.
+        except Exception as error:  # The unshared evaluation will raise a user's error again.
             return {"refused": f"a share failed with {type(error).__name__}: {error}"[:500]}
 
     def call_input_fn(self, original: Callable[..., Any], *arguments: Any) -> Any:
         try:
-            with inputs.seeded(_SEED):  # So that every process shuffles alike.
+            with inputs.seeded(_SEED):  # So that every process shuffles the same way.
                 batches = super().call_input_fn(original, *arguments)
         except ModelError:  # The unshared evaluation raises it again.
             raise UnshareableError(_NO_WARNING) from None
@@ -105,7 +105,7 @@ class SharePass(EvaluationPass):
         if self.steps is not None and not passes.has_default_steps(self.spec):
             batches, self.steps = batches.take(self.steps), None
         local = [tf.compat.v1.GraphKeys.LOCAL_VARIABLES]
-        # Of all the batches, to check that every process sees the same input.
+        # Covers all the batches, to check that every process sees the same input.
         self._input_checksum = tf.compat.v1.Variable(
             np.int64(0), trainable=False, collections=local, use_resource=True
         )

@@ -101,7 +101,7 @@ class Lockstep:
 
         def from_chief(*arrays: np.ndarray) -> Arrays:
             gathered = link.gather([x if is_chief else np.empty(0, x.dtype) for x in arrays])
-            return [x[0].reshape(own.shape) for x, own in zip(gathered, arrays, strict=True)]
+            return [x[0].reshape(local.shape) for x, local in zip(gathered, arrays, strict=True)]
 
         variables = tf.compat.v1.global_variables()
         numeric = [v for v in variables if v.dtype.is_floating or v.dtype in (tf.int32, tf.int64)]
@@ -118,7 +118,7 @@ class Lockstep:
     def vote(self, session: Session, stop: bool, interrupted: bool) -> Vote:
         """Reads the next batch, unless stopping, and exchanges row counts and stop requests.
 
-        This cannot be sent with the gradients, because a hook asks to stop only after that.
+        The vote cannot travel with the gradients, because hooks ask to stop only after the step.
         """
         rows = 0
         if not (stop or interrupted or self._exhausted):

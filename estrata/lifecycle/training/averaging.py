@@ -29,7 +29,7 @@ def _differs_by_trainer(tensor: tf.Tensor) -> bool:
 class _StockScaling(_SingleReplica):
     """TensorFlow's default strategy, except that reductions span all trainers.
 
-    Each trainer counts as a replica, so optimizers, heads and losses scale as in any strategy.
+    Each trainer counts as a replica, so losses scale as in stock (the original) tf.estimator.
     """
 
     _scope = tf.distribute.StrategyExtended._scope
@@ -80,7 +80,7 @@ class _StockScaling(_SingleReplica):
 
 
 class _SingleProcessScaling(_StockScaling):
-    """The `model_fn` sees one replica, and gradients that are those of the combined batch."""
+    """Shows the `model_fn` one replica, and gives it the gradients of the combined batch."""
 
     def __init__(self, strategy: "Strategy", ring: Ring, fixed_rows: int | None) -> None:
         super().__init__(strategy, ring)
@@ -116,7 +116,7 @@ class _SingleProcessScaling(_StockScaling):
         return is_exchanged and not any(map(_differs_by_trainer, upstream))
 
     def _keeps_weights_equal(self, train_op: tf.Operation) -> bool:
-        """A hand-written optimizer reduces nothing, and need not: its gradients are combined."""
+        """Also accepts a hand-written optimizer that updates from combined gradients alone."""
         if self._has_reduced:
             return True
         links, step = self.exchanges.links, graphs.upstream([train_op])
@@ -175,14 +175,14 @@ def _combining_tape(original: Callable[..., Any]) -> Callable[..., Any]:
     def gradient(
         self: Any, target: Any, sources: Any, output_gradients: Any = None, *more: Any, **named: Any
     ) -> Any:
-        of_tape = functools.partial(original, self)
-        return _gradients(of_tape, target, sources, output_gradients, *more, **named)
+        tape_gradient = functools.partial(original, self)
+        return _gradients(tape_gradient, target, sources, output_gradients, *more, **named)
 
     return gradient
 
 
 def _without_constant_folding(original: Callable[..., Any]) -> Callable[..., Any]:
-    """Keeps `tf.shape` and `tf.size` as operations: a constant would hide that it counts rows."""
+    """Keeps `tf.shape` and `tf.size` as operations: as constants, row counts could not be found."""
 
     def measure(input: Any, name: Any = None, optimize: bool = True, **options: Any) -> Any:
         return original(input, name, optimize=optimize and not _combiner(), **options)

@@ -25,7 +25,7 @@ _MAX_NUMBERS = 1_000_000
 _LIBRARIES = {*sys.stdlib_module_names, "keras", "numpy", "pandas", "tensorflow"}
 _LIBRARIES |= {"tensorflow_estimator", "tf_keras"}
 _SCALARS = (str, bytes, int, float, np.number, types.NoneType)
-_RANDOM_STARTS = {"_trav", "_epoch_end"}  # Of a numpy_input_fn or pandas_input_fn that shuffles.
+_RANDOM_STARTS = {"_trav", "_epoch_end"}  # Random state in numpy_input_fn and pandas_input_fn.
 _ROWLESS = (type, types.ModuleType, types.FrameType, tf.Graph, tf.Operation, tf.Variable)
 # The state of these differs in every process.
 _UNSTABLE = (
@@ -119,7 +119,7 @@ def _stable_children(value: Any) -> Sequence[Any]:
         return [[item for item in value.items() if item[0] not in _RANDOM_STARTS]]
     if isinstance(value, types.MethodType):
         return [value.__self__, value.__func__]
-    if isinstance(value, types.GeneratorType):  # One that has begun is no longer the same input.
+    if isinstance(value, types.GeneratorType):  # A started generator is a different input.
         return [inspect.getgeneratorstate(value), inspect.getgeneratorlocals(value)]
     if isinstance(value, tf.compat.v1.flags.FlagValues):
         return [sorted(value.flag_values_dict().items())]
@@ -129,9 +129,9 @@ def _stable_children(value: Any) -> Sequence[Any]:
 
 
 def contents(roots: Sequence[Any]) -> Iterator[str | bytes]:
-    """The roots' data for a digest: strings as they are, and anything else as bytes.
+    """Yields the roots' data for hashing: strings as they are, and anything else as bytes.
 
-    Large collections are sampled. A pickle would not do: it refuses generators and locks, and
+    Large collections are sampled. A pickle would not do: it fails on generators and locks, and
     differs from one process to the next.
     """
     for value in _walk(roots, _stable_children, _MAX_HASHED_OBJECTS, _SCALARS):

@@ -201,19 +201,19 @@ class _CombinedLoss:
         sent = [tf.stop_gradient(part) for part in tf.nest.flatten(parts)]
         stacks, factor = self._exchanges.stack(sent)
         self._trainers, stacked = tf.shape(stacks[0])[0], iter(stacks)
-        for total, (own, *count) in zip(totals, parts, strict=True):
+        for total, (local, *count) in zip(totals, parts, strict=True):
             reduce = {"Max": tf.reduce_max, "Min": tf.reduce_min}.get(total.op.type, tf.reduce_sum)
             value = reduce(per_trainer := next(stacked), 0)
-            if own.dtype.is_floating:
-                weight = tf.cast(factor, own.dtype)
+            if local.dtype.is_floating:
+                weight = tf.cast(factor, local.dtype)
                 # Trainers that tie for the extreme share its gradient.
                 if reduce is not tf.reduce_sum:
-                    holders = tf.reduce_sum(tf.cast(tf.equal(per_trainer, value), own.dtype), 0)
-                    weight *= tf.cast(tf.equal(own, value), own.dtype) / holders
+                    holders = tf.reduce_sum(tf.cast(tf.equal(per_trainer, value), local.dtype), 0)
+                    weight *= tf.cast(tf.equal(local, value), local.dtype) / holders
                 backward = functools.partial(self._backward, total, tf.stop_gradient(weight))
-                (value,) = with_gradient([tf.stop_gradient(value)], [own], backward)
+                (value,) = with_gradient([tf.stop_gradient(value)], [local], backward)
             if count:
-                all_rows = tf.cast(tf.reduce_sum(next(stacked)), own.dtype)
+                all_rows = tf.cast(tf.reduce_sum(next(stacked)), local.dtype)
                 value = tf.cast(value / all_rows, total.dtype)
             self._copies[total.ref()] = value
 

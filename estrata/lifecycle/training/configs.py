@@ -36,8 +36,8 @@ def is_private_folder(model_dir: str) -> bool:
     if not (is_temporary and os.path.isdir(model_dir)):
         return False
     # A folder that is older than this process may be a shared one.
-    is_own = os.path.getmtime(model_dir) > process_start_time()
-    return is_own and set(os.listdir(model_dir)) <= {"keras"}  # From model_to_estimator.
+    is_new = os.path.getmtime(model_dir) > process_start_time()
+    return is_new and set(os.listdir(model_dir)) <= {"keras"}  # From model_to_estimator.
 
 
 def require_shared_folder(config: tf.estimator.RunConfig, cluster: Cluster) -> None:

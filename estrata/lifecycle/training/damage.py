@@ -32,9 +32,9 @@ def _first_damaged(reader: input_graph.Reader) -> str | None:
         tf.compat.v1.Session(graph=graph) as session,
         concurrent.futures.ThreadPoolExecutor(_THREADS) as pool,
     ):
-        found = next(itertools.compress(paths, pool.map(is_damaged, paths)), None)
+        damaged = next(itertools.compress(paths, pool.map(is_damaged, paths)), None)
         pool.shutdown(cancel_futures=True)
-    return found
+    return damaged
 
 
 def _explanation(build_input: Callable[[], Any]) -> str | None:
@@ -54,14 +54,14 @@ def _explanation(build_input: Callable[[], Any]) -> str | None:
 
 @contextlib.contextmanager
 def naming_damaged_files(build_inputs: Sequence[Callable[[], Any]]) -> Iterator[None]:
-    """Raises a `DataLossError` again with the file's name, if one of the inputs has it."""
+    """Re-raises a `DataLossError` with the corrupt file's name, if an input reads such a file."""
     try:
         yield
     except tf.errors.DataLossError as error:
         tf.get_logger().warning("Some data is damaged. Reading the input's files to find which.")
         for build_input in build_inputs:
             message = None
-            with contextlib.suppress(Exception):  # It must not hide the first error.
+            with contextlib.suppress(Exception):  # The search must not hide the first error.
                 message = _explanation(build_input)
             if message:
                 raise tf.errors.DataLossError(None, None, message) from error

@@ -42,8 +42,8 @@ def _weighted(array: np.ndarray, weight: float) -> np.ndarray:
 
 def _distinct_rows(gradient: tf.IndexedSlices) -> tuple[tf.Tensor, tf.Tensor]:
     """Sums a sparse gradient's repeated rows, so that it is never larger than its table."""
-    rows, places = tf.unique(gradient.indices)
-    return rows, tf.math.unsorted_segment_sum(gradient.values, places, tf.size(rows))
+    rows, positions = tf.unique(gradient.indices)
+    return rows, tf.math.unsorted_segment_sum(gradient.values, positions, tf.size(rows))
 
 
 def _is_clipped(slices: tf.Tensor) -> bool:
@@ -70,7 +70,7 @@ def with_gradient(
 
 
 class Exchanges:
-    """Builds the exchanges. Until one is connected, it returns this trainer's own values.
+    """Builds the exchanges. An exchange that is not connected returns this trainer's values.
 
     So a gradient that only the chief computes, say for a summary, waits for no other trainer.
     """
@@ -117,8 +117,11 @@ class Exchanges:
         def exchange(link: Link | None, arrays: Arrays) -> Arrays:
             if link is None:
                 return [*(np.asarray(array)[None] for array in arrays[:-1]), arrays[-1]]
-            own = [np.asarray(array)[None][: int(self.share > 0)] for array in arrays[:-1]]
-            return [*link.combine([], own)[1], np.array(self.share and 1 / self.share, np.float64)]
+            local = [np.asarray(array)[None][: int(self.share > 0)] for array in arrays[:-1]]
+            return [
+                *link.combine([], local)[1],
+                np.array(self.share and 1 / self.share, np.float64),
+            ]
 
         *stacks, factor = self._exchange(exchange, [*tensors, tf.ones([], tf.float64)])
         for stacked, tensor in zip(stacks, tensors, strict=True):
@@ -142,15 +145,15 @@ class Exchanges:
 
         def exchange(link: Link | None, arrays: Arrays) -> Arrays:
             chosen = list(arrays[:count])
-            for place, is_clipped in enumerate(clipped()):
-                start = count + 2 * place + (len(distinct) if is_clipped else 0)
+            for position, is_clipped in enumerate(clipped()):
+                start = count + 2 * position + (len(distinct) if is_clipped else 0)
                 chosen += arrays[start : start + 2]
             if link is None:
                 return chosen
-            own = [_weighted(np.asarray(x), self.share and weight()) for x in chosen]
+            local = [_weighted(np.asarray(x), self.share and weight()) for x in chosen]
             # Even a row of zeros would count as touched, to momentum or FTRL.
-            rows = own[count:] if self.share else [array[:0] for array in own[count:]]
-            sums, joined = link.combine(own[:count], rows)
+            rows = local[count:] if self.share else [array[:0] for array in local[count:]]
+            sums, joined = link.combine(local[:count], rows)
             return [*sums, *joined]
 
         results = [*dense, *distinct]
@@ -163,22 +166,22 @@ class Exchanges:
                 slices.set_shape(tf.TensorShape([None]).concatenate(value.values.shape[1:]))
                 added.append(tf.IndexedSlices(slices, rows, value.dense_shape))
             else:
-                total, own = next(sums)
-                total.set_shape(own.shape)
+                total, local = next(sums)
+                total.set_shape(local.shape)
                 added.append(total)
         return added
 
     def average(self, values: Sequence[Value]) -> list[Value]:
         """The mean over trainers, weighted by their rows. Dense results are differentiable."""
         results = self.add(values, lambda: self.share)
-        places = [i for i, value in enumerate(values) if not isinstance(value, tf.IndexedSlices)]
-        dense = [results[i] for i in places]
+        positions = [i for i, value in enumerate(values) if not isinstance(value, tf.IndexedSlices)]
+        dense = [results[i] for i in positions]
 
         def backward(gradients: Sequence[tf.Tensor | None]) -> list[Value]:
             pairs = zip(gradients, dense, strict=True)
             return self.average([tf.zeros_like(x) if g is None else g for g, x in pairs])
 
-        attached = with_gradient(dense, [values[i] for i in places], backward)
-        for place, result in zip(places, attached, strict=True):
-            results[place] = result
+        attached = with_gradient(dense, [values[i] for i in positions], backward)
+        for position, result in zip(positions, attached, strict=True):
+            results[position] = result
         return results

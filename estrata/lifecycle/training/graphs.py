@@ -62,7 +62,7 @@ def as_op(value: Any) -> tf.Operation:
 
 
 def users(variable: tf.Variable) -> list[tf.Operation]:
-    """Operations on a variable or its mirrors, other than those that set it up."""
+    """Returns the operations that use a variable or its mirrors, except for initialisation."""
     return [
         op
         for mirror in getattr(variable, "values", [variable])
@@ -73,7 +73,7 @@ def users(variable: tf.Variable) -> list[tf.Operation]:
 
 def writers(variable: tf.Variable) -> list[tf.Operation]:
     """Operations that may change a variable, also inside TensorFlow 1's branches and loops."""
-    found, pending = [], users(variable)
+    writing_ops, pending = [], users(variable)
     handles = {mirror.op for mirror in getattr(variable, "values", [variable])}
     while pending:
         op = pending.pop()
@@ -81,15 +81,15 @@ def writers(variable: tf.Variable) -> list[tf.Operation]:
             handles.add(op)
             pending += [user for output in op.outputs for user in output.consumers()]
         elif op.type not in _READS and not _only_reads(op, handles):
-            found.append(op)
-    return found
+            writing_ops.append(op)
+    return writing_ops
 
 
 def _only_reads(op: tf.Operation, handles: Container[tf.Operation]) -> bool:
     """Whether a branch, loop or function call lists these variables as read-only."""
     listed = op.node_def.attr.get("_read_only_resource_inputs")
-    places = {place for place, tensor in enumerate(op.inputs) if tensor.op in handles}
-    return listed is not None and places <= set(listed.list.i)
+    indices = {index for index, tensor in enumerate(op.inputs) if tensor.op in handles}
+    return listed is not None and indices <= set(listed.list.i)
 
 
 def updates(variable: tf.Variable) -> list[tf.Operation]:
@@ -156,7 +156,7 @@ def _terms(losses: Iterable[tf.Operation]) -> list[tf.Operation]:
 
 
 def _is_per_row(tensor: tf.Tensor) -> bool:
-    """False once rows have been averaged, or divided by a total of the batch such as its weight."""
+    """Whether a tensor has per-row values, not yet averaged or divided by a batch total."""
     op = tensor.op
     if op.type == "Mean":
         axes = tf.get_static_value(op.inputs[1])

@@ -1,4 +1,4 @@
-"""Computes an input's identity without reading a row, since reading may consume rows.
+"""Computes an input's identity, a hash of its code and data, without consuming any row.
 
 When in doubt, two inputs are different: a different input is read from its first row, as stock
 Estimator would read it. `coordination.identities` describes the format.
@@ -22,7 +22,7 @@ from estrata.lifecycle.training import closures, input_graph
 
 _MAX_TEXTS = 1024
 _MAX_PATH_LENGTH = 1024
-# Files are read whole up to these limits. Beyond them, only some blocks are.
+# Files are read in full up to these limits. Beyond them, only some blocks are.
 _MAX_BYTES = 1 << 26
 _MAX_FILES = 4096
 _BLOCK_BYTES = 1 << 14
@@ -91,32 +91,32 @@ def _describe_remote(paths: list[str]) -> Iterator[str]:
 
 
 def _digest_files(paths: list[str]) -> tuple[bytes, str, bool]:
-    """A digest of the files' contents, which is the same for a copy. Missing files are skipped.
+    """Returns a digest of the files' contents, equal for a copy. Missing files are skipped.
 
     Also returns the dates of files that were only sampled, which change with any edit, and whether
-    no file is a pipe or a device. A bucket's files count by its own checksums.
+    no file is a pipe or a device. For files in a bucket, the stored checksums are used.
     """
     local = {}
     for path in paths:
         with contextlib.suppress(OSError, ValueError):
-            if not storage.is_remote(path) and not stat.S_ISDIR((found := os.stat(path)).st_mode):
-                local[path] = found
-    regular = {path: found for path, found in local.items() if stat.S_ISREG(found.st_mode)}
+            if not storage.is_remote(path) and not stat.S_ISDIR((status := os.stat(path)).st_mode):
+                local[path] = status
+    regular = {path: status for path, status in local.items() if stat.S_ISREG(status.st_mode)}
     remote = "".join(_describe_remote([path for path in paths if storage.is_remote(path)]))
     contents, dates = hashlib.sha256(os.fsencode(remote)), []
     is_small = len(regular) <= _MAX_FILES and sum(f.st_size for f in regular.values()) <= _MAX_BYTES
     blocks = min(16, _MAX_BLOCKS // max(len(regular), 1))
-    for path, found in regular.items():
-        contents.update(os.fsencode(f"{os.path.basename(path)} {found.st_size}\n"))
+    for path, status in regular.items():
+        contents.update(os.fsencode(f"{os.path.basename(path)} {status.st_size}\n"))
         if is_small:
             contents.update(storage.read_bytes(path))
             continue
-        for start in np.linspace(0, max(found.st_size - _BLOCK_BYTES, 0), blocks):
+        for start in np.linspace(0, max(status.st_size - _BLOCK_BYTES, 0), blocks):
             with open(path, "rb") as file:
                 file.seek(int(start))
                 contents.update(file.read(_BLOCK_BYTES))
         # A program can set mtime back, but not ctime.
-        dates.append(f"{found.st_mtime_ns} {found.st_ctime_ns}")
+        dates.append(f"{status.st_mtime_ns} {status.st_ctime_ns}")
     digest = contents.digest() if regular or remote else b""
     return digest, " ".join(dates), len(regular) == len(local)
 
@@ -130,8 +130,8 @@ def call_and_identify(input_fn: Callable[..., Any], call: Callable[[], Any]) -> 
     earlier = input_graph.InputGraph()
     result = call()
     graph = input_graph.InputGraph(earlier)
-    found = input_graph.Sources(graph)
-    paths = {n: input_graph.matching_files(n) for reader in found.readers for n in reader.names}
+    sources = input_graph.Sources(graph)
+    paths = {n: input_graph.matching_files(n) for reader in sources.readers for n in reader.names}
     files = {path for each in paths.values() for path in each}
     file_names = {name for name, each in paths.items() if each}
     parts = sorted(_digest(function.node_def, file_names) for function in graph.functions.values())
@@ -142,7 +142,7 @@ def call_and_identify(input_fn: Callable[..., Any], call: Callable[[], Any]) -> 
     except OSError:
         contents, dates, are_regular = b"", "", False
     digest = short_digest(b"".join([*parts, contents]))
-    if not (found.are_known and are_regular and all(map(storage.is_safe_to_probe, paths))):
+    if not (sources.are_known and are_regular and all(map(storage.is_safe_to_probe, paths))):
         return result, identities.unverifiable(digest)
     return result, identities.with_dates(digest, short_digest(dates.encode()) if dates else "")
 

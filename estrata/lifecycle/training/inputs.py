@@ -71,7 +71,7 @@ class Discards:
         self._between = between
 
     def before_step(self, session: tf.compat.v1.Session) -> None:
-        # The training step will raise it again.
+        # At the end of the input, the training step will raise this error again.
         with contextlib.suppress(tf.errors.OutOfRangeError):
             for _ in range(self._next_count):
                 session.run(self._read)
@@ -108,7 +108,7 @@ class TrainingInput:
         self._saves_own_position = any(isinstance(hook, saver) for hook in spec.hooks)
 
     def build_whole(self) -> Any:
-        """The input as a lone trainer sees it."""
+        """Builds the unsharded input, as a single trainer would see it."""
         config = configs.lone_config(self.config)
         lone = TrainingInput(self._estimator, self._spec, config, Cluster())
         return lone._call(tf.distribute.InputContext(), ResumePoint())
@@ -117,7 +117,7 @@ class TrainingInput:
         """The identity of the unsharded input, the same in every role, and of the evaluations."""
         try:
             self._identity = self._identity or identity.identify(self.input_fn, self.build_whole)
-        except Exception:  # It may need its cluster. Any other error recurs in training.
+        except Exception:  # The input may need its cluster. Other errors recur in training.
             self._identity = identities.unverifiable(_UNREADABLE)
         if self._has_own_identity or identities.is_unverifiable(self._identity):
             return self._identity
@@ -217,7 +217,7 @@ class TrainingInput:
         try:
             batch = self.first_batch()
         except (tf.errors.FailedPreconditionError, tf.errors.InvalidArgumentError):
-            return _UNREADABLE  # It needs one of the user's hooks to start it or feed it.
+            return _UNREADABLE  # The input needs one of the user's hooks to start or feed it.
         return None if batch is None else rereading.digest(batch)
 
 

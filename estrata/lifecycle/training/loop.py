@@ -1,4 +1,4 @@
-"""The training loop: a hook that drives one trainer's session inside stock `Estimator.train`."""
+"""The training loop: a hook that drives one trainer's session inside `Estimator.train`."""
 
 import contextlib
 import copy
@@ -74,19 +74,19 @@ class Trainer:
         loop = _Loop(self, coordinator, shard, resume, checkpointer)
         start = warm_start_settings(self.estimator, self.config.model_dir)
         summaries.spool(self.config.model_dir)
-        own = copy.copy(self.estimator)
+        loop_estimator = copy.copy(self.estimator)
         tf.compat.v1.estimator.Estimator.__init__(
-            own, loop.model_fn, config=self.config, warm_start_from=start
+            loop_estimator, loop.model_fn, config=self.config, warm_start_from=start
         )
         with loop.cleanup, _explaining_a_skipped_train_op():
             hooks = [*loop.with_one_saver(self.spec.hooks), *self.extra_hooks]
-            own.train(loop.input_fn, hooks=hooks)
+            loop_estimator.train(loop.input_fn, hooks=hooks)
         return loop.reason or STOPPED
 
 
 @contextlib.contextmanager
 def _explaining_a_skipped_train_op() -> Iterator[None]:
-    """Stock silently skips a train_op on a dead branch. Here fetching the step after it fails."""
+    """Explains the error from a train_op on a dead branch, which tf.estimator silently skips."""
     try:
         yield
     except tf.errors.InvalidArgumentError as error:
@@ -119,7 +119,7 @@ def _require_updates(train_op: tf.Operation, has_hooks: bool) -> None:
 
 
 def _step_after(train_op: tf.Operation) -> tf.Tensor:
-    """The global step once the train op has run. It advances the step if nothing else does."""
+    """Returns the global step after the train op. Also advances the step if nothing else does."""
     step = tf.compat.v1.train.get_global_step()
     writers = graphs.writers(step)
     # An increment outside the train op is run by a hook, or by the optimizer's own thread.
@@ -148,7 +148,7 @@ class _Loop(tf.estimator.SessionRunHook):
         self._has_session = self._mid_step = False
         self._scope = contextlib.ExitStack()
         self.cleanup = contextlib.ExitStack()
-        self._has_own_saver = False
+        self._has_user_saver = False
         self._lockstep: Lockstep | None = None
         self._discards: Discards | None = None
         self.reason: str | None = None
@@ -161,8 +161,8 @@ class _Loop(tf.estimator.SessionRunHook):
         savers = [hook for hook in hooks if saves_into(hook, model_dir)]
         if not self._checkpointer:
             return [hook for hook in hooks if hook not in savers]
-        if savers and not self._has_own_saver:
-            self._has_own_saver = True
+        if savers and not self._has_user_saver:
+            self._has_user_saver = True
             self.cleanup.enter_context(self._checkpointer.deferring_to(savers[0]))
         return list(hooks)
 
@@ -181,8 +181,8 @@ class _Loop(tf.estimator.SessionRunHook):
         arguments = (features, labels, mode, copy.deepcopy(config))
         if self._lockstep:
             # Held open until begin(), because hooks written for a strategy expect its scope.
-            own = self._trainer.estimator.config.train_distribute
-            strategy = self._lockstep.strategy(scales_as_stock=own is not None)
+            user_strategy = self._trainer.estimator.config.train_distribute
+            strategy = self._lockstep.strategy(scales_as_stock=user_strategy is not None)
             self._scope.enter_context(strategy.scope())
             spec = strategy.extended.call_for_each_replica(model_fn, arguments)
             if sync_replicas.token_queues():

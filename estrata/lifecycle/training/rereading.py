@@ -22,10 +22,10 @@ _checked: set[tuple[str, str]] = set()
 
 
 def digest(arrays: list[Any]) -> str:
-    found = hashlib.sha256()
+    sha256 = hashlib.sha256()
     for array in map(np.asarray, arrays):
-        found.update(repr(array.tolist()).encode() if array.dtype == object else array.tobytes())
-    return found.hexdigest()
+        sha256.update(repr(array.tolist()).encode() if array.dtype == object else array.tobytes())
+    return sha256.hexdigest()
 
 
 class _Epoch:
@@ -65,9 +65,9 @@ def _leaves_rows_out(build: Callable[[], Any], batches: int, has_same_first_batc
             session.run(tf.compat.v1.tables_initializer())
             epoch = _Epoch(session)
             shuffles_locally = epoch.shuffles and all(map(epoch.has_small_buffer, epoch.shuffles))
-            starts_alike = bool(has_same_first_batch or shuffles_locally)
+            has_same_start = bool(has_same_first_batch or shuffles_locally)
             # An epoch's steps are often counted without its short last batch.
-            return starts_alike and epoch.is_longer(dataset, batches + 1)
+            return has_same_start and epoch.is_longer(dataset, batches + 1)
 
 
 class FirstBatch(tf.estimator.SessionRunHook):

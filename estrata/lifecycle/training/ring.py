@@ -75,7 +75,7 @@ _listeners: dict[tuple[str, int], _Listener] = {}
 
 
 def listen(cluster: Cluster, is_port_taken: bool) -> int:
-    """Returns the port, which is the role's own unless a strategy's server has that."""
+    """Listens on the role's port, or any free one if a strategy took that. Returns the port."""
     address = cluster.address(cluster.role)
     host, port = split_address(address)
     if (host, port) not in _listeners:
@@ -106,7 +106,7 @@ class Ring:
         return Link(self, next(self._numbers))
 
     def connect(self, number: int) -> tuple[socket.socket, socket.socket]:
-        """A link's connections to the next trainer, and from the one before."""
+        """Opens a link's connections: to the next trainer, and from the previous one."""
         name = f"{self._name}/{number}".encode().ljust(_NAME_BYTES)
         outgoing = self.opened.enter_context(self._connect_to_next())
         outgoing.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -165,21 +165,21 @@ class Link:
             raise BrokenRingError(str(error)) from error
 
     def gather(self, arrays: Arrays) -> list[Arrays]:
-        """For each array, that of every trainer in order, flattened. Their sizes may differ."""
-        seen = collections.deque([[array.ravel() for array in arrays]])
-        while arrays and len(seen) < self._ring.size:
-            seen.appendleft(self._pass_on(seen[0]))
-        seen.rotate(self._ring.index + 1)
-        return list(zip(*seen, strict=True))
+        """Returns every trainer's flattened version of each array, in order. Sizes may differ."""
+        by_trainer = collections.deque([[array.ravel() for array in arrays]])
+        while arrays and len(by_trainer) < self._ring.size:
+            by_trainer.appendleft(self._pass_on(by_trainer[0]))
+        by_trainer.rotate(self._ring.index + 1)
+        return list(zip(*by_trainer, strict=True))
 
     def _sum_in_pieces(self, arrays: Arrays) -> list[np.ndarray]:
         """Each trainer sums one piece of each array, and then the pieces are gathered."""
         size, index = self._ring.size, self._ring.index
         pieces = [np.array_split(array.ravel(), size) for array in arrays]
-        partial = [own[index - 1] for own in pieces]
+        partial = [split[index - 1] for split in pieces]
         for hop in range(2, size + 1):
             received = self._pass_on(partial)
-            partial = [x + own[index - hop] for x, own in zip(received, pieces, strict=True)]
+            partial = [x + split[index - hop] for x, split in zip(received, pieces, strict=True)]
         return [np.concatenate(summed) for summed in self.gather(partial)]
 
     def combine(self, summed: Arrays, joined: Arrays) -> tuple[Arrays, Arrays]:
@@ -193,6 +193,6 @@ class Link:
             gathered = self.gather([*summed, *joined])
             sums = [functools.reduce(np.add, each) for each in gathered[: len(summed)]]
             parts = gathered[len(summed) :]
-        sums = [x.reshape(own.shape) for x, own in zip(sums, summed, strict=True)]
+        sums = [x.reshape(local.shape) for x, local in zip(sums, summed, strict=True)]
         pairs = zip(parts, joined, strict=True)
-        return sums, [np.concatenate(x).reshape(-1, *own.shape[1:]) for x, own in pairs]
+        return sums, [np.concatenate(x).reshape(-1, *local.shape[1:]) for x, local in pairs]

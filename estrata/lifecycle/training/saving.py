@@ -1,4 +1,4 @@
-"""The checkpoint of a warm start, and the chief's own, with how far every trainer had read."""
+"""Finds a warm start's checkpoint, and saves the chief's with each trainer's input position."""
 
 import contextlib
 import os
@@ -25,12 +25,12 @@ def _holds_checkpoint(source: str) -> bool:
 def warm_start_settings(
     estimator: tf.estimator.Estimator, model_dir: str
 ) -> tf.estimator.WarmStartSettings | None:
-    """The Estimator's settings, checked, and with a SavedModel replaced by its variables."""
+    """Returns the checked warm-start settings, with a SavedModel's path changed to its weights."""
     # Estimator has no public way to read its warm-start settings back.
-    given = estimator._warm_start_settings
-    if not given or checkpoints.latest(model_dir):
-        return given
-    named = os.fsdecode(given.ckpt_to_initialize_from)
+    settings = estimator._warm_start_settings
+    if not settings or checkpoints.latest(model_dir):
+        return settings
+    named = os.fsdecode(settings.ckpt_to_initialize_from)
     source = paths.literal(named)
     if storage.exists(os.path.join(source, "variables", "variables.index")):
         source = os.path.join(source, "variables", "variables")
@@ -41,7 +41,7 @@ def warm_start_settings(
             f"There is no checkpoint to warm-start from at {named}. Name a model_dir, a checkpoint "
             f"such as model_dir/model.ckpt-100, or one export, such as {example}."
         )
-    return given._replace(ckpt_to_initialize_from=source)
+    return settings._replace(ckpt_to_initialize_from=source)
 
 
 def saves_into(hook: Any, model_dir: str) -> bool:
@@ -56,7 +56,7 @@ def saves_into(hook: Any, model_dir: str) -> bool:
 class Checkpointer:
     """Saves on the `RunConfig`'s schedule, and calls the user's listeners.
 
-    Unlike the stock hook, it does not save before the first step. That would overwrite the only
+    Unlike Estimator's hook, it does not save before the first step. That would overwrite the only
     good checkpoint in place, or offer an untrained one for evaluation.
     """
 
@@ -133,7 +133,7 @@ class Checkpointer:
             return
         for listener in self._listeners:
             listener.before_save(session, step)
-        # Before the save: a position may lag the checkpoint, which repeats rows, but never lead it.
+        # Record before saving: a position may lag its checkpoint (rows repeat) but never lead it.
         self._ledger.record_positions(step, self.positions())
 
     def after_save(self, session: Session, step: int) -> bool:
@@ -141,8 +141,8 @@ class Checkpointer:
         if not self._has_started:
             return False
         # Any checkpoint that is still there may be the one to resume from.
-        kept = checkpoints.saved_steps(self._model_dir)
-        self._ledger.drop_positions_before(self._last_step, kept)
+        saved_steps = checkpoints.saved_steps(self._model_dir)
+        self._ledger.drop_positions_before(self._last_step, saved_steps)
         self._last_step, self._last_time = step, time.monotonic()
         stops = [listener.after_save(session, step) for listener in self._listeners]
         return any(stops)

@@ -69,13 +69,19 @@ def confine_to_loopback(cluster: Cluster) -> None:
     if sys.platform != "linux":
         raise ClusterError("Only on Linux can TensorFlow's open port be kept off the network.")
     for listening in (True, False):
-        for found in psutil.Process().net_connections("tcp"):
-            if found.laddr[1:] != (port,) or (found.status == psutil.CONN_LISTEN) != listening:
+        for connection in psutil.Process().net_connections("tcp"):
+            if (
+                connection.laddr[1:] != (port,)
+                or (connection.status == psutil.CONN_LISTEN) != listening
+            ):
                 continue
             if listening:
-                with socket.socket(fileno=os.dup(found.fd)) as listener:
+                with socket.socket(fileno=os.dup(connection.fd)) as listener:
                     listener.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
-            elif found.raddr and not is_loopback(found.raddr[0]):
+            elif connection.raddr and not is_loopback(connection.raddr[0]):
                 # This client connected before the socket was bound.
-                with contextlib.suppress(OSError), socket.socket(fileno=os.dup(found.fd)) as early:
+                with (
+                    contextlib.suppress(OSError),
+                    socket.socket(fileno=os.dup(connection.fd)) as early,
+                ):
                     early.shutdown(socket.SHUT_RDWR)

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from estrata import storage
 
-_FLUSH_SECS = 120  # The same as the stock writer's.
+_FLUSH_SECS = 120  # The same as TensorFlow's own writer's.
 
 
 class _SpooledWriter(tf.compat.v1.summary.FileWriter):
