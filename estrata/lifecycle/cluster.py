@@ -72,7 +72,7 @@ class Cluster(NamedTuple):
 
     @property
     def fingerprint(self) -> str:
-        """A digest of the addresses, which tells this run's roles from those of another cluster."""
+        """A digest of the addresses, to tell this run's roles from a different cluster's."""
         return hashlib.sha256(json.dumps(self.addresses, sort_keys=True).encode()).hexdigest()[:16]
 
     def tf_config(self) -> dict[str, Any]:
@@ -94,9 +94,9 @@ def split_address(address: str) -> tuple[str, int]:
 def read_cluster(environ: Mapping[str, str] = os.environ) -> Cluster:
     """Reads the cluster as Vertex AI, AI Platform, TFJob or Ray Train describe it."""
     clusters = [_parse(name, _load(name, environ)) for name in ("TF_CONFIG", "CLUSTER_SPEC")]
-    cluster = next((found for found in clusters if found.addresses), Cluster())
+    cluster = next((parsed for parsed in clusters if parsed.addresses), Cluster())
     # Vertex AI lists the evaluator in CLUSTER_SPEC only.
-    return cluster._replace(expects_evaluator=any(found.expects_evaluator for found in clusters))
+    return cluster._replace(expects_evaluator=any(parsed.expects_evaluator for parsed in clusters))
 
 
 def current_role() -> Role:
@@ -143,7 +143,7 @@ def normalise_tf_config() -> None:
 
 
 def _hide_cluster_from_strategies(tf: Any) -> None:
-    """For an evaluator: a strategy that finds a cluster in `TF_CONFIG` joins it, and crashes."""
+    """Hides `TF_CONFIG`'s cluster from an evaluator's strategies, which would join it and crash."""
     resolver = tf.distribute.cluster_resolver.TFConfigClusterResolver
     resolver.cluster_spec = lambda _: tf.train.ClusterSpec({})
 

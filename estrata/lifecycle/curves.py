@@ -13,7 +13,7 @@ Curve = dict[int, float]
 
 
 def read_curves(model_dir: str) -> Mapping[str, Curve]:
-    """Each tag's values by step. A tag that was never written has an empty curve."""
+    """Returns each tag's values by step. A tag that was never written has an empty curve."""
     import tensorflow as tf
 
     points: dict[tuple[int, str], float] = {}
@@ -33,7 +33,7 @@ def read_curves(model_dir: str) -> Mapping[str, Curve]:
 
 def kept_step(curves: Mapping[str, Curve], last_step: int) -> int | None:
     """The step whose weights the last checkpoint serves, found by their validation loss."""
-    if (kept := curves[KEPT_LOSS].get(last_step)) is None:
+    if (served_loss := curves[KEPT_LOSS].get(last_step)) is None:
         return None
     losses = curves[VALIDATION_LOSS]
-    return min(losses, key=lambda step: (abs(losses[step] - kept), -step))
+    return min(losses, key=lambda step: (abs(losses[step] - served_loss), -step))

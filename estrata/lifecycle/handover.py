@@ -34,7 +34,7 @@ _script_exports: list[bytes] = []
 
 
 def copy_model(export: str, folder: str) -> None:
-    """Replaces a folder's model. The graph goes first, so that a mix of two never loads."""
+    """Replaces a folder's model. The old graph is removed first, so a mix of two never loads."""
     storage.remove(os.path.join(folder, _GRAPH_FILE))
     storage.copy_model(export, folder)
 
@@ -69,9 +69,9 @@ def record_evaluation(model_dir: str, metrics: Mapping[str, Any]) -> None:
         _last_call = _Call(model_dir, dict(metrics), [], is_evaluation=True)
 
 
-def record_export(stock: Any, *arguments: Any, **keywords: Any) -> bytes:
+def record_export(original: Any, *arguments: Any, **keywords: Any) -> bytes:
     """Wraps the script's own exports: many scripts use no exporter, and export at the end."""
-    _script_exports.append(stock(*arguments, **keywords))
+    _script_exports.append(original(*arguments, **keywords))
     return _script_exports[-1]
 
 
@@ -80,11 +80,13 @@ def _earlier_exports() -> list[str]:
     if not _last_call.model_dir:
         return []
     base = os.path.join(_last_call.model_dir, "export")
-    found = []
+    exports_by_version = []
     for exporter in storage.list_folder(base):
         versions = filter(str.isdecimal, storage.list_folder(os.path.join(base, exporter)))
-        found += [(int(version), os.path.join(base, exporter, version)) for version in versions]
-    return [path for _, path in sorted(found, reverse=True)]
+        exports_by_version += [
+            (int(version), os.path.join(base, exporter, version)) for version in versions
+        ]
+    return [path for _, path in sorted(exports_by_version, reverse=True)]
 
 
 def _final_export() -> str | None:
@@ -131,7 +133,7 @@ def _deliver_metric(metric: str | None) -> None:
 
 
 def finish_program() -> None:
-    """After the user's program has succeeded, delivers the model and metric if it has not."""
+    """Delivers the model and the metric after a successful program, unless the program did so."""
     if (folder := os.environ.get(MODEL_DIR)) and is_chief():
         print(f"estrata: {_deliver_model(folder)}", file=sys.stderr, flush=True)
     if os.environ.get(TRIAL) and is_chief():

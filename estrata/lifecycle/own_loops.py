@@ -25,8 +25,8 @@ def install() -> None:
     wrap_on_import(_ESTIMATOR, "Estimator.__init__", _init_estimator)
 
 
-def _init_estimator(stock: Any, estimator: Any, /, *arguments: Any, **keywords: Any) -> None:
-    stock(estimator, *arguments, **keywords)
+def _init_estimator(original: Any, estimator: Any, /, *arguments: Any, **keywords: Any) -> None:
+    original(estimator, *arguments, **keywords)
     _model_dirs[:] = _model_dirs or [estimator.config.model_dir]
 
 
@@ -39,9 +39,9 @@ def _warn(what: str) -> None:
     reports.print_once(message, to_launcher=is_chief())
 
 
-def _init_server(stock: Any, server: Any, *arguments: Any, **keywords: Any) -> None:
+def _init_server(original: Any, server: Any, *arguments: Any, **keywords: Any) -> None:
     global has_own_server
-    stock(server, *arguments, **keywords)
+    original(server, *arguments, **keywords)
     if not nesting.is_nested() and _is_own_address(server.target):
         has_own_server = True
         _warn("The program starts TensorFlow's server itself")
@@ -52,18 +52,20 @@ def _is_own_address(target: object) -> bool:
     if not isinstance(target, str | bytes) or not target:
         return False
     cluster, port = read_cluster(), os.fsdecode(target).rpartition(":")[2]
-    own = cluster.addresses.get(cluster.role.type, ())[cluster.role.index :][:1]
-    return any(address.rpartition(":")[2] == port for address in own)
+    role_addresses = cluster.addresses.get(cluster.role.type, ())[cluster.role.index :][:1]
+    return any(address.rpartition(":")[2] == port for address in role_addresses)
 
 
-def _init_session(stock: Any, self: Any, target: Any = "", *others: Any, **keywords: Any) -> None:
+def _init_session(
+    original: Any, self: Any, target: Any = "", *others: Any, **keywords: Any
+) -> None:
     if not (nesting.is_nested() or has_own_server) and _is_own_address(target):
         _require_server(target)
-    stock(self, target, *others, **keywords)
+    original(self, target, *others, **keywords)
 
 
 def _require_server(target: str | bytes) -> None:
-    """Refuses a session on this role's address with no server, where TensorFlow would hang."""
+    """Raises if this role has started no server, since a session on its address would hang."""
     from tensorflow.python.eager import context
 
     from estrata.lifecycle.training import server
@@ -79,7 +81,7 @@ def _require_server(target: str | bytes) -> None:
 
 
 def has_own_loop(estimator: Any) -> bool:
-    """Whether the program has its own training loop or server, so that `train` stays stock's."""
+    """Whether the program has its own training loop or server, so `train` is left unchanged."""
     estimator_class, base = type(estimator), sys.modules[_ESTIMATOR].Estimator
     if not all(getattr(estimator_class, name) is getattr(base, name) for name in _LOOP_METHODS):
         _warn(f"{estimator_class.__name__} has its own copy of Estimator's training loop")

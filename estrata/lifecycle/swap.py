@@ -1,4 +1,4 @@
-"""Replaces the stock Estimator calls with estrata's, so that a script needs no edit."""
+"""Swaps estrata's calls for the original ("stock") `tf.estimator` ones, so scripts need no edit."""
 
 import contextlib
 import functools
@@ -26,7 +26,7 @@ _has_returned = False
 
 def install() -> None:
     """Registers import hooks. The script imports TensorFlow itself, after setting its variables."""
-    # Every public spelling of the call is copied from this module, once it has loaded.
+    # Every public alias of the call is copied from this module, once it has loaded.
     wrap_on_import(f"{_PACKAGE}.training", "train_and_evaluate", _train_and_evaluate)
     wrap_on_import(f"{_PACKAGE}.run_config", "RunConfig.__init__", _normalise_first)
     # These import their modules when they are called: TensorFlow is still loading at the hook.
@@ -124,7 +124,7 @@ def _export(stock: Any, self: Any, export_dir_base: Any, *arguments: Any, **keyw
 
 
 def _normalise_first(initialise: Any, *arguments: Any, **keywords: Any) -> None:
-    """The script may set `TF_CONFIG` itself, long after estrata was imported."""
+    """Normalises `TF_CONFIG` before `RunConfig` reads it, since the script may have just set it."""
     with contextlib.suppress(ClusterError):  # train_and_evaluate raises it.
         estrata.normalise_tf_config()
     initialise(*arguments, **keywords)
@@ -133,7 +133,7 @@ def _normalise_first(initialise: Any, *arguments: Any, **keywords: Any) -> None:
 def _serve_until_chief_exits(cluster: Cluster, timing: Timing) -> NoReturn:
     """Keeps a ps serving and then exits, since a stock ps never returns to the script.
 
-    The chief's later code may need it: a session on `config.master` connects to every ps.
+    The chief's later code may need the ps: a session on `config.master` connects to every ps.
     """
     from estrata.lifecycle.roles import script
 

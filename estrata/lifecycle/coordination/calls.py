@@ -27,7 +27,7 @@ def count(model_dir: str) -> int:
 
 
 def count_return(model_dir: str) -> None:
-    """A call that raises is not counted, so that calling again resumes it."""
+    """Counts a call that returned. One that raises is not counted, so calling again resumes it."""
     _returned[storage.absolute(model_dir)] += 1
 
 
@@ -96,7 +96,7 @@ class Call:
         return self._max_steps is not None and self._max_steps <= ending.global_step
 
     def ending(self) -> Ending | None:
-        """This call's ending, or None if it has yet to train. Later calls may have trained on."""
+        """This call's ending, or None if it has yet to train. Later calls may have trained more."""
         last = checkpoints.valid_ending(self._ledger)
         if last and (self.is_reached(last) or self._matches(last)):
             return last

@@ -44,14 +44,14 @@ def _read_state(model_dir: str) -> Any:
 
 def _prefer_local_copy(path: str, folder: str) -> str:
     """The checkpoint of this name in `folder`, if there is one: the folder may have been moved."""
-    own = os.path.join(folder, os.path.basename(path))
-    return own if own == path or storage.exists(f"{own}.index") else path
+    local_copy = os.path.join(folder, os.path.basename(path))
+    return local_copy if local_copy == path or storage.exists(f"{local_copy}.index") else path
 
 
 def saved_steps(model_dir: str) -> list[int]:
     names = storage.list_folder(model_dir)
-    found = [re.fullmatch(r"model\.ckpt-([0-9]+)\.index", name) for name in names]
-    return sorted(int(match[1]) for match in found if match)
+    matches = [re.fullmatch(r"model\.ckpt-([0-9]+)\.index", name) for name in names]
+    return sorted(int(match[1]) for match in matches if match)
 
 
 def _file_names(checkpoint: Checkpoint) -> list[str]:

@@ -1,7 +1,7 @@
 """The string that identifies an input in stored records: `DIGEST[+DATES][/EVALUATION]`.
 
 DIGEST covers the input's operations and data, though only samples of large files. A killed run
-resumes its position if DIGEST is unchanged. A finished call is skipped only if the whole string is:
+resumes its position if DIGEST is unchanged. A finished call is skipped only if every part is:
 DATES covers the modification times of large files, and EVALUATION the evaluation inputs. An input
 that cannot be verified, such as a generator, gets random DATES, so it never matches.
 """

@@ -50,7 +50,7 @@ class Journal:
         self._write_header(closed=time.time(), failure=failure)
 
     def closed_run(self) -> Record | None:
-        """For a role other than the chief: the record of how its run ended, if it has."""
+        """Returns the record of how the run ended, or None if it has not. The chief never calls it."""
         header = self._header()
         if "closed" not in header:
             return None

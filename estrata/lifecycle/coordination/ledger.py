@@ -1,4 +1,8 @@
-"""The ledger: what a job has done so far, as small JSON files in `<model_dir>/.estrata`."""
+"""The ledger: a run's stored state, as small JSON files in `<model_dir>/.estrata`.
+
+It records each trainer's input position, the evaluations, the exports, the "ending" (where and why
+training stopped) and the "conclusion" (what each exporter made of the final checkpoint).
+"""
 
 import base64
 import dataclasses
@@ -23,7 +27,7 @@ class Ending:
     """How a call's training ended. `checkpoint` is relative to the model folder.
 
     `call` is the number of earlier calls in the process. `inputs` has the identity of each
-    trainer's input, and is empty for a call of `train`. Release 0.1.0 recorded neither.
+    trainer's input, and is empty for a call of `train`. Both have defaults, as 0.1.0 stored neither.
     """
 
     global_step: int
@@ -69,8 +73,8 @@ def _exports_folder(exporter: str) -> tuple[str, ...]:
     return "exports", quote(exporter, safe="")
 
 
-def _is_dict_of(value: Any, kind: Any) -> bool:
-    return isinstance(value, dict) and all(isinstance(item, kind) for item in value.values())
+def _is_dict_of(value: Any, value_type: Any) -> bool:
+    return isinstance(value, dict) and all(isinstance(item, value_type) for item in value.values())
 
 
 # A check for each folder, so that a stray file with a record's name is ignored.
@@ -98,11 +102,11 @@ class Ledger:
     def _steps(self, *folder: str) -> list[int]:
         steps = []
         for name in storage.list_folder(self.path(*folder)):
-            if found := re.fullmatch(r"(0|[1-9][0-9]*)\.json", name):
+            if match := re.fullmatch(r"(0|[1-9][0-9]*)\.json", name):
                 path = self.path(*folder, name)
-                if path in self._known_records or self._read(int(found[1]), *folder):
+                if path in self._known_records or self._read(int(match[1]), *folder):
                     self._known_records.add(path)
-                    steps.append(int(found[1]))
+                    steps.append(int(match[1]))
         return sorted(steps)
 
     def ending(self) -> Ending | None:
@@ -118,7 +122,7 @@ class Ledger:
         return Ending(**stored) if stored else None
 
     def reopen(self, global_step: int, call: int = 0) -> None:
-        """Prepares to train on from a step: archives the ending, and removes later records."""
+        """Prepares to resume from a step: archives the ending, and removes later records."""
         if (last := self.ending()) and last.call < call and last.inputs != []:
             storage.write_json(self.path("calls", f"{last.call}.json"), dataclasses.asdict(last))
         for number in self._steps("calls"):
@@ -167,7 +171,8 @@ class Ledger:
         if stored.get("since", 0) > global_step:
             return False
         has_ended = self.ending() is not None
-        if "identity" not in stored:  # Release 0.2.0 stored another digest, and 0.1.0 none.
+        # Backward compatibility: 0.2.0 stored a digest under "input", and 0.1.0 stored none.
+        if "identity" not in stored:
             return not has_ended or stored.get("input", identify()) == identify()
         part = identities.training_part if has_ended else identities.digest_part
         return part(stored["identity"]) == part(identify())
@@ -179,9 +184,9 @@ class Ledger:
     def record_input(self, identity: str, since: int) -> None:
         storage.write_json(self.path("input.json"), {"identity": identity, "since": since})
 
-    def drop_positions_before(self, global_step: int, kept: Collection[int]) -> None:
+    def drop_positions_before(self, global_step: int, saved_steps: Collection[int]) -> None:
         for step in self._steps("positions"):
-            if step < global_step and step not in kept:
+            if step < global_step and step not in saved_steps:
                 storage.remove(self.path("positions", f"{step}.json"))
 
     def evaluation_names(self) -> list[str | None]:

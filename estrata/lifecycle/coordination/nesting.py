@@ -12,7 +12,7 @@ has_trained = False
 
 
 def is_nested() -> bool:
-    """Whether a call is under way. Training counts in every thread: it may evaluate on another."""
+    """Whether this thread is evaluating, or any is training, since training uses other threads."""
     return bool(_training_threads) or threading.get_ident() in _evaluating_threads
 
 

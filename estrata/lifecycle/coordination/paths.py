@@ -21,8 +21,8 @@ def _links_folder() -> str:
     # Not $TMPDIR: the chief sends its path to each ps, so it must be the same on every machine.
     folder = f"/tmp/estrata-links-{os.getuid()}"
     os.makedirs(folder, 0o700, exist_ok=True)
-    found = os.lstat(folder)
-    if found.st_uid != os.getuid() or found.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+    status = os.lstat(folder)
+    if status.st_uid != os.getuid() or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
         raise EstrataError(f"{folder} must be a folder that only you can write to.")
     return folder
 
@@ -31,14 +31,14 @@ def literal(path: str) -> str:
     """Returns the path or, if it has glob characters, an equivalent through a symbolic link."""
     scheme = "file://" if path.startswith("file://") else ""
     full = storage.absolute(path.removeprefix(scheme))
-    if not (found := _PATTERN_PART.match(full)):
+    if not (match := _PATTERN_PART.match(full)):
         return path
     if storage.is_remote(full):
         raise EstrataError(
             f"TensorFlow cannot restore a model from {path}, because it reads [, *, ? and \\ as a "
             "pattern. Choose a name without them."
         )
-    link = os.path.join(_links_folder(), hashlib.sha256(os.fsencode(found[0])).hexdigest()[:32])
+    link = os.path.join(_links_folder(), hashlib.sha256(os.fsencode(match[0])).hexdigest()[:32])
     with contextlib.suppress(FileExistsError):
-        os.symlink(found[0], link)
-    return scheme + link + full[found.end() :]
+        os.symlink(match[0], link)
+    return scheme + link + full[match.end() :]

@@ -1,4 +1,4 @@
-"""The other roles of this run: which are alive, and waits for them that always time out."""
+"""Tells which other roles of this run are alive, and waits for them, always with a timeout."""
 
 import contextlib
 import os
@@ -20,7 +20,8 @@ class Peers:
 
     def __init__(self, cluster: Cluster, model_dir: str, folder: str, **state: Any) -> None:
         self.cluster, self.model_dir = cluster, model_dir
-        self.ledger, self.sigterm = Ledger(model_dir), Sigterm()
+        self.ledger = Ledger(model_dir)
+        self.sigterm = Sigterm()
         self.presence = Presence(
             folder,
             str(cluster.role),
@@ -174,7 +175,7 @@ class Sigterm:
 
     @classmethod
     def uninstall(cls) -> None:
-        """Restores SIGTERM in a forked child. If it deferred the signal, its pool would hang."""
+        """Restores SIGTERM in a forked child. A child that deferred it would hang its pool."""
         if isinstance(owner := getattr(signal.getsignal(signal.SIGTERM), "__self__", None), cls):
             signal.signal(signal.SIGTERM, owner._previous)
 

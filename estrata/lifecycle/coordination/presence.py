@@ -47,7 +47,7 @@ class Timing:
 
     @classmethod
     def for_folder(cls, folder: str) -> "Timing":
-        # An object store charges for each request, so there a role makes about one a second.
+        # An object store charges for each request, so there a role makes about one per second.
         is_local = storage.renames_atomically(folder) or folder.startswith(("file://", "ram://"))
         poll, beat = (0.05, 0.5) if is_local else (1.5, 3.0)
         silence = _seconds_from("ESTRATA_SILENCE_SECS", 30)
@@ -94,7 +94,7 @@ def describe_failure(error: Exception) -> str:
     return f"{type(error).__name__}: {error}"[:2000]
 
 
-def _process_space() -> str:
+def _pid_namespace() -> str:
     """Identifies the PID namespace: equal for processes that can see each other's ids."""
     try:
         with open("/proc/sys/kernel/random/boot_id") as boot:
@@ -128,7 +128,7 @@ class Presence:
         self._file = f"{name}.{self.id}.json"
         self._origin = {
             "host": socket.gethostname(),
-            "space": _process_space(),
+            "space": _pid_namespace(),
             "pid": os.getpid(),
             "started": _start_after_boot(os.getpid()),
         }
@@ -179,8 +179,8 @@ class Presence:
 
     def members(self, name: str | None = None) -> list[Member]:
         """The other processes, dead ones included, most recently heard last."""
-        found = [member for member in self._members.values() if name in (None, member.name)]
-        return sorted(found, key=lambda member: (member.heard_at, member.id))
+        named = [member for member in self._members.values() if name in (None, member.name)]
+        return sorted(named, key=lambda member: (member.heard_at, member.id))
 
     def poll(self) -> None:
         with self._polling:
@@ -193,8 +193,8 @@ class Presence:
                 elapsed, max(self.timing.request_timeout, 2 * self.timing.poll)
             )
             members = {}
-            for file, found in statuses.items():
-                record = self._newest(file, found)
+            for file, content in statuses.items():
+                record = self._newest(file, content)
                 if record and file != self._file and _FILE.fullmatch(file):
                     members[file] = self._to_member(file, record)
                     self._records[file] = record
@@ -218,12 +218,12 @@ class Presence:
     def stop_watching(self) -> None:
         self._stop_polling.set()
 
-    def _newest(self, file: str, found: Any) -> dict[str, Any] | None:
-        """The later of the known and the found record. A stalled write may land after its retry."""
+    def _newest(self, file: str, content: Any) -> dict[str, Any] | None:
+        """Returns the newer of the cached and read records: a slow write may follow its retry."""
         known: dict[str, Any] | None = self._records.get(file)
-        if not isinstance(found, dict) or not found.keys() >= _FIELDS:
+        if not isinstance(content, dict) or not content.keys() >= _FIELDS:
             return known
-        return known if known and known["beat"] > found["beat"] else found
+        return known if known and known["beat"] > content["beat"] else content
 
     def _to_member(self, file: str, record: dict[str, Any]) -> Member:
         name, member_id, _ = file.split(".")

@@ -103,7 +103,7 @@ class Attempt(abc.ABC):
     def await_others(self, reason: str, keep_saving: Callable[[], bool]) -> str:
         if self.cluster.uses_all_reduce:
             # All trainers have agreed to stop. Hooks and Session.close can take seconds more, and a
-            # trainer that exits meanwhile must not be taken for lost.
+            # trainer that exits meanwhile must not be counted as lost.
             self._stop_watchdog.set()
         return reason
 
@@ -115,7 +115,7 @@ class Attempt(abc.ABC):
             threading.Thread(target=self._watchdog, daemon=True).start()
         try:
             reason = self.trainer.train(self, shard, resume, saver)
-            # After an error it stays open, so the others see the error before a hang-up.
+            # After an error the ring stays open, so peers see the error before a disconnect.
             if self.ring:
                 self.ring.opened.close()
             return reason

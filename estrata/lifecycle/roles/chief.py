@@ -26,7 +26,7 @@ class ChiefHooks(tf.estimator.CheckpointSaverListener):
 
     max_steps: int | None
     is_training = False
-    error: BaseException | None = None  # From work beside training, which it stops.
+    error: BaseException | None = None  # An error from a background evaluation. It stops training.
 
     def restarts_input(self, has_ended: bool) -> bool:
         """Whether to read from the first row even if the input is unchanged."""
@@ -72,7 +72,7 @@ class _ChiefAttempt(Attempt):
         essential = self.cluster.roles(PS) or self._workers
         self._essential = {role: self._members[role].id for role in essential}
 
-    def _of_workers(self, key: str) -> list[Any]:
+    def _worker_states(self, key: str) -> list[Any]:
         """What each worker had announced under a key when it joined."""
         return [self._members[role].state.get(key) for role in self._workers]
 
@@ -86,7 +86,7 @@ class _ChiefAttempt(Attempt):
             self._hooks.max_steps,
             checkpoint_bytes=checkpoints.size(final),
             call=self.peers.presence.state["call"],
-            inputs=[self.trainer.input.identify(), *self._of_workers("identity")],
+            inputs=[self.trainer.input.identify(), *self._worker_states("identity")],
         )
 
     def _starting_positions(self, step: int, shard: bool) -> tuple[list[int], bool]:
@@ -121,7 +121,7 @@ class _ChiefAttempt(Attempt):
         """Announces how this attempt starts, and trains. Returns what `run` does."""
         step = start.global_step if start else 0
         ledger, presence = self.peers.ledger, self.peers.presence
-        shard = needs_sharding([fingerprint, *self._of_workers("input")])
+        shard = needs_sharding([fingerprint, *self._worker_states("input")])
         self._positions, exact = self._starting_positions(step, shard)
         self.batches = self._positions[0]
         # Positions first: until then, only the old ending shows that the input starts again.
@@ -129,7 +129,7 @@ class _ChiefAttempt(Attempt):
         ledger.reopen(step, presence.state["call"])
         since = ledger.input_since() if any(self._positions) else step
         self.trainer.input.since = since
-        ports = [presence.state.get("port"), *self._of_workers("port")]
+        ports = [presence.state.get("port"), *self._worker_states("port")]
         self.form_ring(ports)
         self.container = self._hooks.container(is_new=not start) if self.cluster.uses_ps else ""
         plan = {"shard": shard, "global_step": step, "exact": exact, "since": since}

@@ -1,4 +1,4 @@
-"""The chief of `train_and_evaluate`: it chooses who evaluates, and does so if no one else can."""
+"""The chief of `train_and_evaluate`: picks who evaluates, and evaluates if no one else can."""
 
 import re
 import threading
@@ -22,7 +22,7 @@ class Delegation(chief.ChiefHooks):
 
     def __init__(self, evaluations: Evaluations, peers: Peers, max_steps: int | None) -> None:
         self._evaluations, self._peers, self.max_steps = evaluations, peers, max_steps
-        # With one trainer and no ps, training pauses for each evaluation, as it does in stock.
+        # With one trainer and no ps, training pauses for each evaluation, as in tf.estimator.
         self._in_step = len(peers.cluster.trainers) == 1 and not peers.cluster.uses_ps
         self._began = time.monotonic()
         self._stopping = threading.Event()

@@ -1,7 +1,7 @@
 """A script's own call of `Estimator.evaluate`, shared among the trainers that make it.
 
 Scripts often evaluate on the chief alone, or in a loop on the evaluator. So a call is known by its
-place in the script, and a role evaluates by itself if the chief does not make that call.
+line in the script, and a role evaluates by itself if the chief does not make that call.
 """
 
 import dataclasses
@@ -26,7 +26,7 @@ Metrics = dict[str, Any]
 class EvaluateCall:
     estimator: tf.estimator.Estimator
     spec: tf.estimator.EvalSpec
-    path: str | None  # Of the checkpoint. The default is the newest.
+    path: str | None  # The checkpoint to evaluate. None means the newest.
     _has_run_hooks: bool = False
 
     def is_shared(self, checkpoint: Checkpoint) -> bool:
@@ -46,11 +46,11 @@ class EvaluateCall:
 
     def run(self, roles: Script) -> Metrics:
         arguments = [self.estimator.config.model_dir, self.spec.name, self.spec.steps, self.path]
-        place, key = roles.count_call("evaluate", arguments)
+        call_site, key = roles.count_call("evaluate", arguments)
         with roles.call(key):
             if roles.cluster.role.is_chief:
                 return self._lead(roles, key)
-            self._follow(roles, key, place)
+            self._follow(roles, key, call_site)
             record = roles.journal.read(key)
         if not record:
             return self.run_alone()
@@ -58,7 +58,7 @@ class EvaluateCall:
         return ledger.decode_metrics(record["metrics"])
 
     def _run_hooks(self) -> None:
-        """In a role that takes the chief's metrics, the script's hooks still see every row."""
+        """Runs the script's hooks over every row, in a role that reuses the chief's metrics."""
         if self.spec.hooks and not self._has_run_hooks:
             self._has_run_hooks = True
             one_pass = EvaluationPass(self.spec, lambda: None)
@@ -87,12 +87,12 @@ class EvaluateCall:
             storage.discard(plan.folder)
         return metrics
 
-    def _follow(self, roles: Script, key: str, place: str) -> None:
+    def _follow(self, roles: Script, key: str, call_site: str) -> None:
         for state in roles.watch_chief(needs_chief=False):
             if state.get("finished") or state["trains"] > roles.trains:
                 return
             if state["call"] != key:
-                has_made = state["counts"].get(place, 0) >= roles.counts[place]
+                has_made = state["counts"].get(call_site, 0) >= roles.counts[call_site]
                 if state["call"] == ELSEWHERE or (state["trains"] == roles.trains and has_made):
                     return
                 continue

@@ -20,7 +20,7 @@ _STOPPED_BY_CHIEF = "told"
 
 
 class _EndingWatch:
-    """Returns the ending, if any. It reads storage only when the chief's state allows for one."""
+    """Returns the ending, if any. It reads storage only when training may have ended."""
 
     def __init__(self, peers: Peers, find_ending: FindEnding) -> None:
         self._find_now = find_ending

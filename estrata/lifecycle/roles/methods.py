@@ -34,7 +34,7 @@ def _checked_steps(name: str, steps: Any) -> int | None:
 
 
 def _without_overrides(estimator_class: type) -> type:
-    """The class with the base's `train` and `evaluate`: its own are running, and must not recur."""
+    """Returns a subclass with the base `train` and `evaluate`, so overrides do not run twice."""
     methods = {name: getattr(_Estimator, name) for name in ("train", "evaluate")}
     if all(getattr(estimator_class, name) is method for name, method in methods.items()):
         return estimator_class
@@ -135,11 +135,11 @@ def _unique_folder(base: str, cluster: Cluster) -> str:
     return path
 
 
-def export(stock: Callable[[], bytes], base: Any, cluster: Cluster) -> bytes:
-    """Calls the stock export. A restarted role gets back the export that it made before."""
+def export(original: Callable[[], bytes], base: Any, cluster: Cluster) -> bytes:
+    """Calls the original export. A restarted role gets back the export that it made before."""
     run = script.training_script()
     if not (run or cluster.addresses):
-        return stock()
+        return original()
     folder = _unique_folder(os.fsdecode(base), cluster)
     if run:
         _, key = run.count_call(f"export-{cluster.role}", os.fsdecode(base))
@@ -152,6 +152,6 @@ def export(stock: Callable[[], bytes], base: Any, cluster: Cluster) -> bytes:
     name_by_time = export_lib.get_timestamped_export_dir
     export_lib.get_timestamped_export_dir = lambda _: os.fsencode(folder)
     try:
-        return stock()
+        return original()
     finally:
         export_lib.get_timestamped_export_dir = name_by_time

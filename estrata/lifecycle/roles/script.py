@@ -48,7 +48,7 @@ class Script:
         self.peers = Peers(cluster, model_dir, members, call=None, trains=0, counts={})
         self.presence, self._timing = self.peers.presence, self.peers.timing
         self.trains = 0  # The calls of train() begun so far.
-        self.counts = Counter[str]()  # Other calls since the last train(), by place in the script.
+        self.counts = Counter[str]()  # Other calls since the last train(), by call site.
         # True if the journal is certainly this job's, so that inputs need not be compared.
         self.is_restart = False
         self._started_at = time.monotonic()
@@ -82,10 +82,10 @@ class Script:
         self.counts.clear()
 
     def count_call(self, kind: str, arguments: object) -> tuple[str, str]:
-        """Returns a digest of the call's arguments and place in the script, and its journal key."""
-        place = short_digest(repr([arguments, _call_stack()]).encode())[:12]
-        self.counts[place] += 1
-        return place, f"{self.trains}-{kind}-{place}-{self.counts[place]}"
+        """Returns a digest of the call's arguments and call site, and the call's journal key."""
+        call_site = short_digest(repr([arguments, _call_stack()]).encode())[:12]
+        self.counts[call_site] += 1
+        return call_site, f"{self.trains}-{kind}-{call_site}-{self.counts[call_site]}"
 
     def _wait_while(
         self, condition: Callable[[State], bool], seconds: float, roles: Sequence[Role]
@@ -125,11 +125,11 @@ class Script:
         since, timing = time.monotonic(), self._timing
 
         def missing() -> list[Role]:
-            found = [r for r in roles if self._is_awaited(r, to_train and r in needed)]
+            awaited = [r for r in roles if self._is_awaited(r, to_train and r in needed)]
             waited = time.monotonic() - since
-            if found and waited > 2 * timing.silence:
-                reports.warn_once(f"The chief is waiting for {found[0]} to make the same call.")
-            return found if to_train or waited < timing.wait - timing.silence else []
+            if awaited and waited > 2 * timing.silence:
+                reports.warn_once(f"The chief is waiting for {awaited[0]} to make the same call.")
+            return awaited if to_train or waited < timing.wait - timing.silence else []
 
         self.peers.wait(missing, "to call train()")
 
@@ -177,7 +177,7 @@ class Script:
 
 
 def join(model_dir: str, cluster: Cluster) -> Script:
-    """Joins the run. All Estimators share the first trained one's, the only one that a ps sees."""
+    """Joins the run. Later Estimators reuse the first trained one's run, which the ps is in."""
     if current := training_script():
         return current
     _mark_elsewhere(_scripts.keys() - {model_dir})

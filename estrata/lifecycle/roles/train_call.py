@@ -64,7 +64,7 @@ class TrainCall(chief.ChiefHooks):
         return has_ended or (self._number > 0 and not self._has_begun)
 
     def container(self, is_new: bool) -> str:
-        """A new model needs a new one: its variables may have the old names, with other shapes."""
+        """Gives a new model a new container, since it may reuse names with different shapes."""
         if is_new or self._model_dir not in _containers:
             _containers[self._model_dir] = uuid.uuid4().hex
         return _containers[self._model_dir]
@@ -78,7 +78,7 @@ class TrainCall(chief.ChiefHooks):
 
     def on_end(self, ending: Ending) -> Ending:
         self._record(ended=ending.global_step)
-        # With no inputs, it is never taken for the ending of a train_and_evaluate.
+        # Empty inputs keep this from being mistaken for the ending of a train_and_evaluate.
         return dataclasses.replace(ending, inputs=[])
 
     def _matches(self, earlier: Record) -> bool:
@@ -134,8 +134,9 @@ class TrainCall(chief.ChiefHooks):
     def _chief_has_returned(self, state: State | None) -> bool:
         if state is None or state.get("finished"):
             return state is not None
-        place = (state["trains"], state["call"] != self._key)
-        return place >= (self._train_number, True)
+        if state["trains"] == self._train_number:
+            return bool(state["call"] != self._key)
+        return bool(state["trains"] > self._train_number)
 
     def _work(self, run: Script) -> None:
         def find_ending() -> Ending | None:
