@@ -71,7 +71,7 @@ compat.install()
 sample_files.watch()
 
 # Done at import, because a script builds its RunConfig before it calls estrata, and RunConfig
-# rejects many valid spellings of TF_CONFIG.
+# rejects many valid forms of TF_CONFIG.
 try:
     normalise_tf_config()
 except ClusterError as error:

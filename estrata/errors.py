@@ -5,7 +5,7 @@ import errno
 import os
 from collections.abc import Iterable
 
-_LISTED = 30
+_MAX_LISTED = 30
 
 
 class EstrataError(Exception):
@@ -68,8 +68,8 @@ def suggest(wrong: str, choices: Iterable[str], plural: str) -> str:
     names = {choice.lower(): choice for choice in choices}
     if close := difflib.get_close_matches(wrong.lower(), names, n=1, cutoff=0.7):
         return f"Did you mean {names[close[0]]!r}?"
-    listed = ", ".join(repr(name[:60]) for name in list(names.values())[:_LISTED])
-    return f"The {plural} are {listed}{', ...' if len(names) > _LISTED else '.'}"
+    listed = ", ".join(repr(name[:60]) for name in list(names.values())[:_MAX_LISTED])
+    return f"The {plural} are {listed}{', ...' if len(names) > _MAX_LISTED else '.'}"
 
 
 def disk_full(path: str) -> OSError:

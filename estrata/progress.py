@@ -16,23 +16,23 @@ Status = tuple[str, float | None]
 # Seconds before the first update, and between updates.
 _ON_A_TERMINAL = (2.0, 0.25)
 _IN_A_LOG = (10.0, 10.0)
-_is_wanted = threading.Event()
+_is_enabled = threading.Event()
 
 
 @contextlib.contextmanager
 def shown() -> Iterator[None]:
     """Turns `Progress` on. Outside this context, as in a library call, it shows nothing."""
-    was_wanted = _is_wanted.is_set()
-    _is_wanted.set()
+    was_enabled = _is_enabled.is_set()
+    _is_enabled.set()
     try:
         yield
     finally:
-        if not was_wanted:
-            _is_wanted.clear()
+        if not was_enabled:
+            _is_enabled.clear()
 
 
 def is_wanted() -> bool:
-    return _is_wanted.is_set()
+    return _is_enabled.is_set()
 
 
 def time_left(seconds: float) -> str:
@@ -41,7 +41,7 @@ def time_left(seconds: float) -> str:
 
 
 def describe(rows: int, fraction: float | None, seconds: float) -> str:
-    """The speed so far, and the time left if the `fraction` done in these `seconds` is known."""
+    """Formats the speed so far, and the time left if the `fraction` that is done is known."""
     line = f"{rows:,} rows  {rows / seconds:,.0f} rows/s"
     if not fraction:
         return line

@@ -20,7 +20,7 @@ _SMALL_REQUEST_BYTES = 1 << 20
 # After a request that took more than this, freed memory is returned to the system.
 _TRIM_ABOVE_BYTES = 64 << 20
 # Lower, since a failed request's values stay in its traceback until a garbage collection.
-_TRIM_ABOVE_BYTES_IF_FAILED = 4 << 20, 4 << 20
+_TRIM_ABOVE_BYTES_IF_FAILED = 4 << 20
 _LIBC = ctypes.CDLL(None)
 _M_ARENA_MAX = -8
 

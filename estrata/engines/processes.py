@@ -27,12 +27,12 @@ _TAIL_LINES = 60
 
 
 def guarded(command: Sequence[str]) -> list[str]:
-    """A command that kills its process group when its standard input closes."""
+    """Wraps a command so that its process group is killed when its standard input closes."""
     return ["/bin/sh", "-c", _GUARD, "estrata", *command]
 
 
 def claim_log(wanted: str) -> str:
-    """The path to log to: `chief.log`, or `chief.2.log` if estrata did not write the former."""
+    """Returns the log's path: say `chief.log`, or `chief.2.log` if the first is not estrata's."""
     os.makedirs(os.path.dirname(wanted), exist_ok=True)
     stem, suffix = os.path.splitext(wanted)
     path, numbers = wanted, itertools.count(2)

@@ -28,7 +28,7 @@ from estrata.process.environment import variables
 
 _GATHER_SECS = 900
 _REMOTE_POLL_SECS = 10
-_ledger = functools.cache(Ledger)  # It remembers which records it has read.
+_ledger = functools.cache(Ledger)  # Reused, since a ledger caches which records it has read.
 _LOCAL_VARIABLES = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
 

@@ -1,7 +1,7 @@
 """Runs one role in one slot, which is a Spark task or a Ray worker, in step with the other slots.
 
-The role gets a process of its own, because engines reuse theirs and a TensorFlow server cannot
-stop.
+The role gets a process of its own, because Spark and Ray reuse their processes, and a TensorFlow
+server cannot be stopped.
 """
 
 import collections

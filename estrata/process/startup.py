@@ -22,7 +22,7 @@ def collect_garbage_less() -> None:
 
 
 def import_tensorflow_with_onednn() -> None:
-    """Enables oneDNN on any x86 processor. By default it is off on AMD's, which gain a tenth."""
+    """Enables oneDNN on any x86 processor. It is off by default on AMD, where it gains 10%."""
     is_unset_on_x86 = platform.machine() == "x86_64" and _ONEDNN not in os.environ
     with variables({_ONEDNN: "1"} if is_unset_on_x86 else {}):
         importlib.import_module("tensorflow")

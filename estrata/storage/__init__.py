@@ -31,7 +31,7 @@ def is_in_bucket(path: str) -> bool:
 
 
 def is_safe_to_probe(text: str) -> bool:
-    """Whether any text may be tried as a path. Trying an unknown URL would contact its host."""
+    """Whether it is safe to try text as a path. Trying an unknown URL would contact its host."""
     is_stored = text.startswith(("gs://", "file://", "ram://"))
     return text.isprintable() and (is_stored or not is_remote(text))
 
@@ -122,10 +122,10 @@ def write_status(path: str, value: Any, seconds: float) -> None:
 
 def read_statuses(folder: str, prefix: str, seconds: float) -> dict[str, Any]:
     """Reads a folder's `write_status` files with a prefix. In a bucket it takes one request."""
-    found = _store(folder).read_statuses(folder, prefix, seconds)
+    texts = _store(folder).read_statuses(folder, prefix, seconds)
     return {
         name: json.loads(text) if text else read_json(os.path.join(folder, name))
-        for name, text in found.items()
+        for name, text in texts.items()
         if name.endswith(".json")
     }
 
@@ -152,8 +152,10 @@ def glob(pattern: str) -> list[str]:
     if not (parts := re.fullmatch(r"([^*?[]*/)(.*[*?[].*?)/?", pattern, re.DOTALL)):
         return [pattern] if exists(pattern) else []
     folder, below = parts.groups()
-    found = set(_store(folder).paths_matching(folder, below))
-    return sorted(folder + path for path in found if _matches(path.split("/"), below.split("/")))
+    candidates = set(_store(folder).paths_matching(folder, below))
+    return sorted(
+        folder + path for path in candidates if _matches(path.split("/"), below.split("/"))
+    )
 
 
 def copy(source: str, target: str) -> None:

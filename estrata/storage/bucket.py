@@ -35,7 +35,7 @@ _CONNECTIONS = 32
 _IDLE_SECS = 20
 _RETRY = DEFAULT_RETRY.with_delay(initial=0.1, maximum=10)
 _CALL: dict[str, Any] = {"timeout": _IDLE_SECS, "retry": _RETRY}
-_SECS_BETWEEN_WRITES = 1.05  # The service takes one write a second to an object.
+_SECS_BETWEEN_WRITES = 1.05  # The service takes one write per second to an object.
 _STATUS_KEY, _MAX_STATUS_LENGTH = "estrata", 8000  # An object's own metadata may take 8 KiB.
 _LISTING_FIELDS = "items(name,size,updated,generation,crc32c,metadata),prefixes,nextPageToken"
 
@@ -95,16 +95,16 @@ class _Listing:
         self._paths = sorted(self.blobs)
 
     def below(self, folder: str, start: str, delimiter: str | None) -> dict[str, Blob | None]:
-        found: dict[str, Blob | None] = {}
+        objects: dict[str, Blob | None] = {}
         first = bisect.bisect_left(self._paths, folder + start)
         end = bisect.bisect_left(self._paths, folder + start + _LAST_CHARACTER)
         for path in self._paths[first:end]:
             name = path.removeprefix(folder)
             if delimiter and delimiter in name:
-                found[name.partition(delimiter)[0] + delimiter] = None
+                objects[name.partition(delimiter)[0] + delimiter] = None
             else:
-                found[name] = self.blobs[path]
-        return found
+                objects[name] = self.blobs[path]
+        return objects
 
 
 _LAST_CHARACTER = chr(0x10FFFF)
@@ -139,8 +139,8 @@ def _list_objects(folder: str, start: str = "", **options: Any) -> dict[str, Blo
         listing = bucket.list_blobs(
             prefix=prefix + start, fields=_LISTING_FIELDS, **_CALL | options
         )
-        found = {blob.name: blob for blob in listing} | dict.fromkeys(listing.prefixes)
-        return {name.removeprefix(prefix): blob for name, blob in found.items()}
+        objects = {blob.name: blob for blob in listing} | dict.fromkeys(listing.prefixes)
+        return {name.removeprefix(prefix): blob for name, blob in objects.items()}
     return {}
 
 
@@ -258,9 +258,9 @@ class BucketStore(Store):
             blob.upload_from_string(text, timeout=seconds, retry=_RETRY)
 
     def read_statuses(self, folder: str, prefix: str, seconds: float) -> dict[str, str | None]:
-        found = _list_objects(folder, prefix, delimiter="/", timeout=seconds)
+        objects = _list_objects(folder, prefix, delimiter="/", timeout=seconds)
         return {
-            name: (blob.metadata or {}).get(_STATUS_KEY) for name, blob in found.items() if blob
+            name: (blob.metadata or {}).get(_STATUS_KEY) for name, blob in objects.items() if blob
         }
 
     def copy(self, source: str, target: str, reader: Store) -> None:
@@ -300,9 +300,9 @@ class BucketStore(Store):
         return list({name.rstrip("/") for name in _list_objects(folder, delimiter="/")} - {""})
 
     def stats_under(self, folder: str) -> dict[str, Stat]:
-        found = _list_objects(folder)
-        files = [name for name in found if os.path.basename(name) and not is_hidden(name)]
-        return {name: _stat(found[name]) for name in sorted(files, key=lambda n: n.split("/"))}
+        objects = _list_objects(folder)
+        files = [name for name in objects if os.path.basename(name) and not is_hidden(name)]
+        return {name: _stat(objects[name]) for name in sorted(files, key=lambda n: n.split("/"))}
 
     def files_under(self, folder: str) -> Iterator[str]:
         return iter(self.stats_under(folder))

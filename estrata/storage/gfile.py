@@ -105,8 +105,8 @@ class GfileStore(Store):
 
     def stat(self, path: str) -> Stat:
         with _gfile(path) as gfile:
-            found = gfile.stat(path)
-        return Stat(found.length, found.mtime_nsec)
+            status = gfile.stat(path)
+        return Stat(status.length, status.mtime_nsec)
 
     def make_folder(self, path: str) -> None:
         with _gfile(path) as gfile:

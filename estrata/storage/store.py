@@ -45,8 +45,8 @@ class Store:
         return os.path.isdir(path)
 
     def stat(self, path: str) -> Stat:
-        found = os.stat(path)
-        return Stat(found.st_size, found.st_mtime_ns)
+        status = os.stat(path)
+        return Stat(status.st_size, status.st_mtime_ns)
 
     def make_folder(self, path: str) -> None:
         os.makedirs(path, exist_ok=True)
@@ -65,7 +65,7 @@ class Store:
 
     @contextlib.contextmanager
     def open_write(self, path: str) -> Iterator[IO[bytes]]:
-        """Opens a file that appears complete when it is closed. An error leaves the old one."""
+        """Opens a file that appears complete when it is closed. An error keeps the old file."""
         folder, name = os.path.split(path)
         self.make_folder(folder or ".")
         temporary = os.path.join(folder, f".{name}.{uuid.uuid4().hex[:8]}.tmp")
@@ -119,7 +119,7 @@ class Store:
                 yield name
 
     def stats_under(self, folder: str) -> dict[str, Stat]:
-        """The `Stat` of each of `files_under`. A bucket gives a thousand in one request."""
+        """The `Stat` of each of `files_under`. A bucket lists a thousand per request."""
         return {name: self.stat(os.path.join(folder, name)) for name in self.files_under(folder)}
 
     def paths_matching(self, folder: str, pattern: str) -> Iterator[str]:

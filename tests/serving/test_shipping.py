@@ -63,6 +63,21 @@ def test_the_loser_of_two_pushes_leaves_the_winners_version(base, tmp_path, monk
     assert (names(base), contents(f"{base}/{won[0]}")) == (won, dict.fromkeys(FILES, "won"))
 
 
+def test_a_push_says_when_the_live_version_was_removed_meanwhile(base, tmp_path):
+    push.push(model(tmp_path, "live"), base)
+    with pytest.raises(ServingError, match="Version 1 was removed"):
+        push.push(model(tmp_path, "next"), base, storage.remove)
+
+
+def test_a_write_error_with_no_errno_keeps_its_text(base, tmp_path, monkeypatch):
+    def fail(source, target):
+        raise OSError("the store is down")
+
+    monkeypatch.setattr(storage, "copy", fail)
+    with pytest.raises(ServingError, match="the store is down"):
+        push.push(model(tmp_path, "next"), base)
+
+
 def test_racing_pushes_never_mix_or_share_a_version(base, tmp_path):
     def race(text, start):
         try:

@@ -50,7 +50,7 @@ class Journal:
         self._write_header(closed=time.time(), failure=failure)
 
     def closed_run(self) -> Record | None:
-        """Returns the record of how the run ended, or None if it has not. The chief never calls it."""
+        """Tells a role other than the chief how the run ended. Returns None if it has not."""
         header = self._header()
         if "closed" not in header:
             return None

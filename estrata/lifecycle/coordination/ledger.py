@@ -27,7 +27,7 @@ class Ending:
     """How a call's training ended. `checkpoint` is relative to the model folder.
 
     `call` is the number of earlier calls in the process. `inputs` has the identity of each
-    trainer's input, and is empty for a call of `train`. Both have defaults, as 0.1.0 stored neither.
+    trainer's input, and is empty for a call of `train`. 0.1.0 stored neither, hence the defaults.
     """
 
     global_step: int

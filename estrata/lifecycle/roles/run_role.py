@@ -127,7 +127,7 @@ def _run_role(
     if ending and ending != ledger.ending():
         return _recorded_result(evaluations, ending)
     if ending and evaluations.has_record_of_other_input(ending.global_step):
-        # The evaluation input has changed, so the chief evaluates again. This role cannot know when.
+        # The evaluation input has changed, so the chief evaluates again, at some later time.
         if role.type == EVALUATOR:
             return None, []
     elif ending and (outcome := evaluations.outcome(ending)):

@@ -21,7 +21,7 @@ def apart(monkeypatch):
     """Members that can tell only by heartbeats whether the others live, and give up after 4 s."""
     monkeypatch.setenv("ESTRATA_SILENCE_SECS", "4")
     monkeypatch.setattr(
-        "estrata.lifecycle.coordination.presence._process_space", lambda: os.urandom(8).hex()
+        "estrata.lifecycle.coordination.presence._pid_namespace", lambda: os.urandom(8).hex()
     )
 
 

@@ -47,7 +47,7 @@ def test_a_claim_from_another_machine_stands_while_it_beats_and_lapses_when_sile
 ):
     monkeypatch.setenv("ESTRATA_SILENCE_SECS", "2")
     monkeypatch.setattr(
-        "estrata.lifecycle.coordination.presence._process_space", lambda: os.urandom(8).hex()
+        "estrata.lifecycle.coordination.presence._pid_namespace", lambda: os.urandom(8).hex()
     )
     with Presence(str(tmp_path), "chief") as first:
         first.claim("it")
