@@ -167,12 +167,8 @@ class Client:
                 outputs = _named_input_outputs(data, predictor)
             return pa.table(as_columns(outputs, signature))
         columns = _export_columns(data, signature, run, batch_size, export)
-        output_order_matters = export.spec.classes or export.spec.labels[1:]
-        return (
-            None
-            if output_order_matters and export != self._metadata(self.signatures())
-            else columns
-        )
+        is_ordered = export.spec.classes or export.spec.labels[1:]
+        return None if is_ordered and export != self._metadata(self.signatures()) else columns
 
     def predict(
         self, data: Data, signature: str = DEFAULT_SIGNATURE, batch_size: int = 256

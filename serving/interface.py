@@ -98,18 +98,14 @@ def _meaning_breaks(before: _Interface, after: _Interface) -> Iterator[str]:
         elif old.class_values.type != new.class_values.type:
             yield f"its classes are {new.class_values.type}, not {old.class_values.type}"
         return
-    for (name, alias), old_values in sorted(before.constants.items()):
-        new_values = after.constants.get((name, alias), old_values)
-        if (
-            len(old_values) < 2
-            or len(new_values) != len(old_values)
-            or new_values == old_values
-            or type(new_values[0]) is not type(old_values[0])
-        ):
+    for (name, alias), old_row in sorted(before.constants.items()):
+        new_row = after.constants.get((name, alias), old_row)
+        is_comparable = len(new_row) == len(old_row) > 1 and type(new_row[0]) is type(old_row[0])
+        if not is_comparable or new_row == old_row:
             continue
         # Numbers may be learnt weights, so they count as labels only if merely reordered.
-        if isinstance(old_values[0], bytes) or set(new_values) == set(old_values):
-            yield f"{name} lists in {alias!r} {_describe_change(old_values, new_values)}"
+        if isinstance(old_row[0], bytes) or set(new_row) == set(old_row):
+            yield f"{name} lists in {alias!r} {_describe_change(old_row, new_row)}"
 
 
 def signature_breaks(live: str, candidate: str) -> Iterator[str]:
@@ -124,15 +120,13 @@ def signature_breaks(live: str, candidate: str) -> Iterator[str]:
             continue  # The client takes whichever outputs this signature has.
         if old.method_name in (CLASSIFY, REGRESS) and new.method_name != old.method_name:
             yield f"{name} no longer answers {old.method_name}"
-        old_parsed, new_parsed = (
-            parsed_inputs(before.graph_def, old),
-            parsed_inputs(after.graph_def, new),
-        )
+        old_records = parsed_inputs(before.graph_def, old)
+        new_records = parsed_inputs(after.graph_def, new)
         for alias in sorted(set(old.inputs) & set(new.inputs)):
-            if (alias in old_parsed) != (alias in new_parsed):
+            if (alias in old_records) != (alias in new_records):
                 yield f"{name} differs in whether {alias!r} is a serialized tf.Example"
-            elif alias in old_parsed:
-                for change in _feature_breaks(old_parsed[alias] or {}, new_parsed[alias] or {}):
+            elif alias in old_records:
+                for change in _feature_breaks(old_records[alias] or {}, new_records[alias] or {}):
                     yield f"{name} {change}"
         for alias in set(new.inputs) - set(old.inputs):
             yield f"{name} needs the new input {alias!r}"

@@ -70,7 +70,7 @@ class Servable:
         return {name: sorted(parsed_inputs(graph_def, each)) for name, each in signatures.items()}
 
     def with_example_hint(self, name: str, message: str) -> str:
-        """Adds a hint on what to send to an error message, if the signature takes tf.Examples."""
+        """Appends a hint to an error message, if the signature takes serialized tf.Examples."""
         if not (aliases := self._record_inputs[name]):
             return message
         advice = (

@@ -20,7 +20,7 @@ from estrata import storage
 from estrata.errors import ServingError
 from estrata.prediction.saved_model import versions_under, whole_versions
 
-_LEASE_NAME = re.compile(r"\.push-([0-9]+)-([0-9a-f]{32})\.json")
+_LEASE = re.compile(r"\.push-([0-9]+)-([0-9a-f]{32})\.json")
 _STAGING_FOLDER = re.compile(r"\.push-[0-9a-f]{32}")
 _DRAFT = ".draft"
 _ABANDONED_SECS = 24 * 3600
@@ -44,10 +44,9 @@ def _write_lease(lease: str, files: Sequence[str]) -> None:
 
 def _read_leases(base_path: str) -> dict[str, Any]:
     """Returns the contents of each lease file, by its path."""
-    by_name = storage.read_statuses(base_path, ".push-", _REQUEST_SECS)
+    owners = storage.read_statuses(base_path, ".push-", _REQUEST_SECS)
     return {
-        os.path.join(base_path, name): by_name[name]
-        for name in filter(_LEASE_NAME.fullmatch, by_name)
+        os.path.join(base_path, name): owners[name] for name in filter(_LEASE.fullmatch, owners)
     }
 
 

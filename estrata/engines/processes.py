@@ -41,8 +41,8 @@ def claim_log(wanted: str) -> str:
             log.write(LOG_HEADER + os.fsencode(os.path.basename(stem)) + b"\n")
             return path
         if os.path.isfile(path):
-            with open(path, "rb") as found:
-                if found.read(len(LOG_HEADER)) == LOG_HEADER:
+            with open(path, "rb") as existing:
+                if existing.read(len(LOG_HEADER)) == LOG_HEADER:
                     return path
         path = f"{stem}.{next(numbers)}{suffix}"
 

@@ -80,13 +80,13 @@ def _earlier_exports() -> list[str]:
     if not _last_call.model_dir:
         return []
     base = os.path.join(_last_call.model_dir, "export")
-    exports_by_version = []
+    by_version = []
     for exporter in storage.list_folder(base):
         versions = filter(str.isdecimal, storage.list_folder(os.path.join(base, exporter)))
-        exports_by_version += [
+        by_version += [
             (int(version), os.path.join(base, exporter, version)) for version in versions
         ]
-    return [path for _, path in sorted(exports_by_version, reverse=True)]
+    return [path for _, path in sorted(by_version, reverse=True)]
 
 
 def _final_export() -> str | None:

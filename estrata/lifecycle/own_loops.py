@@ -56,12 +56,10 @@ def _is_own_address(target: object) -> bool:
     return any(address.rpartition(":")[2] == port for address in role_addresses)
 
 
-def _init_session(
-    original: Any, self: Any, target: Any = "", *others: Any, **keywords: Any
-) -> None:
+def _init_session(original: Any, self: Any, target: Any = "", *others: Any, **named: Any) -> None:
     if not (nesting.is_nested() or has_own_server) and _is_own_address(target):
         _require_server(target)
-    original(self, target, *others, **keywords)
+    original(self, target, *others, **named)
 
 
 def _require_server(target: str | bytes) -> None:

@@ -152,10 +152,8 @@ def glob(pattern: str) -> list[str]:
     if not (parts := re.fullmatch(r"([^*?[]*/)(.*[*?[].*?)/?", pattern, re.DOTALL)):
         return [pattern] if exists(pattern) else []
     folder, below = parts.groups()
-    candidates = set(_store(folder).paths_matching(folder, below))
-    return sorted(
-        folder + path for path in candidates if _matches(path.split("/"), below.split("/"))
-    )
+    paths = set(_store(folder).paths_matching(folder, below))
+    return sorted(folder + path for path in paths if _matches(path.split("/"), below.split("/")))
 
 
 def copy(source: str, target: str) -> None:

@@ -65,15 +65,13 @@ class Batcher:
             raise RequestError("Batching Run() input tensors must have at least one dimension")
         if len(sizes) > 1:
             raise RequestError("Batching Run() input tensors must have equal 0th-dimension size")
-        (rows,), max_rows = sizes.pop(), self._parameters.max_batch_size
-        if rows > max_rows and not self._parameters.enable_large_batch_splitting:
-            raise RequestError(
-                f"Task size {rows} is larger than maximum input batch size {max_rows}"
-            )
-        if rows > max_rows:
+        (rows,), limit = sizes.pop(), self._parameters.max_batch_size
+        if rows > limit and not self._parameters.enable_large_batch_splitting:
+            raise RequestError(f"Task size {rows} is larger than maximum input batch size {limit}")
+        if rows > limit:
             pieces = [
-                self.run(signature, {n: x[i : i + max_rows] for n, x in inputs.items()}, outputs)
-                for i in range(0, rows, max_rows)
+                self.run(signature, {n: x[i : i + limit] for n, x in inputs.items()}, outputs)
+                for i in range(0, rows, limit)
             ]
             return {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
         key = (signature, tuple(outputs), tuple(inputs[name].shape[1:] for name in sorted(inputs)))

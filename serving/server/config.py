@@ -85,11 +85,7 @@ def parse_flags(arguments: Sequence[str]) -> argparse.Namespace:
         ("file_system_poll_wait_seconds", 1.0, "how often to look for versions; 0 looks once"),
         ("max_num_load_retries", 5, "how many times to retry a version that fails to load"),
         ("load_retry_interval_micros", 60_000_000, "the wait between those retries"),
-        (
-            "model_config_file",
-            "",
-            "a ModelServerConfig, instead of --model_name and --model_base_path",
-        ),
+        ("model_config_file", "", "a ModelServerConfig, replacing the name and path flags"),
         ("model_config_file_poll_wait_seconds", 0.0, "how often to reread it; 0 reads once"),
         ("allow_version_labels_for_unavailable_models", False, "allow labels on unloaded versions"),
         ("enable_model_warmup", True, "replay a version's warm-up requests before serving it"),

@@ -43,10 +43,8 @@ class GrpcApi:
         for service in _SERVICES:
             handlers = {}
             for name in _METHODS.intersection(service.methods_by_name):
-                request_class = message_factory.GetMessageClass(
-                    service.methods_by_name[name].input_type
-                )
-                handle = functools.partial(self._handle, name, request_class)
+                proto = message_factory.GetMessageClass(service.methods_by_name[name].input_type)
+                handle = functools.partial(self._handle, name, proto)
                 # As a stream of one message, a request is read only when the handler is ready.
                 handlers[name] = grpc.stream_unary_rpc_method_handler(handle)
             yield grpc.method_handlers_generic_handler(service.full_name, handlers)
@@ -66,18 +64,14 @@ class GrpcApi:
             del self._began[context]
             self._slots.release()
 
-    def _handle(
-        self, method: str, request_class: Any, messages: Iterator[bytes], context: Any
-    ) -> bytes:
+    def _handle(self, method: str, proto: Any, messages: Iterator[bytes], context: Any) -> bytes:
         account = memory.Account(self._budget)
         account.hold()  # Until the reply has left.
         if not context.add_callback(account.release):
             account.release()
         try:
             with account.charging():
-                reply = self._answer(
-                    method, wire.parse(self._receive(messages, context), request_class)
-                )
+                reply = self._answer(method, wire.parse(self._receive(messages, context), proto))
                 return bytes(reply.SerializeToString())
         except RequestError as error:
             context.set_code(getattr(grpc.StatusCode, error.code, grpc.StatusCode.UNKNOWN))

@@ -80,12 +80,10 @@ def _start_grpc(api: GrpcApi, flags: argparse.Namespace) -> grpc.Server:
             else:
                 server.add_insecure_port(address)
         except RuntimeError:
-            question = (
-                "does its folder exist" if address.startswith("unix:") else "is the port taken"
-            )
+            hint = "does its folder exist" if address.startswith("unix:") else "is the port taken"
             if credentials:
-                question += f", and are the key and certificate in {flags.ssl_config_file} valid"
-            raise ServingError(f"Cannot listen on {address}; {question}?") from None
+                hint += f", and are the key and certificate in {flags.ssl_config_file} valid"
+            raise ServingError(f"Cannot listen on {address}; {hint}?") from None
     server.start()
     return server
 

@@ -67,18 +67,16 @@ class _Model:
         return True
 
     def refresh(self) -> None:
-        paths = versions_under(self.config.base_path)
+        dirs = versions_under(self.config.base_path)
         policy = self.config.model_version_policy
         choice = policy.WhichOneof("policy_choice")
-        candidates = list(reversed(paths))
+        candidates = list(reversed(dirs))
         if choice == "specific":
             candidates = [version for version in candidates if version in policy.specific.versions]
-        limit = len(paths) if choice in ("all", "specific") else max(policy.latest.num_versions, 1)
+        limit = len(dirs) if choice in ("all", "specific") else max(policy.latest.num_versions, 1)
         keep: list[int] = []
         for version in candidates:
-            if len(keep) < limit and (
-                version in self.loaded or self._load(version, paths[version])
-            ):
+            if len(keep) < limit and (version in self.loaded or self._load(version, dirs[version])):
                 keep.append(version)
         # Loaded versions stay if nothing replaces them, as when the folder is briefly unreachable.
         if keep or choice == "specific":

@@ -21,7 +21,7 @@ _COPIED = (
     FieldDescriptor.TYPE_DOUBLE,
 )
 # Up to this size an overestimate does no harm, and is much quicker than a look at each field.
-_SHORT_BYTES = 1 << 15
+_SHORT_SIZE = 1 << 15
 _MAX_DEPTH = 16
 
 
@@ -37,13 +37,11 @@ def _varint(raw: bytes, offset: int) -> tuple[int, int]:
 
 def _charge(raw: bytes, offset: int, end: int, message: Any, depth: int = 0) -> None:
     """Charges long fields, such as an image, one by one, and the rest at their worst case."""
-    first, fields_read = offset, 0
-    while (
-        end - offset > _SHORT_BYTES
-        and depth < _MAX_DEPTH
-        and fields_read < 256 + (offset - first) // 128
-    ):
-        fields_read += 1
+    first, fields = offset, 0
+    while end - offset > _SHORT_SIZE and depth < _MAX_DEPTH:
+        if fields >= 256 + (offset - first) // 128:  # Too many short fields to go through.
+            break
+        fields += 1
         tag, offset = _varint(raw, offset)
         size = _FIXED_SIZES.get(tag & 7, 0)
         if tag & 7 == _VARINT:
@@ -64,11 +62,9 @@ def _charge(raw: bytes, offset: int, end: int, message: Any, depth: int = 0) -> 
     memory.charge(_OBJECT_BYTES * len(raw[offset:end].translate(None, _OTHER_TAGS)))
 
 
-def parse(raw: bytes, message_class: Any) -> Any:
+def parse(raw: bytes, proto: Any) -> Any:
     try:
-        _charge(raw, 0, len(raw), message_class.DESCRIPTOR)
-        return message_class.FromString(raw)
+        _charge(raw, 0, len(raw), proto.DESCRIPTOR)
+        return proto.FromString(raw)
     except DecodeError as error:
-        raise RequestError(
-            f"The request is not a {message_class.DESCRIPTOR.name}: {error}"
-        ) from None
+        raise RequestError(f"The request is not a {proto.DESCRIPTOR.name}: {error}") from None

@@ -29,11 +29,10 @@ def margins(strata: Sequence[Stratum], influence: np.ndarray) -> np.ndarray:
     stratum_ids = np.array([index for index, stratum in enumerate(strata) for _ in stratum.files])
     weights = np.array([stratum.weight for stratum in strata])[stratum_ids]
     sizes = np.array([part.rows for stratum in strata for part in stratum.files])
-    is_subsampled = weights > 1
     metric_margins = []
     for per_file in influence.T:
         variance = stratified.variance(per_file, stratum_ids, weights, sizes=sizes)
-        largest = np.abs(per_file[is_subsampled]).max(initial=0)
+        largest = np.abs(per_file[weights > 1]).max(initial=0)  # In subsampled strata only.
         missed_rows_margin = stratified.missed_rows_margin(largest, weights, sizes)
         metric_margins.append(np.hypot(stratified.margin(*variance), missed_rows_margin))
     return np.array(metric_margins)
@@ -57,16 +56,16 @@ def _interval(value: Any, margin: float, file_values: Callable[[], np.ndarray]) 
 
 
 def estimate(
-    strata: Sequence[Stratum], totals: Totals, compute_metrics: Callable[[Totals], dict[str, Any]]
+    strata: Sequence[Stratum], totals: Totals, to_metrics: Callable[[Totals], dict[str, Any]]
 ) -> dict[str, Any]:
     """Returns the full set's metrics, with `NAME/low` and `NAME/high` for each scalar one.
 
-    `totals` has one row per sample file, and `compute_metrics` turns any totals into metrics.
+    `totals` has one row per sample file, and `to_metrics` turns any totals into metrics.
     """
     weights = np.array([stratum.weight for stratum in strata for _ in stratum.files])
     sizes = [part.rows for stratum in strata for part in stratum.files]
-    weighted = {name: weights @ each for name, each in totals.items()}
-    metrics = compute_metrics(weighted)
+    full = {name: weights @ each for name, each in totals.items()}
+    metrics = to_metrics(full)
     scalars = [
         name
         for name, value in metrics.items()
@@ -77,20 +76,15 @@ def estimate(
     influence = np.zeros((len(sizes), len(scalars)))
     for file in np.flatnonzero(weights > 1):
         scale = step_rows / sizes[file]
-        moved = compute_metrics(
-            {name: weighted[name] + scale * totals[name][file] for name in weighted}
-        )
+        moved = to_metrics({name: full[name] + scale * totals[name][file] for name in full})
         influence[file] = [(float(moved[n]) - float(metrics[n])) / step_rows for n in scalars]
 
     @functools.cache
     def metrics_by_file() -> list[dict[str, Any]]:
         """Scales each file up to the full set. Adding 1e-9 of the overall totals avoids 0 / 0."""
         return [
-            compute_metrics(
-                {
-                    name: rows / size * totals[name][file] + 1e-9 * weighted[name]
-                    for name in weighted
-                }
+            to_metrics(
+                {name: rows / size * totals[name][file] + 1e-9 * full[name] for name in full}
             )
             for file, size in enumerate(sizes)
         ]
@@ -141,10 +135,10 @@ def weighted_metrics(
     weighable = [name for name in sums.metrics if name not in left_out]
     drawn = {name: each[:files] for name, each in totals.items()}
 
-    def compute_metrics(weighted: Totals) -> dict[str, Any]:
-        metrics = sums.values(session, weighted, weighable)
+    def to_metrics(full: Totals) -> dict[str, Any]:
+        metrics = sums.values(session, full, weighable)
         if is_pooled and "loss" in metrics:
-            metrics["loss"] = np.float32(accumulators.pooled_loss(weighted))
+            metrics["loss"] = np.float32(accumulators.pooled_loss(full))
         return metrics
 
-    return estimate(sample.strata, drawn, compute_metrics)
+    return estimate(sample.strata, drawn, to_metrics)

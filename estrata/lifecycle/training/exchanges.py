@@ -42,8 +42,8 @@ def _weighted(array: np.ndarray, weight: float) -> np.ndarray:
 
 def _distinct_rows(gradient: tf.IndexedSlices) -> tuple[tf.Tensor, tf.Tensor]:
     """Sums a sparse gradient's repeated rows, so that it is never larger than its table."""
-    rows, positions = tf.unique(gradient.indices)
-    return rows, tf.math.unsorted_segment_sum(gradient.values, positions, tf.size(rows))
+    rows, indices = tf.unique(gradient.indices)
+    return rows, tf.math.unsorted_segment_sum(gradient.values, indices, tf.size(rows))
 
 
 def _is_clipped(slices: tf.Tensor) -> bool:
@@ -118,10 +118,8 @@ class Exchanges:
             if link is None:
                 return [*(np.asarray(array)[None] for array in arrays[:-1]), arrays[-1]]
             local = [np.asarray(array)[None][: int(self.share > 0)] for array in arrays[:-1]]
-            return [
-                *link.combine([], local)[1],
-                np.array(self.share and 1 / self.share, np.float64),
-            ]
+            inverse_share = np.array(self.share and 1 / self.share, np.float64)
+            return [*link.combine([], local)[1], inverse_share]
 
         *stacks, factor = self._exchange(exchange, [*tensors, tf.ones([], tf.float64)])
         for stacked, tensor in zip(stacks, tensors, strict=True):
@@ -145,8 +143,8 @@ class Exchanges:
 
         def exchange(link: Link | None, arrays: Arrays) -> Arrays:
             chosen = list(arrays[:count])
-            for position, is_clipped in enumerate(clipped()):
-                start = count + 2 * position + (len(distinct) if is_clipped else 0)
+            for index, is_clipped in enumerate(clipped()):
+                start = count + 2 * index + (len(distinct) if is_clipped else 0)
                 chosen += arrays[start : start + 2]
             if link is None:
                 return chosen
@@ -174,14 +172,14 @@ class Exchanges:
     def average(self, values: Sequence[Value]) -> list[Value]:
         """The mean over trainers, weighted by their rows. Dense results are differentiable."""
         results = self.add(values, lambda: self.share)
-        positions = [i for i, value in enumerate(values) if not isinstance(value, tf.IndexedSlices)]
-        dense = [results[i] for i in positions]
+        indices = [i for i, value in enumerate(values) if not isinstance(value, tf.IndexedSlices)]
+        dense = [results[i] for i in indices]
 
         def backward(gradients: Sequence[tf.Tensor | None]) -> list[Value]:
             pairs = zip(gradients, dense, strict=True)
             return self.average([tf.zeros_like(x) if g is None else g for g, x in pairs])
 
-        attached = with_gradient(dense, [values[i] for i in positions], backward)
-        for position, result in zip(positions, attached, strict=True):
-            results[position] = result
+        attached = with_gradient(dense, [values[i] for i in indices], backward)
+        for index, result in zip(indices, attached, strict=True):
+            results[index] = result
         return results

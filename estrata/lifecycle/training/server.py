@@ -69,19 +69,13 @@ def confine_to_loopback(cluster: Cluster) -> None:
     if sys.platform != "linux":
         raise ClusterError("Only on Linux can TensorFlow's open port be kept off the network.")
     for listening in (True, False):
-        for connection in psutil.Process().net_connections("tcp"):
-            if (
-                connection.laddr[1:] != (port,)
-                or (connection.status == psutil.CONN_LISTEN) != listening
-            ):
+        for conn in psutil.Process().net_connections("tcp"):
+            if conn.laddr[1:] != (port,) or (conn.status == psutil.CONN_LISTEN) != listening:
                 continue
             if listening:
-                with socket.socket(fileno=os.dup(connection.fd)) as listener:
+                with socket.socket(fileno=os.dup(conn.fd)) as listener:
                     listener.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
-            elif connection.raddr and not is_loopback(connection.raddr[0]):
+            elif conn.raddr and not is_loopback(conn.raddr[0]):
                 # This client connected before the socket was bound.
-                with (
-                    contextlib.suppress(OSError),
-                    socket.socket(fileno=os.dup(connection.fd)) as early,
-                ):
+                with contextlib.suppress(OSError), socket.socket(fileno=os.dup(conn.fd)) as early:
                     early.shutdown(socket.SHUT_RDWR)
