@@ -23,6 +23,6 @@ def number(value: float) -> str:
     return f"{value:,.{min(max(3 - math.floor(math.log10(abs(value))), 0), 6)}f}"
 
 
-def first_few(items: Sequence[str], most: int = 5) -> str:
-    listed = ", ".join(items[:most])
-    return f"{listed} and {len(items) - most:,} more" if len(items) > most else listed
+def first_few(items: Sequence[str], limit: int = 5) -> str:
+    listed = ", ".join(items[:limit])
+    return f"{listed} and {len(items) - limit:,} more" if len(items) > limit else listed

@@ -31,7 +31,7 @@ from serving.splitting import RequestSplitter
 
 WARM_UP = "assets.extra/tf_serving_warmup_requests"
 CLASSIFY, REGRESS = tf.saved_model.CLASSIFY_METHOD_NAME, tf.saved_model.REGRESS_METHOD_NAME
-_MOST_WARM_UPS = 1000
+_MAX_WARMUP_RECORDS = 1000
 # Estimated peak bytes per label or score, over its Python, protobuf and JSON copies.
 _RESULT_BYTES = 320
 _EXAMPLE_OVERHEAD_BYTES = 64
@@ -199,9 +199,9 @@ class Servable:
         if not storage.exists(path):
             return
         try:
-            records = list(itertools.islice(tf_records(path, None), _MOST_WARM_UPS + 1))
-            if len(records) > _MOST_WARM_UPS:
-                raise RequestError(f"there are more than {_MOST_WARM_UPS} records")
+            records = list(itertools.islice(tf_records(path, None), _MAX_WARMUP_RECORDS + 1))
+            if len(records) > _MAX_WARMUP_RECORDS:
+                raise RequestError(f"there are more than {_MAX_WARMUP_RECORDS} records")
             for log in map(prediction_log_pb2.PredictionLog.FromString, records):
                 log_type = log.WhichOneof("log_type") or "nothing"
                 if log_type not in _WARMUP_LOG_TYPES:

@@ -26,7 +26,7 @@ _BY_ENUM = {
     for dtype, field in _FIELDS.items()
 }
 _BY_NUMPY = {numpy: (enum, field) for enum, (numpy, field) in _BY_ENUM.items()}
-_MOST_AXES = 32  # NumPy's limit.
+_MAX_AXES = 32  # NumPy's limit.
 # A Python number and its slot in a list, or a value in a message and then on the wire.
 _VALUE_BYTES = 48
 as_text = np.frompyfunc(lambda raw: raw.decode(errors="replace"), 1, 1)
@@ -41,8 +41,8 @@ def type_name(enum: int) -> str:
 
 
 def to_array(name: str, tensor: Any) -> np.ndarray:
-    if len(tensor.tensor_shape.dim) > _MOST_AXES:
-        raise RequestError(f"Input {name} has more than {_MOST_AXES} axes.")
+    if len(tensor.tensor_shape.dim) > _MAX_AXES:
+        raise RequestError(f"Input {name} has more than {_MAX_AXES} axes.")
     shape = [dim.size for dim in tensor.tensor_shape.dim]
     count = math.prod(shape)
     try:

@@ -11,7 +11,7 @@ from estrata.columns.arrow import cast_to_text
 from estrata.columns.statistics import Statistics, as_floats
 from estrata.types import Floats, Rows
 
-_MOST_NUMBERED_CLASSES = 10
+_MAX_NUMBERED_CLASSES = 10
 
 
 def numbers_are_classes(texts: Collection[str]) -> bool:
@@ -20,7 +20,7 @@ def numbers_are_classes(texts: Collection[str]) -> bool:
         return True
     numbers = set(cells.parse_numbers(pa.array(list(texts)[:100]), ".").to_pylist())
     consecutive = (set(range(first, first + len(numbers))) for first in (0, 1))
-    return len(texts) <= _MOST_NUMBERED_CLASSES and numbers in consecutive
+    return len(texts) <= _MAX_NUMBERED_CLASSES and numbers in consecutive
 
 
 def numeric_labels(rows: Rows, names: Sequence[str]) -> Floats:

@@ -22,7 +22,7 @@ from estrata.types import Tensor
 _SEPARATORS = (ITEM_SEPARATOR, "|", ";", ",")
 _QUOTED = rf""""({list_cells.DOUBLE_QUOTED})"|'({list_cells.SINGLE_QUOTED})'"""
 _PART = rf"""{_QUOTED}|None|([^ ,\[\]"']+)|[ ,\[\]]+"""
-_FEWEST_CELLS = 5
+_MIN_CELLS = 5
 
 
 def _without_brackets(text: Any) -> Any:
@@ -50,7 +50,7 @@ def _mixes_freely(distinct: pa.Array, separator: str) -> bool:
     """Whether items recur at varying positions, unlike the parts of an address or a path."""
     items, rows = split(distinct, separator)
     lengths = np.bincount(rows, minlength=1)
-    if np.count_nonzero(lengths > 1) < _FEWEST_CELLS or np.ptp(lengths) == 0:
+    if np.count_nonzero(lengths > 1) < _MIN_CELLS or np.ptp(lengths) == 0:
         return False
     item_ids = items.dictionary_encode().indices.to_numpy().astype(np.int64)
     from_start = np.arange(len(rows)) - (np.cumsum(lengths) - lengths)[rows]

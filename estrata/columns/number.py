@@ -33,7 +33,7 @@ _BINS = 10
 _ROWS_PER_BIN = 20
 _EXACT_INTEGER_LIMIT = 2.0**53
 _NOT_AN_INTEGER = "."  # The text that is looked up as the id of any fraction.
-_LEAST_ID_COVERAGE = 0.5
+_MIN_ID_COVERAGE = 0.5
 
 
 def _default_marks(columns: Sequence[Column], files: FileSample) -> decimals.Defaults:
@@ -219,7 +219,7 @@ class Number(Numeric):
         return labels.is_late is None or effects_persist(known, ranks, labels.is_late[is_known])
 
     def keeps_ids(self, size: int, coverage: float) -> bool:
-        recurs = coverage >= _LEAST_ID_COVERAGE or bool(ID_NAME.search(self.name))
+        recurs = coverage >= _MIN_ID_COVERAGE or bool(ID_NAME.search(self.name))
         return recurs and size > KNOT_PER_VALUE_UP_TO
 
     def id_text(self, values: pa.Array) -> pa.Array:

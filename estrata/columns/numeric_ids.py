@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 from estrata.columns.statistics import KNOT_PER_VALUE_UP_TO
 from estrata.types import Floats
 
-_LEAST_ID_EFFECT = 0.04  # As a share of the label's variance.
-_LEAST_ID_EVIDENCE = 3.5  # In standard errors.
+_MIN_ID_EFFECT = 0.04  # As a share of the label's variance.
+_MIN_ID_EVIDENCE = 3.5  # In standard errors.
 
 
 def _by_value(numbers: Floats, labels: Floats) -> tuple[Floats, Any, Any, Floats]:
@@ -45,7 +45,7 @@ def effects_persist(numbers: Floats, labels: Floats, is_late: NDArray[np.bool_])
         halves.append(_gaps(values, counts, means))
     agreement = np.prod([gaps / np.sqrt(row_variance) for gaps, row_variance, _ in halves], 0)
     error = np.sqrt(2 * agreement.var() / len(agreement))
-    return bool(agreement.mean() > _LEAST_ID_EVIDENCE * error)
+    return bool(agreement.mean() > _MIN_ID_EVIDENCE * error)
 
 
 def act_as_ids(numbers: Floats, labels: Floats) -> bool:
@@ -60,4 +60,4 @@ def act_as_ids(numbers: Floats, labels: Floats) -> bool:
     excess = spread.mean() - noise.mean()
     error = np.sqrt(2 * spread.var() / len(spread) + noise.var() / len(noise))  # Gaps overlap.
     effect = excess / (value_variance / row_variance).mean()
-    return bool(excess > _LEAST_ID_EVIDENCE * error and effect > _LEAST_ID_EFFECT * labels.var())
+    return bool(excess > _MIN_ID_EVIDENCE * error and effect > _MIN_ID_EFFECT * labels.var())

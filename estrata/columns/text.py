@@ -27,7 +27,7 @@ _PUNCTUATION = (
     r"\x{2000}-\x{206f}\x{3000}-\x{303f}\x{fe0f}\x{ff01}-\x{ff0f}\x{ff1a}-\x{ff20}"
     rf"{_UNREADABLE}]+"
 )
-_FEWEST_ROWS = 20
+_MIN_ROWS = 20
 _MIN_PROSE_WORDS = 12  # More than a postal address has.
 
 
@@ -49,7 +49,7 @@ class Text(BagColumn):
         if not is_text(sample.type):
             return False
         text = cells.as_text(sample, (*cells.MISSING_TEXT, *missing)).drop_null()
-        if len(text) < _FEWEST_ROWS:
+        if len(text) < _MIN_ROWS:
             return False
         first = first_cells(text)[:1000]
         spaced = pc.count_substring_regex(first, r"\S+").to_numpy()

@@ -56,7 +56,7 @@ class Bundle(NamedTuple):
 
 def count_pieces(paths: Sequence[str]) -> int:
     """Estimates the number of pieces, from only enough files to keep the local threads busy."""
-    sizes = map(size_of, paths[: 4 * runner.MOST_LOCAL_THREADS])
+    sizes = map(size_of, paths[: 4 * runner.MAX_LOCAL_THREADS])
     return sum(1 + size // formats.CHUNK_BYTES for size in sizes)
 
 

@@ -24,7 +24,7 @@ from estrata import storage
 from estrata.errors import EstrataError, JobError, disk_full
 from estrata.logging import quiet
 
-MOST_LOCAL_THREADS = 8
+MAX_LOCAL_THREADS = 8
 ALL = 0  # Give elements this key to send them all to one worker.
 _IDLE_SECONDS = 60  # How long a notebook's pipeline process waits for the next pipeline.
 
@@ -34,7 +34,7 @@ Pairs = list[tuple[Any, Any]]
 def _local_workers(pieces: int, has_remote_io: bool) -> int:
     """Chooses the thread count. Threads suffice because Arrow and NumPy release the GIL."""
     useful_threads = pieces if has_remote_io else min(len(os.sched_getaffinity(0)), pieces // 2)
-    return max(min(useful_threads, MOST_LOCAL_THREADS), 1)
+    return max(min(useful_threads, MAX_LOCAL_THREADS), 1)
 
 
 def pipeline_options(

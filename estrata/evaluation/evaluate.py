@@ -39,7 +39,7 @@ def evaluate(
     *,
     exact_figures: Mapping[str, Any] | None = None,
     features: Sequence[Column] = (),
-    importance_budget: int = importance.FEWEST_PREDICTIONS,
+    importance_budget: int = importance.MIN_PREDICTIONS,
     profile: Profile | None = None,
     profiled_columns: Sequence[Column] = (),
 ) -> Evaluation:

@@ -17,15 +17,15 @@ from estrata.types import Floats
 # With many features, only a short list of them is shuffled one by one.
 _SHORT_LIST_ABOVE = 40
 _SHORT_LIST_SIZE = 20
-FEWEST_PREDICTIONS, _MOST_PREDICTIONS, _MOST_CELLS = 60_000, 400_000, 20_000_000
-_FEWEST_ROWS, _MOST_ROWS = 100, 10_000
+MIN_PREDICTIONS, _MAX_PREDICTIONS, _MAX_CELLS = 60_000, 400_000, 20_000_000
+_MIN_ROWS, _MAX_ROWS = 100, 10_000
 _SCREENED_ROWS = 1000
 
 
 def prediction_budget(training_rows: int, cells_per_row: int) -> int:
     """Returns how many predictions all the shuffles may take, to stay cheap beside training."""
-    predictions = min(max(training_rows // 2, FEWEST_PREDICTIONS), _MOST_PREDICTIONS)
-    return min(predictions, _MOST_CELLS // cells_per_row)
+    predictions = min(max(training_rows // 2, MIN_PREDICTIONS), _MAX_PREDICTIONS)
+    return min(predictions, _MAX_CELLS // cells_per_row)
 
 
 def _short_list(features: Sequence[Column], rows: pa.Table, predicted: Floats) -> list[str]:
@@ -63,7 +63,7 @@ def permutation_importance(
     order = random.permutation(np.flatnonzero(sample_design.full_weights))
     screened = order[:_SCREENED_ROWS]
     names = _short_list(features, sample.take(screened), outcomes.predicted[screened])
-    chosen = order[: np.clip(budget // (len(names) + 1), _FEWEST_ROWS, _MOST_ROWS)]
+    chosen = order[: np.clip(budget // (len(names) + 1), _MIN_ROWS, _MAX_ROWS)]
     rows, weights = sample.take(chosen), sample_design.full_weights[chosen]
     columns = dict(zip(rows.column_names, rows.columns, strict=True))
     units = None if sample_design.units is None else sample_design.units[chosen]

@@ -15,7 +15,7 @@ from estrata.types import Floats
 _LEAK_ALONE = 0.93
 _LEAK_TOGETHER = 0.985
 _LEAK_OF_CLASS = 0.97
-_MOST_LABEL_VALUES = 10
+_MAX_LABEL_VALUES = 10
 # A feature's value gives a label's value away if three things hold. First, its rows have at most
 # this share of the exceptions that chance would give them.
 _MAX_EXCEPTION_SHARE = 0.02
@@ -60,7 +60,7 @@ def _common_label_masks(label: pa.Array) -> dict[Any, NDArray[np.bool_]]:
     encoded = label.dictionary_encode()
     indices = encoded.indices.to_numpy()
     counts = np.bincount(indices)
-    commonest = np.argsort(-counts, kind="stable")[:_MOST_LABEL_VALUES]
+    commonest = np.argsort(-counts, kind="stable")[:_MAX_LABEL_VALUES]
     return {encoded.dictionary[index].as_py(): indices == index for index in commonest}
 
 

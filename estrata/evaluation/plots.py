@@ -27,9 +27,9 @@ from estrata.evaluation.task import Outcomes
 from estrata.types import Floats
 
 BLUE, ORANGE, GREY = "#2563eb", "#ea580c", "#94a3b8"
-_MOST_CLASSES = 15
-_MOST_COLUMNS = 12
-_MOST_OUTPUTS = 6
+_MAX_CLASSES = 15
+_MAX_COLUMNS = 12
+_MAX_OUTPUTS = 6
 _NAMES_WIDTH = 0.33
 _STYLE: Any = {
     "svg.fonttype": "none",
@@ -125,7 +125,7 @@ def _intervals(
 
 
 def importance(plots: Plots, estimates: Mapping[str, Any]) -> None:
-    leading = list(estimates["columns"].items())[:_MOST_COLUMNS]
+    leading = list(estimates["columns"].items())[:_MAX_COLUMNS]
     unit = f"rise in {estimates['metric']} when shuffled (95% interval)"
     with plots.add("Columns that matter most", unit, "", _NAMES_WIDTH) as axes:
         _intervals(axes, {name: (e["value"], e["low"], e["high"]) for name, e in leading}, 0)
@@ -149,7 +149,7 @@ def _calibration(
 
 
 def _residuals(plots: Plots, outcomes: Outcomes, weights: Floats) -> None:
-    for index, label in enumerate(outcomes.task.score_names[:_MOST_OUTPUTS]):
+    for index, label in enumerate(outcomes.task.score_names[:_MAX_OUTPUTS]):
         truth, predicted = outcomes.truth[:, index], outcomes.predicted[:, index]
         low, high = _weighted_quantiles(truth - predicted, weights, [0.002, 0.998])
         counts, edges = np.histogram(truth - predicted, 50, (low, high), weights=weights)
@@ -194,7 +194,7 @@ def _confusion(plots: Plots, outcomes: Outcomes, weights: Floats) -> None:
     counts = np.zeros((len(classes), len(classes)))
     np.add.at(counts, (true_classes(outcomes), predicted_classes(outcomes)), weights)
     sizes = counts.sum(1)
-    shown = np.sort(np.argsort(-sizes, kind="stable")[:_MOST_CLASSES])
+    shown = np.sort(np.argsort(-sizes, kind="stable")[:_MAX_CLASSES])
     counts = counts[np.ix_(shown, shown)]
     shares = counts / np.maximum(sizes[shown, None], 1)
     names = [shorten(classes[c], 14) for c in shown]

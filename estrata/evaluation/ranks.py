@@ -10,7 +10,7 @@ from estrata.types import Floats
 
 # When totals merge, scores whose logits are this close become tied, which bounds their memory.
 _LOGIT_STEP = 1e-4
-_MOST_BANDS = 256
+_MAX_BANDS = 256
 
 
 def _logit_steps(scores: Floats) -> NDArray[np.int64]:
@@ -25,7 +25,7 @@ def _run_starts(ascending: NDArray[np.int64]) -> NDArray[np.intp]:
 def _coarsened(ascending: NDArray[np.int64]) -> tuple[int, NDArray[np.int64]]:
     """Halves the numbers until few are distinct. Returns the halvings and the distinct numbers."""
     halvings, distinct = 0, ascending[_run_starts(ascending)]
-    while len(distinct) > _MOST_BANDS:
+    while len(distinct) > _MAX_BANDS:
         halvings, distinct = halvings + 1, distinct >> 1
         distinct = distinct[_run_starts(distinct)]
     return halvings, distinct

@@ -21,9 +21,9 @@ from estrata.prediction.predictor import Outputs
 from estrata.sampling import bins
 from estrata.types import Floats, Rows
 
-_FEWEST_ROWS = 30
-_FEWEST_OF_A_CLASS = 10
-_FEWEST_UNITS = 5
+_MIN_ROWS = 30
+_MIN_OF_A_CLASS = 10
+_MIN_UNITS = 5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,9 +41,9 @@ class SubsetSize:
     @property
     def is_too_small(self) -> bool:
         return bool(
-            self.by_class.sum() < _FEWEST_ROWS
-            or self.by_class.min() < _FEWEST_OF_A_CLASS
-            or np.count_nonzero(self.by_bucket) < _FEWEST_UNITS
+            self.by_class.sum() < _MIN_ROWS
+            or self.by_class.min() < _MIN_OF_A_CLASS
+            or np.count_nonzero(self.by_bucket) < _MIN_UNITS
         )
 
 
@@ -132,7 +132,7 @@ def summarise(config: EvalConfig, figures: Mapping[FigureKey, Any]) -> dict[str,
     first, *others = config.tasks
     summary: dict[str, Any] = {
         "positive": None if others else first.decision_rule()["positive"],
-        "too_small": figures[_ROWS_WITH_WEIGHT] < _FEWEST_ROWS,
+        "too_small": figures[_ROWS_WITH_WEIGHT] < _MIN_ROWS,
         "metrics": {},
         "slices": {column: {} for column in config.slices},
     }

@@ -6,7 +6,7 @@ from estrata.evaluation.jackknife import segment_sum
 from estrata.evaluation.ranks import reverse_cumsum
 from estrata.types import Floats
 
-_FEWEST_SELECTED = 5  # A precision over fewer rows than this is luck.
+_MIN_SELECTED = 5  # A precision over fewer rows than this is luck.
 
 
 def _just_under(scores: Floats, index: int) -> float:
@@ -40,7 +40,7 @@ def choose_threshold(
         )
     if not precision:
         return _just_under(scores, int(np.argmax(true_positives / (selected + true_positives[0]))))
-    is_enough = reverse_cumsum(segment_sum(indices, np.ones(len(indices)))) >= _FEWEST_SELECTED
+    is_enough = reverse_cumsum(segment_sum(indices, np.ones(len(indices)))) >= _MIN_SELECTED
     reached = np.flatnonzero((true_positives >= precision * slack * selected) & is_enough)
     if not len(reached):
         return np.nan

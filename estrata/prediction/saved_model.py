@@ -21,7 +21,7 @@ from estrata.types import Rows
 
 DEFAULT_SIGNATURE = "serving_default"
 RECORD = "assets.extra/estrata.json"
-_BATCH_ROWS, _BATCH_CELLS, _FEWEST_ROWS = 4096, 1 << 20, 64
+_BATCH_ROWS, _BATCH_CELLS, _MIN_ROWS = 4096, 1 << 20, 64
 # A signature's inputs, each with its tensor and type, and its outputs' tensors.
 _Tensors = tuple[dict[str, tuple[str, np.dtype[Any]]], dict[str, str]]
 
@@ -158,7 +158,7 @@ class SavedModel:
         size = _BATCH_ROWS
         if self.is_job_export:
             cells = sum(math.prod(values.shape[1:]) for values in feeds.values())
-            size = min(max(_BATCH_CELLS // cells, _FEWEST_ROWS), size)
+            size = min(max(_BATCH_CELLS // cells, _MIN_ROWS), size)
 
         def run(start: int) -> list[np.ndarray]:
             batch = {name: values[start : start + size] for name, values in feeds.items()}

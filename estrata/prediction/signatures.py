@@ -61,10 +61,10 @@ def empty_outputs(signature: Any) -> dict[str, np.ndarray]:
 class RowCalls:
     """Calls a signature in batches that it accepts, and gives every output a batch dimension."""
 
-    def __init__(self, signature: Any, run: Run, most_rows: int) -> None:
+    def __init__(self, signature: Any, run: Run, max_rows: int) -> None:
         self._run = run
         self._fixed_rows = _fixed_rows(signature)
-        self._batch_size = self._fixed_rows or most_rows
+        self._batch_size = self._fixed_rows or max_rows
         self._is_verified = bool(self._fixed_rows)
         self._scalars = {n for n, info in signature.inputs.items() if declared_shape(info) == ()}
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from estrata.process.lazy import tf
 
-_MOST_THREADS = 8
+_MAX_THREADS = 8
 _only_predicts = threading.Event()
 
 
@@ -32,4 +32,4 @@ def session_config() -> Any:
 @functools.cache
 def shared_pool() -> concurrent.futures.Executor:
     """Returns the pool that all models share, since more threads than cores would be slower."""
-    return concurrent.futures.ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_THREADS))
+    return concurrent.futures.ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MAX_THREADS))

@@ -11,7 +11,7 @@ from estrata.columns.statistics import as_floats
 from estrata.types import Floats, Rows
 
 MISSING = "(missing)"
-MOST_UNBINNED = 32  # So that hours, and days of the month, keep a slice each.
+MAX_UNBINNED = 32  # So that hours, and days of the month, keep a slice each.
 _BINS = 5
 _DAY = 86400
 

@@ -21,12 +21,12 @@ LEAVES = 2**DEPTH
 _LEARNING_RATE = 0.25
 _L2 = 1.0
 _PATIENCE = 25
-_MOST_BINS, _FEWEST_BINS, _ROWS_PER_BIN = 128, 16, 20
-_MOST_IDS = 64
+_MAX_BINS, _MIN_BINS, _ROWS_PER_BIN = 128, 16, 20
+_MAX_IDS = 64
 _CHUNK_CELLS = 2**17
 # Each tree's splits are chosen on a random subset of rows and columns, for speed and variety.
-_ROW_SHARE, _MOST_ROWS = 0.6, 6000
-_COLUMN_SHARE, _FEWEST_COLUMNS, _MOST_COLUMNS = 0.6, 4, 20
+_ROW_SHARE, _MAX_ROWS = 0.6, 6000
+_COLUMN_SHARE, _MIN_COLUMNS, _MAX_COLUMNS = 0.6, 4, 20
 
 Indices = NDArray[np.intp]
 # Maps [rows, outputs] outputs to the gradients and hessians of each row's loss, in the same shape.
@@ -88,7 +88,7 @@ def _bin_edges(values: Reals) -> Reals:
     """Returns the bins' upper ends, halfway between values. Missing values get their own bin."""
     known = np.sort(values[values > -np.inf])
     distinct = np.unique(known)
-    max_bins = int(np.clip(len(values) // _ROWS_PER_BIN, _FEWEST_BINS, _MOST_BINS))
+    max_bins = int(np.clip(len(values) // _ROWS_PER_BIN, _MIN_BINS, _MAX_BINS))
     below = np.arange(len(distinct))
     if len(distinct) > max_bins:
         quantiles = known[np.arange(max_bins) * len(known) // max_bins]
@@ -112,8 +112,8 @@ class _BinnedTable:
             else:
                 ids, indices, counts = np.unique(cells, return_inverse=True, return_counts=True)
                 order = np.argsort(-counts, kind="stable")
-                low = high = np.append(ids[order[:_MOST_IDS]], -1.0)  # The last is never asked.
-                self.bins[column] = np.minimum(np.argsort(order), _MOST_IDS)[indices]
+                low = high = np.append(ids[order[:_MAX_IDS]], -1.0)  # The last is never asked.
+                self.bins[column] = np.minimum(np.argsort(order), _MAX_IDS)[indices]
             lows.append(low)
             highs.append(high)
         self.sizes = np.array([len(high) for high in highs])
@@ -189,7 +189,7 @@ class _Fold:
         gradients = self._gradients * self.training_weights[:, None]
         hessians = self._hessians * self.training_weights[:, None]
         count, outputs = len(table.sizes), gradients.shape[1]
-        wanted = int(np.clip(round(_COLUMN_SHARE * count), _FEWEST_COLUMNS, _MOST_COLUMNS))
+        wanted = int(np.clip(round(_COLUMN_SHARE * count), _MIN_COLUMNS, _MAX_COLUMNS))
         columns = np.sort(random.permutation(count)[:wanted])
         # The questions are chosen for one output, drawn in proportion to its squared gradients.
         errors = np.einsum("ro,ro->o", gradients, gradients).astype(np.float64) + 1e-30
@@ -197,7 +197,7 @@ class _Fold:
         # Rows with large gradients are drawn more often and weigh less (Ibragimov and Gusev, 2019).
         sizes = np.abs(gradients[self._training_rows, leading])
         sizes += sizes.mean() + 1e-30
-        expected = min(_ROW_SHARE * len(sizes), _MOST_ROWS)
+        expected = min(_ROW_SHARE * len(sizes), _MAX_ROWS)
         probabilities = np.minimum(sizes * (expected / sizes.sum()), 1)
         drawn = np.flatnonzero(random.random(len(probabilities), np.float32) < probabilities)
         rows, scales = self._training_rows[drawn], np.zeros(len(gradients), np.float32)

@@ -27,7 +27,7 @@ _MIN_LOG2_WEIGHT = -5  # Where the first band of weights starts, relative to the
 # A stratum's number is band * _BAND + group * _LEVELS + level.
 _LEVELS, _BAND = 100, 100_000_000
 _FIRST_RARE_GROUP = 2  # Groups 0 and 1 are the two classes, or else 0 is all other rows.
-_FEWEST_IN_PART = 200_000
+_MIN_IN_PART = 200_000
 _PART_PER_DRAWN = 20  # The rows that are scored per row drawn.
 
 # Gives each row's loss as a multiple of the mean loss. A pilot does, and so can any other model.
@@ -81,7 +81,7 @@ class LossStrata:
         floor = min(GROUP_FLOOR, size // 4 // max(len(rare), 1))
         octave = 0.5 if size >= 2000 else 1.0 if size >= 300 else 3.0 if size >= 60 else 8.0
         parts = []
-        if total_rows > (max_scored := max(_FEWEST_IN_PART, _PART_PER_DRAWN * size)):
+        if total_rows > (max_scored := max(_MIN_IN_PART, _PART_PER_DRAWN * size)):
             parts.append(max_scored / total_rows)
             for name, value in rare:
                 needed = _PART_PER_DRAWN * GROUP_FLOOR / (shares[name][value] * total_rows)

@@ -14,7 +14,7 @@ from estrata.sampling.randomness import priorities
 from estrata.sampling.targets import Target
 from estrata.types import Floats, Reals, Rows
 
-MOST_TREES = 300
+MAX_TREES = 300
 _MAX_ROWS = 100_000
 _MAX_CELLS = 2_000_000
 _MAX_OUTPUT_CELLS = 400_000
@@ -75,7 +75,7 @@ class Pilot:
         statistics: Statistics,
         rows: pa.Table,
         seed: int,
-        most_trees: int = MOST_TREES,
+        max_trees: int = MAX_TREES,
     ) -> None:
         self._features, self._target, self._statistics = features, target, statistics
         outputs = target.outputs
@@ -103,10 +103,10 @@ class Pilot:
             outputs,
             np.ones(rows.num_rows, np.float32),
             is_held_out[None],
-            max(min(most_trees, _MAX_TREES_TIMES_OUTPUTS // outputs), 1),
+            max(min(max_trees, _MAX_TREES_TIMES_OUTPUTS // outputs), 1),
             seed,
         )
-        self._mean_losses = np.maximum(self._losses(rows[:20_000]).mean(0), target.least_mean_loss)
+        self._mean_losses = np.maximum(self._losses(rows[:20_000]).mean(0), target.min_mean_loss)
 
     def _inputs(self, rows: Rows) -> tuple[Floats, np.ndarray]:
         """Returns the numeric inputs and the categories' ids, each as [columns, rows]."""

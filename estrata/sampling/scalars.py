@@ -19,9 +19,9 @@ from estrata.data.files.reader import nan_as_null
 from estrata.errors import DataError, suggest
 
 _FIRST_ROWS = 5000
-_MOST_FEATURES = 200
+_MAX_FEATURES = 200
 _MAX_VECTOR_LENGTH = 32
-_MOST_CATEGORIES = 500
+_MAX_CATEGORIES = 500
 _UNREADABLE = (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError)
 
 
@@ -75,7 +75,7 @@ def _is_useful(scalar: Scalar, arrays: Mapping[str, pa.Array]) -> bool:
     if scalar.column.form != CODES:
         return True
     values = scalar.values(arrays, len(arrays[scalar.source]))
-    return len(pc.unique(values)) <= max(_MOST_CATEGORIES, len(values) // 2)
+    return len(pc.unique(values)) <= max(_MAX_CATEGORIES, len(values) // 2)
 
 
 def _stored_name(file: Copyable, name: str) -> str:
@@ -111,7 +111,7 @@ def choose_scalars(
         for name in scalars.keys() - labels:
             features += [scalar for scalar in scalars[name] if _is_useful(scalar, first)]
     features.sort(key=lambda scalar: (scalar.position, scalar.source))
-    return [scalars[name][0] for name in named], features[:_MOST_FEATURES]
+    return [scalars[name][0] for name in named], features[:_MAX_FEATURES]
 
 
 def source_names(scalars: Iterable[Scalar]) -> list[str]:

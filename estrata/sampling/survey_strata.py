@@ -20,7 +20,7 @@ from estrata.columns.labels import numbers_are_classes
 from estrata.columns.limits import MAX_CLASSES
 from estrata.columns.statistics import as_floats
 from estrata.sampling.loss_strata import LossStrata
-from estrata.sampling.pilot import MOST_TREES, CrossFittedPilot, Pilot
+from estrata.sampling.pilot import MAX_TREES, CrossFittedPilot, Pilot
 from estrata.sampling.randomness import priorities
 from estrata.sampling.strata import GROUP_FLOOR, StratumPlan
 from estrata.sampling.targets import ClassTarget, NumericTarget, Target
@@ -28,14 +28,14 @@ from estrata.types import Rows
 
 OTHER = -1  # The stratum of the rows that fit no other.
 # Each stratum takes two files, and an evaluation opens them all.
-_MOST_STRATA = 48
+_MAX_STRATA = 48
 _MAX_UNBINNED = 20
 _QUANTILES = 10
-_MOST_RARE_GROUPS = 12
+_MAX_RARE_GROUPS = 12
 _STATISTICS_ROWS = 20_000
 # Every row goes through every tree, so a large set gets fewer.
 _TREES_TIMES_ROWS = 300_000_000
-_FEWEST_TREES = 40
+_MIN_TREES = 40
 _BY = "__cell__"  # A column with each row's stratum under `--by`.
 
 
@@ -68,7 +68,7 @@ class ColumnStrata:
 
     def __init__(self, columns: Sequence[Column], survey: Rows, size: int) -> None:
         self.size = size
-        max_strata = min(_MOST_STRATA, size // 4)
+        max_strata = min(_MAX_STRATA, size // 4)
         quantiles = int(np.clip(max_strata ** (1 / max(len(columns), 1)), 2, _QUANTILES))
         self._levels = [_Levels(column, survey, quantiles) for column in columns]
         keys, firsts, counts = np.unique(self._keys(survey), return_index=True, return_counts=True)
@@ -137,11 +137,11 @@ class SurveyStrata:
         if len(target.classes) > 2:  # Two classes get strata of their own anyway.
             shares[label.name] = _shares(survey[label.name])
         strata = LossStrata.plan(target, size, shares)
-        self._strata = dataclasses.replace(strata, groups=strata.groups[:_MOST_RARE_GROUPS])
+        self._strata = dataclasses.replace(strata, groups=strata.groups[:_MAX_RARE_GROUPS])
         statistics = self._statistics = target.fit(target.labels(survey[:_STATISTICS_ROWS]))
         fit_features(features, survey[:_STATISTICS_ROWS], statistics)
-        trees = int(np.clip(_TREES_TIMES_ROWS // total_rows, _FEWEST_TREES, MOST_TREES))
-        fit = functools.partial(Pilot, features, target, statistics, seed=seed, most_trees=trees)
+        trees = int(np.clip(_TREES_TIMES_ROWS // total_rows, _MIN_TREES, MAX_TREES))
+        fit = functools.partial(Pilot, features, target, statistics, seed=seed, max_trees=trees)
         self._relative_loss = CrossFittedPilot(fit, survey, seed).relative_loss
 
     def _labelled(self, rows: pa.Table) -> tuple[pa.Table, NDArray[np.bool_]]:

@@ -22,7 +22,7 @@ class NumericTarget:
 
     classes: ClassVar[tuple[str, ...]] = ()
     easy_row_variance: ClassVar[float] = 0.4  # Keeps easy rows in the sample.
-    least_mean_loss: ClassVar[float] = 1e-12
+    min_mean_loss: ClassVar[float] = 1e-12
 
     @property
     def outputs(self) -> int:
@@ -57,7 +57,7 @@ class ClassTarget:
 
     easy_row_variance: ClassVar[float] = 0.02
     # Dividing by a nearly perfect pilot's mean loss would make ordinary rows look hard.
-    least_mean_loss: ClassVar[float] = 0.25
+    min_mean_loss: ClassVar[float] = 0.25
 
     @property
     def outputs(self) -> int:

@@ -17,7 +17,7 @@ from estrata.engines.layout import reserved_port
 
 _ROLES = ("chief", "worker", "ps", "evaluator")
 _TRANSIENT = (6, 134, 11, 139)
-_MOST_RESTARTS = 5
+_MAX_RESTARTS = 5
 # A container: the replica is process 1, sees no other replica's processes, and takes its own along.
 _CONTAINER = ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc"]
 # Replicas share one disk here, so the first to ask for a package installs it for all.
@@ -116,7 +116,7 @@ class PlayedJob(contextlib.ExitStack):
                 self._stop_all()
                 return True
             if code:
-                is_retried = code in _TRANSIENT and self.exits.count((role, code)) <= _MOST_RESTARTS
+                is_retried = code in _TRANSIENT and self.exits.count((role, code)) <= _MAX_RESTARTS
                 assert is_retried, f"{role} exited with {code}:\n{self.log(role)[-3000:]}"
                 self._restart(role)
         return False

@@ -10,9 +10,9 @@ from estrata.columns.statistics import Statistics
 from estrata.evaluation.leaks import class_leaks, numeric_leaks
 from trainer.data.schema import Schema
 
-_FEWEST_ROWS = 20
-_MOST_ROWS = 20_000
-_MOST_CELLS = 1_000_000
+_MIN_ROWS = 20
+_MAX_ROWS = 20_000
+_MAX_CELLS = 1_000_000
 
 
 def ids(schema: Schema, rows: pa.Table) -> list[str]:
@@ -20,7 +20,7 @@ def ids(schema: Schema, rows: pa.Table) -> list[str]:
     names = []
     for column in schema.features:
         present = rows[column.name].combine_chunks().drop_null()
-        if not column.is_scalar or len(present) < _FEWEST_ROWS:
+        if not column.is_scalar or len(present) < _MIN_ROWS:
             continue
         if len(pc.unique(present)) >= 0.98 * len(present) and column.looks_like_id(present):
             names.append(column.name)
@@ -31,10 +31,10 @@ def leaks(schema: Schema, rows: pa.Table) -> dict[str, str]:
     """Maps each feature that may leak a label to the reason."""
     reasons: dict[str, str] = {}
     features = [column for column in schema.features if column.is_scalar]
-    most = min(_MOST_ROWS, max(_MOST_CELLS // schema.cells_per_row // len(schema.labels), 1000))
+    max_rows = min(_MAX_ROWS, max(_MAX_CELLS // schema.cells_per_row // len(schema.labels), 1000))
     for label in schema.labels:
-        present = rows.filter(rows[label.name].is_valid())[:most]
-        if len(present) >= _FEWEST_ROWS and len(pc.unique(present[label.name])) > 1:
+        present = rows.filter(rows[label.name].is_valid())[:max_rows]
+        if len(present) >= _MIN_ROWS and len(pc.unique(present[label.name])) > 1:
             find = class_leaks if label.name in schema.class_labels else numeric_leaks
             reasons |= find(present, label, features)
     return reasons

@@ -20,7 +20,7 @@ from estrata.data.files.small_files import Read
 from estrata.data.pipeline_progress import ProgressReporter, show_progress
 from estrata.data.pipelines import Bundle, Piece, PieceReader, ReadTable
 from estrata.errors import DataError
-from estrata.sampling.bins import MOST_UNBINNED, can_be_binned, slice_values
+from estrata.sampling.bins import MAX_UNBINNED, can_be_binned, slice_values
 from trainer.data.parts import Part, decode_dictionaries
 from trainer.data.schema import Schema
 from trainer.data.splitting import row_hashes
@@ -94,7 +94,7 @@ class _PartWriter:
         for name in self.counted:
             counted = pc.value_counts(slice_values(rows, name))
             if name in numeric:  # This many values already prove that the column needs bins.
-                counted = counted[: MOST_UNBINNED + 1]
+                counted = counted[: MAX_UNBINNED + 1]
             _check_limit(self.schema, name, len(counted), piece.paths[reads[0].number])
             counts[name] = {item["values"]: item["counts"] for item in counted.to_pylist()}
         write_arrow(path, rows)
@@ -169,7 +169,7 @@ def _merge_summaries(
             merged.unlabelled += summary["unlabelled"]
             for name, counts in summary["counts"].items():
                 merged.counts[name].update(counts)
-                if name in summary["numeric"] and len(merged.counts[name]) > MOST_UNBINNED:
+                if name in summary["numeric"] and len(merged.counts[name]) > MAX_UNBINNED:
                     merged.binned.add(name)
                 if name in merged.binned:
                     merged.counts[name].clear()

@@ -67,7 +67,7 @@ class Sampler:
             return None
         pilot = functools.partial(Pilot, schema.features, self.strata.target, statistics)
         if self.strata.parts:  # Only a random subset is scored, so a better pilot gains little.
-            return pilot(rows[:40_000], self.seed, most_trees=50)
+            return pilot(rows[:40_000], self.seed, max_trees=50)
         return pilot(rows, self.seed)
 
     def _scored_file(self, index: int) -> str:

@@ -131,9 +131,9 @@ def _read_items(path: str, dtype: np.dtype[Any], first: int, count: int) -> NDAr
     return np.frombuffer(data, dtype)
 
 
-def training_rows(prepared: Prepared, manifest: Manifest, most: int) -> EncodedRows:
-    """Returns the validation rows, and then up to `most` of the shuffled training rows."""
-    dtype, wanted = record_type(manifest.table), min(manifest.gradient_rows, most)
+def training_rows(prepared: Prepared, manifest: Manifest, max_rows: int) -> EncodedRows:
+    """Returns the validation rows, and then up to `max_rows` of the shuffled training rows."""
+    dtype, wanted = record_type(manifest.table), min(manifest.gradient_rows, max_rows)
     pieces = [EncodedRows.read(prepared.shard(-1), dtype, 0, manifest.rows.validation)]
     for shard, start in enumerate(range(0, wanted, manifest.shard_rows)):
         count = min(manifest.shard_rows, wanted - start)

@@ -15,9 +15,9 @@ from trainer.data.manifest import Manifest, Prepared
 from trainer.settings import Job, Target
 
 RARE_SHARE = 0.2
-_FEWEST_OF_A_CLASS = 10
-_MOST_TRAINING_ROWS = 5_000
-_MOST_TRAINING_BYTES = 16 << 20
+_MIN_OF_A_CLASS = 10
+_MAX_TRAINING_ROWS = 5_000
+_MAX_TRAINING_BYTES = 16 << 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,17 +64,17 @@ def rule_of(job: Job, prepared: Prepared, manifest: Manifest) -> Chooser | float
         validation = stored.EncodedRows.read(prepared.shard(-1), dtype, 0, manifest.rows.validation)
     has_weight = stored.record_weights(validation.records) > 0
     counts = schema.eval_task.class_counts(validation.records["labels"][has_weight])
-    if counts.min() >= _FEWEST_OF_A_CLASS:
+    if counts.min() >= _MIN_OF_A_CLASS:
         return Chooser(target, positive, validation, are_held_out=True)
     if target:
         reason = "model.model_fn trains on every training row"
         if not job.model.model_fn:
             reason = f"they have {counts.min()} of {schema.classes[counts.argmin()]!r}"
         raise JobError(
-            f"eval.threshold: a precision or a recall needs {_FEWEST_OF_A_CLASS} validation rows "
+            f"eval.threshold: a precision or a recall needs {_MIN_OF_A_CLASS} validation rows "
             f"of each class, but {reason}. Set it to f1, or to a number."
         )
-    most = min(_MOST_TRAINING_ROWS, max(_MOST_TRAINING_BYTES // stored.row_bytes(schema), 1))
-    rows = min(most, manifest.gradient_rows, manifest.shard_rows)
+    max_rows = min(_MAX_TRAINING_ROWS, max(_MAX_TRAINING_BYTES // stored.row_bytes(schema), 1))
+    rows = min(max_rows, manifest.gradient_rows, manifest.shard_rows)
     trained_on = stored.EncodedRows.read(prepared.shard(0), dtype, 0, rows)
     return Chooser(None, positive, trained_on, are_held_out=False)

@@ -12,14 +12,14 @@ from estrata.evaluation import drift
 from estrata.evaluation.profile import EXPORTED, read_profile
 from trainer.data.schema import Schema
 
-_FEWEST_ROWS = 500
+_MIN_ROWS = 500
 
 
 class DriftMonitor:
     """Keeps a random sample of the rows, so that its time and memory are bounded."""
 
     def __init__(
-        self, export_dir: str, schema: Schema, most_rows: int, ignored: Collection[str] = ()
+        self, export_dir: str, schema: Schema, max_rows: int, ignored: Collection[str] = ()
     ) -> None:
         assets = os.path.join(export_dir, "assets")
         outlines = read_profile(os.path.join(export_dir, EXPORTED), assets) or {}
@@ -27,7 +27,7 @@ class DriftMonitor:
         self.rows = 0
         self._schema, self._random = schema, np.random.default_rng(0)
         # Keep proportionally fewer rows if they have over 100 cells each.
-        self._most = max(most_rows * 100 // max(schema.cells_per_row, 100), _FEWEST_ROWS)
+        self._max_rows = max(max_rows * 100 // max(schema.cells_per_row, 100), _MIN_ROWS)
         self._kept: list[pa.RecordBatch] = []
         self._rate = 1.0
 
@@ -48,7 +48,7 @@ class DriftMonitor:
         for sample in self._subsample(rows, self._rate):
             columns = list(map(decode_values, sample.columns))
             self._kept.append(pa.record_batch(columns, sample.schema.names))
-        while self.kept_rows > self._most:
+        while self.kept_rows > self._max_rows:
             self._rate /= 2
             self._kept = self._subsample(pa.concat_batches(self._kept), 0.5)
 

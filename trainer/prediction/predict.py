@@ -28,7 +28,7 @@ from trainer.runs.partitions import read_index
 from trainer.runs.results import RESULT, read_result, require_result
 
 _MONITORED_ROWS, _COMPARED_ROWS = 10_000, 200_000  # Sample sizes of `predict` and of `drift`.
-_MOST_WARNINGS = 10
+_MAX_WARNINGS = 10
 
 
 def find_export(path: str) -> str:
@@ -73,10 +73,10 @@ def _predictions(
             monitor.add(batch.rows)
         yield batch.predict(predictor.predict_columns)
     changes = monitor.changes(distributions=False) if monitor else []
-    for change in changes[:_MOST_WARNINGS]:
+    for change in changes[:_MAX_WARNINGS]:
         warn(f"Warning: {change}.")
-    if len(changes) > _MOST_WARNINGS:
-        warn(f"`estrata drift` lists {len(changes) - _MOST_WARNINGS:,} more such columns.")
+    if len(changes) > _MAX_WARNINGS:
+        warn(f"`estrata drift` lists {len(changes) - _MAX_WARNINGS:,} more such columns.")
 
 
 def predict(

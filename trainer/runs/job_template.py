@@ -25,7 +25,7 @@ from trainer.runs.outputs import is_job_file, require_replaceable
 from trainer.settings import Job
 
 _INSPECTED_ROWS = 50_000
-_FEWEST_TO_SPLIT = 5
+_MIN_TO_SPLIT = 5
 _YAML_WORDS = ("null", "true", "false", "yes", "no", "on", "off")
 _CHECK = "  # Check these columns, and ignore any that will not be known when you predict:"
 _OPTIONS = """
@@ -74,7 +74,7 @@ def _split_line(job: Job, schema: Schema, key: str | None, rows: pa.Table) -> st
     for label in schema.labels:
         rows = rows.filter(rows[label.name].is_valid())
     undecided = "  # split: random  # or {time: COLUMN} or {group: COLUMN}; inferred from every row"
-    if rows.num_rows < _FEWEST_TO_SPLIT:
+    if rows.num_rows < _MIN_TO_SPLIT:
         return undecided
     sample = LocatedRows(rows, np.arange(rows.num_rows, dtype=np.uint64))
     split = choice.SplitChooser(job, schema, sample, rows.num_rows).choose()

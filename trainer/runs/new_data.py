@@ -88,8 +88,8 @@ class NewRows:
         figures["rows"] |= {"final": self._ingested.rows, "unlabelled": self._ingested.unlabelled}
         return figures
 
-    def _random_rows(self, read: Callable[[Part], pa.RecordBatch], most: int) -> pa.Table:
-        size = min(most, max(_HELD_CELLS // self._schema.cells_per_row, 1000))
+    def _random_rows(self, read: Callable[[Part], pa.RecordBatch], max_rows: int) -> pa.Table:
+        size = min(max_rows, max(_HELD_CELLS // self._schema.cells_per_row, 1000))
         return pa.Table.from_batches(
             batch.filter(
                 shuffled_positions(batch[ROW_ID].to_numpy(), self._ingested.rows, 0) < size

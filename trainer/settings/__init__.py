@@ -275,6 +275,6 @@ class Job(FrozenModel):
             raise ValueError(f"{setting} is for {self.stated_task}, but the task is {self.task}")
         if self.data.key in [quantile_name(level) for level in self.model.quantiles]:
             raise ValueError(f"the key {self.data.key!r} is also the name of an output; rename it")
-        if self.task and len(self.data.label) > TASKS[self.task].most_labels:
+        if self.task and len(self.data.label) > TASKS[self.task].max_labels:
             raise ValueError(f"{self.task} takes one column in data.label")
         return self

@@ -45,7 +45,7 @@ class LabelReader(abc.ABC):
     loss: str | None = None
 
     task: ClassVar[str]
-    most_labels: ClassVar[float]
+    max_labels: ClassVar[float]
     default_head: ClassVar[type[Head]]
     has_classes: ClassVar[bool] = False
 
@@ -77,7 +77,7 @@ class LabelReader(abc.ABC):
 
 class NumericLabels(LabelReader):
     task = Regression.kind
-    most_labels = math.inf
+    max_labels = math.inf
     default_head = RegressionHead
 
     @classmethod
@@ -114,7 +114,7 @@ class NumericLabels(LabelReader):
 
 class ClassLabels(LabelReader):
     task = Classification.kind
-    most_labels = 1
+    max_labels = 1
     default_head = ClassificationHead
     has_classes = True
 

@@ -26,7 +26,7 @@ from estrata.errors import DataError
 
 T = TypeVar("T")
 CHUNK_BYTES = 8 << 20
-_COLUMNS_PER_CHUNK, _MOST_CHUNKS = 500, 6  # See `Format.chunks_in_a_piece`.
+_COLUMNS_PER_CHUNK, _MAX_CHUNKS = 500, 6  # See `Format.chunks_in_a_piece`.
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 Positions: TypeAlias = NDArray[np.int64]
 RECORD = "__record__"  # The column that holds whole records as bytes.
@@ -80,7 +80,7 @@ class Format(abc.ABC):
     @property
     def chunks_in_a_piece(self) -> int:
         """How many times `CHUNK_BYTES` to read at once. A wide file's batches are larger."""
-        return min(1 + len(self.own_names) // _COLUMNS_PER_CHUNK, _MOST_CHUNKS)
+        return min(1 + len(self.own_names) // _COLUMNS_PER_CHUNK, _MAX_CHUNKS)
 
     def fields_of(self, name: str) -> list[str]:
         """Returns a nested column's fields, such as `user.age` for `user`, or else []."""
@@ -118,14 +118,14 @@ def folder_values(path: str) -> dict[str, str | None]:
 
 
 def batched(
-    records: Iterable[T], size_of: Callable[[T], int], most_records: int, most_bytes: int
+    records: Iterable[T], size_of: Callable[[T], int], max_records: int, max_bytes: int
 ) -> Iterator[tuple[list[T], Callable[[int], str]]]:
     """Groups records into lists. Each comes with a function that gives a record's location."""
     batch, first, size = [], 1, 0
     for record in records:
         batch.append(record)
         size += size_of(record)
-        if len(batch) == most_records or size >= most_bytes:
+        if len(batch) == max_records or size >= max_bytes:
             yield batch, counted_from("record", first)
             batch, first, size = [], first + len(batch), 0
     if batch:

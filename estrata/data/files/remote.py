@@ -18,8 +18,8 @@ from estrata.errors import DataError
 
 T = TypeVar("T")
 _BLOCK_BYTES = 1 << 20
-_MOST_BLOCKS_AHEAD = 16
-_MOST_CACHED_BYTES = 8 << 30
+_MAX_BLOCKS_AHEAD = 16
+_MAX_CACHED_BYTES = 8 << 30
 _REQUESTS_AT_ONCE = 32
 _latest = threading.local()
 
@@ -62,7 +62,7 @@ class _BlockCache:
     """Downloaded blocks, in an unlinked temporary file. When it is full, it is emptied."""
 
     def __init__(self) -> None:
-        self.room = min(_MOST_CACHED_BYTES, shutil.disk_usage(tempfile.gettempdir()).free // 4)
+        self.room = min(_MAX_CACHED_BYTES, shutil.disk_usage(tempfile.gettempdir()).free // 4)
         self._descriptor, name = tempfile.mkstemp(prefix="estrata-")
         os.remove(name)
         self._spans: dict[Hashable, tuple[int, int]] = {}
@@ -129,7 +129,7 @@ class _CachedReader(io.RawIOBase):
         # Read-ahead doubles with each sequential request, so little is wasted if reading stops.
         ahead = 2 * len(self._fetched) if first - 1 in self._fetched else 1
         end = first + 1
-        while end < first + min(max(wanted, ahead), _MOST_BLOCKS_AHEAD):
+        while end < first + min(max(wanted, ahead), _MAX_BLOCKS_AHEAD):
             if self._key(end) in _cache():
                 break
             end += 1

@@ -16,7 +16,7 @@ from estrata.data.files.reader import Table
 from estrata.data.files.remote import size_of
 
 TINY_BYTES = 20_000
-_MOST_FILES = 1000
+_MAX_FILES = 1000
 _Predicate = Callable[[Table], bool]
 
 
@@ -66,7 +66,7 @@ def bundles(paths: Sequence[str]) -> list[range]:
     room = 0
     for number, path in enumerate(paths):
         size, is_small = size_of(path), _is_small(path)
-        if is_small and size < room and len(groups[-1]) < _MOST_FILES:
+        if is_small and size < room and len(groups[-1]) < _MAX_FILES:
             groups[-1], room = range(groups[-1].start, number + 1), room - size
         else:
             groups.append(range(number, number + 1))
@@ -115,7 +115,7 @@ def read_together(
         if raw := _only_batch(table.file):
             files.append(_SmallFile(number, table, raw))
             size += raw.cells.get_total_buffer_size()
-        if not raw or size >= formats.CHUNK_BYTES or len(files) >= _MOST_FILES:
+        if not raw or size >= formats.CHUNK_BYTES or len(files) >= _MAX_FILES:
             yield from _converted(files, keeps_blank_rows)
             files, size = [], 0
         if not raw:

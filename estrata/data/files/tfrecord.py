@@ -190,8 +190,8 @@ class SerializedRecords(Copyable):
     def __post_init__(self) -> None:
         self.own_names = [RECORD]
 
-    def _batches(self, most_records: int, most_bytes: int) -> Iterator[tuple[list[bytes], Any]]:
-        return batched(tf_records(self.path, self.compression), len, most_records, most_bytes)
+    def _batches(self, max_records: int, max_bytes: int) -> Iterator[tuple[list[bytes], Any]]:
+        return batched(tf_records(self.path, self.compression), len, max_records, max_bytes)
 
     def read_own(self, split: Split) -> Iterator[RawBatch]:
         for records, locate_row in self._batches(_RECORDS_PER_BATCH, CHUNK_BYTES):

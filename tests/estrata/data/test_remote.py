@@ -55,7 +55,7 @@ def test_preparation_downloads_its_input_once(bucket, tmp_path, monkeypatch):
 def test_a_shuffle_in_the_bucket_downloads_each_row_once(bucket, tmp_path, monkeypatch):
     monkeypatch.setattr("estrata.data.runner.is_local", lambda arguments: False)
     monkeypatch.setattr("trainer.data.preparation.writing._SHARD_BYTES", 100_000)
-    monkeypatch.setattr("estrata.data.files.small_files._MOST_FILES", 1)
+    monkeypatch.setattr("estrata.data.files.small_files._MAX_FILES", 1)
     put_trips(bucket, "rows.csv", 30_000, 4, tmp_path)
     prepare(f"{bucket.url}/rows.csv", f"{bucket.url}/run")
     spills = [request for request in bucket.requests if "/spill/" in request.name]
@@ -83,7 +83,7 @@ def test_sampling_and_predicting_ask_once_for_each_file(bucket, finished, tmp_pa
 @pytest.mark.parametrize("room", [0, 300, 10_000])
 def test_any_range_is_read_rightly_however_little_can_be_kept(bucket, monkeypatch, room):
     monkeypatch.setattr(remote, "_BLOCK_BYTES", 64)
-    monkeypatch.setattr(remote, "_MOST_CACHED_BYTES", room)
+    monkeypatch.setattr(remote, "_MAX_CACHED_BYTES", room)
     monkeypatch.setattr(remote, "_cache_by_process", {})
     chance = random.Random(0)
     path = bucket.put("file", data := chance.randbytes(3000))

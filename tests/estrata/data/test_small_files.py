@@ -103,6 +103,6 @@ def test_natural_repeats_keep_their_sides_however_files_are_bundled(tmp_path, mo
         )
     job = write_job(tmp_path, data={"train": "parts"})
     assert prepare(job, tmp_path / "bundled").split.repeats_are_natural
-    monkeypatch.setattr(small_files, "_MOST_FILES", 1)
+    monkeypatch.setattr(small_files, "_MAX_FILES", 1)
     assert prepare(job, tmp_path / "apart").eval_files == 6
     assert eval_rows(tmp_path / "bundled").equals(eval_rows(tmp_path / "apart"))

@@ -74,7 +74,7 @@ def test_which_jobs_have_folds_and_that_they_read_every_row(tmp_path):
 def test_a_larger_table_has_no_folds_so_asking_for_one_member_changes_nothing(
     tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("trainer.data.splitting.folds._MOST_ROWS", 500)
+    monkeypatch.setattr("trainer.data.splitting.folds._MAX_ROWS", 500)
     job = write_job(tmp_path, TABLE, "y")
     assert prepare(job).table.folds == 0
     assert JobFolder(load_job(str(job), ["model.members=1"]), str(tmp_path / "run")).is_ready()

@@ -210,7 +210,7 @@ def parted(tmp_path_factory):
     settings = {"sample_size": 400, "slices": ["zone"]}
     job = write_job(folder, frames[0], "y", frames[1], {"weight": "w"}, eval=settings)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(loss_strata, "_FEWEST_IN_PART", 0)
+        patch.setattr(loss_strata, "_MIN_IN_PART", 0)
         prepare(job)
     return folder / "run"
 

@@ -26,7 +26,7 @@ from trainer.data.schema import Schema
 _ROWS_PER_GROUP = 4_000_000
 _ITEMS_PER_NEW_VALUE = 4  # Roughly how many of a text's words there are for each distinct one.
 _IDS_PER_BUCKET = 10
-_COMMON_ROWS, _MOST_COMMON = 100, 1000
+_COMMON_ROWS, _MAX_COMMON = 100, 1000
 _COMMONEST_FIRST = [("rows", "descending"), ("value", "ascending")]
 _COUNTS = pa.schema([("value", pa.large_string()), ("rows", pa.int64())])
 
@@ -147,7 +147,7 @@ class IdCounter:
                 digest=_digest(text),
                 size=kept.num_rows,
                 buckets=MAX_IDS // _IDS_PER_BUCKET if is_cut else 0,
-                common=int((counts[:_MOST_COMMON] >= _COMMON_ROWS).sum()),
+                common=int((counts[:_MAX_COMMON] >= _COMMON_ROWS).sum()),
                 coverage=coverage,
                 has_hashes=ids.has_hashes(values),
                 folder=self.folder,

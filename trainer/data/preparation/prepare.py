@@ -21,7 +21,7 @@ from trainer.data.splitting.folds import FOLDS
 from trainer.settings import Job
 from trainer.tasks.labels import LabelSummaries
 
-_FEWEST_ROWS = 5
+_MIN_ROWS = 5
 
 
 def _describe_files(paths: Sequence[str]) -> str:
@@ -70,9 +70,9 @@ class Preparation:
         schema, found = read_labelled(job, where, infer, read)
         if warm_start:
             schema = warm_start.adapt_classes(schema)
-        if found.rows < _FEWEST_ROWS:
+        if found.rows < _MIN_ROWS:
             raise DataError(
-                f"{where} has {found.rows} labelled rows; training needs at least {_FEWEST_ROWS}."
+                f"{where} has {found.rows} labelled rows; training needs at least {_MIN_ROWS}."
             )
         schema.label_reader.check_learnable(found.seen, where)
         schema.check_positive(job.data.positive)

@@ -26,7 +26,7 @@ _REMOVED = "learnt.bin"
 _ANCESTORS = "ancestors.bin"
 _HASH = np.dtype("<u8")
 _NEGLIGIBLE = 0.01
-_FEWEST_NEW_ROWS = 100
+_MIN_NEW_ROWS = 100
 
 
 def _shards(
@@ -185,7 +185,7 @@ class SeenRows:
         matches_all = count >= (1 - _NEGLIGIBLE) * len(self._rows[0])
         is_sure = self._by_chance[0] <= _NEGLIGIBLE or matches_all
         is_worthwhile = count > _NEGLIGIBLE * manifest.gradient_rows
-        if not (is_sure and is_worthwhile) or manifest.gradient_rows - count < _FEWEST_NEW_ROWS:
+        if not (is_sure and is_worthwhile) or manifest.gradient_rows - count < _MIN_NEW_ROWS:
             return 0
         id_counts = _id_counts(manifest)
         pending: list[stored.EncodedRows] = []

@@ -40,8 +40,8 @@ from trainer.settings import Job
 
 _SAMPLE_ROWS = 200_000
 _SAMPLE_CELLS = 10_000_000
-_MOST_VALIDATION_ROWS = 5_000
-_MOST_VALIDATION_CELLS = 2_000_000
+_MAX_VALIDATION_ROWS = 5_000
+_MAX_VALIDATION_CELLS = 2_000_000
 _ENOUGH_LATEST_ROWS = 250
 
 
@@ -80,10 +80,10 @@ def _read_sample(parts: Sequence[Part]) -> LocatedRows:
 
 def _validation_rows(splitter: Splitter, training_rows: int) -> int:
     cells = splitter.schema.cells_per_row
-    most = min(_MOST_VALIDATION_ROWS, max(_MOST_VALIDATION_CELLS // cells, 20))
+    max_rows = min(_MAX_VALIDATION_ROWS, max(_MAX_VALIDATION_CELLS // cells, 20))
     if splitter.split.time:  # These are the latest rows, which are the most valuable to train on.
-        most = min(most, max(training_rows // 20, _ENOUGH_LATEST_ROWS))
-    return min(most, training_rows // 10) if training_rows >= 50 else 0
+        max_rows = min(max_rows, max(training_rows // 20, _ENOUGH_LATEST_ROWS))
+    return min(max_rows, training_rows // 10) if training_rows >= 50 else 0
 
 
 @dataclasses.dataclass(frozen=True)

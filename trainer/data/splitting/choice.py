@@ -22,10 +22,10 @@ _DAY = 86_400
 _EPOCH = datetime.datetime(1970, 1, 1)
 # The dates that parsers give to a time of day with no date: 1900-01-01 and 1970-01-01.
 _PLACEHOLDER_DAYS = (-25_567, 0)
-_MOST_UNDATED = 0.1
+_MAX_UNDATED = 0.1
 _RECENT = 0.9  # The quantile of the training times from which a row counts as recent.
-_FEWEST_GROUPS = 10
-_FEWEST_REPEATS = 0.05  # How many other rows must share a row's key, on average.
+_MIN_GROUPS = 10
+_MIN_REPEATS = 0.05  # How many other rows must share a row's key, on average.
 _ENOUGH_MINORITY_ROWS = 20  # With this many, the held-out rows should have a second class.
 
 
@@ -47,7 +47,7 @@ def _event_times(schema: Schema, rows: Rows) -> list[str]:
     for name in time_columns(schema):
         times = as_floats(rows.column(name))
         known = times[np.isfinite(times)]
-        if _BIRTH.search(name) or len(known) < (1 - _MOST_UNDATED) * len(times):
+        if _BIRTH.search(name) or len(known) < (1 - _MAX_UNDATED) * len(times):
             continue
         if not np.isin(known // _DAY, _PLACEHOLDER_DAYS).all() and np.ptp(known):
             spreads[name] = float(np.ptp(np.quantile(known, [0.05, 0.95])))
@@ -98,7 +98,7 @@ class SplitChooser:
         rows, name = self.sample.rows, self.schema.key.name
         keys = row_hashes.hash_columns(rows, [name])[has_value(rows.column(name))]
         repeats = 2 * duplicates.equal_pairs(keys) * self.total / rows.num_rows**2
-        return repeats >= _FEWEST_REPEATS
+        return repeats >= _MIN_REPEATS
 
     def _groups(self, name: str) -> int:
         return len(pc.unique(self.sample.rows.column(name)).drop_null())
@@ -118,7 +118,7 @@ class SplitChooser:
 
     def _require_suitable(self, split: SplitRule) -> None:
         """Raises if an inferred split would give a poor evaluation."""
-        if split.rule == "group" and (groups := self._groups(str(split.column))) < _FEWEST_GROUPS:
+        if split.rule == "group" and (groups := self._groups(str(split.column))) < _MIN_GROUPS:
             raise _UnsuitableError(f"it has only {groups} values")
         if split.time and not self._suits_quantiles(split.time):
             raise _UnsuitableError(
@@ -141,7 +141,7 @@ class SplitChooser:
     def _split_by(self, setting: SplitBy, base: SplitRule) -> SplitRule:
         group, key = setting.group, self.schema.key
         if setting.time and key and self._key_repeats():
-            group = key.name if self._groups(key.name) >= _FEWEST_GROUPS else None
+            group = key.name if self._groups(key.name) >= _MIN_GROUPS else None
         split = base.model_copy(update={"time": setting.time, "group": group})
         return split if self.job.data.eval else self._cut(split, setting.start)
 

@@ -14,7 +14,7 @@ from trainer.data.splitting.row_hashes import Hashes
 
 _FEW_COMBINATIONS = 1e6
 _FEW_VALUES = 100
-_FEWEST_PAIRS = 20
+_MIN_PAIRS = 20
 
 
 def _counts(hashes: Hashes) -> np.ndarray:
@@ -57,7 +57,7 @@ def repeats_are_natural(schema: Schema, rows: pa.Table) -> bool:
     # Copies share their label, so rows with equal features and different labels are not copies.
     differing = alike - identical
     explained = differing * labels_agree / (1 - labels_agree)
-    if differing >= max(_FEWEST_PAIRS, rows.num_rows / 100) and identical <= 5 * explained:
+    if differing >= max(_MIN_PAIRS, rows.num_rows / 100) and identical <= 5 * explained:
         return True
     return _features_repeat_by_chance(schema, rows, combinations)
 
@@ -65,5 +65,5 @@ def repeats_are_natural(schema: Schema, rows: pa.Table) -> bool:
 def common_rows(schema: Schema, rows: pa.Table) -> tuple[int, ...]:
     """The hashes of rows, such as all zeros, that are so common that every subset needs them."""
     hashes, counts = np.unique(row_hashes.hash_rows(schema, rows), return_counts=True)
-    fewest = max(_FEWEST_PAIRS, rows.num_rows / 100, 10 * float(np.median(counts)))
-    return tuple(hashes[counts >= fewest].tolist())
+    min_count = max(_MIN_PAIRS, rows.num_rows / 100, 10 * float(np.median(counts)))
+    return tuple(hashes[counts >= min_count].tolist())

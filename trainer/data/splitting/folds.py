@@ -11,14 +11,14 @@ from trainer.data.schema import Schema
 from trainer.data.splitting.splitter import VALIDATION, LocatedRows, Splitter
 
 FOLDS = 5
-_MOST_ROWS, _MOST_CELLS = 100_000, 4_000_000
+_MAX_ROWS, _MAX_CELLS = 100_000, 4_000_000
 _PERIODS = 100
 _SMALLEST_SHARE, _LARGEST_SHARE = 0.05, 0.5
 
 
 def suits_folds(schema: Schema, rows: int) -> bool:
     """Whether an ensemble of one network a fold is affordable for this many training rows."""
-    if rows > _MOST_ROWS or rows * (schema.cells_per_row + schema.head.outputs) > _MOST_CELLS:
+    if rows > _MAX_ROWS or rows * (schema.cells_per_row + schema.head.outputs) > _MAX_CELLS:
         return False
     # Members share none of an LSTM's work, which is nearly all the work of a job with sequences.
     return not any(len(column.shape) > 1 for column in schema.in_form(ARRAYS))

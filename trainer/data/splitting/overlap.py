@@ -15,7 +15,7 @@ from trainer.data.manifest import Manifest, SplitRule
 from trainer.data.schema import Schema
 from trainer.data.splitting.splitter import LocatedRows, Splitter, has_value, uniform_hashes
 
-_FEWEST_ROWS = 30
+_MIN_ROWS = 30
 
 
 class ComparableRows(NamedTuple):
@@ -90,7 +90,7 @@ def comparable_rows(
         if _has_own_files(manifest, record):  # An export records only whole files.
             note += ", unless they were copied from a training file"
         return ComparableRows(rows, True, f"{note}.")
-    if count >= _FEWEST_ROWS:
+    if count >= _MIN_ROWS:
         note = f"Neither model trained on these {count:,} rows; {total - count:,} are left out."
         return ComparableRows(unseen, True, note)
     found = f"only {count}" if count else "no"

@@ -19,7 +19,7 @@ from trainer.data.splitting.row_hashes import Hashes
 
 EVALUATION, VALIDATION, TRAINING = range(3)
 _PERIODS = 40
-_FEWEST_PERIODS = 10
+_MIN_PERIODS = 10
 
 
 class LocatedRows(NamedTuple):
@@ -131,6 +131,6 @@ class Splitter:
         if not len(times := times[np.isfinite(times)]):
             return self
         starts = np.unique(times[np.arange(_PERIODS) * len(times) // _PERIODS])
-        if len(starts) < _FEWEST_PERIODS:
+        if len(starts) < _MIN_PERIODS:
             return self
         return dataclasses.replace(self, periods=tuple(starts[1:].tolist()))
