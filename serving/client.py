@@ -27,7 +27,7 @@ from estrata.columns.arrow import (
 )
 from estrata.columns.cells import MISSING_VALUE
 from estrata.columns.list_cells import with_lists_as_cells
-from estrata.columns.spelling import Spelling, parse_text_columns
+from estrata.columns.parsing import CellFormat, parse_text_columns
 from estrata.data.files.discovery import open_file
 from estrata.data.files.formats import Split
 from estrata.data.options import ReadOptions
@@ -49,7 +49,7 @@ from serving.transports import Grpc, Rest
 
 T = TypeVar("T")
 Data: TypeAlias = pd.DataFrame | str | os.PathLike[str]
-_PLAIN_NUMBER = Spelling(False, ".", MISSING_VALUE)  # Not a time; a decimal point.
+_PLAIN_NUMBER = CellFormat(False, ".", MISSING_VALUE)  # Not a time; a decimal point.
 _RETRIED = ("UNAVAILABLE", "DEADLINE_EXCEEDED")
 
 
@@ -74,8 +74,8 @@ def _export_columns(
     # Backward compatibility: a 0.1.0 export lists no formats, so its numbers are read as plain.
     scalars = [name for name, info in signature.inputs.items() if not row_shape(info)]
     numbers = [name for name in scalars if numpy_type(signature.inputs[name]).kind == "f"]
-    spellings = dict.fromkeys(numbers, _PLAIN_NUMBER) | export.spellings
-    rows = with_lists_as_cells(parse_text_columns(rows, spellings), export.list_names)
+    formats = dict.fromkeys(numbers, _PLAIN_NUMBER) | export.formats
+    rows = with_lists_as_cells(parse_text_columns(rows, formats), export.list_names)
     batches = [
         spec.columns(run(as_inputs(rows[start : start + batch_size], signature.inputs)))
         for start in range(0, rows.num_rows, batch_size)

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from estrata.columns import spelling
+from estrata.columns import parsing
 from estrata.errors import ServingError
 from estrata.prediction.examples import Features, parsed_inputs
 from estrata.prediction.outputs import OutputSpec
@@ -56,7 +56,7 @@ class _Interface:
         self.constants: dict[tuple[str, str], list[Any]] = {}
         with contextlib.closing(SavedModel(path)) as model:
             self.signatures, self.graph_def = model.signatures, model.graph_def()
-            for name in sorted(self.signatures.keys() - {spelling.SIGNATURE}):
+            for name in sorted(self.signatures.keys() - {parsing.FORMATS_SIGNATURE}):
                 with contextlib.suppress(ServingError):  # The clean process has reported it.
                     self._read_constants(model, name)
 
@@ -116,7 +116,7 @@ def signature_breaks(live: str, candidate: str) -> Iterator[str]:
         if (new := after.signatures.get(name)) is None:
             yield f"the signature {name!r} is gone"
             continue
-        if name == spelling.SIGNATURE and before.spec and after.spec:
+        if name == parsing.FORMATS_SIGNATURE and before.spec and after.spec:
             continue  # The client takes whichever outputs this signature has.
         if old.method_name in (CLASSIFY, REGRESS) and new.method_name != old.method_name:
             yield f"{name} no longer answers {old.method_name}"

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from estrata.columns import list_cells, spelling
+from estrata.columns import list_cells, parsing
 from estrata.columns.arrow import row_shape
-from estrata.columns.spelling import Spelling
+from estrata.columns.parsing import CellFormat
 from estrata.prediction.outputs import OUTPUT_SPEC, OutputSpec
 from estrata.prediction.saved_model import DEFAULT_SIGNATURE
 from serving.errors import RequestError
@@ -21,7 +21,7 @@ Call = Callable[[str, Mapping[str, np.ndarray]], Mapping[str, np.ndarray]]
 
 class ExportMetadata(NamedTuple):
     spec: OutputSpec
-    spellings: dict[str, Spelling]
+    formats: dict[str, CellFormat]
     list_names: list[str]
 
 
@@ -73,7 +73,7 @@ def _spec_from_signatures(signatures: Signatures, call: Call) -> OutputSpec | No
 
 def export_metadata(signatures: Signatures, call: Call) -> ExportMetadata | None:
     """Returns None for a model that estrata did not make."""
-    answers = _ask(signatures, call, spelling.SIGNATURE)
+    answers = _ask(signatures, call, parsing.FORMATS_SIGNATURE)
     if OUTPUT_SPEC in answers:
         spec: OutputSpec | None = OutputSpec.from_json(answers[OUTPUT_SPEC])
     else:
@@ -81,8 +81,8 @@ def export_metadata(signatures: Signatures, call: Call) -> ExportMetadata | None
     if spec is None:
         return None
     listed = json.loads(answers.get("spellings", "{}"))
-    spellings = {
-        name: Spelling(is_time, learnt, tuple(missing), unit)
+    formats = {
+        name: CellFormat(is_time, learnt, tuple(missing), unit)
         for name, (is_time, learnt, missing, unit) in listed.items()
     }
-    return ExportMetadata(spec, spellings, json.loads(answers.get(list_cells.OUTPUT, "[]")))
+    return ExportMetadata(spec, formats, json.loads(answers.get(list_cells.OUTPUT, "[]")))

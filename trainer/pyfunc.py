@@ -13,7 +13,7 @@ from cloudml import package
 from estrata import storage
 from estrata.columns.arrow import from_frame
 from estrata.columns.list_cells import with_lists_as_cells
-from estrata.columns.spelling import parse_text_columns
+from estrata.columns.parsing import parse_text_columns
 from estrata.prediction.saved_model_predictor import SavedModelPredictor
 
 _MLFLOW_TYPES = {"int64": "long", "bool": "boolean"}  # Where MLflow's name differs from Arrow's.
@@ -27,7 +27,7 @@ class _Model:
     def predict(self, frame: pd.DataFrame, params: Any = None) -> pd.DataFrame:
         if schema := self._predictor.schema:
             names = [column.name for column in (*schema.features, schema.key) if column]
-            rows = parse_text_columns(from_frame(frame, names), schema.spellings)
+            rows = parse_text_columns(from_frame(frame, names), schema.formats)
             rows = with_lists_as_cells(rows, schema.list_names)
         else:
             rows = from_frame(frame)

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from estrata.columns.arrow import Shape, flatten_lists, is_nested
 from estrata.columns.column import ARRAYS, Column, ExampleFeature, Place, checked
-from estrata.columns.spelling import Spelling, without_sentinels
+from estrata.columns.parsing import CellFormat, without_sentinels
 from estrata.columns.statistics import Channels, Statistics
 from estrata.errors import DataError
 from estrata.process.lazy import tf
@@ -193,9 +193,9 @@ class Array(Column):
         is_padded = isinstance(earlier, Array) and earlier.is_padded
         return earlier if is_padded else super().keep_kind_of(earlier)
 
-    def read(self, values: pa.Array, spellings: Sequence[str], place: Place) -> pa.Array:
+    def read(self, values: pa.Array, formats: Sequence[str], place: Place) -> pa.Array:
         flat = (_padded if self.is_padded else _flatten)(self.name, values, self.shape, place)
-        known = without_sentinels(flat, Spelling(False, None, self.missing))
+        known = without_sentinels(flat, CellFormat(False, None, self.missing))
         return pa.FixedSizeListArray.from_arrays(known.fill_null(math.nan), self.size)
 
     def fit(self, values: pa.ChunkedArray, statistics: Statistics, same_kind_count: int) -> None:
@@ -224,7 +224,7 @@ class Array(Column):
         message = f"Column {self.name}: expected shape ({expected}), found (" + as_text + ")."
         raw = checked(raw, tf.equal(as_text, expected), message)
         flat = tf.reshape(raw, [-1, self.size])
-        flat = without_sentinels(flat, Spelling(False, None, self.missing))
+        flat = without_sentinels(flat, CellFormat(False, None, self.missing))
         if not self.is_padded:
             return flat
         length = self.shape[0]

@@ -29,7 +29,7 @@ _BINS = 20
 _FEW_VALUES = 1000  # Up to here, a dense update of the embeddings beats a sparse one.
 
 
-def with_other_spellings(values: Iterable[str]) -> tuple[str, ...]:
+def with_variants(values: Iterable[str]) -> tuple[str, ...]:
     """Adds "17.0" for "17" and the reverse, since pandas writes integers with gaps as floats."""
     values = tuple(values)
     matches = filter(None, map(_INTEGER_TEXT.fullmatch, values))
@@ -41,7 +41,7 @@ def _tables(column: "Category", vocabulary: tuple[str, ...]) -> tuple[dict[str, 
     """Returns two tables of ids: by exact text, and by `cells.fold_text` for other spellings."""
     exact = column.ids(vocabulary)
     for value, value_id in list(exact.items()):
-        exact.setdefault(with_other_spellings([value])[-1], value_id)
+        exact.setdefault(with_variants([value])[-1], value_id)
     exact |= dict.fromkeys(("", *column.missing), MISSING)
     folded: dict[str, int] = {}
     for form in ("NFC", "NFD"):  # macOS writes é as two characters.
@@ -67,7 +67,7 @@ def _hash_table(ids_by_text: dict[str, int]) -> Any:
 class VocabularyColumn(Column):
     """The base class of categories, lists and text, whose strings are looked up in a vocabulary."""
 
-    def parse(self, text: pa.Array, spellings: Sequence[str]) -> pa.Array:
+    def parse(self, text: pa.Array, formats: Sequence[str]) -> pa.Array:
         too_long = pc.greater(pc.binary_length(text), MAX_CELL_BYTES)
         return pc.if_else(too_long, None, text) if too_long.true_count else text
 
@@ -225,7 +225,7 @@ class Boolean(Category):
         has_both = not truths.null_count and len(pc.unique(truths)) == 2
         return bool(has_both or pa.types.is_boolean(sample.type))
 
-    def parse(self, text: pa.Array, spellings: Sequence[str]) -> pa.Array:
+    def parse(self, text: pa.Array, formats: Sequence[str]) -> pa.Array:
         return cells.parse_booleans(text)
 
     def fit(self, values: pa.ChunkedArray, statistics: Statistics, same_kind_count: int) -> None:

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from estrata.columns import cells
-from estrata.columns.spelling import Spelling, TextBatch
+from estrata.columns.parsing import CellFormat, TextBatch
 from estrata.columns.statistics import Statistics
 from estrata.errors import DataError
 from estrata.process.lazy import tf
@@ -22,8 +22,8 @@ from estrata.validation import FrozenModel
 # arrays or ragged ids. Each form is one field of the stored rows.
 NUMBERS, CODES, ARRAYS, LISTS = "numbers", "codes", "arrays", "lists"
 Place = Callable[[int], str]  # Maps a row's index to its location, such as "a.csv, line 12".
-# A spelling is a format of numbers or times. Per column: a `DecimalMark`, or the date formats.
-Spellings = Mapping[str, Sequence[str]]
+# The formats of numbers and times, by column: a `DecimalMark`, or the date formats.
+FormatMap = Mapping[str, Sequence[str]]
 # Above this share of readable cells, the others are mistakes to report, not categories.
 _MIN_READABLE_SHARE = 0.9
 
@@ -119,7 +119,7 @@ class Column(FrozenModel, abc.ABC):
         return self.form in (NUMBERS, CODES)
 
     @property
-    def spelling(self) -> Spelling | None:
+    def cell_format(self) -> CellFormat | None:
         """How the training files wrote this column's numbers or times. The export carries it."""
         return None
 
@@ -137,22 +137,22 @@ class Column(FrozenModel, abc.ABC):
         return False
 
     @classmethod
-    def detect_spellings(cls, columns: Sequence["Column"], files: FileSample) -> Spellings:
+    def detect_formats(cls, columns: Sequence["Column"], files: FileSample) -> FormatMap:
         """Detects which decimal marks or date formats fit these files, for columns of this kind."""
         return {}
 
     @classmethod
-    def assume_spellings(cls, columns: Sequence["Column"], files: FileSample) -> Spellings:
+    def assume_formats(cls, columns: Sequence["Column"], files: FileSample) -> FormatMap:
         """Returns formats that are safe for many files at once, without inspecting each file.
 
-        Any cell that they can read must get the value that `detect_spellings` would give it.
+        Any cell that they can read must get the value that `detect_formats` would give it.
         """
         return {}
 
     @classmethod
-    def learn_spellings(cls, columns: Sequence["Column"], files: FileSample) -> list["Column"]:
+    def learn_formats(cls, columns: Sequence["Column"], files: FileSample) -> list["Column"]:
         """Returns the columns whose format the training files prove, with `written_as` set."""
-        detected, learnt = cls.detect_spellings(columns, files), []
+        detected, learnt = cls.detect_formats(columns, files), []
         for column in columns:
             if len(candidates := detected.get(column.name, [])) == 1:
                 text = pc.unique(files.text(column)).drop_null()
@@ -161,14 +161,14 @@ class Column(FrozenModel, abc.ABC):
                     learnt.append(column.model_copy(update={"written_as": candidates[0]}))
         return learnt
 
-    def can_cast(self, sample: pa.Array, spellings: Sequence[str]) -> bool:
+    def can_cast(self, sample: pa.Array, formats: Sequence[str]) -> bool:
         """Whether the file's parser may produce `arrow_type` itself, which is quicker."""
         return False
 
     def text(self, values: pa.Array) -> pa.Array:
         return cells.as_text(values, self.missing)
 
-    def parse(self, text: pa.Array, spellings: Sequence[str]) -> pa.Array:
+    def parse(self, text: pa.Array, formats: Sequence[str]) -> pa.Array:
         """Converts text to `arrow_type`, with null for a cell that cannot be read."""
         return text
 
@@ -178,7 +178,7 @@ class Column(FrozenModel, abc.ABC):
             "data.missing, or make the column a category in data.kinds."
         )
 
-    def read(self, values: pa.Array, spellings: Sequence[str], place: Place) -> pa.Array:
+    def read(self, values: pa.Array, formats: Sequence[str], place: Place) -> pa.Array:
         """Converts a file's cells to `arrow_type`. Raises `DataError` for an unreadable one."""
         try:
             text = self.text(values)
@@ -186,7 +186,7 @@ class Column(FrozenModel, abc.ABC):
             raise DataError(
                 f"{place(0)}: column {self.name!r} holds {values.type}, not a {self.kind}."
             ) from None
-        parsed = self.parse(text, spellings)
+        parsed = self.parse(text, formats)
         if parsed.null_count > text.null_count:
             row = pc.index(pc.and_(parsed.is_null(), text.is_valid()), True).as_py()
             raise DataError(f"{place(row)}: {self.parse_error(text[row].as_py())}")

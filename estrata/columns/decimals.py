@@ -7,7 +7,7 @@ import pyarrow.compute as pc
 from estrata.columns import cells
 from estrata.columns.arrow import is_text
 from estrata.columns.column import Column, FileSample
-from estrata.columns.spelling import DecimalMark, detect_mark
+from estrata.columns.parsing import DecimalMark, detect_mark
 from estrata.errors import DataError
 
 UNKNOWN = DecimalMark(".", ".,")  # Neither "1.250" nor "1,250" can be read.

@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, SerializeAsAny
 
 from estrata.columns import cells, ids, personal_data
 from estrata.columns.array import Array
-from estrata.columns.category import Boolean, Category, with_other_spellings
+from estrata.columns.category import Boolean, Category, with_variants
 from estrata.columns.column import LISTS, Column
 from estrata.columns.lists import List
 from estrata.columns.number import Number
@@ -73,5 +73,5 @@ def infer_column(
         kind = next(k for k in kinds if KINDS[k].matches(sample, missing, date_format))
         if kind == "number" and is_feature and _has_recurring_cards(sample, missing):
             kind = "category"
-    column = KINDS[kind](name=name, kind=kind, missing=with_other_spellings(missing))
+    column = KINDS[kind](name=name, kind=kind, missing=with_variants(missing))
     return column.infer_settings(sample)

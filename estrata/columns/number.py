@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from estrata.columns import cells, decimals, spelling, strings
+from estrata.columns import cells, decimals, parsing, strings
 from estrata.columns.arrow import is_text
 from estrata.columns.category import ID_NAME
 from estrata.columns.column import (
@@ -18,9 +18,9 @@ from estrata.columns.column import (
     Column,
     ExampleFeature,
     FileSample,
+    FormatMap,
     LabelRanks,
     Place,
-    Spellings,
     filled_text,
     is_mostly_read,
 )
@@ -55,12 +55,12 @@ class Numeric(Column):
     out_of_domain_word = "out of range"
 
     @property
-    def spelling(self) -> spelling.Spelling:
+    def cell_format(self) -> parsing.CellFormat:
         is_time = pa.types.is_timestamp(self.arrow_type)
-        return spelling.Spelling(is_time, self.written_as, self.missing, self.unit)
+        return parsing.CellFormat(is_time, self.written_as, self.missing, self.unit)
 
     def text(self, values: pa.Array) -> pa.Array:
-        return self.spelling.text(values)
+        return self.cell_format.text(values)
 
     def encode(self, values: pa.Array, statistics: Statistics) -> Floats:
         return as_floats(values)
@@ -135,43 +135,43 @@ class Number(Numeric):
         is_integer = (numbers == np.round(numbers)).all()
         return bool(is_integer and (counts_up or ID_NAME.search(self.name)))
 
-    def default_mark(self, delimiter: str | None) -> spelling.DecimalMark:
+    def default_mark(self, delimiter: str | None) -> parsing.DecimalMark:
         """Returns the mark to use if no cell proves one. Semicolons suggest decimal commas."""
         if not self.written_as:
-            return decimals.UNKNOWN if delimiter == ";" else spelling.DecimalMark()
+            return decimals.UNKNOWN if delimiter == ";" else parsing.DecimalMark()
         is_foreign = delimiter == ";" and self.written_as == "."
         is_sure = self.has_thousands and not is_foreign
         ambiguous = "" if is_sure else cells.other_mark(self.written_as)
-        return spelling.DecimalMark(self.written_as, ambiguous)
+        return parsing.DecimalMark(self.written_as, ambiguous)
 
     @classmethod
-    def detect_spellings(cls, columns: Sequence[Column], files: FileSample) -> Spellings:
+    def detect_formats(cls, columns: Sequence[Column], files: FileSample) -> FormatMap:
         return decimals.detect_marks(_default_marks(columns, files), files)
 
     @classmethod
-    def assume_spellings(cls, columns: Sequence[Column], files: FileSample) -> Spellings:
+    def assume_formats(cls, columns: Sequence[Column], files: FileSample) -> FormatMap:
         return decimals.assume_marks(_default_marks(columns, files), files)
 
     @classmethod
-    def learn_spellings(cls, columns: Sequence[Column], files: FileSample) -> list[Column]:
+    def learn_formats(cls, columns: Sequence[Column], files: FileSample) -> list[Column]:
         return decimals.learn_marks(_default_marks(columns, files), files)
 
-    def _cast(self, values: pa.Array, spellings: Sequence[str]) -> pa.Array | None:
+    def _cast(self, values: pa.Array, formats: Sequence[str]) -> pa.Array | None:
         """Casts the values directly, which is quick. Returns None if they need to be parsed."""
-        mark = spelling.DecimalMark(*spellings)
+        mark = parsing.DecimalMark(*formats)
         if (mark.decimal == "." and "." not in mark.ambiguous) or not is_text(values.type):
             with contextlib.suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):
                 return values.cast(pa.float64(), safe=False)
         return None
 
-    def can_cast(self, sample: pa.Array, spellings: Sequence[str]) -> bool:
-        return self._cast(sample, spellings) is not None
+    def can_cast(self, sample: pa.Array, formats: Sequence[str]) -> bool:
+        return self._cast(sample, formats) is not None
 
-    def parse(self, text: pa.Array, spellings: Sequence[str]) -> pa.Array:
-        return spelling.DecimalMark(*spellings).parse(text)
+    def parse(self, text: pa.Array, formats: Sequence[str]) -> pa.Array:
+        return parsing.DecimalMark(*formats).parse(text)
 
     def parse_error(self, cell: str) -> str:
-        if not (fault := spelling.mark_error(self.name, cell)):
+        if not (fault := parsing.mark_error(self.name, cell)):
             return super().parse_error(cell)
         if not cells.decimal_marks(pa.array([cell])):
             return f"{fault} Set data.decimal, or --decimal, to the mark that every file uses."
@@ -180,10 +180,10 @@ class Number(Numeric):
             "the column holds no numbers, name its kind in data.kinds."
         )
 
-    def read(self, values: pa.Array, spellings: Sequence[str], place: Place) -> pa.Array:
-        if (numbers := self._cast(values, spellings)) is None:
-            numbers = super().read(values, spellings, place)
-        return spelling.without_sentinels(numbers, self.spelling)
+    def read(self, values: pa.Array, formats: Sequence[str], place: Place) -> pa.Array:
+        if (numbers := self._cast(values, formats)) is None:
+            numbers = super().read(values, formats, place)
+        return parsing.without_sentinels(numbers, self.cell_format)
 
     def fit(self, values: pa.ChunkedArray, statistics: Statistics, same_kind_count: int) -> None:
         """Marks a column to be rounded to float32, as in a tf.Example, if that loses little."""
@@ -197,7 +197,7 @@ class Number(Numeric):
         return as_float32(numbers) if self.name in statistics.float32_columns else numbers
 
     def encode_in_graph(self, raw: Tensor, statistics: Statistics) -> Tensor:
-        numbers = spelling.without_sentinels(raw, self.spelling)
+        numbers = parsing.without_sentinels(raw, self.cell_format)
         if self.name in statistics.float32_columns:
             return tf.cast(tf.cast(numbers, tf.float32), tf.float64)
         return numbers

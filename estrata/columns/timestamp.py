@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from estrata.columns import cells, shortcuts, spelling, strings, time_graph
+from estrata.columns import cells, parsing, shortcuts, strings, time_graph
 from estrata.columns.column import (
     Column,
     FileSample,
+    FormatMap,
     Place,
-    Spellings,
     checked,
     filled_text,
     is_mostly_read,
@@ -34,9 +34,9 @@ def _formats(times: Column, files: FileSample) -> list[str]:
     text, given = files.text(times), files.date_format
     if given and cells.parse_times(text.drop_null()[:100], given).drop_null():
         return [given]
-    sample = spelling.TextBatch(text, lambda row: f"{files.path}, data row {row + 1}")
+    sample = parsing.TextBatch(text, lambda row: f"{files.path}, data row {row + 1}")
     pieces = itertools.chain([sample], files.read_all(times))
-    return spelling.detect_date_formats(times.name, pieces, times.written_as)
+    return parsing.detect_date_formats(times.name, pieces, times.written_as)
 
 
 class Timestamp(Numeric):
@@ -53,7 +53,7 @@ class Timestamp(Numeric):
         return any(is_mostly_read(cells.parse_times(text, each), text) for each in formats)
 
     @classmethod
-    def detect_spellings(cls, columns: Sequence[Column], files: FileSample) -> Spellings:
+    def detect_formats(cls, columns: Sequence[Column], files: FileSample) -> FormatMap:
         by_column = {}
         for each in columns:
             sample = files.samples[each.name]
@@ -62,7 +62,7 @@ class Timestamp(Numeric):
         return by_column
 
     @classmethod
-    def assume_spellings(cls, columns: Sequence[Column], files: FileSample) -> Spellings:
+    def assume_formats(cls, columns: Sequence[Column], files: FileSample) -> FormatMap:
         by_column = {each.name: [each.written_as or cells.ISO] for each in columns}
         if given := files.date_format:
             for each in columns:
@@ -70,19 +70,19 @@ class Timestamp(Numeric):
                     by_column[each.name] = [given]
         return by_column
 
-    def can_cast(self, sample: pa.Array, spellings: Sequence[str]) -> bool:
-        if list(spellings) == [cells.ISO]:
+    def can_cast(self, sample: pa.Array, formats: Sequence[str]) -> bool:
+        if list(formats) == [cells.ISO]:
             with contextlib.suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):
                 return bool(sample.cast(cells.TIMESTAMP))
         return False
 
-    def parse(self, text: pa.Array, spellings: Sequence[str]) -> pa.Array:
-        return cells.parse_times(text, spellings[0] if spellings else cells.ISO)
+    def parse(self, text: pa.Array, formats: Sequence[str]) -> pa.Array:
+        return cells.parse_times(text, formats[0] if formats else cells.ISO)
 
-    def read(self, values: pa.Array, spellings: Sequence[str], place: Place) -> pa.Array:
+    def read(self, values: pa.Array, formats: Sequence[str], place: Place) -> pa.Array:
         if not _is_dated(values):
-            values = super().read(values, spellings, place)
-        return spelling.without_sentinels(values.cast(cells.TIMESTAMP, safe=False), self.spelling)
+            values = super().read(values, formats, place)
+        return parsing.without_sentinels(values.cast(cells.TIMESTAMP, safe=False), self.cell_format)
 
     def encode_in_graph(self, raw: Tensor, statistics: Statistics) -> Tensor:
         text = tf.strings.strip(raw)
@@ -92,7 +92,7 @@ class Timestamp(Numeric):
         seconds = checked(seconds, is_missing | ~tf.math.is_nan(seconds), message, text)
         seconds = tf.where(is_missing, tf.constant(np.nan, tf.float64), seconds)
         shortcuts.mark(shortcuts.SECONDS, raw, seconds)
-        return spelling.without_sentinels(seconds, self.spelling)
+        return parsing.without_sentinels(seconds, self.cell_format)
 
     def derived_inputs(self, numbers: Any) -> dict[str, Any]:
         days = numbers // _DAY

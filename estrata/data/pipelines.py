@@ -85,7 +85,7 @@ def _split_files(piece_reader: PieceReader, chunk_bytes: int, files: Bundle) -> 
     scratch = piece_reader.scratch
     with runner.reporting(scratch, f"{number:06d}") if scratch else contextlib.nullcontext():
         if isinstance(table := piece_reader.open_table(path), reader.Table):
-            table.detect_spellings()  # Detect date and decimal formats once, not per piece.
+            table.detect_formats()  # Detect date and decimal formats once, not per piece.
         splits = table.file.splits(chunk_bytes * table.file.chunks_in_a_piece)
         size = size_of(path) // max(len(splits), 1)
     pieces = [Piece(number, index, table, split, size) for index, split in enumerate(splits)]
@@ -99,7 +99,7 @@ def _typed_batch_reader(
     first = reader.open_file(paths[0], options)
     names = list(names or (n for n in first.names if n and n not in first.objects))
     first_rows = reader.FirstRows(first, paths, names)
-    columns = first_rows.with_spellings(list(map(first_rows.column, first_rows.samples)))
+    columns = first_rows.with_formats(list(map(first_rows.column, first_rows.samples)))
     return PieceReader(
         lambda path: reader.Table(reader.open_file(path, options), columns), _read_with_ids
     )

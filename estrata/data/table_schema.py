@@ -8,7 +8,7 @@ import pydantic
 
 from estrata.columns.column import CODES
 from estrata.columns.kinds import AnyColumn, Column
-from estrata.columns.spelling import Spelling
+from estrata.columns.parsing import CellFormat
 from estrata.data.options import ReadOptions
 from estrata.validation import FrozenModel
 
@@ -38,8 +38,8 @@ class TableSchema(FrozenModel):
         return {label.name: self.label_map for label in self.labels}
 
     @property
-    def spellings(self) -> dict[str, Spelling]:
-        return {column.name: column.spelling for column in self.features if column.spelling}
+    def formats(self) -> dict[str, CellFormat]:
+        return {column.name: column.cell_format for column in self.features if column.cell_format}
 
     @property
     def list_names(self) -> list[str]:

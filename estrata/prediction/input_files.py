@@ -15,7 +15,7 @@ from estrata.columns.arrow import is_text, match_names
 from estrata.columns.kinds import Category
 from estrata.data.files import reader, small_files
 from estrata.data.files.columnar import Columnar
-from estrata.data.files.decimal_marks import respell_numbers
+from estrata.data.files.decimal_marks import normalise_numbers
 from estrata.data.files.discovery import open_serialized
 from estrata.data.files.formats import Format, RawBatch, Split
 from estrata.data.files.parquet import Parquet
@@ -97,7 +97,7 @@ class SignatureTable:
             is_padded = self.file.pads_cells and is_text(column.type)
             columns[name] = pc.utf8_trim_whitespace(column) if is_padded else column
         numbers = {name: columns[name] for name, dtype in self._dtypes.items() if dtype.kind != "O"}
-        return columns | respell_numbers(self.file, batch, numbers)
+        return columns | normalise_numbers(self.file, batch, numbers)
 
     def read(self, split: Split = Split()) -> Iterator[RawBatch]:
         for batch in self.file.read(split):

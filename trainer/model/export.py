@@ -11,7 +11,7 @@ from tensorflow_serving.apis import prediction_log_pb2
 
 import estrata
 from estrata import storage
-from estrata.columns import list_cells, spelling
+from estrata.columns import list_cells, parsing
 from estrata.errors import JobError
 from estrata.evaluation import profile
 from estrata.lifecycle.evaluator.exporting import AmendingExporter
@@ -71,11 +71,11 @@ def prediction_spec(schema: Schema, raw: Tensors, scores: tf.Tensor) -> tf.estim
         signatures["with_key"] = _Signature(raw, predictions | key)
     # The metadata signature. TF Serving needs an input and may batch it, so each row gets a copy.
     anything = tf.compat.v1.placeholder_with_default([""], [None])
-    texts = {"spellings": json.dumps(schema.spellings), OUTPUT_SPEC: schema.output_spec.to_json()}
+    texts = {"spellings": json.dumps(schema.formats), OUTPUT_SPEC: schema.output_spec.to_json()}
     if schema.list_names:
         texts[list_cells.OUTPUT] = json.dumps(schema.list_names)
     metadata = {name: tf.fill(tf.shape(anything), text) for name, text in texts.items()}
-    signatures[spelling.SIGNATURE] = _Signature({"anything": anything}, metadata)
+    signatures[parsing.FORMATS_SIGNATURE] = _Signature({"anything": anything}, metadata)
     for examples in tf.compat.v1.get_collection(_EXAMPLES_COLLECTION):
         for name, outputs in schema.head.example_outputs(scores).items():
             method = f"tensorflow/serving/{schema.head.verb}"

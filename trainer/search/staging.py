@@ -50,7 +50,7 @@ def _schema(job: Job, first_rows: reader.FirstRows) -> Schema:
     for column in schema.features:
         if column.form == ARRAYS:
             raise JobError(f"A search cannot use the {column.kind} column {column.name!r}.")
-    extras = first_rows.with_spellings([first_rows.column(n, data.kinds.get(n)) for n in left_out])
+    extras = first_rows.with_formats([first_rows.column(n, data.kinds.get(n)) for n in left_out])
     extras = [*extras, *(column for column in schema.extras if column.name not in left_out)]
     # Sorted by name, so that a table and a grid of the same data give the same model.
     features = tuple(sorted(schema.features, key=lambda column: column.name))

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from estrata.columns import cells, spelling
+from estrata.columns import cells, parsing
 from estrata.columns.arrow import decode_values, is_text, match_names
 from estrata.columns.kinds import Number
 from estrata.data.files.formats import Format, RawBatch
@@ -17,7 +17,7 @@ from estrata.errors import DataError
 _FIRST_ROWS = 1000
 
 
-def respell_number_columns(
+def normalise_number_columns(
     columns: dict[str, pa.Array], missing: Sequence[str]
 ) -> dict[str, pa.Array]:
     """Rewrites the text columns whose first rows are numbers. Other columns are unchanged."""
@@ -30,12 +30,12 @@ def respell_number_columns(
         for name in first
         if Number.matches(first[name], missing, None)
     }
-    decimal = spelling.detect_mark(texts)
-    mark = spelling.DecimalMark(decimal, "") if decimal else spelling.DecimalMark()
+    decimal = parsing.detect_mark(texts)
+    mark = parsing.DecimalMark(decimal, "") if decimal else parsing.DecimalMark()
     return columns | {name: mark.normalise(text) for name, text in texts.items()}
 
 
-def respell_numbers(
+def normalise_numbers(
     file: Format, batch: RawBatch, columns: Mapping[str, pa.Array]
 ) -> dict[str, pa.Array]:
     """Rewrites columns that must hold numbers. Raises if a number's decimal mark is ambiguous."""
@@ -45,15 +45,15 @@ def respell_numbers(
         for name, column in columns.items()
         if is_text(column.type) and name not in typed
     }
-    decimal = file.options.decimal or spelling.detect_mark(texts)
+    decimal = file.options.decimal or parsing.detect_mark(texts)
     ambiguous = ".," if getattr(file, "delimiter", None) == ";" else ","
-    mark = spelling.DecimalMark(decimal, "") if decimal else spelling.DecimalMark(".", ambiguous)
+    mark = parsing.DecimalMark(decimal, "") if decimal else parsing.DecimalMark(".", ambiguous)
     rewritten = {}
     for name, text in texts.items():
         if mark.decimal == "," or "." in mark.ambiguous or pc.match_substring(text, ",").true_count:
             is_number = pc.match_substring_regex(text, r"^[^\[]*\d")  # Not a list, nor a word.
             row = pc.index(pc.and_(is_number, mark.parse(text).is_null()), True).as_py()
-            if row >= 0 and (fault := spelling.mark_error(name, text[row].as_py())):
+            if row >= 0 and (fault := parsing.mark_error(name, text[row].as_py())):
                 raise DataError(
                     f"{file.path}, {batch.place(row)}: {fault} --decimal sets the mark."
                 )

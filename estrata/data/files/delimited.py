@@ -17,7 +17,7 @@ import pyarrow.csv
 from estrata.columns.cells import as_text, parse_numbers
 from estrata.columns.limits import MAX_CELL_BYTES
 from estrata.data.files import dialect, header_footer
-from estrata.data.files.decimal_marks import respell_number_columns
+from estrata.data.files.decimal_marks import normalise_number_columns
 from estrata.data.files.formats import (
     CHUNK_BYTES,
     RECORD,
@@ -324,7 +324,7 @@ class Delimited(TextFormat, Copyable):
             starts, ends = self._row_spans(data, line, rows.num_rows)
             filled = np.asarray(filled_rows(rows))
             columns = {name: rows.column(name).filter(filled) for name in names}
-            columns = respell_number_columns(columns, self.options.missing)
+            columns = normalise_number_columns(columns, self.options.missing)
             yield LocatedRecords(columns, start + starts[filled], (ends - starts)[filled])
 
     def fetch(self, starts: Positions, lengths: Positions) -> pa.Table:

@@ -12,9 +12,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from estrata.columns import cells, spelling
+from estrata.columns import cells, parsing
 from estrata.columns.arrow import decode_values, is_nested, is_text, match_names
-from estrata.columns.column import FileSample, Place, Spellings, grouped
+from estrata.columns.column import FileSample, FormatMap, Place, grouped
 from estrata.columns.kinds import Column, infer_column
 from estrata.data.files.delimited import NO_SEPARATOR, Delimited, filled_rows
 from estrata.data.files.discovery import open_file
@@ -120,12 +120,12 @@ def require_columns(file: Format, names: Collection[str]) -> None:
             raise DataError(f"{file.path} has no column {name!r}. {hint}")
 
 
-def _all_cells(column: Column, files: Iterable[Format]) -> Iterator[spelling.TextBatch]:
+def _all_cells(column: Column, files: Iterable[Format]) -> Iterator[parsing.TextBatch]:
     for file in files:
         for batch, locate_row in file.read(Split()):
             for name in match_names([column.name], batch.schema.names).values():
                 text = column.text(decode_values(batch.column(name)))
-                yield spelling.TextBatch(text, functools.partial(_in_file, file.path, locate_row))
+                yield parsing.TextBatch(text, functools.partial(_in_file, file.path, locate_row))
 
 
 def _in_file(path: str, locate_row: Callable[[int], str], row: int) -> str:
@@ -156,11 +156,11 @@ def _by_kind(columns: Sequence[Column], sample: FileSample) -> dict[type[Column]
     return {type(group[0]): group for group in grouped(sampled, type)}
 
 
-def _spellings(columns: Sequence[Column], sample: FileSample, assume: bool = False) -> Spellings:
+def _find_formats(columns: Sequence[Column], sample: FileSample, assume: bool = False) -> FormatMap:
     """Detects each column's format from the cells or, with `assume`, takes it from training."""
     by_column: dict[str, Sequence[str]] = {}
     for kind, group in _by_kind(columns, sample).items():
-        find = kind.assume_spellings if assume else kind.detect_spellings
+        find = kind.assume_formats if assume else kind.detect_formats
         by_column |= find(group, sample)
     return by_column
 
@@ -186,13 +186,13 @@ class FirstRows:
         options, sample = self.first.options, self.samples[name]
         return infer_column(name, sample, kind, options.missing, options.date_format, is_feature)
 
-    def with_spellings(self, columns: Sequence[Column]) -> list[Column]:
+    def with_formats(self, columns: Sequence[Column]) -> list[Column]:
         """Records each column's decimal mark or date format, for later files that are ambiguous."""
         sample = _file_sample(self.samples, self.first, self._files)
         learnt = {
             column.name: column
             for kind, group in _by_kind(columns, sample).items()
-            for column in kind.learn_spellings(group, sample)
+            for column in kind.learn_formats(group, sample)
         }
         return [learnt.get(column.name, column) for column in columns]
 
@@ -210,7 +210,7 @@ class Table:
         self._names = match_names(names, self.file.names)
         if self.file.names and len(self._names) < len(names):  # A file of records may be empty.
             require_columns(self.file, names)
-        self._detected: tuple[Spellings, dict[str, pa.DataType]] | None = None
+        self._detected: tuple[FormatMap, dict[str, pa.DataType]] | None = None
 
     @classmethod
     def with_labels(cls, schema: TableSchema, path: str) -> "Table":
@@ -221,19 +221,19 @@ class Table:
         used = set(self._names.values())
         return [rows.column(name) for name in rows.schema.names if name not in used]
 
-    def detect_spellings(self) -> tuple[Spellings, dict[str, pa.DataType]]:
+    def detect_formats(self) -> tuple[FormatMap, dict[str, pa.DataType]]:
         """Detects and caches the number and date formats, and the types that Arrow can parse."""
         if self._detected is None:
-            spelled = {c.name: c for c in self.columns if c.spelling and c.name in self._names}
-            samples = sample_columns([self.file], list(spelled))
+            parsed = {c.name: c for c in self.columns if c.cell_format and c.name in self._names}
+            samples = sample_columns([self.file], list(parsed))
             first = itertools.islice(self.file.read(Split()), 1)
             others = functools.cache(lambda: [c for raw in first for c in self._unread(raw.cells)])
             sample = _file_sample(samples, self.file, lambda: [self.file], others)
-            formats = _spellings(self.columns, sample)
+            formats = _find_formats(self.columns, sample)
             types = {
-                self._names[name]: spelled[name].arrow_type
+                self._names[name]: parsed[name].arrow_type
                 for name, values in samples.items()
-                if spelled[name].can_cast(values, formats.get(name, ()))
+                if parsed[name].can_cast(values, formats.get(name, ()))
             }
             self._detected = formats, types
         return self._detected
@@ -242,12 +242,12 @@ class Table:
         self, split: Split = Split(), keep_blank_rows: bool = False, coded: Collection[str] = ()
     ) -> Iterator[RawBatch]:
         """Yields typed batches. The text columns in `coded` may come dictionary-encoded."""
-        spellings, types = self.detect_spellings()
+        formats, types = self.detect_formats()
         dictionaries = {self._names[name]: _DICTIONARY for name in coded if name in self._names}
         file = copy.copy(self.file)
         file.likely_types = types | dictionaries
         for raw in file.read(split):
-            yield self.located(self._typed(raw, spellings, coded), raw, keep_blank_rows)
+            yield self.located(self._typed(raw, formats, coded), raw, keep_blank_rows)
 
     def located(self, typed: pa.RecordBatch, raw: RawBatch, keep_blank_rows: bool) -> RawBatch:
         """Gives `typed` the row locations of `raw`. Drops blank rows unless `keep_blank_rows`."""
@@ -266,12 +266,12 @@ class Table:
         samples = {name: nan_as_null(joined.column(stored)) for name, stored in in_file.items()}
         with contextlib.suppress(DataError, pa.ArrowInvalid, pa.ArrowNotImplementedError):
             sample = _file_sample(samples, self.file, lambda: [], lambda: self._unread(joined))
-            spellings = _spellings(self.columns, sample, assume=True)
-            return self._typed(RawBatch(joined, lambda row: f"row {row}"), spellings)
+            formats = _find_formats(self.columns, sample, assume=True)
+            return self._typed(RawBatch(joined, lambda row: f"row {row}"), formats)
         return None
 
     def _typed(
-        self, raw: RawBatch, spellings: Spellings, coded: Collection[str] = ()
+        self, raw: RawBatch, formats: FormatMap, coded: Collection[str] = ()
     ) -> pa.RecordBatch:
         present, typed = set(raw.cells.schema.names), {}
         locate_row = functools.partial(_in_file, self.file.path, raw.place)
@@ -279,14 +279,14 @@ class Table:
             if (name := self._names.get(column.name)) not in present:
                 typed[column.name] = pa.nulls(raw.cells.num_rows, column.arrow_type)
                 continue
-            formats, values = spellings.get(column.name, ()), raw.cells.column(name)
-            convert = functools.partial(self._convert, column, formats, locate_row)
+            fitting, values = formats.get(column.name, ()), raw.cells.column(name)
+            convert = functools.partial(self._convert, column, fitting, locate_row)
             is_coded = column.name in coded
             typed[column.name] = _convert_distinct(convert, values) if is_coded else convert(values)
         return pa.record_batch(typed)
 
     def _convert(
-        self, column: Column, spellings: Sequence[str], locate_row: Place, values: pa.Array
+        self, column: Column, formats: Sequence[str], locate_row: Place, values: pa.Array
     ) -> pa.Array:
         values = nan_as_null(values)
         if column.is_key and self.file.pads_cells:
@@ -294,7 +294,7 @@ class Table:
         for written, replacement in self.value_maps.get(column.name, {}).items():
             values = cells.as_text(values, ())
             values = pc.if_else(pc.equal(values, written), replacement, values)
-        return nan_as_null(column.read(values, spellings, locate_row))
+        return nan_as_null(column.read(values, formats, locate_row))
 
 
 def _convert_distinct(convert: Callable[[pa.Array], pa.Array], values: pa.Array) -> pa.Array:

@@ -4,7 +4,7 @@ import pyarrow as pa
 import pytest
 
 from estrata.columns import cells
-from estrata.columns.spelling import Spelling, parse_text_columns
+from estrata.columns.parsing import CellFormat, parse_text_columns
 from estrata.data.files.discovery import open_copyable
 from estrata.data.files.formats import Split
 from estrata.data.options import ReadOptions
@@ -83,11 +83,11 @@ def test_a_minus_may_follow_its_number(tmp_path):
 
 
 def test_a_frame_has_one_mark_too():
-    spellings = dict.fromkeys("ab", Spelling(False, ".", cells.MISSING_VALUE))
-    found = parse_text_columns(pa.table({"a": ["1,759"], "b": ["41,25"]}), spellings)
+    formats = dict.fromkeys("ab", CellFormat(False, ".", cells.MISSING_VALUE))
+    found = parse_text_columns(pa.table({"a": ["1,759"], "b": ["41,25"]}), formats)
     assert found.to_pylist() == [{"a": 1.759, "b": 41.25}]
     with pytest.raises(ServingError, match="Row 2: '41,25' in column 'b' needs a decimal comma"):
-        parse_text_columns(pa.table({"a": ["1.5", "2.5"], "b": ["1", "41,25"]}), spellings)
+        parse_text_columns(pa.table({"a": ["1.5", "2.5"], "b": ["1", "41,25"]}), formats)
 
 
 def test_a_samples_strata_are_made_from_the_numbers_that_are_meant(tmp_path):

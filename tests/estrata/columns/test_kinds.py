@@ -106,7 +106,7 @@ class Stars(Number):
     def matches(cls, sample, missing, date_format):
         return sample.type == pa.string() and pc.all(pc.starts_with(sample, "*")).as_py()
 
-    def parse(self, text, spellings):
+    def parse(self, text, formats):
         return pc.utf8_length(text).cast(pa.float64())
 
     def derived_inputs(self, numbers):

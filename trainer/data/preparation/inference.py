@@ -107,7 +107,7 @@ def infer_schema(job: Job, paths: Sequence[str]) -> Schema:
     labels = [task.label_column(label, first_rows.column) for label in labels]
     described = [*map(column, features), *labels, *map(column, extras)]
     described += [first_rows.column(name, "number") for name in weight]
-    columns = {c.name: c for c in first_rows.with_spellings(described)}
+    columns = {c.name: c for c in first_rows.with_formats(described)}
     if split.column in data.label:
         raise JobError(f"data.split: {split.column!r} is the label, so it cannot choose the rows.")
     if split.time:

@@ -1,7 +1,7 @@
-"""A column's spelling: the decimal mark or date format that its values are written in.
+"""A column's cell format: the decimal mark or date format that its values are written in.
 
-An export stores the spellings of its training data, so that files, DataFrames and clients all read
-a cell the same way. The stored spelling is used unless the new cells contradict it.
+An export stores the formats of its training data, so that files, DataFrames and clients all read
+a cell the same way. The stored format is used unless the new cells contradict it.
 """
 
 import functools
@@ -18,11 +18,11 @@ from estrata.columns.statistics import as_floats
 from estrata.errors import DataError, ServingError
 from estrata.process.lazy import tf
 
-SIGNATURE = "spellings"  # The export's signature that returns them.
+FORMATS_SIGNATURE = "spellings"  # The export's signature that returns them.
 
 
-class Spelling(NamedTuple):
-    """A column's spelling. `written_as` is the training data's decimal mark or date format."""
+class CellFormat(NamedTuple):
+    """How a column is written. `written_as` is the training data's decimal mark or date format."""
 
     is_time: bool
     written_as: str | None
@@ -64,13 +64,13 @@ class DecimalMark(NamedTuple):
 
 
 @functools.cache
-def sentinels(spelling: Spelling) -> pa.Array:
+def sentinels(fmt: CellFormat) -> pa.Array:
     """Returns the numbers or times that mean missing, so that -999 also matches -999.0."""
-    words = pa.array(sorted(set(spelling.missing) - set(cells.MISSING_VALUE)), pa.string())
+    words = pa.array(sorted(set(fmt.missing) - set(cells.MISSING_VALUE)), pa.string())
     if not len(words):
-        return pa.array([], cells.TIMESTAMP if spelling.is_time else pa.float64())
-    values = pc.coalesce(spelling.parse(words, spelling.written_as), spelling.parse(words, None))
-    if spelling.is_time:
+        return pa.array([], cells.TIMESTAMP if fmt.is_time else pa.float64())
+    values = pc.coalesce(fmt.parse(words, fmt.written_as), fmt.parse(words, None))
+    if fmt.is_time:
         return values.drop_null()
     numbers = values.drop_null().to_numpy()
     with np.errstate(over="ignore"):
@@ -78,9 +78,9 @@ def sentinels(spelling: Spelling) -> pa.Array:
     return pa.array(np.union1d(numbers, narrow))
 
 
-def without_sentinels(values: Any, spelling: Spelling) -> Any:
+def without_sentinels(values: Any, fmt: CellFormat) -> Any:
     """Replaces the sentinels with null in an Arrow array, or with NaN in a tensor."""
-    if not len(absent := sentinels(spelling)):
+    if not len(absent := sentinels(fmt)):
         return values
     if isinstance(values, pa.Array | pa.ChunkedArray):
         is_absent = pc.is_in(values, absent.cast(values.type, safe=False))
@@ -155,29 +155,29 @@ def mark_error(name: str, cell: str) -> str | None:
     )
 
 
-def parse_text_columns(rows: pa.Table, spellings: Mapping[str, Spelling]) -> pa.Table:
+def parse_text_columns(rows: pa.Table, formats: Mapping[str, CellFormat]) -> pa.Table:
     """Parses the text in a table's columns of numbers or times."""
-    names = match_names(spellings, rows.schema.names)
+    names = match_names(formats, rows.schema.names)
     texts = {
-        name: spellings[name].text(rows[column].combine_chunks())
+        name: formats[name].text(rows[column].combine_chunks())
         for name, column in names.items()
         if is_text(rows[column].type) or pa.types.is_time(rows[column].type)
     }
-    numbers = {name: text for name, text in texts.items() if not spellings[name].is_time}
+    numbers = {name: text for name, text in texts.items() if not formats[name].is_time}
     mark = detect_mark(numbers, lambda name: [TextBatch(texts[name], str)])
     for name, text in texts.items():
-        spelling = spellings[name]
-        text_format = mark or spelling.written_as
-        if spelling.is_time:
+        fmt = formats[name]
+        text_format = mark or fmt.written_as
+        if fmt.is_time:
             batch = TextBatch(text, lambda row: f"Row {row + 1}")
-            text_format = next(iter(detect_date_formats(name, [batch], spelling.written_as)), None)
-        values = spelling.parse(text, text_format)
+            text_format = next(iter(detect_date_formats(name, [batch], fmt.written_as)), None)
+        values = fmt.parse(text, text_format)
         if (row := pc.index(pc.and_(values.is_null(), text.is_valid()), True).as_py()) >= 0:
-            cell, kind = text[row].as_py(), "time" if spelling.is_time else "number"
+            cell, kind = text[row].as_py(), "time" if fmt.is_time else "number"
             fault = (name in numbers and mark_error(name, cell)) or (
                 f"{cell[:80]!r} in column {name!r} cannot be read as a {kind} without guessing."
             )
             raise ServingError(f"Row {row + 1}: {fault}")
-        values = without_sentinels(values, spelling)
+        values = without_sentinels(values, fmt)
         rows = rows.set_column(rows.schema.get_field_index(names[name]), names[name], values)
     return rows
