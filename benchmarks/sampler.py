@@ -32,7 +32,7 @@ def main(folder: Path) -> None:
     header, _, body = flights.to_csv(index=False).partition("\n")
     Path(path := str(folder / "flights.csv")).write_text(f"{header}\n{body * COPIES}")
     rows = len(flights) * COPIES
-    place = list(flights).index("carrier")
+    index = list(flights).index("carrier")
     size = 625 * flights["carrier"].nunique()
 
     def ours(workers: int) -> None:
@@ -49,7 +49,7 @@ def main(folder: Path) -> None:
             _ = (
                 pipeline
                 | beam.io.ReadFromText(path, skip_header_lines=1)
-                | beam.Map(lambda line: (line.split(",")[place], line))
+                | beam.Map(lambda line: (line.split(",")[index], line))
                 | beam.combiners.Sample.FixedSizePerKey(625)
             )
 

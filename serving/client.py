@@ -26,7 +26,7 @@ from estrata.columns.arrow import (
     row_shape,
 )
 from estrata.columns.cells import MISSING_VALUE
-from estrata.columns.list_cells import with_lists_as_cells
+from estrata.columns.list_cells import with_lists_as_text
 from estrata.columns.parsing import CellFormat, parse_text_columns
 from estrata.data.files.discovery import open_file
 from estrata.data.files.formats import Split
@@ -75,7 +75,7 @@ def _export_columns(
     scalars = [name for name, info in signature.inputs.items() if not row_shape(info)]
     numbers = [name for name in scalars if numpy_type(signature.inputs[name]).kind == "f"]
     formats = dict.fromkeys(numbers, _PLAIN_NUMBER) | export.formats
-    rows = with_lists_as_cells(parse_text_columns(rows, formats), export.list_names)
+    rows = with_lists_as_text(parse_text_columns(rows, formats), export.list_names)
     batches = [
         spec.columns(run(as_inputs(rows[start : start + batch_size], signature.inputs)))
         for start in range(0, rows.num_rows, batch_size)

@@ -85,4 +85,4 @@ def export_metadata(signatures: Signatures, call: Call) -> ExportMetadata | None
         name: CellFormat(is_time, learnt, tuple(missing), unit)
         for name, (is_time, learnt, missing, unit) in listed.items()
     }
-    return ExportMetadata(spec, formats, json.loads(answers.get(list_cells.OUTPUT, "[]")))
+    return ExportMetadata(spec, formats, json.loads(answers.get(list_cells.LISTS_KEY, "[]")))

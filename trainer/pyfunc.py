@@ -12,7 +12,7 @@ from mlflow.types.schema import AnyType
 from cloudml import package
 from estrata import storage
 from estrata.columns.arrow import from_frame
-from estrata.columns.list_cells import with_lists_as_cells
+from estrata.columns.list_cells import with_lists_as_text
 from estrata.columns.parsing import parse_text_columns
 from estrata.prediction.saved_model_predictor import SavedModelPredictor
 
@@ -28,7 +28,7 @@ class _Model:
         if schema := self._predictor.schema:
             names = [column.name for column in (*schema.features, schema.key) if column]
             rows = parse_text_columns(from_frame(frame, names), schema.formats)
-            rows = with_lists_as_cells(rows, schema.list_names)
+            rows = with_lists_as_text(rows, schema.list_names)
         else:
             rows = from_frame(frame)
         return self._predictor.predict_columns(rows).to_pandas().set_axis(frame.index)

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from estrata.columns.arrow import Shape, flatten_lists, is_nested
-from estrata.columns.column import ARRAYS, Column, ExampleFeature, Place, checked
+from estrata.columns.column import ARRAYS, Column, ExampleFeature, RowLocator, checked
 from estrata.columns.parsing import CellFormat, without_sentinels
 from estrata.columns.statistics import Channels, Statistics
 from estrata.errors import DataError
@@ -87,7 +87,7 @@ def _padded_shape(sample: pa.Array) -> Shape | None:
     return (1 << (longest - 1).bit_length(), *inspected[0][1:])
 
 
-def _padded(name: str, values: pa.Array, shape: Shape, locate: Place) -> pa.Array:
+def _padded(name: str, values: pa.Array, shape: Shape, locate: RowLocator) -> pa.Array:
     """Returns all the rows' values as float32, with NaN for the steps that a row lacks."""
     padded = np.full((len(values), *shape), np.nan, np.float32)
     for row, cell in enumerate(values.to_pylist()):
@@ -119,7 +119,7 @@ def _even_values(values: pa.Array, shape: Shape) -> pa.Array | None:
     return values if is_numeric and sizes in (shape, (math.prod(shape),)) else None
 
 
-def _flatten(name: str, values: pa.Array, shape: Shape, locate: Place) -> pa.Array:
+def _flatten(name: str, values: pa.Array, shape: Shape, locate: RowLocator) -> pa.Array:
     """Returns all the rows' values as float32. A missing array is all NaN."""
 
     def wrong(row: int, found: object) -> DataError:
@@ -193,8 +193,8 @@ class Array(Column):
         is_padded = isinstance(earlier, Array) and earlier.is_padded
         return earlier if is_padded else super().keep_kind_of(earlier)
 
-    def read(self, values: pa.Array, formats: Sequence[str], place: Place) -> pa.Array:
-        flat = (_padded if self.is_padded else _flatten)(self.name, values, self.shape, place)
+    def read(self, values: pa.Array, formats: Sequence[str], locate_row: RowLocator) -> pa.Array:
+        flat = (_padded if self.is_padded else _flatten)(self.name, values, self.shape, locate_row)
         known = without_sentinels(flat, CellFormat(False, None, self.missing))
         return pa.FixedSizeListArray.from_arrays(known.fill_null(math.nan), self.size)
 

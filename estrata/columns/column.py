@@ -21,7 +21,7 @@ from estrata.validation import FrozenModel
 # A column's form is the type of tensor that the model gets: floats, category ids, fixed-shape
 # arrays or ragged ids. Each form is one field of the stored rows.
 NUMBERS, CODES, ARRAYS, LISTS = "numbers", "codes", "arrays", "lists"
-Place = Callable[[int], str]  # Maps a row's index to its location, such as "a.csv, line 12".
+RowLocator = Callable[[int], str]  # Maps a row's index to its location, such as "a.csv, line 12".
 # The formats of numbers and times, by column: a `DecimalMark`, or the date formats.
 FormatMap = Mapping[str, Sequence[str]]
 # Above this share of readable cells, the others are mistakes to report, not categories.
@@ -178,18 +178,18 @@ class Column(FrozenModel, abc.ABC):
             "data.missing, or make the column a category in data.kinds."
         )
 
-    def read(self, values: pa.Array, formats: Sequence[str], place: Place) -> pa.Array:
+    def read(self, values: pa.Array, formats: Sequence[str], locate_row: RowLocator) -> pa.Array:
         """Converts a file's cells to `arrow_type`. Raises `DataError` for an unreadable one."""
         try:
             text = self.text(values)
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
             raise DataError(
-                f"{place(0)}: column {self.name!r} holds {values.type}, not a {self.kind}."
+                f"{locate_row(0)}: column {self.name!r} holds {values.type}, not a {self.kind}."
             ) from None
         parsed = self.parse(text, formats)
         if parsed.null_count > text.null_count:
             row = pc.index(pc.and_(parsed.is_null(), text.is_valid()), True).as_py()
-            raise DataError(f"{place(row)}: {self.parse_error(text[row].as_py())}")
+            raise DataError(f"{locate_row(row)}: {self.parse_error(text[row].as_py())}")
         return parsed
 
     def fit(self, values: pa.ChunkedArray, statistics: Statistics, same_kind_count: int) -> None:

@@ -99,8 +99,8 @@ def without_repeats(values: pa.Array) -> pa.Array:
     """Replaces a repeated hash with an entry that matches nothing, so that no id moves."""
     if not has_hashes(values):
         return values
-    codes = values.dictionary_encode().indices.to_numpy()
-    is_repeat = np.append(False, codes[1:] <= np.maximum.accumulate(codes)[:-1])
+    indices = values.dictionary_encode().indices.to_numpy()
+    is_repeat = np.append(False, indices[1:] <= np.maximum.accumulate(indices)[:-1])
     fillers = [f"{HASH_PREFIX}-{index}" for index in np.flatnonzero(is_repeat)]
     return pc.replace_with_mask(values, pa.array(is_repeat), pa.array(fillers, values.type))
 

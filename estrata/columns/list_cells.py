@@ -12,7 +12,7 @@ from estrata.columns.cells import SPACES
 from estrata.errors import ServingError
 
 # The output that names the list inputs, in the signature that describes the inputs' formats.
-OUTPUT = "lists"
+LISTS_KEY = "lists"
 ITEM_SEPARATOR = "\x02"  # As in Hive's text files.
 BLANKS = rf"(?:{SPACES}|\x00)+"  # NUL counts too: TensorFlow drops one from a constant's end.
 DOUBLE_QUOTED, SINGLE_QUOTED = r'(?:[^"\\]|\\.)*', r"(?:[^'\\]|\\.)*"
@@ -38,7 +38,7 @@ def _unescape(cell: str) -> str:
     return utf16.decode("utf-16-le", "replace")
 
 
-def as_cells(values: pa.Array) -> pa.Array:
+def to_text(values: pa.Array) -> pa.Array:
     """Converts Arrow lists, or lists written as text, to text that an export can split."""
     if is_list(values.type):
         lengths = pc.list_value_length(values).fill_null(0).to_numpy()
@@ -54,10 +54,10 @@ def as_cells(values: pa.Array) -> pa.Array:
     return pc.replace_with_mask(text, is_bracketed, pa.array(plain, pa.string()))
 
 
-def with_lists_as_cells(rows: pa.Table, names: Collection[str]) -> pa.Table:
+def with_lists_as_text(rows: pa.Table, names: Collection[str]) -> pa.Table:
     for name, column in match_names(names, rows.schema.names).items():
         try:
-            text = as_cells(rows[column].combine_chunks())
+            text = to_text(rows[column].combine_chunks())
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
             raise ServingError(
                 f"Column {name!r} holds {rows[column].type}, not lists of text or whole numbers."

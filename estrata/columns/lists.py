@@ -33,7 +33,7 @@ def _without_brackets(text: Any) -> Any:
 
 
 def _filled_cells(sample: pa.Array, missing: Sequence[str]) -> pa.Array:
-    text = cells.as_text(list_cells.as_cells(sample), (*cells.MISSING_TEXT, *missing)).drop_null()
+    text = cells.as_text(list_cells.to_text(sample), (*cells.MISSING_TEXT, *missing)).drop_null()
     return strings.replace(text, BLANKS, " ")
 
 
@@ -136,7 +136,7 @@ class List(BagColumn):
         return learnt.with_usual_length(text)
 
     def text(self, values: pa.Array) -> pa.Array:
-        return cells.as_text(list_cells.as_cells(values), ("[]", *self.missing))
+        return cells.as_text(list_cells.to_text(values), ("[]", *self.missing))
 
     def mark_items(self, text: Any) -> Any:
         text = _without_brackets(text)

@@ -39,7 +39,7 @@ def _struct_fields(name: str, column: pa.Array) -> Iterator[tuple[str, pa.Array]
             yield from _struct_fields(f"{name}.{field.name}", values)
 
 
-def with_fields(rows: pa.RecordBatch | pa.Table) -> pa.RecordBatch | pa.Table:
+def add_field_columns(rows: pa.RecordBatch | pa.Table) -> pa.RecordBatch | pa.Table:
     """Adds a column for each field of each struct, named like `user.age`."""
     if not any(map(pa.types.is_struct, rows.schema.types)):
         return rows

@@ -20,7 +20,7 @@ from estrata.columns.column import (
     FileSample,
     FormatMap,
     LabelRanks,
-    Place,
+    RowLocator,
     filled_text,
     is_mostly_read,
 )
@@ -180,9 +180,9 @@ class Number(Numeric):
             "the column holds no numbers, name its kind in data.kinds."
         )
 
-    def read(self, values: pa.Array, formats: Sequence[str], place: Place) -> pa.Array:
+    def read(self, values: pa.Array, formats: Sequence[str], locate_row: RowLocator) -> pa.Array:
         if (numbers := self._cast(values, formats)) is None:
-            numbers = super().read(values, formats, place)
+            numbers = super().read(values, formats, locate_row)
         return parsing.without_sentinels(numbers, self.cell_format)
 
     def fit(self, values: pa.ChunkedArray, statistics: Statistics, same_kind_count: int) -> None:

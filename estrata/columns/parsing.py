@@ -42,7 +42,7 @@ class TextBatch(NamedTuple):
     """Some of a column's text, and a function that says where each row is."""
 
     text: pa.Array
-    place: Callable[[int], str]
+    locate_row: Callable[[int], str]
 
 
 class DecimalMark(NamedTuple):

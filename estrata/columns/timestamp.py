@@ -13,7 +13,7 @@ from estrata.columns.column import (
     Column,
     FileSample,
     FormatMap,
-    Place,
+    RowLocator,
     checked,
     filled_text,
     is_mostly_read,
@@ -79,9 +79,9 @@ class Timestamp(Numeric):
     def parse(self, text: pa.Array, formats: Sequence[str]) -> pa.Array:
         return cells.parse_times(text, formats[0] if formats else cells.ISO)
 
-    def read(self, values: pa.Array, formats: Sequence[str], place: Place) -> pa.Array:
+    def read(self, values: pa.Array, formats: Sequence[str], locate_row: RowLocator) -> pa.Array:
         if not _is_dated(values):
-            values = super().read(values, formats, place)
+            values = super().read(values, formats, locate_row)
         return parsing.without_sentinels(values.cast(cells.TIMESTAMP, safe=False), self.cell_format)
 
     def encode_in_graph(self, raw: Tensor, statistics: Statistics) -> Tensor:

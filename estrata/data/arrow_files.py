@@ -45,10 +45,10 @@ def from_bytes(data: bytes) -> pa.Table:
     return pa.ipc.open_stream(data).read_all()
 
 
-def read_parquet(path: str, without: Collection[str] = (), coded: Sequence[str] = ()) -> pa.Table:
-    """Reads all columns but `without`. The text columns in `coded` stay dictionary-encoded."""
+def read_parquet(path: str, without: Collection[str] = (), encoded: Sequence[str] = ()) -> pa.Table:
+    """Reads all columns but `without`. The text columns in `encoded` stay dictionary-encoded."""
     source = pa.BufferReader(storage.read_bytes(path))
-    file = pyarrow.parquet.ParquetFile(source, read_dictionary=coded)
+    file = pyarrow.parquet.ParquetFile(source, read_dictionary=encoded)
     names = [name for name in file.schema_arrow.names if name not in without] if without else None
     return file.read(names, use_threads=False)
 

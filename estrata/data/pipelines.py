@@ -14,19 +14,19 @@ from estrata.data.files import formats, reader
 from estrata.data.files.discovery import find_files
 from estrata.data.files.formats import Split
 from estrata.data.files.remote import size_of
-from estrata.data.files.small_files import bundles
+from estrata.data.files.small_files import file_groups
 from estrata.data.options import ReadOptions
 from estrata.data.reserved import ROW_ID
 
 _LINE_NUMBER_BITS = 40  # The low bits of a row id. The high bits are the file's number.
 
 
-class Piece(NamedTuple):
+class FilePiece(NamedTuple):
     """The part of a file that one task reads. Names sort in the order of the input."""
 
     file_number: int
     split_number: int
-    table: reader.Table
+    table: reader.TypedFile
     split: Split
     size: int = 0  # Its approximate share of the file's bytes.
 
@@ -39,8 +39,8 @@ class Piece(NamedTuple):
         return [self.table.file.path]
 
 
-class Bundle(NamedTuple):
-    """Consecutive small files that one task opens and reads. Unrelated to Beam's bundles."""
+class FileGroup(NamedTuple):
+    """Consecutive small files that one task opens and reads."""
 
     file_number: int
     paths: Sequence[str]
@@ -60,7 +60,7 @@ def count_pieces(paths: Sequence[str]) -> int:
     return sum(1 + size // formats.CHUNK_BYTES for size in sizes)
 
 
-def _read_with_ids(piece: Piece) -> Iterator[pa.RecordBatch]:
+def _read_with_ids(piece: FilePiece) -> Iterator[pa.RecordBatch]:
     # A split has no more rows than lines, so its ids end before the next one's begin.
     next_id = (piece.file_number << _LINE_NUMBER_BITS) + piece.split.first_line
     for batch, _ in piece.table.read(piece.split):
@@ -72,23 +72,23 @@ class PieceReader(NamedTuple):
     """How `ReadTable` opens and reads files."""
 
     open_table: Callable[[str], Any]
-    read: Callable[[Any], Iterable[Any] | None]  # Returns the output elements for one `Piece`.
+    read: Callable[[Any], Iterable[Any] | None]  # Returns the output elements for one `FilePiece`.
     scratch: str | None = None  # Where workers leave their data errors, for the runner to raise.
-    bundles_small_files: bool = False  # Whether `read` also accepts a `Bundle`.
+    groups_small_files: bool = False  # Whether `read` also accepts a `FileGroup`.
 
 
-def _split_files(piece_reader: PieceReader, chunk_bytes: int, files: Bundle) -> runner.Pairs:
-    """Splits a single file into pieces, keyed by name. A bundle of several files is not split."""
+def _split_files(piece_reader: PieceReader, chunk_bytes: int, files: FileGroup) -> runner.Pairs:
+    """Splits a single file into pieces, keyed by name. A group of several files is not split."""
     number, (path, *other_paths) = files
     if other_paths:
         return [(files.name, files)]
     scratch = piece_reader.scratch
-    with runner.reporting(scratch, f"{number:06d}") if scratch else contextlib.nullcontext():
-        if isinstance(table := piece_reader.open_table(path), reader.Table):
+    with runner.saving_errors(scratch, f"{number:06d}") if scratch else contextlib.nullcontext():
+        if isinstance(table := piece_reader.open_table(path), reader.TypedFile):
             table.detect_formats()  # Detect date and decimal formats once, not per piece.
-        splits = table.file.splits(chunk_bytes * table.file.chunks_in_a_piece)
+        splits = table.file.splits(chunk_bytes * table.file.chunks_per_piece)
         size = size_of(path) // max(len(splits), 1)
-    pieces = [Piece(number, index, table, split, size) for index, split in enumerate(splits)]
+    pieces = [FilePiece(number, index, table, split, size) for index, split in enumerate(splits)]
     return [(piece.name, piece) for piece in pieces]
 
 
@@ -101,7 +101,7 @@ def _typed_batch_reader(
     first_rows = reader.FirstRows(first, paths, names)
     columns = first_rows.with_formats(list(map(first_rows.column, first_rows.samples)))
     return PieceReader(
-        lambda path: reader.Table(reader.open_file(path, options), columns), _read_with_ids
+        lambda path: reader.TypedFile(reader.open_file(path, options), columns), _read_with_ids
     )
 
 
@@ -135,9 +135,9 @@ class ReadTable(beam.PTransform):
     def expand(self, begin: Any) -> beam.PCollection:
         paths, read = self._paths, self._reader.read
         index_ranges = [range(number, number + 1) for number in range(len(paths))]
-        if self._reader.bundles_small_files:
-            index_ranges = bundles(paths)
-        files = [Bundle(each.start, paths[each.start : each.stop]) for each in index_ranges]
+        if self._reader.groups_small_files:
+            index_ranges = file_groups(paths)
+        files = [FileGroup(each.start, paths[each.start : each.stop]) for each in index_ranges]
         split = functools.partial(_split_files, self._reader, formats.CHUNK_BYTES)
         return (
             begin

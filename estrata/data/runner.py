@@ -114,7 +114,7 @@ def run(
     pieces: int = 1,
     paths: Sequence[str] = (),
 ) -> None:
-    """Builds and runs a pipeline. If it fails, raises the first error that `reporting` saved.
+    """Builds and runs a pipeline. If it fails, raises the first error from `saving_errors`.
 
     Args:
         build: Adds the steps to the pipeline.
@@ -152,7 +152,7 @@ def run(
 
 
 @contextlib.contextmanager
-def reporting(scratch: str, order: str) -> Iterator[None]:
+def saving_errors(scratch: str, order: str) -> Iterator[None]:
     """Saves a worker's error for `run` to raise, since runners wrap errors or only log them.
 
     Of several errors, `run` raises the one whose `order` sorts first.

@@ -60,7 +60,7 @@ class TableSchema(FrozenModel):
         return [columns[name] for name in names]
 
     @property
-    def coded_text(self) -> set[str]:
+    def categorical_text(self) -> set[str]:
         """The text features to read dictionary-encoded, so each distinct value is encoded once."""
         return {c.name for c in self.in_form(CODES) if c.arrow_type == pa.string()}
 

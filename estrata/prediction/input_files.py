@@ -20,8 +20,8 @@ from estrata.data.files.discovery import open_serialized
 from estrata.data.files.formats import Format, RawBatch, Split
 from estrata.data.files.parquet import Parquet
 from estrata.data.files.records import Records
-from estrata.data.files.remote import position_of_reader, prefetch_file_heads, size_of
-from estrata.data.files.small_files import Read
+from estrata.data.files.remote import prefetch_file_heads, reader_position, size_of
+from estrata.data.files.small_files import FileBatch
 from estrata.data.files.tfrecord import SerializedRecords
 from estrata.data.options import ReadOptions
 from estrata.data.prefetch import prefetch
@@ -106,21 +106,21 @@ class SignatureTable:
             else:
                 columns = self._cells(batch)
             records = {name: batch.cells.column(name) for name in self._record_columns}
-            yield RawBatch(pa.record_batch(columns | records), batch.place)
+            yield RawBatch(pa.record_batch(columns | records), batch.locate_row)
 
 
 class InputBatch(NamedTuple):
-    """Rows for a predictor. `place(row)` gives a row's location, such as "a.csv, line 12"."""
+    """Rows for a predictor. `locate_row(row)` gives a row's location, such as "a.csv, line 12"."""
 
     rows: pa.RecordBatch
-    place: Callable[[int], str]
+    locate_row: Callable[[int], str]
 
     def predict(self, predictor: Callable[[Rows], T]) -> T:
         """Calls the predictor on the rows. An error about one row names its file and line."""
         try:
             return predictor(self.rows)
         except RowError as error:
-            raise DataError(f"{self.place(error.row)}: {error.problem}") from None
+            raise DataError(f"{self.locate_row(error.row)}: {error.problem}") from None
 
 
 class InputFiles(abc.ABC):
@@ -141,7 +141,7 @@ class InputFiles(abc.ABC):
         """Reads a part of one table, or by default all of it. No batch is empty."""
         for batch in self._read(table, split):
             if batch.cells.num_rows:
-                yield InputBatch(*small_files.concatenate([Read(0, batch)], [table.file.path]))
+                yield InputBatch(*small_files.concatenate([FileBatch(0, batch)], [table.file.path]))
 
     def read_small_files(self, tables: Sequence[Any]) -> Iterator[InputBatch]:
         """Reads a group of small files. A batch may hold rows from several of them."""
@@ -165,8 +165,8 @@ class InputFiles(abc.ABC):
         self, tables: Sequence[Any], paths: Sequence[str], progress: Progress
     ) -> Iterator[InputBatch]:
         is_empty = True
-        for bundle in small_files.bundles(paths):
-            first, *more = group = tables[bundle.start : bundle.stop]
+        for numbers in small_files.file_groups(paths):
+            first, *more = group = tables[numbers.start : numbers.stop]
             sized: Iterable[tuple[InputBatch, int]]
             if more:
                 sized = zip(self.read_small_files(group), itertools.repeat(0))
@@ -177,12 +177,12 @@ class InputFiles(abc.ABC):
                 progress.advance(batch.rows.num_rows, size)
                 yield batch
             if more:
-                progress.advance(0, sum(size_of(paths[number]) for number in bundle))
+                progress.advance(0, sum(size_of(paths[number]) for number in numbers))
         if is_empty:
             raise DataError(f"{paths[0]} has no rows.")
 
 
-def _keeps_blank_rows(table: reader.Table) -> bool:
+def _keeps_blank_rows(table: reader.TypedFile) -> bool:
     """Whether a row of empty cells is a row to predict: only if the file has no unused column."""
     return len([name for name in table.file.names if name]) == len(table.columns)
 
@@ -200,23 +200,24 @@ class SchemaFiles(InputFiles):
         known = {column.name: column for column in schema.columns}
         self._columns = {column.name: column for column in schema.features}
         self._columns |= {name: known.get(name) or Category(name=name) for name in other_columns}
-        self._dictionary_encoded = schema.coded_text - set(other_columns)
+        self._dictionary_encoded = schema.categorical_text - set(other_columns)
 
-    def open(self, path: str) -> reader.Table:
+    def open(self, path: str) -> reader.TypedFile:
         file, key = reader.open_for(self._schema, path, self._options), self._schema.key
         keys = {key.name: key} if key and match_names([key.name], file.names) else {}
-        return reader.Table(file, list((keys | self._columns).values()), self._schema.value_maps)
+        columns = list((keys | self._columns).values())
+        return reader.TypedFile(file, columns, self._schema.value_maps)
 
-    def open_all(self, paths: Sequence[str], warn: Callable[[str], None]) -> list[reader.Table]:
+    def open_all(self, paths: Sequence[str], warn: Callable[[str], None]) -> list[reader.TypedFile]:
         tables = list(map(self.open, paths))
         if len({len(table.columns) for table in tables}) > 1:
             raise DataError("Some of the files have the key column and some do not.")
         return tables
 
-    def _read(self, table: reader.Table, split: Split) -> Iterator[RawBatch]:
+    def _read(self, table: reader.TypedFile, split: Split) -> Iterator[RawBatch]:
         return table.read(split, _keeps_blank_rows(table), self._dictionary_encoded)
 
-    def read_small_files(self, tables: Sequence[reader.Table]) -> Iterator[InputBatch]:
+    def read_small_files(self, tables: Sequence[reader.TypedFile]) -> Iterator[InputBatch]:
         paths = [table.file.path for table in tables]
         for reads in small_files.read_together(tables, _keeps_blank_rows):
             batch = InputBatch(*small_files.concatenate(reads, paths))
@@ -254,7 +255,7 @@ def with_bytes_read(
     rows = done = 0
     for batch in batches:
         rows += batch.rows.num_rows
-        reached = size * rows // all_rows if all_rows else position_of_reader()
+        reached = size * rows // all_rows if all_rows else reader_position()
         more = max((size if reached is None else min(reached, size)) - done, 0)
         done += more
         yield batch, more

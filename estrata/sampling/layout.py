@@ -11,7 +11,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from estrata import storage
-from estrata.data.files.formats import Copyable
+from estrata.data.files.formats import CopyableFormat
 from estrata.data.files.remote import for_each_file
 from estrata.errors import JobError
 from estrata.sampling.sample_files import FORMAT, MANIFEST, RECORDS
@@ -72,9 +72,9 @@ def own_files(folder: str) -> list[str]:
 
 
 def write_sample(
-    folder: str, file: Copyable, records: pa.Table, strata: Sequence[Stratum], about: dict[str, Any]
+    folder: str, file: CopyableFormat, table: pa.Table, strata: list[Stratum], about: dict[str, Any]
 ) -> None:
-    """Replaces any sample in `folder` with `records`, in the format of `file`.
+    """Replaces any sample in `folder` with the records in `table`, in the format of `file`.
 
     The records come stratum by stratum. `about` is what the manifest says besides the strata.
     """
@@ -94,6 +94,6 @@ def write_sample(
         files = [add_file(f"stratum-{index:02d}-{n:02d}", x) for n, x in enumerate(divided[index])]
         listed.append(dataclasses.replace(stratum, files=files).to_json())
     probe = [add_file(stem, rows).to_json() for stem, rows in _probe(divided).items()]
-    for_each_file(lambda path: file.write(path, records.take(rows_by_path[path])), [*rows_by_path])
+    for_each_file(lambda path: file.write(path, table.take(rows_by_path[path])), [*rows_by_path])
     manifest = {"format": FORMAT, **about, "strata": listed, "probe": probe}
     storage.write_json(os.path.join(folder, MANIFEST), manifest)

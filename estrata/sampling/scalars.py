@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from estrata.columns.arrow import is_nested, match_names
 from estrata.columns.column import CODES, NUMBERS
 from estrata.columns.kinds import Column, infer_column
-from estrata.data.files.formats import Copyable, Split
+from estrata.data.files.formats import CopyableFormat, Split
 from estrata.data.files.reader import nan_as_null
 from estrata.errors import DataError, suggest
 
@@ -78,7 +78,7 @@ def _is_useful(scalar: Scalar, arrays: Mapping[str, pa.Array]) -> bool:
     return len(pc.unique(values)) <= max(_MAX_CATEGORIES, len(values) // 2)
 
 
-def _stored_name(file: Copyable, name: str) -> str:
+def _stored_name(file: CopyableFormat, name: str) -> str:
     if not file.stored_names:
         raise DataError(f"{file.path} holds no tf.Example features, so it has no {name!r}.")
     if not (matched := match_names([name], file.stored_names)):
@@ -89,7 +89,7 @@ def _stored_name(file: Copyable, name: str) -> str:
 
 
 def choose_scalars(
-    file: Copyable, label: str | None, by: Sequence[str]
+    file: CopyableFormat, label: str | None, by: Sequence[str]
 ) -> tuple[list[Scalar], list[Scalar]]:
     """Returns two lists: the label (if any) and the `by` columns; and the pilot's features."""
     labels = [_stored_name(file, label)] if label else []

@@ -17,8 +17,8 @@ from estrata.data import pipelines, runner
 from estrata.data.arrow_files import read_arrow, write_arrow
 from estrata.data.files import formats
 from estrata.data.files.discovery import open_copyable
-from estrata.data.files.formats import Copyable, Split
-from estrata.data.files.small_files import bundles
+from estrata.data.files.formats import CopyableFormat, Split
+from estrata.data.files.small_files import file_groups
 from estrata.data.options import ReadOptions
 from estrata.data.reserved import ROW_ID
 from estrata.errors import DataError
@@ -31,7 +31,7 @@ OFFSET_BITS = 42  # A row's id is its file's number, followed by its offset in t
 ORDER = "__order__"
 _SURVEY_ROWS = 200_000
 _SURVEY_CELLS = 4_000_000
-_Piece = tuple[int, Copyable, Split]  # With its file's number.
+_Piece = tuple[int, CopyableFormat, Split]  # With its file's number.
 FittedStrata = ColumnStrata | SurveyStrata
 
 
@@ -55,7 +55,7 @@ class Survey:
 
     paths: Sequence[str]
     request: SampleOptions
-    first: Copyable  # The first file that has a record. The others must have its format.
+    first: CopyableFormat  # The first file that has a record. The others must have its format.
     named: Sequence[Scalar]  # The label, if there is one, and then the `by` columns.
     features: Sequence[Scalar]
     scratch: str
@@ -75,7 +75,7 @@ class Survey:
         def build(pipeline: beam.Pipeline) -> None:
             _ = (
                 pipeline
-                | "Split" >> runner.for_each(bundles(self.paths), self._split)
+                | "Split" >> runner.for_each(file_groups(self.paths), self._split)
                 | "Parse" >> runner.per_key(self._parse)
                 | "Count" >> runner.per_key(self._count)
                 | "Select" >> runner.per_key(self._select)
@@ -86,23 +86,23 @@ class Survey:
         runner.run(build, beam_arguments, self.scratch, pieces, self.paths)
         return runner.load(os.path.join(self.scratch, "fitted.pickle"))
 
-    def open_file(self, number: int) -> Copyable | None:
+    def open_file(self, number: int) -> CopyableFormat | None:
         return open_copyable(self.paths[number], self.request.read_options, self.first)
 
-    def _split(self, bundle: range) -> runner.Pairs:
+    def _split(self, numbers: range) -> runner.Pairs:
         """Divides files into tasks. Small files share one task, since each task has an overhead."""
         pieces: list[_Piece] = []
-        for number in bundle:
-            with runner.reporting(self.scratch, f"{number:06d}"):
+        for number in numbers:
+            with runner.saving_errors(self.scratch, f"{number:06d}"):
                 if file := self.open_file(number):
                     pieces += [(number, file, split) for split in file.splits(formats.CHUNK_BYTES)]
-        tasks = [pieces] if len(bundle) > 1 else [[piece] for piece in pieces]
-        return [((bundle.start, index), task) for index, task in enumerate(tasks)]
+        tasks = [pieces] if len(numbers) > 1 else [[piece] for piece in pieces]
+        return [((numbers.start, index), task) for index, task in enumerate(tasks)]
 
     def _read(self, piece: _Piece) -> Iterator[pa.RecordBatch]:
         number, file, split = piece
         scalars = [*self.named, *self.features]
-        with runner.reporting(self.scratch, f"{number:06d}-{split.start:015d}"):
+        with runner.saving_errors(self.scratch, f"{number:06d}-{split.start:015d}"):
             for arrays, starts, lengths in file.locate(split, source_names(scalars)):
                 if len(starts):
                     columns = {s.column.name: s.values(arrays, len(starts)) for s in scalars}
@@ -135,7 +135,7 @@ class Survey:
         paths, totals, batches = zip(*surveyed, strict=True)
         survey, size = pa.Table.from_batches(batches).sort_by(ORDER), self.request.size
         named = [scalar.column for scalar in self.named]
-        with runner.reporting(self.scratch, "survey"):
+        with runner.saving_errors(self.scratch, "survey"):
             for column in named:
                 if survey[column.name].null_count == survey.num_rows:
                     raise DataError(f"{self.first.path}: the column {column.name!r} is empty.")

@@ -71,7 +71,7 @@ def test_a_jobs_export_gives_other_columns_from_small_files(finished, tmp_path):
     (batch,) = predictor.input_files(other_columns=[label, "shop"]).read(paths)
     np.testing.assert_allclose(batch.rows[label], frame[label])
     assert batch.rows["shop"].to_pylist() == list(frame["shop"])
-    assert batch.place(13) == f"{paths[1]}, line 3"
+    assert batch.locate_row(13) == f"{paths[1]}, line 3"
     expected = frames.predict(predictor.path, pd.concat(map(pd.read_csv, paths)))["prediction"]
     np.testing.assert_allclose(batch.predict(predictor)["prediction"].ravel(), expected, 1e-5)
 

@@ -216,7 +216,7 @@ class Prepared:
         """Reads one file of evaluation rows, with only the columns that scoring needs."""
         # Intervals group rows by the split's units, or by row number in a folder with no split.
         unused = [STRATUM, ROW_ID] if manifest.split else [STRATUM]
-        return read_parquet(self.eval_file(index), unused, list(manifest.table.coded_text))
+        return read_parquet(self.eval_file(index), unused, list(manifest.table.categorical_text))
 
     def manifest(self) -> Manifest | None:
         remedy = "Move it away, and run the job again with --restart."

@@ -16,9 +16,9 @@ from estrata.data import pipelines, runner
 from estrata.data.arrow_files import write_arrow
 from estrata.data.files import reader, small_files
 from estrata.data.files.remote import for_each_file, prefetch_file_heads, size_of
-from estrata.data.files.small_files import Read
+from estrata.data.files.small_files import FileBatch
 from estrata.data.pipeline_progress import ProgressReporter, show_progress
-from estrata.data.pipelines import Bundle, Piece, PieceReader, ReadTable
+from estrata.data.pipelines import FileGroup, FilePiece, PieceReader, ReadTable
 from estrata.errors import DataError
 from estrata.sampling.bins import MAX_UNBINNED, can_be_binned, slice_values
 from trainer.data.parts import Part, decode_dictionaries
@@ -57,19 +57,19 @@ class _PartWriter:
     schema: Schema
     counted: Sequence[str]
     folder: str
-    open_table: Callable[[str], reader.Table]
+    open_table: Callable[[str], reader.TypedFile]
     reporter: ProgressReporter
 
-    def _read(self, piece: Piece | Bundle) -> Iterator[list[Read]]:
-        if isinstance(piece, Bundle):
+    def _read(self, piece: FilePiece | FileGroup) -> Iterator[list[FileBatch]]:
+        if isinstance(piece, FileGroup):
             prefetch_file_heads(piece.paths)
             return small_files.read_together(map(self.open_table, piece.paths))
-        coded = self.schema.coded_text
-        return ([Read(0, batch)] for batch in piece.table.read(piece.split, coded=coded))
+        encoded = self.schema.categorical_text
+        return ([FileBatch(0, batch)] for batch in piece.table.read(piece.split, encoded=encoded))
 
-    def write_piece(self, piece: Piece | Bundle) -> None:
+    def write_piece(self, piece: FilePiece | FileGroup) -> None:
         stem, summaries = os.path.join(self.folder, piece.name), []
-        with runner.reporting(self.folder, piece.name):
+        with runner.saving_errors(self.folder, piece.name):
             for number, reads in enumerate(self._read(piece)):
                 summaries.append(self._write(f"{stem}-{number:06d}.arrow", piece, reads))
                 rows = sum(len(read.batch.cells) for read in reads)
@@ -77,7 +77,9 @@ class _PartWriter:
         storage.write_json(f"{stem}.json", summaries)
         self.reporter.add(piece.name, 0, piece.size)
 
-    def _write(self, path: str, piece: Piece | Bundle, reads: Sequence[Read]) -> dict[str, Any]:
+    def _write(
+        self, path: str, piece: FilePiece | FileGroup, reads: Sequence[FileBatch]
+    ) -> dict[str, Any]:
         batch = small_files.concatenate(reads, piece.paths)
         starts = np.cumsum([0, *(len(read.batch.cells) for read in reads[:-1])])  # Of each read.
         names = [label.name for label in self.schema.labels]
@@ -131,11 +133,11 @@ def ingest(
     slices: Sequence[str],
     folder: str,
     beam_arguments: Sequence[str],
-    open_table: Callable[[str], reader.Table] | None = None,
+    open_table: Callable[[str], reader.TypedFile] | None = None,
 ) -> Ingested:
     """Writes the labelled rows to `folder`. If `schema.classes` is set, other labels raise."""
     counted = list(dict.fromkeys([*schema.class_labels, *slices]))
-    open_table = open_table or functools.partial(reader.Table.with_labels, schema)
+    open_table = open_table or functools.partial(reader.TypedFile.with_labels, schema)
     storage.remove(folder)
     size = sum(map(size_of, paths))
     # Opening a tiny file holds the GIL, so more threads would only be slower.
@@ -144,7 +146,7 @@ def ingest(
     with show_progress("Reading", size, folder) as reporter:
         writer = _PartWriter(schema, counted, folder, open_table, reporter)
         steps = runner.by_file(folder, open=open_table, write=writer.write_piece)
-        piece_reader = PieceReader(steps["open"], steps["write"], folder, bundles_small_files=True)
+        piece_reader = PieceReader(steps["open"], steps["write"], folder, groups_small_files=True)
         read = ReadTable(paths, piece_reader=piece_reader)
         runner.run(lambda pipeline: pipeline | read, beam_arguments, folder, pieces, paths)
     return _merge_summaries(schema, counted, paths, folder)

@@ -73,7 +73,7 @@ def prediction_spec(schema: Schema, raw: Tensors, scores: tf.Tensor) -> tf.estim
     anything = tf.compat.v1.placeholder_with_default([""], [None])
     texts = {"spellings": json.dumps(schema.formats), OUTPUT_SPEC: schema.output_spec.to_json()}
     if schema.list_names:
-        texts[list_cells.OUTPUT] = json.dumps(schema.list_names)
+        texts[list_cells.LISTS_KEY] = json.dumps(schema.list_names)
     metadata = {name: tf.fill(tf.shape(anything), text) for name, text in texts.items()}
     signatures[parsing.FORMATS_SIGNATURE] = _Signature({"anything": anything}, metadata)
     for examples in tf.compat.v1.get_collection(_EXAMPLES_COLLECTION):

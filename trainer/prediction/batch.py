@@ -20,19 +20,19 @@ from trainer.prediction.predict import find_export
 from trainer.runs.recognition import list_matching
 
 _SUCCESS_FILE = "_SUCCESS"
-_Work: TypeAlias = pipelines.Piece | pipelines.Bundle
+_Work: TypeAlias = pipelines.FilePiece | pipelines.FileGroup
 
 
 def _read(files: InputFiles, piece: _Work, reporter: ProgressReporter) -> Iterator[InputBatch]:
     """Reads one split of a file, or a group of small files, and reports the progress."""
-    if isinstance(piece, pipelines.Bundle):
+    if isinstance(piece, pipelines.FileGroup):
         prefetch_file_heads(piece.paths)
         # Drop warnings: the launcher has shown the first file's, and others would repeat them.
         batches = files.read_small_files(files.open_all(piece.paths, warn=lambda text: None))
     else:
         batches = files.read_split(piece.table, piece.split)
     # An unsplittable file can be large, so report its progress per batch.
-    if isinstance(piece, pipelines.Piece) and piece.split.length is None:
+    if isinstance(piece, pipelines.FilePiece) and piece.split.length is None:
         for index, (batch, size) in enumerate(with_bytes_read(batches, piece.table.file)):
             yield batch
             reporter.add(f"{piece.name}-{index}", batch.rows.num_rows, size)
@@ -69,7 +69,7 @@ def batch_predict(
 
     def write(piece: _Work, reporter: ProgressReporter) -> None:
         path = os.path.join(folder, f"part-{piece.name}.{file_format}")
-        with runner.reporting(folder, piece.name), storage.open_write(path) as stream:
+        with runner.saving_errors(folder, piece.name), storage.open_write(path) as stream:
             inputs = _read(files, piece, reporter)
             batches = (batch.predict(predictor.predict_columns) for batch in inputs)
             rows = output_files.write_batches(stream, batches, file_format == "parquet")
@@ -81,7 +81,7 @@ def batch_predict(
         with contextlib.closing(predictor), progress as reporter:
             write_piece = functools.partial(write, reporter=reporter)
             piece_reader = pipelines.PieceReader(
-                files.open, write_piece, folder, bundles_small_files=True
+                files.open, write_piece, folder, groups_small_files=True
             )
             read = pipelines.ReadTable(paths, piece_reader=piece_reader)
             pieces = pipelines.count_pieces(paths)

@@ -11,8 +11,9 @@ import pyarrow as pa
 
 from estrata import storage
 from estrata.columns.kinds import KINDS
-from estrata.data.files import reader, small_files
+from estrata.data.files import small_files
 from estrata.data.files.discovery import find_files
+from estrata.data.files.reader import TypedFile, open_file
 from estrata.errors import DataError, JobError
 from estrata.formatting import printable
 from trainer.data import advice
@@ -55,7 +56,7 @@ def _yaml_list(values: Sequence[str]) -> str:
 
 def _first_rows(schema: Schema, paths: Sequence[str]) -> pa.Table:
     batches: list[pa.RecordBatch] = []
-    tables = (reader.Table(reader.open_file(p, schema.read_options), schema.columns) for p in paths)
+    tables = (TypedFile(open_file(p, schema.read_options), schema.columns) for p in paths)
     for reads in small_files.read_together(tables):
         batches.append(small_files.concatenate(reads, paths).cells)
         if sum(map(len, batches)) >= _INSPECTED_ROWS:

@@ -29,9 +29,9 @@ _TIMED_ROWS = 100_000  # The rows held in memory to divide the time column into 
 _HELD_CELLS = 30_000_000  # Rows times columns, in both cases.
 
 
-def _open(schema: Schema, options: Mapping[str, Any], path: str) -> reader.Table:
+def _open(schema: Schema, options: Mapping[str, Any], path: str) -> reader.TypedFile:
     maps = {label.name: schema.label_map for label in schema.labels}
-    return reader.Table(reader.open_for(schema, path, options), schema.columns, maps)
+    return reader.TypedFile(reader.open_for(schema, path, options), schema.columns, maps)
 
 
 def _with_units(splitter: Splitter | None, part: Part) -> pa.RecordBatch:

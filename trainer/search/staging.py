@@ -81,7 +81,7 @@ def _write_partitions(
         buffers.clear()
 
     for path in paths:
-        for rows, _ in reader.Table.with_labels(schema, path).read():
+        for rows, _ in reader.TypedFile.with_labels(schema, path).read():
             for name in schema.class_labels:
                 counted = pc.value_counts(rows.column(name).drop_null()).to_pylist()
                 seen.update({each["values"]: each["counts"] for each in counted})

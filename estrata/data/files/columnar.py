@@ -10,7 +10,7 @@ from typing import IO, Any
 
 import pyarrow as pa
 
-from estrata.columns.nested import with_fields
+from estrata.columns.nested import add_field_columns
 from estrata.data.files import extreme_times
 from estrata.data.files.formats import (
     CHUNK_BYTES,
@@ -66,20 +66,20 @@ class Columnar(Format):
         with self.open() as file:
             stored = self._schema(file)
             no_rows = pa.record_batch([pa.nulls(0, dtype) for dtype in stored.types], stored.names)
-            columns = with_fields(no_rows).schema
+            columns = add_field_columns(no_rows).schema
             dtypes = dict(zip(checked_names(self.path, columns.names), columns.types, strict=True))
             self._json = [name for name in dtypes if _extension(dtypes[name]) == "arrow.json"]
             # pandas stores its row numbers under such names.
-            self.own_names = ["" if name.startswith("__index_level_") else name for name in dtypes]
+            self.data_names = ["" if name.startswith("__index_level_") else name for name in dtypes]
             first = next(self._batches(file, Split()), no_rows) if self._json else no_rows
         self._fields = Fields(self.path, self._parsed(self._stored(first[:_JSON_ROWS]), 1))
-        self.own_names += [name for name in self._fields.names if name not in dtypes]
+        self.data_names += [name for name in self._fields.names if name not in dtypes]
         structs = [name for name, dtype in dtypes.items() if pa.types.is_struct(dtype)]
         self.objects, self.typed_numbers = [*structs, *self._fields.objects], self._fields.numbers
 
     @staticmethod
     def _stored(batch: pa.RecordBatch) -> dict[str, pa.Array]:
-        batch = with_fields(batch)
+        batch = add_field_columns(batch)
         return dict(zip(map(tidy_name, batch.schema.names), batch.columns, strict=True))
 
     def _parsed(self, columns: Mapping[str, pa.Array], first_row: int) -> list[Record]:
@@ -103,9 +103,9 @@ class Columnar(Format):
         stored = self._stored(batch)
         by_name = self._fields.columns(self._parsed(stored, first_row)) if self._json else {}
         by_name |= {name: _usable(stored[name]) for name in stored if name not in self._json}
-        return {name: by_name[name] for name in self.own_names if name and name in by_name}
+        return {name: by_name[name] for name in self.data_names if name and name in by_name}
 
-    def read_own(self, split: Split) -> Iterator[RawBatch]:
+    def read_data(self, split: Split) -> Iterator[RawBatch]:
         with self.open() as file:
             first = split.first_line
             for batch in self._batches(file, split):

@@ -55,7 +55,7 @@ def normalise_numbers(
             row = pc.index(pc.and_(is_number, mark.parse(text).is_null()), True).as_py()
             if row >= 0 and (fault := parsing.mark_error(name, text[row].as_py())):
                 raise DataError(
-                    f"{file.path}, {batch.place(row)}: {fault} --decimal sets the mark."
+                    f"{file.path}, {batch.locate_row(row)}: {fault} --decimal sets the mark."
                 )
             rewritten[name] = mark.normalise(text)
     return rewritten

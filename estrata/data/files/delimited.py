@@ -21,7 +21,7 @@ from estrata.data.files.decimal_marks import normalise_number_columns
 from estrata.data.files.formats import (
     CHUNK_BYTES,
     RECORD,
-    Copyable,
+    CopyableFormat,
     LocatedRecords,
     Positions,
     RawBatch,
@@ -64,7 +64,7 @@ def filled_rows(rows: pa.RecordBatch) -> pa.Array:
     return pa.array(is_filled)
 
 
-class Delimited(TextFormat, Copyable):
+class Delimited(TextFormat, CopyableFormat):
     def __post_init__(self) -> None:
         with self.open() as stream:
             head = stream.read(_HEAD_BYTES)
@@ -91,7 +91,7 @@ class Delimited(TextFormat, Copyable):
     @property
     def may_lack_header(self) -> bool:
         """Whether a column's name is a number, as when a row of data was taken for the header."""
-        numbers = parse_numbers(pa.array(self.own_names, pa.string()), ".")
+        numbers = parse_numbers(pa.array(self.data_names, pa.string()), ".")
         return bool(numbers.null_count < len(numbers))
 
     def _separate_by(self, delimiter: str, text: str) -> None:
@@ -125,7 +125,7 @@ class Delimited(TextFormat, Copyable):
         )
         previous = 0
         for cells in reader:
-            is_one_column = len(getattr(self, "own_names", "")) == 1
+            is_one_column = len(getattr(self, "data_names", "")) == 1
             if is_one_column or len(cells) > 1 or "".join(cells).strip():
                 yield previous + 1, reader.line_num, cells or [""]
             previous = reader.line_num
@@ -144,7 +144,7 @@ class Delimited(TextFormat, Copyable):
         cells = [cells[0].removeprefix("# "), *cells[1:]]
         written = [tidy_name(cell).lower() for cell in cells]
         is_header = not given or written == [name.lower() for name in given]
-        self.own_names = checked_names(self.path, given or cells)
+        self.data_names = checked_names(self.path, given or cells)
         above = last_line if is_header else first_line - 1
         below = [row for row in rows if row[0] > above and header_footer.count_filled(row[2])]
         if is_header and len(below) > 1 and self._holds_units(below):
@@ -186,20 +186,20 @@ class Delimited(TextFormat, Copyable):
         # If no row ends outside quotes, the odd quote was an inch mark or the like: ignore it.
         end = last if in_quotes or not end else end
         # Leave trailing blank lines to the next chunk: they are ignored only at the file's end.
-        return _filled_end(block, end) if len(self.own_names) == 1 else end
+        return _filled_end(block, end) if len(self.data_names) == 1 else end
 
-    def read_own(self, split: Split) -> Iterator[RawBatch]:
+    def read_data(self, split: Split) -> Iterator[RawBatch]:
         return (batch for *_, batch in self._read_with_text(split))
 
     def _texts(self, split: Split) -> Iterator[tuple[int, int, bytes]]:
-        for chunk, data in self.chunks(split, CHUNK_BYTES * self.chunks_in_a_piece):
+        for chunk, data in self.chunks(split, CHUNK_BYTES * self.chunks_per_piece):
             line, end = chunk.first_line, chunk.start + len(data)
             if chunk.start == 0:
                 data = data.removeprefix(codecs.BOM_UTF8)[len(self._preamble.encode()) :]
                 line += self._preamble_lines
             start = end - len(data)
             data = data.removesuffix(b"\x1a")  # DOS's end-of-file mark.
-            if len(self.own_names) == 1:  # In one column, only trailing blank lines are dropped.
+            if len(self.data_names) == 1:  # In one column, only trailing blank lines are dropped.
                 data = data[: _filled_end(data, len(data))]
             if data and not data.isspace():
                 yield start, line, data
@@ -241,13 +241,13 @@ class Delimited(TextFormat, Copyable):
         ):
             self._check_quoted_lines(data, line)
         named = {}
-        for name, column in zip(self.own_names, table.columns, strict=True):
+        for name, column in zip(self.data_names, table.columns, strict=True):
             if name:
                 named[name] = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
         return header_footer.blank_repeated_headers(pa.record_batch(named))
 
     def _read_table(self, data: bytes, likely: Mapping[str, pa.DataType]) -> pa.Table:
-        types = {str(i): likely.get(name, pa.string()) for i, name in enumerate(self.own_names)}
+        types = {str(i): likely.get(name, pa.string()) for i, name in enumerate(self.data_names)}
         return pyarrow.csv.read_csv(
             pa.BufferReader(data),
             pyarrow.csv.ReadOptions(
@@ -258,7 +258,7 @@ class Delimited(TextFormat, Copyable):
                 escape_char="\\" if self.backslash else False,
                 newlines_in_values=True,
                 # In one column, an empty line is a missing value.
-                ignore_empty_lines=len(self.own_names) > 1,
+                ignore_empty_lines=len(self.data_names) > 1,
                 invalid_row_handler=lambda row: "error" if row.text.strip() else "skip",
             ),
             pyarrow.csv.ConvertOptions(
@@ -284,10 +284,10 @@ class Delimited(TextFormat, Copyable):
     def _check_row_lengths(self, data: bytes, line: int) -> None:
         """Raises for a row with the wrong number of cells. Arrow's error does not name the line."""
         for first, _, cells in self._rows(self.decode(data, line)):
-            if len(cells) != len(self.own_names):
+            if len(cells) != len(self.data_names):
                 raise DataError(
                     f"{self.path}, line {line + first - 1}: the row has {len(cells)} cells, not "
-                    f"{len(self.own_names)}. The file may be cut short, or a cell may need quotes."
+                    f"{len(self.data_names)}. The file may be cut short, or a cell may need quotes."
                 )
 
     def _locate_row(self, data: bytes, line: int, row: int) -> str:
@@ -299,7 +299,7 @@ class Delimited(TextFormat, Copyable):
         return {
             "format": "CSV",
             "compression": self.compression,
-            "columns": self.own_names,
+            "columns": self.data_names,
             "delimiter": self.delimiter,
         }
 

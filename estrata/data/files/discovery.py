@@ -11,7 +11,7 @@ from estrata import storage
 from estrata.data.files.avro import Avro
 from estrata.data.files.columnar import ORC, Feather
 from estrata.data.files.delimited import Delimited
-from estrata.data.files.formats import Copyable, Format
+from estrata.data.files.formats import CopyableFormat, Format
 from estrata.data.files.gridded import Gridded, NumpyArchive
 from estrata.data.files.json_records import JsonArray, JsonLines
 from estrata.data.files.magic_bytes import Content, read_head
@@ -98,8 +98,8 @@ def open_serialized(path: str, options: ReadOptions) -> Format:
 
 
 def open_copyable(
-    path: str, options: ReadOptions, first: Copyable | None = None
-) -> Copyable | None:
+    path: str, options: ReadOptions, first: CopyableFormat | None = None
+) -> CopyableFormat | None:
     """Opens a file whose records are to be copied into one file with those of `first`.
 
     Returns None for an empty file, as Beam writes for a shard with no rows.
@@ -107,7 +107,7 @@ def open_copyable(
     content = read_head(path)
     if not content.head and not content.members:
         return None
-    if not isinstance(file := open_serialized(path, options), Copyable):
+    if not isinstance(file := open_serialized(path, options), CopyableFormat):
         raise DataError(f"{path} is not TFRecords, CSV or Parquet, so it cannot be sampled.")
     for what, value in file.layout.items():
         if first and value != (expected := first.layout[what]):
@@ -147,7 +147,7 @@ def _as_file(path: str) -> str | None:
     """Returns the path of a single table, or None if the path is a folder of tables."""
     if path.rstrip("/").endswith(".zarr"):
         return path.rstrip("/")
-    if storage.is_in_bucket(path) and (file := ListedPath.of(path)).stat.size:  # A folder has none.
+    if storage.is_in_bucket(path) and (file := ListedPath.create(path)).stat.size:  # Not a folder.
         return file
     return None if storage.is_folder(path) else path.rstrip("/")
 

@@ -26,7 +26,7 @@ from estrata.errors import DataError
 
 T = TypeVar("T")
 CHUNK_BYTES = 8 << 20
-_COLUMNS_PER_CHUNK, _MAX_CHUNKS = 500, 6  # See `Format.chunks_in_a_piece`.
+_COLUMNS_PER_CHUNK, _MAX_CHUNKS = 500, 6  # See `Format.chunks_per_piece`.
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 Positions: TypeAlias = NDArray[np.int64]
 RECORD = "__record__"  # The column that holds whole records as bytes.
@@ -41,20 +41,20 @@ class Split(NamedTuple):
 
 
 class RawBatch(NamedTuple):
-    """A batch of cells. `place(row)` gives a row's location in its file, such as "line 12"."""
+    """A batch of cells. `locate_row(row)` gives a row's location in its file, such as "line 12"."""
 
     cells: pa.RecordBatch
-    place: Callable[[int], str]
+    locate_row: Callable[[int], str]
 
 
 @dataclasses.dataclass
 class Format(abc.ABC):
-    """One input file. `names` are its `own_names`, plus those of its partition folders."""
+    """One input file. `names` are its `data_names`, plus those of its partition folders."""
 
     path: str
     options: ReadOptions
     compression: str | None = None
-    own_names: list[str] = dataclasses.field(init=False)
+    data_names: list[str] = dataclasses.field(init=False)
     # Columns of nested objects. Their fields are columns too, and are used instead.
     objects: Sequence[str] = dataclasses.field(init=False, default=())
     # The likely types of text columns. A format may use them to parse those columns itself.
@@ -66,21 +66,21 @@ class Format(abc.ABC):
 
     @abc.abstractmethod
     def __post_init__(self) -> None:
-        """Inspects the file, and sets `own_names`."""
+        """Inspects the file, and sets `data_names`."""
 
     @functools.cached_property
     def folder_cells(self) -> dict[str, str | None]:
         """The values of the partition columns, which are in folder names and not in the file."""
-        return {n: v for n, v in folder_values(self.path).items() if n not in self.own_names}
+        return {n: v for n, v in folder_values(self.path).items() if n not in self.data_names}
 
     @functools.cached_property
     def names(self) -> list[str]:
-        return [*self.own_names, *self.folder_cells] if self.own_names else []
+        return [*self.data_names, *self.folder_cells] if self.data_names else []
 
     @property
-    def chunks_in_a_piece(self) -> int:
+    def chunks_per_piece(self) -> int:
         """How many times `CHUNK_BYTES` to read at once. A wide file's batches are larger."""
-        return min(1 + len(self.own_names) // _COLUMNS_PER_CHUNK, _MAX_CHUNKS)
+        return min(1 + len(self.data_names) // _COLUMNS_PER_CHUNK, _MAX_CHUNKS)
 
     def fields_of(self, name: str) -> list[str]:
         """Returns a nested column's fields, such as `user.age` for `user`, or else []."""
@@ -93,12 +93,12 @@ class Format(abc.ABC):
         return [Split()]
 
     @abc.abstractmethod
-    def read_own(self, split: Split) -> Iterator[RawBatch]:
+    def read_data(self, split: Split) -> Iterator[RawBatch]:
         """Yields the cells stored in the file, without the partition columns."""
 
     def read(self, split: Split) -> Iterator[RawBatch]:
         """Yields a split's cells with the partition columns. `Split()` is the whole file."""
-        for cells, locate_row in self.read_own(split):
+        for cells, locate_row in self.read_data(split):
             for name, value in self.folder_cells.items():
                 column = pa.repeat(pa.scalar(value, pa.string()), len(cells))
                 cells = cells.append_column(name, column)
@@ -244,13 +244,13 @@ class LocatedRecords(NamedTuple):
     lengths: Positions
 
 
-class Copyable(Format):
+class CopyableFormat(Format):
     """A format whose records can be copied unchanged to a new file, to write a sample."""
 
     @property
     def stored_names(self) -> list[str]:
         """The columns that `locate` can give. Those of partition folders are not in the records."""
-        return [name for name in self.own_names if name and name not in self.objects]
+        return [name for name in self.data_names if name and name not in self.objects]
 
     @property
     def suffix(self) -> str:

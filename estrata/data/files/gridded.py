@@ -41,14 +41,14 @@ class NumpyArchive(Format):
         return columns
 
     def __post_init__(self) -> None:
-        self.own_names = checked_names(self.path, list(self._load()))
+        self.data_names = checked_names(self.path, list(self._load()))
 
-    def read_own(self, split: Split) -> Iterator[RawBatch]:
+    def read_data(self, split: Split) -> Iterator[RawBatch]:
         columns = list(self._load().values())
         step = max(1, CHUNK_BYTES // max(sum(column[:1].nbytes for column in columns), 1))
         for start in range(0, len(columns[0]), step):
             cells = [array.from_numpy(column[start : start + step]) for column in columns]
-            yield RawBatch(pa.record_batch(cells, self.own_names), counted_from("row", start + 1))
+            yield RawBatch(pa.record_batch(cells, self.data_names), counted_from("row", start + 1))
 
 
 class Gridded(Format):
@@ -78,11 +78,11 @@ class Gridded(Format):
 
     def __post_init__(self) -> None:
         with self._open() as (dataset, _):
-            self.own_names = checked_names(self.path, [str(name) for name in dataset.variables])
+            self.data_names = checked_names(self.path, [str(name) for name in dataset.variables])
 
-    def read_own(self, split: Split) -> Iterator[RawBatch]:
+    def read_data(self, split: Split) -> Iterator[RawBatch]:
         with self._open() as (dataset, grid):
-            max_rows = max(1, CHUNK_BYTES // (2 * len(self.own_names)))
+            max_rows = max(1, CHUNK_BYTES // (2 * len(self.data_names)))
             slices: list[list[slice]] = []
             for dim in reversed(grid):
                 step = max(1, min(dataset.sizes[dim], max_rows))

@@ -14,7 +14,7 @@ from estrata.data.files import extreme_times
 from estrata.data.files.columnar import Columnar
 from estrata.data.files.formats import (
     CHUNK_BYTES,
-    Copyable,
+    CopyableFormat,
     LocatedRecords,
     Positions,
     Split,
@@ -39,7 +39,7 @@ def _int96_columns(file: pyarrow.parquet.ParquetFile) -> list[str]:
     return [column.path for column in file.schema if column.physical_type == "INT96"]
 
 
-class Parquet(Columnar, Copyable):
+class Parquet(Columnar, CopyableFormat):
     """A split is a range of row groups. A record's position is its row number."""
 
     int96_unit = "us"  # Nanoseconds end in 2262, and Spark and Hive write 9999-12-31.
@@ -72,8 +72,8 @@ class Parquet(Columnar, Copyable):
         end = file.num_row_groups if split.length is None else split.start + split.length
         group = file.metadata.row_group(split.start)
         stored_row_bytes = group.total_byte_size // max(group.num_rows, 1)
-        row_bytes = max(stored_row_bytes, 8 * len(self.own_names))
-        rows = max(1, CHUNK_BYTES * self.chunks_in_a_piece // row_bytes)
+        row_bytes = max(stored_row_bytes, 8 * len(self.data_names))
+        rows = max(1, CHUNK_BYTES * self.chunks_per_piece // row_bytes)
         int96 = _int96_columns(file) if self.int96_unit == "us" else []
         for batch in file.iter_batches(rows, range(split.start, end), columns, use_threads=False):
             for name in int96:

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 
 from estrata.columns import cells, parsing
 from estrata.columns.arrow import decode_values, is_nested, is_text, match_names
-from estrata.columns.column import FileSample, FormatMap, Place, grouped
+from estrata.columns.column import FileSample, FormatMap, RowLocator, grouped
 from estrata.columns.kinds import Column, infer_column
 from estrata.data.files.delimited import NO_SEPARATOR, Delimited, filled_rows
 from estrata.data.files.discovery import open_file
@@ -198,7 +198,7 @@ class FirstRows:
 
 
 @dataclasses.dataclass
-class Table:
+class TypedFile:
     """One file, read as typed columns. `value_maps` replaces cells, by column, before parsing."""
 
     file: Format
@@ -213,7 +213,7 @@ class Table:
         self._detected: tuple[FormatMap, dict[str, pa.DataType]] | None = None
 
     @classmethod
-    def with_labels(cls, schema: TableSchema, path: str) -> "Table":
+    def with_labels(cls, schema: TableSchema, path: str) -> "TypedFile":
         """Opens a training file, with every column of the schema."""
         return cls(open_file(path, schema.read_options), schema.columns, schema.value_maps)
 
@@ -239,22 +239,22 @@ class Table:
         return self._detected
 
     def read(
-        self, split: Split = Split(), keep_blank_rows: bool = False, coded: Collection[str] = ()
+        self, split: Split = Split(), keep_blank_rows: bool = False, encoded: Collection[str] = ()
     ) -> Iterator[RawBatch]:
-        """Yields typed batches. The text columns in `coded` may come dictionary-encoded."""
+        """Yields typed batches. The text columns in `encoded` may come dictionary-encoded."""
         formats, types = self.detect_formats()
-        dictionaries = {self._names[name]: _DICTIONARY for name in coded if name in self._names}
+        dictionaries = {self._names[name]: _DICTIONARY for name in encoded if name in self._names}
         file = copy.copy(self.file)
         file.likely_types = types | dictionaries
         for raw in file.read(split):
-            yield self.located(self._typed(raw, formats, coded), raw, keep_blank_rows)
+            yield self.located(self._typed(raw, formats, encoded), raw, keep_blank_rows)
 
     def located(self, typed: pa.RecordBatch, raw: RawBatch, keep_blank_rows: bool) -> RawBatch:
         """Gives `typed` the row locations of `raw`. Drops blank rows unless `keep_blank_rows`."""
         has_gaps = (typed.column(i).null_count for i in range(typed.num_columns))
         if keep_blank_rows or not isinstance(self.file, Delimited) or not all(has_gaps):
-            return RawBatch(typed, raw.place)
-        return keep_rows(RawBatch(typed, raw.place), filled_rows(raw.cells))
+            return RawBatch(typed, raw.locate_row)
+        return keep_rows(RawBatch(typed, raw.locate_row), filled_rows(raw.cells))
 
     def convert_joined(self, joined: pa.RecordBatch) -> pa.RecordBatch | None:
         """Parses rows concatenated from several files, with the formats seen in training.
@@ -271,22 +271,22 @@ class Table:
         return None
 
     def _typed(
-        self, raw: RawBatch, formats: FormatMap, coded: Collection[str] = ()
+        self, raw: RawBatch, formats: FormatMap, encoded: Collection[str] = ()
     ) -> pa.RecordBatch:
         present, typed = set(raw.cells.schema.names), {}
-        locate_row = functools.partial(_in_file, self.file.path, raw.place)
+        locate_row = functools.partial(_in_file, self.file.path, raw.locate_row)
         for column in self.columns:
             if (name := self._names.get(column.name)) not in present:
                 typed[column.name] = pa.nulls(raw.cells.num_rows, column.arrow_type)
                 continue
             fitting, values = formats.get(column.name, ()), raw.cells.column(name)
             convert = functools.partial(self._convert, column, fitting, locate_row)
-            is_coded = column.name in coded
-            typed[column.name] = _convert_distinct(convert, values) if is_coded else convert(values)
+            by_value = column.name in encoded
+            typed[column.name] = _convert_distinct(convert, values) if by_value else convert(values)
         return pa.record_batch(typed)
 
     def _convert(
-        self, column: Column, formats: Sequence[str], locate_row: Place, values: pa.Array
+        self, column: Column, formats: Sequence[str], locate_row: RowLocator, values: pa.Array
     ) -> pa.Array:
         values = nan_as_null(values)
         if column.is_key and self.file.pads_cells:
@@ -312,6 +312,6 @@ def _convert_distinct(convert: Callable[[pa.Array], pa.Array], values: pa.Array)
 
 
 def keep_rows(batch: RawBatch, keep: pa.Array) -> RawBatch:
-    """Filters a batch. The result's `place` still gives each row's location in the file."""
+    """Filters a batch. The result's `locate_row` still gives each row's location in the file."""
     indices = pc.indices_nonzero(keep)
-    return RawBatch(batch.cells.filter(keep), lambda row: batch.place(indices[row].as_py()))
+    return RawBatch(batch.cells.filter(keep), lambda row: batch.locate_row(indices[row].as_py()))

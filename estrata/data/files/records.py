@@ -116,19 +116,19 @@ class Records(Format):
     def __post_init__(self) -> None:
         records = next((records for records, _ in self._record_lists(Split())), [])
         self._fields = Fields(self.path, records)
-        self.own_names = checked_names(self.path, self._fields.names)
+        self.data_names = checked_names(self.path, self._fields.names)
         self.objects, self.typed_numbers = self._fields.objects, self._fields.numbers
 
     def fields_of(self, name: str) -> list[str]:
         """Also returns the column itself, if it mixes objects with other values."""
-        for key in match_names([name], set(self.own_names) - set(self.objects)).values():
+        for key in match_names([name], set(self.data_names) - set(self.objects)).values():
             nested = self._fields.nested.items()
             fields = [field for field, (top, _) in nested if tidy_name(top) == key]
             if fields:
                 return [name, *fields]
         return super().fields_of(name)
 
-    def read_own(self, split: Split) -> Iterator[RawBatch]:
+    def read_data(self, split: Split) -> Iterator[RawBatch]:
         for records, locate_row in self._record_lists(split):
             yield RawBatch(pa.record_batch(self._fields.columns(records)), locate_row)
 

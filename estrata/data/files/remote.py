@@ -30,7 +30,7 @@ class ListedPath(str):
     stat: storage.Stat
 
     @classmethod
-    def of(cls, path: str, stat: storage.Stat | None = None) -> "ListedPath":
+    def create(cls, path: str, stat: storage.Stat | None = None) -> "ListedPath":
         if isinstance(path, cls):
             return path
         listed = cls(path)
@@ -43,11 +43,11 @@ def listed_under(folder: str) -> dict[str, str]:
     if not storage.is_remote(folder):
         return {name: os.path.join(folder, name) for name in storage.files_under(folder)}
     stats = storage.stats_under(folder)
-    return {name: ListedPath.of(os.path.join(folder, name), stat) for name, stat in stats.items()}
+    return {name: ListedPath.create(os.path.join(folder, name), stats[name]) for name in stats}
 
 
 def size_of(path: str) -> int:
-    return ListedPath.of(path).stat.size
+    return ListedPath.create(path).stat.size
 
 
 def for_each_file(work: Callable[[str], T], paths: Sequence[str]) -> list[T]:
@@ -163,14 +163,14 @@ class _CachedReader(io.RawIOBase):
 def open_input(path: str) -> IO[bytes]:
     stream: IO[bytes]
     if storage.is_in_bucket(path):  # Other stores' times are too coarse to tell versions apart.
-        stream = io.BufferedReader(_CachedReader(ListedPath.of(path)), _BLOCK_BYTES // 4)
+        stream = io.BufferedReader(_CachedReader(ListedPath.create(path)), _BLOCK_BYTES // 4)
     else:
         stream = storage.open_read(path)
     _latest.stream = stream
     return stream
 
 
-def position_of_reader() -> int | None:
+def reader_position() -> int | None:
     """Returns the byte offset in the file that this thread opened last, or None if closed."""
     stream = getattr(_latest, "stream", None)
     return None if stream is None or stream.closed else int(stream.tell())

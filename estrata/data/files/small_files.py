@@ -12,15 +12,15 @@ from estrata.data.files import formats
 from estrata.data.files.discovery import format_of
 from estrata.data.files.formats import RawBatch, Split
 from estrata.data.files.gridded import Gridded
-from estrata.data.files.reader import Table
+from estrata.data.files.reader import TypedFile
 from estrata.data.files.remote import size_of
 
 TINY_BYTES = 20_000
 _MAX_FILES = 1000
-_Predicate = Callable[[Table], bool]
+_Predicate = Callable[[TypedFile], bool]
 
 
-class Read(NamedTuple):
+class FileBatch(NamedTuple):
     """A typed batch, and the index of the table that it came from."""
 
     number: int
@@ -31,7 +31,7 @@ class _SmallFile(NamedTuple):
     """A file whose raw cells came in one batch."""
 
     number: int
-    table: Table
+    table: TypedFile
     raw: RawBatch
 
     @property
@@ -60,7 +60,7 @@ def _only_batch(file: formats.Format) -> RawBatch | None:
     return first[0] if len(first) == 1 else None
 
 
-def bundles(paths: Sequence[str]) -> list[range]:
+def file_groups(paths: Sequence[str]) -> list[range]:
     """Groups consecutive small files, up to `CHUNK_BYTES` in all. A large file stands alone."""
     groups: list[range] = []
     room = 0
@@ -87,7 +87,7 @@ def _convert_together(group: Sequence[_SmallFile]) -> dict[int, pa.RecordBatch]:
     return by_number
 
 
-def _converted(files: Sequence[_SmallFile], keeps_blank_rows: _Predicate) -> Iterator[list[Read]]:
+def _typed(files: Sequence[_SmallFile], keeps_blank_rows: _Predicate) -> Iterator[list[FileBatch]]:
     by_layout = collections.defaultdict(list)
     for small in files:
         by_layout[small.layout].append(small)
@@ -100,14 +100,14 @@ def _converted(files: Sequence[_SmallFile], keeps_blank_rows: _Predicate) -> Ite
             batches = [table.located(typed[number], raw, keeps_blank_rows(table))]
         else:
             batches = list(table.read(Split(), keeps_blank_rows(table)))
-        reads += [Read(number, batch) for batch in batches]
+        reads += [FileBatch(number, batch) for batch in batches]
     if reads:
         yield reads
 
 
 def read_together(
-    tables: Iterable[Table], keeps_blank_rows: _Predicate = lambda table: False
-) -> Iterator[list[Read]]:
+    tables: Iterable[TypedFile], keeps_blank_rows: _Predicate = lambda table: False
+) -> Iterator[list[FileBatch]]:
     """Yields the same batches as each table's `read`, in lists of about `CHUNK_BYTES`."""
     files: list[_SmallFile] = []
     size = 0
@@ -116,22 +116,22 @@ def read_together(
             files.append(_SmallFile(number, table, raw))
             size += raw.cells.get_total_buffer_size()
         if not raw or size >= formats.CHUNK_BYTES or len(files) >= _MAX_FILES:
-            yield from _converted(files, keeps_blank_rows)
+            yield from _typed(files, keeps_blank_rows)
             files, size = [], 0
         if not raw:
             for batch in table.read(Split(), keeps_blank_rows(table)):
-                yield [Read(number, batch)]
-    yield from _converted(files, keeps_blank_rows)
+                yield [FileBatch(number, batch)]
+    yield from _typed(files, keeps_blank_rows)
 
 
-def concatenate(reads: Sequence[Read], paths: Sequence[str]) -> RawBatch:
-    """Joins batches into one, whose `place` also names the file. `paths` has one per table."""
+def concatenate(reads: Sequence[FileBatch], paths: Sequence[str]) -> RawBatch:
+    """Joins batches into one, whose `locate_row` also names the file. `paths` has one per table."""
     batches = [read.batch.cells for read in reads]
     starts = [0, *itertools.accumulate(map(len, batches))]
 
     def locate_row(row: int) -> str:
         index = bisect.bisect_right(starts, row) - 1
         number, batch = reads[index]
-        return f"{paths[number]}, {batch.place(row - starts[index])}"
+        return f"{paths[number]}, {batch.locate_row(row - starts[index])}"
 
     return RawBatch(pa.concat_batches(batches) if batches[1:] else batches[0], locate_row)

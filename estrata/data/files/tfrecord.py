@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError
 from estrata.data.files.formats import (
     CHUNK_BYTES,
     RECORD,
-    Copyable,
+    CopyableFormat,
     LocatedRecords,
     Positions,
     RawBatch,
@@ -184,16 +184,16 @@ def _parse_features(
     return {name: _as_lists(ragged) for name, ragged in parsed.items()}
 
 
-class SerializedRecords(Copyable):
+class SerializedRecords(CopyableFormat):
     """A TFRecord file as one column of records, of any kind. Features are parsed on request."""
 
     def __post_init__(self) -> None:
-        self.own_names = [RECORD]
+        self.data_names = [RECORD]
 
     def _batches(self, max_records: int, max_bytes: int) -> Iterator[tuple[list[bytes], Any]]:
         return batched(tf_records(self.path, self.compression), len, max_records, max_bytes)
 
-    def read_own(self, split: Split) -> Iterator[RawBatch]:
+    def read_data(self, split: Split) -> Iterator[RawBatch]:
         for records, locate_row in self._batches(_RECORDS_PER_BATCH, CHUNK_BYTES):
             yield RawBatch(pa.record_batch({RECORD: pa.array(records, pa.binary())}), locate_row)
 
@@ -222,7 +222,7 @@ class SerializedRecords(Copyable):
             try:
                 _parse_example(data)
             except (DecodeError, UnicodeDecodeError):
-                return DataError(f"{self.path}, {batch.place(row)}: not a tf.Example.")
+                return DataError(f"{self.path}, {batch.locate_row(row)}: not a tf.Example.")
         if name in self.feature_types:
             return DataError(f"{self.path}: the feature {name!r} has more than one type.")
         names = sorted(self.feature_types)

@@ -134,7 +134,7 @@ def test_each_format_gives_the_same_items(tmp_path, name):
     job = load_job(str(write_job(tmp_path, label="y", data={"train": name})))
     schema = infer_schema(job, job.data.train)
     assert Schema.model_validate_json(schema.model_dump_json()) == schema
-    batches = reader.Table.with_labels(schema, str(tmp_path / name)).read()
+    batches = reader.TypedFile.with_labels(schema, str(tmp_path / name)).read()
     rows = pa.Table.from_batches([batch.cells for batch in batches])
     statistics = stored.fit_statistics(schema, rows)
     bags = stored.encode(schema, statistics, rows).bags()

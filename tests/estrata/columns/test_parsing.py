@@ -236,7 +236,7 @@ def test_clock_times_and_months_are_times_but_seasons_and_lap_times_are_not(
 ):
     pd.DataFrame({"t": values * 20, "y": np.arange(40) / 2}).to_parquet(tmp_path / "rows.parquet")
     schema = prepare(write_job(tmp_path, label="y", data={"train": "rows.parquet"})).table
-    table = reader.Table(
+    table = reader.TypedFile(
         open_file(str(tmp_path / "rows.parquet"), schema.read_options), schema.columns
     )
     assert next(table.read()).cells["t"][0].as_py() == (pd.Timestamp(first) if first else values[0])

@@ -326,7 +326,7 @@ def test_the_options_that_the_messages_name_settle_the_doubt(tmp_path):
 
 def read(path, content, kinds, **options):
     path.write_text(content)
-    table = reader.Table(
+    table = reader.TypedFile(
         reader.open_file(str(path), ReadOptions(**options)),
         [KINDS[k](name=n) for n, k in kinds.items()],
     )
@@ -368,7 +368,9 @@ def test_a_partitioned_folder_gives_the_clean_files_rows(tmp_path, file_format):
     def all_rows(name):
         paths = find_files([str(tmp_path / name)])
         schema = infer_schema(validate({"data": {"train": name, "label": "y"}}), paths)
-        tables = [reader.Table(reader.open_file(p, ReadOptions()), schema.columns) for p in paths]
+        tables = [
+            reader.TypedFile(reader.open_file(p, ReadOptions()), schema.columns) for p in paths
+        ]
         rows = pa.Table.from_batches(batch.cells for table in tables for batch in table.read())
         return rows.select(sorted(rows.schema.names)).sort_by("y")
 
@@ -454,6 +456,6 @@ def test_whatever_the_csv_module_writes_is_read_back_from_any_splits(
         KINDS[kind](name=name)
         for name, kind in zip("abc", ("category", "number", "category"), strict=True)
     ]
-    table = reader.Table(reader.open_file(str(tmp_path / "rows.csv"), ReadOptions()), columns)
+    table = reader.TypedFile(reader.open_file(str(tmp_path / "rows.csv"), ReadOptions()), columns)
     batches = [batch for split in table.file.splits(chunk_bytes) for batch, _ in table.read(split)]
     assert [tuple(row.values()) for row in pa.Table.from_batches(batches).to_pylist()] == rows

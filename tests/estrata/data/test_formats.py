@@ -93,7 +93,7 @@ def saved(path, content):
 def rows_of(path, **data):
     paths = find_files([str(path)])
     schema = infer_schema(validate({"data": {"train": str(path), "label": "y"} | data}), paths)
-    tables = [reader.Table(open_file(p, schema.read_options), schema.columns) for p in paths]
+    tables = [reader.TypedFile(open_file(p, schema.read_options), schema.columns) for p in paths]
     return [row for table in tables for batch in table.read() for row in batch.cells.to_pylist()]
 
 
@@ -348,7 +348,7 @@ def test_an_object_that_was_learnt_as_a_category_is_still_its_json_text(tmp_path
     assert rows_of(path, kinds={"user": "category"}) == [
         row | {"user": text} for row, text in zip(NESTED, texts, strict=True)
     ]
-    table = reader.Table(open_file(str(path), ReadOptions()), [KINDS["category"](name="user")])
+    table = reader.TypedFile(open_file(str(path), ReadOptions()), [KINDS["category"](name="user")])
     assert next(table.read()).cells["user"].to_pylist() == texts
     assert from_frame(pd.DataFrame(NESTED), ["user"]).to_pydict() == {"user": texts}
 

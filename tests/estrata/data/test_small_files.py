@@ -52,7 +52,7 @@ def test_each_file_keeps_its_own_spelling(tmp_path_factory, files, first, second
         lines = [delimiter.join(f'"{cell}"' for cell in row) for row in rows]
         path.write_text("\n".join([delimiter.join(c.name for c in columns), *lines]))
         try:
-            tables.append(reader.Table(reader.open_file(str(path), ReadOptions()), columns))
+            tables.append(reader.TypedFile(reader.open_file(str(path), ReadOptions()), columns))
         except DataError:  # Its first row passes for one of units.
             continue
     readable = []

@@ -297,7 +297,7 @@ def test_whole_codes_are_known_however_pandas_holds_them(tmp_path, trained_as):
         sources = [from_frame(asked)]
         for name in ("asked.csv", "asked.parquet"):
             file = reader.open_file(str(tmp_path / name), schema.read_options)
-            sources += [batch.cells for batch in reader.Table(file, schema.columns).read()]
+            sources += [batch.cells for batch in reader.TypedFile(file, schema.columns).read()]
             assert encode(schema, statistics, sources[-1]).records["codes"].T.tolist() == [
                 [2, 3, 3, 1]
             ]

@@ -72,7 +72,7 @@ class Fitter:
         rows = pa.concat_tables(map(from_bytes, batches)).sort_by(_POSITION)
         time = self.assignment.splitter.split.time if self.assignment.splitter else None
         profiles, names = None, tuple[str, ...]()
-        with runner.reporting(self.scratch, "fit"), ThreadPoolExecutor(1) as pool:
+        with runner.saving_errors(self.scratch, "fit"), ThreadPoolExecutor(1) as pool:
             statistics = self.earlier_statistics or fit_statistics(self.schema, rows)
             if self.warm_start:
                 statistics = self.warm_start.adapt_statistics(self.schema, statistics)

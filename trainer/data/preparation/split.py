@@ -129,7 +129,7 @@ class SplitPipeline:
         return [(runner.ALL, None)]
 
     def _choose(self, *_: Any) -> runner.Pairs:
-        with runner.reporting(self.scratch, "split"):
+        with runner.saving_errors(self.scratch, "split"):
             runner.save(os.path.join(self.scratch, "splitter.pickle"), self._fit_splitter())
         return runner.keys(range(len(self.train.parts)))
 

@@ -48,14 +48,14 @@ def _extend_vocabulary(
 def _round_card_numbers(schema: Schema, before: Statistics, fitted: Statistics) -> Statistics:
     """Rounds the earlier knots of any column that holds card numbers, in the old rows or new."""
     quantities, rounded = list(before.quantities), list(before.float32_columns)
-    for place, column in enumerate(schema.in_form(NUMBERS)):
+    for index, column in enumerate(schema.in_form(NUMBERS)):
         if not column.is_amount or column.name in rounded:
             continue
         # Numbers this large are rounded only if they are card numbers.
         has_cards = column.name in fitted.float32_columns
-        has_cards &= fitted.quantities[place].knots[-1] > 2**24
-        if has_cards or personal_data.are_cards(np.array(quantities[place].knots)).any():
-            quantities[place] = quantities[place].rounded()
+        has_cards &= fitted.quantities[index].knots[-1] > 2**24
+        if has_cards or personal_data.are_cards(np.array(quantities[index].knots)).any():
+            quantities[index] = quantities[index].rounded()
             rounded.append(column.name)
     changed = {"quantities": tuple(quantities), "float32_columns": tuple(rounded)}
     return before.model_copy(update=changed)

@@ -26,9 +26,9 @@ def _hash_distinct(values: pa.Array) -> tuple[Hashes, NDArray[np.integer]]:
     """The hash of each distinct text, and each cell's index into those. Missing counts as empty."""
     import pandas as pd
 
-    coded = values.dictionary_encode()
-    distinct = np.append(coded.dictionary.to_numpy(zero_copy_only=False), np.array("", object))
-    indices = coded.indices.fill_null(len(distinct) - 1) if coded.null_count else coded.indices
+    array = values.dictionary_encode()
+    distinct = np.append(array.dictionary.to_numpy(zero_copy_only=False), np.array("", object))
+    indices = array.indices.fill_null(len(distinct) - 1) if array.null_count else array.indices
     return pd.util.hash_array(distinct, categorize=False), indices.to_numpy()
 
 
