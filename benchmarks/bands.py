@@ -8,7 +8,7 @@ import estrata
 from benchmarks.common import REPEATS, print_table
 from tests.support import prepare, shared, write_job
 from trainer.job import load_job
-from trainer.model.estimator import build_experiment
+from trainer.model.estimator import build_training
 
 TABLES = ("hotel_rates", "wages", "deliveries")
 
@@ -16,7 +16,7 @@ TABLES = ("hotel_rates", "wages", "deliveries")
 def one_seed(job_file: Path, seed: int) -> dict[str, float]:
     job_dir, overrides = job_file.parent / f"run-{seed}", [f"seed={seed}"]
     prepare(job_file, job_dir, overrides)
-    experiment = build_experiment(load_job(str(job_file), overrides), str(job_dir))
+    experiment = build_training(load_job(str(job_file), overrides), str(job_dir))
     return dict(estrata.train_and_evaluate(*experiment)[0] or {})
 
 

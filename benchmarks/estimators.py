@@ -16,7 +16,7 @@ import tensorflow as tf
 import estrata
 from trainer.data.manifest import Prepared
 from trainer.job import load_job
-from trainer.model.estimator import Experiment, build_experiment
+from trainer.model.estimator import TrainingSetup, build_training
 from trainer.model.plan import make_plan
 from trainer.model.threads import keep_small_products_on_one_thread
 from trainer.settings import Job
@@ -82,10 +82,10 @@ def canned(folder: Path, model_dir: str, batch_size: int, steps: int) -> None:
         estimator.train(input_fn, train_spec.hooks, max_steps=steps)
 
 
-def as_in_a_job(job: Job, model_dir: str) -> Experiment:
+def as_in_a_job(job: Job, model_dir: str) -> TrainingSetup:
     manifest = Prepared(model_dir).require_manifest()
     keep_small_products_on_one_thread(job, make_plan(job, manifest), manifest.table)
-    return build_experiment(job, model_dir)
+    return build_training(job, model_dir)
 
 
 def built_in(folder: Path, model_dir: str, batch_size: int, steps: int) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from benchmarks.common import HERE, REPEATS, measure, print_table, seconds
 from benchmarks.environments import peer_python, released
-from estrata.columns.features import derive_quantities
+from estrata.columns.features import derive_numerics
 from estrata.evaluation.metrics import linearise_all
 from tests.draws import population
 from tests.support import estrata, public_job, run, write_job
@@ -26,7 +26,7 @@ def one_seed(job: Path, seed: int) -> tuple[list[float], dict[str, float]]:
     train = shard_records(job_dir)
     evaluation = encode(schema, statistics, rows).records
     x, eval_x = (
-        np.column_stack([*derive_quantities(schema.features, r["numbers"].T).values(), r["codes"]])
+        np.column_stack([*derive_numerics(schema.features, r["numbers"].T).values(), r["codes"]])
         for r in (train, evaluation)
     )
     shared = {

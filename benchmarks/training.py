@@ -46,7 +46,7 @@ def set_up(folder: Path) -> list[int]:
         folder / "encoded.npz",
         rows=inputs.rows.numpy().T.copy(),
         shares=inputs.coefficients.numpy().T.copy(),
-        quantities=encoder.quantity_count,
+        quantities=encoder.numeric_count,
         targets=manifest.table.head.targets(labels, manifest.statistics),
         widths=widths,
         gains=network.gains,

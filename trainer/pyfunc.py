@@ -19,7 +19,7 @@ from estrata.prediction.saved_model_predictor import SavedModelPredictor
 _MLFLOW_TYPES = {"int64": "long", "bool": "boolean"}  # Where MLflow's name differs from Arrow's.
 
 
-class _Model:
+class _PyfuncModel:
     def __init__(self, path: str) -> None:
         self._predictor = SavedModelPredictor(path)
         _ = self._predictor.model  # Fails now if the model does not load.
@@ -34,7 +34,7 @@ class _Model:
         return self._predictor.predict_columns(rows).to_pandas().set_axis(frame.index)
 
 
-_load_pyfunc = _Model  # MLflow looks for this name.
+_load_pyfunc = _PyfuncModel  # MLflow looks for this name.
 
 
 def _signature(predictor: SavedModelPredictor) -> ModelSignature | None:

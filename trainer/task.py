@@ -30,7 +30,7 @@ def train(job: Job, job_dir: str) -> None:
         import_tensorflow_with_onednn()
     import tensorflow as tf
 
-    from trainer.model.estimator import build_experiment
+    from trainer.model.estimator import build_training
     from trainer.model.final_figures import needs_pass
     from trainer.model.hooks import DivergedError
     from trainer.model.plan import make_plan
@@ -43,7 +43,7 @@ def train(job: Job, job_dir: str) -> None:
     plan = make_plan(job, manifest)
     keep_small_products_on_one_thread(job, plan, manifest.table)
     try:
-        metrics, exports = estrata.train_and_evaluate(*build_experiment(job, job_dir))
+        metrics, exports = estrata.train_and_evaluate(*build_training(job, job_dir))
     except tf.estimator.NanLossDuringTrainingError:
         raise DivergedError("is not a number", plan.learning_rate) from None
     except tf.errors.OpError as error:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from estrata.columns import cells, ids, strings
 from estrata.columns.arrow import unchunk
 from estrata.columns.category import Category, VocabularyColumn
-from estrata.columns.column import LISTS, Bag, ExampleFeature, LabelRanks, checked
+from estrata.columns.column import LISTS, ExampleFeature, LabelRanks, RaggedIds, checked
 from estrata.columns.limits import MAX_CELL_BYTES, MAX_ROW_IDS
 from estrata.columns.list_cells import BLANKS, ITEM_SEPARATOR
 from estrata.columns.statistics import MISSING, Statistics
@@ -137,7 +137,7 @@ class BagColumn(VocabularyColumn):
         text = tf.strings.regex_replace(text, f"{ITEM_SEPARATOR}+$", "")
         return checked(text, tf.strings.length(text) <= MAX_CELL_BYTES, self.parse_error(""))
 
-    def encode_in_graph(self, raw: Tensor, statistics: Statistics) -> Bag:
+    def encode_in_graph(self, raw: Tensor, statistics: Statistics) -> RaggedIds:
         text = self.request_cells(raw)
         items, rows = self.items(text)
         item_ids = self.item.encode_in_graph(items, statistics)
@@ -160,7 +160,7 @@ class BagColumn(VocabularyColumn):
         is_kept = _is_kept(tf.range(tf.size(keys, tf.int64)) - starts, tf.gather(counts, rows))
         kept_ids = tf.gather(keys % _STRIDE, tf.where(is_kept)[:, 0])
         lengths = tf.minimum(counts, MAX_ROW_IDS)
-        return Bag(tf.cast(kept_ids, tf.int32), tf.cast(lengths, tf.int32))
+        return RaggedIds(tf.cast(kept_ids, tf.int32), tf.cast(lengths, tf.int32))
 
     def from_example(self, feature: ExampleFeature) -> Tensor:
         def joined(type_name: str, dtype: Any) -> Tensor:

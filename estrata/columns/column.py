@@ -68,7 +68,7 @@ class ExampleFeature(NamedTuple):
         return checked(values, is_valid, message)
 
 
-class Bag(NamedTuple):
+class RaggedIds(NamedTuple):
     """An encoded list column, in int32: all the rows' ids, and how many each row has (maybe 0)."""
 
     ids: Tensor
@@ -77,9 +77,9 @@ class Bag(NamedTuple):
     def ragged(self) -> Tensor:
         return tf.RaggedTensor.from_row_lengths(self.ids, self.lengths, validate=False)
 
-    def take(self, indices: Tensor) -> "Bag":
+    def take(self, indices: Tensor) -> "RaggedIds":
         rows = tf.gather(self.ragged(), indices)
-        return Bag(rows.values, tf.gather(self.lengths, indices))
+        return RaggedIds(rows.values, tf.gather(self.lengths, indices))
 
 
 class Column(FrozenModel, abc.ABC):
@@ -201,7 +201,7 @@ class Column(FrozenModel, abc.ABC):
 
     @abc.abstractmethod
     def encode_in_graph(self, raw: Tensor, statistics: Statistics) -> Tensor:
-        """Like `encode`, for a request's tensor and with standard ops. `LISTS` give a `Bag`."""
+        """Like `encode`, for a request's tensor, with standard ops. `LISTS` give `RaggedIds`."""
 
     def serving_group(self, statistics: Statistics) -> Hashable:
         """Returns a key. Columns with equal keys are stacked for one call of `encode_in_graph`."""

@@ -12,7 +12,7 @@ from estrata.columns import personal_data
 from estrata.columns.arrow import unchunk
 from estrata.columns.column import NUMBERS, Column, grouped
 from estrata.columns.kinds import hashed_vocabulary
-from estrata.columns.statistics import Quantity, Statistics, as_floats
+from estrata.columns.statistics import NumericStats, Statistics, as_floats
 from estrata.types import Floats, Rows
 
 
@@ -24,7 +24,7 @@ def encode_column(column: Column, statistics: Statistics, rows: Rows) -> Any:
     return column.encode(unchunk(rows[column.name]), statistics)
 
 
-def derive_quantities(features: Sequence[Column], numbers: Any) -> dict[str, Any]:
+def derive_numerics(features: Sequence[Column], numbers: Any) -> dict[str, Any]:
     """Returns the numeric inputs by name: each column, its parts, and gaps between columns.
 
     `numbers` has the encoded values of each numeric column, in float64 arrays or tensors.
@@ -42,7 +42,7 @@ def derive_quantities(features: Sequence[Column], numbers: Any) -> dict[str, Any
 
 def numeric_inputs(features: Sequence[Column], statistics: Statistics, rows: Rows) -> list[Floats]:
     numbers = [encode_column(column, statistics, rows) for column in in_form(features, NUMBERS)]
-    return list(derive_quantities(features, numbers).values())
+    return list(derive_numerics(features, numbers).values())
 
 
 def _hide_private_values(column: Column, rows: pa.Table, statistics: Statistics) -> None:
@@ -60,4 +60,4 @@ def fit_features(features: Sequence[Column], rows: pa.Table, statistics: Statist
     for column in features:
         column.fit(rows.column(column.name), statistics, kind_counts[column.kind])
         _hide_private_values(column, rows, statistics)
-    statistics.quantities = tuple(map(Quantity.fit, numeric_inputs(features, statistics, rows)))
+    statistics.quantities = tuple(map(NumericStats.fit, numeric_inputs(features, statistics, rows)))

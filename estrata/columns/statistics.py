@@ -49,7 +49,7 @@ def _nearest(ordered: Floats, levels: Floats) -> Floats:
     return ordered[np.around(levels * (len(ordered) - 1)).astype(int)]
 
 
-class Quantity(FrozenModel):
+class NumericStats(FrozenModel):
     """A numeric input's centre, scale and knots (where its piecewise-linear encoding bends)."""
 
     knots: tuple[float, ...]
@@ -58,7 +58,7 @@ class Quantity(FrozenModel):
     scale: float
 
     @classmethod
-    def fit(cls, values: Floats) -> "Quantity":
+    def fit(cls, values: Floats) -> "NumericStats":
         known = values[np.isfinite(values)]
         if not len(known):
             return cls(knots=(0.0,), median=0.0, mean=0.0, scale=1.0)
@@ -78,7 +78,7 @@ class Quantity(FrozenModel):
             scale=_spread(clipped) or _spread(known) or 1.0,
         )
 
-    def rounded(self) -> "Quantity":
+    def rounded(self) -> "NumericStats":
         """Rounds to float32. Knots that become equal are kept, since each has its own weights."""
         median, mean, *knots = as_float32(np.array([self.median, self.mean, *self.knots])).tolist()
         return self.model_copy(update={"knots": tuple(knots), "median": median, "mean": mean})
@@ -124,7 +124,7 @@ class Statistics(FrozenModel):
     label_quantiles: tuple[float, ...] = ()  # Each label's, at the levels of `model.quantiles`.
     class_rows: tuple[int, ...] = ()  # Unweighted.
     weight_mean: float = 1.0
-    quantities: tuple[Quantity, ...] = ()
+    quantities: tuple[NumericStats, ...] = ()
     vocabularies: dict[str, tuple[str, ...]] = {}
     large: dict[str, Vocabulary] = {}
     float32_columns: tuple[str, ...] = ()

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from estrata import storage
 from estrata.columns import ids
 from estrata.columns.arrow import unchunk
-from estrata.columns.column import ARRAYS, CODES, LISTS, NUMBERS, Bag
-from estrata.columns.features import derive_quantities, encode_column, fit_features
+from estrata.columns.column import ARRAYS, CODES, LISTS, NUMBERS, RaggedIds
+from estrata.columns.features import derive_numerics, encode_column, fit_features
 from estrata.columns.statistics import Statistics
 from estrata.errors import DataError
 from estrata.types import Floats, Rows
@@ -65,11 +65,13 @@ class EncodedRows(NamedTuple):
     def _offsets(self) -> NDArray[np.int64]:
         return np.append(0, np.cumsum(self.records["lengths"].sum(1), dtype=np.int64))
 
-    def bags(self) -> tuple[Bag, ...]:
+    def bags(self) -> tuple[RaggedIds, ...]:
         lengths = self.records["lengths"].astype(np.int32)
         rows, columns = lengths.shape
         column = np.repeat(np.tile(np.arange(columns, dtype=np.int16), rows), lengths.ravel())
-        return tuple(Bag(self.values[column == i], lengths[:, i].copy()) for i in range(columns))
+        return tuple(
+            RaggedIds(self.values[column == i], lengths[:, i].copy()) for i in range(columns)
+        )
 
     def take(self, rows: Any) -> "EncodedRows":
         if isinstance(rows, slice) and not len(self.values):
@@ -177,8 +179,8 @@ def fold_mask(records: NDArray[Any], folds: int) -> NDArray[np.bool_]:
     return np.asarray(records["fold"] == np.arange(folds))
 
 
-def record_quantities(schema: Schema, records: NDArray[Any]) -> dict[str, Floats]:
-    return derive_quantities(schema.features, records[NUMBERS].T)
+def numeric_values(schema: Schema, records: NDArray[Any]) -> dict[str, Floats]:
+    return derive_numerics(schema.features, records[NUMBERS].T)
 
 
 def fit_statistics(schema: Schema, rows: pa.Table) -> Statistics:

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from trainer.data.manifest import Manifest, Prepared
 from trainer.data.stored import EncodedRows, record_type, row_bytes
-from trainer.model.plan import Plan
+from trainer.model.plan import TrainingPlan
 
 _WINDOW_BYTES = 32 << 20
 
@@ -57,7 +57,7 @@ class Batches:
 
     prepared: Prepared
     manifest: Manifest
-    plan: Plan
+    plan: TrainingPlan
     slot: TrainerSlot = TrainerSlot()
     # Whether to give each row's index in `stored.training_rows`, instead of the row.
     yields_indices: bool = False

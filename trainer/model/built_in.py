@@ -16,7 +16,7 @@ from trainer.model import hooks, optimizer, tables, threads
 from trainer.model.encoding import Columns, Encoder, as_arrays, as_tensors
 from trainer.model.network import Network, initial_weights
 from trainer.model.network_inputs import CachedInputs, Inputs, by_step, split
-from trainer.model.plan import Plan
+from trainer.model.plan import TrainingPlan
 from trainer.tasks.head import Head
 
 SERVED, QUANTILE_SHIFTS = "served_weights", "quantile_shifts"
@@ -61,7 +61,7 @@ class Weights(NamedTuple):
     """One copy of all that is learnt: the network's flat vector, and any sparse table."""
 
     vector: Tensor
-    table: tables.Table | None
+    table: tables.IdTable | None
 
     def choose(self, use_first: Tensor, first: "Weights", second: "Weights") -> Any:
         """Assigns `first` where `use_first`, [members or 1, 1], is true, and `second` elsewhere."""
@@ -80,14 +80,14 @@ class BuiltInModel:
         self,
         schema: Schema,
         statistics: Statistics,
-        plan: Plan,
+        plan: TrainingPlan,
         read_validation: Callable[[], EncodedRows] | None = None,
     ) -> None:
         self._head, self._statistics, self._plan = schema.head, statistics, plan
         self._read_validation = read_validation
         self.encoder = Encoder(schema, statistics, plan.numbers)
         self.network = Network.create(self.encoder, plan, self._head.outputs)
-        self.layout = tables.Layout.create(
+        self.layout = tables.TableShape.create(
             self.encoder.sparse_vocab_sizes,
             self.network.members,
             plan.embedding_size,
@@ -148,7 +148,7 @@ class BuiltInModel:
         full_epochs = max(self._plan.steps // self._plan.steps_per_epoch, 1)
         return tf.cast(tf.minimum(steps // self._plan.steps_per_epoch, full_epochs - 1), tf.int32)
 
-    def outputs(self, weights: Tensor, table: tables.Table | None, inputs: Inputs) -> Tensor:
+    def outputs(self, weights: Tensor, table: tables.IdTable | None, inputs: Inputs) -> Tensor:
         return self.network(weights, inputs, table.pooled(inputs.bags) if table else None)
 
     def _dropout_mask(self, row_seeds: Tensor) -> Tensor:
@@ -159,7 +159,7 @@ class BuiltInModel:
         noise = tf.reshape(row_seeds, [1, -1]) * odd_multipliers[:, None]  # Wraps around.
         is_kept = noise >= np.uint32(self._plan.dropout * 2**32)
         scales = tf.cast(is_kept, tf.float32) / (1 - self._plan.dropout)
-        knots, ids = scales[: self.encoder.quantity_count], scales[self.encoder.quantity_count :]
+        knots, ids = scales[: self.encoder.numeric_count], scales[self.encoder.numeric_count :]
         return tf.concat([knots, knots, tf.ones_like(knots), ids], 0)  # A number keeps its value.
 
     def _zeros(self, name: str) -> tf.Variable:
@@ -168,11 +168,11 @@ class BuiltInModel:
 
     def _zeros_like(self, other: Weights, name: str, table_name: str) -> Weights:
         shards = len(other.table.shards) if other.table else 0
-        table = tables.Table.zeros(table_name, self.layout, shards) if shards else None
+        table = tables.IdTable.zeros(table_name, self.layout, shards) if shards else None
         return Weights(self._zeros(name), table)
 
     def _served_outputs(self, columns: Columns) -> Tensor:
-        table = tables.Table.zeros(tables.SERVED, self.layout) if self.layout.rows else None
+        table = tables.IdTable.zeros(tables.SERVED, self.layout) if self.layout.rows else None
         return self.outputs(self._zeros(SERVED), table, self.encoder.inputs(columns))
 
     def scores(self, columns: Columns, config: tf.estimator.RunConfig) -> Tensor:
@@ -193,11 +193,11 @@ class BuiltInModel:
         shifts = self._head.quantile_shifts(scores, labels, row_weights, self._statistics)
         return self._quantile_shifts().assign(shifts, read_value=False)
 
-    def train(self, features: Any, labels: Any, config: tf.estimator.RunConfig) -> hooks.Training:
+    def train(self, features: Any, labels: Any, config: tf.estimator.RunConfig) -> hooks.TrainOps:
         plan, global_step = self._plan, tf.compat.v1.train.get_global_step()
         weights = tf.Variable(self.initial_weights(), name="weights")
         with tf.compat.v1.colocate_with(weights):
-            state = optimizer.State(weights, self._zeros("adam_m"), self._zeros("adam_v"))
+            state = optimizer.AdamState(weights, self._zeros("adam_m"), self._zeros("adam_v"))
         start = global_step.read_value()
         count = tf.clip_by_value(plan.steps - start, 0, tf.shape(features["weights"], tf.int64)[0])
         step_offsets = tf.range(count)
@@ -209,7 +209,7 @@ class BuiltInModel:
         parts = threads.batch_part_sizes(plan, config)
         if self.layout.rows:
             servers = config.num_ps_replicas
-            learner = tables.Learner.create(self.layout, servers, self.first_table_values)
+            learner = tables.TableTrainer.create(self.layout, servers, self.first_table_values)
             has_passes = plan.steps >= 2 * plan.steps_per_epoch
             passes = self.passes(start + step_offsets) if has_passes else None
             batch_rows = tf.shape(features["weights"])[-2]
@@ -241,7 +241,7 @@ class BuiltInModel:
         spec = tf.estimator.EstimatorSpec(
             "train", loss=loss, train_op=step.op, training_hooks=[guard]
         )
-        return hooks.Training(spec, losses, step)
+        return hooks.TrainOps(spec, losses, step)
 
     def _choose_weights(self, newest: Weights, served: Weights) -> Any:
         """Returns the op that fills `served` at a checkpoint."""

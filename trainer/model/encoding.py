@@ -12,8 +12,8 @@ import tensorflow as tf
 
 from estrata.columns import ids as id_lookup
 from estrata.columns import shortcuts
-from estrata.columns.column import ARRAYS, CODES, LISTS, NUMBERS, Bag, grouped
-from estrata.columns.features import derive_quantities
+from estrata.columns.column import ARRAYS, CODES, LISTS, NUMBERS, RaggedIds, grouped
+from estrata.columns.features import derive_numerics
 from estrata.columns.statistics import FIRST_VALUE, UNSEEN, Statistics
 from trainer.data import stored
 from trainer.data.schema import Schema
@@ -32,7 +32,7 @@ class Columns(NamedTuple):
     numbers: tf.Tensor  # [columns, rows] float64: numbers, and times as seconds. NaN if missing.
     codes: tf.Tensor  # [columns, rows] int32: the category ids, then those of `Schema.id_columns`.
     arrays: tf.Tensor  # [rows, values]: every array column, flattened and concatenated.
-    bags: tuple[Bag, ...]  # The ragged ids of each list column.
+    bags: tuple[RaggedIds, ...]  # The ragged ids of each list column.
 
     def prepend(self, first: "Columns") -> "Columns":
         """Returns the rows of `first`, followed by these rows."""
@@ -114,19 +114,19 @@ def from_raw(schema: Schema, statistics: Statistics, raw: Mapping[str, tf.Tensor
 class Encoder:
     """Maps every input to a row of one embedding table.
 
-    A quantity is a numeric feature: a number column, or a number derived from a timestamp. Its
+    A numeric feature is a number column, or a number derived from a timestamp. Its
     knots are the breakpoints of its piecewise-linear embedding. The table's rows are, in order:
-    1. every quantity's first knot, then every quantity's second, and so on up to `padded_knots`;
-    2. one row per quantity, for a missing value;
+    1. every feature's first knot, then every feature's second, and so on up to `padded_knots`;
+    2. one row per numeric feature, for a missing value;
     3. each category column's ids;
-    4. one row per quantity, which multiplies its standardised value.
+    4. one row per numeric feature, which multiplies its standardised value.
     """
 
     def __init__(self, schema: Schema, statistics: Statistics, numbers: str = "embedded") -> None:
-        self._schema, self._quantities, self._numbers = schema, statistics.quantities, numbers
-        embedded = self._quantities if numbers == "embedded" else ()
-        self.quantity_count = len(embedded)
-        self.knot_counts = [len(quantity.knots) for quantity in embedded]
+        self._schema, self._stats, self._numbers = schema, statistics.quantities, numbers
+        embedded = self._stats if numbers == "embedded" else ()
+        self.numeric_count = len(embedded)
+        self.knot_counts = [len(stats.knots) for stats in embedded]
         self.padded_knots = max(self.knot_counts, default=0)
         self.vocab_sizes = [column.id_count(statistics) for column in schema.in_form(CODES)]
         self.list_vocab_sizes = [column.id_count(statistics) for column in schema.in_form(LISTS)]
@@ -137,30 +137,30 @@ class Encoder:
                 self.vocab_sizes[position] = min(self.vocab_sizes[position], max_count)
         self.sparse_vocab_sizes = [*self.id_counts.values(), *self.list_vocab_sizes]
         self.arrays = {column: statistics.arrays[column.name] for column in schema.in_form(ARRAYS)}
-        self.input_count = self.quantity_count + len(self.vocab_sizes)
-        self.non_knot_rows = 2 * self.quantity_count + sum(self.vocab_sizes)  # Parts 2 to 4 above.
+        self.input_count = self.numeric_count + len(self.vocab_sizes)
+        self.non_knot_rows = 2 * self.numeric_count + sum(self.vocab_sizes)  # Parts 2 to 4 above.
         self.dense_shapes = [column.shape for column in self.arrays]
-        if self._quantities and not embedded:
-            self.dense_shapes.append((len(self._quantities),))
+        if self._stats and not embedded:
+            self.dense_shapes.append((len(self._stats),))
 
-    def quantities(self, numbers: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """Returns the values, with medians imputed, and a missing mask: [quantities, rows] each."""
+    def imputed(self, numbers: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """Returns the values, with medians imputed, and a missing mask: [numerics, rows] each."""
         values = numbers
-        if len(self._quantities) > len(self._schema.in_form(NUMBERS)):
-            values = tf.stack(list(derive_quantities(self._schema.features, numbers).values()))
+        if len(self._stats) > len(self._schema.in_form(NUMBERS)):
+            values = tf.stack(list(derive_numerics(self._schema.features, numbers).values()))
         missing = tf.not_equal(values, values)  # Several times faster than is_nan.
         # Tiling is several times faster than letting tf.where broadcast.
-        medians = tf.tile(self._per_quantity("median"), [1, tf.shape(values)[1]])
+        medians = tf.tile(self._statistic("median"), [1, tf.shape(values)[1]])
         return tf.where(missing, medians, values), missing
 
-    def _per_quantity(self, field: str) -> np.ndarray:
-        return np.array([getattr(quantity, field) for quantity in self._quantities]).reshape(-1, 1)
+    def _statistic(self, field: str) -> np.ndarray:
+        return np.array([getattr(stats, field) for stats in self._stats]).reshape(-1, 1)
 
     def standardised(self, values: tf.Tensor) -> tf.Tensor:
-        """Centres and scales [quantities, rows] values, and compresses outliers."""
-        centre, scale = self._per_quantity("mean"), self._per_quantity("scale")
+        """Centres and scales [numerics, rows] values, and compresses outliers."""
+        centre, scale = self._statistic("mean"), self._statistic("scale")
         if self._numbers == "minmax":  # Halve first, so that the range cannot overflow.
-            halves = np.array([(q.knots[0], q.knots[-1]) for q in self._quantities]) / 2
+            halves = np.array([(q.knots[0], q.knots[-1]) for q in self._stats]) / 2
             low, high = np.hsplit(halves, 2)
             centre, scale = low + high, np.where(high - low > 1e-300, high - low, 1.0)
         scores = (values - centre) * (1 / scale)
@@ -181,7 +181,7 @@ class Encoder:
 
     def encode(self, columns: Columns) -> Encoded:
         """Finds the table row of each category, and the two knots around each number."""
-        count, padded = self.quantity_count, self.padded_knots
+        count, padded = self.numeric_count, self.padded_knots
         first_ids = np.cumsum([count * (padded + 1), *self.vocab_sizes], dtype=np.int32)[:-1, None]
         codes = columns.codes
         if self.id_counts:
@@ -191,7 +191,7 @@ class Encoder:
         ids = codes + first_ids
         if not count:
             return Encoded(ids[:0], tf.cast(ids[:0], tf.float32), tf.cast(ids[:0], tf.float32), ids)
-        values, missing = self.quantities(columns.numbers)
+        values, missing = self.imputed(columns.numbers)
         knot, fractions = self._find_knots(values)
         is_missing = tf.cast(missing, tf.int32)
         knot = tf.maximum(knot, is_missing * padded)
@@ -201,12 +201,12 @@ class Encoder:
 
     def _find_knots(self, values: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns the knot at or below each value, and the fraction of the way to the next."""
-        count, padded = self.quantity_count, self.padded_knots
+        count, padded = self.numeric_count, self.padded_knots
         # One more knot, far below the rest, catches whatever is below the first real one.
         knots = np.full((count, padded + 1), _HUGE)
         knots[:, 0] = -_HUGE
-        for row, quantity in zip(knots, self._quantities, strict=True):
-            row[1 : 1 + len(quantity.knots)] = np.multiply(quantity.knots, _SHRINK)
+        for row, stats in zip(knots, self._stats, strict=True):
+            row[1 : 1 + len(stats.knots)] = np.multiply(stats.knots, _SHRINK)
         with np.errstate(divide="ignore", over="ignore"):
             gaps = np.diff(knots, append=_HUGE)
             slopes = np.where((gaps > 1e-300) & (gaps < _HUGE / 2), 1 / gaps, 0)
@@ -218,16 +218,16 @@ class Encoder:
         return tf.maximum(below - 1, 0), (clipped - tf.math.real(pairs)) * tf.math.imag(pairs)
 
     def inputs(self, columns: Columns) -> Inputs:
-        encoded, count = self.encode(columns), self.quantity_count
+        encoded, count = self.encode(columns), self.numeric_count
         first_value_row = count * self.padded_knots + self.non_knot_rows - count
         knots = encoded.lower_knots
         value_rows = first_value_row + tf.range(count)[:, None] + tf.zeros_like(knots)
         lower, upper = 1 - encoded.fractions, encoded.fractions
         ones = tf.ones_like(encoded.ids, tf.float32)
         dense = self.standardised_arrays(columns.arrays)
-        if self._quantities and not count:
-            dense.append(tf.transpose(self.standardised(self.quantities(columns.numbers)[0])))
-        id_bags = [Bag(ids, tf.ones_like(ids)) for ids in self.large_ids(columns).values()]
+        if self._stats and not count:
+            dense.append(tf.transpose(self.standardised(self.imputed(columns.numbers)[0])))
+        id_bags = [RaggedIds(ids, tf.ones_like(ids)) for ids in self.large_ids(columns).values()]
         return Inputs(
             rows=tf.concat([knots, knots + count, value_rows, encoded.ids], 0),
             coefficients=tf.concat([lower, upper, encoded.values, ones], 0),

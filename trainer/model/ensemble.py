@@ -19,7 +19,7 @@ from trainer.model import forest
 from trainer.model.built_in import BuiltInModel, Weights
 from trainer.model.encoding import Columns
 from trainer.model.network_inputs import CachedInputs, Inputs
-from trainer.model.plan import Plan
+from trainer.model.plan import TrainingPlan
 
 # Without an upper bound, perfectly predicted rows would drive the scale to infinity.
 _SCALE_RANGE = (0.05, 1.25)
@@ -71,7 +71,7 @@ class Ensemble(BuiltInModel):
     """`read_rows` returns all training rows: the validation rows, and then the rest, shuffled."""
 
     def __init__(
-        self, manifest: Manifest, plan: Plan, read_rows: Callable[[], stored.EncodedRows]
+        self, manifest: Manifest, plan: TrainingPlan, read_rows: Callable[[], stored.EncodedRows]
     ) -> None:
         super().__init__(manifest.table, manifest.statistics, plan)
         self._schema, self._read_rows = manifest.table, functools.cache(read_rows)
@@ -111,7 +111,7 @@ class Ensemble(BuiltInModel):
         if self._plan.tree_rounds:
             values = tf.cast(columns.codes, tf.float64)
             if self._statistics.quantities:
-                known, missing = self.encoder.quantities(columns.numbers)
+                known, missing = self.encoder.imputed(columns.numbers)
                 values = tf.concat([tf.where(missing, np.float64(-np.inf), known), values], 0)
             trees = forest.outputs(forest.variables(self._head.outputs), values)
         outputs = _blended(self.network.mean(networks), trees, self._blend_variable().read_value())
@@ -124,11 +124,11 @@ class Ensemble(BuiltInModel):
     def _boosted(self) -> tuple[Forest, Reals]:
         """The forest and its out-of-fold outputs. A resumed run grows the same trees."""
         records = self._read_rows().records
-        quantities = stored.record_quantities(self._schema, records).values()
-        values = [np.where(np.isnan(column), -np.inf, column) for column in quantities]
+        numerics = stored.numeric_values(self._schema, records).values()
+        values = [np.where(np.isnan(column), -np.inf, column) for column in numerics]
         return boost(
             np.array([*values, *records["codes"].T], np.float64),
-            len(quantities),
+            len(numerics),
             self._derivatives(records),
             self._head.outputs,
             stored.record_weights(records),

@@ -16,13 +16,13 @@ from trainer.model.encoding import from_raw
 from trainer.model.ensemble import Ensemble
 from trainer.model.eval_metrics import evaluation_spec, scores_and_threshold
 from trainer.model.final_figures import FinalPass, needs_pass
-from trainer.model.plan import Plan, make_plan
+from trainer.model.plan import TrainingPlan, make_plan
 from trainer.model.user import UserModel
-from trainer.model.warm_start_weights import begin_from_carried
+from trainer.model.warm_start_weights import init_from_carried
 from trainer.settings import Job
 
 
-class Experiment(NamedTuple):
+class TrainingSetup(NamedTuple):
     """The arguments of `train_and_evaluate`."""
 
     estimator: tf.estimator.Estimator
@@ -34,8 +34,8 @@ def _model_fn(
     model: inputs.Model,
     prepared: Prepared,
     manifest: Manifest,
-    plan: Plan,
-    rule: thresholds.Chooser | float | None,
+    plan: TrainingPlan,
+    rule: thresholds.ThresholdTuner | float | None,
 ) -> Any:
     # An ensemble trains on the validation rows, so it gives their out-of-fold scores.
     held_out = model.validation_scores if isinstance(model, Ensemble) and model.is_blended else None
@@ -54,7 +54,7 @@ def _model_fn(
                     f"{plan.batch_size} rows."
                 )
             spec, losses, step, needs_no_hooks = model.train(features, labels, config)
-            reporter_class = hooks.HooklessStepper if needs_no_hooks else hooks.Reporter
+            reporter_class = hooks.HooklessStepper if needs_no_hooks else hooks.ProgressHook
             reporter = reporter_class(losses, step, plan, config.model_dir)
             return spec._replace(training_chief_hooks=(*spec.training_chief_hooks, reporter))
         columns = from_raw(manifest.table, manifest.statistics, features)
@@ -67,12 +67,12 @@ def _model_fn(
     return model_fn
 
 
-def build_experiment(job: Job, job_dir: str) -> Experiment:
+def build_training(job: Job, job_dir: str) -> TrainingSetup:
     """Builds the Estimator and specs of a job whose data has been prepared in `job_dir`."""
     prepared = Prepared(job_dir)
     manifest = prepared.require_manifest()
     plan = make_plan(job, manifest)
-    rule = thresholds.rule_of(job, prepared, manifest)
+    rule = thresholds.threshold_rule(job, prepared, manifest)
     model: inputs.Model
     if job.model.model_fn:
         model = UserModel(job, manifest, plan)
@@ -84,13 +84,13 @@ def build_experiment(job: Job, job_dir: str) -> Experiment:
         reader = validation if manifest.rows.validation else None
         model = BuiltInModel(manifest.table, manifest.statistics, plan, reader)
     if manifest.start and isinstance(model, BuiltInModel):
-        begin_from_carried(model, prepared)
+        init_from_carried(model, prepared)
     config = tf.estimator.RunConfig(
         job_dir,
         tf_random_seed=job.seed,
         save_checkpoints_steps=plan.checkpoint_steps,
         keep_checkpoint_max=3,
-        # Estimator's summaries assume one step per Session.run; hooks.Reporter's do not.
+        # Estimator's summaries assume one step per Session.run; hooks.ProgressHook's do not.
         save_summary_steps=plan.summary_steps if job.model.model_fn else None,
         log_step_count_steps=None,
         checkpoint_save_graph_def=False,
@@ -105,7 +105,7 @@ def build_experiment(job: Job, job_dir: str) -> Experiment:
     sample_input_fn.estrata_identity = "prepared"  # Drawing a new sample drops old evaluations.
     is_exact = needs_pass(job, manifest, plan.rows)
     final_pass = FinalPass(job_dir, manifest, job.eval.slices) if is_exact else None
-    return Experiment(
+    return TrainingSetup(
         tf.estimator.Estimator(_model_fn(model, prepared, manifest, plan, rule), config=config),
         tf.estimator.TrainSpec(
             inputs.training_input_fn(prepared, manifest, plan, model),

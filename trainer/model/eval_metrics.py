@@ -14,7 +14,7 @@ from estrata.sums import added_up
 from estrata.types import Floats
 from trainer.data.manifest import Manifest
 from trainer.model.encoding import Columns, as_arrays
-from trainer.model.thresholds import Chooser
+from trainer.model.thresholds import ThresholdTuner
 
 # The metric that reports the decision threshold, unless that is 0.5. It is NaN if no threshold
 # reaches the job's target.
@@ -24,7 +24,7 @@ THRESHOLD = "threshold"
 def scores_and_threshold(
     score: Callable[[Columns], tf.Tensor],
     columns: Columns,
-    rule: Chooser | float | None,
+    rule: ThresholdTuner | float | None,
     validation_scores: Callable[[], tf.Tensor] | None = None,
 ) -> tuple[tf.Tensor, tf.Tensor | None]:
     """Returns the batch's scores, and the decision threshold for the current weights.
@@ -32,7 +32,7 @@ def scores_and_threshold(
     A graph holds one copy of the model, so the rows that choose the threshold are scored along with
     the batch. A model that trains on those rows gives out-of-fold `validation_scores` instead.
     """
-    if not isinstance(rule, Chooser):
+    if not isinstance(rule, ThresholdTuner):
         return score(columns), None if rule is None else tf.constant(rule, tf.float64)
 
     def choose(scores: tf.Tensor) -> tf.Tensor:

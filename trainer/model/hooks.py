@@ -11,7 +11,7 @@ from estrata import storage
 from estrata.errors import EstrataError
 from estrata.lifecycle.coordination.ledger import Ledger
 from estrata.lifecycle.coordination.presence import Timing
-from trainer.model.plan import Plan
+from trainer.model.plan import TrainingPlan
 
 # Collections of ops. If an op returns a serialized summary, it is written.
 CHOOSE_WEIGHTS, REMEMBER_BEST = "choose_weights", "remember_best"
@@ -22,7 +22,7 @@ _DIVERGED_STEPS = 20
 _HOOKLESS_SECS = 0.1  # The longest that a request to stop can wait.
 
 
-class Training(NamedTuple):
+class TrainOps(NamedTuple):
     """A model's training spec, and the tensors that the hooks watch."""
 
     spec: tf.estimator.EstimatorSpec
@@ -42,7 +42,7 @@ class DivergedError(EstrataError):
 class DivergenceGuard(tf.estimator.SessionRunHook):
     """Raises `DivergedError` if the loss is not finite, or stays huge for many steps."""
 
-    def __init__(self, losses: tf.Tensor, step: tf.Tensor, plan: Plan) -> None:
+    def __init__(self, losses: tf.Tensor, step: tf.Tensor, plan: TrainingPlan) -> None:
         self._fetches, self._plan = (losses, step), plan
         self._recent = collections.deque[float](maxlen=min(_DIVERGED_STEPS, max(plan.steps - 1, 1)))
 
@@ -58,10 +58,12 @@ class DivergenceGuard(tf.estimator.SessionRunHook):
             raise DivergedError(what, self._plan.learning_rate)
 
 
-class Reporter(tf.estimator.SessionRunHook):
+class ProgressHook(tf.estimator.SessionRunHook):
     """Writes TensorBoard summaries at exact steps, and a progress file for the terminal."""
 
-    def __init__(self, losses: tf.Tensor, step: tf.Tensor, plan: Plan, model_dir: str) -> None:
+    def __init__(
+        self, losses: tf.Tensor, step: tf.Tensor, plan: TrainingPlan, model_dir: str
+    ) -> None:
         self._fetches = (losses, step)
         self._plan = plan
         self._model_dir = model_dir
@@ -114,8 +116,8 @@ class Reporter(tf.estimator.SessionRunHook):
         self._writer.flush()
 
 
-class HooklessStepper(Reporter):
-    """A `Reporter` that runs most steps itself, since hooks cost as much as a small model's step.
+class HooklessStepper(ProgressHook):
+    """Also runs most steps itself, since hooks cost as much as a small model's step.
 
     The hooks still see the steps on either side of each checkpoint and summary, and the last.
     """
@@ -145,7 +147,7 @@ class WeightChooser(tf.estimator.SessionRunHook, tf.estimator.CheckpointSaverLis
     Choosing changes no training state, so the model does not depend on when checkpoints are saved.
     """
 
-    def __init__(self, plan: Plan, model_dir: str) -> None:
+    def __init__(self, plan: TrainingPlan, model_dir: str) -> None:
         self._interval, self._model_dir = plan.validation_steps, model_dir
 
     def _run(self, session: tf.compat.v1.Session, ops: list[Any], step: int) -> None:

@@ -12,7 +12,7 @@ import pyarrow as pa
 import tensorflow as tf
 
 from estrata.columns.arrow import as_input
-from estrata.columns.column import LISTS, Bag
+from estrata.columns.column import LISTS, RaggedIds
 from estrata.data.reserved import WEIGHT
 from estrata.errors import JobError
 from estrata.lifecycle.training.inputs import ResumePoint
@@ -23,7 +23,7 @@ from trainer.model.batches import Batches, TrainerSlot
 from trainer.model.built_in import BuiltInModel
 from trainer.model.encoding import Columns, as_arrays
 from trainer.model.network_inputs import CachedInputs
-from trainer.model.plan import Plan
+from trainer.model.plan import TrainingPlan
 from trainer.model.user import UserModel
 
 # Encoded, a cell takes up to 24 bytes.
@@ -31,7 +31,7 @@ _MAX_CACHED_CELLS = 2**22
 Model: TypeAlias = BuiltInModel | UserModel
 
 
-def _arrays(rows: stored.EncodedRows, plan: Plan) -> tuple[Any, ...]:
+def _arrays(rows: stored.EncodedRows, plan: TrainingPlan) -> tuple[Any, ...]:
     """Returns `as_arrays` and the weights: [rows], or with folds [rows, members], 0 if held out."""
     weights = stored.record_weights(rows.records)
     if plan.has_folds:
@@ -39,9 +39,9 @@ def _arrays(rows: stored.EncodedRows, plan: Plan) -> tuple[Any, ...]:
     return *as_arrays(rows), weights
 
 
-def _array_specs(schema: Schema, plan: Plan) -> tuple[Any, ...]:
+def _array_specs(schema: Schema, plan: TrainingPlan) -> tuple[Any, ...]:
     dtype = stored.record_type(schema)
-    bag = Bag(tf.TensorSpec([None], tf.int32), tf.TensorSpec([None], tf.int32))
+    bag = RaggedIds(tf.TensorSpec([None], tf.int32), tf.TensorSpec([None], tf.int32))
     return (
         tf.TensorSpec([*dtype["numbers"].shape, None], tf.float64),
         tf.TensorSpec([*dtype["codes"].shape, None], tf.int32),
@@ -119,7 +119,7 @@ class _TrainingData:
 
 
 def training_input_fn(
-    prepared: Prepared, manifest: Manifest, plan: Plan, model: Model
+    prepared: Prepared, manifest: Manifest, plan: TrainingPlan, model: Model
 ) -> Callable[..., tf.data.Dataset]:
     fits = manifest.rows.train * manifest.table.cells_per_row <= _MAX_CACHED_CELLS
     may_cache = fits and isinstance(model, BuiltInModel)

@@ -18,7 +18,7 @@ import tensorflow as tf
 from estrata.types import Floats, Tensor
 from trainer.model.encoding import Encoder
 from trainer.model.network_inputs import Inputs, TransposedInputs
-from trainer.model.plan import Plan
+from trainer.model.plan import TrainingPlan
 from trainer.model.tables import wide_outputs
 
 # Adam moves every weight at about the same rate, so these set how fast each kind of input learns.
@@ -35,7 +35,7 @@ _ACTIVATIONS = {
 Shape = tuple[int, ...]
 
 
-def _parameter_shapes(encoder: Encoder, plan: Plan, outputs: int) -> dict[str, Shape]:
+def _parameter_shapes(encoder: Encoder, plan: TrainingPlan, outputs: int) -> dict[str, Shape]:
     """Lists a member's parameters in the order of the flat vector, which checkpoints store."""
     width = plan.embedding_size
     pooled = len(encoder.sparse_vocab_sizes) * (width + wide_outputs(outputs))
@@ -43,7 +43,7 @@ def _parameter_shapes(encoder: Encoder, plan: Plan, outputs: int) -> dict[str, S
     for shape in encoder.dense_shapes:  # A vector goes straight to the MLP.
         inputs += math.prod(shape[1:]) + plan.lstm_units if len(shape) > 1 else shape[0]
     shapes: dict[str, Shape] = {
-        "increments": (encoder.padded_knots, encoder.quantity_count * width),
+        "increments": (encoder.padded_knots, encoder.numeric_count * width),
         "ids": (encoder.non_knot_rows, width),
     }
     widths = [inputs, *plan.hidden_units, outputs]
@@ -74,7 +74,7 @@ def _first_cross(columns: int, size: int, outputs: int) -> tuple[np.ndarray, ...
     return tuple(part.astype(np.float32) for part in parts)
 
 
-def initial_weights(encoder: Encoder, plan: Plan, outputs: int) -> np.ndarray:
+def initial_weights(encoder: Encoder, plan: TrainingPlan, outputs: int) -> np.ndarray:
     """Initialises the members in turn, so that the first equals a single network."""
     random, shapes = np.random.default_rng(plan.seed), _parameter_shapes(encoder, plan, outputs)
 
@@ -82,7 +82,7 @@ def initial_weights(encoder: Encoder, plan: Plan, outputs: int) -> np.ndarray:
         if name == "increments":
             return random.normal(0, 0.1, shape)
         if name == "ids":  # Ids start at zero, so one that training never sees has no effect.
-            values = random.normal(0, 0.7, (encoder.quantity_count, shape[1]))
+            values = random.normal(0, 0.7, (encoder.numeric_count, shape[1]))
             return np.vstack([np.zeros((shape[0] - len(values), shape[1])), values])
         # Biases are random too: with only ids as input, every unit would start out dead.
         if name.startswith(("kernel", "bias", "lstm_kernel")):
@@ -112,17 +112,17 @@ class Network(NamedTuple):
     inputs_of_terms: Tensor  # The input whose embedding each term adds to.
     triangle: Tensor  # A lower triangle of ones, for running sums over knots.
     gains: Tensor  # The scale of each knot's increment.
-    averaging: Tensor  # Weights that average over each quantity's knots.
+    averaging: Tensor  # Weights that average over each numeric feature's knots.
     first_cross: tuple[Tensor, ...]
 
     @classmethod
-    def create(cls, encoder: Encoder, plan: Plan, outputs: int) -> "Network":
+    def create(cls, encoder: Encoder, plan: TrainingPlan, outputs: int) -> "Network":
         shapes = _parameter_shapes(encoder, plan, outputs)
         counts = np.repeat(np.array(encoder.knot_counts, np.float32), plan.embedding_size)
         in_use = (np.arange(encoder.padded_knots)[:, None] < counts).astype(np.float32)
         gains = in_use * _INCREMENT_GAIN / np.sqrt(counts)
         gains[:1] = 0  # Centring cancels the first increment; Adam would only amplify its noise.
-        quantities = np.arange(encoder.quantity_count)
+        numerics = np.arange(encoder.numeric_count)
         return cls(
             members=(plan.members,) if plan.members > 1 else (),
             names=tuple(shapes),
@@ -130,8 +130,8 @@ class Network(NamedTuple):
             sizes=tuple(map(math.prod, shapes.values())),
             activation=plan.activation,
             input_count=encoder.input_count,
-            # A quantity has three terms, for two knots and its value. A category has one.
-            inputs_of_terms=np.hstack([quantities, quantities, np.arange(encoder.input_count)]),
+            # A number has three terms, for two knots and its value. A category has one.
+            inputs_of_terms=np.hstack([numerics, numerics, np.arange(encoder.input_count)]),
             triangle=np.tri(encoder.padded_knots, dtype=np.float32),
             gains=gains,
             averaging=in_use / counts,

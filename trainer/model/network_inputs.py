@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from estrata.columns.column import Bag
+from estrata.columns.column import RaggedIds
 
 
 class Inputs(NamedTuple):
@@ -14,7 +14,7 @@ class Inputs(NamedTuple):
     rows: tf.Tensor  # [terms, examples]: rows of the embedding table.
     coefficients: tf.Tensor  # [terms, examples]
     dense: tuple[tf.Tensor, ...]  # [examples, ...] each: the arrays, and any numbers not embedded.
-    bags: tuple[Bag, ...] = ()  # For the sparse tables.
+    bags: tuple[RaggedIds, ...] = ()  # For the sparse tables.
 
     def take(self, indices: tf.Tensor) -> "Inputs":
         rows, coefficients = (tf.gather(x, indices, axis=1) for x in self[:2])
@@ -46,7 +46,7 @@ class CachedInputs(NamedTuple):
     terms: tf.Tensor  # [all examples, 2 * terms]: `rows`, and then the bits of `coefficients`.
     indices: tf.Tensor  # The selected examples.
     dense: tuple[tf.Tensor, ...]
-    bags: tuple[Bag, ...] = ()
+    bags: tuple[RaggedIds, ...] = ()
 
     @classmethod
     def from_inputs(cls, inputs: Inputs) -> "CachedInputs":

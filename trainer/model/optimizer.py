@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from estrata.types import Tensor
-from trainer.model.plan import Plan
+from trainer.model.plan import TrainingPlan
 from trainer.model.tables import TableSteps
 
 _BETA1, _BETA2 = 0.9, 0.999
@@ -15,7 +15,7 @@ _WARM_UP = 0.03
 _MAX_GRADIENT_NORM = 1.0
 
 
-class State(NamedTuple):
+class AdamState(NamedTuple):
     """The flat vector of weights, and Adam's first and second moments."""
 
     weights: tf.Variable
@@ -23,7 +23,7 @@ class State(NamedTuple):
     second: tf.Variable
 
 
-def schedule(plan: Plan, steps: Tensor) -> tuple[Tensor, Tensor]:
+def schedule(plan: TrainingPlan, steps: Tensor) -> tuple[Tensor, Tensor]:
     """Returns the learning rate and weight decay at these float64 steps, which count from 1.
 
     A short linear warm-up leads into a cosine (Loshchilov and Hutter, 2017).
@@ -44,7 +44,7 @@ def _clipped(gradient: Tensor, members: tuple[int, ...]) -> Tensor:
     return tf.reshape(grads * factor, [-1])
 
 
-def _update(state: State, gradient: Tensor, rate: Tensor, decay: Tensor) -> Tensor:
+def _update(state: AdamState, gradient: Tensor, rate: Tensor, decay: Tensor) -> Tensor:
     """Returns the new weights."""
     weights = state.weights
     if "/job:ps" in weights.device:  # Send one tensor, since each costs a gRPC call.
@@ -74,7 +74,7 @@ def _update(state: State, gradient: Tensor, rate: Tensor, decay: Tensor) -> Tens
 
 
 def take_steps(
-    state: State,
+    state: AdamState,
     members: tuple[int, ...],
     loss_of_step: Callable[[Tensor, Tensor, Tensor], Tensor],
     rates: Tensor,

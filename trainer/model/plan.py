@@ -1,4 +1,4 @@
-"""A job's `Plan`: its hyperparameters and step counts, with defaults that suit the data's size."""
+"""A job's hyperparameters and step counts, with defaults that suit the data's size."""
 
 import dataclasses
 import math
@@ -28,7 +28,7 @@ _MAX_TREE_OUTPUTS, _MAX_TREE_WORK = 3000, 25_000_000
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
+class TrainingPlan:
     batch_size: int
     steps_per_epoch: int
     steps: int
@@ -95,7 +95,7 @@ def _tree_rounds(schema: Schema, rows: int, max_rounds: int | None) -> int:
     return rounds if rounds >= _MIN_ROUNDS else 0
 
 
-def make_plan(job: Job, manifest: Manifest) -> Plan:
+def make_plan(job: Job, manifest: Manifest) -> TrainingPlan:
     schema, rows = manifest.table, manifest.rows.train
     if manifest.start and job.model.weight_decay is None:
         # The default decay of a short run is strong enough to erase the carried weights.
@@ -108,7 +108,7 @@ def make_plan(job: Job, manifest: Manifest) -> Plan:
     return dataclasses.replace(plan, members=schema.folds, has_folds=True, tree_rounds=rounds)
 
 
-def base_plan(job: Job, schema: Schema, statistics: Statistics, rows: int) -> Plan:
+def base_plan(job: Job, schema: Schema, statistics: Statistics, rows: int) -> TrainingPlan:
     """Fills in the defaults for training on `rows` rows. `make_plan` adds folds and trees."""
     train, model = job.train, job.model
     default_batch = _interpolate_log(rows, {1_000: 32, 30_000: 256, 500_000: 256, 8_000_000: 1024})
@@ -140,7 +140,7 @@ def base_plan(job: Job, schema: Schema, statistics: Statistics, rows: int) -> Pl
     inputs = len(statistics.quantities) + len(statistics.vocabularies)
     # Dropping one input of a handful would leave too little to predict from.
     dropout = 0.1 if rows < _SMALL_ROWS and inputs > 4 else 0.0
-    return Plan(
+    return TrainingPlan(
         batch_size=batch_size,
         steps_per_epoch=steps_per_epoch,
         steps=steps,

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from estrata.columns.column import Bag
+from estrata.columns.column import RaggedIds
 from estrata.types import Tensor
 
 WEIGHTS, SQUARES, BEST, SERVED = "tables", "table_squares", "best_tables", "served_tables"
@@ -59,7 +59,7 @@ class BlockLookups(NamedTuple):
         return Lookups(*(tf.gather(part, indices) for part in self.lookups))
 
 
-class Layout(NamedTuple):
+class TableShape(NamedTuple):
     """The shape of the sparse table. As in `Network`, any number may be a tensor instead."""
 
     firsts: tuple[int, ...]  # Each column's first row.
@@ -72,7 +72,7 @@ class Layout(NamedTuple):
     @classmethod
     def create(
         cls, counts: Sequence[int], members: tuple[int, ...], size: int, outputs: int, seed: int
-    ) -> "Layout":
+    ) -> "TableShape":
         *firsts, rows = np.cumsum([0, *counts]).tolist()
         return cls(tuple(firsts), rows, members, size, size + wide_outputs(outputs), seed)
 
@@ -80,7 +80,7 @@ class Layout(NamedTuple):
     def row_size(self) -> int:
         return self.members[0] * self.width if self.members else self.width
 
-    def lookups(self, bags: Sequence[Bag], batch_rows: Tensor) -> Lookups:
+    def lookups(self, bags: Sequence[RaggedIds], batch_rows: Tensor) -> Lookups:
         """Lists the bags' ids, column by column. Slots start again every `batch_rows` examples."""
         parts = []
         for column, (bag, first) in enumerate(zip(bags, self.firsts, strict=True)):
@@ -97,7 +97,7 @@ class Layout(NamedTuple):
             parts.append((rows, tf.gather(slots, examples), tf.gather(coefficients, examples)))
         return Lookups(*(tf.concat(part, 0) for part in zip(*parts, strict=True)))
 
-    def by_step(self, bags: Sequence[Bag], batch_rows: int) -> BlockLookups:
+    def by_step(self, bags: Sequence[RaggedIds], batch_rows: int) -> BlockLookups:
         lengths = tf.concat([bag.lengths for bag in bags], 0)
         counts = tf.reduce_sum(tf.reshape(lengths, [-1, batch_rows]), 1)
         ends = tf.cumsum(counts)
@@ -134,14 +134,14 @@ def _shard_device(op: Any) -> str:
     return f"/job:ps/task:{shard[1]}" if shard else op.device
 
 
-class Table(NamedTuple):
+class IdTable(NamedTuple):
     """A table, in shards of consecutive rows. A checkpoint restores to any number of shards."""
 
-    layout: Layout
+    layout: TableShape
     shards: tuple[tf.Variable, ...]
 
     @classmethod
-    def zeros(cls, name: str, layout: Layout, servers: int = 0) -> "Table":
+    def zeros(cls, name: str, layout: TableShape, servers: int = 0) -> "IdTable":
         count = min(servers, layout.rows)
         with tf.compat.v1.device(_shard_device):
             variable = tf.compat.v1.get_variable(
@@ -178,13 +178,13 @@ class Table(NamedTuple):
                 values.append(shard.sparse_read(local_rows))
         return tf.dynamic_stitch([indices for indices, _ in parts], values)
 
-    def pooled(self, bags: Sequence[Bag]) -> Tensor:
+    def pooled(self, bags: Sequence[RaggedIds]) -> Tensor:
         rows = tf.size(bags[0].lengths)
         lookups = self.layout.lookups(bags, rows)
         distinct, indices = tf.unique(lookups.rows)
         return self.layout.pooled(self.read(distinct), lookups._replace(rows=indices), rows)
 
-    def choose(self, use_first: Tensor, first: "Table", second: "Table") -> Any:
+    def choose(self, use_first: Tensor, first: "IdTable", second: "IdTable") -> Any:
         """Returns an op that copies `first` into this table if `use_first`, or else `second`."""
         each = tf.broadcast_to(tf.reshape(use_first, [-1]), self.layout.members or [1])
         mask, copies = tf.repeat(each, self.layout.width), []
@@ -209,19 +209,19 @@ def _adagrad(weights: tf.Variable, squares: tf.Variable, rows: Tensor, grad: Ten
     return [summed, put(resource=weights.handle, indices=rows, updates=moved)]
 
 
-class Learner(NamedTuple):
+class TableTrainer(NamedTuple):
     """The tables being trained. `begun` is their current pass (epoch), or -1 before the first."""
 
-    weights: Table
-    squares: Table
+    weights: IdTable
+    squares: IdTable
     begun: tf.Variable
     first_values: FirstValues | None = None
 
     @classmethod
     def create(
-        cls, layout: Layout, servers: int, first_values: FirstValues | None = None
-    ) -> "Learner":
-        weights, squares = (Table.zeros(name, layout, servers) for name in (WEIGHTS, SQUARES))
+        cls, layout: TableShape, servers: int, first_values: FirstValues | None = None
+    ) -> "TableTrainer":
+        weights, squares = (IdTable.zeros(name, layout, servers) for name in (WEIGHTS, SQUARES))
         return cls(weights, squares, tf.Variable(-1, False, name="table_pass"), first_values)
 
     def begin(self, number: Tensor) -> Any:
@@ -265,7 +265,7 @@ class TableSteps(NamedTuple):
     `passes` holds each step's pass, or is None if training makes only one.
     """
 
-    learner: Learner
+    learner: TableTrainer
     steps: BlockLookups
     batch_rows: Tensor
     batch_size: Tensor

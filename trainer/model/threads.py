@@ -12,7 +12,7 @@ import os
 import tensorflow as tf
 
 from trainer.data.schema import Schema
-from trainer.model.plan import Plan
+from trainer.model.plan import TrainingPlan
 from trainer.settings import Job
 
 # Maps a minimum of batch size * members to the number of parts.
@@ -27,7 +27,7 @@ def is_single_trainer(config: tf.estimator.RunConfig) -> bool:
     return bool(config.is_chief and config.num_worker_replicas == 1 and not config.num_ps_replicas)
 
 
-def batch_part_sizes(plan: Plan, config: tf.estimator.RunConfig) -> tuple[int, ...]:
+def batch_part_sizes(plan: TrainingPlan, config: tf.estimator.RunConfig) -> tuple[int, ...]:
     """Returns the size of each part, or () if the batch is not split.
 
     The sizes do not depend on the number of cores, so the trained weights do not either.
@@ -45,7 +45,7 @@ def batch_part_sizes(plan: Plan, config: tf.estimator.RunConfig) -> tuple[int, .
 
 
 def session_config(
-    job: Job, plan: Plan, config: tf.estimator.RunConfig
+    job: Job, plan: TrainingPlan, config: tf.estimator.RunConfig
 ) -> tf.compat.v1.ConfigProto:
     proto = tf.compat.v1.ConfigProto(allow_soft_placement=True)
     proto.graph_options.rewrite_options.meta_optimizer_iterations = 1
@@ -58,7 +58,7 @@ def session_config(
     return proto
 
 
-def keep_small_products_on_one_thread(job: Job, plan: Plan, schema: Schema) -> None:
+def keep_small_products_on_one_thread(job: Job, plan: TrainingPlan, schema: Schema) -> None:
     """Sets the intra-op threads of the process. A session cannot: the first op creates the pool."""
     widths = [schema.cells_per_row * plan.embedding_size, *plan.hidden_units]
     largest = max((m * n for m, n in itertools.pairwise(widths)), default=0)

@@ -21,7 +21,7 @@ _MAX_TRAINING_BYTES = 16 << 20
 
 
 @dataclasses.dataclass(frozen=True)
-class Chooser:
+class ThresholdTuner:
     """Chooses a threshold from a model's scores on `rows`.
 
     The labels of training rows would make the model look too good. So unless the rows are held
@@ -44,8 +44,10 @@ class Chooser:
         return choose_threshold(probabilities, positives, weights, **target)
 
 
-def rule_of(job: Job, prepared: Prepared, manifest: Manifest) -> Chooser | float | None:
-    """Returns a fixed threshold, a `Chooser`, or None if the job needs no threshold."""
+def threshold_rule(
+    job: Job, prepared: Prepared, manifest: Manifest
+) -> ThresholdTuner | float | None:
+    """Returns a fixed threshold, a `ThresholdTuner`, or None if the job needs no threshold."""
     schema, wanted = manifest.table, job.eval.threshold
     if schema.positive is None:
         if wanted != "auto":
@@ -58,14 +60,15 @@ def rule_of(job: Job, prepared: Prepared, manifest: Manifest) -> Chooser | float
     positive = schema.classes.index(schema.positive)
     if wanted == "auto" and manifest.statistics.baseline[positive] >= RARE_SHARE:
         return None
-    target, dtype = wanted if isinstance(wanted, Target) else None, stored.record_type(schema)
+    target = wanted if isinstance(wanted, Target) else None
+    dtype = stored.record_type(schema)
     validation = stored.EncodedRows(np.zeros(0, dtype))
     if manifest.rows.validation:
         validation = stored.EncodedRows.read(prepared.shard(-1), dtype, 0, manifest.rows.validation)
     has_weight = stored.record_weights(validation.records) > 0
     counts = schema.eval_task.class_counts(validation.records["labels"][has_weight])
     if counts.min() >= _MIN_OF_A_CLASS:
-        return Chooser(target, positive, validation, are_held_out=True)
+        return ThresholdTuner(target, positive, validation, are_held_out=True)
     if target:
         reason = "model.model_fn trains on every training row"
         if not job.model.model_fn:
@@ -77,4 +80,4 @@ def rule_of(job: Job, prepared: Prepared, manifest: Manifest) -> Chooser | float
     max_rows = min(_MAX_TRAINING_ROWS, max(_MAX_TRAINING_BYTES // stored.row_bytes(schema), 1))
     rows = min(max_rows, manifest.gradient_rows, manifest.shard_rows)
     trained_on = stored.EncodedRows.read(prepared.shard(0), dtype, 0, rows)
-    return Chooser(None, positive, trained_on, are_held_out=False)
+    return ThresholdTuner(None, positive, trained_on, are_held_out=False)

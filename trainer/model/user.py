@@ -16,11 +16,11 @@ from estrata.errors import JobError
 from estrata.lifecycle.training import graphs
 from estrata.lifecycle.training.inputs import call_with_accepted
 from trainer.data.manifest import Manifest
-from trainer.data.stored import record_quantities, record_type
+from trainer.data.stored import numeric_values, record_type
 from trainer.model import threads
 from trainer.model.encoding import Columns, Encoder
-from trainer.model.hooks import Training
-from trainer.model.plan import Plan
+from trainer.model.hooks import TrainOps
+from trainer.model.plan import TrainingPlan
 from trainer.settings import Job
 
 
@@ -50,7 +50,7 @@ def _can_run_without_hooks(spec: tf.estimator.EstimatorSpec) -> bool:
 class UserModel:
     """Feeds a user's model_fn imputed, standardised and integer-encoded features."""
 
-    def __init__(self, job: Job, manifest: Manifest, plan: Plan) -> None:
+    def __init__(self, job: Job, manifest: Manifest, plan: TrainingPlan) -> None:
         assert job.model.model_fn is not None
         self._model_fn = _load_model_fn(job.model.model_fn)
         self._schema = manifest.table
@@ -58,7 +58,7 @@ class UserModel:
         self._categories = [column.name for column in self._schema.in_form(CODES)]
         self._lists = [column.name for column in self._schema.in_form(LISTS)]
         no_records = np.zeros(0, record_type(self._schema))  # Only the names are needed.
-        self._numbers = list(record_quantities(self._schema, no_records))
+        self._numbers = list(numeric_values(self._schema, no_records))
         counts = zip(self._categories, self._encoder.vocab_sizes, strict=True)
         self._params = {
             "numbers": self._numbers,
@@ -79,7 +79,7 @@ class UserModel:
         categories = enumerate(self._categories)
         features = {name: ids.get(name, columns.codes[i]) for i, name in categories}
         if self._numbers:
-            values = self._encoder.standardised(self._encoder.quantities(columns.numbers)[0])
+            values = self._encoder.standardised(self._encoder.imputed(columns.numbers)[0])
             features |= zip(self._numbers, tf.unstack(values, len(self._numbers)), strict=True)
         for name, bag in zip(self._lists, columns.bags, strict=True):
             features[name] = bag.ragged().with_row_splits_dtype(tf.int64)
@@ -126,7 +126,7 @@ class UserModel:
             )
         return spec
 
-    def train(self, features: Any, labels: Any, config: tf.estimator.RunConfig) -> Training:
+    def train(self, features: Any, labels: Any, config: tf.estimator.RunConfig) -> TrainOps:
         if weight := self._schema.weight:
             # Give the weights their own op, to check below that train_op depends on them.
             weights = features[weight.name] = tf.identity(features[weight.name])
@@ -141,7 +141,7 @@ class UserModel:
         with tf.control_dependencies([spec.train_op]):
             step = tf.compat.v1.train.get_global_step().read_value()
         needs_no_hooks = threads.is_single_trainer(config) and _can_run_without_hooks(spec)
-        return Training(spec._replace(loss=loss), tf.reshape(loss, [1]), step, needs_no_hooks)
+        return TrainOps(spec._replace(loss=loss), tf.reshape(loss, [1]), step, needs_no_hooks)
 
     def scores(self, columns: Columns, config: tf.estimator.RunConfig) -> tf.Tensor:
         spec = self._call(self._features(columns), None, tf.estimator.ModeKeys.PREDICT, config)

@@ -33,13 +33,13 @@ def _source_rows(before: Sequence[int], now: Sequence[int]) -> NDArray[np.intp]:
 
 def _flat_weights(served: np.ndarray, earlier: BuiltInModel, model: BuiltInModel) -> np.ndarray:
     """Converts the earlier flat weights to the new layout. Only categories' rows can move."""
-    network, quantities = earlier.network, earlier.encoder.quantity_count
+    network, numerics = earlier.network, earlier.encoder.numeric_count
     (count,) = model.network.members or (1,)
     members = served.reshape(-1, sum(network.sizes))[:count]
     parts = np.split(members, np.cumsum(network.sizes)[:-1], 1)
     if "ids" in network.names:
         position = network.names.index("ids")
-        counts = ([quantities, *m.encoder.vocab_sizes, quantities] for m in (earlier, model))
+        counts = ([numerics, *m.encoder.vocab_sizes, numerics] for m in (earlier, model))
         rows = parts[position].reshape(count, *network.shapes[position])
         parts[position] = rows[:, _source_rows(*counts)].reshape(count, -1)
     return np.hstack(parts)
@@ -66,7 +66,7 @@ def carry_over(checkpoint: str, earlier: BuiltInModel, model: BuiltInModel, to: 
     write(_SQUARES, squares)
 
 
-def begin_from_carried(model: BuiltInModel, prepared: Prepared) -> None:
+def init_from_carried(model: BuiltInModel, prepared: Prepared) -> None:
     """Makes the model start from the carried weights. Only a role that trains reads the files."""
     size = model.layout.row_size
 

@@ -25,7 +25,7 @@ from trainer.data.manifest import Manifest, Prepared
 from trainer.data.preparation import provenance
 from trainer.job import dump_job, load_job
 from trainer.model.plan import make_plan
-from trainer.model.thresholds import rule_of
+from trainer.model.thresholds import threshold_rule
 from trainer.runs import warm_start
 from trainer.runs.ownership import owning
 from trainer.runs.recognition import CHECKPOINT_FILE, list_matching
@@ -226,7 +226,7 @@ class JobFolder:
         # Run every check that can raise before anything is discarded.
         if manifest and has_new_decision and not incompatible:
             decided = manifest if keeps_positive else manifest.with_positive(self.job.data.positive)
-            rule_of(self.job, self.prepared, decided)
+            threshold_rule(self.job, self.prepared, decided)
         if manifest is None or (data_changes and (restart or not is_trained)):
             self._earlier_run()
         if data_changes or manifest is None:

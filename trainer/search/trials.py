@@ -24,6 +24,7 @@ from trainer.model.built_in import QUANTILE_SHIFTS, SERVED, BuiltInModel, step_l
 from trainer.model.encoding import from_raw
 from trainer.model.network import Network
 from trainer.model.network_inputs import Inputs
+from trainer.model.optimizer import AdamState
 from trainer.model.plan import base_plan
 from trainer.settings import Job
 from trainer.tasks.head import Head
@@ -32,9 +33,9 @@ _BLOCK_CELLS = 2**22
 
 
 @functools.cache
-def _state(thread: int) -> optimizer.State:
+def _state(thread: int) -> AdamState:
     """The optimizer's variables. A thread's trials reuse them, since each new variable leaks."""
-    return optimizer.State(*(tf.Variable([], shape=[None]) for _ in optimizer.State._fields))
+    return AdamState(*(tf.Variable([], shape=[None]) for _ in AdamState._fields))
 
 
 @functools.cache
@@ -51,8 +52,8 @@ def _train_function(head: Head) -> Any:
         (state, table_state), table_steps = states, None
         if sparse:
             layout, batch_rows, passes = sparse
-            weights, squares = (tables.Table(layout, (variable,)) for variable in table_state[:2])
-            learner = tables.Learner(weights, squares, table_state[2])
+            weights, squares = (tables.IdTable(layout, (each,)) for each in table_state[:2])
+            learner = tables.TableTrainer(weights, squares, table_state[2])
             table_steps = tables.TableSteps(
                 learner, batch["lookups"], batch_rows, batch_rows, passes
             )
@@ -125,7 +126,7 @@ class Trial:
 
     def _train(
         self, inputs: Inputs, targets: Tensor, row_weights: np.ndarray, in_training: np.ndarray
-    ) -> tuple[Tensor, tables.Table | None]:
+    ) -> tuple[Tensor, tables.IdTable | None]:
         plan, model, count = self._plan, self._model, len(targets)
         state = _state(threading.get_ident())
         state.weights.assign(start := model.initial_weights())
@@ -157,7 +158,8 @@ class Trial:
             train = _train_function(self._schema.head)
             states = state, table_state
             _call_for_any_size(train, states, model.network, label_stats, batch, schedule, sparse)
-        table = tables.Table(model.layout, (table_state[0].read_value(),)) if table_state else None
+        shards = (table_state[0].read_value(),) if table_state else ()
+        table = tables.IdTable(model.layout, shards) if shards else None
         return state.weights.read_value(), table
 
     def export(self, record: dict[str, Any], target: str) -> None:

@@ -151,13 +151,15 @@ def tiny(tmp_path_factory):
 
 def test_with_few_validation_rows_f1_rests_on_the_probabilities_and_a_target_is_refused(tiny):
     job, prepared, manifest = tiny
-    rule = thresholds.rule_of(load_job(str(job)), prepared, manifest)
+    rule = thresholds.threshold_rule(load_job(str(job)), prepared, manifest)
     chances = np.where(np.arange(len(rule.rows.records)) < 20, 0.4, 0.01)
     assert rule(np.column_stack([chances, 1 - chances])) == pytest.approx(0.205)
     with pytest.raises(JobError, match="needs 10 validation rows of each class"):
-        thresholds.rule_of(load_job(str(job), ["eval.threshold.recall=0.8"]), prepared, manifest)
+        thresholds.threshold_rule(
+            load_job(str(job), ["eval.threshold.recall=0.8"]), prepared, manifest
+        )
     common = manifest.with_positive("ok")
-    assert thresholds.rule_of(load_job(str(job)), prepared, common) is None
+    assert thresholds.threshold_rule(load_job(str(job)), prepared, common) is None
 
 
 def test_the_exact_pass_weighs_rows_as_scikit_learn_does(tiny):

@@ -22,7 +22,7 @@ from trainer.job import load_job
 from trainer.model import batches, encoding, inputs, threads
 from trainer.model.batches import Batches, TrainerSlot
 from trainer.model.encoding import as_arrays
-from trainer.model.estimator import build_experiment
+from trainer.model.estimator import build_training
 from trainer.model.inputs import raw_columns
 from trainer.model.plan import make_plan
 
@@ -30,7 +30,7 @@ from trainer.model.plan import make_plan
 def train(job_file, job_dir, *overrides):
     prepare(job_file, job_dir, overrides)
     return estrata.train_and_evaluate(
-        *build_experiment(load_job(str(job_file), overrides), str(job_dir))
+        *build_training(load_job(str(job_file), overrides), str(job_dir))
     )
 
 

@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 
 from estrata.columns import ids
-from estrata.columns.column import Bag
+from estrata.columns.column import RaggedIds
 from estrata.columns.kinds import KINDS, Category, Number
 from estrata.columns.statistics import FIRST_VALUE, MISSING, UNSEEN, Vocabulary
 from estrata.evaluation import drift, profile
@@ -150,10 +150,10 @@ def test_only_the_items_that_a_large_vocabulary_lacks_are_unseen(tmp_path, monke
 
 def test_bags_are_pooled_by_step_and_by_member():
     random = np.random.default_rng(0)
-    layout = tables.Layout.create([5, 7], (2,), 3, 1, seed=0)
+    layout = tables.TableShape.create([5, 7], (2,), 3, 1, seed=0)
     values = random.normal(size=(12, 8)).astype("f4")
     lengths = np.array([[0, 1, 9, 2, 0, 0], [3, 0, 1, 1, 16, 0]], np.int32)
-    bags = [Bag(random.integers(5, size=own.sum(), dtype=np.int32), own) for own in lengths]
+    bags = [RaggedIds(random.integers(5, size=own.sum(), dtype=np.int32), own) for own in lengths]
     expected = np.zeros((2, 6, 2, 4))
     for place, bag in enumerate(bags):
         for row, own in enumerate(np.split(bag.ids, bag.lengths.cumsum()[:-1])):
@@ -165,14 +165,16 @@ def test_bags_are_pooled_by_step_and_by_member():
 
 
 def test_a_step_is_adagrad_on_its_rows_alone_and_two_servers_hold_half_each(monkeypatch):
-    layout = tables.Layout.create([10], (), 2, 1, seed=0)
+    layout = tables.TableShape.create([10], (), 2, 1, seed=0)
     rows, gradient = [7, 0, 7, 5], np.arange(12, dtype="f4").reshape(4, 3)
     with tf.Graph().as_default():
-        placed = [(x.device, x.shape[0]) for x in tables.Learner.create(layout, 2).squares.shards]
+        placed = [
+            (x.device, x.shape[0]) for x in tables.TableTrainer.create(layout, 2).squares.shards
+        ]
     assert placed == [("/job:ps/task:0", 5), ("/job:ps/task:1", 5)]
     monkeypatch.setattr(tables, "_shard_device", lambda op: "")
     with tf.Graph().as_default(), tf.compat.v1.Session() as session:
-        learner = tables.Learner.create(layout, 2)
+        learner = tables.TableTrainer.create(layout, 2)
         state = [table.read(tf.range(10)) for table in (learner.weights, learner.squares)]
         run = tables.TableSteps(learner, None, 4, 1, None)
         learn = run.learn(tf.IndexedSlices(tf.constant(gradient), tf.constant(rows)), True)

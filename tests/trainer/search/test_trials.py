@@ -14,7 +14,7 @@ from trainer.job import validate
 from trainer.search import trials
 
 FEATURES = (Number(name="x"), Category(name="kind"))
-QUANTITY = Schema(task="regression", features=FEATURES, labels=(Number(name="y"),))
+REGRESSION = Schema(task="regression", features=FEATURES, labels=(Number(name="y"),))
 CLASSES = Schema(
     task="classification", features=FEATURES, labels=(Category(name="c"),), classes=("a", "b", "c")
 )
@@ -56,24 +56,24 @@ def test_trials_leave_nothing_behind_in_the_process():
 
 def test_a_row_is_scored_by_a_member_that_never_learnt_from_it():
     rows = table(100)
-    statistics, is_even = stored.fit_statistics(QUANTITY, rows), np.arange(100) % 2 == 0
+    statistics, is_even = stored.fit_statistics(REGRESSION, rows), np.arange(100) % 2 == 0
     spoilt = rows.set_column(2, "y", [np.where(is_even, 50.0, rows["y"])])
     before, after = (
-        trial(QUANTITY, each, statistics=statistics).outcomes.predicted for each in (rows, spoilt)
+        trial(REGRESSION, each, statistics=statistics).outcomes.predicted for each in (rows, spoilt)
     )
     np.testing.assert_array_equal(before[is_even], after[is_even])
     assert (after - before)[~is_even].mean() > 0.5
 
 
 def test_a_trial_in_many_blocks_equals_one_in_a_single_block(monkeypatch):
-    whole = trial(QUANTITY, table(100))
+    whole = trial(REGRESSION, table(100))
     monkeypatch.setattr(trials, "_BLOCK_CELLS", 10)
-    np.testing.assert_allclose(trial(QUANTITY, table(100)).loss, whole.loss, rtol=1e-5)
+    np.testing.assert_allclose(trial(REGRESSION, table(100)).loss, whole.loss, rtol=1e-5)
 
 
 @pytest.mark.parametrize(
     ("schema", "model"),
-    [(QUANTITY, {"dropout": 0.05}), (CLASSES, {"numbers": "minmax", "shortcut": True})],
+    [(REGRESSION, {"dropout": 0.05}), (CLASSES, {"numbers": "minmax", "shortcut": True})],
 )
 def test_a_trial_learns_and_so_does_its_export(tmp_path, schema, model):
     rows = table(200)
