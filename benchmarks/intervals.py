@@ -10,7 +10,7 @@ from sklearn import metrics as sk
 
 from benchmarks.common import print_table
 from estrata.evaluation import totals
-from estrata.sums import added_up
+from estrata.sums import sum_by_key
 from tests.simulated import SOURCES, coverage
 
 SETS = 500
@@ -33,13 +33,13 @@ def _costs(name: str) -> list[str]:
     peers = [sk.root_mean_squared_error, sk.mean_absolute_error, sk.r2_score]
     if source.classes:
         peers = [sk.average_precision_score, sk.roc_auc_score, sk.log_loss]
-    batch = totals.of_rows(manifest.eval_config(), rows, outputs)
-    earlier = added_up(
-        totals.of_rows(manifest.eval_config(), *source.rows(random, BATCH)[:2]) for _ in "abc"
+    batch = totals.from_rows(manifest.eval_config(), rows, outputs)
+    earlier = sum_by_key(
+        totals.from_rows(manifest.eval_config(), *source.rows(random, BATCH)[:2]) for _ in "abc"
     )
     actions: list[Callable[[], object]] = [
-        lambda: totals.of_rows(manifest.eval_config(), rows, outputs),
-        lambda: added_up([earlier, batch]),
+        lambda: totals.from_rows(manifest.eval_config(), rows, outputs),
+        lambda: sum_by_key([earlier, batch]),
         lambda: [peer(outcomes.truth[:, 0], outcomes.predicted[:, -1]) for peer in peers],
     ]
     return [name, *(f"{_microseconds_a_row(action):.2f}" for action in actions)]

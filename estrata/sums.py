@@ -23,7 +23,7 @@ class Moments:
         return Moments(weight, self.mean + share * gap, variance)
 
 
-def added_up(parts: Iterable[Mapping[Any, Any]]) -> dict[Any, Any]:
+def sum_by_key(parts: Iterable[Mapping[Any, Any]]) -> dict[Any, Any]:
     """Merges dictionaries, adding the values that share a key."""
     merged: dict[Any, Any] = {}
     for part in parts:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from estrata import storage
 from estrata.errors import ServingError
-from estrata.prediction.saved_model import reads_as_pattern, whole_versions
+from estrata.prediction.saved_model import complete_versions, reads_as_pattern
 from serving.check import load_in_clean_process
 from serving.interface import require_same_interface
 from serving.servable import Servable
@@ -59,7 +59,7 @@ def push(
     `approve` is given the live version's path, if there is one, and raises to stop the push.
     """
     reads_as_pattern(base_path)  # Raises for a path that no server could load from.
-    live = max(whole_versions(base_path).items(), default=None)
+    live = max(complete_versions(base_path).items(), default=None)
     if live and _digest(live[1]) == _digest(model):
         return Pushed(live[0], is_new=False)
     approve(live[1] if live else None)
@@ -86,7 +86,7 @@ def roll_back(base_path: str, to_version: int | None = None) -> tuple[int, int]:
 
     Nothing is deleted, and rolling back again goes further back.
     """
-    versions = whole_versions(base_path)
+    versions = complete_versions(base_path)
 
     def original(version: int) -> int:
         marker = os.path.join(versions.get(version, ""), _RESTORES)

@@ -18,7 +18,7 @@ import psutil
 
 from estrata import storage
 from estrata.errors import ServingError
-from estrata.prediction.saved_model import versions_under, whole_versions
+from estrata.prediction.saved_model import complete_versions, versions_under
 
 _LEASE = re.compile(r"\.push-([0-9]+)-([0-9a-f]{32})\.json")
 _STAGING_FOLDER = re.compile(r"\.push-[0-9a-f]{32}")
@@ -117,7 +117,7 @@ def _reserve(base_path: str) -> tuple[int, str]:
 
 
 def _check_newest(base_path: str, live: int | None) -> None:
-    newest = max(whole_versions(base_path), default=None)
+    newest = max(complete_versions(base_path), default=None)
     if live is not None and (newest is None or newest < live):
         raise ServingError(f"Version {live} was removed from {base_path} meanwhile. Push again.")
     if newest != live:

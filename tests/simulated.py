@@ -91,7 +91,7 @@ SOURCES = {
 
 def _exact(manifest, rows, outputs):
     found = totals.summarise(
-        manifest.eval_config(), totals.of_rows(manifest.eval_config(), rows, outputs)
+        manifest.eval_config(), totals.from_rows(manifest.eval_config(), rows, outputs)
     )["metrics"]
     return {name: (each["new_data_low"], each["new_data_high"]) for name, each in found.items()}
 

@@ -87,7 +87,7 @@ def _run(arguments: argparse.Namespace, tuning_flags: Sequence[str]) -> None:
         folder.prepare()
         train(job, folder.path)
 
-    replica.require_room_for_model()
+    replica.check_model_dir()
     with replica.mirroring_events(folder.path):
         result = complete(folder, prepare_and_train)
     replica.hand_over(job, folder.path, result)

@@ -145,7 +145,7 @@ def detect(
     return sorted(drifts, key=lambda change: -change.size)
 
 
-def one_for_each_column(drifts: Sequence[ColumnDrift]) -> list[ColumnDrift]:
+def one_per_column(drifts: Sequence[ColumnDrift]) -> list[ColumnDrift]:
     """Keeps one drift for each column. Missing or unseen values explain more than a distance."""
     by_column: dict[str, ColumnDrift] = {}
     for change in sorted(drifts, key=lambda change: change.what == DISTRIBUTION):

@@ -73,7 +73,7 @@ def _mostly(what: str, shares: Mapping[str, float]) -> Iterator[str]:
 
 
 def _drifted(drifts: Sequence[drift.ColumnDrift], labels: Sequence[str]) -> Iterator[str]:
-    columns = [each.column for each in drift.one_for_each_column(drifts)]
+    columns = [each.column for each in drift.one_per_column(drifts)]
     names = [f"the label {name!r}" for name in columns if name in labels]
     if names := names + [repr(name) for name in columns if name not in labels]:
         yield f"Training and evaluation rows differ in {first_few(names)}."

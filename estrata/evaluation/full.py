@@ -14,7 +14,7 @@ from estrata.evaluation import totals
 from estrata.evaluation.config import EvalConfig
 from estrata.prediction.predictor import Predictor
 from estrata.prediction.transform import predict_batches
-from estrata.sums import added_up
+from estrata.sums import sum_by_key
 from estrata.types import Rows
 
 _Part = TypeVar("_Part")
@@ -49,7 +49,7 @@ def evaluate_parts(
         evaluate_parts(config, model, paths, read_parquet, expected_rows=10**6, scratch="/tmp/eval")
     """
     summary_path = os.path.join(scratch, "summary.json")
-    batch_totals = functools.partial(totals.of_rows, config)
+    batch_totals = functools.partial(totals.from_rows, config)
 
     def write(merged: totals.Totals) -> None:
         storage.write_json(summary_path, totals.summarise(config, merged))
@@ -59,7 +59,7 @@ def evaluate_parts(
             pipeline
             | "Read" >> runner.for_each(parts, lambda part: [read(part)])
             | "Score" >> predict_batches(predictor, batch_totals)
-            | "Merge" >> beam.CombineGlobally(lambda each: added_up(each)).without_defaults()
+            | "Merge" >> beam.CombineGlobally(lambda each: sum_by_key(each)).without_defaults()
             | "Write" >> beam.Map(lambda merged: write(merged))
         )
 

@@ -19,9 +19,9 @@ def segment_sum(ids: NDArray[np.intp], values: Floats, min_length: int = 0) -> F
 
 
 class Buckets(NamedTuple):
-    """Each row's bucket in `codes`, and the `number` of buckets."""
+    """Each row's bucket in `indices`, and the `number` of buckets."""
 
-    codes: NDArray[np.intp]
+    indices: NDArray[np.intp]
     number: int
 
     @classmethod
@@ -29,29 +29,29 @@ class Buckets(NamedTuple):
         return cls((priorities(units, _SEED) % np.uint64(BUCKETS)).astype(np.intp), BUCKETS)
 
     def take(self, rows: NDArray[np.intp] | slice) -> "Buckets":
-        return self._replace(codes=self.codes[rows])
+        return self._replace(indices=self.indices[rows])
 
     def sums(self, values: Floats) -> Floats:
         """Sums [..., rows] values to [..., buckets]."""
         if self.number == 1:
             return values.sum(-1, keepdims=True)
         lines = values.reshape(math.prod(values.shape[:-1]), -1)
-        sums = [segment_sum(self.codes, line, self.number) for line in lines]
+        sums = [segment_sum(self.indices, line, self.number) for line in lines]
         return np.reshape(sums, (*values.shape[:-1], self.number))
 
     def sums_by(self, ids: NDArray[np.intp], count: int, values: Floats) -> Floats:
         """Sums the values by id and by bucket, as [count, buckets]."""
-        cells = ids * self.number + self.codes
+        cells = ids * self.number + self.indices
         return segment_sum(cells, values, count * self.number).reshape(count, self.number)
 
 
-ONE_BUCKET = Buckets(np.zeros(1, np.intp), 1)  # Its one code broadcasts to any number of rows.
+ONE_BUCKET = Buckets(np.zeros(1, np.intp), 1)  # Its one index broadcasts to any number of rows.
 
 
-def all_together(sums: Floats) -> Floats:
+def sum_buckets(sums: Floats) -> Floats:
     return sums.sum(-1, keepdims=True)
 
 
 def leave_one_out(sums: Floats) -> Floats:
     """Returns, for each bucket along the last axis, the sum of all the other buckets."""
-    return all_together(sums) - sums
+    return sum_buckets(sums) - sums

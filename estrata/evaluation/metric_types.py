@@ -20,7 +20,7 @@ from estrata.evaluation.classification import (
     predicted_classes,
     true_classes,
 )
-from estrata.evaluation.jackknife import Buckets, all_together, leave_one_out
+from estrata.evaluation.jackknife import Buckets, leave_one_out, sum_buckets
 from estrata.evaluation.ranks import ScoreHistogram, reverse_cumsum
 from estrata.evaluation.task import Outcomes, Task
 from estrata.sums import Moments
@@ -120,14 +120,14 @@ class MomentMetric(Metric):
         return np.where(np.isfinite(values), values, np.nan)
 
     def value(self, totals: Moments) -> float:
-        return float(self._values(self._pooled(totals, all_together))[0])
+        return float(self._values(self._pooled(totals, sum_buckets))[0])
 
     def values_without(self, totals: Moments) -> Floats:
         return self._values(self._pooled(totals, leave_one_out))
 
     def influence(self, outcomes: Outcomes, totals: Moments) -> Floats:
         """Differentiates the formula for each row, by a complex step (Squire and Trapp, 1998)."""
-        overall, step = self._pooled(totals, all_together), 1e-100
+        overall, step = self._pooled(totals, sum_buckets), 1e-100
         offsets = self._terms(outcomes) - overall.mean
         mean = overall.mean + 1j * step * offsets
         variance = overall.variance + 1j * step * (offsets**2 - overall.variance)

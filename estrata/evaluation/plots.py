@@ -213,7 +213,7 @@ def _confusion(plots: Plots, outcomes: Outcomes, weights: Floats) -> None:
                 axes.text(x + 0.5, y + 0.5, f"{count:,.0f}", ha="center", va="center", color=colour)
 
 
-def of_task(outcomes: Outcomes, weights: Floats) -> Plots:
+def task_plots(outcomes: Outcomes, weights: Floats) -> Plots:
     """Draws the plots that suit the outcomes' task. Every row must have some weight."""
     plots = Plots()
     if not isinstance(outcomes.task, Classification):

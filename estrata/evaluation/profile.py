@@ -102,7 +102,7 @@ def build_profile(
     return profile
 
 
-def with_large(
+def add_vocabularies(
     features: Sequence[Column], statistics: Statistics, stored: dict[str, Any]
 ) -> dict[str, Any]:
     """Adds the large vocabularies to a stored profile. A numeric column keeps its range."""

@@ -8,7 +8,7 @@ import jinja2
 import numpy as np
 
 from estrata.evaluation import plots
-from estrata.evaluation.drift import one_for_each_column
+from estrata.evaluation.drift import one_per_column
 from estrata.evaluation.estimates import SampleDesign
 from estrata.evaluation.evaluate import Evaluation
 from estrata.formatting import number
@@ -68,7 +68,7 @@ def _draw_plots(
     counted = weights > 0
     for outcomes in evaluation.outcomes:
         prefix = evaluation.config.prefix(outcomes.task)
-        task_plots = plots.of_task(outcomes.take(counted), weights[counted])
+        task_plots = plots.task_plots(outcomes.take(counted), weights[counted])
         drawn += [plot._replace(title=prefix + plot.title) for plot in task_plots]
         metric = next(name for name in result["metrics"] if name.startswith(prefix))
         overall = result["metrics"][metric]["value"]
@@ -104,5 +104,5 @@ def render_report(
         result=evaluation.result,
         plots=_draw_plots(evaluation, curves, strata),
         sample_groups=_sample_groups(strata, evaluation.design),
-        drifts=None if drifts is None else one_for_each_column(drifts),
+        drifts=None if drifts is None else one_per_column(drifts),
     )

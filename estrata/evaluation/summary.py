@@ -107,7 +107,7 @@ def measure(
             truth = part.truth[counted]
             # Only a slice needs rows of each class in order to be judged.
             by_class = task.class_counts(truth) if is_slice else np.array([len(truth)])
-            by_bucket = np.bincount(buckets().codes[chosen][counted], minlength=BUCKETS)
+            by_bucket = np.bincount(buckets().indices[chosen][counted], minlength=BUCKETS)
             size = SubsetSize(sample_weights[chosen].sum(), len(part.truth), by_class, by_bucket)
             figures[FigureKey(task.name, subset.path[:-1])] = size
         if len(part.truth):

@@ -1,8 +1,8 @@
 """Computes exact metrics over any number of rows, from totals that merge in any order.
 
 Example:
-    parts = (totals.of_rows(config, batch, model(batch)) for batch in batches)
-    figures = totals.summarise(config, added_up(parts))
+    parts = (totals.from_rows(config, batch, model(batch)) for batch in batches)
+    figures = totals.summarise(config, sum_by_key(parts))
 """
 
 import dataclasses
@@ -22,7 +22,7 @@ from estrata.evaluation.task import Outcomes
 from estrata.prediction.predictor import Outputs
 from estrata.types import Floats, Rows
 
-# These can be pickled, and `estrata.sums.added_up` merges them.
+# These can be pickled, and `estrata.sums.sum_by_key` merges them.
 Totals = dict[summary.FigureKey, Any]
 _ROWS = summary.FigureKey("", ("rows",))
 
@@ -48,7 +48,7 @@ class _MetricTotals:
         return Estimate(value, value, value, min(low, value), max(high, value))
 
 
-def of_rows(config: EvalConfig, rows: Rows, outputs: Outputs) -> Totals:
+def from_rows(config: EvalConfig, rows: Rows, outputs: Outputs) -> Totals:
     """Returns the totals of one batch of labelled rows, given the model's outputs for them."""
     if not rows.num_rows:
         return {_ROWS: 0}

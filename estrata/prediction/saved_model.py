@@ -32,7 +32,7 @@ def versions_under(base_path: str) -> dict[int, str]:
     return {int(name): os.path.join(base_path, name) for name in sorted(names, key=int)}
 
 
-def whole_versions(base_path: str) -> dict[int, str]:
+def complete_versions(base_path: str) -> dict[int, str]:
     """Returns the versions whose SavedModel is completely written."""
     versions = versions_under(base_path)
     return {number: path for number, path in versions.items() if storage.holds_model(path)}

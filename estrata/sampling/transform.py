@@ -19,7 +19,7 @@ from estrata.data.files.reader import nan_as_null
 from estrata.data.reserved import ROW_ID, STRATUM, WEIGHT
 from estrata.sampling.randomness import priorities
 from estrata.sampling.strata import Strata, allocate, ideal_sizes
-from estrata.sums import Moments, added_up
+from estrata.sums import Moments, sum_by_key
 from estrata.types import Floats
 
 _PRIORITY = "__priority__"
@@ -178,7 +178,7 @@ class StratifiedSample(beam.PTransform):
             spreads = (
                 batches
                 | "Moments" >> beam.Map(_moments, self.strata, spread).with_output_types(Any)
-                | "AddUp" >> beam.CombineGlobally(lambda parts: added_up(parts))
+                | "AddUp" >> beam.CombineGlobally(lambda parts: sum_by_key(parts))
                 | "Spreads" >> beam.Map(lambda moments: _spreads(moments))
             )
             spread = beam.pvalue.AsSingleton(spreads)
@@ -223,7 +223,7 @@ class StratifiedSample(beam.PTransform):
         merged = None
         for part in filter(None, parts):
             if merged is not None:
-                counts = added_up([merged.counts, part.counts])
+                counts = sum_by_key([merged.counts, part.counts])
                 lower = {n: min(b, merged.bounds.get(n, b)) for n, b in part.bounds.items()}
                 bounds = merged.bounds | lower
                 rows = pa.concat_tables([merged.rows, part.rows], promote_options="default")

@@ -101,4 +101,4 @@ def evaluate(
         terminal.say(f"Evaluated all {result['rows']['eval']:,} rows; wrote {written}")
     else:
         terminal.show_metrics(run.evaluate())
-        terminal.say(f"From {run.final_rows:,} of {run.manifest.rows.eval:,} evaluation rows.")
+        terminal.say(f"From {run.evaluated_rows:,} of {run.manifest.rows.eval:,} evaluation rows.")

@@ -70,14 +70,14 @@ def search(
     from trainer.job import load_job
     from trainer.runs.partitions import read_index
     from trainer.runs.run import run_job
-    from trainer.search.driver import dask_caller, run_search
+    from trainer.search.driver import dask_executor, run_search
     from trainer.search.tuning import tune
 
     job, job_dir = load_job(job_file, overrides or []), storage.absolute(job_dir)
     # Backward compatibility: 0.1.0 indexed every search, so those resume as partitioned ones.
     if not job.search.partition and read_index(job_dir) is None:
         if scheduler:
-            with dask_caller(scheduler) as call:
+            with dask_executor(scheduler) as call:
                 folder = tune(job, job_dir, terminal.say, restart, call)
         else:
             folder = tune(job, job_dir, terminal.say, restart)

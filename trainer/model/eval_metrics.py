@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from estrata.evaluation.jackknife import ONE_BUCKET
 from estrata.evaluation.metrics import metrics_of
-from estrata.sums import added_up
+from estrata.sums import sum_by_key
 from estrata.types import Floats
 from trainer.data.manifest import Manifest
 from trainer.model.encoding import Columns, as_arrays
@@ -63,7 +63,7 @@ def evaluation_spec(
             task = dataclasses.replace(task, threshold=float(threshold[0]))
         outcomes = task.scored(truth.astype(np.float64), scores.astype(np.float64))
         sums = {name: metrics[name].totals(outcomes, weights, ONE_BUCKET) for name in metrics}
-        totals = added_up([totals, sums])
+        totals = sum_by_key([totals, sums])
         losses = head.score_losses(outcomes, manifest.statistics) * weights
         # Scaled so that the mean over all the sample's rows is the weighted mean.
         return np.float32(losses.mean() / mean_weight)

@@ -12,7 +12,7 @@ from estrata.evaluation.thresholds import choose_threshold
 from estrata.types import Floats
 from trainer.data import stored
 from trainer.data.manifest import Manifest, Prepared
-from trainer.settings import Job, Target
+from trainer.settings import Job, ThresholdTarget
 
 RARE_SHARE = 0.2
 _MIN_OF_A_CLASS = 10
@@ -28,7 +28,7 @@ class ThresholdTuner:
     out, this maximises the F1 expected from the probabilities alone (Lipton et al., 2014).
     """
 
-    target: Target | None
+    target: ThresholdTarget | None
     positive: int
     rows: stored.EncodedRows
     are_held_out: bool
@@ -60,7 +60,7 @@ def threshold_rule(
     positive = schema.classes.index(schema.positive)
     if wanted == "auto" and manifest.statistics.baseline[positive] >= RARE_SHARE:
         return None
-    target = wanted if isinstance(wanted, Target) else None
+    target = wanted if isinstance(wanted, ThresholdTarget) else None
     dtype = stored.record_type(schema)
     validation = stored.EncodedRows(np.zeros(0, dtype))
     if manifest.rows.validation:

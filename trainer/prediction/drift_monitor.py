@@ -68,4 +68,4 @@ class DriftMonitor:
         if not distributions:
             outlines = {name: outline.without_bins() for name, outline in outlines.items()}
         observed = drift.observe(self._schema.columns, outlines, rows, weights)
-        return drift.one_for_each_column(drift.detect(observed, weights, self._units(rows)))
+        return drift.one_per_column(drift.detect(observed, weights, self._units(rows)))

@@ -17,13 +17,13 @@ from estrata.evaluation.profile import EXPORTED
 from estrata.prediction import output_files
 from estrata.prediction.input_files import InputBatch, SchemaFiles
 from estrata.prediction.outputs import OutputSpec
-from estrata.prediction.saved_model import read_record, whole_versions
+from estrata.prediction.saved_model import complete_versions, read_record
 from estrata.prediction.saved_model_predictor import SavedModelPredictor
 from estrata.progress import Progress
 from trainer.data.exports import export_schema
 from trainer.prediction.drift_monitor import DriftMonitor
 from trainer.prediction.routing import routed_predictions
-from trainer.runs.outputs import column_names, require_replaceable, require_room_for_predictions
+from trainer.runs.outputs import check_output_path, column_names, require_replaceable
 from trainer.runs.partitions import read_index
 from trainer.runs.results import RESULT, read_result, require_result
 
@@ -37,7 +37,7 @@ def find_export(path: str) -> str:
         return path
     if storage.is_folder(path) and (result := read_result(path)):
         return os.path.join(path, result["export_dir"])
-    if versions := whole_versions(path):
+    if versions := complete_versions(path):
         return versions[max(versions)]
     if storage.exists(os.path.join(path, RESULT)):
         require_result(path)  # Raises, and says why the result cannot be read.
@@ -53,7 +53,7 @@ def find_export(path: str) -> str:
 def _require_room(output: str, paths: Sequence[str], predictor: SavedModelPredictor) -> None:
     """Raises unless `output` is new, or holds earlier predictions."""
     if predictor.schema:
-        require_room_for_predictions(output, paths, read_record(predictor.path) or {})
+        check_output_path(output, paths, read_record(predictor.path) or {})
     elif output != "-":
         names = sorted(predictor.signature.outputs)
         require_replaceable(
@@ -101,7 +101,7 @@ def predict(
         if signature:
             raise JobError("--signature needs one model, not a search's folder.")
         training_files = [source.path for source in index.sources["train"]]
-        require_room_for_predictions(output, [*paths, *training_files], {})
+        check_output_path(output, [*paths, *training_files], {})
         spec = index.table.output_spec
         predicted = routed_predictions(model_path, index, paths, options, notes.append, progress)
     else:

@@ -48,12 +48,12 @@ class FinishedRun:
         return load_job(os.path.join(self.path, SETTINGS)).eval.slices
 
     @property
-    def final_rows(self) -> int:
+    def evaluated_rows(self) -> int:
         return int(self.result["rows"].get("final", self.manifest.rows.sample))
 
     def evaluate(self) -> dict[str, Any]:
         """Recomputes the run's final metrics from the same rows."""
-        if self.final_rows > self.manifest.rows.sample:
+        if self.evaluated_rows > self.manifest.rows.sample:
             return FinalPass(self.path, self.manifest, self._slices).run(self.export_dir)
         outputs = outputs_of(self.export_dir, self.manifest.table, self.sample)
         return estimate_figures(self.manifest.eval_config(self._slices), self.sample, outputs)

@@ -156,7 +156,7 @@ class JobFolder:
         with owning(self.path, "run") as self.written:
             yield
 
-    def require_room_to_train(self, roles: Iterable[object]) -> None:
+    def check_training_paths(self, roles: Iterable[object]) -> None:
         """Raises if training, or a role's log, would overwrite a file of the user's."""
         logs = [] if storage.is_remote(self.path) else [f"logs/{role}.log" for role in roles]
         checkpoints = list_matching(self.path, "", CHECKPOINT_FILE)

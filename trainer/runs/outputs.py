@@ -87,9 +87,7 @@ def _is_predictions(path: str) -> bool:
     )
 
 
-def require_room_for_predictions(
-    output: str, data: Iterable[str], record: Mapping[str, Any]
-) -> None:
+def check_output_path(output: str, data: Iterable[str], record: Mapping[str, Any]) -> None:
     """Raises an error unless predictions may be written to `output`.
 
     Training data with a label called `prediction` looks like predictions. The export's `record`

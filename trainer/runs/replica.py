@@ -55,7 +55,7 @@ def mirroring_events(folder: str) -> Iterator[None]:
     _copy_events(folder, copied)
 
 
-def require_room_for_model() -> None:
+def check_model_dir() -> None:
     """Raises an error if AIP_MODEL_DIR holds a model that estrata did not export."""
     folder = os.environ.get(handover.MODEL_DIR)
     if not folder or not storage.exists(os.path.join(folder, "saved_model.pb")):

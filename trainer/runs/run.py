@@ -81,7 +81,7 @@ def complete(
     result = None if restart else folder.result()
     if not result:
         with folder.owned():
-            folder.require_room_to_train(logged_roles)
+            folder.check_training_paths(logged_roles)
             folder.reconcile(restart)
             if not (result := folder.result()):  # Reconciling may keep the result.
                 with tracker.running() if tracker else contextlib.nullcontext():

@@ -154,7 +154,7 @@ def _clear_outputs(written: WrittenFiles, folders: list[str]) -> None:
 
 
 @contextlib.contextmanager
-def dask_caller(scheduler: str) -> Iterator[Callable[..., Any]]:
+def dask_executor(scheduler: str) -> Iterator[Callable[..., Any]]:
     """Yields `call(function, *arguments)`, which runs the function on a Dask cluster."""
     with _client(scheduler, 1) as client:
 

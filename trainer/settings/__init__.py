@@ -123,21 +123,21 @@ class Data(ReadOptions):
 Fraction = Annotated[float, Field(gt=0, le=1)]
 
 
-class Target(FrozenModel):
+class ThresholdTarget(FrozenModel):
     """The precision or recall that `eval.threshold` should reach."""
 
     precision: Fraction | None = None
     recall: Fraction | None = None
 
     @pydantic.model_validator(mode="after")
-    def _one_target(self) -> "Target":
+    def _one_target(self) -> "ThresholdTarget":
         if bool(self.precision) == bool(self.recall):
             raise ValueError("set precision or recall")
         return self
 
 
 Threshold = Annotated[
-    Literal["auto", "f1"] | Fraction | Target,
+    Literal["auto", "f1"] | Fraction | ThresholdTarget,
     _expect(
         "auto, f1, a probability, {precision: P} or {recall: R}, with each number over 0 and at "
         "most 1"

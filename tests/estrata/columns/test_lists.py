@@ -255,7 +255,7 @@ def test_drift_sees_other_items_and_nothing_in_like_rows(kind, separator):
         found = drift.detect(
             drift.observe(schema.columns, outlines, rows(words, 1), weights), weights
         )
-        return [change.what for change in drift.one_for_each_column(found)]
+        return [change.what for change in drift.one_per_column(found)]
 
     assert changes(WORDS) == []
     assert changes(WORDS[:7]) == ["distribution"]

@@ -104,7 +104,7 @@ def test_totals_merged_from_any_parts_equal_scikit_learn(seed, rows, task, parts
         whole = functools.reduce(operator.add, totals)
         merged[name], without_first[name] = metric.value(whole), metric.values_without(whole)[0]
     assert merged == pytest.approx(expected(found, weights), abs=1e-7)
-    others = groups.codes > 0
+    others = groups.indices > 0
     assert without_first == pytest.approx(expected(found.take(others), weights[others]), abs=1e-7)
 
 

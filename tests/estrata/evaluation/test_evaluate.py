@@ -20,7 +20,7 @@ from estrata.evaluation.config import EvalConfig
 from estrata.evaluation.evaluate import evaluate
 from estrata.evaluation.regression import Regression
 from estrata.evaluation.report import render_report
-from estrata.sums import added_up
+from estrata.sums import sum_by_key
 from tests.support import ROOT, run
 
 SIZES = ("S", "M", "L")
@@ -78,8 +78,8 @@ def scikit_learns(rows):
 
 def test_three_labels_equal_scikit_learn_in_memory_and_from_merged_batches(frame):
     rows = pa.table(frame)
-    batches = (totals.of_rows(CONFIG, batch, model(batch)) for batch in rows.to_batches(500))
-    merged = totals.summarise(CONFIG, pickle.loads(pickle.dumps(added_up(batches))))
+    batches = (totals.from_rows(CONFIG, batch, model(batch)) for batch in rows.to_batches(500))
+    merged = totals.summarise(CONFIG, pickle.loads(pickle.dumps(sum_by_key(batches))))
     for result in evaluate(model, rows, CONFIG).result, merged:
         subsets = [(result["slices"]["city"][city], own) for city, own in frame.groupby("city")]
         for figures, own in [(result, frame), *subsets]:

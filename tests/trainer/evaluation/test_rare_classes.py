@@ -171,7 +171,7 @@ def test_the_exact_pass_weighs_rows_as_scikit_learn_does(tiny):
         "prediction": np.where(chances > 0.1, b"fraud", b"ok").astype(object),
     }
     config = tiny[2].eval_config(["shop"])
-    sums = totals.of_rows(config, pa.Table.from_pandas(frame), outputs)
+    sums = totals.from_rows(config, pa.Table.from_pandas(frame), outputs)
     found = totals.summarise(config, sums)["slices"]["shop"]["a"]
     own = frame["shop"] == "a"
     truth, weights = frame["kind"][own] == "fraud", frame["weight"][own]

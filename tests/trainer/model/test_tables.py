@@ -136,7 +136,7 @@ def test_only_the_items_that_a_large_vocabulary_lacks_are_unseen(tmp_path, monke
     column = KINDS["list"](name="seen")
     schema = Schema(task="regression", features=(column,), labels=(Number(name="y"),))
     schema, statistics = counted(schema, rows, tmp_path)
-    outlines = profile.with_large(
+    outlines = profile.add_vocabularies(
         schema.features,
         statistics,
         profile.build_profile(schema.features, schema.labels, statistics, rows),

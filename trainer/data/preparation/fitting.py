@@ -14,7 +14,7 @@ from estrata import storage
 from estrata.columns.statistics import Statistics
 from estrata.data import runner
 from estrata.data.arrow_files import from_bytes, to_bytes
-from estrata.evaluation.profile import build_profile, with_large
+from estrata.evaluation.profile import add_vocabularies, build_profile
 from estrata.sampling.pilot import Pilot
 from trainer.data import advice
 from trainer.data.manifest import Prepared
@@ -107,7 +107,7 @@ class Fitter:
         fitted, profiles, names = runner.load(os.path.join(self.scratch, "sampled.pickle"))
         self._counter.write_vocabularies(names, fitted.statistics)
         if profiles is not None:
-            profiles = with_large(self.schema.features, fitted.statistics, profiles)
+            profiles = add_vocabularies(self.schema.features, fitted.statistics, profiles)
             storage.write_json(self.prepared.profile_path, profiles)
         runner.save(os.path.join(self.scratch, "fitted.pickle"), fitted)
         return runner.keys(next_keys)
