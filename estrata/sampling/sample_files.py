@@ -100,6 +100,6 @@ def listening(listener: Callable[[str], None]) -> Iterator[None]:
         _listeners.remove(listener)
 
 
-def unheard() -> contextlib.AbstractContextManager[None]:
+def unwatched() -> contextlib.AbstractContextManager[None]:
     """Stops recording opened files. For estrata's own reads, and for rows that it weights."""
     return listening(lambda path: None)

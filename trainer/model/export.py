@@ -14,7 +14,7 @@ from estrata import storage
 from estrata.columns import list_cells, parsing
 from estrata.errors import JobError
 from estrata.evaluation import profile
-from estrata.lifecycle.evaluator.exporting import AmendingExporter
+from estrata.lifecycle.evaluator.exporting import PostprocessingExporter
 from estrata.prediction.outputs import OUTPUT_SPEC
 from estrata.prediction.saved_model import DEFAULT_SIGNATURE, RECORD
 from serving.servable import WARM_UP
@@ -162,7 +162,7 @@ def _with_threshold(schema: Schema, metrics: dict[str, Any]) -> Schema:
     return schema.model_copy(update={"threshold": float(metrics[THRESHOLD])})
 
 
-class RecordingExporter(AmendingExporter):
+class RecordingExporter(PostprocessingExporter):
     """A `FinalExporter` that records the final metrics in the export.
 
     The metrics are the sample's, unless `final_pass` recomputes them on every evaluation row.
@@ -175,7 +175,7 @@ class RecordingExporter(AmendingExporter):
         self._manifest = manifest
         self._profile_path = profile_path
 
-    def amend(self, staged_dir: str) -> None:
+    def postprocess(self, staged_dir: str) -> None:
         if self._final_pass:
             self._final_pass.record_figures(staged_dir)
 

@@ -91,7 +91,7 @@ def valid_ending(ledger: Ledger) -> Ending | None:
     if ending.checkpoint_bytes in (None, size(checkpoint)):
         return ending
     # The checkpoint is damaged, which matters only if an export has yet to be made from it.
-    exports = [path for path in ledger.conclusion(ending.global_step).values() if path]
+    exports = [path for path in ledger.final_exports(ending.global_step).values() if path]
     exported = [storage.exists(os.path.join(ledger.model_dir, path)) for path in exports]
     return ending if exported and all(exported) else None
 

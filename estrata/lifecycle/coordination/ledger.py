@@ -1,7 +1,7 @@
 """The ledger: a run's stored state, as small JSON files in `<model_dir>/.estrata`.
 
 It records each trainer's input position, the evaluations, the exports, the "ending" (where and why
-training stopped) and the "conclusion" (what each exporter made of the final checkpoint).
+training stopped) and the final exports (what each exporter made of the final checkpoint).
 """
 
 import base64
@@ -242,9 +242,9 @@ class Ledger:
     def record_export_contents(self, exporter: str, contents: dict[str, dict[str, int]]) -> None:
         storage.write_json(self.path(*_exports_folder(exporter), "contents.json"), contents)
 
-    def conclusion(self, global_step: int) -> dict[str, Any]:
+    def final_exports(self, global_step: int) -> dict[str, Any]:
         """The result of each exporter that has seen the final checkpoint."""
         return self._read(global_step, "concluded") or {}
 
-    def record_conclusion(self, global_step: int, results: dict[str, Any]) -> None:
+    def record_final_exports(self, global_step: int, results: dict[str, Any]) -> None:
         storage.write_json(self.path("concluded", f"{global_step}.json"), results)

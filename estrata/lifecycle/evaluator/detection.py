@@ -211,13 +211,13 @@ def _mentioned_folders(input_fn: Any) -> Iterator[str]:
 def _holds_rows_of(folder: str, tables: list[Any]) -> bool:
     if not (sample := _sample_in(folder)):
         names = filter(sample_files.has_record_name, storage.list_folder(folder))
-        return in_memory_rows.are_from(tables, [os.path.join(folder, name) for name in names])
+        return in_memory_rows.match_files(tables, [os.path.join(folder, name) for name in names])
     if all(len(table) > sample.size for table in tables):
         return False
     # The rows of fully sampled strata, such as every fraud, may have come from the full data.
     fully_sampled = [part.path for each in sample.strata if each.weight == 1 for part in each.files]
-    is_from_sample = in_memory_rows.are_from(tables, sample.filenames)
-    return is_from_sample and not in_memory_rows.are_from(tables, fully_sampled)
+    is_from_sample = in_memory_rows.match_files(tables, sample.filenames)
+    return is_from_sample and not in_memory_rows.match_files(tables, fully_sampled)
 
 
 def _sample_holding(tables: list[Any], folders: list[str]) -> str | None:
@@ -252,7 +252,7 @@ def _sample_fed(folders: list[str], reads_files: bool, value: Any) -> str | None
         texts = [os.fsdecode(x) for x in array.flat[:_MAX_PATTERNS] if isinstance(x, str | bytes)]
         if folder := _sample_folder(path for text in texts for path in _glob(text)):
             return folder
-    with sample_files.unheard():
+    with sample_files.unwatched():
         return _sample_holding(in_memory_rows.tables_in([array]), folders)
 
 
@@ -263,7 +263,7 @@ def build(input_fn: Any, call: Callable[[], Any]) -> tuple[Any, SampleUse | None
         batches = call()
     graph, folders = InputGraph(), []
     reads_files = _reads_files(graph)
-    with sample_files.unheard():
+    with sample_files.unwatched():
         use = _named_by_constants(graph)
         if reads_files:
             use = use or _named_by_computing(graph, input_fn)

@@ -33,7 +33,7 @@ def _call_input_fn(
 
 
 @dataclasses.dataclass
-class Evaluation:
+class SpecEvaluator:
     """Evaluates and exports checkpoints for one `EvalSpec`."""
 
     estimator: tf.estimator.Estimator
@@ -110,7 +110,7 @@ class Evaluation:
         return getattr(self.spec.input_fn, "shared", True) and not self.recorded(final.global_step)
 
 
-class Evaluations:
+class Evaluator:
     """Runs every `EvalSpec`: in the evaluator, or in the chief when there is no evaluator."""
 
     def __init__(
@@ -131,13 +131,13 @@ class Evaluations:
         def report_progress() -> None:
             self.on_batch()
 
-        self.each: list[Evaluation] = []
+        self.each: list[SpecEvaluator] = []
         for spec in specs:
             exporters = [
                 ExportRunner(each, evaluating, spec.name, self._ledger, scratch, report_progress)
                 for each in spec.exporters
             ]
-            self.each.append(Evaluation(evaluating, spec, self._ledger, exporters))
+            self.each.append(SpecEvaluator(evaluating, spec, self._ledger, exporters))
         for evaluation in self.each[1:]:  # As in tf.estimator, only a cluster delays the first.
             evaluation.delay_start()
         self.on_batch: Callable[[], None] = lambda: None
@@ -189,21 +189,21 @@ class Evaluations:
         path = tf.io.gfile.join(paths.literal(self._ledger.model_dir), ending.checkpoint)
         return Checkpoint(path, ending.global_step)
 
-    def conclude(self, ending: Ending, plan: shares.SharingPlan | None = None) -> None:
+    def export_final(self, ending: Ending, plan: shares.SharingPlan | None = None) -> None:
         """Evaluates and exports the final checkpoint, from the shares of a `plan` if any."""
         checkpoint = self.final_checkpoint(ending)
         for spec_index, evaluation in enumerate(self.each):
             records = plan.read(spec_index) if plan else ()
             metrics = evaluation.evaluate(checkpoint, self.on_batch, records)
             for exporter in evaluation.exporters:
-                exporter.conclude(checkpoint, metrics, ending)
+                exporter.export_final(checkpoint, metrics, ending)
 
     def outcome(self, ending: Ending) -> FinalResult | None:
         """Returns the final metrics and exports, or None if any is still missing."""
         all_metrics: dict[str, Any] = {}
         for evaluation in self.each:
             metrics = evaluation.recorded(ending.global_step)
-            if metrics is None or not all(x.is_concluded(ending) for x in evaluation.exporters):
+            if metrics is None or not all(x.has_final_export(ending) for x in evaluation.exporters):
                 return None
             all_metrics = all_metrics or dict(metrics)
             if len(self.each) > 1 and evaluation.spec.name:

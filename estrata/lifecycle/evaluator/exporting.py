@@ -23,11 +23,11 @@ from estrata.lifecycle.coordination.ledger import Ending, Ledger
 _PROGRESS_SECS = 0.2
 
 
-class AmendingExporter(tf.estimator.Exporter):
+class PostprocessingExporter(tf.estimator.Exporter):
     """An exporter that edits its SavedModel in the staging folder, before it is published."""
 
     @abc.abstractmethod
-    def amend(self, staged_dir: str) -> None: ...
+    def postprocess(self, staged_dir: str) -> None: ...
 
 
 @contextlib.contextmanager
@@ -88,23 +88,23 @@ class ExportRunner:
         inside = os.path.join(self.ledger.model_dir, "")
         return path.removeprefix(inside) if path.startswith(inside) else storage.absolute(path)
 
-    def is_concluded(self, ending: Ending) -> bool:
+    def has_final_export(self, ending: Ending) -> bool:
         """Whether the exporter ran on the final checkpoint, and its last export is still there."""
-        concluded = self.ledger.conclusion(ending.global_step)
-        if self._name not in concluded:
+        exports = self.ledger.final_exports(ending.global_step)
+        if self._name not in exports:
             return False
-        if (result := concluded[self._name]) and not storage.exists(self._resolve(result)):
+        if (result := exports[self._name]) and not storage.exists(self._resolve(result)):
             return False
         return all(map(self._is_export_complete, self.ledger.exported_steps(self._name)[-1:]))
 
     def result(self, ending: Ending) -> Any:
         """Returns the exporter's final result, or the export's path if another process made it."""
-        path = self.ledger.conclusion(ending.global_step)[self._name]
+        path = self.ledger.final_exports(ending.global_step)[self._name]
         return self._returned.get(ending.global_step, path and self._resolve(path).encode())
 
-    def conclude(self, checkpoint: Checkpoint, metrics: dict[str, Any], ending: Ending) -> None:
+    def export_final(self, checkpoint: Checkpoint, metrics: dict[str, Any], ending: Ending) -> None:
         """Runs the exporter on the final checkpoint, unless that was already done."""
-        if self.is_concluded(ending):
+        if self.has_final_export(ending):
             return
         result = self.run(checkpoint, metrics, ending)
         if result is not None:
@@ -112,9 +112,9 @@ class ExportRunner:
         else:  # BestExporter returns None for a checkpoint that it had exported before the end.
             result = next(iter(self._paths(ending.global_step)), None)
         path = os.fsdecode(result) if isinstance(result, bytes | str | os.PathLike) else ""
-        results = self.ledger.conclusion(ending.global_step)
+        results = self.ledger.final_exports(ending.global_step)
         results[self._name] = self._relative(path) if path and storage.exists(path) else None
-        self.ledger.record_conclusion(ending.global_step, results)
+        self.ledger.record_final_exports(ending.global_step, results)
 
     def _restore_best_result(self, best: dict[str, Any]) -> None:
         """Tells a BestExporter the best result so far, by a dry run that exports nothing."""
@@ -212,9 +212,9 @@ class ExportRunner:
         if not storage.holds_model(target):
             with self._stage() as stage:
                 staged = os.fsdecode(original_export(stage, *args, **kwargs))
-                if isinstance(self.exporter, AmendingExporter):
+                if isinstance(self.exporter, PostprocessingExporter):
                     with _reporting_progress(self.report_progress):
-                        self.exporter.amend(staged)
+                        self.exporter.postprocess(staged)
                 self._record_contents(staged, target)
                 self.ledger.record_exports(self._name, global_step, versions)
                 if not storage.holds_model(target):

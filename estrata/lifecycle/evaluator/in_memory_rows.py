@@ -141,7 +141,7 @@ def _seldom_repeats(column: np.ndarray) -> bool:
     return 2 * len(np.unique(column)) >= len(column)
 
 
-def are_from(tables: Sequence[Any], files: Sequence[str]) -> bool:
+def match_files(tables: Sequence[Any], files: Sequence[str]) -> bool:
     """Whether a column of the tables is one of these files', shuffled, rescaled or filtered."""
     if not files:
         return False

@@ -99,20 +99,20 @@ class NoSampleError(EstrataError):
 
 
 @dataclasses.dataclass
-class Request:
+class SampleRequest:
     """Passes `paths` to a sample's input_fn through any wrappers, and brings `sample` back."""
 
     paths: list[str] | None
     sample: Sample | None = None
 
 
-_request = contextvars.ContextVar[Request]("request")
+_request = contextvars.ContextVar[SampleRequest]("request")
 
 
 @contextlib.contextmanager
-def requested(paths: list[str] | None = None) -> Iterator[Request]:
+def requested(paths: list[str] | None = None) -> Iterator[SampleRequest]:
     """Allows a sample's input_fn to be called. The caller must apply the weights."""
-    token = _request.set(Request(paths))
+    token = _request.set(SampleRequest(paths))
     try:
         yield _request.get()
     finally:

@@ -54,7 +54,7 @@ class SampleReader:
         self._initializers = {}
         for part in self.parts:
             if not names:
-                with requested([part.path]), sample_files.unheard():
+                with requested([part.path]), sample_files.unwatched():
                     file_batches = _without_tuning(call_input_fn())
                 self._initializers[part.path] = self._iterator.make_initializer(file_batches)
 

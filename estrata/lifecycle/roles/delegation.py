@@ -11,7 +11,7 @@ from estrata.lifecycle.coordination import checkpoints
 from estrata.lifecycle.coordination.calls import Call
 from estrata.lifecycle.coordination.ledger import Ending
 from estrata.lifecycle.coordination.peers import Peers
-from estrata.lifecycle.evaluator.evaluator import Evaluations, FinalResult
+from estrata.lifecycle.evaluator.evaluator import Evaluator, FinalResult
 from estrata.lifecycle.roles import chief
 from estrata.lifecycle.roles.sharing import final_sharing
 from estrata.lifecycle.training.loop import Trainer
@@ -20,7 +20,7 @@ from estrata.lifecycle.training.loop import Trainer
 class Delegation(chief.ChiefHooks):
     """Names the one process that may evaluate: a live evaluator, or else the chief."""
 
-    def __init__(self, evaluations: Evaluations, peers: Peers, max_steps: int | None) -> None:
+    def __init__(self, evaluations: Evaluator, peers: Peers, max_steps: int | None) -> None:
         self._evaluations, self._peers, self.max_steps = evaluations, peers, max_steps
         # With one trainer and no ps, training pauses for each evaluation, as in tf.estimator.
         self._in_step = len(peers.cluster.trainers) == 1 and not peers.cluster.uses_ps
@@ -72,7 +72,7 @@ class Delegation(chief.ChiefHooks):
         if self._thread.ident is not None:
             self._thread.join(self._peers.timing.wait)
 
-    def _conclude(self, ending: Ending) -> FinalResult:
+    def _export_final(self, ending: Ending) -> FinalResult:
         """Waits for the final metrics and exports, taking over from a dead or stuck evaluator."""
         evaluations, peers = self._evaluations, self._peers
         self._stop()
@@ -85,7 +85,7 @@ class Delegation(chief.ChiefHooks):
             if self._chief_must_evaluate():
                 break
         peers.presence.announce(evaluator=None)
-        evaluations.conclude(ending, plan)
+        evaluations.export_final(ending, plan)
         if outcome := evaluations.outcome(ending):
             return outcome
         raise EstrataError("An exporter removed the export that it had just written.")
@@ -95,7 +95,7 @@ class Delegation(chief.ChiefHooks):
         peers = self._peers
         checkpoints.fall_back_to_intact_checkpoint(peers.model_dir)
         try:
-            outcome = self._conclude(call.ending() or chief.train(trainer, peers, self))
+            outcome = self._export_final(call.ending() or chief.train(trainer, peers, self))
         finally:
             self._stop()
         peers.presence.remove_dead_members()

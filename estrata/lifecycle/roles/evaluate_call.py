@@ -97,6 +97,6 @@ class EvaluateCall:
                     return
                 continue
             if (leader := roles.peers.live(Role(CHIEF))) and leader.state["sharing"]:
-                Sharing([self], roles.peers, Checkpoint(leader.state["plan"], 0)).take_part(leader)
+                Sharing([self], roles.peers, Checkpoint(leader.state["plan"], 0)).run_share(leader)
             if state["shared"]:  # The chief's own pass is under way.
                 self._run_hooks()

@@ -7,7 +7,7 @@ from estrata.lifecycle.cluster import CHIEF, Role
 from estrata.lifecycle.coordination.ledger import Ending
 from estrata.lifecycle.coordination.peers import Peers
 from estrata.lifecycle.coordination.presence import Member
-from estrata.lifecycle.evaluator.evaluator import Evaluations, FinalResult
+from estrata.lifecycle.evaluator.evaluator import Evaluator, FinalResult
 from estrata.lifecycle.roles import attempts
 from estrata.lifecycle.roles.attempts import GATHERING, STARTING, STOPPING, Attempt
 from estrata.lifecycle.roles.sharing import final_sharing
@@ -139,7 +139,7 @@ def _await_chief_decision(attempt: _WorkerAttempt, find_ending: FindEnding) -> N
         attempt.exit_to_restart([_CHIEF])
 
 
-def share(evaluations: Evaluations, peers: Peers, ending: Ending | None) -> None:
+def share(evaluations: Evaluator, peers: Peers, ending: Ending | None) -> None:
     """Evaluates a worker's share of the last evaluation, unless it or the chief is leaving."""
     if peers.sigterm.received or ending is None:
         return
@@ -148,10 +148,10 @@ def share(evaluations: Evaluations, peers: Peers, ending: Ending | None) -> None
         if chief is None or "sharing" in chief.state:
             break
     if chief:
-        final_sharing(evaluations, peers, ending).take_part(chief)
+        final_sharing(evaluations, peers, ending).run_share(chief)
 
 
-def evaluate(evaluations: Evaluations, peers: Peers, find_ending: FindEnding) -> FinalResult:
+def evaluate(evaluations: Evaluator, peers: Peers, find_ending: FindEnding) -> FinalResult:
     """Runs the evaluator: evaluates new checkpoints while the chief delegates that to it."""
     evaluations.delay_start()
     current_ending = _EndingWatch(peers, find_ending)
@@ -173,9 +173,9 @@ def evaluate(evaluations: Evaluations, peers: Peers, find_ending: FindEnding) ->
         if chief and evaluations.outcome(ending) is None:
             sharing = final_sharing(evaluations, peers, ending)
             if not chief.state.get("shared"):
-                sharing.take_part(chief)
+                sharing.run_share(chief)
             elif is_delegate():
-                evaluations.conclude(ending, sharing.plan_in(chief.state))
+                evaluations.export_final(ending, sharing.plan_in(chief.state))
         if outcome := evaluations.outcome(ending):
             break
     assert outcome  # Or `watch_chief` would have raised.

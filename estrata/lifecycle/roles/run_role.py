@@ -16,7 +16,7 @@ from estrata.lifecycle.coordination import calls, nesting, paths, reports
 from estrata.lifecycle.coordination.ledger import Ending, Ledger
 from estrata.lifecycle.coordination.peers import Peers
 from estrata.lifecycle.evaluator import guards
-from estrata.lifecycle.evaluator.evaluator import Evaluations, FinalResult
+from estrata.lifecycle.evaluator.evaluator import Evaluator, FinalResult
 from estrata.lifecycle.roles import attempts, followers, script
 from estrata.lifecycle.roles.delegation import Delegation
 from estrata.lifecycle.training import configs, damage, identity, server
@@ -59,7 +59,7 @@ def prepare(estimator: tf.estimator.Estimator, cluster: Cluster) -> None:
 
 
 @contextlib.contextmanager
-def taking_part(
+def joined_call(
     cluster: Cluster, model_dir: str, call: int, *build_inputs: Callable[[], Any]
 ) -> Iterator[Peers]:
     """Joins a call: handles SIGTERM, sends heartbeats, and names the file in a `DataLossError`."""
@@ -68,12 +68,12 @@ def taking_part(
         yield peers
 
 
-def _identify_evaluations(evaluations: Evaluations) -> str:
+def _identify_evaluations(evaluations: Evaluator) -> str:
     named = [(each.spec.name or None, each.identity) for each in evaluations.each]
     return identity.short_digest(repr(named).encode())
 
 
-def _recorded_result(evaluations: Evaluations, ending: Ending) -> FinalResult:
+def _recorded_result(evaluations: Evaluator, ending: Ending) -> FinalResult:
     """The metrics and exports of a finished call, after later calls have trained further."""
     return evaluations.outcome(ending) or (evaluations.each[0].recorded(ending.global_step), [])
 
@@ -104,7 +104,7 @@ def _run_role(
     prepare(estimator, cluster)
     scratch = ledger.path("scratch", uuid.uuid4().hex)
     eval_config = configs.evaluation_config(config, cluster)
-    evaluations = Evaluations(estimator, eval_specs, eval_config, scratch, train_spec.max_steps)
+    evaluations = Evaluator(estimator, eval_specs, eval_config, scratch, train_spec.max_steps)
     role_config = configs.role_config(config, cluster)
     identify_evaluations = functools.partial(_identify_evaluations, evaluations)
     train_input = TrainingInput(estimator, train_spec, role_config, cluster, identify_evaluations)
@@ -135,8 +135,8 @@ def _run_role(
 
     if role.type == PS:
         attempts.start_server(config, cluster)
-    builders = [train_input.build_whole, *(each.build_input for each in evaluations.each)]
-    with taking_part(cluster, config.model_dir, call.number, *builders) as peers:
+    builders = [train_input.build_full, *(each.build_input for each in evaluations.each)]
+    with joined_call(cluster, config.model_dir, call.number, *builders) as peers:
         evaluations.on_batch = peers.report_progress
         find_ending = functools.partial(call.ending_for_follower, peers)
         if not ending and peers.are_in_later_call() and (passed := call.catch_up()):

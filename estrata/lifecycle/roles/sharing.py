@@ -17,12 +17,12 @@ from estrata.lifecycle.coordination.checkpoints import Checkpoint
 from estrata.lifecycle.coordination.ledger import Ending
 from estrata.lifecycle.coordination.peers import Peers
 from estrata.lifecycle.coordination.presence import Member
-from estrata.lifecycle.evaluator.evaluator import Evaluations
+from estrata.lifecycle.evaluator.evaluator import Evaluator
 from estrata.lifecycle.evaluator.passes import EvaluationCancelledError
 from estrata.lifecycle.evaluator.shares import NOT_NEEDED, SharePass, SharingPlan
 
 
-class _Evaluation(Protocol):
+class _Shareable(Protocol):
     estimator: tf.estimator.Estimator
     spec: tf.estimator.EvalSpec
 
@@ -31,9 +31,9 @@ class _Evaluation(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class Sharing:
-    """One role's part in a shared evaluation: the chief calls `lead`, the others `take_part`."""
+    """One role's part in a shared evaluation: the chief calls `lead`, the others `run_share`."""
 
-    evaluations: Sequence[_Evaluation]
+    evaluations: Sequence[_Shareable]
     peers: Peers
     checkpoint: Checkpoint
 
@@ -85,7 +85,7 @@ class Sharing:
         chief = self.peers.live(Role(CHIEF))
         return chief is None or self.plan_in(chief.state) != plan or bool(chief.state.get("shared"))
 
-    def take_part(self, chief: Member) -> None:
+    def run_share(self, chief: Member) -> None:
         """Does this process's share, if the chief has given it one that is not done."""
         plan = self.plan_in(chief.state)
         if plan and self.peers.presence.id in plan.members:
@@ -116,5 +116,5 @@ class Sharing:
                 return
 
 
-def final_sharing(evaluations: Evaluations, peers: Peers, ending: Ending) -> Sharing:
+def final_sharing(evaluations: Evaluator, peers: Peers, ending: Ending) -> Sharing:
     return Sharing(evaluations.each, peers, evaluations.final_checkpoint(ending))

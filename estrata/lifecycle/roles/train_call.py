@@ -50,9 +50,9 @@ class TrainCall(chief.ChiefHooks):
             if self._cluster.role.type in (PS, EVALUATOR):
                 self._wait_idle(self._script)
             else:
-                take_part = self._lead_or_skip if self._cluster.role.is_chief else self._work
+                run_share = self._lead_or_skip if self._cluster.role.is_chief else self._work
                 with self._script.call(self._key):
-                    take_part(self._script)
+                    run_share(self._script)
         calls.count_return(self._model_dir)
 
     def _record(self, **fields: object) -> None:
@@ -108,11 +108,11 @@ class TrainCall(chief.ChiefHooks):
 
     def _lead(self, earlier: Record) -> None:
         self._has_begun, self.max_steps = bool(earlier), earlier.get("max_steps", self.max_steps)
-        first_batch, build = rereading.FirstBatch(), self._input.build_whole
+        first_batch, build = rereading.FirstBatch(), self._input.build_full
         is_limited = bool(self._steps or self._spec.max_steps)
         if self._script:
             self._script.await_roles(to_train=True)
-        with run_role.taking_part(self._cluster, self._model_dir, self._number, build) as peers:
+        with run_role.joined_call(self._cluster, self._model_dir, self._number, build) as peers:
             peers.presence.claim(self._model_dir)
             checkpoints.fall_back_to_intact_checkpoint(self._model_dir)
             newest = checkpoints.latest(self._model_dir)
@@ -154,8 +154,8 @@ class TrainCall(chief.ChiefHooks):
             if state["call"] == self._key and state["plan"]:
                 model_dir, number = state["plan"]
                 break
-        build = self._input.build_whole
-        with run_role.taking_part(self._cluster, model_dir, number, build) as peers:
+        build = self._input.build_full
+        with run_role.joined_call(self._cluster, model_dir, number, build) as peers:
             followers.work(self._trainer(), peers, find_ending)
             peers.sigterm.exit_if_received()
 
@@ -180,6 +180,6 @@ class TrainCall(chief.ChiefHooks):
             return _ENDED if has_passed or "ended" in run.journal.read(state["call"]) else None
 
         if not find_ending():
-            with run_role.taking_part(self._cluster, *state["plan"]) as peers:
+            with run_role.joined_call(self._cluster, *state["plan"]) as peers:
                 followers.serve_variables(peers, find_ending)
                 peers.sigterm.exit_if_received()

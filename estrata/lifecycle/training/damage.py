@@ -13,7 +13,7 @@ from estrata.lifecycle.training import input_graph
 _THREADS = 8
 
 
-def _first_damaged(reader: input_graph.Reader) -> str | None:
+def _first_damaged(reader: input_graph.ReaderOp) -> str | None:
     """Reads a reader's files to their ends, and returns the first that is corrupt."""
     dataset = tf.data.TFRecordDataset if "TFRecord" in reader.type else tf.data.TextLineDataset
     with tf.Graph().as_default() as graph:
@@ -40,7 +40,7 @@ def _first_damaged(reader: input_graph.Reader) -> str | None:
 def _explanation(build_input: Callable[[], Any]) -> str | None:
     with input_graph.scratch_graph():
         build_input()
-        readers = input_graph.Sources(input_graph.InputGraph()).readers
+        readers = input_graph.FileTracer(input_graph.InputGraph()).readers
     for reader in readers:
         has_checksums = "TFRecord" in reader.type or reader.compression
         if has_checksums and (path := _first_damaged(reader)):

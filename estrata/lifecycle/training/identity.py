@@ -130,7 +130,7 @@ def call_and_identify(input_fn: Callable[..., Any], call: Callable[[], Any]) -> 
     earlier = input_graph.InputGraph()
     result = call()
     graph = input_graph.InputGraph(earlier)
-    sources = input_graph.Sources(graph)
+    sources = input_graph.FileTracer(graph)
     paths = {n: input_graph.matching_files(n) for reader in sources.readers for n in reader.names}
     files = {path for each in paths.values() for path in each}
     file_names = {name for name, each in paths.items() if each}

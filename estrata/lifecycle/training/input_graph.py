@@ -87,7 +87,7 @@ class InputGraph:
         ]
 
 
-class Reader(NamedTuple):
+class ReaderOp(NamedTuple):
     """An operation that reads files, and the paths or patterns that it may be given."""
 
     type: str
@@ -99,7 +99,7 @@ def _node_id(scope: str, tensor: str) -> _NodeId:
     return scope, tensor.partition(":")[0]
 
 
-class Sources:
+class FileTracer:
     """Traces the files that an input reads back to the constants that name them.
 
     Attributes:
@@ -126,12 +126,12 @@ class Sources:
             if _READERS.fullmatch(node.op)
         ]
 
-    def _reader(self, node_id: _NodeId, op: str) -> Reader:
+    def _reader(self, node_id: _NodeId, op: str) -> ReaderOp:
         inputs = self._inputs(node_id)
         names = self._possible_strings(inputs[1 if op.startswith("InitializeTable") else 0])
         has_compression = op.startswith(("TFRecord", "TextLine", "CSV"))
         compressions = self._possible_strings(inputs[1]) if has_compression else []
-        return Reader(op, names, next((x for x in compressions if x in ("GZIP", "ZLIB")), ""))
+        return ReaderOp(op, names, next((x for x in compressions if x in ("GZIP", "ZLIB")), ""))
 
     def _inputs(self, node_id: _NodeId) -> list[_NodeId]:
         return [_node_id(node_id[0], name) for name in self._nodes[node_id].input if name[0] != "^"]

@@ -62,7 +62,7 @@ def seeded(seed: int) -> Iterator[None]:
             graph.seed = None
 
 
-class Discards:
+class BatchSkipper:
     """Shards and skips an input that is not a `Dataset`, by reading batches and dropping them."""
 
     def __init__(self, batch: Any, first: int, between: int) -> None:
@@ -107,7 +107,7 @@ class TrainingInput:
         saver = tf.data.experimental.CheckpointInputPipelineHook
         self._saves_own_position = any(isinstance(hook, saver) for hook in spec.hooks)
 
-    def build_whole(self) -> Any:
+    def build_full(self) -> Any:
         """Builds the unsharded input, as a single trainer would see it."""
         config = configs.lone_config(self.config)
         lone = TrainingInput(self._estimator, self._spec, config, Cluster())
@@ -116,7 +116,7 @@ class TrainingInput:
     def identify(self) -> str:
         """The identity of the unsharded input, the same in every role, and of the evaluations."""
         try:
-            self._identity = self._identity or identity.identify(self.input_fn, self.build_whole)
+            self._identity = self._identity or identity.identify(self.input_fn, self.build_full)
         except Exception:  # The input may need its cluster. Other errors recur in training.
             self._identity = identities.unverifiable(_UNREADABLE)
         if self._has_own_identity or identities.is_unverifiable(self._identity):
@@ -151,8 +151,8 @@ class TrainingInput:
 
     def build(
         self, shard: bool, resume: ResumePoint, context: tf.distribute.InputContext | None = None
-    ) -> tuple[Any, Discards | None]:
-        """Builds this trainer's input. Unless it is a `Dataset`, it comes with `Discards`."""
+    ) -> tuple[Any, BatchSkipper | None]:
+        """Builds this trainer's input. Unless it is a `Dataset`, it comes with a `BatchSkipper`."""
         count = len(self.cluster.trainers)
         index = self.cluster.trainer_index
         # Trainers that may all be reading every row should at least differ in their order.
@@ -168,12 +168,12 @@ class TrainingInput:
         skipped = 0 if seeks or self._saves_own_position or _saves_iterator() else resume.batches
         stride, offset = (count, index) if shard else (1, 0)
         if not isinstance(result, tf.data.Dataset):
-            return result, Discards(result, skipped * stride + offset, stride - 1)
+            return result, BatchSkipper(result, skipped * stride + offset, stride - 1)
         result = in_order(result.shard(count, index)) if shard else result
         return result.skip(skipped) if skipped else result, None
 
     def _first_batch(
-        self, build: Callable[[], tuple[Any, Discards | None]]
+        self, build: Callable[[], tuple[Any, BatchSkipper | None]]
     ) -> list[np.ndarray] | None:
         """Reads one batch in a separate graph. Returns None if the input is empty."""
         with input_graph.scratch_graph() as graph:

@@ -14,7 +14,7 @@ from estrata.errors import ModelError
 from estrata.lifecycle.training import graphs, summaries, sync_replicas
 from estrata.lifecycle.training.allreduce import Lockstep
 from estrata.lifecycle.training.graphs import Session
-from estrata.lifecycle.training.inputs import Discards, ResumePoint, TrainingInput
+from estrata.lifecycle.training.inputs import BatchSkipper, ResumePoint, TrainingInput
 from estrata.lifecycle.training.ring import Ring
 from estrata.lifecycle.training.saving import Checkpointer, saves_into, warm_start_settings
 
@@ -71,7 +71,7 @@ class Trainer:
         checkpointer: Checkpointer | None = None,
     ) -> str:
         """Runs one attempt, and returns why it stopped."""
-        loop = _Loop(self, coordinator, shard, resume, checkpointer)
+        loop = _LoopHook(self, coordinator, shard, resume, checkpointer)
         start = warm_start_settings(self.estimator, self.config.model_dir)
         summaries.spool(self.config.model_dir)
         loop_estimator = copy.copy(self.estimator)
@@ -131,7 +131,7 @@ def _step_after(train_op: tf.Operation) -> tf.Tensor:
         return step.read_value()
 
 
-class _Loop(tf.estimator.SessionRunHook):
+class _LoopHook(tf.estimator.SessionRunHook):
     """Wraps the input_fn and model_fn. As the last hook, it sees all requests to stop."""
 
     def __init__(
@@ -150,7 +150,7 @@ class _Loop(tf.estimator.SessionRunHook):
         self.cleanup = contextlib.ExitStack()
         self._has_user_saver = False
         self._lockstep: Lockstep | None = None
-        self._discards: Discards | None = None
+        self._discards: BatchSkipper | None = None
         self.reason: str | None = None
         if coordinator.ring:
             self._lockstep = Lockstep(coordinator.ring, trainer.input.first_batch)

@@ -298,15 +298,15 @@ def test_held_tfrecords_are_recognised(tmp_path, compression):
             records.append(example.SerializeToString())
             writer.write(records[-1])
     for held in (records, np.array(records, object), models.X[:40]):
-        assert in_memory_rows.are_from([held], [path])
-    assert not in_memory_rows.are_from([models.X[25:75]], [path])
+        assert in_memory_rows.match_files([held], [path])
+    assert not in_memory_rows.match_files([models.X[25:75]], [path])
 
 
 def test_most_of_a_loaded_sample_of_whole_numbers_is_recognised(tmp_path):
     ages, others = np.random.default_rng(0).integers(18, 70, (2, 1000))
     pd.DataFrame({"age": ages, "y": 0}).to_csv(path := str(tmp_path / "stratum-00-00.csv"))
-    assert in_memory_rows.are_from([ages[:900] / 100], [path])
-    assert not in_memory_rows.are_from([others[:900]], [path])
+    assert in_memory_rows.match_files([ages[:900] / 100], [path])
+    assert not in_memory_rows.match_files([others[:900]], [path])
 
 
 PROGRAM = """
