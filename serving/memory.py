@@ -1,7 +1,7 @@
 """Limits the total memory that a server's requests take.
 
 A request's size says little of its cost: two bytes can stand for an object, and a shape for a
-billion values. So each step of an answer calls `charge` with its estimate before it allocates.
+billion values. So each step of an answer calls `reserve` with its estimate before it allocates.
 """
 
 import contextlib
@@ -32,7 +32,7 @@ class Budget:
 
 
 class Account:
-    """One request's charges, which count for as long as anything holds the account."""
+    """One request's reservations, which count for as long as anything holds the account."""
 
     def __init__(self, budget: Budget) -> None:
         self._budget = budget
@@ -55,8 +55,8 @@ class Account:
             release_to_system()
 
     @contextlib.contextmanager
-    def charging(self) -> Iterator[None]:
-        """Within the block, `charge` in this thread or task goes to this account."""
+    def active(self) -> Iterator[None]:
+        """Within the block, `reserve` in this thread or task goes to this account."""
         self.hold()
         token = _account.set(self)
         try:
@@ -70,7 +70,7 @@ class Account:
             _account.reset(token)
             self.release()
 
-    def charge(self, size: int) -> None:
+    def reserve(self, size: int) -> None:
         budget = self._budget
         with budget.lock:
             if self._used + size > budget.size:
@@ -90,19 +90,19 @@ class Account:
 _account: contextvars.ContextVar[Account | None] = contextvars.ContextVar("account", default=None)
 
 
-def charge(size: int) -> None:
+def reserve(size: int) -> None:
     """Reserves bytes for the current request, if any. Raises RequestError if they do not fit."""
     if account := _account.get():
-        account.charge(size)
+        account.reserve(size)
 
 
-def charge_arrays(arrays: Iterable[np.ndarray], each_value: int, each_text_byte: int) -> None:
+def reserve_arrays(arrays: Iterable[np.ndarray], each_value: int, each_text_byte: int) -> None:
     size = 0
     for array in arrays:
         size += each_value * array.size
         if array.dtype.hasobject:
             size += each_text_byte * sum(map(len, array.flat))
-    charge(size)
+    reserve(size)
 
 
 def release_to_system() -> None:

@@ -149,13 +149,13 @@ class Servable:
         # Joining two serialized messages merges them, and the example's features win.
         context = with_context.context.SerializeToString()
         listed = example_input.example_list.examples or with_context.examples
-        memory.charge(len(listed) * (_EXAMPLE_OVERHEAD_BYTES + len(context)))
+        memory.reserve(len(listed) * (_EXAMPLE_OVERHEAD_BYTES + len(context)))
         examples = [context + example.SerializeToString() for example in listed]
         if not examples:
             raise RequestError("Input is empty.")
         results = self.run(name, {"inputs": np.array(examples, object)})
         check_output_shapes(method, results, len(examples))
-        memory.charge_arrays(results.values(), _RESULT_BYTES, each_text_byte=16)
+        memory.reserve_arrays(results.values(), _RESULT_BYTES, each_text_byte=16)
         return name, len(examples), results
 
     def classify(self, request: Any) -> Any:

@@ -38,7 +38,7 @@ def _row_values(info: Any) -> int | None:
 
 
 def _effective_rows(array: np.ndarray, row_values: int | None) -> int:
-    """Returns the rows to charge for. A server feeds any shape, so one row may be oversized."""
+    """Returns the rows to reserve for. A server feeds any shape, so one row may be oversized."""
     rows = len(array) if array.ndim else 1
     return max(rows, array.size // row_values) if row_values else rows
 
@@ -64,13 +64,13 @@ class RequestSplitter:
         takes_records = self._is_job_export and method != tf.saved_model.PREDICT_METHOD_NAME
         sizes = self._row_values[signature]
         rows_sent = max((_effective_rows(x, sizes[name]) for name, x in inputs.items()), default=1)
-        memory.charge(8 * rows_sent)  # A shape such as [2**40, 0] has rows, but no value.
-        memory.charge_arrays(inputs.values(), each_value=24, each_text_byte=self._text_copies)
+        memory.reserve(8 * rows_sent)  # A shape such as [2**40, 0] has rows, but no value.
+        memory.reserve_arrays(inputs.values(), each_value=24, each_text_byte=self._text_copies)
         has_rows = {array.shape[:1] for array in inputs.values()} == {(rows_sent,)}
         if not (self._is_job_export and has_rows):
-            memory.charge(rows_sent * self._row_bytes + self._split_bytes(inputs.values()))
+            memory.reserve(rows_sent * self._row_bytes + self._split_bytes(inputs.values()))
             if takes_records and rows_sent:
-                memory.charge(rows_sent * self._padded_bytes(inputs["inputs"]))
+                memory.reserve(rows_sent * self._padded_bytes(inputs["inputs"]))
             return self._call(signature, inputs, outputs)
         records = inputs["inputs"] if takes_records else None
         pieces = [
@@ -84,7 +84,7 @@ class RequestSplitter:
     def _call(self, signature: str, inputs: Arrays, outputs: Sequence[str]) -> Arrays:
         # Sorted, since the model keeps a compiled call for each list of outputs.
         results = self._model.run(signature, inputs, sorted(outputs))
-        memory.charge_arrays(results.values(), each_value=16, each_text_byte=1)
+        memory.reserve_arrays(results.values(), each_value=16, each_text_byte=1)
         return results
 
     def _padded_bytes(self, records: np.ndarray) -> int:
@@ -103,8 +103,8 @@ class RequestSplitter:
         return _SPLIT_TEXT_COPIES * sum(sum(map(len, text.flat)) for text in texts)
 
     def _slices(self, count: int, records: np.ndarray | None, inputs: Arrays) -> Iterator[slice]:
-        """Yields each call's rows. Calls run one at a time, so only the largest is charged for."""
-        start = charged = 0
+        """Yields each call's rows. Calls run one at a time, so only the largest is reserved."""
+        start = reserved = 0
         while True:
             rows = min(_PIECE_ROWS, count - start)
             while True:
@@ -115,8 +115,8 @@ class RequestSplitter:
                 if size <= _PIECE_BYTES or rows == 1:
                     break
                 rows //= 2
-            memory.charge(max(size - charged, 0))
-            charged = max(size, charged)
+            memory.reserve(max(size - reserved, 0))
+            reserved = max(size, reserved)
             yield slice(start, start + rows)
             start += rows
             if start == count:

@@ -53,7 +53,7 @@ def to_array(name: str, tensor: Any) -> np.ndarray:
         if content and dtype is not None and dtype.kind != "O":
             return np.frombuffer(content, dtype).reshape(shape)
         # A proto may list fewer values than its shape holds, or more.
-        memory.charge(_VALUE_BYTES * max(count, len(values)))
+        memory.reserve(_VALUE_BYTES * max(count, len(values)))
         if field and len(values) == count and not content:
             return np.fromiter(values[:], dtype, count).reshape(shape)
         return np.asarray(tf.make_ndarray(tensor))
@@ -63,7 +63,7 @@ def to_array(name: str, tensor: Any) -> np.ndarray:
 
 def fill(tensor: Any, array: np.ndarray, packed: bool = False) -> None:
     """Writes an array to a proto's typed field, as TF Serving replies, or faster if `packed`."""
-    memory.charge_arrays([array], _VALUE_BYTES, each_text_byte=4)
+    memory.reserve_arrays([array], _VALUE_BYTES, each_text_byte=4)
     if array.dtype not in _BY_NUMPY:
         tensor.CopyFrom(tf.make_tensor_proto(array))
         return

@@ -58,7 +58,7 @@ class GrpcApi:
         self._began[context] = time.monotonic()
         try:
             raw = next(messages, b"")
-            memory.charge(len(raw))
+            memory.reserve(len(raw))
             return raw
         finally:
             del self._began[context]
@@ -70,7 +70,7 @@ class GrpcApi:
         if not context.add_callback(account.release):
             account.release()
         try:
-            with account.charging():
+            with account.active():
                 reply = self._answer(method, wire.parse(self._receive(messages, context), proto))
                 return bytes(reply.SerializeToString())
         except RequestError as error:

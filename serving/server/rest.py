@@ -155,7 +155,7 @@ class RestApi:
                     f"The request is over the limit of {self.max_bytes:,} bytes.",
                     "RESOURCE_EXHAUSTED",
                 )
-            memory.charge(len(chunk))
+            memory.reserve(len(chunk))
             body += chunk
 
     def _needs_no_thread(self, request: web.Request, size: int) -> bool:
@@ -168,13 +168,13 @@ class RestApi:
 
     async def _serve(self, request: web.Request, account: memory.Account) -> bytes:
         def answer() -> bytes:
-            with account.charging():  # The work may outlast a request that has timed out.
+            with account.active():  # The work may outlast a request that has timed out.
                 return self._answer(request.method, request.rel_url.raw_path, body)
 
         body = bytearray()
         self._in_flight += 1
         try:
-            with account.charging():
+            with account.active():
                 await self._read(request, body)
             if self._needs_no_thread(request, len(body)):
                 return answer()
@@ -212,7 +212,7 @@ class RestApi:
 
     async def _handle(self, request: web.Request) -> web.Response:
         account = memory.Account(self.budget)
-        with account.charging():  # Until the reply has left.
+        with account.active():  # Until the reply has left.
             response = await self._reply(request, account)
             if self.allows_cors:
                 response.headers.update(_CORS_HEADERS)

@@ -35,7 +35,7 @@ _ORJSON_UP_TO, _ORJSON_COPIES = 1 << 20, 12
 
 def _loads(body: bytes | bytearray) -> Any:
     if len(body) <= _ORJSON_UP_TO:
-        memory.charge(_ORJSON_COPIES * len(body))
+        memory.reserve(_ORJSON_COPIES * len(body))
         with contextlib.suppress(orjson.JSONDecodeError):  # Five times as fast, but knows no NaN.
             return orjson.loads(body)
     return json.loads(body)
@@ -58,8 +58,8 @@ def _parsed_bytes(body: bytes | bytearray) -> int:
 
 
 def parse(body: bytes | bytearray) -> dict[str, Any]:
-    memory.charge(len(body))
-    memory.charge(_parsed_bytes(body))
+    memory.reserve(len(body))
+    memory.reserve(_parsed_bytes(body))
     try:
         request = _loads(body)
     except (ValueError, RecursionError) as error:
@@ -174,11 +174,11 @@ def predict_inputs(request: Mapping[str, Any], inputs: Mapping[str, Any]) -> dic
 def _example(features: Any) -> Any:
     if not isinstance(features, dict):
         raise RequestError("An example must be a JSON object.")
-    memory.charge(256 * (1 + len(features)))
+    memory.reserve(256 * (1 + len(features)))
     example = tf.train.Example()
     for name, given in features.items():
         values = given if isinstance(given, list) else [given]
-        memory.charge(48 * len(values))
+        memory.reserve(48 * len(values))
         feature = example.features.feature[name]
         value_types = set(map(type, values))
         try:
@@ -230,14 +230,14 @@ def predict_reply(outputs: Mapping[str, np.ndarray], by_row: bool) -> dict[str, 
             "The outputs share no first dimension, so they cannot be listed by row. Use 'inputs'."
         )
     # A control character takes six bytes in JSON, and the reply is copied about three times.
-    memory.charge_arrays(outputs.values(), each_value=128, each_text_byte=20)
+    memory.reserve_arrays(outputs.values(), each_value=128, each_text_byte=20)
     lists = sum(math.prod(array.shape[:-1]) * array.ndim for array in outputs.values())
-    memory.charge(64 * lists)
+    memory.reserve(64 * lists)
     columns = {name: _to_json_values(name, array) for name, array in outputs.items()}
     if len(columns) == 1:
         return {"predictions" if by_row else "outputs": next(iter(columns.values()))}
     if by_row:
-        memory.charge(sizes.pop()[0] * (256 + 4 * len("".join(columns))))
+        memory.reserve(sizes.pop()[0] * (256 + 4 * len("".join(columns))))
         rows = zip(*columns.values(), strict=True)
         return {"predictions": [dict(zip(columns, row, strict=True)) for row in rows]}
     return {"outputs": columns}

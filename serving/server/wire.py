@@ -35,8 +35,8 @@ def _varint(raw: bytes, offset: int) -> tuple[int, int]:
     raise DecodeError("a number has no end")
 
 
-def _charge(raw: bytes, offset: int, end: int, message: Any, depth: int = 0) -> None:
-    """Charges long fields, such as an image, one by one, and the rest at their worst case."""
+def _reserve(raw: bytes, offset: int, end: int, message: Any, depth: int = 0) -> None:
+    """Reserves for long fields, such as an image, one by one, and the rest at their worst case."""
     first, fields = offset, 0
     while end - offset > _SHORT_SIZE and depth < _MAX_DEPTH:
         if fields >= 256 + (offset - first) // 128:  # Too many short fields to go through.
@@ -53,18 +53,18 @@ def _charge(raw: bytes, offset: int, end: int, message: Any, depth: int = 0) -> 
             raise DecodeError("a field is cut short")
         field = message.fields_by_number.get(tag >> 3)
         if field and field.message_type:
-            memory.charge(_OBJECT_BYTES)
-            _charge(raw, start, offset, field.message_type, depth + 1)
+            memory.reserve(_OBJECT_BYTES)
+            _reserve(raw, start, offset, field.message_type, depth + 1)
         else:
             is_copied = field is None or field.type in _COPIED
-            memory.charge(_OBJECT_BYTES + size * (3 if is_copied else _NUMBER_BYTES))
-    memory.charge(_NUMBER_BYTES * (end - offset))
-    memory.charge(_OBJECT_BYTES * len(raw[offset:end].translate(None, _OTHER_TAGS)))
+            memory.reserve(_OBJECT_BYTES + size * (3 if is_copied else _NUMBER_BYTES))
+    memory.reserve(_NUMBER_BYTES * (end - offset))
+    memory.reserve(_OBJECT_BYTES * len(raw[offset:end].translate(None, _OTHER_TAGS)))
 
 
 def parse(raw: bytes, proto: Any) -> Any:
     try:
-        _charge(raw, 0, len(raw), proto.DESCRIPTOR)
+        _reserve(raw, 0, len(raw), proto.DESCRIPTOR)
         return proto.FromString(raw)
     except DecodeError as error:
         raise RequestError(f"The request is not a {proto.DESCRIPTOR.name}: {error}") from None

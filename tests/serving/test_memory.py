@@ -42,15 +42,15 @@ def test_swaps_and_costly_requests_leave_a_capped_server_as_it_was(finished, tmp
 def test_a_request_is_refused_for_its_own_size_or_deferred_for_the_others():
     def code(size):
         try:
-            with memory.Account(budget).charging():
-                memory.charge(size)
+            with memory.Account(budget).active():
+                memory.reserve(size)
         except RequestError as error:
             return error.code
         return "OK"
 
     budget = memory.Budget(3 * loads.MB)
-    with memory.Account(budget).charging():
-        memory.charge(3 * loads.MB)
+    with memory.Account(budget).active():
+        memory.reserve(3 * loads.MB)
         codes = [code(size * loads.MB) for size in (1, 2, 4)]
     assert codes == ["OK", "UNAVAILABLE", "RESOURCE_EXHAUSTED"]
     assert code(3 * loads.MB) == "OK"
@@ -76,7 +76,7 @@ def test_another_model_is_never_split_and_is_charged_for_its_widest_tensor(tmp_p
     function = tf.function(centred, [tf.TensorSpec([None], name="x")], autograph=False)
     tf.saved_model.save(tf.Module(), str(tmp_path), function)
     pieces, x = RequestSplitter(SavedModel(str(tmp_path))), np.arange(3001, dtype=np.float32)
-    with memory.Account(memory.Budget(60 * loads.MB)).charging():
+    with memory.Account(memory.Budget(60 * loads.MB)).active():
         np.testing.assert_allclose(pieces.run("serving_default", {"x": x})["y"], x - 1500, atol=0.1)
         with pytest.raises(RequestError, match="over 60 MB of memory"):
             pieces.run("serving_default", {"x": np.zeros(20_000, np.float32)})
