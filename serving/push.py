@@ -18,7 +18,7 @@ from serving.versions import add_version
 _RESTORES = "assets.extra/restores_version"  # In a rollback's copy: the number of the original.
 
 
-class Pushed(NamedTuple):
+class PushResult(NamedTuple):
     version: int
     is_new: bool
 
@@ -53,7 +53,7 @@ def _check_loads(version: int, path: str) -> None:
 
 def push(
     model: str, base_path: str, approve: Callable[[str | None], None] = lambda live: None
-) -> Pushed:
+) -> PushResult:
     """Copies a model to the next version, unless it is the newest already.
 
     `approve` is given the live version's path, if there is one, and raises to stop the push.
@@ -61,15 +61,15 @@ def push(
     reads_as_pattern(base_path)  # Raises for a path that no server could load from.
     live = max(complete_versions(base_path).items(), default=None)
     if live and _digest(live[1]) == _digest(model):
-        return Pushed(live[0], is_new=False)
+        return PushResult(live[0], is_new=False)
     approve(live[1] if live else None)
     version = add_version(base_path, _sources(model), live[0] if live else None)
-    return Pushed(version, is_new=True)
+    return PushResult(version, is_new=True)
 
 
 def push_export(
     model: str, base_path: str, force: bool = False, warn: Callable[[str], None] = warnings.warn
-) -> Pushed:
+) -> PushResult:
     """Pushes any SavedModel that can answer. Unless forced, it must not break existing clients."""
 
     def approve(live: str | None) -> None:

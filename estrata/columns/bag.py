@@ -96,7 +96,7 @@ class BagColumn(VocabularyColumn):
         items = self.items(unchunk(values)).unique_by_row().values
         return self.item.text(items).drop_null()
 
-    def with_usual_length(self, text: pa.Array) -> "BagColumn":
+    def with_typical_length(self, text: pa.Array) -> "BagColumn":
         lengths = np.bincount(self.items(first_cells(text.drop_null())).rows, minlength=1)
         usual = math.ceil(np.clip(lengths, 1, MAX_ROW_IDS).mean())
         return self.model_copy(update={"usual_length": usual})

@@ -133,7 +133,7 @@ class List(BagColumn):
         separated = self.model_copy(update={"separator": separator})
         item = self.item.infer_settings(separated.items(first_cells(text)).values)
         learnt = separated.model_copy(update={"missing": item.missing, "is_id": item.is_id})
-        return learnt.with_usual_length(text)
+        return learnt.with_typical_length(text)
 
     def text(self, values: pa.Array) -> pa.Array:
         return cells.as_text(list_cells.to_text(values), ("[]", *self.missing))

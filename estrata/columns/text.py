@@ -71,7 +71,7 @@ class Text(BagColumn):
         # Ids with spaces between them would pass for card numbers, and all become one word.
         are_ids = strings.matches(first_cells(text.drop_null()), r"^\d+(\s+\d+)+$")
         update = {"has_placeholders": are_ids.true_count <= are_ids.false_count}
-        return learnt.model_copy(update=update).with_usual_length(text)
+        return learnt.model_copy(update=update).with_typical_length(text)
 
     def mark_items(self, text: Any) -> Any:
         text = strings.lower(text)

@@ -22,14 +22,14 @@ _GRAPH_FILE = "saved_model.pb"
 _COPY_MARKER = ".estrata-copy.json"  # Holds the digest of the graph that estrata copied.
 
 
-class _Call(NamedTuple):
+class _LastCall(NamedTuple):
     model_dir: str
     metrics: Mapping[str, Any]
     exports: Sequence[Any]
     is_evaluation: bool = False
 
 
-_last_call = _Call("", {}, [])
+_last_call = _LastCall("", {}, [])
 _script_exports: list[bytes] = []
 
 
@@ -59,14 +59,14 @@ def trial_arguments() -> list[str]:
 
 def record_call(model_dir: str, metrics: Mapping[str, Any] | None, exports: Sequence[Any]) -> None:
     global _last_call
-    _last_call = _Call(model_dir, dict(metrics or {}), list(exports))
+    _last_call = _LastCall(model_dir, dict(metrics or {}), list(exports))
 
 
 def record_evaluation(model_dir: str, metrics: Mapping[str, Any]) -> None:
     """Takes a trial's metric from `evaluate`, unless `train_and_evaluate` has supplied one."""
     global _last_call
     if not _last_call.model_dir or _last_call.is_evaluation:
-        _last_call = _Call(model_dir, dict(metrics), [], is_evaluation=True)
+        _last_call = _LastCall(model_dir, dict(metrics), [], is_evaluation=True)
 
 
 def record_export(original: Any, *arguments: Any, **keywords: Any) -> bytes:

@@ -31,7 +31,7 @@ OFFSET_BITS = 42  # A row's id is its file's number, followed by its offset in t
 ORDER = "__order__"
 _SURVEY_ROWS = 200_000
 _SURVEY_CELLS = 4_000_000
-_Piece = tuple[int, CopyableFormat, Split]  # With its file's number.
+_FileSplit = tuple[int, CopyableFormat, Split]  # With its file's number.
 FittedStrata = ColumnStrata | SurveyStrata
 
 
@@ -91,7 +91,7 @@ class Survey:
 
     def _split(self, numbers: range) -> runner.Pairs:
         """Divides files into tasks. Small files share one task, since each task has an overhead."""
-        pieces: list[_Piece] = []
+        pieces: list[_FileSplit] = []
         for number in numbers:
             with runner.saving_errors(self.scratch, f"{number:06d}"):
                 if file := self.open_file(number):
@@ -99,7 +99,7 @@ class Survey:
         tasks = [pieces] if len(numbers) > 1 else [[piece] for piece in pieces]
         return [((numbers.start, index), task) for index, task in enumerate(tasks)]
 
-    def _read(self, piece: _Piece) -> Iterator[pa.RecordBatch]:
+    def _read(self, piece: _FileSplit) -> Iterator[pa.RecordBatch]:
         number, file, split = piece
         scalars = [*self.named, *self.features]
         with runner.saving_errors(self.scratch, f"{number:06d}-{split.start:015d}"):
@@ -109,7 +109,7 @@ class Survey:
                     ids = (number << OFFSET_BITS) + starts
                     yield pa.record_batch(columns | {ROW_ID: ids, LENGTH: lengths})
 
-    def _parse(self, _: Any, tasks: Iterable[list[_Piece]]) -> Iterator[tuple[int, Any]]:
+    def _parse(self, _: Any, tasks: Iterable[list[_FileSplit]]) -> Iterator[tuple[int, Any]]:
         (pieces,) = tasks
         batches: Iterable[pa.RecordBatch] = itertools.chain.from_iterable(map(self._read, pieces))
         if pieces[1:] and (batches := list(batches)):

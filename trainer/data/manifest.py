@@ -157,7 +157,7 @@ class Manifest(FrozenModel):
 Record = TypeVar("Record", bound=FrozenModel)
 
 
-def refuse_newer(stored: Any, where: str) -> None:
+def reject_newer(stored: Any, where: str) -> None:
     number = stored.get("format") if isinstance(stored, dict) else None
     if isinstance(number, int) and number > FORMAT:
         raise JobError(f"{where} was written by a newer estrata; upgrade to read it.")
@@ -167,7 +167,7 @@ def read_stored(kind: type[Record], path: str, remedy: str) -> Record | None:
     """Reads a JSON file as `kind`. Returns None if it is absent or half written."""
     if (stored := storage.read_json(path)) is None:
         return None
-    refuse_newer(stored, os.path.dirname(path))
+    reject_newer(stored, os.path.dirname(path))
     try:
         return kind.model_validate(stored)
     except pydantic.ValidationError as error:

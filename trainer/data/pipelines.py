@@ -28,7 +28,7 @@ from trainer.tasks.labels import LabelSummaries
 
 
 @dataclasses.dataclass
-class Ingested:
+class PartSet:
     """The parts that `ingest` wrote, and a summary of their rows."""
 
     parts: list[Part] = dataclasses.field(default_factory=list)
@@ -134,7 +134,7 @@ def ingest(
     folder: str,
     beam_arguments: Sequence[str],
     open_table: Callable[[str], reader.TypedFile] | None = None,
-) -> Ingested:
+) -> PartSet:
     """Writes the labelled rows to `folder`. If `schema.classes` is set, other labels raise."""
     counted = list(dict.fromkeys([*schema.class_labels, *slices]))
     open_table = open_table or functools.partial(reader.TypedFile.with_labels, schema)
@@ -154,8 +154,8 @@ def ingest(
 
 def _merge_summaries(
     schema: Schema, counted: Sequence[str], paths: Sequence[str], folder: str
-) -> Ingested:
-    merged = Ingested(counts={name: collections.Counter() for name in counted})
+) -> PartSet:
+    merged = PartSet(counts={name: collections.Counter() for name in counted})
     merged.seen = [set() for _ in schema.labels]
     files = [name for name in storage.list_folder(folder) if name.endswith(".json")]
     saved = for_each_file(storage.read_json, [os.path.join(folder, file) for file in files])

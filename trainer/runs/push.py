@@ -55,7 +55,7 @@ def _require_no_worse(run: FinishedRun, live: str, show: Show, say: Say) -> None
 
 def push_job(
     job_dir: str, base_path: str, force: bool, allow_signature_change: bool, show: Show, say: Say
-) -> push.Pushed:
+) -> push.PushResult:
     """Pushes a job's export if it passes the checks.
 
     `show(title, changes)` prints the comparison with the live version, even if the push is refused.

@@ -7,7 +7,7 @@ import pydantic
 
 from estrata import storage
 from estrata.errors import JobError
-from trainer.data.manifest import refuse_newer
+from trainer.data.manifest import reject_newer
 
 SETTINGS = "settings.yaml"
 RESULT = "result.json"
@@ -67,7 +67,7 @@ def stored_json(folder: str, name: str) -> Any:
 def read_result(job_dir: str) -> dict[str, Any] | None:
     """Returns `result.json`, or None if it is missing or damaged, or its export is gone."""
     result: dict[str, Any] = stored_json(job_dir, RESULT)
-    refuse_newer(result, job_dir)
+    reject_newer(result, job_dir)
     if not is_result(result):
         return None
     graph = os.path.join(job_dir, result["export_dir"], "saved_model.pb")

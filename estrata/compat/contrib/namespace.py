@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 
-class Target(NamedTuple):
+class Symbol(NamedTuple):
     """A symbol's location. `home` is the module that has it now, as in `Namespace.symbols`."""
 
     home: str
@@ -48,9 +48,9 @@ class Namespace:
     modules: Mapping[str, "Namespace | str"] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
-    def targets(self) -> dict[str, Target]:
+    def targets(self) -> dict[str, Symbol]:
         return {
-            entry.partition("=")[0]: Target(home, entry.rpartition("=")[2])
+            entry.partition("=")[0]: Symbol(home, entry.rpartition("=")[2])
             for home, entries in self.symbols.items()
             for entry in entries.split()
         }

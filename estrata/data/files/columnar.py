@@ -18,7 +18,7 @@ from estrata.data.files.formats import (
     RawBatch,
     Split,
     checked_names,
-    counted_from,
+    row_locator,
     tidy_name,
 )
 from estrata.data.files.records import Fields, Record
@@ -110,7 +110,7 @@ class Columnar(Format):
             first = split.first_line
             for batch in self._batches(file, split):
                 named = self.columns(batch, first)
-                yield RawBatch(pa.record_batch(named), counted_from("row", first))
+                yield RawBatch(pa.record_batch(named), row_locator("row", first))
                 first += batch.num_rows
 
 

@@ -12,7 +12,7 @@ from estrata.data.files.avro import Avro
 from estrata.data.files.columnar import ORC, Feather
 from estrata.data.files.delimited import Delimited
 from estrata.data.files.formats import CopyableFormat, Format
-from estrata.data.files.gridded import Gridded, NumpyArchive
+from estrata.data.files.gridded import NumpyArchive, XarrayFile
 from estrata.data.files.json_records import JsonArray, JsonLines
 from estrata.data.files.magic_bytes import Content, read_head
 from estrata.data.files.parquet import Parquet
@@ -26,7 +26,7 @@ _FORMATS: dict[str, type[Format]] = {
     **dict.fromkeys(("parquet", "pq"), Parquet),
     **dict.fromkeys(("jsonl", "ndjson", "json"), JsonLines),
     **dict.fromkeys(("tfrecord", "tfrecords", "tfr"), TFRecord),
-    **dict.fromkeys(("zarr", "nc", "nc4"), Gridded),
+    **dict.fromkeys(("zarr", "nc", "nc4"), XarrayFile),
     **dict.fromkeys(("feather", "arrow"), Feather),
     "avro": Avro,
     "orc": ORC,
@@ -58,8 +58,8 @@ def _format_for(path: str, content: Content, encoding: str) -> type[Format]:
         )
     named = format_of(content.members[0] if content.members else path)
     kind = content.binary_kind
-    if named is Gridded and kind not in _BINARY_FORMATS:
-        return Gridded
+    if named is XarrayFile and kind not in _BINARY_FORMATS:
+        return XarrayFile
     if kind and kind in _BINARY_FORMATS:
         if content.compression and kind != "Avro" and not content.is_tfrecord:
             raise DataError(f"{path} is {kind} inside {content.compression}; unpack it.")
@@ -81,7 +81,7 @@ def open_file(path: str, options: ReadOptions) -> Format:
     if suffix in ("xlsx", "xls", "ods"):
         raise DataError(f"{path} is a spreadsheet; save it as CSV.")
     # These formats check their own content, so the suffix is enough.
-    if _FORMATS.get(suffix) in (Parquet, Gridded, NumpyArchive):
+    if _FORMATS.get(suffix) in (Parquet, XarrayFile, NumpyArchive):
         return _FORMATS[suffix](path, options)
     if format_of(path) is NumpyArchive:
         return NumpyArchive(path, options)
@@ -92,7 +92,7 @@ def open_file(path: str, options: ReadOptions) -> Format:
 def open_serialized(path: str, options: ReadOptions) -> Format:
     """Opens a file like `open_file`, but leaves a TFRecord file's records serialized."""
     # A Zarr store is a folder, which has no first bytes.
-    if format_of(path) is not Gridded and (content := read_head(path)).is_tfrecord:
+    if format_of(path) is not XarrayFile and (content := read_head(path)).is_tfrecord:
         return SerializedRecords(path, options, content.compression)
     return open_file(path, options)
 

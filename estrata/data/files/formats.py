@@ -126,13 +126,13 @@ def batched(
         batch.append(record)
         size += size_of(record)
         if len(batch) == max_records or size >= max_bytes:
-            yield batch, counted_from("record", first)
+            yield batch, row_locator("record", first)
             batch, first, size = [], first + len(batch), 0
     if batch:
-        yield batch, counted_from("record", first)
+        yield batch, row_locator("record", first)
 
 
-def counted_from(word: str, first: int) -> Callable[[int], str]:
+def row_locator(word: str, first: int) -> Callable[[int], str]:
     """Returns a function that maps a row's index in a batch to a location such as "row 12"."""
     return lambda row: f"{word} {first + row}"
 

@@ -17,7 +17,7 @@ from estrata.data.files.formats import (
     RawBatch,
     Split,
     checked_names,
-    counted_from,
+    row_locator,
 )
 from estrata.data.files.remote import open_input
 from estrata.errors import DataError
@@ -48,10 +48,10 @@ class NumpyArchive(Format):
         step = max(1, CHUNK_BYTES // max(sum(column[:1].nbytes for column in columns), 1))
         for start in range(0, len(columns[0]), step):
             cells = [array.from_numpy(column[start : start + step]) for column in columns]
-            yield RawBatch(pa.record_batch(cells, self.data_names), counted_from("row", start + 1))
+            yield RawBatch(pa.record_batch(cells, self.data_names), row_locator("row", start + 1))
 
 
-class Gridded(Format):
+class XarrayFile(Format):
     """An xarray dataset, with a row for every combination of its dimensions."""
 
     @contextlib.contextmanager
@@ -97,5 +97,5 @@ class Gridded(Format):
                     for v in block.variables.values()
                 ]
                 cells = pa.record_batch(columns, [str(name) for name in block.variables])
-                yield RawBatch(cells, counted_from("grid point", first))
+                yield RawBatch(cells, row_locator("grid point", first))
                 first += math.prod(sizes.values())

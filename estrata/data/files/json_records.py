@@ -9,7 +9,7 @@ from typing import Any
 
 from estrata.data.files.formats import CHUNK_BYTES, Split, TextFormat, checked_names
 from estrata.data.files.magic_bytes import open_decompressed
-from estrata.data.files.records import Record, RecordList, Records, StreamedRecords, too_deep
+from estrata.data.files.records import Record, RecordList, Records, StreamedRecords, nesting_error
 from estrata.errors import DataError
 
 _BETWEEN_RECORDS = re.compile(r"[\s,]*")
@@ -30,7 +30,7 @@ class JsonLines(Records, TextFormat):
         except json.JSONDecodeError as error:
             record, cause = None, f" ({error.msg})"
         except RecursionError:
-            raise too_deep(f"{self.path}, line {line}") from None
+            raise nesting_error(f"{self.path}, line {line}") from None
         if not isinstance(record, dict):
             raise DataError(
                 f"{self.path}, line {line}: expected one whole JSON object on the line{cause}. "
@@ -85,7 +85,7 @@ class JsonArray(StreamedRecords):
                     "may be cut short, or a record may be over 8 MB long."
                 ) from None
             except RecursionError:
-                raise too_deep(f"{self.path}, line {line}") from None
+                raise nesting_error(f"{self.path}, line {line}") from None
             if not isinstance(record, dict):
                 raise DataError(
                     f"{self.path}, line {line}: expected a JSON object for each row, but found "

@@ -32,7 +32,7 @@ _RECORDS_PER_BATCH = 20_000
 _BYTES_PER_BATCH = 8 * CHUNK_BYTES
 
 
-def too_deep(location: str) -> DataError:
+def nesting_error(location: str) -> DataError:
     return DataError(f"{location}: objects or lists are nested too deeply to read. Flatten them.")
 
 
@@ -81,7 +81,7 @@ class Fields:
             try:
                 paths = field_paths(values)
             except RecursionError:
-                raise too_deep(f"{path}, column {key!r}") from None
+                raise nesting_error(f"{path}, column {key!r}") from None
             fields = {tidy_name(".".join((key, *keys))): (key, keys) for keys in paths}
             self.nested |= fields
             names += [tidy_name(key), *fields]
@@ -103,7 +103,7 @@ class Fields:
         try:
             return {name: _column(values) for name, values in self._values(records).items()}
         except RecursionError:
-            raise too_deep(self._path) from None
+            raise nesting_error(self._path) from None
 
 
 class Records(Format):

@@ -11,7 +11,7 @@ import pyarrow as pa
 from estrata.data.files import formats
 from estrata.data.files.discovery import format_of
 from estrata.data.files.formats import RawBatch, Split
-from estrata.data.files.gridded import Gridded
+from estrata.data.files.gridded import XarrayFile
 from estrata.data.files.reader import TypedFile
 from estrata.data.files.remote import size_of
 
@@ -51,7 +51,7 @@ class _SmallFile(NamedTuple):
 
 def _is_small(path: str) -> bool:
     """Whether a file is at most half a chunk. A Zarr store is a folder, so its size is unknown."""
-    return format_of(path) is not Gridded and 2 * size_of(path) <= formats.CHUNK_BYTES
+    return format_of(path) is not XarrayFile and 2 * size_of(path) <= formats.CHUNK_BYTES
 
 
 def _only_batch(file: formats.Format) -> RawBatch | None:

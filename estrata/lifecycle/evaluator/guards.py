@@ -56,7 +56,7 @@ def training(input_fn: Any) -> Iterator[Any]:
         return
     token = _is_training.set(True)
     try:
-        with runtime_check.refusing_samples(_training_refusal):
+        with runtime_check.rejecting_samples(_training_refusal):
             yield _TrainingInput(input_fn, **getattr(input_fn, "keywords", {}))
     finally:
         _is_training.reset(token)
@@ -90,7 +90,7 @@ def evaluate(
     """Calls `stock`, an Estimator's own `evaluate`. A sample gets a weighted pass instead."""
     if passes.is_pass_estimator(estimator):
         return stock(input_fn, steps, hooks, checkpoint_path, name)
-    with contextlib.suppress(_IsSampleError), runtime_check.refusing_samples(sample_input.refusal):
+    with contextlib.suppress(_IsSampleError), runtime_check.rejecting_samples(sample_input.refusal):
         return stock(_EvaluationInput(input_fn), steps, hooks, checkpoint_path, name)
     spec = tf.estimator.EvalSpec(input_fn, None, name, hooks)
     return passes.EvaluationPass(spec, lambda: None).run(estimator, checkpoint_path)

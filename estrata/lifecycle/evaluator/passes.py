@@ -156,7 +156,7 @@ class EvaluationPass(tf.estimator.SessionRunHook):
             scaffold, config=session_config, checkpoint_filename_with_path=checkpoint_path
         )
         with (
-            runtime_check.refusing_samples(self._refusal),
+            runtime_check.rejecting_samples(self._refusal),
             tf.compat.v1.train.MonitoredSession(creator, self.hooks(all_hooks)) as monitored,
         ):
             self.consume(monitored)

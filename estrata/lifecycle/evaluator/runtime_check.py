@@ -50,7 +50,7 @@ def _is_in_py_func() -> bool:
 
 
 @contextlib.contextmanager
-def refusing_samples(refusal: Callable[[str], ModelError | None]) -> Iterator[None]:
+def rejecting_samples(refusal: Callable[[str], ModelError | None]) -> Iterator[None]:
     """Raises `refusal(folder)`, unless that is None, if an input reads a sample in this block.
 
     Hooks and exporters run on the calling thread, and may open a sample's files freely.

@@ -79,7 +79,7 @@ def role_config(config: tf.estimator.RunConfig, cluster: Cluster) -> tf.estimato
     return _copy_with(config, cluster.tf_config(), session_config=session_config(config, cluster))
 
 
-def lone_config(config: tf.estimator.RunConfig) -> tf.estimator.RunConfig:
+def standalone_config(config: tf.estimator.RunConfig) -> tf.estimator.RunConfig:
     return _copy_with(config, {})
 
 

@@ -109,7 +109,7 @@ class TrainingInput:
 
     def build_full(self) -> Any:
         """Builds the unsharded input, as a single trainer would see it."""
-        config = configs.lone_config(self.config)
+        config = configs.standalone_config(self.config)
         lone = TrainingInput(self._estimator, self._spec, config, Cluster())
         return lone._call(tf.distribute.InputContext(), ResumePoint())
 

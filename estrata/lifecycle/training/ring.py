@@ -32,7 +32,7 @@ class BrokenRingError(Exception):
     """A neighbour has gone, or has been silent for too long."""
 
 
-class _Listener:
+class _Acceptor:
     """Accepts connections, and queues each under the name that it sends first."""
 
     def __init__(self, host: str, port: int) -> None:
@@ -71,7 +71,7 @@ class _Listener:
 
 
 # By host and port. Each is open for as long as the process lives, so a later call finds it again.
-_listeners: dict[tuple[str, int], _Listener] = {}
+_listeners: dict[tuple[str, int], _Acceptor] = {}
 
 
 def listen(cluster: Cluster, is_port_taken: bool) -> int:
@@ -80,7 +80,7 @@ def listen(cluster: Cluster, is_port_taken: bool) -> int:
     host, port = split_address(address)
     if (host, port) not in _listeners:
         try:
-            listener = _Listener(host, 0 if is_port_taken else port)
+            listener = _Acceptor(host, 0 if is_port_taken else port)
         except OSError as error:
             raise ClusterError(
                 f"{cluster.role} could not listen on {address}; is the port taken? {error}"

@@ -49,7 +49,7 @@ def counted(schema, rows, folder):
     counter = counting.IdCounter(schema, str(folder), str(folder), 1, rows.num_rows)
     counter.count(0, rows, names)
     for name in names:
-        counter.add_up(name, 0)
+        counter.merge(name, 0)
     counter.write_vocabularies(names, statistics)
     return schema.with_ids(statistics.large), statistics
 

@@ -86,7 +86,7 @@ class IdCounter:
                 for own in np.split(order, np.searchsorted(groups[order], range(1, self.groups))):
                     writer.write_batch(counts.take(own))
 
-    def add_up(self, name: str, group: int) -> None:
+    def merge(self, name: str, group: int) -> None:
         """Adds up one group's counts over all the parts."""
         batches = []
         for part in range(self.parts):

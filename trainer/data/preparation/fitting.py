@@ -30,7 +30,7 @@ _FIT_CELLS = 10_000_000
 _POSITION = "__position__"
 
 
-class Fitted(NamedTuple):
+class FitResult(NamedTuple):
     statistics: Statistics
     pilot: Pilot | None
 
@@ -49,7 +49,7 @@ class Fitter:
     warm_start: WarmStart | None
 
     @functools.cached_property
-    def fitted(self) -> Fitted:
+    def fitted(self) -> FitResult:
         """The result, which can be read once `finish` has run."""
         return runner.load(os.path.join(self.scratch, "fitted.pickle"))
 
@@ -85,7 +85,7 @@ class Fitter:
                 names = tuple(self.warm_start.earlier.statistics.large)
             elif not self.earlier_statistics:
                 names = id_candidates(self.schema, rows, time)
-            fitted = Fitted(statistics, pilot.result())
+            fitted = FitResult(statistics, pilot.result())
         runner.save(os.path.join(self.scratch, "sampled.pickle"), (fitted, profiles, names))
         return [(index, names) for index in range(len(self.parts) if names else 1)]
 
@@ -97,9 +97,9 @@ class Fitter:
         self._counter.count(index, self.parts[index].read(is_training), names)
         return runner.keys(itertools.product(names, range(self._counter.groups)))
 
-    def add_up_ids(self, name_and_group: tuple[Any, ...], _: Any) -> runner.Pairs:
+    def merge_ids(self, name_and_group: tuple[Any, ...], _: Any) -> runner.Pairs:
         if name_and_group:
-            self._counter.add_up(*name_and_group)
+            self._counter.merge(*name_and_group)
         return [(runner.ALL, None)]
 
     def finish(self, next_keys: range, *_: Any) -> runner.Pairs:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from estrata.data.scratch import with_scratch
 from estrata.errors import DataError, JobError
 from trainer.data.manifest import Manifest, Prepared, RowCounts
-from trainer.data.pipelines import Ingested, ingest
+from trainer.data.pipelines import PartSet, ingest
 from trainer.data.preparation import provenance
 from trainer.data.preparation.fitting import Fitter
 from trainer.data.preparation.inference import infer_schema, read_labelled
@@ -43,7 +43,7 @@ class Preparation:
         inputs = [*self.files["train"], *self.files["eval"]]
         return with_scratch(self._run_in, self.prepared.scratch, inputs, self.beam_arguments)
 
-    def _ingest(self, schema: Schema, role: str, scratch: str) -> Ingested:
+    def _ingest(self, schema: Schema, role: str, scratch: str) -> PartSet:
         paths, folder = self.files[role], os.path.join(scratch, role)
         found = ingest(schema, paths, self.job.eval.slices, folder, self.beam_arguments)
         where, names = _describe_files(paths), ", ".join(repr(c.name) for c in schema.labels)
@@ -55,7 +55,7 @@ class Preparation:
             raise DataError(f"{where} has no rows.")
         return found
 
-    def _ingest_training(self, job: Job, scratch: str) -> tuple[Schema, Ingested]:
+    def _ingest_training(self, job: Job, scratch: str) -> tuple[Schema, PartSet]:
         paths, warm_start = self.files["train"], self.warm_start
         where = _describe_files(paths)
 
@@ -63,7 +63,7 @@ class Preparation:
             schema = infer_schema(job, paths)
             return warm_start.adapt_features(job, schema) if warm_start else schema
 
-        def read(schema: Schema) -> tuple[Ingested, LabelSummaries]:
+        def read(schema: Schema) -> tuple[PartSet, LabelSummaries]:
             found = self._ingest(schema, "train", scratch)
             return found, found.seen
 
@@ -96,7 +96,7 @@ class Preparation:
             train = self._ingest(schema, "train", scratch)
         else:
             schema, train = self._ingest_training(job, scratch)
-        given = Ingested()
+        given = PartSet()
         if files["eval"]:
             self.on_stage(f"Reading {_describe_files(files['eval'])}")
             given = self._ingest(schema, "eval", scratch)

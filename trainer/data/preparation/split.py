@@ -23,7 +23,7 @@ from estrata.errors import DataError
 from estrata.sampling.randomness import shuffled_positions
 from trainer.data.manifest import Manifest, SplitRule
 from trainer.data.parts import Part
-from trainer.data.pipelines import Ingested
+from trainer.data.pipelines import PartSet
 from trainer.data.preparation.warm_start import WarmStart
 from trainer.data.schema import Schema
 from trainer.data.splitting.choice import SplitChooser
@@ -93,8 +93,8 @@ class SplitPipeline:
     job: Job
     schema: Schema
     scratch: str
-    train: Ingested
-    evaluation: Ingested  # The rows of `data.eval`, if the job has any.
+    train: PartSet
+    evaluation: PartSet  # The rows of `data.eval`, if the job has any.
     earlier: Manifest | None  # A trained model's. Its split is applied again, and none is chosen.
     warm_start: WarmStart | None
 

@@ -71,7 +71,7 @@ class WritePipeline:
             SelectRows=fitter.select_rows,
             Fit=fitter.fit,
             CountIds=fitter.count_ids,
-            AddUpIds=fitter.add_up_ids,
+            AddUpIds=fitter.merge_ids,
             WriteVocabularies=functools.partial(fitter.finish, part_numbers),
             Scatter=functools.partial(self._scatter, reporter),
             Gather=functools.partial(self._gather, reporter),
