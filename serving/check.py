@@ -51,8 +51,8 @@ def predict_in_clean_process(path: str, rows: pa.Table) -> dict[str, np.ndarray]
 
 
 def _main(path: str, *files: str) -> None:
+    from serving.dry_run import try_signatures
     from serving.servable import Servable
-    from serving.trial import try_signatures
 
     try:
         servable = Servable("candidate", 0, path)

@@ -9,7 +9,7 @@ from estrata.errors import ServingError
 from estrata.prediction.examples import Features, parsed_inputs
 from estrata.prediction.outputs import OutputSpec
 from estrata.prediction.saved_model import SavedModel, read_record
-from serving import trial
+from serving import dry_run
 from serving.servable import CLASSIFY, REGRESS
 
 _SHAPE_OPS = ("Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike")
@@ -62,7 +62,7 @@ class _Interface:
 
     def _read_constants(self, model: SavedModel, name: str) -> None:
         if aliases := _constant_outputs(self.graph_def, self.signatures[name]):
-            for alias, values in trial.answer(model, self.graph_def, name, aliases).items():
+            for alias, values in dry_run.answer(model, self.graph_def, name, aliases).items():
                 if values.ndim and values.size:
                     self.constants[name, alias] = values.reshape(-1, values.shape[-1])[0].tolist()
 

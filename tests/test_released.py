@@ -13,7 +13,7 @@ import pytest
 import tensorflow as tf
 
 from estrata.process.environment import variables
-from serving import marker
+from serving import missing_marker
 from tests.support import (
     ROOT,
     estrata,
@@ -240,7 +240,7 @@ def served(export, wind, zone):
 def test_an_export_takes_the_marker_of_a_missing_number_once_deployed(release, jobs, tmp_path):
     old = export_of(release.folder / "finished")
     graph = shutil.copytree(old, tmp_path / "deployed") / "saved_model.pb"
-    graph.write_bytes(marker.with_marker(graph.read_bytes()))
+    graph.write_bytes(missing_marker.with_marker(graph.read_bytes()))
     expected = served(old, np.nan, "south")
     assert served(graph.parent, -1e38, "south") == expected != served(old, -1e38, "south")
 

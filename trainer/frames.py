@@ -40,7 +40,7 @@ from trainer.runs.ownership import owning
 from trainer.runs.results import REPORT, SETTINGS, require_result, stored_json
 from trainer.runs.run import run_job
 from trainer.runs.unused_settings import reject_unused, unused_in_training
-from trainer.runs.written import WrittenFiles
+from trainer.runs.written_files import WrittenFiles
 from trainer.settings import Job
 
 

@@ -13,7 +13,7 @@ import yaml
 
 from cloudml.package import build_package
 from estrata.errors import CloudError, JobError
-from serving.marker import with_marker
+from serving.missing_marker import with_marker
 from tests.support import ROOT, estrata, export_of, run, trips, write_job
 from trainer.commands import cloud
 from trainer.job import dump_job, load_job

@@ -189,7 +189,7 @@ def _upload(vertex: Any, path: str, uri: str) -> None:
 def upload_model(vertex: Any, export: str, prefix: str, image: str) -> tuple[str, str]:
     """Uploads an export. Returns the folder for Vertex AI to register, and the model's folder."""
     from estrata.prediction.saved_model import SavedModel, read_record
-    from serving.marker import with_marker
+    from serving.missing_marker import with_marker
 
     def upload(path: str, uri: str) -> None:
         if os.path.basename(path) == "saved_model.pb" and read_record(export):

@@ -12,7 +12,7 @@ import yaml
 
 from estrata import storage
 from estrata.errors import JobError
-from trainer.runs.written import read_head
+from trainer.runs.written_files import read_head
 
 _HEAD_BYTES = 1 << 20
 

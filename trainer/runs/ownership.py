@@ -9,7 +9,7 @@ from estrata.errors import JobError, MissingRoleError
 from estrata.lifecycle.coordination.ledger import Ledger
 from estrata.lifecycle.coordination.presence import Presence
 from trainer.runs.recognition import recognised
-from trainer.runs.written import WrittenFiles
+from trainer.runs.written_files import WrittenFiles
 
 _OWNER = "owner"
 _COMMAND = "command.json"

@@ -33,7 +33,7 @@ from trainer.runs.results import (
     is_result,
     stored_json,
 )
-from trainer.runs.written import read_head
+from trainer.runs.written_files import read_head
 from trainer.tasks import TASKS
 
 CHECKPOINT_FILE = r"model\.ckpt-(\d+)\.(index|meta|data-\d{5}-of-\d{5})"

@@ -31,7 +31,7 @@ from trainer.runs.partitions import (
 from trainer.runs.recognition import MODEL_FILES
 from trainer.runs.results import REPORT, RESULT
 from trainer.runs.unused_settings import reject_unused, unused_in_search
-from trainer.runs.written import WrittenFiles
+from trainer.runs.written_files import WrittenFiles
 from trainer.search import results, staging
 from trainer.settings import Job
 

@@ -17,7 +17,7 @@ from estrata.lifecycle.evaluator import shares
 from estrata.lifecycle.evaluator.passes import EvaluationPass, with_input_context
 from estrata.lifecycle.roles.script import ELSEWHERE, Script
 from estrata.lifecycle.roles.sharing import Sharing
-from estrata.lifecycle.training import damage, identity
+from estrata.lifecycle.training import damaged_files, identity
 
 Metrics = dict[str, Any]
 
@@ -39,7 +39,7 @@ class EvaluateCall:
         return self.estimator._call_input_fn(with_input_context(self.spec.input_fn, None), "eval")
 
     def run_alone(self, one_pass: EvaluationPass | None = None) -> Metrics:
-        with damage.naming_damaged_files([self._build_input]):
+        with damaged_files.named_in_errors([self._build_input]):
             one_pass = one_pass or EvaluationPass(self.spec, lambda: None)
             metrics: Metrics = one_pass.run(self.estimator, self.path)
         return metrics

@@ -19,7 +19,7 @@ from estrata.lifecycle.evaluator import guards
 from estrata.lifecycle.evaluator.evaluator import Evaluator, FinalResult
 from estrata.lifecycle.roles import attempts, followers, script
 from estrata.lifecycle.roles.delegation import Delegation
-from estrata.lifecycle.training import configs, damage, identity, server
+from estrata.lifecycle.training import configs, damaged_files, identity, server
 from estrata.lifecycle.training.inputs import TrainingInput
 from estrata.lifecycle.training.loop import Trainer
 
@@ -64,7 +64,7 @@ def joined_call(
 ) -> Iterator[Peers]:
     """Joins a call: handles SIGTERM, sends heartbeats, and names the file in a `DataLossError`."""
     peers = Peers(cluster, model_dir, Ledger(model_dir).path("members"), call=call)
-    with peers.sigterm.installed(), peers.presence, damage.naming_damaged_files(build_inputs):
+    with peers.sigterm.installed(), peers.presence, damaged_files.named_in_errors(build_inputs):
         yield peers
 
 

@@ -53,7 +53,7 @@ def _explanation(build_input: Callable[[], Any]) -> str | None:
 
 
 @contextlib.contextmanager
-def naming_damaged_files(build_inputs: Sequence[Callable[[], Any]]) -> Iterator[None]:
+def named_in_errors(build_inputs: Sequence[Callable[[], Any]]) -> Iterator[None]:
     """Re-raises a `DataLossError` with the corrupt file's name, if an input reads such a file."""
     try:
         yield
