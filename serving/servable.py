@@ -94,7 +94,6 @@ class Servable:
         return name, self.model.signatures[name]
 
     def _spec(self, signature: str = "") -> dict[str, Any]:
-        """A reply's `ModelSpec`."""
         return {"name": self.name, "version": {"value": self.version}, "signature_name": signature}
 
     def metadata(self) -> Any:

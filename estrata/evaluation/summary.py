@@ -28,8 +28,6 @@ _MIN_UNITS = 5
 
 @dataclasses.dataclass(frozen=True)
 class SubsetSize:
-    """The size of a class or a slice."""
-
     rows: float  # How many evaluation rows the scored rows stand for.
     scored: int
     by_class: NDArray[np.int64]  # The scored rows that have a weight, by `Task.class_counts`.

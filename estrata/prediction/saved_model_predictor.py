@@ -76,7 +76,6 @@ class SavedModelPredictor:
 
     @property
     def signature(self) -> Any:
-        """The `SignatureDef`."""
         if self.schema:
             return self.model.signatures[DEFAULT_SIGNATURE]
         return self._signature_predictor.signature

@@ -91,8 +91,6 @@ class SplitRule(FrozenModel):
 
 
 class WarmStartRecord(FrozenModel):
-    """The run that a warm start continues."""
-
     folder: str
     digest: str  # A digest of the earlier run's weights.
     global_step: int

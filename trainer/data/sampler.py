@@ -30,8 +30,6 @@ def sampling_target(schema: Schema) -> Target:
 
 @dataclasses.dataclass(frozen=True)
 class Sampler:
-    """The sampling steps of the preparation pipeline."""
-
     strata: LossStrata
     prepared: Prepared
     scratch: str

@@ -45,7 +45,6 @@ def _clipped(gradient: Tensor, members: tuple[int, ...]) -> Tensor:
 
 
 def _update(state: AdamState, gradient: Tensor, rate: Tensor, decay: Tensor) -> Tensor:
-    """Returns the new weights."""
     weights = state.weights
     if "/job:ps" in weights.device:  # Send one tensor, since each costs a gRPC call.
         message = tf.concat([gradient, [rate, decay]], 0)

@@ -88,8 +88,6 @@ def _validation_rows(splitter: Splitter, training_rows: int) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class SplitPipeline:
-    """Assigns the rows of `train` to subsets."""
-
     job: Job
     schema: Schema
     scratch: str
