@@ -7,8 +7,14 @@ from collections.abc import Iterator
 from typing import Any
 
 import grpc
-from google.protobuf import message_factory
-from tensorflow_serving.apis import model_service_pb2, prediction_service_pb2
+from tensorflow_serving.apis import (
+    classification_pb2,
+    get_model_metadata_pb2,
+    get_model_status_pb2,
+    inference_pb2,
+    predict_pb2,
+    regression_pb2,
+)
 
 from serving import memory
 from serving.errors import RequestError
@@ -19,18 +25,26 @@ from serving.server.registry import Registry
 
 _MAX_CONCURRENT_RECEIVES = 3
 _STALLED_SECS = 10
-_SERVICES = (
-    prediction_service_pb2.DESCRIPTOR.services_by_name["PredictionService"],
-    model_service_pb2.DESCRIPTOR.services_by_name["ModelService"],
-)
+# Each method's request. The services' own descriptors do not import with TensorFlow 2.15.
+# Requests to reload the configuration are left unimplemented: they could load any path.
+_SERVICES = {
+    "tensorflow.serving.PredictionService": {
+        "Predict": predict_pb2.PredictRequest,
+        "Classify": classification_pb2.ClassificationRequest,
+        "Regress": regression_pb2.RegressionRequest,
+        "MultiInference": inference_pb2.MultiInferenceRequest,
+        "GetModelMetadata": get_model_metadata_pb2.GetModelMetadataRequest,
+    },
+    "tensorflow.serving.ModelService": {
+        "GetModelStatus": get_model_status_pb2.GetModelStatusRequest,
+    },
+}
 _INFERENCES = {
     "Predict": Servable.predict,
     "Classify": Servable.classify,
     "Regress": Servable.regress,
     "MultiInference": Servable.multi_inference,
 }
-# Requests to reload the configuration are left unimplemented: they could load any path.
-_METHODS = {*_INFERENCES, "GetModelMetadata", "GetModelStatus"}
 
 
 class GrpcApi:
@@ -40,14 +54,13 @@ class GrpcApi:
         self._began: dict[Any, float] = {}
 
     def handlers(self) -> Iterator[grpc.GenericRpcHandler]:
-        for service in _SERVICES:
+        for service, requests in _SERVICES.items():
             handlers = {}
-            for name in _METHODS.intersection(service.methods_by_name):
-                proto = message_factory.GetMessageClass(service.methods_by_name[name].input_type)
+            for name, proto in requests.items():
                 handle = functools.partial(self._handle, name, proto)
                 # As a stream of one message, a request is read only when the handler is ready.
                 handlers[name] = grpc.stream_unary_rpc_method_handler(handle)
-            yield grpc.method_handlers_generic_handler(service.full_name, handlers)
+            yield grpc.method_handlers_generic_handler(service, handlers)
 
     def _receive(self, messages: Iterator[bytes], context: Any) -> bytes:
         """Receives a request. Few are read at once, since a size is unknown until it arrives."""

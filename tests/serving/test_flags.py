@@ -47,6 +47,7 @@ def key_and_certificate(folder):
 
 
 @pytest.mark.slow
+@pytest.mark.every_tensorflow
 def test_each_flag_has_its_effect(tmp_path):
     save_tagged(tmp_path / "base/1")
     key, certificate = key_and_certificate(tmp_path)
