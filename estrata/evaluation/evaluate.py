@@ -13,7 +13,7 @@ from estrata.evaluation import drift, findings, importance
 from estrata.evaluation.config import EvalConfig
 from estrata.evaluation.estimates import SampleDesign
 from estrata.evaluation.profile import Profile
-from estrata.evaluation.summary import estimate_figures
+from estrata.evaluation.summary import measure, summarise
 from estrata.evaluation.task import Outcomes
 from estrata.prediction.predictor import Predictor
 
@@ -66,8 +66,7 @@ def evaluate(
     """
     if not rows.num_rows:
         raise DataError("There are no rows to evaluate.")
-    outputs = model(rows)
-    outcomes, design = config.outcomes(rows, outputs), config.design(rows)
+    outcomes, design = config.outcomes(rows, model(rows)), config.design(rows)
     for each in outcomes:
         for value in each.predicted[~np.isfinite(each.predicted)][:1]:
             raise ModelError(f"The model predicts {value} for {each.task.name!r} in a row.")
@@ -75,7 +74,9 @@ def evaluate(
         raise DataError(f"The weight {config.weight!r} is 0 in every row.")
     total = exact_figures["rows"]["eval"] if exact_figures else round(design.weights.sum())
     counts = {"eval": total, "sample": len(rows), "final": total if exact_figures else len(rows)}
-    figures = exact_figures or estimate_figures(config, rows, outputs)
+    figures = exact_figures or summarise(
+        config, measure(config, rows, outcomes, design.weights, design.estimate_all)
+    )
     result = {**_describe_tasks(config), **figures, "rows": counts}
     observed, drifts = [], None
     if profile is not None:
