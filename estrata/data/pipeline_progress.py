@@ -2,14 +2,17 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from estrata import progress, storage
 
+_POLL_SECS = 0.2
+
 
 class ProgressReporter(NamedTuple):
-    folder: str | None  # None if progress is not shown.
+    folder: str | None  # None if nothing follows the progress.
 
     def add(self, name: object, rows: int, work: int) -> None:
         """Reports finished work. Each `name` counts once, even if a runner retries the task."""
@@ -36,3 +39,21 @@ def show_progress(title: str, total: int, scratch: str) -> Iterator[ProgressRepo
             yield ProgressReporter(folder)
     finally:
         storage.discard(folder)
+
+
+@contextlib.contextmanager
+def watch_progress(on_progress: Callable[[], None], scratch: str) -> Iterator[ProgressReporter]:
+    """Calls `on_progress`, on a thread, each time that workers have reported more work."""
+    folder, has_ended = os.path.join(scratch, "progress"), threading.Event()
+
+    def watch() -> None:
+        reports = 0
+        while not has_ended.wait(_POLL_SECS):
+            if reports < (reports := len(storage.list_folder(folder))):
+                on_progress()
+
+    threading.Thread(target=watch, name="estrata-progress", daemon=True).start()
+    try:
+        yield ProgressReporter(folder)
+    finally:
+        has_ended.set()

@@ -3,6 +3,7 @@
 import json
 import os
 import tempfile
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -175,9 +176,9 @@ class RecordingExporter(PostprocessingExporter):
         self._manifest = manifest
         self._profile_path = profile_path
 
-    def postprocess(self, staged_dir: str) -> None:
+    def postprocess(self, staged_dir: str, report_progress: Callable[[], None]) -> None:
         if self._final_pass:
-            self._final_pass.record_figures(staged_dir)
+            self._final_pass.record_figures(staged_dir, report_progress)
 
     def export(
         self,

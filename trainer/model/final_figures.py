@@ -6,14 +6,16 @@ import functools
 import os
 import tempfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from estrata import storage
+from estrata.data.pipeline_progress import ProgressReporter, watch_progress
 from estrata.errors import JobError
 from estrata.lifecycle.coordination.ledger import Ledger
 from estrata.prediction.saved_model import RECORD
 from estrata.prediction.saved_model_predictor import SavedModelPredictor
+from estrata.types import Rows
 from trainer.data.manifest import Manifest, Prepared
 from trainer.settings import Job
 
@@ -44,8 +46,17 @@ class FinalPass:
     manifest: Manifest
     slices: Sequence[str]
 
+    def _read(self, reporter: ProgressReporter, index: int) -> Rows:
+        rows = Prepared(self.job_dir).read_eval_file(self.manifest, index)
+        reporter.add(index, rows.num_rows, rows.num_rows)
+        return rows
+
     def run(
-        self, export_dir: str, beam_arguments: Sequence[str] = (), scratch: str | None = None
+        self,
+        export_dir: str,
+        beam_arguments: Sequence[str] = (),
+        scratch: str | None = None,
+        on_progress: Callable[[], None] = lambda: None,
     ) -> dict[str, Any]:
         """Returns the evaluation result. Remote Beam workers need a shared `scratch` folder."""
         from estrata.evaluation.full import RowCountError, evaluate_parts  # Beam imports slowly.
@@ -53,6 +64,7 @@ class FinalPass:
         with (
             contextlib.closing(SavedModelPredictor(export_dir)) as predictor,
             tempfile.TemporaryDirectory(prefix="estrata-") as local_scratch,
+            watch_progress(on_progress, local_scratch) as reporter,
         ):
             _ = predictor.model  # A model that does not load fails here, with a plain message.
             try:
@@ -60,7 +72,7 @@ class FinalPass:
                     self.manifest.eval_config(self.slices),
                     predictor,
                     range(self.manifest.eval_files),
-                    functools.partial(Prepared(self.job_dir).read_eval_file, self.manifest),
+                    functools.partial(self._read, ProgressReporter(None) if scratch else reporter),
                     expected_rows=self.manifest.rows.eval,
                     scratch=scratch or local_scratch,
                     beam_arguments=beam_arguments,
@@ -68,10 +80,11 @@ class FinalPass:
             except RowCountError as error:
                 raise JobError(f"{error} `estrata run --restart` writes them again.") from None
 
-    def record_figures(self, staged_dir: str) -> None:
+    def record_figures(self, staged_dir: str, on_progress: Callable[[], None]) -> None:
         """Puts exact metrics in a staged export's record, and caches all the figures."""
         record_path = os.path.join(staged_dir, RECORD)
-        figures, record = self.run(staged_dir), storage.read_json(record_path)
+        figures = self.run(staged_dir, on_progress=on_progress)
+        record = storage.read_json(record_path)
         record["metrics"] = {name: each["value"] for name, each in figures["metrics"].items()}
         record["rows"]["final"] = self.manifest.rows.eval
         storage.write_json(record_path, record)

@@ -1,15 +1,13 @@
 """Runs any `Exporter` so that each export happens once and is atomic, across restarts."""
 
 import abc
-import contextlib
 import copy
 import dataclasses
 import functools
 import os
 import tempfile
-import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -20,30 +18,13 @@ from estrata.lifecycle.coordination import paths
 from estrata.lifecycle.coordination.checkpoints import Checkpoint
 from estrata.lifecycle.coordination.ledger import Ending, Ledger
 
-_PROGRESS_SECS = 0.2
-
 
 class PostprocessingExporter(tf.estimator.Exporter):
     """An exporter that edits its SavedModel in the staging folder, before it is published."""
 
     @abc.abstractmethod
-    def postprocess(self, staged_dir: str) -> None: ...
-
-
-@contextlib.contextmanager
-def _reporting_progress(report: Callable[[], None]) -> Iterator[None]:
-    """Sends heartbeats during work with no batches, so the chief does not time this process out."""
-    done = threading.Event()
-
-    def keep_reporting() -> None:
-        while not done.wait(_PROGRESS_SECS):
-            report()
-
-    threading.Thread(target=keep_reporting, name="estrata-progress", daemon=True).start()
-    try:
-        yield
-    finally:
-        done.set()
+    def postprocess(self, staged_dir: str, report_progress: Callable[[], None]) -> None:
+        """Long work must call `report_progress` as it advances, or the chief takes over."""
 
 
 def publish(staged: str, target: str) -> None:
@@ -213,8 +194,7 @@ class ExportRunner:
             with self._stage() as stage:
                 staged = os.fsdecode(original_export(stage, *args, **kwargs))
                 if isinstance(self.exporter, PostprocessingExporter):
-                    with _reporting_progress(self.report_progress):
-                        self.exporter.postprocess(staged)
+                    self.exporter.postprocess(staged, self.report_progress)
                 self._record_contents(staged, target)
                 self.ledger.record_exports(self._name, global_step, versions)
                 if not storage.holds_model(target):

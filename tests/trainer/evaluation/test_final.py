@@ -54,22 +54,24 @@ def model_fn(features, labels, mode, params, config):
 
 
 # The evaluator scores for longer than the chief waits for a stuck role, and is then killed.
-DYING_EVALUATOR = """
+FAILING_EVALUATOR = """
 import os, pathlib, signal, time
 import estrata
 from trainer.model.final_figures import FinalPass
 
-def run(self, export_dir, stock=FinalPass.run):
+def run(self, export_dir, on_progress, stock=FinalPass.run):
     role, notes = str(estrata.current_role()), pathlib.Path(os.environ["NOTES"])
     published = list(pathlib.Path(self.job_dir).glob("export/final/*"))
     with notes.open("a") as file:
         print(role, len(published), file=file)
     if role == "evaluator" and notes.read_text().count(role) == 1:
-        time.sleep(float(os.environ["ESTRATA_WAIT_SECS"]) + 2)
+        for _ in range(int(os.environ["ESTRATA_WAIT_SECS"]) + 2):  # Slow, but not stuck.
+            on_progress()
+            time.sleep(1)
         with notes.open("a") as file:
-            print("killed", file=file)
-        os.kill(os.getpid(), signal.SIGKILL)
-    return stock(self, export_dir)
+            print("stopped", file=file)
+        {failure}
+    return stock(self, export_dir, on_progress=on_progress)
 
 FinalPass.run = run
 """
@@ -161,11 +163,12 @@ def test_changing_the_choice_keeps_the_model(flawed, tmp_path):
 
 
 @slow
-def test_a_role_that_dies_in_the_final_pass_leaves_no_export_and_is_replaced(
-    flawed, tmp_path, monkeypatch
+@pytest.mark.parametrize("failure", ["os.kill(os.getpid(), signal.SIGKILL)", "time.sleep(600)"])
+def test_a_role_that_dies_or_hangs_in_the_final_pass_leaves_no_export_and_is_replaced(
+    flawed, tmp_path, monkeypatch, failure
 ):
     job_dir = shutil.copytree(flawed / "run", tmp_path / "run")
-    (tmp_path / "model.py").write_text(MODEL + DYING_EVALUATOR)
+    (tmp_path / "model.py").write_text(MODEL + FAILING_EVALUATOR.format(failure=failure))
     monkeypatch.setenv("NOTES", str(tmp_path / "notes"))
     monkeypatch.setenv("ESTRATA_WAIT_SECS", "10")
     # Enough steps for the evaluator to have started.
@@ -173,7 +176,7 @@ def test_a_role_that_dies_in_the_final_pass_leaves_no_export_and_is_replaced(
     again = ["--restart", *(f"--set={setting}" for setting in settings)]
     estrata("run", flawed / "job.yaml", "--job-dir", job_dir, *again)
     first, second, third, *_ = (tmp_path / "notes").read_text().splitlines()
-    assert (first, second) == ("evaluator 0", "killed")
+    assert (first, second) == ("evaluator 0", "stopped")
     assert third in ("chief 0", "evaluator 0")
     (export,) = (job_dir / "export/final").iterdir()
     metrics = values(result_of(job_dir)["metrics"])
