@@ -13,7 +13,8 @@ import pyarrow as pa
 from estrata import storage
 from estrata.columns.statistics import Statistics
 from estrata.data import runner
-from estrata.data.arrow_files import from_bytes, to_bytes
+from estrata.data.arrow_files import read_arrow, write_arrow
+from estrata.data.files.remote import for_each_file
 from estrata.evaluation.profile import add_vocabularies, build_profile
 from estrata.sampling.pilot import Pilot
 from trainer.data import advice
@@ -65,11 +66,13 @@ class Fitter:
         positions, first = self.assignment.positions(part), self.assignment.held_out
         mask = (positions >= first) & (positions < first + wanted)
         rows = part.read(mask).append_column(_POSITION, pa.array(positions[mask]))
-        return [(runner.ALL, to_bytes(rows))]
+        write_arrow(part.side_file("fit"), rows)
+        return [(runner.ALL, None)]
 
-    def fit(self, _: Any, batches: Iterable[bytes]) -> runner.Pairs:
+    def fit(self, *_: Any) -> runner.Pairs:
         """Saves all that the sample decides. Gives each part the columns whose ids it counts."""
-        rows = pa.concat_tables(map(from_bytes, batches)).sort_by(_POSITION)
+        batches = for_each_file(read_arrow, [part.side_file("fit") for part in self.parts])
+        rows = pa.Table.from_batches(batches).sort_by(_POSITION)
         time = self.assignment.splitter.split.time if self.assignment.splitter else None
         profiles, names = None, tuple[str, ...]()
         with runner.saving_errors(self.scratch, "fit"), ThreadPoolExecutor(1) as pool:
