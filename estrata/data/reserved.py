@@ -8,3 +8,4 @@ WEIGHT = "__weight__"
 UNIT = "__unit__"
 # When a sample is drawn from a random subset of the data: the rows of data per row of the subset.
 PART_WEIGHT = "__part_weight__"
+CLUSTER = "__cluster__"  # In a sample of whole groups: the id of the group that was drawn.

@@ -14,7 +14,7 @@ import numpy as np
 from estrata import storage
 from estrata.columns.arrow import as_declared, columns_for, numpy_type
 from estrata.columns.shortcuts import Shortcuts
-from estrata.errors import ServingError
+from estrata.errors import JobError, ServingError
 from estrata.prediction import threads
 from estrata.process.lazy import tf
 from estrata.types import Rows
@@ -36,6 +36,21 @@ def complete_versions(base_path: str) -> dict[int, str]:
     """Returns the versions whose SavedModel is completely written."""
     versions = versions_under(base_path)
     return {number: path for number, path in versions.items() if storage.holds_model(path)}
+
+
+def find_saved_model(path: str) -> str:
+    """Returns a SavedModel, the newest in a folder of versions, or the export in a `model_dir`."""
+    if storage.holds_model(path):
+        return path
+    if versions := complete_versions(path):
+        return versions[max(versions)]
+    exports = os.path.join(path, "export")
+    exporters = storage.list_folder(exports) if storage.is_folder(exports) else []
+    if len(exporters) > 1:
+        raise JobError(f"Name one of the folders in {exports}: {', '.join(exporters)}.")
+    if exporters:
+        return find_saved_model(os.path.join(exports, exporters[0]))
+    raise JobError(f"{path} is not a SavedModel, a folder of versions or a finished job folder.")
 
 
 def read_record(path: str) -> dict[str, Any] | None:

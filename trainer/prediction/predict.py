@@ -17,7 +17,7 @@ from estrata.evaluation.profile import EXPORTED
 from estrata.prediction import output_files
 from estrata.prediction.input_files import InputBatch, SchemaFiles
 from estrata.prediction.outputs import OutputSpec
-from estrata.prediction.saved_model import complete_versions, read_record
+from estrata.prediction.saved_model import complete_versions, find_saved_model, read_record
 from estrata.prediction.saved_model_predictor import SavedModelPredictor
 from estrata.progress import Progress
 from trainer.data.exports import export_schema
@@ -32,22 +32,13 @@ _MAX_WARNINGS = 10
 
 
 def find_export(path: str) -> str:
-    """Finds the export in a SavedModel, a folder of versions, a job folder or a `model_dir`."""
-    if storage.holds_model(path):
-        return path
-    if storage.is_folder(path) and (result := read_result(path)):
-        return os.path.join(path, result["export_dir"])
-    if versions := complete_versions(path):
-        return versions[max(versions)]
-    if storage.exists(os.path.join(path, RESULT)):
-        require_result(path)  # Raises, and says why the result cannot be read.
-    exports = os.path.join(path, "export")
-    exporters = storage.list_folder(exports) if storage.is_folder(exports) else []
-    if len(exporters) > 1:
-        raise JobError(f"Name one of the folders in {exports}: {', '.join(exporters)}.")
-    if exporters:
-        return find_export(os.path.join(exports, exporters[0]))
-    raise JobError(f"{path} is not a SavedModel, a folder of versions or a finished job folder.")
+    """Finds a job folder's export, or else as `find_saved_model` does."""
+    if storage.is_folder(path) and not storage.holds_model(path):
+        if result := read_result(path):
+            return os.path.join(path, result["export_dir"])
+        if storage.exists(os.path.join(path, RESULT)) and not complete_versions(path):
+            require_result(path)  # Raises, and says why the result cannot be read.
+    return find_saved_model(path)
 
 
 def _require_room(output: str, paths: Sequence[str], predictor: SavedModelPredictor) -> None:
