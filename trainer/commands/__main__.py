@@ -13,10 +13,11 @@ from estrata.formatting import printable
 from estrata.logging import quiet
 from estrata.process import startup
 from trainer.commands import cloud, options
+from trainer.commands.drift import drift
 from trainer.commands.evaluate import evaluate
 from trainer.commands.init import init
 from trainer.commands.launch import launch
-from trainer.commands.predict import batch_predict, drift, predict
+from trainer.commands.predict import batch_predict, predict
 from trainer.commands.push import push, rollback, serve
 from trainer.commands.run import prepare, run, search
 from trainer.commands.sample import sample

@@ -1,18 +1,23 @@
 """Compares the rows that an export is given with its training rows."""
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from estrata import storage
 from estrata.columns.arrow import decode_values
+from estrata.data.files.discovery import find_files
+from estrata.errors import JobError, suggest
 from estrata.evaluation import drift
 from estrata.evaluation.profile import EXPORTED, read_profile
+from estrata.prediction.input_files import SchemaFiles
+from trainer.data.exports import export_schema
 from trainer.data.schema import Schema
 
-_MIN_ROWS = 500
+_MIN_ROWS, _COMPARED_ROWS = 500, 200_000
 
 
 class DriftMonitor:
@@ -69,3 +74,26 @@ class DriftMonitor:
             outlines = {name: outline.without_bins() for name, outline in outlines.items()}
         observed = drift.observe(self._schema.columns, outlines, rows, weights)
         return drift.one_per_column(drift.detect(observed, weights, self._units(rows)))
+
+
+def monitor_files(
+    export_dir: str, data: Sequence[str], options: Mapping[str, Any], ignored: Sequence[str] = ()
+) -> DriftMonitor:
+    """Reads files as `predict` does, to compare them with the export's training rows."""
+    schema = export_schema(export_dir)
+    names = [column.name for column in schema.features]
+    for name in ignored:
+        if name not in names:
+            raise JobError(f"The model has no feature {name!r}. {suggest(name, names, 'features')}")
+    monitor = DriftMonitor(export_dir, schema, _COMPARED_ROWS, ignored)
+    if not monitor.outlines and storage.exists(os.path.join(export_dir, EXPORTED)):
+        raise JobError(f"{export_dir} has no column left to compare. Arrays are not compared.")
+    if not monitor.outlines:
+        raise JobError(
+            f"{export_dir} holds no profile of its training rows, so there is nothing to compare "
+            "with. Exports of estrata 0.1.0 and of a search's partitions have none. Train the "
+            "model again with `estrata run`."
+        )
+    for batch in SchemaFiles(schema, options).read(find_files(data)):
+        monitor.add(batch.rows)
+    return monitor

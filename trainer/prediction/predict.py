@@ -12,10 +12,9 @@ import pyarrow as pa
 from estrata import storage
 from estrata.data.files.discovery import find_files
 from estrata.data.files.remote import size_of
-from estrata.errors import JobError, suggest
-from estrata.evaluation.profile import EXPORTED
+from estrata.errors import JobError
 from estrata.prediction import output_files
-from estrata.prediction.input_files import InputBatch, SchemaFiles
+from estrata.prediction.input_files import InputBatch
 from estrata.prediction.outputs import OutputSpec
 from estrata.prediction.saved_model import complete_versions, find_saved_model, read_record
 from estrata.prediction.saved_model_predictor import SavedModelPredictor
@@ -27,7 +26,7 @@ from trainer.runs.outputs import check_output_path, column_names, require_replac
 from trainer.runs.partitions import read_index
 from trainer.runs.results import RESULT, read_result, require_result
 
-_MONITORED_ROWS, _COMPARED_ROWS = 10_000, 200_000  # Sample sizes of `predict` and of `drift`.
+_MONITORED_ROWS = 10_000
 _MAX_WARNINGS = 10
 
 
@@ -109,27 +108,3 @@ def predict(
     for note in notes:
         warn(note)
     return written
-
-
-def monitor_files(
-    model_path: str, data: Sequence[str], options: Mapping[str, Any], ignored: Sequence[str] = ()
-) -> DriftMonitor:
-    """Reads files as `predict` does, to compare them with the export's training rows."""
-    export_dir = find_export(model_path)
-    schema = export_schema(export_dir)
-    names = [column.name for column in schema.features]
-    for name in ignored:
-        if name not in names:
-            raise JobError(f"The model has no feature {name!r}. {suggest(name, names, 'features')}")
-    monitor = DriftMonitor(export_dir, schema, _COMPARED_ROWS, ignored)
-    if not monitor.outlines and storage.exists(os.path.join(export_dir, EXPORTED)):
-        raise JobError(f"{export_dir} has no column left to compare. Arrays are not compared.")
-    if not monitor.outlines:
-        raise JobError(
-            f"{export_dir} holds no profile of its training rows, so there is nothing to compare "
-            "with. Exports of estrata 0.1.0 and of a search's partitions have none. Train the "
-            "model again with `estrata run`."
-        )
-    for batch in SchemaFiles(schema, options).read(find_files(data)):
-        monitor.add(batch.rows)
-    return monitor

@@ -13,7 +13,8 @@ from estrata.lifecycle import curves
 from estrata.prediction.saved_model_predictor import SavedModelPredictor
 from tests.support import estrata, export_of, result_of, trips, write_job
 from trainer.data.manifest import Prepared
-from trainer.prediction.predict import monitor_files, predict
+from trainer.prediction.drift_monitor import monitor_files
+from trainer.prediction.predict import predict
 
 
 @pytest.fixture(scope="module")
