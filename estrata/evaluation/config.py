@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from estrata.columns.arrow import cast_to_text
 from estrata.columns.statistics import as_floats
-from estrata.data.reserved import PART_WEIGHT, ROW_ID, STRATUM, UNIT, WEIGHT
+from estrata.data.reserved import CLUSTER, PART_WEIGHT, ROW_ID, STRATUM, UNIT, WEIGHT
 from estrata.errors import DataError, suggest
 from estrata.evaluation.estimates import SampleDesign
 from estrata.evaluation.task import Outcomes, Task
@@ -100,4 +100,5 @@ class EvalConfig:
             row_weights=self.row_weights(rows),
             units=self.units(rows),
             part_weights=column(PART_WEIGHT, 1.0),
+            clusters=column(CLUSTER, 0) if CLUSTER in rows.schema.names else None,
         )

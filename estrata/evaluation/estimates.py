@@ -36,6 +36,14 @@ class Estimate(NamedTuple):
     new_data_high: float
 
 
+class _Draws(NamedTuple):
+    """The design, with an entry for each group or row that was drawn."""
+
+    strata: NDArray[np.intp]
+    weights: Floats
+    part_weights: Floats
+
+
 @dataclasses.dataclass(frozen=True)
 class SampleDesign:
     """How a sample's rows were drawn, which decides the intervals of its metrics."""
@@ -46,6 +54,8 @@ class SampleDesign:
     units: NDArray[Any] | None = None  # Rows that share a unit are not independent.
     # If only a random part of the set was eligible: how many rows each eligible row stands for.
     part_weights: Floats | float = 1.0
+    # If whole groups were drawn: each row's group. A group's rows share a stratum and a weight.
+    clusters: NDArray[Any] | None = None
 
     @functools.cached_property
     def full_weights(self) -> Floats:
@@ -55,17 +65,33 @@ class SampleDesign:
     @functools.cached_property
     def _unit_ids(self) -> NDArray[np.intp]:
         if self.units is None:
-            return np.arange(len(self.weights))
+            return self._draw_ids
         return np.unique(self.units, return_inverse=True)[1]
 
     @functools.cached_property
-    def _stratum_ids(self) -> NDArray[np.int64]:
-        return np.unique(self.strata, return_inverse=True)[1]
+    def _draw_ids(self) -> NDArray[np.intp]:
+        """Numbers what was drawn: each group, or else each row."""
+        if self.clusters is None:
+            return np.arange(len(self.weights))
+        return np.unique(self.clusters, return_inverse=True)[1]
+
+    @functools.cached_property
+    def _draws(self) -> _Draws:
+        firsts = np.unique(self._draw_ids, return_index=True)[1]
+        return _Draws(
+            np.unique(self.strata[firsts], return_inverse=True)[1],
+            self.weights[firsts],
+            np.broadcast_to(self.part_weights, self.weights.shape)[firsts],
+        )
+
+    def _by_draw(self, values: NDArray[Any]) -> Floats:
+        return np.bincount(self._draw_ids, values).astype(float, copy=False)
 
     def variance(self, influence: Floats) -> tuple[float, float]:
         """Returns the variance of a weighted total, and its degrees of freedom."""
+        strata, weights, part_weights = self._draws
         return stratified.variance(
-            influence, self._stratum_ids, self.weights, part_weights=self.part_weights
+            self._by_draw(influence), strata, weights, part_weights=part_weights
         )
 
     def margins(
@@ -78,12 +104,13 @@ class SampleDesign:
         `min_influence`.
         """
         standard = stratified.margin(*self.variance(influence))
+        (_, weights, part_weights), influence = self._draws, self._by_draw(influence)
         # Where every row of the random part was drawn, only rows outside the part can be missed.
-        by_chance = self.weights > self.part_weights
-        missed = stratified.MISSED_ROWS * np.abs(influence * (self.part_weights - 1)).max(initial=0)
-        for pool in pools:
+        by_chance = weights > part_weights
+        missed = stratified.MISSED_ROWS * np.abs(influence * (part_weights - 1)).max(initial=0)
+        for pool in (self._by_draw(each) > 0 for each in pools):
             largest = np.abs(influence[pool & by_chance]).max(initial=min_influence)
-            missed = max(missed, stratified.missed_rows_margin(largest, self.weights[pool]))
+            missed = max(missed, stratified.missed_rows_margin(largest, weights[pool]))
         return standard, float(np.hypot(standard, missed))
 
     def noise(self, influence: Floats, rows: Any = _ALL) -> Noise:
@@ -92,7 +119,9 @@ class SampleDesign:
         is_present = segment_sum(units, self.full_weights[rows]) > 0
         unit_totals = segment_sum(units, weights * influence)[is_present]
         # A unit's estimated total is noisy itself, which adds this much to its square.
-        excess = segment_sum(units, weights * (weights - 1) * influence**2)[is_present]
+        draws = self._draw_ids[rows]
+        squares = influence * np.bincount(draws, influence)[draws]  # They sum to a draw's square.
+        excess = segment_sum(units, weights * (weights - 1) * squares)[is_present]
         shares = 1 - excess / np.maximum(unit_totals**2, np.finfo(float).tiny + excess * 1e-12)
         # A unit whose rows cancel has a negative share. Leave it out, and rescale the error.
         clipped = np.maximum(shares, 0)

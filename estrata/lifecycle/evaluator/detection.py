@@ -20,10 +20,11 @@ import tensorflow as tf
 
 from estrata import storage
 from estrata.lifecycle.evaluator import in_memory_rows, runtime_check
-from estrata.lifecycle.evaluator.sample import NoSampleError, Sample
+from estrata.lifecycle.evaluator.sample import Sample
 from estrata.lifecycle.training import closures, graphs
 from estrata.lifecycle.training.input_graph import InputGraph, functions_called_by
 from estrata.sampling import sample_files
+from estrata.sampling.stored import NoSampleError
 
 _MAX_PATTERNS = 100
 _MAX_PATH_LENGTH = 1024

@@ -207,3 +207,12 @@ def test_a_verdict_needs_more_than_the_luck_of_a_few_groups():
     assert verdict("mae", alone.difference(first, second)["mae"]) == "worse"
     one_unit = dataclasses.replace(alone, units=np.zeros(2000)).estimate_all(first)["mae"]
     assert 1e9 < one_unit.new_data_high < np.inf
+
+
+def test_drawn_groups_are_the_units_of_the_variance():
+    totals, sizes = np.array([3.0, -1.0, 8.0, 2.0]), np.array([2, 1, 5, 3])
+    groups = np.repeat([70, 10, 30, 20], sizes)
+    design = SampleDesign(np.zeros(11), np.full(11, 25.0), clusters=groups)
+    variance, freedom = design.variance(np.repeat(totals / sizes, sizes))
+    assert variance == pytest.approx(100**2 * (1 - 4 / 100) * totals.var(ddof=1) / 4)
+    assert freedom == pytest.approx(3)
