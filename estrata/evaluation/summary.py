@@ -9,7 +9,6 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from estrata.evaluation.config import EvalConfig
@@ -18,7 +17,6 @@ from estrata.evaluation.jackknife import BUCKETS, Buckets
 from estrata.evaluation.metrics import metrics_of
 from estrata.evaluation.task import Outcomes, Subset
 from estrata.prediction.predictor import Outputs
-from estrata.sampling import bins
 from estrata.types import Floats, Rows
 
 _MIN_ROWS = 30
@@ -56,20 +54,8 @@ class FigureKey(NamedTuple):
 _ROWS_WITH_WEIGHT = FigureKey("", ("rows with weight",))
 
 
-def _slices(config: EvalConfig, rows: Rows) -> Iterator[tuple[str, str, NDArray[np.intp]]]:
-    """Yields each slice's column, value and row indices."""
-    for column in config.slices:
-        values = config.slice_values(rows, column)
-        distinct = pc.unique(values)
-        slice_ids = np.asarray(pc.index_in(values, distinct))
-        order = np.argsort(slice_ids.astype(np.min_scalar_type(len(distinct))), kind="stable")
-        members = np.split(order, np.cumsum(np.bincount(slice_ids))[:-1])
-        for value, indices in zip(distinct.to_pylist(), members, strict=True):
-            yield column, value, indices
-
-
 def _subsets(config: EvalConfig, rows: Rows, outcomes: Sequence[Outcomes]) -> Iterator[Subset]:
-    slices = list(_slices(config, rows))
+    slices = list(config.slice_rows(rows))
     for each in outcomes:
         task, prefix = each.task, config.prefix(each.task)
         names = {prefix + name: name for name in metrics_of(task)}
@@ -132,7 +118,7 @@ def summarise(config: EvalConfig, figures: Mapping[FigureKey, Any]) -> dict[str,
         "positive": None if others else first.decision_rule()["positive"],
         "too_small": figures[_ROWS_WITH_WEIGHT] < _MIN_ROWS,
         "metrics": {},
-        "slices": {column: {} for column in config.slices},
+        "slices": {column: {} for column in config.slice_columns},
     }
     if baselines := dict.fromkeys(task.baseline_name for task in config.tasks if task.baseline):
         summary["baseline"] = {"predicts": " or ".join(baselines), "metrics": {}}
@@ -148,9 +134,8 @@ def summarise(config: EvalConfig, figures: Mapping[FigureKey, Any]) -> dict[str,
                 rows=round(figure.rows), sample=figure.scored, too_small=figure.is_too_small
             )
     for column, slices in summary["slices"].items():
-        edges = config.bin_edges.get(column)
-        order = functools.partial(bins.bin_index, edges=edges) if edges else str
-        summary["slices"][column] = {value: slices[value] for value in sorted(slices, key=order)}
+        order = config.sorted_slices(column, slices)
+        summary["slices"][column] = {value: slices[value] for value in order}
     return summary
 
 

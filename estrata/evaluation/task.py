@@ -21,11 +21,15 @@ class Outcomes(NamedTuple):
     task: "Task"
     decided: NDArray[np.int64] | None = None  # [rows] predicted classes, not always the likeliest.
     quantiles: Floats | None = None  # [rows, labels, levels], if the task has any.
+    # [rows] ids, if the rows hold whole groups. `NO_GROUP` marks a row with no group or no weight.
+    groups: NDArray[np.uint64] | None = None
 
     def take(self, rows: Any) -> "Outcomes":
         decided = None if self.decided is None else self.decided[rows]
         quantiles = None if self.quantiles is None else self.quantiles[rows]
-        return Outcomes(self.truth[rows], self.predicted[rows], self.task, decided, quantiles)
+        groups = None if self.groups is None else self.groups[rows]
+        truth, predicted = self.truth[rows], self.predicted[rows]
+        return Outcomes(truth, predicted, self.task, decided, quantiles, groups)
 
     def output(self, index: int) -> "Outcomes":
         """The outcomes of one label of a multi-output regression."""
