@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from estrata.columns.kinds import Column
 from estrata.errors import DataError, ModelError
-from estrata.evaluation import drift, findings, importance
+from estrata.evaluation import comparison, drift, findings, importance
 from estrata.evaluation.config import EvalConfig
 from estrata.evaluation.estimates import SampleDesign
 from estrata.evaluation.profile import Profile
@@ -37,6 +37,7 @@ def evaluate(
     rows: pa.Table,
     config: EvalConfig,
     *,
+    against: Predictor | None = None,
     exact_figures: Mapping[str, Any] | None = None,
     features: Sequence[Column] = (),
     importance_budget: int = importance.MIN_PREDICTIONS,
@@ -50,8 +51,10 @@ def evaluate(
         rows: The whole evaluation set, or a stratified sample of it with the columns
             `__stratum__` and `__weight__`.
         config: The labels, outputs, slices, weights and groups.
+        against: A model to compare with, whose outputs have the same names and class order. The
+            result then has `changes` (this model minus that one) and `flips`.
         exact_figures: What `totals.summarise` gave for the whole set. These replace the estimates
-            from `rows`, which then serve only the plots, drift and importance.
+            and changes from `rows`, which then serve only the plots, drift and importance.
         features: Columns whose permutation importance to measure, by the first task's loss.
         importance_budget: About how many predictions that may take.
         profile: The training rows' profile, to check `rows` for drift.
@@ -66,10 +69,7 @@ def evaluate(
     """
     if not rows.num_rows:
         raise DataError("There are no rows to evaluate.")
-    outcomes, design = config.outcomes(rows, model(rows)), config.design(rows)
-    for each in outcomes:
-        for value in each.predicted[~np.isfinite(each.predicted)][:1]:
-            raise ModelError(f"The model predicts {value} for {each.task.name!r} in a row.")
+    outcomes, design = _outcomes(model, rows, config, "The model"), config.design(rows)
     if not design.full_weights.any():
         raise DataError(f"The weight {config.weight!r} is 0 in every row.")
     total = exact_figures["rows"]["eval"] if exact_figures else round(design.weights.sum())
@@ -78,6 +78,9 @@ def evaluate(
         config, measure(config, rows, outcomes, design.weights, design.estimate_all)
     )
     result = {**_describe_tasks(config), **figures, "rows": counts}
+    if against and not exact_figures:
+        old = _outcomes(against, rows, config, "The other model")
+        comparison.estimate_changes(result, config, rows, old, outcomes)
     observed, drifts = [], None
     if profile is not None:
         observed = drift.observe(profiled_columns or features, profile, rows, design.weights)
@@ -89,6 +92,14 @@ def evaluate(
             model, config, rows, outcomes[0], features, importance_budget
         )
     return Evaluation(result, config, design, outcomes, drifts)
+
+
+def _outcomes(model: Predictor, rows: pa.Table, config: EvalConfig, who: str) -> list[Outcomes]:
+    outcomes = config.outcomes(rows, model(rows))
+    for each in outcomes:
+        for value in each.predicted[~np.isfinite(each.predicted)][:1]:
+            raise ModelError(f"{who} predicts {value} for {each.task.name!r} in a row.")
+    return outcomes
 
 
 def _describe_tasks(config: EvalConfig) -> dict[str, Any]:

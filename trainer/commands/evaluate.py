@@ -9,6 +9,7 @@ from estrata.errors import JobError
 from estrata.formatting import short_path
 from estrata.prediction.threads import claim_thread_pools
 from trainer.commands import options, terminal
+from trainer.commands.comparison import show_comparison
 
 
 def _label_map(text: str) -> dict[str, str]:
@@ -21,15 +22,12 @@ def _label_map(text: str) -> dict[str, str]:
 
 
 def _show_new_data(result: dict[str, Any], against: str | None) -> None:
-    from estrata.evaluation.estimates import Estimate
-
     rows = result["rows"]
     terminal.show_metrics(result)
     left_out = f"; {rows['unlabelled']:,} more have no label" if rows["unlabelled"] else ""
     terminal.say(f"Evaluated all {rows['eval']:,} labelled rows{left_out}.")
     if against:
-        changes = {name: Estimate(**change) for name, change in result["changes"].items()}
-        terminal.show_comparison(f"This job's model, compared with {against}", changes)
+        show_comparison(f"This job's model, compared with {against}", result)
         if rows["compared"] < rows["eval"]:
             terminal.say(f"The comparison is on {rows['compared']:,} of them, taken at random.")
 
@@ -92,7 +90,7 @@ def evaluate(
     elif other_export:
         comparable = run.rows_to_compare(other_export)
         changes = run.compare(other_export, comparable.rows)
-        terminal.show_comparison(f"This job's model, compared with {against}", changes)
+        show_comparison(f"This job's model, compared with {against}", changes)
         terminal.say(comparable.note)
     elif full:
         result = run.evaluate_fully(beam_options)

@@ -10,6 +10,7 @@ from estrata import storage
 from estrata.errors import JobError
 from estrata.formatting import short_path
 from trainer.commands import terminal
+from trainer.commands.comparison import show_comparison
 
 
 def push(
@@ -43,7 +44,7 @@ def push(
             base_path,
             force,
             allow_signature_change,
-            terminal.show_comparison,
+            show_comparison,
             terminal.say,
         )
     else:  # Quality is not compared here, so --force only allows a change of signature.

@@ -113,14 +113,3 @@ def show_next_steps(result: Mapping[str, Any], job_dir: str, data: str) -> None:
     say(f"Model:  {export}")
     say(f"Report: {short_path(os.path.join(job_dir, 'report.html'))}")
     say(f"Next:   {command('predict', export, short_path(data), '-o', 'predictions.csv')}")
-
-
-def show_comparison(title: str, changes: Mapping[str, Any]) -> None:
-    from estrata.evaluation.comparison import verdict
-
-    say(f"{title} on the same rows:")
-    rows = [
-        [name, number(change.value), _interval(change._asdict()), verdict(name, change)]
-        for name, change in changes.items()
-    ]
-    show_table(["metric", "change", _INTERVAL, "verdict"], rows)

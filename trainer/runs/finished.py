@@ -11,8 +11,7 @@ import pyarrow as pa
 
 from estrata import storage
 from estrata.data.files.discovery import find_files
-from estrata.evaluation.comparison import compare
-from estrata.evaluation.estimates import Estimate
+from estrata.evaluation.comparison import estimate_changes
 from estrata.evaluation.summary import estimate_figures
 from trainer.data.exports import export_record, export_schema, outputs_of
 from trainer.data.manifest import FORMAT, Prepared
@@ -61,12 +60,14 @@ class FinishedRun:
     def rows_to_compare(self, reference: str) -> ComparableRows:
         return comparable_rows(self.manifest, self.sample, export_record(reference))
 
-    def compare(self, reference: str, rows: pa.Table | None = None) -> dict[str, Estimate]:
-        """Returns this run's metrics minus `reference`'s, on `rows` (by default, the sample)."""
+    def compare(self, reference: str, rows: pa.Table | None = None) -> dict[str, Any]:
+        """Returns this run's figures on `rows` (by default, the sample), with their `changes`."""
         rows = self.sample if rows is None else rows
-        exports = (reference, self.export_dir)
+        config, exports = self.manifest.eval_config(self._slices), (reference, self.export_dir)
         theirs, ours = (outputs_of(each, self.manifest.table, rows) for each in exports)
-        return compare(self.manifest.eval_config(), rows, theirs, ours)
+        result = estimate_figures(config, rows, ours)
+        estimate_changes(result, config, rows, *(config.outcomes(rows, o) for o in (theirs, ours)))
+        return result
 
     def evaluate_fully(self, beam_arguments: Sequence[str]) -> dict[str, Any]:
         """Scores every evaluation row, and returns what it writes to `result-full.json`."""
@@ -129,7 +130,11 @@ class FinishedRun:
             }
             if against:
                 sample = rows.sample()
-                changes = self.compare(against, sample)
+                compared = self.compare(against, sample)
                 result["rows"]["compared"] = sample.num_rows
-                result["changes"] = {name: change._asdict() for name, change in changes.items()}
+                result |= {name: compared[name] for name in ("changes", "flips")}
+                for column, slices in result["slices"].items():
+                    for value, figures in slices.items():
+                        in_sample = compared["slices"][column].get(value, {})
+                        figures["changes"] = in_sample.get("changes", {})
         return result

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from estrata.errors import JobError, ServingError
-from estrata.evaluation.comparison import verdict
+from estrata.evaluation.comparison import Change, verdict
 from estrata.evaluation.findings import NO_BETTER
 from estrata.evaluation.summary import estimate_figures
 from serving import push
@@ -36,10 +36,11 @@ def _require_evaluated_model(run: FinishedRun) -> None:
 def _require_no_worse(run: FinishedRun, live: str, show: Show, say: Say) -> None:
     try:
         comparable = run.rows_to_compare(live)
-        changes = run.compare(live, comparable.rows)
+        result = run.compare(live, comparable.rows)
     except (JobError, ServingError) as error:
         raise ServingError(f"The model cannot be compared with {live}: {error} {_FORCE}") from None
-    show(f"Compared with {live}", changes)
+    show(f"Compared with {live}", result)
+    changes = {name: Change(**change) for name, change in result["changes"].items()}
     say(comparable.note)
     loss = run.manifest.table.eval_task.loss_metric
     is_rounding = changes[loss].value <= _TOLERANCE * run.result["metrics"][loss]["value"]

@@ -15,7 +15,7 @@ from estrata.columns.kinds import Number
 from estrata.errors import EstrataError
 from estrata.evaluation import totals
 from estrata.evaluation.classification import Binary, Classification
-from estrata.evaluation.comparison import compare, verdict
+from estrata.evaluation.comparison import Change, verdict
 from estrata.evaluation.config import EvalConfig
 from estrata.evaluation.evaluate import evaluate
 from estrata.evaluation.regression import Regression
@@ -112,8 +112,9 @@ def test_a_slice_is_judged_for_the_labels_that_it_has_enough_rows_of(frame):
 
 def test_a_comparison_judges_each_label(frame):
     rows = pa.table(frame)
-    changes = compare(CONFIG, rows, model(rows), model(rows) | {"fare": model(rows)["fare"] + 1})
-    verdicts = [verdict(name, changes[name]) for name in ("fare/rmse", "late/auc")]
+    worse = model(rows) | {"fare": model(rows)["fare"] + 1}
+    changes = evaluate(lambda _: worse, rows, CONFIG, against=model).result["changes"]
+    verdicts = [verdict(name, Change(**changes[name])) for name in ("fare/rmse", "late/auc")]
     assert verdicts == ["worse", "no clear difference"]
 
 

@@ -171,7 +171,12 @@ def test_a_poisson_job_with_quantiles_from_training_to_the_client(tmp_path):
     # The other way round, the live model has quantiles that the new one lacks.
     plain = ["model.loss=tweedie", "model.quantiles=", "train.max_steps=2"]
     brief, _ = finished(job, tmp_path / "brief", *plain)
-    assert set(run.compare(brief.export_dir)) == {"poisson_deviance", "rmse", "mae", "r2"}
+    assert set(run.compare(brief.export_dir)["changes"]) == {
+        "poisson_deviance",
+        "rmse",
+        "mae",
+        "r2",
+    }
     with pytest.raises(ServingError, match="tweedie_deviance is measurably worse"):
         push._require_no_worse(brief, run.export_dir, print, print)
 

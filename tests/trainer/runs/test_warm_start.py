@@ -98,7 +98,7 @@ def test_it_learns_new_values_and_keeps_those_that_the_new_rows_lack(earlier, tm
     job = continuing(earlier.path, tmp_path, later, train={"epochs": 4})
     run, _ = finished(job, tmp_path / "r")
     assert "t0" in run.manifest.statistics.vocabularies["town"]
-    assert run.compare(earlier.export_dir)["rmse"].new_data_high < 0
+    assert run.compare(earlier.export_dir)["changes"]["rmse"]["new_data_high"] < 0
     with pytest.raises(JobError, match="is not the run that this one began from"):
         prepare(tmp_path / "job.yaml", tmp_path / "r", [f"model.warm_start={tmp_path}/other"])
 
