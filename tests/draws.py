@@ -69,7 +69,11 @@ def behaviour(outcomes, ids, strata, design, draws):
         ours.append(values(outcomes.take(rows), weights))
         intervals = SampleDesign(strata[rows], weights).estimate_all(outcomes.take(rows))
         covered.append(
-            {name: e.low - 1e-12 <= truth[name] <= e.high + 1e-12 for name, e in intervals.items()}
+            {
+                name: e.low - 1e-12 <= truth[name] <= e.high + 1e-12
+                for name, e in intervals.items()
+                if name in truth
+            }
         )
         rows = np.random.default_rng(seed).choice(len(ids), design.size, replace=False)
         plain.append(values(outcomes.take(rows), np.ones(design.size)))

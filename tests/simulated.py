@@ -1,6 +1,7 @@
 """Evaluation sets drawn again and again from a known source, to see what intervals cover."""
 
 import dataclasses
+import functools
 
 import numpy as np
 import pandas as pd
@@ -10,7 +11,10 @@ from estrata.columns.kinds import Category, Number
 from estrata.columns.statistics import Statistics
 from estrata.data.reserved import STRATUM, UNIT, WEIGHT
 from estrata.evaluation import metrics, totals
+from estrata.evaluation.classification import Binary
+from estrata.evaluation.config import EvalConfig
 from estrata.evaluation.jackknife import ONE_BUCKET
+from estrata.evaluation.summary import estimate_figures
 from estrata.sampling.loss_strata import LossStrata
 from tests.draws import draw
 from trainer.data.manifest import Manifest
@@ -56,7 +60,7 @@ class Source:
         weights = random.lognormal(0.3 * signal, 0.7)
         if not self.classes:
             errors = hidden / np.sqrt(random.chisquare(self.tail, count) / self.tail)
-            labels, outputs = 2 * signal + errors, {"prediction": 2 * signal}
+            labels, outputs = 10 + 2 * signal + errors, {"prediction": 10 + 2 * signal}
             losses = (errors + 0.5 * random.normal(size=count)) ** 2
         else:
             logits = np.column_stack([np.zeros(count), 1.5 * signal + self.odds, -signal])
@@ -134,6 +138,40 @@ def coverage(source, sets, rows=5000, sample=1000, truth_rows=2_000_000):
                 (path, name): low <= truth[name] <= high
                 for path, intervals in paths.items()
                 for name, (low, high) in intervals.items()
+            }
+        )
+    return pd.DataFrame(hits).mean().to_dict()
+
+
+GROUP_METRICS = ("group_auc", "ndcg@10", "recall@10", "mrr")
+
+
+def _queries(random, groups, odds):
+    """Shuffled groups of uneven sizes, on some of which the model does much better."""
+    user = random.permutation(np.repeat(np.arange(groups), random.geometric(1 / 15, groups)))
+    signal, skill = random.normal(size=len(user)), random.normal(1.5, 1, groups)[user]
+    logits = skill * signal + random.normal(odds, 1, groups)[user]
+    labels = (random.logistic(size=len(user)) < logits).astype(int)
+    rows = pa.table({"y": labels, "user": user + random.integers(2**50)})
+    return rows, {"p": np.round(1 / (1 + np.exp(-signal)), 2)}
+
+
+def group_coverage(sets, groups, odds=-2.0, true_groups=500_000):
+    """By path and metric, the share of the sets whose interval holds the true group metric."""
+    random, config = np.random.default_rng(0), EvalConfig([Binary("y")], group="user")
+    paths = {
+        "in memory": functools.partial(estimate_figures, config),
+        "totals": lambda *scored: totals.summarise(config, totals.from_rows(config, *scored)),
+    }
+    truth, hits = paths["totals"](*_queries(random, true_groups, odds))["metrics"], []
+    for _ in range(sets):
+        scored = _queries(random, groups, odds)
+        hits.append(
+            {
+                (path, name): each["new_data_low"] <= truth[name]["value"] <= each["new_data_high"]
+                for path, figures in paths.items()
+                for name, each in figures(*scored)["metrics"].items()
+                if name in GROUP_METRICS
             }
         )
     return pd.DataFrame(hits).mean().to_dict()

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from estrata.columns.arrow import cast_to_text
 from estrata.columns.labels import class_ids
+from estrata.errors import ModelError
 from estrata.evaluation.task import Outcomes, Subset, Task
 from estrata.formatting import first_few
 from estrata.prediction.predictor import Outputs
@@ -18,6 +19,8 @@ from estrata.types import Floats, Rows
 
 # The limit at which scikit-learn clips float32 probabilities.
 _SMALLEST_PROBABILITY = float(np.finfo(np.float32).eps)
+_ROUNDING = 1e-5
+_SUM_TOLERANCE = 0.02  # A softmax in bfloat16, or rounded to hundredths, is this far from 1.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -56,11 +59,28 @@ class Classification(Task):
         listed = first_few(list(map(repr, self.classes)))
         return self._checked_truth(rows, f"one of the classes {listed}")
 
+    def _probabilities(self, rows: Rows, outputs: Outputs, *other_widths: int) -> Floats:
+        scores = self._scores(rows, outputs, *other_widths)
+        problem = None
+        for value in scores[(scores < -_ROUNDING) | (scores > 1 + _ROUNDING)][:1]:
+            problem = f"it has the value {value:.4g}"
+        if not problem and scores.shape[1] > 1:
+            sums = scores @ np.ones(scores.shape[1])
+            for total in sums[np.abs(sums - 1) > _SUM_TOLERANCE][:1]:
+                problem = f"a row of it sums to {total:.4g}"
+        if problem:
+            name = self.output or next(iter(outputs))
+            raise ModelError(
+                f"The output {name!r} looks like logits, not probabilities: {problem}. "
+                f"{self.name!r} needs an output after the sigmoid or softmax."
+            )
+        return scores
+
     def scored(self, truth: Floats, scores: Floats) -> Outcomes:
         return Outcomes(truth, scores, self, scores.argmax(1))
 
     def outcomes(self, rows: Rows, outputs: Outputs) -> Outcomes:
-        return self.scored(self._checked_classes(rows), self._scores(rows, outputs))
+        return self.scored(self._checked_classes(rows), self._probabilities(rows, outputs))
 
     def subsets(self, outcomes: Outcomes, prefix: str) -> Iterator[Subset]:
         """Yields each class's recall and precision, as accuracy on its true and predicted rows."""
@@ -116,7 +136,7 @@ class Binary(Classification):
         return Outcomes(truth, scores, self, decided)
 
     def outcomes(self, rows: Rows, outputs: Outputs) -> Outcomes:
-        truth, scores = self._checked_classes(rows), self._scores(rows, outputs, 1)
+        truth, scores = self._checked_classes(rows), self._probabilities(rows, outputs, 1)
         if scores.shape[1] == 1:
             scores = np.where(np.arange(2) == self.positive_index, scores, 1 - scores)
         if self.class_output is None:
@@ -138,7 +158,8 @@ class Binary(Classification):
 
 
 def true_classes(outcomes: Outcomes) -> NDArray[np.int64]:
-    return outcomes.truth[:, 0].astype(np.int64)
+    """Returns each row's class, or -1 if it has no label."""
+    return np.fmax(outcomes.truth[:, 0], -1).astype(np.int64)
 
 
 def predicted_classes(outcomes: Outcomes) -> NDArray[np.int64]:

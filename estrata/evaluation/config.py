@@ -23,12 +23,13 @@ class EvalConfig:
     """The tasks, slices, weights and groups of an evaluation.
 
     Attributes:
-        tasks: One for each label. With several, a metric's name starts with its label: `late/auc`.
+        tasks: One for each label. With several, a metric's name starts with its label: `late/auc`,
+            and each task is measured on the rows that have its label.
         slices: Columns. Every metric is also given for each of their values. A tuple of columns
             crosses them, with a slice for each combination of values.
         weight: A column that says how much each row counts.
         group: A column whose equal values mark rows that are not independent, such as one user's.
-            Intervals count each group as one draw.
+            Intervals count each group as one draw, and ranking metrics are added.
         bin_edges: For a slice column of numbers or times, the top of each range to slice by.
 
     Example:
@@ -81,7 +82,13 @@ class EvalConfig:
                 hint = suggest(name, rows.schema.names, "columns")
                 raise DataError(f"The data has no column {name!r}. {hint}")
         groups = self._whole_groups(rows)
-        return [task.outcomes(rows, outputs)._replace(groups=groups) for task in self.tasks]
+        outcomes = [task.outcomes(rows, outputs)._replace(groups=groups) for task in self.tasks]
+        if len(outcomes) == 1:
+            for row, column in np.argwhere(np.isnan(outcomes[0].truth))[:1]:
+                label = self.labels[column]
+                value = rows.column(label)[int(row)].as_py()
+                raise DataError(f"The label {label!r} is {value!r} in a row. Every row needs one.")
+        return outcomes
 
     def _whole_groups(self, rows: Rows) -> NDArray[np.uint64] | None:
         """Returns `Outcomes.groups`. A sample of rows has none, as it holds parts of groups."""

@@ -60,7 +60,7 @@ def permutation_importance(
     Features that are not on the short list are shuffled together, and reported as `rest`.
     """
     task, sample_design, random = outcomes.task, config.design(sample), np.random.default_rng(0)
-    order = random.permutation(np.flatnonzero(sample_design.full_weights))
+    order = random.permutation(np.flatnonzero(sample_design.full_weights * outcomes.is_labelled))
     screened = order[:_SCREENED_ROWS]
     names = _short_list(features, sample.take(screened), outcomes.predicted[screened])
     chosen = order[: np.clip(budget // (len(names) + 1), _MIN_ROWS, _MAX_ROWS)]
@@ -73,7 +73,9 @@ def permutation_importance(
         # Donors are drawn by weight, since the sample holds more than its share of unusual rows.
         donors = random.choice(len(chosen), len(chosen), p=weights / weights.sum())
         outputs = model(pa.table(columns | {name: columns[name].take(donors) for name in shuffled}))
-        changes = design.difference(outcomes.take(chosen), task.outcomes(rows, outputs))
+        changes = design.difference(
+            outcomes.take(chosen)._replace(groups=None), task.outcomes(rows, outputs)
+        )
         change = changes[task.loss_metric]
         return {"value": change.value, "low": change.new_data_low, "high": change.new_data_high}
 

@@ -11,6 +11,9 @@ from estrata.types import Floats
 
 Bounds = tuple[float, float]
 _MAX_LOG_MARGIN = 50.0  # JSON cannot hold an infinite bound.
+# A logarithm moves a bound by z²/2 times the relative error, and Hall's term by (2z² + 1)/6 times
+# the skew. This is the skew that does as much as a relative error of 1.
+_LOG_SKEW = 3 * Z_SQUARED / (2 * Z_SQUARED + 1)
 
 
 class Noise(NamedTuple):
@@ -68,8 +71,8 @@ def wilson(value: float, squared_z_over_n: float) -> Bounds:
 def log_interval(metric: Metric, value: float, down: float, up: float) -> Bounds:
     """Applies the margins `down` and `up` to the logarithm of a loss, or of 1 - R²."""
     loss = value if metric.scale == "positive" else 1 - value
-    if loss <= 0:
-        return value, value
+    if loss <= 0:  # A perfect score has no margin. A ratio of totals may be negative.
+        return (value - down, value + up) if loss else (value, value)
     low, high = loss * np.exp(np.clip([-down / loss, up / loss], -_MAX_LOG_MARGIN, _MAX_LOG_MARGIN))
     if metric.scale == "positive":
         return float(low), float(high)
@@ -87,6 +90,10 @@ def new_data_interval(metric: Metric, value: float, noise: Noise, rows: float) -
             return wilson(value, down**2 / spread)[0], wilson(value, up**2 / spread)[1]
         return wilson(value, Z_SQUARED / rows if rows else np.inf)
     skew = noise.skew if metric.scale == "positive" else -noise.skew
-    low, high = log_interval(metric, value, noise.margin(), noise.margin(skew))
+    # The logarithm already allows for some skew, so subtract that.
+    loss = value if metric.scale == "positive" else 1 - value
+    allowed = min(_LOG_SKEW * noise.error / loss, 1) if loss > 0 else 0
+    down, up = noise.margin(-skew - allowed), noise.margin(skew - allowed)
+    low, high = log_interval(metric, value, down, up)
     # By the rule of three (Jovanovic and Levy, 1997), a perfect score may hide three errors.
     return low, max(high, value + 3 * metric.min_error_loss / rows)

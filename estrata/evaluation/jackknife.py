@@ -1,7 +1,7 @@
 """Hashes rows into buckets. Leaving out each bucket's totals in turn gives a jackknife."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +11,12 @@ from estrata.types import Floats
 
 BUCKETS = 64
 _SEED = 0x6A61636B  # Reusing the sample's or the split's seed would leave some buckets empty.
+
+
+def safe_divide(numerator: Any, denominator: Any, otherwise: float = 0.0) -> Floats:
+    return np.where(
+        denominator > 0, numerator / np.where(denominator > 0, denominator, 1), otherwise
+    )
 
 
 def segment_sum(ids: NDArray[np.intp], values: Floats, min_length: int = 0) -> Floats:

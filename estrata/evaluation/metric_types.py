@@ -9,7 +9,7 @@ totals are kept by bucket, and leaving out each bucket in turn gives a jackknife
 import abc
 import dataclasses
 from collections.abc import Callable, Hashable
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,7 +20,7 @@ from estrata.evaluation.classification import (
     predicted_classes,
     true_classes,
 )
-from estrata.evaluation.jackknife import Buckets, leave_one_out, sum_buckets
+from estrata.evaluation.jackknife import Buckets, leave_one_out, safe_divide, sum_buckets
 from estrata.evaluation.ranks import ScoreHistogram, reverse_cumsum
 from estrata.evaluation.task import Outcomes, Task
 from estrata.sums import Moments
@@ -29,21 +29,17 @@ from estrata.types import Floats
 Mask = NDArray[np.bool_]
 
 
-def _safe_divide(numerator: Any, denominator: Any, otherwise: float = 0.0) -> Floats:
-    return np.where(
-        denominator > 0, numerator / np.where(denominator > 0, denominator, 1), otherwise
-    )
-
-
 @dataclasses.dataclass(frozen=True)
 class Metric(abc.ABC):
-    task: type[Task]  # The kind of task that it applies to.
+    task: type[Task] | tuple[type[Task], ...]  # The kinds of task that it applies to.
     scale: Literal["positive", "proportion", "below_one"]  # Its range shapes its interval.
     _: dataclasses.KW_ONLY
     min_error_loss: float = 0.0  # The least that one misclassified row adds to a loss's total.
     # By default a "positive" metric is better when lower, and any other when higher.
     goal: Literal["lower", "neither"] | None = None
     needs: Callable[[Any], object] = lambda task: True  # A further condition on the task.
+
+    needs_groups: ClassVar[bool] = False
 
     @property
     def lower_is_better(self) -> bool:
@@ -100,9 +96,9 @@ class MomentMetric(Metric):
         origin = offsets[..., [weights.argmax()]]
         offsets -= origin  # In place, here and below: allocating costs more than the arithmetic.
         weighted = offsets * weights
-        mean = _safe_divide(buckets.sums(weighted), weight)
+        mean = safe_divide(buckets.sums(weighted), weight)
         weighted *= offsets
-        variance = _safe_divide(buckets.sums(weighted), weight) - mean**2
+        variance = safe_divide(buckets.sums(weighted), weight) - mean**2
         return Moments(weight, origin + mean, variance)
 
     @staticmethod
@@ -110,8 +106,8 @@ class MomentMetric(Metric):
         """The moments of the buckets that `pool` adds together."""
         origin = totals.mean[..., [totals.weight.argmax()]]
         offsets, weight = totals.mean - origin, pool(totals.weight)
-        mean = _safe_divide(pool(offsets * totals.weight), weight, np.nan)
-        squares = _safe_divide(pool((totals.variance + offsets**2) * totals.weight), weight, np.nan)
+        mean = safe_divide(pool(offsets * totals.weight), weight, np.nan)
+        squares = safe_divide(pool((totals.variance + offsets**2) * totals.weight), weight, np.nan)
         return Moments(weight, origin + mean, squares - mean**2)
 
     def _values(self, moments: Moments) -> Floats:
@@ -146,15 +142,15 @@ class Ratio(Metric):
 
     def value(self, totals: Floats) -> float:
         numerator, denominator = totals.sum(1)
-        return float(_safe_divide(numerator, denominator, self.if_empty))
+        return float(safe_divide(numerator, denominator, self.if_empty))
 
     def values_without(self, totals: Floats) -> Floats:
         numerator, denominator = leave_one_out(totals)
-        return _safe_divide(numerator, denominator, np.nan)
+        return safe_divide(numerator, denominator, np.nan)
 
     def influence(self, outcomes: Outcomes, totals: Floats) -> Floats:
         numerator, denominator = self.terms(outcomes)
-        return _safe_divide(numerator - self.value(totals) * denominator, totals[1].sum())
+        return safe_divide(numerator - self.value(totals) * denominator, totals[1].sum())
 
     def support(self, totals: Floats, weight: float) -> float:
         return float(totals[1].sum() / weight)
@@ -175,7 +171,7 @@ class MacroF1(Metric):
 
     @staticmethod
     def _mean(sums: Floats) -> Floats:
-        return _safe_divide(_safe_divide(sums[0], sums[1]).sum(0), (sums[1] > 0).sum(0), np.nan)
+        return safe_divide(safe_divide(sums[0], sums[1]).sum(0), (sums[1] > 0).sum(0), np.nan)
 
     def value(self, totals: Floats) -> float:
         return float(self._mean(totals.sum(-1)))
@@ -186,7 +182,7 @@ class MacroF1(Metric):
     def influence(self, outcomes: Outcomes, totals: Floats) -> Floats:
         true, predicted = true_classes(outcomes), predicted_classes(outcomes)
         correct, sizes = totals.sum(-1)
-        gain, cost = _safe_divide(1, sizes), _safe_divide(correct, 2 * sizes**2)
+        gain, cost = safe_divide(1, sizes), safe_divide(correct, 2 * sizes**2)
         return ((true == predicted) * gain[true] - cost[true] - cost[predicted]) / (sizes > 0).sum()
 
 
@@ -232,11 +228,11 @@ class AreaUnderRoc(RankMetric):
 
     @staticmethod
     def _share_below(weights: Floats) -> Floats:
-        return _safe_divide(np.cumsum(weights, 0) - weights / 2, weights.sum(0), np.nan)
+        return safe_divide(np.cumsum(weights, 0) - weights / 2, weights.sum(0), np.nan)
 
     def _area(self, negatives: Floats, positives: Floats) -> Floats:
         outscored = positives * self._share_below(negatives)
-        return _safe_divide(outscored.sum(0), positives.sum(0), np.nan)
+        return safe_divide(outscored.sum(0), positives.sum(0), np.nan)
 
     def _influence_by_score(self, negatives: Floats, positives: Floats) -> tuple[Floats, Floats]:
         value = self._area(negatives, positives)
@@ -248,13 +244,13 @@ class AveragePrecision(RankMetric):
     """The mean, over the positives, of the precision down to each one's score."""
 
     def _area(self, negatives: Floats, positives: Floats) -> Floats:
-        precisions = _safe_divide(reverse_cumsum(positives), reverse_cumsum(positives + negatives))
-        return _safe_divide((positives * precisions).sum(0), positives.sum(0), np.nan)
+        precisions = safe_divide(reverse_cumsum(positives), reverse_cumsum(positives + negatives))
+        return safe_divide((positives * precisions).sum(0), positives.sum(0), np.nan)
 
     def _influence_by_score(self, negatives: Floats, positives: Floats) -> tuple[Floats, Floats]:
         value, selected = self._area(negatives, positives), reverse_cumsum(positives + negatives)
-        precisions = _safe_divide(reverse_cumsum(positives), selected)
-        effect = _safe_divide(positives, selected)
+        precisions = safe_divide(reverse_cumsum(positives), selected)
+        effect = safe_divide(positives, selected)
         # A row also moves the precision of every positive at or below its score.
         for_positive = precisions - value + np.cumsum(effect * (1 - precisions))
         return -np.cumsum(effect * precisions) / positives.sum(), for_positive / positives.sum()

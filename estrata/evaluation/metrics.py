@@ -1,10 +1,12 @@
 """The table of metrics. A metric added here appears in every result, report and comparison."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
+from estrata.evaluation.calibration import Calibration
 from estrata.evaluation.classification import (
     Binary,
     Classification,
@@ -13,6 +15,7 @@ from estrata.evaluation.classification import (
     is_predicted_positive,
     log_losses,
 )
+from estrata.evaluation.group_metrics import GroupMetric
 from estrata.evaluation.jackknife import ONE_BUCKET
 from estrata.evaluation.metric_types import (
     AreaUnderRoc,
@@ -50,6 +53,12 @@ def _is_below(outcomes: Outcomes) -> Mask:
 
 def _is_covered(outcomes: Outcomes) -> Mask:
     return _is_below(outcomes) & (outcomes.truth >= predicted_quantiles(outcomes)[..., 0])
+
+
+def _ranking_metric(of: str) -> GroupMetric:
+    return GroupMetric(
+        (Binary, Regression), "proportion", of, needs=lambda task: len(task.labels) == 1
+    )
 
 
 # The first metric that applies to a task is its main one, and is shown first.
@@ -116,11 +125,23 @@ METRICS: dict[str, Metric] = {
     "selection_rate": Ratio(
         Binary, "proportion", lambda o: (is_predicted_positive(o), 1), goal="neither"
     ),
+    "calibration": Calibration((Binary, Regression), "positive", goal="neither"),
+    "group_auc": GroupMetric(Binary, "proportion", "auc"),
+    "ndcg@10": _ranking_metric("ndcg"),
+    "recall@10": _ranking_metric("recall"),
+    "mrr": _ranking_metric("mrr"),
 }
 
 
-def metrics_of(task: Task) -> dict[str, Metric]:
-    return {name: m for name, m in METRICS.items() if isinstance(task, m.task) and m.needs(task)}
+def metrics_of(task: Task, has_groups: bool = False) -> dict[str, Metric]:
+    """Returns the metrics that apply to a task. Some need rows that hold whole groups."""
+    return {
+        name: metric
+        for name, metric in METRICS.items()
+        if isinstance(task, metric.task)
+        and metric.needs(task)
+        and (has_groups or not metric.needs_groups)
+    }
 
 
 class Linearised(NamedTuple):
@@ -135,15 +156,33 @@ class Linearised(NamedTuple):
 def linearise_all(
     outcomes: Outcomes, weights: Floats, names: Iterable[str] = ()
 ) -> dict[str, Linearised]:
-    """Computes the named metrics, or else all the task's. Skips any that is undefined here."""
+    """Computes the named metrics, or else all the task's. Skips any that is undefined here.
+
+    A row with no label has no influence, and is in no pool.
+    """
+    is_labelled, total_weight = outcomes.is_labelled, weights.sum()
+    if not (is_complete := is_labelled.all()):
+        outcomes, weights = outcomes.take(is_labelled), weights[is_labelled]
     if not weights.any():
         return {}
-    by_name = {}
-    for name in names or metrics_of(outcomes.task):
+
+    def for_every_row(values: NDArray[Any]) -> NDArray[Any]:
+        if is_complete:
+            return values
+        scattered = np.zeros(len(is_labelled), values.dtype)
+        scattered[is_labelled] = values
+        return scattered
+
+    by_name, shared = {}, {}
+    for name in names or metrics_of(outcomes.task, outcomes.groups is not None):
         metric = METRICS[name]
-        totals = metric.totals(outcomes, weights, ONE_BUCKET)
+        if metric.totals_key not in shared:
+            shared[metric.totals_key] = metric.totals(outcomes, weights, ONE_BUCKET)
+        totals = shared[metric.totals_key]
         if not np.isnan(value := metric.value(totals)):
-            influence, pools = metric.influence(outcomes, totals), metric.pools(outcomes)
-            support = metric.support(totals, weights.sum())
-            by_name[name] = Linearised(value, influence, pools, support)
+            influence = for_every_row(metric.influence(outcomes, totals))
+            pools = list(map(for_every_row, metric.pools(outcomes)))
+            by_name[name] = Linearised(
+                value, influence, pools, metric.support(totals, total_weight)
+            )
     return by_name

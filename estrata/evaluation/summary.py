@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from estrata.errors import DataError
 from estrata.evaluation.config import EvalConfig
 from estrata.evaluation.estimates import Estimate
 from estrata.evaluation.jackknife import BUCKETS, Buckets
@@ -52,20 +53,30 @@ class FigureKey(NamedTuple):
 
 
 _ROWS_WITH_WEIGHT = FigureKey("", ("rows with weight",))
+_LABELLED = "labelled"  # With several tasks, the rows that have each one's label.
 
 
 def _subsets(config: EvalConfig, rows: Rows, outcomes: Sequence[Outcomes]) -> Iterator[Subset]:
     slices = list(config.slice_rows(rows))
     for each in outcomes:
         task, prefix = each.task, config.prefix(each.task)
-        names = {prefix + name: name for name in metrics_of(task)}
+        names = {prefix + name: name for name in metrics_of(task, each.groups is not None)}
         yield Subset(("metrics",), each, names)
         if task.baseline:
-            yield Subset(("baseline", "metrics"), task.baseline_outcomes(each.truth), names)
+            baseline = task.baseline_outcomes(each.truth)._replace(groups=each.groups)
+            yield Subset(("baseline", "metrics"), baseline, names)
         yield from task.subsets(each, prefix)
         for column, value, indices in slices:
             path = ("slices", column, value, "metrics")
             yield Subset(path, each, names, indices, reports_size=True)
+
+
+def _labelled_rows(subset: Subset, is_labelled: NDArray[np.bool_]) -> NDArray[np.intp] | slice:
+    if is_labelled.all():
+        return slice(None) if subset.rows is None else subset.rows
+    if subset.rows is None:
+        return np.flatnonzero(is_labelled)
+    return subset.rows[is_labelled[subset.rows]]
 
 
 def measure(
@@ -83,16 +94,22 @@ def measure(
     figures: dict[FigureKey, Any] = {_ROWS_WITH_WEIGHT: int(has_weight.sum())}
     # Only classes and slices need the buckets.
     buckets = functools.cache(lambda: Buckets.from_units(config.units(rows)))
+    is_labelled = {each.task.name: each.is_labelled for each in outcomes}
+    if len(outcomes) > 1:
+        for name, mask in is_labelled.items():
+            figures[FigureKey(name, (_LABELLED, name))] = float(sample_weights @ mask)
     for subset in _subsets(config, rows, outcomes):
-        chosen = slice(None) if subset.rows is None else subset.rows
-        part, task = subset.outcomes.take(chosen), subset.outcomes.task
+        task, is_slice = subset.outcomes.task, subset.path[0] == "slices"
+        chosen = _labelled_rows(subset, is_labelled[task.name])
+        part = subset.outcomes.take(chosen)
         if subset.reports_size:
-            counted, is_slice = has_weight[chosen], subset.path[0] == "slices"
+            counted = has_weight[chosen]
             truth = part.truth[counted]
             # Only a slice needs rows of each class in order to be judged.
             by_class = task.class_counts(truth) if is_slice else np.array([len(truth)])
             by_bucket = np.bincount(buckets().indices[chosen][counted], minlength=BUCKETS)
-            size = SubsetSize(sample_weights[chosen].sum(), len(part.truth), by_class, by_bucket)
+            weights = sample_weights[subset.rows]  # A slice has one size, whatever the task.
+            size = SubsetSize(weights.sum(), len(weights), by_class, by_bucket)
             figures[FigureKey(task.name, subset.path[:-1])] = size
         if len(part.truth):
             names = subset.metrics or {name: name for name in metrics_of(task)}
@@ -127,7 +144,14 @@ def summarise(config: EvalConfig, figures: Mapping[FigureKey, Any]) -> dict[str,
         for name in parents:
             node = node.setdefault(name, {})
         if isinstance(figure, Estimate):
-            node[last] = figure._asdict()
+            # Whether a metric suits the labels is for all the rows to decide, not for a slice.
+            is_slice = parents[0] == "slices"
+            if not is_slice or figures.get(FigureKey(key.task, ("metrics", last), key.metric)):
+                node[last] = figure._asdict()
+        elif parents == [_LABELLED]:
+            if not figure:
+                raise DataError(f"The label {last!r} is missing in every row.")
+            node[last] = round(figure)
         elif isinstance(figure, SubsetSize):
             item = node.setdefault(last, {"metrics": {}})
             item.update(

@@ -16,13 +16,18 @@ from estrata.types import Floats, Rows
 class Outcomes(NamedTuple):
     """One task's labels and predictions, for a batch of rows."""
 
-    truth: Floats  # [rows, labels] numbers, or [rows, 1] class indices.
+    truth: Floats  # [rows, labels] numbers, or [rows, 1] class indices. NaN if missing.
     predicted: Floats  # [rows, labels] means, or [rows, classes] probabilities.
     task: "Task"
     decided: NDArray[np.int64] | None = None  # [rows] predicted classes, not always the likeliest.
     quantiles: Floats | None = None  # [rows, labels, levels], if the task has any.
     # [rows] ids, if the rows hold whole groups. `NO_GROUP` marks a row with no group or no weight.
     groups: NDArray[np.uint64] | None = None
+
+    @property
+    def is_labelled(self) -> NDArray[np.bool_]:
+        """Whether each row has the task's label. With several tasks, a row may lack some."""
+        return np.asarray(~np.isnan(self.truth).any(1))
 
     def take(self, rows: Any) -> "Outcomes":
         decided = None if self.decided is None else self.decided[rows]
@@ -113,11 +118,15 @@ class Task(abc.ABC):
         return {"positive": None, "threshold": None}
 
     def _checked_truth(self, rows: Rows, expected: str) -> Floats:
+        """Returns `truth`, in which NaN then only stands for a missing label."""
         truth = self.truth(rows)
-        for row, column in np.argwhere(~np.isfinite(truth))[:1]:
-            label = self.labels[column]
-            value = rows.column(label)[int(row)].as_py()
-            raise DataError(f"The label {label!r} is {value!r} in a row, not {expected}.")
+        for label, is_unknown in zip(self.labels, ~np.isfinite(truth.T), strict=True):
+            if is_unknown.any():
+                for value in rows.column(label).filter(is_unknown).unique().to_pylist():
+                    if value not in (None, "", b"") and value == value:  # NaN differs from itself.
+                        raise DataError(
+                            f"The label {label!r} is {value!r} in a row, not {expected}."
+                        )
         return truth
 
     def _scores(self, rows: Rows, outputs: Outputs, *other_widths: int) -> Floats:

@@ -159,7 +159,7 @@ def test_an_export_holds_standard_ops_a_record_and_no_training_row(finished):
         record["rows"]["train"],
         set(record["metrics"]),
         record["data"]["train"][0]["file"],
-    ) == (3000, {"rmse", "mae", "r2"}, "train.csv")
+    ) == (3000, {"rmse", "mae", "r2", "calibration"}, "train.csv")
     logs = [
         prediction_log_pb2.PredictionLog.FromString(raw.numpy())
         for raw in tf.data.TFRecordDataset(str(export / WARM_UP))

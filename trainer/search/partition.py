@@ -47,7 +47,9 @@ def _metrics_by_label(
     for index, label in enumerate(schema.labels):
         output = outcomes.output(index) if len(schema.labels) > 1 else outcomes
         headline = metrics.linearise_all(output, weights)
-        values: dict[str, float | None] = {n: m.value for n, m in headline.items() if n != "r2"}
+        values: dict[str, float | None] = {
+            name: each.value for name, each in headline.items() if name not in ("r2", "calibration")
+        }
         if "rmse" in values:
             pair = np.hstack([output.truth, output.predicted]).T
             values["pearson"] = _correlation(pair, weights)

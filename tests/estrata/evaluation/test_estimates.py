@@ -41,6 +41,10 @@ def outcomes(seed, rows, classes=0, outputs=1):
     return task.scored(truth[:, None] * 1.0, chances)
 
 
+def calibration(y, p, sample_weight):
+    return np.mean(np.average(p, 0, sample_weight) / np.average(y, 0, sample_weight))
+
+
 def expected(found, weights=None):
     y, p = found.truth, found.predicted
     if isinstance(found.task, Regression):
@@ -48,6 +52,7 @@ def expected(found, weights=None):
             "rmse": sk.root_mean_squared_error,
             "mae": sk.mean_absolute_error,
             "r2": sk.r2_score,
+            "calibration": calibration,
         }
         return {name: function(y, p, sample_weight=weights) for name, function in functions.items()}
     values = {
@@ -70,6 +75,7 @@ def expected(found, weights=None):
         "f1": sk.f1_score(y, given, sample_weight=weights),
         "false_positive_rate": shares[0, 1] / shares[0].sum(),
         "selection_rate": shares[:, 1].sum(),
+        "calibration": calibration(y, chance, weights),
     }
 
 

@@ -87,7 +87,9 @@ def test_three_labels_equal_scikit_learn_in_memory_and_from_merged_batches(frame
                 estimate = figures["metrics"][name]
                 assert estimate["value"] == pytest.approx(value, abs=1e-4), name
                 assert estimate["new_data_low"] < value < estimate["new_data_high"], name
-        assert list(result["baseline"]["metrics"]) == ["fare/rmse", "fare/mae", "fare/r2"]
+        assert list(result["baseline"]["metrics"]) == [
+            f"fare/{name}" for name in ("rmse", "mae", "r2", "calibration")
+        ]
         assert result["classes"]["size/L"]["rows"] == (frame["size"] == "L").sum()
 
 

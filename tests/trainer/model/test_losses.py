@@ -60,7 +60,7 @@ def test_the_metrics_equal_scikit_learns(loss, power, is_weighted):
         "band_width": np.average(levels[:, 2] - levels[:, 0], weights=weights),
     }
     assert next(iter(found)) == head.task.loss_metric
-    assert set(found) == {"rmse", "mae", "r2", *expected}
+    assert set(found) == {"rmse", "mae", "r2", "calibration", *expected}
     assert {name: found[name].value for name in expected} == pytest.approx(expected, rel=1e-9)
 
 
@@ -176,6 +176,7 @@ def test_a_poisson_job_with_quantiles_from_training_to_the_client(tmp_path):
         "rmse",
         "mae",
         "r2",
+        "calibration",
     }
     with pytest.raises(ServingError, match="tweedie_deviance is measurably worse"):
         push._require_no_worse(brief, run.export_dir, print, print)

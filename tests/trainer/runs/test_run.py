@@ -39,6 +39,7 @@ def scikit_learn_metrics(name, truth, predicted):
             "rmse": sk.root_mean_squared_error(y, p),
             "mae": sk.mean_absolute_error(y, p),
             "r2": sk.r2_score(y, p),
+            "calibration": np.mean(p.sum().to_numpy() / y.sum().to_numpy()),
         }
     y = truth["tipped" if name == "binary" else "size"]
     chances = predicted[[f"probability_{value}" for value in sorted(set(y))]].to_numpy(np.float32)
@@ -57,6 +58,7 @@ def scikit_learn_metrics(name, truth, predicted):
         "recall": sk.recall_score(y, given),
         "false_positive_rate": given[~y].mean(),
         "selection_rate": given.mean(),
+        "calibration": chance.mean() / y.mean(),
     }
 
 
