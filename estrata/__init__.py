@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     import tensorflow as tf
 
     from estrata.lifecycle.evaluator.sample import Sample
+    from estrata.model_analysis.api import evaluate
 
 __version__ = "0.2.0"
 __all__ = [
@@ -20,6 +21,7 @@ __all__ = [
     "Role",
     "Sample",
     "current_role",
+    "evaluate",
     "is_chief",
     "normalise_tf_config",
     "train_and_evaluate",
@@ -60,11 +62,16 @@ def train_and_evaluate(
 
 
 def __getattr__(name: str) -> Any:
-    if name != "Sample":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from estrata.lifecycle.evaluator.sample import Sample  # Imports TensorFlow.
+    """Imports these two on first use, since they need TensorFlow, NumPy or Arrow."""
+    if name == "Sample":
+        from estrata.lifecycle.evaluator.sample import Sample
 
-    return Sample
+        return Sample
+    if name == "evaluate":
+        from estrata.model_analysis.api import evaluate
+
+        return evaluate
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 compat.install()

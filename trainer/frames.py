@@ -5,21 +5,19 @@ import dataclasses
 import html
 import os
 import re
-import tempfile
 import uuid
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.feather
 
 from estrata import storage
 from estrata.columns import array
 from estrata.columns.arrow import from_frame, is_nested
-from estrata.data.arrow_files import read_parquet, write_parquet
+from estrata.data.arrow_files import frame_as_file, read_parquet, write_parquet
 from estrata.data.files import reader
 from estrata.data.files.discovery import find_files
 from estrata.data.files.formats import Split
@@ -206,17 +204,6 @@ def fit(
     return result
 
 
-@contextlib.contextmanager
-def _as_file(frame: pd.DataFrame) -> Iterator[str]:
-    """Yields the frame as a temporary file, so that the usual file reader parses it."""
-    if not isinstance(frame, pd.DataFrame):
-        raise DataError(f"Expected a pandas DataFrame, not {type(frame).__name__}.")
-    with tempfile.TemporaryDirectory(prefix="estrata-") as folder:
-        path = os.path.join(folder, "frame.arrow")
-        pyarrow.feather.write_feather(from_frame(frame), path, "uncompressed")
-        yield path
-
-
 @quiet()
 def predict(model: str, frame: pd.DataFrame) -> pd.DataFrame:
     """Predicts every row of a DataFrame.
@@ -235,7 +222,7 @@ def predict(model: str, frame: pd.DataFrame) -> pd.DataFrame:
     from trainer.prediction import predict as file_prediction
 
     model = os.fspath(model)
-    with _as_file(frame) as path:
+    with frame_as_file(frame) as path:
         if frame.empty:
             no_rows = SavedModelPredictor(file_prediction.find_export(model)).empty_columns()
             return no_rows.to_pandas().set_axis(frame.index)
@@ -264,7 +251,7 @@ def evaluate(job_dir: str, frame: pd.DataFrame | None = None) -> pd.DataFrame:
     run = FinishedRun(storage.absolute(os.fspath(job_dir)))
     result = run.result
     if frame is not None:
-        with _as_file(frame) as path:
+        with frame_as_file(frame) as path:
             result = run.evaluate_files([path])
     table = pd.DataFrame(result["metrics"]).T.filter(["value", "new_data_low", "new_data_high"])
     return table.assign(baseline=pd.DataFrame(result["baseline"]["metrics"]).loc["value"])

@@ -1,12 +1,17 @@
 """Reads and writes estrata's intermediate Arrow and Parquet files, and serialises batches."""
 
+import contextlib
 import os
-from collections.abc import Collection, Sequence
+import tempfile
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet
 
 from estrata import storage
+from estrata.columns.arrow import from_frame
+from estrata.errors import DataError
 from estrata.types import Rows
 
 _SAMPLED_ROWS = 200
@@ -31,6 +36,20 @@ def read_arrow(path: str) -> pa.RecordBatch:
         return pa.ipc.open_file(pa.py_buffer(storage.read_bytes(path))).get_batch(0)
     with pa.memory_map(os.fsencode(path)) as file:
         return pa.ipc.open_file(file).get_batch(0)
+
+
+@contextlib.contextmanager
+def frame_as_file(frame: Any) -> Iterator[str]:
+    """Yields a pandas DataFrame as a temporary file, so that the usual file reader parses it."""
+    import pandas as pd
+    import pyarrow.feather
+
+    if not isinstance(frame, pd.DataFrame):
+        raise DataError(f"Expected a pandas DataFrame, not {type(frame).__name__}.")
+    with tempfile.TemporaryDirectory(prefix="estrata-") as folder:
+        path = os.path.join(folder, "frame.arrow")
+        pyarrow.feather.write_feather(from_frame(frame), path, "uncompressed")
+        yield path
 
 
 def to_bytes(rows: Rows) -> bytes:

@@ -35,6 +35,11 @@ class FilePiece(NamedTuple):
         return f"{self.file_number:06d}-{self.split_number:06d}"
 
     @property
+    def first_id(self) -> int:
+        """A split has no more rows than lines, so its row ids end before the next one's begin."""
+        return (self.file_number << _LINE_NUMBER_BITS) + self.split.first_line
+
+    @property
     def paths(self) -> Sequence[str]:
         return [self.table.file.path]
 
@@ -50,6 +55,10 @@ class FileGroup(NamedTuple):
         return f"{self.file_number:06d}-{0:06d}"
 
     @property
+    def first_id(self) -> int:
+        return self.file_number << _LINE_NUMBER_BITS
+
+    @property
     def size(self) -> int:
         return sum(map(size_of, self.paths))
 
@@ -61,8 +70,7 @@ def count_pieces(paths: Sequence[str]) -> int:
 
 
 def _read_with_ids(piece: FilePiece) -> Iterator[pa.RecordBatch]:
-    # A split has no more rows than lines, so its ids end before the next one's begin.
-    next_id = (piece.file_number << _LINE_NUMBER_BITS) + piece.split.first_line
+    next_id = piece.first_id
     for batch, _ in piece.table.read(piece.split):
         yield batch.append_column(ROW_ID, pa.array(np.arange(next_id, next_id + batch.num_rows)))
         next_id += batch.num_rows

@@ -13,6 +13,7 @@ from typing import Any
 import apache_beam as beam
 from apache_beam.options.pipeline_options import (
     DirectOptions,
+    GoogleCloudOptions,
     PipelineOptions,
     SetupOptions,
     StandardOptions,
@@ -68,6 +69,12 @@ def is_local(arguments: Sequence[str]) -> bool:
     """Whether every worker is on this machine."""
     runner = pipeline_options(arguments).view_as(StandardOptions).runner
     return runner in ("FnApiRunner", "DirectRunner")
+
+
+def temp_location(arguments: Sequence[str]) -> str | None:
+    """Returns the folder that `--temp_location` names, which every worker can reach."""
+    location: str | None = pipeline_options(arguments).view_as(GoogleCloudOptions).temp_location
+    return location
 
 
 def _pipeline(options: PipelineOptions) -> beam.Pipeline:

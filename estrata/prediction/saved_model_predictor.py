@@ -56,6 +56,12 @@ class SavedModelPredictor:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_model": None, "_call": None}
 
+    def with_signature(self, name: str) -> "SavedModelPredictor":
+        """Returns a predictor of another signature, which shares this one's loaded model."""
+        other = SavedModelPredictor(self.path, name)
+        other._id, other._model = self._id, self._model
+        return other
+
     @property
     def model(self) -> SavedModel:
         with _lock:

@@ -1,5 +1,7 @@
-import itertools
+"""`estrata evaluate`, of any SavedModel or of a finished job."""
+
 import os
+from collections.abc import Mapping
 from typing import Annotated, Any
 
 from typer import Argument, Option
@@ -12,82 +14,44 @@ from trainer.commands import options, terminal
 from trainer.commands.comparison import show_comparison
 
 
-def _label_map(text: str) -> dict[str, str]:
-    import pydantic
+def _say_rows(rows: Mapping[str, int]) -> None:
+    left_out = f"; {rows['unlabelled']:,} more have no label" if rows["unlabelled"] else ""
+    if rows["final"] < rows["eval"]:
+        terminal.say(f"Estimated from {rows['final']:,} of {rows['eval']:,} rows{left_out}.")
+    else:
+        terminal.say(f"Evaluated all {rows['eval']:,} labelled rows{left_out}.")
 
-    try:
-        return pydantic.TypeAdapter(dict[str, str]).validate_json(text)
-    except pydantic.ValidationError:
-        raise JobError(f'--label-map takes JSON such as {{"yes.": "yes"}}, not {text!r}.') from None
+
+def _show_analysis(result: dict[str, Any]) -> None:
+    for label, output in result["predicted_by"].items():
+        kind = result.get("tasks", {}).get(label, result)["task"]
+        terminal.say(f"{kind.capitalize()} of {label!r}, by the output {output!r}")
+    terminal.show_result(result)
+    if against := result.get("against"):
+        show_comparison(f"Compared with {short_path(against)}", result)
+    _say_rows(result["rows"])
 
 
 def _show_new_data(result: dict[str, Any], against: str | None) -> None:
     rows = result["rows"]
     terminal.show_metrics(result)
-    left_out = f"; {rows['unlabelled']:,} more have no label" if rows["unlabelled"] else ""
-    terminal.say(f"Evaluated all {rows['eval']:,} labelled rows{left_out}.")
+    _say_rows(rows)
     if against:
         show_comparison(f"This job's model, compared with {against}", result)
         if rows["compared"] < rows["eval"]:
             terminal.say(f"The comparison is on {rows['compared']:,} of them, taken at random.")
 
 
-def evaluate(
-    job_dir: options.JobDir,
-    rest: Annotated[
-        list[str] | None,
-        Argument(metavar="[FILES] [-- BEAM_OPTIONS]", help="More --data files, and Beam options."),
-    ] = None,
-    full: Annotated[bool, Option("--full", help="Use every evaluation row.")] = False,
-    against: Annotated[
-        str | None,
-        Option(metavar="SAVED_MODEL", help="Compare with another export on the same rows."),
-    ] = None,
-    data: Annotated[
-        list[str] | None,
-        Option(metavar="FILES", help="Evaluate on these labelled files, globs or folders."),
-    ] = None,
-    output: Annotated[
-        str | None,
-        Option("--output", "-o", metavar="FILE", help="A new JSON file for the metrics of --data."),
-    ] = None,
-    label_map: Annotated[
-        str | None, Option(metavar="JSON", help="Map label values to the training classes.")
-    ] = None,
-    columns: options.Columns = None,
-    date_format: options.DateFormat = None,
-    decimal: options.Decimal = None,
-    encoding: options.Encoding = None,
+def _evaluate_own_rows(
+    job_dir: str, against: str | None, full: bool, beam_options: list[str]
 ) -> None:
-    """Evaluate a finished job's export."""
-    # The shell expands `--data *.csv` into several words.
-    words = rest or []
-    more_files = list(itertools.takewhile(lambda w: not w.startswith("-"), words)) if data else []
-    beam_options = words[len(more_files) :]
-    read_options = options.read_options(columns, date_format, decimal, encoding)
-    data_flags = [*read_options, *options.given(output=output, label_map=label_map)]
-    if data_flags and not data:
-        raise JobError(f"--{data_flags[0].replace('_', '-')} applies to --data only.")
-    if against and full and not data:
-        raise JobError("--against compares on the sample, so it cannot be used with --full.")
-    if beam_options and not full and not data:
-        raise JobError(f"Beam options ({beam_options[0]}) apply to --full and --data only.")
-    if output and storage.exists(output):
-        raise JobError(f"{output} exists already. Choose another --output.")
-    claim_thread_pools()
     from trainer.prediction.predict import find_export
     from trainer.runs.finished import FinishedRun
     from trainer.runs.results import FULL_RESULT
 
     run = FinishedRun(storage.absolute(job_dir))
-    other_export = against and find_export(against)
-    if data:
-        files, labels = [*data, *more_files], _label_map(label_map or "{}")
-        result = run.evaluate_files(files, other_export, read_options, labels, beam_options)
-        _show_new_data(result, against)
-        if output:
-            storage.write_json(storage.absolute(output), result)
-    elif other_export:
+    if against:
+        other_export = find_export(against)
         comparable = run.rows_to_compare(other_export)
         changes = run.compare(other_export, comparable.rows)
         show_comparison(f"This job's model, compared with {against}", changes)
@@ -100,3 +64,99 @@ def evaluate(
     else:
         terminal.show_metrics(run.evaluate())
         terminal.say(f"From {run.evaluated_rows:,} of {run.manifest.rows.eval:,} evaluation rows.")
+
+
+def _refuse(flags: Mapping[str, Any], where: str) -> None:
+    for name in options.given(**flags):
+        raise JobError(f"--{name.replace('_', '-')} applies to {where} only.")
+
+
+def evaluate(
+    arguments: Annotated[
+        list[str] | None,
+        Argument(
+            metavar="[SAVED_MODEL] [-- BEAM_OPTIONS]",
+            help="Any SavedModel, a folder of versions or a model_dir. Options for Beam follow --.",
+        ),
+    ] = None,
+    data: Annotated[
+        list[str] | None,
+        Option(metavar="FILES", help="Labelled files, globs or folders, or a sample's folder."),
+    ] = None,
+    label: options.Labels = None,
+    slices: options.Slices = None,
+    group: options.Group = None,
+    weight: options.Weight = None,
+    against: Annotated[
+        str | None,
+        Option(metavar="SAVED_MODEL", help="Compare with another model on the same rows."),
+    ] = None,
+    output: Annotated[
+        str | None,
+        Option("--output", "-o", metavar="FILE", help="A new JSON file for the metrics of --data."),
+    ] = None,
+    signature: options.Signature = None,
+    task: options.Task = None,
+    label_map: options.LabelMap = None,
+    job_dir: Annotated[
+        str | None, Option("--job-dir", metavar="DIR", help="A finished job, in place of a model.")
+    ] = None,
+    full: Annotated[bool, Option("--full", help="Use all of that job's evaluation rows.")] = False,
+    columns: options.Columns = None,
+    date_format: options.DateFormat = None,
+    decimal: options.Decimal = None,
+    encoding: options.Encoding = None,
+) -> None:
+    """Evaluate any SavedModel on labelled files, or a finished job's export."""
+    words, beam_options = options.split_beam_options(arguments)
+    read_options = options.read_options(columns, date_format, decimal, encoding)
+    if not job_dir and not (words and data):
+        raise JobError("Name a SavedModel and its --data, or a finished job's --job-dir.")
+    if output and storage.exists(output):
+        raise JobError(f"{output} exists already. Choose another --output.")
+    claim_thread_pools()
+    from trainer.prediction.predict import find_export
+
+    if not job_dir:
+        _refuse({"full": full}, "--job-dir")
+        from estrata.model_analysis.analysis import AnalysisOptions, analyse
+
+        model, files = options.model_and_files(words, data or [])
+        wanted = AnalysisOptions(
+            label or (),
+            options.crossed(slices),
+            group,
+            weight,
+            signature,
+            task,
+            options.label_map(label_map),
+            read_options,
+            beam_options,
+        )
+        other = against and find_export(against)
+        result = analyse(find_export(model), files, wanted, other, terminal.warn).result
+        _show_analysis(result)
+    else:
+        of_any_model = {"label": label, "slice": slices, "group": group, "weight": weight}
+        _refuse(of_any_model | {"signature": signature, "task": task}, "`evaluate SAVED_MODEL`")
+        if not data:
+            _refuse(read_options | {"output": output, "label_map": label_map}, "--data")
+            if against and full:
+                raise JobError(
+                    "--against compares on the sample, so it cannot be used with --full."
+                )
+            if arguments and not full:
+                raise JobError(f"Beam options ({arguments[0]}) apply to --full and --data only.")
+            return _evaluate_own_rows(job_dir, against, full, arguments or [])
+        from trainer.runs.finished import FinishedRun
+
+        result = FinishedRun(storage.absolute(job_dir)).evaluate_files(
+            [*data, *words],  # The shell expands `--data *.csv` into several words.
+            against and find_export(against),
+            read_options,
+            options.label_map(label_map),
+            beam_options,
+        )
+        _show_new_data(result, against)
+    if output:
+        storage.write_json(storage.absolute(output), result)

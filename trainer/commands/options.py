@@ -1,10 +1,13 @@
 """Options that several commands take."""
 
+import csv
+import itertools
 from typing import Annotated, Any
 
 from typer import Argument, Option
 from typer.core import TyperCommand, TyperOption
 
+from estrata import storage
 from estrata.errors import JobError
 
 JobFile = Annotated[
@@ -54,6 +57,33 @@ Missing = Annotated[
 Encoding = Annotated[
     str | None, Option(metavar="NAME", help="The text encoding, if it is not UTF-8.")
 ]
+Labels = Annotated[
+    list[str] | None,
+    Option(
+        "--label",
+        metavar="COLUMN[=OUTPUT]",
+        help="A label, and if need be the output that predicts it. Repeat it for several.",
+    ),
+]
+Slices = Annotated[
+    list[str] | None,
+    Option(
+        "--slice",
+        metavar="COLUMN[,COLUMN]",
+        help="Measure each value of a column, or each pair of two columns' values. Repeatable.",
+    ),
+]
+Group = Annotated[
+    str | None, Option(metavar="COLUMN", help="Rank within this column's groups, such as users.")
+]
+Weight = Annotated[str | None, Option(metavar="COLUMN", help="How much each row counts.")]
+Task = Annotated[
+    str | None,
+    Option(metavar="classification|regression", help="The task, if the labels do not show it."),
+]
+LabelMap = Annotated[
+    str | None, Option(metavar="JSON", help="Map label values to the model's classes.")
+]
 
 
 class Command(TyperCommand):
@@ -90,3 +120,30 @@ def read_options(
         flag = str(problem["loc"][0]).replace("_", "-")
         raise JobError(f"--{flag}: {problem['msg'].removeprefix('Value error, ')}.") from None
     return fields
+
+
+def label_map(text: str | None) -> dict[str, str]:
+    import pydantic
+
+    try:
+        return pydantic.TypeAdapter(dict[str, str]).validate_json(text or "{}")
+    except pydantic.ValidationError:
+        raise JobError(f'--label-map takes JSON such as {{"yes.": "yes"}}, not {text!r}.') from None
+
+
+def crossed(slices: list[str] | None) -> list[tuple[str, ...]]:
+    """Splits each `--slice` at its commas. A name that holds a comma is quoted, as in CSV."""
+    return [tuple(columns) for columns in csv.reader(slices or (), skipinitialspace=True)]
+
+
+def split_beam_options(words: list[str] | None) -> tuple[list[str], list[str]]:
+    """Splits a command's arguments into its own, and the Beam options that follow `--`."""
+    own = list(itertools.takewhile(lambda word: not word.startswith("-"), words or ()))
+    return own, (words or [])[len(own) :]
+
+
+def model_and_files(words: list[str], data: list[str]) -> tuple[str, list[str]]:
+    """Finds the model among the words into which the shell may have expanded `--data *.csv`."""
+    is_last = storage.is_folder(words[-1]) and not storage.is_folder(words[0])
+    model, *more_files = words[-1:] + words[:-1] if is_last else words
+    return model, [*data, *more_files]

@@ -1,0 +1,1 @@
+"""Evaluates any SavedModel on files: what `estrata evaluate` and `estrata.evaluate` do."""
