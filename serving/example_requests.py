@@ -10,9 +10,10 @@ import pyarrow.compute as pc
 
 from estrata.columns.arrow import as_inputs, is_text, match_names, numpy_type, row_shape
 from estrata.errors import ServingError
-from estrata.prediction.inputs import InputSpec, Values, as_examples, column_values
+from estrata.prediction.inputs import as_examples
 from estrata.prediction.predictor import RowError
 from estrata.prediction.signatures import Arrays, RowCalls, Run, concatenate, empty_outputs
+from estrata.prediction.values import InputSpec, Values, column_values
 from serving.errors import RequestError
 
 _TYPES: dict[str, np.dtype[Any]] = {
@@ -103,7 +104,7 @@ class ExampleRequests:
                 for name, column in zip(rows.column_names, rows.columns, strict=True)
                 if not pa.types.is_struct(column.type)  # Its fields are columns too.
             }
-            records = np.array(as_examples(features, rows.num_rows), object).reshape(shape)
+            records = as_examples(features, rows.num_rows).reshape(shape)
             feeds = as_inputs(rows, inputs) | {self._alias: records}
             try:
                 outputs = self._calls.outputs(feeds)

@@ -12,7 +12,6 @@ from estrata.process.lazy import tf
 
 _SEQUENCE_OPS = ("ParseSequenceExample", "ParseSequenceExampleV2", "ParseSingleSequenceExample")
 _EXAMPLE_OPS = ("ParseExample", "ParseExampleV2", "ParseSingleExample")
-_LISTS = {"f": "float_list", "i": "int64_list", "O": "bytes_list"}
 
 
 class Feature(NamedTuple):
@@ -143,13 +142,3 @@ def _merged(by_parser: Sequence[Features]) -> Features:
 
 def _strictness(feature: Feature) -> tuple[bool, bool, str]:
     return feature.is_required, feature.size is not None, feature.dtype.kind
-
-
-def serialized(row: Mapping[str, np.ndarray]) -> bytes:
-    """Serializes a row as a `tf.Example`. A feature with no value is left out."""
-    example = tf.train.Example()
-    for name, values in row.items():
-        if values.size:
-            listed = getattr(example.features.feature[name], _LISTS[values.dtype.kind])
-            listed.value.extend(values.tolist())
-    return bytes(example.SerializeToString())

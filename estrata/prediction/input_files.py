@@ -28,6 +28,7 @@ from estrata.data.prefetch import prefetch
 from estrata.data.table_schema import TableSchema
 from estrata.errors import DataError
 from estrata.prediction.inputs import SignatureInputs
+from estrata.prediction.kept_columns import KeepingFile, kept_cells
 from estrata.prediction.predictor import RowError
 from estrata.progress import Progress
 from estrata.types import Rows
@@ -43,20 +44,35 @@ def _as_scalars(lists: pa.ListArray) -> pa.Array:
     return lists.values.take(pa.array(lists.offsets.to_numpy()[:-1], mask=lengths == 0))
 
 
+def _as_text(column: pa.Array, in_lists: bool = False) -> pa.Array:
+    with contextlib.suppress(pa.ArrowInvalid):  # Bytes that are not UTF-8 stay bytes.
+        if pa.types.is_binary(column.type):
+            return column.cast(pa.string())
+        if in_lists and column.type == pa.list_(pa.binary()):
+            return column.cast(pa.list_(pa.string()))
+    return column
+
+
 class SignatureTable:
     """Reads the columns of one file that a signature takes, and `other_columns`.
 
     TFRecord features become typed columns. So do the serialized records, if an input takes them.
     """
 
-    def __init__(self, file: Format, inputs: SignatureInputs, other_columns: Sequence[str]) -> None:
-        self.file = file
+    def __init__(
+        self,
+        file: Format,
+        inputs: SignatureInputs,
+        other_columns: Sequence[str],
+        keep: Sequence[str] = (),
+    ) -> None:
+        self.file, self._keep = file, keep
         self.absent_features: list[str] = []  # The model takes these as missing.
         self._dtypes = {name: spec.dtype for name, spec in inputs.named.items()}
         self._record_columns: list[str] = []
         is_table = bool(file.names) and not isinstance(file, SerializedRecords)
         if is_table:
-            reader.require_columns(file, [*inputs.named, *other_columns])
+            reader.require_columns(file, [*inputs.named, *other_columns, *keep])
         # Text formats cannot hold serialized records.
         byte_columns = file.names if isinstance(file, Columnar | SerializedRecords) else []
         for alias in inputs.record_inputs:
@@ -75,14 +91,13 @@ class SignatureTable:
         self._dtypes |= {name: features[name].dtype for name in present}
 
     def _parsed_features(self, file: SerializedRecords, batch: RawBatch) -> dict[str, pa.Array]:
-        in_folders = {name: batch.cells[name] for name in self._names if name in file.folder_cells}
-        lists = file.features(batch, [name for name in self._names if name not in in_folders])
-        columns = {name: _as_scalars(values) for name, values in lists.items()}
-        for name, column in columns.items():
-            if name not in self._dtypes and pa.types.is_binary(column.type):
-                with contextlib.suppress(pa.ArrowInvalid):  # Bytes that are not UTF-8 stay bytes.
-                    columns[name] = column.cast(pa.string())
-        return columns | in_folders
+        names = list(dict.fromkeys([*self._names, *self._keep]))
+        in_folders = {name: batch.cells[name] for name in names if name in file.folder_cells}
+        lists = file.features(batch, [name for name in names if name not in in_folders])
+        parsed = {name: _as_scalars(values) for name, values in lists.items()} | in_folders
+        columns = {n: parsed[n] if n in self._dtypes else _as_text(parsed[n]) for n in self._names}
+        kept = {name: _as_text(parsed[name], in_lists=True) for name in self._keep}
+        return columns | kept_cells(file, pa.record_batch(kept), self._keep)
 
     def _cells(self, batch: RawBatch) -> dict[str, pa.Array]:
         # A later batch of JSON records may lack a column.
@@ -104,7 +119,7 @@ class SignatureTable:
             if isinstance(self.file, SerializedRecords):
                 columns = self._parsed_features(self.file, batch)
             else:
-                columns = self._cells(batch)
+                columns = self._cells(batch) | kept_cells(self.file, batch.cells, self._keep)
             records = {name: batch.cells.column(name) for name in self._record_columns}
             yield RawBatch(pa.record_batch(columns | records), batch.locate_row)
 
@@ -191,12 +206,17 @@ class SchemaFiles(InputFiles):
     """Reads files for a model trained by `estrata run`, parsing each column as training did.
 
     The key is read if present. Any of `other_columns` that is not in the schema is read as text.
+    The columns of `keep` are also read as written, for `with_kept`.
     """
 
     def __init__(
-        self, schema: TableSchema, options: Mapping[str, Any], other_columns: Sequence[str] = ()
+        self,
+        schema: TableSchema,
+        options: Mapping[str, Any],
+        other_columns: Sequence[str] = (),
+        keep: Sequence[str] = (),
     ) -> None:
-        self._schema, self._options = schema, options
+        self._schema, self._options, self._keep = schema, options, keep
         known = {column.name: column for column in schema.columns}
         self._columns = {column.name: column for column in schema.features}
         self._columns |= {name: known.get(name) or Category(name=name) for name in other_columns}
@@ -206,7 +226,7 @@ class SchemaFiles(InputFiles):
         file, key = reader.open_for(self._schema, path, self._options), self._schema.key
         keys = {key.name: key} if key and match_names([key.name], file.names) else {}
         columns = list((keys | self._columns).values())
-        return reader.TypedFile(file, columns, self._schema.value_maps)
+        return KeepingFile(file, columns, self._schema.value_maps, self._keep)
 
     def open_all(self, paths: Sequence[str], warn: Callable[[str], None]) -> list[reader.TypedFile]:
         tables = list(map(self.open, paths))
@@ -218,6 +238,9 @@ class SchemaFiles(InputFiles):
         return table.read(split, _keeps_blank_rows(table), self._dictionary_encoded)
 
     def read_small_files(self, tables: Sequence[reader.TypedFile]) -> Iterator[InputBatch]:
+        if self._keep:  # Reading files together gives only their parsed columns.
+            yield from super().read_small_files(tables)
+            return
         paths = [table.file.path for table in tables]
         for reads in small_files.read_together(tables, _keeps_blank_rows):
             batch = InputBatch(*small_files.concatenate(reads, paths))
@@ -232,9 +255,11 @@ class SignatureFiles(InputFiles):
     inputs: SignatureInputs
     options: ReadOptions
     other_columns: Sequence[str] = ()
+    keep: Sequence[str] = ()
 
     def open(self, path: str) -> SignatureTable:
-        return SignatureTable(open_serialized(path, self.options), self.inputs, self.other_columns)
+        file = open_serialized(path, self.options)
+        return SignatureTable(file, self.inputs, self.other_columns, self.keep)
 
     def open_all(self, paths: Sequence[str], warn: Callable[[str], None]) -> list[SignatureTable]:
         tables = list(map(self.open, paths))

@@ -121,7 +121,11 @@ def _as_column(name: str, values: np.ndarray, declared: tuple[int, ...] | None) 
     elif name.endswith("_bytes"):
         column = pa.array(values.ravel(), pa.binary())
     else:
-        column = pa.array([v.decode(errors="backslashreplace") for v in values.flat], pa.string())
+        encoded = pa.array(values.ravel(), pa.binary()).dictionary_encode()
+        texts = [
+            value.decode(errors="backslashreplace") for value in encoded.dictionary.to_pylist()
+        ]
+        column = pa.array(texts, pa.string()).take(encoded.indices)
     for axis in range(values.ndim - 1, 0, -1):
         offsets = np.arange(math.prod(values.shape[:axis]) + 1) * values.shape[axis]
         column = pa.ListArray.from_arrays(offsets.astype(np.int32), column)

@@ -13,8 +13,10 @@ import pyarrow as pa
 from estrata.data.options import ReadOptions
 from estrata.data.table_schema import TableSchema
 from estrata.logging import quiet
+from estrata.prediction.call_size import rows_per_call
 from estrata.prediction.examples import parsed_inputs
 from estrata.prediction.input_files import InputFiles, SchemaFiles, SignatureFiles
+from estrata.prediction.kept_columns import require_no_clash, with_kept
 from estrata.prediction.outputs import OutputSpec, as_columns
 from estrata.prediction.saved_model import DEFAULT_SIGNATURE, SavedModel, read_record
 from estrata.prediction.signatures import SignaturePredictor, choose_signature, empty_outputs
@@ -76,8 +78,11 @@ class SavedModelPredictor:
         if self._call is None:
             name = choose_signature(model := self.model, self._signature_name)
             signature, run = model.signatures[name], functools.partial(model.run, name)
-            record_inputs = parsed_inputs(model.graph_def(), signature)
-            self._call = SignaturePredictor(name, signature, run, record_inputs)
+            graph = model.graph_def(add_shapes=True)
+            record_inputs = parsed_inputs(graph, signature)
+            self._call = SignaturePredictor(
+                name, signature, run, record_inputs, rows_per_call(graph)
+            )
         return self._call
 
     @property
@@ -92,8 +97,8 @@ class SavedModelPredictor:
     def predict_columns(self, rows: Rows) -> pa.RecordBatch:
         """Returns the columns that `estrata predict` writes for these rows."""
         if spec := self.output_spec:
-            return spec.with_key(spec.columns(self(rows)), rows)
-        return as_columns(self(rows), self.signature)
+            return with_kept(spec.with_key(spec.columns(self(rows)), rows), rows, len(spec.schema))
+        return with_kept(as_columns(self(rows), self.signature), rows, len(self.signature.outputs))
 
     def empty_columns(self) -> pa.Table:
         """Returns an empty table with the columns of `predict_columns`, without the key."""
@@ -102,18 +107,24 @@ class SavedModelPredictor:
         return pa.table(as_columns(empty_outputs(self.signature), self.signature))
 
     def input_files(
-        self, options: Mapping[str, Any] | None = None, other_columns: Sequence[str] = ()
+        self,
+        options: Mapping[str, Any] | None = None,
+        other_columns: Sequence[str] = (),
+        keep: Sequence[str] = (),
     ) -> InputFiles:
         """Returns a reader of files in any format, whose batches this predictor takes.
 
         Args:
             options: Fields of `ReadOptions`. They override any that the model was trained with.
             other_columns: Columns or `tf.Example` features to read too, such as labels and slices.
+            keep: Columns or features that `predict_columns` copies to its result, as written.
         """
+        if keep:
+            require_no_clash(keep, self.empty_columns().column_names)
         if self.schema:
-            return SchemaFiles(self.schema, options or {}, other_columns)
+            return SchemaFiles(self.schema, options or {}, other_columns, keep)
         inputs = self._signature_predictor.inputs
-        return SignatureFiles(inputs, ReadOptions(**options or {}), other_columns)
+        return SignatureFiles(inputs, ReadOptions(**options or {}), other_columns, keep)
 
     def close(self) -> None:
         """Frees the model's memory now. A later call would load it again."""

@@ -8,16 +8,17 @@ import numpy as np
 
 from estrata.columns.arrow import declared_shape, numpy_type, row_shape
 from estrata.errors import JobError, suggest
+from estrata.prediction.call_size import CALL_BYTES
 from estrata.prediction.examples import Features
-from estrata.prediction.inputs import SignatureInputs, Values
+from estrata.prediction.inputs import SignatureInputs
 from estrata.prediction.predictor import RowError
 from estrata.prediction.saved_model import DEFAULT_SIGNATURE, SavedModel, cause_of
+from estrata.prediction.values import Values, number_distinct
 from estrata.process.lazy import tf
 from estrata.types import Rows
 
 Arrays = Mapping[str, np.ndarray]
 Run = Callable[[Arrays], Arrays]
-_BATCH_SIZE = 256  # Small enough for a model of images.
 
 
 def outputs_without_rows(signature: Any) -> list[str]:
@@ -137,35 +138,44 @@ class SignaturePredictor:
         signature: Any,
         run: Run,
         record_inputs: Mapping[str, Features | None],
-        batch_size: int = _BATCH_SIZE,
+        batch_size: int,
     ) -> None:
         self.signature, self._batch_size = signature, batch_size
         self.inputs = SignatureInputs(name, signature, record_inputs)
         self._calls = RowCalls(signature, run, batch_size)
 
-    def _batches(self, feeds: Mapping[str, Values]) -> Iterator[range]:
-        """Groups consecutive rows of equal shapes, since padding could change the predictions."""
-        start = 0
-        for _, group in itertools.groupby(zip(*(v.shapes for v in feeds.values()), strict=True)):
-            end = start + len(list(group))
-            for first in range(start, end, self._batch_size):
-                yield range(first, min(first + self._batch_size, end))
-            start = end
+    def _batches(self, feeds: Mapping[str, Values]) -> Iterator[np.ndarray]:
+        """Groups rows of equal shapes, since padding could change the predictions."""
+        groups = number_distinct([values.shape_ids for values in feeds.values()])
+        order = np.argsort(groups, kind="stable")
+        for rows in np.split(order, np.cumsum(np.bincount(groups))[:-1]):
+            row_bytes = sum(values.stacked(rows[:1]).nbytes for values in feeds.values())
+            size = min(max(CALL_BYTES // max(row_bytes, 1), 1), self._batch_size)
+            yield from (rows[start : start + size] for start in range(0, len(rows), size))
 
-    def _call(self, feeds: Mapping[str, Values], rows: range) -> list[Arrays]:
-        inputs = {}
-        for alias, values in feeds.items():
-            shape = (len(rows), *values.shapes[rows.start])
-            inputs[alias] = values.slice_rows(rows.start, rows.stop).reshape(shape)
+    def _call(self, feeds: Mapping[str, Values], rows: np.ndarray) -> list[Arrays]:
+        """Halves a batch that the model refuses, down to the first row that it refuses alone."""
         try:
-            return self._calls.outputs(inputs)
+            return self._calls.outputs({name: each.stacked(rows) for name, each in feeds.items()})
         except tf.errors.OpError as error:
-            if len(rows) > 1:
-                for row in rows:  # Raises for the first row that the model refuses by itself.
-                    self._call(feeds, range(row, row + 1))
-            raise RowError(rows.start, f"the model refuses this row: {cause_of(error)}") from None
+            if len(rows) == 1:
+                problem = f"the model refuses this row: {cause_of(error)}"
+                raise RowError(int(rows[0]), problem) from None
+        return [part for half in np.array_split(rows, 2) for part in self._call(feeds, half)]
 
     def __call__(self, rows: Rows) -> dict[str, np.ndarray]:
         feeds = self.inputs.feeds(rows)
-        parts = [part for batch in self._batches(feeds) for part in self._call(feeds, batch)]
-        return concatenate(parts) if parts else empty_outputs(self.signature)
+        if not rows.num_rows:
+            return empty_outputs(self.signature)
+        batches, parts = list(self._batches(feeds)), []
+        refused: RowError | None = None
+        for batch in batches:
+            if refused is None or batch[0] < refused.row:  # Another shape may have an earlier one.
+                try:
+                    parts += self._call(feeds, batch)
+                except RowError as error:
+                    refused = refused if refused and refused.row < error.row else error
+        if refused:
+            raise refused
+        positions = np.argsort(np.concatenate(batches), kind="stable")
+        return {name: values.take(positions, 0) for name, values in concatenate(parts).items()}

@@ -7,8 +7,12 @@ import numpy as np
 import pandas as pd
 import pytest
 import tensorflow as tf
+from hypothesis import given
+from hypothesis import strategies as st
 
 from estrata.errors import DataError, JobError, ServingError
+from estrata.prediction.call_size import rows_per_call
+from estrata.prediction.encoding import serialize
 from estrata.prediction.examples import Feature, parsed_inputs
 from estrata.prediction.saved_model import SavedModel
 from serving.interface import signature_breaks
@@ -364,3 +368,67 @@ def test_a_file_has_one_decimal_mark(tmp_path):
         found("a;b;c\n1.759;41;x\n")
     with pytest.raises(DataError, match="line 3: '41,25' in column 'b' needs a decimal comma"):
         found('a,b,c\n1.5,2.5,x\n1,"41,25",x\n')
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+def test_kept_columns_come_first_and_as_written(tmp_path, canned, kind):
+    data = written(tmp_path, ROWS[:2], kind)
+    plain = predicted(canned, data)
+    for _ in range(2):
+        estrata("predict", canned, data, "-o", tmp_path / "out.csv", "--keep=zip", "--keep=id")
+    found = pd.read_csv(tmp_path / "out.csv", dtype=str, keep_default_na=False)
+    assert list(found) == ["zip", "id", "classes", "scores"]
+    assert (list(found["zip"]), list(found["id"])) == (["007", "NA"], [str(2**60 + 1), "2"])
+    assert list(found["scores"]) == list(map(json.dumps, plain["scores"]))
+    tags = predicted(canned, data, "--keep=tags")["tags"][0]
+    assert (json.loads(tags) if isinstance(tags, str) else tags) == ["a", "é"]
+    (tmp_path / "out.parquet").unlink()
+    with pytest.raises(JobError, match="an output called 'scores'"):
+        predicted(canned, data, "--keep=scores")
+    with pytest.raises(DataError, match=r"has no (column|feature) 'nothing'"):
+        predicted(canned, data, "--keep=nothing", "--keep=tags")
+
+
+def test_rows_of_one_length_share_a_call_and_the_first_bad_row_is_named(tmp_path):
+    def total(x):
+        return {"sum": tf.debugging.check_numerics(tf.math.log(tf.reduce_sum(x, 1)), "")}
+
+    model = saved(tmp_path / "model", total, x=([None, None], tf.float32))
+    rows = [{"x": [row + 1.0] * (1 + row % 3)} for row in range(30)]
+    found = predicted(model, written(tmp_path, rows, "parquet"))["sum"]
+    np.testing.assert_allclose(found, [np.log(sum(row["x"])) for row in rows], 1e-6)
+    rows[9]["x"], rows[4]["x"] = [-1.0], [-1.0, 0.0]
+    with pytest.raises(DataError, match="row 5: the model refuses"):
+        predicted(model, written(tmp_path, rows, "parquet"))
+
+
+def test_a_model_whose_inputs_grow_gets_few_rows_in_a_call(tmp_path, canned):
+    def image(x):
+        return {"y": tf.reduce_sum(x[:, None, None] * tf.ones([224, 224 * 8]), [1, 2])}
+
+    large = SavedModel(str(saved(tmp_path, image, x=([None], tf.float32))))
+    small = SavedModel(str(next(canned.glob("export/final/*"))))
+    assert [rows_per_call(m.graph_def(add_shapes=True)) for m in (large, small)] == [32, 8192]
+
+
+@given(
+    st.lists(
+        st.tuples(
+            st.lists(st.integers(-(2**63), 2**63 - 1), max_size=20),
+            st.lists(st.floats(width=32, allow_nan=False), max_size=40),
+            st.lists(st.binary(max_size=200), max_size=3),
+        ),
+        max_size=4,
+    )
+)
+def test_columns_are_serialized_as_protobuf_does(rows):
+    features = {}
+    for index, (name, dtype) in enumerate({"id": np.int64, "price": "f", "zip": object}.items()):
+        cells = [row[index] for row in rows]
+        flat = np.array([value for cell in cells for value in cell], dtype)
+        features[name] = flat, np.cumsum([0, *map(len, cells)])
+    for row, data in zip(rows, serialize(features, len(rows)).to_pylist(), strict=True):
+        lists = [{"int64_list": {"value": row[0]}}, {"float_list": {"value": row[1]}}]
+        lists.append({"bytes_list": {"value": row[2]}})
+        filled = {n: each for n, each, cell in zip(features, lists, row, strict=True) if cell}
+        assert tf.train.Example.FromString(data) == tf.train.Example(features={"feature": filled})

@@ -7,6 +7,10 @@ from typer import Argument, Option
 from estrata.prediction.threads import claim_thread_pools
 from trainer.commands import options, terminal
 
+_Keep = Annotated[
+    list[str] | None, Option(metavar="COLUMN", help="An input column to copy to the output.")
+]
+
 
 def predict(
     model: options.Model,
@@ -15,6 +19,7 @@ def predict(
         str,
         Option("--output", "-o", metavar="FILE", help="A .csv or .parquet file, or - for stdout."),
     ] = "predictions.csv",
+    keep: _Keep = None,
     signature: options.Signature = None,
     columns: options.Columns = None,
     date_format: options.DateFormat = None,
@@ -26,7 +31,7 @@ def predict(
     from trainer.prediction.predict import predict
 
     reading = options.read_options(columns, date_format, decimal, encoding)
-    rows = predict(model, data, output, reading, terminal.warn, signature)
+    rows = predict(model, data, output, reading, terminal.warn, signature, keep=keep or [])
     if output != "-":
         terminal.say(f"Wrote {rows:,} predictions to {output}")
 
@@ -41,6 +46,7 @@ def batch_predict(
     file_format: Annotated[
         str, Option("--format", metavar="csv|parquet", help="The output format.")
     ] = "csv",
+    keep: _Keep = None,
     signature: options.Signature = None,
     columns: options.Columns = None,
     date_format: options.DateFormat = None,
@@ -53,6 +59,14 @@ def batch_predict(
 
     reading = options.read_options(columns, date_format, decimal, encoding)
     files = batch_predict(
-        model, [data], output, file_format, reading, beam_options or [], terminal.warn, signature
+        model,
+        [data],
+        output,
+        file_format,
+        reading,
+        beam_options or [],
+        terminal.warn,
+        signature,
+        keep or [],
     )
     terminal.say(f"Wrote {files:,} files to {output}")

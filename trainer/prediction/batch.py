@@ -53,6 +53,7 @@ def batch_predict(
     beam_arguments: Sequence[str],
     warn: Callable[[str], None] = warnings.warn,
     signature: str | None = None,
+    keep: Sequence[str] = (),
 ) -> int:
     """Writes part files in input order, then `_SUCCESS`. Returns the number of part files."""
     if file_format not in ("csv", "parquet"):
@@ -63,7 +64,7 @@ def batch_predict(
     if storage.list_folder(folder):
         raise JobError(f"{folder} is not empty. Name a new folder for the predictions.")
     predictor = SavedModelPredictor(export_dir, signature)
-    files = predictor.input_files(options)
+    files = predictor.input_files(options, keep=keep)
     files.open_all(paths[:1], warn)  # Fail early on a missing column. Workers check the rest.
     part_pattern = rf"part-\d{{6}}-\d{{6}}\.{file_format}"
 

@@ -40,15 +40,19 @@ def find_export(path: str) -> str:
     return find_saved_model(path)
 
 
-def _require_room(output: str, paths: Sequence[str], predictor: SavedModelPredictor) -> None:
+def _require_room(
+    output: str, paths: Sequence[str], predictor: SavedModelPredictor, keep: Sequence[str]
+) -> None:
     """Raises unless `output` is new, or holds earlier predictions."""
     if predictor.schema:
         check_output_path(output, paths, read_record(predictor.path) or {})
     elif output != "-":
         names = sorted(predictor.signature.outputs)
-        require_replaceable(
-            output, "a file of predictions", lambda path: column_names(path) == names, paths
-        )
+
+        def is_earlier_output(path: str) -> bool:
+            return [name for name in column_names(path) if name not in keep] == names
+
+        require_replaceable(output, "a file of predictions", is_earlier_output, paths)
 
 
 def _predictions(
@@ -77,10 +81,12 @@ def predict(
     warn: Callable[[str], None] = warnings.warn,
     signature: str | None = None,
     copies_keys: bool = True,
+    keep: Sequence[str] = (),
 ) -> int:
     """Writes a prediction for each row of the files, and returns their number.
 
-    With `copies_keys`, the key and any partition columns come before the predictions.
+    With `copies_keys`, the key and any partition columns come before the predictions. So do the
+    columns of `keep`, as they are written.
     """
     paths = find_files(data)
     progress = Progress("Predicting", sum(map(size_of, paths)))
@@ -93,15 +99,17 @@ def predict(
         training_files = [source.path for source in index.sources["train"]]
         check_output_path(output, [*paths, *training_files], {})
         spec = index.table.output_spec
-        predicted = routed_predictions(model_path, index, paths, options, notes.append, progress)
+        predicted = routed_predictions(
+            model_path, index, paths, options, notes.append, progress, keep
+        )
     else:
         predictor = SavedModelPredictor(find_export(model_path), signature)
-        _require_room(output, paths, predictor)
-        batches = predictor.input_files(options).read(paths, progress, warn)
+        _require_room(output, paths, predictor, keep)
+        batches = predictor.input_files(options, keep=keep).read(paths, progress, warn)
         _ = predictor.model  # Load now, so that the progress bar's speed excludes loading.
         spec, predicted = predictor.output_spec, _predictions(predictor, batches, notes.append)
     if spec and not copies_keys:
-        predicted = (batch.select(spec.schema.names) for batch in predicted)
+        predicted = (batch.select([*keep, *spec.schema.names]) for batch in predicted)
     is_on_screen = output == "-" and sys.stdout.isatty()
     with contextlib.nullcontext() if is_on_screen else progress:
         written = output_files.write_output(output, predicted)

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from estrata.prediction.input_files import SchemaFiles
+from estrata.prediction.kept_columns import require_no_clash, with_kept
 from estrata.prediction.saved_model_predictor import SavedModelPredictor
 from estrata.progress import Progress
 from trainer.runs.partitions import (
@@ -29,13 +30,15 @@ def routed_predictions(
     options: Mapping[str, Any],
     warn: Callable[[str], None],
     progress: Progress,
+    keep: Sequence[str] = (),
 ) -> Iterator[pa.RecordBatch]:
     """Yields predictions in input order. They are empty for a partition with no model."""
     schema, spec, keys = index.table, index.table.output_spec, index.partition_columns
     known = [column.name for column in (*schema.features, schema.key) if column]
     extras = tuple(column for column in keys if column.name not in known)
     with_keys = schema.model_copy(update={"extras": extras})
-    files = SchemaFiles(with_keys, options, [column.name for column in keys])
+    require_no_clash(keep, spec.schema.names)
+    files = SchemaFiles(with_keys, options, [column.name for column in keys], keep)
     copied = [column.name for column in (schema.key, *keys) if column]
 
     @functools.lru_cache(_MODELS_IN_MEMORY)
@@ -55,9 +58,10 @@ def routed_predictions(
         skipped += int((order < 0).sum())
         predicted = pa.Table.from_batches(pieces, spec.schema)
         predicted = predicted.take(pa.array(order, mask=order < 0))
-        yield pa.record_batch(
+        columns = pa.record_batch(
             {n: rows.column(n) for n in copied if n in rows.schema.names}
             | {n: predicted[n].combine_chunks() for n in predicted.schema.names}
         )
+        yield with_kept(columns, rows, len(spec.schema))
     if skipped:
         warn(f"{skipped:,} rows belong to no partition with a model; their predictions are empty.")

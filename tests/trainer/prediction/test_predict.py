@@ -132,3 +132,25 @@ def test_a_stage_works_one_item_ahead_and_keeps_its_errors_in_order():
     assert [next(stream), next(stream)] == [1, 2]
     with pytest.raises(KeyError, match="last"):
         next(stream)
+
+
+@pytest.mark.parametrize("command", ["predict", "batch-predict"])
+def test_a_jobs_kept_columns_are_not_parsed(finished, tmp_path, command):
+    job_dir, keep = str(finished("regression") / "run"), ["distance (km)", "id", "note", "start"]
+    frame = trips(6, seed=3).assign(note=["a", "", "007", "NA", "b", "c"])
+    frame["distance (km)"] = ["1.50", "2", "NA", "", "3e0", "4"]
+    frame[:3].to_csv(tmp_path / "a.csv", index=False)
+    frame[3:].to_csv(tmp_path / "b.csv", index=False)
+    data, output = [str(tmp_path / "?.csv")], tmp_path / "out"
+    if command == "predict":
+        predict(job_dir, data, str(output), {}, keep=keep)
+    else:
+        batch_predict(job_dir, data, str(output), "csv", {}, [], keep=keep)
+        (output,) = output.glob("part-*")
+    found = pd.read_csv(output, dtype=str, keep_default_na=False)
+    assert list(found) == ["id", "distance (km)", "note", "start", "prediction"]
+    assert found[keep].values.tolist() == frame[keep].astype(str).values.tolist()
+    predict(job_dir, data, str(tmp_path / "plain.csv"), {})
+    assert list(found["prediction"].astype(float)) == pytest.approx(
+        list(pd.read_csv(tmp_path / "plain.csv")["prediction"])
+    )

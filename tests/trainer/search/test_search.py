@@ -83,8 +83,10 @@ def test_hostile_empty_and_failed_partitions_then_routing(tmp_path):
 
     later = frame[frame["time"] >= "2003"].sample(frac=1, random_state=0).reset_index(drop=True)
     later.to_csv(tmp_path / "later.csv", index=False)
-    done = estrata("predict", job_dir, tmp_path / "later.csv", "-o", tmp_path / "out.csv")
+    output = ["-o", tmp_path / "out.csv", "--keep=time"]
+    done = estrata("predict", job_dir, tmp_path / "later.csv", *output)
     predicted = pd.read_csv(tmp_path / "out.csv")
+    assert list(pd.to_datetime(predicted["time"])) == list(pd.to_datetime(later["time"]))
     own = later["station"] == "a/b"
     assert list(predicted["prediction_y"].isna()) == list(later["station"] == "empty")
     assert "no partition with a model" in done.stderr
