@@ -27,8 +27,7 @@ def _starts(sizes: Indices) -> Indices:
 
 def _sort_keys(groups: Indices, values: Floats) -> Indices:
     """Returns integers that order rows by group, then by descending value. Ties are equal."""
-    distinct, ranks = np.unique(-values, return_inverse=True)
-    return groups * len(distinct) + ranks
+    return groups * len(values) + np.unique(-values, return_inverse=True)[1]
 
 
 class _Ties(NamedTuple):
@@ -43,10 +42,12 @@ class _Ties(NamedTuple):
     @classmethod
     def find(cls, groups: Indices, sizes: Indices, scores: Floats, grades: Floats) -> "_Ties":
         keys, is_relevant = _sort_keys(groups, scores), grades > 0
-        tied, first, indices, relevant = np.unique(keys[is_relevant], True, True, True)
+        tied, indices, relevant = np.unique(
+            keys[is_relevant], return_inverse=True, return_counts=True
+        )
         keys.sort()
         start, end = np.searchsorted(keys, tied), np.searchsorted(keys, tied, "right")
-        group, gain = groups[is_relevant][first], segment_sum(indices, grades[is_relevant])
+        group, gain = tied // len(keys), segment_sum(indices, grades[is_relevant])
         return cls(group, start - _starts(sizes)[group], end - start, relevant, gain)
 
 

@@ -13,16 +13,18 @@ _LOGIT_STEP = 1e-4
 _MAX_BANDS = 256
 
 
-def _logit_steps(scores: Floats) -> NDArray[np.int64]:
-    scores = np.clip(scores, 1e-30, 1 - 1e-9)
-    return np.round(np.log(scores / (1 - scores)) / _LOGIT_STEP).astype(np.int64)
+def _logit_steps(scores: Floats) -> NDArray[np.int32]:
+    scores = np.fmin(np.fmax(scores, 1e-30), 1 - 1e-9)  # Unlike `clip`, these replace NaN.
+    return np.round(np.log(scores / (1 - scores)) / _LOGIT_STEP).astype(np.int32)
 
 
-def _run_starts(ascending: NDArray[np.int64]) -> NDArray[np.intp]:
-    return np.flatnonzero(np.diff(ascending, prepend=ascending[0] - 1))
+def _run_starts(ascending: NDArray[np.int32]) -> NDArray[np.intp]:
+    is_new = np.ones(len(ascending), bool)
+    np.not_equal(ascending[1:], ascending[:-1], out=is_new[1:])
+    return np.flatnonzero(is_new)
 
 
-def _coarsened(ascending: NDArray[np.int64]) -> tuple[int, NDArray[np.int64]]:
+def _coarsened(ascending: NDArray[np.int32]) -> tuple[int, NDArray[np.int32]]:
     """Halves the numbers until few are distinct. Returns the halvings and the distinct numbers."""
     halvings, distinct = 0, ascending[_run_starts(ascending)]
     while len(distinct) > _MAX_BANDS:
@@ -39,7 +41,7 @@ class CoarseHistogram:
     """
 
     halvings: int
-    numbers: NDArray[np.int64]
+    numbers: NDArray[np.int32]
     weights: Floats
 
     def __add__(self, other: "CoarseHistogram") -> "CoarseHistogram":
@@ -56,9 +58,10 @@ class CoarseHistogram:
 class ScoreHistogram:
     """Distinct scores in ascending order, and [2, scores] weights of negatives and positives."""
 
-    scores: Floats
+    steps: NDArray[np.int32]  # Each score's logit, in steps.
     weights: Floats
     bands: CoarseHistogram
+    exact_scores: Floats | None = None  # Until histograms merge.
 
     @classmethod
     def from_scores(cls, scores: Floats, weights: Floats, buckets: Buckets) -> "ScoreHistogram":
@@ -69,15 +72,26 @@ class ScoreHistogram:
         in_band = np.searchsorted(numbers, steps >> halvings)[indices]
         by_bucket = np.stack([buckets.sums_by(in_band, len(numbers), each) for each in weights])
         by_score = np.stack([segment_sum(indices, each) for each in weights])
-        return cls(distinct, by_score, CoarseHistogram(halvings, numbers, by_bucket))
+        return cls(steps, by_score, CoarseHistogram(halvings, numbers, by_bucket), distinct)
+
+    @property
+    def scores(self) -> Floats:
+        if self.exact_scores is not None:
+            return self.exact_scores
+        return np.asarray(1 / (1 + np.exp(-self.steps * _LOGIT_STEP)))
 
     def __add__(self, other: "ScoreHistogram") -> "ScoreHistogram":
-        steps = _logit_steps(np.concatenate([self.scores, other.scores]))
-        order = np.argsort(steps, kind="stable")  # A stable sort merges sorted runs in one pass.
-        starts = _run_starts(steps[order])
-        weights = np.concatenate([self.weights, other.weights], 1).take(order, 1)
-        scores = 1 / (1 + np.exp(-steps[order[starts]] * _LOGIT_STEP))
-        return ScoreHistogram(scores, np.add.reduceat(weights, starts, 1), self.bands + other.bands)
+        steps = np.concatenate([self.steps, other.steps])
+        steps.sort(kind="stable")  # A stable sort merges sorted runs in one pass.
+        steps = steps[_run_starts(steps)]
+        positions = np.empty(steps[-1] - steps[0] + 1, np.int32)
+        positions[steps - steps[0]] = np.arange(len(steps), dtype=np.int32)
+        weights = np.zeros((2, len(steps)))
+        for part in (self, other):
+            indices = positions.take(part.steps - steps[0])
+            for total, added in zip(weights, part.weights, strict=True):
+                np.add.at(total, indices, added)
+        return ScoreHistogram(steps, weights, self.bands + other.bands)
 
 
 def reverse_cumsum(weights: Floats) -> Floats:

@@ -30,11 +30,15 @@ class Outcomes(NamedTuple):
         return np.asarray(~np.isnan(self.truth).any(1))
 
     def take(self, rows: Any) -> "Outcomes":
-        decided = None if self.decided is None else self.decided[rows]
-        quantiles = None if self.quantiles is None else self.quantiles[rows]
-        groups = None if self.groups is None else self.groups[rows]
-        truth, predicted = self.truth[rows], self.predicted[rows]
-        return Outcomes(truth, predicted, self.task, decided, quantiles, groups)
+        """Returns the outcomes of some rows, given by a slice, a mask or indices."""
+        are_indices = isinstance(rows, np.ndarray) and rows.dtype != bool
+        taken: dict[str, Any] = {
+            # For a matrix, `take` is several times as fast as indexing.
+            name: each.take(rows, 0) if are_indices else each[rows]
+            for name, each in self._asdict().items()
+            if isinstance(each, np.ndarray)
+        }
+        return self._replace(**taken)
 
     def output(self, index: int) -> "Outcomes":
         """The outcomes of one label of a multi-output regression."""
