@@ -119,6 +119,7 @@ class Manifest(FrozenModel):
     strata: tuple[Annotated[Stratum, pydantic.BeforeValidator(_read_stratum)], ...]
     split: SplitRule | None = None  # None in folders of 0.1.0, which were split by a shuffle.
     slice_edges: dict[str, tuple[float, ...]] = {}  # The bin edges of numeric slice columns.
+    group: str | None = None  # The column of `eval.group`.
     start: WarmStartRecord | None = None
 
     @property
@@ -140,7 +141,7 @@ class Manifest(FrozenModel):
         baseline = self.statistics.baseline + self.statistics.label_quantiles
         task = dataclasses.replace(schema.eval_task, baseline=baseline)
         weight = schema.weight.name if schema.weight else None
-        return EvalConfig([task], slices, weight, bin_edges=self.slice_edges)
+        return EvalConfig([task], slices, weight, self.group, bin_edges=self.slice_edges)
 
     @property
     def stated_split(self) -> dict[str, Any]:

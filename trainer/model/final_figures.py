@@ -29,6 +29,8 @@ _CACHE = "final.json"
 
 def needs_pass(job: Job, manifest: Manifest, rows_trained_on: int) -> bool:
     """Whether to score all evaluation rows, rather than only the sample."""
+    if manifest.group:  # The sample holds rows, not whole groups.
+        return True
     rows = manifest.rows
     if rows.eval == rows.sample or job.eval.final == "sample":
         return False

@@ -39,7 +39,13 @@ _DIGEST = "model_fn.json"
 _MODEL_FILES = r"checkpoint|model\.ckpt-.*|export/.*"
 _EVENT_FILES = r"(eval/)?events\..*"
 _FINAL = "eval.final"
-_SAMPLE_SETTINGS = ("eval.sample_size", "eval.slices", "eval.strata", provenance.REDRAWING)
+_SAMPLE_SETTINGS = (
+    "eval.sample_size",
+    "eval.slices",
+    "eval.group",
+    "eval.strata",
+    provenance.REDRAWING,
+)
 # These change the export's `prediction` and the metrics, but not the weights.
 _DECISION_SETTINGS = ("data.positive", "eval.threshold")
 

@@ -33,6 +33,7 @@ _OPTIONS = """
 eval:
   sample_size: 10000  # rows in the stratified evaluation sample
   # slices: [COLUMN]  # also report metrics for each value of these columns
+  # group: COLUMN  # also report how well each user's or query's rows are ranked
 
 # Left unset, these follow the size of the data.
 # train:

@@ -69,7 +69,7 @@ class NewRows:
         label_map = {**schema.label_map, **self.label_map}
         first = reader.open_for(schema, self.files[0], self.read_options)
         key = schema.key
-        needed = (*self.slices, *((split.group, split.time) if split else ()))
+        needed = (*self.slices, self.manifest.group, *((split.group, split.time) if split else ()))
         if key and key.name not in needed and not match_names([key.name], first.names):
             key = None
         return schema.model_copy(update={"extras": extras, "label_map": label_map, "key": key})

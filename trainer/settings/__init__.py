@@ -148,10 +148,17 @@ Threshold = Annotated[
 class Eval(FrozenModel):
     sample_size: int = Field(default=10_000, ge=10)
     slices: Names = ()
+    group: str | None = None
     strata: Literal["loss", "label"] = "loss"
     stop_after: PositiveInt | None = None
     threshold: Threshold = "auto"
     final: Literal["auto", "full", "sample"] = "auto"
+
+    @pydantic.model_validator(mode="after")
+    def _scores_whole_groups(self) -> "Eval":
+        if self.group and self.final == "sample":
+            raise ValueError("group needs every row of each group, so final cannot be sample")
+        return self
 
 
 class Train(FrozenModel):

@@ -70,7 +70,11 @@ def infer_schema(job: Job, paths: Sequence[str]) -> Schema:
     named = [*data.label, *key, *chosen, *job.eval.slices, *ignored, *data.kinds, *data.shapes]
     split = data.split or SplitBy()
     split_by = [split.column] if split.column else []
-    named += [*weight, *split_by]
+    group = [job.eval.group] if job.eval.group else []
+    if job.eval.group in data.label:
+        raise JobError(f"eval.group: {job.eval.group!r} is the label, so it cannot group the rows.")
+    named += [*weight, *split_by, *group]
+    dividers = [*job.eval.slices, *split_by, *group]
     reader.require_columns(first, named)
     # Use the job's spelling of each column's name.
     renamed = {found: name for name, found in match_names(named, first.names).items()}
@@ -84,7 +88,7 @@ def infer_schema(job: Job, paths: Sequence[str]) -> Schema:
     if not features:
         raise DataError(f"{first.path} has no column left to learn from.")
     used = [*features, *data.label, *weight]
-    extras = [n for n in dict.fromkeys([*job.eval.slices, *split_by]) if n not in (*used, *key)]
+    extras = [n for n in dict.fromkeys(dividers) if n not in (*used, *key)]
     first_rows = reader.FirstRows(first, paths, [*used, *extras])
     if not first_rows.samples:
         raise DataError(f"{first.path} has no rows.")
@@ -93,11 +97,13 @@ def infer_schema(job: Job, paths: Sequence[str]) -> Schema:
         if name in data.shapes:
             shaped = Array(name=name, shape=data.shapes[name], missing=data.missing)
             return shaped.infer_settings(first_rows.samples[name])
-        is_only_feature = name not in (*data.label, *job.eval.slices, *split_by)
-        return first_rows.column(name, data.kinds.get(name), is_only_feature)
+        # As numbers, long ids would be rounded together.
+        is_only_group = name in group and name not in (*used, *job.eval.slices, split.time)
+        kind = data.kinds.get(name, "category" if is_only_group else None)
+        return first_rows.column(name, kind, name not in (*data.label, *job.eval.slices, *split_by))
 
     labels = [column(name) for name in data.label]
-    for found in (*labels, *map(column, {*job.eval.slices, *split_by} - set(key))):
+    for found in (*labels, *map(column, set(dividers) - set(key))):
         if not found.is_scalar:
             raise JobError(f"{found.name!r} holds {found.kind}s, so it can only be a feature.")
     name = labels[0].name

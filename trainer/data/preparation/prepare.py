@@ -79,7 +79,7 @@ class Preparation:
         return schema.with_floors(found.seen), found
 
     def _with_new_slices(self, earlier: Manifest) -> Schema:
-        """A trained model's schema, with the slice columns that the job now names."""
+        """A trained model's schema, with the slice and group columns that the job now names."""
         extras = {c.name: c for c in infer_schema(self.job, self.files["train"]).extras}
         if earlier.split:  # The job file may no longer name the column.
             extras |= {c.name: c for c in earlier.table.extras if c.name == earlier.split.column}
@@ -138,6 +138,7 @@ class Preparation:
             ),
             shard_rows=earlier.shard_rows if earlier else writer.shard_rows,
             split=assignment.splitter.split if assignment.splitter else None,
+            group=job.eval.group,
             start=earlier.start if earlier else None,
             eval_files=len(pool.parts),
             **sampler.manifest_fields(pool.binned),

@@ -92,7 +92,7 @@ def preparation_settings(job: Job) -> dict[str, Any]:
     included: Any = {
         "task": True,
         "seed": True,
-        "eval": {"sample_size", "slices", "strata"},
+        "eval": {"sample_size", "slices", "group", "strata"},
         "data": True,
         # A warm start's first weights are prepared too.
         "model": True if job.model.warm_start else {"loss", "tweedie_power", "quantiles"},

@@ -152,6 +152,17 @@ class SplitChooser:
             return self._split_by(SplitBy(), base.model_copy(update={"repeats_are_natural": True}))
 
     def choose(self) -> SplitRule:
+        split, group = self._choose(), self.job.eval.group
+        if not group or split.column or self.job.data.eval:
+            return split
+        note = (
+            f"Ranking metrics see only the held-out rows of each {group!r}; to rank whole ones, set "
+            f"data.split: {{group: {group}}}."
+        )
+        # An inferred split has already said why it could not use the group.
+        return split.model_copy(update={"notes": (note,)}) if self.job.data.split else split
+
+    def _choose(self) -> SplitRule:
         rows = pa.table(self.sample.rows)
         is_natural = duplicates.repeats_are_natural(self.schema, rows)
         base = SplitRule(
@@ -171,6 +182,8 @@ class SplitChooser:
         candidates = [SplitBy(time=name) for name in _event_times(self.schema, rows)]
         if self.schema.key and self._key_repeats():
             candidates.append(SplitBy(group=self.schema.key.name))
+        if (by_group := SplitBy(group=self.job.eval.group)).group and by_group not in candidates:
+            candidates.append(by_group)
         notes = []
         for setting in candidates:
             try:
