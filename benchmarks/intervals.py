@@ -11,7 +11,7 @@ from sklearn import metrics as sk
 from benchmarks.common import print_table
 from estrata.evaluation import totals
 from estrata.sums import sum_by_key
-from tests.simulated import SOURCES, coverage
+from tests.simulated import GROUP_METRICS, SOURCES, coverage, group_coverage
 
 SETS = 500
 BATCH = 100_000
@@ -57,3 +57,9 @@ def main(folder: Path) -> None:
             cells.append(" to ".join(f"{own[metric]:.1%} ({metric})" for metric in ends))
         lines.append([name, *cells])
     print_table(["Source", "Every row", "Sample"], lines)
+    lines = []
+    for groups, odds in (50, -2.0), (500, -2.0), (500, -5.0):
+        found = group_coverage(SETS, groups, odds)
+        cells = [f"{found['totals', n]:.1%} / {found['in memory', n]:.1%}" for n in GROUP_METRICS]
+        lines.append([f"{groups}, at log odds {odds:g}", *cells])
+    print_table(["Groups", *GROUP_METRICS], lines)

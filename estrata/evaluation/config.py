@@ -12,7 +12,7 @@ from estrata.data.reserved import CLUSTER, PART_WEIGHT, ROW_ID, STRATUM, UNIT, W
 from estrata.errors import DataError, suggest
 from estrata.evaluation import slices as slicing
 from estrata.evaluation.estimates import SampleDesign
-from estrata.evaluation.groups import NO_GROUP, group_ids
+from estrata.evaluation.groups import NO_GROUP, group_ids, one_unit_each
 from estrata.evaluation.task import Outcomes, Task
 from estrata.prediction.predictor import Outputs
 from estrata.types import Floats, Rows
@@ -106,17 +106,22 @@ class EvalConfig:
             raise DataError(f"The weight {self.weight!r} is {weight:g} in a row, not 0 or more.")
         return weights
 
-    def units(self, rows: Rows) -> NDArray[np.integer]:
-        """Returns each row's unit: an id shared by rows that are not independent, in any batch.
-
-        A row with no value in the group column is a unit of its own.
-        """
-        name = next((name for name in (UNIT, ROW_ID) if name in rows.schema.names), None)
-        units = np.arange(rows.num_rows) if name is None else np.asarray(rows.column(name))
+    def groups(self, rows: Rows) -> NDArray[np.integer]:
+        """Returns an id for each row's group, the same in any batch. A row with none is its own."""
+        own = (
+            np.asarray(rows.column(ROW_ID)) if ROW_ID in rows.schema.names else np.arange(len(rows))
+        )
         if self.group is None:
-            return units
+            return own
         groups = group_ids(rows, self.group)
-        return np.where(groups == NO_GROUP, units.astype(np.uint64), groups)
+        return np.where(groups == NO_GROUP, own.astype(np.uint64), groups)
+
+    def units(self, rows: Rows) -> NDArray[np.integer]:
+        """Returns each row's unit: an id shared by rows that are not independent."""
+        if UNIT not in rows.schema.names:
+            return self.groups(rows)
+        units = np.asarray(rows.column(UNIT))
+        return units if self.group is None else one_unit_each(self.groups(rows), units)
 
     def slice_rows(self, rows: Rows) -> Iterator[tuple[str, str, NDArray[np.intp]]]:
         """Yields each slice's key, value and row indices."""

@@ -165,7 +165,7 @@ class SampleDesign:
         # The two errors are independent, so their margins add as squares (Zou and Donner, 2008).
         # The set's margin already allows for rare rows, so the sample's plain margin is enough.
         below, above = np.hypot(np.subtract(standard, value), np.subtract(set_bounds, value))
-        floor, ceiling = _RANGES[metric.scale]
+        floor, ceiling = _RANGES[metric.scale if value >= 0 else "below_one"]
         new_low, new_high = max(value - below, floor), min(value + above, ceiling)
         return Estimate(value, low, high, float(min(new_low, low)), float(max(new_high, high)))
 

@@ -82,7 +82,7 @@ class FullPass:
         spills = []
         for number, rows in enumerate(_joined(batches)):
             ids = np.asarray(rows[ROW_ID]) if ROW_ID in rows.schema.names else np.arange(len(rows))
-            groups = self.config.units(rows) if self.config.group else None
+            groups = self.config.groups(rows) if self.config.group else None
             spills.append(Spill.write(self._path(f"{name}-{number:06d}.arrow"), rows, ids, groups))
         return [(runner.ALL, spill) for spill in spills]
 

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from estrata.columns.arrow import cast_to_text, decode_values, unchunk
 from estrata.errors import DataError
+from estrata.sampling.randomness import priorities
 from estrata.types import Rows
 
 NO_GROUP = np.uint64(0)
@@ -34,3 +35,17 @@ def group_ids(rows: Rows, column: str) -> NDArray[np.uint64]:
     hashes = hash_array(np.asarray(distinct, object), categorize=False)
     is_missing = np.asarray(pc.binary_length(distinct)) == 0
     return np.where(is_missing, NO_GROUP, hashes)[np.asarray(encoded.indices)]
+
+
+def one_unit_each(groups: NDArray[np.integer], units: NDArray[np.integer]) -> NDArray[np.integer]:
+    """Moves each group's rows to one of their units, such as a split's periods, chosen by hash.
+
+    Units then hold whole groups. A group that lay within one unit stays there.
+    """
+    indices = np.asarray(pa.array(groups).dictionary_encode().indices)
+    hashes = priorities(priorities(units, 0) ^ groups.astype(np.uint64), 0)
+    lowest = np.full(len(groups), np.iinfo(np.uint64).max, np.uint64)
+    np.minimum.at(lowest, indices, hashes)
+    is_chosen, chosen = hashes == lowest[indices], np.empty_like(units)
+    chosen[indices[is_chosen]] = units[is_chosen]
+    return chosen[indices]

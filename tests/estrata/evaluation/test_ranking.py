@@ -8,7 +8,7 @@ import pyarrow as pa
 import pytest
 from sklearn import metrics as sk
 
-from estrata.data.reserved import CLUSTER, WEIGHT
+from estrata.data.reserved import CLUSTER, UNIT, WEIGHT
 from estrata.evaluation import ranking, totals
 from estrata.evaluation.classification import Binary
 from estrata.evaluation.config import EvalConfig
@@ -124,6 +124,14 @@ def test_a_group_is_the_same_whatever_its_type():
 def test_rows_with_no_group_are_independent():
     rows = pa.table({"user": [None, None, "a", "a"]})
     assert len(set(EvalConfig([Binary("y")], group="user").units(rows))) == 3
+
+
+def test_units_hold_whole_groups_and_keep_the_periods_that_groups_lie_in():
+    periods = np.arange(4000, dtype=np.uint64) // 100
+    rows = pa.table({"query": np.arange(4000) // 5, "user": np.arange(4000) % 200, UNIT: periods})
+    assert (EvalConfig([Binary("y")], group="query").units(rows) == periods).all()
+    by_user = EvalConfig([Binary("y")], group="user").units(rows).reshape(20, 200)
+    assert (by_user == by_user[0]).all() and len(set(by_user[0])) > 30
 
 
 def test_intervals_of_group_metrics_cover_the_truth():

@@ -124,7 +124,7 @@ def test_calibration_needs_a_total_that_is_positive_beyond_chance(figures, frame
 
     centred = frame.km - frame.km.mean()
     assert calibration(-frame.km) is calibration(centred + 0.01) is None
-    for sign in (1, -1) if figures is from_totals else (1,):
+    for sign in 1, -1:
         found = calibration(centred + 4, sign)
         assert found["value"] == pytest.approx(sign * frame.p.mean() / 4)
         assert found["new_data_low"] < found["value"] < found["new_data_high"]

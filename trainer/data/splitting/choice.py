@@ -156,8 +156,8 @@ class SplitChooser:
         if not group or split.column or self.job.data.eval:
             return split
         note = (
-            f"Ranking metrics see only the held-out rows of each {group!r}; to rank whole ones, set "
-            f"data.split: {{group: {group}}}."
+            f"Ranking metrics see only the held-out rows of each {group!r}; to rank whole ones, "
+            f"set data.split: {{group: {group}}}."
         )
         # An inferred split has already said why it could not use the group.
         return split.model_copy(update={"notes": (note,)}) if self.job.data.split else split
