@@ -22,6 +22,7 @@ NAMES = [
     "intervals",
     "own_precision",
     "own_cost",
+    "any_model",
     "sampler",
     "serving",
     "serving_memory",

@@ -12,6 +12,7 @@ _REQUIREMENTS = {
     "duckdb": ["duckdb>=2,<3"],
     "lightgbm": ["lightgbm>=4.5,<5", "pandas", "pyarrow", "scikit-learn"],
     "tensorflow-2.15": ["--compile-bytecode", "tensorflow==2.15.1", "-e", f"{_ROOT}[test]"],
+    "tfma": ["--compile-bytecode", "tensorflow-model-analysis==0.52.0"],
     "torch": ["torch==2.13.0", "numpy"],
 }
 
