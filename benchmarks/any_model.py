@@ -50,7 +50,9 @@ def payments(seed: int) -> list[bytes]:
 def write_files(folder: Path, records: Sequence[bytes], files: int) -> Path:
     """Repeats the records in each file. Each user's rows are spread over all the files."""
     folder.mkdir()
-    users = np.random.default_rng(0).integers(0, files * FILE_ROWS // ROWS_PER_USER, (files, FILE_ROWS))
+    users = np.random.default_rng(0).integers(
+        0, files * FILE_ROWS // ROWS_PER_USER, (files, FILE_ROWS)
+    )
     template = _example(user=_NO_USER)  # Two serialized Examples, joined, are one.
     for number, own in enumerate(users.tolist()):
         with tf.io.TFRecordWriter(str(folder / f"{number:02d}.tfrecord")) as writer:

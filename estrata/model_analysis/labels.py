@@ -12,8 +12,8 @@ from estrata.columns.arrow import cast_to_text, decode_values, is_list, is_text,
 from estrata.data.files.reader import nan_as_null
 from estrata.errors import DataError
 from estrata.formatting import first_few
-from estrata.prediction.inputs import InputSpec, column_values
 from estrata.prediction.predictor import RowError
+from estrata.prediction.values import InputSpec, column_values
 from estrata.types import Floats, Rows
 
 NUMBERED_PAIR = ("0", "1")
