@@ -30,6 +30,7 @@ NAMES = [
     "clicks",
     "bucket_data",
     "retraining",
+    "gate",
     "warm_start",
 ]
 

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from estrata import storage
 from estrata.errors import ServingError
-from estrata.prediction.saved_model import complete_versions, reads_as_pattern
+from estrata.lifecycle import recorded_metrics
+from estrata.prediction.saved_model import complete_versions, read_record, reads_as_pattern
 from serving.check import load_in_clean_process
 from serving.interface import require_same_interface
 from serving.servable import Servable
@@ -32,6 +33,8 @@ def _sources(model: str) -> dict[str, str]:
 def _digest(model: str) -> str:
     digest = hashlib.sha256()
     for name, path in _sources(model).items():
+        if name == recorded_metrics.FILE:  # A push may have added it.
+            continue
         digest.update(name.encode())
         with storage.open_read(path) as file:
             while block := file.read(1 << 22):
@@ -63,20 +66,31 @@ def push(
     if live and _digest(live[1]) == _digest(model):
         return PushResult(live[0], is_new=False)
     approve(live[1] if live else None)
-    version = add_version(base_path, _sources(model), live[0] if live else None)
+    files: dict[str, str | bytes] = {}
+    if not read_record(model) and (metrics := recorded_metrics.find(model)):
+        files[recorded_metrics.FILE] = recorded_metrics.encode(metrics)
+    version = add_version(base_path, files | _sources(model), live[0] if live else None)
     return PushResult(version, is_new=True)
 
 
 def push_export(
-    model: str, base_path: str, force: bool = False, warn: Callable[[str], None] = warnings.warn
+    model: str,
+    base_path: str,
+    force: bool = False,
+    warn: Callable[[str], None] = warnings.warn,
+    judge: Callable[[str | None], None] = lambda live: None,
 ) -> PushResult:
-    """Pushes any SavedModel that can answer. Unless forced, it must not break existing clients."""
+    """Pushes any SavedModel that can answer. Unless forced, it must not break existing clients.
+
+    `judge` is called last, as `push` calls `approve`.
+    """
 
     def approve(live: str | None) -> None:
         for warning in load_in_clean_process(model):
             warn(warning)
         if live and not force:
             require_same_interface(live, model)
+        judge(live)
 
     return push(model, base_path, approve)
 

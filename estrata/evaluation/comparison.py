@@ -140,6 +140,7 @@ class SliceChange(NamedTuple):
 
     slice: str
     rows: int
+    share: float  # Of all the rows.
     too_small: bool
     name: str
     change: Change
@@ -156,13 +157,15 @@ def is_deciding(name: str, changes: Collection[str]) -> bool:
 
 def slice_changes(result: Mapping[str, Any]) -> list[SliceChange]:
     """Returns the changes of the deciding metrics, in every slice."""
-    return [
-        SliceChange(f"{column} = {value}", each["rows"], each["too_small"], name, Change(**change))
-        for column, slices in result["slices"].items()
-        for value, each in slices.items()
-        for name, change in each["changes"].items()
-        if is_deciding(name, each["changes"])
-    ]
+    found = []
+    for column, slices in result["slices"].items():
+        total = sum(each["rows"] for each in slices.values())
+        for value, each in slices.items():
+            about = f"{column} = {value}", each["rows"], each["rows"] / total, each["too_small"]
+            for name, change in each["changes"].items():
+                if is_deciding(name, each["changes"]):
+                    found.append(SliceChange(*about, name, Change(**change)))
+    return found
 
 
 def margin(change: Change, tests: int) -> float:

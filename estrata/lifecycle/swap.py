@@ -117,10 +117,16 @@ def _predict(stock: Any, self: Any, *arguments: Any, **keywords: Any) -> Any:
 
 
 def _export(stock: Any, self: Any, export_dir_base: Any, *arguments: Any, **keywords: Any) -> Any:
+    from estrata.lifecycle import recorded_metrics
     from estrata.lifecycle.roles import methods
 
     call = functools.partial(stock, self, export_dir_base, *arguments, **keywords)
-    return call() if nesting.is_nested() else methods.export(call, export_dir_base, read_cluster())
+    if nesting.is_nested():
+        return call()
+    exported = methods.export(call, export_dir_base, read_cluster())
+    folder = os.fsdecode(exported)
+    recorded_metrics.write(folder, recorded_metrics.logged(folder, self.model_dir))
+    return exported
 
 
 def _normalise_first(initialise: Any, *arguments: Any, **keywords: Any) -> None:

@@ -7,15 +7,15 @@ from estrata.formatting import number
 from trainer.commands.terminal import say, show_table
 
 _SHOWN_SLICES = 20
-_HEADINGS = ["metric", "before", "change", "95% interval, new data", "verdict"]
+_HEADINGS = ["metric", "change", "95% interval, new data", "before", "verdict"]
 
 
 def _cells(name: str, change: Mapping[str, float]) -> list[str]:
     from estrata.evaluation.comparison import Change, verdict
 
     interval = f"{number(change['new_data_low'])} to {number(change['new_data_high'])}"
-    figures = number(change["old"]), number(change["value"])
-    return [name, *figures, interval, verdict(name, Change(**change))]
+    figures = number(change["value"]), interval, number(change["old"])
+    return [name, *figures, verdict(name, Change(**change))]
 
 
 def show_comparison(title: str, result: Mapping[str, Any]) -> None:

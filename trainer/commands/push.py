@@ -21,6 +21,10 @@ def push(
     export: Annotated[
         str | None, Option(metavar="SAVED_MODEL", help="Any SavedModel, in place of a job's.")
     ] = None,
+    require: Annotated[
+        list[str] | None,
+        Option(metavar="'auc>=0.8'", help="Refuse a model that misses this bound on a metric."),
+    ] = None,
     force: Annotated[
         bool,
         Option("--force", help="Push a model that is worse than the live one or the baseline."),
@@ -33,23 +37,28 @@ def push(
     """Check a model, and publish it as the next served version."""
     if bool(job_dir) == bool(export):
         raise JobError("Name the model with either --job-dir or --export.")
+    from estrata.evaluation.gate import Requirement
+
+    requirements = list(map(Requirement.parse, require or []))
     from serving.push import push_export
     from trainer.prediction.predict import find_export
-    from trainer.runs.push import push_job
+    from trainer.runs.push import Gate, push_job
 
-    base_path = storage.absolute(to)
+    base_path, gate = storage.absolute(to), Gate(requirements, show_comparison, terminal.say)
     if job_dir:
-        pushed = push_job(
-            job_dir,
-            base_path,
-            force,
-            allow_signature_change,
-            show_comparison,
-            terminal.say,
-        )
-    else:  # Quality is not compared here, so --force only allows a change of signature.
+        pushed = push_job(job_dir, base_path, allow_signature_change, None if force else gate)
+    else:
+        model = find_export(str(export))
+
+        def judge(live: str | None) -> None:
+            if not force:
+                gate.judge_by_records(model, live)
+
+        # As in 0.2.0, --force also lets an --export change its signature.
         is_forced = force or allow_signature_change
-        pushed = push_export(find_export(str(export)), base_path, is_forced, terminal.warn)
+        pushed = push_export(model, base_path, is_forced, terminal.warn, judge)
+    if force and pushed.is_new:
+        terminal.say("Quality was not checked, because of --force.")
     where = short_path(os.path.join(base_path, str(pushed.version)))
     terminal.say(f"Pushed to {where}" if pushed.is_new else f"{where} is this model already.")
 

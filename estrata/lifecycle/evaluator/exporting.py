@@ -14,13 +14,17 @@ import tensorflow as tf
 from tensorflow_estimator.python.estimator.early_stopping import read_eval_metrics
 
 from estrata import storage
+from estrata.lifecycle import recorded_metrics
 from estrata.lifecycle.coordination import paths
 from estrata.lifecycle.coordination.checkpoints import Checkpoint
 from estrata.lifecycle.coordination.ledger import Ending, Ledger
 
 
 class PostprocessingExporter(tf.estimator.Exporter):
-    """An exporter that edits its SavedModel in the staging folder, before it is published."""
+    """An exporter that edits its SavedModel in the staging folder, before it is published.
+
+    It keeps its own record of the metrics. Other exports get that of `recorded_metrics`.
+    """
 
     @abc.abstractmethod
     def postprocess(self, staged_dir: str, report_progress: Callable[[], None]) -> None:
@@ -113,7 +117,8 @@ class ExportRunner:
         estimator = copy.copy(self.estimator)
         for method in ("export_saved_model", "experimental_export_all_saved_models"):
             original = getattr(self.estimator, method)
-            once = functools.partial(self._export_once, original, checkpoint.global_step, ending)
+            step = checkpoint.global_step
+            once = functools.partial(self._export_once, original, step, metrics, ending)
             setattr(estimator, method, once)
         result = self.exporter.export(
             estimator=estimator,
@@ -176,6 +181,7 @@ class ExportRunner:
         self,
         original_export: Callable[..., bytes],
         global_step: int,
+        metrics: dict[str, Any],
         ending: Ending | None,
         export_dir_base: str | bytes,
         *args: Any,
@@ -195,6 +201,8 @@ class ExportRunner:
                 staged = os.fsdecode(original_export(stage, *args, **kwargs))
                 if isinstance(self.exporter, PostprocessingExporter):
                     self.exporter.postprocess(staged, self.report_progress)
+                else:
+                    recorded_metrics.write(staged, {self.eval_name or "": metrics})
                 self._record_contents(staged, target)
                 self.ledger.record_exports(self._name, global_step, versions)
                 if not storage.holds_model(target):
