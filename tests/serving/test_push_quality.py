@@ -11,7 +11,7 @@ import tensorflow as tf
 from sklearn.metrics import roc_auc_score
 
 import estrata as library
-from estrata.errors import EstrataError, JobError, ServingError
+from estrata.errors import ServingError
 from estrata.lifecycle import recorded_metrics
 from tests.serving.test_any_model import estrata
 from tests.support import run

@@ -65,7 +65,8 @@ def test_the_command_compares_on_several_files_and_overwrites_nothing(finished, 
     command = ["evaluate", "--job-dir", folder / "run", "--data", *files, "-o", tmp_path / "r.json"]
     shown = estrata(*command, "--against", export_of(brief)).stdout
     assert "Evaluated all 600 labelled rows" in shown
-    assert shown.count("better") == 3
+    overall, by_slice = shown.split("Slices that clearly changed")
+    assert (overall.count("better"), by_slice.count("better")) == (3, 3)
     ours = json.loads((tmp_path / "r.json").read_text())
     theirs = FinishedRun(str(brief)).evaluate_files(list(map(str, files)))
     assert ours["changes"]["rmse"]["value"] == pytest.approx(

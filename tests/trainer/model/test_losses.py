@@ -178,7 +178,7 @@ def test_a_poisson_job_with_quantiles_from_training_to_the_client(tmp_path):
         "r2",
         "calibration",
     }
-    with pytest.raises(ServingError, match="tweedie_deviance is measurably worse"):
+    with pytest.raises(ServingError, match=r"measurably worse(.|\n)*tweedie_deviance is"):
         push._require_no_worse(brief, run.export_dir, print, print)
 
 
