@@ -125,7 +125,8 @@ def _export(stock: Any, self: Any, export_dir_base: Any, *arguments: Any, **keyw
         return call()
     exported = methods.export(call, export_dir_base, read_cluster())
     folder = os.fsdecode(exported)
-    recorded_metrics.write(folder, recorded_metrics.logged(folder, self.model_dir))
+    if not recorded_metrics.read(folder):  # A restarted role gets its earlier export.
+        recorded_metrics.write(folder, recorded_metrics.logged(folder, self.model_dir))
     return exported
 
 

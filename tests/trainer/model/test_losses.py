@@ -171,15 +171,10 @@ def test_a_poisson_job_with_quantiles_from_training_to_the_client(tmp_path):
     # The other way round, the live model has quantiles that the new one lacks.
     plain = ["model.loss=tweedie", "model.quantiles=", "train.max_steps=2"]
     brief, _ = finished(job, tmp_path / "brief", *plain)
-    assert set(run.compare(brief.export_dir)["changes"]) == {
-        "poisson_deviance",
-        "rmse",
-        "mae",
-        "r2",
-        "calibration",
-    }
+    changes = run.compare(brief.export_dir)["changes"]
+    assert set(changes) == {"poisson_deviance", "rmse", "mae", "r2"}
     with pytest.raises(ServingError, match=r"measurably worse(.|\n)*tweedie_deviance is"):
-        push._require_no_worse(brief, run.export_dir, print, print)
+        push.Gate([], print, print).judge_job(brief, run.export_dir)
 
 
 @pytest.mark.slow
