@@ -152,7 +152,7 @@ def is_deciding(name: str, changes: Collection[str]) -> bool:
     if metric == "rmse":  # A deviance, where there is one, is the loss.
         deviances = {f"{prefix}/{each}_deviance".lstrip("/") for each in ("poisson", "tweedie")}
         return deviances.isdisjoint(changes)
-    return metric.endswith(("_deviance", "_loss")) or metric in ("auc", "group_auc")
+    return metric.endswith(("_deviance", "_loss")) or metric in ("auc", "group_auc", "ndcg@10")
 
 
 def slice_changes(result: Mapping[str, Any]) -> list[SliceChange]:

@@ -50,12 +50,14 @@ class Requirement(NamedTuple):
         return f"{self.name}{self.sign}{self.bound:g}"
 
     def check_name(self, labels: Collection[str]) -> None:
-        """Raises if no evaluation of these labels could give the metric."""
+        """Raises if no evaluation of these labels could give the metric. They may be unknown."""
         label, _, metric = self.name.rpartition("/")
         if metric not in METRICS:
             hint = suggest(metric, METRICS, "metrics")
             raise JobError(f"--require: there is no metric {metric!r}. {hint}")
-        if label and not any(label.startswith(each) for each in labels):  # Such as "fare[0]".
+        if (
+            label and labels and not any(label.startswith(each) for each in labels)
+        ):  # Such as "fare[0]".
             hint = suggest(label, labels, "labels")
             raise JobError(f"--require: there is no label {label!r}. {hint}")
 

@@ -11,9 +11,10 @@ import tensorflow as tf
 from sklearn.metrics import roc_auc_score
 
 import estrata as library
-from estrata.errors import ServingError
+from estrata.errors import DataError, JobError, ServingError
 from estrata.lifecycle import recorded_metrics
 from tests.serving.test_any_model import estrata
+from tests.serving.test_serving import adder
 from tests.support import run
 
 pytestmark = pytest.mark.usefixtures("in_process")
@@ -92,6 +93,43 @@ def test_an_export_with_no_record_takes_its_model_dirs_log_or_says_so(models, pu
     with pytest.raises(ServingError, match="--require needs --data"):
         push(bare, "--require", "auc>=0.7")
     assert "not compared: the model has no recorded metrics" in push(bare)
+
+
+def test_on_rows_a_useless_or_broken_model_is_refused_and_an_equal_one_is_not(models, push):
+    rows = models["rows"]
+    with pytest.raises(ServingError, match=r"late/auc is 0\.8\d+, but must be >= 0\.9"):
+        push(models["good"], *rows, "--require", "late/auc>=0.9")
+    push(models["good"])
+    with pytest.raises(ServingError, match=r"worse than .*/1:\n  late/auc is 0\.5.*against 0\.8"):
+        push(models["useless"], *rows)
+    with pytest.raises(ServingError, match=r"late/log_loss is .* where city = Oslo \(\d+ rows\)"):
+        push(models["broken"], *rows)
+    shown = push(models["equal"], *rows, "--require", "log_loss<=0.6")
+    assert "decisions on late flip" in shown and "It meets log_loss<=0.6" in shown
+    assert shown.endswith("/2\n")
+
+
+def test_a_live_model_that_cannot_be_evaluated_is_told_from_bad_rows(models, push, tmp_path):
+    push(adder(tmp_path, 1))
+    given = [models["good"], "--allow-signature-change", *models["rows"]]
+    with pytest.raises(ServingError, match=r"cannot be compared with .*/1: .* Add --force"):
+        push(*given)
+    with pytest.raises(DataError, match="absent"):
+        push(*given, "--weight", "absent")
+    assert os.listdir(tmp_path / "base") == ["1"]
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [
+        (["--label", "late"], "--label applies to --data only"),
+        (["--require", "auc"], "a metric and a bound"),
+        (["--data", "absent.csv", "--label", "late", "--require", "acu>0.5"], "no metric 'acu'"),
+    ],
+)
+def test_a_mistake_is_named_before_any_scoring(models, push, given, cause):
+    with pytest.raises(JobError, match=cause):
+        push(models["good"], *given)
 
 
 SCRIPT = """
