@@ -3,6 +3,7 @@
 import itertools
 import os
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ from estrata.types import Floats
 
 RETRAINS, SLICES, INPUTS, TRAINING_ROWS = 40, 20, 8, 20_000
 SIZES = [int(size) for size in os.environ.get("BENCH_ROWS", "5000,50000,1000000").split(",")]
+_ALL_KINDS_UP_TO = 100_000  # With more rows, only a false refusal can become likelier.
 SEED = int(os.environ.get("BENCH_SEED", "0"))
 # Each task's intercept. The rare class has about 5% of the rows.
 TASKS = {"Classification": 0.0, "A rare class": -4.2, "Regression": 0.0}
@@ -86,7 +88,8 @@ def comparisons(task: str, sizes: list[int]) -> Iterator[tuple[int, str, EvalCon
             inputs = [x, x + noise * rng.normal(size=x.shape)]
             inputs += [np.where(is_broken, wrong, x) for wrong in (rng.permutation(x), 0)]
             old = {"y": live(x, slices)}
-            for kind, given in zip(KINDS, inputs, strict=True):
+            kinds = KINDS if size <= _ALL_KINDS_UP_TO else KINDS[:1]
+            for kind, given in zip(kinds, inputs, strict=False):
                 sums = totals.from_rows(config, rows, {"y": new(given, slices)}, old)
                 yield size, kind, config, totals.summarise(config, sums)
 
@@ -94,10 +97,11 @@ def comparisons(task: str, sizes: list[int]) -> Iterator[tuple[int, str, EvalCon
 def main(folder: Path) -> None:
     def lines() -> Iterator[list[object]]:
         for task in TASKS:
-            refused = {size: dict.fromkeys(KINDS, 0) for size in SIZES}
+            refused = {size: Counter[str]() for size in SIZES}
             for size, kind, config, result in comparisons(task, SIZES):
                 refused[size][kind] += bool(gate.regressions(config, result))
-            yield from ([task, f"{size:,}", *refused[size].values()] for size in SIZES)
+            for size, counts in refused.items():
+                yield [task, f"{size:,}", *(counts.get(kind, "") for kind in KINDS)]
 
     print(f"Refusals of {RETRAINS} retrains, with {SLICES} slices.\n")
     print_table(["Task", "Evaluation rows", *KINDS], lines())
