@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from estrata.columns.arrow import declared_shape, numpy_type
 from estrata.errors import ServingError
-from estrata.prediction import examples
+from estrata.prediction import encoding, examples
 from estrata.prediction.saved_model import SavedModel, cause_of
 from estrata.prediction.signatures import outputs_without_rows
 from serving.errors import RequestError
@@ -51,7 +51,8 @@ class _DummyValues(NamedTuple):
             for name, feature in features.items()
             if feature.is_required or self.has_optional_features
         }
-        return examples.serialized(values)
+        one_row = {name: (flat, np.array([0, len(flat)])) for name, flat in values.items()}
+        return bytes(encoding.serialize(one_row, 1)[0].as_py())
 
 
 # A model that refuses zeros and empty text may accept ones.
