@@ -67,7 +67,7 @@ class SignatureInputs:
             )
         return features
 
-    def _records(self, rows: Rows, alias: str) -> np.ndarray:
+    def records(self, rows: Rows, alias: str) -> np.ndarray:
         if name := self.record_column(alias, rows.schema.names):
             records = unchunk(rows.column(name)).cast(pa.large_binary()).fill_null(b"")
             return np.asarray(records.to_numpy(zero_copy_only=False))
@@ -79,7 +79,7 @@ class SignatureInputs:
         for alias in self.record_inputs:
             shape = (1,) * len(self._specs[alias].shape or ())
             starts, shape_ids = np.arange(rows.num_rows + 1), np.zeros(rows.num_rows, np.int64)
-            feeds[alias] = Values(self._records(rows, alias), starts, [shape], shape_ids)
+            feeds[alias] = Values(self.records(rows, alias), starts, [shape], shape_ids)
         for alias, column in columns_for(self.named, rows).items():
             feeds[alias] = fitted_values(column, self.named[alias])
         return feeds

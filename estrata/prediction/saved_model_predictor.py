@@ -16,6 +16,7 @@ from estrata.logging import quiet
 from estrata.prediction.call_size import rows_per_call
 from estrata.prediction.examples import parsed_inputs
 from estrata.prediction.input_files import InputFiles, SchemaFiles, SignatureFiles
+from estrata.prediction.inputs import SignatureInputs
 from estrata.prediction.kept_columns import require_no_clash, with_kept
 from estrata.prediction.outputs import OutputSpec, as_columns
 from estrata.prediction.saved_model import DEFAULT_SIGNATURE, SavedModel, read_record
@@ -91,6 +92,11 @@ class SavedModelPredictor:
             return self.model.signatures[DEFAULT_SIGNATURE]
         return self._signature_predictor.signature
 
+    @property
+    def inputs(self) -> SignatureInputs:
+        """How the signature takes a table's columns, for a model that has no `schema`."""
+        return self._signature_predictor.inputs
+
     def __call__(self, rows: Rows) -> dict[str, np.ndarray]:
         return self.model.run_rows(rows) if self.schema else self._signature_predictor(rows)
 
@@ -123,8 +129,7 @@ class SavedModelPredictor:
             require_no_clash(keep, self.empty_columns().column_names)
         if self.schema:
             return SchemaFiles(self.schema, options or {}, other_columns, keep)
-        inputs = self._signature_predictor.inputs
-        return SignatureFiles(inputs, ReadOptions(**options or {}), other_columns, keep)
+        return SignatureFiles(self.inputs, ReadOptions(**options or {}), other_columns, keep)
 
     def close(self) -> None:
         """Frees the model's memory now. A later call would load it again."""

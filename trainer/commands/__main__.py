@@ -7,14 +7,15 @@ from typing import Annotated
 import typer
 
 import estrata
-from estrata import progress
-from estrata.errors import USER_ERRORS, InterruptedJobError, explain
+from estrata import errors, progress
+from estrata.errors import USER_ERRORS, InterruptedJobError
 from estrata.formatting import printable
 from estrata.logging import quiet
 from estrata.process import startup
 from trainer.commands import cloud, options
 from trainer.commands.drift import drift
 from trainer.commands.evaluate import evaluate
+from trainer.commands.explain import explain
 from trainer.commands.init import init
 from trainer.commands.launch import launch
 from trainer.commands.predict import batch_predict, predict
@@ -34,6 +35,7 @@ app = typer.Typer(
 for command in init, run, launch, prepare, evaluate, predict, search, batch_predict, push, rollback:
     app.command()(command)
 app.command()(drift)
+app.command()(explain)
 app.command()(sample)
 app.command(context_settings=_OWN_FLAGS)(serve)  # The server parses TF Serving's flags itself.
 app.add_typer(cloud.app, name="cloud")
@@ -72,7 +74,7 @@ def main() -> None:
         print(stop, file=sys.stderr)
         sys.exit(stop.exit_code)
     except USER_ERRORS as error:
-        print(f"Error: {printable(explain(error))}", file=sys.stderr)
+        print(f"Error: {printable(errors.explain(error))}", file=sys.stderr)
         sys.exit(1)
 
 
