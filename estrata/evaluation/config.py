@@ -12,9 +12,9 @@ from estrata.data.reserved import CLUSTER, PART_WEIGHT, ROW_ID, STRATUM, UNIT, W
 from estrata.errors import DataError, suggest
 from estrata.evaluation import slices as slicing
 from estrata.evaluation.estimates import SampleDesign
-from estrata.evaluation.groups import NO_GROUP, group_ids, one_unit_each
 from estrata.evaluation.task import Outcomes, Task
 from estrata.prediction.predictor import Outputs
+from estrata.sampling.group_ids import NO_GROUP, group_ids, one_unit_each
 from estrata.types import Floats, Rows
 
 

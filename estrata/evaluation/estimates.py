@@ -101,16 +101,20 @@ class SampleDesign:
 
         The second assumes that the sample missed two rows of a pool (see `Metric.pools`). Each is
         as influential as the pool's most influential row that was drawn by chance, and at least
-        `min_influence`.
+        `min_influence`. With no such minimum, `stratified.missed_rows_limit` applies.
         """
         standard = stratified.margin(*self.variance(influence))
-        (_, weights, part_weights), influence = self._draws, self._by_draw(influence)
+        (strata, weights, part_weights), influence = self._draws, self._by_draw(influence)
         # Where every row of the random part was drawn, only rows outside the part can be missed.
         by_chance = weights > part_weights
         missed = stratified.MISSED_ROWS * np.abs(influence * (part_weights - 1)).max(initial=0)
         for pool in (self._by_draw(each) > 0 for each in pools):
             largest = np.abs(influence[pool & by_chance]).max(initial=min_influence)
-            missed = max(missed, stratified.missed_rows_margin(largest, weights[pool]))
+            margin = stratified.missed_rows_margin(largest, weights[pool])
+            if not min_influence:
+                limit = stratified.missed_rows_limit(influence[pool], strata[pool], weights[pool])
+                margin = min(margin, limit)
+            missed = max(missed, margin)
         return standard, float(np.hypot(standard, missed))
 
     def noise(self, influence: Floats, rows: Any = _ALL) -> Noise:

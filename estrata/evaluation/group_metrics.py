@@ -7,10 +7,10 @@ import numpy as np
 
 from estrata.evaluation import ranking
 from estrata.evaluation.classification import Binary, is_positive, positive_probabilities
-from estrata.evaluation.groups import NO_GROUP
 from estrata.evaluation.jackknife import Buckets, leave_one_out, safe_divide, segment_sum
 from estrata.evaluation.metric_types import Metric
 from estrata.evaluation.task import Outcomes
+from estrata.sampling.group_ids import NO_GROUP
 from estrata.types import Floats
 
 _NAMES = ("auc", "ndcg", "recall", "mrr")

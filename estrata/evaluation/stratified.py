@@ -15,6 +15,10 @@ from estrata.types import Floats
 
 Z_SQUARED = 3.84  # The square of 1.96, the normal quantile of a 95% interval.
 MISSED_ROWS = 2
+# Missed rows add up to at most `_REACH` times a sample's largest surprise. A small sample shows
+# little of the tail, so it gets `_SMALL_SAMPLE_REACH / draws`. Both come from simulation.
+_REACH, _SMALL_SAMPLE_REACH = 6, 30_000
+_ROUNDING = 1e-12  # A stratum whose spread is under this share of the largest influence has none.
 
 
 def variance(
@@ -24,6 +28,7 @@ def variance(
     *,
     sizes: Floats | float = 1.0,
     part_weights: Floats | float = 1.0,
+    has_few_entries: bool = False,
 ) -> tuple[float, float]:
     """Returns the variance of a weighted total, and its degrees of freedom.
 
@@ -40,6 +45,8 @@ def variance(
         part_weights: [entries], if the sample was drawn from a random part of the set: how many
             rows each row of that part stands for. The strata's sizes are then estimates too, which
             adds a term (compare Cochran's 12.24).
+        has_few_entries: Whether most strata have only two or three. Each v² is then too large on
+            average, so Welch's (1947) form is used: `sum(v)² / sum(v² / (k + 1)) - 2`.
 
     Example:
         >>> variance(np.array([1.0, 3.0]), np.array([0, 0]), np.array([2.0, 2.0]))
@@ -60,7 +67,8 @@ def variance(
     if not variances.any():
         return from_part, np.inf
     total = float(variances.sum()) + from_part
-    return total, float(1 / ((variances / total) ** 2 / freedom).sum())
+    shift = 2 * has_few_entries
+    return total, float(1 / ((variances / total) ** 2 / (freedom + shift)).sum() - shift)
 
 
 def margin(variance: float, freedom: float) -> float:
@@ -81,3 +89,35 @@ def missed_rows_margin(largest: float, weights: Floats, sizes: Floats | float = 
     an interval's half width is `hypot(margin, missed_rows_margin)`.
     """
     return MISSED_ROWS * largest * unseen_per_row(weights, sizes)
+
+
+def missed_rows_limit(
+    influence: Floats, strata: NDArray[np.integer], weights: Floats, sizes: Floats | float = 1.0
+) -> float:
+    """Returns the most that `missed_rows_margin` needs to be, given what the sample has shown.
+
+    That margin puts the hardest rows among the easiest. A large sample whose rows all lie near
+    their strata's means is evidence against it, so the limit is a multiple of the largest surprise:
+    the most that one entry's distance from its stratum's mean moved the total. Strata that show no
+    spread at all, as when none of their rows is an error, give no evidence and keep their share.
+    """
+    sizes = np.broadcast_to(sizes, weights.shape)
+    means = np.bincount(strata, sizes * influence)[strata] / np.bincount(strata, sizes)[strata]
+    distances, largest = np.abs(influence - means), np.abs(influence[weights > 1]).max(initial=0)
+    surprise = ((weights - 1) * sizes * distances).max(initial=0)
+    has_spread = np.bincount(strata, distances > _ROUNDING * largest)[strata] > 0
+    rows = sizes * weights
+    unseen = rows @ np.where(has_spread, 0, weights - 1) / (rows.sum() or 1)
+    reach = max(_REACH, _SMALL_SAMPLE_REACH / (sizes.sum() or 1))
+    return float(max(reach * surprise, MISSED_ROWS * largest * unseen))
+
+
+def margin_of_files(
+    influence: Floats, strata: NDArray[np.integer], weights: Floats, sizes: Floats
+) -> float:
+    """Returns the 95% margin, with missed rows, if each entry is one of a stratum's few files."""
+    standard = margin(*variance(influence, strata, weights, sizes=sizes, has_few_entries=True))
+    largest = np.abs(influence[weights > 1]).max(initial=0)  # In subsampled strata only.
+    missed = missed_rows_margin(largest, weights, sizes)
+    limit = missed_rows_limit(influence, strata, weights, sizes)
+    return float(np.hypot(standard, min(missed, limit)))

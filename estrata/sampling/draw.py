@@ -17,10 +17,11 @@ from estrata import storage
 from estrata.data import runner
 from estrata.data.arrow_files import read_arrow
 from estrata.data.files.discovery import find_files
-from estrata.data.reserved import ROW_ID, STRATUM, WEIGHT
+from estrata.data.reserved import CLUSTER, ROW_ID, STRATUM, WEIGHT
 from estrata.data.scratch import with_scratch
 from estrata.errors import JobError
 from estrata.sampling import layout, staleness
+from estrata.sampling.group_draw import GroupDraw, drawn_group_strata
 from estrata.sampling.sample_files import MANIFEST
 from estrata.sampling.scalars import source_names
 from estrata.sampling.strata import drawn_strata
@@ -51,6 +52,9 @@ def _draw(
     """Surveys the files to fit the strata, then draws the sample and writes it."""
     on_stage(f"Reading {len(survey.paths):,} file{'s' if survey.paths[1:] else ''}")
     parts, strata = survey.run(beam_arguments)
+    if survey.group:
+        on_stage("Counting the groups")
+        group_files, group_strata = GroupDraw(survey, parts).count(strata, beam_arguments)
 
     def assign(path: str) -> list[pa.RecordBatch]:
         rows = read_arrow(path)
@@ -63,14 +67,22 @@ def _draw(
         records = pa.concat_tables(records for _, records in in_file_order).combine_chunks()
         # Back to the sampler's order: by stratum, and random within each.
         records = records.take(np.argsort(drawn[ORDER].to_numpy()))
-        listed = drawn_strata(strata, drawn[STRATUM].to_numpy(), drawn[WEIGHT].to_numpy())
-        layout.write_sample(folder, survey.first, records, listed, about)
+        if survey.group:
+            listed = drawn_group_strata(group_strata, drawn)
+            groups = drawn.sort_by(ORDER)[CLUSTER].to_numpy()
+        else:
+            listed = drawn_strata(strata, drawn[STRATUM].to_numpy(), drawn[WEIGHT].to_numpy())
+            groups = None
+        layout.write_sample(folder, survey.first, records, listed, about, groups)
 
     def build(pipeline: beam.Pipeline) -> None:
+        if survey.group:
+            sample = GroupDraw(survey, parts).draw(pipeline, group_files, group_strata)
+        else:
+            rows = pipeline | "Assign" >> runner.for_each(parts, assign)
+            sample = rows | StratifiedSample.from_strata(strata, survey.request.draw_seed)
         _ = (
-            pipeline
-            | "Assign" >> runner.for_each(parts, assign)
-            | StratifiedSample.from_strata(strata, survey.request.draw_seed)
+            sample
             | "ByFile" >> beam.FlatMap(lambda sample: _by_file(sample))
             | "Fetch" >> runner.per_key(functools.partial(_fetch, survey))
             | "Write" >> runner.per_key(write)
@@ -117,8 +129,14 @@ def draw_sample(
     layout.own_files(folder)  # Refuses a folder that holds anything else.
     survey = Survey.plan(paths, request, os.path.join(folder, layout.SCRATCH))
     manifest = os.path.join(folder, MANIFEST)
-    settings = {"by": list(request.by), "label": request.label, "seed": request.seed}
-    settings["pilot_features"] = source_names(survey.features)
+    settings = {
+        "by": list(request.by),
+        "labels": request.labels,
+        "model": request.model and request.model.path,
+        "group": survey.group,
+        "seed": request.seed,
+        "pilot_features": source_names(survey.features),
+    }
 
     def draw(scratch: str) -> None:
         _draw(dataclasses.replace(survey, scratch=scratch), folder, about, beam_arguments, on_stage)

@@ -14,7 +14,7 @@ from estrata import storage
 from estrata.data.files.formats import CopyableFormat
 from estrata.data.files.remote import for_each_file
 from estrata.errors import JobError
-from estrata.sampling.sample_files import FORMAT, MANIFEST, RECORDS
+from estrata.sampling.sample_files import FORMAT, MANIFEST, RECORDS, ROWS_FORMAT
 from estrata.sampling.strata import SampleFile, Stratum, allocate
 
 SCRATCH = ".drawing"  # If left behind, it marks the folder as an interrupted draw.
@@ -26,12 +26,13 @@ Indices = NDArray[np.int64]
 
 
 def divide(strata: Sequence[Stratum]) -> list[list[Indices]]:
-    """Splits each stratum's rows into files. Returns row indices by stratum and then by file.
+    """Splits each stratum's draws into files. Returns their indices by stratum and then by file.
 
-    Rows must be grouped by stratum, and in random order within each. The differences between a
-    stratum's files give its variance, so it gets at least two, unless all of its rows were drawn.
+    A draw is a row, or a whole group. They come stratum by stratum, in random order within each.
+    The differences between a stratum's files give its variance, so it gets at least two, unless all
+    of it was drawn.
     """
-    sizes = np.array([stratum.size for stratum in strata])
+    sizes = np.array([stratum.draws for stratum in strata])
     weights = np.array([stratum.weight for stratum in strata])
     max_files = np.where(weights > 1, sizes, 1).astype(np.float64)
     min_files = np.minimum(max_files, 2)
@@ -42,7 +43,7 @@ def divide(strata: Sequence[Stratum]) -> list[list[Indices]]:
 
 
 def _probe(files: Sequence[list[Indices]]) -> dict[str, Indices]:
-    """Returns the probe files by name: a few varied rows in one file, and again split over several.
+    """Returns the probe files by name: a few varied draws in one file, and again over several.
 
     A metric that differs between the two copies depends on how rows are batched.
     """
@@ -72,11 +73,17 @@ def own_files(folder: str) -> list[str]:
 
 
 def write_sample(
-    folder: str, file: CopyableFormat, table: pa.Table, strata: list[Stratum], about: dict[str, Any]
+    folder: str,
+    file: CopyableFormat,
+    table: pa.Table,
+    strata: list[Stratum],
+    about: dict[str, Any],
+    groups: np.ndarray | None = None,
 ) -> None:
     """Replaces any sample in `folder` with the records in `table`, in the format of `file`.
 
     The records come stratum by stratum. `about` is what the manifest says besides the strata.
+    If whole groups were drawn, `groups` has each record's, and a group's records are consecutive.
     """
     # The manifest is removed first and written last, so a folder that has one is complete.
     earlier = [os.path.join(folder, name) for name in own_files(folder)]
@@ -85,9 +92,13 @@ def write_sample(
     for_each_file(storage.remove, earlier[1:])
     rows_by_path: dict[str, Indices] = {}
 
-    def add_file(stem: str, rows: Indices) -> SampleFile:
+    draws = np.arange(table.num_rows) if groups is None else groups
+    rows_by_draw = np.split(np.arange(table.num_rows), np.flatnonzero(np.diff(draws)) + 1)
+
+    def add_file(stem: str, indices: Indices) -> SampleFile:
+        rows = np.concatenate([rows_by_draw[index] for index in indices])
         rows_by_path[os.path.join(folder, stem + file.suffix)] = rows
-        return SampleFile(stem + file.suffix, len(rows))
+        return SampleFile(stem + file.suffix, len(rows), 0 if groups is None else len(indices))
 
     divided, listed = divide(strata), []
     for index, stratum in enumerate(strata):
@@ -95,5 +106,6 @@ def write_sample(
         listed.append(dataclasses.replace(stratum, files=files).to_json())
     probe = [add_file(stem, rows).to_json() for stem, rows in _probe(divided).items()]
     for_each_file(lambda path: file.write(path, table.take(rows_by_path[path])), [*rows_by_path])
-    manifest = {"format": FORMAT, **about, "strata": listed, "probe": probe}
+    number = ROWS_FORMAT if groups is None else FORMAT
+    manifest = {"format": number, **about, "strata": listed, "probe": probe}
     storage.write_json(os.path.join(folder, MANIFEST), manifest)

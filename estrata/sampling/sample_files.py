@@ -14,7 +14,8 @@ from typing import Any
 import wrapt
 
 MANIFEST = "sample.json"
-FORMAT = 1
+# Format 2 weights by groups. A sample of rows keeps format 1, which every release can read.
+ROWS_FORMAT, FORMAT = 1, 2
 RECORDS = re.compile(r"stratum-\d\d+-\d\d+(\.\w+){0,2}")
 # These open files in native code or in a bucket, with no audit event. Each takes the path first.
 _LIBRARY_OPENS = (

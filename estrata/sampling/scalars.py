@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from estrata.columns import cells
 from estrata.columns.arrow import is_nested, match_names
 from estrata.columns.column import CODES, NUMBERS
 from estrata.columns.kinds import Column, infer_column
@@ -78,7 +79,7 @@ def _is_useful(scalar: Scalar, arrays: Mapping[str, pa.Array]) -> bool:
     return len(pc.unique(values)) <= max(_MAX_CATEGORIES, len(values) // 2)
 
 
-def _stored_name(file: CopyableFormat, name: str) -> str:
+def stored_name(file: CopyableFormat, name: str) -> str:
     if not file.stored_names:
         raise DataError(f"{file.path} holds no tf.Example features, so it has no {name!r}.")
     if not (matched := match_names([name], file.stored_names)):
@@ -89,12 +90,12 @@ def _stored_name(file: CopyableFormat, name: str) -> str:
 
 
 def choose_scalars(
-    file: CopyableFormat, label: str | None, by: Sequence[str]
-) -> tuple[list[Scalar], list[Scalar]]:
-    """Returns two lists: the label (if any) and the `by` columns; and the pilot's features."""
-    labels = [_stored_name(file, label)] if label else []
-    named = [*labels, *dict.fromkeys(_stored_name(file, name) for name in by)]
-    arrays = next(file.locate(Split(), file.stored_names if label else named)).columns
+    file: CopyableFormat, labels: Sequence[str], by: Sequence[str]
+) -> tuple[list[Scalar], list[Scalar], list[Scalar]]:
+    """Returns the labels, the `by` columns, and the pilots' features."""
+    labels, by = (list(dict.fromkeys(stored_name(file, n) for n in each)) for each in (labels, by))
+    named = [*labels, *by]
+    arrays = next(file.locate(Split(), file.stored_names if labels else named)).columns
     first = {name: values[:_FIRST_ROWS] for name, values in arrays.items()}
     scalars = {name: _scalars(name, first[name], file.options.missing) for name in first}
     for name in named:
@@ -103,15 +104,25 @@ def choose_scalars(
                 f"{file.path}: {name!r} does not hold one number or word per row, so it cannot "
                 "make strata. Name another column."
             )
-    features = []
-    if labels:
-        column = scalars[labels[0]][0].column
+    for label in labels:
+        column = scalars[label][0].column
         if column.form == NUMBERS and not column.is_amount:
-            raise DataError(f"The label {labels[0]!r} is a time. To stratify by it, use --by.")
-        for name in scalars.keys() - labels:
-            features += [scalar for scalar in scalars[name] if _is_useful(scalar, first)]
+            raise DataError(f"The label {label!r} is a time. To stratify by it, use --by.")
+    others = scalars.keys() - labels if labels else ()
+    features = [each for name in others for each in scalars[name] if _is_useful(each, first)]
     features.sort(key=lambda scalar: (scalar.position, scalar.source))
-    return [scalars[name][0] for name in named], features[:_MAX_FEATURES]
+    return [scalars[n][0] for n in labels], [scalars[n][0] for n in by], features[:_MAX_FEATURES]
+
+
+def group_values(file: CopyableFormat, arrays: Mapping[str, pa.Array], name: str) -> pa.Array:
+    """Returns each row's group. Unlike a stratum, it must be exact, or a group would be split."""
+    values = arrays.get(name)
+    if values is not None and is_nested(values.type):
+        is_single = (pc.max(pc.list_value_length(values)).as_py() or 0) <= 1
+        values = _item(values, 0) if is_single else None
+    if values is None:
+        raise DataError(f"{file.path}: the group {name!r} does not hold one id in every row.")
+    return cells.as_text(values, file.options.missing) if file.pads_cells else values
 
 
 def source_names(scalars: Iterable[Scalar]) -> list[str]:

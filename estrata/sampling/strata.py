@@ -77,13 +77,20 @@ class SampleFile(NamedTuple):
 
     path: str
     rows: int
+    groups: int = 0  # If whole groups were drawn.
+
+    @property
+    def draws(self) -> int:
+        """How many groups, or else rows, it holds."""
+        return self.groups or self.rows
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any], folder: str) -> "SampleFile":
-        return cls(os.path.join(folder, stored["name"]), stored["rows"])
+        return cls(os.path.join(folder, stored["name"]), stored["rows"], stored.get("groups", 0))
 
     def to_json(self) -> dict[str, Any]:
-        return {"name": self.path, "rows": self.rows}
+        stored = {"name": self.path, "rows": self.rows}
+        return stored | {"groups": self.groups} if self.groups else stored
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,11 +103,19 @@ class Stratum:
     number: int = 0
     name: str = ""
     relative_loss: float | None = None
+    # If whole groups were drawn: how many the full set has, and how many were drawn.
+    groups: int = 0
+    drawn_groups: int = 0
+
+    @property
+    def draws(self) -> int:
+        """How many groups, or else rows, were drawn."""
+        return self.drawn_groups or self.size
 
     @property
     def weight(self) -> float:
         """How many rows each drawn row stands for."""
-        return self.rows / self.size
+        return (self.groups or self.rows) / self.draws
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any], folder: str = "") -> "Stratum":
@@ -112,7 +127,8 @@ class Stratum:
         return cls(**{"size": size, **stored, "files": files})
 
     def to_json(self) -> dict[str, Any]:
-        return vars(self) | {"files": [file.to_json() for file in self.files]}
+        stored = vars(self) | {"files": [file.to_json() for file in self.files]}
+        return {k: v for k, v in stored.items() if self.groups or not k.endswith("groups")}
 
 
 def drawn_strata(strata: Strata, numbers: NDArray[np.integer], weights: Floats) -> list[Stratum]:

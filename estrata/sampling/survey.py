@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import apache_beam as beam
+import numpy as np
 import pyarrow as pa
 
 from estrata.data import pipelines, runner
@@ -20,11 +21,13 @@ from estrata.data.files.discovery import open_copyable
 from estrata.data.files.formats import CopyableFormat, Split
 from estrata.data.files.small_files import file_groups
 from estrata.data.options import ReadOptions
-from estrata.data.reserved import ROW_ID
+from estrata.data.reserved import CLUSTER, ROW_ID
 from estrata.errors import DataError
+from estrata.sampling.group_ids import NO_GROUP, group_ids
+from estrata.sampling.labels import Label, ModelLabel, ModelLosses, PilotLabel, label_column
 from estrata.sampling.randomness import priorities
-from estrata.sampling.scalars import Scalar, choose_scalars, source_names
-from estrata.sampling.survey_strata import ColumnStrata, SurveyStrata
+from estrata.sampling.scalars import Scalar, choose_scalars, group_values, source_names, stored_name
+from estrata.sampling.survey_strata import ColumnStrata, FittedStrata, SurveyStrata
 
 LENGTH = "__length__"  # The column of each record's length.
 OFFSET_BITS = 42  # A row's id is its file's number, followed by its offset in the file.
@@ -32,21 +35,48 @@ ORDER = "__order__"
 _SURVEY_ROWS = 200_000
 _SURVEY_CELLS = 4_000_000
 _FileSplit = tuple[int, CopyableFormat, Split]  # With its file's number.
-FittedStrata = ColumnStrata | SurveyStrata
 
 
 @dataclasses.dataclass(frozen=True)
 class SampleOptions:
     size: int = 10_000
     by: Sequence[str] = ()
-    label: str | None = None
+    label: str | Sequence[str] = ()  # One or several, for a pilot to learn.
     seed: int = 0
     read_options: ReadOptions = ReadOptions()
+    group: str | None = None  # A column whose groups are drawn whole.
+    model: ModelLosses | None = None  # It has its own labels, and replaces the pilot.
+
+    @property
+    def labels(self) -> list[str]:
+        if self.model:
+            return list(self.model.classes)
+        return [self.label] if isinstance(self.label, str) else list(self.label)
 
     @property
     def draw_seed(self) -> int:
         """The draw's seed. The survey and the pilots use the next two, to be independent of it."""
         return 3 * self.seed
+
+
+def _with_losses(
+    batches: Iterable[pa.RecordBatch], losses: Iterator[pa.RecordBatch], path: str
+) -> Iterator[pa.RecordBatch]:
+    """Joins the columns of two readings of the same records, whose batches differ in size."""
+    mismatch = DataError(f"{path}: the model reads other rows than the file's. Check --columns.")
+    waiting: list[pa.RecordBatch] = []
+    for rows in batches:
+        while sum(map(len, waiting)) < len(rows):
+            if (more := next(losses, None)) is None:
+                raise mismatch
+            waiting.append(more)
+        joined = pa.concat_batches(waiting)
+        for name in joined.schema.names:
+            rows = rows.append_column(name, joined[name][: len(rows)])
+        waiting = [joined[len(rows) :]]
+        yield rows
+    if any(map(len, itertools.chain(waiting, losses))):
+        raise mismatch
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,8 +86,10 @@ class Survey:
     paths: Sequence[str]
     request: SampleOptions
     first: CopyableFormat  # The first file that has a record. The others must have its format.
-    named: Sequence[Scalar]  # The label, if there is one, and then the `by` columns.
+    labels: Sequence[Scalar]  # Those that a pilot learns.
+    by: Sequence[Scalar]
     features: Sequence[Scalar]
+    group: str | None
     scratch: str
 
     @classmethod
@@ -65,12 +97,13 @@ class Survey:
         for path in paths:
             file = open_copyable(path, request.read_options)
             if file and any(len(located.starts) for located in file.locate(Split(), [])):
-                named, features = choose_scalars(file, request.label, request.by)
-                return cls(paths, request, file, named, features, scratch)
+                scalars = choose_scalars(file, [] if request.model else request.labels, request.by)
+                group = stored_name(file, request.group) if request.group else None
+                return cls(paths, request, file, *scalars, group, scratch)
         raise DataError(f"{paths[0]} has no rows.")
 
-    def run(self, beam_arguments: Sequence[str]) -> tuple[list[str], FittedStrata]:
-        """Returns the Arrow files that hold every row, and the strata."""
+    def run(self, beam_arguments: Sequence[str]) -> tuple[dict[str, int], FittedStrata]:
+        """Returns the Arrow files that hold every row, with their lengths; and the strata."""
 
         def build(pipeline: beam.Pipeline) -> None:
             _ = (
@@ -99,15 +132,26 @@ class Survey:
         tasks = [pieces] if len(numbers) > 1 else [[piece] for piece in pieces]
         return [((numbers.start, index), task) for index, task in enumerate(tasks)]
 
+    def _locate(self, number: int, file: CopyableFormat, split: Split) -> Iterator[pa.RecordBatch]:
+        scalars = [*self.labels, *self.by, *self.features]
+        names = list(dict.fromkeys([*source_names(scalars), *filter(None, [self.group])]))
+        for arrays, starts, lengths in file.locate(split, names):
+            if len(starts):
+                columns = {s.column.name: s.values(arrays, len(starts)) for s in scalars}
+                ids = (number << OFFSET_BITS) + starts
+                if name := self.group:
+                    groups = group_ids(pa.table({name: group_values(file, arrays, name)}), name)
+                    # A row with no group is a group of its own.
+                    columns[CLUSTER] = np.where(groups == NO_GROUP, priorities(ids, 0), groups)
+                yield pa.record_batch(columns | {ROW_ID: ids, LENGTH: lengths})
+
     def _read(self, piece: _FileSplit) -> Iterator[pa.RecordBatch]:
         number, file, split = piece
-        scalars = [*self.named, *self.features]
         with runner.saving_errors(self.scratch, f"{number:06d}-{split.start:015d}"):
-            for arrays, starts, lengths in file.locate(split, source_names(scalars)):
-                if len(starts):
-                    columns = {s.column.name: s.values(arrays, len(starts)) for s in scalars}
-                    ids = (number << OFFSET_BITS) + starts
-                    yield pa.record_batch(columns | {ROW_ID: ids, LENGTH: lengths})
+            batches = self._locate(*piece)
+            if model := self.request.model:
+                batches = _with_losses(batches, model.read(file.path, split), file.path)
+            yield from batches
 
     def _parse(self, _: Any, tasks: Iterable[list[_FileSplit]]) -> Iterator[tuple[int, Any]]:
         (pieces,) = tasks
@@ -129,24 +173,32 @@ class Survey:
         share = min(_SURVEY_ROWS, _SURVEY_CELLS // rows.num_columns) / total
         order = priorities(rows.column(ROW_ID).to_numpy(), self.request.draw_seed + 1)
         rows = rows.append_column(ORDER, pa.array(order)).filter(order / 2**64 <= share)
-        return [(runner.ALL, (path, total, rows))]
+        return [(runner.ALL, (path, len(order), rows))]
+
+    def _fit_labels(self, survey: pa.Table, total_rows: int) -> list[Label]:
+        if model := self.request.model:
+            return [ModelLabel(name, classes, survey) for name, classes in model.classes.items()]
+        features, seed = [scalar.column for scalar in self.features], self.request.draw_seed + 2
+        return [PilotLabel(each.column, features, survey, total_rows, seed) for each in self.labels]
 
     def _fit(self, _: Any, surveyed: Iterable[tuple[str, int, pa.RecordBatch]]) -> None:
-        paths, totals, batches = zip(*surveyed, strict=True)
+        paths, lengths, batches = zip(*surveyed, strict=True)
         survey, size = pa.Table.from_batches(batches).sort_by(ORDER), self.request.size
-        named = [scalar.column for scalar in self.named]
+        columns = {each.column.name: each.column.name for each in (*self.labels, *self.by)}
+        if self.request.model:
+            columns |= {name: label_column(name) for name in self.request.labels}
         with runner.saving_errors(self.scratch, "survey"):
-            for column in named:
-                if survey[column.name].null_count == survey.num_rows:
-                    raise DataError(f"{self.first.path}: the column {column.name!r} is empty.")
+            for name, column in columns.items():
+                if survey[column].null_count == survey.num_rows:
+                    raise DataError(f"{self.first.path}: the column {name!r} is empty.")
+        by = [scalar.column for scalar in self.by]
         strata: FittedStrata
-        if totals[0] <= size:
+        if sum(lengths) <= size:
             strata = ColumnStrata([], survey, size)
-        elif self.request.label:
-            by = ColumnStrata(named[1:], survey, size) if named[1:] else None
-            features = [scalar.column for scalar in self.features]
-            seed = self.request.draw_seed + 2
-            strata = SurveyStrata(named[0], features, by, survey, totals[0], size, seed)
+        elif self.request.labels:
+            cells = ColumnStrata(by, survey, size) if by else None
+            strata = SurveyStrata(self._fit_labels(survey, sum(lengths)), cells, survey, size)
         else:
-            strata = ColumnStrata(named, survey, size)
-        runner.save(os.path.join(self.scratch, "fitted.pickle"), (sorted(paths), strata))
+            strata = ColumnStrata(by, survey, size)
+        parts = dict(sorted(zip(paths, lengths, strict=True)))
+        runner.save(os.path.join(self.scratch, "fitted.pickle"), (parts, strata))

@@ -4,7 +4,6 @@ There are no training rows, so they are fitted on a survey: a random part of the
 """
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,30 +11,20 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from estrata.columns import cells
-from estrata.columns.arrow import count_values
 from estrata.columns.column import NUMBERS, Column
-from estrata.columns.features import fit_features
-from estrata.columns.labels import numbers_are_classes
-from estrata.columns.limits import MAX_CLASSES
 from estrata.columns.statistics import as_floats
+from estrata.sampling.labels import Label
 from estrata.sampling.loss_strata import LossStrata
-from estrata.sampling.pilot import MAX_TREES, CrossFittedPilot, Pilot
 from estrata.sampling.randomness import priorities
 from estrata.sampling.strata import GROUP_FLOOR, StratumPlan
-from estrata.sampling.targets import ClassTarget, NumericTarget, Target
-from estrata.types import Rows
+from estrata.types import Floats, Rows
 
 OTHER = -1  # The stratum of the rows that fit no other.
 # Each stratum takes two files, and an evaluation opens them all.
-_MAX_STRATA = 48
+MAX_STRATA = 48
 _MAX_UNBINNED = 20
 _QUANTILES = 10
 _MAX_RARE_GROUPS = 12
-_STATISTICS_ROWS = 20_000
-# Every row goes through every tree, so a large set gets fewer.
-_TREES_TIMES_ROWS = 300_000_000
-_MIN_TREES = 40
 _BY = "__cell__"  # A column with each row's stratum under `--by`.
 
 
@@ -64,11 +53,15 @@ class _Levels:
 
 
 class ColumnStrata:
-    """A stratum for each of the commonest combinations of levels, and one for the rest."""
+    """A stratum for each of the commonest combinations of levels, and one for the rest.
+
+    Attributes:
+        cell_names: The strata's names, from the rarest. A whole group goes by its rarest row.
+    """
 
     def __init__(self, columns: Sequence[Column], survey: Rows, size: int) -> None:
         self.size = size
-        max_strata = min(_MAX_STRATA, size // 4)
+        max_strata = min(MAX_STRATA, size // 4)
         quantiles = int(np.clip(max_strata ** (1 / max(len(columns), 1)), 2, _QUANTILES))
         self._levels = [_Levels(column, survey, quantiles) for column in columns]
         keys, firsts, counts = np.unique(self._keys(survey), return_index=True, return_counts=True)
@@ -83,6 +76,11 @@ class ColumnStrata:
             names = [each.names[at[row]] for each, at in zip(self._levels, levels, strict=True)]
             self._names.append(", ".join(names) or "all rows")
         self._floor = max(min(GROUP_FLOOR, size // 2 // (len(commonest) + 1)), 2)
+        self._from_rarest = [OTHER, *np.argsort(counts[commonest], kind="stable").tolist()]
+        self.cell_names = [self.describe(stratum).name for stratum in self._from_rarest]
+
+    def cell(self, stratum: int) -> int:
+        return self._from_rarest.index(stratum)
 
     def _keys(self, rows: Rows) -> NDArray[np.uint64]:
         keys = np.zeros(rows.num_rows, np.uint64)
@@ -98,78 +96,76 @@ class ColumnStrata:
 
 
 def _shares(values: pa.ChunkedArray) -> dict[str, float]:
-    counted = pc.value_counts(values).to_pylist()
+    counted = pc.value_counts(values.drop_null()).to_pylist()
     return {each["values"]: each["counts"] / len(values) for each in counted}
 
 
-def _classes(label: Column, survey: pa.Table) -> pa.Array | None:
-    """Returns the commonest values of a class label, or None if the label is continuous."""
-    commonest = count_values(survey[label.name])["values"][:MAX_CLASSES].combine_chunks()
-    if label.is_amount and not numbers_are_classes(commonest.cast(pa.string()).to_pylist()):
-        return None
-    return commonest
-
-
 class SurveyStrata:
-    """`LossStrata`, with one more stratum for rows whose label is missing or was not surveyed.
+    """`LossStrata` by the labels' mean relative loss, and a stratum for rows with no main label.
 
-    The rare strata of `by` are treated as a job's rare slices are.
+    The main label is the one that is known most often. The rare strata of `by`, and the other
+    labels' rare classes, are treated as a job's rare slices are.
+
+    Attributes:
+        cell_names: The names of the rare groups, from the rarest, and then of all other rows.
     """
 
     def __init__(
-        self,
-        label: Column,
-        features: Sequence[Column],
-        by: ColumnStrata | None,
-        survey: pa.Table,
-        total_rows: int,
-        size: int,
-        seed: int,
+        self, labels: Sequence[Label], by: ColumnStrata | None, survey: pa.Table, size: int
     ) -> None:
-        self.size, self._label, self._by = size, label.name, by
-        self._classes = _classes(label, survey)
-        target: Target = NumericTarget((label.name,))
-        if self._classes is not None:
-            texts = self._classes.cast(pa.string()).to_pylist()
-            target = ClassTarget((label.name,), cells.in_natural_order(texts))
-        survey, _ = self._labelled(survey)
+        self.size, self._labels, self._by = size, labels, by
+        main = self._main = max(labels, key=lambda label: label.known_rows)
+        survey = main.known(self._with_columns(survey))
         shares = {_BY: _shares(survey[_BY])} if by else {}
-        if len(target.classes) > 2:  # Two classes get strata of their own anyway.
-            shares[label.name] = _shares(survey[label.name])
-        strata = LossStrata.plan(target, size, shares)
+        for label in labels:  # The main label's two classes get strata of their own anyway.
+            if len(label.target.classes) > (2 if label is main else 0):
+                shares[label.column] = _shares(survey[label.column])
+        strata = LossStrata.plan(main.target, size, shares)
         self._strata = dataclasses.replace(strata, groups=strata.groups[:_MAX_RARE_GROUPS])
-        statistics = self._statistics = target.fit(target.labels(survey[:_STATISTICS_ROWS]))
-        fit_features(features, survey[:_STATISTICS_ROWS], statistics)
-        trees = int(np.clip(_TREES_TIMES_ROWS // total_rows, _MIN_TREES, MAX_TREES))
-        fit = functools.partial(Pilot, features, target, statistics, seed=seed, max_trees=trees)
-        self._relative_loss = CrossFittedPilot(fit, survey, seed).relative_loss
+        self.cell_names = [*map(self._rare_name, self._strata.groups), "other rows"]
 
-    def _labelled(self, rows: pa.Table) -> tuple[pa.Table, NDArray[np.bool_]]:
-        """Returns the rows with a known label, with classes as text; and which rows those are."""
-        if self._classes is not None:
-            indices = pc.index_in(rows[self._label], self._classes)
-            classes = self._classes.cast(pa.string()).take(indices)
-            rows = rows.drop_columns(self._label).append_column(self._label, classes)
-            is_known = np.asarray(classes.is_valid())
-        else:
-            is_known = np.abs(as_floats(rows[self._label])) < 1e30
+    def _with_columns(self, rows: pa.Table) -> pa.Table:
+        for label in self._labels:
+            rows = label.add_column(rows)
         if self._by:
             rows = rows.append_column(_BY, pa.array(self._by.assign(rows)).cast(pa.string()))
-        return rows if is_known.all() else rows.filter(is_known), is_known
+        return rows
+
+    def _relative_loss(self, rows: Rows) -> Floats:
+        total = np.zeros(rows.num_rows)
+        for label in self._labels:
+            if (is_known := label.is_known(rows)).any():
+                total[is_known] += label.relative_loss(label.known(rows))
+        return total / len(self._labels)
 
     def assign(self, rows: Rows) -> NDArray[np.int32]:
-        labelled, is_known = self._labelled(pa.table(rows))
+        rows, main = self._with_columns(pa.table(rows)), self._main
         strata = np.full(rows.num_rows, OTHER, np.int32)
-        strata[is_known] = self._strata.assign(labelled, self._statistics, self._relative_loss)
+        assigned = self._strata.assign(main.known(rows), main.statistics, self._relative_loss)
+        strata[main.is_known(rows)] = assigned
         return strata
 
+    def _rare_name(self, rare: tuple[str, str]) -> str:
+        column, value = rare
+        if self._by and column == _BY:
+            return self._by.describe(int(value)).name
+        return next(f"{label.name} = {value}" for label in self._labels if label.column == column)
+
+    def cell(self, stratum: int) -> int:
+        rare = None if stratum == OTHER else self._strata.rare_group(stratum)
+        return self._strata.groups.index(rare) if rare else len(self._strata.groups)
+
     def describe(self, stratum: int) -> StratumPlan:
+        label = self._main.name
         if stratum == OTHER:
-            return StratumPlan(f"{self._label} missing or rare", max(self._strata.group_floor, 2))
+            return StratumPlan(f"{label} missing or rare", max(self._strata.group_floor, 2))
         plan, rare = self._strata.describe(stratum), self._strata.rare_group(stratum)
         name = plan.name
-        if self._by and rare and rare[0] == _BY:
-            name = self._by.describe(int(rare[1])).name
+        if rare:
+            name = self._rare_name(rare)
         elif name in self._strata.target.classes:
-            name = f"{self._label} = {name}"
+            name = f"{label} = {name}"
         return plan._replace(name=f"{name}, relative loss {plan.relative_loss:.2g}")
+
+
+FittedStrata = ColumnStrata | SurveyStrata

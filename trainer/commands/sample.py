@@ -25,7 +25,14 @@ def sample(
         Option(metavar="COLUMN", help="Stratify by this column; repeat it for several."),
     ] = None,
     label: Annotated[
-        str | None, Option(metavar="COLUMN", help="Stratify by how hard this column is to predict.")
+        list[str] | None,
+        Option(
+            metavar="COLUMN[=OUTPUT]",
+            help="Stratify by how hard this column is to predict; repeat it for several.",
+        ),
+    ] = None,
+    group: Annotated[
+        str | None, Option(metavar="COLUMN", help="Draw this column's groups whole.")
     ] = None,
     seed: Annotated[int, Option(min=0, max=10**9, metavar="N", help="The random seed.")] = 0,
     columns: options.Columns = None,
@@ -35,6 +42,7 @@ def sample(
     """Draw an evaluation sample for your own Estimator."""
     from estrata.data.options import ReadOptions
     from estrata.sampling.draw import draw_sample
+    from estrata.sampling.stored import StoredSample
     from estrata.sampling.survey import SampleOptions
 
     first_option = next((n for n, each in enumerate(arguments) if each.startswith("--")), None)
@@ -44,14 +52,15 @@ def sample(
     read_options = ReadOptions(
         **options.read_options(columns, None, None, encoding), missing=tuple(missing or ())
     )
-    request = SampleOptions(size, by or (), label, seed, read_options)
+    request = SampleOptions(size, by or (), label or (), seed, read_options, group)
     try:
-        summary = draw_sample(data, output, request, arguments[len(data) :], say)
+        draw_sample(data, output, request, arguments[len(data) :], say)
     except DataError as error:  # The readers name job-file settings; here those are flags.
         raise DataError(
             re.sub(r"\bdata\.(columns|encoding|missing)\b:?", r"--\1", str(error))
         ) from None
-    rows = sum(stratum["rows"] for stratum in summary["strata"])
-    strata = f"{len(summary['strata'])} strata" if len(summary["strata"]) > 1 else "one stratum"
-    say(f"Drew {min(size, rows):,} of {rows:,} records, in {strata}.")
+    sample = StoredSample(output)
+    strata = f"{len(sample.strata)} strata" if sample.strata[1:] else "one stratum"
+    groups = f"{sum(each.draws for each in sample.strata):,} groups and " if sample.group else ""
+    say(f"Drew {sample.size:,} of {sample.rows:,} records, in {groups}{strata}.")
     say(f"Evaluate on estrata.Sample({output!r}).input_fn(read), where read takes file names.")

@@ -24,18 +24,15 @@ _ROUNDING = 1e-5
 def margins(strata: Sequence[Stratum], influence: np.ndarray) -> np.ndarray:
     """Returns each metric's 95% margin of error, by the delta method.
 
-    `influence[file, metric]` is the change in the metric per added row like that file's.
+    `influence[file, metric]` is the change in the metric per added draw like that file's. A draw
+    is a row, or a whole group.
     """
     stratum_ids = np.array([index for index, stratum in enumerate(strata) for _ in stratum.files])
     weights = np.array([stratum.weight for stratum in strata])[stratum_ids]
-    sizes = np.array([part.rows for stratum in strata for part in stratum.files])
-    metric_margins = []
-    for per_file in influence.T:
-        variance = stratified.variance(per_file, stratum_ids, weights, sizes=sizes)
-        largest = np.abs(per_file[weights > 1]).max(initial=0)  # In subsampled strata only.
-        missed_rows_margin = stratified.missed_rows_margin(largest, weights, sizes)
-        metric_margins.append(np.hypot(stratified.margin(*variance), missed_rows_margin))
-    return np.array(metric_margins)
+    sizes = np.array([part.draws for stratum in strata for part in stratum.files])
+    return np.array(
+        [stratified.margin_of_files(each, stratum_ids, weights, sizes) for each in influence.T]
+    )
 
 
 def _interval(value: Any, margin: float, file_values: Callable[[], np.ndarray]) -> tuple[Any, Any]:
@@ -63,7 +60,7 @@ def estimate(
     `totals` has one row per sample file, and `to_metrics` turns any totals into metrics.
     """
     weights = np.array([stratum.weight for stratum in strata for _ in stratum.files])
-    sizes = [part.rows for stratum in strata for part in stratum.files]
+    sizes = [part.draws for stratum in strata for part in stratum.files]
     full = {name: weights @ each for name, each in totals.items()}
     metrics = to_metrics(full)
     scalars = [
@@ -71,20 +68,20 @@ def estimate(
         for name, value in metrics.items()
         if np.ndim(value) == 0 and np.asarray(value).dtype.kind in "fiu" and name != "global_step"
     ]
-    rows = sum(stratum.rows for stratum in strata)
-    step_rows = max(_STEP * rows, 1.0)
+    draws = float(weights @ sizes)  # In the full set.
+    step = max(_STEP * draws, 1.0)
     influence = np.zeros((len(sizes), len(scalars)))
     for file in np.flatnonzero(weights > 1):
-        scale = step_rows / sizes[file]
+        scale = step / sizes[file]
         moved = to_metrics({name: full[name] + scale * totals[name][file] for name in full})
-        influence[file] = [(float(moved[n]) - float(metrics[n])) / step_rows for n in scalars]
+        influence[file] = [(float(moved[n]) - float(metrics[n])) / step for n in scalars]
 
     @functools.cache
     def metrics_by_file() -> list[dict[str, Any]]:
         """Scales each file up to the full set. Adding 1e-9 of the overall totals avoids 0 / 0."""
         return [
             to_metrics(
-                {name: rows / size * totals[name][file] + 1e-9 * full[name] for name in full}
+                {name: draws / size * totals[name][file] + 1e-9 * full[name] for name in full}
             )
             for file, size in enumerate(sizes)
         ]

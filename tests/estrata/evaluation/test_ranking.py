@@ -12,9 +12,9 @@ from estrata.data.reserved import CLUSTER, UNIT, WEIGHT
 from estrata.evaluation import ranking, totals
 from estrata.evaluation.classification import Binary
 from estrata.evaluation.config import EvalConfig
-from estrata.evaluation.groups import NO_GROUP, group_ids
 from estrata.evaluation.regression import Regression
 from estrata.evaluation.summary import estimate_figures
+from estrata.sampling.group_ids import NO_GROUP, group_ids
 from estrata.sums import sum_by_key
 from tests.simulated import GROUP_METRICS, group_coverage
 

@@ -1,6 +1,7 @@
 """The stratified variance, against every sample that could be drawn."""
 
 import doctest
+import functools
 import itertools
 
 import numpy as np
@@ -43,3 +44,31 @@ def test_a_sample_of_every_row_has_no_margin():
 
 def test_the_example_holds():
     assert doctest.testmod(stratified) == (0, 1)
+
+
+def simulate_files(values, sizes, draws=400):
+    """Returns each draw's error and margin, with every stratum's rows in four files."""
+    random, found = np.random.default_rng(0), []
+    strata = np.repeat(np.arange(len(sizes)), 4)
+    weights = np.divide([len(each) for each in values], sizes)[strata]
+    file_rows = np.array(sizes)[strata] / 4
+    for _ in range(draws):
+        drawn = map(functools.partial(random.choice, replace=False), values, sizes)
+        means = np.concatenate([each.reshape(4, -1).mean(1) for each in drawn])
+        margin = stratified.margin_of_files(means, strata, weights, file_rows)
+        found.append([means @ (weights * file_rows) - sum(map(np.sum, values)), margin])
+    return np.transpose(found)
+
+
+def test_strata_that_explain_a_loss_give_a_narrow_margin():
+    random, levels = np.random.default_rng(0), 2.0 ** np.arange(-8, 4)
+    values = [level * random.uniform(1, 2, int(300 / level**0.9)) for level in levels]
+    sizes = [4 * int(min(0.9 * len(each), 600) / 4) for each in values]
+    errors, margins = simulate_files(values, sizes)
+    assert np.mean(np.abs(errors) <= margins) >= 0.93 and margins.mean() < 3 * errors.std()
+
+
+def test_errors_that_a_flawless_stratum_may_hide_are_still_covered():
+    easy, hard = 1.0 * (np.arange(200_000) < 40), 1.0 * (np.arange(2100) % 2)
+    errors, margins = simulate_files([easy, hard], [4000, 2000])
+    assert np.mean(np.abs(errors) <= margins) >= 0.93

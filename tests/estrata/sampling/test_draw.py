@@ -364,3 +364,15 @@ def test_a_folder_that_cannot_be_written_is_named_before_the_work(tmp_path, monk
     monkeypatch.setattr(os, "makedirs", read_only)
     with pytest.raises(JobError, match=r"written to \S+/s: Read-only file system\. Name a folder"):
         draw_sample([f"{tmp_path}/d.csv"], f"{tmp_path}/s", SampleOptions(), on_stage=pytest.fail)
+
+
+def test_every_label_counts_in_the_strata(tmp_path):
+    random = np.random.default_rng(0)
+    frame = pd.DataFrame(random.normal(size=(4000, 3)), columns=["x", "a", "b"])
+    frame.loc[:3, "a"], frame.loc[4:7, "b"] = 30, 30
+    frame["sold"] = np.where(frame.index % 100 == 50, "yes", "no")
+    frame.loc[2000:, "a"] = None
+    frame.to_csv(tmp_path / "d.csv", index_label="id")
+    draw(tmp_path / "d.csv", tmp_path / "s", size=400, label=["a", "b", "sold"])
+    rows = pd.concat(map(pd.read_csv, estrata.Sample(tmp_path / "s").filenames))
+    assert set(range(8)) <= set(rows.id) and (rows.sold == "yes").sum() >= 35
