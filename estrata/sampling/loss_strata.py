@@ -47,6 +47,7 @@ class LossStrata:
         parts: The share of the rows that is scored at all: first for common rows, and then for each
             rare group. If empty, every row is scored (double sampling; Cochran, 1977, chapter 12).
         bands: How many bands of weights there are, each `band_octave` doublings wide.
+        other_labels: Columns besides the target's whose rare values are classes, not slices.
     """
 
     target: Target
@@ -59,6 +60,7 @@ class LossStrata:
     parts: tuple[float, ...]
     bands: int
     band_octave: float
+    other_labels: tuple[str, ...] = ()
 
     @classmethod
     def plan(
@@ -97,6 +99,9 @@ class LossStrata:
     def _separates_classes(self) -> bool:
         """Whether each of two classes gets its own strata, which steadies a large sample's AUC."""
         return len(self.target.classes) == 2 and self.size >= 300
+
+    def _is_label(self, column: str) -> bool:
+        return column in (self.target.names[0], *self.other_labels)
 
     def assign(
         self, rows: Rows, statistics: Statistics, relative_loss: RelativeLoss | None, seed: int = 0
@@ -155,8 +160,7 @@ class LossStrata:
         """
         if self.group_floor < 16:  # Too few rows to spare any for more strata.
             return np.zeros_like(levels)
-        label = self.target.names[0]
-        is_class = np.array([False, False, *(name == label for name, _ in self.groups)])
+        is_class = np.array([False, False, *(self._is_label(name) for name, _ in self.groups)])
         first_hard = np.where(is_class[groups], *self.levels(np.array([32.0, 4.0])))
         width = max(1, round(3 / self.octave))
         return np.where(levels < first_hard, 0, first_hard + (levels - first_hard) // width * width)
@@ -182,7 +186,7 @@ class LossStrata:
 
     def _typical_loss(self, rare: tuple[str, str] | None, level: int) -> float:
         if rare and not level:
-            return 4.0 if rare[0] == self.target.names[0] else 0.7
+            return 4.0 if self._is_label(rare[0]) else 0.7
         width = max(3.0, self.octave) if rare else self.octave
         return float(2 ** (_MIN_LOG2_LOSS + level * self.octave + width / 2))
 

@@ -121,7 +121,11 @@ class SurveyStrata:
             if len(label.target.classes) > (2 if label is main else 0):
                 shares[label.column] = _shares(survey[label.column])
         strata = LossStrata.plan(main.target, size, shares)
-        self._strata = dataclasses.replace(strata, groups=strata.groups[:_MAX_RARE_GROUPS])
+        self._strata = dataclasses.replace(
+            strata,
+            groups=strata.groups[:_MAX_RARE_GROUPS],
+            other_labels=tuple(label.column for label in labels if label is not main),
+        )
         self.cell_names = [*map(self._rare_name, self._strata.groups), "other rows"]
 
     def _with_columns(self, rows: pa.Table) -> pa.Table:

@@ -1,3 +1,5 @@
+import contextlib
+import dataclasses
 import re
 from typing import Annotated
 
@@ -5,7 +7,7 @@ from typer import Argument, Option
 
 from estrata.errors import DataError, JobError
 from trainer.commands import options
-from trainer.commands.terminal import say
+from trainer.commands.terminal import say, warn
 
 
 def sample(
@@ -31,15 +33,23 @@ def sample(
             help="Stratify by how hard this column is to predict; repeat it for several.",
         ),
     ] = None,
+    model: Annotated[
+        str | None,
+        Option(metavar="SAVED_MODEL", help="Stratify by this earlier export's loss on the labels."),
+    ] = None,
     group: Annotated[
         str | None, Option(metavar="COLUMN", help="Draw this column's groups whole.")
     ] = None,
     seed: Annotated[int, Option(min=0, max=10**9, metavar="N", help="The random seed.")] = 0,
+    signature: options.Signature = None,
+    task: options.Task = None,
+    label_map: options.LabelMap = None,
     columns: options.Columns = None,
     encoding: options.Encoding = None,
     missing: options.Missing = None,
 ) -> None:
     """Draw an evaluation sample for your own Estimator."""
+    from estrata.data.files.discovery import find_files
     from estrata.data.options import ReadOptions
     from estrata.sampling.draw import draw_sample
     from estrata.sampling.stored import StoredSample
@@ -49,12 +59,28 @@ def sample(
     data = arguments[:first_option]
     if not data:
         raise JobError("Name the files to sample, before --.")
-    read_options = ReadOptions(
-        **options.read_options(columns, None, None, encoding), missing=tuple(missing or ())
-    )
-    request = SampleOptions(size, by or (), label or (), seed, read_options, group)
+    for name in () if model else options.given(signature=signature, task=task, label_map=label_map):
+        raise JobError(f"--{name.replace('_', '-')} applies to --model only.")
+    fields = options.read_options(columns, None, None, encoding)
+    fields |= options.given(missing=tuple(missing or ()))
+    request = SampleOptions(size, by or (), label or (), seed, ReadOptions(**fields), group)
     try:
-        draw_sample(data, output, request, arguments[len(data) :], say)
+        with contextlib.ExitStack() as stack:
+            if model:
+                from estrata.model_analysis.analysis import AnalysisOptions
+                from estrata.model_analysis.losses import model_losses
+                from trainer.prediction.predict import find_export
+
+                wanted = AnalysisOptions(
+                    label or (),
+                    signature=signature,
+                    task=task,
+                    label_map=options.label_map(label_map),
+                    read_options=fields,
+                )
+                losses = model_losses(find_export(model), find_files(data), wanted, warn)
+                request = dataclasses.replace(request, model=stack.enter_context(losses))
+            draw_sample(data, output, request, arguments[len(data) :], say)
     except DataError as error:  # The readers name job-file settings; here those are flags.
         raise DataError(
             re.sub(r"\bdata\.(columns|encoding|missing)\b:?", r"--\1", str(error))
