@@ -1,4 +1,4 @@
-"""Three Estimators as their owners would write them, and TFRecords for each."""
+"""Four Estimators as their owners would write them, and TFRecords for each."""
 
 import dataclasses
 import tempfile
@@ -12,6 +12,7 @@ import tensorflow as tf
 NUMBERS, WORDS = list("abcdef"), ["shop", "zone"]
 FLIGHT_NUMBERS = ["month", "day", "sched_dep_time", "sched_arr_time", "dep_delay", "distance"]
 FLIGHT_WORDS = ["carrier", "origin", "dest"]
+SIDE = 12
 Columns = Mapping[str, np.ndarray]
 
 
@@ -76,6 +77,26 @@ def flights(rows: int, seed: int) -> Columns:
     return found | {"y": frame["arr_delay"].to_numpy(float) / 60}
 
 
+def digits(rows: int, seed: int) -> Columns:
+    """scikit-learn's digits, enlarged, turned, moved and with noise, as 12 by 12 bytes.
+
+    Odd seeds use 600 of the 1,797 original images, and even seeds the others.
+    """
+    from scipy.ndimage import map_coordinates
+    from sklearn.datasets import load_digits
+
+    random, source = np.random.default_rng(seed), load_digits()
+    originals = np.random.default_rng(0).permutation(len(source.target))
+    chosen = random.choice(originals[:600] if seed % 2 else originals[600:], rows)
+    y, x = (np.mgrid[:SIDE, :SIDE].reshape(2, 1, -1) - (SIDE - 1) / 2) * 0.8
+    angle, (down, right) = random.normal(0, 0.2, (rows, 1)), random.normal(3.5, 0.5, (2, rows, 1))
+    cos, sin = np.cos(angle), np.sin(angle)
+    at = np.broadcast_arrays(chosen[:, None], cos * y - sin * x + down, sin * y + cos * x + right)
+    pixels = 16 * map_coordinates(source.images, at, order=1) + random.normal(0, 20, at[0].shape)
+    images = pixels.clip(0, 255).astype(np.uint8).view(f"S{SIDE**2}")[:, 0]
+    return {"image": images, "y": source.target[chosen].astype(np.int64)}
+
+
 def _feature_columns(numbers: Sequence[str], words: Sequence[str]) -> list[Any]:
     made = tf.feature_column
     hashed = [made.categorical_column_with_hash_bucket(name, 500) for name in words]
@@ -100,6 +121,20 @@ def _model_fn(features: Any, labels: Any, mode: str) -> tf.estimator.EstimatorSp
     return tf.estimator.EstimatorSpec(mode, loss=loss, train_op=step, eval_metric_ops=metrics)
 
 
+def _image_model_fn(features: Any, labels: Any, mode: str) -> tf.estimator.EstimatorSpec:
+    v1, layers = tf.compat.v1, tf.keras.layers
+    pixels = tf.io.decode_raw(features["image"], tf.uint8)
+    hidden = tf.reshape(tf.cast(pixels, tf.float32) / 255, [-1, SIDE, SIDE, 1])
+    hidden = layers.Flatten()(layers.Conv2D(16, 4, 2, activation="relu")(hidden))
+    logits = layers.Dense(10)(layers.Dense(64, "relu")(hidden))
+    if mode == "infer":
+        return tf.estimator.EstimatorSpec(mode, {"probabilities": tf.nn.softmax(logits)})
+    loss = tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels[:, 0], logits))
+    metrics = {"accuracy": v1.metrics.accuracy(labels[:, 0], tf.argmax(logits, 1))}
+    step = v1.train.AdamOptimizer().minimize(loss, v1.train.get_global_step())
+    return tf.estimator.EstimatorSpec(mode, loss=loss, train_op=step, eval_metric_ops=metrics)
+
+
 @dataclasses.dataclass(frozen=True)
 class Case:
     data: Callable[[int, int], Columns]
@@ -107,20 +142,24 @@ class Case:
     words: Sequence[str]
     label_dtype: tf.DType
     canned: str | None
+    model_fn: Callable[..., tf.estimator.EstimatorSpec] = _model_fn
 
     def estimator(self, config: tf.estimator.RunConfig) -> tf.estimator.Estimator:
         if not self.canned:
-            return tf.estimator.Estimator(_model_fn, config=config)
+            return tf.estimator.Estimator(self.model_fn, config=config)
         columns = _feature_columns(self.numbers, self.words)
         return getattr(tf.estimator, self.canned)(
             [128, 64], columns, optimizer="Adam", config=config
         )
 
-    def parse(self, records: tf.Tensor) -> tuple[Any, Any]:
+    @property
+    def inputs(self) -> dict[str, tf.io.FixedLenFeature]:
         dtypes = dict.fromkeys(self.numbers, tf.float32) | dict.fromkeys(self.words, tf.string)
-        dtypes["y"] = self.label_dtype
-        wanted = {name: tf.io.FixedLenFeature([1], dtype) for name, dtype in dtypes.items()}
-        features = tf.io.parse_example(records, wanted)
+        return {name: tf.io.FixedLenFeature([1], dtype) for name, dtype in dtypes.items()}
+
+    def parse(self, records: tf.Tensor) -> tuple[Any, Any]:
+        label = {"y": tf.io.FixedLenFeature([1], self.label_dtype)}
+        features = tf.io.parse_example(records, self.inputs | label)
         return features, features.pop("y")
 
     def read(self, filenames: list[str], batch: int = 1000) -> tf.data.Dataset:
@@ -140,4 +179,8 @@ CASES = {
         flights, FLIGHT_NUMBERS, FLIGHT_WORDS, tf.float32, "DNNRegressor"
     ),
     "model_fn, four classes": Case(four_classes, NUMBERS, WORDS, tf.int64, None),
+}
+BY_MODEL = {
+    "DNNRegressor, flights, --model": CASES["DNNRegressor, flights"],
+    "model_fn, digits, --model": Case(digits, [], ["image"], tf.int64, None, _image_model_fn),
 }

@@ -4,6 +4,7 @@ A pipeline and an evaluation for every draw would take hours. So one graph of th
 scores them all, and the first draw of each pilot is checked against the real command and call.
 """
 
+import contextlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,18 +16,21 @@ import tensorflow as tf
 
 import estrata
 from benchmarks.common import print_table
-from benchmarks.own_models import CASES, Case, write_records
+from benchmarks.own_models import BY_MODEL, CASES, Case, Columns, write_records
 from estrata.data.arrow_files import read_arrow
 from estrata.data.reserved import ROW_ID
 from estrata.lifecycle.evaluator.accumulators import Accumulators, BatchTensors, Totals
 from estrata.lifecycle.evaluator.weighting import estimate
+from estrata.model_analysis.analysis import AnalysisOptions
+from estrata.model_analysis.losses import model_losses
 from estrata.sampling.layout import divide
 from estrata.sampling.strata import SampleFile, Stratum, drawn_strata
 from estrata.sampling.survey import SampleOptions, Survey
 from tests import draws, support
 
 ROWS, SIZE, STEPS = 160_000, 5000, 2000
-DRAWS = 300
+DRAWS = int(os.environ.get("BENCH_DRAWS", "300"))
+ONLY = os.environ.get("BENCH_ONLY", "")  # A part of the names of the models to run.
 DATA_SEED = int(os.environ.get("BENCH_DATA_SEED", "10"))
 ONE_THREAD = tf.compat.v1.ConfigProto(
     inter_op_parallelism_threads=-1, intra_op_parallelism_threads=1
@@ -70,10 +74,14 @@ class Scorer:
         return self.values({name: each[0] for name, each in self.totals([rows]).items()})
 
 
-def estimates(scorer: Scorer, data: Path, seed: int, count: int) -> Iterator[dict[str, Any]]:
+def estimates(
+    scorer: Scorer, data: Path, export: str | None, seed: int, count: int
+) -> Iterator[dict[str, Any]]:
     """The first is of the draw that the command makes with this seed."""
-    request = SampleOptions(SIZE, label="y", seed=seed)
-    parts, scheme = Survey.plan([str(data)], request, str(data.parent / "fit")).run([])
+    opened = model_losses(export, [str(data)], AnalysisOptions(["y"])) if export else None
+    with opened or contextlib.nullcontext() as losses:
+        request = SampleOptions(SIZE, label="y", seed=seed, model=losses)
+        parts, scheme = Survey.plan([str(data)], request, str(data.parent / "fit")).run([])
     rows = pa.Table.from_batches(map(read_arrow, parts))
     ids, strata = rows[ROW_ID].to_numpy(), scheme.assign(rows)
     for draw in range(count):
@@ -88,37 +96,42 @@ def estimates(scorer: Scorer, data: Path, seed: int, count: int) -> Iterator[dic
         yield estimate(listed, totals, scorer.values)
 
 
+def untrained(
+    case: Case, columns: Columns, folder: Path, seed: int
+) -> tuple[tf.estimator.Estimator, tf.estimator.TrainSpec]:
+    write_records(path := folder.with_suffix(".tfrecord"), columns)
+    config = tf.estimator.RunConfig(str(folder), tf_random_seed=seed, session_config=ONE_THREAD)
+    return case.estimator(config), tf.estimator.TrainSpec(case.training_input(path), STEPS)
+
+
+def last_weeks_export(case: Case, columns: Columns, folder: Path) -> str:
+    estimator, train = untrained(case, columns, folder, seed=1)
+    estimator.train(train.input_fn, max_steps=STEPS)
+    serving = tf.estimator.export.build_parsing_serving_input_receiver_fn(case.inputs)
+    return os.fsdecode(estimator.export_saved_model(str(folder / "export"), serving))
+
+
 def study(name: str, case: Case, folder: Path) -> Iterator[list[str]]:
     folder.mkdir()
-    write_records(folder / "train.tfrecord", case.data(ROWS, DATA_SEED))
+    training, export = case.data(ROWS, DATA_SEED), None
     write_records(data := folder / "eval.tfrecord", case.data(ROWS, DATA_SEED + 1))
-    estimator = case.estimator(
-        tf.estimator.RunConfig(str(folder / "model"), tf_random_seed=0, session_config=ONE_THREAD)
-    )
-    train = tf.estimator.TrainSpec(case.training_input(folder / "train.tfrecord"), STEPS)
+    if name in BY_MODEL:  # The model that stratifies has another seed, and other training rows.
+        training, earlier = ({k: v[half::2].copy() for k, v in training.items()} for half in (0, 1))
+        export = last_weeks_export(case, earlier, folder / "last-week")
+    estimator, train = untrained(case, training, folder / "model", seed=0)
     real, ours = [], []
-    pilots = 3 if case.canned else 1  # Four classes take four times the trees.
+    pilots = 3 if case.canned and not export else 1  # Four classes take four times the trees.
     for seed in range(pilots):
         drawn = folder / f"sample-{seed}"
-        support.estrata(
-            "sample",
-            data,
-            "-o",
-            drawn,
-            "--size",
-            SIZE,
-            "--label",
-            "y",
-            "--seed",
-            seed,
-            timeout=1800,
-        )
+        options = ["--size", SIZE, "--label", "y", "--seed", seed]
+        options += ["--model", export] if export else []
+        support.estrata("sample", data, "-o", drawn, *options, timeout=1800)
         spec = tf.estimator.EvalSpec(estrata.Sample(drawn).input_fn(case.read), name=str(seed))
         real.append(estrata.train_and_evaluate(estimator, train, spec)[0])
     truth = estimator.evaluate(lambda: case.read([str(data)]))
     scorer = Scorer(case, estimator, data)
     for seed, wanted in enumerate(real):
-        found = list(estimates(scorer, data, seed, DRAWS // pilots))
+        found = list(estimates(scorer, data, export, seed, DRAWS // pilots))
         for metric, value in found[0].items():
             np.testing.assert_allclose(value, wanted[metric], rtol=1e-4, atol=1e-6, err_msg=metric)
         ours += found
@@ -145,7 +158,8 @@ def study(name: str, case: Case, folder: Path) -> Iterator[list[str]]:
 def main(folder: Path) -> None:
     rows = (
         row
-        for number, (name, case) in enumerate(CASES.items())
+        for number, (name, case) in enumerate((CASES | BY_MODEL).items())
+        if ONLY in name
         for row in study(name, case, folder / str(number))
     )
     headings = ["Full", "Variance gain", "Bias / SD", "Coverage", "Margin / SD"]
