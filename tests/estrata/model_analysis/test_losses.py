@@ -39,7 +39,7 @@ def test_each_labels_worst_rows_are_all_taken(tmp_path, model, suffix, monkeypat
     shops.write(data := tmp_path / f"d{suffix}", ROWS)
     if suffix == ".csv":  # An empty row must not shift the losses of those after it.
         lines = data.read_text().splitlines(keepends=True)
-        data.write_text("".join([*lines[:3], ",,,,\n", "\n", *lines[3:]]))
+        data.write_text("".join([*lines[:1400], ",,,,\n", "\n", *lines[1400:]]))
     monkeypatch.setattr(formats, "CHUNK_BYTES", 30_000)
     monkeypatch.setattr(tfrecord, "CHUNK_BYTES", 30_000)
     scored, call = [], LabelledModel.__call__
