@@ -13,7 +13,7 @@ def test_too_few_evaluation_rows_get_no_interval(tmp_path, capsys):
     job = write_job(tmp_path, trips(100), evaluation=trips(29, 1), train={"max_steps": 2})
     run, _ = finished(job, tmp_path / "run")
     terminal.show_metrics(run.result)
-    assert run.result["too_small"] and capsys.readouterr().out.count("too few rows to judge") == 3
+    assert run.result["too_small"] and capsys.readouterr().out.count("too few rows to judge") == 4
     assert "new data: too few rows to judge" in (tmp_path / "run/report.html").read_text()
     assert not run.evaluate_files([str(tmp_path / "train.csv")])["too_small"]
 
