@@ -11,8 +11,9 @@ from typing import Any, NamedTuple, TypeVar
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from estrata.columns.arrow import is_text, match_names
-from estrata.columns.kinds import Category
+from estrata.columns.arrow import decode_values, is_text, match_names
+from estrata.columns.cells import MISSING_VALUE
+from estrata.columns.kinds import Category, Number
 from estrata.data.files import reader, small_files
 from estrata.data.files.columnar import Columnar
 from estrata.data.files.decimal_marks import normalise_numbers
@@ -34,6 +35,7 @@ from estrata.progress import Progress
 from estrata.types import Rows
 
 T = TypeVar("T")
+_FIRST_ROWS = 1000
 
 
 def _as_scalars(lists: pa.ListArray) -> pa.Array:
@@ -51,6 +53,10 @@ def _as_text(column: pa.Array, in_lists: bool = False) -> pa.Array:
         if in_lists and column.type == pa.list_(pa.binary()):
             return column.cast(pa.list_(pa.string()))
     return column
+
+
+def _spells_numbers(text: pa.Array) -> bool:
+    return Number.matches(decode_values(text), MISSING_VALUE, None)
 
 
 class SignatureTable:
@@ -112,6 +118,9 @@ class SignatureTable:
             is_padded = self.file.pads_cells and is_text(column.type)
             columns[name] = pc.utf8_trim_whitespace(column) if is_padded else column
         numbers = {name: columns[name] for name, dtype in self._dtypes.items() if dtype.kind != "O"}
+        for name in set(columns) - set(self._dtypes):  # Such as a label with decimal commas.
+            if is_text(columns[name].type) and _spells_numbers(columns[name][:_FIRST_ROWS]):
+                numbers[name] = columns[name]
         return columns | normalise_numbers(self.file, batch, numbers)
 
     def read(self, split: Split = Split()) -> Iterator[RawBatch]:

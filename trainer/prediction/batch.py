@@ -4,44 +4,22 @@ import contextlib
 import functools
 import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from estrata import storage
 from estrata.data import pipelines, runner
 from estrata.data.files.discovery import find_files
-from estrata.data.files.remote import prefetch_file_heads, size_of
+from estrata.data.files.remote import size_of
 from estrata.data.pipeline_progress import ProgressReporter, show_progress
 from estrata.errors import JobError
 from estrata.prediction import output_files
-from estrata.prediction.input_files import InputBatch, InputFiles, with_bytes_read
+from estrata.prediction.pieces import Piece, read_piece
 from estrata.prediction.saved_model_predictor import SavedModelPredictor
 from trainer.prediction.predict import find_export
 from trainer.runs.recognition import list_matching
 
 _SUCCESS_FILE = "_SUCCESS"
-_Work: TypeAlias = pipelines.FilePiece | pipelines.FileGroup
-
-
-def _read(files: InputFiles, piece: _Work, reporter: ProgressReporter) -> Iterator[InputBatch]:
-    """Reads one split of a file, or a group of small files, and reports the progress."""
-    if isinstance(piece, pipelines.FileGroup):
-        prefetch_file_heads(piece.paths)
-        # Drop warnings: the launcher has shown the first file's, and others would repeat them.
-        batches = files.read_small_files(files.open_all(piece.paths, warn=lambda text: None))
-    else:
-        batches = files.read_split(piece.table, piece.split)
-    # An unsplittable file can be large, so report its progress per batch.
-    if isinstance(piece, pipelines.FilePiece) and piece.split.length is None:
-        for index, (batch, size) in enumerate(with_bytes_read(batches, piece.table.file)):
-            yield batch
-            reporter.add(f"{piece.name}-{index}", batch.rows.num_rows, size)
-        return
-    rows = 0
-    for batch in batches:
-        rows += batch.rows.num_rows
-        yield batch
-    reporter.add(piece.name, rows, piece.size)
 
 
 def batch_predict(
@@ -68,10 +46,10 @@ def batch_predict(
     files.open_all(paths[:1], warn)  # Fail early on a missing column. Workers check the rest.
     part_pattern = rf"part-\d{{6}}-\d{{6}}\.{file_format}"
 
-    def write(piece: _Work, reporter: ProgressReporter) -> None:
+    def write(piece: Piece, reporter: ProgressReporter) -> None:
         path = os.path.join(folder, f"part-{piece.name}.{file_format}")
         with runner.saving_errors(folder, piece.name), storage.open_write(path) as stream:
-            inputs = _read(files, piece, reporter)
+            inputs = read_piece(files, piece, reporter)
             batches = (batch.predict(predictor.predict_columns) for batch in inputs)
             rows = output_files.write_batches(stream, batches, file_format == "parquet")
         if not rows:
