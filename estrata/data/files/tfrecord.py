@@ -1,6 +1,7 @@
 """TFRecord files: as a table of text cells, or as the serialized records that a model takes."""
 
 import functools
+import itertools
 import struct
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -18,8 +19,8 @@ from estrata.data.files.formats import (
     Positions,
     RawBatch,
     Split,
-    batched,
     record_table,
+    row_locator,
 )
 from estrata.data.files.magic_bytes import has_record_length, masked_crc, open_decompressed
 from estrata.data.files.records import NOT_TEXT, Record, StreamedRecords
@@ -32,18 +33,17 @@ _HEADER_BYTES = _LENGTH_BYTES + _CRC_BYTES
 _FRAME_BYTES = _HEADER_BYTES + _CRC_BYTES
 _READ_BYTES = 1 << 20
 _length_at: Any = struct.Struct("<Q").unpack_from
-_FIRST_RECORDS, _RECORDS_PER_BATCH = 1000, 100_000
+_FIRST_RECORDS, _RECORDS_PER_BATCH = 1000, 25_000
 _DTYPES = {"bytes_list": "string", "float_list": "float32", "int64_list": "int64"}
 
 
 def _complete_records(data: bytes) -> tuple[list[bytes], list[int]]:
     """Returns the complete records and their frames' offsets, plus the offset after the last."""
-    records, starts, start, last = [], [0], 0, len(data) - _FRAME_BYTES
+    starts, start, last = [0], 0, len(data) - _FRAME_BYTES
     while start <= last and (length := _length_at(data, start)[0]) <= last - start:
-        records.append(data[start + _HEADER_BYTES : start + _HEADER_BYTES + length])
-        start += length + _FRAME_BYTES
-        starts.append(start)
-    return records, starts
+        starts.append(start := start + length + _FRAME_BYTES)
+    bounds = itertools.pairwise(starts)
+    return [data[start + _HEADER_BYTES : end - _CRC_BYTES] for start, end in bounds], starts
 
 
 def _checksums(chunks: list[bytes]) -> Any:
@@ -63,15 +63,14 @@ def _count_intact(data: bytes, records: list[bytes], starts: list[int]) -> int:
     return int(is_wrong.argmax()) if is_wrong.any() else len(records)
 
 
-def tf_records(path: str, compression: str | None) -> Iterator[bytes]:
-    """Yields a file's records. tf.data would download a remote file each time it is opened."""
+def _record_blocks(path: str, compression: str | None) -> Iterator[list[bytes]]:
     count, data, wanted = 0, b"", _READ_BYTES
     with open_decompressed(path, compression) as stream:
         while more := stream.read(wanted):
             data += more
             records, starts = _complete_records(data)
             intact = _count_intact(data, records, starts)
-            yield from records[:intact]
+            yield records[:intact]
             count, data = count + intact, data[starts[intact] :]
             is_bad_header = len(data) >= _HEADER_BYTES and not has_record_length(data)
             if intact < len(records) or is_bad_header:
@@ -79,6 +78,11 @@ def tf_records(path: str, compression: str | None) -> Iterator[bytes]:
             wanted = max(_READ_BYTES, len(data))
     if data:
         raise DataError(f"{path} is truncated or damaged at record {count + 1}.")
+
+
+def tf_records(path: str, compression: str | None) -> Iterator[bytes]:
+    """Yields a file's records. tf.data would download a remote file each time it is opened."""
+    return itertools.chain.from_iterable(_record_blocks(path, compression))
 
 
 def _parse_example(data: bytes) -> Any:
@@ -191,7 +195,16 @@ class SerializedRecords(CopyableFormat):
         self.data_names = [RECORD]
 
     def _batches(self, max_records: int, max_bytes: int) -> Iterator[tuple[list[bytes], Any]]:
-        return batched(tf_records(self.path, self.compression), len, max_records, max_bytes)
+        """Yields records, and their locator, once either limit is reached. Both may be passed."""
+        batch, first, size = list[bytes](), 1, 0
+        for block in _record_blocks(self.path, self.compression):
+            batch += block
+            size += sum(map(len, block))
+            if len(batch) >= max_records or size >= max_bytes:
+                yield batch, row_locator("record", first)
+                batch, first, size = [], first + len(batch), 0
+        if batch:
+            yield batch, row_locator("record", first)
 
     def read_data(self, split: Split) -> Iterator[RawBatch]:
         for records, locate_row in self._batches(_RECORDS_PER_BATCH, CHUNK_BYTES):
@@ -201,13 +214,13 @@ class SerializedRecords(CopyableFormat):
     def feature_types(self) -> dict[str, _FeatureType]:
         """The feature types seen so far: those of the first records, until `features` adds more."""
         records, _ = next(self._batches(_FIRST_RECORDS, 4 * CHUNK_BYTES), ([], None))
-        return _feature_types(records)
+        return _feature_types(records[:_FIRST_RECORDS])
 
     def features(self, batch: RawBatch, names: Sequence[str]) -> dict[str, pa.Array]:
         """Parses a batch from `read` into a column of lists for each named feature."""
         if not names:
             return {}
-        records = batch.cells[RECORD].to_pylist()
+        records = batch.cells[RECORD].to_numpy(zero_copy_only=False)
         if not set(names) <= set(self.feature_types):  # A rare feature may come later.
             self.feature_types = _feature_types(records) | self.feature_types
         types = {name: self.feature_types[name] for name in names if name in self.feature_types}

@@ -269,3 +269,15 @@ def test_a_sample_is_weighted_to_the_whole_set(classifier, tmp_path):
     assert estrata.evaluate(model_dir, pattern, "bought")["metrics"] == result["metrics"]
     with pytest.raises(JobError, match="Draw it with --group user"):
         estrata.evaluate(model_dir, pattern, "bought", group="user")
+
+
+def test_labels_weights_and_slices_are_read_with_the_files_decimal_mark(tmp_path):
+    model = shops.function(tmp_path / "model", lambda x, z: {"spend": 10 + 3 * z})
+    rows = ROWS.assign(weight=ROWS.weight / 4, price=ROWS.spend)
+    rows.to_csv(tmp_path / "commas.csv", sep=";", decimal=",", index=False)
+    plain, commas = (
+        estrata.evaluate(model, path, "spend", "price", weight="weight")
+        for path in (shops.write(tmp_path / "plain.csv", rows), tmp_path / "commas.csv")
+    )
+    assert (commas["metrics"], commas["slices"]) == (plain["metrics"], plain["slices"])
+    assert len(plain["slices"]["price"]) == 5
