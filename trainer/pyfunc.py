@@ -1,6 +1,7 @@
 """A SavedModel as an MLflow model, whose `predict` takes and returns a DataFrame."""
 
 import os
+from collections.abc import Mapping
 from typing import Any
 
 import mlflow
@@ -20,8 +21,8 @@ _MLFLOW_TYPES = {"int64": "long", "bool": "boolean"}  # Where MLflow's name diff
 
 
 class _PyfuncModel:
-    def __init__(self, path: str) -> None:
-        self._predictor = SavedModelPredictor(path)
+    def __init__(self, path: str, model_config: Mapping[str, str] | None = None) -> None:
+        self._predictor = SavedModelPredictor(path, (model_config or {}).get("signature"))
         _ = self._predictor.model  # Fails now if the model does not load.
 
     def predict(self, frame: pd.DataFrame, params: Any = None) -> pd.DataFrame:
@@ -53,15 +54,18 @@ def _signature(predictor: SavedModelPredictor) -> ModelSignature | None:
     return ModelSignature(mlflow.types.Schema(inputs), mlflow.types.Schema(outputs))
 
 
-def save(export_dir: str, folder: str, run_id: str, model_id: str) -> str:
-    """Writes the MLflow model into a folder, and returns its path."""
+def save(
+    export_dir: str, folder: str, run_id: str, model_id: str, signature: str | None = None
+) -> str:
+    """Writes the MLflow model into a folder, and returns its path. It calls `signature`."""
     storage.copy_model(export_dir, os.path.join(folder, "saved_model"))
     path = os.path.join(folder, "model")
     mlflow.pyfunc.save_model(
         path,
         loader_module=__name__,
         data_path=os.path.join(folder, "saved_model"),
-        signature=_signature(SavedModelPredictor(export_dir)),
+        signature=_signature(SavedModelPredictor(export_dir, signature)),
+        model_config={"signature": signature} if signature else None,
         mlflow_model=mlflow.models.Model(run_id=run_id, model_id=model_id),
         # estrata is on no package index, so the model carries its source.
         code_paths=list(map(str, package.source_folders())),

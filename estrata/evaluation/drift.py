@@ -1,5 +1,6 @@
 """Compares rows with the training profile. Drift is a change that is both large and significant."""
 
+import collections
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -8,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import scipy  # It loads scipy.special on first use.
 
+from estrata.columns.arrow import decode_values
 from estrata.columns.kinds import Column
 from estrata.evaluation.profile import ColumnProfile, Profile, bin_counts
 from estrata.types import Floats
@@ -17,6 +19,7 @@ _MIN_DISTANCE = 0.1
 _MIN_SHARE = 0.05
 _FALSE_ALARM_RATE = 0.01  # The limit for all columns together, by Bonferroni's correction.
 _TESTS_PER_COLUMN = 24
+MIN_ROWS = 500  # A sample keeps this many, however large they are.
 
 
 class ColumnDrift(NamedTuple):
@@ -43,6 +46,51 @@ class ColumnDrift(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.column!r} is {self.description}"
+
+
+class RandomRows:
+    """Keeps each row that it is given with the same probability, in bounded memory."""
+
+    def __init__(self, max_rows: int, max_bytes: float = math.inf) -> None:
+        self.rows = self.kept_rows = 0
+        self._max_rows, self._max_bytes = max_rows, max_bytes
+        self._kept: list[pa.RecordBatch] = []
+        self._rate, self._bytes, self._random = 1.0, 0, np.random.default_rng(0)
+
+    @property
+    def batches(self) -> list[pa.RecordBatch]:
+        """The rows kept: one batch for each schema, since files may differ in their types."""
+        by_schema = collections.defaultdict(list)
+        for batch in self._kept:
+            by_schema[batch.schema].append(batch)
+        return list(map(pa.concat_batches, by_schema.values()))
+
+    def _keep(self, rows: pa.RecordBatch, rate: float) -> None:
+        if rate < 1:
+            count = self._random.binomial(len(rows), rate)
+            rows = rows.take(self._random.choice(len(rows), count, False))
+        if len(rows):
+            rows = pa.record_batch(list(map(decode_values, rows.columns)), rows.schema.names)
+            self._kept.append(rows)
+            self.kept_rows, self._bytes = self.kept_rows + len(rows), self._bytes + rows.nbytes
+
+    def add(self, rows: pa.RecordBatch, share: float = 1.0) -> None:
+        """A `share` under 1 thins rows that are over-represented by its inverse."""
+        self.rows += len(rows)
+        self._keep(rows, self._rate * share)
+        while self.kept_rows > (MIN_ROWS if self._bytes > self._max_bytes else self._max_rows):
+            batches, self._kept, self.kept_rows, self._bytes = self.batches, [], 0, 0
+            self._rate /= 2
+            for batch in batches:
+                self._keep(batch, 0.5)
+
+
+def key_units(key: Column | None, rows: pa.Table) -> Any:
+    """Returns a group id per row, or None. Rows that share a key are not independent."""
+    if not key or key.name not in rows.schema.names:
+        return None
+    keys = rows[key.name].combine_chunks()
+    return np.where(keys.is_null(), -1 - np.arange(len(keys)), key.levels(keys))
 
 
 class ObservedColumn(NamedTuple):
@@ -143,6 +191,11 @@ def detect(
     for new in observed:
         drifts += _column_drifts(new, rows, independence, critical_ratio)
     return sorted(drifts, key=lambda change: -change.size)
+
+
+def distances(drifts: Sequence[ColumnDrift]) -> dict[str, float]:
+    """Returns a result's `drift`: the distance of each column that is distributed differently."""
+    return {each.column: each.now for each in drifts if each.what == DISTRIBUTION}
 
 
 def one_per_column(drifts: Sequence[ColumnDrift]) -> list[ColumnDrift]:

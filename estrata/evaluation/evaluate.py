@@ -85,8 +85,10 @@ def evaluate(
     if profile is not None:
         observed = drift.observe(profiled_columns or features, profile, rows, design.weights)
         drifts = drift.detect(observed, design.weights, design.units)
-        result["drift"] = {d.column: d.now for d in drifts if d.what == drift.DISTRIBUTION}
-    result["findings"] = findings.find(config, result, design, outcomes, observed, drifts or ())
+        result["drift"] = drift.distances(drifts)
+    result["findings"] = findings.find(
+        config, result, rows, design, outcomes, observed, drifts or ()
+    )
     if features:
         result["importance"] = importance.permutation_importance(
             model, config, rows, outcomes[0], features, importance_budget

@@ -1,17 +1,20 @@
 """Finds problems with a model or its data, and lists the most serious first."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from estrata.evaluation import drift
+from estrata.evaluation import drift, gate, slice_findings
 from estrata.evaluation.config import EvalConfig
 from estrata.evaluation.estimates import SampleDesign
 from estrata.evaluation.task import Outcomes
 from estrata.formatting import first_few, number
+from estrata.types import Rows
 
 NO_BETTER = "no_better_than_baseline"
 _MAJORITY = 0.5
 _LOW_RECALL = 0.2
+# Predicted over actual totals must be this far from 1, and the whole interval half as far.
+_MISCALIBRATION = 0.1
 
 
 def _no_better_than_baseline(
@@ -34,6 +37,28 @@ def _no_better_than_baseline(
             f"The model is {how} than the baseline, which always predicts the {task.baseline_name}"
             f": its {name} is {number(model['value'])} against {number(baseline['value'])}."
         )
+
+
+def _worse_than_the_other(config: EvalConfig, result: Mapping[str, Any]) -> Iterator[str]:
+    if "changes" in result and (reasons := gate.regressions(config, result)):
+        more = f"; and {len(reasons) - 3:,} more" if len(reasons) > 3 else ""
+        yield f"The model is worse than the other model: {'; '.join(reasons[:3])}{more}."
+
+
+def _miscalibrated(
+    config: EvalConfig, result: Mapping[str, Any], outcomes: Sequence[Outcomes]
+) -> Iterator[str]:
+    for each in outcomes:
+        task, e = each.task, result["metrics"].get(config.prefix(each.task) + "calibration")
+        # Labels of both signs cancel, so that a small bias is a large share of their total.
+        if not e or result["too_small"] or (each.truth < 0).any():
+            continue
+        at_least = max(e["new_data_low"] - 1, 1 - e["new_data_high"])
+        if abs(e["value"] - 1) >= _MISCALIBRATION and at_least >= _MISCALIBRATION / 2:
+            yield (
+                f"The predictions of {task.name!r} are too {'high' if e['value'] > 1 else 'low'}: "
+                f"they add up to {number(e['value'])} times the actual total."
+            )
 
 
 def _never_predicted(classes: Mapping[str, Any]) -> Iterator[str]:
@@ -79,9 +104,15 @@ def _drifted(drifts: Sequence[drift.ColumnDrift], labels: Sequence[str]) -> Iter
         yield f"Training and evaluation rows differ in {first_few(names)}."
 
 
+def of_drift(drifts: Sequence[drift.ColumnDrift]) -> list[dict[str, str]]:
+    """Returns the finding of drift that was measured apart from the evaluation, if there is one."""
+    return [{"kind": "drift", "message": text} for text in _drifted(drifts, ())]
+
+
 def find(
     config: EvalConfig,
     result: Mapping[str, Any],
+    rows: Rows,
     design: SampleDesign,
     outcomes: Sequence[Outcomes],
     observed: Sequence[drift.ObservedColumn],
@@ -91,9 +122,18 @@ def find(
     missing = {each.column.name: each.bins[0] for each in observed}
     unseen = {o.column.name: o.unseen for o in observed if not o.column.has_ordered_bins}
     classes = result.get("classes", {})
-    messages = {
-        NO_BETTER: _no_better_than_baseline(config, result, design, outcomes),
+    no_better = list(_no_better_than_baseline(config, result, design, outcomes))
+    # A model that is no better overall is of course worse on some slices.
+    sliced = () if no_better else outcomes
+    messages: dict[str, Iterable[str]] = {
+        NO_BETTER: no_better,
+        "worse_than_other_model": _worse_than_the_other(config, result),
         "leak": _leaks(observed),
+        "miscalibrated": _miscalibrated(config, result, outcomes),
+        "slice_worse_than_baseline": slice_findings.worse_than_the_baseline(
+            config, result, rows, design, sliced
+        ),
+        "weak_slice": slice_findings.worse_than_the_rest(config, result),
         "class_never_predicted": _never_predicted(classes),
         "class_rarely_found": _rarely_found(classes),
         "mostly_unseen": _mostly("a value that training saw too rarely to learn", unseen),

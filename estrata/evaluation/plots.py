@@ -21,12 +21,15 @@ from estrata.evaluation.classification import (
     predicted_classes,
     true_classes,
 )
-from estrata.evaluation.jackknife import ONE_BUCKET
+from estrata.evaluation.intervals import Noise, new_data_interval
+from estrata.evaluation.jackknife import ONE_BUCKET, segment_sum
 from estrata.evaluation.metrics import METRICS, linearise_all
 from estrata.evaluation.task import Outcomes
 from estrata.types import Floats
 
 BLUE, ORANGE, GREY = "#2563eb", "#ea580c", "#94a3b8"
+_MORE_COLORS = (BLUE, "#16a34a", "#9333ea", "#0891b2")
+_MAX_SLICES = 25
 _MAX_CLASSES = 15
 _MAX_COLUMNS = 12
 _MAX_OUTPUTS = 6
@@ -71,36 +74,42 @@ def shorten(text: str, max_length: int = 18) -> str:
 
 
 class LearningCurves(NamedTuple):
-    """Losses by step. `kept_step` is the step of `validation` whose weights the model has."""
+    """Losses by step. `kept_step` is the step of `validation` whose weights the model has.
+
+    `named` has further curves, such as one for each of an Estimator's evaluations.
+    """
 
     training: Mapping[int, float]
     validation: Mapping[int, float]
     evaluation: Mapping[int, float]
     kept_step: int | None = None
     loss_title: str = "loss"
+    named: Mapping[str, Mapping[int, float]] = {}
 
 
 def learning_curves(plots: Plots, curves: LearningCurves) -> None:
-    training, validation, evaluation, kept_step, loss = curves
-    with plots.add("Learning curves", "step", loss) as axes:
-
-        def draw(curve: Mapping[int, float], style: str, color: str, label: str) -> None:
-            axes.plot(list(curve), list(curve.values()), style, color=color, label=label)
-
-        draw(training, "-", GREY, "training")
-        if validation:
-            draw(validation, ".-", ORANGE, "validation")
-        draw(evaluation, ".-", BLUE, "evaluation sample")
-        values = [*training.values(), *validation.values(), *evaluation.values()]
-        # Large early losses may be cut off, but every curve's last point stays visible.
-        last_losses = [curve[max(curve)] for curve in (training, validation, evaluation) if curve]
-        top = min(max(values), max(3 * float(np.median(values)), 1.5 * max(last_losses)))
-        if kept_step is not None:
-            label = f"weights kept, from step {kept_step:,}"
-            axes.plot(
-                kept_step, validation[kept_step], "*", color="black", markersize=10, label=label
-            )
-        axes.set_ylim(0, top * 1.05 or 1)
+    lines = [
+        ("training", curves.training, "-", GREY),
+        ("validation", curves.validation, ".-", ORANGE),
+        ("evaluation sample", curves.evaluation, ".-", BLUE),
+    ]
+    for (name, curve), color in zip(curves.named.items(), _MORE_COLORS, strict=False):
+        lines.append((shorten(name), curve, ".-", color))
+    finite = [[loss for loss in line[1].values() if np.isfinite(loss)] for line in lines]
+    if not (values := [loss for losses in finite for loss in losses]):
+        return
+    with plots.add("Learning curves", "step", curves.loss_title) as axes:
+        for label, curve, style, color in lines:
+            if curve:
+                axes.plot(list(curve), list(curve.values()), style, color=color, label=label)
+        if (step := curves.kept_step) is not None:
+            label = f"weights kept, from step {step:,}"
+            axes.plot(step, curves.validation[step], "*", color="black", markersize=10, label=label)
+        if min(values) >= 0:
+            # Large early losses may be cut off, but every curve's last point stays visible.
+            last = max(losses[-1] for losses in finite if losses)
+            top = min(max(values), max(3 * float(np.median(values)), 1.5 * last))
+            axes.set_ylim(0, top * 1.05 or 1)
         axes.locator_params("x", nbins=5)
         axes.legend()
 
@@ -113,7 +122,7 @@ def _intervals(
     for index, (value, low, high) in enumerate(estimates.values()):
         axes.hlines(index, low, high, color=BLUE)
         axes.plot(value, index, "o", color=BLUE, markersize=4)
-    axes.set_yticks(range(len(estimates)), list(map(shorten, estimates)))
+    axes.set_yticks(range(len(estimates)), [shorten(name, 22) for name in estimates])
     axes.set_ylim(len(estimates) - 0.5, -0.5)
     # Let a very wide interval run off the edge, or it would squeeze the others to dots.
     values, lows, highs = np.array([*estimates.values(), (line, line, line)]).T
@@ -136,19 +145,34 @@ def _weighted_quantiles(values: Floats, weights: Floats, levels: Any) -> Floats:
     return np.interp(levels, np.cumsum(weights[order]) / weights.sum(), values[order])
 
 
-def _calibration(
-    plots: Plots, title: str, predicted: Floats, observed: Floats, weights: Floats, unit: str
-) -> None:
+def calibration_points(predicted: Floats, observed: Floats, weights: Floats, units: Any) -> Floats:
+    """Returns each decile's predicted mean, observed mean and its 95% interval, as [4, deciles]."""
     deciles = _weighted_quantiles(predicted, weights, np.arange(1, 10) / 10)
-    bins = np.unique(np.searchsorted(deciles, predicted), return_inverse=True)[1]
-    x = np.bincount(bins, weights * predicted) / np.bincount(bins, weights)
-    y = np.bincount(bins, weights * observed) / np.bincount(bins, weights)
-    with plots.add(title, f"predicted {unit}, by decile", f"observed {unit}") as axes:
+    bins, are_shares = np.searchsorted(deciles, predicted), np.isin(observed, (0, 1)).all()
+    points = []
+    for rows in (bins == each for each in np.unique(bins)):
+        shares = weights[rows] / weights[rows].sum()
+        mean, unit_ids = shares @ observed[rows], np.unique(units[rows], return_inverse=True)[1]
+        noise = Noise.from_influences(segment_sum(unit_ids, shares * (observed[rows] - mean)))
+        bounds = mean - noise.margin(-noise.skew), mean + noise.margin(noise.skew)
+        if are_shares:
+            bounds = new_data_interval(METRICS["accuracy"], mean, noise, 1 / (shares @ shares))
+        points.append((shares @ predicted[rows], mean, *bounds))
+    return np.array(points).T
+
+
+def _calibration(plots: Plots, title: str, points: Floats, unit: str) -> None:
+    x, y, low, high = points
+    with plots.add(
+        title, f"predicted {unit}, by decile", f"observed {unit} (95% interval)"
+    ) as axes:
         axes.plot([x.min(), x.max()], [x.min(), x.max()], "--", color=GREY)
-        axes.plot(x, y, "o-", color=BLUE)
+        axes.vlines(x, low, high, color=BLUE)
+        axes.plot(x, y, "o-", color=BLUE, markersize=3, linewidth=1)
+        axes.locator_params("x", nbins=6)
 
 
-def _residuals(plots: Plots, outcomes: Outcomes, weights: Floats) -> None:
+def _residuals(plots: Plots, outcomes: Outcomes, weights: Floats, units: Any) -> None:
     for index, label in enumerate(outcomes.task.score_names[:_MAX_OUTPUTS]):
         truth, predicted = outcomes.truth[:, index], outcomes.predicted[:, index]
         low, high = _weighted_quantiles(truth - predicted, weights, [0.002, 0.998])
@@ -157,10 +181,11 @@ def _residuals(plots: Plots, outcomes: Outcomes, weights: Floats) -> None:
         with plots.add(title, "observed minus predicted", "evaluation rows") as axes:
             axes.stairs(counts, edges, fill=True, color=BLUE)
             axes.axvline(0, color=GREY, linestyle="--")
-        _calibration(plots, f"Calibration of {label}", predicted, truth, weights, "mean")
+        points = calibration_points(predicted, truth, weights, units)
+        _calibration(plots, f"Calibration of {label}", points, "mean")
 
 
-def _binary_curves(plots: Plots, outcomes: Outcomes, weights: Floats) -> None:
+def _binary_curves(plots: Plots, outcomes: Outcomes, weights: Floats, units: Any) -> None:
     """Plots precision-recall, ROC and calibration. The first two mark the model's threshold."""
     rule, metrics = outcomes.task.decision_rule(), linearise_all(outcomes, weights)
     name, marked = shorten(rule["positive"], 60), f"threshold {rule['threshold']:.3g}"
@@ -186,7 +211,8 @@ def _binary_curves(plots: Plots, outcomes: Outcomes, weights: Floats) -> None:
             axes.plot(metrics["false_positive_rate"].value, recall, "o", color=ORANGE, label=marked)
             axes.legend(loc="lower right")
     predicted, observed = positive_probabilities(outcomes), is_positive(outcomes).astype(float)
-    _calibration(plots, f"Calibration for {name}", predicted, observed, weights, "share")
+    points = calibration_points(predicted, observed, weights, units)
+    _calibration(plots, f"Calibration for {name}", points, "share")
 
 
 def _confusion(plots: Plots, outcomes: Outcomes, weights: Floats) -> None:
@@ -213,35 +239,43 @@ def _confusion(plots: Plots, outcomes: Outcomes, weights: Floats) -> None:
                 axes.text(x + 0.5, y + 0.5, f"{count:,.0f}", ha="center", va="center", color=colour)
 
 
-def task_plots(outcomes: Outcomes, weights: Floats) -> Plots:
+def task_plots(outcomes: Outcomes, weights: Floats, units: Any) -> Plots:
     """Draws the plots that suit the outcomes' task. Every row must have some weight."""
     plots = Plots()
     if not isinstance(outcomes.task, Classification):
-        _residuals(plots, outcomes, weights)
+        _residuals(plots, outcomes, weights, units)
         return plots
     if isinstance(outcomes.task, Binary):
-        _binary_curves(plots, outcomes, weights)
+        _binary_curves(plots, outcomes, weights, units)
     else:
-        confidence = outcomes.predicted.max(1)
-        _calibration(plots, "Calibration", confidence, is_correct(outcomes), weights, "accuracy")
+        points = calibration_points(outcomes.predicted.max(1), is_correct(outcomes), weights, units)
+        _calibration(plots, "Calibration", points, "accuracy")
     _confusion(plots, outcomes, weights)
     return plots
 
 
 def slice_intervals(
-    plots: Plots, column: str, metric: str, slices: Mapping[str, Any], overall: float
+    plots: Plots, title: str, metric: str, estimates: Mapping[str, Any], line: float
 ) -> None:
-    large_enough = [
-        n for n, each in slices.items() if not each["too_small"] and metric in each["metrics"]
-    ]
-    largest = sorted(large_enough, key=lambda name: -slices[name]["rows"])[:25]
-    # Keep the result's order, so that ranges of numbers ascend.
-    estimates = {name: each["metrics"][metric] for name, each in slices.items() if name in largest}
+    """Plots a metric or its change by slice. Of many slices, it shows the most clearly worst."""
     ranges = {n: (e["value"], e["new_data_low"], e["new_data_high"]) for n, e in estimates.items()}
-    title, height = f"{metric} by {column}", max(3.1, 0.19 * len(ranges))
+    if len(ranges) > _MAX_SLICES:
+        kind = METRICS[metric.rpartition("/")[2]]
+
+        def distance(name: str) -> float:
+            """How far the whole interval is from the line, on the bad side."""
+            above, below = ranges[name][1] - line, line - ranges[name][2]
+            if kind.goal == "neither":
+                return float(max(above, below))
+            return float(above if kind.lower_is_better else below)
+
+        worst = sorted(ranges, key=distance, reverse=True)
+        title += f": the worst {_MAX_SLICES} of {len(ranges):,}"
+        ranges = {name: ranges[name] for name in worst[:_MAX_SLICES]}
     if ranges:
-        with plots.add(title, f"{metric}, with 95% intervals", "", _NAMES_WIDTH, height) as axes:
-            _intervals(axes, ranges, overall)
+        height = max(0.19 * len(ranges) + 0.6, 1.7)
+        with plots.add(title, "with 95% intervals", "", _NAMES_WIDTH, height) as axes:
+            _intervals(axes, ranges, line)
 
 
 def sample_composition(plots: Plots, relative_losses: Floats, weights: Floats) -> None:

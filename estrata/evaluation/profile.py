@@ -39,6 +39,11 @@ class ColumnProfile(FrozenModel):
         missing, *filled = self.counts
         return self.model_copy(update={"cuts": [], "counts": [missing, sum(filled)]})
 
+    def without_end(self) -> "ColumnProfile":
+        """Returns the profile of a time, whose later values are expected and so are not drift."""
+        known = self.known and [self.known[0], None]
+        return self.without_bins().model_copy(update={"known": known})
+
 
 Profile = dict[str, ColumnProfile]
 

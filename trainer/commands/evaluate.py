@@ -13,29 +13,13 @@ from estrata.prediction.threads import claim_thread_pools
 from trainer.commands import options, terminal
 from trainer.commands.comparison import show_comparison
 
-
-def _say_rows(rows: Mapping[str, int]) -> None:
-    left_out = f"; {rows['unlabelled']:,} more have no label" if rows["unlabelled"] else ""
-    if rows["final"] < rows["eval"]:
-        terminal.say(f"Estimated from {rows['final']:,} of {rows['eval']:,} rows{left_out}.")
-    else:
-        terminal.say(f"Evaluated all {rows['eval']:,} labelled rows{left_out}.")
-
-
-def _show_analysis(result: dict[str, Any]) -> None:
-    for label, output in result["predicted_by"].items():
-        kind = result.get("tasks", {}).get(label, result)["task"]
-        terminal.say(f"{kind.capitalize()} of {label!r}, by the output {output!r}")
-    terminal.show_result(result)
-    if against := result.get("against"):
-        show_comparison(f"Compared with {short_path(against)}", result)
-    _say_rows(result["rows"])
+_ANY_MODEL = "`evaluate SAVED_MODEL`"
 
 
 def _show_new_data(result: dict[str, Any], against: str | None) -> None:
     rows = result["rows"]
     terminal.show_metrics(result)
-    _say_rows(rows)
+    terminal.say_rows(rows)
     if against:
         show_comparison(f"This job's model, compared with {against}", result)
         if rows["compared"] < rows["eval"]:
@@ -95,6 +79,11 @@ def evaluate(
         str | None,
         Option("--output", "-o", metavar="FILE", help="A new JSON file for the metrics of --data."),
     ] = None,
+    reference: options.Reference = None,
+    report: Annotated[str | None, Option(metavar="FILE", help="An HTML report to write.")] = None,
+    mlflow: Annotated[
+        str | None, Option(metavar="URI", help="Log the figures, the report and the model there.")
+    ] = None,
     signature: options.Signature = None,
     task: options.Task = None,
     label_map: options.LabelMap = None,
@@ -119,7 +108,8 @@ def evaluate(
 
     if not job_dir:
         _refuse({"full": full}, "--job-dir")
-        from estrata.model_analysis.analysis import AnalysisOptions, analyse
+        from estrata.model_analysis.analysis import AnalysisOptions
+        from trainer.commands.analysis import Destinations, run_analysis
 
         model, files = options.model_and_files(words, data or [])
         wanted = AnalysisOptions(
@@ -134,29 +124,27 @@ def evaluate(
             beam_options,
         )
         other = against and find_export(against)
-        result = analyse(find_export(model), files, wanted, other, terminal.warn).result
-        _show_analysis(result)
-    else:
-        of_any_model = {"label": label, "slice": slices, "group": group, "weight": weight}
-        _refuse(of_any_model | {"signature": signature, "task": task}, "`evaluate SAVED_MODEL`")
-        if not data:
-            _refuse(read_options | {"output": output, "label_map": label_map}, "--data")
-            if against and full:
-                raise JobError(
-                    "--against compares on the sample, so it cannot be used with --full."
-                )
-            if arguments and not full:
-                raise JobError(f"Beam options ({arguments[0]}) apply to --full and --data only.")
-            return _evaluate_own_rows(job_dir, against, full, arguments or [])
-        from trainer.runs.finished import FinishedRun
+        to = Destinations(output, report, mlflow)
+        return run_analysis(find_export(model), files, wanted, other, reference or [], to)
+    of_any_model = {"label": label, "slice": slices, "group": group, "weight": weight}
+    _refuse({"reference": reference, "report": report, "mlflow": mlflow}, _ANY_MODEL)
+    _refuse(of_any_model | {"signature": signature, "task": task}, _ANY_MODEL)
+    if not data:
+        _refuse(read_options | {"output": output, "label_map": label_map}, "--data")
+        if against and full:
+            raise JobError("--against compares on the sample, so it cannot be used with --full.")
+        if arguments and not full:
+            raise JobError(f"Beam options ({arguments[0]}) apply to --full and --data only.")
+        return _evaluate_own_rows(job_dir, against, full, arguments or [])
+    from trainer.runs.finished import FinishedRun
 
-        result = FinishedRun(storage.absolute(job_dir)).evaluate_files(
-            [*data, *words],  # The shell expands `--data *.csv` into several words.
-            against and find_export(against),
-            read_options,
-            options.label_map(label_map),
-            beam_options,
-        )
-        _show_new_data(result, against)
+    result = FinishedRun(storage.absolute(job_dir)).evaluate_files(
+        [*data, *words],  # The shell expands `--data *.csv` into several words.
+        against and find_export(against),
+        read_options,
+        options.label_map(label_map),
+        beam_options,
+    )
+    _show_new_data(result, against)
     if output:
         storage.write_json(storage.absolute(output), result)

@@ -81,6 +81,10 @@ Task = Annotated[
     str | None,
     Option(metavar="classification|regression", help="The task, if the labels do not show it."),
 ]
+Reference = Annotated[
+    list[str] | None,
+    Option(metavar="FILES", help="The training files, to measure drift against."),
+]
 LabelMap = Annotated[
     str | None, Option(metavar="JSON", help="Map label values to the model's classes.")
 ]
@@ -89,7 +93,26 @@ LabelMap = Annotated[
 class Command(TyperCommand):
     """Rejects a repeated single-value option, of which Click would silently keep the last."""
 
+    def _with_each_reference(self, ctx: Any, args: list[str]) -> list[str]:
+        """The shell expands `--reference train-*` into words, which would pass for new data."""
+        if "--reference" not in args:
+            return args
+        start = args.index("--reference")
+        earlier = self.make_parser(ctx).parse_args(args[:start])[0]
+        arguments = [each for each in self.params if not isinstance(each, TyperOption)]
+        if not all(earlier.get(each.name) for each in arguments):  # They are still to come.
+            return args
+        spread, follows_reference = args[:start], False
+        for word in args[start:]:
+            if word.startswith("-"):
+                follows_reference = word == "--reference"
+            elif follows_reference and spread[-1] != "--reference":
+                spread.append("--reference")
+            spread.append(word)
+        return spread
+
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        args = self._with_each_reference(ctx, args)
         *_, in_order = self.make_parser(ctx).parse_args(list(args))
         for option in in_order:
             is_single = isinstance(option, TyperOption) and not (option.multiple or option.is_flag)

@@ -1,13 +1,16 @@
 """What the commands print."""
 
+import itertools
 import os
 import shlex
 import shutil
 import sys
+import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from rich import box
+from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Table
 
@@ -16,7 +19,7 @@ from estrata.formatting import number, printable, short_path
 # Markup and emoji are off, so that column and class names print as they are.
 console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
 _SHOWN_SLICES = 20
-_COLUMNS_PER_TABLE = 6
+_GAP, _HEADING_WIDTH, _PIPED_WIDTH = 3, 22, 200
 _INTERVAL = "95% interval, new data"
 
 
@@ -35,17 +38,41 @@ def command(*arguments: str) -> str:
     return shlex.join([short_path(sys.argv[0]) if is_script else "estrata", *arguments])
 
 
+def _print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], numbers_from: int) -> None:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    for heading in headings:
+        table.add_column(heading, overflow="fold")
+    for column in table.columns[numbers_from:]:
+        column.justify, column.no_wrap = "right", True
+    for row in rows:
+        table.add_row(*row)
+    console.print(table, soft_wrap=False, width=None if console.is_terminal else _PIPED_WIDTH)
+
+
 def show_table(
     headings: Sequence[str], rows: Iterable[Sequence[str]], numbers_from: int = 1
 ) -> None:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
-    for heading in headings:
-        table.add_column(printable(heading), overflow="fold")
-    for column in table.columns[numbers_from:]:
-        column.justify = "right"
-    for row in rows:
-        table.add_row(*map(printable, row))
-    console.print(table, soft_wrap=False, width=None if console.is_terminal else 200)
+    """Prints as many tables as the numbers need to fit. Each repeats the columns before them."""
+    lines = [[*map(printable, row), *[""] * (len(headings) - len(row))] for row in rows]
+    titles = [textwrap.fill(printable(heading), _HEADING_WIDTH) for heading in headings]
+    widths = [
+        max(map(cell_len, "\n".join(cells).split("\n"))) + _GAP
+        for cells in zip(titles, *lines, strict=True)
+    ]
+    width = console.width if console.is_terminal else _PIPED_WIDTH
+    room, used = width + 1 - min(sum(widths[:numbers_from]), width * 3 // 5), 0
+    tables: list[list[int]] = [[]]
+    for index in range(numbers_from, len(headings)):
+        if used and used + widths[index] > room:
+            tables, used = [*tables, []], 0
+        tables[-1].append(index)
+        used += widths[index]
+    for numbers in tables:
+        shown = [*range(numbers_from), *numbers]
+        filled = [line for line in lines if numbers is tables[0] or any(line[i] for i in numbers)]
+        if filled or numbers is tables[0]:
+            cells = ([line[i] for i in shown] for line in filled)
+            _print_table([titles[i] for i in shown], cells, numbers_from)
 
 
 def _interval(estimate: Mapping[str, float]) -> str:
@@ -55,22 +82,22 @@ def _interval(estimate: Mapping[str, float]) -> str:
 
 
 def _show_slices(heading: str, slices: Mapping[str, Any], names: Sequence[str]) -> None:
-    """Prints one column's slices, with the first metric's interval, in as many tables as needed."""
+    """Prints one column's slices for one label, with its first metric's interval."""
     largest = list(slices.items())
     if len(largest) > _SHOWN_SLICES:
         largest = sorted(largest, key=lambda item: -item[1]["rows"])[:_SHOWN_SLICES]
-    headings, rows = ["rows", names[0], "95% interval", *names[1:]], {}
+    rows = []
     for value, figures in largest:
-        metrics = figures["metrics"]
+        metrics = {} if figures["too_small"] else figures["metrics"]
         cells = [number(metrics[name]["value"]) if name in metrics else "" for name in names]
-        cells.insert(1, _interval(metrics.get(names[0], {})))
-        if figures["too_small"]:
-            cells = ["", "too few rows to judge"]
-        rows[value] = [f"{figures['rows']:,}", *cells]
-    for first in range(0, len(headings), _COLUMNS_PER_TABLE):
-        shown = slice(first, first + _COLUMNS_PER_TABLE)
-        if lines := [[value, *cells[shown]] for value, cells in rows.items() if cells[shown]]:
-            show_table([heading, *headings[shown]], lines)
+        interval = _interval(metrics.get(names[0], {})) if any(cells) else "too few rows to judge"
+        rows.append([value, f"{figures['rows']:,}", cells[0], interval, *cells[1:]])
+    first, *others = (name.rpartition("/")[2] for name in names)
+    if label := names[0].rpartition("/")[0]:
+        say(f"{label}, by {heading}:")
+    show_table([heading, "rows", first, "95% interval", *others], rows)
+    if len(largest) < len(slices):
+        say(f"These are the {len(largest)} largest of {len(slices):,} slices.\n")
 
 
 def show_metrics(result: Mapping[str, Any]) -> None:
@@ -79,7 +106,8 @@ def show_metrics(result: Mapping[str, Any]) -> None:
 
     headings, rows, constants = ["metric", "model", _INTERVAL], [], {}
     if baseline := result.get("baseline"):
-        headings.append(f"baseline ({baseline['predicts']})")
+        predicts = "" if "tasks" in result else f" ({baseline['predicts']})"
+        headings.append(f"baseline{predicts}")
         constants = baseline["metrics"]
     for name, estimate in result["metrics"].items():
         constant = [number(constants[name]["value"])] if name in constants else []
@@ -91,13 +119,23 @@ def show_metrics(result: Mapping[str, Any]) -> None:
         below = metrics["share_below"]
         rows.append([f"share_below quantile {level}", number(below["value"]), interval(below)])
     show_table(headings, rows)
-    if (positive := result.get("positive")) is not None:
-        line = f"The positive class is {positive!r}"
-        if (threshold := result.get("threshold")) is not None:
-            line += f", with threshold {number(threshold)}"
-        say(f"{line}.")
+    for label, task in result.get("tasks", {"": result}).items():
+        if (positive := task.get("positive")) is not None:
+            line = f"The positive class{label and f' of {label}'} is {positive!r}"
+            if (threshold := task.get("threshold")) is not None:
+                line += f", with threshold {number(threshold)}"
+            say(f"{line}.")
     for column, slices in result["slices"].items():
-        _show_slices(column, slices, list(result["metrics"]))
+        for _, names in itertools.groupby(result["metrics"], lambda name: name.rpartition("/")[0]):
+            _show_slices(column, slices, list(names))
+
+
+def say_rows(rows: Mapping[str, int]) -> None:
+    left_out = f"; {rows['unlabelled']:,} more have no label" if rows["unlabelled"] else ""
+    if rows["final"] < rows["eval"]:
+        say(f"Estimated from {rows['final']:,} of {rows['eval']:,} rows{left_out}.")
+    else:
+        say(f"Evaluated all {rows['eval']:,} labelled rows{left_out}.")
 
 
 def show_result(result: Mapping[str, Any]) -> None:

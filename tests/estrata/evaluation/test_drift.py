@@ -39,7 +39,7 @@ def changes(folder, schema, rows, most=200_000):
     watch = DriftMonitor(str(folder), schema, most)
     for batch in rows.to_batches(5000):
         watch.add(batch)
-    assert watch.kept_rows <= most
+    assert watch.sample.kept_rows <= most
     return {change.column: change for change in watch.changes()}
 
 
