@@ -66,11 +66,18 @@ def sampled_coalitions(
     )
 
 
+def _pairs(references: int, orders: int) -> int:
+    return max(round(orders / (2 * references)), 1)
+
+
+def tries_all(inputs: int, references: int, orders: int) -> bool:
+    """Whether every coalition costs at most twice as much as `orders` sampled orders."""
+    return (1 << inputs) - 2 <= 4 * _pairs(references, orders) * inputs
+
+
 def choose_coalitions(
     inputs: int, references: int, orders: int, random: np.random.Generator
 ) -> Coalitions:
-    """Returns every coalition if that costs no more than `orders` sampled orders of the inputs."""
-    pairs = max(round(orders / (2 * references)), 1)
-    if 2**inputs - 2 <= 2 * pairs * inputs:
+    if tries_all(inputs, references, orders):
         return every_coalition(inputs, references)
-    return sampled_coalitions(inputs, references, pairs, random)
+    return sampled_coalitions(inputs, references, _pairs(references, orders), random)

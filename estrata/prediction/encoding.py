@@ -48,7 +48,7 @@ def _as_field(bodies: pa.Array) -> pa.Array:
 def _varints(integers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Returns the integers' bytes, seven bits in each, and the offset of each integer."""
     unsigned = integers.astype(np.int64).view(np.uint64)
-    shifts = np.arange(0, max(int(unsigned.max(initial=0)).bit_length(), 1), 7, np.uint64)
+    shifts = np.arange(0, max(int(unsigned.max(initial=0)).bit_length(), 1), 7, dtype=np.uint64)
     octets = np.empty((len(unsigned), len(shifts)), np.uint8)
     sizes = np.ones(len(unsigned), np.int64)
     for index, shift in enumerate(shifts):

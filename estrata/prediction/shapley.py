@@ -1,26 +1,29 @@
 """Shapley values for single rows of any `Predictor`. Imports no TensorFlow."""
 
+import functools
 import warnings
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pyarrow as pa
 
 from estrata.errors import DataError
 from estrata.prediction.call_size import CALL_BYTES
-from estrata.prediction.coalitions import choose_coalitions
+from estrata.prediction.coalitions import Coalitions, choose_coalitions, tries_all
 from estrata.prediction.predictor import Predictor, RowError
 from estrata.prediction.targets import Target
 from estrata.progress import Progress
 from estrata.types import Floats, Rows
 
 MAX_INPUTS = 1000
-MAX_REFERENCE_ROWS, MAX_REFERENCE_BYTES = 1 << 15, 128 << 20
+_MAX_REFERENCE_ROWS, _MAX_REFERENCE_BYTES = 1 << 15, 128 << 20
 BASE, CLASS = "base", "class"
-_MIN_ORDERS, _MAX_ORDERS = 32, 4096
-_ORDERS_TIMES_INPUTS_SQUARED = 1 << 18  # Keeps the work for a row about level, up to 64 inputs.
+_MIN_ORDERS, _PILOT_ORDERS, _MAX_ORDERS = 32, 2048, 1 << 15
+_FEW_INPUTS, _WANTED_ERROR = 8, 0.004  # Up to so many, aim at this share of the values' spread.
+_ORDERS_TIMES_INPUTS_SQUARED = 1 << 17  # With more, keep the work for a row about level.
 _BYTES_PER_EXPLANATION = 256 << 20
-_CANDIDATES_PER_REFERENCE, _MAX_PROBES = 16, 8
+_CANDIDATES_PER_ORDER, _PROBES, _PILOT_ROWS = 8, 2, 8
 _MAX_CALL_ROWS = 1 << 14
 
 
@@ -40,6 +43,19 @@ def column_names(inputs: list[str], target: Target) -> list[str]:
             taken.add(name)
         names.append(name)
     return names
+
+
+def _most_orders(inputs: int, row_bytes: int) -> int:
+    """Returns how many orders of the inputs one row can afford, as a power of two."""
+    orders = _MAX_ORDERS if inputs <= _FEW_INPUTS else _ORDERS_TIMES_INPUTS_SQUARED // inputs**2
+    orders = min(orders, _BYTES_PER_EXPLANATION // (inputs * row_bytes))
+    return 1 << max(orders, _MIN_ORDERS).bit_length() - 1
+
+
+def most_reference_rows(inputs: int, row_bytes: int) -> int:
+    """Returns how large a random sample of the reference is worth choosing rows from."""
+    useful = min(_CANDIDATES_PER_ORDER * _most_orders(inputs, row_bytes), _MAX_REFERENCE_ROWS)
+    return max(min(useful, _MAX_REFERENCE_BYTES // row_bytes), 1)
 
 
 def _balanced_half(features: Floats) -> np.ndarray:
@@ -92,16 +108,14 @@ class Explainer:
         self._row_bytes += sum(
             np.asarray(each).nbytes for each in predictor(reference[:1]).values()
         )
-        affordable = min(
-            _ORDERS_TIMES_INPUTS_SQUARED // inputs**2,
-            _BYTES_PER_EXPLANATION // (inputs * self._row_bytes),
-        )
-        orders = 1 << int(np.clip(affordable, _MIN_ORDERS, _MAX_ORDERS)).bit_length() - 1
-        shuffled = random.permutation(reference.num_rows)[: _CANDIDATES_PER_REFERENCE * orders // 2]
+        limit = most_reference_rows(inputs, self._row_bytes)
+        shuffled = random.permutation(reference.num_rows)[:limit]
         self._set_reference(pa.table(reference).take(shuffled), warn)
-        if self._reference.num_rows > orders // 2:
-            self._thin_reference(orders // 2)
-        self._coalitions = choose_coalitions(inputs, self._reference.num_rows, orders, random)
+        orders = _most_orders(inputs, self._row_bytes)
+        if orders > _PILOT_ORDERS:
+            is_exact = tries_all(inputs, self._reference.num_rows, _PILOT_ORDERS)
+            orders = _PILOT_ORDERS if is_exact else min(orders, self._orders_needed(random))
+        self._coalitions = self._draw(orders, random)
 
     def _call_rows(self, row_bytes: int = 0) -> int:
         return int(np.clip(CALL_BYTES // (self._row_bytes + row_bytes), 1, _MAX_CALL_ROWS))
@@ -140,45 +154,81 @@ class Explainer:
                 ) from None
         return outputs
 
-    def _thin_reference(self, limit: int) -> None:
-        """Halves the reference, keeping each input's mean effect. A random half would move it."""
+    @functools.cached_property
+    def _effects(self) -> Floats:
+        """Each reference row's output, and those of a few fixed rows given one input from it."""
         count, inputs = self._reference.num_rows, self._reference.num_columns
-        # An input's effect is seen by swapping it alone into a few fixed rows, the probes.
         members = np.repeat(~np.eye(inputs, dtype=bool), count, 1)
         references, effects = np.tile(np.arange(count), inputs), []
-        for probe in range(min(2 * _CANDIDATES_PER_REFERENCE * limit // count, _MAX_PROBES, count)):
+        for probe in range(min(_PROBES, count)):
             row, column = self._reference.take([probe]), int(self._reference_scores[probe].argmax())
             outputs = self._mixed_outputs(row, column, members, references)
             effects += [*outputs.reshape(inputs, count), self._reference_scores[:, column]]
-        features, kept = np.nan_to_num(np.stack(effects, 1), posinf=0, neginf=0), np.arange(count)
-        while len(kept) > limit:
-            kept = kept[_balanced_half(features[kept])]
-        self._reference = self._reference.take(kept)
-        self._reference_scores = self._reference_scores[kept]
+        return np.nan_to_num(np.stack(effects, 1), posinf=0, neginf=0)
 
-    def _explain_row(self, row: pa.Table, scores: Floats) -> Floats:
+    def _draw(self, orders: int, random: np.random.Generator) -> Coalitions:
+        """Draws about `orders` orders. Halves the reference until each row of it can have two."""
+        kept = random.permutation(self._reference.num_rows)
+        while len(kept) > 0.75 * orders:  # Unlike a random half, it keeps each input's mean effect.
+            kept = kept[_balanced_half(self._effects[kept])]
+        coalitions = choose_coalitions(self._reference.num_columns, len(kept), orders, random)
+        return coalitions._replace(references=kept[coalitions.references])
+
+    def _orders_needed(self, random: np.random.Generator) -> int:
+        """Measures the error of a few rows' values, which falls as the root of the orders."""
+        rows = range(min(_PILOT_ROWS, self._reference.num_rows))
+        first, second = (
+            np.array(
+                [
+                    self._explain_row(
+                        self._reference.take([row]), self._reference_scores[row], drawn
+                    )
+                    for row in rows
+                ]
+            )[:, 1:]
+            for drawn in (self._draw(_PILOT_ORDERS, random), self._draw(_PILOT_ORDERS, random))
+        )
+        variance, wanted = np.mean((first - second) ** 2) / 2, _WANTED_ERROR**2 * first.var()
+        if variance <= wanted:
+            return _PILOT_ORDERS
+        return int(np.fmin(_PILOT_ORDERS * variance / wanted, _MAX_ORDERS))
+
+    def _explain_row(self, row: pa.Table, scores: Floats, coalitions: Coalitions) -> Floats:
         """Returns the base, and then each input's value."""
-        coalitions, column = self._coalitions, int(scores.argmax())
-        members, references = coalitions.members, coalitions.references
-        is_full, reference_outputs = members.all(0), self._reference_scores[:, column]
-        outputs = np.where(is_full, scores[column], reference_outputs[references])
-        is_mixed = members.any(0) & ~is_full
+        members, references, column = (
+            coalitions.members,
+            coalitions.references,
+            int(scores.argmax()),
+        )
+        is_full, is_empty = members.all(0), ~members.any(0)
+        outputs = np.where(is_full, scores[column], self._reference_scores[references, column])
+        is_mixed = ~is_empty & ~is_full
         outputs[is_mixed] = self._mixed_outputs(
             row, column, members[:, is_mixed], references[is_mixed]
         )
-        return np.append(reference_outputs.mean(), coalitions.values(outputs))
+        return np.append(outputs[is_empty].mean(), coalitions.values(outputs))
 
-    def __call__(self, rows: Rows, progress: Progress | None = None) -> pa.RecordBatch:
-        """Returns a row for each row, with the columns of `column_names`."""
+    def __call__(
+        self, rows: Rows, progress: Progress | None = None, threads: int = 1
+    ) -> pa.RecordBatch:
+        """Returns a row for each row, with the columns of `column_names`.
+
+        With several `threads`, the predictor is called from that many at once.
+        """
         table = pa.table(rows).select(self._schema.names).cast(self._schema)
         values = np.empty((table.num_rows, 1 + table.num_columns))
         likeliest, size = np.empty(table.num_rows, np.int64), self._call_rows()
-        for start in range(0, table.num_rows, size):
-            for index, scores in enumerate(self._scores(table[start : start + size]), start):
-                values[index] = self._explain_row(table[index : index + 1], scores)
-                likeliest[index] = scores.argmax()
-                if progress:
-                    progress.advance(1)
+
+        def explain(index: int, scores: Floats) -> None:
+            values[index] = self._explain_row(table[index : index + 1], scores, self._coalitions)
+            likeliest[index] = scores.argmax()
+            if progress:
+                progress.advance(1)
+
+        with ThreadPoolExecutor(threads) as pool:
+            for start in range(0, table.num_rows, size):
+                scores = self._scores(table[start : start + size])
+                list(pool.map(explain, range(start, table.num_rows), scores))
         columns = list(values.T)
         if self._target.index is None:
             columns.insert(0, pa.array(self._target.classes, pa.string()).take(likeliest))

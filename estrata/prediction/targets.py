@@ -59,7 +59,7 @@ def _each_value(output: str, classes: Sequence[str]) -> dict[str, Target]:
 def _choose(choices: Mapping[str, Target], default: str | None, wanted: str | None) -> Target:
     """`wanted` is one of the `choices`, or a class of the default output."""
     for name in (wanted, f"{default}:{wanted}") if wanted else (default,):
-        if name in choices:
+        if name and name in choices:
             return choices[name]
     names = sorted(choices, key=lambda name: ":" in name)
     listed = ", ".join(names[:_MAX_LISTED]) + (", ..." if names[_MAX_LISTED:] else "")

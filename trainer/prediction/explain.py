@@ -1,6 +1,7 @@
 """`estrata explain`: writes the Shapley values of each row of some files."""
 
 import contextlib
+import os
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -27,7 +28,7 @@ from trainer.runs.outputs import column_names, require_replaceable
 
 MAX_ROWS = 100_000
 _ROWS_TO_CHOOSE_BY = 32
-_MAX_NAMED = 10
+_MAX_NAMED, _MAX_THREADS = 10, 4
 
 
 class Explained(NamedTuple):
@@ -47,22 +48,20 @@ def _take(batch: InputBatch, rows: np.ndarray) -> InputBatch:
     return InputBatch(batch.rows.take(rows), lambda row: batch.locate_row(int(rows[row])))
 
 
-def _sample(predictor: SavedModelPredictor, batches: Iterable[InputBatch]) -> pa.Table:
+def _sample(predictor: SavedModelPredictor, batches: Iterable[InputBatch], inputs: int) -> pa.Table:
     """Returns the inputs of a uniform sample: the rows with the lowest random keys."""
-    random, threshold = np.random.default_rng(0), 1.0
+    random, threshold, keys = np.random.default_rng(0), 1.0, np.empty(0)
     kept: list[pa.Table] = []
-    keys = np.empty(0)
     for batch in batches:
         drawn = random.random(batch.rows.num_rows)
+        limit = shapley.most_reference_rows(inputs, 1 + batch.rows.nbytes // len(drawn))
+        if len(candidates := np.append(keys, drawn[drawn < threshold])) > limit:
+            threshold = np.partition(candidates, limit)[limit]
         if len(chosen := np.flatnonzero(drawn < threshold)):
             kept.append(_inputs(predictor, _take(batch, chosen)))
             keys = np.append(keys, drawn[chosen])
-            fitting = shapley.MAX_REFERENCE_BYTES * len(keys) // sum(t.nbytes for t in kept)
-            if len(keys) > (limit := min(max(fitting, 1), shapley.MAX_REFERENCE_ROWS)):
-                lowest = np.sort(np.argsort(keys)[:limit])
-                kept, keys = [pa.concat_tables(kept).take(lowest)], keys[lowest]
-                threshold = keys.max()
-    return pa.concat_tables(kept)
+            kept, keys = [pa.concat_tables(kept).filter(keys < threshold)], keys[keys < threshold]
+    return kept[0]
 
 
 def _count(batches: Iterable[InputBatch]) -> int:
@@ -156,15 +155,16 @@ def explain(
         _require_room(output, from_base, key_column, [*paths, *reference_paths])
         if reference:
             with Progress("Reading the reference", sum(map(size_of, reference_paths))) as reading:
-                typical = _sample(predictor, files.read(reference_paths, reading, warn))
+                typical = _sample(predictor, files.read(reference_paths, reading, warn), len(names))
         else:
             typical = _typical_rows(predictor, warn)
         explainer = shapley.Explainer(predictor, typical, target, warn=warn)
         progress = Progress("Explaining", count)
+        threads = min(len(os.sched_getaffinity(0)), _MAX_THREADS)
 
         def explanations() -> Iterator[pa.RecordBatch]:
             for batch in files.read(paths, warn=lambda text: None):
-                values = explainer(_inputs(predictor, batch), progress)
+                values = explainer(_inputs(predictor, batch), progress, threads)
                 keyed = spec.with_key(values, batch.rows) if spec else values
                 has_key = keyed.num_columns > len(columns)
                 yield keyed.rename_columns([key_column, *columns]) if has_key else keyed

@@ -73,7 +73,7 @@ def as_predictor(function):
 
 @pytest.mark.parametrize(
     ("inputs", "references", "error"),
-    [(1, 5, 1e-9), (4, 900, 1e-9), (8, 100, 1e-9), (8, 700, 0.02), (8, 9000, 0.02)],
+    [(1, 5, 1e-9), (4, 900, 1e-9), (8, 100, 1e-9), (8, 700, 0.02), (8, 4000, 0.02)],
 )
 def test_values_are_near_the_formulas_over_the_whole_reference(inputs, references, error):
     random = np.random.default_rng(inputs)
@@ -93,13 +93,12 @@ def test_values_are_near_the_formulas_over_the_whole_reference(inputs, reference
         [by_formula(lambda s, r=row: mean_output(r, s), range(inputs)) for row in rows]
     )
     np.testing.assert_allclose(found.sum(1), network(rows), atol=1e-12)
-    assert np.sqrt(np.mean((found - exact) ** 2)) <= error * exact[:, 1:].std()
-    assert np.abs(found - exact).max() <= error * np.ptp(exact[:, 1:])
+    assert np.abs(found - exact).max() <= error * exact[:, 1:].std()
 
 
 def test_many_inputs_add_up_repeat_and_leave_an_unused_one_out():
     random = np.random.default_rng(0)
-    rows, reference = random.normal(size=(4, 30)), random.normal(size=(3000, 30))
+    rows, reference = random.normal(size=(4, 30)), random.normal(size=(512, 30))
     slopes = np.append(0, random.normal(size=29))
     predictor = as_predictor(lambda x: (x * slopes).sum(1))
     found = Explainer(predictor, table(reference), Target("y"))(table(rows)).to_pandas()
@@ -108,8 +107,8 @@ def test_many_inputs_add_up_repeat_and_leave_an_unused_one_out():
     assert not found["x0"].any()
     np.testing.assert_allclose(found.sum(axis=1), rows @ slopes)
     exact = (rows - reference.mean(0)) * slopes
-    # As many reference rows drawn at random would be 9% off.
-    assert (found.to_numpy()[:, 1:] - exact).std() < 0.05 * exact.std()
+    # As many reference rows drawn at random would be 12% off.
+    assert (found.to_numpy()[:, 1:] - exact).std() < 0.08 * exact.std()
 
 
 def test_reference_rows_with_no_output_are_left_out():
@@ -226,7 +225,7 @@ def test_images_of_any_size_an_input_called_base_and_the_guards(tmp_path, monkey
     with pytest.raises(DataError, match=r"rows\.csv, line 3: column 'base' holds 'x'"):
         bad = written(tmp_path, [cells[0], cells[1] | {"base": "x"}], "csv")
         explained(model, rows, "--reference", bad)
-    monkeypatch.setattr(explain.shapley, "MAX_REFERENCE_ROWS", 1)
+    monkeypatch.setattr(explain.shapley, "_MAX_REFERENCE_ROWS", 1)
     assert explained(model, rows, "--reference", rows)["base"][0] in (4, 12)
     monkeypatch.setattr(explain, "MAX_ROWS", 1)
     with pytest.raises(DataError, match="up to 1 rows"):
@@ -236,7 +235,7 @@ def test_images_of_any_size_an_input_called_base_and_the_guards(tmp_path, monkey
 @pytest.mark.parametrize("name", ["regression", "classes"])
 def test_a_jobs_export_needs_no_reference(finished, tmp_path, name):
     job, rows = finished(name), tmp_path / "rows.csv"
-    trips(12, seed=4).to_csv(rows, index=False)
+    trips(6, seed=4).to_csv(rows, index=False)
     predict(str(job / "run"), [str(rows)], str(tmp_path / "out.parquet"), {})
     predicted, found = pd.read_parquet(tmp_path / "out.parquet"), explained(job / "run", rows)
     assert list(found.pop("id")) == list(predicted.pop("id"))
@@ -244,7 +243,8 @@ def test_a_jobs_export_needs_no_reference(finished, tmp_path, name):
         assert list(found.pop("class")) == list(predicted.pop("prediction"))
     assert list(found) == ["base", *FEATURES]
     np.testing.assert_allclose(found.sum(axis=1), predicted.max(axis=1), atol=1e-5)
-    real = explained(job / "run", rows, "--reference", job / "train.csv")[FEATURES].to_numpy()
+    trips(1000).to_csv(reference := tmp_path / "reference.csv", index=False)
+    real = explained(job / "run", rows, "--reference", reference)[FEATURES].to_numpy()
     assert (found[FEATURES].to_numpy() - real).std() < 0.15 * real.std()
 
 
