@@ -243,7 +243,8 @@ def test_a_jobs_export_needs_no_reference(finished, tmp_path, name):
         assert list(found.pop("class")) == list(predicted.pop("prediction"))
     assert list(found) == ["base", *FEATURES]
     np.testing.assert_allclose(found.sum(axis=1), predicted.max(axis=1), atol=1e-5)
-    trips(1000).to_csv(reference := tmp_path / "reference.csv", index=False)
+    # The export has no typical values of the time that the rows were split by.
+    trips(1000).assign(start=None).to_csv(reference := tmp_path / "reference.csv", index=False)
     real = explained(job / "run", rows, "--reference", reference)[FEATURES].to_numpy()
     assert (found[FEATURES].to_numpy() - real).std() < 0.15 * real.std()
 
