@@ -3,6 +3,7 @@
 import base64
 import configparser
 import functools
+import json
 import os
 import shutil
 import sys
@@ -127,6 +128,22 @@ def test_what_an_installed_copy_submits_has_the_wheels_own_files(tmp_path, wheel
     submitted = set(run(sys.executable, "-c", SDIST_FILES, **options).stdout.split())
     code = [path for path in wheel.rglob("*") if path.suffix in (".py", ".html")]
     assert submitted == {"setup.py", *(str(path.relative_to(wheel)) for path in code)}
+
+
+@pytest.mark.slow
+def test_the_examples_second_week_is_compared_with_its_first_and_pushed(tmp_path, wheel):
+    work = shutil.copytree(ROOT / "examples/cloud_ml", tmp_path / "work")
+    path = os.pathsep.join([f"{wheel}/bin", os.path.dirname(sys.executable), os.environ["PATH"]])
+    packages = f"{work}:{wheel}:{ROOT}/tests/site"
+    environment = os.environ | {"PYTHONPATH": packages, "PATH": path, "ROWS": "20000"}
+    for week in (1, 2):
+        run("sh", "week.sh", week, cwd=work, env=environment)
+    result = json.loads((work / "week-2/result.json").read_text())
+    assert result["against"] == str(work / "models/fraud/1") and result["drift"] == {}
+    assert {"auc", "group_auc"} <= set(result["slices"]["country"]["DE"]["changes"])
+    assert "<svg" in (work / "week-2/report.html").read_text()
+    assert sorted(path.name for path in work.glob("models/fraud/[0-9]")) == ["1", "2"]
+    assert list(pd.read_csv(work / "week-2/why.csv")) == ["base", "amount", "hour", "merchant"]
 
 
 @pytest.mark.slow
