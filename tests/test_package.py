@@ -141,7 +141,7 @@ def test_the_examples_second_week_is_compared_with_its_first_and_pushed(tmp_path
     result = json.loads((work / "week-2/result.json").read_text())
     assert result["against"] == str(work / "models/fraud/1") and result["drift"] == {}
     assert {"auc", "group_auc"} <= set(result["slices"]["country"]["DE"]["changes"])
-    assert "<svg" in (work / "week-2/report.html").read_text()
+    assert "<img" in (work / "week-2/report.html").read_text()
     assert sorted(path.name for path in work.glob("models/fraud/[0-9]")) == ["1", "2"]
     assert list(pd.read_csv(work / "week-2/why.csv")) == ["base", "amount", "hour", "merchant"]
 
