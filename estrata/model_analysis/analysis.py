@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import os
 import tempfile
-import typing
 import uuid
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -25,7 +24,7 @@ from estrata.evaluation.config import EvalConfig
 from estrata.evaluation.evaluate import Evaluation, evaluate
 from estrata.evaluation.full import FullPass
 from estrata.evaluation.scored_rows import AGAINST, MODEL
-from estrata.model_analysis.outputs import TaskKind
+from estrata.model_analysis.outputs import TASK_KINDS
 from estrata.model_analysis.scoring import Scorer, column_types, complete_config
 from estrata.model_analysis.tasks import LabelledModel, infer_tasks, open_model, split_label
 from estrata.prediction.input_files import InputBatch, InputFiles
@@ -47,13 +46,13 @@ class AnalysisOptions:
     group: str | None = None
     weight: str | None = None
     signature: str | None = None
-    task: TaskKind | None = None
+    task: str | None = None
     label_map: Mapping[str, str] = dataclasses.field(default_factory=dict)
     read_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     beam_arguments: Sequence[str] = ()
 
     def __post_init__(self) -> None:
-        if self.task not in (None, *typing.get_args(TaskKind)):
+        if self.task not in (None, *TASK_KINDS):
             raise JobError(f"The task is classification or regression, not {self.task!r}.")
         if any(not each or not all(each) for each in (*self.slices, *self.labels)):
             raise JobError("A label or a slice has no column's name.")

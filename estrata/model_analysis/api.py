@@ -8,7 +8,6 @@ from typing import Any
 from estrata.data.arrow_files import frame_as_file
 from estrata.logging import quiet
 from estrata.model_analysis.analysis import AnalysisOptions, analyse
-from estrata.model_analysis.outputs import TaskKind
 
 Path = str | bytes | os.PathLike[str]
 
@@ -28,7 +27,7 @@ def evaluate(
     against: Path | None = None,
     *,
     signature: str | None = None,
-    task: TaskKind | None = None,
+    task: str | None = None,
     label_map: Mapping[str, str] | None = None,
     read_options: Mapping[str, Any] | None = None,
     beam_arguments: Sequence[str] = (),

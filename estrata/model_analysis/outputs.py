@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import re
 from collections.abc import Iterator, Sequence
-from typing import Literal
 
 import numpy as np
 import scipy  # It loads scipy.special on first use.
@@ -14,7 +13,7 @@ from estrata.model_analysis.labels import Label
 from estrata.prediction.predictor import Outputs, RowError
 from estrata.types import Floats, Rows
 
-TaskKind = Literal["classification", "regression"]
+TASK_KINDS = ("classification", "regression")
 _EXPRESSION = re.compile(r"(?:(?P<link>sigmoid|softmax)\()?(.+?)(?:\[(\d+)\])?(?(link)\))")
 _ROUNDING = 1e-3
 _CLASS_LISTS = ("all_classes", "classes")  # As Estimator's heads name them.
@@ -105,9 +104,7 @@ def _logits_error(label: Label, scores: Scores, values: Floats) -> ModelError:
     )
 
 
-def _bind(
-    label: Label, scores: Scores, rows: Rows, outputs: Outputs, kind: TaskKind | None
-) -> Binding:
+def _bind(label: Label, scores: Scores, rows: Rows, outputs: Outputs, kind: str | None) -> Binding:
     """Decides the task of a label with these scores. Raises if they cannot predict it."""
     values = scores.read(outputs)
     width = values.shape[1]
@@ -139,7 +136,7 @@ def _is_numeric(label: Label, rows: Rows) -> bool:
 
 
 def _bind_column(
-    label: Label, scores: Scores, rows: Rows, outputs: Outputs, kind: TaskKind | None
+    label: Label, scores: Scores, rows: Rows, outputs: Outputs, kind: str | None
 ) -> list[Binding]:
     """Binds a column. A vector is one class if it is one-hot, and otherwise a label per entry."""
     vectors, values = label.vectors(rows), scores.read(outputs)
@@ -186,7 +183,7 @@ def _distinct(names: Sequence[str], outputs: Outputs) -> Iterator[str]:
 
 
 def _choose(
-    label: Label, rows: Rows, outputs: Outputs, kind: TaskKind | None, others: Sequence[str]
+    label: Label, rows: Rows, outputs: Outputs, kind: str | None, others: Sequence[str]
 ) -> list[Binding]:
     """Binds a label to the one output that makes sense. `others` are the other labels' columns."""
     numeric = [name for name, values in outputs.items() if values.dtype.kind == "f"]
@@ -215,7 +212,7 @@ def _choose(
 
 
 def bind_labels(
-    labels: Sequence[tuple[Label, str | None]], rows: Rows, outputs: Outputs, kind: TaskKind | None
+    labels: Sequence[tuple[Label, str | None]], rows: Rows, outputs: Outputs, kind: str | None
 ) -> list[Binding]:
     """Pairs labels with scores. A label comes with its output's name, or None to have it found."""
     bindings, found = [], dict[Scores, str]()

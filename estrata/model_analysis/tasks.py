@@ -13,7 +13,7 @@ from estrata.evaluation.classification import Binary, Classification, predicted_
 from estrata.evaluation.regression import Poisson, Regression, Tweedie
 from estrata.evaluation.task import Task
 from estrata.model_analysis.labels import Label
-from estrata.model_analysis.outputs import Binding, Scores, TaskKind, bind_labels
+from estrata.model_analysis.outputs import Binding, Scores, bind_labels
 from estrata.prediction.outputs import quantile_name
 from estrata.prediction.saved_model import DEFAULT_SIGNATURE, find_saved_model, read_record
 from estrata.prediction.saved_model_predictor import SavedModelPredictor
@@ -133,7 +133,7 @@ def _job_task(binding: Binding, schema: Mapping[str, Any]) -> Task:
     """Adds what a job recorded in its export: the positive class, threshold, loss and quantiles."""
     task = _task(binding)
     if isinstance(task, Binary):
-        rule = {name: schema.get(name) for name in ("positive", "threshold")}
+        rule: dict[str, Any] = {name: schema.get(name) for name in ("positive", "threshold")}
         return dataclasses.replace(task, class_output=_JOB_CLASS_OUTPUT, **rule)
     if binding.classes:
         return task
@@ -158,7 +158,7 @@ def infer_tasks(
     predictor: SavedModelPredictor,
     rows: Rows,
     labels: Sequence[str],
-    kind: TaskKind | None = None,
+    kind: str | None = None,
     label_map: Mapping[str, str] | None = None,
 ) -> LabelledModel:
     """Finds each label's task, and the output that predicts it.
