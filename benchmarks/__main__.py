@@ -24,6 +24,7 @@ NAMES = [
     "own_cost",
     "any_model",
     "sampler",
+    "explain",
     "serving",
     "serving_memory",
     "scale",

@@ -9,6 +9,7 @@ import pyarrow as pa
 from estrata.columns.column import ARRAYS, CODES, NUMBERS, Column
 from estrata.data.table_schema import TableSchema
 from estrata.evaluation.profile import EXPORTED, ColumnProfile, read_profile
+from estrata.prediction.saved_model import read_record
 from estrata.types import Floats
 
 _ROWS = 128
@@ -57,9 +58,11 @@ def _categories(entry: ColumnProfile) -> list[str | None]:
 
 
 def _typical_values(column: Column, entry: ColumnProfile | None) -> pa.Array | None:
-    if entry and column.form == CODES:
+    if entry is None or entry.known is None:
+        return None
+    if column.form == CODES:
         return column.parse(pa.array(_categories(entry), pa.string()), ())
-    if entry and column.form == NUMBERS and None not in entry.known:
+    if column.form == NUMBERS and None not in entry.known:
         numbers = pa.array(_numbers(entry), from_pandas=True)
         if pa.types.is_timestamp(column.arrow_type):
             seconds = numbers.cast(pa.int64(), safe=False).cast(pa.timestamp("s"))
@@ -82,6 +85,10 @@ def typical_rows(export_dir: str, schema: TableSchema) -> tuple[pa.Table, list[s
     and arrays. Those are missing in every row.
     """
     profile = read_profile(os.path.join(export_dir, EXPORTED)) or {}
+    split = (read_record(export_dir) or {}).get("split") or {}
+    if (time := profile.get(split.get("time") or "")) and time.known:
+        # The profile leaves the time's end open. Training ended where the held-out rows began.
+        profile[split["time"]] = time.model_copy(update={"known": [time.known[0], split["cut"]]})
     random, columns, undescribed = np.random.default_rng(0), {}, []
     for column in schema.features:
         if (values := _typical_values(column, profile.get(column.name))) is None:

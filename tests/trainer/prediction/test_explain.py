@@ -16,6 +16,7 @@ from estrata.data.table_schema import TableSchema
 from estrata.errors import DataError, JobError
 from estrata.evaluation.profile import EXPORTED
 from estrata.prediction.outputs import OutputSpec
+from estrata.prediction.saved_model import RECORD
 from estrata.prediction.shapley import Explainer
 from estrata.prediction.targets import Target, choose_job_target, choose_target
 from tests.serving.test_any_model import (  # noqa: F401
@@ -260,9 +261,16 @@ def test_an_export_with_no_profile_is_compared_with_missing_values(finished, tmp
 
 
 def test_typical_rows_keep_ties_and_ignore_an_outlier(tmp_path):
-    kinds = {"flag": "number", "amount": "number", "note": "text", "steps": "array"}
+    kinds = {
+        "flag": "number",
+        "amount": "number",
+        "day": "timestamp",
+        "note": "text",
+        "steps": "array",
+    }
     features = [KINDS[k](name=n, shape=(2,) if k == "array" else ()) for n, k in kinds.items()]
     profile = {
+        "day": {"cuts": [], "counts": [0, 100], "known": [0, None]},
         "flag": {"cuts": [0.0, 1.0], "counts": [0, 75, 25, 0], "known": [0, 1]},
         "amount": {
             "cuts": list(np.arange(9) + 1.5),
@@ -272,9 +280,11 @@ def test_typical_rows_keep_ties_and_ignore_an_outlier(tmp_path):
     }
     (tmp_path / EXPORTED).parent.mkdir()
     (tmp_path / EXPORTED).write_text(json.dumps(profile))
+    (tmp_path / RECORD).write_text(json.dumps({"split": {"time": "day", "cut": 86400 * 10}}))
     rows, undescribed = typical_rows(str(tmp_path), TableSchema(features=features, labels=()))
     frame = rows.to_pandas()
     assert frame["flag"].value_counts(normalize=True).to_dict() == {0: 0.75, 1: 0.25}
     assert frame["amount"].isna().mean() == 0.5
     assert frame["amount"].mean() == pytest.approx(5.5, abs=0.2)
+    assert set(frame["day"].dt.day) == set(range(1, 11))
     assert undescribed == ["note", "steps"]
