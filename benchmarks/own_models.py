@@ -103,17 +103,16 @@ def _feature_columns(numbers: Sequence[str], words: Sequence[str]) -> list[Any]:
     return [*map(made.numeric_column, numbers), *(made.embedding_column(c, 8) for c in hashed)]
 
 
-def _model_fn(features: Any, labels: Any, mode: str) -> tf.estimator.EstimatorSpec:
-    v1 = tf.compat.v1
-    hidden = v1.feature_column.input_layer(features, _feature_columns(NUMBERS, WORDS))
-    for units in (128, 64):
-        hidden = tf.keras.layers.Dense(units, "relu")(hidden)
-    logits, labels = tf.keras.layers.Dense(4)(hidden), labels[:, 0]
+def _classifier_spec(logits: tf.Tensor, labels: Any, mode: str) -> tf.estimator.EstimatorSpec:
+    if mode == "infer":
+        outputs = {"logits": logits, "probabilities": tf.nn.softmax(logits)}
+        return tf.estimator.EstimatorSpec(mode, outputs)
+    v1, labels = tf.compat.v1, labels[:, 0]
     loss = tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits))
     guesses = tf.argmax(logits, 1)
     metrics = {
         "accuracy": v1.metrics.accuracy(labels, guesses),
-        "mean_iou": v1.metrics.mean_iou(labels, guesses, 4),
+        "mean_iou": v1.metrics.mean_iou(labels, guesses, logits.shape[1]),
         "precision_of_2": v1.metrics.precision(tf.equal(labels, 2), tf.equal(guesses, 2)),
         "top_2": v1.metrics.mean(tf.math.in_top_k(labels, logits, 2)),
     }
@@ -121,18 +120,18 @@ def _model_fn(features: Any, labels: Any, mode: str) -> tf.estimator.EstimatorSp
     return tf.estimator.EstimatorSpec(mode, loss=loss, train_op=step, eval_metric_ops=metrics)
 
 
+def _model_fn(features: Any, labels: Any, mode: str) -> tf.estimator.EstimatorSpec:
+    hidden = tf.compat.v1.feature_column.input_layer(features, _feature_columns(NUMBERS, WORDS))
+    for units in (128, 64):
+        hidden = tf.keras.layers.Dense(units, "relu")(hidden)
+    return _classifier_spec(tf.keras.layers.Dense(4)(hidden), labels, mode)
+
+
 def _image_model_fn(features: Any, labels: Any, mode: str) -> tf.estimator.EstimatorSpec:
-    v1, layers = tf.compat.v1, tf.keras.layers
-    pixels = tf.io.decode_raw(features["image"], tf.uint8)
+    layers, pixels = tf.keras.layers, tf.io.decode_raw(features["image"], tf.uint8)
     hidden = tf.reshape(tf.cast(pixels, tf.float32) / 255, [-1, SIDE, SIDE, 1])
     hidden = layers.Flatten()(layers.Conv2D(16, 4, 2, activation="relu")(hidden))
-    logits = layers.Dense(10)(layers.Dense(64, "relu")(hidden))
-    if mode == "infer":
-        return tf.estimator.EstimatorSpec(mode, {"probabilities": tf.nn.softmax(logits)})
-    loss = tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels[:, 0], logits))
-    metrics = {"accuracy": v1.metrics.accuracy(labels[:, 0], tf.argmax(logits, 1))}
-    step = v1.train.AdamOptimizer().minimize(loss, v1.train.get_global_step())
-    return tf.estimator.EstimatorSpec(mode, loss=loss, train_op=step, eval_metric_ops=metrics)
+    return _classifier_spec(layers.Dense(10)(layers.Dense(64, "relu")(hidden)), labels, mode)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -181,6 +180,6 @@ CASES = {
     "model_fn, four classes": Case(four_classes, NUMBERS, WORDS, tf.int64, None),
 }
 BY_MODEL = {
-    "DNNRegressor, flights, --model": CASES["DNNRegressor, flights"],
     "model_fn, digits, --model": Case(digits, [], ["image"], tf.int64, None, _image_model_fn),
+    "DNNRegressor, flights, --model": CASES["DNNRegressor, flights"],
 }

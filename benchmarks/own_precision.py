@@ -1,35 +1,36 @@
 """`estrata sample` under unchanged Estimators: bias, coverage and variance over many draws.
 
-A pipeline and an evaluation for every draw would take hours. So one graph of the trained model
-scores them all, and the first draw of each pilot is checked against the real command and call.
+A pipeline and an evaluation for every draw would take hours. So each record is scored once, the
+draws are made in NumPy, and the first is checked against the real command and call.
 """
 
 import contextlib
+import io
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import tensorflow as tf
 
 import estrata
+from benchmarks import own_metrics
 from benchmarks.common import print_table
 from benchmarks.own_models import BY_MODEL, CASES, Case, Columns, write_records
 from estrata.data.arrow_files import read_arrow
 from estrata.data.reserved import ROW_ID
-from estrata.lifecycle.evaluator.accumulators import Accumulators, BatchTensors, Totals
 from estrata.lifecycle.evaluator.weighting import estimate
 from estrata.model_analysis.analysis import AnalysisOptions
 from estrata.model_analysis.losses import model_losses
 from estrata.sampling.layout import divide
 from estrata.sampling.strata import SampleFile, Stratum, drawn_strata
 from estrata.sampling.survey import SampleOptions, Survey
-from tests import draws, support
+from tests import draws
+from trainer.commands.sample import sample
 
 ROWS, SIZE, STEPS = 160_000, 5000, 2000
-DRAWS = int(os.environ.get("BENCH_DRAWS", "300"))
+DRAWS = 1000
 ONLY = os.environ.get("BENCH_ONLY", "")  # A part of the names of the models to run.
 DATA_SEED = int(os.environ.get("BENCH_DATA_SEED", "10"))
 ONE_THREAD = tf.compat.v1.ConfigProto(
@@ -37,54 +38,27 @@ ONE_THREAD = tf.compat.v1.ConfigProto(
 )
 
 
-class Scorer:
-    """The model's own metric ops, on any of the records."""
-
-    def __init__(self, case: Case, estimator: tf.estimator.Estimator, path: Path) -> None:
-        self._records = np.array(list(tf.compat.v1.io.tf_record_iterator(str(path))), object)
-        with tf.Graph().as_default():
-            tf.compat.v1.train.create_global_step()
-            self._fed = tf.compat.v1.placeholder(tf.string, [None])
-            features, labels = case.parse(self._fed)
-            spec = estimator.model_fn(dict(features), labels, "eval", estimator.config)
-            values, updates = {"loss": spec.loss}, []
-            for name, metric in spec.eval_metric_ops.items():
-                pair = metric if isinstance(metric, tuple) else (metric.result(), metric.updates)
-                values[name] = pair[0]
-                updates.append(pair[1])
-            self._sums = Accumulators(
-                values, tf.group(updates), BatchTensors(features, labels, spec.loss)
-            )
-            self._session = tf.compat.v1.train.ChiefSessionCreator(
-                spec.scaffold, config=ONE_THREAD, checkpoint_dir=estimator.model_dir
-            ).create_session()
-        self._sums.start(self._session)
-
-    def totals(self, files: list[np.ndarray]) -> Totals:
-        running = [self._sums.totals(self._session)]
-        for rows in files:
-            self._session.run(self._sums.update, {self._fed: self._records[rows]})
-            running.append(self._sums.totals(self._session))
-        return {n: np.diff([each[n] for each in running], axis=0) for n in running[0]}
-
-    def values(self, totals: Totals) -> dict[str, Any]:
-        return self._sums.values(self._session, totals)
-
-    def unweighted(self, rows: np.ndarray) -> dict[str, Any]:
-        return self.values({name: each[0] for name, each in self.totals([rows]).items()})
+def score(
+    case: Case, estimator: tf.estimator.Estimator, data: Path, labels: np.ndarray
+) -> own_metrics.Scores:
+    output, metrics = {
+        "DNNClassifier": ("logits", own_metrics.binary),
+        "DNNRegressor": ("predictions", own_metrics.regression),
+        None: ("logits", own_metrics.classes),
+    }[case.canned]
+    batches = estimator.predict(lambda: case.read([str(data)]), yield_single_examples=False)
+    return metrics(labels, np.concatenate([batch[output] for batch in batches]).astype(float))
 
 
-def estimates(
-    scorer: Scorer, data: Path, export: str | None, seed: int, count: int
-) -> Iterator[dict[str, Any]]:
-    """The first is of the draw that the command makes with this seed."""
+def estimates(scorer: own_metrics.Scores, data: Path, export: str | None) -> Iterator[dict]:
+    """The first is of the draw that the command makes."""
     opened = model_losses(export, [str(data)], AnalysisOptions(["y"])) if export else None
     with opened or contextlib.nullcontext() as losses:
-        request = SampleOptions(SIZE, label="y", seed=seed, model=losses)
+        request = SampleOptions(SIZE, label="y", model=losses)
         parts, scheme = Survey.plan([str(data)], request, str(data.parent / "fit")).run([])
     rows = pa.Table.from_batches(map(read_arrow, parts))
     ids, strata = rows[ROW_ID].to_numpy(), scheme.assign(rows)
-    for draw in range(count):
+    for draw in range(DRAWS):
         drawn, weights = draws.draw(ids, strata, scheme, request.draw_seed + (draw << 32))
         listed = drawn_strata(scheme, strata[drawn], weights)
         divided = divide(listed)
@@ -111,30 +85,22 @@ def last_weeks_export(case: Case, columns: Columns, folder: Path) -> str:
     return os.fsdecode(estimator.export_saved_model(str(folder / "export"), serving))
 
 
-def study(name: str, case: Case, folder: Path) -> Iterator[list[str]]:
+def study(name: str, case: Case, folder: Path, checks: list[tuple]) -> Iterator[list[str]]:
     folder.mkdir()
     training, export = case.data(ROWS, DATA_SEED), None
-    write_records(data := folder / "eval.tfrecord", case.data(ROWS, DATA_SEED + 1))
+    write_records(data := folder / "eval.tfrecord", columns := case.data(ROWS, DATA_SEED + 1))
     if name in BY_MODEL:  # The model that stratifies has another seed, and other training rows.
         training, earlier = ({k: v[half::2].copy() for k, v in training.items()} for half in (0, 1))
         export = last_weeks_export(case, earlier, folder / "last-week")
     estimator, train = untrained(case, training, folder / "model", seed=0)
-    real, ours = [], []
-    pilots = 3 if case.canned and not export else 1  # Four classes take four times the trees.
-    for seed in range(pilots):
-        drawn = folder / f"sample-{seed}"
-        options = ["--size", SIZE, "--label", "y", "--seed", seed]
-        options += ["--model", export] if export else []
-        support.estrata("sample", data, "-o", drawn, *options, timeout=1800)
-        spec = tf.estimator.EvalSpec(estrata.Sample(drawn).input_fn(case.read), name=str(seed))
-        real.append(estrata.train_and_evaluate(estimator, train, spec)[0])
-    truth = estimator.evaluate(lambda: case.read([str(data)]))
-    scorer = Scorer(case, estimator, data)
-    for seed, wanted in enumerate(real):
-        found = list(estimates(scorer, data, export, seed, DRAWS // pilots))
-        for metric, value in found[0].items():
-            np.testing.assert_allclose(value, wanted[metric], rtol=1e-4, atol=1e-6, err_msg=metric)
-        ours += found
+    with contextlib.redirect_stdout(io.StringIO()):
+        sample([str(data)], str(folder / "sample"), SIZE, label=["y"], model=export)
+    spec = tf.estimator.EvalSpec(estrata.Sample(folder / "sample").input_fn(case.read))
+    real, _ = estrata.train_and_evaluate(estimator, train, spec)
+    truth = estimator.evaluate(lambda: case.read([str(data)]), name="full")
+    scorer = score(case, estimator, data, columns["y"])
+    ours = list(estimates(scorer, data, export))
+    checks += [(f"{name}: {metric}", value, real[metric]) for metric, value in ours[0].items()]
     random = np.random.default_rng(0)
     plain = [scorer.unweighted(random.choice(ROWS, SIZE, replace=False)) for _ in range(1000)]
     for metric in sorted(plain[0]):
@@ -151,16 +117,19 @@ def study(name: str, case: Case, folder: Path) -> Iterator[list[str]]:
             f"{gain:.1f}" if value.std() > rounding else "exact",
             f"{(value.mean() - full) / spread:+.2f}" if value.std() > rounding else "",
             f"{np.mean((low - rounding <= full) & (full <= high + rounding)):.1%}",
-            f"{np.mean(high - low) / 2 / spread:.1f}" if value.std() > rounding else "",
+            f"{np.mean(high - low) / 2 / spread:.2f}" if value.std() > rounding else "",
         ]
 
 
 def main(folder: Path) -> None:
+    checks: list[tuple] = []
     rows = (
         row
-        for number, (name, case) in enumerate((CASES | BY_MODEL).items())
+        for number, (name, case) in enumerate((BY_MODEL | CASES).items())
         if ONLY in name
-        for row in study(name, case, folder / str(number))
+        for row in study(name, case, folder / str(number), checks)
     )
     headings = ["Full", "Variance gain", "Bias / SD", "Coverage", "Margin / SD"]
     print_table(["Model", "Metric", *headings], rows)
+    differing = [each for each in checks if not np.isclose(*each[1:], rtol=1e-4, atol=1e-6)]
+    assert not differing, f"The simulation differs from the real evaluation: {differing}"
