@@ -28,7 +28,6 @@ def variance(
     *,
     sizes: Floats | float = 1.0,
     part_weights: Floats | float = 1.0,
-    has_few_entries: bool = False,
 ) -> tuple[float, float]:
     """Returns the variance of a weighted total, and its degrees of freedom.
 
@@ -45,8 +44,6 @@ def variance(
         part_weights: [entries], if the sample was drawn from a random part of the set: how many
             rows each row of that part stands for. The strata's sizes are then estimates too, which
             adds a term (compare Cochran's 12.24).
-        has_few_entries: Whether most strata have only two or three. Each v² is then too large on
-            average, so Welch's (1947) form is used: `sum(v)² / sum(v² / (k + 1)) - 2`.
 
     Example:
         >>> variance(np.array([1.0, 3.0]), np.array([0, 0]), np.array([2.0, 2.0]))
@@ -67,8 +64,7 @@ def variance(
     if not variances.any():
         return from_part, np.inf
     total = float(variances.sum()) + from_part
-    shift = 2 * has_few_entries
-    return total, float(1 / ((variances / total) ** 2 / (freedom + shift)).sum() - shift)
+    return total, float(1 / ((variances / total) ** 2 / freedom).sum())
 
 
 def margin(variance: float, freedom: float) -> float:
@@ -116,7 +112,7 @@ def margin_of_files(
     influence: Floats, strata: NDArray[np.integer], weights: Floats, sizes: Floats
 ) -> float:
     """Returns the 95% margin, with missed rows, if each entry is one of a stratum's few files."""
-    standard = margin(*variance(influence, strata, weights, sizes=sizes, has_few_entries=True))
+    standard = margin(*variance(influence, strata, weights, sizes=sizes))
     largest = np.abs(influence[weights > 1]).max(initial=0)  # In subsampled strata only.
     missed = missed_rows_margin(largest, weights, sizes)
     limit = missed_rows_limit(influence, strata, weights, sizes)
