@@ -96,7 +96,7 @@ class GroupStrata:
         for kept, (size_width, loss_width) in ((n, each) for n in halved for each in _WIDTHS):
             bands = [np.minimum(cells, kept), size_bands // size_width, loss_bands // loss_width]
             listed, self._numbers = np.unique(np.column_stack(bands), axis=0, return_inverse=True)
-            counts = Counts(*(np.bincount(self._numbers, each) for each in sums.T))
+            counts = Counts._make(np.bincount(self._numbers, each) for each in sums.T)
             fewest_rows = np.minimum(counts.groups, 2) @ (counts.rows / counts.groups)
             if fewest_rows <= size / 2 and len(listed) <= 2 * MAX_STRATA:
                 break

@@ -78,8 +78,8 @@ def _named_by_constants(graph: InputGraph) -> SampleUse | None:
     def listed_in(path: str) -> str | None:
         """The sample whose manifest lists a file."""
         sample = lookup(re.sub(r"(^|/)probe$", "", os.path.dirname(path)))
-        parts = [*sample.parts, *sample.probe] if sample else []
-        return sample.folder if sample and storage.absolute(path) in dict(parts) else None
+        paths = [part.path for part in (*sample.parts, *sample.probe)] if sample else []
+        return sample.folder if sample and storage.absolute(path) in paths else None
 
     def naming_nodes(nodes: list[Any]) -> Iterator[tuple[str, str, set[str]]]:
         for node in nodes:
