@@ -7,14 +7,14 @@ from estrata.formatting import number
 from trainer.commands.terminal import say, show_table
 
 _SHOWN_SLICES = 20
-_HEADINGS = ["metric", "change", "95% interval, new data", "before", "verdict"]
+_HEADINGS = ["metric", "change", "95% margin", "before", "verdict"]
 
 
 def _cells(name: str, change: Mapping[str, float]) -> list[str]:
     from estrata.evaluation.comparison import Change, verdict
 
-    interval = f"{number(change['new_data_low'])} to {number(change['new_data_high'])}"
-    figures = number(change["value"]), interval, number(change["old"])
+    margin = change["new_data_high"] - change["value"]
+    figures = map(number, (change["value"], margin, change["old"]))
     return [name, *figures, verdict(name, Change(**change))]
 
 
