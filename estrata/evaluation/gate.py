@@ -85,13 +85,18 @@ def missed(
     return [miss for each in requirements for miss in each.misses(values)]
 
 
-def _is_worse(name: str, change: Change, tests: int, growth: float, overall: float) -> bool:
-    """`overall` is the old model's value on all the rows."""
+def _least_loss(name: str, result: Mapping[str, Any]) -> float:
+    """A smaller loss is allowed as much as this one, since next to nothing doubles easily."""
+    overall = result["changes"][name]["old"]
+    baseline = result.get("baseline", {}).get("metrics", {}).get(name, {}).get("value", 0)
+    # A regression's slices may rightly differ in scale.
+    return float(max(overall if name.endswith("log_loss") else overall / 4, baseline / 10))
+
+
+def _is_worse(name: str, change: Change, tests: int, growth: float, least_loss: float) -> bool:
     metric = name.rpartition("/")[2]
     if METRICS[metric].lower_is_better:
-        # Next to no loss doubles easily. A regression's slices may also differ in their units.
-        floor = overall if metric == "log_loss" else overall / 4
-        harm, tolerance = change.value, LOSS_TOLERANCE * max(change.old, floor)
+        harm, tolerance = change.value, LOSS_TOLERANCE * max(change.old, least_loss)
     else:
         harm, tolerance = -change.value, SCORE_TOLERANCE * (2 if metric == "r2" else 1)
     tolerance *= growth
@@ -126,7 +131,7 @@ def regressions(config: EvalConfig, result: Mapping[str, Any]) -> list[str]:
     # A weak regression can lose all that it explains while its RMSE barely moves, hence R².
     deciding = [n for n in changes if is_deciding(n, changes) or n.rpartition("/")[2] == "r2"]
     for name in deciding:
-        if _is_worse(name, changes[name], len(deciding), 1, changes[name].old):
+        if _is_worse(name, changes[name], len(deciding), 1, _least_loss(name, result)):
             reasons.append(describe(name, changes[name]))
     # A slice with too few rows of a class for its AUC still has a loss.
     judged = [
@@ -137,7 +142,7 @@ def regressions(config: EvalConfig, result: Mapping[str, Any]) -> list[str]:
     ]
     for each in sorted(judged, key=lambda each: -each.rows):
         growth = min(each.share**-0.5, _MAX_GROWTH)
-        if _is_worse(each.name, each.change, len(judged), growth, changes[each.name].old):
+        if _is_worse(each.name, each.change, len(judged), growth, _least_loss(each.name, result)):
             where = f"where {each.slice} ({each.rows:,} rows)"
             reasons.append(f"{describe(each.name, each.change)}, {where}")
     return reasons

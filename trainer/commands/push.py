@@ -1,7 +1,7 @@
 """The commands that publish and serve versions of a model."""
 
 import os
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 from typer import Argument, Context, Option
 
@@ -88,7 +88,7 @@ def push(
                 group,
                 weight,
                 signature,
-                task,
+                cast(Any, task),  # AnalysisOptions checks it.
                 options.label_map(label_map),
                 read_options,
                 beam_options,

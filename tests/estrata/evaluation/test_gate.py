@@ -40,6 +40,14 @@ def test_a_clear_but_tiny_loss_passes():
     assert result["changes"]["fare/rmse"]["new_data_low"] > 0 and not reasons
 
 
+def test_two_nearly_exact_fits_are_equal():
+    rows, x, _, _ = trips(2000)
+    rows = rows.append_column("x", pa.array(x))
+    config = EvalConfig([Regression("x", baseline=(0,))], ["city"])
+    assert not judged(rows, {"x": 1.0003 * x}, {"x": 1.0001 * x}, config)[0]
+    assert judged(rows, {"x": 1.03 * x}, {"x": 1.0001 * x}, config)[0]
+
+
 def test_many_small_slices_refuse_no_equal_model():
     rows, x, _, rng = trips(12_000, cities=200)
     new, old = (outputs(x + rng.normal(0, 0.3, len(x))) for _ in range(2))
