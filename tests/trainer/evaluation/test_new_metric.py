@@ -48,7 +48,7 @@ def test_a_new_metric_reaches_the_result_the_report_the_terminal_and_push(
     assert "correlation" in result["slices"]["zone/área"]["north"]["metrics"]
     assert f"correlation<b>{number(expected)}</b>" in (job_dir / "report.html").read_text()
 
-    evaluate(str(job_dir))
+    evaluate(job_dir=str(job_dir))
     assert re.search(rf"correlation +{number(expected)} ", capsys.readouterr().out)
 
     live = shutil.copytree(export, tmp_path / "served/1")
