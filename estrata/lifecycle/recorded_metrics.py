@@ -10,7 +10,7 @@ import numpy as np
 
 from estrata import storage
 from estrata.lifecycle.coordination import paths
-from estrata.lifecycle.curves import read_curves
+from estrata.lifecycle.curves import find_model_dir, read_curves
 
 FILE = "assets.extra/estrata_metrics.json"
 # Each evaluation's metrics, by the evaluation's name. The usual, unnamed one has "".
@@ -62,7 +62,7 @@ def logged(export_dir: str, model_dir: str) -> Evaluations:
         if name.partition("_")[0] == "eval" and storage.is_folder(folder):
             curves = read_curves(folder)
             metrics = {tag: curve[step] for tag, curve in curves.items() if step in curve}
-            if metrics.pop("checkpoint_path", None) is not None:
+            if metrics:
                 evaluations[name.partition("_")[2]] = metrics
     return evaluations
 
@@ -71,11 +71,5 @@ def find(export_dir: str) -> Evaluations:
     """Returns an export's own record, or else the log of the `model_dir` that it lies in."""
     if evaluations := read(export_dir):
         return evaluations
-    folder = storage.absolute(export_dir).rstrip("/")
-    for _ in range(3):  # As deep as MODEL_DIR/export/EXPORTER/VERSION.
-        folder = os.path.dirname(folder)
-        if folder.endswith(":"):  # Above a bucket.
-            break
-        if storage.exists(os.path.join(folder, "checkpoint")):
-            return logged(export_dir, folder)
-    return {}
+    model_dir = find_model_dir(export_dir)
+    return logged(export_dir, model_dir) if model_dir else {}
