@@ -33,13 +33,13 @@ def table(rows: int, numbers: int, categories: int, seed: int) -> pd.DataFrame:
 def write_records(frame: pd.DataFrame, path: Path) -> None:
     with tf.io.TFRecordWriter(str(path)) as writer:
         for row in frame.to_dict("records"):
-            features = {
-                name: {"bytes_list": {"value": [value.encode()]}}
-                if isinstance(value, str)
-                else {"float_list": {"value": [value]}}
-                for name, value in row.items()
-            }
-            writer.write(tf.train.Example(features={"feature": features}).SerializeToString())
+            example = tf.train.Example()
+            for name, value in row.items():
+                if isinstance(value, str):
+                    example.features.feature[name].bytes_list.value.append(value.encode())
+                else:
+                    example.features.feature[name].float_list.value.append(value)
+            writer.write(example.SerializeToString())
 
 
 def train_canned(frame: pd.DataFrame, folder: Path) -> None:

@@ -428,7 +428,9 @@ def test_columns_are_serialized_as_protobuf_does(rows):
         flat = np.array([value for cell in cells for value in cell], dtype)
         features[name] = flat, np.cumsum([0, *map(len, cells)])
     for row, data in zip(rows, serialize(features, len(rows)).to_pylist(), strict=True):
-        lists = [{"int64_list": {"value": row[0]}}, {"float_list": {"value": row[1]}}]
-        lists.append({"bytes_list": {"value": row[2]}})
-        filled = {n: each for n, each, cell in zip(features, lists, row, strict=True) if cell}
-        assert tf.train.Example.FromString(data) == tf.train.Example(features={"feature": filled})
+        expected = record({"id": row[0] or None, "price": row[1] or None})
+        expected = tf.train.Example.FromString(expected)
+        for value in row[2]:
+            expected.features.feature["zip"].bytes_list.value.append(value)
+        expected.features.SetInParent()
+        assert tf.train.Example.FromString(data) == expected
