@@ -89,7 +89,7 @@ class LearningCurves(NamedTuple):
 
 def learning_curves(plots: Plots, curves: LearningCurves) -> None:
     lines = [
-        ("training", curves.training, "-", GREY),
+        ("training", curves.training, "-" if len(curves.training) > 1 else ".", GREY),
         ("validation", curves.validation, ".-", ORANGE),
         ("evaluation sample", curves.evaluation, ".-", BLUE),
     ]

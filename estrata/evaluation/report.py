@@ -8,6 +8,7 @@ import jinja2
 import numpy as np
 
 from estrata.evaluation import comparison, plots
+from estrata.evaluation.classification import Classification
 from estrata.evaluation.drift import one_per_column
 from estrata.evaluation.estimates import SampleDesign
 from estrata.evaluation.evaluate import Evaluation
@@ -70,13 +71,15 @@ def _task_section(evaluation: Evaluation, outcomes: Outcomes) -> dict[str, Any]:
     units = np.arange(len(weights)) if design.units is None else design.units
     if (counted := (weights > 0) & outcomes.is_labelled).any():
         drawn = plots.task_plots(outcomes.take(counted), weights[counted], units[counted])
+    if isinstance(task, Classification):  # A regression's plots name their label already.
+        drawn[:] = [plot._replace(title=prefix + plot.title) for plot in drawn]
     return {
         "title": str(task),
         "prefix": prefix,
         "rule": task.decision_rule(),
         "baseline": task.baseline_name,
         "metrics": _metric_names(evaluation, task),
-        "plots": [plot._replace(title=prefix + plot.title) for plot in drawn],
+        "plots": drawn,
     }
 
 

@@ -22,7 +22,8 @@ from estrata.types import Rows
 
 _MAX_WIDTH = 16  # A vector up to this long is compared element by element.
 _FEW_VALUES = 20  # Numbers with so few values are codes or flags, which deciles would merge.
-_YEAR_2000, _YEAR_2100 = 9.46e8, 4.1e9  # In seconds since 1970.
+# This century as numbers: 20240301, and seconds to nanoseconds since 1970.
+_CENTURY = [(2e7, 2.1e7), *((9.46e8 * unit, 4.1e9 * unit) for unit in (1, 1e3, 1e6, 1e9))]
 
 
 class Compared(NamedTuple):
@@ -93,10 +94,8 @@ def _parts(name: str, values: _Ragged, is_output: bool) -> Iterator[tuple[str, p
 
 
 def _are_times(numbers: pa.Array) -> bool:
-    """Whether all are times of this century, in seconds, milli-, micro- or nanoseconds."""
     low, high = pc.min_max(numbers).as_py().values()
-    units = () if low is None else (1, 1e3, 1e6, 1e9)
-    return any(_YEAR_2000 * unit <= low and high <= _YEAR_2100 * unit for unit in units)
+    return low is not None and any(first <= low and high <= last for first, last in _CENTURY)
 
 
 def _typed_text(name: str, values: pa.Array, before: int) -> tuple[Column, pa.Array, bool]:

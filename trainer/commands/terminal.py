@@ -19,7 +19,8 @@ from estrata.formatting import number, printable, short_path
 # Markup and emoji are off, so that column and class names print as they are.
 console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
 _SHOWN_SLICES = 20
-_GAP, _HEADING_WIDTH, _PIPED_WIDTH = 3, 22, 200
+_GAP, _NARROW_WIDTH, _HEADING_WIDTH, _PIPED_WIDTH = 3, 12, 22, 200
+_FEW_COLUMNS = 4
 _INTERVAL = "95% interval, new data"
 
 
@@ -49,18 +50,30 @@ def _print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], numbers
     console.print(table, soft_wrap=False, width=None if console.is_terminal else _PIPED_WIDTH)
 
 
+def _width(cells: Iterable[str]) -> int:
+    return max(map(cell_len, "\n".join(cells).split("\n"))) + _GAP
+
+
+def _wrapped(cell: str, width: int) -> str:
+    return textwrap.fill(cell, width, break_long_words=False, break_on_hyphens=False)
+
+
 def show_table(
     headings: Sequence[str], rows: Iterable[Sequence[str]], numbers_from: int = 1
 ) -> None:
     """Prints as many tables as the numbers need to fit. Each repeats the columns before them."""
+    titles = [_wrapped(printable(heading), _HEADING_WIDTH) for heading in headings]
     lines = [[*map(printable, row), *[""] * (len(headings) - len(row))] for row in rows]
-    titles = [textwrap.fill(printable(heading), _HEADING_WIDTH) for heading in headings]
-    widths = [
-        max(map(cell_len, "\n".join(cells).split("\n"))) + _GAP
-        for cells in zip(titles, *lines, strict=True)
-    ]
-    width = console.width if console.is_terminal else _PIPED_WIDTH
-    room, used = width + 1 - min(sum(widths[:numbers_from]), width * 3 // 5), 0
+    widths = list(map(_width, zip(titles, *lines, strict=True)))
+    width = 1 + (console.width if console.is_terminal else _PIPED_WIDTH)
+    if len(headings) - numbers_from <= _FEW_COLUMNS:  # These are better wrapped than parted.
+        for index in reversed(range(numbers_from, len(headings))):
+            if sum(widths) > width:
+                for line in titles, *lines:
+                    line[index] = _wrapped(line[index], _NARROW_WIDTH)
+                widths[index] = _width(line[index] for line in (titles, *lines))
+        return _print_table(titles, lines, numbers_from)
+    room, used = width - min(sum(widths[:numbers_from]), width * 3 // 5), 0
     tables: list[list[int]] = [[]]
     for index in range(numbers_from, len(headings)):
         if used and used + widths[index] > room:

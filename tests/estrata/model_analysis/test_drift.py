@@ -16,7 +16,7 @@ from tests.support import export_of, trips
 from trainer.commands.__main__ import app
 
 DTYPES = {
-    **dict.fromkeys(["row_id", "hash", "seen_at", "flag", "counts"], tf.int64),
+    **dict.fromkeys(["row_id", "hash", "seen_at", "date", "flag", "counts"], tf.int64),
     **dict.fromkeys(["token", "day", "country", "review", "tags", "photo"], tf.string),
     **dict.fromkeys(["price", "point"], tf.float32),
 }
@@ -32,6 +32,7 @@ def week(number, rows=1200):
         "hash": random.integers(-(2**62), 2**62, rows),
         "seen_at": seconds * 1000,
         "day": seconds.astype("datetime64[s]").astype(str),
+        "date": 20240301 + 7 * number + random.integers(0, 7, rows),
         "token": [random.bytes(8).hex() for _ in range(rows)],
         "flag": (random.random(rows) < 0.95).astype(int),
         "country": random.choice(["US", "NO", "PE"], rows),

@@ -19,6 +19,7 @@ from estrata.model_analysis.report import check_report_path
 from tests.estrata.model_analysis import shops
 from tests.estrata.model_analysis.test_analysis import command
 from trainer.commands import terminal
+from trainer.commands.comparison import show_comparison
 
 HOSTILE = "<script>$a_{$</script>"
 
@@ -66,7 +67,7 @@ def test_the_report_opens_with_findings_and_shows_every_part(week):
     crossed = next(iter(result["slices"]))
     assert {
         "click/Calibration for 1",
-        "spend/Calibration of spend",
+        "Calibration of spend",
         f"click/auc by {crossed}",
         f"Change in spend/rmse by {crossed}",
     } <= set(images)
@@ -101,6 +102,10 @@ def test_the_terminals_tables_hold_every_figure_unbroken(week, width, monkeypatc
         terminal.show_metrics(result := week[2])
     lines = captured.get().splitlines()
     assert max(map(len, lines)) <= width
+    with console.capture() as captured:
+        show_comparison("Compared", result)
+    rmse = next(line for line in captured.get().splitlines() if "spend/rmse" in line)
+    assert "better" in rmse and terminal.number(result["changes"]["spend/rmse"]["value"]) in rmse
     (slices,) = result["slices"].values()
     for value, figures in slices.items():
         cells = [cell for line in lines if line.strip().startswith(value) for cell in line.split()]
