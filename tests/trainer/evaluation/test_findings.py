@@ -37,6 +37,7 @@ def test_the_terminal_and_the_report_open_with_what_is_wrong(hopeless):
     expected = {
         "no_better_than_baseline": "baseline",
         "leak": "'left_on' may give the label away: where it is filled",
+        "miscalibrated": "are too low",
         "class_never_predicted": "'<i>gone'",
         "mostly_unseen": "'note' (100%)",
         "mostly_missing": "'left_on' (100%)",
