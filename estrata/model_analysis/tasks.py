@@ -188,6 +188,7 @@ def infer_tasks(
             kind = kind or "regression"
         bindings = bind_labels(wanted, rows, predictor(rows[:_TRIAL_ROWS]), kind)
         tasks = list(map(_task, bindings))
+        predictor = predictor.with_outputs(sorted({each.scores.output for each in bindings}))
     return LabelledModel(predictor, bindings, tasks, tasks)
 
 

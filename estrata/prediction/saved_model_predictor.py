@@ -1,5 +1,6 @@
 """One signature of a SavedModel as a `Predictor`."""
 
+import copy
 import functools
 import threading
 import uuid
@@ -53,6 +54,7 @@ class SavedModelPredictor:
         self.schema = TableSchema.from_job_schema(record["schema"]) if record else None
         self.output_spec = OutputSpec.from_schema(record["schema"]) if record else None
         self._id = uuid.uuid4().hex
+        self._outputs: tuple[str, ...] = ()
         self._model: SavedModel | None = None
         self._call: SignaturePredictor | None = None
 
@@ -63,6 +65,12 @@ class SavedModelPredictor:
         """Returns a predictor of another signature, which shares this one's loaded model."""
         other = SavedModelPredictor(self.path, name)
         other._id, other._model = self._id, self._model
+        return other
+
+    def with_outputs(self, names: Sequence[str]) -> "SavedModelPredictor":
+        """Returns a predictor that computes only these outputs. A job's export computes all."""
+        other = copy.copy(self)
+        other._outputs, other._model = tuple(names), self._model
         return other
 
     @property
@@ -78,7 +86,8 @@ class SavedModelPredictor:
     def _signature_predictor(self) -> SignaturePredictor:
         if self._call is None:
             name = choose_signature(model := self.model, self._signature_name)
-            signature, run = model.signatures[name], functools.partial(model.run, name)
+            signature = model.signatures[name]
+            run = functools.partial(model.run, name, outputs=self._outputs)
             graph = model.graph_def(add_shapes=True)
             record_inputs = parsed_inputs(graph, signature)
             self._call = SignaturePredictor(
