@@ -27,10 +27,12 @@ def _no_better_than_baseline(
         task, name = each.task, config.prefix(each.task) + each.task.loss_metric
         if not task.baseline:
             continue
-        change = design.difference(task.baseline_outcomes(each.truth), each)[task.loss_metric]
         model, baseline = result["metrics"][name], result["baseline"]["metrics"][name]
         # Metrics over every row can show a gain that is too small for the sample to prove.
-        if change.new_data_high < 0 or model["new_data_high"] < baseline["new_data_low"]:
+        if model["new_data_high"] < baseline["new_data_low"]:
+            continue
+        change = design.difference(task.baseline_outcomes(each.truth), each)[task.loss_metric]
+        if change.new_data_high < 0:
             continue
         how = "worse" if change.new_data_low > 0 else "not clearly better"
         yield (

@@ -24,17 +24,17 @@ from estrata.evaluation.config import EvalConfig
 from estrata.evaluation.evaluate import Evaluation, evaluate
 from estrata.evaluation.full import FullPass
 from estrata.evaluation.scored_rows import AGAINST, MODEL
+from estrata.model_analysis.first_rows import first_rows
 from estrata.model_analysis.outputs import TASK_KINDS
 from estrata.model_analysis.scoring import Scorer, column_types, complete_config
 from estrata.model_analysis.tasks import LabelledModel, infer_tasks, open_model, split_label
-from estrata.prediction.input_files import InputBatch, InputFiles
+from estrata.prediction.input_files import InputBatch, InputFiles, SignatureFiles
 from estrata.prediction.pieces import Piece, read_piece
 from estrata.prediction.saved_model_predictor import SavedModelPredictor
 from estrata.sampling.stored import StoredSample
 
 Warn = Callable[[str], None]
 _RESULT_FORMAT = 1
-_MAX_UNLABELLED_BATCHES = 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,27 +68,22 @@ class AnalysisOptions:
         return list(dict.fromkeys([*self.label_columns, *filter(None, others)]))
 
 
-def _first_batch(files: InputFiles, paths: Sequence[str], labels: Sequence[str]) -> InputBatch:
-    """Returns an early batch, with every label in some row if that is soon found."""
-    batches = (batch for path in paths for batch in files.read_split(files.open(path)))
-    batch = None
-    for batch, _ in zip(batches, range(_MAX_UNLABELLED_BATCHES), strict=False):
-        if all(batch.rows[name].null_count < batch.rows.num_rows for name in labels):
-            break
-    if batch is None:
-        raise DataError(f"{paths[0]} has no rows.")
-    return batch
-
-
-def _labelled(
+def read_tasks(
     predictor: SavedModelPredictor,
     paths: Sequence[str],
     options: AnalysisOptions,
     warn: Warn,
 ) -> tuple[LabelledModel, InputFiles, InputBatch]:
-    files = predictor.input_files(options.read_options, options.columns)
+    """Infers the tasks from the files' first rows. Also returns those, and the files' reader."""
+    strict = files = predictor.input_files(options.read_options, options.columns)
+    if isinstance(files, SignatureFiles):  # No record of a file may have a rare label.
+        files = dataclasses.replace(files, needs_other_features=False)
     files.open_all(paths[:1], warn)
-    first = _first_batch(files, paths, options.label_columns)
+    try:
+        first = first_rows(files, paths, options.columns)
+    except DataError:
+        next(strict.read_split(strict.open(paths[0])), None)  # Its error lists the features.
+        raise
     model = first.predict(
         lambda rows: infer_tasks(predictor, rows, options.labels, options.task, options.label_map)
     )
@@ -112,10 +107,10 @@ def _scorer(
     options: AnalysisOptions,
     warn: Warn,
 ) -> Scorer:
-    model, files, first = _labelled(predictor, paths, options, warn)
+    model, files, first = read_tasks(predictor, paths, options, warn)
     against = None
     if other:
-        old, old_files, _ = _labelled(other, paths, _options_for_other(options, other), warn)
+        old, old_files, _ = read_tasks(other, paths, _options_for_other(options, other), warn)
         model, old = model.align(old)
         against = old, old_files
     config = EvalConfig(model.tasks, options.slices, options.weight, options.group)

@@ -14,7 +14,7 @@ from estrata.data.files.reader import keep_rows
 from estrata.errors import JobError
 from estrata.evaluation.classification import Classification, log_losses
 from estrata.evaluation.task import Outcomes
-from estrata.model_analysis.analysis import AnalysisOptions, Warn, _labelled
+from estrata.model_analysis.analysis import AnalysisOptions, Warn, read_tasks
 from estrata.model_analysis.tasks import LabelledModel, open_model
 from estrata.prediction.input_files import InputFiles
 from estrata.sampling.labels import label_column, loss_column
@@ -90,4 +90,4 @@ def model_losses(
             if not predictor.schema:
                 raise JobError("--model needs the label's column or feature, as in --label sold.")
             options = dataclasses.replace(options, labels=[c.name for c in predictor.schema.labels])
-        yield SavedModelLosses(*_labelled(predictor, paths, options, warn)[:2])
+        yield SavedModelLosses(*read_tasks(predictor, paths, options, warn)[:2])

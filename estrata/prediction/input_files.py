@@ -71,8 +71,10 @@ class SignatureTable:
         inputs: SignatureInputs,
         other_columns: Sequence[str],
         keep: Sequence[str] = (),
+        optional_features: Sequence[str] = (),
     ) -> None:
         self.file, self._keep = file, keep
+        self._optional = set(optional_features) - set(inputs.named)
         self.absent_features: list[str] = []  # The model takes these as missing.
         self._dtypes = {name: spec.dtype for name, spec in inputs.named.items()}
         self._record_columns: list[str] = []
@@ -99,8 +101,10 @@ class SignatureTable:
     def _parsed_features(self, file: SerializedRecords, batch: RawBatch) -> dict[str, pa.Array]:
         names = list(dict.fromkeys([*self._names, *self._keep]))
         in_folders = {name: batch.cells[name] for name in names if name in file.folder_cells}
-        lists = file.features(batch, [name for name in names if name not in in_folders])
-        parsed = {name: _as_scalars(values) for name, values in lists.items()} | in_folders
+        wanted = [name for name in names if name not in in_folders]
+        lists = file.features(batch, wanted, self._optional)
+        parsed = dict.fromkeys(self._optional, pa.nulls(batch.cells.num_rows)) | in_folders
+        parsed |= {name: _as_scalars(values) for name, values in lists.items()}
         columns = {n: parsed[n] if n in self._dtypes else _as_text(parsed[n]) for n in self._names}
         kept = {name: _as_text(parsed[name], in_lists=True) for name in self._keep}
         return columns | kept_cells(file, pa.record_batch(kept), self._keep)
@@ -265,10 +269,12 @@ class SignatureFiles(InputFiles):
     options: ReadOptions
     other_columns: Sequence[str] = ()
     keep: Sequence[str] = ()
+    needs_other_features: bool = True  # If not, one that no record of a batch has is missing.
 
     def open(self, path: str) -> SignatureTable:
         file = open_serialized(path, self.options)
-        return SignatureTable(file, self.inputs, self.other_columns, self.keep)
+        optional = () if self.needs_other_features else self.other_columns
+        return SignatureTable(file, self.inputs, self.other_columns, self.keep, optional)
 
     def open_all(self, paths: Sequence[str], warn: Callable[[str], None]) -> list[SignatureTable]:
         tables = list(map(self.open, paths))

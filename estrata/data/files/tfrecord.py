@@ -3,7 +3,7 @@
 import functools
 import itertools
 import struct
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
 import google_crc32c
@@ -145,10 +145,15 @@ class _FeatureType(NamedTuple):
     is_feature_list: bool
 
 
-def _feature_types(records: Iterable[bytes]) -> dict[str, _FeatureType]:
-    """Returns each feature's type in the first record that has it. Skips unparsable records."""
+def _feature_types(records: Iterable[bytes], until: str | None = None) -> dict[str, _FeatureType]:
+    """Returns each feature's type in the first record that has it. Skips unparsable records.
+
+    It stops once it has found the feature `until`.
+    """
     types: dict[str, _FeatureType] = {}
     for data in records:
+        if until in types:
+            break
         try:
             example = _parse_example(data)
         except (DecodeError, UnicodeDecodeError):
@@ -193,6 +198,7 @@ class SerializedRecords(CopyableFormat):
 
     def __post_init__(self) -> None:
         self.data_names = [RECORD]
+        self._seen_types: dict[str, _FeatureType] = {}
 
     def _batches(self, max_records: int, max_bytes: int) -> Iterator[tuple[list[bytes], Any]]:
         """Yields records, and their locator, once either limit is reached. Both may be passed."""
@@ -212,23 +218,30 @@ class SerializedRecords(CopyableFormat):
 
     @functools.cached_property
     def feature_types(self) -> dict[str, _FeatureType]:
-        """The feature types seen so far: those of the first records, until `features` adds more."""
+        """The types of the first records' features."""
         records, _ = next(self._batches(_FIRST_RECORDS, 4 * CHUNK_BYTES), ([], None))
         return _feature_types(records[:_FIRST_RECORDS])
 
-    def features(self, batch: RawBatch, names: Sequence[str]) -> dict[str, pa.Array]:
-        """Parses a batch from `read` into a column of lists for each named feature."""
+    def features(
+        self, batch: RawBatch, names: Sequence[str], optional: Set[str] = frozenset()
+    ) -> dict[str, pa.Array]:
+        """Parses a batch from `read` into a column of lists for each named feature.
+
+        A feature that no record so far has had is an error or, if it is `optional`, left out.
+        """
         if not names:
             return {}
         records = batch.cells[RECORD].to_numpy(zero_copy_only=False)
-        if not set(names) <= set(self.feature_types):  # A rare feature may come later.
-            self.feature_types = _feature_types(records) | self.feature_types
-        types = {name: self.feature_types[name] for name in names if name in self.feature_types}
+        for name in names:
+            if name not in self._seen_types:  # Parsing in Python is slow, so find the name first.
+                candidates = (record for record in records if name.encode() in record)
+                self._seen_types = _feature_types(candidates, name) | self._seen_types
+        types = {name: self._seen_types[name] for name in names if name in self._seen_types}
         columns = _parse_features(records, types)
         for name in names:
-            if name not in columns:
+            if name not in columns and (name in types or name not in optional):
                 raise self._parsing_error(batch, records, name)
-        return {name: columns[name] for name in names}
+        return {name: columns[name] for name in names if name in columns}
 
     def _parsing_error(self, batch: RawBatch, records: Sequence[bytes], name: str) -> DataError:
         for row, data in enumerate(records):
@@ -236,7 +249,7 @@ class SerializedRecords(CopyableFormat):
                 _parse_example(data)
             except (DecodeError, UnicodeDecodeError):
                 return DataError(f"{self.path}, {batch.locate_row(row)}: not a tf.Example.")
-        if name in self.feature_types:
+        if name in self._seen_types:
             return DataError(f"{self.path}: the feature {name!r} has more than one type.")
         names = sorted(self.feature_types)
         return DataError(f"{self.path} has no feature {name!r}. Its first records have {names}.")

@@ -203,7 +203,7 @@ def test_outputs_are_named_by_index_and_logits_by_their_link(several):
         ({"label": "clik=a"}, DataError, "no column 'clik'. Did you mean 'click'"),
         ({"label": "click=a", "weight": "x"}, DataError, r"row \d+: the weight 'x' is -"),
         ({"label": "click=a", "weight": "city"}, DataError, "'city' holds '.*', not a number"),
-        ({"label": "none=a"}, DataError, "no row has a label"),
+        ({"label": "none=a"}, DataError, "none of the first 2,400 rows has a value for .none"),
         ({}, JobError, "Name the label"),
     ],
 )
@@ -281,3 +281,23 @@ def test_labels_weights_and_slices_are_read_with_the_files_decimal_mark(tmp_path
     )
     assert (commas["metrics"], commas["slices"]) == (plain["metrics"], plain["slices"])
     assert len(plain["slices"]["price"]) == 5
+
+
+def test_records_may_lack_a_label_or_slice_for_whole_files(tmp_path):
+    def outputs(x, z):
+        return {"click": tf.sigmoid(2 * x), "spend": 10 + 3 * z}
+
+    model = shops.function(tmp_path / "model", outputs)
+    parts = [ROWS[:50].drop(columns=["spend", "city"]), ROWS[50:2000], ROWS[2000:][["x", "z"]]]
+    paths = [shops.write(tmp_path / f"{n}.tfrecord", part) for n, part in enumerate(parts)]
+    result, spent = estrata.evaluate(model, paths, ["click", "spend"], "city"), parts[1]
+    assert_equal(
+        values(result, "click/"), binary_metrics(ROWS.click[:2000], expit(2 * ROWS.x[:2000]))
+    )
+    assert_equal(values(result, "spend/"), regression_metrics(spent.spend, 10 + 3 * spent.z))
+    assert (result["rows"]["unlabelled"], result["slices"]["city"]["(missing)"]["rows"]) == (
+        400,
+        50,
+    )
+    with pytest.raises(DataError, match=r"no feature 'clik'. Its first records have \['app', "):
+        estrata.evaluate(model, paths, "clik")
