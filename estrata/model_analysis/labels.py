@@ -128,7 +128,9 @@ class Label:
 
     def class_names(self, rows: Rows, classes: Sequence[str]) -> pa.Array:
         """Returns the label as one of `classes`, null where it is missing."""
-        encoded = self.values(rows).dictionary_encode()
+        if (values := self.values(rows)).null_count == len(values):
+            return pa.nulls(len(values), pa.string())
+        encoded = values.dictionary_encode()
         names: list[str | None] = []
         for index, text in enumerate(cast_to_text(encoded.dictionary).to_pylist()):
             names.append(_class_name(text.strip(), classes))

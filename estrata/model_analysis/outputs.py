@@ -1,6 +1,5 @@
 """Finds the output of a model that predicts each label, from both in a batch of rows."""
 
-import contextlib
 import dataclasses
 import re
 from collections.abc import Iterator, Sequence
@@ -16,6 +15,7 @@ from estrata.types import Floats, Rows
 TASK_KINDS = ("classification", "regression")
 _EXPRESSION = re.compile(r"(?:(?P<link>sigmoid|softmax)\()?(.+?)(?:\[(\d+)\])?(?(link)\))")
 _ROUNDING = 1e-3
+_STRAY_LABELS = 0.02
 _CLASS_LISTS = ("all_classes", "classes")  # As Estimator's heads name them.
 
 
@@ -113,7 +113,7 @@ def _bind(label: Label, scores: Scores, rows: Rows, outputs: Outputs, kind: str 
         try:
             label.class_names(rows, classes)
         except DataError:
-            if kind or width > 1 or scores.link or not _is_numeric(label, rows):
+            if kind or width > 1 or scores.link or not _is_quantity(label, rows, values):
                 raise
         else:
             if not _are_probabilities(scores, values):
@@ -128,11 +128,14 @@ def _bind(label: Label, scores: Scores, rows: Rows, outputs: Outputs, kind: str 
     return Binding(label, scores)
 
 
-def _is_numeric(label: Label, rows: Rows) -> bool:
-    with contextlib.suppress(DataError):
-        label.numbers(rows)
-        return True
-    return False
+def _is_quantity(label: Label, rows: Rows, scores: Floats) -> bool:
+    """Whether the label is numbers, other than two classes with a few stray values among them."""
+    try:
+        numbers = label.numbers(rows).drop_null().to_numpy()
+    except DataError:
+        return False
+    are_shares = (abs(scores - 0.5) <= 0.5).all()
+    return not (are_shares and np.isin(numbers, (0, 1)).mean() > 1 - _STRAY_LABELS)
 
 
 def _bind_column(
