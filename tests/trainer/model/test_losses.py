@@ -172,7 +172,7 @@ def test_a_poisson_job_with_quantiles_from_training_to_the_client(tmp_path):
     plain = ["model.loss=tweedie", "model.quantiles=", "train.max_steps=2"]
     brief, _ = finished(job, tmp_path / "brief", *plain)
     changes = run.compare(brief.export_dir)["changes"]
-    assert set(changes) == {"poisson_deviance", "rmse", "mae", "r2"}
+    assert set(changes) == {"poisson_deviance", "rmse", "mae", "r2", "calibration"}
     with pytest.raises(ServingError, match=r"measurably worse(.|\n)*tweedie_deviance is"):
         push.Gate([], print, print).judge_job(brief, run.export_dir)
 
