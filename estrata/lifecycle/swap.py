@@ -112,8 +112,9 @@ def _evaluate(stock: Any, self: Any, *arguments: Any, **keywords: Any) -> Any:
 
 def _predict(stock: Any, self: Any, *arguments: Any, **keywords: Any) -> Any:
     from estrata.lifecycle.roles import methods
+    from estrata.optimization import predicting
 
-    return stock(methods.local(self), *arguments, **keywords)
+    return stock(predicting.with_rewrites(methods.local(self)), *arguments, **keywords)
 
 
 def _export(stock: Any, self: Any, export_dir_base: Any, *arguments: Any, **keywords: Any) -> Any:

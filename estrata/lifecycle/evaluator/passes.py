@@ -16,6 +16,7 @@ from estrata.errors import ModelError
 from estrata.lifecycle.evaluator import runtime_check, sample_input, weighting
 from estrata.lifecycle.evaluator.accumulators import ROWS, Accumulators, BatchTensors
 from estrata.lifecycle.training import graphs, summaries
+from estrata.optimization import rewrites
 
 _CHECK_SECS = 0.2
 _MAX_EXACT_FLOAT32 = 2**24
@@ -119,7 +120,7 @@ class EvaluationPass(tf.estimator.SessionRunHook):
         return reported if self.is_reported else self.result
 
     def call_input_fn(self, original: Callable[..., Any], *arguments: Any) -> Any:
-        call = functools.partial(original, *arguments)
+        call = functools.partial(rewrites.building()(original), *arguments)
         batches, sample, constants = sample_input.find_sample(self.spec.input_fn, call)
         if sample:
             self.sample_reader = sample_input.SampleReader(sample, batches, constants, call)
@@ -130,7 +131,8 @@ class EvaluationPass(tf.estimator.SessionRunHook):
     def _call_model_fn(self, original: Any, features: Any, labels: Any, *others: Any) -> Any:
         # A model_fn may take features out of its dictionary.
         given = copy.copy(features) if isinstance(features, dict) else features
-        spec = original(features, labels, *others)
+        with rewrites.building():
+            spec = original(features, labels, *others)
         self.batch = BatchTensors(given, labels, spec.loss)
         return spec
 
@@ -170,6 +172,9 @@ class EvaluationPass(tf.estimator.SessionRunHook):
         if checkpoint_path:
             stock._write_checkpoint_path_to_summary(output_dir, checkpoint_path, step)
         return self.result
+
+    def begin(self) -> None:
+        rewrites.finish()
 
     def after_create_session(self, session: graphs.Session, coord: Any) -> None:
         self.session = session

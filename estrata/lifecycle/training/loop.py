@@ -17,6 +17,7 @@ from estrata.lifecycle.training.graphs import Session
 from estrata.lifecycle.training.inputs import BatchSkipper, ResumePoint, TrainingInput
 from estrata.lifecycle.training.ring import Ring
 from estrata.lifecycle.training.saving import Checkpointer, saves_into, warm_start_settings
+from estrata.optimization import rewrites
 
 # Why training stopped. STOPPED is at a hook's request, and INTERRUPTED is resumed later.
 MAX_STEPS = "max_steps"
@@ -171,13 +172,15 @@ class _LoopHook(tf.estimator.SessionRunHook):
         if self._coordinator.container:
             graph = tf.compat.v1.get_default_graph()
             self._scope.enter_context(graph.container(self._coordinator.container))
-        batches, self._discards = self._trainer.input.build(
-            self._shard, self._resume, input_context
-        )
+        with rewrites.building():
+            batches, self._discards = self._trainer.input.build(
+                self._shard, self._resume, input_context
+            )
         return self._lockstep.stage(batches) if self._lockstep else batches
 
     def model_fn(self, features: Any, labels: Any, mode: str) -> tf.estimator.EstimatorSpec:
-        config, model_fn = self._trainer.input.config, self._trainer.estimator._call_model_fn
+        config = self._trainer.input.config
+        model_fn = rewrites.building()(self._trainer.estimator._call_model_fn)
         arguments = (features, labels, mode, copy.deepcopy(config))
         if self._lockstep:
             # Held open until begin(), because hooks written for a strategy expect its scope.
@@ -214,6 +217,7 @@ class _LoopHook(tf.estimator.SessionRunHook):
             self._checkpointer.begin()
         self._scope.close()
         self._step_now = tf.identity(tf.compat.v1.train.get_global_step())
+        rewrites.finish()
         self._coordinator.before_session()
 
     def after_create_session(self, session: Session, coord: tf.train.Coordinator) -> None:

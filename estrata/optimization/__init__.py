@@ -1,0 +1,1 @@
+"""Makes an unedited Estimator faster, without changing what it computes. See docs/speed.md."""

@@ -1,0 +1,25 @@
+"""`Estimator.predict`, on a rewritten graph."""
+
+import copy
+from typing import Any
+
+import tensorflow as tf
+
+from estrata.optimization import rewrites
+
+
+class _Finisher(tf.estimator.SessionRunHook):
+    def begin(self) -> None:
+        rewrites.finish()
+
+
+def with_rewrites(estimator: tf.estimator.Estimator) -> tf.estimator.Estimator:
+    def call_model_fn(*arguments: Any) -> tf.estimator.EstimatorSpec:
+        with rewrites.building():
+            spec = estimator._call_model_fn(*arguments)
+        return spec._replace(prediction_hooks=(*spec.prediction_hooks, _Finisher()))
+
+    copied = copy.copy(estimator)
+    copied._call_input_fn = rewrites.building()(estimator._call_input_fn)
+    copied._call_model_fn = call_model_fn
+    return copied
