@@ -10,7 +10,7 @@ from pathlib import Path
 NAMES = [
     "commands",
     "training",
-    "drop_in",
+    "speed",
     "tensorflows",
     "cluster",
     "allreduce",
