@@ -1,0 +1,1 @@
+"""Fewer ops for feature columns, and for the sparse lookups that they are made of."""

@@ -1,0 +1,1 @@
+"""Cheaper updates of embedding tables, and no copies of them."""
