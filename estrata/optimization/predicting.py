@@ -6,6 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from estrata.optimization import rewrites
+from estrata.optimization.stepping import FastSteps
 
 
 class _Finisher(tf.estimator.SessionRunHook):
@@ -17,7 +18,7 @@ def with_rewrites(estimator: tf.estimator.Estimator) -> tf.estimator.Estimator:
     def call_model_fn(*arguments: Any) -> tf.estimator.EstimatorSpec:
         with rewrites.building():
             spec = estimator._call_model_fn(*arguments)
-        return spec._replace(prediction_hooks=(*spec.prediction_hooks, _Finisher()))
+        return spec._replace(prediction_hooks=(*spec.prediction_hooks, _Finisher(), FastSteps()))
 
     copied = copy.copy(estimator)
     copied._call_input_fn = rewrites.building()(estimator._call_input_fn)

@@ -53,9 +53,8 @@ def _model_fn(
                     f"{config.num_worker_replicas} trainers cannot share a batch of "
                     f"{plan.batch_size} rows."
                 )
-            spec, losses, step, needs_no_hooks = model.train(features, labels, config)
-            reporter_class = hooks.HooklessStepper if needs_no_hooks else hooks.ProgressHook
-            reporter = reporter_class(losses, step, plan, config.model_dir)
+            spec, losses, step = model.train(features, labels, config)
+            reporter = hooks.ProgressHook(losses, step, plan, config.model_dir)
             return spec._replace(training_chief_hooks=(*spec.training_chief_hooks, reporter))
         columns = from_raw(manifest.table, manifest.statistics, features)
         score = functools.partial(model.scores, config=config)

@@ -11,6 +11,7 @@ from estrata import storage
 from estrata.errors import EstrataError
 from estrata.lifecycle.coordination.ledger import Ledger
 from estrata.lifecycle.coordination.presence import Timing
+from estrata.optimization.idle_hooks import Gate
 from trainer.model.plan import TrainingPlan
 
 # Collections of ops. If an op returns a serialized summary, it is written.
@@ -19,7 +20,6 @@ CHOOSE_WEIGHTS, REMEMBER_BEST = "choose_weights", "remember_best"
 # Losses start near 1. An outlier can raise one step's loss this high, but not many steps'.
 _DIVERGED_LOSS = 1e3
 _DIVERGED_STEPS = 20
-_HOOKLESS_SECS = 0.1  # The longest that a request to stop can wait.
 
 
 class TrainOps(NamedTuple):
@@ -28,7 +28,6 @@ class TrainOps(NamedTuple):
     spec: tf.estimator.EstimatorSpec
     losses: tf.Tensor  # One for each step of a Session.run.
     step: tf.Tensor  # The global step after that run.
-    needs_no_hooks: bool = False  # Whether steps may bypass the hooks.
 
 
 class DivergedError(EstrataError):
@@ -84,16 +83,20 @@ class ProgressHook(tf.estimator.SessionRunHook):
     def before_run(self, run_context: Any) -> tf.estimator.SessionRunArgs:
         return tf.estimator.SessionRunArgs(self._fetches)
 
+    def estrata_gate(self) -> Gate:
+        return Gate(self._fetches)
+
     def _rows_per_second(self, step: int) -> float:
         return (step - self._first_step) * self._plan.batch_size / (time.monotonic() - self._began)
 
     def after_run(self, run_context: Any, run_values: Any) -> None:
         losses, step = run_values.results
-        self._losses.extend(losses)
+        step = int(step)
+        self._losses += losses.tolist()
         if step // self._plan.summary_steps > self._summarised_step // self._plan.summary_steps:
-            self._summarise(int(step))
+            self._summarise(step)
         if time.monotonic() - self._reported_at >= self._interval:
-            self._report(int(step))
+            self._report(step)
 
     def _summarise(self, step: int) -> None:
         if self._losses:
@@ -114,31 +117,6 @@ class ProgressHook(tf.estimator.SessionRunHook):
         self._summarise(step)
         self._report(step)
         self._writer.flush()
-
-
-class HooklessStepper(ProgressHook):
-    """Also runs most steps itself, since hooks cost as much as a small model's step.
-
-    The hooks still see the steps on either side of each checkpoint and summary, and the last.
-    """
-
-    def after_create_session(self, session: tf.compat.v1.Session, coord: Any) -> None:
-        super().after_create_session(session, coord)
-        self._take_step, self._step = session.make_callable(self._fetches), self._first_step
-
-    def before_run(self, run_context: Any) -> tf.estimator.SessionRunArgs:
-        end = min(self._step + -self._step % self._plan.steps_per_block, self._plan.steps)
-        deadline = time.monotonic() + _HOOKLESS_SECS
-        while self._step + 1 < end and time.monotonic() < deadline:
-            (loss,), self._step = self._take_step()
-            if np.isnan(loss):
-                raise tf.estimator.NanLossDuringTrainingError
-            self._losses.append(loss)
-        return super().before_run(run_context)
-
-    def after_run(self, run_context: Any, run_values: Any) -> None:
-        super().after_run(run_context, run_values)
-        _, self._step = run_values.results
 
 
 class WeightChooser(tf.estimator.SessionRunHook, tf.estimator.CheckpointSaverListener):

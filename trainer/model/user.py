@@ -17,7 +17,6 @@ from estrata.lifecycle.training import graphs
 from estrata.lifecycle.training.inputs import call_with_accepted
 from trainer.data.manifest import Manifest
 from trainer.data.stored import numeric_values, record_type
-from trainer.model import threads
 from trainer.model.encoding import Columns, Encoder
 from trainer.model.hooks import TrainOps
 from trainer.model.plan import TrainingPlan
@@ -38,13 +37,6 @@ def _load_model_fn(reference: str) -> Callable[..., Any]:
     if not callable(names.get(name)):
         raise JobError(f"model.model_fn: {source} has no function {name!r}.")
     return names[name]
-
-
-def _can_run_without_hooks(spec: tf.estimator.EstimatorSpec) -> bool:
-    """Whether the spec has no hooks, and its train op advances the global step exactly once."""
-    step_writers = graphs.writers(tf.compat.v1.train.get_global_step())
-    increments = len(graphs.upstream([graphs.as_op(spec.train_op)]).intersection(step_writers))
-    return increments == 1 and not (spec.training_hooks or spec.training_chief_hooks)
 
 
 class UserModel:
@@ -140,8 +132,7 @@ class UserModel:
         loss = tf.where(tf.size(labels) > 0, spec.loss, 0.0)
         with tf.control_dependencies([spec.train_op]):
             step = tf.compat.v1.train.get_global_step().read_value()
-        needs_no_hooks = threads.is_single_trainer(config) and _can_run_without_hooks(spec)
-        return TrainOps(spec._replace(loss=loss), tf.reshape(loss, [1]), step, needs_no_hooks)
+        return TrainOps(spec._replace(loss=loss), tf.reshape(loss, [1]), step)
 
     def scores(self, columns: Columns, config: tf.estimator.RunConfig) -> tf.Tensor:
         spec = self._call(self._features(columns), None, tf.estimator.ModeKeys.PREDICT, config)

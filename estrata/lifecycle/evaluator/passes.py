@@ -17,6 +17,7 @@ from estrata.lifecycle.evaluator import runtime_check, sample_input, weighting
 from estrata.lifecycle.evaluator.accumulators import ROWS, Accumulators, BatchTensors
 from estrata.lifecycle.training import graphs, summaries
 from estrata.optimization import rewrites
+from estrata.optimization.stepping import FastSteps
 
 _CHECK_SECS = 0.2
 _MAX_EXACT_FLOAT32 = 2**24
@@ -140,7 +141,7 @@ class EvaluationPass(tf.estimator.SessionRunHook):
         return None if self.sample_reader else sample_input.refusal(folder)
 
     def hooks(self, user_hooks: list[Any]) -> list[Any]:
-        return [*user_hooks, self]
+        return [*user_hooks, self, FastSteps()]
 
     def _evaluate_run(
         self,

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import functools
 import re
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -11,6 +12,7 @@ from typing import Any, Protocol
 import tensorflow as tf
 
 from estrata.errors import ModelError
+from estrata.lifecycle.coordination import reports
 from estrata.lifecycle.training import graphs, summaries, sync_replicas
 from estrata.lifecycle.training.allreduce import Lockstep
 from estrata.lifecycle.training.graphs import Session
@@ -18,6 +20,8 @@ from estrata.lifecycle.training.inputs import BatchSkipper, ResumePoint, Trainin
 from estrata.lifecycle.training.ring import Ring
 from estrata.lifecycle.training.saving import Checkpointer, saves_into, warm_start_settings
 from estrata.optimization import rewrites
+from estrata.optimization.idle_hooks import Gate
+from estrata.optimization.stepping import FastSteps
 
 # Why training stopped. STOPPED is at a hook's request, and INTERRUPTED is resumed later.
 MAX_STEPS = "max_steps"
@@ -26,6 +30,7 @@ STOPPED = "stopped"
 INTERRUPTED = "interrupted"
 # The ops by which a hand-written or Keras optimizer writes, as opposed to a load of weights.
 _GRADIENT_STEPS = ("AssignSub", "AssignAdd", "ResourceScatter", "StatefulPartitioned")
+_has_reported_speed = False
 
 
 class AttemptLostError(Exception):
@@ -132,6 +137,12 @@ def _step_after(train_op: tf.Operation) -> tf.Tensor:
         return step.read_value()
 
 
+def _report_speed(to_launcher: bool, line: str) -> None:
+    global _has_reported_speed
+    _has_reported_speed = True
+    reports.print_once(line, to_launcher)
+
+
 class _LoopHook(tf.estimator.SessionRunHook):
     """Wraps the input_fn and model_fn. As the last hook, it sees all requests to stop."""
 
@@ -203,12 +214,18 @@ class _LoopHook(tf.estimator.SessionRunHook):
         _require_updates(self._train_op, bool(all_hooks))
         if self._checkpointer:
             self._checkpointer.scaffold = spec.scaffold
-        hooks.append(self)
+        hooks += [self, FastSteps(lambda: self._step_after, self._speed_reporter())]
         if sync_replicas.token_queues():
             attempt = self._coordinator
             hooks.append(sync_replicas.SpareTokens(attempt.name, attempt.is_missing_trainers))
         first = _FirstHook(self._count_batch, self._await_others)
         return spec._replace(training_chief_hooks=(first, *chief_hooks), training_hooks=hooks)
+
+    def _speed_reporter(self) -> Callable[[str], None] | None:
+        """One line for each process is enough. A job file's input is not the user's to improve."""
+        if _has_reported_speed or hasattr(self._trainer.spec.input_fn, "estrata_identity"):
+            return None
+        return functools.partial(_report_speed, self._trainer.input.config.is_chief)
 
     def begin(self) -> None:
         # Added after other hooks' operations, whose random seeds depend on the operation count.
@@ -235,8 +252,24 @@ class _LoopHook(tf.estimator.SessionRunHook):
             coord.request_stop()
 
     def before_run(self, run_context: Any) -> tf.estimator.SessionRunArgs:
-        self._mid_step = True
+        self._begin_step()
         return tf.estimator.SessionRunArgs(self._step_after)
+
+    def estrata_gate(self) -> Gate:
+        return Gate(self._step_after, self._begin_step, self._is_due)
+
+    def _begin_step(self) -> bool:
+        self._mid_step = True
+        return False
+
+    def _is_due(self, step_after: Any) -> bool:
+        """Whether `after_run` has more to do than count the batch."""
+        self._count_batch()
+        step, saver = int(step_after), self._checkpointer
+        if self._coordinator_reason or self._lockstep or self._discards:
+            return True
+        is_last = self._max_steps is not None and step >= self._max_steps
+        return is_last or bool(saver and saver.is_due(step))
 
     def _count_batch(self) -> None:
         if self._mid_step:
@@ -311,3 +344,6 @@ class _FirstHook(tf.estimator.SessionRunHook):
 
     def after_run(self, run_context: Any, run_values: Any) -> None:
         self._after_run()
+
+    def estrata_gate(self) -> Gate:
+        return Gate(is_due_after=lambda _: bool(self._after_run()))
