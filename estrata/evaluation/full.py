@@ -156,6 +156,7 @@ class _AddTotals(beam.CombineFn):
 def _score_part(
     full_pass: FullPass,
     predictor: Predictor,
+    against: Predictor | None,
     read: Callable[[_Part], Rows],
     numbered: tuple[int, _Part],
 ) -> runner.Pairs:
@@ -164,7 +165,8 @@ def _score_part(
         return []
     wanted = {*full_pass.config.columns, ROW_ID, UNIT}
     kept = pa.table(rows).select([name for name in rows.schema.names if name in wanted])
-    return full_pass.spill(f"{number:06d}", [MODEL.attach(kept, predictor(rows))])
+    scored = AGAINST.attach(MODEL.attach(kept, predictor(rows)), against(rows) if against else {})
+    return full_pass.spill(f"{number:06d}", [scored])
 
 
 def evaluate_parts(
@@ -176,6 +178,7 @@ def evaluate_parts(
     expected_rows: int,
     scratch: str,
     beam_arguments: Sequence[str] = (),
+    against: Predictor | None = None,
 ) -> dict[str, Any]:
     """Scores every part, adds up their totals, and returns the metrics as `result.json` has them.
 
@@ -187,12 +190,13 @@ def evaluate_parts(
         expected_rows: The rows in all the parts. Counting any other number is an error.
         scratch: A folder that every worker can write to.
         beam_arguments: Beam's options. With none, the work runs on this process's threads.
+        against: A model to compare with, whose outputs have the same names and class order.
 
     Example:
         evaluate_parts(config, model, paths, read_parquet, expected_rows=10**6, scratch="/tmp/eval")
     """
     full_pass = FullPass(config, scratch)
-    score = functools.partial(_score_part, full_pass, predictor, read)
+    score = functools.partial(_score_part, full_pass, predictor, against, read)
     exact = full_pass.run(runner.for_each(enumerate(parts), score), beam_arguments, len(parts))
     counted = exact.figures["rows"]["eval"] if exact else 0
     if not exact or counted != expected_rows:

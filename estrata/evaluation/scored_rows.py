@@ -26,7 +26,7 @@ class StoredOutputs:
 
     prefix: str
 
-    def attach(self, rows: pa.Table, outputs: Outputs) -> pa.Table:
+    def attach(self, rows: Rows, outputs: Outputs) -> Rows:
         for name, values in outputs.items():
             lists = pa.FixedSizeListArray.from_arrays(values.ravel(), values.size // len(values))
             rows = rows.append_column(self.prefix + name, lists)

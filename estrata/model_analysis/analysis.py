@@ -80,7 +80,7 @@ def read_tasks(
         files = dataclasses.replace(files, needs_other_features=False)
     files.open_all(paths[:1], warn)
     try:
-        first = first_rows(files, paths, options.columns)
+        first = first_rows(files, paths, options.label_columns, options.columns)
     except DataError:
         next(strict.read_split(strict.open(paths[0])), None)  # Its error lists the features.
         raise
@@ -179,29 +179,28 @@ def _evaluate_files(
     return evaluation
 
 
+def _read_whole(path: str, files: InputFiles) -> Iterator[InputBatch]:
+    return files.read_split(files.open(path))
+
+
 def _evaluate_sample(scorer: Scorer, sample: StoredSample) -> Evaluation:
-    tables, config = [], scorer.config
+    tables, config, first_id, unlabelled = [], scorer.config, 0, 0.0
     prefetch_file_heads(sample.filenames)
-    for file, first_id in zip(
-        sample.files, np.cumsum([0, *(f.rows for f in sample.files)]), strict=False
-    ):
-
-        def read(files: InputFiles, path: str = file.path) -> Iterator[InputBatch]:
-            return files.read_split(files.open(path))
-
-        for rows in scorer.score(read, first_id):
+    for file in sample.files:
+        left_out: list[int] = []
+        read = functools.partial(_read_whole, file.path)
+        for rows in scorer.score(read, first_id, left_out.append):
             rows = rows.append_column(STRATUM, pa.array(np.full(len(rows), file.stratum)))
             tables.append(rows.append_column(WEIGHT, pa.array(np.full(len(rows), file.weight))))
-    rows = pa.concat_tables(tables).combine_chunks()
-    if not rows.num_rows:
+        first_id, unlabelled = first_id + file.rows, unlabelled + file.weight * sum(left_out)
+    if not tables:
         raise DataError(f"{sample.folder}: no row has a label in {', '.join(config.labels)}.")
+    rows = pa.concat_tables(tables, promote_options="permissive").combine_chunks()
     if sample.group:
         rows = rows.append_column(CLUSTER, pa.array(config.units(rows)))
     against = AGAINST if scorer.against else None
     evaluation = evaluate(MODEL, rows, complete_config(config, rows), against=against)
-    evaluation.result["rows"]["unlabelled"] = max(
-        sample.rows - evaluation.result["rows"]["eval"], 0
-    )
+    evaluation.result["rows"]["unlabelled"] = round(unlabelled)
     return evaluation
 
 

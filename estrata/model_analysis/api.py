@@ -26,6 +26,7 @@ def evaluate(
     weight: str | None = None,
     against: Path | None = None,
     *,
+    report: Path | None = None,
     signature: str | None = None,
     task: str | None = None,
     label_map: Mapping[str, str] | None = None,
@@ -43,6 +44,7 @@ def evaluate(
         group: A column whose rows are ranked against each other, such as a user or a query.
         weight: A column that says how much each row counts.
         against: Another model. The result then has `changes` (this one minus that) and `flips`.
+        report: An HTML file to write.
         signature: The signature to call.
         task: "classification" or "regression", if the labels do not show which.
         label_map: Replaces values of the labels, such as `{"cat": "0"}`.
@@ -68,9 +70,18 @@ def evaluate(
         read_options or {},
         beam_arguments,
     )
+    if report:
+        from estrata.model_analysis import report as reports  # Matplotlib is slow to import.
+
+        reports.check_report_path(os.fsdecode(report))
     are_paths = isinstance(data, str | bytes | os.PathLike | list | tuple)
     with contextlib.nullcontext(data) if are_paths else frame_as_file(data) as files:
         paths = list(map(os.fsdecode, _listed(files)))
         other = None if against is None else os.fsdecode(against)
-        result = analyse(os.fsdecode(model), paths, options, other).result
-    return result if are_paths else result | {"data": []}
+        evaluation = analyse(os.fsdecode(model), paths, options, other)
+    result = evaluation.result
+    if not are_paths:
+        result["data"] = []
+    if report:
+        reports.write_report(evaluation, os.fsdecode(report), result["export_dir"])
+    return result

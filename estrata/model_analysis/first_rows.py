@@ -4,8 +4,13 @@ import bisect
 import itertools
 from collections.abc import Sequence
 
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
+from estrata.columns import cells
+from estrata.columns.arrow import is_text
+from estrata.data.files.reader import nan_as_null
 from estrata.errors import DataError
 from estrata.prediction.input_files import InputBatch, InputFiles
 
@@ -29,13 +34,24 @@ def _joined(batches: Sequence[InputBatch]) -> InputBatch:
     return InputBatch(rows.to_batches()[0], locate_row)
 
 
-def first_rows(files: InputFiles, paths: Sequence[str], columns: Sequence[str]) -> InputBatch:
-    """Reads a few thousand rows, and more if need be to find a value in each of `columns`."""
+def _has_value(values: pa.Array) -> NDArray[np.bool_]:
+    values = nan_as_null(values)
+    known = cells.as_text(values, cells.MISSING_TEXT) if is_text(values.type) else values
+    return np.asarray(known.is_valid())
+
+
+def first_rows(
+    files: InputFiles, paths: Sequence[str], labels: Sequence[str], columns: Sequence[str]
+) -> InputBatch:
+    """Reads a few thousand rows, and more if need be to find a value in each of `columns`.
+
+    Returns those that have any of `labels`.
+    """
     kept: list[InputBatch] = []
     empty, rows, size, is_enough = set(columns), 0, 0, False
     numbered = ((n, b) for n, path in enumerate(paths) for b in files.read_split(files.open(path)))
     for number, batch in numbered:
-        filled = {name for name in empty if batch.rows[name].null_count < len(batch.rows)}
+        filled = {name for name in empty if _has_value(batch.rows[name]).any()}
         if not is_enough or filled:
             is_alike = not kept or batch.rows.schema.names == kept[0].rows.schema.names
             kept += [batch] * is_alike
@@ -47,4 +63,5 @@ def first_rows(files: InputFiles, paths: Sequence[str], columns: Sequence[str]) 
         raise DataError(f"{paths[0]} has no rows.")
     for name in empty:
         raise DataError(f"{paths[0]}: none of the first {rows:,} rows has a value for {name!r}.")
-    return _joined(kept)
+    first = _joined(kept)
+    return first.where(np.any([_has_value(first.rows[name]) for name in labels], 0))

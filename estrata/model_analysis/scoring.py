@@ -1,9 +1,7 @@
 """Reads labelled files, and scores their rows with a model or with two."""
 
 import dataclasses
-import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -12,8 +10,10 @@ import pyarrow.compute as pc
 from estrata.columns import cells
 from estrata.columns.arrow import is_text
 from estrata.columns.labels import fit_classes
+from estrata.columns.statistics import as_floats
 from estrata.data.files.reader import nan_as_null
 from estrata.data.reserved import ROW_ID
+from estrata.data.side_by_side import side_by_side
 from estrata.errors import DataError
 from estrata.evaluation.classification import Classification
 from estrata.evaluation.config import EvalConfig
@@ -121,22 +121,6 @@ def complete_config(config: EvalConfig, sample: pa.Table) -> EvalConfig:
     return dataclasses.replace(config, tasks=tasks, bin_edges=edges)
 
 
-def _in_step(ours: Iterable[pa.Table], theirs: Iterable[pa.Table]) -> Iterator[tuple[Any, Any]]:
-    """Cuts `theirs` into tables of the same lengths as `ours`, and pairs them."""
-    held, theirs = None, iter(theirs)
-    for rows in itertools.chain(ours, [None]):
-        while held is None or rows is None or len(held) < len(rows):
-            if (more := next(theirs, None)) is None:
-                break
-            held = more if held is None else pa.concat_tables([held, more])
-        if rows is None and not held:
-            return
-        if rows is None or held is None or len(held) < len(rows):
-            raise DataError("The two models' readers find different rows in these files.")
-        yield rows, held[: len(rows)]
-        held = held[len(rows) :]
-
-
 @dataclasses.dataclass(frozen=True)
 class Scorer:
     """Turns files into rows for `FullPass`. It can be pickled to a Beam worker.
@@ -151,52 +135,48 @@ class Scorer:
     files: InputFiles
     against: tuple[LabelledModel, InputFiles] | None = None
 
-    def _labels(self, model: LabelledModel, rows: Rows) -> tuple[pa.Table, np.ndarray]:
-        """Returns the labels' columns, and which rows have any label."""
-        labels = pa.table(model.with_labels(rows)).select(self.config.labels)
-        return labels, np.any([np.asarray(each.is_valid()) for each in labels.columns], 0)
+    def _labelled(self, model: LabelledModel, batch: InputBatch) -> tuple[InputBatch, Rows]:
+        """Returns the rows that have any label, and their labels' columns."""
+        labels = batch.predict(model.with_labels).select(self.config.labels)
+        is_labelled = np.any([np.asarray(each.is_valid()) for each in labels.columns], 0)
+        return batch.where(is_labelled), labels.filter(is_labelled)
 
-    def _check_weights(self, rows: pa.Table, is_labelled: np.ndarray) -> None:
+    def _other_columns(self, rows: Rows) -> dict[str, pa.Array]:
+        columns = {n: _converted(plain_values(rows, n), n, each) for n, each in self.types.items()}
         if name := self.config.weight:
-            weights = np.asarray(rows[name])
-            for row in np.flatnonzero(is_labelled & ~(np.isfinite(weights) & (weights >= 0)))[:1]:
+            weights = as_floats(columns[name] if name in columns else rows.column(name))
+            for row in np.flatnonzero(~(np.isfinite(weights) & (weights >= 0)))[:1]:
                 value = "missing" if np.isnan(weights[row]) else f"{weights[row]:g}"
                 raise RowError(row, f"the weight {name!r} is {value}, not 0 or more.")
+        return columns
 
-    def _score(self, rows: Rows) -> pa.Table:
-        kept, is_labelled = self._labels(self.model, rows)
-        for name, wanted in self.types.items():
-            kept = kept.append_column(name, _converted(plain_values(rows, name), name, wanted))
-        self._check_weights(kept, is_labelled)
-        scored = MODEL.attach(kept, self.model(rows))
-        return scored if is_labelled.all() else scored.filter(is_labelled)
+    def _scored(
+        self, read: Read, first_id: int, on_unlabelled: Callable[[int], None]
+    ) -> Iterator[pa.RecordBatch]:
+        for whole in read(self.files):
+            batch, rows = self._labelled(self.model, whole)
+            on_unlabelled(whole.rows.num_rows - rows.num_rows)
+            if rows.num_rows:
+                ids = {ROW_ID: pa.array(np.arange(rows.num_rows) + first_id)}
+                for name, values in (batch.predict(self._other_columns) | ids).items():
+                    rows = rows.append_column(name, values)
+                yield MODEL.attach(rows, batch.predict(self.model))
+            first_id += rows.num_rows
 
-    def _score_against(self, model: LabelledModel, rows: Rows) -> pa.Table:
-        labels, is_labelled = self._labels(model, rows)
-        scored = AGAINST.attach(labels, model(rows)).drop_columns(labels.schema.names)
-        return scored.filter(is_labelled)
+    def _scored_against(
+        self, read: Read, model: LabelledModel, files: InputFiles
+    ) -> Iterator[pa.RecordBatch]:
+        for whole in read(files):
+            batch, labels = self._labelled(model, whole)
+            if labels.num_rows:
+                yield AGAINST.attach(labels, batch.predict(model)).drop_columns(labels.schema.names)
 
     def score(
-        self,
-        read: Read,
-        first_id: int = 0,
-        on_unlabelled: Callable[[int], None] = lambda rows: None,
+        self, read: Read, first_id: int, on_unlabelled: Callable[[int], None]
     ) -> Iterator[pa.Table]:
         """Yields the labelled rows with their outputs, and ids that count from `first_id`."""
-
-        def ours() -> Iterator[pa.Table]:
-            next_id = first_id
-            for batch in read(self.files):
-                rows = batch.predict(self._score)
-                on_unlabelled(batch.rows.num_rows - rows.num_rows)
-                yield rows.append_column(ROW_ID, pa.array(np.arange(len(rows)) + next_id))
-                next_id += batch.rows.num_rows
-
-        if not self.against:
-            yield from ours()
-            return
-        model, files = self.against
-        theirs = (b.predict(lambda rows: self._score_against(model, rows)) for b in read(files))
-        for rows, old in _in_step(filter(len, ours()), theirs):
-            names = [*rows.schema.names, *old.schema.names]
-            yield pa.table([*rows.columns, *old.columns], names)
+        scored = self._scored(read, first_id, on_unlabelled)
+        if self.against:
+            mismatch = DataError("The two models' readers find different rows in these files.")
+            scored = side_by_side(scored, self._scored_against(read, *self.against), mismatch)
+        return map(pa.table, scored)

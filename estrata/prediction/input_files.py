@@ -8,8 +8,10 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from estrata.columns.arrow import decode_values, is_text, match_names
 from estrata.columns.cells import MISSING_VALUE
@@ -142,6 +144,13 @@ class InputBatch(NamedTuple):
 
     rows: pa.RecordBatch
     locate_row: Callable[[int], str]
+
+    def where(self, mask: NDArray[np.bool_]) -> "InputBatch":
+        """Returns the rows that `mask` selects. Each keeps its location."""
+        if mask.all():
+            return self
+        kept = np.flatnonzero(mask)
+        return InputBatch(self.rows.take(kept), lambda row: self.locate_row(int(kept[row])))
 
     def predict(self, predictor: Callable[[Rows], T]) -> T:
         """Calls the predictor on the rows. An error about one row names its file and line."""

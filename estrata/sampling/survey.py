@@ -22,6 +22,7 @@ from estrata.data.files.formats import CopyableFormat, Split
 from estrata.data.files.small_files import file_groups
 from estrata.data.options import ReadOptions
 from estrata.data.reserved import CLUSTER, ROW_ID
+from estrata.data.side_by_side import side_by_side
 from estrata.errors import DataError
 from estrata.sampling.group_ids import NO_GROUP, group_ids
 from estrata.sampling.labels import Label, ModelLabel, ModelLosses, PilotLabel, label_column
@@ -57,26 +58,6 @@ class SampleOptions:
     def draw_seed(self) -> int:
         """The draw's seed. The survey and the pilots use the next two, to be independent of it."""
         return 3 * self.seed
-
-
-def _with_losses(
-    batches: Iterable[pa.RecordBatch], losses: Iterator[pa.RecordBatch], path: str
-) -> Iterator[pa.RecordBatch]:
-    """Joins the columns of two readings of the same records, whose batches differ in size."""
-    mismatch = DataError(f"{path}: the model reads other rows than the file's. Check --columns.")
-    waiting: list[pa.RecordBatch] = []
-    for rows in batches:
-        while sum(map(len, waiting)) < len(rows):
-            if (more := next(losses, None)) is None:
-                raise mismatch
-            waiting.append(more)
-        joined = pa.concat_batches(waiting)
-        for name in joined.schema.names:
-            rows = rows.append_column(name, joined[name][: len(rows)])
-        waiting = [joined[len(rows) :]]
-        yield rows
-    if any(map(len, itertools.chain(waiting, losses))):
-        raise mismatch
 
 
 @dataclasses.dataclass(frozen=True)
@@ -150,7 +131,10 @@ class Survey:
         with runner.saving_errors(self.scratch, f"{number:06d}-{split.start:015d}"):
             batches = self._locate(*piece)
             if model := self.request.model:
-                batches = _with_losses(batches, model.read(file.path, split), file.path)
+                mismatch = DataError(
+                    f"{file.path}: the model reads other rows than the file's. Check --columns."
+                )
+                batches = side_by_side(batches, model.read(file.path, split), mismatch)
             yield from batches
 
     def _parse(self, _: Any, tasks: Iterable[list[_FileSplit]]) -> Iterator[tuple[int, Any]]:

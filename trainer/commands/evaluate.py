@@ -22,8 +22,6 @@ def _show_new_data(result: dict[str, Any], against: str | None) -> None:
     terminal.say_rows(rows)
     if against:
         show_comparison(f"This job's model, compared with {against}", result)
-        if rows["compared"] < rows["eval"]:
-            terminal.say(f"The comparison is on {rows['compared']:,} of them, taken at random.")
 
 
 def _evaluate_own_rows(

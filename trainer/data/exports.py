@@ -1,6 +1,8 @@
 """Reads the metadata of a model that `estrata run` exported, and predicts with the model."""
 
 import contextlib
+import functools
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +11,9 @@ import pyarrow as pa
 from estrata.errors import JobError
 from estrata.evaluation.task import Outcomes
 from estrata.prediction.outputs import quantile_name
+from estrata.prediction.predictor import Outputs, Predictor
 from estrata.prediction.saved_model_predictor import SavedModelPredictor
+from estrata.types import Rows
 from trainer.data.schema import Schema
 
 
@@ -27,19 +31,31 @@ def export_schema(export_dir: str) -> Schema:
     return Schema.model_validate(export_record(export_dir)["schema"])
 
 
-def outputs_of(export_dir: str, schema: Schema, rows: pa.Table) -> dict[str, np.ndarray]:
-    """Predicts `rows`, and reorders the labels or classes to match `schema`."""
+def _reordered(
+    predictor: Predictor, names: Collection[str], order: Sequence[int], rows: Rows
+) -> dict[str, np.ndarray]:
+    return {
+        name: values.reshape(rows.num_rows, -1)[:, order] if name in names else values
+        for name, values in predictor(rows).items()
+    }
+
+
+@contextlib.contextmanager
+def aligned_predictor(export_dir: str, schema: Schema) -> Iterator[Predictor]:
+    """Opens an export as a predictor whose labels or classes are in the order of `schema`."""
     theirs, ours = export_schema(export_dir).eval_task.score_names, schema.eval_task.score_names
     if set(theirs) != set(ours):
         raise JobError(
             f"{export_dir} predicts {list(theirs[:10])}, but this job predicts {list(ours[:10])}."
         )
+    names = {schema.head.scores_output, *map(quantile_name, schema.quantiles)}
     with contextlib.closing(SavedModelPredictor(export_dir)) as predictor:
-        outputs = dict(predictor(rows))
-    order = [theirs.index(name) for name in ours]
-    for name in {schema.head.scores_output, *map(quantile_name, schema.quantiles)} & set(outputs):
-        outputs[name] = outputs[name].reshape(rows.num_rows, -1)[:, order]
-    return outputs
+        yield functools.partial(_reordered, predictor, names, list(map(theirs.index, ours)))
+
+
+def outputs_of(export_dir: str, schema: Schema, rows: pa.Table) -> Outputs:
+    with aligned_predictor(export_dir, schema) as predictor:
+        return predictor(rows)
 
 
 def outcomes_of(export_dir: str, schema: Schema, rows: pa.Table) -> Outcomes:

@@ -122,19 +122,9 @@ class FinishedRun:
                 scratch,
                 beam_arguments,
             )
-            result = {
+            return {
                 "format": FORMAT,
                 **{name: self.result[name] for name in ("task", "labels", "export_dir")},
                 "data": list(map(str, rows.files)),
-                **rows.figures(self.export_dir),
+                **rows.figures(self.export_dir, against),
             }
-            if against:
-                sample = rows.sample()
-                compared = self.compare(against, sample)
-                result["rows"]["compared"] = sample.num_rows
-                result |= {name: compared[name] for name in ("changes", "flips")}
-                for column, slices in result["slices"].items():
-                    for value, figures in slices.items():
-                        in_sample = compared["slices"][column].get(value, {})
-                        figures["changes"] = in_sample.get("changes", {})
-        return result

@@ -4,29 +4,27 @@ import contextlib
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
 from estrata.columns.arrow import match_names
 from estrata.columns.kinds import Column
 from estrata.data.files import reader
-from estrata.data.reserved import ROW_ID, WEIGHT
+from estrata.data.reserved import ROW_ID
 from estrata.errors import DataError
 from estrata.evaluation.full import evaluate_parts
-from estrata.prediction.saved_model_predictor import SavedModelPredictor
 from estrata.sampling.randomness import shuffled_positions
+from trainer.data.exports import aligned_predictor
 from trainer.data.manifest import Manifest
 from trainer.data.parts import Part
 from trainer.data.pipelines import ingest
 from trainer.data.schema import Schema
 from trainer.data.splitting.splitter import Splitter
 
-_COMPARED_ROWS = 1_000_000  # The rows held in memory to compare two exports.
 _TIMED_ROWS = 100_000  # The rows held in memory to divide the time column into periods.
-_HELD_CELLS = 30_000_000  # Rows times columns, in both cases.
+_HELD_CELLS = 30_000_000  # Rows times columns.
 
 
 def _open(schema: Schema, options: Mapping[str, Any], path: str) -> reader.TypedFile:
@@ -74,8 +72,12 @@ class NewRows:
             key = None
         return schema.model_copy(update={"extras": extras, "label_map": label_map, "key": key})
 
-    def figures(self, export_dir: str) -> dict[str, Any]:
-        with contextlib.closing(SavedModelPredictor(export_dir)) as predictor:
+    def figures(self, export_dir: str, against: str | None) -> dict[str, Any]:
+        schema = self.manifest.table
+        with (
+            aligned_predictor(export_dir, schema) as predictor,
+            aligned_predictor(against, schema) if against else contextlib.nullcontext() as other,
+        ):
             figures = evaluate_parts(
                 self.manifest.eval_config(self.slices),
                 predictor,
@@ -84,17 +86,18 @@ class NewRows:
                 expected_rows=self._ingested.rows,
                 scratch=self.scratch,
                 beam_arguments=self.beam_arguments,
+                against=other,
             )
         figures["rows"] |= {"final": self._ingested.rows, "unlabelled": self._ingested.unlabelled}
         return figures
 
-    def _random_rows(self, read: Callable[[Part], pa.RecordBatch], max_rows: int) -> pa.Table:
-        size = min(max_rows, max(_HELD_CELLS // self._schema.cells_per_row, 1000))
+    def _random_rows(self) -> pa.Table:
+        size = min(_TIMED_ROWS, max(_HELD_CELLS // self._schema.cells_per_row, 1000))
         return pa.Table.from_batches(
             batch.filter(
                 shuffled_positions(batch[ROW_ID].to_numpy(), self._ingested.rows, 0) < size
             )
-            for batch in map(read, self._ingested.parts)
+            for batch in map(Part.read, self._ingested.parts)
         )
 
     def _splitter(self) -> Splitter | None:
@@ -103,11 +106,5 @@ class NewRows:
             return None
         splitter = Splitter(self._schema, split)
         if split.time:
-            return splitter.with_periods(self._random_rows(Part.read, _TIMED_ROWS))
+            return splitter.with_periods(self._random_rows())
         return splitter
-
-    def sample(self) -> pa.Table:
-        """Returns all the rows, or a random sample of them if they would not fit in memory."""
-        rows = self._random_rows(self._read, _COMPARED_ROWS)
-        weights = np.full(rows.num_rows, self._ingested.rows / rows.num_rows)
-        return rows.append_column(WEIGHT, pa.array(weights))

@@ -301,3 +301,13 @@ def test_records_may_lack_a_label_or_slice_for_whole_files(tmp_path):
     )
     with pytest.raises(DataError, match=r"no feature 'clik'. Its first records have \['app', "):
         estrata.evaluate(model, paths, "clik")
+
+
+def test_rows_with_no_label_are_not_scored_and_a_report_is_written(sigmoid, tmp_path):
+    header, *lines = ROWS.to_csv(index=False).splitlines()
+    (tmp_path / "rows.csv").write_text("\n".join([header, "," * header.count(","), *lines]))
+    report = tmp_path / "report.html"
+    result = estrata.evaluate(sigmoid, tmp_path / "rows.csv", "click", "city", report=report)
+    assert_equal(values(result), binary_metrics(ROWS.click, expit(2 * ROWS.x)))
+    assert list(result["slices"]["city"]) == ["Lima", "Oslo", "Pune"]
+    assert "Pune" in report.read_text()
