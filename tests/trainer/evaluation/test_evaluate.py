@@ -196,7 +196,8 @@ def test_evaluate_compares_two_exports_and_runs_the_full_pass(finished, tmp_path
     shown = estrata(
         "evaluate", "--job-dir", folder / "run", "--against", export_of(tmp_path / "brief")
     ).stdout
-    assert shown.count("better") == 3
+    overall, by_slice = shown.split("Slices that clearly changed")
+    assert (overall.count("better"), by_slice.count("better")) == (3, 5)
     assert (
         "Evaluated all 1,500 rows"
         in estrata(
