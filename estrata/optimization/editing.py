@@ -20,7 +20,7 @@ def operations(*types: str) -> list[tf.Operation]:
 
 
 def consumers(tensor: tf.Tensor, *types: str) -> list[tf.Operation]:
-    """The ops of these types that read the tensor, oldest first."""
+    """The ops of these types that read the tensor, by name."""
     found = {op for op in tensor.consumers() if op.type in types}
     return sorted(found, key=lambda op: op.name)
 
@@ -54,10 +54,13 @@ def constant(tensor: tf.Tensor) -> Any:
 
 @contextlib.contextmanager
 def in_place_of(op: tf.Operation) -> Iterator[None]:
-    """New ops get the device and the control inputs of `op`."""
+    """New ops get the device and the control inputs of `op`, and names within its name.
+
+    Grappler sorts the terms of a sum by name, so other names would round it differently.
+    """
     graph = op.graph
     with (
-        graph.name_scope("optimized/"),
+        graph.name_scope(f"{op.name}/optimized/"),
         graph.device(None),
         graph.device(op.device),
         graph.control_dependencies(None),
@@ -79,6 +82,14 @@ def replace(old: tf.Tensor, new: tf.Tensor) -> None:
         for index, tensor in enumerate(op.inputs):
             if tensor is old:
                 op._update_input(index, new)
+
+
+def replace_control(old: tf.Operation, new: tf.Operation) -> None:
+    """Makes the ops that wait for `old` wait for `new` instead."""
+    for op in old._control_outputs:
+        awaited = {new if control is old else control: None for control in op.control_inputs}
+        op._remove_all_control_inputs()
+        op._add_control_inputs(list(awaited))
 
 
 def bypass(old: tf.Tensor, earlier: tf.Tensor) -> None:

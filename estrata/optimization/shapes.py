@@ -8,6 +8,7 @@ from estrata.optimization.editing import constant, producer, source
 Size = int | str
 
 SEGMENT_REDUCTIONS = ("SparseSegmentSum", "SparseSegmentMean", "SparseSegmentSqrtN")
+SEGMENT_GRADIENTS = tuple(f"{reduction}Grad" for reduction in SEGMENT_REDUCTIONS)
 _INTEGERS = (tf.int32, tf.int64)
 
 
@@ -93,10 +94,7 @@ def _masks(strided_slice: tf.Operation) -> list[int]:
 
 def _rows(tensor: tf.Tensor) -> Size:
     """The size of the first axis. A safe lookup has a row for each row of its ids."""
-    op = tensor.op
-    shape = None
-    if op.type == "Select":
-        shape = dimensions(op.inputs[2])
-    elif op.type in SEGMENT_REDUCTIONS and (fill := filled_rows(op.inputs[2])):
-        shape = sizes(fill.inputs[2])
+    op = source(tensor.op.inputs[2]).op if tensor.op.type == "Select" else tensor.op
+    fill = filled_rows(op.inputs[2]) if op.type in SEGMENT_REDUCTIONS else None
+    shape = sizes(fill.inputs[2]) if fill else None
     return shape[0] if shape else f"{tensor.name}.shape[0]"

@@ -8,9 +8,38 @@ distinct. Either way the update gets the same rows, in the same order.
 import tensorflow as tf
 
 from estrata.optimization import switch
-from estrata.optimization.editing import bypass, consumers, in_place_of, operations, replace
+from estrata.optimization.editing import (
+    bypass,
+    consumers,
+    in_place_of,
+    operations,
+    producer,
+    replace,
+)
+from estrata.optimization.shapes import SEGMENT_GRADIENTS, SEGMENT_REDUCTIONS
 
 _SORTED_GRADIENTS = tuple(f"SparseSegment{name}GradV2" for name in ("Sum", "Mean", "SqrtN"))
+
+
+def count_distinct_ids() -> None:
+    """A combiner's gradient has a row for each distinct id: counts those, not the rows read."""
+    for gradient in operations(*SEGMENT_GRADIENTS):
+        _, positions, segment_ids, count = gradient.inputs
+        unique = producer(positions, "Unique", output=1)
+        for reduction in consumers(positions, *SEGMENT_REDUCTIONS):
+            rows = reduction.inputs[0]
+            gather = producer(rows, "ResourceGather", "GatherV2")
+            if not (unique and gather) or gather.inputs[1] is not unique.outputs[0]:
+                continue
+            if (
+                reduction.inputs[2] is segment_ids
+                and _gathers_rows(gather)
+                and _is_length(count, rows)
+            ):
+                # The table must still be read before it is updated.
+                gradient._add_control_input(reduction)
+                with in_place_of(count.op):
+                    replace(count, tf.raw_ops.Size(input=unique.outputs[0], out_type=count.dtype))
 
 
 def shorten_sparse_gradients() -> None:
@@ -54,11 +83,14 @@ def _skip_summing(unique: tf.Operation) -> None:
                 replace(count, tf.raw_ops.Size(input=distinct, out_type=count.dtype))
 
 
-def _is_length(count: tf.Tensor, vector: tf.Tensor) -> bool:
+def _is_length(count: tf.Tensor, tensor: tf.Tensor) -> bool:
+    """Whether `count` is `tf.shape(tensor)[0]`."""
     if count.op.type != "StridedSlice" or count.shape.rank != 0:
         return False
-    shape = count.op.inputs[0].op
-    return shape.type == "Shape" and shape.inputs[0] is vector
+    shape, begin = count.op.inputs[0].op, count.op.inputs[1].op
+    if shape.type != "Shape" or shape.inputs[0] is not tensor or begin.type != "Const":
+        return False
+    return bool(tf.get_static_value(begin.outputs[0]) == [0])
 
 
 def _are_distinct(ids: tf.Tensor) -> bool:

@@ -11,7 +11,8 @@ from estrata.optimization import switch
 from estrata.optimization.editing import in_place_of, operations
 from estrata.optimization.shapes import SEGMENT_REDUCTIONS
 
-_BY_ROWS = ("ResourceGather", "ResourceScatter", "ResourceSparseApply")
+# Any update has a gradient, which reads by rows.
+_BY_ROWS = ("Resource", "AssignAdd", "AssignSub")
 
 
 def avoid_table_copies() -> None:
