@@ -23,11 +23,14 @@ class Gate(NamedTuple):
         is_due_before: Whether to call `before_run` and `after_run` for this step. None is never.
         is_due_after: Otherwise, whether to call `after_run` with the watched values. None is
             always.
+        is_passenger: Whether the hook's fetches for the first step have no effects. They are then
+            made again with each step like it, which saves Grappler a run for that step.
     """
 
     watched: Any = None
     is_due_before: Callable[[], bool] | None = None
     is_due_after: Callable[[Any], bool] | None = None
+    is_passenger: bool = False
 
 
 def _logging(hook: Any) -> Gate:

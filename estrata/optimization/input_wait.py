@@ -1,14 +1,15 @@
 """Measures the share of a step that waits for input, by tracing a few real steps."""
 
-import math
 import time
 from typing import Any
 
 import tensorflow as tf
 
+from estrata.optimization.threads import typical
+
 _READS = ("IteratorGetNext", "QueueDequeue", "MultiDeviceIteratorGetNext")
 _SAMPLES = 8
-_MIN_STEPS_APART = 10
+_MIN_STEPS_APART, _MAX_STEPS_APART = 10, 1000
 _TRACING_SHARE = 0.005  # The share of the time that tracing may cost.
 _MAX_SECS = 60  # After this, one sample is enough.
 
@@ -39,12 +40,11 @@ class InputWait:
         started = time.perf_counter()
         nodes = (node for device in metadata.step_stats.dev_stats for node in device.node_stats)
         waits = [node.all_end_rel_micros / 1e6 for node in nodes if node.node_name in self._reads]
-        # In the slowest steps TensorFlow may have optimised a new graph.
-        usual = sorted(self._seconds)[:-2]
-        step = math.fsum(usual) / len(usual)
+        step = typical(self._seconds)
         self._samples.append((max(waits, default=None), step))
         cost = seconds + time.perf_counter() - started - step
-        self._steps_apart = max(_MIN_STEPS_APART, int(cost / step / _TRACING_SHARE))
+        affordable = int(cost / step / _TRACING_SHARE)
+        self._steps_apart = min(max(affordable, _MIN_STEPS_APART), _MAX_STEPS_APART)
         self._seconds, self.is_due = [], False
         self.is_measured = len(self._samples) == _SAMPLES or time.monotonic() > self._deadline
 

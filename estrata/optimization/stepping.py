@@ -86,6 +86,7 @@ class _GatedSession(monitored_session._HookedSession):
         super().__init__(session, hooks)
         self._coord, self._owner, self._threads = coord, owner, owner.start(session)
         self._end_of_input: Exception | None = None
+        self._starts_input = False
         self._no_options = tf.compat.v1.RunOptions(), tf.compat.v1.RunMetadata()
         active = [
             hook
@@ -101,6 +102,9 @@ class _GatedSession(monitored_session._HookedSession):
         self._runner = fetching.Runner(session, [gate.watched for gate in gates])
         listed = list(enumerate(zip(active, gates, self._runner.pickers, strict=True)))
         self._before = [(i, hook, g.is_due_before) for i, (hook, g, _) in listed if g.is_due_before]
+        self._passengers = {i for i, (_, gate, _) in listed if gate.is_passenger}
+        self._periodic = {i for i, gate in enumerate(found) if gate} - self._passengers
+        self._passenger_fetches: dict[tuple[int, ...], list[Any]] = {}
         self._after = [(i, hook, gate.is_due_after, pick) for i, (hook, gate, pick) in listed]
 
     def run(
@@ -113,7 +117,11 @@ class _GatedSession(monitored_session._HookedSession):
             return super().run(fetches, feed_dict, options, run_metadata)
         context = _train.SessionRunContext(_train.SessionRunArgs(fetches), self._sess)
         idle = self._runner.plan([fetches])
-        plan, values = self._step(context, idle)
+        try:
+            plan, values = self._step(context, idle)
+        except tf.errors.OutOfRangeError:
+            self._starts_input = True  # The caller may open another, which must see the pool.
+            raise
         if self._owner.step_after:
             is_ending = self._coord.should_stop
             try:
@@ -132,8 +140,10 @@ class _GatedSession(monitored_session._HookedSession):
         pickers, (options, metadata) = {}, self._no_options
         if requests:
             wanted = [request.fetches for request in requests.values()]
+            if not self._periodic.isdisjoint(requests):
+                wanted += self._along_with(requests)
             plan = self._runner.plan([context.original_args.fetches, *wanted])
-            pickers = dict(zip(requests, plan.pickers[1:], strict=True))
+            pickers = dict(zip(requests, plan.pickers[1:], strict=False))
             feeds, given = self._merge(requests)
             if given is None:
                 values = self._timed_run(plan, feeds)
@@ -151,6 +161,13 @@ class _GatedSession(monitored_session._HookedSession):
                     continue
             hook.after_run(context, _train.SessionRunValues(results, options, metadata))
         return plan, values
+
+    def _along_with(self, requests: dict[int, Any]) -> list[Any]:
+        """What passengers fetched when the same hooks were first due."""
+        others = tuple(index for index in requests if index not in self._passengers)
+        if fetched := [requests[index].fetches for index in self._passengers & requests.keys()]:
+            self._passenger_fetches[others] = fetched
+        return self._passenger_fetches.get(others, [])
 
     def _merge(self, requests: dict[int, Any]) -> tuple[dict[Any, Any], Any]:
         """The hooks' feeds, and their options if any has some."""
@@ -172,9 +189,10 @@ class _GatedSession(monitored_session._HookedSession):
         if wait and wait.is_due:
             options, metadata = wait.options, tf.compat.v1.RunMetadata()
         started = time.perf_counter()
-        if threads.inline:
+        if threads.inline and not self._starts_input:
             values = threads.call_inline(self._runner.run, plan, True, feeds, options, metadata)
         else:
+            self._starts_input = False
             values = self._runner.run(plan, False, feeds, options, metadata)
         seconds = time.perf_counter() - started
         if wait and options is not None:

@@ -4,10 +4,12 @@ Handing small ops from thread to thread costs more than running them, while larg
 way a step runs the same kernels, split over the same intra-op threads, so its result is the same.
 """
 
+import collections
 import ctypes
 import os
 import platform
 import re
+import statistics
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -15,11 +17,10 @@ from typing import Any
 import tensorflow as tf
 
 _WARM_UP = 4
-_TRIAL = 12  # The steps that are timed on each side.
-_MIN_GAIN = 0.97
-_HOPELESS = 1.5  # A trial ends early if even its best step takes this many times as long.
+_TRIAL_SECS, _MIN_TRIAL, _MAX_TRIAL = 0.01, 8, 50  # The time, and the steps, on each side.
+_HOPELESS = 1.3  # A trial ends early if even its best step takes this many times as long.
 _TRIALS_SHARE = 0.005  # The share of the time that lost trials may cost.
-_MAX_INTERVAL = 2048
+_MAX_INTERVAL = 4096
 # Ops that may wait for another op of the same step, or run Python, which can tell its thread.
 _NEEDS_POOL = re.compile("PyFunc|[sS]tage|Barrier|Collective|Nccl|Mutex|Accumulator|Send|Recv")
 # The word of glibc's fenv_t, and its bits, that make the processor round denormal numbers to zero.
@@ -68,10 +69,9 @@ def _flushing_denormals() -> Callable[..., Any]:
     return call
 
 
-def _typical(seconds: list[float]) -> float:
+def typical(seconds: list[float]) -> float:
     """A mean without the slowest steps, in which TensorFlow may have optimised a new graph."""
-    kept = sorted(seconds)[: max(1, len(seconds) - 2)]
-    return sum(kept) / len(kept)
+    return statistics.fmean(sorted(seconds)[: -1 - len(seconds) // 10])
 
 
 class ThreadChoice:
@@ -81,54 +81,51 @@ class ThreadChoice:
 
     Attributes:
         inline: Whether the next step should run on the calling thread.
+        prefers_inline: The same, leaving trials aside.
         call_inline: Calls the function that runs such a step.
     """
 
     def __init__(self, session: tf.compat.v1.Session) -> None:
-        self.inline = False
+        self.inline = self.prefers_inline = False
         self._graph = session.graph
         is_known_platform = sys.platform == "linux" and platform.machine() in _FLUSH_BITS
         self._may_try = is_known_platform and _is_left_to_us(session)
         self._seconds: list[float] = []
-        self._steps_left = _WARM_UP + _TRIAL
+        self._trial_steps, self._steps_left = _MIN_TRIAL, _WARM_UP + _MIN_TRIAL
         self._interval = 0
-        self._to_beat: float | None = None  # During a trial.
-
-    @property
-    def prefers_inline(self) -> bool:
-        return self.inline == (self._to_beat is None)
+        self._to_beat = 0.0
+        self._ratios = collections.deque[float](maxlen=5)  # Inline's time over the pool's.
 
     def record(self, seconds: float) -> None:
         """Takes the duration of a step."""
         self._steps_left -= 1
-        if self._steps_left >= _TRIAL or not self._may_try:
+        if self._steps_left >= self._trial_steps or not self._may_try:
             return
         self._seconds.append(seconds)
-        if self._to_beat is None:
+        if self.inline == self.prefers_inline:
             if not self._steps_left:
                 self._start_trial()
         elif not self._steps_left or (
-            len(self._seconds) > 1 and min(self._seconds) > _HOPELESS * self._to_beat
+            len(self._seconds) == 3 and min(self._seconds) > _HOPELESS * self._to_beat
         ):
-            self._end_trial(self._to_beat)
+            self._end_trial()
 
     def _start_trial(self) -> None:
         if not self._interval:
-            self._interval, self._may_try = _TRIAL, _can_run_inline(self._graph)
+            self._may_try = _can_run_inline(self._graph)
             if not self._may_try:
                 return
             self.call_inline = _flushing_denormals()
-        self._to_beat, self._seconds = _typical(self._seconds), []
-        self.inline, self._steps_left = not self.inline, _TRIAL
+        self._to_beat, self._seconds = typical(self._seconds), []
+        self._trial_steps = min(max(int(_TRIAL_SECS / self._to_beat), _MIN_TRIAL), _MAX_TRIAL)
+        self.inline, self._steps_left = not self.inline, self._trial_steps
 
-    def _end_trial(self, to_beat: float) -> None:
-        ratio = _typical(self._seconds) / to_beat
-        self._interval = min(2 * self._interval, _MAX_INTERVAL)
-        self._steps_left = self._interval
-        if ratio > _MIN_GAIN:
-            self.inline = not self.inline
-            steps_lost = (ratio - 1) * len(self._seconds)
-            # An early verdict may be noise, so it holds for a short while only.
-            affordable = min(int(steps_lost / _TRIALS_SHARE), 8 * self._interval)
-            self._steps_left = max(self._interval, affordable)
-        self._to_beat, self._seconds = None, []
+    def _end_trial(self) -> None:
+        ratio = typical(self._seconds) / self._to_beat
+        steps_lost, self._seconds = (ratio - 1) * len(self._seconds), []
+        self._ratios.append(ratio if self.inline else 1 / ratio)
+        self.inline = self.prefers_inline = statistics.median(self._ratios) < 1
+        self._interval = min(2 * max(self._interval, self._trial_steps), _MAX_INTERVAL)
+        # An early verdict may be noise, so it holds for a short while however dear the trial was.
+        affordable = min(int(steps_lost / _TRIALS_SHARE), 8 * self._interval)
+        self._steps_left = max(self._interval, affordable)

@@ -13,6 +13,7 @@ import tensorflow as tf
 from estrata import storage
 from estrata.lifecycle.coordination import reports
 from estrata.lifecycle.training import graphs, input_graph
+from estrata.optimization.idle_hooks import Gate
 
 _READS = ("IteratorGetNext", "QueueDequeue", "OptionalGetValue")
 _MAX_SECS = 5
@@ -88,6 +89,9 @@ class FirstBatch(tf.estimator.SessionRunHook):
         self.steps += 1
         if self._digest is None:
             self._digest = digest(run_values.results) if run_values.results else ""
+
+    def estrata_gate(self) -> Gate:
+        return Gate(is_due_before=lambda: self._digest is None, is_passenger=True)
 
     def warn_if_reread(
         self, model_dir: str, input_id: str, build: Callable[[], Any], batches: int
