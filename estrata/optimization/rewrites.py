@@ -1,17 +1,12 @@
-"""Lists the rewrites of a graph, and applies them in training, evaluation and prediction."""
-
-import contextlib
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+"""Lists the rewrites of a graph, which training, evaluation and prediction all apply."""
 
 from estrata.optimization import switch
 from estrata.optimization.columns import reshapes, safe_lookups, single_values, vocabularies
+from estrata.optimization.inputs import iterators
 from estrata.optimization.variables import hyperparameters, moments, sparse_gradients, table_copies
 
-# Each is entered around the call of the input_fn, and again around that of the model_fn.
-_WHILE_BUILDING: list[Callable[[], AbstractContextManager[object]]] = []
-# Each changes the default graph once it is complete.
-_WHEN_FINISHED: list[Callable[[], object]] = [
+_REWRITES = (
+    iterators.rewrite,
     moments.update_moments_whole,
     hyperparameters.share_hyperparameters,
     reshapes.skip_idle_reshapes,
@@ -21,21 +16,11 @@ _WHEN_FINISHED: list[Callable[[], object]] = [
     vocabularies.share_vocabulary_lookups,
     sparse_gradients.shorten_sparse_gradients,
     table_copies.avoid_table_copies,
-]
-
-
-@contextlib.contextmanager
-def building() -> Iterator[None]:
-    """Wraps a call of the user's input_fn or model_fn."""
-    with contextlib.ExitStack() as stack:
-        if switch.is_enabled():
-            for rewrite in _WHILE_BUILDING:
-                stack.enter_context(rewrite())
-        yield
+)
 
 
 def finish() -> None:
     """Rewrites the default graph. Call it after every hook's `begin`, and before the session."""
     if switch.is_enabled():
-        for rewrite in _WHEN_FINISHED:
+        for rewrite in _REWRITES:
             rewrite()

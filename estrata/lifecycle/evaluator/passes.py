@@ -17,6 +17,7 @@ from estrata.lifecycle.evaluator import runtime_check, sample_input, weighting
 from estrata.lifecycle.evaluator.accumulators import ROWS, Accumulators, BatchTensors
 from estrata.lifecycle.training import graphs, summaries
 from estrata.optimization import rewrites
+from estrata.optimization.inputs import stages
 from estrata.optimization.stepping import FastSteps
 
 _CHECK_SECS = 0.2
@@ -58,7 +59,7 @@ def _input_length(session: graphs.Session, length: tf.Tensor | None) -> InputLen
         return "finite" if batches >= 0 else "endless"
     graph = session.graph.as_graph_def()
     bodies = [graph.node, *(function.node_def for function in graph.library.function)]
-    op_types = {node.op for body in bodies for node in body}
+    op_types = {node.op for body in bodies for node in body if not stages.is_own(node)}
     if session.graph.get_collection(tf.compat.v1.GraphKeys.QUEUE_RUNNERS):
         return "unknown"
     if any(map(_repeats_for_ever, bodies)):
