@@ -18,11 +18,12 @@ from typing import Any
 import numpy as np
 
 from benchmarks import programs
-from benchmarks.common import HERE, REPEATS, interleaved, measure, print_table, seconds
+from benchmarks.common import REPEATS, interleaved, measure, print_table, seconds
 from benchmarks.programs import ESTRATA, RESTORED, STOCK
 from estrata.engines import Engine
 from estrata.engines.layout import Layout
 from estrata.engines.work import Listener, Work
+from estrata.process.environment import variables
 
 SIDES = (ESTRATA, STOCK)
 COMPARED_STEPS, TOLERANCE = 500, 1e-5
@@ -138,8 +139,8 @@ def ps_job(
 
     command = programs.command(side, "train_with_ps", name, data, job, steps, log_every)
     layout = Layout(workers=1, ps=1, evaluator=False)
-    work = Work(command, layout, f"{job}/logs", environment=environment, folder=str(HERE.parent))
-    with contextlib.suppress(_MeasuredError):
+    work = Work(command, layout, f"{job}/logs")
+    with contextlib.suppress(_MeasuredError), variables(environment):
         Engine().launch(work, Listener(on_tick=stop_when_measured, on_chief_output=lines.append))
     return json.loads(lines[-1])
 

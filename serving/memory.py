@@ -13,6 +13,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
+from estrata.process.memory import release_to_system
 from serving.errors import RequestError
 
 # A request under this size is never refused because of the others.
@@ -103,13 +104,6 @@ def reserve_arrays(arrays: Iterable[np.ndarray], each_value: int, each_text_byte
         if array.dtype.hasobject:
             size += each_text_byte * sum(map(len, array.flat))
     reserve(size)
-
-
-def release_to_system() -> None:
-    """Returns freed memory to the system, which neither Python nor glibc does soon enough."""
-    gc.collect()
-    if hasattr(_LIBC, "malloc_trim"):
-        _LIBC.malloc_trim(0)
 
 
 def prepare_process() -> None:

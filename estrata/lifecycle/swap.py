@@ -15,6 +15,7 @@ from estrata.lifecycle import handover, own_loops
 from estrata.lifecycle.cluster import EVALUATOR, PS, Cluster, read_cluster, split_address
 from estrata.lifecycle.coordination import nesting, reports
 from estrata.lifecycle.coordination.presence import Timing
+from estrata.process import memory
 from estrata.process.patching import wrap_on_import
 
 NOTICE = "Swapped tf.estimator.train_and_evaluate for estrata's."
@@ -90,6 +91,7 @@ def _train(stock: Any, self: Any, *arguments: Any, **keywords: Any) -> Any:
     from estrata.lifecycle.evaluator import guards
     from estrata.lifecycle.roles import methods, script
 
+    memory.release_if_grown()
     if nesting.is_nested() or own_loops.has_own_loop(self):
         if self.config.task_type == EVALUATOR and not nesting.is_nested():
             script.exit_idle_role()
@@ -102,6 +104,7 @@ def _evaluate(stock: Any, self: Any, *arguments: Any, **keywords: Any) -> Any:
     from estrata.lifecycle.evaluator import guards
     from estrata.lifecycle.roles import methods
 
+    memory.release_if_grown()
     if nesting.is_nested() or own_loops.has_own_server:
         local = methods.local(self)
         return guards.evaluate(functools.partial(stock, local), local, *arguments, **keywords)
@@ -114,6 +117,7 @@ def _predict(stock: Any, self: Any, *arguments: Any, **keywords: Any) -> Any:
     from estrata.lifecycle.roles import methods
     from estrata.optimization import predicting
 
+    memory.release_if_grown()
     return stock(predicting.with_rewrites(methods.local(self)), *arguments, **keywords)
 
 
@@ -121,6 +125,7 @@ def _export(stock: Any, self: Any, export_dir_base: Any, *arguments: Any, **keyw
     from estrata.lifecycle import recorded_metrics
     from estrata.lifecycle.roles import methods
 
+    memory.release_if_grown()
     call = functools.partial(stock, self, export_dir_base, *arguments, **keywords)
     if nesting.is_nested():
         return call()

@@ -14,7 +14,7 @@ from tensorflow_serving.apis import get_model_status_pb2, status_pb2
 from estrata import storage
 from estrata.errors import ServingError
 from estrata.prediction.saved_model import versions_under
-from serving import memory
+from estrata.process.memory import release_to_system
 from serving.errors import RequestError
 from serving.servable import Servable
 from serving.server.config import check_model_config
@@ -102,7 +102,7 @@ class Registry:
             self._states, self._collections_due = states, 2
         if self._collections_due:  # The second is for a version that a request was still using.
             self._collections_due -= 1
-            memory.release_to_system()
+            release_to_system()
 
     def configure(self, config: Any) -> None:
         """Applies a whole configuration, or raises and leaves the last one in force."""

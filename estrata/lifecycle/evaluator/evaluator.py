@@ -19,6 +19,7 @@ from estrata.lifecycle.evaluator.exporting import ExportRunner
 from estrata.lifecycle.evaluator.passes import EvaluationCancelledError, EvaluationPass
 from estrata.lifecycle.training.identity import identify
 from estrata.lifecycle.training.inputs import accepts
+from estrata.process import memory
 
 FinalResult = tuple[dict[str, Any] | None, list[Any]]
 
@@ -95,6 +96,7 @@ class SpecEvaluator:
         """Merges the `records` of shares if it can, and otherwise reads the input."""
         if recorded := self.recorded(checkpoint.global_step):
             return recorded
+        memory.release_if_grown()
         merging = shares.merge_pass(self.spec, records)
         one_pass = merging or EvaluationPass(self.spec, check_cancelled)
         one_pass.input_length = self.input_length

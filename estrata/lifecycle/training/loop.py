@@ -19,7 +19,7 @@ from estrata.lifecycle.training.graphs import Session
 from estrata.lifecycle.training.inputs import BatchSkipper, ResumePoint, TrainingInput
 from estrata.lifecycle.training.ring import Ring
 from estrata.lifecycle.training.saving import Checkpointer, saves_into, warm_start_settings
-from estrata.optimization import rewrites
+from estrata.optimization import ps_traffic, rewrites
 from estrata.optimization.idle_hooks import Gate
 from estrata.optimization.stepping import FastSteps
 
@@ -235,6 +235,7 @@ class _LoopHook(tf.estimator.SessionRunHook):
         self._scope.close()
         self._step_now = tf.identity(tf.compat.v1.train.get_global_step())
         rewrites.finish()
+        ps_traffic.bundle_tensors(self._step_after.op)
         self._coordinator.before_session()
 
     def after_create_session(self, session: Session, coord: tf.train.Coordinator) -> None:
