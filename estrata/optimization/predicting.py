@@ -16,11 +16,9 @@ class _Finisher(tf.estimator.SessionRunHook):
 
 def with_rewrites(estimator: tf.estimator.Estimator) -> tf.estimator.Estimator:
     def call_model_fn(*arguments: Any) -> tf.estimator.EstimatorSpec:
-        with rewrites.building():
-            spec = estimator._call_model_fn(*arguments)
+        spec = estimator._call_model_fn(*arguments)
         return spec._replace(prediction_hooks=(*spec.prediction_hooks, _Finisher(), FastSteps()))
 
     copied = copy.copy(estimator)
-    copied._call_input_fn = rewrites.building()(estimator._call_input_fn)
     copied._call_model_fn = call_model_fn
     return copied

@@ -122,7 +122,7 @@ class EvaluationPass(tf.estimator.SessionRunHook):
         return reported if self.is_reported else self.result
 
     def call_input_fn(self, original: Callable[..., Any], *arguments: Any) -> Any:
-        call = functools.partial(rewrites.building()(original), *arguments)
+        call = functools.partial(original, *arguments)
         batches, sample, constants = sample_input.find_sample(self.spec.input_fn, call)
         if sample:
             self.sample_reader = sample_input.SampleReader(sample, batches, constants, call)
@@ -133,8 +133,7 @@ class EvaluationPass(tf.estimator.SessionRunHook):
     def _call_model_fn(self, original: Any, features: Any, labels: Any, *others: Any) -> Any:
         # A model_fn may take features out of its dictionary.
         given = copy.copy(features) if isinstance(features, dict) else features
-        with rewrites.building():
-            spec = original(features, labels, *others)
+        spec = original(features, labels, *others)
         self.batch = BatchTensors(given, labels, spec.loss)
         return spec
 

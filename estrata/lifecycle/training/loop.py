@@ -183,15 +183,14 @@ class _LoopHook(tf.estimator.SessionRunHook):
         if self._coordinator.container:
             graph = tf.compat.v1.get_default_graph()
             self._scope.enter_context(graph.container(self._coordinator.container))
-        with rewrites.building():
-            batches, self._discards = self._trainer.input.build(
-                self._shard, self._resume, input_context
-            )
+        batches, self._discards = self._trainer.input.build(
+            self._shard, self._resume, input_context
+        )
         return self._lockstep.stage(batches) if self._lockstep else batches
 
     def model_fn(self, features: Any, labels: Any, mode: str) -> tf.estimator.EstimatorSpec:
         config = self._trainer.input.config
-        model_fn = rewrites.building()(self._trainer.estimator._call_model_fn)
+        model_fn = self._trainer.estimator._call_model_fn
         arguments = (features, labels, mode, copy.deepcopy(config))
         if self._lockstep:
             # Held open until begin(), because hooks written for a strategy expect its scope.
