@@ -42,7 +42,7 @@ def largest_difference(model_dir: Path, other_dir: Path) -> float:
     ours, theirs = (tf.train.load_checkpoint(str(each)) for each in (model_dir, other_dir))
     if ours.get_variable_to_shape_map() != theirs.get_variable_to_shape_map():
         return np.inf
-    numbers = [name for name, kind in ours.get_variable_to_dtype_map().items() if kind != tf.string]
+    numbers = [name for name, kind in ours.get_variable_to_dtype_map().items() if kind.is_numeric]
     return np.max([np.max(abs(ours.get_tensor(x) - theirs.get_tensor(x))) for x in numbers])
 
 

@@ -9,6 +9,7 @@ import importlib.metadata
 import json
 import logging
 import os
+import random
 import re
 import sys
 import time
@@ -63,6 +64,7 @@ def clocks() -> Counters:
 
 
 def build(name: str, model_dir: str, **settings: Any) -> tuple[Any, ...]:
+    random.seed(SEED)  # Keras's initializers, which `tf.layers` uses, draw their seeds from it.
     config = tf.estimator.RunConfig(model_dir, tf_random_seed=SEED, **settings)
     return programs.load(name)[1](config)
 
