@@ -32,12 +32,12 @@ def write() -> None:
 
 
 def model_fn(features: Any, labels: Any, mode: str) -> tf.estimator.EstimatorSpec:
-    net = features["x"]
+    # `numpy_input_fn` reseeds Python's generator, which the default initializer draws from.
+    net, initializer = features["x"], tf1.glorot_uniform_initializer()
     for units in (100, 50):
-        net = tf1.layers.dense(net, units, tf.nn.relu)
-    loss = tf1.losses.softmax_cross_entropy(
-        tf.one_hot(labels, CLASSES), tf1.layers.dense(net, CLASSES)
-    )
+        net = tf1.layers.dense(net, units, tf.nn.relu, kernel_initializer=initializer)
+    logits = tf1.layers.dense(net, CLASSES, kernel_initializer=initializer)
+    loss = tf1.losses.softmax_cross_entropy(tf.one_hot(labels, CLASSES), logits)
     train_op = tf1.train.GradientDescentOptimizer(0.05).minimize(loss, tf1.train.get_global_step())
     return tf.estimator.EstimatorSpec(mode, loss=loss, train_op=train_op)
 

@@ -22,10 +22,20 @@ def _one_shot_dataset(iterator: tf.Operation) -> tf.Tensor | None:
     function = stages.definition(iterator.get_attr("dataset_factory").name)
     if function.ByteSize() > _MAX_COPIED_BYTES:
         return None
+    nodes = {node.name: node for node in function.node_def}
+
+    def is_copy(name: str, original: tf.Tensor) -> bool:
+        node, op = nodes[name.partition(":")[0]], original.op
+        attrs = op.node_def.attr
+        return (
+            node.op == op.type
+            and all(node.attr[key] == attrs[key] for key in attrs if not key.startswith("_"))
+            and all(map(is_copy, node.input, op.inputs))
+        )
+
     (result,) = function.ret.values()
     variant = iterator.graph.get_operation_by_name(result.partition(":")[0]).outputs[0]
-    copies = {node.name: node.op for node in function.node_def}
-    return variant if copies == {op.name: op.type for op in stages.upstream([variant])} else None
+    return variant if is_copy(result, variant) else None
 
 
 def _rewrite(start: tf.Operation) -> None:
