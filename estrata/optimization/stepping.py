@@ -20,7 +20,7 @@ from estrata.process.patching import wrap_on_import
 _train = tf.compat.v1.train
 
 
-class FastSteps(_train.SessionRunHook):
+class FastSteps(tf.compat.v1.train.SessionRunHook):
     """Add this hook to a `MonitoredSession` to make its steps fast.
 
     Args:

@@ -74,4 +74,6 @@ def rewrite(rows: Rows, batch: tf.Operation, reads_ahead: bool) -> tf.data.Datas
     else:  # Nothing can fail.
         batches = rows.dataset.batch(size, drops_remainder).map(traced(all_at_once))
     batches = stages.declared(batches, specs)
-    return batches.prefetch(2) if reads_ahead else batches
+    # Gathering takes less time than handing a batch from thread to thread.
+    only_gathers = isinstance(rows.layout, layouts.Indices) and not rows.pending
+    return batches.prefetch(2) if reads_ahead and not only_gathers else batches

@@ -1,4 +1,4 @@
-"""How rows are held between stages. A stage costs time for each tensor of each row, so fewer win."""
+"""How rows are held between stages. Each tensor of each row costs time, so fewer are faster."""
 
 import collections
 from collections.abc import Sequence
@@ -88,7 +88,9 @@ class Packed(Layout):
             )
             values.set_shape([None])
             splits.set_shape([None])
-            rows[i] = Sparse(Ragged(values, splits)) if i in self._sparse else Ragged(values, splits)
+            rows[i] = (
+                Sparse(Ragged(values, splits)) if i in self._sparse else Ragged(values, splits)
+            )
         return [rows[i] for i in range(self._count)]
 
     def pack_one(self, row: Sequence[tf.Tensor]) -> list[tf.Tensor]:

@@ -42,7 +42,9 @@ class _Downstream:
         if kind(op) in (*stages.BATCHES, "Unbatch", "FlatMap"):
             size = stages.batch_size(op) if kind(op) in stages.BATCHES else 0
         cuts_short = self.repeats and kind(op) in ("Take", "Zip")
-        return _Downstream(size, self.repeats or "Repeat" in op.type, self.restarts_early or cuts_short)
+        return _Downstream(
+            size, self.repeats or "Repeat" in op.type, self.restarts_early or cuts_short
+        )
 
 
 class Planner:

@@ -1,4 +1,4 @@
-"""The ops of a `tf.data` pipeline: what kind each is, and how to build it again on another input."""
+"""The ops of a `tf.data` pipeline: what kind each is, and how to build it on another input."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -136,7 +136,7 @@ def has_state(op_type: str) -> bool:
 
 
 def can_read_ahead(variant: tf.Tensor) -> bool:
-    """Whether it goes unnoticed if a dataset is read early: it calls no Python, and draws nothing."""
+    """Whether a dataset can be read early unnoticed: it calls no Python, and draws nothing."""
     # Other ops run once, before the first element is read.
     stages = [op for op in upstream([variant]) if kind(op)]
     types = {each for op in stages for each in _op_types(op.node_def)}

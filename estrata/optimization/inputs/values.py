@@ -144,7 +144,7 @@ def for_each_row(value: Value, others: Sequence[Value]) -> Value:
 
 
 def copy_op(op: tf.Operation, inputs: Sequence[tf.Tensor], **changed: Any) -> list[tf.Tensor]:
-    """Adds an op like this one to the default graph, with other inputs and some other attributes."""
+    """Adds an op like this one to the default graph, with other inputs and changed attributes."""
     attrs = {name: value for name, value in op.node_def.attr.items() if not name.startswith("_")}
     for name, value in changed.items():
         attrs[name] = tf.compat.v1.AttrValue(i=value) if isinstance(value, int) else value

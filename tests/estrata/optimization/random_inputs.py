@@ -87,7 +87,9 @@ def source(r, folder):
         if form == "csv":
             x, n, text, v = tf.io.decode_csv(record, [[0.5], tf.constant([], tf.int64), [""], [""]])
         else:
-            parts = tf1.string_split([record], ",").values if is_old else tf.strings.split(record, ",")
+            parts = (
+                tf1.string_split([record], ",").values if is_old else tf.strings.split(record, ",")
+            )
             x, n = tf.strings.to_number(parts[0]), tf.strings.to_number(parts[1], tf.int64)
             text, v = parts[2], parts[-1]
         return {"x": x, "n": n, "word": text, "v": tf.strings.to_number(tf.strings.split(v))}
@@ -104,8 +106,17 @@ def source(r, folder):
 def changes(x, table):
     """The functions that suit a tensor. Some have no rule, and some fail for some rows."""
     if isinstance(x, tf.SparseTensor):
-        return [tf.sparse.to_dense, lambda x: x.values, lambda x: x.with_values(x.values + x.values)]
-    found = [lambda x: tf.stack([x, x], -1), lambda x: x[None], lambda x: tf.reshape(x, [-1]), tf.size]
+        return [
+            tf.sparse.to_dense,
+            lambda x: x.values,
+            lambda x: x.with_values(x.values + x.values),
+        ]
+    found = [
+        lambda x: tf.stack([x, x], -1),
+        lambda x: x[None],
+        lambda x: tf.reshape(x, [-1]),
+        tf.size,
+    ]
     if x.shape.rank:
         found += [lambda x: x[0], lambda x: x[-1], lambda x: x[1:], lambda x: x[..., :2], tf.shape]
         found += [lambda x: tf.concat([x, x], -1), tf.transpose, lambda x: x[::-1], tf.squeeze]
@@ -116,19 +127,33 @@ def changes(x, table):
         found += [lambda x: x[-2:], lambda x: tf.slice(x, [1], [-1])]
     if x.dtype == tf.string:
         own = [tf.strings.lower, tf.strings.length, tf.strings.strip, lambda x: x + "!"]
-        own += [lambda x: tf.strings.to_hash_bucket_fast(x, 11), lambda x: tf.strings.substr(x, 0, 2)]
+        own += [
+            lambda x: tf.strings.to_hash_bucket_fast(x, 11),
+            lambda x: tf.strings.substr(x, 0, 2),
+        ]
         own += [lambda x: tf.strings.regex_replace(x, "b+", "-"), lambda x: tf.equal(x, "a")]
         own += [table.lookup] * 2 if table else []
         own += [tf.strings.split, lambda x: tf.strings.join([x, "z"])] * (x.shape.rank == 0)
     elif x.dtype.is_floating:
         own = [lambda x: x / 255 - 0.5, lambda x: x * 0.3 * 0.7, lambda x: x + 0.1 + 0.7, tf.round]
-        own += [lambda x: x * 0.3, lambda x: x + 0.1, lambda x: x * 0.3 + x * 0.7, tf.abs, tf.square]
+        own += [
+            lambda x: x * 0.3,
+            lambda x: x + 0.1,
+            lambda x: x * 0.3 + x * 0.7,
+            tf.abs,
+            tf.square,
+        ]
         own += [lambda x: tf.clip_by_value(x, -1, 1), lambda x: tf.where(x > 0, x, -x / 3), tf.exp]
         own += [lambda x: tf.cast(x, tf.int32), tf.reduce_sum, lambda x: (x - 0.3) / 0.7 * 1.1]
         own += [lambda x: x + tf.random.uniform([]), lambda x: x[..., None] * [0.1, 0.3, 0.9]]
         own += [lambda x: tf1.where(x > 0, x, tf.zeros_like(x)), tf.function(lambda x: 1 - x)]
     elif x.dtype.is_integer:
-        own = [lambda x: tf.cast(x, tf.float32), lambda x: x % 3, lambda x: 9 // (x + 3), tf.as_string]
+        own = [
+            lambda x: tf.cast(x, tf.float32),
+            lambda x: x % 3,
+            lambda x: 9 // (x + 3),
+            tf.as_string,
+        ]
         own += [lambda x: tf.one_hot(tf.cast(x, tf.int32), 4), tf.reduce_sum, lambda x: x > 2]
         own += [lambda x: tf.gather(tf.range(12.0), tf.cast(x, tf.int32) % 12)]
     else:
@@ -155,7 +180,9 @@ def random_function(seed, table):
 def mapped(r, dataset, function):
     # Random ops draw in no fixed order in a parallel map.
     serial = dataset.map(function)
-    is_random = any(op.type == "RandomUniform" for op in serial._map_func.function.graph.get_operations())
+    is_random = any(
+        op.type == "RandomUniform" for op in serial._map_func.function.graph.get_operations()
+    )
     return serial if is_random or r.random() < 0.6 else dataset.map(function, 3)
 
 
@@ -199,7 +226,9 @@ def pipeline(seed, folder, has_table):
     varies = can_pad and not all(x.shape.is_fully_defined() for x in specs)
     if can_pad and r.random() < (0.7 if varies else 0.1):
         width = r.choice([None, None, 5])
-        shapes = {k: [n or width for n in x.shape.as_list()] for k, x in dataset.element_spec.items()}
+        shapes = {
+            k: [n or width for n in x.shape.as_list()] for k, x in dataset.element_spec.items()
+        }
         dataset = dataset.padded_batch(size, shapes, drop_remainder=drops)
     elif r.random() < 0.15:
         fused = tf.data.experimental.map_and_batch(
@@ -213,7 +242,11 @@ def pipeline(seed, folder, has_table):
 
 def kernel_message(error):
     """The op's own words, without the names of the stages and nodes around it."""
-    text = re.sub(r"Error in user-defined function passed to \S+ transformation with \S+ \S+ ", "", error.message)
+    text = re.sub(
+        r"Error in user-defined function passed to \S+ transformation with \S+ \S+ ",
+        "",
+        error.message,
+    )
     text = re.sub(r"\{\{function_node \S+\}\} ", "", text.split("\n\t [[")[0])
     return text.strip().splitlines()[-1]
 
@@ -227,7 +260,9 @@ def read(batch, start, steps=12):
         try:
             for _ in range(steps):
                 arrays = map(np.asarray, tf.nest.flatten(session.run(batch)))
-                results.append([(x.shape, x.tolist() if x.dtype == object else x.tobytes()) for x in arrays])
+                results.append(
+                    [(x.shape, x.tolist() if x.dtype == object else x.tobytes()) for x in arrays]
+                )
         except tf.errors.OpError as error:
             results.append((type(error).__name__, kernel_message(error)))
     return results
