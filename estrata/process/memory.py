@@ -2,12 +2,15 @@
 
 import ctypes
 import gc
+import itertools
 import math
 
 import psutil
 
 _LIBC = ctypes.CDLL(None)
 _TOLERATED_GROWTH = 1.05
+_CALLS_OF_A_SHORT_JOB = 4  # It trains, evaluates and exports once, and has nothing to free.
+_calls = itertools.count(1)
 _least_resident_bytes = math.inf  # Since memory was last released.
 
 
@@ -30,7 +33,8 @@ def release_if_grown() -> None:
     graph. One takes about 0.2 s, which is too long to spend on every evaluation.
     """
     global _least_resident_bytes
-    if _resident_bytes() > _TOLERATED_GROWTH * _least_resident_bytes:
+    has_grown = _resident_bytes() > _TOLERATED_GROWTH * _least_resident_bytes
+    if next(_calls) > _CALLS_OF_A_SHORT_JOB and has_grown:
         release_to_system()
         _least_resident_bytes = math.inf
     _least_resident_bytes = min(_least_resident_bytes, _resident_bytes())
