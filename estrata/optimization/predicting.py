@@ -20,5 +20,6 @@ def with_rewrites(estimator: tf.estimator.Estimator) -> tf.estimator.Estimator:
         return spec._replace(prediction_hooks=(*spec.prediction_hooks, _Finisher(), FastSteps()))
 
     copied = copy.copy(estimator)
-    copied._call_model_fn = call_model_fn
+    # Both calls go to the same object, since a TPUEstimator's first leaves a note for its second.
+    copied._call_input_fn, copied._call_model_fn = estimator._call_input_fn, call_model_fn
     return copied
