@@ -9,15 +9,16 @@ from estrata.optimization import rewrites
 from estrata.optimization.stepping import FastSteps
 
 
-class _Finisher(tf.estimator.SessionRunHook):
+class _FastPrediction(FastSteps):
     def begin(self) -> None:
         rewrites.finish()
+        super().begin()
 
 
 def with_rewrites(estimator: tf.estimator.Estimator) -> tf.estimator.Estimator:
     def call_model_fn(*arguments: Any) -> tf.estimator.EstimatorSpec:
         spec = estimator._call_model_fn(*arguments)
-        return spec._replace(prediction_hooks=(*spec.prediction_hooks, _Finisher(), FastSteps()))
+        return spec._replace(prediction_hooks=(*spec.prediction_hooks, _FastPrediction()))
 
     copied = copy.copy(estimator)
     # Both calls go to the same object, since a TPUEstimator's first leaves a note for its second.

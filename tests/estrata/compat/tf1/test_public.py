@@ -27,9 +27,20 @@ CONFIG = {
     "hidden_dropout_prob": 0,
     "attention_probs_dropout_prob": 0,
 }
-# Runs a program as it is, with a seed, and saves each trainer's own weights when its training ends.
+# Runs a program as it is, with a seed.
+SEEDED = """
+import functools, os, random, runpy, sys
+import tensorflow as tf
+
+random.seed(1)  # Keras's initializers draw their seeds from it.
+config = tf.estimator.RunConfig
+config.__init__ = functools.partialmethod(config.__init__, tf_random_seed=1)
+del sys.argv[0]
+sys.path.insert(0, os.path.dirname(sys.argv[0]))
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+# Saves each trainer's own weights when its training ends.
 WATCHING = """
-import functools, os, runpy, sys
 import numpy as np
 import tensorflow as tf
 import estrata
@@ -43,11 +54,6 @@ class SaveWeights(tf.train.SessionRunHook):
 
 estimator, train = tf.contrib.tpu.TPUEstimator, tf.contrib.tpu.TPUEstimator.train
 estimator.train = lambda self, **named: train(self, hooks=[SaveWeights()], **named)
-config = tf.contrib.tpu.RunConfig
-config.__init__ = functools.partialmethod(config.__init__, tf_random_seed=1)
-del sys.argv[0]
-sys.path.insert(0, os.path.dirname(sys.argv[0]))
-runpy.run_path(sys.argv[0], run_name="__main__")
 """
 
 
@@ -73,7 +79,7 @@ def bert(tmp_path):
 def test_berts_two_trainers_keep_equal_weights_and_reach_the_loss_of_one(tmp_path, bert):
     documents = [f"the {word} is the {word}\n" * 6 for word in (ANIMALS + THINGS) * 4]
     (tmp_path / "text.txt").write_text("\n".join(documents))
-    (tmp_path / "watching.py").write_text(WATCHING)
+    (tmp_path / "watching.py").write_text(WATCHING + SEEDED)
     sizes = ["--max_seq_length=16", "--max_predictions_per_seq=2"]
     files = ["--input_file=text.txt", "--output_file=rows", "--vocab_file=vocab.txt"]
     start(1, bert / "create_pretraining_data.py", *files, *sizes, folder=tmp_path)
@@ -117,7 +123,8 @@ def test_tf_ner_learns_its_example(tmp_path, model, trainers):
     copy = shutil.copytree(shared("programs/tf_ner"), tmp_path / "tf_ner")
     folder = copy / "models" / model
     os.symlink(copy / "tf_metrics", folder / "tf_metrics")
-    start(trainers, "main.py", folder=folder)
+    (folder / "seeded.py").write_text(SEEDED)  # After so few steps, some initial weights do badly.
+    start(trainers, "seeded.py", "main.py", folder=folder)
     lines = (folder / "results/score/testa.preds.txt").read_text().splitlines()
     tags = np.array([line.split()[1:] for line in lines if line])
     assert len(tags) == 38
