@@ -61,7 +61,8 @@ def warn_once(message: str) -> None:
 @functools.cache
 def print_once(message: str, to_launcher: bool = True) -> None:
     """Prints a message once, even if the script has silenced TensorFlow's log."""
-    print(f"estrata: {message}", file=sys.stderr, flush=True)
+    # In one write, since a role's standard output goes to the same log.
+    print(f"estrata: {message}\n", end="", file=sys.stderr, flush=True)
     if to_launcher:
         notify(message)
 
